@@ -1,0 +1,1 @@
+"""Whole-slide images to cross-validated models and scores, as Dagster assets."""

@@ -1,0 +1,51 @@
+"""The errors that users are meant to read. Each names its subject, the fault and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    """Whether a slide can be used, as the `status` columns spell it."""
+
+    OK = "ok"
+    MISSING = "missing"
+    UNREADABLE = "unreadable"
+    NO_RESOLUTION = "no_resolution"
+    UNSUPPORTED = "unsupported"
+    NO_TISSUE = "no_tissue"
+
+
+class WsiAssetsError(Exception):
+    """Something failed that the message alone explains."""
+
+
+class StudyError(WsiAssetsError):
+    """The study, a file it names or an argument is wrong. Trying again will not help."""
+
+
+class UnusableSlideError(WsiAssetsError):
+    """A slide's content rules it out. This is stored as its result, and the other slides go on."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status = status
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def some_of(names: Iterable[object], limit: int = 8) -> str:
+    """List the first few names and count the rest."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest valid choice, or else all of them."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(wrong.lower(), by_lower, n=1):
+        return f"Did you mean '{by_lower[nearest[0]]}'?"
+    return f"Choose from: {some_of(by_lower.values(), limit=24)}." if by_lower else "There are none yet."

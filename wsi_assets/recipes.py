@@ -1,0 +1,71 @@
+"""Settings that `study.toml` fills in and the science reads.
+
+They are plain dataclasses, so that the science needs no pydantic; the study checks their bounds.
+Content keys leave default values out: a changed default needs a new stage version.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+_T = TypeVar("_T")
+
+
+def _bounded(default: _T, **bounds: float) -> _T:
+    return field(default=default, metadata=bounds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """The field of view of a patch: `patch_px` pixels of `mpp` µm each."""
+
+    mpp: float = _bounded(0.5, ge=0.05, le=50)
+    patch_px: int = _bounded(256, ge=32, le=4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splits:
+    """How patients are divided. `val` and `test` are shares of each class's patients."""
+
+    scheme: Literal["monte_carlo", "kfold"] = "monte_carlo"
+    folds: int = _bounded(10, ge=1, le=100)
+    val: float = _bounded(0.1, ge=0, lt=1)
+    test: float = _bounded(0.1, ge=0, lt=1)
+    group_by: str | None = None
+    test_where: str | None = None
+    folder: str | None = None
+    seed: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The optimiser and when to stop. The defaults are the CLAM authors' recipe."""
+
+    learning_rate: float = _bounded(2e-4, gt=0, le=1)
+    weight_decay: float = _bounded(1e-5, ge=0, le=1)
+    dropout: float = _bounded(0.25, ge=0, lt=1)
+    max_epochs: int = _bounded(200, ge=1)
+    min_epochs: int = _bounded(50, ge=0)
+    patience: int = _bounded(20, ge=1)
+    early_stopping: bool = True
+    weighted_sampling: bool = True
+    seed: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClamSettings:
+    size: Literal["small", "big"] = "small"
+    clustering: bool = True
+    instance_loss: Literal["svm", "cross_entropy"] = "svm"
+    cluster_patches: int = _bounded(8, ge=1)
+    bag_weight: float = _bounded(0.7, gt=0, le=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecipe:
+    """Everything that shapes a trained model, apart from its data."""
+
+    model: str
+    classes: tuple[str, ...]
+    subtyping: bool = True
+    training: Training = Training()
+    clam: ClamSettings = ClamSettings()

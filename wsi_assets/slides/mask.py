@@ -1,0 +1,62 @@
+"""Where a slide's tissue is, as a small picture tied to level-0 coordinates."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
+
+from wsi_assets.slides.slide import Box, Pixels
+
+GLASS, HOLE, TISSUE = 0, 128, 255
+
+
+@dataclass(frozen=True)
+class TissueMask:
+    """`labels` spans `bounds` exactly, and holds GLASS, HOLE or TISSUE."""
+
+    labels: Pixels
+    bounds: Box
+    fields: tuple[Box, ...]
+    source_mpp: float
+
+    @property
+    def scale(self) -> NDArray[np.float64]:
+        """Level-0 pixels per mask pixel, along x and y."""
+        return np.array([self.bounds.width / self.labels.shape[1], self.bounds.height / self.labels.shape[0]])
+
+    @property
+    def tissue_mm2(self) -> float:
+        return float(np.count_nonzero(self.labels == TISSUE) * self.scale.prod() * self.source_mpp**2 / 1e6)
+
+    def at(self, points: NDArray[np.float64]) -> Pixels:
+        """Look up level-0 points, shaped [n, 2]. Everything beyond the bounds is glass."""
+        cells = np.floor((points - self.bounds[:2]) / self.scale).astype(np.int64)
+        within = ((cells >= 0) & (cells < self.labels.shape[::-1])).all(axis=1)
+        found = np.full(len(points), GLASS, np.uint8)
+        found[within] = self.labels[cells[within, 1], cells[within, 0]]
+        return found
+
+    def window(self, box: Box) -> tuple[slice, slice]:
+        """Return the rows and columns of `labels` that a level-0 box covers."""
+        corner = np.subtract(box[:2], self.bounds[:2])
+        left, top = np.round(corner / self.scale).astype(int)
+        right, bottom = np.round((corner + box[2:]) / self.scale).astype(int)
+        return slice(top, max(bottom, top + 1)), slice(left, max(right, left + 1))
+
+    def save(self, path: Path) -> None:
+        notes = PngImagePlugin.PngInfo()
+        geometry = {"bounds": self.bounds, "fields": self.fields, "source_mpp": self.source_mpp}
+        notes.add_text("geometry", json.dumps(geometry))
+        Image.fromarray(self.labels).save(path, pnginfo=notes)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        # Opened without Pillow's size guard, which the mask of a whole-mount slide would trip.
+        with PngImagePlugin.PngImageFile(path) as image:
+            geometry = json.loads(image.info["geometry"])
+            fields = tuple(Box(*field) for field in geometry["fields"])
+            return cls(np.asarray(image), Box(*geometry["bounds"]), fields, geometry["source_mpp"])

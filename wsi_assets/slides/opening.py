@@ -1,0 +1,25 @@
+"""Pick the reader for a slide's path."""
+
+from pathlib import Path
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of
+from wsi_assets.slides.photos import Photographs
+from wsi_assets.slides.scans import Scan, is_scan
+from wsi_assets.slides.slide import Slide
+
+
+def open_slide(path: Path) -> Slide:
+    """Open a scan, a photograph, a folder of DICOM files or a folder of photographs."""
+    parts = parts_of(path)
+    if not parts:
+        raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
+    # OpenSlide finds the rest of a DICOM series or an .mrxs from any one file.
+    first = parts[0]
+    if first.suffix.lower() in PHOTO_SUFFIXES and not is_scan(first):
+        return Photographs(parts)
+    if first.suffix.lower() != ".dcm" and path.is_dir():
+        raise UnusableSlideError(
+            Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder."
+        )
+    return Scan(first)

@@ -1,0 +1,51 @@
+"""A slide's patches: stored as coordinates, and read as pixels only when needed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import cv2
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_assets.slides.slide import Pixels, Slide
+
+
+@dataclass(frozen=True)
+class PatchBag:
+    coords: NDArray[np.int64]
+    """Top-left corners in level-0 pixels, shaped [n, 2]."""
+    side_px: float
+    """A patch's side in level-0 pixels."""
+    source_mpp: float
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    def read(self, slide: Slide, index: int, *, size_px: int) -> Pixels:
+        """Read one patch from the nearest finer level, resampled to `size_px`."""
+        x, y = self.coords[index].tolist()
+        level = slide.level_for(self.side_px / size_px)
+        read_px = round(self.side_px / slide.downsamples[level])
+        pixels = slide.read(x, y, level=level, width_px=read_px, height_px=read_px)
+        if read_px == size_px:
+            return pixels
+        interpolation = cv2.INTER_AREA if read_px > size_px else cv2.INTER_CUBIC
+        return np.asarray(cv2.resize(pixels, (size_px, size_px), interpolation=interpolation), np.uint8)
+
+    def write_into(self, file: h5py.File) -> None:
+        """Add `coords`, with the attributes by which CLAM and TRIDENT find the same pixels."""
+        file.create_dataset("coords", data=self.coords).attrs.update(
+            patch_level=0,
+            patch_size=round(self.side_px),
+            patch_size_level0=round(self.side_px),
+            side_px=self.side_px,
+            source_mpp=self.source_mpp,
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with h5py.File(path, "r", locking=False) as file:
+            coords = file["coords"]
+            return cls(coords[()], float(coords.attrs["side_px"]), float(coords.attrs["source_mpp"]))

@@ -1,0 +1,58 @@
+"""Plain photographs as a slide. Several lie side by side, so that they make one bag."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.slide import Box, Pixels, Slide
+
+
+class Photographs(Slide):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._images = [_load_rgb(path) for path in paths]
+        fields, x = [], 0
+        for image in self._images:
+            height, width, _ = image.shape
+            fields.append(Box(x, 0, width, height))
+            x += width + width // 2  # The gap keeps a patch at the edge off the next photograph.
+        self.fields = tuple(fields)
+        self.bounds = Box(0, 0, fields[-1].x + fields[-1].width, max(field.height for field in fields))
+        self.downsamples = (1.0,)
+        self.stated_mpp = None  # A photograph's DPI describes a print, not the specimen.
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        region = np.full((height_px, width_px, 3), 255, np.uint8)
+        for field, image in zip(self.fields, self._images, strict=True):
+            left, right = max(x, field.x), min(x + width_px, field.x + field.width)
+            top, bottom = max(y, 0), min(y + height_px, field.height)
+            if left < right and top < bottom:
+                seen = image[top:bottom, left - field.x : right - field.x]
+                region[top - y : bottom - y, left - x : right - x] = seen
+        return region
+
+    def close(self) -> None:
+        self._images.clear()
+
+
+def _load_rgb(path: Path) -> Pixels:
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+    except Image.DecompressionBombError as error:
+        reason = "It is too large for a plain image. Save it as a tiled, pyramidal TIFF."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason) from error
+    except UnidentifiedImageError as error:
+        reason = "It is neither a slide that OpenSlide knows nor a plain image."
+        raise UnusableSlideError(Status.UNREADABLE, reason) from error
+    except (OSError, SyntaxError, ValueError) as error:
+        if getattr(error, "errno", None):  # Pillow reports damage as an OSError too, but with no number.
+            raise
+        raise UnusableSlideError(Status.UNREADABLE, f"The image is damaged: {error}") from error
+    if image.mode.startswith("I;16"):  # Pillow would clip these to white rather than scale them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB"))

@@ -1,0 +1,78 @@
+"""Segmentation settings in physical units, by name or from a CLAM preset file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, cast, get_args
+
+InsideRule = Literal["four_pt", "four_pt_hard", "center", "basic"]
+
+# CLAM counts pixels. On a 40x scan it segments at 16 µm/px, and its unit of area is 512 x 512 level-0 pixels.
+_CLAM_PIXEL_UM = 16.0
+_CLAM_AREA_MM2 = (512 * 0.25 / 1000) ** 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segmentation:
+    min_saturation: int = 8
+    otsu: bool = False
+    median_um: float = 7 * _CLAM_PIXEL_UM
+    closing_um: float = 4 * _CLAM_PIXEL_UM
+    min_tissue_mm2: float = 16 * _CLAM_AREA_MM2
+    min_hole_mm2: float = 4 * _CLAM_AREA_MM2
+    max_holes: int = 8
+    inside: InsideRule = "four_pt"
+    pad_edges: bool = True
+    whole_field: bool = False
+
+
+def from_clam(row: Mapping[str, str]) -> Segmentation:
+    """Convert one row of CLAM's settings. Absent or blank cells take CLAM's defaults."""
+    cells = {name: cell.lower() for name, cell in row.items() if cell}
+    for name in ("keep_ids", "exclude_ids"):
+        if cells.get(name, "none") != "none":
+            raise ValueError(f"{name} numbers the contours of one slide, so it must be 'none' in a preset")
+    if (inside := cells.get("contour_fn", "four_pt")) not in get_args(InsideRule):
+        raise ValueError(f"contour_fn must be one of {', '.join(get_args(InsideRule))}, not '{inside}'")
+
+    def number(name: str, default: float) -> float:
+        if not cells.get(name, "0").replace(".", "", 1).isdecimal():
+            raise ValueError(f"{name} must be a number from 0 up, not '{cells[name]}'")
+        return float(cells.get(name, default))
+
+    def flag(name: str, default: str) -> bool:
+        if (cell := cells.get(name, default)) not in {"true", "false"}:
+            raise ValueError(f"{name} must be TRUE or FALSE, not '{cell}'")
+        return cell == "true"
+
+    return Segmentation(
+        min_saturation=int(number("sthresh", 8)),
+        otsu=flag("use_otsu", "false"),
+        median_um=number("mthresh", 7) * _CLAM_PIXEL_UM,
+        closing_um=number("close", 4) * _CLAM_PIXEL_UM,
+        min_tissue_mm2=number("a_t", 100) * _CLAM_AREA_MM2,
+        min_hole_mm2=number("a_h", 16) * _CLAM_AREA_MM2,
+        max_holes=int(number("max_n_holes", 8)),
+        inside=cast(InsideRule, inside),
+        pad_edges=flag("use_padding", "true"),
+    )
+
+
+_BWH_RESECTION = Segmentation(
+    min_saturation=15,
+    median_um=11 * _CLAM_PIXEL_UM,
+    min_tissue_mm2=100 * _CLAM_AREA_MM2,
+    min_hole_mm2=16 * _CLAM_AREA_MM2,
+)
+
+PRESETS = {
+    "tcga": Segmentation(),
+    "bwh_resection": _BWH_RESECTION,
+    "bwh_biopsy": replace(
+        _BWH_RESECTION,
+        closing_um=2 * _CLAM_PIXEL_UM,
+        min_tissue_mm2=_CLAM_AREA_MM2,
+        min_hole_mm2=_CLAM_AREA_MM2,
+        max_holes=2,
+    ),
+    "photo": Segmentation(whole_field=True, inside="four_pt_hard"),
+}

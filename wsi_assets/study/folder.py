@@ -1,0 +1,17 @@
+"""Find a study's folder."""
+
+from pathlib import Path
+
+from wsi_assets.errors import StudyError
+
+STUDY_FILE = "study.toml"
+
+
+def study_folder(path: Path) -> Path:
+    """Return the folder of the study at `path`, which may name the folder or its `study.toml`."""
+    folder = (path.parent if path.name == STUDY_FILE else path).resolve()
+    if not (folder / STUDY_FILE).is_file():
+        raise StudyError(
+            f"There is no {STUDY_FILE} in {folder}. Pass --study, or start with `wsi-assets init`."
+        )
+    return folder

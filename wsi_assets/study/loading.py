@@ -1,0 +1,65 @@
+"""Read `study.toml`, and turn whatever is wrong with it into one plain message."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from wsi_assets.errors import StudyError, suggest
+from wsi_assets.recipes import ClamSettings, Splits, Tiling, Training
+from wsi_assets.study.folder import STUDY_FILE, study_folder
+from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Study
+
+_NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment}
+_INNER_TABLES = {
+    "tiling": Tiling,
+    "columns": Columns,
+    "splits": Splits,
+    "training": Training,
+    "clam": ClamSettings,
+}
+
+
+def load_study(path: Path) -> Study:
+    folder = study_folder(path)
+    try:
+        tables = tomllib.loads((folder / STUDY_FILE).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise StudyError(f"{STUDY_FILE} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text needs straight quotes, and a path with backslashes needs single ones."
+        raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {hint}") from None
+    try:
+        return Study.model_validate({"folder": folder, **tables}, context={"folder": folder})
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and is the better thing to mention.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] == "missing")
+        raise StudyError(f"{STUDY_FILE}: {_explain(faults[0])}") from None
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    keys = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
+    where = ".".join(keys)
+    match fault["type"]:
+        case "extra_forbidden" | "unexpected_keyword_argument":
+            return f"{where} is not a known key. {suggest(keys[-1], _keys_of(keys[:-1]))}"
+        case "missing":
+            return f"{where} is required. Add it."
+        case "string_pattern_mismatch":
+            return f"{where} is not a valid name. Use letters, digits, '_' and '-'."
+        case "value_error":
+            return f"{where}: {fault['ctx']['error']}."
+        case "model_type" | "dict_type" | "dataclass_type":
+            return f"{where} is {fault['input']!r}, but should be a table, as in [{where}]."
+        case "tuple_type" | "list_type":
+            return f"{where} is {fault['input']!r}, but should be a list in square brackets."
+    return f"{where} is {fault['input']!r}. {fault['msg'].replace('Input', 'It')}."
+
+
+def _keys_of(table: list[str]) -> list[str]:
+    if not table:
+        return [key for key in Study.model_fields if key != "folder"]
+    named = len(table) == 2 and table[0] in _NAMED_TABLES
+    return list((_NAMED_TABLES[table[0]] if named else _INNER_TABLES[table[-1]]).__annotations__)

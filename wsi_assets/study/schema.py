@@ -1,0 +1,133 @@
+"""The tables and keys of `study.toml`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    model_validator,
+)
+
+from wsi_assets.recipes import ClamSettings, Splits, Tiling, Training
+
+
+def _beside_study(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {})["folder"], path.expanduser())
+
+
+def _as_class_table(classes: object) -> object:
+    if isinstance(classes, list):
+        return {str(name): [str(name)] for name in classes}
+    if isinstance(classes, dict):
+        listed = {name: values if isinstance(values, list) else [values] for name, values in classes.items()}
+        return {name: [str(value) for value in values] for name, values in listed.items()}
+    return classes
+
+
+def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
+    (training,) = TypeAdapter(tuple[Training], config=ConfigDict(extra="forbid")).validate_python((given,))
+    return {key: getattr(training, key) for key in given}
+
+
+StudyPath = Annotated[Path, AfterValidator(_beside_study)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=100)]
+Mpp = Annotated[float, Field(ge=0.05, le=50)]
+Pixels = Annotated[int, Field(ge=32, le=4096)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    def refuse_beside(self, key: str, *others: str) -> None:
+        """Refuse keys that `key` would silently override."""
+        if key in self.model_fields_set and (clashing := sorted(self.model_fields_set.intersection(others))):
+            raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
+
+
+class Columns(Table):
+    case_id: str | None = None
+    slide_id: str | None = None
+    label: str | None = None
+
+
+class Cohort(Table):
+    labels: StudyPath | None = None
+    columns: Columns = Columns()
+    missing: tuple[str, ...] = ("",)
+    id_prefix: str = ""
+    slides: StudyPath | None = None
+    features: StudyPath | None = None
+    combine: tuple[str, ...] = ()
+    preset: str = "tcga"
+    source_mpp: Mpp | None = None
+    encoders: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders"})
+        self.refuse_beside("features", "slides", "preset", "source_mpp", "encoders")
+        if not self.combine and not (self.labels and (self.slides or self.features)):
+            raise ValueError("it needs labels, and slides or features; or else combine")
+        return self
+
+
+class Encoder(Table):
+    base: str | None = None
+    architecture: str | None = None
+    weights: StudyPath | None = None
+    pooling: Literal["stage3_mean", "default"] | None = None
+    input_px: Pixels | None = None
+    mean: tuple[float, float, float] | None = None
+    std: tuple[float, float, float] | None = None
+    mpp: Mpp | None = None
+    patch_px: Pixels | None = None
+
+
+class Experiment(Table):
+    cohort: str
+    where: str | None = None
+    target: str = "label"
+    classes: Annotated[dict[str, list[str]] | None, BeforeValidator(_as_class_table)] = None
+    task: Literal["subtyping", "detection"] = "subtyping"
+    positive: str | None = None
+    encoder: str | None = None
+    model: str = "clam_mb"
+    splits: Splits = Splits()
+    label_fraction: float = Field(1.0, gt=0, le=1)
+    training: Annotated[dict[str, Any], AfterValidator(_training_overrides)] = {}
+    """Only what the study sets: the defaults depend on the model."""
+    clam: ClamSettings = ClamSettings()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.task == "detection" and self.positive is None:
+            raise ValueError('a detection task needs the class to detect, as in positive = "tumor"')
+        splits, default = self.splits, Splits()
+        chosen = [key for key in vars(default) if getattr(splits, key) != getattr(default, key)]
+        overridden = {
+            "folder": (splits.folder, {"scheme", "folds", "val", "test", "group_by", "test_where"}),
+            "test_where": (splits.test_where, {"scheme", "test"}),
+            "kfold": (splits.scheme == "kfold", {"test"}),
+        }
+        for way, (used, keys) in overridden.items():
+            if used and (clashing := keys.intersection(chosen)):
+                raise ValueError(f"splits.{min(clashing)} has no effect with {way}. Remove one of them")
+        if splits.scheme == "kfold" and splits.folds < 2:
+            raise ValueError("kfold needs splits.folds of 2 or more")
+        if splits.val + splits.test >= 1:
+            raise ValueError("splits.val and splits.test leave nothing to train on. Lower them")
+        return self
+
+
+class Study(Table):
+    folder: Path = Field(exclude=True)
+    tiling: Tiling = Tiling()
+    cohorts: dict[Name, Cohort] = {}
+    encoders: dict[Name, Encoder] = {}
+    experiments: dict[Name, Experiment] = {}
