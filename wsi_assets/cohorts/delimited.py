@@ -1,0 +1,89 @@
+"""Read a table as people save it: any common separator, stray spaces, empty rows, a title on top."""
+
+import csv
+import io
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_assets.errors import StudyError, suggest
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_ROWS = 30
+_MAX_BYTES = 200 << 20
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, str]
+
+
+class Table(NamedTuple):
+    columns: list[str]
+    rows: list[Row]
+
+
+def column_key(name: str) -> str:
+    """Spell a column's name one way, so that `Slide ID` and `slide_id` are the same column."""
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def read_table(path: Path, *, required: Collection[str]) -> Table:
+    """Return every cell as text, under its `column_key`. The header is the first row with all of `required`."""
+    text = _read_text(path)
+    try:
+        separator, header_line, columns = _find_header(path, text, {column_key(name) for name in required})
+        rows = []
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            if reader.line_num <= header_line or not any(cells) or list(map(column_key, cells)) == columns:
+                continue
+            if any(cells[len(columns) :]):
+                raise StudyError(
+                    f"{path}, line {reader.line_num}: it has more cells than the header. "
+                    f"Put quotes around any value that holds {separator!r}."
+                )
+            if any(cell.count("\n") and cell.count(separator) >= len(columns) for cell in cells):
+                raise StudyError(
+                    f"{path}: a quote that opens before line {reader.line_num} swallows whole rows."
+                )
+            cells += [""] * (len(columns) - len(cells))
+            rows.append(Row(reader.line_num, dict(zip(columns, cells, strict=False))))
+    except csv.Error as error:
+        raise StudyError(
+            f"{path} is not a valid table: {error}. Look for a quote that is never closed."
+        ) from None
+    return Table(columns, rows)
+
+
+def _read_text(path: Path) -> str:
+    if not path.is_file():
+        raise StudyError(f"{path} does not exist. Correct its path in study.toml.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise StudyError(
+            f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need."
+        )
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise StudyError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, list[str]]:
+    lines = text.split("\n", _HEADER_WITHIN_ROWS)[:_HEADER_WITHIN_ROWS]
+    candidates = [
+        (separator, number, [column_key(cell) for cell in cells])
+        for number, line in enumerate(lines, start=1)
+        for separator in _SEPARATORS
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+    if not text.strip() or not candidates:
+        raise StudyError(f"{path} is empty. It needs a header with {', '.join(sorted(required))}.")
+    best = max(candidates, key=lambda found: (len(required & set(found[2])), sum(map(bool, found[2])) > 1))
+    named = [column for column in best[2] if column]
+    if absent := sorted(required - set(named)):
+        raise StudyError(f"{path} has no column '{absent[0]}'. {suggest(absent[0], named)}")
+    if repeated := sorted({column for column in named if named.count(column) > 1}):
+        raise StudyError(f"{path} has two columns named '{repeated[0]}'. Rename one.")
+    return best

@@ -1,0 +1,119 @@
+"""A cohort's label sheet: one row per slide, every value text."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsi_assets.cohorts.delimited import column_key, read_table
+from wsi_assets.errors import StudyError, suggest
+from wsi_assets.slides.files import without_suffix
+from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
+
+_IDS = ("case_id", "slide_id")
+
+
+@dataclass(frozen=True)
+class SheetRow:
+    slide_id: str
+    case_id: str
+    values: Mapping[str, str]
+    """The other columns, `label` among them. An absent value has no entry."""
+
+    @property
+    def source_mpp(self) -> float | None:
+        return _parse_mpp(self.values["source_mpp"]) if "source_mpp" in self.values else None
+
+    def get(self, column: str) -> str | None:
+        return getattr(self, column) if column in _IDS else self.values.get(column)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: tuple[str, ...]
+    rows: tuple[SheetRow, ...]
+    """In the order of their slide ids, so that sorting the file changes no result."""
+
+    def column(self, name: str) -> str:
+        """Return the sheet's spelling of a column that the study names."""
+        if column_key(name) not in self.columns:
+            raise StudyError(f"The label sheet has no column '{name}'. {suggest(name, self.columns)}")
+        return column_key(name)
+
+
+def read_sheet(
+    path: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    missing: Collection[str] = ("",),
+    id_prefix: str = "",
+) -> Sheet:
+    """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id` or `label`."""
+    headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
+    table = read_table(path, required=headers.values())
+    others = [name for name in table.columns if name and name not in {*headers, *headers.values()}]
+    headers |= {name: name for name in others}
+
+    rows: dict[str, SheetRow] = {}
+    first_line: dict[str, int] = {}
+    for line, cells in table.rows:
+        values = {name: cells[own] for name, own in headers.items() if cells[own]}
+        for name in _IDS:
+            if name not in values:
+                raise StudyError(
+                    f"{path}, line {line}: {headers[name]} is empty. Fill it in, or delete the row."
+                )
+        slide_id, case_id = without_suffix(values.pop("slide_id")), values.pop("case_id")
+        values = {name: value for name, value in values.items() if value not in missing}
+        if "source_mpp" in values and _parse_mpp(values["source_mpp"]) is None:
+            raise StudyError(
+                f"{path}, line {line}: source_mpp is '{values['source_mpp']}'. "
+                f"Give µm per pixel, from {FINEST_MPP:g} to {COARSEST_MPP:g}."
+            )
+        if slide_id in rows:
+            raise StudyError(
+                f"{path}: slide '{slide_id}' is on lines {first_line[slide_id]} and {line}. Keep one row per slide."
+            )
+        rows[slide_id], first_line[slide_id] = (
+            SheetRow(id_prefix + slide_id, id_prefix + case_id, values),
+            line,
+        )
+    if not rows:
+        raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
+    require_one_spelling([row.case_id for row in rows.values()], subject=f"{path}: the patients")
+    return Sheet(tuple(headers), tuple(rows[slide_id] for slide_id in sorted(rows)))
+
+
+def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
+    """Stack the sheets of several cohorts, and add a `source` column that names each row's cohort."""
+    rows: dict[str, SheetRow] = {}
+    for source, sheet in sheets.items():
+        for row in sheet.rows:
+            if twin := rows.get(row.slide_id):
+                raise StudyError(
+                    f"Slide '{row.slide_id}' is in both {twin.values['source']} and {source}. "
+                    "If these are different slides, give one cohort an id_prefix."
+                )
+            rows[row.slide_id] = SheetRow(row.slide_id, row.case_id, {**row.values, "source": source})
+    require_one_spelling([row.case_id for row in rows.values()], subject="The patients")
+    columns = dict.fromkeys(column for sheet in sheets.values() for column in (*sheet.columns, "source"))
+    return Sheet(tuple(columns), tuple(rows[slide_id] for slide_id in sorted(rows)))
+
+
+def require_one_spelling(values: Sequence[str], *, subject: str) -> None:
+    """Refuse values that differ only in letter case: as two patients they would leak, as two classes mislead."""
+    spellings = defaultdict(set)
+    for value in values:
+        spellings[value.casefold()].add(value)
+    for variants in spellings.values():
+        if len(variants) > 1:
+            quoted = " and ".join(f"'{variant}'" for variant in sorted(variants))
+            raise StudyError(f"{subject} {quoted} differ only in letter case. Spell them one way.")
+
+
+def _parse_mpp(text: str) -> float | None:
+    try:
+        mpp = float(text.replace(",", "."))  # No resolution has thousands, so a comma is the decimal mark.
+    except ValueError:
+        return None
+    return mpp if FINEST_MPP <= mpp <= COARSEST_MPP else None

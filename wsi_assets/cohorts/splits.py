@@ -1,0 +1,135 @@
+"""Divide patients into train, val and test, class by class.
+
+Patients are taken in the order of a hash of their id, so a cohort that grows moves few of them.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from fractions import Fraction
+from typing import Literal
+
+from wsi_assets.digests import digest
+from wsi_assets.errors import StudyError, some_of
+from wsi_assets.recipes import Splits
+
+Part = Literal["train", "val", "test", "external"]
+Units = dict[str, Counter[str]]
+"""What moves as a whole, a patient or a group of them, with its patients per class."""
+
+
+def split_patients(
+    classes: Mapping[str, str],
+    splits: Splits,
+    *,
+    groups: Mapping[str, str] | None = None,
+    fixed_test: Collection[str] | None = None,
+) -> list[dict[str, Part]]:
+    """Return each patient's part in each fold. `classes` and `groups` are keyed by patient."""
+    unit_of = groups or {patient: patient for patient in classes}
+    pool: Units = defaultdict(Counter)
+    for patient, label in classes.items():
+        if patient not in (fixed_test or ()):
+            pool[unit_of[patient]][label] += 1
+    sizes = _total(pool.values())
+    _require_enough(pool, splits, draws_test=fixed_test is None, noun="group" if groups else "patient")
+
+    folds = []
+    untested = dict(pool)
+    for fold in range(splits.folds):
+        test: set[str] = set()
+        if fixed_test is None and splits.scheme == "kfold":
+            folds_left = splits.folds - fold
+            quota = {label: round(count / folds_left) for label, count in _total(untested.values()).items()}
+            test = (
+                set(untested)
+                if folds_left == 1
+                else _draw(untested, quota, splits.seed, spare=folds_left - 1)
+            )
+            untested = {unit: counts for unit, counts in untested.items() if unit not in test}
+        elif fixed_test is None:
+            test = _draw(pool, _quota(sizes, splits.test), (splits.seed, fold), spare=1 + bool(splits.val))
+        rest = {unit: counts for unit, counts in pool.items() if unit not in test}
+        val = _draw(rest, _quota(sizes, splits.val), (splits.seed, fold, "val"), spare=1)
+        parts: dict[str, Part] = {}
+        for patient in classes:
+            tested = patient in (fixed_test or ()) or unit_of[patient] in test
+            parts[patient] = "test" if tested else "val" if unit_of[patient] in val else "train"
+        folds.append(parts)
+    return folds
+
+
+def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) -> set[str]:
+    """Keep a share of each class's patients, rounded up. A smaller share nests in a larger one."""
+    by_class = defaultdict(list)
+    for patient in _shuffled(classes, (salt, "fraction")):
+        by_class[classes[patient]].append(patient)
+    share = Fraction(str(fraction))  # As floats, 0.28 * 25 would round up to 8.
+    return {
+        patient for members in by_class.values() for patient in members[: math.ceil(share * len(members))]
+    }
+
+
+def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
+    """Given one fold's (patient, part) pairs, return the patients that are in more than one part."""
+    parts_of = defaultdict(set)
+    for patient, part in assignments:
+        parts_of[patient].add(part)
+    return sorted(patient for patient, parts in parts_of.items() if len(parts) > 1)
+
+
+def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -> set[str]:
+    """Take units while they bring each class nearer its quota, leaving `spare` units of every class."""
+    wanted = Counter(quota)
+    left = Counter(label for counts in units.values() for label in counts)
+    order = _shuffled(units, salt)
+    drawn: set[str] = set()
+
+    def can_take(unit: str) -> bool:
+        return unit not in drawn and all(left[label] > spare for label in units[unit])
+
+    def take(unit: str) -> None:
+        drawn.add(unit)
+        wanted.subtract(units[unit])
+        left.subtract(units[unit].keys())
+
+    for unit in order:
+        gain = sum(wanted[label] ** 2 - (wanted[label] - count) ** 2 for label, count in units[unit].items())
+        if gain > 0 and can_take(unit):
+            take(unit)
+    # Where every group overshoots a quota, the smallest is still better than a part without that class.
+    for label, count in sorted(quota.items()):
+        if count and wanted[label] == count:
+            holders = [unit for unit in order if label in units[unit] and can_take(unit)]
+            if holders:
+                take(min(holders, key=lambda unit: units[unit].total()))
+    return drawn
+
+
+def _shuffled(names: Iterable[str], salt: object) -> list[str]:
+    return sorted(names, key=lambda name: digest(salt, name))
+
+
+def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for count in counts:
+        total.update(count)
+    return total
+
+
+def _quota(sizes: Counter[str], share: float) -> dict[str, int]:
+    return {
+        label: max(1, round(Fraction(str(share)) * size)) if share else 0 for label, size in sizes.items()
+    }
+
+
+def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str) -> None:
+    needed = 1 + bool(splits.val)
+    if draws_test:
+        needed = max(needed + 1, splits.folds) if splits.scheme == "kfold" else needed + bool(splits.test)
+    holders = Counter(label for counts in pool.values() for label in counts)
+    if scarce := [f"'{label}' has {count}" for label, count in sorted(holders.items()) if count < needed]:
+        raise StudyError(
+            f"These splits need at least {needed} {noun}s of each class, but {some_of(scarce)}. "
+            "Use fewer folds, or merge or leave out that class with `classes`."
+        )

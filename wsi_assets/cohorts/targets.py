@@ -1,0 +1,62 @@
+"""What an experiment predicts: a column of the sheet, mapped to classes."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from wsi_assets.cohorts.sheet import SheetRow, require_one_spelling
+from wsi_assets.errors import StudyError, some_of, suggest
+
+
+@dataclass(frozen=True)
+class Target:
+    column: str
+    classes: tuple[str, ...]
+    """With two classes, the second is the positive one."""
+    class_of_value: Mapping[str, str]
+    """Keyed by the case-folded value."""
+
+    def label(self, row: SheetRow) -> str | None:
+        """Return the row's class, or None if it has no value or one that no class takes."""
+        return self.class_of_value.get((row.get(self.column) or "").casefold())
+
+
+def choose_target(
+    rows: Iterable[SheetRow],
+    column: str,
+    *,
+    classes: Mapping[str, Sequence[str]] | None = None,
+    positive: str | None = None,
+) -> Target:
+    """Map the column's values to `classes`, or make each value a class."""
+    values = sorted({value for row in rows if (value := row.get(column)) is not None})
+    if classes is None:
+        require_one_spelling(values, subject=f"In column '{column}', the values")
+        classes = {value: [value] for value in values}
+    present = {value.casefold() for value in values}
+    class_of_value: dict[str, str] = {}
+    for name, members in classes.items():
+        if not present & {member.casefold() for member in members}:
+            raise StudyError(f"No slide has class '{name}' in column '{column}'. {suggest(name, values)}")
+        for member in members:
+            if (other := class_of_value.setdefault(member.casefold(), name)) != name:
+                raise StudyError(
+                    f"The value '{member}' is in classes '{other}' and '{name}'. Keep it in one."
+                )
+    if len(classes) < 2:
+        raise StudyError(
+            f"Column '{column}' gives fewer than two classes: {some_of(classes) or 'it is empty'}."
+        )
+    if positive is not None and positive not in classes:
+        raise StudyError(f"positive = '{positive}' is not a class. {suggest(positive, classes)}")
+    if positive is not None and len(classes) > 2:
+        raise StudyError(f"positive needs two classes, not {some_of(classes)}. Merge them with `classes`.")
+    return Target(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
+
+
+def patient_label(labels: Sequence[str], classes: Sequence[str], *, subtyping: bool) -> str:
+    """Take the slides' majority, the first class on a tie. In detection, one positive slide is enough."""
+    if not subtyping:
+        return max(labels, key=classes.index)
+    counts = Counter(labels)
+    return max(classes, key=counts.__getitem__)

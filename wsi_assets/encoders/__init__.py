@@ -1,0 +1,1 @@
+"""From patch pixels to feature vectors."""

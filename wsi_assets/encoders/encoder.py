@@ -1,0 +1,35 @@
+"""What every way of running an encoder offers, and the choice between them."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.slides.slide import Pixels
+
+Features = NDArray[np.float32]
+
+
+class Encoder(Protocol):
+    blueprint: Blueprint
+    runtime: str
+    batch_size: int
+    streams: int
+    """How many threads may call it at once."""
+
+    def __call__(self, pixels: Pixels) -> Features:
+        """Encode up to `batch_size` RGB patches, shaped [n, input_px, input_px, 3]."""
+
+
+def load_encoder(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
+    """Use CUDA where there is one, and ONNX Runtime elsewhere. Each imports only what it needs."""
+    if torch.cuda.is_available():
+        from wsi_assets.encoders.torch_encoder import TorchEncoder
+
+        return TorchEncoder(blueprint, weights, torch.device("cuda"))
+    from wsi_assets.encoders.onnx_encoder import OnnxEncoder
+
+    return OnnxEncoder(blueprint, weights, cores=cores)

@@ -1,0 +1,69 @@
+"""Run an encoder on the CPU with ONNX Runtime. Each encoder is exported once per user and cached."""
+
+import logging
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import platformdirs
+import torch
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from wsi_assets.digests import digest
+from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.slides.slide import Pixels
+
+_EXPORT_VERSION = 1
+_MODEL = "model.onnx"
+
+
+class OnnxEncoder:
+    """One patch per call and one call per core.
+
+    That keeps activations in the CPU's cache, and makes features the same for any number of cores.
+    """
+
+    runtime = "onnxruntime cpu float32"
+    batch_size = 1
+
+    def __init__(self, blueprint: Blueprint, weights: Path, *, cores: int) -> None:
+        self.blueprint = blueprint
+        self.streams = cores
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 3
+        self._session = onnxruntime.InferenceSession(
+            _exported(blueprint, weights), options, providers=["CPUExecutionProvider"]
+        )
+
+    def __call__(self, pixels: Pixels) -> NDArray[np.float32]:
+        return np.asarray(self._session.run(None, {"pixels": pixels})[0])
+
+
+def _exported(blueprint: Blueprint, weights: Path) -> Path:
+    cache = Path(os.environ.get("WSI_ASSETS_CACHE") or platformdirs.user_cache_dir("wsi-assets")) / "onnx"
+    folder = cache / digest(blueprint, _EXPORT_VERSION)
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            draft = folder.with_suffix(".draft")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            _export(blueprint, weights, draft / _MODEL)
+            draft.rename(folder)
+    return folder / _MODEL
+
+
+def _export(blueprint: Blueprint, weights: Path, path: Path) -> None:
+    from wsi_assets.encoders.network import PatchNetwork  # timm takes seconds to import.
+
+    example = torch.zeros((1, blueprint.input_px, blueprint.input_px, 3), dtype=torch.uint8)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
+        torch.onnx.export(
+            PatchNetwork(blueprint, weights), (example,), path, input_names=["pixels"], verbose=False
+        )

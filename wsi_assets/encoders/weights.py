@@ -1,0 +1,74 @@
+"""Find an encoder's weights, on disk or on the Hugging Face hub, and settle what its spec leaves open."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+from wsi_assets.digests import fingerprint
+from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
+from wsi_assets.errors import StudyError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """An encoder with nothing left open. Equal blueprints give equal features."""
+
+    architecture: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weights_fingerprint: str
+    pooling: Pooling
+    input_px: int
+    mean: Rgb
+    std: Rgb
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+
+
+def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Blueprint, Path]:
+    """Return the blueprint and the file with its weights. Only what is not cached is downloaded."""
+    config: dict[str, Any] = {}
+    if spec.hub_id and not spec.architecture:
+        config = json.loads(_download(spec.hub_id, "config.json").read_text(encoding="utf-8"))
+    architecture = spec.architecture or config.get("architecture")
+    if architecture is None:
+        raise StudyError(f"{spec.hub_id} is not a timm model: its config.json names no architecture.")
+    stated = config.get("pretrained_cfg", config)
+    if not stated and None in (spec.input_px, spec.mean, spec.std):
+        stated = _timm_defaults(architecture)
+    weights = local_weights or _download(str(spec.hub_id), "model.safetensors")
+    pool = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
+    blueprint = Blueprint(
+        architecture=architecture,
+        arguments=pool | config.get("model_args", {}),
+        weights_fingerprint=fingerprint([weights]),
+        pooling=spec.pooling,
+        input_px=spec.input_px or stated["input_size"][-1],
+        mean=spec.mean or tuple(stated["mean"]),
+        std=spec.std or tuple(stated["std"]),
+    )
+    return blueprint, weights
+
+
+def _timm_defaults(architecture: str) -> dict[str, Any]:
+    import timm  # Takes seconds, and most runs never need it.
+
+    if not timm.is_model(architecture):
+        raise StudyError(f"timm has no architecture '{architecture}'. See timm.list_models().")
+    defaults = timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
+    return dict(defaults.to_dict())
+
+
+def _download(hub_id: str, name: str) -> Path:
+    try:
+        cached = try_to_load_from_cache(hub_id, name)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, name))
+    except (OSError, ValueError) as error:  # The hub's HTTP, access and validation errors are all of these.
+        raise StudyError(
+            f"Cannot fetch {name} of {hub_id} from huggingface.co ({str(error).strip().splitlines()[0]}). "
+            "Check the id and the network. For a gated model, accept its terms there and run `hf auth login`. "
+            'Or give the encoder a local file: weights = "path/to/model.safetensors".'
+        ) from None

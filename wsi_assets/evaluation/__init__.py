@@ -1,0 +1,1 @@
+"""From labels and probabilities to metrics and their intervals."""

@@ -1,0 +1,93 @@
+"""The figures that describe one set of predictions, of slides or of patients."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import average_precision_score
+
+from wsi_assets.cohorts.targets import patient_label
+from wsi_assets.evaluation.auc import Floats, delong, macro_auc
+
+Figures = dict[str, str | float | None]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Aligned rows: each has a patient, perhaps a label, and one probability per class."""
+
+    classes: Sequence[str]
+    patients: Sequence[str]
+    labels: Sequence[str | None]
+    probabilities: Floats
+
+    def labelled(self) -> tuple[NDArray[np.int64], Floats, NDArray[np.str_]]:
+        """Return the class indices, probabilities and patients of the rows that have a label."""
+        known = np.array([label is not None for label in self.labels], bool)
+        indices = np.array(
+            [self.classes.index(label) for label in self.labels if label is not None], np.int64
+        )
+        return indices, self.probabilities[known], np.array(self.patients, str)[known]
+
+    def per_patient(self, *, subtyping: bool) -> "Predictions":
+        """Average each patient's slides. In detection, the most suspicious slide speaks for the patient."""
+        rows_of = defaultdict(list)
+        for row, patient in enumerate(self.patients):
+            rows_of[patient].append(row)
+        labels, probabilities = [], np.empty((len(rows_of), len(self.classes)))
+        for index, rows in enumerate(rows_of.values()):
+            known = [label for row in rows if (label := self.labels[row]) is not None]
+            labels.append(patient_label(known, self.classes, subtyping=subtyping) if known else None)
+            slides = self.probabilities[rows]
+            probabilities[index] = slides.mean(axis=0) if subtyping else slides[slides[:, -1].argmax()]
+        return Predictions(self.classes, list(rows_of), labels, probabilities)
+
+
+def class_figures(predictions: Predictions) -> list[Figures]:
+    """Judge each class against the rest."""
+    labels, probabilities, _ = predictions.labelled()
+    predicted = probabilities.argmax(axis=1)
+    figures: list[Figures] = []
+    for index, name in enumerate(predictions.classes):
+        truly, called = labels == index, predicted == index
+        both_present = truly.any() and not truly.all()
+        figures.append(
+            {
+                "class": name,
+                "support": int(truly.sum()),
+                **delong(truly, probabilities[:, index])._asdict(),
+                "auprc": float(average_precision_score(truly, probabilities[:, index]))
+                if both_present
+                else None,
+                "sensitivity": _mean(called[truly]),
+                "specificity": _mean(~called[~truly]),
+            }
+        )
+    return figures
+
+
+def overall_figures(predictions: Predictions) -> Figures:
+    """With two classes, speak of the second. With more, average over the classes present."""
+    labels, probabilities, patients = predictions.labelled()
+    per_class = class_figures(predictions)
+    present = [figures for figures in per_class if figures["support"]]
+    binary = len(per_class) == 2
+
+    def mean_of(name: str, among: list[Figures]) -> float | None:
+        return _mean(np.array([figures[name] for figures in among if figures[name] is not None]))
+
+    auc = delong(labels == 1, probabilities[:, 1]) if binary else macro_auc(labels, probabilities, patients)
+    judged = per_class[1:] if binary else present
+    return {
+        **auc._asdict(),
+        **{name: mean_of(name, judged) for name in ("auprc", "sensitivity", "specificity")},
+        "accuracy": _mean(probabilities.argmax(axis=1) == labels),
+        "balanced_accuracy": mean_of("sensitivity", present),
+        "note": None if len(present) > 1 else "AUC is undefined: fewer than two classes are present.",
+    }
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) else None

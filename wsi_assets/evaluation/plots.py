@@ -1,0 +1,68 @@
+"""An experiment at a glance, as one picture drawn with Matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import roc_curve
+
+from wsi_assets.evaluation.metrics import Predictions
+
+Curve = Mapping[str, list[Any]]
+
+
+def save_overview(tested: Sequence[Predictions], curves: Sequence[Curve], path: Path) -> None:
+    """Draw each fold's test ROC curve, their summed confusion matrix, and the losses."""
+    with rc_context({"text.parse_math": False, "font.size": 9}):  # A class may be called "$5".
+        figure = Figure(figsize=(10.5, 3.4), layout="constrained")
+        roc, confusion, losses = figure.subplots(1, 3)
+        if tested:
+            _draw_roc(roc, tested)
+            _draw_confusion(confusion, tested)
+        _draw_losses(losses, curves)
+        figure.savefig(path, dpi=90)
+
+
+def _draw_roc(axes: Axes, tested: Sequence[Predictions]) -> None:
+    classes = tested[0].classes
+    for index in range(1 if len(classes) == 2 else 0, len(classes)):
+        for predictions in tested:
+            labels, probabilities, _ = predictions.labelled()
+            if 0 < np.sum(labels == index) < len(labels):
+                false_positives, true_positives, _ = roc_curve(labels == index, probabilities[:, index])
+                axes.plot(false_positives, true_positives, f"C{index % 10}", alpha=0.5, linewidth=1)
+        axes.plot([], [], f"C{index % 10}", label=f"{classes[index]} against the rest")
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.set(title="Test ROC, one line per fold", xlabel="1 - specificity", ylabel="Sensitivity")
+    axes.legend(loc="lower right")
+
+
+def _draw_confusion(axes: Axes, tested: Sequence[Predictions]) -> None:
+    classes = tested[0].classes
+    counts = np.zeros((len(classes), len(classes)), int)
+    for predictions in tested:
+        labels, probabilities, _ = predictions.labelled()
+        np.add.at(counts, (labels, probabilities.argmax(axis=1)), 1)
+    axes.imshow(counts, cmap="Blues", vmin=0)
+    for (row, column), count in np.ndenumerate(counts):
+        axes.text(
+            column, row, str(count), ha="center", va="center", c="w" if count > counts.max() / 2 else "k"
+        )
+    axes.set_xticks(range(len(classes)), classes, rotation=0 if len(classes) < 5 else 90)
+    axes.set_yticks(range(len(classes)), classes)
+    axes.set(title="Test slides, summed over folds", xlabel="Predicted", ylabel="Label")
+
+
+def _draw_losses(axes: Axes, curves: Sequence[Curve]) -> None:
+    for column, colour, name in (("train_loss", "C0", "training"), ("val_loss", "C1", "validation")):
+        for curve in curves:
+            axes.plot(curve["epoch"], np.array(curve[column], float), colour, alpha=0.5, linewidth=1)
+        axes.plot([], [], colour, label=name)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(title="Loss, one line per fold", xlabel="Epoch")
+    axes.legend()

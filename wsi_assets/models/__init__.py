@@ -1,0 +1,1 @@
+"""Aggregators, which turn a bag of patch features into class probabilities, and their training."""

@@ -1,0 +1,30 @@
+"""A trained aggregator on disk: safetensors, with the JSON that rebuilds its network beside it."""
+
+import json
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from wsi_assets.models.aggregator import Aggregator, best_device, build_model
+from wsi_assets.recipes import ModelRecipe
+
+
+def save_model(model: Aggregator, path: Path) -> None:
+    save_file(model.state_dict(), path)
+    description = {"width": model.width, "recipe": asdict(model.recipe)}
+    path.with_suffix(".json").write_text(json.dumps(description, indent=2), encoding="utf-8")
+
+
+def load_model(path: Path) -> Aggregator:
+    description = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    stored = description["recipe"]
+    tables = {
+        field.name: type(field.default)(**stored[field.name])
+        for field in fields(ModelRecipe)
+        if is_dataclass(field.default) and field.name in stored
+    }
+    recipe = ModelRecipe(**(stored | tables | {"classes": tuple(stored["classes"])}))
+    model = build_model(description["width"], recipe)
+    model.load_state_dict(load_file(path))
+    return model.to(best_device()).eval()
