@@ -1,0 +1,36 @@
+-- One row per cohort and slide. status is NULL until the slide has been looked at.
+CREATE TABLE slides (
+    cohort VARCHAR NOT NULL,
+    slide_id VARCHAR NOT NULL,
+    case_id VARCHAR NOT NULL,
+    label VARCHAR,
+    status VARCHAR,
+    reason VARCHAR,
+    source_mpp DOUBLE,
+    tissue_mm2 DOUBLE,
+    discarded_mm2 DOUBLE,  -- stained pieces too small for the preset
+    patches INTEGER,       -- at the study's default geometry
+    path VARCHAR,
+    reachable BOOLEAN,     -- false: the file is gone for now, and its results are kept
+    preview VARCHAR        -- the mask's picture, relative to the study
+);
+
+-- One row per cohort, slide and further column of the sheet.
+CREATE TABLE slide_attributes (
+    cohort VARCHAR NOT NULL,
+    slide_id VARCHAR NOT NULL,
+    name VARCHAR NOT NULL,
+    value VARCHAR NOT NULL
+);
+
+-- One row per current artefact and user of it. Identical slides share a key.
+CREATE TABLE artifacts (
+    asset VARCHAR NOT NULL,
+    cohort VARCHAR NOT NULL,
+    subject VARCHAR NOT NULL,  -- a slide id, a cohort, an experiment, or experiment/fold
+    key VARCHAR NOT NULL,
+    path VARCHAR NOT NULL,     -- relative to the study
+    bytes BIGINT NOT NULL,
+    seconds DOUBLE NOT NULL,
+    created_at TIMESTAMP NOT NULL  -- UTC
+);

@@ -1,0 +1,37 @@
+-- One row per experiment.
+CREATE TABLE experiments (
+    experiment VARCHAR NOT NULL,
+    sweep VARCHAR,
+    cohort VARCHAR NOT NULL,
+    target VARCHAR NOT NULL,
+    model VARCHAR NOT NULL,
+    encoder VARCHAR,            -- NULL where the cohort brings its features
+    label_fraction DOUBLE NOT NULL,
+    classes VARCHAR[] NOT NULL, -- of two, the second is the positive one
+    task VARCHAR NOT NULL,
+    split_scheme VARCHAR NOT NULL,
+    group_by VARCHAR,
+    left_out INTEGER NOT NULL   -- slides with no label, or one that no class takes
+);
+
+-- One row per experiment, fold and slide, usable or not.
+CREATE TABLE splits (
+    experiment VARCHAR NOT NULL,
+    fold INTEGER NOT NULL,
+    cohort VARCHAR NOT NULL,
+    slide_id VARCHAR NOT NULL,
+    case_id VARCHAR NOT NULL,
+    part VARCHAR NOT NULL
+);
+
+-- One row per experiment, fold and epoch.
+CREATE TABLE training_curves (
+    experiment VARCHAR NOT NULL,
+    fold INTEGER NOT NULL,
+    epoch INTEGER NOT NULL,
+    train_loss DOUBLE NOT NULL,
+    val_loss DOUBLE,
+    val_accuracy DOUBLE,
+    kept BOOLEAN NOT NULL,  -- the epoch whose weights the checkpoint holds
+    key VARCHAR NOT NULL
+);

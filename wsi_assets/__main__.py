@@ -1,0 +1,3 @@
+from wsi_assets.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `wsi-assets` command: it parses, calls and prints."""

@@ -1,0 +1,103 @@
+"""The commands. Each imports what it needs when called, so that `--help` and `sql` start at once."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wsi_assets.cli.printing import complain, print_answer, say
+from wsi_assets.errors import StudyError, WsiAssetsError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+StudyOption = Annotated[
+    Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")
+]
+CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+@app.callback()
+def _before_any_command(context: typer.Context, study: StudyOption = None) -> None:
+    """From whole-slide images to cross-validated models and scores. For research only: not a diagnosis."""
+    context.obj = study or Path()
+
+
+@app.command()
+def init(context: typer.Context, study: StudyOption = None) -> None:
+    """Write a commented study.toml to start from."""
+    from wsi_assets.cli.starting import write_template
+
+    say(f"Wrote {write_template(study or context.obj)}. Edit it, then try `wsi-assets run --dry-run`.")
+
+
+@app.command()
+def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")] = Path("demo")) -> None:
+    """Make a study of synthetic slides, run it and show the results."""
+    from wsi_assets.cli.demo import run_demo
+
+    raise typer.Exit(run_demo(folder))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    names: Annotated[list[str] | None, typer.Argument(help="Cohorts or experiments. Default: all.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")] = False,
+    study: StudyOption = None,
+) -> None:
+    """Bring the study up to date."""
+    if dry_run:
+        from wsi_assets.cli.status import print_dry_run
+
+        return print_dry_run(study or context.obj, names or [])
+    from wsi_assets.cli.running import run_study
+
+    raise typer.Exit(run_study(study or context.obj, names or [], strict=strict))
+
+
+@app.command()
+def ui(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3000,
+    study: StudyOption = None,
+) -> None:
+    """Serve Dagster's UI and sensors."""
+    from wsi_assets.defs.serving import HOST, prepare, serve
+    from wsi_assets.plan.study import Plan
+
+    plan = Plan.of(study or context.obj)
+    prepare(plan, port)
+    say(f"Dagster will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.")
+    serve(plan, port)
+
+
+@app.command()
+def status(context: typer.Context, study: StudyOption = None) -> None:
+    """Say what is done, stale or failed, and why."""
+    from wsi_assets.cli.status import print_status
+
+    print_status(study or context.obj)
+
+
+@app.command()
+def sql(
+    context: typer.Context,
+    query: Annotated[str, typer.Argument(help="SQL, or the name of a ready query such as leaderboard.")],
+    csv: CsvOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Ask the results a question."""
+    from wsi_assets.store.queries import ask
+    from wsi_assets.study.folder import study_folder
+
+    print_answer(*ask(study_folder(study or context.obj), query), csv=csv)
+
+
+def main() -> None:
+    try:
+        app(prog_name="wsi-assets")
+    except (WsiAssetsError, OSError) as error:
+        complain(f"Error: {error}")
+        sys.exit(2 if isinstance(error, StudyError) else 1)

@@ -1,0 +1,67 @@
+"""`wsi-assets status` and `run --dry-run`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from wsi_assets.cli.printing import print_answer, say
+from wsi_assets.errors import some_of
+from wsi_assets.plan.freshness import Finding, assess
+from wsi_assets.plan.study import Plan
+from wsi_assets.store.layout import DATABASE
+from wsi_assets.store.queries import ask
+
+_STATES = ("done", "new", "stale", "failed")
+
+
+def print_status(path: Path) -> None:
+    plan = Plan.of(path)
+    findings = assess(plan.store, plan.tasks())
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for task, state, _ in findings:
+        owner = task.partition.partition(".")[0].partition("|")[0]
+        counts[owner, task.asset][state] += 1
+    rows = [(*group, *(count[state] or None for state in _STATES)) for group, count in counts.items()]
+    print_answer(("of", "asset", *_STATES), rows)
+    print()
+    _print_due(findings)
+    if (plan.study.folder / DATABASE).exists():
+        print_slide_notes(plan, plan.study.cohorts)
+
+
+def print_dry_run(path: Path, names: Collection[str]) -> None:
+    plan = Plan.of(path)
+    _print_due(assess(plan.store, plan.tasks(names)))
+    for cohort in plan.cohorts:
+        absent = [row.slide_id for row in cohort.sheet.rows if row.slide_id not in cohort.found]
+        if absent and not cohort.sources:
+            say(f"{cohort.name}: {len(absent)} slides have no file: {some_of(absent)}.")
+
+
+def print_slide_notes(plan: Plan, cohorts: Collection[str]) -> int:
+    """Name each unusable slide and count the unreachable ones. Return how many are unusable."""
+    own = [cohort for cohort in plan.cohorts if cohort.name in cohorts and not cohort.sources]
+    names = {cohort.name for cohort in own}
+    unusable = [row for row in ask(plan.study.folder, "unusable_slides").rows if row[0] in names]
+    for cohort_name, slide_id, status, reason in unusable:
+        say(f"Unusable: {cohort_name}/{slide_id} ({status}). {reason}")
+    for cohort in own:
+        if away := [slide_id for slide_id, found in cohort.found.items() if not found.reachable]:
+            say(
+                f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}."
+            )
+    return len(unusable)
+
+
+def _print_due(findings: Iterable[Finding]) -> None:
+    subjects = defaultdict(list)
+    for task, state, why in findings:
+        if state != "done":
+            subjects[task.asset, state, why].append(task.subject)
+    if not subjects:
+        print("Nothing to do: everything is up to date.")
+        return
+    rows = [
+        (asset, len(names), state, why, some_of(names, 4)) for (asset, state, why), names in subjects.items()
+    ]
+    print_answer(("to make", "tasks", "state", "why", "for"), rows)

@@ -1,0 +1,42 @@
+"""Blocking checks on an experiment's inputs."""
+
+import warnings
+from collections.abc import Iterator
+
+import dagster as dg
+
+from wsi_assets.errors import StudyError
+from wsi_assets.stages.experiment_inputs import read_inputs
+from wsi_assets.stages.input_checks import CHECKS
+from wsi_assets.stages.task import Task
+
+
+def input_check_specs(inputs: dg.AssetSpec) -> list[dg.AssetCheckSpec]:
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+        return [
+            dg.AssetCheckSpec(
+                check.__name__,
+                asset=inputs.key,
+                description=check.__doc__,
+                blocking=True,
+                partitions_def=inputs.partitions_def,
+            )
+            for check in CHECKS
+        ]
+
+
+def check_inputs(experiment: str, tasks: list[Task]) -> Iterator[dg.AssetCheckResult]:
+    """Yield every check's result, then raise if one failed.
+
+    A backfill goes on from any partition that was materialised, whatever its checks said.
+    """
+    if not tasks:
+        raise StudyError(f"The study no longer has an experiment '{experiment}'.")
+    inputs = read_inputs(tasks[0].artifact)
+    faults = {check.__name__: check(inputs) for check in CHECKS}
+    for name, fault in faults.items():
+        yield dg.AssetCheckResult(
+            check_name=name, passed=not fault, metadata={"fault": fault} if fault else {}
+        )
+    if found := [fault for fault in faults.values() if fault]:
+        raise StudyError(f"[experiments.{experiment}] {found[0]}")

@@ -1,0 +1,32 @@
+"""A study as Dagster definitions."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
+
+import dagster as dg
+
+from wsi_assets.defs.assets import build_assets
+from wsi_assets.defs.runner import Runner
+from wsi_assets.defs.sensors import study_sensor
+from wsi_assets.plan.study import Plan
+
+
+def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
+    """Return the definitions of the study in this folder. Only its `study.toml` is read."""
+    plan = Plan.of(Path(study))
+    folder = plan.study.folder
+
+    @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
+    def runner() -> Iterator[Runner]:
+        fresh = Runner(Plan.of(folder), publishes=True)
+        with closing(fresh.workers):
+            yield fresh
+
+    return dg.Definitions(
+        assets=build_assets(plan),
+        sensors=[study_sensor(folder)],
+        resources={"runner": runner},
+        executor=dg.in_process_executor,
+    )

@@ -1,0 +1,61 @@
+"""Tell Dagster what became of each partition."""
+
+import base64
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import dagster as dg
+
+from wsi_assets.defs.runner import Outcome
+from wsi_assets.digests import digest
+from wsi_assets.errors import some_of
+from wsi_assets.stages.task import Task
+from wsi_assets.stages.workers import describe
+
+DATA_VERSION_TAG = "dagster/data_version"
+Event = dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult
+
+
+def data_version(tasks: Sequence[Task]) -> str:
+    keys = sorted(task.artifact.key for task in tasks)
+    return keys[0] if len(keys) == 1 else digest(keys)
+
+
+def report(
+    context: dg.AssetExecutionContext, asset: str, outcomes: Iterable[Outcome], failed: list[str]
+) -> Iterator[Event]:
+    """Yield an event for each good partition, and add the others to `failed`."""
+    key = dg.AssetKey.from_user_string(asset)
+    for partition, tasks, error in outcomes:
+        if error:
+            context.log.error("%s of %s: %s", asset, partition, describe(error), exc_info=error)
+            failed.append(f"{partition}: {describe(error)}")
+        elif context.has_partition_key:
+            yield dg.MaterializeResult(
+                asset_key=key, metadata=_metadata(tasks), data_version=dg.DataVersion(data_version(tasks))
+            )
+        else:
+            # An ordinary output would mark the whole range at once, failures included.
+            tags = {DATA_VERSION_TAG: data_version(tasks)}
+            yield dg.AssetMaterialization(key, partition=partition, metadata=_metadata(tasks), tags=tags)
+
+
+def raise_if_any(failed: list[str]) -> None:
+    if failed:
+        raise dg.Failure(f"{len(failed)} failed. {some_of(failed, 3)}")
+
+
+def _metadata(tasks: Sequence[Task]) -> dict[str, Any]:
+    if not tasks:
+        return {"note": "Nothing to make: the slide has no file, or the study does not ask for this."}
+    folder, record = tasks[0].artifact.folder, tasks[0].artifact.record()
+    if record is None:
+        return {}
+    metadata: dict[str, Any] = {name: value for name, value in record.summary.items() if value is not None}
+    metadata |= {"seconds": round(record.seconds, 3), "folder": dg.MetadataValue.path(folder)}
+    if "preview.jpg" in record.file_bytes:  # A picture per slide would swell the event log.
+        metadata["preview"] = dg.MetadataValue.path(folder / "preview.jpg")
+    if "plot.png" in record.file_bytes:
+        picture = base64.b64encode((folder / "plot.png").read_bytes()).decode()
+        metadata["plot"] = dg.MetadataValue.md(f"![plot](data:image/png;base64,{picture})")
+    return metadata

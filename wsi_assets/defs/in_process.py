@@ -1,0 +1,82 @@
+"""Materialise a study with no daemon: the UI's assets, on the UI's instance, in the graph's order."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+
+import dagster as dg
+
+from wsi_assets.defs.assets import build_assets
+from wsi_assets.defs.events import DATA_VERSION_TAG, data_version
+from wsi_assets.defs.instance import open_instance
+from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, range_tags, stretches, sync_partitions
+from wsi_assets.defs.runner import Runner
+from wsi_assets.stages.task import Task
+
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+def materialise(runner: Runner, tasks: Sequence[Task]) -> None:
+    """Make the tasks, and record them in Dagster. Failures are left in `runner.failures`."""
+    partitions_of = defaultdict(set)
+    for task in tasks:
+        partitions_of[task.asset].add(task.partition)
+    assets = build_assets(runner.plan)
+    with open_instance(runner.plan.study.folder) as instance, closing(runner.workers):
+        sync_partitions(runner.plan, instance)
+        for step in assets:
+            due: set[str] = set()
+            for key in step.keys:
+                due |= _due(runner, instance, key, partitions_of[key.to_user_string()], step)
+            for first, last in _ranges(instance, step, due):
+                # Failure says that some partitions failed. The runner knows which, and the rest go on.
+                with suppress(dg.Failure):
+                    dg.materialize(
+                        assets,
+                        selection=[step],
+                        instance=instance,
+                        resources={"runner": runner},
+                        run_config=_QUIET,
+                        tags=range_tags(first, last),
+                    )
+
+
+def _due(
+    runner: Runner,
+    instance: dg.DagsterInstance,
+    key: dg.AssetKey,
+    partitions: set[str],
+    step: dg.AssetsDefinition,
+) -> set[str]:
+    """Return the partitions that can be made now and are not both stored and on Dagster's record."""
+    recorded = instance.event_log_storage.get_latest_tags_by_partition(
+        key, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION_TAG]
+    )
+    same_step = {other.path[0] for other in step.keys}
+    due = set()
+    for partition in partitions:
+        tasks = runner.plan.tasks_by_partition[key.to_user_string(), partition]
+        if lacking := [task for task in tasks if not task.artifact.record()]:
+            if all(need.stage in same_step or need.record() for task in lacking for need in task.needs):
+                due.add(partition)
+        elif recorded.get(partition, {}).get(DATA_VERSION_TAG) != data_version(tasks):
+            due.add(partition)
+    return due
+
+
+def _ranges(
+    instance: dg.DagsterInstance, step: dg.AssetsDefinition, due: set[str]
+) -> Iterator[tuple[str, str]]:
+    if step.partitions_def == EXPERIMENT_FOLDS:
+        # A range over two dimensions is a rectangle, and its folds share the cores.
+        folds_of = defaultdict(list)
+        for experiment, fold in (partition.split("|") for partition in due):
+            folds_of[experiment].append(int(fold))
+        for names in stretches(set(folds_of), list(instance.get_dynamic_partitions("experiments"))):
+            folds = [fold for name in names for fold in folds_of[name]]
+            yield f"{names[0]}|{min(folds)}", f"{names[-1]}|{max(folds)}"
+    elif step.check_specs:
+        yield from ((partition, partition) for partition in sorted(due))
+    elif isinstance(step.partitions_def, dg.DynamicPartitionsDefinition):
+        for keys in stretches(due, list(instance.get_dynamic_partitions(str(step.partitions_def.name)))):
+            yield keys[0], keys[-1]

@@ -1,0 +1,42 @@
+"""The partitions, which follow the study without a restart."""
+
+import dagster as dg
+
+from wsi_assets.plan.study import Plan
+
+SLIDES = dg.DynamicPartitionsDefinition(name="slides")
+COHORTS = dg.DynamicPartitionsDefinition(name="cohorts")
+EXPERIMENTS = dg.DynamicPartitionsDefinition(name="experiments")
+FOLDS = dg.DynamicPartitionsDefinition(name="folds")
+EXPERIMENT_FOLDS = dg.MultiPartitionsDefinition({"experiment": EXPERIMENTS, "fold": FOLDS})
+
+
+def sync_partitions(plan: Plan, instance: dg.DagsterInstance) -> int:
+    """Add what the study has gained and drop what it has lost. Return how many keys changed."""
+    changed = 0
+    for name, wanted in plan.partitions()._asdict().items():
+        existing = set(instance.get_dynamic_partitions(name))
+        if added := [key for key in wanted if key not in existing]:
+            instance.add_dynamic_partitions(name, added)
+        for key in (dropped := existing.difference(wanted)):
+            instance.delete_dynamic_partition(name, key)
+        changed += len(added) + len(dropped)
+    return changed
+
+
+def range_tags(first: str, last: str) -> dict[str, str]:
+    """Return the tags that make one run cover a stretch of partitions."""
+    if first == last:
+        return {"dagster/partition": first}
+    return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
+
+
+def stretches(chosen: set[str], in_order: list[str]) -> list[list[str]]:
+    """Group the chosen keys into neighbours, since a run's range follows the order in which keys were added."""
+    groups: list[list[str]] = [[]]
+    for key in in_order:
+        if key in chosen:
+            groups[-1].append(key)
+        elif groups[-1]:
+            groups.append([])
+    return [group for group in groups if group]

@@ -1,0 +1,77 @@
+"""The resource through which asset bodies reach the plan and the workers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from wsi_assets.errors import StudyError, WsiAssetsError, some_of
+from wsi_assets.plan.study import Plan
+from wsi_assets.stages.task import Task
+from wsi_assets.stages.workers import Workers, describe
+
+Progress = Callable[[str, float, int], None]
+"""Takes an asset, how many of its tasks are done, and how many there are."""
+
+
+class Outcome(NamedTuple):
+    partition: str
+    tasks: list[Task]
+    error: BaseException | None
+
+
+class Runner:
+    """One plan and one set of workers, for a run from the UI or for the whole of `wsi-assets run`."""
+
+    def __init__(self, plan: Plan, *, publishes: bool, on_progress: Progress = lambda *_: None) -> None:
+        self.plan = plan
+        self.publishes = publishes
+        """Whether each step ends by publishing. `run` publishes once, at its end."""
+        self.workers = Workers()
+        self.made: list[Task] = []
+        self.failures: list[tuple[Task, str]] = []
+        self._on_progress = on_progress
+
+    def bring_up_to_date(self, asset: str, partitions: Sequence[str]) -> Iterator[Outcome]:
+        """Make what the partitions lack, and yield each partition as soon as it is settled."""
+        wanted = {key: self.plan.tasks_by_partition.get((asset, key), []) for key in partitions}
+        self.plan.remember_slides()
+        yield from self.make(asset, wanted)
+
+    def make(self, asset: str, wanted: dict[str, list[Task]]) -> Iterator[Outcome]:
+        pending: dict[str, Task] = {}
+        waiting = defaultdict(list)
+        left: dict[str, set[str]] = {}
+        for partition, tasks in wanted.items():
+            lacking = [task for task in tasks if not task.artifact.record()]
+            if absent := [need for task in lacking for need in task.needs if not need.record()]:
+                stages = some_of(sorted({need.stage for need in absent}))
+                yield Outcome(
+                    partition,
+                    tasks,
+                    WsiAssetsError(f"It lacks {len(absent)} of {stages}. Materialise those first."),
+                )
+            elif not lacking:
+                yield Outcome(partition, tasks, None)
+            else:
+                left[partition] = {task.artifact.key for task in lacking}
+                for task in lacking:
+                    pending.setdefault(task.artifact.key, task)
+                    waiting[task.artifact.key].append(partition)
+
+        ended = self.workers.run(
+            pending.values(), on_progress=lambda done: self._on_progress(asset, done, len(pending))
+        )
+        for task, error in ended:
+            if isinstance(error, StudyError):  # It would fail every other task in the same way.
+                self.workers.close()
+                raise error
+            if error:
+                self.failures.append((task, describe(error)))
+            else:
+                self.made.append(task)
+            for partition in waiting[task.artifact.key]:
+                if partition in left:
+                    left[partition].discard(task.artifact.key)
+                    if error or not left[partition]:
+                        del left[partition]
+                        yield Outcome(partition, wanted[partition], error)

@@ -1,0 +1,151 @@
+"""A cohort's sheet, the files that its rows name, and its manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
+from wsi_assets.errors import StudyError, some_of
+from wsi_assets.plan.encoders import FeatureSpace
+from wsi_assets.plan.keys import Place, blaming, slug
+from wsi_assets.plan.slides import SlidePlan, load_preset
+from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, index_by_name
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.stages.orders import ManifestOrder, Member, SourceFile
+from wsi_assets.stages.task import Task
+from wsi_assets.store.fingerprints import Fingerprints
+from wsi_assets.study.schema import Study
+
+
+@dataclass(frozen=True)
+class Found:
+    """A row's file: a slide with its plan, or a bag made elsewhere."""
+
+    file: SourceFile
+    slide: SlidePlan | None
+    reachable: bool
+
+
+class CohortPlan:
+    """Everything is worked out on first use, so that reading the sheet touches no slide."""
+
+    def __init__(self, study: Study, store: Path, name: str, sources: Mapping[str, "CohortPlan"]) -> None:
+        self.name = name
+        self.settings = study.cohorts[name]
+        self.sources = sources
+        self.fingerprints = Fingerprints(store / "fingerprints" / "cohorts" / f"{name}.json")
+        self._study = study
+        self._store = store
+        self._features: dict[FeatureSpace, dict[str, Task]] = {}
+
+    @cached_property
+    def sheet(self) -> Sheet:
+        with blaming(f"cohorts.{self.name}"):
+            if self.settings.labels is None:
+                return combine_sheets({name: source.sheet for name, source in self.sources.items()})
+            return read_sheet(
+                self.settings.labels,
+                columns=self.settings.columns.model_dump(exclude_none=True),
+                missing=self.settings.missing,
+                id_prefix=self.settings.id_prefix,
+            )
+
+    @cached_property
+    def found(self) -> dict[str, Found]:
+        """The rows that have a file, or once had one, by slide id."""
+        folder = self.settings.slides or self.settings.features
+        if folder is None:
+            return {
+                slide_id: found
+                for source in self.sources.values()
+                for slide_id, found in source.found.items()
+            }
+        with blaming(f"cohorts.{self.name}"):
+            return self._find_in(folder)
+
+    @cached_property
+    def patch_bags(self) -> dict[str, Task]:
+        """At the study's default geometry."""
+        return {
+            name: found.slide.patch_bag(self._study.tiling)
+            for name, found in self.found.items()
+            if found.slide
+        }
+
+    @cached_property
+    def manifest(self) -> Task:
+        members = tuple(self._member(row) for row in self.sheet.rows)
+        made_from = {
+            "label sheet": [(member.slide_id, member.case_id, member.label) for member in members],
+            "slide files": sorted(found.file.fingerprint for found in self.found.values()),
+            "patch bags": [
+                member.patch_bag.key if member.patch_bag else member.file and member.file.fingerprint
+                for member in members
+            ],
+        }
+        place = Place(store=self._store, cohort=self.name, subject=self.name, partition=self.name)
+        return place.task(ManifestOrder(members=members), made_from, needs=self.patch_bags.values())
+
+    def features(self, space: FeatureSpace) -> dict[str, Task]:
+        if space not in self._features:
+            slides = {name: found.slide for name, found in self.found.items() if found.slide}
+            self._features[space] = {name: slide.features(space) for name, slide in slides.items()}
+        return self._features[space]
+
+    def partition_of(self, slide_id: str) -> str:
+        return f"{self.name}.{slug(slide_id)}"
+
+    def _member(self, row: SheetRow) -> Member:
+        found, patch_bag = self.found.get(row.slide_id), self.patch_bags.get(row.slide_id)
+        file, bag = found.file if found else None, patch_bag.artifact if patch_bag else None
+        return Member(row.slide_id, row.case_id, row.get("label"), file, bag)
+
+    def _find_in(self, folder: Path) -> dict[str, Found]:
+        segmentation = load_preset(self.settings.preset, self._study.folder)
+        suffixes = SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES
+        index = index_by_name(folder, suffixes, photos=segmentation.whole_field)
+        found = {}
+        for row in self.sheet.rows:
+            name = row.slide_id.removeprefix(self.settings.id_prefix)
+            if not (located := self._locate(name, index.get(name, []), suffixes)):
+                continue
+            file, reachable = located
+            place = Place(
+                store=self._store,
+                cohort=self.name,
+                subject=row.slide_id,
+                partition=self.partition_of(row.slide_id),
+            )
+            given_mpp = (
+                GivenMpp(override=row.source_mpp)
+                if row.source_mpp
+                else GivenMpp(fallback=self.settings.source_mpp)
+            )
+            slide = SlidePlan(place=place, file=file, given_mpp=given_mpp, segmentation=segmentation)
+            found[row.slide_id] = Found(file, slide if self.settings.slides else None, reachable)
+        if not found and not folder.is_dir():
+            raise StudyError(f"The folder {folder} does not exist. Correct its path.")
+        if not found:
+            raise StudyError(
+                f"No file in {folder} is named after a slide of the sheet, such as '{self.sheet.rows[0].slide_id}'. "
+                f"It holds {some_of(index, 3) or 'none that can be read'}. Correct the folder or the ids."
+            )
+        return found
+
+    def _locate(
+        self, name: str, paths: list[Path], suffixes: frozenset[str]
+    ) -> tuple[SourceFile, bool] | None:
+        """Return a slide's file and whether it can be reached now. A known slide keeps its fingerprint."""
+        if len(paths) > 1:
+            raise StudyError(f"Slide '{name}' is both {paths[0]} and {paths[1]}. Move or rename one.")
+        last = self.fingerprints.known.get(name)
+        if paths:
+            try:
+                return SourceFile(paths[0], self.fingerprints.see(name, paths[0]).fingerprint), True
+            except OSError:
+                pass  # As good as absent: the next run looks again.
+        was_bag = last is not None and Path(last.path).suffix.lower() in BAG_SUFFIXES
+        if last is None or was_bag != (suffixes == BAG_SUFFIXES):
+            return None
+        return SourceFile(Path(last.path), last.fingerprint), False

@@ -1,0 +1,62 @@
+"""What an encoder's name means in a study: a network, its weights and a geometry."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from wsi_assets.digests import fingerprint
+from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
+from wsi_assets.errors import StudyError, suggest
+from wsi_assets.plan.keys import blaming
+from wsi_assets.recipes import Tiling
+from wsi_assets.stages.orders import SourceFile
+from wsi_assets.study.schema import Encoder, Study
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSpace:
+    name: str
+    encoder: EncoderSpec
+    weights: SourceFile | None
+    tiling: Tiling
+
+
+def features_asset(name: str) -> str:
+    return f"features/{re.sub(r'[^A-Za-z0-9_-]', '_', name)}"
+
+
+def feature_space(study: Study, name: str, *, _within: tuple[str, ...] = ()) -> FeatureSpace:
+    """Resolve an entry of `[encoders]`, a built-in name or a timm model's hub id."""
+    if name in study.encoders and name not in _within:
+        with blaming(f"encoders.{name}"):
+            return _from_table(study, name, study.encoders[name], (*_within, name))
+    if name not in ENCODERS and "/" not in name:
+        choices = [*ENCODERS, *(own for own in study.encoders if own not in _within)]
+        raise StudyError(
+            f"There is no encoder '{name}'. {suggest(name, choices)} "
+            "A timm model goes by its hub id, such as 'timm/resnet18.a1_in1k'."
+        )
+    return FeatureSpace(
+        name=name, encoder=ENCODERS.get(name, EncoderSpec(hub_id=name)), weights=None, tiling=study.tiling
+    )
+
+
+def _from_table(study: Study, name: str, table: Encoder, within: tuple[str, ...]) -> FeatureSpace:
+    if table.base or name in ENCODERS:
+        base = feature_space(study, table.base or name, _within=within)
+    elif table.architecture and table.weights:
+        base = FeatureSpace(name=name, encoder=EncoderSpec(), weights=None, tiling=study.tiling)
+    else:
+        raise StudyError("It needs a base encoder, or else a timm architecture and its weights.")
+    if table.weights and not table.weights.is_file():
+        raise StudyError(f"The weights {table.weights} do not exist. Correct the path.")
+
+    def given(*keys: str) -> dict[str, Any]:
+        return table.model_dump(include=set(keys), exclude_none=True)
+
+    return FeatureSpace(
+        name=name,
+        encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std")),
+        weights=SourceFile(table.weights, fingerprint([table.weights])) if table.weights else base.weights,
+        tiling=replace(base.tiling, **given("mpp", "patch_px")),
+    )

@@ -1,0 +1,87 @@
+"""Which part each labelled slide plays in each fold of an experiment."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from wsi_assets.cohorts.conditions import slides_where
+from wsi_assets.cohorts.sheet import Sheet, SheetRow
+from wsi_assets.cohorts.split_files import read_split_folder
+from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
+from wsi_assets.cohorts.targets import Target, patient_label
+from wsi_assets.errors import StudyError, some_of
+from wsi_assets.study.schema import Experiment
+
+Fold = dict[str, Part]
+"""Keyed by slide id. A slide that the fold does not use has no entry."""
+
+
+def plan_folds(
+    experiment: Experiment, sheet: Sheet, rows: Sequence[SheetRow], target: Target, folder: Path
+) -> list[Fold]:
+    """`rows` are those of `sheet` that the experiment selects, and `folder` is the study's."""
+    labelled = [row for row in rows if target.label(row)]
+    slide_labels = defaultdict(list)
+    for row in labelled:
+        slide_labels[row.case_id].append(str(target.label(row)))
+    subtyping = experiment.task == "subtyping"
+    classes = {
+        case: patient_label(labels, target.classes, subtyping=subtyping)
+        for case, labels in slide_labels.items()
+    }
+
+    splits = experiment.splits
+    if splits.folder:
+        folds = read_split_folder(folder / splits.folder, {row.slide_id: row.case_id for row in sheet.rows})
+    else:
+        groups = _groups(labelled, sheet.column(splits.group_by)) if splits.group_by else None
+        fixed_test = _fixed_test(sheet, labelled, splits.test_where, groups) if splits.test_where else None
+        by_patient = split_patients(classes, splits, groups=groups, fixed_test=fixed_test)
+        folds = [{row.slide_id: parts[row.case_id] for row in labelled} for parts in by_patient]
+
+    planned = []
+    for number, parts in enumerate(folds):
+        used = [row for row in labelled if row.slide_id in parts]
+        training = {row.case_id: classes[row.case_id] for row in used if parts[row.slide_id] == "train"}
+        dropped = training.keys() - keep_fraction(
+            training, experiment.label_fraction, salt=(splits.seed, number)
+        )
+        used = [row for row in used if row.case_id not in dropped]
+        if absent := set(target.classes) - {
+            target.label(row) for row in used if parts[row.slide_id] == "train"
+        }:
+            raise StudyError(
+                f"Fold {number} has no training slide of class '{min(absent)}'. Change the splits or classes."
+            )
+        planned.append({row.slide_id: parts[row.slide_id] for row in used})
+    return planned
+
+
+def _groups(rows: Sequence[SheetRow], column: str) -> dict[str, str]:
+    if empty := [row.slide_id for row in rows if row.get(column) is None]:
+        raise StudyError(f"group_by needs a {column} for every slide, but {some_of(empty)} have none.")
+    pairs = [(row.case_id, str(row.get(column)).casefold()) for row in rows]
+    if divided := patients_on_both_sides(pairs):
+        raise StudyError(f"Patients {some_of(divided)} have more than one {column}. Give each patient one.")
+    return dict(pairs)
+
+
+def _fixed_test(
+    sheet: Sheet, rows: Sequence[SheetRow], condition: str, groups: Mapping[str, str] | None
+) -> set[str]:
+    tested = slides_where(sheet, condition)
+    sides = [(row.case_id, str(row.slide_id in tested)) for row in rows]
+    if shared := patients_on_both_sides(sides):
+        raise StudyError(
+            f"test_where takes some slides but not others of patients {some_of(shared)}. Keep them together."
+        )
+    if groups and (shared := patients_on_both_sides((groups[case], side) for case, side in sides)):
+        raise StudyError(
+            f"test_where divides the groups {some_of(shared)}. Keep them together, or drop group_by."
+        )
+    patients = {row.case_id for row in rows if row.slide_id in tested}
+    if not patients:
+        raise StudyError(
+            f'test_where = "{condition}" matches no labelled slide. Values are compared with their case.'
+        )
+    return patients

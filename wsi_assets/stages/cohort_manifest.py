@@ -1,0 +1,52 @@
+"""List a cohort's slides with their status. Bags made elsewhere are inspected here."""
+
+import json
+from collections import Counter
+
+import polars as pl
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.stages.orders import ManifestOrder, Member, SourceFile
+from wsi_assets.stages.sources import reading
+from wsi_assets.stages.task import unusable
+from wsi_assets.store.artifacts import Draft, Summary
+
+MISSING: Summary = {"status": Status.MISSING, "reason": "No file has this name."}
+_TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance")
+_SCHEMA = pl.Schema({**dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
+
+
+def make(order: ManifestOrder, draft: Draft) -> Summary:
+    rows = []
+    for member in order.members:
+        rows.append(
+            {"slide_id": member.slide_id, "case_id": member.case_id, "label": member.label} | _verdict(member)
+        )
+        draft.report(len(rows) / len(order.members))
+    manifest = pl.DataFrame(rows, schema=_SCHEMA)
+    manifest.write_parquet(draft.folder / order.main_file)
+    return {
+        "slides": len(manifest),
+        "patients": manifest["case_id"].n_unique(),
+        "patches": manifest["patches"].sum(),
+        "statuses": dict(Counter(manifest["status"])),
+        "labels": dict(Counter(manifest["label"].drop_nulls())),
+    }
+
+
+def _verdict(member: Member) -> Summary:
+    if member.file is None:
+        return MISSING
+    return member.patch_bag.summary() if member.patch_bag else _inspect_bag(member.file)
+
+
+def _inspect_bag(source: SourceFile) -> Summary:
+    from wsi_assets.cohorts.bags import read_checked_bag, read_provenance  # Only these cohorts need PyTorch.
+
+    try:
+        with reading(source):
+            patches, width = read_checked_bag(source.path).shape
+    except UnusableSlideError as error:
+        return unusable(error)
+    provenance = json.dumps(read_provenance(source.path, width), sort_keys=True)
+    return {"status": Status.OK, "patches": patches, "provenance": provenance}

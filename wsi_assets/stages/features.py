@@ -1,0 +1,83 @@
+"""Encode a slide's patches, and save the features with their coordinates and provenance."""
+
+import json
+import shutil
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from wsi_assets.digests import digest
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.encoder import Encoder, load_encoder
+from wsi_assets.encoders.streaming import encode_patches
+from wsi_assets.encoders.weights import resolve
+from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.slides.opening import open_slide
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.stages.orders import FeaturesOrder, PatchOrder, SourceFile
+from wsi_assets.stages.sources import reading
+from wsi_assets.stages.task import require_usable
+from wsi_assets.store.artifacts import Artifact, Draft, Summary
+from wsi_assets.store.ledger import read_ledger, write_ledger
+
+
+def make(order: FeaturesOrder, draft: Draft) -> Summary:
+    require_usable(order.patch_bag.summary())
+    bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
+    encoder = _loaded(order.encoder, order.weights, draft.cores)
+    provenance = {
+        "encoder": encoder.blueprint.as_json(),
+        "mpp": order.tiling.mpp,
+        "patch_px": order.tiling.patch_px,
+        "precision": "exact",
+    }
+    # A new preset or source_mpp leaves most slides with the very same patches. Those are not encoded again.
+    pixels = digest(
+        order.version, order.slide.fingerprint, bag.coords.tolist(), bag.side_px, bag.source_mpp, provenance
+    )
+    ledger = draft.artifact.store / "encoded" / pixels[:2] / f"{pixels}.json"
+    twin = Artifact(draft.artifact.store, order.stage, read_ledger(ledger).get("key", draft.artifact.key))
+    if record := twin.record():
+        shutil.copyfile(twin.folder / order.main_file, draft.folder / order.main_file)
+        return record.summary
+    width = _encode(order.slide, bag, encoder, provenance, draft)
+    write_ledger(ledger, {"key": draft.artifact.key})
+    return {
+        "status": Status.OK,
+        "patches": len(bag),
+        "runtime": encoder.runtime,
+        "provenance": {**provenance, "width": width},
+    }
+
+
+@lru_cache(maxsize=1)
+def _loaded(spec: EncoderSpec, weights: SourceFile | None, cores: int) -> Encoder:
+    return load_encoder(*resolve(spec, weights.path if weights else None), cores=cores)
+
+
+def _encode(
+    source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dict[str, Any], draft: Draft
+) -> int:
+    path: Path = draft.folder / FeaturesOrder.main_file
+    with (
+        reading(source),
+        open_slide(source.path) as slide,
+        h5py.File(path, "w", locking=False) as file,
+        closing(encode_patches(slide, bag, encoder, cores=draft.cores)) as batches,
+    ):
+        bag.write_into(file)
+        file.attrs["provenance"] = json.dumps(provenance)
+        done = 0
+        for batch in batches:
+            if not np.isfinite(batch).all():
+                raise WsiAssetsError(f"The encoder gave NaN or infinite features on {encoder.runtime}.")
+            if done == 0:
+                features = file.create_dataset("features", (len(bag), batch.shape[1]), np.float32)
+            features[done : done + len(batch)] = batch
+            done += len(batch)
+            draft.report(done / len(bag))
+        return int(features.shape[1])

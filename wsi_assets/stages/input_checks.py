@@ -1,0 +1,72 @@
+"""The rules that an experiment's stored inputs must meet before anything trains on them.
+
+Each check returns what is wrong, or None. Its docstring describes it in Dagster's UI.
+"""
+
+import json
+from collections.abc import Callable
+
+import polars as pl
+
+from wsi_assets.cohorts.splits import patients_on_both_sides
+from wsi_assets.errors import Status, StudyError, some_of
+
+_USABLE = pl.col("status") == Status.OK.value
+
+
+def no_patient_overlap(inputs: pl.DataFrame) -> str | None:
+    """In each fold, all of a patient's slides are in one part."""
+    for (fold,), rows in inputs.group_by("fold", maintain_order=True):
+        if shared := patients_on_both_sides(rows.select("case_id", "part").iter_rows()):
+            return f"Fold {fold} has patients in more than one part: {some_of(shared)}. Correct the splits."
+    return None
+
+
+def one_feature_space(inputs: pl.DataFrame) -> str | None:
+    """All bags of a fold have the same width, encoder and geometry."""
+    for _, rows in inputs.filter(_USABLE).group_by("fold", maintain_order=True):
+        spaces = sorted(rows.partition_by("provenance"), key=len, reverse=True)
+        if len(spaces) > 1:
+            usual, odd = (json.loads(space["provenance"][0]) for space in spaces[:2])
+            key = max(
+                (key for key in usual | odd if usual.get(key) != odd.get(key)), key=lambda key: key == "width"
+            )
+            return (
+                f"The bags of {some_of(spaces[1]['slide_id'])} have {key} {odd.get(key, 'unknown')}, but "
+                f"{len(spaces[0])} others have {usual.get(key, 'unknown')}. Make all bags with one encoder."
+            )
+    return None
+
+
+def no_empty_bag(inputs: pl.DataFrame) -> str | None:
+    """Every bag that will be read holds at least one patch."""
+    empty = inputs.filter(_USABLE, pl.col("patches").fill_null(0) == 0)["slide_id"].unique().sort()
+    return (
+        f"The bags of {some_of(empty)} are empty. Remove their rows from the sheet." if len(empty) else None
+    )
+
+
+def every_class_trains(inputs: pl.DataFrame) -> str | None:
+    """Each fold has a usable training slide of every class."""
+    classes = set(inputs["label"].drop_nulls())
+    for (fold,), rows in inputs.group_by("fold", maintain_order=True):
+        training = rows.filter(part="train")
+        if absent := sorted(classes - set(training.filter(_USABLE)["label"])):
+            causes = training.filter(label=absent[0])["reason"].unique().sort()
+            why = f" Its slides are unusable: {some_of(causes, 2)}" if len(causes) else " Correct the splits."
+            return f"Fold {fold} has no usable training slide of class '{absent[0]}'.{why}"
+    return None
+
+
+CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
+    no_patient_overlap,
+    one_feature_space,
+    no_empty_bag,
+    every_class_trains,
+)
+
+
+def require_sound(inputs: pl.DataFrame) -> None:
+    for check in CHECKS:
+        if fault := check(inputs):
+            raise StudyError(fault)

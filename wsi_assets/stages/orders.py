@@ -1,0 +1,125 @@
+"""What each stage is told. Orders are small and picklable, and importing them loads no heavy library."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from wsi_assets.cohorts.splits import Part
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.recipes import ModelRecipe, Tiling
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.store.artifacts import Artifact
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Bag:
+    """A slide's features: made by the `features` artefact, or brought from elsewhere."""
+
+    key: str
+    path: Path
+    features: Artifact | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    """A row of a cohort's sheet. A slide that was never found has no file."""
+
+    slide_id: str
+    case_id: str
+    label: str | None
+    file: SourceFile | None
+    patch_bag: Artifact | None
+
+
+@dataclass(frozen=True)
+class Example:
+    """A slide's role in one fold."""
+
+    cohort: str
+    slide_id: str
+    case_id: str
+    label: str | None
+    part: Part
+    bag: Bag | None
+
+
+class Order:
+    stage: ClassVar[str]
+    main_file: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it whenever the stage would give other results: its keys change, and its work is redone."""
+    decodes_slide: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskOrder(Order):
+    stage, main_file, decodes_slide = "tissue_mask", "mask.png", True
+    preview_file = "preview.jpg"
+
+    slide: SourceFile
+    given_mpp: GivenMpp
+    segmentation: Segmentation
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOrder(Order):
+    stage, main_file = "patch_bag", "patches.h5"
+
+    mask: Artifact
+    segmentation: Segmentation
+    tiling: Tiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesOrder(Order):
+    stage, main_file, decodes_slide = "features", "features.h5", True
+
+    slide: SourceFile
+    patch_bag: Artifact
+    tiling: Tiling
+    encoder: EncoderSpec
+    weights: SourceFile | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManifestOrder(Order):
+    stage, main_file = "cohort_manifest", "manifest.parquet"
+
+    members: tuple[Member, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputsOrder(Order):
+    stage, main_file = "experiment_inputs", "inputs.parquet"
+
+    manifests: Mapping[str, Artifact]
+    folds: tuple[tuple[Example, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldOrder(Order):
+    stage, main_file = "fold_checkpoint", "model.safetensors"
+
+    inputs: Artifact
+    fold: int
+    examples: tuple[Example, ...]
+    """Training and validation slides only."""
+    recipe: ModelRecipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsOrder(Order):
+    stage, main_file = "metrics", "fold_metrics.parquet"
+
+    inputs: Artifact
+    checkpoints: tuple[Artifact, ...]
+    folds: tuple[tuple[Example, ...], ...]
+    recipe: ModelRecipe

@@ -1,0 +1,102 @@
+"""Run tasks side by side in worker processes, so that a crash costs one task and not the run."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+
+from loky import ProcessPoolExecutor
+from loky.process_executor import TerminatedWorkerError
+
+from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
+from wsi_assets.stages import machine
+from wsi_assets.stages.task import Task, perform, unusable
+
+_DECODER_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
+_POLL_S = 0.25
+
+
+class Workers:
+    """Each worker has a pool of its own, so that a crash names its task. Workers keep their encoder loaded."""
+
+    def __init__(self) -> None:
+        self._pools: dict[int, ProcessPoolExecutor] = {}
+
+    def run(
+        self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]
+    ) -> Iterator[tuple[Task, BaseException | None]]:
+        """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
+        waiting = deque(tasks)
+        running: dict[Future[None], tuple[int, Task]] = {}
+        crashed: set[str] = set()
+        ended = 0
+        while waiting or running:
+            while waiting and self._has_room(waiting[0], [task for _, task in running.values()]):
+                worker = min(set(range(len(running) + 1)) - {worker for worker, _ in running.values()})
+                running[self._submit(worker, waiting[0])] = worker, waiting[0]
+                waiting.popleft()
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+                (worker, task), error = running.pop(future), future.exception()
+                if isinstance(error, TerminatedWorkerError):
+                    self._pools.pop(worker).shutdown()
+                    if task.artifact.key not in crashed:
+                        crashed.add(task.artifact.key)
+                        waiting.appendleft(task)
+                        continue
+                    error = _after_second_crash(task, error)
+                if error:
+                    with suppress(OSError):  # A full disk must not hide the error itself.
+                        task.artifact.note_failure(describe(error))
+                ended += 1
+                yield task, error
+            on_progress(ended + sum(task.artifact.progress() for _, task in running.values()))
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].shutdown(kill_workers=True)
+
+    @staticmethod
+    def _has_room(task: Task, running: list[Task]) -> bool:
+        return not running or task.cores + sum(other.cores for other in running) <= machine.cores()
+
+    def _submit(self, worker: int, task: Task) -> Future[None]:
+        if worker not in self._pools:
+            self._pools[worker] = ProcessPoolExecutor(1, initializer=_follow_parent, initargs=(os.getpid(),))
+        try:
+            future: Future[None] = self._pools[worker].submit(perform, task)
+        except TerminatedWorkerError:  # It died while idle.
+            self._pools.pop(worker).shutdown()
+            return self._submit(worker, task)
+        return future
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
+
+
+def _after_second_crash(task: Task, crash: BaseException) -> BaseException | None:
+    """Blame a slide that crashed its decoder twice. A worker that was killed says nothing about the slide."""
+    if not (task.order.decodes_slide and any(name in str(crash) for name in _DECODER_SIGNALS)):
+        return WsiAssetsError("Its worker process died twice, most likely for lack of memory.")
+    with task.artifact.drafting(cores=1) as draft:
+        if draft:
+            draft.commit(
+                unusable(UnusableSlideError(Status.UNREADABLE, "It crashes the decoder.")), task.made_from
+            )
+    return None
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the run, and exit when the run is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_S)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
