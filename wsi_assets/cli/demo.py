@@ -21,9 +21,7 @@ def run_demo(folder: Path) -> int:
     """Return the exit code."""
     if not _is_demo(folder):
         if folder.exists() and any(folder.iterdir()):
-            raise StudyError(
-                f"{folder} holds other files. Give the demo a new folder: wsi-assets demo FOLDER."
-            )
+            raise StudyError(f"{folder} holds other files. Give the demo a new folder: wsi-assets demo FOLDER.")
         write_template(folder, "demo")
     if not (folder / "labels.csv").exists():
         _write_cohort(folder)
@@ -40,9 +38,7 @@ def run_demo(folder: Path) -> int:
 
 def _is_demo(folder: Path) -> bool:
     first_line = template("demo").splitlines()[0]
-    return (folder / STUDY_FILE).is_file() and (folder / STUDY_FILE).read_bytes().startswith(
-        first_line.encode()
-    )
+    return (folder / STUDY_FILE).is_file() and (folder / STUDY_FILE).read_bytes().startswith(first_line.encode())
 
 
 def _write_cohort(folder: Path) -> None:
@@ -52,13 +48,9 @@ def _write_cohort(folder: Path) -> None:
         for number in range(_SLIDES):
             pattern, mpp = get_args(Pattern)[number % 2], _SCANNER_MPP[number % len(_SCANNER_MPP)]
             name = f"synthetic_{number:02}"
-            write_pyramid(
-                folder / "slides" / f"{name}.tiff", draw_slide(pattern, seed=number, mpp=mpp), mpp=mpp
-            )
+            write_pyramid(folder / "slides" / f"{name}.tiff", draw_slide(pattern, seed=number, mpp=mpp), mpp=mpp)
             lines.append(f"patient_{number:02},{name},{pattern}")
             on_progress("synthetic slides", number + 1, _SLIDES)
-    write_pyramid(
-        folder / "slides" / "synthetic_blank.tiff", np.full((1024, 1024, 3), 243, np.uint8), mpp=0.5
-    )
+    write_pyramid(folder / "slides" / "synthetic_blank.tiff", np.full((1024, 1024, 3), 243, np.uint8), mpp=0.5)
     lines.append("patient_00,synthetic_blank,glands")
     (folder / "labels.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")

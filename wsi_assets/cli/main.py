@@ -11,9 +11,7 @@ from wsi_assets.errors import StudyError, WsiAssetsError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-StudyOption = Annotated[
-    Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")
-]
+StudyOption = Annotated[Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 

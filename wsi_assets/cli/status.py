@@ -47,9 +47,7 @@ def print_slide_notes(plan: Plan, cohorts: Collection[str]) -> int:
         say(f"Unusable: {cohort_name}/{slide_id} ({status}). {reason}")
     for cohort in own:
         if away := [slide_id for slide_id, found in cohort.found.items() if not found.reachable]:
-            say(
-                f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}."
-            )
+            say(f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}.")
     return len(unusable)
 
 
@@ -61,7 +59,5 @@ def _print_due(findings: Iterable[Finding]) -> None:
     if not subjects:
         print("Nothing to do: everything is up to date.")
         return
-    rows = [
-        (asset, len(names), state, why, some_of(names, 4)) for (asset, state, why), names in subjects.items()
-    ]
+    rows = [(asset, len(names), state, why, some_of(names, 4)) for (asset, state, why), names in subjects.items()]
     print_answer(("to make", "tasks", "state", "why", "for"), rows)

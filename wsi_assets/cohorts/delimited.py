@@ -45,15 +45,11 @@ def read_table(path: Path, *, required: Collection[str]) -> Table:
                     f"Put quotes around any value that holds {separator!r}."
                 )
             if any(cell.count("\n") and cell.count(separator) >= len(columns) for cell in cells):
-                raise StudyError(
-                    f"{path}: a quote that opens before line {reader.line_num} swallows whole rows."
-                )
+                raise StudyError(f"{path}: a quote that opens before line {reader.line_num} swallows whole rows.")
             cells += [""] * (len(columns) - len(cells))
             rows.append(Row(reader.line_num, dict(zip(columns, cells, strict=False))))
     except csv.Error as error:
-        raise StudyError(
-            f"{path} is not a valid table: {error}. Look for a quote that is never closed."
-        ) from None
+        raise StudyError(f"{path} is not a valid table: {error}. Look for a quote that is never closed.") from None
     return Table(columns, rows)
 
 
@@ -61,9 +57,7 @@ def _read_text(path: Path) -> str:
     if not path.is_file():
         raise StudyError(f"{path} does not exist. Correct its path in study.toml.")
     if path.stat().st_size > _MAX_BYTES:
-        raise StudyError(
-            f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need."
-        )
+        raise StudyError(f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:

@@ -42,11 +42,7 @@ class Sheet:
 
 
 def read_sheet(
-    path: Path,
-    *,
-    columns: Mapping[str, str] | None = None,
-    missing: Collection[str] = ("",),
-    id_prefix: str = "",
+    path: Path, *, columns: Mapping[str, str] | None = None, missing: Collection[str] = ("",), id_prefix: str = ""
 ) -> Sheet:
     """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id` or `label`."""
     headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
@@ -60,9 +56,7 @@ def read_sheet(
         values = {name: cells[own] for name, own in headers.items() if cells[own]}
         for name in _IDS:
             if name not in values:
-                raise StudyError(
-                    f"{path}, line {line}: {headers[name]} is empty. Fill it in, or delete the row."
-                )
+                raise StudyError(f"{path}, line {line}: {headers[name]} is empty. Fill it in, or delete the row.")
         slide_id, case_id = without_suffix(values.pop("slide_id")), values.pop("case_id")
         values = {name: value for name, value in values.items() if value not in missing}
         if "source_mpp" in values and _parse_mpp(values["source_mpp"]) is None:
@@ -74,10 +68,7 @@ def read_sheet(
             raise StudyError(
                 f"{path}: slide '{slide_id}' is on lines {first_line[slide_id]} and {line}. Keep one row per slide."
             )
-        rows[slide_id], first_line[slide_id] = (
-            SheetRow(id_prefix + slide_id, id_prefix + case_id, values),
-            line,
-        )
+        rows[slide_id], first_line[slide_id] = (SheetRow(id_prefix + slide_id, id_prefix + case_id, values), line)
     if not rows:
         raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
     require_one_spelling([row.case_id for row in rows.values()], subject=f"{path}: the patients")

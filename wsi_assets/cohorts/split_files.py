@@ -32,9 +32,7 @@ def _read_pairs(path: Path) -> list[tuple[str, Part]]:
     if unknown := [column for column in columns[1:] if column and column not in parts]:
         raise StudyError(f"{path} has a column '{unknown[0]}'. The parts are train, val and test.")
     if all(cells[part].lower() in {"true", "false"} for _, cells in rows for part in parts):
-        return [
-            (cells[columns[0]], part) for _, cells in rows for part in parts if cells[part].lower() == "true"
-        ]
+        return [(cells[columns[0]], part) for _, cells in rows for part in parts if cells[part].lower() == "true"]
     return [(cells[part], part) for _, cells in rows for part in parts if cells[part]]
 
 
@@ -48,9 +46,7 @@ def _checked(path: Path, pairs: list[tuple[str, Part]], patient_of: Mapping[str,
             "Keep all of a patient's slides together."
         )
     if unknown := [slide_id for slide_id, _ in pairs if slide_id not in patient_of]:
-        faults.append(
-            f"{len(unknown)} slides are not in the label sheet: {some_of(unknown, 3)}. Add or remove them."
-        )
+        faults.append(f"{len(unknown)} slides are not in the label sheet: {some_of(unknown, 3)}. Add or remove them.")
     if faults:
         raise StudyError(f"{path}: {' '.join(faults)}")
     return dict(pairs)

@@ -41,11 +41,7 @@ def split_patients(
         if fixed_test is None and splits.scheme == "kfold":
             folds_left = splits.folds - fold
             quota = {label: round(count / folds_left) for label, count in _total(untested.values()).items()}
-            test = (
-                set(untested)
-                if folds_left == 1
-                else _draw(untested, quota, splits.seed, spare=folds_left - 1)
-            )
+            test = set(untested) if folds_left == 1 else _draw(untested, quota, splits.seed, spare=folds_left - 1)
             untested = {unit: counts for unit, counts in untested.items() if unit not in test}
         elif fixed_test is None:
             test = _draw(pool, _quota(sizes, splits.test), (splits.seed, fold), spare=1 + bool(splits.val))
@@ -65,9 +61,7 @@ def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) 
     for patient in _shuffled(classes, (salt, "fraction")):
         by_class[classes[patient]].append(patient)
     share = Fraction(str(fraction))  # As floats, 0.28 * 25 would round up to 8.
-    return {
-        patient for members in by_class.values() for patient in members[: math.ceil(share * len(members))]
-    }
+    return {patient for members in by_class.values() for patient in members[: math.ceil(share * len(members))]}
 
 
 def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
@@ -118,9 +112,7 @@ def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
 
 
 def _quota(sizes: Counter[str], share: float) -> dict[str, int]:
-    return {
-        label: max(1, round(Fraction(str(share)) * size)) if share else 0 for label, size in sizes.items()
-    }
+    return {label: max(1, round(Fraction(str(share)) * size)) if share else 0 for label, size in sizes.items()}
 
 
 def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str) -> None:

@@ -40,13 +40,9 @@ def choose_target(
             raise StudyError(f"No slide has class '{name}' in column '{column}'. {suggest(name, values)}")
         for member in members:
             if (other := class_of_value.setdefault(member.casefold(), name)) != name:
-                raise StudyError(
-                    f"The value '{member}' is in classes '{other}' and '{name}'. Keep it in one."
-                )
+                raise StudyError(f"The value '{member}' is in classes '{other}' and '{name}'. Keep it in one.")
     if len(classes) < 2:
-        raise StudyError(
-            f"Column '{column}' gives fewer than two classes: {some_of(classes) or 'it is empty'}."
-        )
+        raise StudyError(f"Column '{column}' gives fewer than two classes: {some_of(classes) or 'it is empty'}.")
     if positive is not None and positive not in classes:
         raise StudyError(f"positive = '{positive}' is not a class. {suggest(positive, classes)}")
     if positive is not None and len(classes) > 2:

@@ -19,9 +19,7 @@ def build_assets(plan: Plan) -> list[dg.AssetsDefinition]:
     has_slides = any(cohort.slides for cohort in plan.study.cohorts.values())
     encoders = plan.encoder_names() if has_slides else []
     slide_specs = [
-        _spec(
-            "tissue_mask", SLIDES, "slides", "Where a slide's tissue is, with a preview for checking by eye."
-        ),
+        _spec("tissue_mask", SLIDES, "slides", "Where a slide's tissue is, with a preview for checking by eye."),
         _spec(
             "patch_bag",
             SLIDES,
@@ -31,13 +29,7 @@ def build_assets(plan: Plan) -> list[dg.AssetsDefinition]:
         ),
     ]
     feature_specs = [
-        _spec(
-            features_asset(name),
-            SLIDES,
-            "slides",
-            f"One `{name}` vector per patch, as HDF5.",
-            after=["patch_bag"],
-        )
+        _spec(features_asset(name), SLIDES, "slides", f"One `{name}` vector per patch, as HDF5.", after=["patch_bag"])
         for name in encoders
     ]
     manifest = _spec(
@@ -90,9 +82,7 @@ def _spec(
     after_all: Sequence[str] = (),
 ) -> dg.AssetSpec:
     key = dg.AssetKey.from_user_string
-    every_partition = [
-        dg.AssetDep(key(name), partition_mapping=dg.AllPartitionMapping()) for name in after_all
-    ]
+    every_partition = [dg.AssetDep(key(name), partition_mapping=dg.AllPartitionMapping()) for name in after_all]
     return dg.AssetSpec(
         key(asset),
         deps=[*map(key, after), *every_partition],
@@ -113,9 +103,7 @@ def _step(specs: list[dg.AssetSpec], *, per_run: int) -> dg.AssetsDefinition:
     def step(context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
         failed: list[str] = []
         for asset in (spec.key.to_user_string() for spec in specs if spec.key in context.selected_asset_keys):
-            yield from report(
-                context, asset, runner.bring_up_to_date(asset, sorted(context.partition_keys)), failed
-            )
+            yield from report(context, asset, runner.bring_up_to_date(asset, sorted(context.partition_keys)), failed)
         if runner.publishes:
             publish(runner.plan.study.folder)
         raise_if_any(failed)
@@ -125,12 +113,8 @@ def _step(specs: list[dg.AssetSpec], *, per_run: int) -> dg.AssetsDefinition:
 
 def _inputs_step(spec: dg.AssetSpec) -> dg.AssetsDefinition:
     # One experiment per run: a check's result belongs to a partition only then.
-    @dg.multi_asset(
-        specs=[spec], check_specs=input_check_specs(spec), backfill_policy=dg.BackfillPolicy.multi_run(1)
-    )
-    def experiment_inputs(
-        context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]
-    ) -> Iterator[Event]:
+    @dg.multi_asset(specs=[spec], check_specs=input_check_specs(spec), backfill_policy=dg.BackfillPolicy.multi_run(1))
+    def experiment_inputs(context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
         failed: list[str] = []
         outcomes = list(runner.bring_up_to_date("experiment_inputs", context.partition_keys))
         for partition, tasks, error in outcomes:

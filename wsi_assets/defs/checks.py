@@ -35,8 +35,6 @@ def check_inputs(experiment: str, tasks: list[Task]) -> Iterator[dg.AssetCheckRe
     inputs = read_inputs(tasks[0].artifact)
     faults = {check.__name__: check(inputs) for check in CHECKS}
     for name, fault in faults.items():
-        yield dg.AssetCheckResult(
-            check_name=name, passed=not fault, metadata={"fault": fault} if fault else {}
-        )
+        yield dg.AssetCheckResult(check_name=name, passed=not fault, metadata={"fault": fault} if fault else {})
     if found := [fault for fault in faults.values() if fault]:
         raise StudyError(f"[experiments.{experiment}] {found[0]}")

@@ -42,11 +42,7 @@ def materialise(runner: Runner, tasks: Sequence[Task]) -> None:
 
 
 def _due(
-    runner: Runner,
-    instance: dg.DagsterInstance,
-    key: dg.AssetKey,
-    partitions: set[str],
-    step: dg.AssetsDefinition,
+    runner: Runner, instance: dg.DagsterInstance, key: dg.AssetKey, partitions: set[str], step: dg.AssetsDefinition
 ) -> set[str]:
     """Return the partitions that can be made now and are not both stored and on Dagster's record."""
     recorded = instance.event_log_storage.get_latest_tags_by_partition(
@@ -64,9 +60,7 @@ def _due(
     return due
 
 
-def _ranges(
-    instance: dg.DagsterInstance, step: dg.AssetsDefinition, due: set[str]
-) -> Iterator[tuple[str, str]]:
+def _ranges(instance: dg.DagsterInstance, step: dg.AssetsDefinition, due: set[str]) -> Iterator[tuple[str, str]]:
     if step.partitions_def == EXPERIMENT_FOLDS:
         # A range over two dimensions is a rectangle, and its folds share the cores.
         folds_of = defaultdict(list)

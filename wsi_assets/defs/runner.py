@@ -46,9 +46,7 @@ class Runner:
             if absent := [need for task in lacking for need in task.needs if not need.record()]:
                 stages = some_of(sorted({need.stage for need in absent}))
                 yield Outcome(
-                    partition,
-                    tasks,
-                    WsiAssetsError(f"It lacks {len(absent)} of {stages}. Materialise those first."),
+                    partition, tasks, WsiAssetsError(f"It lacks {len(absent)} of {stages}. Materialise those first.")
                 )
             elif not lacking:
                 yield Outcome(partition, tasks, None)

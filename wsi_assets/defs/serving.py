@@ -19,9 +19,7 @@ def prepare(plan: Plan, port: int) -> None:
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
-        raise StudyError(
-            f"Port {port} cannot be used: {error.strerror}. Choose another with --port."
-        ) from None
+        raise StudyError(f"Port {port} cannot be used: {error.strerror}. Choose another with --port.") from None
     with open_instance(plan.study.folder) as instance:
         sync_partitions(plan, instance)
 

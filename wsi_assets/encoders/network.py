@@ -29,23 +29,22 @@ class PatchNetwork(nn.Module):
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
-        features: torch.Tensor
         if self.pooling == "stage3_mean":
-            (features,) = self.backbone.forward_intermediates(
+            maps: list[torch.Tensor] = self.backbone.forward_intermediates(
                 images, indices=[_STAGE_3], stop_early=True, intermediates_only=True
             )
-            return features.mean(dim=(2, 3))
-        features = self.backbone(images)
-        return features
+            return maps[0].mean(dim=(2, 3))
+        return torch.as_tensor(self.backbone(images))
 
 
 def _load_backbone(blueprint: Blueprint, weights: Path) -> Any:
+    arguments: dict[str, Any] = {**blueprint.arguments, "num_classes": 0}
     try:
         return timm.create_model(
             blueprint.architecture,
             pretrained=True,
             pretrained_cfg_overlay={"file": str(weights), "custom_load": False},
-            **(blueprint.arguments | {"num_classes": 0}),
+            **arguments,
         )
     except OSError:
         raise

@@ -64,6 +64,4 @@ def _export(blueprint: Blueprint, weights: Path, path: Path) -> None:
     example = torch.zeros((1, blueprint.input_px, blueprint.input_px, 3), dtype=torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
-        torch.onnx.export(
-            PatchNetwork(blueprint, weights), (example,), path, input_names=["pixels"], verbose=False
-        )
+        torch.onnx.export(PatchNetwork(blueprint, weights), (example,), path, input_names=["pixels"], verbose=False)

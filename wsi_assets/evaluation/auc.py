@@ -44,9 +44,7 @@ def macro_auc(labels: NDArray[np.int64], probabilities: Floats, patients: NDArra
     names, patient_of = np.unique(patients, return_inverse=True)
     draws = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), _RESAMPLES)
     weights = np.vstack([np.ones(len(labels)), draws[:, patient_of]])  # Row 0 is the sample itself.
-    aucs = np.mean(
-        [_weighted_aucs(labels == label, probabilities[:, label], weights) for label in present], axis=0
-    )
+    aucs = np.mean([_weighted_aucs(labels == label, probabilities[:, label], weights) for label in present], axis=0)
     resampled = aucs[1:][np.isfinite(aucs[1:])]  # A resample that lost a class has no macro AUC.
     if len(resampled) < _RESAMPLES / 2:
         return Auc(float(aucs[0]))

@@ -26,9 +26,7 @@ class Predictions:
     def labelled(self) -> tuple[NDArray[np.int64], Floats, NDArray[np.str_]]:
         """Return the class indices, probabilities and patients of the rows that have a label."""
         known = np.array([label is not None for label in self.labels], bool)
-        indices = np.array(
-            [self.classes.index(label) for label in self.labels if label is not None], np.int64
-        )
+        indices = np.array([self.classes.index(label) for label in self.labels if label is not None], np.int64)
         return indices, self.probabilities[known], np.array(self.patients, str)[known]
 
     def per_patient(self, *, subtyping: bool) -> "Predictions":
@@ -58,9 +56,7 @@ def class_figures(predictions: Predictions) -> list[Figures]:
                 "class": name,
                 "support": int(truly.sum()),
                 **delong(truly, probabilities[:, index])._asdict(),
-                "auprc": float(average_precision_score(truly, probabilities[:, index]))
-                if both_present
-                else None,
+                "auprc": float(average_precision_score(truly, probabilities[:, index])) if both_present else None,
                 "sensitivity": _mean(called[truly]),
                 "specificity": _mean(~called[~truly]),
             }

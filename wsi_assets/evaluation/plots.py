@@ -50,9 +50,7 @@ def _draw_confusion(axes: Axes, tested: Sequence[Predictions]) -> None:
         np.add.at(counts, (labels, probabilities.argmax(axis=1)), 1)
     axes.imshow(counts, cmap="Blues", vmin=0)
     for (row, column), count in np.ndenumerate(counts):
-        axes.text(
-            column, row, str(count), ha="center", va="center", c="w" if count > counts.max() / 2 else "k"
-        )
+        axes.text(column, row, str(count), ha="center", va="center", c="w" if count > counts.max() / 2 else "k")
     axes.set_xticks(range(len(classes)), classes, rotation=0 if len(classes) < 5 else 90)
     axes.set_yticks(range(len(classes)), classes)
     axes.set(title="Test slides, summed over folds", xlabel="Predicted", ylabel="Label")

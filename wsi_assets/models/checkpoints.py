@@ -1,7 +1,7 @@
 """A trained aggregator on disk: safetensors, with the JSON that rebuilds its network beside it."""
 
 import json
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -20,9 +20,9 @@ def load_model(path: Path) -> Aggregator:
     description = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     stored = description["recipe"]
     tables = {
-        field.name: type(field.default)(**stored[field.name])
-        for field in fields(ModelRecipe)
-        if is_dataclass(field.default) and field.name in stored
+        name: table(**stored[name])
+        for name, table in ModelRecipe.__annotations__.items()
+        if is_dataclass(table) and callable(table) and name in stored
     }
     recipe = ModelRecipe(**(stored | tables | {"classes": tuple(stored["classes"])}))
     model = build_model(description["width"], recipe)

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 import torch
-from torch import nn
 from torch.nn.functional import softplus
 
 from wsi_assets.models.aggregator import HIDDEN, Aggregator, bag_loss, xavier_linear
@@ -13,19 +12,36 @@ _ATTENTION_WIDTH = {"small": 256, "big": 384}
 _SVM_MARGIN = 1.0
 
 
-def instance_loss(scores: torch.Tensor, *, positive: bool, margin: float) -> torch.Tensor:
-    """Return each row's smooth SVM loss, for two-class scores [..., 2]. With no margin it is cross-entropy."""
-    lead = scores[..., 1] - scores[..., 0]
-    return softplus(margin - lead if positive else margin + lead)
+def instance_loss(scores: torch.Tensor, signs: torch.Tensor, *, margin: float) -> torch.Tensor:
+    """Return the smooth SVM loss of two-class scores [..., 2]. With no margin it is cross-entropy.
+
+    `signs` is 1 where the target is the second class, and -1 where it is the first.
+    """
+    return softplus(margin - signs * scores.diff().squeeze(-1))
+
+
+def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the sign and the weight of each term, both shaped [label, selection, classifier].
+
+    Selection c is the patches that branch c attends to most. The last is those the label's branch attends to least.
+    """
+    signs, weights = -torch.ones(classes, classes + 1, classes), torch.zeros(classes, classes + 1, classes)
+    for label in range(classes):
+        if subtyping:
+            weights[label, :classes] = torch.eye(classes)
+        signs[label, label, label] = 1
+        weights[label, [label, -1], label] = 0.5
+    return signs, weights / (classes if subtyping else 1)
 
 
 class _Clam(Aggregator):
     multi_branch: ClassVar[bool]
+    term_signs: torch.Tensor
+    term_weights: torch.Tensor
 
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__(width, recipe)
         classes, attention_width = len(recipe.classes), _ATTENTION_WIDTH[recipe.clam.size]
-        self.dropout = nn.Dropout(recipe.training.dropout)
         self.embedding = xavier_linear(width, HIDDEN)
         self.gates = xavier_linear(HIDDEN, attention_width, copies=2)
         self.scores = xavier_linear(attention_width, classes if self.multi_branch else 1)
@@ -33,12 +49,16 @@ class _Clam(Aggregator):
             xavier_linear(HIDDEN, 1, copies=classes) if self.multi_branch else xavier_linear(HIDDEN, classes)
         )
         self.instance_classifiers = xavier_linear(HIDDEN, 2, copies=classes)
+        signs, weights = _clustering_plan(classes, subtyping=recipe.subtyping)
+        self.register_buffer("term_signs", signs, persistent=False)
+        self.register_buffer("term_weights", weights, persistent=False)
 
     def attend(self, bag: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the patch embeddings [patches, 512] and raw attention scores [branches, patches]."""
-        patches = self.dropout(self.embedding(bag).relu_())
+        patches = self.drop(self.embedding(bag).relu_())
         content, gate = self.gates(patches).chunk(2, dim=1)
-        return patches, self.scores(self.dropout(content.tanh()) * self.dropout(gate.sigmoid())).T
+        # A product survives only if both factors do, so one mask stands for the paper's two.
+        return patches, self.scores(self.drop(content.tanh() * gate.sigmoid(), times=2)).T
 
     def forward(self, bag: torch.Tensor) -> torch.Tensor:
         return self._classify(*self.attend(bag))
@@ -51,32 +71,21 @@ class _Clam(Aggregator):
         count = min(settings.cluster_patches, len(bag) // 2)
         if not settings.clustering or count == 0:
             return slide_loss
-        clustering_loss = self._clustering_loss(patches, attention.detach(), label, count)
-        return settings.bag_weight * slide_loss + (1 - settings.bag_weight) * clustering_loss
+        return self._clustering_loss(patches, attention.detach(), label, count).lerp(slide_loss, settings.bag_weight)
 
     def _classify(self, patches: torch.Tensor, attention: torch.Tensor) -> torch.Tensor:
         # Class c reads branch c. A single branch is broadcast to every class.
         pooled = attention.softmax(dim=1) @ patches
         return (pooled * self.classifier.weight).sum(dim=1) + self.classifier.bias
 
-    def _clustering_loss(
-        self, patches: torch.Tensor, attention: torch.Tensor, label: int, count: int
-    ) -> torch.Tensor:
+    def _clustering_loss(self, patches: torch.Tensor, attention: torch.Tensor, label: int, count: int) -> torch.Tensor:
         classes = len(self.recipe.classes)
         margin = _SVM_MARGIN if self.recipe.clam.instance_loss == "svm" else 0.0
         attention = attention.expand(classes, -1)
-        most, least = attention.topk(count).indices, attention[label].topk(count, largest=False).indices
-        chosen = patches[torch.cat([most, least[None]])]
-        scores = self.instance_classifiers(chosen).view(classes + 1, count, classes, 2)
-
-        def mean_loss(selection: int, classifier: int, *, positive: bool) -> torch.Tensor:
-            return instance_loss(scores[selection, :, classifier], positive=positive, margin=margin).mean()
-
-        in_class = (mean_loss(label, label, positive=True) + mean_loss(-1, label, positive=False)) / 2
-        if not self.recipe.subtyping:
-            return in_class
-        others = (mean_loss(other, other, positive=False) for other in range(classes) if other != label)
-        return sum(others, start=in_class) / classes
+        chosen = torch.cat([attention, -attention[label, None]]).topk(count).indices
+        scores = self.instance_classifiers(patches.index_select(0, chosen.T.flatten()))
+        terms = instance_loss(scores.view(count, classes + 1, classes, 2), self.term_signs[label], margin=margin)
+        return (terms * self.term_weights[label]).sum() / count
 
 
 class MultiBranchClam(_Clam):

@@ -30,12 +30,7 @@ class History:
 
 
 def train(
-    model: Aggregator,
-    bags: BagSet,
-    val: BagSet,
-    *,
-    rng: np.random.Generator,
-    on_epoch: Callable[[Epoch], None],
+    model: Aggregator, bags: BagSet, val: BagSet, *, rng: np.random.Generator, on_epoch: Callable[[Epoch], None]
 ) -> History:
     """Leave `model` in eval mode with the weights of the kept epoch."""
     settings = model.recipe.training

@@ -56,22 +56,14 @@ class CohortPlan:
         """The rows that have a file, or once had one, by slide id."""
         folder = self.settings.slides or self.settings.features
         if folder is None:
-            return {
-                slide_id: found
-                for source in self.sources.values()
-                for slide_id, found in source.found.items()
-            }
+            return {slide_id: found for source in self.sources.values() for slide_id, found in source.found.items()}
         with blaming(f"cohorts.{self.name}"):
             return self._find_in(folder)
 
     @cached_property
     def patch_bags(self) -> dict[str, Task]:
         """At the study's default geometry."""
-        return {
-            name: found.slide.patch_bag(self._study.tiling)
-            for name, found in self.found.items()
-            if found.slide
-        }
+        return {name: found.slide.patch_bag(self._study.tiling) for name, found in self.found.items() if found.slide}
 
     @cached_property
     def manifest(self) -> Task:
@@ -112,15 +104,10 @@ class CohortPlan:
                 continue
             file, reachable = located
             place = Place(
-                store=self._store,
-                cohort=self.name,
-                subject=row.slide_id,
-                partition=self.partition_of(row.slide_id),
+                store=self._store, cohort=self.name, subject=row.slide_id, partition=self.partition_of(row.slide_id)
             )
             given_mpp = (
-                GivenMpp(override=row.source_mpp)
-                if row.source_mpp
-                else GivenMpp(fallback=self.settings.source_mpp)
+                GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=self.settings.source_mpp)
             )
             slide = SlidePlan(place=place, file=file, given_mpp=given_mpp, segmentation=segmentation)
             found[row.slide_id] = Found(file, slide if self.settings.slides else None, reachable)
@@ -133,9 +120,7 @@ class CohortPlan:
             )
         return found
 
-    def _locate(
-        self, name: str, paths: list[Path], suffixes: frozenset[str]
-    ) -> tuple[SourceFile, bool] | None:
+    def _locate(self, name: str, paths: list[Path], suffixes: frozenset[str]) -> tuple[SourceFile, bool] | None:
         """Return a slide's file and whether it can be reached now. A known slide keeps its fingerprint."""
         if len(paths) > 1:
             raise StudyError(f"Slide '{name}' is both {paths[0]} and {paths[1]}. Move or rename one.")

@@ -29,9 +29,7 @@ _FOLD_MEMORY_BYTES = 4 << 30
 class ExperimentPlan:
     """Creating one checks the classes and splits, from the sheet alone. Tasks are worked out on first use."""
 
-    def __init__(
-        self, study: Study, store: Path, name: str, cohort: CohortPlan, space: FeatureSpace | None
-    ) -> None:
+    def __init__(self, study: Study, store: Path, name: str, cohort: CohortPlan, space: FeatureSpace | None) -> None:
         self.name = name
         self.settings = settings = study.experiments[name]
         self.cohort = cohort
@@ -42,9 +40,7 @@ class ExperimentPlan:
         selected = slides_where(sheet, settings.where) if settings.where else None
         self.rows = [row for row in sheet.rows if selected is None or row.slide_id in selected]
         if not self.rows:
-            raise StudyError(
-                f'where = "{settings.where}" matches no slide. Values are compared with their case.'
-            )
+            raise StudyError(f'where = "{settings.where}" matches no slide. Values are compared with their case.')
         column = sheet.column(settings.target)
         self.target = choose_target(self.rows, column, classes=settings.classes, positive=settings.positive)
         self.recipe = self._recipe()
@@ -80,12 +76,8 @@ class ExperimentPlan:
     @cached_property
     def checkpoints(self) -> list[Task]:
         # Threads follow the study and the machine, not the work that is left, so a resumed run gives equal numbers.
-        side_by_side = max(1, min(len(self.folds), machine.memory_bytes() // _FOLD_MEMORY_BYTES))
-        cores = (
-            math.ceil(machine.cores() / side_by_side)
-            if side_by_side < len(self.folds)
-            else max(1, machine.cores() // side_by_side)
-        )
+        fit_in_memory = max(1, machine.memory_bytes() // _FOLD_MEMORY_BYTES)
+        cores = max(machine.cores() // len(self.folds), math.ceil(machine.cores() / fit_in_memory))
         tasks = []
         for fold, examples in enumerate(self.folds):
             seen = tuple(example for example in examples if example.part in {"train", "val"})
@@ -98,19 +90,13 @@ class ExperimentPlan:
     @cached_property
     def metrics(self) -> Task:
         checkpoints = tuple(task.artifact for task in self.checkpoints)
-        order = MetricsOrder(
-            inputs=self.inputs.artifact, checkpoints=checkpoints, folds=self.folds, recipe=self.recipe
-        )
+        order = MetricsOrder(inputs=self.inputs.artifact, checkpoints=checkpoints, folds=self.folds, recipe=self.recipe)
         made_from = {**self.inputs.made_from, "checkpoints": [checkpoint.key for checkpoint in checkpoints]}
-        return self._place.task(
-            order, made_from, needs=[self.inputs, *self.checkpoints], cores=machine.cores()
-        )
+        return self._place.task(order, made_from, needs=[self.inputs, *self.checkpoints], cores=machine.cores())
 
     def _recipe(self) -> ModelRecipe:
         if self.settings.model not in MODELS:
-            raise StudyError(
-                f"There is no model '{self.settings.model}'. {suggest(self.settings.model, MODELS)}"
-            )
+            raise StudyError(f"There is no model '{self.settings.model}'. {suggest(self.settings.model, MODELS)}")
         row = MODELS[self.settings.model]
         return ModelRecipe(
             model=self.settings.model,
@@ -131,8 +117,6 @@ class ExperimentPlan:
 
 def _data_ingredients(folds: Iterable[tuple[Example, ...]]) -> dict[str, object]:
     return {
-        "labels or splits": [
-            [(one.slide_id, one.case_id, one.label, one.part) for one in fold] for fold in folds
-        ],
+        "labels or splits": [[(one.slide_id, one.case_id, one.label, one.part) for one in fold] for fold in folds],
         "bags": [[one.bag and one.bag.key for one in fold] for fold in folds],
     }

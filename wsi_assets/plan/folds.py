@@ -26,8 +26,7 @@ def plan_folds(
         slide_labels[row.case_id].append(str(target.label(row)))
     subtyping = experiment.task == "subtyping"
     classes = {
-        case: patient_label(labels, target.classes, subtyping=subtyping)
-        for case, labels in slide_labels.items()
+        case: patient_label(labels, target.classes, subtyping=subtyping) for case, labels in slide_labels.items()
     }
 
     splits = experiment.splits
@@ -43,13 +42,9 @@ def plan_folds(
     for number, parts in enumerate(folds):
         used = [row for row in labelled if row.slide_id in parts]
         training = {row.case_id: classes[row.case_id] for row in used if parts[row.slide_id] == "train"}
-        dropped = training.keys() - keep_fraction(
-            training, experiment.label_fraction, salt=(splits.seed, number)
-        )
+        dropped = training.keys() - keep_fraction(training, experiment.label_fraction, salt=(splits.seed, number))
         used = [row for row in used if row.case_id not in dropped]
-        if absent := set(target.classes) - {
-            target.label(row) for row in used if parts[row.slide_id] == "train"
-        }:
+        if absent := set(target.classes) - {target.label(row) for row in used if parts[row.slide_id] == "train"}:
             raise StudyError(
                 f"Fold {number} has no training slide of class '{min(absent)}'. Change the splits or classes."
             )
@@ -66,9 +61,7 @@ def _groups(rows: Sequence[SheetRow], column: str) -> dict[str, str]:
     return dict(pairs)
 
 
-def _fixed_test(
-    sheet: Sheet, rows: Sequence[SheetRow], condition: str, groups: Mapping[str, str] | None
-) -> set[str]:
+def _fixed_test(sheet: Sheet, rows: Sequence[SheetRow], condition: str, groups: Mapping[str, str] | None) -> set[str]:
     tested = slides_where(sheet, condition)
     sides = [(row.case_id, str(row.slide_id in tested)) for row in rows]
     if shared := patients_on_both_sides(sides):
@@ -76,12 +69,8 @@ def _fixed_test(
             f"test_where takes some slides but not others of patients {some_of(shared)}. Keep them together."
         )
     if groups and (shared := patients_on_both_sides((groups[case], side) for case, side in sides)):
-        raise StudyError(
-            f"test_where divides the groups {some_of(shared)}. Keep them together, or drop group_by."
-        )
+        raise StudyError(f"test_where divides the groups {some_of(shared)}. Keep them together, or drop group_by.")
     patients = {row.case_id for row in rows if row.slide_id in tested}
     if not patients:
-        raise StudyError(
-            f'test_where = "{condition}" matches no labelled slide. Values are compared with their case.'
-        )
+        raise StudyError(f'test_where = "{condition}" matches no labelled slide. Values are compared with their case.')
     return patients

@@ -34,9 +34,7 @@ class Place:
         asset: str | None = None,
     ) -> Task:
         """The names in `made_from` are what `status` says has changed."""
-        hashes = {
-            name: digest(value) for name, value in {**made_from, "stage version": order.version}.items()
-        }
+        hashes = {name: digest(value) for name, value in {**made_from, "stage version": order.version}.items()}
         return Task(
             artifact=Artifact(self.store, order.stage, digest(order.stage, hashes)),
             order=order,

@@ -30,9 +30,7 @@ _SLIDE_COLUMNS = ("status", "reason", "source_mpp", "tissue_mm2", "discarded_mm2
 def publish(study_folder: Path) -> None:
     stamp(store := store_of(study_folder))
     with FileLock(store / "publishing.lock"):
-        plan = Plan.of(
-            study_folder
-        )  # Planned under the lock, so that a long run cannot publish an old study.
+        plan = Plan.of(study_folder)  # Planned under the lock, so that a long run cannot publish an old study.
         tasks = plan.tasks()
         records = {task.artifact: record for task in tasks if (record := task.artifact.record())}
         made = [task for task in tasks if task.artifact in records]
@@ -132,13 +130,7 @@ def _experiment_pieces(experiment: ExperimentPlan, records: Records) -> Iterator
     }
     yield "experiments", frame([description]).with_columns(named)
     parts = (
-        {
-            "fold": fold,
-            "cohort": one.cohort,
-            "slide_id": one.slide_id,
-            "case_id": one.case_id,
-            "part": one.part,
-        }
+        {"fold": fold, "cohort": one.cohort, "slide_id": one.slide_id, "case_id": one.case_id, "part": one.part}
         for fold, examples in enumerate(experiment.folds)
         for one in examples
     )

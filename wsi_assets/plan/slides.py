@@ -52,11 +52,7 @@ class SlidePlan:
 
     @property
     def _ingredients(self) -> dict[str, object]:
-        return {
-            "slide file": self.file.fingerprint,
-            "source_mpp": self.given_mpp,
-            "preset": self.segmentation,
-        }
+        return {"slide file": self.file.fingerprint, "source_mpp": self.given_mpp, "preset": self.segmentation}
 
 
 def load_preset(preset: str, folder: Path) -> Segmentation:
@@ -64,9 +60,7 @@ def load_preset(preset: str, folder: Path) -> Segmentation:
     if preset in PRESETS:
         return PRESETS[preset]
     if not preset.lower().endswith(".csv"):
-        raise StudyError(
-            f"There is no preset '{preset}'. {suggest(preset, PRESETS)} A CLAM preset file ends in .csv."
-        )
+        raise StudyError(f"There is no preset '{preset}'. {suggest(preset, PRESETS)} A CLAM preset file ends in .csv.")
     rows = read_table(folder / preset, required=["sthresh"]).rows
     if len(rows) != 1:
         raise StudyError(f"{preset} has {len(rows)} rows of settings, and a preset has one.")

@@ -46,8 +46,7 @@ class Plan:
         if name not in self._cohorts:
             with blaming(f"cohorts.{name}"):
                 sources = {
-                    part: self.cohort(part, _within=(*_within, name))
-                    for part in self.study.cohorts[name].combine
+                    part: self.cohort(part, _within=(*_within, name)) for part in self.study.cohorts[name].combine
                 }
             self._cohorts[name] = CohortPlan(self.study, self.store, name, sources)
         return self._cohorts[name]
@@ -133,9 +132,7 @@ class Plan:
     def _experiment_tasks(self, experiment: ExperimentPlan) -> Iterator[Task]:
         yield from self._cohort_tasks(experiment.cohort, encoded=False)
         if experiment.space:
-            yield from _encoding_tasks(
-                experiment.cohort, experiment.space, [row.slide_id for row in experiment.rows]
-            )
+            yield from _encoding_tasks(experiment.cohort, experiment.space, [row.slide_id for row in experiment.rows])
         yield from (experiment.inputs, *experiment.checkpoints, experiment.metrics)
 
 

@@ -19,7 +19,5 @@ def open_slide(path: Path) -> Slide:
     if first.suffix.lower() in PHOTO_SUFFIXES and not is_scan(first):
         return Photographs(parts)
     if first.suffix.lower() != ".dcm" and path.is_dir():
-        raise UnusableSlideError(
-            Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder."
-        )
+        raise UnusableSlideError(Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder.")
     return Scan(first)

@@ -54,7 +54,5 @@ def _square_mpp(stated_x: str | None, stated_y: str | None) -> float | None:
         return None
     finer, coarser = sorted((float(stated_x), float(stated_y or stated_x)))
     if finer > 0 and coarser / finer > _MAX_PIXEL_ASPECT:
-        raise UnusableSlideError(
-            Status.UNSUPPORTED, f"Its pixels are not square: {finer:g} by {coarser:g} µm."
-        )
+        raise UnusableSlideError(Status.UNSUPPORTED, f"Its pixels are not square: {finer:g} by {coarser:g} µm.")
     return (finer + coarser) / 2

@@ -35,9 +35,7 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
         for window in windows:
             labels[window] = _lit_field(overview.pixels[window], settings, overview.mpp)
         return Segmented(mask, 0.0)
-    discarded_mm2 = _draw_pieces(
-        labels, _stained(overview.pixels, settings, overview.mpp), settings, overview.mpp
-    )
+    discarded_mm2 = _draw_pieces(labels, _stained(overview.pixels, settings, overview.mpp), settings, overview.mpp)
     return Segmented(mask, discarded_mm2)
 
 
@@ -72,16 +70,14 @@ def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: 
     areas_mm2 = (areas + 1) * (mpp / 1000) ** 2
     discarded_mm2 = 0.0
     # Largest first, so that an island is drawn after the hole that it lies in.
-    for piece in sorted(np.flatnonzero(parents < 0), key=lambda index: -areas_mm2[index]):
-        holes = sorted(np.flatnonzero(parents == piece), key=lambda index: -areas_mm2[index])
+    for piece in sorted(np.flatnonzero(parents < 0).tolist(), key=lambda index: -areas_mm2[index]):
+        holes = sorted(np.flatnonzero(parents == piece).tolist(), key=lambda index: -areas_mm2[index])
         net_mm2 = areas_mm2[piece] - areas_mm2[holes].sum()
         if net_mm2 <= settings.min_tissue_mm2:
             discarded_mm2 += net_mm2
             continue
         cv2.drawContours(labels, [contours[piece]], 0, TISSUE, cv2.FILLED)
-        kept = [
-            contours[hole] for hole in holes[: settings.max_holes] if areas_mm2[hole] > settings.min_hole_mm2
-        ]
+        kept = [contours[hole] for hole in holes[: settings.max_holes] if areas_mm2[hole] > settings.min_hole_mm2]
         cv2.drawContours(labels, kept, -1, HOLE, cv2.FILLED)
         cv2.drawContours(labels, kept, -1, TISSUE, thickness=1)
     return float(discarded_mm2)

@@ -56,7 +56,7 @@ def draw_slide(
     outline = (extent_um + _ring(angles) * np.reshape(wobble, (-1, 1)) * tissue_um) / 2 / mpp
     inside = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline.astype(np.int32)], 1)
     tissue[inside == 0] = _GLASS
-    return tissue
+    return np.asarray(tissue, np.uint8)
 
 
 def _ring(angles: np.ndarray) -> np.ndarray:

@@ -37,9 +37,7 @@ def cut_patches(mask: TissueMask, settings: Segmentation, *, side_px: float) -> 
     kept = []
     for field in mask.fields:
         corners = _grid(mask, field, side_px)
-        probes = [
-            mask.at(corners + np.multiply(probe, side_px)) != GLASS for probe in _PROBES[settings.inside]
-        ]
+        probes = [mask.at(corners + np.multiply(probe, side_px)) != GLASS for probe in _PROBES[settings.inside]]
         on_tissue = np.all(probes, axis=0) if settings.inside == "four_pt_hard" else np.any(probes, axis=0)
         on_tissue &= mask.at(corners + side_px / 2) != HOLE
         if not settings.pad_edges:

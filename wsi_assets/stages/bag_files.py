@@ -11,8 +11,6 @@ def reading_bags() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise WsiAssetsError(
-            f"A bag is unreachable ({error}). Restore it, or remove its row from the sheet."
-        ) from None
+        raise WsiAssetsError(f"A bag is unreachable ({error}). Restore it, or remove its row from the sheet.") from None
     except UnusableSlideError as error:
         raise WsiAssetsError(f"A bag changed during the run. {error} Run again.") from None

@@ -19,9 +19,7 @@ _SCHEMA = pl.Schema({**dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.
 def make(order: ManifestOrder, draft: Draft) -> Summary:
     rows = []
     for member in order.members:
-        rows.append(
-            {"slide_id": member.slide_id, "case_id": member.case_id, "label": member.label} | _verdict(member)
-        )
+        rows.append({"slide_id": member.slide_id, "case_id": member.case_id, "label": member.label} | _verdict(member))
         draft.report(len(rows) / len(order.members))
     manifest = pl.DataFrame(rows, schema=_SCHEMA)
     manifest.write_parquet(draft.folder / order.main_file)

@@ -17,9 +17,7 @@ def make(order: InputsOrder, draft: Draft) -> Summary:
     listed = {
         (cohort, row["slide_id"]): row
         for cohort, manifest in order.manifests.items()
-        for row in pl.read_parquet(manifest.folder / ManifestOrder.main_file, glob=False).iter_rows(
-            named=True
-        )
+        for row in pl.read_parquet(manifest.folder / ManifestOrder.main_file, glob=False).iter_rows(named=True)
     }
 
     @cache

@@ -59,9 +59,7 @@ def _loaded(spec: EncoderSpec, weights: SourceFile | None, cores: int) -> Encode
     return load_encoder(*resolve(spec, weights.path if weights else None), cores=cores)
 
 
-def _encode(
-    source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dict[str, Any], draft: Draft
-) -> int:
+def _encode(source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dict[str, Any], draft: Draft) -> int:
     path: Path = draft.folder / FeaturesOrder.main_file
     with (
         reading(source),

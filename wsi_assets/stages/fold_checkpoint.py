@@ -29,9 +29,7 @@ def make(order: FoldOrder, draft: Draft) -> Summary:
         chosen = [
             (example.bag.path, order.recipe.classes.index(str(example.label)))
             for example in order.examples
-            if example.part == part
-            and example.bag
-            and (order.fold, example.cohort, example.slide_id) in usable
+            if example.part == part and example.bag and (order.fold, example.cohort, example.slide_id) in usable
         ]
         own_bytes = machine.memory_bytes() * draft.cores / machine.cores()
         budget_bytes = int(own_bytes * _MEMORY_SHARE_FOR_BAGS[part])

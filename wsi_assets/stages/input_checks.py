@@ -28,9 +28,7 @@ def one_feature_space(inputs: pl.DataFrame) -> str | None:
         spaces = sorted(rows.partition_by("provenance"), key=len, reverse=True)
         if len(spaces) > 1:
             usual, odd = (json.loads(space["provenance"][0]) for space in spaces[:2])
-            key = max(
-                (key for key in usual | odd if usual.get(key) != odd.get(key)), key=lambda key: key == "width"
-            )
+            key = max((key for key in usual | odd if usual.get(key) != odd.get(key)), key=lambda key: key == "width")
             return (
                 f"The bags of {some_of(spaces[1]['slide_id'])} have {key} {odd.get(key, 'unknown')}, but "
                 f"{len(spaces[0])} others have {usual.get(key, 'unknown')}. Make all bags with one encoder."
@@ -41,9 +39,7 @@ def one_feature_space(inputs: pl.DataFrame) -> str | None:
 def no_empty_bag(inputs: pl.DataFrame) -> str | None:
     """Every bag that will be read holds at least one patch."""
     empty = inputs.filter(_USABLE, pl.col("patches").fill_null(0) == 0)["slide_id"].unique().sort()
-    return (
-        f"The bags of {some_of(empty)} are empty. Remove their rows from the sheet." if len(empty) else None
-    )
+    return f"The bags of {some_of(empty)} are empty. Remove their rows from the sheet." if len(empty) else None
 
 
 def every_class_trains(inputs: pl.DataFrame) -> str | None:

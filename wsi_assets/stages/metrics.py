@@ -26,21 +26,15 @@ def make(order: MetricsOrder, draft: Draft) -> Summary:
     tested = []
     for fold, examples in enumerate(order.folds):
         for (cohort, part), group in _by_cohort_and_part(examples).items():
-            predictions = tables.add_fold(
-                {"fold": fold, "cohort": cohort, "part": part}, group, predicted[fold]
-            )
+            predictions = tables.add_fold({"fold": fold, "cohort": cohort, "part": part}, group, predicted[fold])
             if part == "test":
                 tested.append(predictions)
     _add_ensembles(tables, order, predicted)
     tables.save(draft.folder)
 
-    curves = [
-        pl.read_parquet(fold.folder / "training_curves.parquet", glob=False) for fold in order.checkpoints
-    ]
+    curves = [pl.read_parquet(fold.folder / "training_curves.parquet", glob=False) for fold in order.checkpoints]
     save_overview(tested, [curve.to_dict(as_series=False) for curve in curves], draft.folder / "plot.png")
-    aucs = [
-        row["auc"] for row in tables.rows["fold_metrics"] if row["part"] == "test" and row["auc"] is not None
-    ]
+    aucs = [row["auc"] for row in tables.rows["fold_metrics"] if row["part"] == "test" and row["auc"] is not None]
     return {
         "folds": len(order.folds),
         "test_auc_mean": float(np.mean(aucs)) if aucs else None,
@@ -83,9 +77,7 @@ def _add_ensembles(tables: ResultTables, order: MetricsOrder, predicted: ByFold)
         shared = len({tuple(example.slide_id for example in group) for group in in_each_fold}) == 1
         if part in {"test", "external"} and shared:
             averaged = {
-                same[0]: np.mean(
-                    [fold[example] for fold, example in zip(predicted, same, strict=True)], axis=0
-                )
+                same[0]: np.mean([fold[example] for fold, example in zip(predicted, same, strict=True)], axis=0)
                 for same in zip(*in_each_fold, strict=True)
                 if all(example in fold for fold, example in zip(predicted, same, strict=True))
             }

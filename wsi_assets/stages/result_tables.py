@@ -23,9 +23,7 @@ class ResultTables:
         self._recipe = recipe
         self.rows: dict[str, list[Row]] = defaultdict(list)
 
-    def add_fold(
-        self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]
-    ) -> Predictions:
+    def add_fold(self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]) -> Predictions:
         slides = self._add_slides("", "fold_metrics", where, examples, predicted)
         patients = slides.per_patient(subtyping=self._recipe.subtyping)
         self._add_predictions("patient_", where, [{} for _ in patients.patients], patients)
@@ -37,14 +35,10 @@ class ResultTables:
         }
         self.rows["patient_metrics"].append(where | counts | overall_figures(patients))
         for level, predictions in (("slide", slides), ("patient", patients)):
-            self.rows["class_metrics"] += [
-                where | {"level": level} | row for row in class_figures(predictions)
-            ]
+            self.rows["class_metrics"] += [where | {"level": level} | row for row in class_figures(predictions)]
         return slides
 
-    def add_ensemble(
-        self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]
-    ) -> None:
+    def add_ensemble(self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]) -> None:
         self._add_slides("ensemble_", "ensemble_metrics", where, examples, predicted)
 
     def save(self, folder: Path) -> None:
@@ -53,12 +47,7 @@ class ResultTables:
                 pl.DataFrame(rows, infer_schema_length=None).write_parquet(folder / f"{name}.parquet")
 
     def _add_slides(
-        self,
-        prefix: str,
-        metrics: str,
-        where: Row,
-        examples: Sequence[Example],
-        predicted: Mapping[Example, Floats],
+        self, prefix: str, metrics: str, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]
     ) -> Predictions:
         usable = [example for example in examples if example in predicted]
         slides = Predictions(
@@ -68,17 +57,12 @@ class ResultTables:
             np.array([predicted[example] for example in usable]).reshape(-1, len(self._recipe.classes)),
         )
         self._add_predictions(prefix, where, [{"slide_id": example.slide_id} for example in usable], slides)
-        counts = {
-            "slides": sum(label is not None for label in slides.labels),
-            "excluded": len(examples) - len(usable),
-        }
+        counts = {"slides": sum(label is not None for label in slides.labels), "excluded": len(examples) - len(usable)}
         self.rows[metrics].append(where | counts | overall_figures(slides))
         return slides
 
     def _add_predictions(self, prefix: str, where: Row, ids: list[Row], predictions: Predictions) -> None:
-        columns = zip(
-            ids, predictions.patients, predictions.labels, predictions.probabilities.tolist(), strict=True
-        )
+        columns = zip(ids, predictions.patients, predictions.labels, predictions.probabilities.tolist(), strict=True)
         for own_id, patient, label, probabilities in columns:
             row = where | own_id | {"case_id": patient}
             by_class = dict(zip(predictions.classes, probabilities, strict=True))

@@ -18,6 +18,8 @@ from wsi_assets.stages.task import Task, perform, unusable
 
 _DECODER_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
 _POLL_S = 0.25
+# loky would take a loaded encoder for a leak, and restart the worker.
+_WORKER_ENV = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 
 class Workers:
@@ -65,7 +67,9 @@ class Workers:
 
     def _submit(self, worker: int, task: Task) -> Future[None]:
         if worker not in self._pools:
-            self._pools[worker] = ProcessPoolExecutor(1, initializer=_follow_parent, initargs=(os.getpid(),))
+            self._pools[worker] = ProcessPoolExecutor(
+                1, initializer=_follow_parent, initargs=(os.getpid(),), env=_WORKER_ENV
+            )
         try:
             future: Future[None] = self._pools[worker].submit(perform, task)
         except TerminatedWorkerError:  # It died while idle.
@@ -84,9 +88,7 @@ def _after_second_crash(task: Task, crash: BaseException) -> BaseException | Non
         return WsiAssetsError("Its worker process died twice, most likely for lack of memory.")
     with task.artifact.drafting(cores=1) as draft:
         if draft:
-            draft.commit(
-                unusable(UnusableSlideError(Status.UNREADABLE, "It crashes the decoder.")), task.made_from
-            )
+            draft.commit(unusable(UnusableSlideError(Status.UNREADABLE, "It crashes the decoder.")), task.made_from)
     return None
 
 

@@ -13,9 +13,7 @@ def store_of(study_folder: Path) -> Path:
     """Return the study's store, after checking that this release can read it."""
     store = study_folder / "store"
     if (stored := read_ledger(store / "format.json").get("format", STORE_FORMAT)) > STORE_FORMAT:
-        raise StudyError(
-            f"{store} has format {stored}, and this release reads {STORE_FORMAT}. Upgrade wsi-assets."
-        )
+        raise StudyError(f"{store} has format {stored}, and this release reads {STORE_FORMAT}. Upgrade wsi-assets.")
     return store
 
 

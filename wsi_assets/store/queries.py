@@ -31,9 +31,7 @@ def ask(study_folder: Path, query: str) -> Answer:
     try:
         database = duckdb.connect(study_folder / DATABASE, read_only=True)
     except duckdb.Error as error:
-        raise WsiAssetsError(
-            f"{error}\nOpen {DATABASE} read-only elsewhere. `wsi-assets run` rebuilds it."
-        ) from None
+        raise WsiAssetsError(f"{error}\nOpen {DATABASE} read-only elsewhere. `wsi-assets run` rebuilds it.") from None
     with database:
         try:
             answer = database.sql(query)

@@ -11,7 +11,5 @@ def study_folder(path: Path) -> Path:
     """Return the folder of the study at `path`, which may name the folder or its `study.toml`."""
     folder = (path.parent if path.name == STUDY_FILE else path).resolve()
     if not (folder / STUDY_FILE).is_file():
-        raise StudyError(
-            f"There is no {STUDY_FILE} in {folder}. Pass --study, or start with `wsi-assets init`."
-        )
+        raise StudyError(f"There is no {STUDY_FILE} in {folder}. Pass --study, or start with `wsi-assets init`.")
     return folder

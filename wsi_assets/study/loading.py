@@ -13,13 +13,7 @@ from wsi_assets.study.folder import STUDY_FILE, study_folder
 from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Study
 
 _NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment}
-_INNER_TABLES = {
-    "tiling": Tiling,
-    "columns": Columns,
-    "splits": Splits,
-    "training": Training,
-    "clam": ClamSettings,
-}
+_INNER_TABLES = {"tiling": Tiling, "columns": Columns, "splits": Splits, "training": Training, "clam": ClamSettings}
 
 
 def load_study(path: Path) -> Study:
