@@ -27,13 +27,14 @@ class Workers:
 
     def __init__(self) -> None:
         self._pools: dict[int, ProcessPoolExecutor] = {}
+        self._running: dict[Future[None], tuple[int, Task]] = {}
 
     def run(
         self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]
     ) -> Iterator[tuple[Task, BaseException | None]]:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
         waiting = deque(tasks)
-        running: dict[Future[None], tuple[int, Task]] = {}
+        running = self._running
         crashed: set[str] = set()
         ended = 0
         while waiting or running:
@@ -59,7 +60,8 @@ class Workers:
 
     def close(self) -> None:
         while self._pools:
-            self._pools.popitem()[1].shutdown(kill_workers=True)
+            self._pools.popitem()[1].shutdown(kill_workers=bool(self._running))
+        self._running.clear()
 
     @staticmethod
     def _has_room(task: Task, running: list[Task]) -> bool:

@@ -1,0 +1,82 @@
+import json
+
+import duckdb
+import h5py
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from wsi_assets_tests.support.processes import running, wait_for
+from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
+
+ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilities ORDER BY ALL"
+
+
+def test_each_unusable_slide_has_its_status_and_is_counted(finished_slide_study):
+    study = finished_slide_study
+    expected = {"absent": "missing", "blank": "no_tissue", "corrupt": "unreadable", "no_mpp": "no_resolution"}
+    assert dict(study.sql("SELECT slide_id, status FROM slides WHERE status <> 'ok' AND reason <> ''")) == expected
+    assert all(f"main/{name} ({status})" in study.first_run.err for name, status in expected.items())
+    assert study.sql("SELECT sum(slides), sum(excluded) FROM fold_metrics WHERE part = 'test'") == [(12, 4)]
+
+
+def test_features_are_hdf5_with_coordinates_and_provenance(finished_slide_study):
+    study = finished_slide_study
+    path = study.value("SELECT path FROM artifacts WHERE asset = 'features/tiny' AND subject = '007'")
+    with h5py.File(study / path) as file:
+        assert (
+            len(file["features"])
+            == len(file["coords"])
+            == study.value("SELECT patches FROM slides WHERE slide_id = '007'")
+        )
+        assert json.loads(file.attrs["provenance"])["mpp"] == 0.5
+
+
+def test_metrics_follow_from_the_published_probabilities(finished_bag_study):
+    study = finished_bag_study
+    for fold, part, auc in study.sql("SELECT fold, part, auc FROM fold_metrics"):
+        rows = study.sql(
+            "SELECT label = class, probability FROM probabilities JOIN predictions USING (fold, slide_id, part)"
+            " WHERE class = 'B' AND fold = ? AND part = ?",
+            fold,
+            part,
+        )
+        assert auc == pytest.approx(roc_auc_score(*zip(*rows, strict=True)))
+    assert study.value("SELECT auc_mean FROM experiment_metrics WHERE part = 'test'") > 0.95
+    assert study.value("SELECT sum(count) FROM confusion_matrix WHERE part = 'test' AND level = 'patient'") == 48
+    assert study.value("SELECT count(*) FROM training_curves WHERE kept") == 2
+
+
+def test_a_killed_run_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
+    study = make_slide_study(tmp_path / "study", tiny_weights)
+    for stage in ("tissue_mask", "features", "fold_checkpoint"):
+        with running(study, "run"):
+            wait_for(lambda stage=stage: study.stored(stage))
+    kept = study.stored()
+    study("run")
+    assert kept.items() <= study.stored().items()
+    assert study.sql(ALL_PROBABILITIES) == finished_slide_study.sql(ALL_PROBABILITIES)
+
+
+def test_bags_of_two_widths_stop_the_experiment_before_training(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    torch.save(torch.ones(5, 7), study / "bags/s3.pt")
+    assert "The bags of s3 have width 7" in study("run", code=2).err
+    assert not study.stored("fold_checkpoint")
+
+
+def test_an_open_connection_does_not_block_a_run(bag_study):
+    with duckdb.connect(bag_study / "results.duckdb"):
+        bag_study.replace("[experiments.exp]", "[experiments.renamed]")
+        with running(bag_study, "run") as process:
+            assert process.wait() == 0
+    assert bag_study.sql("SELECT DISTINCT experiment FROM fold_metrics") == [("renamed",)]
+
+
+def test_strict_fails_on_unusable_slides(slide_study):
+    assert "Unusable: main/blank" in slide_study("run", "--strict", code=1).err
+
+
+def test_a_newer_store_is_refused(bag_study):
+    (bag_study / "store/format.json").write_text('{"format": 99}')
+    assert "Upgrade wsi-assets" in bag_study("run", code=2).err

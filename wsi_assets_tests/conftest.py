@@ -1,0 +1,83 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from hypothesis import settings
+from safetensors.torch import save_file
+
+from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+_OFFLINE_CHROMIUM = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["WSI_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("WSI_ASSETS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("The public data sets are absent. Set WSI_ASSETS_TEST_DATA to their folder.")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A real timm network with random weights: small enough to export in seconds."""
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished_slide_study(tmp_path_factory, tiny_weights):
+    """Shared between tests, which must leave it as it is."""
+    study = make_slide_study(tmp_path_factory.mktemp("slide_study"), tiny_weights)
+    study.first_run = study("run")
+    return study
+
+
+@pytest.fixture
+def slide_study(finished_slide_study, tmp_path):
+    return finished_slide_study.copy_to(tmp_path / "study")
+
+
+@pytest.fixture(scope="session")
+def finished_bag_study(tmp_path_factory):
+    study = make_bag_study(tmp_path_factory.mktemp("bag_study"))
+    study("run")
+    return study
+
+
+@pytest.fixture
+def bag_study(finished_bag_study, tmp_path):
+    return finished_bag_study.copy_to(tmp_path / "study")
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not on the PATH.")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE_CHROMIUM)
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.set_default_timeout(90_000)
+        yield page
+        browser.close()

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+
+import dagster as dg
+import polars as pl
+import pytest
+
+from wsi_assets.defs.definitions import build_definitions
+from wsi_assets.defs.instance import open_instance
+from wsi_assets.stages import input_checks
+
+
+def test_what_run_did_is_materialised_in_dagster(finished_slide_study):
+    with open_instance(finished_slide_study.folder) as instance:
+        assert "main.007" in instance.get_materialized_partitions(dg.AssetKey(["features", "tiny"]))
+        assert instance.get_materialized_partitions(dg.AssetKey("fold_checkpoint")) == {"exp|0", "exp|1"}
+        metadata = instance.get_latest_materialization_event(dg.AssetKey("metrics")).asset_materialization.metadata
+        overlap = dg.AssetCheckKey(dg.AssetKey("experiment_inputs"), "no_patient_overlap")
+        assert instance.get_latest_asset_check_evaluation_record(overlap).evaluation.passed
+    assert "data:image/png" in metadata["plot"].value
+
+
+def test_a_new_row_becomes_a_partition_without_a_restart(slide_study):
+    sensor = build_definitions(slide_study.folder).resolve_sensor_def("study_partitions")
+    slide_study.append("p99,099,glands\n", "labels.csv")
+    with open_instance(slide_study.folder) as instance:
+        sensor(dg.build_sensor_context(instance=instance))
+        assert "main.099" in instance.get_dynamic_partitions("slides")
+
+
+def test_loading_definitions_imports_no_pytorch(finished_slide_study):
+    script = (
+        "import sys; from wsi_assets.defs.definitions import build_definitions;"
+        "build_definitions(sys.argv[1]); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, finished_slide_study.folder]) == b"False\n"
+
+
+@pytest.mark.parametrize(
+    ("check", "change"),
+    [
+        (input_checks.no_patient_overlap, {"case_id": "p"}),
+        (input_checks.one_feature_space, {"provenance": '{"width": 4, "mpp": 0.25}'}),
+        (input_checks.no_empty_bag, {"patches": 0}),
+        (input_checks.every_class_trains, {"label": "b"}),
+    ],
+)
+def test_each_blocking_check_can_fail(check, change):
+    first = {"fold": 0, "cohort": "c", "slide_id": "1", "case_id": "p", "label": "a", "part": "train"}
+    first |= {"status": "ok", "reason": None, "patches": 3, "provenance": '{"width": 4, "mpp": 0.5}'}
+    second = first | {"slide_id": "2", "case_id": "q", "part": "test"}
+    assert check(pl.DataFrame([first, second])) is None
+    assert check(pl.DataFrame([first, second | change]))

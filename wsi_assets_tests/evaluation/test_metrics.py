@@ -1,0 +1,49 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+
+from wsi_assets.evaluation.auc import delong
+from wsi_assets.evaluation.metrics import Predictions, overall_figures
+
+tied_scores = st.lists(st.integers(0, 6), min_size=2, max_size=20)
+
+
+@given(tied_scores, tied_scores)
+def test_delong_equals_its_definition_over_all_pairs(positives, negatives):
+    psi = (np.sign(np.subtract.outer(positives, negatives)) + 1) / 2
+    reach = 1.959964 * np.sqrt(sum(psi.mean(axis).var(ddof=1) / psi.shape[1 - axis] for axis in (0, 1)))
+    found = delong(np.arange(len(positives + negatives)) < len(positives), np.array(positives + negatives, float))
+    assert found == pytest.approx(np.clip(psi.mean() + np.array([0, -reach, reach]), 0, 1), abs=1e-6)
+
+
+@pytest.mark.real_data
+def test_delong_equals_proc_on_asah(data):
+    table = pl.read_csv(data / "tables/aSAH.csv")
+    found = delong((table["outcome"] == "Poor").to_numpy(), table["s100b"].to_numpy())
+    assert found == pytest.approx((0.7314, 0.6301, 0.8326), abs=5e-5)
+
+
+def test_three_classes_equal_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 3, 90)
+    probabilities = np.array([rng.dirichlet(1 + np.eye(3)[label]) for label in labels])
+    found = overall_figures(Predictions("abc", list(map(str, range(90))), ["abc"[i] for i in labels], probabilities))
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, probabilities, multi_class="ovr"))
+    assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, probabilities.argmax(1)))
+    assert found["auc"] - 0.12 < found["auc_low"] < found["auc"] < found["auc_high"] < found["auc"] + 0.12
+
+
+def test_one_class_has_no_auc_and_says_why():
+    found = overall_figures(Predictions("ab", ["p", "q"], ["a", "a"], np.array([[0.9, 0.1], [0.2, 0.8]])))
+    assert (found["auc"], found["accuracy"]) == (None, 0.5)
+    assert "undefined" in found["note"]
+
+
+@pytest.mark.parametrize(("subtyping", "label", "probability"), [(True, "a", 0.4), (False, "b", 0.9)])
+def test_a_patients_slides_are_pooled(subtyping, label, probability):
+    slides = Predictions("ab", ["p"] * 3, ["a", "a", "b"], np.array([[0.9, 0.1], [0.8, 0.2], [0.1, 0.9]]))
+    patient = slides.per_patient(subtyping=subtyping)
+    assert (patient.labels, patient.probabilities[0, 1]) == ([label], pytest.approx(probability))

@@ -1,0 +1,56 @@
+"""Commands in processes of their own, to be watched and killed."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+from wsi_assets_tests.support.studies import COMMAND
+
+
+def wait_for(condition, *, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "It did not happen in time."
+        time.sleep(0.1)
+    return found
+
+
+@contextmanager
+def running(study, *arguments):
+    """Start a command. On leaving, kill it and all that it started, without warning."""
+    with (study.folder.parent / "command.log").open("a") as log:
+        command = [*COMMAND, *arguments, "--study", study.folder]
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            family = psutil.Process(process.pid).children(recursive=True)
+            os.killpg(process.pid, signal.SIGKILL)
+            for child in family:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        process.wait()
+
+
+@contextmanager
+def serving(study):
+    """Run `wsi-assets ui`, and yield its address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"http://127.0.0.1:{port}"
+
+    def answers():
+        assert process.poll() is None, (study.folder.parent / "command.log").read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{address}/server_info", trust_env=False).is_success
+
+    with running(study, "ui", "--port", str(port)) as process:
+        wait_for(answers)
+        yield address
