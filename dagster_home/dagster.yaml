@@ -18,6 +18,7 @@ run_coordinator:
 
 run_monitoring:
   enabled: true
+  poll_interval_seconds: 30
 
 # Capturing standard error would hide the progress bars. Messages go to the event log.
 compute_logs:

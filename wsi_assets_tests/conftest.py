@@ -1,6 +1,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import timm
@@ -8,6 +9,7 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
+from wsi_assets.stages.workers import Workers
 from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -25,6 +27,16 @@ _OFFLINE_CHROMIUM = [
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["WSI_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_workers():
+    """Let runs in this process share their worker processes, which take seconds to import PyTorch."""
+    workers = Workers()
+    workers.close = lambda: workers._running and Workers.close(workers)
+    with patch("wsi_assets.defs.runner.Workers", lambda: workers):
+        yield
+    Workers.close(workers)
 
 
 @pytest.fixture(scope="session")

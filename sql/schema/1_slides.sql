@@ -1,3 +1,6 @@
+-- One row per cohort.
+CREATE TABLE cohorts (cohort VARCHAR NOT NULL, rescan_of VARCHAR, resample BOOLEAN NOT NULL);
+
 -- One row per cohort and slide. status is NULL until the slide has been looked at.
 CREATE TABLE slides (
     cohort VARCHAR NOT NULL,

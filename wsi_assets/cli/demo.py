@@ -29,7 +29,7 @@ def run_demo(folder: Path) -> int:
     study = f"--study {shlex.quote(str(folder))}"
     print(
         "\nThese results come from synthetic slides, and say nothing about real tissue. Next:\n"
-        f"  wsi-assets ui {study}\n"
+        f"  wsi-assets ui {study}, then copy a slide into {folder / 'inbox/bwh_biopsy'}\n"
         f"  wsi-assets sql where_the_time_went {study}\n"
         f"  edit a label in {folder / 'labels.csv'}, then: wsi-assets status {study}"
     )
@@ -52,5 +52,8 @@ def _write_cohort(folder: Path) -> None:
             lines.append(f"patient_{number:02},{name},{pattern}")
             on_progress("synthetic slides", number + 1, _SLIDES)
     write_pyramid(folder / "slides" / "synthetic_blank.tiff", np.full((1024, 1024, 3), 243, np.uint8), mpp=0.5)
+    core = draw_slide("sheets", seed=_SLIDES, tissue_um=(2000, 330))
+    write_pyramid(folder / "inbox/bwh_biopsy/synthetic_core.tiff", core, mpp=0.5)
+    write_pyramid(folder / "inbox/3dhistech/synthetic_00.tiff", draw_slide("glands", seed=0, mpp=0.328), mpp=0.328)
     lines.append("patient_00,synthetic_blank,glands")
     (folder / "labels.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -12,6 +12,11 @@ from wsi_assets.errors import StudyError, WsiAssetsError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 StudyOption = Annotated[Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")]
+ExperimentOption = Annotated[str | None, typer.Option("--experiment", help="Use this experiment's deployed model.")]
+ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an exported model. Needs no study.")]
+PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: tcga, or photo for JPEG and PNG.")]
+MppOption = Annotated[float | None, typer.Option(min=0.05, max=50, help="µm per pixel, for files that state none.")]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
@@ -40,9 +45,9 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")
 @app.command()
 def run(
     context: typer.Context,
-    names: Annotated[list[str] | None, typer.Argument(help="Cohorts or experiments. Default: all.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Cohorts, experiments or inboxes. Default: all.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")] = False,
+    strict: StrictOption = False,
     study: StudyOption = None,
 ) -> None:
     """Bring the study up to date."""
@@ -91,6 +96,54 @@ def sql(
     from wsi_assets.study.folder import study_folder
 
     print_answer(*ask(study_folder(study or context.obj), query), csv=csv)
+
+
+@app.command()
+def score(
+    context: typer.Context,
+    files: Annotated[list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, or bags.")],
+    experiment: ExperimentOption = None,
+    model: ModelOption = None,
+    preset: PresetOption = None,
+    source_mpp: MppOption = None,
+    csv: CsvOption = False,
+    strict: StrictOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Score files now, and say how far to trust each score."""
+    from wsi_assets.cli.scoring import chosen_model, score_files
+    from wsi_assets.plan.named_files import NamedFiles
+
+    with chosen_model(study or context.obj, experiment, model) as (chosen, store):
+        code = score_files(NamedFiles(store, preset, source_mpp), files, chosen, csv=csv, strict=strict)
+    raise typer.Exit(code)
+
+
+@app.command()
+def deploy(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="The experiment.")],
+    version: Annotated[int | None, typer.Option(help="Go back to this version.")] = None,
+    study: StudyOption = None,
+) -> None:
+    """Make an experiment's latest training the next version, which its inboxes then use."""
+    from wsi_assets.cli.deploying import deploy_experiment
+
+    deploy_experiment(study or context.obj, name, version)
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    experiment: Annotated[str, typer.Option(help="The experiment whose model to write.")],
+    version: Annotated[int | None, typer.Option(help="Default: the deployed one.")] = None,
+    study: StudyOption = None,
+) -> None:
+    """Write a model as a folder that works without its study."""
+    from wsi_assets.cli.deploying import export_experiment
+
+    export_experiment(study or context.obj, experiment, version, folder)
 
 
 def main() -> None:

@@ -5,24 +5,28 @@ from collections.abc import Collection
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import print_slide_notes
+from wsi_assets.cli.status import inbox_notes, print_slide_notes
 from wsi_assets.defs.in_process import materialise
 from wsi_assets.defs.runner import Runner
+from wsi_assets.errors import Status
 from wsi_assets.plan.publishing import publish
 from wsi_assets.plan.study import Plan
+from wsi_assets.scoring import NOTICE
+from wsi_assets.store.artifacts import Summary
 from wsi_assets.store.queries import ask
 
 
 def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> int:
     """Return the exit code."""
     plan = Plan.of(path)
-    plan.tasks()  # Everything is published, so everything must be right before any work.
+    plan.check()  # Everything is published, so everything must be right before any work.
     tasks = plan.tasks(names)
+    inboxes = [inbox for inbox in plan.inboxes if not names or inbox.name in names]
     plan.remember_slides()
     with progress_bars() as on_progress:
         runner = Runner(plan, publishes=False, on_progress=on_progress)
         try:
-            materialise(runner, tasks)
+            materialise(runner, tasks, inboxes)
         finally:
             publish(plan.study.folder)
 
@@ -30,15 +34,29 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
     undone = [task for task in tasks if not task.artifact.record()]
     if made:
         say("Made " + ", ".join(f"{count} {asset}" for asset, count in made.items()) + ".")
-    elif not undone:
+    elif not undone and not runner.failures:
         say("Nothing to do: everything is up to date.")
     unusable = print_slide_notes(plan, {task.cohort for task in tasks})
     columns, rows = ask(plan.study.folder, "leaderboard")
     measured = {task.subject for task in tasks if task.asset == "metrics"}
     if rows := [row for row in rows if row[0] in measured]:
         print_answer(columns, rows)
+    unusable += _print_new_scores([task.artifact.summary() for task in runner.made if task.asset == "scan_score"])
+    for note in [*runner.warnings, *inbox_notes(plan, inboxes)]:
+        say(note)
     for task, message in runner.failures:
         complain(f"Failed: {task.asset} of {task.subject}. {message}")
     if undone:
         complain(f"{len(undone)} tasks are not done. What is done is kept: run again to go on.")
-    return 1 if undone or (strict and unusable) else 0
+    return 1 if undone or runner.failures or (strict and unusable) else 0
+
+
+def _print_new_scores(scores: list[Summary]) -> int:
+    """Return how many scans were unusable."""
+    if scores:
+        columns = ("inbox", "scan_id", "status", "predicted", "confidence")
+        rows = [[*map(score.get, columns), score.get("reason") or score.get("warning")] for score in scores]
+        print()
+        print_answer((*columns, "doubt"), rows)
+        say(NOTICE)
+    return sum(score["status"] != Status.OK for score in scores)

@@ -1,12 +1,14 @@
 """`wsi-assets status` and `run --dry-run`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from wsi_assets.cli.printing import print_answer, say
 from wsi_assets.errors import some_of
-from wsi_assets.plan.freshness import Finding, assess
+from wsi_assets.plan.deploying import awaits_deployment
+from wsi_assets.plan.freshness import Finding, assess, assess_scans
+from wsi_assets.plan.inboxes import InboxPlan
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.layout import DATABASE
 from wsi_assets.store.queries import ask
@@ -16,7 +18,8 @@ _STATES = ("done", "new", "stale", "failed")
 
 def print_status(path: Path) -> None:
     plan = Plan.of(path)
-    findings = assess(plan.store, plan.tasks())
+    plan.check()
+    findings = [*assess(plan.store, plan.tasks()), *assess_scans(plan.inboxes)]
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for task, state, _ in findings:
         owner = task.partition.partition(".")[0].partition("|")[0]
@@ -27,11 +30,15 @@ def print_status(path: Path) -> None:
     _print_due(findings)
     if (plan.study.folder / DATABASE).exists():
         print_slide_notes(plan, plan.study.cohorts)
+    for note in inbox_notes(plan, plan.inboxes):
+        say(note)
 
 
 def print_dry_run(path: Path, names: Collection[str]) -> None:
     plan = Plan.of(path)
-    _print_due(assess(plan.store, plan.tasks(names)))
+    plan.check()
+    inboxes = [inbox for inbox in plan.inboxes if not names or inbox.name in names]
+    _print_due([*assess(plan.store, plan.tasks(names)), *assess_scans(inboxes)])
     for cohort in plan.cohorts:
         absent = [row.slide_id for row in cohort.sheet.rows if row.slide_id not in cohort.found]
         if absent and not cohort.sources:
@@ -49,6 +56,20 @@ def print_slide_notes(plan: Plan, cohorts: Collection[str]) -> int:
         if away := [slide_id for slide_id, found in cohort.found.items() if not found.reachable]:
             say(f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}.")
     return len(unusable)
+
+
+def inbox_notes(plan: Plan, inboxes: Iterable[InboxPlan]) -> Iterator[str]:
+    """Say what an inbox is waiting for."""
+    for inbox in inboxes:
+        settings, look = inbox.settings, inbox.look(patient=False)
+        if not settings.folder.is_dir():
+            yield f"{inbox.name}: its folder {settings.folder} does not exist yet."
+        elif look.pending:
+            wait = "are not scored yet" if inbox.model else f"wait for a model of {settings.experiment}"
+            yield f"{inbox.name}: {len(look.pending)} scans {wait}: {some_of(scan.scan_id for scan in look.pending)}."
+        yield from (f"{inbox.name}: {scan_id} cannot be read. {why}" for scan_id, why in look.unreachable.items())
+        if (name := settings.experiment) and inbox.model and awaits_deployment(plan.store, plan.experiment(name)):
+            yield f"{inbox.name} stays at version {inbox.model.version}. For the new model: wsi-assets deploy {name}"
 
 
 def _print_due(findings: Iterable[Finding]) -> None:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
 
@@ -28,6 +30,10 @@ def read_checked_bag(path: Path) -> torch.Tensor:
     if not features.isfinite().all():
         raise UnusableSlideError(Status.UNREADABLE, "Its features hold NaN or infinite values.")
     return features
+
+
+def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
+    return bag.mean(dim=0).double().numpy()
 
 
 def read_provenance(path: Path, width: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import column_key, read_table
@@ -33,6 +34,10 @@ class Sheet:
     columns: tuple[str, ...]
     rows: tuple[SheetRow, ...]
     """In the order of their slide ids, so that sorting the file changes no result."""
+
+    @cached_property
+    def by_slide(self) -> dict[str, SheetRow]:
+        return {row.slide_id: row for row in self.rows}
 
     def column(self, name: str) -> str:
         """Return the sheet's spelling of a column that the study names."""

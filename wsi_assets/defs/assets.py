@@ -7,8 +7,9 @@ import dagster as dg
 
 from wsi_assets.defs.checks import check_inputs, input_check_specs
 from wsi_assets.defs.events import Event, raise_if_any, report
-from wsi_assets.defs.partitions import COHORTS, EXPERIMENT_FOLDS, EXPERIMENTS, SLIDES
+from wsi_assets.defs.partitions import COHORTS, EXPERIMENT_FOLDS, EXPERIMENTS, SCANS, SLIDES
 from wsi_assets.defs.runner import Runner
+from wsi_assets.defs.scan_asset import scan_step
 from wsi_assets.plan.encoders import features_asset
 from wsi_assets.plan.publishing import publish
 from wsi_assets.plan.study import Plan
@@ -60,7 +61,21 @@ def build_assets(plan: Plan) -> list[dg.AssetsDefinition]:
         "Predictions and metrics by slide and by patient, as published in `results.duckdb`.",
         after=["fold_checkpoint"],
     )
-    # Patch bags and features differ in batch size so that a backfill gives them separate runs:
+    model = _spec(
+        "deployed_model",
+        EXPERIMENTS,
+        "scoring",
+        "The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`.",
+        after=["metrics"],
+    )
+    score = _spec(
+        "scan_score",
+        SCANS,
+        "scoring",
+        "A scan's prediction and whether to believe it, as in `scores`. Its inbox's sensor asks for it.",
+        after_all=["deployed_model"],
+    )
+    # An asset and its child differ in batch size so that a backfill gives them separate runs:
     # a ranged step yields no output, and Dagster would skip a child in the same run.
     return [
         *([_step(slide_specs, per_run=200)] if has_slides else []),
@@ -69,6 +84,8 @@ def build_assets(plan: Plan) -> list[dg.AssetsDefinition]:
         _inputs_step(inputs),
         _step([checkpoint], per_run=100),
         _step([metrics], per_run=20),
+        _step([model], per_run=21),
+        *([scan_step(score)] if plan.study.inboxes else []),
     ]
 
 

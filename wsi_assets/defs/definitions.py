@@ -8,6 +8,8 @@ from pathlib import Path
 import dagster as dg
 
 from wsi_assets.defs.assets import build_assets
+from wsi_assets.defs.inbox_sensors import inbox_sensor
+from wsi_assets.defs.liveness import alive
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.sensors import study_sensor
 from wsi_assets.plan.study import Plan
@@ -19,14 +21,14 @@ def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
     folder = plan.study.folder
 
     @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
-    def runner() -> Iterator[Runner]:
+    def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
         fresh = Runner(Plan.of(folder), publishes=True)
-        with closing(fresh.workers):
+        with alive(plan.store, context.run.run_id if context.run else ""), closing(fresh.workers):
             yield fresh
 
     return dg.Definitions(
         assets=build_assets(plan),
-        sensors=[study_sensor(folder)],
+        sensors=[study_sensor(folder), *(inbox_sensor(folder, name) for name in plan.study.inboxes)],
         resources={"runner": runner},
         executor=dg.in_process_executor,
     )

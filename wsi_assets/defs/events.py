@@ -30,7 +30,7 @@ def report(
         if error:
             context.log.error("%s of %s: %s", asset, partition, describe(error), exc_info=error)
             failed.append(f"{partition}: {describe(error)}")
-        elif context.has_partition_key:
+        elif context.has_partition_key and context.partition_key == partition:
             yield dg.MaterializeResult(
                 asset_key=key, metadata=_metadata(tasks), data_version=dg.DataVersion(data_version(tasks))
             )
@@ -47,7 +47,7 @@ def raise_if_any(failed: list[str]) -> None:
 
 def _metadata(tasks: Sequence[Task]) -> dict[str, Any]:
     if not tasks:
-        return {"note": "Nothing to make: the slide has no file, or the study does not ask for this."}
+        return {"note": "Nothing to make: it has no file, is scored already, or the study does not ask for it."}
     folder, record = tasks[0].artifact.folder, tasks[0].artifact.record()
     if record is None:
         return {}

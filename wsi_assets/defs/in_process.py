@@ -7,38 +7,57 @@ from contextlib import closing, suppress
 import dagster as dg
 
 from wsi_assets.defs.assets import build_assets
+from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.events import DATA_VERSION_TAG, data_version
 from wsi_assets.defs.instance import open_instance
-from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, range_tags, stretches, sync_partitions
+from wsi_assets.defs.liveness import alive, fail_killed_runs
+from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, SCANS, range_tags, stretches, sync_partitions
 from wsi_assets.defs.runner import Runner
+from wsi_assets.defs.scan_asset import INBOX_TAG
+from wsi_assets.plan.inboxes import InboxPlan
+from wsi_assets.plan.publishing import deploy_first_models
 from wsi_assets.stages.task import Task
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def materialise(runner: Runner, tasks: Sequence[Task]) -> None:
-    """Make the tasks, and record them in Dagster. Failures are left in `runner.failures`."""
+def materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPlan]) -> None:
+    """Make the tasks, drain the inboxes, and record it all in Dagster. Failures are left in `runner.failures`."""
+    plan = runner.plan
     partitions_of = defaultdict(set)
     for task in tasks:
         partitions_of[task.asset].add(task.partition)
-    assets = build_assets(runner.plan)
-    with open_instance(runner.plan.study.folder) as instance, closing(runner.workers):
-        sync_partitions(runner.plan, instance)
+    assets = build_assets(plan)
+
+    @dg.resource
+    def shared_runner(context: dg.InitResourceContext) -> Iterator[Runner]:
+        with alive(plan.store, context.run.run_id if context.run else ""):
+            yield runner
+
+    def launch(step: dg.AssetsDefinition, tags: dict[str, str]) -> None:
+        # Failure says that some partitions failed. The runner knows which, and the rest go on.
+        with suppress(dg.Failure):
+            resources = {"runner": shared_runner}
+            dg.materialize(
+                assets, selection=[step], instance=instance, resources=resources, run_config=_QUIET, tags=tags
+            )
+
+    with open_instance(plan.study.folder) as instance, closing(runner.workers):
+        fail_killed_runs(plan.store, instance)
+        sync_partitions(plan, instance)
         for step in assets:
             due: set[str] = set()
             for key in step.keys:
                 due |= _due(runner, instance, key, partitions_of[key.to_user_string()], step)
             for first, last in _ranges(instance, step, due):
-                # Failure says that some partitions failed. The runner knows which, and the rest go on.
-                with suppress(dg.Failure):
-                    dg.materialize(
-                        assets,
-                        selection=[step],
-                        instance=instance,
-                        resources={"runner": runner},
-                        run_config=_QUIET,
-                        tags=range_tags(first, last),
-                    )
+                launch(step, range_tags(first, last))
+        deploy_first_models(plan)
+        for inbox in inboxes:
+            if inbox.model and (pending := inbox.look_when_settled().pending):
+                instance.add_dynamic_partitions(str(SCANS.name), [first := inbox.partition_of(pending[0])])
+                launch(assets[-1], range_tags(first, first) | {INBOX_TAG: inbox.name})
+            else:
+                tell_webhook(inbox, runner.warnings.append)
 
 
 def _due(

@@ -8,6 +8,7 @@ SLIDES = dg.DynamicPartitionsDefinition(name="slides")
 COHORTS = dg.DynamicPartitionsDefinition(name="cohorts")
 EXPERIMENTS = dg.DynamicPartitionsDefinition(name="experiments")
 FOLDS = dg.DynamicPartitionsDefinition(name="folds")
+SCANS = dg.DynamicPartitionsDefinition(name="scans")
 EXPERIMENT_FOLDS = dg.MultiPartitionsDefinition({"experiment": EXPERIMENTS, "fold": FOLDS})
 
 

@@ -29,13 +29,22 @@ class Runner:
         self.workers = Workers()
         self.made: list[Task] = []
         self.failures: list[tuple[Task, str]] = []
-        self._on_progress = on_progress
+        self.warnings: list[str] = []
+        self.show = on_progress
 
     def bring_up_to_date(self, asset: str, partitions: Sequence[str]) -> Iterator[Outcome]:
         """Make what the partitions lack, and yield each partition as soon as it is settled."""
         wanted = {key: self.plan.tasks_by_partition.get((asset, key), []) for key in partitions}
         self.plan.remember_slides()
         yield from self.make(asset, wanted)
+
+    def make_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
+        """Make one scan's tasks, and count the last as made or failed."""
+        if error := self.workers.run_in_turn(tasks, on_progress):
+            self.failures.append((tasks[-1], describe(error)))
+        else:
+            self.made.append(tasks[-1])
+        return error
 
     def make(self, asset: str, wanted: dict[str, list[Task]]) -> Iterator[Outcome]:
         pending: dict[str, Task] = {}
@@ -56,9 +65,7 @@ class Runner:
                     pending.setdefault(task.artifact.key, task)
                     waiting[task.artifact.key].append(partition)
 
-        ended = self.workers.run(
-            pending.values(), on_progress=lambda done: self._on_progress(asset, done, len(pending))
-        )
+        ended = self.workers.run(pending.values(), on_progress=lambda done: self.show(asset, done, len(pending)))
         for task, error in ended:
             if isinstance(error, StudyError):  # It would fail every other task in the same way.
                 self.workers.close()

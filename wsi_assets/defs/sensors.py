@@ -4,6 +4,7 @@ from pathlib import Path
 
 import dagster as dg
 
+from wsi_assets.defs.liveness import fail_killed_runs
 from wsi_assets.defs.partitions import sync_partitions
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.study import Plan
@@ -14,7 +15,9 @@ def study_sensor(study_folder: Path) -> dg.SensorDefinition:
     def study_partitions(context: dg.SensorEvaluationContext) -> dg.SkipReason:
         """Turns new slides, cohorts and experiments into partitions. It starts no work."""
         try:
-            changed = sync_partitions(Plan.of(study_folder), context.instance)
+            plan = Plan.of(study_folder)
+            fail_killed_runs(plan.store, context.instance)
+            changed = sync_partitions(plan, context.instance)
         except StudyError as error:
             return dg.SkipReason(f"The study needs fixing. {error}")
         return dg.SkipReason(f"{changed} partitions changed.")

@@ -1,7 +1,7 @@
 """The built-in encoders. A new one is a new row."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Pooling = Literal["stage3_mean", "default"]
 Rgb = tuple[float, float, float]
@@ -15,6 +15,8 @@ class EncoderSpec:
 
     hub_id: str | None = None
     architecture: str | None = None
+    arguments: dict[str, Any] | None = field(default=None, hash=False)
+    """What `timm.create_model` needs beside the architecture."""
     pooling: Pooling = "default"
     input_px: int | None = None
     mean: Rgb | None = None

@@ -1,11 +1,9 @@
 """Find an encoder's weights, on disk or on the Hugging Face hub, and settle what its spec leaves open."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
@@ -43,7 +41,7 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
     pool = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
     blueprint = Blueprint(
         architecture=architecture,
-        arguments=pool | config.get("model_args", {}),
+        arguments=pool | config.get("model_args", {}) | (spec.arguments or {}),
         weights_fingerprint=fingerprint([weights]),
         pooling=spec.pooling,
         input_px=spec.input_px or stated["input_size"][-1],
@@ -51,6 +49,12 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
         std=spec.std or tuple(stated["std"]),
     )
     return blueprint, weights
+
+
+def spec_of(blueprint: dict[str, Any]) -> EncoderSpec:
+    """Return the spec that resolves to this stored blueprint, given the same weights, with no network."""
+    stated = {name: value for name, value in blueprint.items() if name != "weights_fingerprint"}
+    return replace(EncoderSpec(**stated), mean=tuple(stated["mean"]), std=tuple(stated["std"]))
 
 
 def _timm_defaults(architecture: str) -> dict[str, Any]:
@@ -63,6 +67,8 @@ def _timm_defaults(architecture: str) -> dict[str, Any]:
 
 
 def _download(hub_id: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Slow to import, like timm.
+
     try:
         cached = try_to_load_from_cache(hub_id, name)
         return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, name))

@@ -2,7 +2,9 @@
 
 from pkgutil import resolve_name
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -38,6 +40,9 @@ class Aggregator(nn.Module):
         """Return the logits, on the CPU. The model must be in eval mode."""
         logits: torch.Tensor = self(bag.to(self.device))
         return logits.cpu()
+
+    def probabilities(self, bag: torch.Tensor) -> NDArray[np.float64]:
+        return self.predict(bag).double().softmax(dim=0).numpy()
 
 
 def bag_loss(logits: torch.Tensor, label: int) -> torch.Tensor:

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
 from wsi_assets.errors import StudyError, some_of
-from wsi_assets.plan.encoders import FeatureSpace
 from wsi_assets.plan.keys import Place, blaming, slug
 from wsi_assets.plan.slides import SlidePlan, load_preset
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, index_by_name
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.stages.orders import ManifestOrder, Member, SourceFile
+from wsi_assets.stages.orders import FeatureSpace, ManifestOrder, Member, SourceFile
 from wsi_assets.stages.task import Task
 from wsi_assets.store.fingerprints import Fingerprints
 from wsi_assets.study.schema import Study
@@ -85,6 +84,15 @@ class CohortPlan:
             self._features[space] = {name: slide.features(space) for name, slide in slides.items()}
         return self._features[space]
 
+    @property
+    def leaves(self) -> list["CohortPlan"]:
+        """The cohorts with a sheet of their own that this one is made of."""
+        return [leaf for source in self.sources.values() for leaf in source.leaves] or [self]
+
+    @property
+    def has_slides(self) -> bool:
+        return any(leaf.settings.slides for leaf in self.leaves)
+
     def partition_of(self, slide_id: str) -> str:
         return f"{self.name}.{slug(slide_id)}"
 
@@ -109,7 +117,9 @@ class CohortPlan:
             given_mpp = (
                 GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=self.settings.source_mpp)
             )
-            slide = SlidePlan(place=place, file=file, given_mpp=given_mpp, segmentation=segmentation)
+            slide = SlidePlan(
+                place=place, file=file, given_mpp=given_mpp, segmentation=segmentation, resample=self.settings.resample
+            )
             found[row.slide_id] = Found(file, slide if self.settings.slides else None, reachable)
         if not found and not folder.is_dir():
             raise StudyError(f"The folder {folder} does not exist. Correct its path.")

@@ -1,24 +1,15 @@
-"""What an encoder's name means in a study: a network, its weights and a geometry."""
+"""Resolve the encoders that a study names."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.keys import blaming
-from wsi_assets.recipes import Tiling
-from wsi_assets.stages.orders import SourceFile
+from wsi_assets.stages.orders import FeatureSpace, SourceFile
 from wsi_assets.study.schema import Encoder, Study
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeatureSpace:
-    name: str
-    encoder: EncoderSpec
-    weights: SourceFile | None
-    tiling: Tiling
 
 
 def features_asset(name: str) -> str:

@@ -1,10 +1,11 @@
 """Which tasks are done, and why the others are not."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from wsi_assets.plan.inboxes import Arrived, InboxPlan
 from wsi_assets.stages.task import Task
 from wsi_assets.store.ledger import read_ledger, write_ledger
 
@@ -20,6 +21,21 @@ class Finding(NamedTuple):
 def assess(store: Path, tasks: Iterable[Task]) -> list[Finding]:
     last_made = read_ledger(store / "last_made.json")
     return [_assess(task, last_made.get(_slot(task))) for task in tasks]
+
+
+def assess_scans(inboxes: Iterable[InboxPlan]) -> Iterator[Finding]:
+    for inbox in inboxes:
+        look = inbox.look(patient=False)
+        groups: list[tuple[list[Arrived], State, str]] = [
+            (look.scored, "done", ""),
+            (look.new, "new", "no score for this file"),
+            (look.outdated, "stale", "changed: model"),
+        ]
+        for scans, state, why in groups if inbox.model else ():
+            for scan in scans:
+                task = inbox.tasks(scan, paired=False)[-1]
+                failure = task.artifact.failure() if state != "done" else None
+                yield Finding(task, "failed", failure.message) if failure else Finding(task, state, why)
 
 
 def note_made(store: Path, tasks: Iterable[Task]) -> None:

@@ -1,148 +1,66 @@
-"""Fill `results.duckdb` with the rows of the keys that the study wants now."""
+"""Bring `results.duckdb` up to date. The study is read under the lock, so a long run cannot publish an old one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-import polars as pl
 from filelock import FileLock
 
-from wsi_assets.errors import Status
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.experiments import ExperimentPlan
 from wsi_assets.plan.freshness import note_made
+from wsi_assets.plan.inboxes import InboxPlan
+from wsi_assets.plan.score_rows import inbox_state, score_rows
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.cohort_manifest import MISSING
-from wsi_assets.stages.orders import FeaturesOrder, ManifestOrder, MaskOrder
-from wsi_assets.stages.task import Task
-from wsi_assets.store.artifacts import Artifact, Record
-from wsi_assets.store.database import write_database
-from wsi_assets.store.layout import stamp, store_of
+from wsi_assets.plan.study_rows import frame, study_pieces
+from wsi_assets.store.database import Tables, replace_tables, write_database
+from wsi_assets.store.deployments import Deployments
+from wsi_assets.store.layout import DATABASE, stamp, store_of
+from wsi_assets.store.ledger import read_ledger, write_ledger
 
-Row = dict[str, Any]
-Piece = tuple[str, pl.LazyFrame]
-Records = Mapping[Artifact, Record]
-_SLIDE_COLUMNS = ("status", "reason", "source_mpp", "tissue_mm2", "discarded_mm2", "patches")
+_LOCK, _INBOX_STATES = "publishing.lock", "published.json"
 
 
 def publish(study_folder: Path) -> None:
     stamp(store := store_of(study_folder))
-    with FileLock(store / "publishing.lock"):
-        plan = Plan.of(study_folder)  # Planned under the lock, so that a long run cannot publish an old study.
-        tasks = plan.tasks()
-        records = {task.artifact: record for task in tasks if (record := task.artifact.record())}
-        made = [task for task in tasks if task.artifact in records]
-        pieces = [("artifacts", frame(_artifact_rows(made, records, study_folder)))]
-        damaged = _damage_found_in_encoding(made, records)
-        for cohort in plan.cohorts:
-            pieces += _cohort_pieces(cohort, records, damaged, study_folder)
-        for experiment in plan.experiments:
-            pieces += _experiment_pieces(experiment, records)
-        tables = defaultdict(list)
-        for name, piece in pieces:
-            tables[name].append(piece)
-        write_database(study_folder, tables)
-        note_made(store, made)
+    with FileLock(store / _LOCK):
+        _publish_all(Plan.of(study_folder))
 
 
-def frame(rows: Iterable[Row]) -> pl.LazyFrame:
-    return pl.LazyFrame(list(rows), infer_schema_length=None)
+def publish_scores(study_folder: Path) -> None:
+    """Renew only what concerns inboxes, which needs no look at the cohorts' slides."""
+    stamp(store := store_of(study_folder))
+    with FileLock(store / _LOCK):
+        plan = Plan.of(study_folder)
+        states, tables = _score_tables(plan)
+        if replace_tables(study_folder, tables):
+            write_ledger(store / _INBOX_STATES, states)
+        else:
+            _publish_all(plan)
 
 
-def _artifact_rows(made: list[Task], records: Records, study_folder: Path) -> Iterator[Row]:
-    for task in made:
-        if task.order.main_file in (record := records[task.artifact]).file_bytes:
-            yield {
-                "asset": task.asset,
-                "cohort": task.cohort,
-                "subject": task.subject,
-                "key": task.artifact.key,
-                "path": (task.artifact.folder / task.order.main_file).relative_to(study_folder).as_posix(),
-                "bytes": sum(record.file_bytes.values()),
-                "seconds": record.seconds,
-                "created_at": datetime.fromisoformat(record.created_at),
-            }
+def scores_are_published(inbox: InboxPlan) -> bool:
+    noted = read_ledger(inbox.store / _INBOX_STATES).get(inbox.name)
+    return (inbox.store.parent / DATABASE).exists() and noted == inbox_state(inbox)
 
 
-def _damage_found_in_encoding(made: list[Task], records: Records) -> dict[str, Row]:
-    """A mask is read from a coarse level, so a damaged tile may show only later. Keyed by fingerprint."""
-    return {
-        task.order.slide.fingerprint: summary
-        for task in made
-        if isinstance(task.order, FeaturesOrder)
-        and (summary := records[task.artifact].summary)["status"] == Status.UNREADABLE
-    }
+def deploy_first_models(plan: Plan) -> None:
+    for experiment in plan.experiments:
+        if experiment.model.artifact.record():
+            Deployments(plan.store, experiment.name).deploy(experiment.model.artifact, only_first=True)
 
 
-def _cohort_pieces(
-    cohort: CohortPlan, records: Records, damaged: Mapping[str, Row], study_folder: Path
-) -> Iterator[Piece]:
-    inspected: dict[str, Row] = {}
-    if cohort.manifest.artifact in records:
-        manifest = pl.read_parquet(cohort.manifest.artifact.folder / ManifestOrder.main_file, glob=False)
-        inspected = manifest.rows_by_key("slide_id", named=True, unique=True)
-
-    def measured(slide_id: str) -> Row:
-        if (found := cohort.found.get(slide_id)) is None:
-            return MISSING
-        known, preview = dict(inspected.get(slide_id, {})), None
-        if found.slide:
-            mask, patch_bag = found.slide.mask.artifact, cohort.patch_bags[slide_id].artifact
-            for artifact in (mask, patch_bag):
-                known |= records[artifact].summary if artifact in records else {}
-            known |= damaged.get(found.file.fingerprint, {})
-            if "tissue_mm2" in known:
-                preview = (mask.folder / MaskOrder.preview_file).relative_to(study_folder).as_posix()
-        where = {"path": str(found.file.path), "reachable": found.reachable, "preview": preview}
-        return {name: known.get(name) for name in _SLIDE_COLUMNS} | where
-
-    rows = cohort.sheet.rows
-    slides = (
-        {"slide_id": row.slide_id, "case_id": row.case_id, "label": row.get("label")} | measured(row.slide_id)
-        for row in rows
-    )
-    attributes = (
-        {"cohort": cohort.name, "slide_id": row.slide_id, "name": name, "value": value}
-        for row in rows
-        for name, value in row.values.items()
-        if name != "label"
-    )
-    yield "slides", frame(slides).with_columns(cohort=pl.lit(cohort.name))
-    yield "slide_attributes", frame(attributes)
+def _publish_all(plan: Plan) -> None:
+    tasks = plan.tasks()
+    records = {task.artifact: record for task in tasks if (record := task.artifact.record())}
+    made = [task for task in tasks if task.artifact in records]
+    deploy_first_models(plan)
+    tables = defaultdict(list)
+    for name, piece in study_pieces(plan, made, records):
+        tables[name].append(piece)
+    states, score_tables = _score_tables(plan)
+    write_database(plan.study.folder, {**tables, **score_tables})
+    write_ledger(plan.store / _INBOX_STATES, states)
+    note_made(plan.store, made)
 
 
-def _experiment_pieces(experiment: ExperimentPlan, records: Records) -> Iterator[Piece]:
-    settings, splits = experiment.settings, experiment.settings.splits
-    named = pl.lit(experiment.name).alias("experiment")
-    description = {
-        "cohort": experiment.cohort.name,
-        "target": experiment.target.column,
-        "classes": list(experiment.target.classes),
-        "task": settings.task,
-        "model": settings.model,
-        "encoder": experiment.space and experiment.space.name,
-        "label_fraction": settings.label_fraction,
-        "split_scheme": "folder" if splits.folder else "fixed_test" if splits.test_where else splits.scheme,
-        "group_by": splits.group_by,
-        "left_out": sum(experiment.target.label(row) is None for row in experiment.rows),
-    }
-    yield "experiments", frame([description]).with_columns(named)
-    parts = (
-        {"fold": fold, "cohort": one.cohort, "slide_id": one.slide_id, "case_id": one.case_id, "part": one.part}
-        for fold, examples in enumerate(experiment.folds)
-        for one in examples
-    )
-    yield "splits", frame(parts).with_columns(named)
-    for fold, checkpoint in enumerate(experiment.checkpoints):
-        yield from _stored_tables(checkpoint, records, named, pl.lit(fold).alias("fold"))
-    yield from _stored_tables(experiment.metrics, records, named)
-
-
-def _stored_tables(task: Task, records: Records, *columns: pl.Expr) -> Iterator[Piece]:
-    """Each Parquet file of an artefact is named after its table."""
-    for name in records[task.artifact].file_bytes if task.artifact in records else ():
-        if name.endswith(".parquet"):
-            rows = pl.scan_parquet(task.artifact.folder / name, glob=False)
-            yield name.removesuffix(".parquet"), rows.with_columns(*columns, key=pl.lit(task.artifact.key))
+def _score_tables(plan: Plan) -> tuple[dict[str, str], Tables]:
+    states = {inbox.name: inbox_state(inbox) for inbox in plan.inboxes}  # First, so that no later change is missed.
+    return states, {name: [frame(rows)] for name, rows in score_rows(plan).items()}

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from wsi_assets.cohorts.delimited import read_table
 from wsi_assets.errors import StudyError, suggest
-from wsi_assets.plan.encoders import FeatureSpace, features_asset
+from wsi_assets.plan.encoders import features_asset
 from wsi_assets.plan.keys import Place
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.presets import PRESETS, Segmentation, from_clam
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages import machine
-from wsi_assets.stages.orders import FeaturesOrder, MaskOrder, PatchOrder, SourceFile
+from wsi_assets.stages.orders import FeaturesOrder, FeatureSpace, MaskOrder, PatchOrder, SourceFile
 from wsi_assets.stages.task import Task
 
 
@@ -22,6 +22,7 @@ class SlidePlan:
     file: SourceFile
     given_mpp: GivenMpp
     segmentation: Segmentation
+    resample: bool = True
 
     @cached_property
     def mask(self) -> Task:
@@ -29,8 +30,14 @@ class SlidePlan:
         return self.place.task(order, self._ingredients)
 
     def patch_bag(self, tiling: Tiling) -> Task:
-        order = PatchOrder(mask=self.mask.artifact, segmentation=self.segmentation, tiling=tiling)
-        made_from = {**self._ingredients, "tiling": tiling, "mask version": MaskOrder.version}
+        order = PatchOrder(
+            mask=self.mask.artifact, segmentation=self.segmentation, tiling=tiling, resample=self.resample
+        )
+        made_from = {
+            **self._ingredients,
+            "tiling": tiling if self.resample else tiling.patch_px,
+            "mask version": MaskOrder.version,
+        }
         return self.place.task(order, made_from, needs=[self.mask])
 
     def features(self, space: FeatureSpace) -> Task:

@@ -9,10 +9,14 @@ from typing import NamedTuple, Self
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.encoders import FeatureSpace, feature_space
+from wsi_assets.plan.encoders import feature_space
 from wsi_assets.plan.experiments import ExperimentPlan
+from wsi_assets.plan.inbox_labels import InboxLabels
+from wsi_assets.plan.inboxes import InboxPlan
 from wsi_assets.plan.keys import blaming
+from wsi_assets.stages.orders import FeatureSpace
 from wsi_assets.stages.task import Task
+from wsi_assets.store.deployments import Deployments
 from wsi_assets.store.layout import stamp, store_of
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import Study
@@ -33,6 +37,7 @@ class Plan:
         self.store = store_of(study.folder)
         self._cohorts: dict[str, CohortPlan] = {}
         self._experiments: dict[str, ExperimentPlan] = {}
+        self._inboxes: dict[str, InboxPlan] = {}
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -48,18 +53,49 @@ class Plan:
                 sources = {
                     part: self.cohort(part, _within=(*_within, name)) for part in self.study.cohorts[name].combine
                 }
+                if (first := self.study.cohorts[name].rescan_of) and first not in self.study.cohorts:
+                    raise StudyError(f"rescan_of names no cohort. {suggest(first, self.study.cohorts)}")
             self._cohorts[name] = CohortPlan(self.study, self.store, name, sources)
         return self._cohorts[name]
 
-    def experiment(self, name: str) -> ExperimentPlan:
+    def known_experiment(self, name: str) -> str:
+        """Check an experiment's name without reading its sheet."""
         if name not in self.study.experiments:
             raise StudyError(f"There is no experiment '{name}'. {suggest(name, self.study.experiments)}")
-        if name not in self._experiments:
+        return name
+
+    def current_version(self, experiment: str) -> int | None:
+        version = Deployments(self.store, self.known_experiment(experiment)).current()
+        return version.number if version else None
+
+    def experiment(self, name: str) -> ExperimentPlan:
+        if self.known_experiment(name) not in self._experiments:
             with blaming(f"experiments.{name}"):
                 cohort, encoder = self.cohort(self.study.experiments[name].cohort), self._encoder_of(name)
                 space = feature_space(self.study, encoder) if encoder else None
-                self._experiments[name] = ExperimentPlan(self.study, self.store, name, cohort, space)
+                external = [self.cohort(other) for other in dict.fromkeys(self.study.experiments[name].external)]
+                self._experiments[name] = ExperimentPlan(self.study, self.store, name, cohort, external, space)
         return self._experiments[name]
+
+    def inbox(self, name: str) -> InboxPlan:
+        if name not in self.study.inboxes:
+            raise StudyError(f"There is no inbox '{name}'. {suggest(name, self.study.inboxes)}")
+        if name not in self._inboxes:
+            settings = self.study.inboxes[name]
+            with blaming(f"inboxes.{name}"):
+                if settings.experiment:
+                    self.known_experiment(settings.experiment)
+                first_scans = self.cohort(settings.rescan_of) if settings.rescan_of else None
+            self._inboxes[name] = InboxPlan(self.study, self.store, name, first_scans)
+        return self._inboxes[name]
+
+    def inbox_labels(self, name: str) -> InboxLabels:
+        experiment = self.study.experiments.get(self.study.inboxes[name].experiment or "")
+        return InboxLabels(self.inbox(name), experiment.target if experiment else "label")
+
+    @property
+    def inboxes(self) -> list[InboxPlan]:
+        return [self.inbox(name) for name in self.study.inboxes]
 
     @property
     def cohorts(self) -> list[CohortPlan]:
@@ -85,11 +121,15 @@ class Plan:
         )
 
     def tasks(self, names: Collection[str] = ()) -> list[Task]:
-        """Return the tasks of the named cohorts and experiments (default: all), each after those it needs."""
-        known = [*self.study.cohorts, *self.study.experiments]
+        """Return the tasks of the named cohorts and experiments (default: all), each after those it needs.
+
+        An inbox's name asks for its experiment until that has a model. Scans are planned as they arrive.
+        """
+        known = [*self.study.cohorts, *self.study.experiments, *self.study.inboxes]
         if unknown := [name for name in names if name not in known]:
             raise StudyError(f"The study has nothing named '{unknown[0]}'. {suggest(unknown[0], known)}")
-        experiments = [one for one in self.experiments if not names or one.name in names]
+        awaited = {one.settings.experiment for one in self.inboxes if one.name in names and one.model is None}
+        experiments = [one for one in self.experiments if not names or one.name in {*names, *awaited}]
         cohorts = [one for one in self.cohorts if not names or one.name in names]
         tasks = [task for cohort in cohorts for task in self._cohort_tasks(cohort)]
         tasks += [task for experiment in experiments for task in self._experiment_tasks(experiment)]
@@ -103,6 +143,13 @@ class Plan:
             grouped[task.asset, task.partition].append(task)
         return dict(grouped)
 
+    def check(self) -> None:
+        """Raise whatever is wrong with the study, before any work."""
+        self.tasks()
+        for inbox in self.inboxes:
+            inbox.check()
+            self.inbox_labels(inbox.name).check()
+
     def remember_slides(self) -> None:
         """From now on, the slides seen so far keep their results when they are unreachable."""
         stamp(self.store)
@@ -112,7 +159,7 @@ class Plan:
     def _encoder_of(self, experiment: str) -> str | None:
         settings = self.study.experiments[experiment]
         with blaming(f"experiments.{experiment}"):
-            if _has_slides(self.cohort(settings.cohort)):
+            if self.cohort(settings.cohort).has_slides:
                 return settings.encoder or DEFAULT_ENCODER
             if settings.encoder:
                 raise StudyError(f"Cohort '{settings.cohort}' brings its own features. Remove encoder.")
@@ -130,17 +177,15 @@ class Plan:
             yield from _encoding_tasks(cohort, space, cohort.found)
 
     def _experiment_tasks(self, experiment: ExperimentPlan) -> Iterator[Task]:
-        yield from self._cohort_tasks(experiment.cohort, encoded=False)
-        if experiment.space:
-            yield from _encoding_tasks(experiment.cohort, experiment.space, [row.slide_id for row in experiment.rows])
-        yield from (experiment.inputs, *experiment.checkpoints, experiment.metrics)
+        for cohort in (experiment.cohort, *experiment.external):
+            yield from self._cohort_tasks(cohort, encoded=False)
+        for cohort, row in experiment.slides:
+            if experiment.space:
+                yield from _encoding_tasks(cohort, experiment.space, [row.slide_id])
+        yield from (experiment.inputs, *experiment.checkpoints, experiment.metrics, experiment.model)
 
 
 def _encoding_tasks(cohort: CohortPlan, space: FeatureSpace, slide_ids: Collection[str]) -> Iterator[Task]:
     for slide_id in slide_ids:
         if (found := cohort.found.get(slide_id)) and found.slide:
             yield from (found.slide.patch_bag(space.tiling), cohort.features(space)[slide_id])
-
-
-def _has_slides(cohort: CohortPlan) -> bool:
-    return cohort.settings.slides is not None or any(map(_has_slides, cohort.sources.values()))

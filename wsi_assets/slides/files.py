@@ -1,6 +1,7 @@
 """Which files are slides, and which files belong together as one. Nothing here decodes an image."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -53,6 +54,22 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
         for file in files:
             index[without_suffix(file.name)].append(file)
     return dict(index)
+
+
+def scans_in(root: Path, *, photos: bool) -> Iterator[Path]:
+    """Yield every slide or bag below `root`. A subfolder of DICOM files, or of photographs if `photos`, is one."""
+    for folder, files in files_by_folder(root, SLIDE_SUFFIXES | BAG_SUFFIXES):
+        yield from [folder] if folder != root and is_one_slide(files, photos=photos) else files
+
+
+def lacks_parts(path: Path) -> bool:
+    """Tell whether an `.mrxs` lacks its `Slidedat.ini`, or a data file which that names."""
+    if path.suffix.lower() != ".mrxs":
+        return False
+    if not (settings := path.with_suffix("") / "Slidedat.ini").is_file():
+        return True
+    named = re.findall(rb"^(?:INDEXFILE|FILE_\d+) *= *(\S+)", settings.read_bytes(), re.MULTILINE)
+    return len(named) < 2 or not all((settings.parent / os.fsdecode(name)).exists() for name in named)
 
 
 def parts_of(path: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of
+from wsi_assets.slides.files import PHOTO_SUFFIXES, lacks_parts, parts_of
 from wsi_assets.slides.photos import Photographs
 from wsi_assets.slides.scans import Scan, is_scan
 from wsi_assets.slides.slide import Slide
@@ -14,6 +14,8 @@ def open_slide(path: Path) -> Slide:
     parts = parts_of(path)
     if not parts:
         raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
+    if lacks_parts(path):
+        raise UnusableSlideError(Status.UNREADABLE, "Its data folder is absent or incomplete. Copy that too.")
     # OpenSlide finds the rest of a DICOM series or an .mrxs from any one file.
     first = parts[0]
     if first.suffix.lower() in PHOTO_SUFFIXES and not is_scan(first):

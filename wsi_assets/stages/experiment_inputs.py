@@ -9,7 +9,7 @@ from wsi_assets.errors import Status
 from wsi_assets.stages.orders import InputsOrder, ManifestOrder
 from wsi_assets.store.artifacts import Artifact, Draft, Summary
 
-_TEXT_COLUMNS = ("cohort", "slide_id", "case_id", "label", "part", "status", "reason", "provenance")
+_TEXT_COLUMNS = ("cohort", "slide_id", "case_id", "label", "part", "status", "reason", "provenance", "fingerprint")
 _SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
 
 
@@ -23,7 +23,9 @@ def make(order: InputsOrder, draft: Draft) -> Summary:
     @cache
     def encoded(features: Artifact) -> Summary:
         summary = features.summary()
-        return summary | {"provenance": json.dumps(summary.get("provenance"), sort_keys=True)}
+        provenance = summary.get("provenance", {})
+        provenance.pop("resampled", None)  # Only an external cohort can ask for this mismatch.
+        return summary | {"provenance": json.dumps(provenance, sort_keys=True)}
 
     rows = []
     for fold, examples in enumerate(order.folds):

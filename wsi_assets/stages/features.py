@@ -1,7 +1,6 @@
 """Encode a slide's patches, and save the features with their coordinates and provenance."""
 
 import json
-import shutil
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
@@ -23,10 +22,11 @@ from wsi_assets.stages.sources import reading
 from wsi_assets.stages.task import require_usable
 from wsi_assets.store.artifacts import Artifact, Draft, Summary
 from wsi_assets.store.ledger import read_ledger, write_ledger
+from wsi_assets.store.links import share
 
 
 def make(order: FeaturesOrder, draft: Draft) -> Summary:
-    require_usable(order.patch_bag.summary())
+    require_usable(cut := order.patch_bag.summary())
     bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
     encoder = _loaded(order.encoder, order.weights, draft.cores)
     provenance = {
@@ -34,6 +34,7 @@ def make(order: FeaturesOrder, draft: Draft) -> Summary:
         "mpp": order.tiling.mpp,
         "patch_px": order.tiling.patch_px,
         "precision": "exact",
+        **({} if cut.get("resampled", True) else {"resampled": False}),
     }
     # A new preset or source_mpp leaves most slides with the very same patches. Those are not encoded again.
     pixels = digest(
@@ -42,7 +43,7 @@ def make(order: FeaturesOrder, draft: Draft) -> Summary:
     ledger = draft.artifact.store / "encoded" / pixels[:2] / f"{pixels}.json"
     twin = Artifact(draft.artifact.store, order.stage, read_ledger(ledger).get("key", draft.artifact.key))
     if record := twin.record():
-        shutil.copyfile(twin.folder / order.main_file, draft.folder / order.main_file)
+        share(twin.folder / order.main_file, draft.folder / order.main_file)
         return record.summary
     width = _encode(order.slide, bag, encoder, provenance, draft)
     write_ledger(ledger, {"key": draft.artifact.key})

@@ -22,6 +22,16 @@ def no_patient_overlap(inputs: pl.DataFrame) -> str | None:
     return None
 
 
+def no_shared_content(inputs: pl.DataFrame) -> str | None:
+    """In each fold, no file is in two parts under two names."""
+    copies = inputs.filter(_USABLE, pl.col("part").n_unique().over("fold", "fingerprint") > 1)
+    if copies.is_empty():
+        return None
+    twins = copies.filter(fold=copies["fold"][0], fingerprint=copies["fingerprint"][0])
+    names = (f"{cohort}/{slide_id} ({part})" for cohort, slide_id, part in twins["cohort", "slide_id", "part"].rows())
+    return f"These slides have identical content, in different parts: {some_of(names)}. Keep one of them."
+
+
 def one_feature_space(inputs: pl.DataFrame) -> str | None:
     """All bags of a fold have the same width, encoder and geometry."""
     for _, rows in inputs.filter(_USABLE).group_by("fold", maintain_order=True):
@@ -56,6 +66,7 @@ def every_class_trains(inputs: pl.DataFrame) -> str | None:
 
 CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
     no_patient_overlap,
+    no_shared_content,
     one_feature_space,
     no_empty_bag,
     every_class_trains,

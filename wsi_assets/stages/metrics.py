@@ -1,4 +1,4 @@
-"""Predict every slide with every fold that holds it, and save the result tables and a plot."""
+"""Predict every slide with every fold that holds it, and save the result tables, a plot and what to trust."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import torch
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.cohorts.bags import mean_feature, read_bag
 from wsi_assets.evaluation.auc import Floats
 from wsi_assets.evaluation.plots import save_overview
 from wsi_assets.models.checkpoints import load_model
@@ -15,13 +15,14 @@ from wsi_assets.stages.bag_files import reading_bags
 from wsi_assets.stages.experiment_inputs import read_inputs, usable_slides
 from wsi_assets.stages.orders import Example, FoldOrder, MetricsOrder
 from wsi_assets.stages.result_tables import ResultTables
+from wsi_assets.stages.trust_fitting import Predicted, fit_trust, judge_trust
 from wsi_assets.store.artifacts import Draft, Summary
 
 ByFold = list[dict[Example, Floats]]
 
 
 def make(order: MetricsOrder, draft: Draft) -> Summary:
-    predicted = _predict(order, draft)
+    predicted, slides = _predict(order, draft)
     tables = ResultTables(order.recipe)
     tested = []
     for fold, examples in enumerate(order.folds):
@@ -30,6 +31,11 @@ def make(order: MetricsOrder, draft: Draft) -> Summary:
             if part == "test":
                 tested.append(predictions)
     _add_ensembles(tables, order, predicted)
+
+    own, external = ([one for one in slides if (one.example.part == "external") == side] for side in (False, True))
+    trust = fit_trust(own, order.recipe.classes, coverage=order.coverage)
+    trust.save(draft.folder)
+    tables.rows.update(judge_trust(trust, external, order.recipe.classes))
     tables.save(draft.folder)
 
     curves = [pl.read_parquet(fold.folder / "training_curves.parquet", glob=False) for fold in order.checkpoints]
@@ -42,7 +48,7 @@ def make(order: MetricsOrder, draft: Draft) -> Summary:
     }
 
 
-def _predict(order: MetricsOrder, draft: Draft) -> ByFold:
+def _predict(order: MetricsOrder, draft: Draft) -> tuple[ByFold, list[Predicted]]:
     """Read each bag once, for all folds."""
     torch.set_num_threads(draft.cores)
     models = [load_model(checkpoint.folder / FoldOrder.main_file) for checkpoint in order.checkpoints]
@@ -53,13 +59,19 @@ def _predict(order: MetricsOrder, draft: Draft) -> ByFold:
             if example.bag and (fold, example.cohort, example.slide_id) in usable:
                 readers[example.bag.path].append((fold, example))
     predicted: ByFold = [{} for _ in models]
+    slides: dict[tuple[str, str], Predicted] = {}
     with reading_bags():
         for done, (path, uses) in enumerate(readers.items()):
             bag = read_bag(path)
             for fold, example in uses:
-                predicted[fold][example] = models[fold].predict(bag).double().softmax(dim=0).numpy()
+                predicted[fold][example] = probabilities = models[fold].probabilities(bag)
+                if (name := (example.cohort, example.slide_id)) not in slides:
+                    comparable = fold == 0 or not order.encoder_per_fold
+                    slides[name] = Predicted(example, [], mean_feature(bag) if comparable else None, len(bag))
+                if example.part in {"test", "external"}:
+                    slides[name].unseen_by.append(probabilities)
             draft.report(done / len(readers))
-    return predicted
+    return predicted, list(slides.values())
 
 
 def _by_cohort_and_part(examples: tuple[Example, ...]) -> dict[tuple[str, str], list[Example]]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.recipes import ModelRecipe, Tiling
+from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.store.artifacts import Artifact
@@ -17,6 +18,16 @@ from wsi_assets.store.artifacts import Artifact
 class SourceFile:
     path: Path
     fingerprint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSpace:
+    """What an encoder's name means in a study: a network, its weights and a geometry."""
+
+    name: str
+    encoder: EncoderSpec
+    weights: SourceFile | None
+    tiling: Tiling
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,16 @@ class Example:
     label: str | None
     part: Part
     bag: Bag | None
+    fingerprint: str | None
+
+
+@dataclass(frozen=True)
+class ScanInput:
+    """A scan as a model is given it: one bag per member, or none if the model cannot encode."""
+
+    file: SourceFile
+    mask: Artifact | None
+    bags: tuple[Bag, ...]
 
 
 class Order:
@@ -76,6 +97,7 @@ class PatchOrder(Order):
     mask: Artifact
     segmentation: Segmentation
     tiling: Tiling
+    resample: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,3 +145,30 @@ class MetricsOrder(Order):
     checkpoints: tuple[Artifact, ...]
     folds: tuple[tuple[Example, ...], ...]
     recipe: ModelRecipe
+    coverage: float
+    encoder_per_fold: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOrder(Order):
+    stage, main_file = "deployed_model", MANIFEST
+
+    experiment: str
+    inputs: Artifact
+    metrics: Artifact
+    checkpoints: tuple[Artifact, ...]
+    spaces: tuple[FeatureSpace | None, ...]
+    recipe: ModelRecipe
+    class_of_value: Mapping[str, str]
+    pretrained_on: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOrder(Order):
+    stage, main_file = "scan_score", "record.json"
+
+    scan: ScanInput
+    first_scan: ScanInput | None
+    model: ModelFolder
+    columns: Mapping[str, str]
+    """Whose score it is."""

@@ -16,7 +16,14 @@ def make(order: PatchOrder, draft: Draft) -> Summary:
         require_usable(masked)
     side_px = footprint_px(order.tiling, masked["source_mpp"])  # Too coarse explains more than no tissue.
     require_usable(masked)
+    side_px = side_px if order.resample else order.tiling.patch_px
     bag = cut_patches(TissueMask.load(order.mask.folder / MaskOrder.main_file), order.segmentation, side_px=side_px)
     with h5py.File(draft.folder / order.main_file, "w", locking=False) as file:
         bag.write_into(file)
-    return {"status": Status.OK, "patches": len(bag), "mpp": order.tiling.mpp, "patch_px": order.tiling.patch_px}
+    return {
+        "status": Status.OK,
+        "patches": len(bag),
+        "mpp": order.tiling.mpp,
+        "patch_px": order.tiling.patch_px,
+        "resampled": order.resample,
+    }

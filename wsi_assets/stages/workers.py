@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
@@ -57,6 +57,17 @@ class Workers:
                 ended += 1
                 yield task, error
             on_progress(ended + sum(task.artifact.progress() for _, task in running.values()))
+
+    def run_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
+        """Make what is lacking of one slide's tasks, up to the first error. Progress runs from 0 to 1."""
+        for task in tasks:
+            if not task.artifact.record():
+                slow = float(task.order.stage == "features")
+                ((_, error),) = self.run([task], on_progress=lambda done: on_progress(done * slow))  # noqa: B023
+                if error:
+                    return error
+        on_progress(1)
+        return None
 
     def close(self) -> None:
         while self._pools:

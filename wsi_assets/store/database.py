@@ -1,12 +1,16 @@
 """Write `results.duckdb` aside and rename it into place, so that readers and writers never meet."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import duckdb
 import polars as pl
 
+from wsi_assets.digests import digest
+from wsi_assets.errors import WsiAssetsError
 from wsi_assets.shipped import SQL_SCHEMA
 from wsi_assets.store.layout import DATABASE
 
@@ -17,18 +21,55 @@ _OLDEST_CLIENT = "v1.0.0"
 
 
 def write_database(study_folder: Path, tables: Tables) -> None:
+    with _replacing(study_folder) as draft:
+        try:
+            with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_CLIENT}) as database:
+                database.begin()
+                for script in _schema():
+                    database.execute(script)
+                database.execute("COMMENT ON TABLE slides IS '" + digest(_schema()) + "'")
+                _fill(database, tables, draft.parent)
+                database.commit()
+        except (duckdb.IOException, duckdb.TransactionException) as error:
+            raise WsiAssetsError(f"Cannot write {DATABASE}: {error}") from None
+
+
+def replace_tables(study_folder: Path, tables: Tables) -> bool:
+    """Refill some tables and keep the others. Return False if there is no database of today's schema to keep."""
+    try:
+        with (
+            _replacing(study_folder) as draft,
+            duckdb.connect(shutil.copyfile(study_folder / DATABASE, draft)) as database,
+        ):
+            comments = database.sql("SELECT comment FROM duckdb_tables() WHERE table_name = 'slides'").fetchall()
+            if comments != [(digest(_schema()),)]:
+                raise LookupError
+            for name in tables:
+                database.execute(f"DELETE FROM {name}")
+            _fill(database, tables, draft.parent)
+    except (FileNotFoundError, LookupError, duckdb.IOException):
+        return False
+    return True
+
+
+def _schema() -> list[str]:
+    return [script.read_text(encoding="utf-8") for script in sorted(SQL_SCHEMA.glob("*.sql"))]
+
+
+def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, scratch: Path) -> None:
+    for name, pieces in tables.items():
+        if pieces and not (table := pl.concat(pieces, how="diagonal_relaxed").collect()).is_empty():
+            table.write_parquet(rows := scratch / f"{name}.parquet", compression="lz4")
+            database.execute(f"INSERT INTO {name} BY NAME FROM read_parquet(?)", [str(rows)])
+
+
+@contextmanager
+def _replacing(study_folder: Path) -> Iterator[Path]:
     target = study_folder / DATABASE
+    for abandoned in study_folder.glob(".publishing-*"):  # Publishers take turns, so these were killed.
+        shutil.rmtree(abandoned, ignore_errors=True)
     with TemporaryDirectory(prefix=".publishing-", dir=study_folder) as scratch:
-        draft, rows = Path(scratch, DATABASE), Path(scratch, "rows.parquet")
-        with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_CLIENT}) as database:
-            database.begin()
-            for script in sorted(SQL_SCHEMA.glob("*.sql")):
-                database.execute(script.read_text(encoding="utf-8"))
-            for name, pieces in tables.items():
-                if pieces and not (table := pl.concat(pieces, how="diagonal_relaxed").collect()).is_empty():
-                    table.write_parquet(rows := rows.with_stem(name), compression="lz4")
-                    database.execute(f"INSERT INTO {name} BY NAME FROM read_parquet(?)", [str(rows)])
-            database.commit()
+        yield (draft := Path(scratch, DATABASE))
         # An analyst who wrote to the old file left a log that does not fit the new one.
         target.with_suffix(".duckdb.wal").unlink(missing_ok=True)
         draft.replace(target)

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.recipes import ClamSettings, Splits, Tiling, Training
 from wsi_assets.study.folder import STUDY_FILE, study_folder
-from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Study
+from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Inbox, Study
 
-_NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment}
+_NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment, "inboxes": Inbox}
 _INNER_TABLES = {"tiling": Tiling, "columns": Columns, "splits": Splits, "training": Training, "clam": ClamSettings}
 
 

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    HttpUrl,
     TypeAdapter,
     ValidationInfo,
     model_validator,
@@ -66,12 +67,14 @@ class Cohort(Table):
     combine: tuple[str, ...] = ()
     preset: str = "tcga"
     source_mpp: Mpp | None = None
+    resample: bool = True
+    rescan_of: str | None = None
     encoders: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders"})
-        self.refuse_beside("features", "slides", "preset", "source_mpp", "encoders")
+        self.refuse_beside("features", "slides", "preset", "source_mpp", "resample", "encoders")
         if not self.combine and not (self.labels and (self.slides or self.features)):
             raise ValueError("it needs labels, and slides or features; or else combine")
         return self
@@ -100,6 +103,8 @@ class Experiment(Table):
     model: str = "clam_mb"
     splits: Splits = Splits()
     label_fraction: float = Field(1.0, gt=0, le=1)
+    external: tuple[str, ...] = ()
+    coverage: float = Field(0.9, ge=0.5, lt=1)
     training: Annotated[dict[str, Any], AfterValidator(_training_overrides)] = {}
     """Only what the study sets: the defaults depend on the model."""
     clam: ClamSettings = ClamSettings()
@@ -125,9 +130,32 @@ class Experiment(Table):
         return self
 
 
+class Inbox(Table):
+    folder: StudyPath
+    experiment: str | None = None
+    model_folder: StudyPath | None = None
+    preset: str = "tcga"
+    source_mpp: Mpp | None = None
+    labels: StudyPath | None = None
+    columns: Columns = Columns()
+    id_prefix: str = ""
+    rescan_of: str | None = None
+    rescore: bool = False
+    settle_seconds: float = Field(10, ge=0, le=86_400)
+    webhook: HttpUrl | None = None
+
+    @model_validator(mode="after")
+    def _has_one_model(self) -> Self:
+        self.refuse_beside("model_folder", "experiment")
+        if not (self.experiment or self.model_folder):
+            raise ValueError("it needs an experiment, or a model_folder")
+        return self
+
+
 class Study(Table):
     folder: Path = Field(exclude=True)
     tiling: Tiling = Tiling()
     cohorts: dict[Name, Cohort] = {}
     encoders: dict[Name, Encoder] = {}
     experiments: dict[Name, Experiment] = {}
+    inboxes: dict[Name, Inbox] = {}

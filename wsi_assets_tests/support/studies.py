@@ -34,6 +34,13 @@ encoder = "tiny"
 splits = {{ scheme = "kfold", folds = 2, val = 0.2 }}
 training = {{ max_epochs = 2 }}
 """
+INBOX = """
+[inboxes.{name}]
+folder = "inbox/{name}"
+experiment = "exp"
+preset = "bwh_biopsy"
+settle_seconds = {settle_seconds}
+"""
 BAG_STUDY = """
 [cohorts.main]
 labels = "labels.csv"
@@ -90,6 +97,11 @@ class StudyFolder:
     def append(self, text, name="study.toml"):
         with (self / name).open("a") as file:
             file.write(text)
+
+    def add_inbox(self, name="incoming", *, settle_seconds=0, more=""):
+        self.append(INBOX.format(name=name, settle_seconds=settle_seconds) + more + "\n")
+        (self / "inbox" / name).mkdir(parents=True)
+        return self / "inbox" / name
 
     def copy_to(self, folder):
         return StudyFolder(shutil.copytree(self.folder, folder))

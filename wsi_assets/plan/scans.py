@@ -1,0 +1,67 @@
+"""The tasks that take one file, from anywhere, to its score by one model."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from wsi_assets.encoders.weights import spec_of
+from wsi_assets.plan.keys import Place
+from wsi_assets.plan.slides import SlidePlan
+from wsi_assets.recipes import Tiling
+from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.stages import machine
+from wsi_assets.stages.orders import Bag, FeaturesOrder, FeatureSpace, ScanInput, ScoreOrder, SourceFile
+from wsi_assets.stages.task import Task
+
+
+class Scan(NamedTuple):
+    file: SourceFile
+    slide: SlidePlan | None
+    """None for a bag made elsewhere."""
+
+
+def score_tasks(
+    place: Place, scan: Scan, model: ModelFolder, *, settings: str, first_scan: Scan | None = None
+) -> list[Task]:
+    """Return the tasks in order, the score last. `settings` hashes whatever else shapes the score."""
+    given, tasks = encoding_for(scan, model)
+    first, first_tasks = encoding_for(first_scan, model) if first_scan else (None, [])
+    columns = {"inbox": place.cohort, "scan_id": place.subject, "path": as_text(scan.file.path), "settings": settings}
+    order = ScoreOrder(scan=given, first_scan=first, model=model, columns=columns)
+    made_from: Mapping[str, object] = {
+        "scan": (place.cohort, place.subject),
+        "slide file": scan.file.fingerprint,
+        "inbox settings": settings,
+        "model": (model.key, model.version),
+    }
+    needs = [*tasks, *first_tasks]
+    return [*needs, place.task(order, made_from, needs=needs, cores=machine.cores())]
+
+
+def encoding_for(scan: Scan, model: ModelFolder) -> tuple[ScanInput, list[Task]]:
+    """Return what the model is given of a scan, and the tasks that make it."""
+    if scan.slide is None:
+        return ScanInput(scan.file, None, (Bag(scan.file.fingerprint, scan.file.path),) * len(model.members)), []
+    if model.members[0].encoder_weights is None:
+        return ScanInput(scan.file, None, ()), []
+    spaces = [space_of(member, model) for member in model.members]
+    features = {space: scan.slide.features(space) for space in dict.fromkeys(spaces)}
+    made = [features[space].artifact for space in spaces]
+    bags = tuple(Bag(artifact.key, artifact.folder / FeaturesOrder.main_file, artifact) for artifact in made)
+    tasks = [scan.slide.mask, scan.slide.patch_bag(spaces[0].tiling), *features.values()]
+    return ScanInput(scan.file, scan.slide.mask.artifact, bags), tasks
+
+
+def space_of(member: Member, model: ModelFolder) -> FeatureSpace:
+    provenance = member.provenance
+    return FeatureSpace(
+        name=provenance["encoder"]["architecture"],
+        encoder=spec_of(provenance["encoder"]),
+        weights=SourceFile(model.folder / str(member.encoder_weights), provenance["encoder"]["weights_fingerprint"]),
+        tiling=Tiling(mpp=provenance["mpp"], patch_px=provenance["patch_px"]),
+    )
+
+
+def as_text(name: str | os.PathLike[str]) -> str:
+    """Spell a file's name so that SQL can hold it, even if its bytes are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,0 +1,86 @@
+"""Score one scan with one version of a model. An unusable scan gets a score too: its status and reason."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag, read_provenance
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.models.aggregator import Aggregator
+from wsi_assets.models.checkpoints import load_model
+from wsi_assets.scoring.calibration import Floats
+from wsi_assets.scoring.model_card import describe_features
+from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.trust import Trust
+from wsi_assets.stages.orders import Bag, ScanInput, ScoreOrder
+from wsi_assets.stages.sources import reading
+from wsi_assets.stages.task import require_usable, unusable
+from wsi_assets.store.artifacts import Draft, Summary
+
+
+def make(order: ScoreOrder, draft: Draft) -> Summary:
+    torch.set_num_threads(draft.cores)
+    score = _score(order.scan, order.model)
+    if order.first_scan and score["status"] == Status.OK:
+        first = _score(order.first_scan, order.model)
+        if first["status"] == Status.OK:
+            score |= {
+                "first_predicted": first["predicted"],
+                "first_confidence": first["confidence"],
+                "probability_change": score["probabilities"][first["predicted"]] - first["confidence"],
+            }
+    return {
+        **order.columns,
+        "experiment": order.model.experiment,
+        "model_version": order.model.version,
+        "model_key": order.model.key,
+        "fingerprint": order.scan.file.fingerprint,
+        "seen_in_training": order.model.has_seen(fingerprint=order.scan.file.fingerprint),
+        "scored_at": datetime.now(UTC).isoformat(),
+        **score,
+    }
+
+
+def _score(scan: ScanInput, model: ModelFolder) -> Summary:
+    masked = scan.mask.summary() if scan.mask else {}
+    measured = {name: masked.get(name) for name in ("source_mpp", "tissue_mm2")}
+    networks, trust = _loaded(model.folder, model.key)
+    try:
+        if not scan.bags:
+            reason = "The model was trained on features made elsewhere. Give it a bag made in the same way."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        by_fold: list[Floats] = []
+        last = None
+        for network, member, bag in zip(networks, model.members, scan.bags, strict=True):
+            if bag != last:
+                features, last = _features(scan, bag, member), bag
+            if not by_fold:
+                mean = mean_feature(features)
+            by_fold.append(network.probabilities(features))
+    except UnusableSlideError as error:
+        return measured | unusable(error)
+    return {"status": Status.OK, **measured, **trust.score(model.classes, np.array(by_fold), mean, len(features))}
+
+
+def _features(scan: ScanInput, bag: Bag, member: Member) -> torch.Tensor:
+    if bag.features:
+        require_usable(bag.features.summary())
+        features = read_bag(bag.path)
+    else:
+        with reading(scan.file):
+            features = read_checked_bag(bag.path)
+    if (provenance := read_provenance(bag.path, features.shape[1])) != member.provenance:
+        reason = (
+            f"Its features are {describe_features(provenance)}. "
+            f"The model takes only those that are {describe_features(member.provenance)}."
+        )
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    return features
+
+
+@lru_cache(maxsize=1)
+def _loaded(folder: Path, _key: str) -> tuple[list[Aggregator], Trust]:
+    return [load_model(folder / member.checkpoint) for member in ModelFolder.load(folder).members], Trust.load(folder)

@@ -1,0 +1,148 @@
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+
+from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets_tests.support.mirax import write_mrxs
+from wsi_assets_tests.support.processes import running
+from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_slide
+
+
+def drop_bags(folder, numbers):
+    for number in numbers:
+        torch.save(draw_bag(number % 2, number), folder / f"n{number}.pt")
+
+
+def test_every_file_gets_one_row_whatever_its_name_or_fault(slide_study):
+    inbox = slide_study.add_inbox(more='rescan_of = "main"')
+    odd_names = ["a|b ü'; --", "day 2/<b>x", os.fsdecode(b"caf\xe9")]
+    for seed, name in enumerate(odd_names):
+        shutil.move(write_slide(inbox / "day 2/draft.tiff", seed=50 + seed), inbox / f"{name}.tiff")
+    write_mrxs(inbox / "002.mrxs", draw_slide("glands", seed=2, mpp=0.328, tissue_um=(400, 300), margin_um=60))
+    shutil.copy(slide_study / "slides/001.tiff", inbox / "copy.tiff")
+    (inbox / "broken.svs").write_bytes(b"cut")
+    torch.save(torch.ones(3, 5), inbox / "foreign.pt")
+    slide_study("run")
+
+    assert slide_study.sql("SELECT scan_id, status, seen_in_training FROM scores ORDER BY 1") == [
+        ("002", "ok", True),
+        ("a|b ü'; --", "ok", False),
+        ("broken", "unreadable", False),
+        ("caf\\xe9", "ok", False),
+        ("copy", "ok", True),
+        ("day 2/<b>x", "ok", False),
+        ("foreign", "unsupported", False),
+    ]
+    assert slide_study.sql("SELECT source_mpp, label FROM scores WHERE scan_id = '002'") == [(0.328, "glands")]
+    ((scan_id, change),) = slide_study.sql("SELECT scan_id, probability_change FROM rescan_agreement")
+    assert (scan_id, abs(change) < 0.05) == ("002", True)
+    assert slide_study.sql("SELECT scans, unusable FROM inbox_drift") == [(7, 2)]
+    before = slide_study.stored()
+    slide_study("run")
+    assert slide_study.stored() == before
+
+
+def test_a_replaced_scan_is_scored_again_and_a_deleted_one_keeps_its_score(bag_study):
+    inbox = bag_study.add_inbox()
+    drop_bags(inbox, [100, 102])
+    first = (inbox / "n100.pt").read_bytes()
+    bag_study("run")
+    torch.save(draw_bag(1, 101), inbox / "n100.pt")
+    (inbox / "n102.pt").unlink()
+    bag_study("run")
+    assert bag_study.sql("SELECT scan_id, predicted FROM scores ORDER BY 1") == [("n100", "B"), ("n102", "A")]
+    assert bag_study.value("SELECT count(*) FROM score_history") == 2
+    (inbox / "n100.pt").write_bytes(first)
+    bag_study("run")
+    assert bag_study.value("SELECT predicted FROM scores WHERE scan_id = 'n100'") == "A"
+    assert len(bag_study.stored("scan_score")) == 3
+
+
+def test_retraining_swaps_nothing_until_deploy_and_deploy_can_go_back(bag_study):
+    inbox = bag_study.add_inbox()
+    versions = "SELECT scan_id, model_version FROM scores ORDER BY 1"
+    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    assert "not up to date" in bag_study("deploy", "exp", code=2).err
+    drop_bags(inbox, [100])
+    assert "wsi-assets deploy exp" in bag_study("run").err
+    bag_study("deploy", "exp")
+    drop_bags(inbox, [101])
+    bag_study("run")
+    assert bag_study.sql(versions) == [("n100", 1), ("n101", 2)]
+    bag_study.append("rescore = true\n")
+    bag_study("run")
+    assert bag_study.sql(versions) == [("n100", 2), ("n101", 2)]
+    assert bag_study.value("SELECT count(*) FROM score_history") == 3
+    bag_study("deploy", "exp", "--version", "1")
+    assert bag_study.sql(versions) == [("n100", 1), ("n101", 2)]
+    assert "no version 3" in bag_study("deploy", "exp", "--version", "3", code=2).err
+
+
+def test_late_labels_give_metrics_without_rescoring(bag_study):
+    drop_bags(bag_study.add_inbox(more='labels = "truth.csv"'), range(100, 106))
+    bag_study("run")
+    assert bag_study.sql("FROM inbox_metrics") == []
+    before = bag_study.stored()
+    rows = ["Slide ID;Label;case_id", "n100.pt;a;", "n101;B;", "n102;A;", "n103;A;", "n104;C;", "n105;B;p3"]
+    (bag_study / "truth.csv").write_text("\n".join(rows))
+    bag_study("run")
+    assert bag_study.stored() == before
+    assert bag_study.sql("SELECT slides, other_labels, seen_in_training, accuracy FROM inbox_metrics") == [
+        (4, 1, 1, 0.75)
+    ]
+
+
+def test_scans_wait_for_the_first_model_and_two_runs_score_each_once(tmp_path):
+    study = make_bag_study(tmp_path / "study", patients=12)
+    drop_bags(study.add_inbox(), range(100, 130))
+    assert "30 scans wait for a model of exp" in study("status").err
+    with running(study, "run", "incoming") as one, running(study, "run") as other:
+        assert (one.wait(), other.wait()) == (0, 0)
+    assert study.sql("SELECT count(*), count(DISTINCT scan_id) FROM score_log WHERE status = 'ok'") == [(30, 30)]
+
+
+def test_a_passing_fault_stores_no_verdict_and_is_retried(bag_study):
+    inbox = bag_study.add_inbox()
+    drop_bags(inbox, [100])
+    network = (bag_study / bag_study.value("SELECT path FROM model_versions")) / "fold_0.safetensors"
+    whole = network.read_bytes()
+    network.write_bytes(bytes(len(whole)))
+    assert "Failed: scan_score of n100" in bag_study("run", code=1).err
+    assert bag_study.sql("FROM scores") == []
+    network.write_bytes(whole)
+    bag_study("run")
+    assert bag_study.sql("SELECT status FROM scores") == [("ok",)]
+
+
+@pytest.fixture
+def webhook():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if server.code == 200:
+                server.accepted.append(message)
+            self.send_response_only(server.code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.code, server.accepted = 200, []
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_failing_webhook_loses_no_score_and_hears_of_it_later_once(bag_study, webhook):
+    drop_bags(bag_study.add_inbox(more=f'webhook = "http://127.0.0.1:{webhook.server_port}/secret"'), [101])
+    webhook.code = 503
+    messages = bag_study("run").err
+    assert ("answered 503" in messages, "secret" in messages) == (True, False)
+    assert bag_study.sql("SELECT predicted FROM scores") == [("B",)]
+    webhook.code = 200
+    bag_study("run")
+    bag_study("run")
+    assert [(message["scan_id"], message["predicted"]) for message in webhook.accepted] == [("n101", "B")]
