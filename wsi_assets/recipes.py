@@ -40,6 +40,7 @@ class Splits:
 class Training:
     """The optimiser and when to stop. The defaults are the CLAM authors' recipe."""
 
+    recipe: Literal["paper", "tuned"] = "paper"
     learning_rate: float = _bounded(2e-4, gt=0, le=1)
     weight_decay: float = _bounded(1e-5, ge=0, le=1)
     dropout: float = _bounded(0.25, ge=0, lt=1)
@@ -48,7 +49,21 @@ class Training:
     patience: int = _bounded(20, ge=1)
     early_stopping: bool = True
     weighted_sampling: bool = True
+    schedule: Literal["constant", "cosine", "steps"] = "constant"
+    standardise: bool = False
+    average_weights: bool = False
     seed: int = 1
+
+
+TUNED = Training(
+    recipe="tuned",
+    learning_rate=3e-4,
+    weight_decay=1e-2,
+    max_epochs=15,
+    schedule="cosine",
+    standardise=True,
+    average_weights=True,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +76,42 @@ class ClamSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NagcnSettings:
+    words: int | None = _bounded(None, ge=2, le=1000)
+    """None follows the size of the bags."""
+    sampling: Literal["fixed", "random"] = "fixed"
+    slots: int = _bounded(15, ge=1, le=100)
+    neighbours: int = _bounded(5, ge=0, le=100)
+    batch_slides: int = _bounded(64, ge=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HiDiscSettings:
+    variant: Literal["patch", "slide", "patient"] = "patient"
+    loss_weights: tuple[float, float, float] | None = None
+    """For the patch, slide and patient level. None follows the variant."""
+    iterations: int = _bounded(60_000, ge=0)
+    batch_images: int = _bounded(512, ge=4)
+    augmentation: Literal["weak", "strong"] = "strong"
+    augmentation_probability: float = _bounded(0.3, ge=0, le=1)
+    colour_jitter: float = _bounded(0.0, ge=0, le=1)
+    temperature: float = _bounded(0.07, gt=0)
+    learning_rate: float = _bounded(1e-3, gt=0, le=1)
+    weight_decay: float = _bounded(1e-2, ge=0, le=1)
+    balance_by: str | None = None
+    seed: int = _bounded(1000, ge=0, le=2**31)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Slides per patient, patches per slide and views per patch."""
+        return {"patch": (1, 1, 2), "slide": (1, 2, 2), "patient": (2, 2, 2)}[self.variant]
+
+    @property
+    def level_weights(self) -> tuple[float, float, float]:
+        return self.loss_weights or (1.0, float(self.variant != "patch"), float(self.variant == "patient"))
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelRecipe:
     """Everything that shapes a trained model, apart from its data."""
 
@@ -69,3 +120,4 @@ class ModelRecipe:
     subtyping: bool = True
     training: Training = Training()
     clam: ClamSettings = ClamSettings()
+    nagcn: NagcnSettings = NagcnSettings()

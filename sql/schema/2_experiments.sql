@@ -11,7 +11,11 @@ CREATE TABLE experiments (
     task VARCHAR NOT NULL,
     split_scheme VARCHAR NOT NULL,
     group_by VARCHAR,
-    left_out INTEGER NOT NULL   -- slides with no label, or one that no class takes
+    left_out INTEGER NOT NULL,  -- slides with no label, or one that no class takes
+    recipe VARCHAR NOT NULL,    -- paper or tuned
+    clustering BOOLEAN,         -- NULL unless the model is CLAM
+    seen_patients BOOLEAN NOT NULL,  -- its encoder trained on patients that it tests, so its results flatter it
+    settings JSON NOT NULL      -- every setting of the model
 );
 
 -- One row per experiment, fold and slide, usable or not.

@@ -9,6 +9,7 @@ CREATE TABLE predictions (
     label VARCHAR,
     predicted VARCHAR NOT NULL,
     confidence DOUBLE NOT NULL,
+    seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL
 );
 
@@ -22,6 +23,7 @@ CREATE TABLE probabilities (
     case_id VARCHAR NOT NULL,
     class VARCHAR NOT NULL,
     probability DOUBLE NOT NULL,
+    seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL
 );
 

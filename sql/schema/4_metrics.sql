@@ -16,6 +16,7 @@ CREATE TABLE fold_metrics (
     sensitivity DOUBLE,
     specificity DOUBLE,
     note VARCHAR,               -- why auc is NULL
+    seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL
 );
 
@@ -40,6 +41,7 @@ CREATE TABLE class_metrics (
     auprc DOUBLE,
     sensitivity DOUBLE,
     specificity DOUBLE,
+    seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL
 );
 
@@ -67,8 +69,8 @@ JOIN experiments USING (experiment);
 
 -- One row per experiment, fold, cohort, part, level, label and predicted class that occurs.
 CREATE VIEW confusion_matrix AS
-SELECT experiment, fold, cohort, part, 'slide' AS level, label, predicted, count(*) AS count
-FROM predictions WHERE label IS NOT NULL GROUP BY experiment, fold, cohort, part, label, predicted
+SELECT experiment, fold, cohort, part, 'slide' AS level, label, predicted, count(*) AS count, seen_patients
+FROM predictions WHERE label IS NOT NULL GROUP BY ALL
 UNION ALL
-SELECT experiment, fold, cohort, part, 'patient', label, predicted, count(*)
-FROM patient_predictions WHERE label IS NOT NULL GROUP BY experiment, fold, cohort, part, label, predicted;
+SELECT experiment, fold, cohort, part, 'patient', label, predicted, count(*), seen_patients
+FROM patient_predictions WHERE label IS NOT NULL GROUP BY ALL;

@@ -1,7 +1,7 @@
 -- One row per experiment and usable external slide: the latest training's calibrated ensemble, as for a scan.
 CREATE TABLE external_scores AS
 SELECT experiment, '' AS cohort, '' AS slide_id, case_id, label, predicted, confidence, prediction_set, doubtful,
-    warning, out_of_distribution, novelty, disagreement, little_tissue, patches, key
+    warning, out_of_distribution, novelty, disagreement, little_tissue, patches, false AS seen_patients, key
 FROM score_log;
 
 -- The same by class.
@@ -18,6 +18,7 @@ CREATE TABLE trust_metrics (
     mean_set_size DOUBLE,
     calibration_error_before DOUBLE,  -- expected calibration error, over ten bins
     calibration_error DOUBLE,
+    seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL
 );
 

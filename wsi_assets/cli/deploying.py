@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from wsi_assets.cli.printing import say
-from wsi_assets.plan.deploying import deploy, export_model, require_deployed
+from wsi_assets.plan.deploying import awaits_deployment, deploy, export_model, require_deployed
 from wsi_assets.plan.publishing import publish_scores
 from wsi_assets.plan.study import Plan
 
@@ -22,3 +22,5 @@ def export_experiment(study: Path, name: str, version: int | None, target: Path)
     model = require_deployed(plan.store, plan.known_experiment(name), version)
     export_model(model, target)
     say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")
+    if version is None and awaits_deployment(plan.store, plan.experiment(name)):
+        say(f"{name} has been retrained since. To export that model, first run `wsi-assets deploy {name}`.")

@@ -45,7 +45,7 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")
 @app.command()
 def run(
     context: typer.Context,
-    names: Annotated[list[str] | None, typer.Argument(help="Cohorts, experiments or inboxes. Default: all.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Cohorts, sweeps, experiments or inboxes.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
     strict: StrictOption = False,
     study: StudyOption = None,

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import inbox_notes, print_slide_notes
+from wsi_assets.cli.status import experiment_warnings, inbox_notes, print_slide_notes
 from wsi_assets.defs.in_process import materialise
 from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status
@@ -40,9 +40,10 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
     columns, rows = ask(plan.study.folder, "leaderboard")
     measured = {task.subject for task in tasks if task.asset == "metrics"}
     if rows := [row for row in rows if row[0] in measured]:
-        print_answer(columns, rows)
+        shown = len(columns) - (not any(row[-1] for row in rows))  # The last is seen_patients.
+        print_answer(columns[:shown], [row[:shown] for row in rows])
     unusable += _print_new_scores([task.artifact.summary() for task in runner.made if task.asset == "scan_score"])
-    for note in [*runner.warnings, *inbox_notes(plan, inboxes)]:
+    for note in [*experiment_warnings(plan, measured), *runner.warnings, *inbox_notes(plan, inboxes)]:
         say(note)
     for task, message in runner.failures:
         complain(f"Failed: {task.asset} of {task.subject}. {message}")

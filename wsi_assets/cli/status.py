@@ -9,6 +9,7 @@ from wsi_assets.errors import some_of
 from wsi_assets.plan.deploying import awaits_deployment
 from wsi_assets.plan.freshness import Finding, assess, assess_scans
 from wsi_assets.plan.inboxes import InboxPlan
+from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.layout import DATABASE
 from wsi_assets.store.queries import ask
@@ -30,7 +31,7 @@ def print_status(path: Path) -> None:
     _print_due(findings)
     if (plan.study.folder / DATABASE).exists():
         print_slide_notes(plan, plan.study.cohorts)
-    for note in inbox_notes(plan, plan.inboxes):
+    for note in [*experiment_warnings(plan, plan.study.experiments), *inbox_notes(plan, plan.inboxes)]:
         say(note)
 
 
@@ -39,6 +40,8 @@ def print_dry_run(path: Path, names: Collection[str]) -> None:
     plan.check()
     inboxes = [inbox for inbox in plan.inboxes if not names or inbox.name in names]
     _print_due([*assess(plan.store, plan.tasks(names)), *assess_scans(inboxes)])
+    for warning in experiment_warnings(plan, {task.subject for task in plan.tasks(names)}):
+        say(warning)
     for cohort in plan.cohorts:
         absent = [row.slide_id for row in cohort.sheet.rows if row.slide_id not in cohort.found]
         if absent and not cohort.sources:
@@ -56,6 +59,17 @@ def print_slide_notes(plan: Plan, cohorts: Collection[str]) -> int:
         if away := [slide_id for slide_id, found in cohort.found.items() if not found.reachable]:
             say(f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}.")
     return len(unusable)
+
+
+def experiment_warnings(plan: Plan, names: Collection[str]) -> list[str]:
+    """Say once per sweep what could make its results look better than they are."""
+    warnings = []
+    for experiment in (one for one in plan.experiments if one.name in names):
+        notes = [explain(shortcut) for shortcut in open_shortcuts(plan.study, experiment.design)]
+        if seen := experiment.seen_patients:
+            notes.append(f"Encoder '{plan.encoder_of(experiment.name)}' trained on {len(seen)} of the tested patients.")
+        warnings += [f"Warning: {experiment.design.sweep or experiment.name}. {note}" for note in notes]
+    return list(dict.fromkeys(warnings))
 
 
 def inbox_notes(plan: Plan, inboxes: Iterable[InboxPlan]) -> Iterator[str]:

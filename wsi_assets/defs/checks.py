@@ -1,4 +1,4 @@
-"""Blocking checks on an experiment's inputs."""
+"""Checks on an experiment's inputs: blocking ones, and a warning of shortcuts."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,9 +6,13 @@ from collections.abc import Iterator
 import dagster as dg
 
 from wsi_assets.errors import StudyError
+from wsi_assets.plan.shortcuts import explain, open_shortcuts
+from wsi_assets.plan.study import Plan
 from wsi_assets.stages.experiment_inputs import read_inputs
 from wsi_assets.stages.input_checks import CHECKS
 from wsi_assets.stages.task import Task
+
+_NO_SHORTCUT = "no_shortcut"
 
 
 def input_check_specs(inputs: dg.AssetSpec) -> list[dg.AssetCheckSpec]:
@@ -22,10 +26,17 @@ def input_check_specs(inputs: dg.AssetSpec) -> list[dg.AssetCheckSpec]:
                 partitions_def=inputs.partitions_def,
             )
             for check in CHECKS
+        ] + [
+            dg.AssetCheckSpec(
+                _NO_SHORTCUT,
+                asset=inputs.key,
+                description="No column such as the site predicts the label, unless the splits keep its values apart.",
+                partitions_def=inputs.partitions_def,
+            )
         ]
 
 
-def check_inputs(experiment: str, tasks: list[Task]) -> Iterator[dg.AssetCheckResult]:
+def check_inputs(plan: Plan, experiment: str, tasks: list[Task]) -> Iterator[dg.AssetCheckResult]:
     """Yield every check's result, then raise if one failed.
 
     A backfill goes on from any partition that was materialised, whatever its checks said.
@@ -36,5 +47,12 @@ def check_inputs(experiment: str, tasks: list[Task]) -> Iterator[dg.AssetCheckRe
     faults = {check.__name__: check(inputs) for check in CHECKS}
     for name, fault in faults.items():
         yield dg.AssetCheckResult(check_name=name, passed=not fault, metadata={"fault": fault} if fault else {})
+    warning = " ".join(map(explain, open_shortcuts(plan.study, plan.design(experiment))))
+    yield dg.AssetCheckResult(
+        check_name=_NO_SHORTCUT,
+        passed=not warning,
+        severity=dg.AssetCheckSeverity.WARN,
+        metadata={"warning": warning} if warning else {},
+    )
     if found := [fault for fault in faults.values() if fault]:
         raise StudyError(f"[experiments.{experiment}] {found[0]}")

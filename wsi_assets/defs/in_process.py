@@ -11,7 +11,7 @@ from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.events import DATA_VERSION_TAG, data_version
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.liveness import alive, fail_killed_runs
-from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, SCANS, range_tags, stretches, sync_partitions
+from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, RUN_SLIDES, SCANS, range_tags, stretches, sync_partitions
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.plan.inboxes import InboxPlan
@@ -88,6 +88,12 @@ def _ranges(instance: dg.DagsterInstance, step: dg.AssetsDefinition, due: set[st
         for names in stretches(set(folds_of), list(instance.get_dynamic_partitions("experiments"))):
             folds = [fold for name in names for fold in folds_of[name]]
             yield f"{names[0]}|{min(folds)}", f"{names[-1]}|{max(folds)}"
+    elif step.partitions_def == RUN_SLIDES:
+        for run in sorted({partition.partition("|")[0] for partition in due}):
+            yield from (
+                (keys[0], keys[-1])
+                for keys in stretches(due, [f"{run}|{slide}" for slide in instance.get_dynamic_partitions("slides")])
+            )
     elif step.check_specs:
         yield from ((partition, partition) for partition in sorted(due))
     elif isinstance(step.partitions_def, dg.DynamicPartitionsDefinition):

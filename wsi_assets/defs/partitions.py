@@ -9,6 +9,8 @@ COHORTS = dg.DynamicPartitionsDefinition(name="cohorts")
 EXPERIMENTS = dg.DynamicPartitionsDefinition(name="experiments")
 FOLDS = dg.DynamicPartitionsDefinition(name="folds")
 SCANS = dg.DynamicPartitionsDefinition(name="scans")
+HIDISC_RUNS = dg.DynamicPartitionsDefinition(name="hidisc_runs")
+RUN_SLIDES = dg.MultiPartitionsDefinition({"run": HIDISC_RUNS, "slide": SLIDES})
 EXPERIMENT_FOLDS = dg.MultiPartitionsDefinition({"experiment": EXPERIMENTS, "fold": FOLDS})
 
 

@@ -1,5 +1,6 @@
 """An encoder as a PyTorch module, from raw pixels to pooled features."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,29 @@ import torch
 from torch import nn
 
 from wsi_assets.encoders.weights import Blueprint
-from wsi_assets.errors import StudyError
+from wsi_assets.errors import StudyError, some_of
 
 _STAGE_3 = 3
+_HEADS = ("head.", "fc.", "classifier.", "mask_token")
 
 
 class PatchNetwork(nn.Module):
-    """Takes uint8 RGB shaped [n, height, width, 3], so that normalising happens on the device."""
+    """Takes RGB from 0 to 255, shaped [n, height, width, 3], so that normalising happens on the device."""
 
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, blueprint: Blueprint, weights: Path) -> None:
+    def __init__(self, blueprint: Blueprint, weights: Path | None) -> None:
+        """Without weights it starts at random."""
         super().__init__()
         self.pooling = blueprint.pooling
-        self.backbone = _load_backbone(blueprint, weights)
+        self.input_px = blueprint.input_px
+        if not timm.is_model(blueprint.architecture):
+            raise StudyError(f"timm has no architecture '{blueprint.architecture}'. See timm.list_models().")
+        arguments: dict[str, Any] = {**blueprint.arguments, "num_classes": 0}
+        self.backbone: Any = timm.create_model(blueprint.architecture, **arguments)
+        if weights:
+            _load_strictly(self.backbone, weights, blueprint.architecture)
         self.register_buffer("mean", 255 * torch.tensor(blueprint.mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(blueprint.std).view(1, 3, 1, 1))
         self.eval()
@@ -37,20 +46,20 @@ class PatchNetwork(nn.Module):
         return torch.as_tensor(self.backbone(images))
 
 
-def _load_backbone(blueprint: Blueprint, weights: Path) -> Any:
-    arguments: dict[str, Any] = {**blueprint.arguments, "num_classes": 0}
+def _load_strictly(backbone: Any, weights: Path, architecture: str) -> None:
+    """timm's own loader leaves any layer that the file lacks at random, once the classifier is dropped."""
     try:
-        return timm.create_model(
-            blueprint.architecture,
-            pretrained=True,
-            pretrained_cfg_overlay={"file": str(weights), "custom_load": False},
-            **arguments,
-        )
+        state = timm.models.load_state_dict(str(weights))
+        if adapt := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):
+            state = adapt(state, backbone)
+        absent, extra = backbone.load_state_dict(state, strict=False)
+        if odd := [*absent, *(name for name in extra if not name.startswith(_HEADS))]:
+            raise ValueError(f"only one of them has {some_of(odd, 3)}.")
     except OSError:
         raise
     except Exception as error:  # safetensors, pickle and timm each have errors of their own.
         detail = " ".join(str(error).split())[:300]
         raise StudyError(
-            f"{weights} does not load into the architecture {blueprint.architecture}: {detail} "
+            f"{weights} does not load into the architecture {architecture}: {detail} "
             "Correct the encoder's weights or architecture."
         ) from error

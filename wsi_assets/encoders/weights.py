@@ -28,6 +28,12 @@ class Blueprint:
 
 def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Blueprint, Path]:
     """Return the blueprint and the file with its weights. Only what is not cached is downloaded."""
+    blueprint = untrained(spec)
+    weights = local_weights or _download(str(spec.hub_id), "model.safetensors")
+    return replace(blueprint, weights_fingerprint=fingerprint([weights])), weights
+
+
+def untrained(spec: EncoderSpec) -> Blueprint:
     config: dict[str, Any] = {}
     if spec.hub_id and not spec.architecture:
         config = json.loads(_download(spec.hub_id, "config.json").read_text(encoding="utf-8"))
@@ -37,18 +43,16 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
     stated = config.get("pretrained_cfg", config)
     if not stated and None in (spec.input_px, spec.mean, spec.std):
         stated = _timm_defaults(architecture)
-    weights = local_weights or _download(str(spec.hub_id), "model.safetensors")
     pool = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
-    blueprint = Blueprint(
+    return Blueprint(
         architecture=architecture,
         arguments=pool | config.get("model_args", {}) | (spec.arguments or {}),
-        weights_fingerprint=fingerprint([weights]),
+        weights_fingerprint="",
         pooling=spec.pooling,
         input_px=spec.input_px or stated["input_size"][-1],
         mean=spec.mean or tuple(stated["mean"]),
         std=spec.std or tuple(stated["std"]),
     )
-    return blueprint, weights
 
 
 def spec_of(blueprint: dict[str, Any]) -> EncoderSpec:
@@ -60,8 +64,6 @@ def spec_of(blueprint: dict[str, Any]) -> EncoderSpec:
 def _timm_defaults(architecture: str) -> dict[str, Any]:
     import timm  # Takes seconds, and most runs never need it.
 
-    if not timm.is_model(architecture):
-        raise StudyError(f"timm has no architecture '{architecture}'. See timm.list_models().")
     defaults = timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
     return dict(defaults.to_dict())
 

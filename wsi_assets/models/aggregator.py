@@ -1,6 +1,8 @@
 """What every model offers."""
 
+from collections.abc import Iterator
 from pkgutil import resolve_name
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -8,45 +10,97 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import MODELS
-from wsi_assets.recipes import ModelRecipe
+from wsi_assets.recipes import ModelRecipe, Training
 
 HIDDEN = 512
 
 
+class Evidence(NamedTuple):
+    """What a model can say of each patch."""
+
+    kind: Literal["attention", "probability", "word"]
+    values: torch.Tensor
+    """Shaped [classes, patches]. Attention is raw, before its softmax."""
+
+
 class Aggregator(nn.Module):
-    """Subclasses build their layers in `__init__` and give `forward`: a bag [patches, width] to logits."""
+    """A subclass builds its layers in `__init__`, and gives `forward` and `evidence`. The rest has defaults.
+
+    `forward` turns a bag [patches, width] into logits. It, `loss` and `evidence` take bags from `taken_in`.
+    """
+
+    centre: torch.Tensor
+    spread: torch.Tensor
 
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__()
         self.width = width
         self.recipe = recipe
+        self.register_buffer("centre", torch.zeros(width), persistent=recipe.training.standardise)
+        self.register_buffer("spread", torch.ones(width), persistent=recipe.training.standardise)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self.centre.device
+
+    def evidence(self, bag: torch.Tensor) -> Evidence:
+        raise NotImplementedError
+
+    def loss(self, bag: torch.Tensor, label: int) -> torch.Tensor:
+        return self.bag_loss(self(bag), label)
+
+    def prepare(self, bags: BagSet, val: BagSet) -> None:
+        """Learn what needs no gradient, before the first epoch."""
+        if self.recipe.training.standardise:
+            moments = torch.stack([torch.stack(torch.var_mean(bag, dim=0, correction=0)) for bag, _ in bags])
+            within, means = moments.unbind(dim=1)
+            spread = (within.mean(dim=0) + means.var(dim=0, correction=0)).sqrt()
+            self.centre.copy_(means.mean(dim=0))
+            # A feature that is nearly constant in training must not be blown up in a later slide.
+            self.spread.copy_(spread.clamp(min=0.1 * spread.mean().item() + 1e-12))
+
+    def epoch_losses(self, bags: BagSet, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+        """Yield one loss per optimiser step."""
+        for bag, label in bags.visit(draw_epoch(bags.labels, self.recipe.training, rng)):
+            yield self.loss(self.taken_in(bag), label)
+
+    def taken_in(self, bag: torch.Tensor) -> torch.Tensor:
+        bag = bag.to(self.device)
+        return (bag - self.centre).div_(self.spread) if self.recipe.training.standardise else bag
 
     def drop(self, values: torch.Tensor, *, times: int = 1) -> torch.Tensor:
         """Apply the recipe's dropout while training. On a CPU this takes half the time of PyTorch's own."""
         kept = (1 - self.recipe.training.dropout) ** times
         return values * torch.rand_like(values).lt_(kept).div_(kept) if self.training and kept < 1 else values
 
-    def loss(self, bag: torch.Tensor, label: int) -> torch.Tensor:
-        """Return what one training step minimises."""
-        return bag_loss(self(bag), label)
+    def bag_loss(self, logits: torch.Tensor, label: int) -> torch.Tensor:
+        return cross_entropy(logits, torch.tensor(label, device=logits.device))
 
     @torch.inference_mode()
     def predict(self, bag: torch.Tensor) -> torch.Tensor:
         """Return the logits, on the CPU. The model must be in eval mode."""
-        logits: torch.Tensor = self(bag.to(self.device))
-        return logits.cpu()
+        return torch.as_tensor(self(self.taken_in(bag))).cpu()
+
+    def predict_all(self, bags: BagSet) -> torch.Tensor:
+        return torch.stack([self.predict(bag) for bag, _ in bags])
 
     def probabilities(self, bag: torch.Tensor) -> NDArray[np.float64]:
         return self.predict(bag).double().softmax(dim=0).numpy()
 
+    @torch.inference_mode()
+    def explain(self, bag: torch.Tensor) -> Evidence:
+        kind, values = self.evidence(self.taken_in(bag))
+        return Evidence(kind, values.cpu())
 
-def bag_loss(logits: torch.Tensor, label: int) -> torch.Tensor:
-    return cross_entropy(logits, torch.tensor(label, device=logits.device))
+
+def draw_epoch(labels: list[int], settings: Training, rng: np.random.Generator) -> list[int]:
+    """Return the bags of one epoch: shuffled, or drawn with replacement so that classes are even."""
+    if not settings.weighted_sampling:
+        return [int(index) for index in rng.permutation(len(labels))]
+    weights = 1 / np.bincount(labels)[labels]
+    return [int(index) for index in rng.choice(len(labels), len(labels), p=weights / weights.sum())]
 
 
 def xavier_linear(inputs: int, outputs: int, *, copies: int = 1) -> nn.Linear:
@@ -58,7 +112,7 @@ def xavier_linear(inputs: int, outputs: int, *, copies: int = 1) -> nn.Linear:
 
 
 def build_model(width: int, recipe: ModelRecipe) -> Aggregator:
-    network: type[Aggregator] = resolve_name(MODELS[recipe.model].network)
+    network: type[Aggregator] = resolve_name(f"{__package__}.{MODELS[recipe.model].network}")
     return network(width, recipe)
 
 

@@ -15,6 +15,7 @@ class BagSet:
         self._paths = list(paths)
         self._free_bytes = budget_bytes
         self._kept: dict[int, torch.Tensor] = {}
+        self._rows: dict[int, torch.Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -22,7 +23,7 @@ class BagSet:
     def __getitem__(self, index: int) -> torch.Tensor:
         if index in self._kept:
             return self._kept[index]
-        bag = read_bag(self._paths[index])
+        bag = read_bag(self._paths[index])[self._rows.get(index, slice(None))]
         # Epochs visit bags at random, so evicting one for another would gain nothing.
         if bag.nbytes <= self._free_bytes:
             self._kept[index] = bag
@@ -31,6 +32,12 @@ class BagSet:
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, int]]:
         return self.visit(range(len(self)))
+
+    def narrow(self, index: int, rows: torch.Tensor) -> None:
+        """From now on this bag is only these rows."""
+        self._rows[index] = rows
+        if index in self._kept:
+            self._free_bytes += self._kept.pop(index).nbytes
 
     def visit(self, order: Iterable[int]) -> Iterator[tuple[torch.Tensor, int]]:
         """Yield bags with their labels, reading the next one while the caller works on this one."""

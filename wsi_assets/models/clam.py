@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch.nn.functional import softplus
 
-from wsi_assets.models.aggregator import HIDDEN, Aggregator, bag_loss, xavier_linear
+from wsi_assets.models.aggregator import HIDDEN, Aggregator, Evidence, xavier_linear
 from wsi_assets.recipes import ModelRecipe
 
 _ATTENTION_WIDTH = {"small": 256, "big": 384}
@@ -63,10 +63,13 @@ class _Clam(Aggregator):
     def forward(self, bag: torch.Tensor) -> torch.Tensor:
         return self._classify(*self.attend(bag))
 
+    def evidence(self, bag: torch.Tensor) -> Evidence:
+        return Evidence("attention", self.attend(bag)[1].expand(len(self.recipe.classes), -1))
+
     def loss(self, bag: torch.Tensor, label: int) -> torch.Tensor:
         settings = self.recipe.clam
         patches, attention = self.attend(bag)
-        slide_loss = bag_loss(self._classify(patches, attention), label)
+        slide_loss = self.bag_loss(self._classify(patches, attention), label)
         # In a small bag the most and least attended patches must not be the same ones.
         count = min(settings.cluster_patches, len(bag) // 2)
         if not settings.clustering or count == 0:
@@ -94,3 +97,9 @@ class MultiBranchClam(_Clam):
 
 class SingleBranchClam(_Clam):
     multi_branch = False
+
+
+class AttentionMil(SingleBranchClam):
+    """Gated attention alone (Ilse et al., 2018)."""
+
+    loss = Aggregator.loss

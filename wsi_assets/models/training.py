@@ -1,4 +1,4 @@
-"""Train an aggregator one bag at a time, and keep the epoch that validates best."""
+"""Train an aggregator, and keep the epoch that validates best or the mean of the later epochs."""
 
 import math
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from wsi_assets.errors import WsiAssetsError
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.recipes import Training
+
+_AVERAGED_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -32,28 +34,37 @@ class History:
 def train(
     model: Aggregator, bags: BagSet, val: BagSet, *, rng: np.random.Generator, on_epoch: Callable[[Epoch], None]
 ) -> History:
-    """Leave `model` in eval mode with the weights of the kept epoch."""
+    """Leave `model` in eval mode with the weights that are kept."""
     settings = model.recipe.training
+    model.prepare(bags, val)
     optimiser = torch.optim.Adam(
-        model.parameters(), lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+        model.parameters(),
+        weight_decay=settings.weight_decay,
+        decoupled_weight_decay=settings.recipe == "tuned",
+        fused=True,
     )
     epochs: list[Epoch] = []
-    best_loss, kept_epoch, kept_weights = math.inf, 0, {}
+    best_loss, kept_epoch = math.inf, 0
+    kept_weights: dict[str, torch.Tensor] = {}
+    first_averaged = int(settings.max_epochs * (1 - _AVERAGED_SHARE))
     for number in range(settings.max_epochs):
-        model.train()
-        total = torch.zeros((), device=model.device)
-        for bag, label in bags.visit(draw_epoch(bags.labels, settings, rng)):
-            optimiser.zero_grad()
-            loss = model.loss(bag.to(model.device), label)
-            loss.backward()
-            optimiser.step()
-            total += loss.detach()
-        epoch = Epoch(number, total.item() / len(bags), *_validate(model.eval(), val))
+        optimiser.param_groups[0]["lr"] = learning_rate(settings, number)
+        epoch = Epoch(number, _train_epoch(model, bags, optimiser, rng), *_validate(model.eval(), val))
         if not math.isfinite(epoch.train_loss + (epoch.val_loss or 0)):
             raise WsiAssetsError(f"The loss is not finite in epoch {number}. Lower training.learning_rate.")
         epochs.append(epoch)
         on_epoch(epoch)
-        if epoch.val_loss is None or not settings.early_stopping or epoch.val_loss <= best_loss:
+        if settings.average_weights and number > first_averaged:
+            kept_epoch = number
+            for name, value in model.state_dict().items():
+                if value.is_floating_point():
+                    kept_weights[name].lerp_(value, 1 / (number - first_averaged + 1))
+        elif (
+            epoch.val_loss is None
+            or settings.average_weights
+            or not settings.early_stopping
+            or epoch.val_loss <= best_loss
+        ):
             best_loss, kept_epoch, kept_weights = epoch.val_loss or 0, number, deepcopy(model.state_dict())
         elif number - kept_epoch >= settings.patience and number > settings.min_epochs:
             break
@@ -61,16 +72,29 @@ def train(
     return History(epochs, kept_epoch)
 
 
-def draw_epoch(labels: list[int], settings: Training, rng: np.random.Generator) -> list[int]:
-    """Return the bags of one epoch: shuffled, or drawn with replacement so that classes are even."""
-    if not settings.weighted_sampling:
-        return [int(index) for index in rng.permutation(len(labels))]
-    weights = 1 / np.bincount(labels)[labels]
-    return [int(index) for index in rng.choice(len(labels), len(labels), p=weights / weights.sum())]
+def learning_rate(settings: Training, epoch: int) -> float:
+    progress = epoch / settings.max_epochs
+    factors = {
+        "constant": 1.0,
+        "steps": 0.1 ** ((progress >= 0.3) + (progress >= 0.7)),
+        "cosine": 0.55 + 0.45 * math.cos(math.pi * progress),
+    }
+    return float(settings.learning_rate * factors[settings.schedule])
+
+
+def _train_epoch(model: Aggregator, bags: BagSet, optimiser: torch.optim.Optimizer, rng: np.random.Generator) -> float:
+    losses = []
+    for loss in model.train().epoch_losses(bags, rng):
+        if loss.requires_grad:
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses).mean().item()
 
 
 def _validate(model: Aggregator, bags: BagSet) -> tuple[float | None, float | None]:
     if len(bags) == 0:
         return None, None
-    logits, labels = torch.stack([model.predict(bag) for bag, _ in bags]), torch.tensor(bags.labels)
+    logits, labels = model.predict_all(bags), torch.tensor(bags.labels)
     return cross_entropy(logits, labels).item(), (logits.argmax(dim=1) == labels).double().mean().item()

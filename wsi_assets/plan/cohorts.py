@@ -1,10 +1,11 @@
 """A cohort's sheet, the files that its rows name, and its manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.plan.keys import Place, blaming, slug
@@ -36,7 +37,7 @@ class CohortPlan:
         self.fingerprints = Fingerprints(store / "fingerprints" / "cohorts" / f"{name}.json")
         self._study = study
         self._store = store
-        self._features: dict[FeatureSpace, dict[str, Task]] = {}
+        self._encodings: dict[tuple[str, FeatureSpace], tuple[Task, ...]] = {}
 
     @cached_property
     def sheet(self) -> Sheet:
@@ -78,11 +79,18 @@ class CohortPlan:
         place = Place(store=self._store, cohort=self.name, subject=self.name, partition=self.name)
         return place.task(ManifestOrder(members=members), made_from, needs=self.patch_bags.values())
 
-    def features(self, space: FeatureSpace) -> dict[str, Task]:
-        if space not in self._features:
-            slides = {name: found.slide for name, found in self.found.items() if found.slide}
-            self._features[space] = {name: slide.features(space) for name, slide in slides.items()}
-        return self._features[space]
+    def tasks(self) -> Iterator[Task]:
+        for source in self.sources.values():
+            yield from source.tasks()
+        yield from (found.slide.mask for found in self.found.values() if found.slide)
+        yield from (*self.patch_bags.values(), self.manifest)
+
+    def encoding(self, slide_id: str, space: FeatureSpace) -> tuple[Task, ...]:
+        """Return a slide's patch bag and features, or nothing if there is no slide to encode."""
+        if (slide_id, space) not in self._encodings:
+            slide = found.slide if (found := self.found.get(slide_id)) else None
+            self._encodings[slide_id, space] = (slide.patch_bag(space.tiling), slide.features(space)) if slide else ()
+        return self._encodings[slide_id, space]
 
     @property
     def leaves(self) -> list["CohortPlan"]:
@@ -92,6 +100,12 @@ class CohortPlan:
     @property
     def has_slides(self) -> bool:
         return any(leaf.settings.slides for leaf in self.leaves)
+
+    def rows_where(self, condition: str | None) -> list[SheetRow]:
+        selected = slides_where(self.sheet, condition) if condition else None
+        if not (rows := [row for row in self.sheet.rows if selected is None or row.slide_id in selected]):
+            raise StudyError(f'where = "{condition}" matches no slide. Values are compared with their case.')
+        return rows
 
     def partition_of(self, slide_id: str) -> str:
         return f"{self.name}.{slug(slide_id)}"
@@ -105,6 +119,8 @@ class CohortPlan:
         segmentation = load_preset(self.settings.preset, self._study.folder)
         suffixes = SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES
         index = index_by_name(folder, suffixes, photos=segmentation.whole_field)
+        # Patches that were cut elsewhere are taken to be of the study's geometry.
+        fallback_mpp = self.settings.source_mpp or (self._study.tiling.mpp if segmentation.precut else None)
         found = {}
         for row in self.sheet.rows:
             name = row.slide_id.removeprefix(self.settings.id_prefix)
@@ -114,9 +130,7 @@ class CohortPlan:
             place = Place(
                 store=self._store, cohort=self.name, subject=row.slide_id, partition=self.partition_of(row.slide_id)
             )
-            given_mpp = (
-                GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=self.settings.source_mpp)
-            )
+            given_mpp = GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=fallback_mpp)
             slide = SlidePlan(
                 place=place, file=file, given_mpp=given_mpp, segmentation=segmentation, resample=self.settings.resample
             )

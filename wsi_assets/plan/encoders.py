@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.errors import StudyError, suggest
@@ -32,9 +34,26 @@ def feature_space(study: Study, name: str, *, _within: tuple[str, ...] = ()) -> 
     )
 
 
+def seen_by(space: FeatureSpace) -> frozenset[str]:
+    """Return the hashes of patients and files that a HiDisc encoder's weights carry, from this study or another."""
+    if space.weights is None or space.weights.path.suffix != ".safetensors":
+        return frozenset()
+    try:
+        with safe_open(space.weights.path, "numpy") as file:
+            return frozenset((file.metadata() or {}).get("seen", "").split())
+    except SafetensorError as error:
+        raise StudyError(f"{space.weights.path} is damaged: {error}. Fetch it again.") from None
+
+
 def _from_table(study: Study, name: str, table: Encoder, within: tuple[str, ...]) -> FeatureSpace:
+    if (parent := study.encoders.get(table.base or "")) and parent.method:
+        raise StudyError(f"'{table.base}' is trained by this study, so it cannot be a base. Name its weights file.")
     if table.base or name in ENCODERS:
         base = feature_space(study, table.base or name, _within=within)
+    elif table.method and not table.weights:
+        input_px = table.patch_px or study.tiling.patch_px
+        from_scratch = EncoderSpec(architecture="resnet50", input_px=input_px, mean=(0, 0, 0), std=(1, 1, 1))
+        base = FeatureSpace(name=name, encoder=from_scratch, weights=None, tiling=study.tiling)
     elif table.architecture and table.weights:
         base = FeatureSpace(name=name, encoder=EncoderSpec(), weights=None, tiling=study.tiling)
     else:

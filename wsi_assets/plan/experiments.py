@@ -1,128 +1,149 @@
-"""An experiment's tasks: its inputs, one checkpoint per fold, its metrics and its model."""
+"""An experiment's tasks: its inputs, each fold's codebook and checkpoint, its metrics and its model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from wsi_assets.cohorts.conditions import slides_where
-from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.splits import Part
-from wsi_assets.cohorts.targets import choose_target
-from wsi_assets.errors import StudyError, some_of, suggest
-from wsi_assets.models.catalog import MODELS
+from wsi_assets.errors import StudyError, some_of
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.folds import plan_folds
-from wsi_assets.plan.keys import Place
-from wsi_assets.recipes import ModelRecipe
-from wsi_assets.stages import machine
-from wsi_assets.stages.orders import (
-    Bag,
-    Example,
-    FeaturesOrder,
-    FeatureSpace,
-    FoldOrder,
-    InputsOrder,
-    MetricsOrder,
-    ModelOrder,
-)
+from wsi_assets.plan.designs import Design
+from wsi_assets.plan.hidisc import EncoderPlan
+from wsi_assets.plan.keys import Place, blaming
+from wsi_assets.scoring.model_folder import patient_hash
+from wsi_assets.stages import machine, orders
+from wsi_assets.stages.orders import Bag, Example, FeatureSpace
 from wsi_assets.stages.task import Task
-from wsi_assets.study.schema import Study
 
+Folds = tuple[tuple[Example, ...], ...]
 _FOLD_MEMORY_BYTES = 4 << 30
 """What a step on a bag of 150,000 patches needs."""
 
 
 class ExperimentPlan:
-    """Creating one checks the classes and splits, from the sheet alone. Tasks are worked out on first use."""
+    """`encoders` has one entry per fold, or none where the cohort brings its features."""
 
-    def __init__(
-        self,
-        study: Study,
-        store: Path,
-        name: str,
-        cohort: CohortPlan,
-        external: Sequence[CohortPlan],
-        space: FeatureSpace | None,
-    ) -> None:
-        self.name = name
-        self.settings = settings = study.experiments[name]
-        self.cohort = cohort
-        self.external = external
-        self.space = space
-        self._place = Place(store=store, cohort=cohort.name, subject=name, partition=name)
+    def __init__(self, design: Design, encoders: Sequence[EncoderPlan], store: Path) -> None:
+        self.name = design.name
+        self.design = design
+        self.encoders = encoders
+        self.spaces = [encoders[fold].space if encoders else None for fold in range(len(design.parts))]
+        self._place = Place(store=store, cohort=design.cohort.name, subject=self.name, partition=self.name)
 
-        sheet = cohort.sheet
-        selected = slides_where(sheet, settings.where) if settings.where else None
-        self.rows = [row for row in sheet.rows if selected is None or row.slide_id in selected]
-        if not self.rows:
-            raise StudyError(f'where = "{settings.where}" matches no slide. Values are compared with their case.')
-        column = sheet.column(settings.target)
-        self.target = choose_target(self.rows, column, classes=settings.classes, positive=settings.positive)
-        self.recipe = self._recipe()
-        self.parts = plan_folds(settings, sheet, self.rows, self.target, study.folder)
-        self.patients = {sheet.by_slide[slide_id].case_id for parts in self.parts for slide_id in parts}
-        self._check_cohorts()
-
-    @property
-    def slides(self) -> list[tuple[CohortPlan, SheetRow]]:
-        """Every slide that it selects, in its own cohort and the external ones."""
-        own = [(self.cohort, row) for row in self.rows]
-        return own + [(cohort, row) for cohort in self.external for row in cohort.sheet.rows]
+    def tasks(self) -> Iterator[Task]:
+        """Yield its own tasks in order. Those of its cohorts come first, and are the study's to add."""
+        if self.seen_patients and not self.design.settings.allow_seen_patients:
+            with blaming(f"experiments.{self.name}"):
+                raise StudyError(
+                    f"Encoder '{self.encoders[0].space.name}' trained on {len(self.seen_patients)} of the tested "
+                    f'patients: {some_of(self.seen_patients)}. Train it on another cohort or with fit_on = "fold", '
+                    "or set allow_seen_patients = true, which marks every result."
+                )
+        yield from (task for encoder in self.encoders for task in encoder.tasks)
+        yield from (*self._encodings, self.inputs, *filter(None, [self.knn, *self.codebooks]))
+        yield from (*self.checkpoints, self.metrics, self.model)
 
     @cached_property
-    def features(self) -> list[Task]:
-        """Unlabelled slides are encoded too, so that a label that comes later costs no encoding."""
-        tasks = (self.space and cohort.features(self.space).get(row.slide_id) for cohort, row in self.slides)
-        return [task for task in tasks if task]
+    def seen_patients(self) -> list[str]:
+        """The tested patients that their fold's encoder trained on, by id or by the content of a file."""
+        return sorted(
+            {
+                example.case_id
+                for encoder, fold in zip(self.encoders, self.folds, strict=False)
+                for example in (fold if encoder.seen else ())
+                if example.part in {"test", "external"}
+                and not encoder.seen.isdisjoint((patient_hash(example.case_id), example.fingerprint))
+            }
+        )
 
     @cached_property
-    def folds(self) -> tuple[tuple[Example, ...], ...]:
+    def folds(self) -> Folds:
         @cache
-        def example(cohort: CohortPlan, slide_id: str, part: Part) -> Example:
+        def example(cohort: CohortPlan, slide_id: str, part: Part, space: FeatureSpace | None) -> Example:
             row, found = cohort.sheet.by_slide[slide_id], cohort.found.get(slide_id)
-            bag, fingerprint = self._bag(cohort, row), found.file.fingerprint if found else None
-            return Example(cohort.name, slide_id, row.case_id, self.target.label(row), part, bag, fingerprint)
+            bag = Bag(found.file.fingerprint, found.file.path) if found else None
+            if space and (tasks := cohort.encoding(slide_id, space)):
+                features = tasks[-1].artifact
+                bag = Bag(features.key, features.folder / orders.FeaturesOrder.main_file, features)
+            label, fingerprint = self.design.target.label(row), found.file.fingerprint if found else None
+            return Example(cohort.name, slide_id, row.case_id, label, part, bag, fingerprint)
 
-        external = [example(cohort, row.slide_id, "external") for cohort in self.external for row in cohort.sheet.rows]
+        external = [(cohort, row.slide_id) for cohort in self.design.external for row in cohort.sheet.rows]
         return tuple(
-            (*(example(self.cohort, slide_id, part) for slide_id, part in parts.items()), *external)
-            for parts in self.parts
+            (
+                *(example(self.design.cohort, slide_id, part, space) for slide_id, part in parts.items()),
+                *(example(cohort, slide_id, "external", space) for cohort, slide_id in external),
+            )
+            for parts, space in zip(self.design.parts, self.spaces, strict=True)
         )
 
     @cached_property
     def inputs(self) -> Task:
-        manifests = {cohort.name: cohort.manifest for cohort in (self.cohort, *self.external)}
-        order = InputsOrder(manifests={name: task.artifact for name, task in manifests.items()}, folds=self.folds)
+        manifests = {cohort.name: cohort.manifest for cohort in (self.design.cohort, *self.design.external)}
+        order = orders.InputsOrder(
+            manifests={name: task.artifact for name, task in manifests.items()}, folds=self.folds
+        )
         cohorts = [[example.cohort for example in fold] for fold in self.folds]
         made_from = {**_data_ingredients(self.folds), "cohorts": cohorts}
-        return self._place.task(order, made_from, needs=[*manifests.values(), *self.features])
+        return self._place.task(order, made_from, needs=[*manifests.values(), *self._encodings])
+
+    @cached_property
+    def knn(self) -> Task | None:
+        wanted, recipe = self.design.settings.knn, self.design.recipe
+        if not (any(encoder.tasks for encoder in self.encoders) if wanted is None else wanted):
+            return None
+        order = orders.KnnOrder(
+            inputs=self.inputs.artifact, folds=self.folds, classes=recipe.classes, subtyping=recipe.subtyping
+        )
+        made_from = {**self.inputs.made_from, "classes": (recipe.classes, recipe.subtyping)}
+        return self._place.task(order, made_from, needs=[self.inputs], cores=machine.cores())
+
+    @cached_property
+    def codebooks(self) -> list[Task | None]:
+        recipe = self.design.recipe
+        if recipe.model != "nagcn":
+            return [None] * len(self.folds)
+        slides = {name: found.slide.source for name, found in self.design.cohort.found.items() if found.slide}
+        words, seed = recipe.nagcn.words, recipe.training.seed
+        tasks: list[Task | None] = []
+        for fold, examples in enumerate(_only(self.folds, "train")):
+            order = orders.CodebookOrder(
+                inputs=self.inputs.artifact, fold=fold, examples=examples, slides=slides, words=words, seed=seed
+            )
+            made_from = {**_data_ingredients([examples]), "model settings": (words, seed), "fold": fold}
+            tasks.append(self._fold_place(fold).task(order, made_from, needs=[self.inputs], cores=self._fold_cores))
+        return tasks
 
     @cached_property
     def checkpoints(self) -> list[Task]:
-        # Threads follow the study and the machine, not the work that is left, so a resumed run gives equal numbers.
-        fit_in_memory = max(1, machine.memory_bytes() // _FOLD_MEMORY_BYTES)
-        cores = max(machine.cores() // len(self.folds), math.ceil(machine.cores() / fit_in_memory))
         tasks = []
-        for fold, examples in enumerate(self.folds):
-            seen = tuple(example for example in examples if example.part in {"train", "val"})
-            order = FoldOrder(inputs=self.inputs.artifact, fold=fold, examples=seen, recipe=self.recipe)
-            made_from = {**_data_ingredients([seen]), "model settings": self.recipe, "fold": fold}
-            place = replace(self._place, subject=f"{self.name}/{fold}", partition=f"{self.name}|{fold}")
-            tasks.append(place.task(order, made_from, needs=[self.inputs], cores=cores))
+        for fold, (examples, codebook) in enumerate(
+            zip(_only(self.folds, "train", "val"), self.codebooks, strict=True)
+        ):
+            order = orders.FoldOrder(
+                inputs=self.inputs.artifact,
+                fold=fold,
+                examples=examples,
+                recipe=self.design.recipe,
+                codebook=codebook.artifact if codebook else None,
+            )
+            made_from = {**_data_ingredients([examples]), "model settings": order.recipe, "fold": fold}
+            made_from |= {"codebook": codebook.artifact.key} if codebook else {}
+            needs = filter(None, [self.inputs, codebook])
+            tasks.append(self._fold_place(fold).task(order, made_from, needs=needs, cores=self._fold_cores))
         return tasks
 
     @cached_property
     def metrics(self) -> Task:
-        checkpoints = tuple(task.artifact for task in self.checkpoints)
-        order = MetricsOrder(
+        order = orders.MetricsOrder(
             inputs=self.inputs.artifact,
-            checkpoints=checkpoints,
+            checkpoints=tuple(task.artifact for task in self.checkpoints),
             folds=self.folds,
-            recipe=self.recipe,
-            coverage=self.settings.coverage,
-            encoder_per_fold=False,
+            recipe=self.design.recipe,
+            coverage=self.design.settings.coverage,
+            encoder_per_fold=len(set(self.spaces)) > 1,
         )
         made_from = {**self.inputs.made_from, **self._model_ingredients}
         return self._place.task(order, made_from, needs=[self.inputs, *self.checkpoints], cores=machine.cores())
@@ -130,62 +151,53 @@ class ExperimentPlan:
     @cached_property
     def model(self) -> Task:
         """External cohorts do not shape the model, so adding one makes no new version."""
-        order = ModelOrder(
+        order = orders.ModelOrder(
             experiment=self.name,
             inputs=self.inputs.artifact,
             metrics=self.metrics.artifact,
             checkpoints=tuple(task.artifact for task in self.checkpoints),
-            spaces=(self.space,) * len(self.parts),
-            recipe=self.recipe,
-            class_of_value=self.target.class_of_value,
+            spaces=tuple(self.spaces),
+            recipe=self.design.recipe,
+            class_of_value=self.design.target.class_of_value,
+            seen_by_encoder=tuple(sorted({seen for encoder in self.encoders for seen in encoder.seen})),
+            seen_patients=bool(self.seen_patients),
         )
-        own = [tuple(example for example in fold if example.part != "external") for fold in self.folds]
         made_from = {
-            **_data_ingredients(own),
+            **_data_ingredients(_only(self.folds, "train", "val", "test")),
             **self._model_ingredients,
-            "names": (self.name, self.target.class_of_value),
-            "metrics version": MetricsOrder.version,
+            "names": (self.name, order.class_of_value),
+            "metrics version": orders.MetricsOrder.version,
         }
         return self._place.task(order, made_from, needs=[self.inputs, *self.checkpoints, self.metrics])
 
+    @cached_property
+    def _encodings(self) -> list[Task]:
+        """Unlabelled slides are encoded too, so that a label that comes later costs no encoding."""
+        spaces = dict.fromkeys(filter(None, self.spaces))
+        return [
+            task
+            for space in spaces
+            for cohort, row in self.design.slides
+            for task in cohort.encoding(row.slide_id, space)
+        ]
+
     @property
     def _model_ingredients(self) -> dict[str, object]:
-        return {"checkpoints": [task.artifact.key for task in self.checkpoints], "coverage": self.settings.coverage}
+        checkpoints = [task.artifact.key for task in self.checkpoints]
+        return {"checkpoints": checkpoints, "coverage": self.design.settings.coverage}
 
-    def _check_cohorts(self) -> None:
-        if not all(leaf.settings.resample for leaf in self.cohort.leaves):
-            raise StudyError(f"Cohort '{self.cohort.name}' has resample = false, which is for external cohorts only.")
-        own = {patient.casefold() for patient in self.patients}
-        for cohort in self.external:
-            if shared := sorted({row.case_id for row in cohort.sheet.rows if row.case_id.casefold() in own}):
-                raise StudyError(
-                    f"The external cohort '{cohort.name}' shares {len(shared)} patients with '{self.cohort.name}': "
-                    f"{some_of(shared)}. Remove them; or, if these are other people, give it an id_prefix."
-                )
-            if cohort.has_slides and not self.space:
-                raise StudyError(f"'{cohort.name}' needs features made like those of '{self.cohort.name}', not slides.")
-            if (first := cohort.settings.rescan_of) and first not in self.settings.external:
-                raise StudyError(f"'{cohort.name}' is a rescan of '{first}'. List both under external.")
+    @property
+    def _fold_cores(self) -> int:
+        # Threads follow the study and the machine, not the work that is left, so a resumed run gives equal numbers.
+        fit_in_memory = max(1, machine.memory_bytes() // _FOLD_MEMORY_BYTES)
+        return max(machine.cores() // len(self.folds), math.ceil(machine.cores() / fit_in_memory))
 
-    def _recipe(self) -> ModelRecipe:
-        if self.settings.model not in MODELS:
-            raise StudyError(f"There is no model '{self.settings.model}'. {suggest(self.settings.model, MODELS)}")
-        row = MODELS[self.settings.model]
-        return ModelRecipe(
-            model=self.settings.model,
-            classes=self.target.classes,
-            subtyping=self.settings.task == "subtyping",
-            training=replace(row.training, **self.settings.training),
-            **({row.family: getattr(self.settings, row.family)} if row.family else {}),
-        )
+    def _fold_place(self, fold: int) -> Place:
+        return replace(self._place, subject=f"{self.name}/{fold}", partition=f"{self.name}|{fold}")
 
-    def _bag(self, cohort: CohortPlan, row: SheetRow) -> Bag | None:
-        if (found := cohort.found.get(row.slide_id)) is None:
-            return None
-        if found.slide is None or self.space is None:
-            return Bag(found.file.fingerprint, found.file.path)
-        features = cohort.features(self.space)[row.slide_id].artifact
-        return Bag(features.key, features.folder / FeaturesOrder.main_file, features)
+
+def _only(folds: Folds, *parts: Part) -> Folds:
+    return tuple(tuple(example for example in fold if example.part in parts) for fold in folds)
 
 
 def _data_ingredients(folds: Iterable[tuple[Example, ...]]) -> dict[str, object]:

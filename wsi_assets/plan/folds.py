@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import mode
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
@@ -16,40 +17,52 @@ Fold = dict[str, Part]
 """Keyed by slide id. A slide that the fold does not use has no entry."""
 
 
-def plan_folds(
-    experiment: Experiment, sheet: Sheet, rows: Sequence[SheetRow], target: Target, folder: Path
+def divide(
+    experiment: Experiment, sheet: Sheet, rows: Sequence[SheetRow], targets: Sequence[Target], folder: Path
 ) -> list[Fold]:
-    """`rows` are those of `sheet` that the experiment selects, and `folder` is the study's."""
-    labelled = [row for row in rows if target.label(row)]
-    slide_labels = defaultdict(list)
-    for row in labelled:
-        slide_labels[row.case_id].append(str(target.label(row)))
-    subtyping = experiment.task == "subtyping"
-    classes = {
-        case: patient_label(labels, target.classes, subtyping=subtyping) for case, labels in slide_labels.items()
-    }
+    """Split the rows that have a label for any of `targets`, so that a sweep over targets shares its splits.
 
+    The first target is the one to stratify by. `folder` is the study's.
+    """
     splits = experiment.splits
     if splits.folder:
-        folds = read_split_folder(folder / splits.folder, {row.slide_id: row.case_id for row in sheet.rows})
-    else:
-        groups = _groups(labelled, sheet.column(splits.group_by)) if splits.group_by else None
-        fixed_test = _fixed_test(sheet, labelled, splits.test_where, groups) if splits.test_where else None
-        by_patient = split_patients(classes, splits, groups=groups, fixed_test=fixed_test)
-        folds = [{row.slide_id: parts[row.case_id] for row in labelled} for parts in by_patient]
+        return read_split_folder(folder / splits.folder, {row.slide_id: row.case_id for row in sheet.rows})
+    labelled = [row for row in rows if any(target.label(row) for target in targets)]
+    strata = _patient_classes(experiment, labelled, targets[0])
+    others = {row.case_id for row in labelled} - strata.keys()
+    strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
+    groups = _groups(labelled, sheet.column(splits.group_by)) if splits.group_by else None
+    fixed_test = _fixed_test(sheet, labelled, splits.test_where, groups) if splits.test_where else None
+    by_patient = split_patients(strata, splits, groups=groups, fixed_test=fixed_test)
+    return [{row.slide_id: parts[row.case_id] for row in labelled} for parts in by_patient]
 
+
+def keep_labelled(
+    experiment: Experiment, rows: Sequence[SheetRow], target: Target, folds: Sequence[Fold]
+) -> list[Fold]:
+    """Keep the slides that have this target's label, and of the training patients the label fraction."""
+    classes = _patient_classes(experiment, rows, target)
     planned = []
     for number, parts in enumerate(folds):
-        used = [row for row in labelled if row.slide_id in parts]
+        used = [row for row in rows if row.slide_id in parts and target.label(row)]
         training = {row.case_id: classes[row.case_id] for row in used if parts[row.slide_id] == "train"}
-        dropped = training.keys() - keep_fraction(training, experiment.label_fraction, salt=(splits.seed, number))
-        used = [row for row in used if row.case_id not in dropped]
+        kept = keep_fraction(training, experiment.label_fraction, salt=(experiment.splits.seed, number))
+        used = [row for row in used if row.case_id in kept or row.case_id not in training]
         if absent := set(target.classes) - {target.label(row) for row in used if parts[row.slide_id] == "train"}:
             raise StudyError(
                 f"Fold {number} has no training slide of class '{min(absent)}'. Change the splits or classes."
             )
         planned.append({row.slide_id: parts[row.slide_id] for row in used})
     return planned
+
+
+def _patient_classes(experiment: Experiment, rows: Sequence[SheetRow], target: Target) -> dict[str, str]:
+    slide_labels = defaultdict(list)
+    for row in rows:
+        if label := target.label(row):
+            slide_labels[row.case_id].append(label)
+    subtyping = experiment.task == "subtyping"
+    return {case: patient_label(labels, target.classes, subtyping=subtyping) for case, labels in slide_labels.items()}
 
 
 def _groups(rows: Sequence[SheetRow], column: str) -> dict[str, str]:

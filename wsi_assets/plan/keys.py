@@ -31,7 +31,6 @@ class Place:
         *,
         needs: Iterable[Task] = (),
         cores: int = 1,
-        asset: str | None = None,
     ) -> Task:
         """The names in `made_from` are what `status` says has changed."""
         hashes = {name: digest(value) for name, value in {**made_from, "stage version": order.version}.items()}
@@ -41,7 +40,7 @@ class Place:
             made_from=hashes,
             needs=tuple(task.artifact for task in needs),
             cores=cores,
-            asset=asset or order.stage,
+            asset=order.stage,
             partition=self.partition,
             cohort=self.cohort,
             subject=self.subject,

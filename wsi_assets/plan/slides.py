@@ -1,6 +1,6 @@
 """One slide's chain of tasks: mask, patches, features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -24,9 +24,13 @@ class SlidePlan:
     segmentation: Segmentation
     resample: bool = True
 
+    @property
+    def source(self) -> SourceFile:
+        return replace(self.file, precut=self.segmentation.precut)
+
     @cached_property
     def mask(self) -> Task:
-        order = MaskOrder(slide=self.file, given_mpp=self.given_mpp, segmentation=self.segmentation)
+        order = MaskOrder(slide=self.source, given_mpp=self.given_mpp, segmentation=self.segmentation)
         return self.place.task(order, self._ingredients)
 
     def patch_bag(self, tiling: Tiling) -> Task:
@@ -43,7 +47,7 @@ class SlidePlan:
     def features(self, space: FeatureSpace) -> Task:
         patch_bag = self.patch_bag(space.tiling)
         order = FeaturesOrder(
-            slide=self.file,
+            slide=self.source,
             patch_bag=patch_bag.artifact,
             tiling=space.tiling,
             encoder=space.encoder,
@@ -54,8 +58,13 @@ class SlidePlan:
             "patch version": PatchOrder.version,
             "encoder": (space.encoder, space.weights and space.weights.fingerprint),
         }
-        asset = features_asset(space.name)
-        return self.place.task(order, made_from, needs=[patch_bag], cores=machine.cores(), asset=asset)
+        task = self.place.task(order, made_from, needs=[patch_bag], cores=machine.cores())
+        if space.trained_by is None:
+            return replace(task, asset=features_asset(space.name))
+        run, encoder = space.trained_by
+        return replace(
+            task, asset="hidisc_embeddings", partition=f"{run}|{task.partition}", needs=(*task.needs, encoder)
+        )
 
     @property
     def _ingredients(self) -> dict[str, object]:

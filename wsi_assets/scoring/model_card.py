@@ -23,6 +23,7 @@ def write_card(
     counts = ", ".join(f"{slides_per_class.get(name, 0)} `{name}`" for name in model.classes)
     auc = "not measured" if tested["test_auc_mean"] is None else f"{tested['test_auc_mean']:.3f}"
     auc += "" if tested["test_auc_sd"] is None else f" ± {tested['test_auc_sd']:.3f}"
+    auc += ", flattered: the encoder trained on the test patients" if tested["seen_patients"] else ""
     text = f"""# {model.experiment}
 
 **{NOTICE}**

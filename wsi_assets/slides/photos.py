@@ -12,7 +12,7 @@ from wsi_assets.slides.slide import Box, Pixels, Slide
 
 class Photographs(Slide):
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._images = [_load_rgb(path) for path in paths]
+        self._images = [load_rgb(path) for path in paths]
         fields, x = [], 0
         for image in self._images:
             height, width, _ = image.shape
@@ -37,7 +37,7 @@ class Photographs(Slide):
         self._images.clear()
 
 
-def _load_rgb(path: Path) -> Pixels:
+def load_rgb(path: Path) -> Pixels:
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)

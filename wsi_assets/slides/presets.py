@@ -23,6 +23,7 @@ class Segmentation:
     inside: InsideRule = "four_pt"
     pad_edges: bool = True
     whole_field: bool = False
+    precut: bool = False
 
 
 def from_clam(row: Mapping[str, str]) -> Segmentation:
@@ -75,4 +76,5 @@ PRESETS = {
         max_holes=2,
     ),
     "photo": Segmentation(whole_field=True, inside="four_pt_hard"),
+    "patches": Segmentation(whole_field=True, precut=True),
 }

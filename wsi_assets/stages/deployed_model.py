@@ -30,12 +30,13 @@ def make(order: ModelOrder, draft: Draft) -> Summary:
         classes=list(order.recipe.classes),
         class_of_value=dict(order.class_of_value),
         members=members,
-        seen=sorted({*inputs["fingerprint"], *map(patient_hash, {*inputs["case_id"], *order.pretrained_on})}),
+        seen=sorted({*inputs["fingerprint"], *map(patient_hash, inputs["case_id"].unique()), *order.seen_by_encoder}),
     )
     model.save()
     calibration = Trust.load(draft.folder).calibration
     slides_per_class = Counter(inputs.unique("slide_id")["label"])
-    write_card(model, order.recipe, calibration, slides_per_class=slides_per_class, tested=order.metrics.summary())
+    tested = order.metrics.summary() | {"seen_patients": order.seen_patients}
+    write_card(model, order.recipe, calibration, slides_per_class=slides_per_class, tested=tested)
     return {
         "classes": model.classes,
         "members": len(members),

@@ -15,10 +15,9 @@ from wsi_assets.encoders.encoder import Encoder, load_encoder
 from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import Status, WsiAssetsError
-from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.stages.orders import FeaturesOrder, PatchOrder, SourceFile
-from wsi_assets.stages.sources import reading
+from wsi_assets.stages.sources import open_source, reading
 from wsi_assets.stages.task import require_usable
 from wsi_assets.store.artifacts import Artifact, Draft, Summary
 from wsi_assets.store.ledger import read_ledger, write_ledger
@@ -64,7 +63,7 @@ def _encode(source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dic
     path: Path = draft.folder / FeaturesOrder.main_file
     with (
         reading(source),
-        open_slide(source.path) as slide,
+        open_source(source) as slide,
         h5py.File(path, "w", locking=False) as file,
         closing(encode_patches(slide, bag, encoder, cores=draft.cores)) as batches,
     ):

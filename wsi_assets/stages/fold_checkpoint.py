@@ -1,11 +1,15 @@
 """Train one fold, and save its weights and training curve."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import torch
+from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 
 from wsi_assets.digests import random_seed
-from wsi_assets.models.aggregator import best_device, build_model
+from wsi_assets.models.aggregator import Aggregator, best_device, build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.checkpoints import save_model
 from wsi_assets.models.training import Epoch, train
@@ -13,7 +17,7 @@ from wsi_assets.stages import machine
 from wsi_assets.stages.bag_files import reading_bags
 from wsi_assets.stages.experiment_inputs import read_inputs, usable_slides
 from wsi_assets.stages.input_checks import require_sound
-from wsi_assets.stages.orders import FoldOrder
+from wsi_assets.stages.orders import CodebookOrder, FoldOrder
 from wsi_assets.store.artifacts import Draft, Summary
 
 _MEMORY_SHARE_FOR_BAGS = {"train": 0.3, "val": 0.05}
@@ -40,12 +44,13 @@ def make(order: FoldOrder, draft: Draft) -> Summary:
         draft.report((epoch.epoch + 1) / likely_epochs)
 
     torch.set_num_threads(draft.cores)
+    threadpool_limits(draft.cores, "blas")
     torch.set_flush_denormal(True)  # Decaying weights become denormal, which CPUs multiply very slowly.
     torch.manual_seed(seed := random_seed(settings.seed, order.fold))
     try:
         with reading_bags():
             bags, val = bags_of("train"), bags_of("val")
-            model = build_model(bags[0].shape[1], order.recipe).to(best_device())
+            model = _untrained(order, bags[0].shape[1]).to(best_device())
             history = train(model, bags, val, rng=np.random.default_rng(seed), on_epoch=report)
     finally:
         torch.set_flush_denormal(False)  # The worker's next task must not depend on this one.
@@ -60,3 +65,14 @@ def make(order: FoldOrder, draft: Draft) -> Summary:
         "kept_epoch": history.kept_epoch,
         "val_loss": history.epochs[history.kept_epoch].val_loss,
     }
+
+
+def _untrained(order: FoldOrder, width: int) -> Aggregator:
+    if order.codebook is None:
+        return build_model(width, order.recipe)
+    codebook = load_file(order.codebook.folder / CodebookOrder.main_file)
+    model = build_model(
+        width, replace(order.recipe, nagcn=replace(order.recipe.nagcn, words=len(codebook["codebook"])))
+    )
+    model.load_state_dict(codebook, strict=False)  # The checkpoint carries it from here on.
+    return model

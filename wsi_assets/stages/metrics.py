@@ -22,8 +22,8 @@ ByFold = list[dict[Example, Floats]]
 
 
 def make(order: MetricsOrder, draft: Draft) -> Summary:
-    predicted, slides = _predict(order, draft)
     tables = ResultTables(order.recipe)
+    predicted, slides = _predict(order, tables, draft)
     tested = []
     for fold, examples in enumerate(order.folds):
         for (cohort, part), group in _by_cohort_and_part(examples).items():
@@ -48,7 +48,7 @@ def make(order: MetricsOrder, draft: Draft) -> Summary:
     }
 
 
-def _predict(order: MetricsOrder, draft: Draft) -> tuple[ByFold, list[Predicted]]:
+def _predict(order: MetricsOrder, tables: ResultTables, draft: Draft) -> tuple[ByFold, list[Predicted]]:
     """Read each bag once, for all folds."""
     torch.set_num_threads(draft.cores)
     models = [load_model(checkpoint.folder / FoldOrder.main_file) for checkpoint in order.checkpoints]
@@ -65,6 +65,8 @@ def _predict(order: MetricsOrder, draft: Draft) -> tuple[ByFold, list[Predicted]
             bag = read_bag(path)
             for fold, example in uses:
                 predicted[fold][example] = probabilities = models[fold].probabilities(bag)
+                if order.recipe.model == "nagcn":
+                    tables.add_words(fold, example, models[fold].explain(bag).values[0].numpy())
                 if (name := (example.cohort, example.slide_id)) not in slides:
                     comparable = fold == 0 or not order.encoder_per_fold
                     slides[name] = Predicted(example, [], mean_feature(bag) if comparable else None, len(bag))

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.recipes import ModelRecipe, Tiling
+from wsi_assets.recipes import HiDiscSettings, ModelRecipe, Tiling
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
@@ -18,6 +18,7 @@ from wsi_assets.store.artifacts import Artifact
 class SourceFile:
     path: Path
     fingerprint: str
+    precut: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,8 @@ class FeatureSpace:
     encoder: EncoderSpec
     weights: SourceFile | None
     tiling: Tiling
+    trained_by: tuple[str, Artifact] | None = None
+    """The HiDisc run, and the artefact that will hold its weights."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,14 @@ class ScanInput:
     file: SourceFile
     mask: Artifact | None
     bags: tuple[Bag, ...]
+
+
+@dataclass(frozen=True)
+class PretrainingSlide:
+    case_id: str
+    file: SourceFile
+    patch_bag: Artifact
+    group: str | None
 
 
 class Order:
@@ -119,11 +130,45 @@ class ManifestOrder(Order):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HiDiscOrder(Order):
+    stage, main_file = "hidisc_encoder", "encoder.safetensors"
+
+    slides: tuple[PretrainingSlide, ...]
+    encoder: EncoderSpec
+    start: SourceFile | None
+    settings: HiDiscSettings
+    seen: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class InputsOrder(Order):
     stage, main_file = "experiment_inputs", "inputs.parquet"
 
     manifests: Mapping[str, Artifact]
     folds: tuple[tuple[Example, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnnOrder(Order):
+    stage, main_file = "knn_metrics", "knn_metrics.parquet"
+
+    inputs: Artifact
+    folds: tuple[tuple[Example, ...], ...]
+    classes: tuple[str, ...]
+    subtyping: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodebookOrder(Order):
+    stage, main_file = "nagcn_codebook", "codebook.safetensors"
+
+    inputs: Artifact
+    fold: int
+    examples: tuple[Example, ...]
+    """Training slides only."""
+    slides: Mapping[str, SourceFile]
+    words: int | None
+    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +180,7 @@ class FoldOrder(Order):
     examples: tuple[Example, ...]
     """Training and validation slides only."""
     recipe: ModelRecipe
+    codebook: Artifact | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +206,8 @@ class ModelOrder(Order):
     spaces: tuple[FeatureSpace | None, ...]
     recipe: ModelRecipe
     class_of_value: Mapping[str, str]
-    pretrained_on: tuple[str, ...] = ()
+    seen_by_encoder: tuple[str, ...]
+    seen_patients: bool
 
 
 @dataclass(frozen=True, kw_only=True)

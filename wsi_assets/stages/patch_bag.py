@@ -16,8 +16,12 @@ def make(order: PatchOrder, draft: Draft) -> Summary:
         require_usable(masked)
     side_px = footprint_px(order.tiling, masked["source_mpp"])  # Too coarse explains more than no tissue.
     require_usable(masked)
-    side_px = side_px if order.resample else order.tiling.patch_px
-    bag = cut_patches(TissueMask.load(order.mask.folder / MaskOrder.main_file), order.segmentation, side_px=side_px)
+    mask = TissueMask.load(order.mask.folder / MaskOrder.main_file)
+    if order.segmentation.precut:
+        side_px = float(mask.scale[0])
+    elif not order.resample:
+        side_px = order.tiling.patch_px
+    bag = cut_patches(mask, order.segmentation, side_px=side_px)
     with h5py.File(draft.folder / order.main_file, "w", locking=False) as file:
         bag.write_into(file)
     return {

@@ -41,6 +41,11 @@ class ResultTables:
     def add_ensemble(self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]) -> None:
         self._add_slides("ensemble_", "ensemble_metrics", where, examples, predicted)
 
+    def add_words(self, fold: int, example: Example, words: np.ndarray) -> None:
+        where = {"fold": fold, "cohort": example.cohort, "slide_id": example.slide_id}
+        counts = enumerate(np.bincount(words).tolist())
+        self.rows["word_counts"] += [where | {"word": word, "patches": count} for word, count in counts if count]
+
     def save(self, folder: Path) -> None:
         for name, rows in self.rows.items():
             if rows:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from wsi_assets.digests import fingerprint
 from wsi_assets.errors import UnusableSlideError, WsiAssetsError
 from wsi_assets.slides.files import parts_of
+from wsi_assets.slides.slide import Slide
 from wsi_assets.stages.orders import SourceFile
 
 _CHUNK_BYTES = 16 << 20
@@ -14,8 +15,7 @@ _CHUNK_BYTES = 16 << 20
 @contextmanager
 def reading(source: SourceFile) -> Iterator[None]:
     """Fail, storing nothing, if the file is unreachable or is not the one that was planned."""
-    if not source.path.exists():
-        raise WsiAssetsError(f"{source.path} is unreachable. Restore it, or remove its row from the sheet.")
+    require_reachable(source)
     try:
         yield
     except UnusableSlideError:
@@ -27,6 +27,17 @@ def reading(source: SourceFile) -> Iterator[None]:
                     pass
         raise
     _require_unchanged(source)
+
+
+def require_reachable(source: SourceFile) -> None:
+    if not source.path.exists():
+        raise WsiAssetsError(f"{source.path} is unreachable. Restore it, or remove its row from the sheet.")
+
+
+def open_source(source: SourceFile) -> Slide:
+    from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
+
+    return open_slide(source.path, precut=source.precut)
 
 
 def _require_unchanged(source: SourceFile) -> None:

@@ -1,19 +1,24 @@
 """Segment a slide, and save its mask with a preview."""
 
 from wsi_assets.errors import Status
-from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import read_overview
+from wsi_assets.slides.patch_folders import PatchFolder
 from wsi_assets.slides.preview import save_preview
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.stages.orders import MaskOrder
-from wsi_assets.stages.sources import reading
+from wsi_assets.stages.sources import open_source, reading
 from wsi_assets.store.artifacts import Draft, Summary
 
 
 def make(order: MaskOrder, draft: Draft) -> Summary:
-    with reading(order.slide), open_slide(order.slide.path) as slide:
-        overview = read_overview(slide, order.given_mpp.resolve(slide.stated_mpp))
-    mask, discarded_mm2 = segment(overview, order.segmentation)
+    with reading(order.slide), open_source(order.slide) as slide:
+        source_mpp = order.given_mpp.resolve(slide.stated_mpp)
+        if isinstance(slide, PatchFolder):
+            mask, discarded_mm2 = slide.mask(source_mpp), 0.0
+            overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
+        else:
+            overview = read_overview(slide, source_mpp)
+            mask, discarded_mm2 = segment(overview, order.segmentation)
     mask.save(draft.folder / order.main_file)
     save_preview(overview.pixels, mask, draft.folder / order.preview_file)
     measured = {"source_mpp": mask.source_mpp, "tissue_mm2": mask.tissue_mm2, "discarded_mm2": discarded_mm2}

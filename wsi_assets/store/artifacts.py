@@ -50,6 +50,9 @@ class Artifact:
         """Return None unless the artefact is stored with every file at its full size."""
         return read_record(self.folder)
 
+    def path_in_study(self, name: str) -> str:
+        return (self.folder / name).relative_to(self.store.parent).as_posix()
+
     def summary(self) -> Summary:
         return dict(read_ledger(self.folder / _RECORD)["summary"])
 
@@ -109,6 +112,8 @@ class Draft:
         self.artifact = artifact
         self.folder = folder
         self.cores = cores
+        self.checkpoint = folder.with_suffix(".resume")
+        """A file that outlasts a kill, for work too long to start again."""
         self._started = self._reported = time.monotonic()
 
     def report(self, share: float) -> None:
@@ -124,6 +129,8 @@ class Draft:
     def commit(self, summary: Summary, made_from: Mapping[str, str]) -> None:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
         files = sorted(path for path in self.folder.rglob("*") if path.is_file())
+        for path in files:  # safetensors writes files that only their owner can read.
+            path.chmod(self.folder.stat().st_mode & 0o666)
         record = Record(
             summary=summary,
             made_from=made_from,
@@ -135,3 +142,4 @@ class Draft:
         shutil.rmtree(self.artifact.folder, ignore_errors=True)  # Only a damaged one can be there.
         self.artifact.folder.parent.mkdir(parents=True, exist_ok=True)
         self.folder.rename(self.artifact.folder)
+        self.checkpoint.unlink(missing_ok=True)

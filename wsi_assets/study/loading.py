@@ -8,12 +8,22 @@ from typing import Any
 from pydantic import ValidationError
 
 from wsi_assets.errors import StudyError, suggest
-from wsi_assets.recipes import ClamSettings, Splits, Tiling, Training
+from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Splits, Tiling, Training
 from wsi_assets.study.folder import STUDY_FILE, study_folder
 from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Inbox, Study
+from wsi_assets.study.sweeps import expand
 
+_DERIVED = ("folder", "sweeps")
 _NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment, "inboxes": Inbox}
-_INNER_TABLES = {"tiling": Tiling, "columns": Columns, "splits": Splits, "training": Training, "clam": ClamSettings}
+_INNER_TABLES = {
+    "tiling": Tiling,
+    "columns": Columns,
+    "splits": Splits,
+    "training": Training,
+    "clam": ClamSettings,
+    "nagcn": NagcnSettings,
+    "hidisc": HiDiscSettings,
+}
 
 
 def load_study(path: Path) -> Study:
@@ -25,12 +35,32 @@ def load_study(path: Path) -> Study:
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and a path with backslashes needs single ones."
         raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {hint}") from None
+    if stray := [key for key in _DERIVED if key in tables]:
+        raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
+    sweeps = _expand_sweeps(tables)
     try:
-        return Study.model_validate({"folder": folder, **tables}, context={"folder": folder})
+        return Study.model_validate({**tables, "folder": folder, "sweeps": sweeps}, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and is the better thing to mention.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] == "missing")
-        raise StudyError(f"{STUDY_FILE}: {_explain(faults[0])}") from None
+        written_as = {member: sweep for sweep, members in sweeps.items() for member in members}
+        fault = {**faults[0], "loc": [written_as.get(str(key), key) for key in faults[0]["loc"]]}
+        raise StudyError(f"{STUDY_FILE}: {_explain(fault)}") from None
+
+
+def _expand_sweeps(tables: dict[str, Any]) -> dict[str, list[str]]:
+    """Put each sweep's experiments in its place, and return their names."""
+    if not isinstance(written := tables.get("experiments"), dict):
+        return {}
+    sweeps, tables["experiments"] = {}, {}
+    for name, table in written.items():
+        members = expand(name, table) if isinstance(table, dict) else {name: table}
+        if taken := sorted(members.keys() & tables["experiments"].keys()):
+            raise StudyError(f"{STUDY_FILE}: two experiments are named {taken[0]}. Rename one.")
+        tables["experiments"] |= members
+        if name not in members:
+            sweeps[name] = list(members)
+    return sweeps
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
@@ -54,6 +84,6 @@ def _explain(fault: Mapping[str, Any]) -> str:
 
 def _keys_of(table: list[str]) -> list[str]:
     if not table:
-        return [key for key in Study.model_fields if key != "folder"]
+        return [key for key in Study.model_fields if key not in _DERIVED]
     named = len(table) == 2 and table[0] in _NAMED_TABLES
     return list((_NAMED_TABLES[table[0]] if named else _INNER_TABLES[table[-1]]).__annotations__)

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from wsi_assets.recipes import ClamSettings, Splits, Tiling, Training
+from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Splits, Tiling, Training
 
 
 def _beside_study(path: Path, info: ValidationInfo) -> Path:
@@ -37,7 +37,7 @@ def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
 
 
 StudyPath = Annotated[Path, AfterValidator(_beside_study)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=100)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 
@@ -90,6 +90,21 @@ class Encoder(Table):
     std: tuple[float, float, float] | None = None
     mpp: Mpp | None = None
     patch_px: Pixels | None = None
+    method: Literal["hidisc"] | None = None
+    cohort: str | None = None
+    where: str | None = None
+    fit_on: Literal["cohort", "fold"] = "cohort"
+    hidisc: HiDiscSettings = HiDiscSettings()
+
+    @model_validator(mode="after")
+    def _knows_its_patients(self) -> Self:
+        if not self.method and (stray := sorted(self.model_fields_set & {"cohort", "where", "fit_on", "hidisc"})):
+            raise ValueError(f'{stray[0]} needs method = "hidisc"')
+        if self.method and (self.fit_on == "fold") == bool(self.cohort):
+            raise ValueError('HiDisc needs either a cohort to train on, or fit_on = "fold"')
+        if self.where and not self.cohort:
+            raise ValueError("where selects from the encoder's cohort, and it has none")
+        return self
 
 
 class Experiment(Table):
@@ -108,6 +123,11 @@ class Experiment(Table):
     training: Annotated[dict[str, Any], AfterValidator(_training_overrides)] = {}
     """Only what the study sets: the defaults depend on the model."""
     clam: ClamSettings = ClamSettings()
+    nagcn: NagcnSettings = NagcnSettings()
+    knn: bool | None = None
+    """None: only for a HiDisc encoder."""
+    allow_seen_patients: bool = False
+    not_shortcuts: tuple[str, ...] = ()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -154,8 +174,17 @@ class Inbox(Table):
 
 class Study(Table):
     folder: Path = Field(exclude=True)
+    sweeps: dict[str, tuple[str, ...]] = Field(exclude=True)
+    """The experiments that each sweep has become."""
     tiling: Tiling = Tiling()
     cohorts: dict[Name, Cohort] = {}
     encoders: dict[Name, Encoder] = {}
     experiments: dict[Name, Experiment] = {}
     inboxes: dict[Name, Inbox] = {}
+
+    def sweep_of(self, experiment: str) -> str | None:
+        return next((sweep for sweep, members in self.sweeps.items() if experiment in members), None)
+
+    @property
+    def trained_encoders(self) -> set[str]:
+        return {name for name, table in self.encoders.items() if table.method}

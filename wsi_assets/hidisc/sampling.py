@@ -1,0 +1,61 @@
+"""Which patches make each batch. A batch follows from its step alone, so training can resume anywhere."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_assets.recipes import HiDiscSettings
+
+
+class SlideEntry(NamedTuple):
+    patient: str
+    patches: int
+    group: str | None = None
+    """What to balance patients by."""
+
+
+class Pick(NamedTuple):
+    patient: int
+    slide: int
+    patch: int
+
+
+class Sampler:
+    def __init__(self, slides: Sequence[SlideEntry], settings: HiDiscSettings) -> None:
+        self._slides = slides
+        self._settings = settings
+        by_patient = defaultdict(list)
+        for index, slide in enumerate(slides):
+            by_patient[slide.patient].append(index)
+        self._slides_of = list(by_patient.values())
+        groups = defaultdict(list)
+        for patient, own in enumerate(self._slides_of):
+            groups[slides[own[0]].group].append(patient)
+        self._groups = list(groups.values())
+
+    def batch(self, step: int) -> list[Pick]:
+        """An epoch visits each patient once, and those of smaller groups again until the groups are even."""
+        slides, patches, views = self._settings.shape
+        largest = max(map(len, self._groups))
+        patients_per_batch = max(2, self._settings.batch_images // (slides * patches * views))
+        visits = largest * len(self._groups)
+        batches = min(math.ceil(visits / patients_per_batch), max(1, visits // 2))
+        epoch, position = divmod(step, batches)
+        shuffler = np.random.default_rng([self._settings.seed, 0, epoch])
+        order = shuffler.permutation(
+            [p for group in self._groups for p in np.resize(shuffler.permutation(group), largest)]
+        )
+        rng = np.random.default_rng([self._settings.seed, 1, step])
+        return [
+            Pick(patient, slide, patch)
+            for patient in np.array_split(order, batches)[position].tolist()
+            for slide in np.resize(rng.permutation(self._slides_of[patient]), slides).tolist()
+            for patch in np.resize(self._some_patches(slide, patches, rng), patches).tolist()
+        ]
+
+    def _some_patches(self, slide: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        available = self._slides[slide].patches
+        return rng.choice(available, min(count, available), replace=False)

@@ -1,0 +1,110 @@
+"""NAGCN: a graph network whose nodes line up across slides by visual word (Guan et al., 2022)."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, pad
+from torch.utils.checkpoint import checkpoint
+
+from wsi_assets.models.aggregator import HIDDEN, Aggregator, Evidence, draw_epoch
+from wsi_assets.models.bag_set import BagSet
+from wsi_assets.models.codebook import nearest_words
+from wsi_assets.models.word_graph import WordGraph, batch_graphs, connect, sample_nodes
+from wsi_assets.recipes import ModelRecipe
+
+_POOLED_WIDTH = 16
+_RANDOM_SLOTS = (5, 25)
+_VALUES_PER_PASS = 8 << 20
+
+
+class Nagcn(Aggregator):
+    codebook: torch.Tensor
+
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        self.settings = recipe.nagcn
+        self.words = int(self.settings.words or 0)
+        self._random = self.settings.sampling == "random"
+        self.register_buffer("codebook", torch.zeros(self.words, width))
+        widths = (width, 2 * width, 4 * width, _POOLED_WIDTH)
+        self.layers = nn.ModuleList(map(_graph_layer, widths, widths[1:]))
+        self.classifier = nn.Sequential(
+            nn.Linear(_POOLED_WIDTH * self.words, HIDDEN),
+            nn.BatchNorm1d(HIDDEN),
+            nn.ReLU(),
+            nn.Linear(HIDDEN, 1 if len(recipe.classes) == 2 else len(recipe.classes)),
+        )
+        self._sampled: dict[tuple[int, int], tuple[torch.Tensor, ...]] = {}
+
+    def forward(self, bag: torch.Tensor) -> torch.Tensor:
+        return self._classify([self.graph(bag, self.settings.slots, np.random.default_rng(0))[1]])[0]
+
+    def graph(self, bag: torch.Tensor, slots: int, rng: np.random.Generator) -> tuple[torch.Tensor, WordGraph]:
+        """Return the bag's rows that are nodes, and their graph."""
+        words = self.words_of(bag)
+        rows = sample_nodes(bag, words, slots, rng)
+        return rows, WordGraph(bag[rows], words[rows], *connect(bag[rows], words[rows], self.settings.neighbours))
+
+    def words_of(self, bag: torch.Tensor) -> torch.Tensor:
+        return nearest_words(bag, self.taken_in(self.codebook))
+
+    def evidence(self, bag: torch.Tensor) -> Evidence:
+        return Evidence("word", self.words_of(bag).expand(len(self.recipe.classes), -1))
+
+    def pool(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
+        """Return one row per slide: each sub-bag's maximum, in word order. An empty sub-bag is zero."""
+        graph = batch_graphs(graphs, self.words)
+        first, second, third = self.layers
+        hidden = self.drop(first(graph.propagate(graph.nodes, averaged=self._random)).relu_())
+        hidden = second(graph.propagate(hidden, averaged=self._random)).relu_()
+        # A (X W) equals (A X) W, and the last layer is by far the narrowest.
+        hidden = graph.propagate(hidden @ third.get_parameter("weight").T, averaged=self._random)
+        hidden = hidden + third.get_parameter("bias")
+        pooled = hidden.new_zeros(len(graphs) * self.words, _POOLED_WIDTH).scatter_reduce(
+            0, graph.sub_bags[:, None].expand_as(hidden), hidden, "amax", include_self=False
+        )
+        sizes = graph.sub_bags.bincount(minlength=len(pooled)).clamp(min=1)[:, None]
+        return (pooled if self._random else pooled / sizes).view(len(graphs), -1)
+
+    def epoch_losses(self, bags: BagSet, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+        order = draw_epoch(bags.labels, self.recipe.training, rng)
+        # Batches of even size: one of a single slide would break the batch norm.
+        for batch in np.array_split(order, min(math.ceil(len(order) / self.settings.batch_slides), len(order) // 2)):
+            slots = int(rng.integers(*_RANDOM_SLOTS, endpoint=True)) if self._random else None
+            logits = self._classify([self._graph_of(bags, index, slots, rng) for index in batch.tolist()])
+            yield cross_entropy(logits, torch.tensor([bags.labels[index] for index in batch], device=self.device))
+
+    @torch.no_grad()
+    def predict_all(self, bags: BagSet) -> torch.Tensor:
+        graphs = (self._graph_of(bags, index, None, np.random.default_rng(0)) for index in range(len(bags)))
+        return torch.cat([self._classify([graph]) for graph in graphs]).cpu()
+
+    def _graph_of(self, bags: BagSet, index: int, slots: int | None, rng: np.random.Generator) -> WordGraph:
+        """Without `slots` a bag is sampled once, and from then on only its nodes are held."""
+        if slots:
+            return self.graph(self.taken_in(bags[index]), slots, rng)[1]
+        if (name := (id(bags), index)) not in self._sampled:
+            rows, graph = self.graph(self.taken_in(bags[index]), self.settings.slots, rng)
+            bags.narrow(index, rows)
+            self._sampled[name] = graph[1:]
+        return WordGraph(self.taken_in(bags[index]), *self._sampled[name])
+
+    def _classify(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
+        per_pass = max(1, _VALUES_PER_PASS // max(graph.nodes.numel() for graph in graphs))
+        if len(graphs) <= per_pass:
+            pooled = self.pool(graphs)
+        else:  # 64 resections' activations would take 8 GB, so they are recomputed a few slides at a time.
+            passes = (graphs[start : start + per_pass] for start in range(0, len(graphs), per_pass))
+            pooled = torch.cat([checkpoint(self.pool, some, use_reentrant=False) for some in passes])
+        logits = self.classifier(pooled)
+        return pad(logits, (len(self.recipe.classes) - logits.shape[1], 0))  # Softmax of (0, x) is the sigmoid.
+
+
+def _graph_layer(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    for parameter in layer.parameters():
+        nn.init.uniform_(parameter, -(outputs**-0.5), outputs**-0.5)
+    return layer
