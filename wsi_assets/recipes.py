@@ -52,6 +52,7 @@ class Training:
     schedule: Literal["constant", "cosine", "steps"] = "constant"
     standardise: bool = False
     average_weights: bool = False
+    mean_mixing: float = _bounded(0.0, ge=0, le=1)
     seed: int = 1
 
 
@@ -63,6 +64,7 @@ TUNED = Training(
     schedule="cosine",
     standardise=True,
     average_weights=True,
+    mean_mixing=1.0,
 )
 
 
@@ -109,6 +111,26 @@ class HiDiscSettings:
     @property
     def level_weights(self) -> tuple[float, float, float]:
         return self.loss_weights or (1.0, float(self.variant != "patch"), float(self.variant == "patient"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatmapSettings:
+    overlap: float = 0.0
+    class_name: str | None = None
+    """None is the predicted class."""
+    roi: tuple[int, int, int, int] | None = None
+    """x, y, width and height, in level-0 pixels."""
+    method: str = "auto"
+    smooth: bool = False
+    threshold: float | None = None
+    opacity: float = 0.5
+    top: int = 15
+    max_px: int = 4096
+    for_viewers: bool = True
+
+
+BRIEF_HEATMAP = HeatmapSettings(top=6, max_px=2048, for_viewers=False)
+"""What every scan and a report's examples get, at no cost in encoding."""
 
 
 @dataclass(frozen=True, kw_only=True)

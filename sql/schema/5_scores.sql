@@ -30,6 +30,7 @@ CREATE TABLE score_log (
     tissue_mm2 DOUBLE,
     patches INTEGER,
     path VARCHAR NOT NULL,
+    heatmap VARCHAR,              -- a picture, relative to the study
     experiment VARCHAR NOT NULL,
     model_version INTEGER NOT NULL,
     scored_at TIMESTAMP NOT NULL, -- UTC

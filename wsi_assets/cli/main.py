@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -117,6 +117,61 @@ def score(
     with chosen_model(study or context.obj, experiment, model) as (chosen, store):
         code = score_files(NamedFiles(store, preset, source_mpp), files, chosen, csv=csv, strict=strict)
     raise typer.Exit(code)
+
+
+@app.command()
+def heatmap(
+    context: typer.Context,
+    slide: Annotated[str, typer.Argument(help="A slide id, a scan id or a file.")],
+    experiment: ExperimentOption = None,
+    model: ModelOption = None,
+    overlap: Annotated[
+        float, typer.Option(min=0, max=0.95, help="Of neighbouring windows. 0 encodes nothing new.")
+    ] = 0.5,
+    class_name: Annotated[str | None, typer.Option("--class", help="Default: the predicted class.")] = None,
+    fold: Annotated[str | None, typer.Option(help="A number, or all. Default: those that did not train on it.")] = None,
+    roi: Annotated[str | None, typer.Option(help="Draw only x,y,width,height, in level-0 pixels.")] = None,
+    method: Annotated[Literal["auto", "shared", "exact"], typer.Option(help="How windows are encoded.")] = "auto",
+    smooth: Annotated[bool, typer.Option("--smooth", help="Blur the map.")] = False,
+    threshold: Annotated[float | None, typer.Option(min=0, max=1, help="Colour only what reaches this.")] = None,
+    top: Annotated[int, typer.Option(min=0, max=1000, help="How many top and bottom patches to save.")] = 15,
+    out: Annotated[Path | None, typer.Option(help="The folder to write. Default: in reports/heatmaps.")] = None,
+    preset: PresetOption = None,
+    source_mpp: MppOption = None,
+    study: StudyOption = None,
+) -> None:
+    """Show where on a slide its prediction came from."""
+    from wsi_assets.cli.heatmaps import draw_named, parse_roi
+    from wsi_assets.recipes import HeatmapSettings
+
+    settings = HeatmapSettings(
+        overlap=overlap,
+        class_name=class_name,
+        roi=parse_roi(roi),
+        method=method,
+        smooth=smooth,
+        threshold=threshold,
+        top=top,
+    )
+    draw_named(
+        slide,
+        study or context.obj,
+        experiment,
+        model,
+        settings,
+        fold=fold,
+        preset=preset,
+        source_mpp=source_mpp,
+        out=out,
+    )
+
+
+@app.command()
+def report(context: typer.Context, study: StudyOption = None) -> None:
+    """Write the HTML report, a folder that works offline."""
+    from wsi_assets.cli.running import report_study
+
+    raise typer.Exit(report_study(study or context.obj))
 
 
 @app.command()

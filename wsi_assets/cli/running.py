@@ -8,8 +8,9 @@ from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import experiment_warnings, inbox_notes, print_slide_notes
 from wsi_assets.defs.in_process import materialise
 from wsi_assets.defs.runner import Runner
-from wsi_assets.errors import Status
+from wsi_assets.errors import Status, some_of
 from wsi_assets.plan.publishing import publish
+from wsi_assets.plan.reporting import write_report
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring import NOTICE
 from wsi_assets.store.artifacts import Summary
@@ -29,6 +30,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
             materialise(runner, tasks, inboxes)
         finally:
             publish(plan.study.folder)
+    front_page = write_report(plan)
 
     made = Counter(task.asset for task in runner.made)
     undone = [task for task in tasks if not task.artifact.record()]
@@ -45,6 +47,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
     unusable += _print_new_scores([task.artifact.summary() for task in runner.made if task.asset == "scan_score"])
     for note in [*experiment_warnings(plan, measured), *runner.warnings, *inbox_notes(plan, inboxes)]:
         say(note)
+    say(f"Report: {front_page}")
     for task, message in runner.failures:
         complain(f"Failed: {task.asset} of {task.subject}. {message}")
     if undone:
@@ -61,3 +64,19 @@ def _print_new_scores(scores: list[Summary]) -> int:
         print_answer((*columns, "doubt"), rows)
         say(NOTICE)
     return sum(score["status"] != Status.OK for score in scores)
+
+
+def report_study(path: Path) -> int:
+    """Write the pages from what is done, training nothing. Return the exit code."""
+    plan = Plan.of(path)
+    plan.check()
+    with progress_bars() as on_progress:
+        runner = Runner(plan, publishes=False, on_progress=on_progress)
+        materialise(runner, [task for task in plan.tasks() if task.asset == "report"], [])
+    publish(plan.study.folder)
+    print(write_report(plan))
+    if behind := [name for name in plan.study.experiments if not plan.views(name).report.artifact.record()]:
+        say(f"The pages of {some_of(behind)} are incomplete until `wsi-assets run`.")
+    for task, message in runner.failures:
+        complain(f"Failed: report of {task.subject}. {message}")
+    return int(bool(runner.failures))

@@ -11,6 +11,7 @@ from wsi_assets.defs.graph import asset_specs
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.scan_asset import scan_step
 from wsi_assets.plan.publishing import publish
+from wsi_assets.plan.reporting import write_report
 from wsi_assets.plan.study import Plan
 
 # An asset and its child differ here so that a backfill gives them separate runs:
@@ -20,6 +21,7 @@ _PARTITIONS_PER_RUN = {
     "hidisc_encoder": 1,
     "nagcn_codebook": 101,
     "fold_checkpoint": 100,
+    "report": 52,
     "deployed_model": 51,
 }
 
@@ -50,6 +52,8 @@ def _step(specs: list[dg.AssetSpec], *, per_run: int) -> dg.AssetsDefinition:
             yield from report(context, asset, runner.bring_up_to_date(asset, sorted(context.partition_keys)), failed)
         if runner.publishes:
             publish(runner.plan.study.folder)
+            if specs[-1].key.path == ["report"]:
+                write_report(runner.plan)
         raise_if_any(failed)
 
     return step

@@ -55,7 +55,8 @@ def _metadata(tasks: Sequence[Task]) -> dict[str, Any]:
     metadata |= {"seconds": round(record.seconds, 3), "folder": dg.MetadataValue.path(folder)}
     if "preview.jpg" in record.file_bytes:  # A picture per slide would swell the event log.
         metadata["preview"] = dg.MetadataValue.path(folder / "preview.jpg")
-    if "plot.png" in record.file_bytes:
-        picture = base64.b64encode((folder / "plot.png").read_bytes()).decode()
-        metadata["plot"] = dg.MetadataValue.md(f"![plot](data:image/png;base64,{picture})")
+    for title, name, kind in (("plot", "plot.png", "png"), ("picture", "thumbnail.jpg", "jpeg")):
+        if name in record.file_bytes:
+            picture = base64.b64encode((folder / name).read_bytes()).decode()
+            metadata[title] = dg.MetadataValue.md(f"![{title}](data:image/{kind};base64,{picture})")
     return metadata

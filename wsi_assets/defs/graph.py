@@ -19,6 +19,7 @@ def asset_specs(plan: Plan) -> list[dg.AssetSpec]:
         "hidisc_embeddings": study.trained_encoders,
         "knn_metrics": any(one.knn or one.encoder in study.trained_encoders for one in experiments),
         "nagcn_codebook": any(one.model == "nagcn" for one in experiments),
+        "annotation_metrics": any(cohort.annotations for cohort in study.cohorts.values()),
         "scan_score": study.inboxes,
     }
 
@@ -100,6 +101,20 @@ def _all_specs(encoders: Sequence[str]) -> Iterator[dg.AssetSpec]:
         "experiments",
         "Predictions and metrics by slide and by patient, as published in `results.duckdb`.",
         after=["fold_checkpoint"],
+    )
+    yield _spec(
+        "annotation_metrics",
+        EXPERIMENTS,
+        "reports",
+        "Dice, IoU and kappa of high attention against each annotator's regions.",
+        after=["fold_checkpoint"],
+    )
+    yield _spec(
+        "report",
+        EXPERIMENTS,
+        "reports",
+        "PCA views, example heatmaps and methods, and the HTML pages in the study's `reports` folder.",
+        after=["metrics", "annotation_metrics", "knn_metrics"],
     )
     yield _spec(
         "deployed_model",

@@ -65,7 +65,10 @@ class Runner:
                     pending.setdefault(task.artifact.key, task)
                     waiting[task.artifact.key].append(partition)
 
-        ended = self.workers.run(pending.values(), on_progress=lambda done: self.show(asset, done, len(pending)))
+        earlier = sum(task.asset == asset for task in self.made)  # An asset's bar spans all of its runs.
+        ended = self.workers.run(
+            pending.values(), on_progress=lambda done: self.show(asset, earlier + done, earlier + len(pending))
+        )
         for task, error in ended:
             if isinstance(error, StudyError):  # It would fail every other task in the same way.
                 self.workers.close()

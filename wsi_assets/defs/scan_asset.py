@@ -9,6 +9,7 @@ from wsi_assets.defs.events import Event, raise_if_any, report
 from wsi_assets.defs.partitions import SCANS
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.errors import WsiAssetsError
+from wsi_assets.plan.reporting import write_report
 
 INBOX_TAG = "wsi-assets/inbox"
 """A run with this tag goes on from its own partition to every scan that waits in that inbox."""
@@ -19,6 +20,8 @@ def scan_step(spec: dg.AssetSpec) -> dg.AssetsDefinition:
     def scan_score(context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
         failed: list[str] = []
         yield from report(context, "scan_score", _outcomes(context, runner), failed)
+        if runner.publishes and runner.made:
+            write_report(runner.plan)
         raise_if_any(failed)
 
     return scan_score

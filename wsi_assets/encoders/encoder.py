@@ -11,6 +11,8 @@ from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.slides.slide import Pixels
 
 Features = NDArray[np.float32]
+REGION_PX = 1024
+"""The side of what an encoder takes when it gives feature maps."""
 
 
 class Encoder(Protocol):
@@ -24,12 +26,12 @@ class Encoder(Protocol):
         """Encode up to `batch_size` RGB patches, shaped [n, input_px, input_px, 3]."""
 
 
-def load_encoder(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
-    """Use CUDA where there is one, and ONNX Runtime elsewhere. Each imports only what it needs."""
+def load_encoder(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False) -> Encoder:
+    """Use CUDA where there is one, else ONNX Runtime. With `maps` it takes regions, and gives unpooled cells."""
     if torch.cuda.is_available():
         from wsi_assets.encoders.torch_encoder import TorchEncoder
 
-        return TorchEncoder(blueprint, weights, torch.device("cuda"))
+        return TorchEncoder(blueprint, weights, torch.device("cuda"), maps=maps)
     from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 
-    return OnnxEncoder(blueprint, weights, cores=cores)
+    return OnnxEncoder(blueprint, weights, cores=cores, maps=maps)

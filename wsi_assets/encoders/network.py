@@ -8,10 +8,12 @@ import timm
 import torch
 from torch import nn
 
+from wsi_assets.encoders.encoder import REGION_PX
 from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.errors import StudyError, some_of
 
 _STAGE_3 = 3
+_PROBE_PX = 512
 _HEADS = ("head.", "fc.", "classifier.", "mask_token")
 
 
@@ -21,9 +23,10 @@ class PatchNetwork(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, blueprint: Blueprint, weights: Path | None) -> None:
+    def __init__(self, blueprint: Blueprint, weights: Path | None, *, maps: bool = False) -> None:
         """Without weights it starts at random."""
         super().__init__()
+        self.maps = maps
         self.pooling = blueprint.pooling
         self.input_px = blueprint.input_px
         if not timm.is_model(blueprint.architecture):
@@ -37,13 +40,42 @@ class PatchNetwork(nn.Module):
         self.eval()
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        images = (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
+        if self.maps:
+            return self._feature_map(pixels).permute(0, 2, 3, 1)
         if self.pooling == "stage3_mean":
-            maps: list[torch.Tensor] = self.backbone.forward_intermediates(
-                images, indices=[_STAGE_3], stop_early=True, intermediates_only=True
-            )
-            return maps[0].mean(dim=(2, 3))
-        return torch.as_tensor(self.backbone(images))
+            return self._feature_map(pixels).mean(dim=(2, 3))
+        return torch.as_tensor(self.backbone(self._normalised(pixels)))
+
+    @torch.inference_mode()
+    def stride_px(self) -> int | None:
+        """Return the pitch of the feature map, if features are its mean and each cell sees only its surroundings."""
+        pixels = 255 * torch.rand(
+            1, *[max(_PROBE_PX, self.input_px)] * 2, 3, generator=torch.Generator().manual_seed(0)
+        )
+        patch = pixels[:, : self.input_px, : self.input_px]
+        cells, features = self._feature_map(patch), self(patch)
+        if cells.ndim != 4 or cells.shape[1] != features.shape[1] or self.input_px % cells.shape[2]:
+            return None
+        if not cells.mean(dim=(2, 3)).allclose(features, atol=1e-4) or REGION_PX % (self.input_px // cells.shape[2]):
+            return None
+        before = self._feature_map(pixels)[..., -1, -1]
+        pixels[:, : _PROBE_PX // 3] = 0
+        return (
+            self.input_px // cells.shape[2]
+            if before.allclose(self._feature_map(pixels)[..., -1, -1], atol=1e-5)
+            else None
+        )
+
+    def _feature_map(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.pooling != "stage3_mean":
+            return torch.as_tensor(self.backbone.forward_features(self._normalised(pixels)))
+        maps: list[torch.Tensor] = self.backbone.forward_intermediates(
+            self._normalised(pixels), indices=[_STAGE_3], stop_early=True, intermediates_only=True
+        )
+        return maps[0]
+
+    def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        return (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
 
 
 def _load_strictly(backbone: Any, weights: Path, architecture: str) -> None:

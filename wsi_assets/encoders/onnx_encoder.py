@@ -14,6 +14,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from wsi_assets.digests import digest
+from wsi_assets.encoders.encoder import REGION_PX
 from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.slides.slide import Pixels
 
@@ -30,38 +31,42 @@ class OnnxEncoder:
     runtime = "onnxruntime cpu float32"
     batch_size = 1
 
-    def __init__(self, blueprint: Blueprint, weights: Path, *, cores: int) -> None:
+    def __init__(self, blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False) -> None:
         self.blueprint = blueprint
-        self.streams = cores
+        self.streams = 1 if maps else cores
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = cores if maps else 1
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch needs the cores next.
         options.log_severity_level = 3
         self._session = onnxruntime.InferenceSession(
-            _exported(blueprint, weights), options, providers=["CPUExecutionProvider"]
+            _exported(blueprint, weights, maps), options, providers=["CPUExecutionProvider"]
         )
 
     def __call__(self, pixels: Pixels) -> NDArray[np.float32]:
         return np.asarray(self._session.run(None, {"pixels": pixels})[0])
 
 
-def _exported(blueprint: Blueprint, weights: Path) -> Path:
+def _exported(blueprint: Blueprint, weights: Path, maps: bool) -> Path:
     cache = Path(os.environ.get("WSI_ASSETS_CACHE") or platformdirs.user_cache_dir("wsi-assets")) / "onnx"
-    folder = cache / digest(blueprint, _EXPORT_VERSION)
+    folder = cache / digest(blueprint, maps, _EXPORT_VERSION)
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             draft = folder.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            _export(blueprint, weights, draft / _MODEL)
+            _export(blueprint, weights, maps, draft / _MODEL)
             draft.rename(folder)
     return folder / _MODEL
 
 
-def _export(blueprint: Blueprint, weights: Path, path: Path) -> None:
+def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None:
     from wsi_assets.encoders.network import PatchNetwork  # timm takes seconds to import.
 
-    example = torch.zeros((1, blueprint.input_px, blueprint.input_px, 3), dtype=torch.uint8)
+    side_px = REGION_PX if maps else blueprint.input_px
+    example = torch.zeros((1, side_px, side_px, 3), dtype=torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
-        torch.onnx.export(PatchNetwork(blueprint, weights), (example,), path, input_names=["pixels"], verbose=False)
+        torch.onnx.export(
+            PatchNetwork(blueprint, weights, maps=maps), (example,), path, input_names=["pixels"], verbose=False
+        )

@@ -25,6 +25,14 @@ class Evidence(NamedTuple):
     """Shaped [classes, patches]. Attention is raw, before its softmax."""
 
 
+class Embedded(NamedTuple):
+    """A slide and its patches in the model's own space, and the class that it gives each patch, if any."""
+
+    slide: torch.Tensor
+    patches: torch.Tensor
+    calls: list[str | None]
+
+
 class Aggregator(nn.Module):
     """A subclass builds its layers in `__init__`, and gives `forward` and `evidence`. The rest has defaults.
 
@@ -53,9 +61,11 @@ class Aggregator(nn.Module):
 
     def prepare(self, bags: BagSet, val: BagSet) -> None:
         """Learn what needs no gradient, before the first epoch."""
-        if self.recipe.training.standardise:
+        if self.recipe.training.standardise or self.recipe.training.mean_mixing:
             moments = torch.stack([torch.stack(torch.var_mean(bag, dim=0, correction=0)) for bag, _ in bags])
-            within, means = moments.unbind(dim=1)
+            within, self._bag_means = moments.unbind(dim=1)
+        if self.recipe.training.standardise:
+            means = self._bag_means
             spread = (within.mean(dim=0) + means.var(dim=0, correction=0)).sqrt()
             self.centre.copy_(means.mean(dim=0))
             # A feature that is nearly constant in training must not be blown up in a later slide.
@@ -63,7 +73,11 @@ class Aggregator(nn.Module):
 
     def epoch_losses(self, bags: BagSet, rng: np.random.Generator) -> Iterator[torch.Tensor]:
         """Yield one loss per optimiser step."""
-        for bag, label in bags.visit(draw_epoch(bags.labels, self.recipe.training, rng)):
+        order, mixing = draw_epoch(bags.labels, self.recipe.training, rng), self.recipe.training.mean_mixing
+        for index, (bag, label) in zip(order, bags.visit(order), strict=True):
+            if mixing:  # Part of the way to another slide of its class, so that a slide's overall look is no cue.
+                other = rng.choice(np.flatnonzero(np.equal(bags.labels, label)))
+                bag = bag + rng.uniform(0, mixing) * (self._bag_means[other] - self._bag_means[index])
             yield self.loss(self.taken_in(bag), label)
 
     def taken_in(self, bag: torch.Tensor) -> torch.Tensor:
@@ -93,6 +107,11 @@ class Aggregator(nn.Module):
     def explain(self, bag: torch.Tensor) -> Evidence:
         kind, values = self.evidence(self.taken_in(bag))
         return Evidence(kind, values.cpu())
+
+    def embed(self, bag: torch.Tensor) -> Embedded:
+        kind, values = self.explain(bag)
+        calls = [self.recipe.classes[best] if kind == "probability" else None for best in values.argmax(dim=0).tolist()]
+        return Embedded(bag.mean(dim=0), bag, calls)
 
 
 def draw_epoch(labels: list[int], settings: Training, rng: np.random.Generator) -> list[int]:

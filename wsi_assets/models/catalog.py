@@ -16,11 +16,15 @@ class ModelRow:
     paper: Training = Training()
     tunable: bool = True
     """Whether the tuned recipe, which takes one bag per step, suits it."""
+    iterative: bool = True
     two_classes_only: bool = False
 
     def training(self, chosen: Mapping[str, Any]) -> Training:
         tuned = self.tunable and chosen.get("recipe") == "tuned"
-        return replace(TUNED if tuned else self.paper, **{**chosen, "recipe": "tuned" if tuned else "paper"})
+        settings = {
+            key: value for key, value in chosen.items() if self.iterative or key in {"standardise", "weighted_sampling"}
+        }
+        return replace(TUNED if tuned else self.paper, **{**settings, "recipe": "tuned" if tuned else "paper"})
 
 
 _NAGCN_PAPER = Training(
@@ -34,6 +38,8 @@ MODELS = {
     "mil": ModelRow("patch_models:Mil", two_classes_only=True),
     "mmil": ModelRow("patch_models:MulticlassMil"),
     "sl": ModelRow("patch_models:SameLabel", paper=Training(min_epochs=0, weighted_sampling=False), tunable=False),
-    "mean_pool": ModelRow("mean_pool:MeanPool", paper=Training(max_epochs=1, standardise=True), tunable=False),
+    "mean_pool": ModelRow(
+        "mean_pool:MeanPool", paper=Training(max_epochs=1, standardise=True), tunable=False, iterative=False
+    ),
     "nagcn": ModelRow("nagcn:Nagcn", family="nagcn", paper=_NAGCN_PAPER, tunable=False),
 }

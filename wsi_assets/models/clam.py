@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch.nn.functional import softplus
 
-from wsi_assets.models.aggregator import HIDDEN, Aggregator, Evidence, xavier_linear
+from wsi_assets.models.aggregator import HIDDEN, Aggregator, Embedded, Evidence, xavier_linear
 from wsi_assets.recipes import ModelRecipe
 
 _ATTENTION_WIDTH = {"small": 256, "big": 384}
@@ -49,6 +49,9 @@ class _Clam(Aggregator):
             xavier_linear(HIDDEN, 1, copies=classes) if self.multi_branch else xavier_linear(HIDDEN, classes)
         )
         self.instance_classifiers = xavier_linear(HIDDEN, 2, copies=classes)
+        if recipe.training.recipe == "tuned":  # Start as mean pooling with no opinion, not with a random one.
+            torch.nn.init.zeros_(self.scores.weight)
+            torch.nn.init.zeros_(self.classifier.weight)
         signs, weights = _clustering_plan(classes, subtyping=recipe.subtyping)
         self.register_buffer("term_signs", signs, persistent=False)
         self.register_buffer("term_weights", weights, persistent=False)
@@ -65,6 +68,22 @@ class _Clam(Aggregator):
 
     def evidence(self, bag: torch.Tensor) -> Evidence:
         return Evidence("attention", self.attend(bag)[1].expand(len(self.recipe.classes), -1))
+
+    @torch.inference_mode()
+    def embed(self, bag: torch.Tensor) -> Embedded:
+        """A patch is called by its surest instance classifier. In detection only the positive class's counts."""
+        classes = self.recipe.classes
+        patches, attention = self.attend(self.taken_in(bag))
+        branch = attention.expand(len(classes), -1)[self._classify(patches, attention).argmax()]
+        leads = self.instance_classifiers(patches).view(len(bag), len(classes), 2).diff()[..., 0]
+        if self.recipe.subtyping:
+            calls = [classes[best] if lead >= 0 else "agnostic" for lead, best in zip(*leads.max(dim=1), strict=True)]
+        else:
+            calls = [classes[lead >= 0] for lead in leads[:, -1].tolist()]
+        clustered = self.recipe.clam.clustering and self.recipe.model != "abmil"
+        return Embedded(
+            (branch.softmax(dim=0) @ patches).cpu(), patches.cpu(), [call if clustered else None for call in calls]
+        )
 
     def loss(self, bag: torch.Tensor, label: int) -> torch.Tensor:
         settings = self.recipe.clam

@@ -30,7 +30,7 @@ class ExperimentPlan:
         self.design = design
         self.encoders = encoders
         self.spaces = [encoders[fold].space if encoders else None for fold in range(len(design.parts))]
-        self._place = Place(store=store, cohort=design.cohort.name, subject=self.name, partition=self.name)
+        self.place = Place(store=store, cohort=design.cohort.name, subject=self.name, partition=self.name)
 
     def tasks(self) -> Iterator[Task]:
         """Yield its own tasks in order. Those of its cohorts come first, and are the study's to add."""
@@ -87,7 +87,7 @@ class ExperimentPlan:
         )
         cohorts = [[example.cohort for example in fold] for fold in self.folds]
         made_from = {**_data_ingredients(self.folds), "cohorts": cohorts}
-        return self._place.task(order, made_from, needs=[*manifests.values(), *self._encodings])
+        return self.place.task(order, made_from, needs=[*manifests.values(), *self._encodings])
 
     @cached_property
     def knn(self) -> Task | None:
@@ -98,7 +98,7 @@ class ExperimentPlan:
             inputs=self.inputs.artifact, folds=self.folds, classes=recipe.classes, subtyping=recipe.subtyping
         )
         made_from = {**self.inputs.made_from, "classes": (recipe.classes, recipe.subtyping)}
-        return self._place.task(order, made_from, needs=[self.inputs], cores=machine.cores())
+        return self.place.task(order, made_from, needs=[self.inputs], cores=machine.cores())
 
     @cached_property
     def codebooks(self) -> list[Task | None]:
@@ -146,7 +146,7 @@ class ExperimentPlan:
             encoder_per_fold=len(set(self.spaces)) > 1,
         )
         made_from = {**self.inputs.made_from, **self._model_ingredients}
-        return self._place.task(order, made_from, needs=[self.inputs, *self.checkpoints], cores=machine.cores())
+        return self.place.task(order, made_from, needs=[self.inputs, *self.checkpoints], cores=machine.cores())
 
     @cached_property
     def model(self) -> Task:
@@ -168,7 +168,7 @@ class ExperimentPlan:
             "names": (self.name, order.class_of_value),
             "metrics version": orders.MetricsOrder.version,
         }
-        return self._place.task(order, made_from, needs=[self.inputs, *self.checkpoints, self.metrics])
+        return self.place.task(order, made_from, needs=[self.inputs, *self.checkpoints, self.metrics])
 
     @cached_property
     def _encodings(self) -> list[Task]:
@@ -193,7 +193,7 @@ class ExperimentPlan:
         return max(machine.cores() // len(self.folds), math.ceil(machine.cores() / fit_in_memory))
 
     def _fold_place(self, fold: int) -> Place:
-        return replace(self._place, subject=f"{self.name}/{fold}", partition=f"{self.name}|{fold}")
+        return replace(self.place, subject=f"{self.name}/{fold}", partition=f"{self.name}|{fold}")
 
 
 def _only(folds: Folds, *parts: Part) -> Folds:

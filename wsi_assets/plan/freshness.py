@@ -46,7 +46,7 @@ def note_made(store: Path, tasks: Iterable[Task]) -> None:
 
 
 def _slot(task: Task) -> str:
-    return f"{task.asset} {task.partition}"
+    return f"{task.asset} {task.partition} {task.subject}"
 
 
 def _assess(task: Task, last_key: str | None) -> Finding:

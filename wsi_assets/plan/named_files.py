@@ -22,6 +22,7 @@ class NamedFiles:
     store: Path
     preset: str | None = None
     source_mpp: float | None = None
+    preset_folder: Path = Path()
 
     def scan(self, path: Path) -> Scan:
         if not path.exists():
@@ -30,13 +31,13 @@ class NamedFiles:
         if path.suffix.lower() in BAG_SUFFIXES:
             return Scan(file, None)
         from_camera = all(part.suffix.lower() in _CAMERA_SUFFIXES for part in parts)
-        segmentation = load_preset(self.preset or ("photo" if from_camera else "tcga"), Path.cwd())
+        segmentation = load_preset(self.preset or ("photo" if from_camera else "tcga"), self.preset_folder)
         given_mpp = GivenMpp(fallback=self.source_mpp)
-        return Scan(file, SlidePlan(place=self._place(path), file=file, given_mpp=given_mpp, segmentation=segmentation))
+        return Scan(file, SlidePlan(place=self.place(path), file=file, given_mpp=given_mpp, segmentation=segmentation))
 
     def score_tasks(self, path: Path, model: ModelFolder) -> list[Task]:
         scan = self.scan(path)
-        return score_tasks(self._place(path), scan, model, settings=digest(scan.slide and scan.slide.mask.made_from))
+        return score_tasks(self.place(path), scan, model, settings=digest(scan.slide and scan.slide.mask.made_from))
 
-    def _place(self, path: Path) -> Place:
+    def place(self, path: Path) -> Place:
         return Place(store=self.store, cohort="", subject=as_text(without_suffix(path.absolute().name)), partition="")

@@ -7,10 +7,19 @@ from typing import NamedTuple
 from wsi_assets.encoders.weights import spec_of
 from wsi_assets.plan.keys import Place
 from wsi_assets.plan.slides import SlidePlan
-from wsi_assets.recipes import Tiling
+from wsi_assets.recipes import BRIEF_HEATMAP, HeatmapSettings, Tiling
 from wsi_assets.scoring.model_folder import Member, ModelFolder
 from wsi_assets.stages import machine
-from wsi_assets.stages.orders import Bag, FeaturesOrder, FeatureSpace, ScanInput, ScoreOrder, SourceFile
+from wsi_assets.stages.orders import (
+    Bag,
+    FeaturesOrder,
+    FeatureSpace,
+    HeatmapOrder,
+    Reader,
+    ScanInput,
+    ScoreOrder,
+    SourceFile,
+)
 from wsi_assets.stages.task import Task
 
 
@@ -27,7 +36,8 @@ def score_tasks(
     given, tasks = encoding_for(scan, model)
     first, first_tasks = encoding_for(first_scan, model) if first_scan else (None, [])
     columns = {"inbox": place.cohort, "scan_id": place.subject, "path": as_text(scan.file.path), "settings": settings}
-    order = ScoreOrder(scan=given, first_scan=first, model=model, columns=columns)
+    heatmap = heatmap_order(scan, given, model, BRIEF_HEATMAP, name=place.subject) if place.cohort else None
+    order = ScoreOrder(scan=given, first_scan=first, heatmap=heatmap, model=model, columns=columns)
     made_from: Mapping[str, object] = {
         "scan": (place.cohort, place.subject),
         "slide file": scan.file.fingerprint,
@@ -50,6 +60,38 @@ def encoding_for(scan: Scan, model: ModelFolder) -> tuple[ScanInput, list[Task]]
     bags = tuple(Bag(artifact.key, artifact.folder / FeaturesOrder.main_file, artifact) for artifact in made)
     tasks = [scan.slide.mask, scan.slide.patch_bag(spaces[0].tiling), *features.values()]
     return ScanInput(scan.file, scan.slide.mask.artifact, bags), tasks
+
+
+def heatmap_order(
+    scan: Scan,
+    given: ScanInput,
+    model: ModelFolder,
+    settings: HeatmapSettings,
+    *,
+    name: str,
+    folds: list[int] | None = None,
+) -> HeatmapOrder | None:
+    """Return None where there are no pixels, or no encoder."""
+    readers = tuple(
+        Reader(fold, model.folder / member.checkpoint, bag.features, space_of(member, model))
+        for fold, (member, bag) in enumerate(zip(model.members, given.bags, strict=False))
+        if bag.features and (folds is None or fold in folds)
+    )
+    if not (scan.slide and readers):
+        return None
+    about = {
+        "name": name,
+        "experiment": model.experiment,
+        "seen_in_training": model.has_seen(fingerprint=scan.file.fingerprint),
+    }
+    return HeatmapOrder(
+        slide=scan.slide.source,
+        mask=scan.slide.mask.artifact,
+        readers=readers,
+        model_key=model.key,
+        settings=settings,
+        about=about,
+    )
 
 
 def space_of(member: Member, model: ModelFolder) -> FeatureSpace:

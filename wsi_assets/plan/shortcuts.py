@@ -12,7 +12,13 @@ def open_shortcuts(study: Study, design: Design) -> Iterator[Shortcut]:
     """Yield the columns that predict the label and have values on both sides of a split."""
     sheet = design.cohort.sheet
     targets = (other.target for other in study.experiments.values())
-    passed_over = {"case_id", "slide_id", "label", *map(column_key, (*targets, *design.settings.not_shortcuts))}
+    passed_over = {
+        "case_id",
+        "slide_id",
+        "label",
+        "attention_threshold",
+        *map(column_key, (*targets, *design.settings.not_shortcuts)),
+    }
     rows = {row.case_id: row for row in design.rows if design.target.label(row)}.values()
     for column in sheet.columns:
         if column not in passed_over and _is_divided(design, column):

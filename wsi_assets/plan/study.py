@@ -12,6 +12,7 @@ from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.encoders import feature_space, seen_by
 from wsi_assets.plan.experiments import ExperimentPlan
+from wsi_assets.plan.heatmaps import ExperimentViews
 from wsi_assets.plan.hidisc import EncoderPlan, plan_hidisc
 from wsi_assets.plan.inbox_labels import InboxLabels
 from wsi_assets.plan.inboxes import InboxPlan
@@ -41,6 +42,7 @@ class Plan:
         self._designs: dict[str, Design] = {}
         self._encoders: dict[str, EncoderPlan] = {}
         self._experiments: dict[str, ExperimentPlan] = {}
+        self._views: dict[str, ExperimentViews] = {}
         self._inboxes: dict[str, InboxPlan] = {}
 
     @classmethod
@@ -84,6 +86,9 @@ class Plan:
                 encoders = [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
             self._experiments[name] = ExperimentPlan(design, encoders, self.store)
         return self._experiments[name]
+
+    def views(self, name: str) -> ExperimentViews:
+        return self._views.setdefault(name, ExperimentViews(self.experiment(name)))
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
         """One that is fitted per fold needs the design and the fold."""
@@ -185,6 +190,7 @@ class Plan:
         for experiment in experiments:
             cohorts = (experiment.design.cohort, *experiment.design.external)
             tasks += [*(task for cohort in cohorts for task in cohort.tasks()), *experiment.tasks()]
+            tasks += self.views(experiment.name).tasks()
         return list({(task.asset, task.partition, task.artifact.key): task for task in tasks}.values())
 
     @cached_property

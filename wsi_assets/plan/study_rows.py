@@ -143,7 +143,8 @@ def _experiment_pieces(plan: Plan, experiment: ExperimentPlan, records: Records)
     for fold, tasks in enumerate(zip(experiment.codebooks, experiment.checkpoints, strict=True)):
         for task in filter(None, tasks):
             yield from _stored_tables(task, records, named, pl.lit(fold).alias("fold"))
-    for task in filter(None, (experiment.knn, experiment.metrics)):
+    yield from _stored_tables(plan.views(design.name).report, records, named)
+    for task in filter(None, (experiment.knn, experiment.metrics, *plan.views(design.name).annotation_metrics)):
         yield from _stored_tables(task, records, named, marked)
 
 

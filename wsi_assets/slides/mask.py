@@ -40,6 +40,16 @@ class TissueMask:
         found[within] = self.labels[cells[within, 1], cells[within, 0]]
         return found
 
+    def on_grid(self, xs: NDArray[np.float64], ys: NDArray[np.float64]) -> Pixels:
+        """Look up every pair of a level-0 y and x, shaped [ys, xs]."""
+        columns, rows = (
+            np.floor((at - self.bounds[axis]) / self.scale[axis]).astype(int) for axis, at in enumerate((xs, ys))
+        )
+        found = self.labels.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
+        found[(rows < 0) | (rows >= self.labels.shape[0])] = GLASS
+        found[:, (columns < 0) | (columns >= self.labels.shape[1])] = GLASS
+        return np.asarray(found)
+
     def window(self, box: Box) -> tuple[slice, slice]:
         """Return the rows and columns of `labels` that a level-0 box covers."""
         corner = np.subtract(box[:2], self.bounds[:2])

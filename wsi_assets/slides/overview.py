@@ -27,9 +27,9 @@ class Overview:
         return float(self.source_mpp * self.bounds.width / self.pixels.shape[1])
 
 
-def read_overview(slide: Slide, source_mpp: float, *, mpp: float = OVERVIEW_MPP) -> Overview:
+def read_overview(slide: Slide, source_mpp: float, *, mpp: float = OVERVIEW_MPP, box: Box | None = None) -> Overview:
     """Shrink block by block, so that a huge slide with no pyramid needs little memory."""
-    bounds = slide.bounds
+    bounds = box or slide.bounds
     if (side_mm := max(bounds.width, bounds.height) * source_mpp / 1000) > _MAX_SIDE_MM * len(slide.fields):
         reason = f"At {source_mpp:g} µm/px it would be {side_mm:.0f} mm long. Set the true source_mpp."
         raise UnusableSlideError(Status.NO_RESOLUTION, reason)

@@ -1,11 +1,9 @@
 """Synthetic H&E-like slides for the demo and the tests. They resemble no real disease."""
 
-from pathlib import Path
 from typing import Literal
 
 import cv2
 import numpy as np
-import tifffile
 
 from wsi_assets.slides.slide import Pixels
 
@@ -51,7 +49,7 @@ def draw_slide(
         for offset in nuclei:
             blob(centre + offset, 3.2 if pattern == "glands" else 4.2, _NUCLEUS)
 
-    angles = np.linspace(0, 2 * np.pi, 180)
+    angles, rng = np.linspace(0, 2 * np.pi, 180), np.random.default_rng(seed)  # One outline for both patterns.
     wobble = 1 + sum(0.03 * np.sin(lobes * angles + rng.uniform(0, 6.3)) for lobes in (3, 4, 7))
     outline = (extent_um + _ring(angles) * np.reshape(wobble, (-1, 1)) * tissue_um) / 2 / mpp
     inside = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline.astype(np.int32)], 1)
@@ -61,24 +59,3 @@ def draw_slide(
 
 def _ring(angles: np.ndarray) -> np.ndarray:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)
-
-
-def write_pyramid(path: Path, pixels: Pixels, *, mpp: float | None, compression: str = "jpeg") -> None:
-    """Save a tiled TIFF that OpenSlide opens, each level four times smaller than the last."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tifffile.TiffWriter(path, bigtiff=pixels.nbytes > 2**31) as tiff:
-        for level in range(8):
-            per_cm = 1e4 / mpp / 4**level if mpp else 1
-            tiff.write(
-                pixels,
-                tile=(256, 256),
-                photometric="rgb",
-                compression=compression,
-                subfiletype=int(level > 0),
-                resolution=(per_cm, per_cm),
-                resolutionunit="CENTIMETER" if mpp else "NONE",
-                metadata=None,
-            )
-            if min(pixels.shape[:2]) < 512:
-                break
-            pixels = np.asarray(cv2.resize(pixels, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA))

@@ -55,7 +55,7 @@ def _add_member(order: ModelOrder, fold: int, provenance_json: str, draft: Draft
     provenance = json.loads(provenance_json)
     if (space := order.spaces[fold]) is None:
         return Member(checkpoint.name, provenance, None)
-    blueprint, weights = resolve(space.encoder, space.weights.path if space.weights else None)
+    blueprint, weights = resolve(space.encoder, space.weights_path)
     if blueprint.as_json() != provenance["encoder"]:
         raise WsiAssetsError(f"{weights} is no longer what made the features. Give the encoder its earlier weights.")
     kept = keep_weights(draft.artifact.store, weights, blueprint.weights_fingerprint)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.recipes import HiDiscSettings, ModelRecipe, Tiling
+from wsi_assets.recipes import HeatmapSettings, HiDiscSettings, ModelRecipe, Tiling
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
@@ -31,6 +31,10 @@ class FeatureSpace:
     tiling: Tiling
     trained_by: tuple[str, Artifact] | None = None
     """The HiDisc run, and the artefact that will hold its weights."""
+
+    @property
+    def weights_path(self) -> Path | None:
+        return self.weights.path if self.weights else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,16 @@ class PretrainingSlide:
     file: SourceFile
     patch_bag: Artifact
     group: str | None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A fold that draws a heatmap, and the slide's features as it reads them."""
+
+    fold: int
+    checkpoint: Path
+    features: Artifact
+    space: FeatureSpace
 
 
 class Order:
@@ -211,11 +225,50 @@ class ModelOrder(Order):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeatmapOrder(Order):
+    stage, main_file, decodes_slide = "heatmap", "heatmap.png", True
+
+    slide: SourceFile
+    mask: Artifact
+    readers: tuple[Reader, ...]
+    model_key: str
+    settings: HeatmapSettings
+    about: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationOrder(Order):
+    stage, main_file = "annotation_metrics", "annotation_metrics.parquet"
+
+    heatmap: HeatmapOrder
+    annotations: Mapping[str, SourceFile]
+    class_of_value: Mapping[str, str]
+    subtyping: bool
+    columns: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOrder(Order):
+    stage, main_file = "report", "methods.parquet"
+
+    inputs: Artifact
+    metrics: Artifact
+    checkpoint: Artifact
+    examples: tuple[Example, ...]
+    """Of the first fold, like `checkpoint`."""
+    recipe: ModelRecipe
+    heatmaps: Mapping[tuple[str, str], HeatmapOrder]
+    """Any that it may choose to draw, by cohort and slide."""
+    facts: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoreOrder(Order):
     stage, main_file = "scan_score", "record.json"
 
     scan: ScanInput
     first_scan: ScanInput | None
+    heatmap: HeatmapOrder | None
     model: ModelFolder
     columns: Mapping[str, str]
     """Whose score it is."""

@@ -1,5 +1,6 @@
 """Score one scan with one version of a model. An unusable scan gets a score too: its status and reason."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
@@ -10,11 +11,11 @@ import torch
 from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag, read_provenance
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.aggregator import Aggregator
-from wsi_assets.models.checkpoints import load_model
 from wsi_assets.scoring.calibration import Floats
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import Member, ModelFolder
 from wsi_assets.scoring.trust import Trust
+from wsi_assets.stages.heatmap import cached_model, draw
 from wsi_assets.stages.orders import Bag, ScanInput, ScoreOrder
 from wsi_assets.stages.sources import reading
 from wsi_assets.stages.task import require_usable, unusable
@@ -24,6 +25,10 @@ from wsi_assets.store.artifacts import Draft, Summary
 def make(order: ScoreOrder, draft: Draft) -> Summary:
     torch.set_num_threads(draft.cores)
     score = _score(order.scan, order.model)
+    if order.heatmap and score["status"] == Status.OK:
+        with suppress(UnusableSlideError):  # Damage to a coarse level must not cost the score.
+            draw(order.heatmap, draft.folder, cores=draft.cores)
+            score["heatmap"] = draft.artifact.path_in_study(order.heatmap.main_file)
     if order.first_scan and score["status"] == Status.OK:
         first = _score(order.first_scan, order.model)
         if first["status"] == Status.OK:
@@ -82,5 +87,7 @@ def _features(scan: ScanInput, bag: Bag, member: Member) -> torch.Tensor:
 
 
 @lru_cache(maxsize=1)
-def _loaded(folder: Path, _key: str) -> tuple[list[Aggregator], Trust]:
-    return [load_model(folder / member.checkpoint) for member in ModelFolder.load(folder).members], Trust.load(folder)
+def _loaded(folder: Path, key: str) -> tuple[list[Aggregator], Trust]:
+    return [cached_model(folder / member.checkpoint, key) for member in ModelFolder.load(folder).members], Trust.load(
+        folder
+    )

@@ -62,7 +62,7 @@ class Workers:
         """Make what is lacking of one slide's tasks, up to the first error. Progress runs from 0 to 1."""
         for task in tasks:
             if not task.artifact.record():
-                slow = float(task.order.stage == "features")
+                slow = float(task.order.stage in {"features", "heatmap"})
                 ((_, error),) = self.run([task], on_progress=lambda done: on_progress(done * slow))  # noqa: B023
                 if error:
                     return error

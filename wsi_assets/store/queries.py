@@ -19,6 +19,15 @@ def ready_queries() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SQL_QUERIES.glob("*.sql"))}
 
 
+def open_results(study_folder: Path) -> duckdb.DuckDBPyConnection:
+    if not (study_folder / DATABASE).exists():
+        raise StudyError(f"{study_folder} has no results yet. Run `wsi-assets run` first.")
+    try:
+        return duckdb.connect(study_folder / DATABASE, read_only=True)
+    except duckdb.Error as error:
+        raise WsiAssetsError(f"{error}\nOpen {DATABASE} read-only elsewhere. `wsi-assets run` rebuilds it.") from None
+
+
 def ask(study_folder: Path, query: str) -> Answer:
     """Run SQL, or a ready query by name. The database is opened read-only."""
     if len(query.split()) == 1:
@@ -26,13 +35,7 @@ def ask(study_folder: Path, query: str) -> Answer:
         if name not in ready_queries():
             raise StudyError(f"There is no ready query '{name}'. {suggest(name, ready_queries())}")
         query = ready_queries()[name].read_text(encoding="utf-8")
-    if not (study_folder / DATABASE).exists():
-        raise StudyError(f"{study_folder} has no results yet. Run `wsi-assets run` first.")
-    try:
-        database = duckdb.connect(study_folder / DATABASE, read_only=True)
-    except duckdb.Error as error:
-        raise WsiAssetsError(f"{error}\nOpen {DATABASE} read-only elsewhere. `wsi-assets run` rebuilds it.") from None
-    with database:
+    with open_results(study_folder) as database:
         try:
             answer = database.sql(query)
             return Answer([], []) if answer is None else Answer(answer.columns, answer.fetchall())

@@ -31,6 +31,15 @@ def _as_class_table(classes: object) -> object:
     return classes
 
 
+def _as_annotator_table(folders: object) -> object:
+    listed = [folders] if isinstance(folders, str) else folders
+    if not isinstance(listed, list):
+        return folders
+    if len(named := {Path(str(folder)).name: folder for folder in listed}) < len(listed):
+        raise ValueError('two folders have one name. Name each annotator, as in { first = "a/xml", second = "b/xml" }')
+    return named
+
+
 def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
     (training,) = TypeAdapter(tuple[Training], config=ConfigDict(extra="forbid")).validate_python((given,))
     return {key: getattr(training, key) for key in given}
@@ -67,6 +76,7 @@ class Cohort(Table):
     combine: tuple[str, ...] = ()
     preset: str = "tcga"
     source_mpp: Mpp | None = None
+    annotations: Annotated[dict[str, StudyPath], BeforeValidator(_as_annotator_table)] = {}
     resample: bool = True
     rescan_of: str | None = None
     encoders: tuple[str, ...] = ()
@@ -74,7 +84,7 @@ class Cohort(Table):
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders"})
-        self.refuse_beside("features", "slides", "preset", "source_mpp", "resample", "encoders")
+        self.refuse_beside("features", "slides", "preset", "source_mpp", "resample", "annotations", "encoders")
         if not self.combine and not (self.labels and (self.slides or self.features)):
             raise ValueError("it needs labels, and slides or features; or else combine")
         return self
@@ -127,6 +137,7 @@ class Experiment(Table):
     knn: bool | None = None
     """None: only for a HiDisc encoder."""
     allow_seen_patients: bool = False
+    attention_threshold: float = Field(0.5, ge=0, le=1)
     not_shortcuts: tuple[str, ...] = ()
 
     @model_validator(mode="after")

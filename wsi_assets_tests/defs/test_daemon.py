@@ -6,7 +6,8 @@ from collections import Counter
 import dagster as dg
 
 from wsi_assets.defs.instance import open_instance
-from wsi_assets.slides.synthetic import draw_slide, write_pyramid
+from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.processes import serving, wait_for

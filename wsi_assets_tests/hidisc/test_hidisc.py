@@ -19,7 +19,8 @@ from wsi_assets.hidisc.training import learning_rate, pretrain
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.synthetic import draw_slide, write_pyramid
+from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.damage import ruin_tile
 
 

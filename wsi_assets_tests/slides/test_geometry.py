@@ -10,9 +10,10 @@ from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.presets import PRESETS, Segmentation
+from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.slide import Box
-from wsi_assets.slides.synthetic import draw_slide, write_pyramid
+from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets.slides.tiling import cut_patches, footprint_px
 from wsi_assets_tests.support.mirax import write_mrxs
 

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from wsi_assets.cli.main import main
-from wsi_assets.slides.synthetic import draw_slide, write_pyramid
+from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.synthetic import draw_slide
 
 COMMAND = [sys.executable, "-m", "wsi_assets"]
 TINY_ENCODER = """

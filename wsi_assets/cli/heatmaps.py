@@ -1,0 +1,127 @@
+"""`wsi-assets heatmap`."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+from wsi_assets.cli.printing import progress_bars, say
+from wsi_assets.cli.scoring import chosen_model
+from wsi_assets.errors import Status, StudyError, WsiAssetsError, suggest
+from wsi_assets.plan.heatmaps import heatmap_task
+from wsi_assets.plan.keys import slug
+from wsi_assets.plan.named_files import NamedFiles
+from wsi_assets.plan.scans import as_text, encoding_for, heatmap_order
+from wsi_assets.plan.study import Plan
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.reports.slide_page import ATTENTION_NOTE, write_standalone_page
+from wsi_assets.scoring import NOTICE
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.slides.files import without_suffix
+from wsi_assets.stages.task import Task
+from wsi_assets.stages.workers import Workers, describe
+
+
+def draw_named(
+    slide: str,
+    study: Path,
+    experiment: str | None,
+    model_folder: Path | None,
+    settings: HeatmapSettings,
+    *,
+    fold: str | None,
+    preset: str | None,
+    source_mpp: float | None,
+    out: Path | None,
+) -> None:
+    with chosen_model(study, experiment, model_folder) as (model, store):
+        path, files, tasks, within = Path(slide), NamedFiles(store, preset, source_mpp), None, Path("heatmaps")
+        if experiment:
+            plan = Plan.of(study)
+            tasks, within = slide_tasks(plan, experiment, slide, settings, fold), plan.study.folder / "reports" / within
+            if not (tasks or path.exists()):
+                path, files = scanned_file(plan, slide)[0]
+        draw_heatmap(tasks or file_tasks(files, path, model, settings, fold), within=within, out=out)
+
+
+def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
+    try:
+        x, y, width, height = map(int, text.split(",")) if text else (0, 0, 1, 1)
+    except ValueError:
+        raise StudyError(f"--roi is '{text}'. Give x,y,width,height in level-0 pixels, as in 0,0,4000,3000.") from None
+    return (x, y, width, height) if text else None
+
+
+def chosen_folds(fold: str | None, count: int) -> list[int] | None:
+    if fold not in {None, "all", *map(str, range(count))}:
+        raise StudyError(f"--fold is '{fold}'. Give a number from 0 to {count - 1}, or all.")
+    return None if fold is None else list(range(count)) if fold == "all" else [int(fold)]
+
+
+def slide_tasks(
+    plan: Plan, experiment: str, slide: str, settings: HeatmapSettings, fold: str | None
+) -> list[Task] | None:
+    """Return the tasks for a slide of the experiment, named by its id, `cohort/id` or its file. Else None."""
+    views = plan.views(experiment)
+    file = Path(slide).resolve() if Path(slide).exists() else None
+    for cohort in (views.design.cohort, *views.design.external):
+        by_file = (name for name, found in cohort.found.items() if file and found.file.path.resolve() == file)
+        slide_id = next(by_file, slide.removeprefix(f"{cohort.name}/"))
+        if slide_id in cohort.sheet.by_slide:
+            order = views.heatmap(cohort, slide_id, settings, chosen_folds(fold, len(views.design.parts)))
+            if order is None:
+                raise StudyError(f"'{slide_id}' has no slide file, and a heatmap needs pixels.")
+            if not all(reader.checkpoint.exists() for reader in order.readers):
+                raise StudyError(
+                    f"Experiment '{experiment}' is not up to date. Run `wsi-assets run {experiment}` first."
+                )
+            encoding = [task for reader in order.readers for task in cohort.encoding(slide_id, reader.space)]
+            return [*encoding, heatmap_task(views.experiment.place, order, views.design.recipe.classes)]
+    if file is None and not any(scanned_file(plan, slide)):
+        known = [row.slide_id for _, row in views.design.slides]
+        raise StudyError(f"'{slide}' is neither a file, a scan nor a slide of {experiment}. {suggest(slide, known)}")
+    return None
+
+
+def scanned_file(plan: Plan, scan_id: str) -> list[tuple[Path, NamedFiles]]:
+    """Return the inbox files with this id, each with its inbox's settings."""
+    return [
+        (Path(seen.path), NamedFiles(plan.store, inbox.settings.preset, inbox.settings.source_mpp, plan.study.folder))
+        for inbox in plan.inboxes
+        if (seen := inbox.fingerprints().known.get(scan_id.removeprefix(f"{inbox.name}/")))
+    ]
+
+
+def file_tasks(
+    files: NamedFiles, path: Path, model: ModelFolder, settings: HeatmapSettings, fold: str | None
+) -> list[Task]:
+    scan = files.scan(path)
+    given, tasks = encoding_for(scan, model)
+    name = as_text(without_suffix(path.absolute().name))
+    order = heatmap_order(scan, given, model, settings, name=name, folds=chosen_folds(fold, len(model.members)))
+    if order is None:
+        raise StudyError("A heatmap needs pixels, and a model that encodes them itself.")
+    return [*tasks, heatmap_task(files.place(path), order, model.classes)]
+
+
+def draw_heatmap(tasks: list[Task], *, within: Path, out: Path | None) -> None:
+    """Write to `out`, or else to a folder of `within` that is named after the slide."""
+    with progress_bars() as show, closing(Workers()) as workers:
+        if error := workers.run_in_turn(tasks, lambda share: show("heatmap", share, 1)):
+            raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+    about = tasks[-1].artifact.summary()
+    if about["status"] != Status.OK:
+        raise WsiAssetsError(f"The slide is unusable ({about['status']}). {about['reason']}")
+    folder = out or within / f"{slug(about['name'])}_{about['experiment']}"
+    if (folder / "heatmap.json").exists():  # An earlier heatmap's patches have other names.
+        for patch in (*folder.glob("top/*_x_*_y_*_a_*.png"), *folder.glob("bottom/*_x_*_y_*_a_*.png")):
+            patch.unlink()
+    shutil.copytree(tasks[-1].artifact.folder, folder, ignore=shutil.ignore_patterns("record.json"), dirs_exist_ok=True)
+    write_standalone_page(folder)
+    seen = ", which trained on this patient" if about["seen_in_training"] else ""
+    say(
+        f"{about['name']}: predicted {about['predicted']} by folds {about['folds']}{seen}. "
+        f"The map shows {about['kind']} for {about['class']}, "
+        f"at {100 * about['overlap']:g}% overlap by the {about['method']} method."
+    )
+    say(f"{ATTENTION_NOTE} {NOTICE}" if about["kind"] == "attention" else NOTICE)
+    print(folder / "heatmap.png", folder / "index.html", sep="\n")

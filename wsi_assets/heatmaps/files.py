@@ -1,0 +1,123 @@
+"""A heatmap as a folder: pictures for people, and GeoJSON and TIFF for slide viewers."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from PIL import Image
+
+from wsi_assets.errors import StudyError
+from wsi_assets.heatmaps import geojson
+from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, passing, pixel_values
+from wsi_assets.heatmaps.scoring import Heat
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.slides.mask import TISSUE, TissueMask
+from wsi_assets.slides.overview import read_overview
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.slide import Box, Slide
+
+_HIGH = 0.9
+_PATCH_PX, _THUMBNAIL_PX = 256, 400
+
+
+def write_heatmap(
+    folder: Path,
+    heat: Heat,
+    slide: Slide,
+    bag: PatchBag,
+    mask: TissueMask,
+    settings: HeatmapSettings,
+    about: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Return what `heatmap.json` holds: `about`, and how to read the pictures."""
+    box = visible_box(mask, settings)
+    tissue = read_overview(slide, mask.source_mpp, mpp=mask.source_mpp * max(box[2:]) / settings.max_px, box=box).pixels
+    canvas = Canvas(box, tissue.shape[1], tissue.shape[0])
+    words = _commonest_words(heat) if heat.kind == "word" else None
+    values = pixel_values(heat.grids, canvas, mask, smooth=settings.smooth and words is None)
+    if settings.threshold is not None and words is None:
+        values[~passing(heat.grids, canvas, mask, settings.threshold)] = np.nan
+    overlay = colour(values, words=words)
+    blended = blend(tissue, overlay, settings.opacity)
+    Image.fromarray(tissue).save(folder / "tissue.jpg", quality=88)
+    Image.fromarray(overlay).save(folder / "overlay.png", compress_level=3)
+    (picture := Image.fromarray(blended)).save(folder / "heatmap.png", compress_level=1)
+    picture.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
+    picture.save(folder / "thumbnail.jpg")
+    if settings.for_viewers:
+        write_pyramid(folder / "heatmap.tiff", blended, mpp=mask.source_mpp * box.width / canvas.width)
+        _write_geometry(folder, heat, bag, mask, canvas, _HIGH if settings.threshold is None else settings.threshold)
+
+    legend = [(f"word {word}", rgb) for word, rgb in zip(words or (), WORD_COLOURS, strict=False)]
+    description = {
+        **about,
+        "kind": heat.kind,
+        "method": heat.method,
+        "overlap": heat.overlap,
+        "threshold": settings.threshold,
+        "smooth": settings.smooth,
+        "opacity": settings.opacity,
+        "box": box,
+        "source_mpp": mask.source_mpp,
+        "patch_side_px": bag.side_px,
+        "colours": [*legend, ("other words", OTHER_WORDS)] if words else SCALE[::17].tolist(),
+        **({} if words else _write_patches(folder, heat, slide, bag, settings.top)),
+    }
+    (folder / "heatmap.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
+    return description
+
+
+def visible_box(mask: TissueMask, settings: HeatmapSettings) -> Box:
+    """Return the scanned area, or as much of the region of interest as lies in it."""
+    if settings.roi is None:
+        return mask.bounds
+    start = np.maximum(settings.roi[:2], mask.bounds[:2])
+    size = np.minimum(np.add(settings.roi[:2], settings.roi[2:]), np.add(mask.bounds[:2], mask.bounds[2:])) - start
+    box = Box(*start.tolist(), *size.tolist())
+    if size.min() < 1 or not (mask.labels[mask.window(box)] == TISSUE).any():
+        scanned = ",".join(map(str, mask.bounds))
+        raise StudyError(f"The region holds no tissue. Give x,y,width,height in level-0 pixels, within {scanned}.")
+    return box
+
+
+def _commonest_words(heat: Heat) -> list[int]:
+    words, counts = np.unique(heat.patches.astype(int), return_counts=True)
+    return list(words[np.argsort(-counts, kind="stable")][: len(WORD_COLOURS)].tolist())
+
+
+def _write_patches(
+    folder: Path, heat: Heat, slide: Slide, bag: PatchBag, count: int
+) -> dict[str, list[dict[str, Any]]]:
+    order, count = np.argsort(-heat.patches, kind="stable"), min(count, max(1, len(bag) // 2))
+    written: dict[str, list[dict[str, Any]]] = {"top": [], "bottom": []}
+    for end, indices in (("top", order[:count]), ("bottom", order[::-1][:count])):
+        (folder / end).mkdir(exist_ok=True)
+        for rank, index in enumerate(indices, start=1):
+            (x, y), value = bag.coords[index].tolist(), float(heat.patches[index])
+            name = f"{end}/{rank:02}_x_{x}_y_{y}_a_{value:.3f}.png"
+            Image.fromarray(bag.read(slide, index, size_px=_PATCH_PX)).save(folder / name, compress_level=1)
+            written[end].append({"file": name, "x": x, "y": y, "value": value})
+    return written
+
+
+def _write_geometry(
+    folder: Path, heat: Heat, bag: PatchBag, mask: TissueMask, canvas: Canvas, threshold: float
+) -> None:
+    whole = Canvas(mask.bounds, mask.labels.shape[1], mask.labels.shape[0])
+    outlines = geojson.regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
+    geojson.write_features(folder / "tissue.geojson", outlines)
+    geojson.write_features(folder / "tiles.geojson", geojson.tiles(bag, mask.bounds, {heat.kind: heat.patches}))
+    if heat.kind != "word":
+        high = passing(heat.grids, canvas, mask, threshold)
+        regions = geojson.regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
+        geojson.write_features(folder / "regions.geojson", regions)
+    with h5py.File(folder / "scores.h5", "w", locking=False) as file:
+        bag.write_into(file)
+        file["attention_scores"] = heat.patches[:, None]
+        for index, grid in enumerate(heat.grids):
+            stored = file.create_dataset(f"windows/{index}", data=grid.values, compression="gzip", compression_opts=1)
+            stored.attrs.update(origin=grid.origin, step_px=grid.step_px, side_px=grid.side_px)

@@ -1,0 +1,51 @@
+"""Write regions and tiles as QuPath reads them: in full-resolution pixels from the scanned area's corner."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import contourpy
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.slide import Box
+
+Feature = dict[str, Any]
+
+
+def regions(
+    inside: NDArray[np.bool_], canvas: Canvas, bounds: Box, *, name: str, rgb: Iterable[int]
+) -> Iterator[Feature]:
+    """Outlines run between pixel centres, so drawing them again gives the very same pixels."""
+    scale = np.array([canvas.box.width / canvas.width, canvas.box.height / canvas.height])
+    origin = np.subtract(canvas.box[:2], bounds[:2]) - scale / 2
+    tracer = contourpy.contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset")
+    properties = {"objectType": "annotation", "classification": {"name": name, "color": list(rgb)}}
+    pieces: Any = tracer.filled(0.501, 2)  # Just above a half, so that diagonal neighbours do not share a point.
+    for points, offsets in zip(*pieces, strict=True):
+        rings = [_corners(ring) * scale + origin for ring in np.split(points, offsets[1:-1])]
+        yield _polygon([ring.round(2).tolist() for ring in rings], properties)
+
+
+def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) -> Iterator[Feature]:
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * round(bag.side_px)
+    for index, corner in enumerate(bag.coords - bounds[:2]):
+        measured = {name: round(float(values[index]), 5) for name, values in measurements.items()}
+        yield _polygon([(corner + square).tolist()], {"objectType": "tile", "measurements": measured})
+
+
+def write_features(path: Path, features: Iterable[Feature]) -> None:
+    path.write_text(json.dumps({"type": "FeatureCollection", "features": list(features)}), encoding="utf-8")
+
+
+def _corners(ring: np.ndarray) -> np.ndarray:
+    """Drop the points along straight runs."""
+    turns = np.abs(np.diff(ring, n=2, axis=0)).sum(axis=1) > 1e-6
+    return ring.compress(np.concatenate([[True], turns, [True]]), axis=0)
+
+
+def _polygon(rings: list[Any], properties: Mapping[str, Any]) -> Feature:
+    return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": rings}, "properties": properties}

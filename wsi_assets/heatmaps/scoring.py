@@ -1,0 +1,174 @@
+"""Score a slide's patches, and then overlapping windows, with one fold or several."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from wsi_assets.encoders.encoder import Encoder
+from wsi_assets.encoders.streaming import encode_patches
+from wsi_assets.errors import StudyError
+from wsi_assets.heatmaps.grid import Coords, Grid, Values, percentiles
+from wsi_assets.heatmaps.shared_convolution import regions_cost, window_features
+from wsi_assets.models.aggregator import Aggregator
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.slides.mask import TissueMask
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.slide import Box, Slide
+
+Method = Literal["plain", "exact", "shared"]
+
+
+class Team(NamedTuple):
+    """The folds that read one encoder, and the slide's stored features from it."""
+
+    networks: Sequence[Aggregator]
+    features: torch.Tensor
+    load_encoder: Callable[[bool], Encoder]
+    """Takes whether it should give feature maps."""
+    stride_px: Callable[[], int | None]
+    input_px: int
+
+
+@dataclass(frozen=True)
+class Heat:
+    """Attention is given as percentiles within each field. `patches` follows the bag, whatever the overlap."""
+
+    kind: str
+    grids: list[Grid]
+    patches: Values
+    method: Method = "plain"
+    overlap: float = 0.0
+
+
+class Scorer:
+    """One number per patch for one class, as the mean over folds."""
+
+    def __init__(self, teams: Sequence[Team], class_index: int) -> None:
+        self.teams = teams
+        self._class = class_index
+        self._scales: dict[Aggregator, tuple[float, float]] = {}
+        self.kind = teams[0].networks[0].explain(teams[0].features[:1]).kind
+        self.patches = np.sum([self(team, team.features) for team in teams], axis=0)
+
+    def __call__(self, team: Team, features: torch.Tensor) -> Values:
+        """Return the team's share of the mean."""
+        total = np.zeros(len(features), np.float32)
+        for network in team.networks:
+            values = torch.cat([network.explain(some).values[self._class] for some in features.split(8192)]).numpy()
+            if self.kind == "attention":  # Each fold's has a scale of its own, which the slide's patches set.
+                centre, spread = self._scales.setdefault(network, (values.mean(), values.std() + 1e-12))
+                values = (values - centre) / spread
+            total += values
+        return total / np.float32(sum(len(team.networks) for team in self.teams))
+
+
+def plain_heat(scorer: Scorer, bag: PatchBag, mask: TissueMask) -> Heat:
+    grids, patches = [], scorer.patches.copy()
+    for own in _by_field(bag, mask):
+        if scorer.kind == "attention":
+            patches[own] = percentiles(patches[own], patches[own])
+        grids.append(grid := Grid.around(bag.coords[own], side_px=bag.side_px, step_px=bag.side_px))
+        grid.values[grid.cells_of(bag.coords[own])] = patches[own]
+    return Heat(scorer.kind, grids, patches)
+
+
+def fine_heat(
+    scorer: Scorer,
+    slide: Slide,
+    bag: PatchBag,
+    mask: TissueMask,
+    settings: HeatmapSettings,
+    *,
+    cores: int,
+    on_progress: Callable[[float], object],
+) -> Heat:
+    team = scorer.teams[0]
+    step_px = max(1, int(team.input_px * (1 - settings.overlap) + 1e-6))
+    stride_px = _stride_to_use(team, bag, step_px, settings)
+    if stride_px:
+        step_px = stride_px * max(1, round(step_px / stride_px))
+    overlap, scale, grids = 1 - step_px / team.input_px, bag.side_px / team.input_px, []
+    for field, own in zip(mask.fields, _by_field(bag, mask, keep_empty=True), strict=True):
+        if not own.any():
+            continue
+        grid = Grid.around(bag.coords[own], side_px=bag.side_px, step_px=(stride_px or step_px) * scale)
+        nth = step_px // (stride_px or step_px)
+        shown = grid.every(nth).on_tissue(mask, overlap=overlap, within=Box(*settings.roi) if settings.roi else field)
+        if not shown.any():
+            continue
+        if stride_px:
+            reference = _score_shared(scorer, slide, grid, shown, nth, bag.coords[own], on_progress)
+        else:
+            _score_exact(scorer, slide, grid, shown, cores, on_progress)
+            reference = scorer.patches[own]
+        grid = grid.every(nth)
+        grid.values[~shown] = np.nan
+        for row in grid.values if scorer.kind == "attention" else ():
+            row[:] = percentiles(row, reference := np.sort(reference, kind="stable"))
+        grids.append(grid)
+    plain = plain_heat(scorer, bag, mask)
+    return replace(plain, grids=grids, method="shared" if stride_px else "exact", overlap=overlap) if grids else plain
+
+
+def _stride_to_use(team: Team, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
+    if settings.method == "exact":
+        return None
+    stride_px = team.stride_px()
+    if settings.method == "shared" and stride_px is None:
+        raise StudyError("This encoder is not purely convolutional, so it cannot share work. Use --method exact.")
+    if settings.method == "shared" or stride_px is None:
+        return stride_px
+    # The reference needs the whole slide convolved, so a small region is cheaper window by window.
+    patches_shown = min(len(bag), settings.roi[2] * settings.roi[3] / bag.side_px**2) if settings.roi else len(bag)
+    shared = regions_cost(len(bag) * (team.input_px // stride_px) ** 2, stride_px, team.input_px)
+    return stride_px if shared < patches_shown * (team.input_px / step_px) ** 2 else None
+
+
+def _score_shared(
+    scorer: Scorer,
+    slide: Slide,
+    grid: Grid,
+    shown: NDArray[np.bool_],
+    nth: int,
+    patches: Coords,
+    on_progress: Callable[[float], object],
+) -> Values:
+    """Fill the grid, and return the scores at the bag's patches: these features differ a little from stored ones."""
+    wanted = np.zeros(grid.values.shape, bool)
+    wanted[::nth, ::nth] = shown
+    wanted[grid.cells_of(patches)] = True
+    grid.values[wanted] = 0
+    for team in scorer.teams:
+        for rows, columns, features in window_features(slide, grid, wanted, team.load_encoder(True), on_progress):
+            grid.values[rows, columns] += scorer(team, torch.from_numpy(features))
+    return grid.values[grid.cells_of(patches)]
+
+
+def _score_exact(
+    scorer: Scorer,
+    slide: Slide,
+    grid: Grid,
+    shown: NDArray[np.bool_],
+    cores: int,
+    on_progress: Callable[[float], object],
+) -> None:
+    grid.values[shown] = 0
+    for team in scorer.teams:
+        encoder = team.load_encoder(False)
+        for row in np.flatnonzero(shown.any(axis=1)):
+            xs = grid.corners(0)[shown[row]]
+            coords = np.round(np.stack([xs, np.full_like(xs, grid.corners(1)[row])], axis=1)).astype(np.int64)
+            with closing(encode_patches(slide, PatchBag(coords, grid.side_px, 0), encoder, cores=cores)) as batches:
+                grid.values[row, shown[row]] += scorer(team, torch.from_numpy(np.concatenate(list(batches))))
+            on_progress(float(row + 1) / len(shown))
+
+
+def _by_field(bag: PatchBag, mask: TissueMask, *, keep_empty: bool = False) -> list[NDArray[np.bool_]]:
+    """Photographs lie side by side, so a patch's x tells its field."""
+    fields = np.searchsorted([field.x for field in mask.fields[1:]], bag.coords[:, 0], side="right")
+    return [own for index in range(len(mask.fields)) if (own := fields == index).any() or keep_empty]

@@ -1,0 +1,1 @@
+"""HTML pages that work offline, made from `results.duckdb` and the pictures that it names."""

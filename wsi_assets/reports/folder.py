@@ -1,0 +1,76 @@
+"""The folder of a report: rendering pages into it, and giving it its own copy of every picture and script."""
+
+import hashlib
+import re
+import shutil
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from wsi_assets.scoring import NOTICE
+
+_GALLERY_PX = 360
+_OWNED = ("pages", "pictures", "static")
+
+
+class ReportFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._wanted: set[Path] = set()
+
+    def write_page(self, path: str, template: str, **content: Any) -> None:
+        html = _templates().get_template(template).render(root="../" * path.count("/"), notice=NOTICE, **content)
+        self._write(path, html.encode())
+
+    def write_static(self) -> None:
+        scripts = (
+            *(files("wsi_assets.reports") / "static").iterdir(),
+            files("plotly") / "package_data" / "plotly.min.js",
+        )
+        for script in scripts:
+            self._write(f"static/{script.name}", script.read_bytes())
+
+    def picture(self, source: Path, *, shrink: bool = False) -> str:
+        """Return the copy's path in the report. A stored picture never changes, so it is copied once."""
+        name = f"pictures/{hashlib.sha256('/'.join(source.parts[-4:]).encode()).hexdigest()[:24]}{source.suffix}"
+        self._wanted.add(target := self.folder / name)
+        if not target.exists() and source.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(shutil.copyfile(source, target.with_stem("draft")))
+            if shrink:
+                with Image.open(source) as image:
+                    image.thumbnail((_GALLERY_PX, _GALLERY_PX))
+                    image.save(draft, quality=85)
+            draft.replace(target)
+        return name
+
+    def remove_the_rest(self) -> None:
+        for path in (path for owned in _OWNED for path in (self.folder / owned).glob("*")):
+            if path not in self._wanted and path.is_file():
+                path.unlink()
+
+    def _write(self, name: str, content: bytes) -> None:
+        self._wanted.add(target := self.folder / name)
+        if not (target.exists() and target.read_bytes() == content):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            (draft := target.with_name(".draft")).write_bytes(content)
+            draft.replace(target)
+
+
+def page_of(kind: str, *names: str) -> str:
+    """Return a page's path. Any text can name it, and no two names share one, even where case is ignored."""
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", "-".join(names))[:80]
+    return f"pages/{kind}-{readable}-{hashlib.sha256(repr(names).encode()).hexdigest()[:8]}.html"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("wsi_assets.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.globals["page_of"] = page_of
+    return environment

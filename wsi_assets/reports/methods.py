@@ -1,0 +1,54 @@
+"""A paragraph that a paper's methods section can start from."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from wsi_assets.models.catalog import MODELS
+from wsi_assets.recipes import ModelRecipe, Splits
+from wsi_assets.scoring.model_card import describe_features
+
+_LIBRARIES = ("wsi-assets", "torch", "timm", "onnxruntime", "openslide-python", "scikit-learn")
+
+
+def methods_paragraph(recipe: ModelRecipe, provenance: Mapping[str, Any], facts: Mapping[str, Any]) -> str:
+    family = MODELS[recipe.model].family
+    interval = "DeLong's method" if len(recipe.classes) == 2 else "1,000 resamples of patients"
+    sentences = [
+        f"We classified {facts['slides']} slides of {facts['patients']} patients as {' or '.join(recipe.classes)}; "
+        f"{facts['excluded']} of them were unusable and excluded.",
+        facts["presets"] and f"Tissue was found with the preset {' and '.join(facts['presets'])}.",
+        f"Patch features were {describe_features(provenance)}.",
+        facts["weights"] and f"The encoder's weights were {facts['weights']}.",
+        facts["hidisc"] and f"The encoder was trained with HiDisc ({_listed(facts['hidisc'])}).",
+        f"Patients were divided into {facts['folds']} {_scheme(facts['splits'])}.",
+        facts["label_fraction"] < 1 and f"Each fold trained on {facts['label_fraction']:.0%} of its training patients.",
+        f"The model was {recipe.model}" + (f" ({_listed(getattr(recipe, family))})" if family else ""),
+        f"and it was trained with Adam ({_listed(recipe.training)})."
+        if recipe.model != "mean_pool"
+        else "(logistic regression).",
+        facts["external"] and f"Every fold was also tested on {' and '.join(facts['external'])}.",
+        f"AUC is given as the mean and standard deviation over folds, with 95% intervals from {interval}.",
+        f"Software: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _scheme(splits: Splits) -> str:
+    if splits.folder:
+        return "given splits"
+    if splits.test_where:
+        scheme = f"splits that share one test set ({splits.test_where})"
+    elif splits.scheme == "kfold":
+        scheme = "folds with disjoint test sets"
+    else:
+        scheme = f"Monte Carlo splits, whose test sets ({splits.test:.0%}) overlap"
+    grouped = f", keeping each {splits.group_by} whole" if splits.group_by else ""
+    return f"{scheme}, with {splits.val:.0%} for validation, stratified by class{grouped} (seed {splits.seed})"
+
+
+def _listed(settings: Any) -> str:
+    return ", ".join(
+        f"{name.replace('_', ' ')} {value}" for name, value in asdict(settings).items() if value is not None
+    )

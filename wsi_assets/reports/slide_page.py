@@ -1,0 +1,46 @@
+"""One slide under its heatmap, to pan and zoom."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from wsi_assets.reports.folder import ReportFolder, page_of
+from wsi_assets.reports.results import Results, Row
+
+ATTENTION_NOTE = (
+    "Attention is relative within this slide: every slide has a highest tenth. It is not a tumour probability."
+)
+
+
+def write_slide_page(results: Results, picture_in_study: str, *names: str, score: Row | None = None) -> Row | None:
+    """Return what a link to the page needs, or None if the heatmap's files are gone."""
+    source = (results.study_folder / picture_in_study).parent
+    if not (source / "heatmap.json").exists():
+        return None
+    page = page_of("slide", *names)
+    heatmap = _write(results.report, page, source, lambda name: results.report.picture(source / name), score)
+    return heatmap | {"page": page, "thumbnail": results.report.picture(source / "thumbnail.jpg")}
+
+
+def write_standalone_page(folder: Path) -> None:
+    """Add `index.html` to a heatmap's own folder."""
+    report = ReportFolder(folder)
+    report.write_static()
+    _write(report, "index.html", folder, str, None)
+
+
+def _write(report: ReportFolder, page: str, source: Path, link: Callable[[str], str], score: Row | None) -> Row:
+    heatmap: Row = json.loads((source / "heatmap.json").read_bytes())
+    report.write_page(
+        page,
+        "slide.html",
+        title=heatmap["name"],
+        heatmap=heatmap,
+        score=score,
+        attention_note=ATTENTION_NOTE,
+        layers={name: link(file) for name, file in (("tissue", "tissue.jpg"), ("overlay", "overlay.png"))},
+        patches={
+            end: [patch | {"file": link(patch["file"])} for patch in heatmap.get(end, [])] for end in ("top", "bottom")
+        },
+    )
+    return heatmap

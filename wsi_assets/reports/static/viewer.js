@@ -1,0 +1,42 @@
+// The axes are level-0 pixels of the slide, with y downward.
+const viewer = document.getElementById("viewer");
+const opacity = document.getElementById("opacity");
+const [x, y, width, height] = viewer.dataset.box.split(",").map(Number);
+const side = Number(viewer.dataset.side);
+const layer = (source) => ({ source, x, y, sizex: width, sizey: height, xref: "x", yref: "y", sizing: "stretch", layer: "below" });
+
+function drawScaleBar() {
+  const [left, right] = viewer.layout.xaxis.range;
+  const micronsPerPixel = ((right - left) * viewer.dataset.mpp) / viewer.clientWidth;
+  const power = 10 ** Math.floor(Math.log10(160 * micronsPerPixel));
+  const microns = power * [5, 2, 1].find((step) => step * power <= 160 * micronsPerPixel);
+  const bar = document.getElementById("scale");
+  bar.style.width = `${microns / micronsPerPixel}px`;
+  bar.textContent = microns >= 1000 ? `${microns / 1000} mm` : `${Number(microns.toPrecision(1))} µm`;
+}
+
+function showPatch(left, top) {
+  Plotly.relayout(viewer, {
+    "xaxis.range": [left - 2 * side, left + 3 * side],
+    "yaxis.range": [top + 3 * side, top - 2 * side],
+    shapes: [{ type: "rect", x0: left, y0: top, x1: left + side, y1: top + side, line: { color: "#000", width: 3 } }],
+  });
+  viewer.scrollIntoView({ block: "nearest" });
+}
+
+const layout = {
+  images: [layer(viewer.dataset.tissue), { ...layer(viewer.dataset.overlay), opacity: Number(opacity.value) }],
+  xaxis: { visible: false, range: [x, x + width] },
+  yaxis: { visible: false, range: [y + height, y], scaleanchor: "x" },
+  margin: { t: 0, r: 0, b: 0, l: 0 },
+  dragmode: "pan",
+  plot_bgcolor: "#f3f3f4",
+};
+Plotly.newPlot(viewer, [], layout, { scrollZoom: true, responsive: true, displayModeBar: false, doubleClick: "reset", showTips: false }).then(() => {
+  drawScaleBar();
+  viewer.on("plotly_relayout", drawScaleBar);
+});
+opacity.addEventListener("input", () => Plotly.relayout(viewer, { "images[1].opacity": Number(opacity.value) }));
+for (const patch of document.querySelectorAll(".patches button")) {
+  patch.addEventListener("click", () => showPatch(Number(patch.dataset.x), Number(patch.dataset.y)));
+}
