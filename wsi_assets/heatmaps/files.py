@@ -53,6 +53,7 @@ def write_heatmap(
         _write_geometry(folder, heat, bag, mask, canvas, _HIGH if settings.threshold is None else settings.threshold)
 
     legend = [(f"word {word}", rgb) for word, rgb in zip(words or (), WORD_COLOURS, strict=False)]
+    legend += [("other words", OTHER_WORDS)] if len(np.unique(heat.patches)) > len(legend) else []
     description = {
         **about,
         "kind": heat.kind,
@@ -64,7 +65,7 @@ def write_heatmap(
         "box": box,
         "source_mpp": mask.source_mpp,
         "patch_side_px": bag.side_px,
-        "colours": [*legend, ("other words", OTHER_WORDS)] if words else SCALE[::17].tolist(),
+        "colours": legend if words else SCALE[::17].tolist(),
         **({} if words else _write_patches(folder, heat, slide, bag, settings.top)),
     }
     (folder / "heatmap.json").write_text(json.dumps(description, indent=2), encoding="utf-8")

@@ -21,6 +21,7 @@ from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.slide import Box, Slide
 
 Method = Literal["plain", "exact", "shared"]
+_FEWEST_CELLS = 7
 
 
 class Team(NamedTuple):
@@ -123,6 +124,8 @@ def _stride_to_use(team: Team, bag: PatchBag, step_px: int, settings: HeatmapSet
         raise StudyError("This encoder is not purely convolutional, so it cannot share work. Use --method exact.")
     if settings.method == "shared" or stride_px is None:
         return stride_px
+    if team.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
+        return None
     # The reference needs the whole slide convolved, so a small region is cheaper window by window.
     patches_shown = min(len(bag), settings.roi[2] * settings.roi[3] / bag.side_px**2) if settings.roi else len(bag)
     shared = regions_cost(len(bag) * (team.input_px // stride_px) ** 2, stride_px, team.input_px)

@@ -10,6 +10,8 @@ from wsi_assets.reports.results import Row
 Figure = dict[str, Any]
 _OKABE_ITO = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 _SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross", "x", "star", "triangle-down", "pentagon")
+_NO_CLASS = {"agnostic", "no label"}
+"""These come last, so that a class has the same colour in every chart."""
 _DIAGONAL = {"type": "line", "x0": 0, "y0": 0, "x1": 1, "y1": 1, "line": {"color": "#999", "dash": "dot", "width": 1}}
 
 
@@ -21,7 +23,7 @@ def plot(title: str, x_title: str, y_title: str, rows: Iterable[Row], *, mode: s
     groups = defaultdict(list)
     for row in rows:
         groups[str(row["series"]), row.get("line"), row.get("symbol")].append(row)
-    names = sorted({series for series, _, _ in groups})
+    names = sorted({series for series, _, _ in groups}, key=lambda name: (name != "ok", name in _NO_CLASS, name))
     traces, in_legend = [], set()
     for (series, line, symbol), own in sorted(groups.items(), key=lambda group: group[0][0]):
         index, name = names.index(series), _text(f"{series}, {symbol}" if symbol else series)

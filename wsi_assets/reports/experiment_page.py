@@ -103,7 +103,7 @@ def _performance(results: Results, name: str, classes: list[str]) -> Iterator[ch
             WHERE {_HELD_OUT} AND cohort = $2 GROUP BY ALL""",
             *(name, cohort),
         )
-        yield charts.confusion(f"Slides, summed over folds: {where}", classes, counts)
+        yield charts.confusion(f"All folds' slides: {where}", classes, counts)
         bins = results.rows(
             f"""SELECT series, avg(confidence) AS x, avg((predicted = label)::INT) AS y, count(*) || ' slides' AS text
             FROM (FROM (SELECT 'single folds' AS series, * FROM predictions WHERE {_HELD_OUT}) UNION ALL BY NAME
@@ -137,7 +137,7 @@ def _learning(results: Results, experiment: Row) -> Iterator[charts.Figure | Non
         (
             "pca_patches",
             "coalesce(called, label || ' slide', 'no label')",
-            "A sample of their patches, by the model's call",
+            "Their patches, as the model calls them",
         ),
     ):
         rows = results.rows(f"SELECT {series} AS series, {points} FROM {table} WHERE experiment = $1", name)

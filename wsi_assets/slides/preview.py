@@ -21,5 +21,5 @@ def save_preview(pixels: Pixels, mask: TissueMask, path: Path) -> None:
     labels = cv2.resize(mask.labels, size, interpolation=cv2.INTER_NEAREST_EXACT)
     for region, colour in ((labels != GLASS, _TISSUE_OUTLINE), (labels == HOLE, _HOLE_OUTLINE)):
         outlines, _ = cv2.findContours(region.astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(picture, outlines, -1, colour, 2, cv2.LINE_AA)
+        cv2.drawContours(picture, outlines, -1, colour, 4, cv2.LINE_AA)
     Image.fromarray(picture).save(path, quality=85)

@@ -15,7 +15,7 @@ _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
 
 def make(order: AnnotationOrder, draft: Draft) -> Summary:
     threshold = order.heatmap.settings.threshold or 0
-    with heated(order.heatmap, cores=draft.cores, on_progress=draft.report) as (heat, _, bag, mask, about):
+    with heated(order.heatmap, cores=draft.cores, on_progress=draft.report) as (heat, _, _, bag, mask, about):
         scale = max(bag.side_px / _PIXELS_PER_PATCH, max(mask.bounds[2:]) / _MAX_SIDE_PX)
     canvas = Canvas(mask.bounds, *(max(1, round(side / scale)) for side in mask.bounds[2:]))
     if not (tissue := canvas.tissue(mask)).any():

@@ -29,6 +29,7 @@ from wsi_assets.store.artifacts import Artifact, Draft, Summary
 
 class Heated(NamedTuple):
     heat: Heat
+    scorer: Scorer
     slide: Slide
     bag: PatchBag
     mask: TissueMask
@@ -40,7 +41,7 @@ def make(order: HeatmapOrder, draft: Draft) -> Summary:
 
 
 def draw(order: HeatmapOrder, folder: Path, *, cores: int, on_progress: Callable[[float], object] = id) -> Summary:
-    with heated(order, cores=cores, on_progress=on_progress) as (heat, slide, bag, mask, about):
+    with heated(order, cores=cores, on_progress=on_progress) as (heat, _, slide, bag, mask, about):
         return {"status": Status.OK, **write_heatmap(folder, heat, slide, bag, mask, order.settings, about)}
 
 
@@ -71,7 +72,7 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
             heat = plain_heat(scorer, bag, mask)
         else:
             heat = fine_heat(scorer, slide, bag, mask, order.settings, cores=cores, on_progress=on_progress)
-        yield Heated(heat, slide, bag, mask, about)
+        yield Heated(heat, scorer, slide, bag, mask, about)
 
 
 @lru_cache(maxsize=16)

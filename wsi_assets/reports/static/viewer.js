@@ -25,7 +25,7 @@ function showPatch(left, top) {
 }
 
 const layout = {
-  images: [layer(viewer.dataset.tissue), { ...layer(viewer.dataset.overlay), opacity: Number(opacity.value) }],
+  images: [layer(viewer.dataset.tissue), { ...layer(viewer.dataset.overlay), layer: "above", opacity: Number(opacity.value) }],
   xaxis: { visible: false, range: [x, x + width] },
   yaxis: { visible: false, range: [y + height, y], scaleanchor: "x" },
   margin: { t: 0, r: 0, b: 0, l: 0 },

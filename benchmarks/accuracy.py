@@ -1,0 +1,98 @@
+"""Run one of the studies behind docs/results.md and print its figures: python benchmarks/accuracy.py NAME."""
+
+import hashlib
+import shutil
+import sys
+
+from common import DATA, call, write_study
+from glas_layouts import layouts_study
+
+from wsi_assets.cohorts.sheet import read_sheet
+
+_SECONDS_PER_FOLD = """SELECT split_part(subject, '/', 1) AS experiment, avg(seconds) AS seconds_per_fold
+    FROM artifacts WHERE asset = 'fold_checkpoint' GROUP BY ALL ORDER BY ALL"""
+_SMALL_BACKBONE = "method = 'hidisc'\nfit_on = 'fold'\narchitecture = 'resnet10t'\ninput_px = 64"
+_SHORT_HIDISC = "iterations = 200, batch_images = 64, colour_jitter = 0.8, augmentation_probability = 0.5"
+_TUNED = "FROM paired_comparisons WHERE experiment LIKE '%tuned' AND replace(experiment, 'tuned', 'paper') = baseline"
+
+
+def glas():
+    return write_study("glas"), []
+
+
+def lung():
+    return write_study("lung"), [_TUNED, _SECONDS_PER_FOLD]
+
+
+def kidney():
+    return write_study("kidney"), [_TUNED, _SECONDS_PER_FOLD]
+
+
+def sweep():
+    folder = write_study("sweep")
+    (folder / "splits").mkdir(exist_ok=True)
+    for fold in range(3):
+        shutil.copy(DATA / f"tcga-lung/splits/splits_{fold}.csv", folder / "splits")
+    table = """PIVOT (SELECT model, clustering, label_fraction, format('{:.3f} ± {:.3f}', auc_mean, auc_sd) AS auc
+        FROM experiment_metrics WHERE part = 'test') ON label_fraction USING first(auc) ORDER BY ALL"""
+    return folder, [table, "clustering_ablation"]
+
+
+def hidisc():
+    variants = {name: f"variant = '{name}', {_SHORT_HIDISC}" for name in ("patch", "slide", "patient")}
+    encoders = [
+        f"[encoders.{name}]\n{_SMALL_BACKBONE}\nhidisc = {{ {settings} }}"
+        for name, settings in {"random": "iterations = 0", **variants}.items()
+    ]
+    gain = """SELECT level, a.experiment, avg(a.accuracy - b.accuracy) AS gain,
+            count(*) FILTER (a.accuracy > b.accuracy) AS folds_up
+        FROM knn_metrics a JOIN knn_metrics b USING (fold, part, level)
+        WHERE part = 'test' AND b.experiment = 'hidisc__random' AND a.experiment <> b.experiment
+        GROUP BY ALL ORDER BY ALL"""
+    return write_study("hidisc", "\n".join(encoders)), ["knn_by_encoder", gain]
+
+
+def trust():
+    """Hold out each fifth of the lung patients in turn."""
+    rows = read_sheet(DATA / "tcga-lung/labels.csv").rows
+    patients = sorted({row.case_id for row in rows}, key=lambda name: hashlib.sha256(name.encode()).hexdigest())
+    tables, sheets = [], {}
+    for fifth in range(5):
+        for name, held in ((f"rest{fifth}", False), (f"held{fifth}", True)):
+            sheets[name] = [row for row in rows if (row.case_id in patients[fifth::5]) == held]
+            tables.append(f"[cohorts.{name}]\nlabels = '{name}.csv'\nfeatures = '{DATA}/tcga-lung/pt_files'")
+        tables.append(
+            f"[experiments.e{fifth}]\ncohort = 'rest{fifth}'\nexternal = ['held{fifth}', 'kidney']\n"
+            "splits = { scheme = 'kfold', folds = 3 }\ntraining = { min_epochs = 0, patience = 5 }"
+        )
+    folder = write_study("trust", "\n".join(tables))
+    for name, own in sheets.items():
+        lines = [f"{row.case_id},{row.slide_id},{row.get('label')}\n" for row in own]
+        (folder / f"{name}.csv").write_text("case_id,slide_id,label\n" + "".join(lines))
+    means = """SELECT cohort = 'kidney' AS kidney, avg(COLUMNS('out_of|coverage|set_size|calibration'))
+        FROM trust_metrics GROUP BY ALL"""
+    return folder, ["SELECT * EXCLUDE (key, seen_patients) FROM trust_metrics ORDER BY cohort, experiment", means]
+
+
+def layouts():
+    rescans = """SELECT a.cohort, max(abs(a.patches / b.patches - 1)) AS worst_patch_count_change,
+            avg(abs(probability_change)) AS mean_probability_change, any_value(agreement_rate) AS agreement
+        FROM rescan_agreement r
+        JOIN external_scores a ON (a.cohort, a.slide_id) = (r.cohort, scan_id)
+        JOIN external_scores b ON (b.cohort, b.slide_id) = (rescan_of, scan_id) GROUP BY ALL ORDER BY ALL"""
+    dice = (
+        "SELECT count(*) AS slides, avg(COLUMNS('dice|iou|kappa|share|threshold')), min(dice) FROM annotation_metrics"
+    )
+    call(folder := layouts_study(), "run")
+    call(folder, "score", DATA / "slides/test3-TRITC 2 (560).ndpi", "--experiment", "glas")
+    return folder, [rescans, dice]
+
+
+if __name__ == "__main__":
+    studies = {study.__name__: study for study in (glas, lung, kidney, sweep, hidisc, trust, layouts)}
+    if len(sys.argv) != 2 or sys.argv[1] not in studies:
+        sys.exit(f"Name one of: {', '.join(studies)}")
+    folder, queries = studies[sys.argv[1]]()
+    call(folder, "run")
+    for query in queries:
+        call(folder, "sql", query)

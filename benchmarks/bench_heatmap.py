@@ -1,0 +1,52 @@
+"""The finest heatmap by shared convolution, against encoding the same windows one by one."""
+
+import time
+
+import numpy as np
+import torch
+from common import call
+from glas_layouts import big_slide, layouts_study
+from scipy.stats import spearmanr
+
+from wsi_assets.cli.heatmaps import file_tasks
+from wsi_assets.encoders.streaming import encode_patches
+from wsi_assets.heatmaps.scoring import fine_heat
+from wsi_assets.plan.deploying import require_deployed
+from wsi_assets.plan.named_files import NamedFiles
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.stages import machine
+from wsi_assets.stages.heatmap import heated
+from wsi_assets.stages.task import perform
+
+SAMPLE, CELLS_PER_REGION = 1000, 48
+FINEST = HeatmapSettings(overlap=0.95)
+
+call(study := layouts_study(), "run", quietly=True)
+model, cores = require_deployed(study / "store", "glas"), machine.cores()
+*encoding, task = file_tasks(NamedFiles(study / "store"), big_slide(8, 10), model, HeatmapSettings(), None)
+for step in encoding:
+    perform(step)
+
+with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
+    (team,) = scorer.teams
+    team.load_encoder(True), team.stride_px()  # Neither side is timed while it loads.
+    started = time.perf_counter()
+    heat = fine_heat(scorer, slide, bag, mask, FINEST, cores=cores, on_progress=id)
+    shared_seconds, (grid,) = time.perf_counter() - started, heat.grids
+
+    cells = np.argwhere(~np.isnan(grid.values))
+    rows, columns = cells[np.sort(np.random.default_rng(0).choice(len(cells), SAMPLE, replace=False))].T
+    windows = PatchBag(np.stack([grid.corners(0)[columns], grid.corners(1)[rows]], axis=1).astype(int), bag.side_px, 0)
+    encoder, started = team.load_encoder(False), time.perf_counter()
+    exact = scorer(team, torch.from_numpy(np.concatenate(list(encode_patches(slide, windows, encoder, cores=cores)))))
+    exact_seconds = (time.perf_counter() - started) * len(cells) / SAMPLE
+
+print(f"{len(cells)} windows over {len(bag)} patches, at {heat.overlap:.2%}: {shared_seconds:.1f} s ({heat.method}).")
+print(f"One by one, from a sample of {SAMPLE}: {exact_seconds:.0f} s. Ratio {exact_seconds / shared_seconds:.0f}.")
+print(f"Spearman correlation on that sample: {spearmanr(exact, grid.values[rows, columns]).statistic:.3f}.")
+steps = np.abs(np.diff(grid.values, axis=1))
+# The step to the first window that reaches into a new region.
+entering = (np.arange(steps.shape[1]) + 16) % CELLS_PER_REGION == 0
+seam = np.nanmean(steps[:, entering]) / np.nanmean(steps)
+print(f"Mean step between neighbours, at a region's edge against everywhere: {seam:.2f}.")

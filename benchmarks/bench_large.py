@@ -1,0 +1,101 @@
+"""Large inputs: heatmaps of a slide of 100,000 x 100,000 pixels, and a report on 1,000 slides."""
+
+import shutil
+import sys
+import time
+
+import cv2
+import imagecodecs
+import numpy as np
+import tifffile
+from common import COMMAND, WORK, call, watch
+from glas_layouts import big_slide, layouts_study
+
+SIDE_PX, TILE_PX, PIECE_PX = 100_000, 512, 2048
+
+
+def write_huge_slide(path):
+    """Put tissue near each corner, so that every grid spans the whole slide and yet encoding takes seconds."""
+    piece = tifffile.imread(big_slide(4, 5))[200 : 200 + PIECE_PX, 200 : 200 + PIECE_PX]
+    glass = np.full((TILE_PX, TILE_PX, 3), 243, np.uint8)
+    glass_jpeg = imagecodecs.jpeg8_encode(glass)
+    with tifffile.TiffWriter(path, bigtiff=True) as tiff:
+        for shrink in (1, 4, 16):
+            small, side = (
+                cv2.resize(piece, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA),
+                SIDE_PX // shrink,
+            )
+            starts = [0, 88 * 1024 // shrink]
+
+            def tile(top, left, small=small, starts=starts):
+                within = [at - start for at in (top, left) for start in starts if 0 <= at - start < len(small)]
+                if len(within) < 2:
+                    return glass_jpeg
+                cut, pixels = small[within[0] :, within[1] :][:TILE_PX, :TILE_PX], glass.copy()
+                pixels[: len(cut), : len(cut)] = cut
+                return imagecodecs.jpeg8_encode(pixels)
+
+            tiff.write(
+                (tile(top, left) for top in range(0, side, TILE_PX) for left in range(0, side, TILE_PX)),
+                shape=(side, side, 3),
+                dtype="uint8",
+                tile=(TILE_PX, TILE_PX),
+                compression="jpeg",
+                subfiletype=int(shrink > 1),
+                resolution=(2e4 / shrink,) * 2,
+                resolutionunit="CENTIMETER",
+            )
+
+
+def render_full_cover():
+    """Draw what a slide with no glass would give at the finest overlap: 39 million windows."""
+    from wsi_assets.heatmaps.files import write_heatmap
+    from wsi_assets.heatmaps.grid import Grid
+    from wsi_assets.heatmaps.scoring import Heat
+    from wsi_assets.recipes import HeatmapSettings
+    from wsi_assets.slides.mask import TISSUE, TissueMask
+    from wsi_assets.slides.opening import open_slide
+    from wsi_assets.slides.presets import Segmentation
+    from wsi_assets.slides.tiling import cut_patches
+
+    with open_slide(WORK / "huge.tiff") as slide:
+        mask = TissueMask(np.full((6250, 6250), TISSUE, np.uint8), slide.bounds, slide.fields, 0.5)
+        bag, rng = cut_patches(mask, Segmentation(), side_px=256), np.random.default_rng(0)
+        values = cv2.resize(rng.random((400, 400), np.float32), (6235, 6235))
+        heat = Heat("attention", [Grid((0, 0), 16, 256, values)], rng.random(len(bag), np.float32))
+        write_heatmap(WORK / "huge_heatmap", heat, slide, bag, mask, HeatmapSettings(smooth=True), {})
+
+
+def thousand_slides():
+    from playwright.sync_api import sync_playwright
+
+    (study := WORK / "thousand").mkdir(exist_ok=True)
+    field = tifffile.imread(big_slide(1, 1))[200:712, 200:712]
+    for number in range(1000):
+        cv2.imwrite(str(study / f"s{number}.jpg"), np.roll(field, divmod(number, 40), axis=(0, 1)))
+    (study / "labels.csv").write_text("case_id,slide_id,label\n" + "".join(f"p{n},s{n},{n % 3}\n" for n in range(1000)))
+    (study / "study.toml").write_text(
+        'cohorts.all = { labels = "labels.csv", slides = ".", preset = "photo", source_mpp = 0.5 }'
+    )
+    call(study, "run", quietly=True)
+    with sync_playwright() as playwright:
+        arguments = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments).new_page()
+        started = time.perf_counter()
+        page.goto(next(study.glob("reports/pages/cohort-*")).as_uri())
+        seconds = time.perf_counter() - started
+        print(f"A cohort page of {page.locator('.gallery img').count()} masks loads in {seconds:.1f} s.")
+
+
+if sys.argv[1:] == ["render"]:
+    render_full_cover()
+    sys.exit()
+call(study := layouts_study(), "run", quietly=True)
+write_huge_slide(WORK / "huge.tiff")
+shutil.rmtree(study / "store/heatmap", ignore_errors=True)
+options = ["--experiment", "glas", "--overlap", "0.95", "--out", WORK / "huge_heatmap", "--study", study]
+seconds, peak_gb = watch([*COMMAND, "heatmap", WORK / "huge.tiff", *options])
+print(f"Finest heatmap, from file to folder: {seconds:.0f} s, {peak_gb:.2f} GB.")
+seconds, peak_gb = watch([sys.executable, __file__, "render"])
+print(f"Drawing alone, with tissue everywhere: {seconds:.0f} s, {peak_gb:.2f} GB.")
+thousand_slides()

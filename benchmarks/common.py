@@ -1,0 +1,44 @@
+"""Where the benchmarks find their data and keep their work, and how they call the command."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+
+import psutil
+
+HERE = Path(__file__).parent
+WORK = Path(os.environ.get("WSI_ASSETS_BENCH_FOLDER", HERE / "work"))
+DATA = Path(
+    os.environ.get("WSI_ASSETS_TEST_DATA") or sys.exit("Set WSI_ASSETS_TEST_DATA. See docs/results.md.")
+).resolve()
+COMMAND = [sys.executable, "-m", "wsi_assets"]
+
+
+def write_study(name, more=""):
+    """Write `studies/<name>.toml` into the work folder, with the data's path filled in."""
+    (folder := WORK / name).mkdir(parents=True, exist_ok=True)
+    text = Template((HERE / "studies" / f"{name}.toml").read_text()).substitute(data=DATA.as_posix())
+    (folder / "study.toml").write_text(text + more)
+    return folder
+
+
+def call(study, *arguments, quietly=False):
+    sys.stdout.flush()
+    subprocess.run([*COMMAND, *map(str, arguments), "--study", study], check=True, capture_output=quietly)
+
+
+def watch(command):
+    """Run a command. Return its seconds, and the peak of its processes' summed memory in GB."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+        time.sleep(0.1)
+    if process.returncode:
+        sys.exit(f"{command} failed.")
+    return time.perf_counter() - started, peak / 1e9

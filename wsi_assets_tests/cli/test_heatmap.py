@@ -1,0 +1,86 @@
+import json
+
+import h5py
+import numpy as np
+import openslide
+import pytest
+from PIL import Image
+
+from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.slides.slide import Box
+from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets_tests.support.mirax import write_mrxs
+
+
+def heatmap(study, slide, out, *options):
+    study("heatmap", slide, "--experiment", "exp", "--out", out, *options)
+    return json.loads((out / "heatmap.json").read_text())
+
+
+def test_a_cohorts_slide_is_drawn_by_the_fold_that_tested_it(slide_study, tmp_path):
+    about = heatmap(slide_study, "007", tmp_path / "out", "--overlap", "0", "--top", "2")
+    tested = "SELECT fold, predicted, confidence FROM predictions WHERE slide_id = '007' AND part = 'test'"
+    ((fold, predicted, confidence),) = slide_study.sql(tested)
+    assert (about["folds"], about["class"], about["seen_in_training"]) == ([fold], predicted, False)
+    assert about["probabilities"][predicted] == pytest.approx(confidence)
+    assert about["top"][0]["value"] == 1 > about["bottom"][0]["value"]
+    with openslide.OpenSlide(tmp_path / "out/heatmap.tiff") as tiff:
+        assert float(tiff.properties["openslide.mpp-x"]) * tiff.dimensions[0] == pytest.approx(520)
+
+
+def test_fine_maps_of_an_mrxs_by_both_methods(slide_study, tmp_path):
+    x, y = write_mrxs(tmp_path / "a.mrxs", draw_slide("glands", seed=80, mpp=0.328))
+    windows, abouts = [], []
+    for method in ("exact", "shared"):
+        abouts.append(
+            heatmap(slide_study, tmp_path / "a.mrxs", tmp_path / method, "--method", method, "--class", "sheets")
+        )
+        with h5py.File(tmp_path / method / "scores.h5") as file:
+            grid, plain = file["windows/0"], file["attention_scores"][:, 0]
+            columns, rows = np.round((file["coords"][()] - grid.attrs["origin"]) / grid.attrs["step_px"]).astype(int).T
+            windows.append(grid[()][rows, columns])
+    assert [(about["method"], about["overlap"]) for about in abouts] == [("exact", 0.5), ("shared", 0.5)]
+    assert abouts[0]["probabilities"] == abouts[1]["probabilities"]
+    exact, shared = np.array(windows)[:, ~np.isnan(windows[0])]
+    assert np.abs(exact - plain[~np.isnan(windows[0])]).mean() < 0.03  # The same windows, to within a pixel.
+    assert len(set(shared)) == len(shared) > 10  # Each is one of its own pass's reference scores.
+    (tissue,) = read_annotations(tmp_path / "exact/tissue.geojson", Box(*abouts[0]["box"]))
+    assert tissue.shape.centroid.coords[0] == pytest.approx((x + 460 / 0.328, y + 400 / 0.328), abs=40)
+
+
+def test_a_region_of_interest_and_a_threshold(slide_study, tmp_path):
+    about = heatmap(
+        slide_study, "001", tmp_path / "out", "--overlap", "0", "--roi", "200,200,600,400", "--threshold", "0.5"
+    )
+    painted = np.asarray(Image.open(tmp_path / "out/overlay.png"))[..., 3] > 0
+    assert (about["box"], painted.shape) == ([200, 200, 600, 400], (400, 600))
+    assert 0.1 < painted.mean() < 0.9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["001", "--roi", "0,0,40,40"], "holds no tissue"),
+        (["001", "--roi", "left"], "x,y,width,height"),
+        (["001", "--class", "sheet"], "Did you mean 'sheets'"),
+        (["001", "--fold", "2"], "from 0 to 1"),
+        (["0011"], "neither a file"),
+        (["absent"], "needs pixels"),
+    ],
+)
+def test_a_wrong_request_exits_2(slide_study, arguments, message):
+    assert message in slide_study("heatmap", *arguments, "--experiment", "exp", code=2).err
+
+
+def test_attention_is_compared_with_each_annotator(slide_study):
+    for annotator, right in (("whole", 5000), ("left", 520)):
+        (slide_study / annotator).mkdir()
+        outline = {"type": "Polygon", "coordinates": [[[0, 0], [right, 0], [right, 5000], [0, 5000], [0, 0]]]}
+        (slide_study / annotator / "001.tiff.geojson").write_text(json.dumps([{"geometry": outline}]))
+    slide_study.replace('slides = "slides"', 'slides = "slides"\nannotations = ["whole", "left"]')
+    slide_study("run")
+    left, whole = slide_study.sql(
+        "SELECT part, class, threshold, annotated_share, iou, attended_share FROM annotation_metrics ORDER BY annotator"
+    )
+    assert left[:4] == ("test", "sheets", 0.5, pytest.approx(0.5, abs=0.06))
+    assert (whole[3], whole[4]) == (1, pytest.approx(whole[5]))

@@ -1,0 +1,82 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from wsi_assets_tests.support.studies import write_slide
+
+MARKUP = "<b>x</b>"
+
+
+@pytest.fixture(scope="module")
+def report(finished_slide_study, tmp_path_factory):
+    """A report that was sent elsewhere, of a study whose names hold markup and which is gone."""
+    folder = tmp_path_factory.mktemp("report")
+    study = finished_slide_study.copy_to(folder / "study")
+    study.append(f"p0,{MARKUP},glands\n", "labels.csv")
+    study.replace("sheets", "</script><i>y</i>", "labels.csv")
+    study.append('[experiments.s]\ncohort = "main"\nencoder = "tiny"\nmodel = ["nagcn"]\n')
+    study.append("splits.folds = 1\ntraining.max_epochs = 2\n")
+    inbox = study.add_inbox()
+    write_slide(inbox / f"{MARKUP}.tiff", seed=90)
+    (inbox / "broken.svs").write_bytes(b"cut")
+    study("run")
+    assert (study / study.value("SELECT heatmap FROM scores WHERE status = 'ok'")).is_file()
+    assert study("report").out == f"{study / 'reports/index.html'}\n"
+    shutil.move(study / "reports", folder / "sent")
+    shutil.rmtree(study.folder)
+    return folder / "sent"
+
+
+def test_every_page_opens_offline_and_shows_markup_as_text(report, page):
+    faults = []
+    page.on("console", lambda message: faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on("requestfailed", lambda request: "ABORTED" in request.failure or faults.append(request.url))
+    page.on("request", lambda request: request.url.startswith((report.as_uri(), "data:")) or faults.append(request.url))
+    waiting, texts = {(report / "index.html").as_uri()}, {}
+    while waiting:
+        page.goto(address := waiting.pop())
+        texts[address] = page.inner_text("main")
+        assert "Not a diagnosis" in page.inner_text("header")
+        assert page.locator(".chart").count() == page.locator(".chart.js-plotly-plot").count()
+        assert page.locator("b:text-is('x'), i:text-is('y'), tspan:text-is('y')").count() == 0
+        assert (
+            page.evaluate("Promise.all([...document.images].map(i => (i.loading = 'eager', i.decode())))") is not None
+        )
+        waiting |= set(page.evaluate("[...document.links].map(link => link.href)")) - texts.keys()
+    assert faults == []
+    assert len(texts) == 1 + len(list(report.glob("pages/*.html")))
+    for kind, expected in [
+        ("cohort", MARKUP),
+        ("inbox", MARKUP),
+        ("inbox", "⚠"),
+        ("experiment", "Visual words"),
+        ("sweep", "Data efficiency"),
+    ]:
+        assert any(expected in text for address, text in texts.items() if f"/pages/{kind}-" in address)
+
+
+def test_the_viewer_fades_its_heatmap_and_zooms_with_its_scale_bar(report, page):
+    page.goto(next(report.glob("pages/slide-incoming*")).as_uri())
+
+    def yellowness(opacity):
+        page.fill("#opacity", opacity)
+        page.wait_for_timeout(500)
+        pixels = np.asarray(Image.open(io.BytesIO(page.locator("#viewer").screenshot()))).astype(int)
+        return (pixels[..., 1] - pixels[..., 2]).max()
+
+    assert yellowness("0") < 60 < 150 < yellowness("1")
+    assert "not a tumour probability" in page.inner_text("main")
+
+    def microns_per_screen_pixel():
+        return float(page.inner_text("#scale").removesuffix(" µm")) / page.locator("#scale").bounding_box()["width"]
+
+    whole = microns_per_screen_pixel()
+    assert whole == pytest.approx(420 / page.locator("#viewer").bounding_box()["height"], rel=0.02)
+    page.locator("#viewer").hover()
+    page.mouse.wheel(0, -600)
+    page.wait_for_timeout(700)
+    assert microns_per_screen_pixel() < 0.95 * whole
