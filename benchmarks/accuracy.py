@@ -31,7 +31,7 @@ def kidney():
 def sweep():
     folder = write_study("sweep")
     (folder / "splits").mkdir(exist_ok=True)
-    for fold in range(3):
+    for fold in range(2):
         shutil.copy(DATA / f"tcga-lung/splits/splits_{fold}.csv", folder / "splits")
     table = """PIVOT (SELECT model, clustering, label_fraction, format('{:.3f} ± {:.3f}', auc_mean, auc_sd) AS auc
         FROM experiment_metrics WHERE part = 'test') ON label_fraction USING first(auc) ORDER BY ALL"""

@@ -24,13 +24,15 @@ FINEST = HeatmapSettings(overlap=0.95)
 
 call(study := layouts_study(), "run", quietly=True)
 model, cores = require_deployed(study / "store", "glas"), machine.cores()
-*encoding, task = file_tasks(NamedFiles(study / "store"), big_slide(8, 10), model, HeatmapSettings(), None)
+*encoding, task = file_tasks(
+    NamedFiles(study / "store"), big_slide(8, 10), model, HeatmapSettings(show="attention"), None
+)
 for step in encoding:
     perform(step)
 
 with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
     (team,) = scorer.teams
-    team.load_encoder(True), team.stride_px()  # Neither side is timed while it loads.
+    team.encoder.load(True), team.encoder.stride_px()  # Neither side is timed while it loads.
     started = time.perf_counter()
     heat = fine_heat(scorer, slide, bag, mask, FINEST, cores=cores, on_progress=id)
     shared_seconds, (grid,) = time.perf_counter() - started, heat.grids
@@ -38,7 +40,7 @@ with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, 
     cells = np.argwhere(~np.isnan(grid.values))
     rows, columns = cells[np.sort(np.random.default_rng(0).choice(len(cells), SAMPLE, replace=False))].T
     windows = PatchBag(np.stack([grid.corners(0)[columns], grid.corners(1)[rows]], axis=1).astype(int), bag.side_px, 0)
-    encoder, started = team.load_encoder(False), time.perf_counter()
+    encoder, started = team.encoder.load(False), time.perf_counter()
     exact = scorer(team, torch.from_numpy(np.concatenate(list(encode_patches(slide, windows, encoder, cores=cores)))))
     exact_seconds = (time.perf_counter() - started) * len(cells) / SAMPLE
 

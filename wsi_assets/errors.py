@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
+_FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
+
 
 class Status(StrEnum):
     """Whether a slide can be used, as the `status` columns spell it."""
@@ -34,6 +36,13 @@ class UnusableSlideError(WsiAssetsError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+def describe(error: BaseException) -> str:
+    text = str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
+    if any(sign in text for sign in _FULL_DISK):  # HDF5, SQLite, DuckDB and safetensors each wrap it in their own way.
+        return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."
+    return text
 
 
 def some_of(names: Iterable[object], limit: int = 8) -> str:

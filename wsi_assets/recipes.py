@@ -121,6 +121,7 @@ class HeatmapSettings:
     roi: tuple[int, int, int, int] | None = None
     """x, y, width and height, in level-0 pixels."""
     method: str = "auto"
+    show: str = "auto"
     smooth: bool = False
     threshold: float | None = None
     opacity: float = 0.5

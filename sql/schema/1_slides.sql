@@ -12,6 +12,11 @@ CREATE TABLE slides (
     source_mpp DOUBLE,
     tissue_mm2 DOUBLE,
     discarded_mm2 DOUBLE,  -- stained pieces too small for the preset
+    pen_mm2 DOUBLE,        -- left out as ink, or as a black border
+    edge_mm2 DOUBLE,       -- left out as a coverslip's edge
+    blur DOUBLE,           -- the share of sampled spots that are out of focus
+    outlined BOOLEAN,      -- a drawn outline replaces the mask
+    provenance JSON,       -- what a bag made elsewhere says of itself
     patches INTEGER,       -- at the study's default geometry
     path VARCHAR,
     reachable BOOLEAN,     -- false: the file is gone for now, and its results are kept

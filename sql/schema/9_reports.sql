@@ -6,6 +6,7 @@ CREATE TABLE annotation_metrics (
     annotator VARCHAR NOT NULL,
     part VARCHAR NOT NULL,      -- its part in the folds that drew the map; unused where they left it out
     class VARCHAR NOT NULL,
+    kind VARCHAR NOT NULL,      -- attention percentiles, or patch probability
     threshold DOUBLE NOT NULL,
     overlap DOUBLE NOT NULL,
     method VARCHAR NOT NULL,

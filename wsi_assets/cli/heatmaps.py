@@ -6,19 +6,20 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.cli.scoring import chosen_model
-from wsi_assets.errors import Status, StudyError, WsiAssetsError, suggest
+from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, suggest
 from wsi_assets.plan.heatmaps import heatmap_task
 from wsi_assets.plan.keys import slug
 from wsi_assets.plan.named_files import NamedFiles
-from wsi_assets.plan.scans import as_text, encoding_for, heatmap_order
+from wsi_assets.plan.scans import as_text, bag_map_order, encoding_for, heatmap_order
 from wsi_assets.plan.study import Plan
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.reports.slide_page import ATTENTION_NOTE, write_standalone_page
+from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE, write_standalone_page
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.files import without_suffix
+from wsi_assets.stages.orders import BagMapOrder, HeatmapOrder
 from wsi_assets.stages.task import Task
-from wsi_assets.stages.workers import Workers, describe
+from wsi_assets.stages.workers import Workers
 
 
 def draw_named(
@@ -37,7 +38,10 @@ def draw_named(
         path, files, tasks, within = Path(slide), NamedFiles(store, preset, source_mpp), None, Path("heatmaps")
         if experiment:
             plan = Plan.of(study)
-            tasks, within = slide_tasks(plan, experiment, slide, settings, fold), plan.study.folder / "reports" / within
+            tasks, within = (
+                slide_tasks(plan, experiment, slide, settings, fold, source_mpp),
+                plan.study.folder / "reports" / within,
+            )
             if not (tasks or path.exists()):
                 path, files = scanned_file(plan, slide)[0]
         draw_heatmap(tasks or file_tasks(files, path, model, settings, fold), within=within, out=out)
@@ -58,7 +62,7 @@ def chosen_folds(fold: str | None, count: int) -> list[int] | None:
 
 
 def slide_tasks(
-    plan: Plan, experiment: str, slide: str, settings: HeatmapSettings, fold: str | None
+    plan: Plan, experiment: str, slide: str, settings: HeatmapSettings, fold: str | None, source_mpp: float | None
 ) -> list[Task] | None:
     """Return the tasks for a slide of the experiment, named by its id, `cohort/id` or its file. Else None."""
     views = plan.views(experiment)
@@ -67,15 +71,10 @@ def slide_tasks(
         by_file = (name for name, found in cohort.found.items() if file and found.file.path.resolve() == file)
         slide_id = next(by_file, slide.removeprefix(f"{cohort.name}/"))
         if slide_id in cohort.sheet.by_slide:
-            order = views.heatmap(cohort, slide_id, settings, chosen_folds(fold, len(views.design.parts)))
-            if order is None:
-                raise StudyError(f"'{slide_id}' has no slide file, and a heatmap needs pixels.")
-            if not all(reader.checkpoint.exists() for reader in order.readers):
-                raise StudyError(
-                    f"Experiment '{experiment}' is not up to date. Run `wsi-assets run {experiment}` first."
-                )
-            encoding = [task for reader in order.readers for task in cohort.encoding(slide_id, reader.space)]
-            return [*encoding, heatmap_task(views.experiment.place, order, views.design.recipe.classes)]
+            if not all(task.artifact.record() for task in views.experiment.checkpoints):
+                raise StudyError(f"Experiment '{experiment}' is not up to date. Run `wsi-assets run {experiment}`.")
+            folds = chosen_folds(fold, len(views.design.parts))
+            return views.drawing_tasks(cohort, slide_id, settings, folds, source_mpp)
     if file is None and not any(scanned_file(plan, slide)):
         known = [row.slide_id for _, row in views.design.slides]
         raise StudyError(f"'{slide}' is neither a file, a scan nor a slide of {experiment}. {suggest(slide, known)}")
@@ -97,9 +96,14 @@ def file_tasks(
     scan = files.scan(path)
     given, tasks = encoding_for(scan, model)
     name = as_text(without_suffix(path.absolute().name))
-    order = heatmap_order(scan, given, model, settings, name=name, folds=chosen_folds(fold, len(model.members)))
+    folds = chosen_folds(fold, len(model.members))
+    order: HeatmapOrder | BagMapOrder | None = (
+        heatmap_order(scan, given, model, settings, name=name, folds=folds)
+        if scan.slide
+        else bag_map_order(scan.file, model, settings, name=name, folds=folds, source_mpp=files.source_mpp)
+    )
     if order is None:
-        raise StudyError("A heatmap needs pixels, and a model that encodes them itself.")
+        raise StudyError("The model was trained on features made elsewhere. Give it a bag made in the same way.")
     return [*tasks, heatmap_task(files.place(path), order, model.classes)]
 
 
@@ -123,5 +127,7 @@ def draw_heatmap(tasks: list[Task], *, within: Path, out: Path | None) -> None:
         f"The map shows {about['kind']} for {about['class']}, "
         f"at {100 * about['overlap']:g}% overlap by the {about['method']} method."
     )
+    if about["contrary_attention"]:
+        say(f"{CONTRARY_NOTE} For the attention itself: --show attention")
     say(f"{ATTENTION_NOTE} {NOTICE}" if about["kind"] == "attention" else NOTICE)
     print(folder / "heatmap.png", folder / "index.html", sep="\n")

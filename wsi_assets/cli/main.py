@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from wsi_assets.cli.printing import complain, print_answer, say
-from wsi_assets.errors import StudyError, WsiAssetsError
+from wsi_assets.errors import StudyError, WsiAssetsError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -132,6 +132,7 @@ def heatmap(
     fold: Annotated[str | None, typer.Option(help="A number, or all. Default: those that did not train on it.")] = None,
     roi: Annotated[str | None, typer.Option(help="Draw only x,y,width,height, in level-0 pixels.")] = None,
     method: Annotated[Literal["auto", "shared", "exact"], typer.Option(help="How windows are encoded.")] = "auto",
+    show: Annotated[Literal["auto", "attention", "probability"], typer.Option(help="What the colours mean.")] = "auto",
     smooth: Annotated[bool, typer.Option("--smooth", help="Blur the map.")] = False,
     threshold: Annotated[float | None, typer.Option(min=0, max=1, help="Colour only what reaches this.")] = None,
     top: Annotated[int, typer.Option(min=0, max=1000, help="How many top and bottom patches to save.")] = 15,
@@ -149,6 +150,7 @@ def heatmap(
         class_name=class_name,
         roi=parse_roi(roi),
         method=method,
+        show=show,
         smooth=smooth,
         threshold=threshold,
         top=top,
@@ -191,19 +193,64 @@ def deploy(
 def export(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    experiment: Annotated[str, typer.Option(help="The experiment whose model to write.")],
-    version: Annotated[int | None, typer.Option(help="Default: the deployed one.")] = None,
+    experiment: Annotated[str | None, typer.Option(help="Write this model, to work without its study.")] = None,
+    version: Annotated[int | None, typer.Option(help="Of that model. Default: the deployed one.")] = None,
+    tables: Annotated[Literal["csv", "xlsx"] | None, typer.Option(help="Write every table of the results.")] = None,
+    features: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its bags as CLAM's folders.")] = None,
+    encoder: Annotated[str | None, typer.Option(help="Of those bags, if the cohort has several.")] = None,
+    outlines: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its masks as QuPath GeoJSON.")] = None,
     study: StudyOption = None,
 ) -> None:
-    """Write a model as a folder that works without its study."""
-    from wsi_assets.cli.deploying import export_experiment
+    """Write a model, the tables, features or tissue outlines for use elsewhere."""
+    from wsi_assets.cli.exporting import export_chosen
 
-    export_experiment(study or context.obj, experiment, version, folder)
+    export_chosen(study or context.obj, folder, experiment, version, tables, features, encoder, outlines)
+
+
+@app.command()
+def import_model(
+    checkpoints: Annotated[list[Path], typer.Argument(help="CLAM's checkpoints. Several make an ensemble.")],
+    classes: Annotated[str, typer.Option(help="Their names, in the order of CLAM's label_dict: A,B.")],
+    encoder: Annotated[str, typer.Option(help="What made the training features, such as resnet50_clam or uni.")],
+    mpp: Annotated[float, typer.Option(min=0.05, max=50, help="µm per pixel of the training patches.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    input_px: Annotated[int | None, typer.Option(min=32, max=4096, help="The size given to the encoder.")] = None,
+    patch_px: Annotated[int, typer.Option(min=32, max=4096, help="The size at which patches were cut.")] = 256,
+    weights: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The encoder's, on disk.")] = None,
+    detection: Annotated[bool, typer.Option("--detection", help="It detects its second class.")] = False,
+) -> None:
+    """Turn CLAM checkpoints into a model for score, heatmap and inboxes."""
+    from wsi_assets.cli.importing import import_checkpoints
+    from wsi_assets.recipes import Tiling
+
+    tiling = Tiling(mpp=mpp, patch_px=patch_px)
+    import_checkpoints(checkpoints, classes, encoder, tiling, input_px, weights, out, detection=detection)
+
+
+@app.command()
+def doctor(context: typer.Context, study: StudyOption = None) -> None:
+    """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
+    from wsi_assets.cli.doctor import examine
+
+    raise typer.Exit(examine(study or context.obj))
+
+
+@app.command()
+def clean(
+    context: typer.Context,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show it.")] = False,
+    study: StudyOption = None,
+) -> None:
+    """Show, and then remove, what no current result, deployed version or score needs."""
+    from wsi_assets.cli.cleaning import clean_study
+
+    clean_study(study or context.obj, yes=yes, dry_run=dry_run)
 
 
 def main() -> None:
     try:
         app(prog_name="wsi-assets")
     except (WsiAssetsError, OSError) as error:
-        complain(f"Error: {error}")
+        complain(f"Error: {describe(error)}")
         sys.exit(2 if isinstance(error, StudyError) else 1)

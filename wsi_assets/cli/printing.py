@@ -18,6 +18,8 @@ from rich.progress import (
 )
 from rich.table import Table
 
+from wsi_assets.store.spreadsheets import defused
+
 _UNWRAPPED = 10_000
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
@@ -32,7 +34,7 @@ def complain(message: str) -> None:
 
 def print_answer(columns: Sequence[str], rows: Sequence[Sequence[object]], *, csv: bool = False) -> None:
     if csv:
-        csv_format.writer(sys.stdout, lineterminator="\n").writerows([columns, *rows])
+        csv_format.writer(sys.stdout, lineterminator="\n").writerows(map(defused, row) for row in (columns, *rows))
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(columns):

@@ -6,15 +6,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.errors import Status, StudyError
+from wsi_assets.errors import Status, StudyError, describe
 from wsi_assets.plan.deploying import require_deployed
 from wsi_assets.plan.named_files import NamedFiles
 from wsi_assets.plan.scans import as_text
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.stages.workers import Workers, describe
+from wsi_assets.stages.workers import Workers
 from wsi_assets.store.artifacts import Summary
+from wsi_assets.store.locks import in_use
 
 _BRIEF = ("scan_id", "status", "predicted", "confidence", "prediction_set", "out_of_distribution", "patches")
 _FURTHER = (
@@ -33,7 +34,9 @@ def chosen_model(study: Path, experiment: str | None, folder: Path | None) -> It
             yield ModelFolder.load(folder.resolve()), Path(store)
     else:
         plan = Plan.of(study)
-        yield require_deployed(plan.store, plan.known_experiment(str(experiment))), plan.store
+        model = require_deployed(plan.store, plan.known_experiment(str(experiment)))
+        with in_use(plan.store):
+            yield model, plan.store
 
 
 def score_files(files: NamedFiles, paths: Sequence[Path], model: ModelFolder, *, csv: bool, strict: bool) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import print_answer, say
 from wsi_assets.errors import some_of
+from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.deploying import awaits_deployment
 from wsi_assets.plan.freshness import Finding, assess, assess_scans
 from wsi_assets.plan.inboxes import InboxPlan
@@ -42,6 +43,8 @@ def print_dry_run(path: Path, names: Collection[str]) -> None:
     _print_due([*assess(plan.store, plan.tasks(names)), *assess_scans(inboxes)])
     for warning in experiment_warnings(plan, {task.subject for task in plan.tasks(names)}):
         say(warning)
+    for warning in cohort_warnings(plan.cohorts):
+        say(warning)
     for cohort in plan.cohorts:
         absent = [row.slide_id for row in cohort.sheet.rows if row.slide_id not in cohort.found]
         if absent and not cohort.sources:
@@ -50,15 +53,25 @@ def print_dry_run(path: Path, names: Collection[str]) -> None:
 
 def print_slide_notes(plan: Plan, cohorts: Collection[str]) -> int:
     """Name each unusable slide and count the unreachable ones. Return how many are unusable."""
-    own = [cohort for cohort in plan.cohorts if cohort.name in cohorts and not cohort.sources]
-    names = {cohort.name for cohort in own}
+    own = [cohort for cohort in plan.cohorts if cohort.name in cohorts]
+    names = {cohort.name for cohort in own if not cohort.sources}
     unusable = [row for row in ask(plan.study.folder, "unusable_slides").rows if row[0] in names]
     for cohort_name, slide_id, status, reason in unusable:
         say(f"Unusable: {cohort_name}/{slide_id} ({status}). {reason}")
-    for cohort in own:
+    for cohort in (cohort for cohort in own if not cohort.sources):
         if away := [slide_id for slide_id, found in cohort.found.items() if not found.reachable]:
             say(f"{cohort.name}: {len(away)} known slides are unreachable and keep their results: {some_of(away)}.")
+    for warning in cohort_warnings(own):
+        say(warning)
     return len(unusable)
+
+
+def cohort_warnings(cohorts: Iterable[CohortPlan]) -> Iterator[str]:
+    for cohort in cohorts:
+        if twins := [" = ".join(group) for group in cohort.twins()]:
+            yield f"Warning: {cohort.name}. These slides have identical content: {some_of(twins)}."
+        if unknown := cohort.sheet.unknown_patients:
+            yield f"Warning: {cohort.name}. The patient table lacks {len(unknown)} patients: {some_of(unknown)}."
 
 
 def experiment_warnings(plan: Plan, names: Collection[str]) -> list[str]:

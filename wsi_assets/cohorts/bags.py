@@ -1,9 +1,7 @@
 """Read a slide's features: our own HDF5 files, or `.pt` and HDF5 bags made elsewhere."""
 
-import json
 import pickle
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -36,21 +34,12 @@ def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
     return bag.mean(dim=0).double().numpy()
 
 
-def read_provenance(path: Path, width: int) -> dict[str, Any]:
-    """Return all that a bag's file tells of how it was made. Of most foreign bags only the width is known."""
-    if path.suffix.lower() != ".pt":
-        with h5py.File(path, "r", locking=False) as file:
-            if "provenance" in file.attrs:
-                return {**json.loads(file.attrs["provenance"]), "width": width}
-    return {"width": width}
-
-
 def _read_tensor_file(path: Path) -> torch.Tensor:
     with path.open("rb") as file:
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            reason = "It is not a plain tensor, and nothing else is unpickled."
+            reason = "It is not a plain tensor, and nothing else is unpickled. If TRIDENT made it, use its .h5 file."
             raise UnusableSlideError(Status.UNREADABLE, reason) from error
         except Exception as error:  # A damaged pickle can raise anything at all.
             raise UnusableSlideError(Status.UNREADABLE, "The tensor file is damaged.") from error
@@ -65,6 +54,10 @@ def _read_hdf5(path: Path) -> torch.Tensor:
             name = next((name for name in ("features", "feats") if name in file), None)
             if name is None:
                 raise UnusableSlideError(Status.UNREADABLE, "It has no dataset named 'features'.")
+            if file.attrs.get("feat_type", "tile") != "tile":
+                raise UnusableSlideError(
+                    Status.UNSUPPORTED, "It holds a whole slide's or patient's feature, not a bag."
+                )
             return torch.from_numpy(file[name].astype("float32")[...])
     except OSError as error:
         if error.errno:  # h5py reports damage as an OSError too, but with no number.

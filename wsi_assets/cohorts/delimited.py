@@ -1,8 +1,9 @@
-"""Read a table as people save it: any common separator, stray spaces, empty rows, a title on top."""
+"""Read a table as people save it: a workbook or any common separator, stray spaces, empty rows, a title on top."""
 
 import csv
 import io
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ from wsi_assets.errors import StudyError, suggest
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
 _MAX_BYTES = 200 << 20
+
+
+class AbsentColumnError(StudyError):
+    pass
 
 
 class Row(NamedTuple):
@@ -30,9 +35,10 @@ def column_key(name: str) -> str:
 
 def read_table(path: Path, *, required: Collection[str]) -> Table:
     """Return every cell as text, under its `column_key`. The header is the first row with all of `required`."""
-    text = _read_text(path)
+    wanted = {column_key(name) for name in required}
     try:
-        separator, header_line, columns = _find_header(path, text, {column_key(name) for name in required})
+        text = _read_text(path, wanted)
+        separator, header_line, columns = _find_header(path, text, wanted)
         rows = []
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
         for raw in reader:
@@ -53,15 +59,33 @@ def read_table(path: Path, *, required: Collection[str]) -> Table:
     return Table(columns, rows)
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, wanted: set[str]) -> str:
     if not path.is_file():
         raise StudyError(f"{path} does not exist. Correct its path in study.toml.")
     if path.stat().st_size > _MAX_BYTES:
         raise StudyError(f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need.")
+    if path.suffix.lower() in {".xlsx", ".xlsm"}:
+        return _worksheet_with(path, wanted)
+    if path.suffix.lower() in {".xls", ".ods", ".numbers"}:
+        raise StudyError(f"{path} is in a format that is not read. Save it as .xlsx or 'CSV UTF-8'.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise StudyError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+
+
+def _worksheet_with(path: Path, wanted: set[str]) -> str:
+    from wsi_assets.cohorts.workbooks import worksheets_as_csv  # Slow to import.
+
+    sheets = worksheets_as_csv(path)
+
+    def has_header(text: str) -> bool:
+        rows = islice(csv.reader(io.StringIO(text)), _HEADER_WITHIN_ROWS)
+        return any(wanted <= set(map(column_key, row)) for row in rows)
+
+    if len(fitting := [name for name, text in sheets.items() if has_header(text)]) > 1:
+        raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
+    return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
 
 
 def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, list[str]]:
@@ -77,7 +101,7 @@ def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, l
     best = max(candidates, key=lambda found: (len(required & set(found[2])), sum(map(bool, found[2])) > 1))
     named = [column for column in best[2] if column]
     if absent := sorted(required - set(named)):
-        raise StudyError(f"{path} has no column '{absent[0]}'. {suggest(absent[0], named)}")
+        raise AbsentColumnError(f"{path} has no column '{absent[0]}'. {suggest(absent[0], named)}")
     if repeated := sorted({column for column in named if named.count(column) > 1}):
         raise StudyError(f"{path} has two columns named '{repeated[0]}'. Rename one.")
     return best

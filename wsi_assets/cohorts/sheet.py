@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import column_key, read_table
+from wsi_assets.cohorts.patients import join_patients
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 
 _IDS = ("case_id", "slide_id")
+MASK_PREFIX = "mask."
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class SheetRow:
     def source_mpp(self) -> float | None:
         return _parse_mpp(self.values["source_mpp"]) if "source_mpp" in self.values else None
 
+    @property
+    def mask_settings(self) -> dict[str, str]:
+        own = {name: value for name, value in self.values.items() if name.startswith(MASK_PREFIX)}
+        return {name.removeprefix(MASK_PREFIX): value for name, value in own.items()}
+
     def get(self, column: str) -> str | None:
         return getattr(self, column) if column in _IDS else self.values.get(column)
 
@@ -34,6 +41,10 @@ class Sheet:
     columns: tuple[str, ...]
     rows: tuple[SheetRow, ...]
     """In the order of their slide ids, so that sorting the file changes no result."""
+    ambiguous: Mapping[str, str] = field(default_factory=dict)
+    """Columns of the patient table that are left out, each with why."""
+    unknown_patients: tuple[str, ...] = ()
+    """Those whom the patient table lacks."""
 
     @cached_property
     def by_slide(self) -> dict[str, SheetRow]:
@@ -41,17 +52,33 @@ class Sheet:
 
     def column(self, name: str) -> str:
         """Return the sheet's spelling of a column that the study names."""
+        if fault := self.ambiguous.get(column_key(name)):
+            raise StudyError(fault)
         if column_key(name) not in self.columns:
             raise StudyError(f"The label sheet has no column '{name}'. {suggest(name, self.columns)}")
         return column_key(name)
 
 
 def read_sheet(
-    path: Path, *, columns: Mapping[str, str] | None = None, missing: Collection[str] = ("",), id_prefix: str = ""
+    path: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    missing: Collection[str] = ("",),
+    id_prefix: str = "",
+    patients: Path | None = None,
+    patient_column: str | None = None,
 ) -> Sheet:
     """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id` or `label`."""
     headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
-    table = read_table(path, required=headers.values())
+    table = read_table(path, required=[headers[name] for name in (_IDS if patients else headers)])
+    ambiguous: dict[str, str] = {}
+    unknown: tuple[str, ...] = ()
+    if patients:
+        table, ambiguous, unknown = join_patients(table, headers["case_id"], patients, patient_column, missing)
+        if (label := headers.get("label", "label")) in ambiguous:
+            raise StudyError(ambiguous[label])
+        if "label" in headers and label not in table.columns:
+            raise StudyError(f"Neither {path} nor {patients} has a column '{label}'. {suggest(label, table.columns)}")
     others = [name for name in table.columns if name and name not in {*headers, *headers.values()}]
     headers |= {name: name for name in others}
 
@@ -77,7 +104,7 @@ def read_sheet(
     if not rows:
         raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
     require_one_spelling([row.case_id for row in rows.values()], subject=f"{path}: the patients")
-    return Sheet(tuple(headers), tuple(rows[slide_id] for slide_id in sorted(rows)))
+    return Sheet(tuple(headers), tuple(rows[slide_id] for slide_id in sorted(rows)), ambiguous, unknown)
 
 
 def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:

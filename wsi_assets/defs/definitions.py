@@ -13,6 +13,7 @@ from wsi_assets.defs.liveness import alive
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.sensors import study_sensor
 from wsi_assets.plan.study import Plan
+from wsi_assets.store.locks import in_use
 
 
 def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
@@ -23,7 +24,7 @@ def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
     @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
     def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
         fresh = Runner(Plan.of(folder), publishes=True)
-        with alive(plan.store, context.run.run_id if context.run else ""), closing(fresh.workers):
+        with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh.workers):
             yield fresh
 
     return dg.Definitions(

@@ -7,9 +7,9 @@ from functools import partial
 from filelock import FileLock
 
 from wsi_assets.defs.runner import Outcome, Runner
+from wsi_assets.errors import describe
 from wsi_assets.plan.inboxes import Arrived, InboxPlan
 from wsi_assets.plan.publishing import publish_scores
-from wsi_assets.stages.workers import describe
 from wsi_assets.store.layout import stamp
 from wsi_assets.store.outbox import Outbox
 

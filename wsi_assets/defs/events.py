@@ -8,9 +8,8 @@ import dagster as dg
 
 from wsi_assets.defs.runner import Outcome
 from wsi_assets.digests import digest
-from wsi_assets.errors import some_of
+from wsi_assets.errors import describe, some_of
 from wsi_assets.stages.task import Task
-from wsi_assets.stages.workers import describe
 
 DATA_VERSION_TAG = "dagster/data_version"
 Event = dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult

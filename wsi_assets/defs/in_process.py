@@ -17,6 +17,7 @@ from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.plan.inboxes import InboxPlan
 from wsi_assets.plan.publishing import deploy_first_models
 from wsi_assets.stages.task import Task
+from wsi_assets.store.locks import in_use
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
@@ -42,7 +43,7 @@ def materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPl
                 assets, selection=[step], instance=instance, resources=resources, run_config=_QUIET, tags=tags
             )
 
-    with open_instance(plan.study.folder) as instance, closing(runner.workers):
+    with in_use(plan.store), open_instance(plan.study.folder) as instance, closing(runner.workers):
         fail_killed_runs(plan.store, instance)
         sync_partitions(plan, instance)
         for step in assets:

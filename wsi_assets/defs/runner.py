@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from wsi_assets.errors import StudyError, WsiAssetsError, some_of
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.task import Task
-from wsi_assets.stages.workers import Workers, describe
+from wsi_assets.stages.workers import Workers
 
 Progress = Callable[[str, float, int], None]
 """Takes an asset, how many of its tasks are done, and how many there are."""

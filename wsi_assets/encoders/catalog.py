@@ -1,17 +1,22 @@
 """The built-in encoders. A new one is a new row."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-Pooling = Literal["stage3_mean", "default"]
+Pooling = Literal["stage3_mean", "class_and_mean", "default"]
 Rgb = tuple[float, float, float]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_HALF = (0.5, 0.5, 0.5)
+_SWIGLU = {"mlp_layer": "swiglu", "act_layer": "silu", "init_values": 1e-5}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
-    """How to build an encoder. What is None comes from the model's configuration on the hub, or in timm."""
+    """How to build an encoder. What is None comes from the model's configuration on the hub, or in timm.
+
+    With no architecture, the configuration also says whether timm or transformers builds it.
+    """
 
     hub_id: str | None = None
     architecture: str | None = None
@@ -19,8 +24,13 @@ class EncoderSpec:
     """What `timm.create_model` needs beside the architecture."""
     pooling: Pooling = "default"
     input_px: int | None = None
+    crop_px: int | None = None
+    """The network sees only this much of the centre."""
     mean: Rgb | None = None
     std: Rgb | None = None
+    mpp: float | None = None
+    patch_px: int | None = None
+    """The tiling that it was made for, where that is not the usual one."""
 
 
 def _truncated_resnet50(hub_id: str) -> EncoderSpec:
@@ -34,8 +44,70 @@ def _truncated_resnet50(hub_id: str) -> EncoderSpec:
     )
 
 
+def _vit(hub_id: str | None, architecture: str | None = None, arguments: Any = None, **own: Any) -> EncoderSpec:
+    usual = EncoderSpec(input_px=224, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+    sized = {"img_size": 224, **(arguments or {})} if architecture else None
+    return replace(usual, hub_id=hub_id, architecture=architecture, arguments=sized, **own)
+
+
+def _kaiko(architecture: str) -> EncoderSpec:
+    return _vit(f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", architecture, mean=_HALF, std=_HALF)
+
+
+def _lunit(architecture: str) -> EncoderSpec:
+    mean, std = (0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464)
+    return _vit(f"1aurent/{architecture}.lunit_dino", architecture, mean=mean, std=std, patch_px=224)
+
+
 DEFAULT_ENCODER = "resnet50_a1"
 ENCODERS = {
     "resnet50_a1": _truncated_resnet50("timm/resnet50.a1_in1k"),
     "resnet50_clam": _truncated_resnet50("timm/resnet50.tv_in1k"),
+    "dinov2_small": _vit("facebook/dinov2-small"),
+    "uni": _vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "uni2_h": _vit(
+        "MahmoodLab/UNI2-h",
+        "vit_giant_patch14_224",
+        _SWIGLU
+        | {
+            "depth": 24,
+            "num_heads": 24,
+            "embed_dim": 1536,
+            "mlp_ratio": 5.33334,
+            "reg_tokens": 8,
+            "no_embed_class": True,
+        },
+    ),
+    "virchow2": _vit(
+        "paige-ai/Virchow2",
+        "vit_huge_patch14_224",
+        _SWIGLU | {"reg_tokens": 4, "mlp_ratio": 5.3375, "global_pool": ""},
+        pooling="class_and_mean",
+        patch_px=224,
+    ),
+    "prov_gigapath": _vit(
+        "prov-gigapath/prov-gigapath",
+        "vit_giant_patch14_dinov2",
+        {"patch_size": 16, "mlp_ratio": 5.33334},
+        input_px=256,
+        crop_px=224,
+    ),
+    "h_optimus_0": _vit(
+        "bioptimus/H-optimus-0",
+        "vit_giant_patch14_reg4_dinov2",
+        mean=(0.707223, 0.578729, 0.703617),
+        std=(0.211883, 0.230117, 0.177517),
+        patch_px=224,
+    ),
+    "phikon": _vit("owkin/phikon", patch_px=224),
+    "phikon_v2": _vit("owkin/phikon-v2", patch_px=224),
+    "midnight_12k": _vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
+    "kaiko_s8": _kaiko("vit_small_patch8_224"),
+    "kaiko_s16": _kaiko("vit_small_patch16_224"),
+    "kaiko_b8": _kaiko("vit_base_patch8_224"),
+    "kaiko_b16": _kaiko("vit_base_patch16_224"),
+    "kaiko_l14": _kaiko("vit_large_patch14_reg4_dinov2"),
+    "lunit_s8": _lunit("vit_small_patch8_224"),
+    "lunit_s16": _lunit("vit_small_patch16_224"),
+    "ctranspath": _vit(None, "swin_tiny_patch4_window7_224", {"embed_layer": "convolutional_stem"}, mpp=1.0),
 }

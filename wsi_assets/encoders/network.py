@@ -1,20 +1,17 @@
 """An encoder as a PyTorch module, from raw pixels to pooled features."""
 
-import sys
 from pathlib import Path
-from typing import Any
 
-import timm
 import torch
 from torch import nn
 
+from wsi_assets.encoders.backbones import build_backbone
 from wsi_assets.encoders.encoder import REGION_PX
 from wsi_assets.encoders.weights import Blueprint
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.errors import StudyError
 
 _STAGE_3 = 3
 _PROBE_PX = 512
-_HEADS = ("head.", "fc.", "classifier.", "mask_token")
 
 
 class PatchNetwork(nn.Module):
@@ -29,12 +26,8 @@ class PatchNetwork(nn.Module):
         self.maps = maps
         self.pooling = blueprint.pooling
         self.input_px = blueprint.input_px
-        if not timm.is_model(blueprint.architecture):
-            raise StudyError(f"timm has no architecture '{blueprint.architecture}'. See timm.list_models().")
-        arguments: dict[str, Any] = {**blueprint.arguments, "num_classes": 0}
-        self.backbone: Any = timm.create_model(blueprint.architecture, **arguments)
-        if weights:
-            _load_strictly(self.backbone, weights, blueprint.architecture)
+        self.crop_px = blueprint.crop_px
+        self.backbone = build_backbone(blueprint, weights)
         self.register_buffer("mean", 255 * torch.tensor(blueprint.mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(blueprint.std).view(1, 3, 1, 1))
         self.eval()
@@ -44,7 +37,17 @@ class PatchNetwork(nn.Module):
             return self._feature_map(pixels).permute(0, 2, 3, 1)
         if self.pooling == "stage3_mean":
             return self._feature_map(pixels).mean(dim=(2, 3))
+        if self.pooling == "class_and_mean":
+            tokens = self._feature_map(pixels)
+            return torch.cat([tokens[:, 0], tokens[:, self.backbone.num_prefix_tokens :].mean(dim=1)], dim=1)
         return torch.as_tensor(self.backbone(self._normalised(pixels)))
+
+    @torch.no_grad()
+    def width(self) -> int:
+        try:
+            return int(self(torch.zeros(2, self.input_px, self.input_px, 3, device=self.mean.device)).shape[1])
+        except (AssertionError, ValueError) as error:  # A transformer's positions fit one size.
+            raise StudyError(f"The encoder does not take {self.input_px} px: {error} Correct input_px.") from None
 
     @torch.inference_mode()
     def stride_px(self) -> int | None:
@@ -54,7 +57,7 @@ class PatchNetwork(nn.Module):
         )
         patch = pixels[:, : self.input_px, : self.input_px]
         cells, features = self._feature_map(patch), self(patch)
-        if cells.ndim != 4 or cells.shape[1] != features.shape[1] or self.input_px % cells.shape[2]:
+        if self.crop_px or cells.ndim != 4 or cells.shape[1] != features.shape[1] or self.input_px % cells.shape[2]:
             return None
         if not cells.mean(dim=(2, 3)).allclose(features, atol=1e-4) or REGION_PX % (self.input_px // cells.shape[2]):
             return None
@@ -75,23 +78,7 @@ class PatchNetwork(nn.Module):
         return maps[0]
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.crop_px:
+            kept = slice(margin := (self.input_px - self.crop_px) // 2, margin + self.crop_px)
+            pixels = pixels[:, kept, kept]
         return (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
-
-
-def _load_strictly(backbone: Any, weights: Path, architecture: str) -> None:
-    """timm's own loader leaves any layer that the file lacks at random, once the classifier is dropped."""
-    try:
-        state = timm.models.load_state_dict(str(weights))
-        if adapt := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):
-            state = adapt(state, backbone)
-        absent, extra = backbone.load_state_dict(state, strict=False)
-        if odd := [*absent, *(name for name in extra if not name.startswith(_HEADS))]:
-            raise ValueError(f"only one of them has {some_of(odd, 3)}.")
-    except OSError:
-        raise
-    except Exception as error:  # safetensors, pickle and timm each have errors of their own.
-        detail = " ".join(str(error).split())[:300]
-        raise StudyError(
-            f"{weights} does not load into the architecture {architecture}: {detail} "
-            "Correct the encoder's weights or architecture."
-        ) from error

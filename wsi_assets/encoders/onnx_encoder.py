@@ -66,7 +66,7 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
     side_px = REGION_PX if maps else blueprint.input_px
     example = torch.zeros((1, side_px, side_px, 3), dtype=torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    network = PatchNetwork(blueprint, weights, maps=maps)
+    network.width()  # Refuses a wrong size in plain words, which the exporter would not.
     with warnings.catch_warnings(action="ignore"):  # The exporter warns of its own internals.
-        torch.onnx.export(
-            PatchNetwork(blueprint, weights, maps=maps), (example,), path, input_names=["pixels"], verbose=False
-        )
+        torch.onnx.export(network, (example,), path, input_names=["pixels"], verbose=False)

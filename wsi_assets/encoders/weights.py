@@ -1,6 +1,7 @@
 """Find an encoder's weights, on disk or on the Hugging Face hub, and settle what its spec leaves open."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,12 @@ from typing import Any
 from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
 from wsi_assets.errors import StudyError
+from wsi_assets.recipes import Tiling
+
+TRANSFORMERS = "transformers/"
+"""Goes before the architectures that this library builds, and not timm."""
+_CONFIG, _WEIGHT_FILES = "config.json", ("model.safetensors", "pytorch_model.bin")
+_LOCAL_HINT = 'Give the encoder a local file: weights = "path/to/model.safetensors".'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +26,7 @@ class Blueprint:
     weights_fingerprint: str
     pooling: Pooling
     input_px: int
+    crop_px: int | None = None
     mean: Rgb
     std: Rgb
 
@@ -28,15 +36,24 @@ class Blueprint:
 
 def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Blueprint, Path]:
     """Return the blueprint and the file with its weights. Only what is not cached is downloaded."""
-    blueprint = untrained(spec)
-    weights = local_weights or _download(str(spec.hub_id), "model.safetensors")
+    if not (local_weights or spec.hub_id):
+        raise StudyError(f"This encoder ({spec.architecture}) is not on the hub. {_LOCAL_HINT}")
+    blueprint = untrained(spec, local_weights)
+    weights = local_weights or _download(str(spec.hub_id), *_WEIGHT_FILES)
     return replace(blueprint, weights_fingerprint=fingerprint([weights])), weights
 
 
-def untrained(spec: EncoderSpec) -> Blueprint:
+def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint:
     config: dict[str, Any] = {}
     if spec.hub_id and not spec.architecture:
-        config = json.loads(_download(spec.hub_id, "config.json").read_text(encoding="utf-8"))
+        beside = local_weights and local_weights.with_name(_CONFIG)
+        config = json.loads((beside if beside and beside.exists() else _download(spec.hub_id, _CONFIG)).read_bytes())
+    if "model_type" in config:
+        if None in (spec.input_px, spec.mean, spec.std):
+            raise StudyError(
+                f"{spec.hub_id} is a transformers model. Give it an encoder table: input_px, mean and std."
+            )
+        config = {"architecture": TRANSFORMERS + config["model_type"], "model_args": config}
     architecture = spec.architecture or config.get("architecture")
     if architecture is None:
         raise StudyError(f"{spec.hub_id} is not a timm model: its config.json names no architecture.")
@@ -50,9 +67,15 @@ def untrained(spec: EncoderSpec) -> Blueprint:
         weights_fingerprint="",
         pooling=spec.pooling,
         input_px=spec.input_px or stated["input_size"][-1],
+        crop_px=spec.crop_px,
         mean=spec.mean or tuple(stated["mean"]),
         std=spec.std or tuple(stated["std"]),
     )
+
+
+def provenance_of(blueprint: Blueprint, tiling: Tiling) -> dict[str, Any]:
+    """Return what features record, and a model compares before it takes them."""
+    return {"encoder": blueprint.as_json(), "mpp": tiling.mpp, "patch_px": tiling.patch_px, "precision": "exact"}
 
 
 def spec_of(blueprint: dict[str, Any]) -> EncoderSpec:
@@ -68,15 +91,22 @@ def _timm_defaults(architecture: str) -> dict[str, Any]:
     return dict(defaults.to_dict())
 
 
-def _download(hub_id: str, name: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # Slow to import, like timm.
+def _download(hub_id: str, *names: str) -> Path:
+    """Return the first of these files that the repository has."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # Slow to import, like timm.
 
     try:
-        cached = try_to_load_from_cache(hub_id, name)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, name))
+        for name in names:
+            if isinstance(cached := try_to_load_from_cache(hub_id, name), str):
+                return Path(cached)
+        for name in names[:-1]:
+            with suppress(errors.RemoteEntryNotFoundError):
+                return Path(hf_hub_download(hub_id, name))
+        return Path(hf_hub_download(hub_id, names[-1]))
     except (OSError, ValueError) as error:  # The hub's HTTP, access and validation errors are all of these.
+        beside = f" Put its {_CONFIG} beside it." if _CONFIG in names else ""
         raise StudyError(
-            f"Cannot fetch {name} of {hub_id} from huggingface.co ({str(error).strip().splitlines()[0]}). "
-            "Check the id and the network. For a gated model, accept its terms there and run `hf auth login`. "
-            'Or give the encoder a local file: weights = "path/to/model.safetensors".'
+            f"Cannot fetch {names[0]} of {hub_id} ({str(error.__cause__ or error).strip().partition(chr(10))[0]}). "
+            f"Check the id and the network. If the model is gated, ask for access at https://huggingface.co/{hub_id} "
+            f"and run `hf auth login`. Or else: {_LOCAL_HINT}{beside}"
         ) from None

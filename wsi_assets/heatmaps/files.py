@@ -108,9 +108,7 @@ def _write_patches(
 def _write_geometry(
     folder: Path, heat: Heat, bag: PatchBag, mask: TissueMask, canvas: Canvas, threshold: float
 ) -> None:
-    whole = Canvas(mask.bounds, mask.labels.shape[1], mask.labels.shape[0])
-    outlines = geojson.regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
-    geojson.write_features(folder / "tissue.geojson", outlines)
+    geojson.write_features(folder / "tissue.geojson", geojson.tissue_outlines(mask))
     geojson.write_features(folder / "tiles.geojson", geojson.tiles(bag, mask.bounds, {heat.kind: heat.patches}))
     if heat.kind != "word":
         high = passing(heat.grids, canvas, mask, threshold)

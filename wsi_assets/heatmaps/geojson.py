@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.slide import Box
 
@@ -28,6 +29,11 @@ def regions(
     for points, offsets in zip(*pieces, strict=True):
         rings = [_corners(ring) * scale + origin for ring in np.split(points, offsets[1:-1])]
         yield _polygon([ring.round(2).tolist() for ring in rings], properties)
+
+
+def tissue_outlines(mask: TissueMask) -> Iterator[Feature]:
+    whole = Canvas(mask.bounds, mask.labels.shape[1], mask.labels.shape[0])
+    return regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
 
 
 def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) -> Iterator[Feature]:

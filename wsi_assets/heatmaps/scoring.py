@@ -22,6 +22,14 @@ from wsi_assets.slides.slide import Box, Slide
 
 Method = Literal["plain", "exact", "shared"]
 _FEWEST_CELLS = 7
+_CONTRARY_BELOW, _FEWEST_TO_JUDGE = -0.3, 10
+
+
+class Encoding(NamedTuple):
+    load: Callable[[bool], Encoder]
+    """Takes whether it should give feature maps."""
+    stride_px: Callable[[], int | None]
+    input_px: int
 
 
 class Team(NamedTuple):
@@ -29,10 +37,13 @@ class Team(NamedTuple):
 
     networks: Sequence[Aggregator]
     features: torch.Tensor
-    load_encoder: Callable[[bool], Encoder]
-    """Takes whether it should give feature maps."""
-    stride_px: Callable[[], int | None]
-    input_px: int
+    encoding: Encoding | None = None
+    """None for a bag made elsewhere."""
+
+    @property
+    def encoder(self) -> Encoding:
+        assert self.encoding is not None
+        return self.encoding
 
 
 @dataclass(frozen=True)
@@ -49,23 +60,40 @@ class Heat:
 class Scorer:
     """One number per patch for one class, as the mean over folds."""
 
-    def __init__(self, teams: Sequence[Team], class_index: int) -> None:
+    def __init__(self, teams: Sequence[Team], class_index: int, *, votes: bool = False) -> None:
         self.teams = teams
         self._class = class_index
+        self._votes = votes
         self._scales: dict[Aggregator, tuple[float, float]] = {}
-        self.kind = teams[0].networks[0].explain(teams[0].features[:1]).kind
+        self.kind = teams[0].networks[0].explain(teams[0].features[:1], votes=votes).kind
         self.patches = np.sum([self(team, team.features) for team in teams], axis=0)
 
     def __call__(self, team: Team, features: torch.Tensor) -> Values:
         """Return the team's share of the mean."""
         total = np.zeros(len(features), np.float32)
         for network in team.networks:
-            values = torch.cat([network.explain(some).values[self._class] for some in features.split(8192)]).numpy()
+            pieces = (network.explain(some, votes=self._votes) for some in features.split(8192))
+            values = torch.cat([piece.values[self._class] for piece in pieces]).numpy()
             if self.kind == "attention":  # Each fold's has a scale of its own, which the slide's patches set.
                 centre, spread = self._scales.setdefault(network, (values.mean(), values.std() + 1e-12))
                 values = (values - centre) / spread
             total += values
         return total / np.float32(sum(len(team.networks) for team in self.teams))
+
+
+def choose_scorer(teams: Sequence[Team], class_index: int, show: str) -> tuple[Scorer, bool]:
+    """Also return whether attention gave way to probabilities.
+
+    Nothing makes a class's attention go to that class: it may just as well learn to look for what rules it out.
+    """
+    scorer = Scorer(teams, class_index, votes=show == "probability")
+    looks_for_it = teams[0].networks[0].recipe.subtyping or class_index == 1  # Detection attends to the positive.
+    if show != "auto" or scorer.kind != "attention" or len(scorer.patches) < _FEWEST_TO_JUDGE or not looks_for_it:
+        return scorer, False
+    votes = Scorer(teams, class_index, votes=True)
+    ranks = [percentiles(values, values) for values in (scorer.patches, votes.patches)]
+    contrary = min(map(np.ptp, ranks)) > 0 and np.ravel(np.corrcoef(ranks))[1] < _CONTRARY_BELOW
+    return (votes, True) if contrary else (scorer, False)
 
 
 def plain_heat(scorer: Scorer, bag: PatchBag, mask: TissueMask) -> Heat:
@@ -89,11 +117,11 @@ def fine_heat(
     on_progress: Callable[[float], object],
 ) -> Heat:
     team = scorer.teams[0]
-    step_px = max(1, int(team.input_px * (1 - settings.overlap) + 1e-6))
+    step_px = max(1, int(team.encoder.input_px * (1 - settings.overlap) + 1e-6))
     stride_px = _stride_to_use(team, bag, step_px, settings)
     if stride_px:
         step_px = stride_px * max(1, round(step_px / stride_px))
-    overlap, scale, grids = 1 - step_px / team.input_px, bag.side_px / team.input_px, []
+    overlap, scale, grids = 1 - step_px / team.encoder.input_px, bag.side_px / team.encoder.input_px, []
     for field, own in zip(mask.fields, _by_field(bag, mask, keep_empty=True), strict=True):
         if not own.any():
             continue
@@ -119,17 +147,17 @@ def fine_heat(
 def _stride_to_use(team: Team, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
     if settings.method == "exact":
         return None
-    stride_px = team.stride_px()
+    stride_px = team.encoder.stride_px()
     if settings.method == "shared" and stride_px is None:
         raise StudyError("This encoder is not purely convolutional, so it cannot share work. Use --method exact.")
     if settings.method == "shared" or stride_px is None:
         return stride_px
-    if team.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
+    if team.encoder.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
         return None
     # The reference needs the whole slide convolved, so a small region is cheaper window by window.
     patches_shown = min(len(bag), settings.roi[2] * settings.roi[3] / bag.side_px**2) if settings.roi else len(bag)
-    shared = regions_cost(len(bag) * (team.input_px // stride_px) ** 2, stride_px, team.input_px)
-    return stride_px if shared < patches_shown * (team.input_px / step_px) ** 2 else None
+    shared = regions_cost(len(bag) * (team.encoder.input_px // stride_px) ** 2, stride_px, team.encoder.input_px)
+    return stride_px if shared < patches_shown * (team.encoder.input_px / step_px) ** 2 else None
 
 
 def _score_shared(
@@ -147,7 +175,7 @@ def _score_shared(
     wanted[grid.cells_of(patches)] = True
     grid.values[wanted] = 0
     for team in scorer.teams:
-        for rows, columns, features in window_features(slide, grid, wanted, team.load_encoder(True), on_progress):
+        for rows, columns, features in window_features(slide, grid, wanted, team.encoder.load(True), on_progress):
             grid.values[rows, columns] += scorer(team, torch.from_numpy(features))
     return grid.values[grid.cells_of(patches)]
 
@@ -162,7 +190,7 @@ def _score_exact(
 ) -> None:
     grid.values[shown] = 0
     for team in scorer.teams:
-        encoder = team.load_encoder(False)
+        encoder = team.encoder.load(False)
         for row in np.flatnonzero(shown.any(axis=1)):
             xs = grid.corners(0)[shown[row]]
             coords = np.round(np.stack([xs, np.full_like(xs, grid.corners(1)[row])], axis=1)).astype(np.int64)

@@ -56,6 +56,10 @@ class Aggregator(nn.Module):
     def evidence(self, bag: torch.Tensor) -> Evidence:
         raise NotImplementedError
 
+    def votes(self, bag: torch.Tensor) -> Evidence:
+        """A model with attention also says what it would call each patch on its own."""
+        return self.evidence(bag)
+
     def loss(self, bag: torch.Tensor, label: int) -> torch.Tensor:
         return self.bag_loss(self(bag), label)
 
@@ -104,8 +108,8 @@ class Aggregator(nn.Module):
         return self.predict(bag).double().softmax(dim=0).numpy()
 
     @torch.inference_mode()
-    def explain(self, bag: torch.Tensor) -> Evidence:
-        kind, values = self.evidence(self.taken_in(bag))
+    def explain(self, bag: torch.Tensor, *, votes: bool = False) -> Evidence:
+        kind, values = (self.votes if votes else self.evidence)(self.taken_in(bag))
         return Evidence(kind, values.cpu())
 
     def embed(self, bag: torch.Tensor) -> Embedded:

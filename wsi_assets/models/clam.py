@@ -69,6 +69,9 @@ class _Clam(Aggregator):
     def evidence(self, bag: torch.Tensor) -> Evidence:
         return Evidence("attention", self.attend(bag)[1].expand(len(self.recipe.classes), -1))
 
+    def votes(self, bag: torch.Tensor) -> Evidence:
+        return Evidence("probability", self.classifier(self.embedding(bag).relu_()).softmax(dim=1).T)
+
     @torch.inference_mode()
     def embed(self, bag: torch.Tensor) -> Embedded:
         """A patch is called by its surest instance classifier. In detection only the positive class's counts."""

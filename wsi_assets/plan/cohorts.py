@@ -1,5 +1,6 @@
 """A cohort's sheet, the files that its rows name, and its manifest."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +9,11 @@ from pathlib import Path
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
 from wsi_assets.errors import StudyError, some_of
+from wsi_assets.plan.drawings import drawn_files
 from wsi_assets.plan.keys import Place, blaming, slug
-from wsi_assets.plan.slides import SlidePlan, load_preset
-from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, index_by_name
+from wsi_assets.plan.slides import SlidePlan, load_segmentation
+from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
+from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.orders import FeatureSpace, ManifestOrder, Member, SourceFile
 from wsi_assets.stages.task import Task
@@ -49,6 +52,8 @@ class CohortPlan:
                 columns=self.settings.columns.model_dump(exclude_none=True),
                 missing=self.settings.missing,
                 id_prefix=self.settings.id_prefix,
+                patients=self.settings.patients,
+                patient_column=self.settings.patient_column,
             )
 
     @cached_property
@@ -101,6 +106,13 @@ class CohortPlan:
     def has_slides(self) -> bool:
         return any(leaf.settings.slides for leaf in self.leaves)
 
+    def twins(self) -> list[list[str]]:
+        """Return the groups of slides whose files are identical."""
+        by_content = defaultdict(list)
+        for slide_id, found in self.found.items():
+            by_content[found.file.fingerprint].append(slide_id)
+        return [group for group in by_content.values() if len(group) > 1]
+
     def rows_where(self, condition: str | None) -> list[SheetRow]:
         selected = slides_where(self.sheet, condition) if condition else None
         if not (rows := [row for row in self.sheet.rows if selected is None or row.slide_id in selected]):
@@ -116,7 +128,8 @@ class CohortPlan:
         return Member(row.slide_id, row.case_id, row.get("label"), file, bag)
 
     def _find_in(self, folder: Path) -> dict[str, Found]:
-        segmentation = load_preset(self.settings.preset, self._study.folder)
+        segmentation = self._segmentation({})
+        outlines = drawn_files(self.settings.outlines) if self.settings.outlines else {}
         suffixes = SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES
         index = index_by_name(folder, suffixes, photos=segmentation.whole_field)
         # Patches that were cut elsewhere are taken to be of the study's geometry.
@@ -124,7 +137,8 @@ class CohortPlan:
         found = {}
         for row in self.sheet.rows:
             name = row.slide_id.removeprefix(self.settings.id_prefix)
-            if not (located := self._locate(name, index.get(name, []), suffixes)):
+            paths = index.get(name, []) if self.settings.slides else finished_bags(index.get(name, []))
+            if not (located := self._locate(name, paths, suffixes)):
                 continue
             file, reachable = located
             place = Place(
@@ -132,7 +146,12 @@ class CohortPlan:
             )
             given_mpp = GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=fallback_mpp)
             slide = SlidePlan(
-                place=place, file=file, given_mpp=given_mpp, segmentation=segmentation, resample=self.settings.resample
+                place=place,
+                file=file,
+                given_mpp=given_mpp,
+                segmentation=self._segmentation_of(row) if row.mask_settings else segmentation,
+                resample=self.settings.resample,
+                outline=outlines.get(name),
             )
             found[row.slide_id] = Found(file, slide if self.settings.slides else None, reachable)
         if not found and not folder.is_dir():
@@ -143,6 +162,16 @@ class CohortPlan:
                 f"It holds {some_of(index, 3) or 'none that can be read'}. Correct the folder or the ids."
             )
         return found
+
+    def _segmentation(self, own: Mapping[str, str]) -> Segmentation:
+        settings = {**self.settings.mask, **own}
+        return load_segmentation(str(settings.pop("preset", self.settings.preset)), settings, self._study.folder)
+
+    def _segmentation_of(self, row: SheetRow) -> Segmentation:
+        try:
+            return self._segmentation(row.mask_settings)
+        except StudyError as error:
+            raise StudyError(f"Slide '{row.slide_id}': {error}") from None
 
     def _locate(self, name: str, paths: list[Path], suffixes: frozenset[str]) -> tuple[SourceFile, bool] | None:
         """Return a slide's file and whether it can be reached now. A known slide keeps its fingerprint."""

@@ -3,12 +3,12 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.experiments import ExperimentPlan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.store.deployments import Deployments, Version
+from wsi_assets.store.folders import new_folder
 
 
 def deployed(store: Path, experiment: str, number: int | None = None) -> ModelFolder | None:
@@ -42,15 +42,9 @@ def awaits_deployment(store: Path, experiment: ExperimentPlan) -> bool:
 
 
 def export_model(model: ModelFolder, target: Path) -> None:
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise StudyError(f"{target} already holds something. Export to a new folder.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
-        draft = Path(
-            shutil.copytree(model.folder, Path(scratch, "model"), ignore=shutil.ignore_patterns("record.json"))
-        )
+    with new_folder(target) as draft:
+        shutil.copytree(model.folder, draft, ignore=shutil.ignore_patterns("record.json"), dirs_exist_ok=True)
         replace(model, folder=draft).save()
-        draft.replace(target)
 
 
 def _version(store: Path, experiment: str, number: int) -> Version:

@@ -1,6 +1,7 @@
 """Resolve the encoders that a study names."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.keys import blaming
+from wsi_assets.recipes import Tiling
 from wsi_assets.stages.orders import FeatureSpace, SourceFile
 from wsi_assets.study.schema import Encoder, Study
 
@@ -23,15 +25,21 @@ def feature_space(study: Study, name: str, *, _within: tuple[str, ...] = ()) -> 
     if name in study.encoders and name not in _within:
         with blaming(f"encoders.{name}"):
             return _from_table(study, name, study.encoders[name], (*_within, name))
+    return named_space(name, study.tiling, others=[own for own in study.encoders if own not in _within])
+
+
+def named_space(name: str, tiling: Tiling, *, others: Sequence[str] = ()) -> FeatureSpace:
+    """A built-in encoder's own geometry applies wherever the study keeps the default."""
     if name not in ENCODERS and "/" not in name:
-        choices = [*ENCODERS, *(own for own in study.encoders if own not in _within)]
         raise StudyError(
-            f"There is no encoder '{name}'. {suggest(name, choices)} "
+            f"There is no encoder '{name}'. {suggest(name, [*ENCODERS, *others])} "
             "A timm model goes by its hub id, such as 'timm/resnet18.a1_in1k'."
         )
-    return FeatureSpace(
-        name=name, encoder=ENCODERS.get(name, EncoderSpec(hub_id=name)), weights=None, tiling=study.tiling
-    )
+    by_hub_id = (spec for spec in ENCODERS.values() if spec.hub_id == name and spec.pooling != "stage3_mean")
+    spec = ENCODERS.get(name) or next(by_hub_id, EncoderSpec(hub_id=name))
+    own = {key: getattr(spec, key) for key, usual in vars(Tiling()).items() if getattr(tiling, key) == usual}
+    tiling = replace(tiling, **{key: value for key, value in own.items() if value})
+    return FeatureSpace(name=name, encoder=spec, weights=None, tiling=tiling)
 
 
 def seen_by(space: FeatureSpace) -> frozenset[str]:

@@ -6,18 +6,24 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from wsi_assets.digests import fingerprint
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.drawings import drawn_files
 from wsi_assets.plan.experiments import ExperimentPlan
 from wsi_assets.plan.keys import Place, blaming
 from wsi_assets.recipes import BRIEF_HEATMAP, HeatmapSettings
-from wsi_assets.slides.files import files_by_folder, without_suffix
 from wsi_assets.stages import machine
-from wsi_assets.stages.orders import AnnotationOrder, FoldOrder, HeatmapOrder, Reader, ReportOrder, SourceFile
+from wsi_assets.stages.orders import (
+    AnnotationOrder,
+    BagMapOrder,
+    FoldOrder,
+    HeatmapOrder,
+    Reader,
+    ReportOrder,
+    SourceFile,
+)
 from wsi_assets.stages.task import Task
 
-_ANNOTATION_SUFFIXES = {".xml", ".geojson", ".json"}
 _PREFERENCE = ("external", "test", None, "val", "train")
 """None is a fold that left the slide out."""
 
@@ -45,24 +51,41 @@ class ExperimentViews:
         found, experiment = cohort.found.get(slide_id), self.experiment
         if not (found and found.slide and experiment.encoders):
             return None
-        part, unseen = self.unseen_folds(cohort, slide_id)
-        readers = []
-        for fold in folds or unseen:
-            space, checkpoint = experiment.encoders[fold].space, experiment.checkpoints[fold].artifact
-            features = cohort.encoding(slide_id, space)[-1].artifact
-            readers.append(Reader(fold, checkpoint.folder / FoldOrder.main_file, features, space))
-        row = cohort.sheet.by_slide[slide_id]
-        about = {"name": slide_id, "experiment": experiment.name, "label": self.design.target.label(row)}
-        own = cohort is self.design.cohort
-        trained = own and any(self._patient_parts[reader.fold].get(row.case_id) == "train" for reader in readers)
+        checkpoints, about = self._drawn_by(cohort, slide_id, folds)
+        readers = (
+            Reader(fold, path, cohort.encoding(slide_id, space := experiment.encoders[fold].space)[-1].artifact, space)
+            for fold, path in checkpoints.items()
+        )
         return HeatmapOrder(
             slide=found.slide.source,
             mask=found.slide.mask.artifact,
             readers=tuple(readers),
             model_key=experiment.model.artifact.key,
             settings=settings,
-            about=about | {"seen_in_training": trained, "part": None if folds else part},
+            about=about,
         )
+
+    def drawing_tasks(
+        self, cohort: CohortPlan, slide_id: str, settings: HeatmapSettings, folds: list[int] | None, mpp: float | None
+    ) -> list[Task]:
+        """Return what one slide's heatmap takes, the heatmap last. `mpp` serves a bag made elsewhere."""
+        place, classes = self.experiment.place, self.design.recipe.classes
+        if order := self.heatmap(cohort, slide_id, settings, folds):
+            encoding = [task for reader in order.readers for task in cohort.encoding(slide_id, reader.space)]
+            return [*encoding, heatmap_task(place, order, classes)]
+        if slide_id not in cohort.found:
+            raise StudyError(f"'{slide_id}' has no file.")
+        checkpoints, about = self._drawn_by(cohort, slide_id, folds)
+        of_bag = BagMapOrder(
+            bag=cohort.found[slide_id].file,
+            source_mpp=cohort.sheet.by_slide[slide_id].source_mpp or cohort.settings.source_mpp or mpp,
+            checkpoints=checkpoints,
+            model=None,
+            model_key=self.experiment.model.artifact.key,
+            settings=settings,
+            about=about,
+        )
+        return [heatmap_task(place, of_bag, classes)]
 
     @cached_property
     def annotation_metrics(self) -> list[Task]:
@@ -109,6 +132,21 @@ class ExperimentViews:
         rows = self.design.cohort.sheet.by_slide
         return [{rows[slide_id].case_id: part for slide_id, part in parts.items()} for parts in self.design.parts]
 
+    def _drawn_by(
+        self, cohort: CohortPlan, slide_id: str, folds: list[int] | None
+    ) -> tuple[dict[int, Path], dict[str, object]]:
+        """Return the folds' checkpoints, and what a heatmap says of the slide."""
+        row, (part, unseen) = cohort.sheet.by_slide[slide_id], self.unseen_folds(cohort, slide_id)
+        chosen, own = folds or unseen, cohort is self.design.cohort
+        paths = {fold: self.experiment.checkpoints[fold].artifact.folder / FoldOrder.main_file for fold in chosen}
+        return paths, {
+            "name": slide_id,
+            "experiment": self.experiment.name,
+            "label": self.design.target.label(row),
+            "seen_in_training": own and any(self._patient_parts[fold].get(row.case_id) == "train" for fold in chosen),
+            "part": None if folds else part,
+        }
+
     def _compared(self, cohort: CohortPlan, slide_id: str, files: dict[str, SourceFile]) -> Task | None:
         design, row = self.design, cohort.sheet.by_slide[slide_id]
         own_threshold = (row.get("attention_threshold") or str(design.settings.attention_threshold)).replace(",", ".")
@@ -138,14 +176,14 @@ class ExperimentViews:
         return place.task(order, made_from, needs=[self.experiment.inputs, *checkpoints], cores=machine.cores())
 
 
-def heatmap_task(place: Place, order: HeatmapOrder, classes: list[str] | tuple[str, ...]) -> Task:
+def heatmap_task(place: Place, order: HeatmapOrder | BagMapOrder, classes: list[str] | tuple[str, ...]) -> Task:
     if (name := order.settings.class_name) and name not in classes:
         raise StudyError(f"The model has no class '{name}'. {suggest(name, classes)}")
-    made_from = {
-        "model": (order.model_key, [reader.fold for reader in order.readers]),
-        "bags": [reader.features.key for reader in order.readers],
-        "settings": (order.settings, order.about),
-    }
+    made_from: dict[str, object] = {"model": order.model_key, "settings": (order.settings, order.about)}
+    if isinstance(order, BagMapOrder):
+        made_from["bags"] = order.bag.fingerprint, order.source_mpp, list(order.checkpoints)
+    else:
+        made_from["bags"] = [(reader.fold, reader.features.key) for reader in order.readers]
     return place.task(order, made_from, cores=machine.cores())
 
 
@@ -155,15 +193,6 @@ def _annotation_files(cohort: CohortPlan) -> dict[str, dict[str, SourceFile]]:
     for leaf in cohort.leaves:
         with blaming(f"cohorts.{leaf.name}"):
             for annotator, folder in leaf.settings.annotations.items():
-                for path in _files_in(folder):
-                    own = files[leaf.settings.id_prefix + without_suffix(path.stem)]
-                    if annotator in own:
-                        raise StudyError(f"{own[annotator].path} and {path} annotate one slide. Keep one.")
-                    own[annotator] = SourceFile(path, fingerprint([path]))
+                for name, file in drawn_files(folder).items():
+                    files[leaf.settings.id_prefix + name][annotator] = file
     return files
-
-
-def _files_in(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise StudyError(f"The annotations folder {folder} does not exist. Correct its path.")
-    return [path for _, paths in files_by_folder(folder, _ANNOTATION_SUFFIXES) for path in paths]

@@ -12,7 +12,7 @@ from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.deploying import deployed
 from wsi_assets.plan.keys import Place, blaming, slug
 from wsi_assets.plan.scans import Scan, as_text, score_tasks
-from wsi_assets.plan.slides import SlidePlan, load_preset
+from wsi_assets.plan.slides import SlidePlan, load_segmentation
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.files import BAG_SUFFIXES, scans_in, without_suffix
 from wsi_assets.slides.presets import Segmentation
@@ -75,7 +75,7 @@ class InboxPlan:
     @cached_property
     def segmentation(self) -> Segmentation:
         with blaming(f"inboxes.{self.name}"):
-            return load_preset(self.settings.preset, self._study.folder)
+            return load_segmentation(self.settings.preset, self.settings.mask, self._study.folder)
 
     def check(self) -> None:
         """Read the preset, the first scans' sheet and the model, each of which may be wrong."""

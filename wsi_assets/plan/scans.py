@@ -12,6 +12,7 @@ from wsi_assets.scoring.model_folder import Member, ModelFolder
 from wsi_assets.stages import machine
 from wsi_assets.stages.orders import (
     Bag,
+    BagMapOrder,
     FeaturesOrder,
     FeatureSpace,
     HeatmapOrder,
@@ -91,6 +92,29 @@ def heatmap_order(
         model_key=model.key,
         settings=settings,
         about=about,
+    )
+
+
+def bag_map_order(
+    bag: SourceFile,
+    model: ModelFolder,
+    settings: HeatmapSettings,
+    *,
+    name: str,
+    folds: list[int] | None,
+    source_mpp: float | None,
+) -> BagMapOrder:
+    seen = model.has_seen(fingerprint=bag.fingerprint)
+    return BagMapOrder(
+        bag=bag,
+        source_mpp=source_mpp,
+        checkpoints={
+            fold: model.folder / model.members[fold].checkpoint for fold in folds or range(len(model.members))
+        },
+        model=model,
+        model_key=model.key,
+        settings=settings,
+        about={"name": name, "experiment": model.experiment, "seen_in_training": seen},
     )
 
 

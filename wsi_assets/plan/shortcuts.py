@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.sheet import MASK_PREFIX
 from wsi_assets.cohorts.shortcuts import Shortcut, find_shortcut
 from wsi_assets.plan.designs import Design
 from wsi_assets.study.schema import Study
@@ -21,7 +22,7 @@ def open_shortcuts(study: Study, design: Design) -> Iterator[Shortcut]:
     }
     rows = {row.case_id: row for row in design.rows if design.target.label(row)}.values()
     for column in sheet.columns:
-        if column not in passed_over and _is_divided(design, column):
+        if column not in passed_over and not column.startswith(MASK_PREFIX) and _is_divided(design, column):
             patients = [(row.get(column), str(design.target.label(row))) for row in rows]
             if shortcut := find_shortcut(column, patients):
                 yield shortcut

@@ -1,5 +1,6 @@
 """One slide's chain of tasks: mask, patches, features."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.encoders import features_asset
 from wsi_assets.plan.keys import Place
 from wsi_assets.recipes import Tiling
-from wsi_assets.slides.presets import PRESETS, Segmentation, from_clam
+from wsi_assets.slides.presets import PRESETS, Segmentation, adjusted, from_clam
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages import machine
 from wsi_assets.stages.orders import FeaturesOrder, FeatureSpace, MaskOrder, PatchOrder, SourceFile
@@ -23,6 +24,7 @@ class SlidePlan:
     given_mpp: GivenMpp
     segmentation: Segmentation
     resample: bool = True
+    outline: SourceFile | None = None
 
     @property
     def source(self) -> SourceFile:
@@ -30,7 +32,9 @@ class SlidePlan:
 
     @cached_property
     def mask(self) -> Task:
-        order = MaskOrder(slide=self.source, given_mpp=self.given_mpp, segmentation=self.segmentation)
+        order = MaskOrder(
+            slide=self.source, given_mpp=self.given_mpp, segmentation=self.segmentation, outline=self.outline
+        )
         return self.place.task(order, self._ingredients)
 
     def patch_bag(self, tiling: Tiling) -> Task:
@@ -68,7 +72,19 @@ class SlidePlan:
 
     @property
     def _ingredients(self) -> dict[str, object]:
-        return {"slide file": self.file.fingerprint, "source_mpp": self.given_mpp, "preset": self.segmentation}
+        return {
+            "slide file": self.file.fingerprint,
+            "source_mpp": self.given_mpp,
+            "preset": self.segmentation,
+            "outline": self.outline and self.outline.fingerprint,
+        }
+
+
+def load_segmentation(preset: str, settings: Mapping[str, object], folder: Path) -> Segmentation:
+    try:
+        return adjusted(load_preset(preset, folder), settings)
+    except ValueError as error:
+        raise StudyError(str(error)) from None
 
 
 def load_preset(preset: str, folder: Path) -> Segmentation:

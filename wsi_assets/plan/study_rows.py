@@ -23,6 +23,7 @@ Row = dict[str, Any]
 Piece = tuple[str, pl.LazyFrame]
 Records = Mapping[Artifact, Record]
 _SLIDE_COLUMNS = ("status", "reason", "source_mpp", "tissue_mm2", "discarded_mm2", "patches")
+_QC_COLUMNS = ("pen_mm2", "edge_mm2", "blur", "outlined", "provenance")
 
 
 def study_pieces(plan: Plan, made: list[Task], records: Records) -> Iterator[Piece]:
@@ -89,7 +90,7 @@ def _cohort_pieces(cohort: CohortPlan, records: Records, damaged: Mapping[str, R
             if "tissue_mm2" in known:
                 preview = mask.path_in_study(MaskOrder.preview_file)
         where = {"path": str(found.file.path), "reachable": found.reachable, "preview": preview}
-        return {name: known.get(name) for name in _SLIDE_COLUMNS} | where
+        return {name: known.get(name) for name in (*_SLIDE_COLUMNS, *_QC_COLUMNS)} | where
 
     rows = cohort.sheet.rows
     slides = (

@@ -10,6 +10,10 @@ from wsi_assets.reports.results import Results, Row
 ATTENTION_NOTE = (
     "Attention is relative within this slide: every slide has a highest tenth. It is not a tumour probability."
 )
+CONTRARY_NOTE = (
+    "On this slide the attention for that class goes to the patches that speak against it, "
+    "so the map shows what the model would call each patch on its own."
+)
 
 
 def write_slide_page(results: Results, picture_in_study: str, *names: str, score: Row | None = None) -> Row | None:
@@ -38,6 +42,7 @@ def _write(report: ReportFolder, page: str, source: Path, link: Callable[[str], 
         heatmap=heatmap,
         score=score,
         attention_note=ATTENTION_NOTE,
+        contrary_note=CONTRARY_NOTE,
         layers={name: link(file) for name, file in (("tissue", "tissue.jpg"), ("overlay", "overlay.png"))},
         patches={
             end: [patch | {"file": link(patch["file"])} for patch in heatmap.get(end, [])] for end in ("top", "bottom")

@@ -52,8 +52,32 @@ Score with `wsi-assets score FILE... --model FOLDER`.
 
 def describe_features(provenance: Mapping[str, Any]) -> str:
     if not isinstance(encoder := provenance.get("encoder"), dict):
-        return f"{provenance['width']} wide, made elsewhere"
+        stated = ", ".join(f"{name} {value}" for name, value in provenance.items() if name != "width")
+        return f"{provenance['width']} wide, made elsewhere" + (f" ({stated})" if stated else "")
     return (
         f"{provenance['width']} wide, from {encoder['architecture']} (weights {encoder['weights_fingerprint'][:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
     )
+
+
+def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: list[str]) -> None:
+    text = f"""# {model.experiment}
+
+**{NOTICE}**
+
+| | |
+|---|---|
+| Model | `{recipe.model}`, imported from {", ".join(f"`{name}`" for name in checkpoints)} |
+| Classes, in order | {", ".join(f"`{name}`" for name in model.classes)} |
+| Features | {describe_features(model.members[0].provenance)} |
+| Encoder input | {model.members[0].provenance["encoder"]["input_px"]} px |
+
+Score with `wsi-assets score FILE... --model FOLDER`.
+
+## Limits
+- A checkpoint states neither its classes nor its features. Those above were given at import, and only their number and
+  width could be checked. If they are wrong, so is every score.
+- Its training slides are unknown. It is not calibrated, and cannot mark foreign scans or patients that it has seen.
+- The checkpoints and the encoder's weights keep their own licences.
+"""
+    (model.folder / CARD).write_text(text, encoding="utf-8")

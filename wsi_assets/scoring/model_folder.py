@@ -34,6 +34,8 @@ class ModelFolder:
     members: list[Member]
     seen: list[str]
     """Hashes of the files and patients that it was trained or calibrated on, so that no id travels with it."""
+    imported: bool = False
+    """Trained elsewhere: whom it saw is unknown, and its features are as its importer said."""
 
     def has_seen(self, *, fingerprint: str | None = None, patient: str | None = None) -> bool:
         return fingerprint in self.seen or (patient is not None and patient_hash(patient) in self.seen)

@@ -22,7 +22,9 @@ class Trust:
     few_patches: float = 0
     """A bag with fewer has too little tissue."""
 
-    def score(self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int) -> dict[str, Any]:
+    def score(
+        self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int, *, doubt: str | None = None
+    ) -> dict[str, Any]:
         """`by_fold` is shaped [folds, classes]. The keys are columns of `scores`, apart from `probabilities`."""
         probabilities = self.calibration.calibrate(by_fold.mean(axis=0))
         best = int(probabilities.argmax())
@@ -35,6 +37,7 @@ class Trust:
             "More than one class is plausible.": self.calibration.patients > 0 and len(plausible) > 1,
             "It is unlike the training slides.": unlike,
             f"It has too little tissue: {patches} patches.": little_tissue,
+            str(doubt): doubt is not None,
         }
         return {
             "predicted": classes[best],
@@ -46,7 +49,7 @@ class Trust:
             "out_of_distribution": unlike,
             "little_tissue": little_tissue,
             "doubtful": any(doubts.values()),
-            "warning": " ".join(doubt for doubt, holds in doubts.items() if holds) or None,
+            "warning": " ".join(text for text, holds in doubts.items() if holds) or None,
             "patches": patches,
         }
 

@@ -52,8 +52,16 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
             index[folder.name].append(folder)
             files = [file for file, name in zip(files, names, strict=True) if name != folder.name]
         for file in files:
-            index[without_suffix(file.name)].append(file)
+            # STAMP names a file by its path below the root.
+            for name in {file.name, file.relative_to(root).as_posix()}:
+                index[without_suffix(name)].append(file)
     return dict(index)
+
+
+def finished_bags(paths: list[Path]) -> list[Path]:
+    """Pass over what TRIDENT is still writing, and CLAM's `pt_files` where its `h5_files` add coordinates."""
+    done = [path for path in paths if not path.with_name(f"{path.name}.lock").exists()]
+    return [path for path in done if path.suffix != ".pt" or path.parents[1] / f"h5_files/{path.stem}.h5" not in done]
 
 
 def scans_in(root: Path, *, photos: bool) -> Iterator[Path]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.files import PHOTO_SUFFIXES, lacks_parts, parts_of
+from wsi_assets.slides.ome import OmeTiff, is_ome
 from wsi_assets.slides.patch_folders import PatchFolder
 from wsi_assets.slides.photos import Photographs
 from wsi_assets.slides.scans import Scan, is_scan
@@ -21,6 +22,8 @@ def open_slide(path: Path, *, precut: bool = False) -> Slide:
         raise UnusableSlideError(Status.UNREADABLE, "Its data folder is absent or incomplete. Copy that too.")
     # OpenSlide finds the rest of a DICOM series or an .mrxs from any one file.
     first = parts[0]
+    if len(parts) == 1 and is_ome(first):
+        return OmeTiff(first)
     if first.suffix.lower() in PHOTO_SUFFIXES and not is_scan(first):
         return Photographs(parts)
     if first.suffix.lower() != ".dcm" and path.is_dir():

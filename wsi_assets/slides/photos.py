@@ -1,5 +1,6 @@
 """Plain photographs as a slide. Several lie side by side, so that they make one bag."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,10 +40,11 @@ class Photographs(Slide):
 
 def load_rgb(path: Path) -> Pixels:
     try:
-        with Image.open(path) as stored:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
     except Image.DecompressionBombError as error:
-        reason = "It is too large for a plain image. Save it as a tiled, pyramidal TIFF."
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
+        reason = f"A plain image may have {limit:.0f} million pixels. Save it as a tiled, pyramidal TIFF."
         raise UnusableSlideError(Status.UNSUPPORTED, reason) from error
     except UnidentifiedImageError as error:
         reason = "It is neither a slide that OpenSlide knows nor a plain image."

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
+
+from wsi_assets.errors import suggest
 
 InsideRule = Literal["four_pt", "four_pt_hard", "center", "basic"]
 
@@ -22,6 +24,8 @@ class Segmentation:
     max_holes: int = 8
     inside: InsideRule = "four_pt"
     pad_edges: bool = True
+    remove_marks: bool = True
+    keep_pale: bool = True
     whole_field: bool = False
     precut: bool = False
 
@@ -78,3 +82,28 @@ PRESETS = {
     "photo": Segmentation(whole_field=True, inside="four_pt_hard"),
     "patches": Segmentation(whole_field=True, precut=True),
 }
+
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_LIMITS = {"min_saturation": 255, "median_um": 2000, "closing_um": 2000}
+
+
+def adjusted(preset: Segmentation, settings: Mapping[str, object]) -> Segmentation:
+    """Override single settings, given as text or as TOML values. Raise ValueError for a wrong one."""
+    known = {name: kind for name, kind in Segmentation.__annotations__.items() if name != "precut"}
+    if unknown := sorted(settings.keys() - known):
+        raise ValueError(f"mask.{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
+    return replace(preset, **{name: _parsed(name, known[name], str(value)) for name, value in settings.items()})
+
+
+def _parsed(name: str, kind: Any, text: str) -> Any:
+    cell = text.lower().replace(",", ".")
+    if kind is bool and cell in _FLAGS:
+        return _FLAGS[cell]
+    if cell in get_args(kind):
+        return cell
+    limit = _LIMITS.get(name, 10_000)
+    if kind in (int, float) and cell.replace(".", "", 1).isdecimal() and kind(float(cell)) == float(cell) <= limit:
+        return kind(float(cell))
+    wanted = {bool: "true or false", int: f"a whole number up to {limit}", float: f"a number from 0 to {limit}"}
+    raise ValueError(f"mask.{name} is '{text}'. Give {wanted.get(kind) or ', '.join(get_args(kind))}.")

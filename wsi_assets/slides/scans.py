@@ -33,7 +33,7 @@ class Scan(Slide):
         )
         self.fields = (self.bounds,)
         self.downsamples = self._slide.level_downsamples
-        self.stated_mpp = _square_mpp(stated.get("openslide.mpp-x"), stated.get("openslide.mpp-y"))
+        self.stated_mpp = square_mpp(stated.get("openslide.mpp-x"), stated.get("openslide.mpp-y"))
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         try:
@@ -49,7 +49,7 @@ class Scan(Slide):
         self._slide.close()
 
 
-def _square_mpp(stated_x: str | None, stated_y: str | None) -> float | None:
+def square_mpp(stated_x: str | float | None, stated_y: str | float | None) -> float | None:
     if stated_x is None:
         return None
     finer, coarser = sorted((float(stated_x), float(stated_y or stated_x)))

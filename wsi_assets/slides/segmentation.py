@@ -1,4 +1,4 @@
-"""Find the tissue on an overview, as CLAM does, with every size in physical units."""
+"""Find the tissue on an overview, by CLAM's method in physical units, with marks left out and fat kept."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,10 @@ import numpy as np
 from cv2.typing import MatLike
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.colours import on_white_glass
+from wsi_assets.slides.marks import find_marks
 from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
+from wsi_assets.slides.morphology import morph, odd_px
 from wsi_assets.slides.overview import Overview
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.slide import Pixels
@@ -18,12 +21,18 @@ _BRIGHT = 140
 _MIN_BRIGHT_SHARE = 0.05
 _BLANK_CONTRAST = 3.0
 _EYEPIECE_MARGIN_UM = 48
+_WALL_UM, _FAT_CELL_UM = 24, 200
+_BLEED_UM = 40
+_PALE_SHARE = 0.4
+"""Of the preset's least saturation."""
 
 
 class Segmented(NamedTuple):
     mask: TissueMask
-    discarded_mm2: float
+    discarded_mm2: float = 0.0
     """Stained pieces that were too small to keep."""
+    pen_mm2: float | None = None
+    edge_mm2: float | None = None
 
 
 def segment(overview: Overview, settings: Segmentation) -> Segmented:
@@ -34,9 +43,15 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
     if settings.whole_field:
         for window in windows:
             labels[window] = _lit_field(overview.pixels[window], settings, overview.mpp)
-        return Segmented(mask, 0.0)
-    discarded_mm2 = _draw_pieces(labels, _stained(overview.pixels, settings, overview.mpp), settings, overview.mpp)
-    return Segmented(mask, discarded_mm2)
+        return Segmented(mask)
+    pixels, mpp = on_white_glass(overview.pixels), overview.mpp
+    if not settings.remove_marks:
+        return Segmented(mask, _draw_pieces(labels, _stained(pixels, settings, mpp), settings, mpp))
+    pen, edges, haze = find_marks(pixels, mpp)
+    wiped = np.where((pen | edges | haze)[..., None], np.uint8(255), pixels)
+    discarded_mm2 = _draw_pieces(labels, _stained(wiped, settings, mpp), settings, mpp)
+    labels[(labels == TISSUE) & (pen | edges > 0)] = HOLE
+    return Segmented(mask, discarded_mm2, *(int(found.sum()) * (mpp / 1000) ** 2 for found in (pen, edges)))
 
 
 def _require_brightfield(fields: list[Pixels]) -> None:
@@ -48,14 +63,32 @@ def _require_brightfield(fields: list[Pixels]) -> None:
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
-def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> MatLike:
+def _saturation(pixels: Pixels) -> Pixels:
     _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
     saturation[value < _BLACK] = 0
-    saturation = cv2.medianBlur(saturation, min(_odd_px(settings.median_um, mpp), 255))
+    return np.asarray(saturation, np.uint8)
+
+
+def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> MatLike:
+    saturation = cv2.medianBlur(unfiltered := _saturation(pixels), min(odd_px(settings.median_um, mpp), 255))
     mode = cv2.THRESH_BINARY | (cv2.THRESH_OTSU if settings.otsu else 0)
-    _, stained = cv2.threshold(saturation, settings.min_saturation, 255, mode)
-    side_px = _odd_px(settings.closing_um, mpp)
-    return cv2.morphologyEx(stained, cv2.MORPH_CLOSE, np.ones((side_px, side_px), np.uint8))
+    threshold, stained = cv2.threshold(saturation, settings.min_saturation, 1, mode)
+    if settings.keep_pale:
+        stained = cv2.max(stained, _pale(pixels, threshold * _PALE_SHARE, mpp))
+    side_px = odd_px(settings.closing_um, mpp)
+    stained = cv2.morphologyEx(stained, cv2.MORPH_CLOSE, np.ones((side_px, side_px), np.uint8))
+    # Compression bleeds colour onto the glass, by an amount that differs between scanners.
+    bled = unfiltered < morph(saturation, cv2.MORPH_DILATE, 2 * _BLEED_UM, mpp) // 3
+    core = morph(stained, cv2.MORPH_ERODE, 2 * _BLEED_UM, mpp)
+    return cv2.medianBlur(np.where(bled, core, stained), odd_px(_BLEED_UM, mpp))
+
+
+def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
+    """Return nets of faint pink or blue, such as the walls of fat cells, which the median filter wipes out."""
+    red, green, blue = cv2.split(cv2.blur(pixels, (odd_px(_WALL_UM, mpp),) * 2))
+    stain = cv2.max(cv2.subtract(cv2.min(red, blue), green), cv2.subtract(blue, cv2.max(red, green)))
+    walls = (stain > threshold).view(np.uint8)
+    return morph(morph(walls, cv2.MORPH_CLOSE, _FAT_CELL_UM, mpp), cv2.MORPH_OPEN, _FAT_CELL_UM, mpp)
 
 
 def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: float) -> float:
@@ -89,13 +122,8 @@ def _lit_field(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
     _, regions = cv2.connectedComponents((value < _BLACK).astype(np.uint8))
     corners = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     ring = np.isin(regions, corners[corners > 0]).astype(np.uint8)
-    side_px = _odd_px(2 * _EYEPIECE_MARGIN_UM, mpp)  # The light fades over the ring's inner edge.
-    lit = cv2.dilate(ring, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side_px, side_px))) == 0
+    lit = morph(ring, cv2.MORPH_DILATE, 2 * _EYEPIECE_MARGIN_UM, mpp) == 0  # The light fades towards the ring.
     if not lit.any():
         return np.zeros(lit.shape, np.uint8)
     blank = saturation[lit].max() <= settings.min_saturation and np.std(value[lit]) < _BLANK_CONTRAST
     return np.where(lit & ~blank, TISSUE, 0).astype(np.uint8)
-
-
-def _odd_px(length_um: float, mpp: float) -> int:
-    return 2 * int(length_um / mpp / 2 + 0.01) + 1

@@ -30,6 +30,7 @@ def make(order: AnnotationOrder, draft: Draft) -> Summary:
     shared = {
         **order.columns,
         "class": about["class"],
+        "kind": heat.kind,
         "threshold": threshold,
         "overlap": heat.overlap,
         "method": heat.method,

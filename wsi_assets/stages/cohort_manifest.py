@@ -39,7 +39,8 @@ def _verdict(member: Member) -> Summary:
 
 
 def _inspect_bag(source: SourceFile) -> Summary:
-    from wsi_assets.cohorts.bags import read_checked_bag, read_provenance  # Only these cohorts need PyTorch.
+    from wsi_assets.cohorts.bag_origins import read_provenance
+    from wsi_assets.cohorts.bags import read_checked_bag  # Only these cohorts need PyTorch.
 
     try:
         with reading(source):

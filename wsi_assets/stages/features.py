@@ -13,7 +13,7 @@ from wsi_assets.digests import digest
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder, load_encoder
 from wsi_assets.encoders.streaming import encode_patches
-from wsi_assets.encoders.weights import resolve
+from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.stages.orders import FeaturesOrder, PatchOrder, SourceFile
@@ -28,13 +28,7 @@ def make(order: FeaturesOrder, draft: Draft) -> Summary:
     require_usable(cut := order.patch_bag.summary())
     bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
     encoder = _loaded(order.encoder, order.weights, draft.cores)
-    provenance = {
-        "encoder": encoder.blueprint.as_json(),
-        "mpp": order.tiling.mpp,
-        "patch_px": order.tiling.patch_px,
-        "precision": "exact",
-        **({} if cut.get("resampled", True) else {"resampled": False}),
-    }
+    provenance = provenance_of(encoder.blueprint, order.tiling) | ({} if cut["resampled"] else {"resampled": False})
     # A new preset or source_mpp leaves most slides with the very same patches. Those are not encoded again.
     pixels = digest(
         order.version, order.slide.fingerprint, bag.coords.tolist(), bag.side_px, bag.source_mpp, provenance

@@ -15,9 +15,10 @@ from wsi_assets.encoders.encoder import Encoder, load_encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import Status
 from wsi_assets.heatmaps.files import visible_box, write_heatmap
-from wsi_assets.heatmaps.scoring import Heat, Scorer, Team, fine_heat, plain_heat
+from wsi_assets.heatmaps.scoring import Encoding, Heat, Scorer, Team, choose_scorer, fine_heat, plain_heat
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.checkpoints import load_model
+from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TissueMask
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.slide import Slide
@@ -54,16 +55,7 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
         require_usable(reader.features.summary())
         networks[reader.features, reader.space].append(cached_model(reader.checkpoint, order.model_key))
     teams = [_team(features, space, own, cores) for (features, space), own in networks.items()]
-    classes = teams[0].networks[0].recipe.classes
-    mean = np.mean([network.probabilities(team.features) for team in teams for network in team.networks], axis=0)
-    shown = order.settings.class_name or classes[int(mean.argmax())]
-    folds = [reader.fold for reader in order.readers]
-    if teams[0].networks[0].recipe.model == "nagcn":  # Each fold numbers its words in its own way.
-        teams, folds = [teams[0]._replace(networks=teams[0].networks[:1])], folds[:1]
-    scorer = Scorer(teams, classes.index(shown))
-    about = {**order.about, "predicted": classes[int(mean.argmax())], "class": shown, "folds": folds}
-    about |= {"probabilities": dict(zip(classes, mean.tolist(), strict=True))}
-
+    scorer, about = predict_and_score(teams, [reader.fold for reader in order.readers], order.settings)
     bag = PatchBag.load(order.readers[0].features.folder / "features.h5")
     mask = TissueMask.load(order.mask.folder / MaskOrder.main_file)
     visible_box(mask, order.settings)
@@ -72,7 +64,23 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
             heat = plain_heat(scorer, bag, mask)
         else:
             heat = fine_heat(scorer, slide, bag, mask, order.settings, cores=cores, on_progress=on_progress)
-        yield Heated(heat, scorer, slide, bag, mask, about)
+        yield Heated(heat, scorer, slide, bag, mask, {**order.about, **about})
+
+
+def predict_and_score(teams: list[Team], folds: list[int], settings: HeatmapSettings) -> tuple[Scorer, Summary]:
+    recipe = teams[0].networks[0].recipe
+    mean = np.mean([network.probabilities(team.features) for team in teams for network in team.networks], axis=0)
+    shown = settings.class_name or recipe.classes[int(mean.argmax())]
+    if recipe.model == "nagcn":  # Each fold numbers its words in its own way.
+        teams, folds = [teams[0]._replace(networks=teams[0].networks[:1])], folds[:1]
+    scorer, contrary = choose_scorer(teams, recipe.classes.index(shown), settings.show)
+    return scorer, {
+        "predicted": recipe.classes[int(mean.argmax())],
+        "probabilities": dict(zip(recipe.classes, mean.tolist(), strict=True)),
+        "class": shown,
+        "folds": folds,
+        "contrary_attention": bool(contrary),
+    }
 
 
 @lru_cache(maxsize=16)
@@ -84,7 +92,7 @@ def cached_model(checkpoint: Path, _model_key: str) -> Aggregator:
 def _team(features: Artifact, space: FeatureSpace, networks: list[Aggregator], cores: int) -> Team:
     input_px = features.summary()["provenance"]["encoder"]["input_px"]
     bag = read_bag(features.folder / "features.h5")
-    return Team(networks, bag, partial(_encoder, space, cores), partial(_stride_px, space), input_px)
+    return Team(networks, bag, Encoding(partial(_encoder, space, cores), partial(_stride_px, space), input_px))
 
 
 @lru_cache(maxsize=1)

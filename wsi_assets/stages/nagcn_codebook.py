@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from threadpoolctl import threadpool_limits
 
+from wsi_assets.cohorts.bag_origins import read_placement
 from wsi_assets.cohorts.bags import read_bag
 from wsi_assets.digests import random_seed
 from wsi_assets.errors import Status, UnusableSlideError
@@ -61,7 +62,8 @@ def _examples(sample: Sample, codebook: torch.Tensor, slide_ids: list[str]) -> I
 
 def _picture(example: dict[str, Any], bag: Bag, order: CodebookOrder, draft: Draft) -> dict[str, Any]:
     if bag.features is None:
-        return {}
+        placed = read_placement(bag.path, source_mpp=None)
+        return dict(zip("xy", placed.coords[example["patch"]].tolist(), strict=True)) if placed else {}
     patches, name = PatchBag.load(bag.path), f"word_{example['word']}_{example['rank']}.jpg"
     where = dict(zip("xy", patches.coords[example["patch"]].tolist(), strict=True))
     try:

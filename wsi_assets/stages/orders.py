@@ -113,6 +113,7 @@ class MaskOrder(Order):
     slide: SourceFile
     given_mpp: GivenMpp
     segmentation: Segmentation
+    outline: SourceFile | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +232,20 @@ class HeatmapOrder(Order):
     slide: SourceFile
     mask: Artifact
     readers: tuple[Reader, ...]
+    model_key: str
+    settings: HeatmapSettings
+    about: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BagMapOrder(Order):
+    stage, main_file = "bag_map", "heatmap.png"
+
+    bag: SourceFile
+    source_mpp: float | None
+    checkpoints: Mapping[int, Path]
+    model: ModelFolder | None
+    """Says which bags it takes. A cohort's own have been checked."""
     model_key: str
     settings: HeatmapSettings
     about: Mapping[str, Any]

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag, read_provenance
+from wsi_assets.cohorts.bag_origins import read_provenance
+from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.scoring.calibration import Floats
@@ -61,29 +62,36 @@ def _score(scan: ScanInput, model: ModelFolder) -> Summary:
         last = None
         for network, member, bag in zip(networks, model.members, scan.bags, strict=True):
             if bag != last:
-                features, last = _features(scan, bag, member), bag
+                features, last = _features(scan, bag), bag
+                doubt = require_suited(bag.path, features.shape[1], member, model)
             if not by_fold:
                 mean = mean_feature(features)
             by_fold.append(network.probabilities(features))
     except UnusableSlideError as error:
         return measured | unusable(error)
-    return {"status": Status.OK, **measured, **trust.score(model.classes, np.array(by_fold), mean, len(features))}
+    score = trust.score(model.classes, np.array(by_fold), mean, len(features), doubt=doubt)
+    return {"status": Status.OK, **measured, **score}
 
 
-def _features(scan: ScanInput, bag: Bag, member: Member) -> torch.Tensor:
+def _features(scan: ScanInput, bag: Bag) -> torch.Tensor:
     if bag.features:
         require_usable(bag.features.summary())
-        features = read_bag(bag.path)
-    else:
-        with reading(scan.file):
-            features = read_checked_bag(bag.path)
-    if (provenance := read_provenance(bag.path, features.shape[1])) != member.provenance:
-        reason = (
-            f"Its features are {describe_features(provenance)}. "
-            f"The model takes only those that are {describe_features(member.provenance)}."
-        )
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
-    return features
+        return read_bag(bag.path)
+    with reading(scan.file):
+        return read_checked_bag(bag.path)
+
+
+def require_suited(bag: Path, width: int, member: Member, model: ModelFolder) -> str | None:
+    """Refuse features of another kind. Return a doubt where that cannot be told."""
+    if (provenance := read_provenance(bag, width)) == member.provenance:
+        return None
+    if model.imported and provenance == {"width": member.provenance["width"]}:  # As it was trained on, by CLAM.
+        return "The bag does not say which encoder made it."
+    reason = (
+        f"Its features are {describe_features(provenance)}. "
+        f"The model takes only those that are {describe_features(member.provenance)}."
+    )
+    raise UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
 @lru_cache(maxsize=1)

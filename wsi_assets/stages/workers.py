@@ -8,14 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from typing import TypeVar
 
 from loky import ProcessPoolExecutor
 from loky.process_executor import TerminatedWorkerError
 
-from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
+from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, describe
 from wsi_assets.stages import machine
 from wsi_assets.stages.task import Task, perform, unusable
 
+_T = TypeVar("_T")
 _DECODER_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
 _POLL_S = 0.25
 # loky would take a loaded encoder for a leak, and restart the worker.
@@ -40,7 +42,7 @@ class Workers:
         while waiting or running:
             while waiting and self._has_room(waiting[0], [task for _, task in running.values()]):
                 worker = min(set(range(len(running) + 1)) - {worker for worker, _ in running.values()})
-                running[self._submit(worker, waiting[0])] = worker, waiting[0]
+                running[self._submit(worker, perform, waiting[0])] = worker, waiting[0]
                 waiting.popleft()
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 (worker, task), error = running.pop(future), future.exception()
@@ -69,6 +71,14 @@ class Workers:
         on_progress(1)
         return None
 
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Run something short that is no task."""
+        try:
+            return self._submit(0, function, *arguments).result()
+        except TerminatedWorkerError:
+            self._pools.pop(0).shutdown()
+            raise WsiAssetsError("It crashes the process that reads it.") from None
+
     def close(self) -> None:
         while self._pools:
             self._pools.popitem()[1].shutdown(kill_workers=bool(self._running))
@@ -78,21 +88,17 @@ class Workers:
     def _has_room(task: Task, running: list[Task]) -> bool:
         return not running or task.cores + sum(other.cores for other in running) <= machine.cores()
 
-    def _submit(self, worker: int, task: Task) -> Future[None]:
+    def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
         if worker not in self._pools:
             self._pools[worker] = ProcessPoolExecutor(
                 1, initializer=_follow_parent, initargs=(os.getpid(),), env=_WORKER_ENV
             )
         try:
-            future: Future[None] = self._pools[worker].submit(perform, task)
+            future: Future[_T] = self._pools[worker].submit(function, *arguments)
         except TerminatedWorkerError:  # It died while idle.
             self._pools.pop(worker).shutdown()
-            return self._submit(worker, task)
+            return self._submit(worker, function, *arguments)
         return future
-
-
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
 
 
 def _after_second_crash(task: Task, crash: BaseException) -> BaseException | None:

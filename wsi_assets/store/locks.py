@@ -1,8 +1,13 @@
 """File locks, which the system frees when their holder dies."""
 
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+
+from wsi_assets.errors import WsiAssetsError
 
 
 def is_held(lock: Path) -> bool:
@@ -11,3 +16,25 @@ def is_held(lock: Path) -> bool:
             return False
     except Timeout:
         return True
+
+
+@contextmanager
+def in_use(store: Path) -> Iterator[None]:
+    """Keep `clean` away while work reads and writes the store. Any number may hold this at once."""
+    own = store / "locks" / "users" / f"{uuid.uuid4().hex}.lock"
+    with ExitStack() as held:
+        held.callback(own.unlink, missing_ok=True)
+        with FileLock(store / "locks" / "cleaning.lock"):
+            held.enter_context(FileLock(own))
+        yield
+
+
+@contextmanager
+def alone(store: Path) -> Iterator[None]:
+    """Refuse if the store is in use. Work that starts meanwhile waits."""
+    with FileLock(store / "locks" / "cleaning.lock"):
+        for user in (store / "locks" / "users").glob("*.lock"):
+            if is_held(user):
+                raise WsiAssetsError("A run is using this study, so nothing was removed. Try again when it has ended.")
+            user.unlink(missing_ok=True)
+        yield

@@ -68,6 +68,8 @@ class Columns(Table):
 
 class Cohort(Table):
     labels: StudyPath | None = None
+    patients: StudyPath | None = None
+    patient_column: str | None = None
     columns: Columns = Columns()
     missing: tuple[str, ...] = ("",)
     id_prefix: str = ""
@@ -75,6 +77,8 @@ class Cohort(Table):
     features: StudyPath | None = None
     combine: tuple[str, ...] = ()
     preset: str = "tcga"
+    mask: dict[str, str | float | bool] = {}
+    outlines: StudyPath | None = None
     source_mpp: Mpp | None = None
     annotations: Annotated[dict[str, StudyPath], BeforeValidator(_as_annotator_table)] = {}
     resample: bool = True
@@ -84,7 +88,7 @@ class Cohort(Table):
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders"})
-        self.refuse_beside("features", "slides", "preset", "source_mpp", "resample", "annotations", "encoders")
+        self.refuse_beside("features", "slides", "preset", "mask", "outlines", "resample", "annotations", "encoders")
         if not self.combine and not (self.labels and (self.slides or self.features)):
             raise ValueError("it needs labels, and slides or features; or else combine")
         return self
@@ -94,7 +98,7 @@ class Encoder(Table):
     base: str | None = None
     architecture: str | None = None
     weights: StudyPath | None = None
-    pooling: Literal["stage3_mean", "default"] | None = None
+    pooling: Literal["stage3_mean", "class_and_mean", "default"] | None = None
     input_px: Pixels | None = None
     mean: tuple[float, float, float] | None = None
     std: tuple[float, float, float] | None = None
@@ -166,6 +170,7 @@ class Inbox(Table):
     experiment: str | None = None
     model_folder: StudyPath | None = None
     preset: str = "tcga"
+    mask: dict[str, str | float | bool] = {}
     source_mpp: Mpp | None = None
     labels: StudyPath | None = None
     columns: Columns = Columns()

@@ -13,7 +13,7 @@ from wsi_assets_tests.support.mirax import write_mrxs
 
 
 def heatmap(study, slide, out, *options):
-    study("heatmap", slide, "--experiment", "exp", "--out", out, *options)
+    study("heatmap", slide, "--experiment", "exp", "--show", "attention", "--out", out, *options)
     return json.loads((out / "heatmap.json").read_text())
 
 
@@ -65,7 +65,7 @@ def test_a_region_of_interest_and_a_threshold(slide_study, tmp_path):
         (["001", "--class", "sheet"], "Did you mean 'sheets'"),
         (["001", "--fold", "2"], "from 0 to 1"),
         (["0011"], "neither a file"),
-        (["absent"], "needs pixels"),
+        (["absent"], "has no file"),
     ],
 )
 def test_a_wrong_request_exits_2(slide_study, arguments, message):

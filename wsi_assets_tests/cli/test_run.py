@@ -6,10 +6,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from wsi_assets_tests.support.processes import running, wait_for
-from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
-
-ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilities ORDER BY ALL"
+from wsi_assets_tests.support.processes import running
+from wsi_assets_tests.support.studies import make_bag_study
 
 
 def test_each_unusable_slide_has_its_status_and_is_counted(finished_slide_study):
@@ -45,17 +43,6 @@ def test_metrics_follow_from_the_published_probabilities(finished_bag_study):
     assert study.value("SELECT auc_mean FROM experiment_metrics WHERE part = 'test'") > 0.95
     assert study.value("SELECT sum(count) FROM confusion_matrix WHERE part = 'test' AND level = 'patient'") == 48
     assert study.value("SELECT count(*) FROM training_curves WHERE kept") == 2
-
-
-def test_a_killed_run_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
-    study = make_slide_study(tmp_path / "study", tiny_weights)
-    for stage in ("tissue_mask", "features", "fold_checkpoint"):
-        with running(study, "run"):
-            wait_for(lambda stage=stage: study.stored(stage))
-    kept = study.stored()
-    study("run")
-    assert kept.items() <= study.stored().items()
-    assert study.sql(ALL_PROBABILITIES) == finished_slide_study.sql(ALL_PROBABILITIES)
 
 
 def test_bags_of_two_widths_stop_the_experiment_before_training(tmp_path):

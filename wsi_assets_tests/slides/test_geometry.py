@@ -20,7 +20,7 @@ from wsi_assets_tests.support.mirax import write_mrxs
 
 def patches_of(path, preset="bwh_biopsy", mpp=None):
     with open_slide(path) as slide:
-        mask, _ = segment(read_overview(slide, mpp or slide.stated_mpp), PRESETS[preset])
+        mask, *_ = segment(read_overview(slide, mpp or slide.stated_mpp), PRESETS[preset])
         bag = cut_patches(mask, PRESETS[preset], side_px=footprint_px(Tiling(), mask.source_mpp))
         return bag, np.stack([bag.read(slide, index, size_px=256) for index in range(len(bag))])
 

@@ -36,7 +36,7 @@ def test_a_core_of_half_a_square_millimetre_needs_no_more_than_the_biopsy_preset
     pixels = glass()
     pixels[100:131, 100:352] = PINK
     assert segmented(pixels, "bwh_biopsy").mask.tissue_mm2 == pytest.approx(0.5, rel=0.1)
-    mask, discarded_mm2 = segmented(pixels, "bwh_resection")
+    mask, discarded_mm2, *_ = segmented(pixels, "bwh_resection")
     assert (mask.tissue_mm2, discarded_mm2) == (0, pytest.approx(0.5, rel=0.1))
 
 

@@ -1,0 +1,77 @@
+"""`wsi-assets doctor`: find out now what a run would find out hours in."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import closing
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
+from wsi_assets.cli.status import cohort_warnings, experiment_warnings
+from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.plan.forecast import Forecast
+from wsi_assets.plan.study import Plan
+from wsi_assets.stages import machine, probes
+from wsi_assets.stages.cohort_manifest import MISSING
+from wsi_assets.stages.workers import Workers
+
+_LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
+_SPARE_BYTES = 200e6
+
+
+def examine(path: Path) -> int:
+    """Return the exit code. Unusable slides are named but are no fault, as in `run`."""
+    with closing(Workers()) as workers:
+        print(f"Libraries: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.")
+        print(f"Device: {workers.call(probes.device)}; {machine.cores()} cores; {decimal(machine.memory_bytes())}.")
+        plan = Plan.of(path)
+        plan.check()
+        study = plan.study
+        print(
+            f"Study: {len(study.cohorts)} cohorts, {len(study.experiments)} experiments, {len(study.inboxes)} inboxes."
+        )
+        forecast = Forecast(plan.tasks(), _read_headers(plan, workers.call), workers.call)
+        for warning in [*cohort_warnings(plan.cohorts), *experiment_warnings(plan, study.experiments)]:
+            say(warning)
+        for name, (pace, width) in forecast.encoders().items():
+            print(f"Encoder {name}: it loads, and gives {width} features at {1 / pace:.1f} patches a second.")
+        costs = list(forecast.costs())
+    if costs:
+        rows = [(asset, tasks, _duration(seconds), decimal(int(size))) for asset, tasks, seconds, size in costs]
+        print_answer(("to make", "tasks", "time", "space"), rows)
+    needed, free = int(sum(cost.bytes for cost in costs)), shutil.disk_usage(study.folder).free
+    seconds = sum(cost.seconds for cost in costs)
+    print(f"The next run: roughly {_duration(seconds)}, and {decimal(needed)} of the {decimal(free)} that are free.")
+    if short := needed + _SPARE_BYTES > free:
+        complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
+    return int(short)
+
+
+def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
+    """Name each slide that cannot be used. Return the others' scanned areas, by fingerprint."""
+    areas_mm2, faults = {}, []
+    rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
+    with progress_bars() as show:
+        for done, (cohort, slide_id) in enumerate(rows, start=1):
+            header = probes.Header(**MISSING)
+            if found := cohort.found.get(slide_id):
+                try:
+                    order = found.slide.mask.order if found.slide else found.file
+                    header = call(probes.read_header, order, plan.study.tiling)
+                except (WsiAssetsError, OSError) as error:
+                    header = probes.Header("cannot be read now", str(error))
+            if found and header.status == Status.OK:
+                areas_mm2[found.file.fingerprint] = header.area_mm2
+            else:
+                faults.append(f"  {cohort.name}/{slide_id} ({header.status}). {header.reason}")
+            show("headers", done, len(rows))
+    print(f"Slides: {len(rows) - len(faults)} of {len(rows)} have a sound header.", *faults, sep="\n")
+    return areas_mm2
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,55 @@
+"""`wsi-assets export`."""
+
+from functools import partial
+from pathlib import Path
+
+from wsi_assets.cli.printing import progress_bars, say
+from wsi_assets.errors import StudyError
+from wsi_assets.plan.deploying import awaits_deployment, export_model, require_deployed
+from wsi_assets.plan.exports import write_clam_folders, write_outlines
+from wsi_assets.plan.study import Plan
+from wsi_assets.store.folders import new_folder
+from wsi_assets.store.queries import open_results
+from wsi_assets.store.spreadsheets import write_csv_files, write_workbook
+
+
+def export_chosen(
+    study: Path,
+    target: Path,
+    experiment: str | None,
+    version: int | None,
+    tables: str | None,
+    features: str | None,
+    encoder: str | None,
+    outlines: str | None,
+) -> None:
+    if sum(map(bool, (experiment, tables, features, outlines))) != 1:
+        raise StudyError("Name one thing to export: --experiment, --tables, --features or --outlines.")
+    if (version is not None and not experiment) or (encoder and not features):
+        raise StudyError("--version goes with --experiment, and --encoder with --features.")
+    plan = Plan.of(study)
+    if experiment:
+        _export_experiment(plan, experiment, version, target)
+        return
+    with new_folder(target) as draft, progress_bars() as show:
+        if features:
+            written = f"{write_clam_folders(plan, features, encoder, draft, partial(show, 'bags'))} bags"
+        elif outlines:
+            written = f"{write_outlines(plan.cohort(outlines), draft, partial(show, 'outlines'))} outlines"
+        else:
+            with open_results(plan.study.folder) as database:
+                count = (
+                    write_csv_files(database, draft)
+                    if tables == "csv"
+                    else write_workbook(database, draft / "results.xlsx")
+                )
+            written = f"{count} tables"
+    say(f"Wrote {written} to {target}.")
+
+
+def _export_experiment(plan: Plan, name: str, version: int | None, target: Path) -> None:
+    model = require_deployed(plan.store, plan.known_experiment(name), version)
+    export_model(model, target)
+    say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")
+    if version is None and awaits_deployment(plan.store, plan.experiment(name)):
+        say(f"{name} has been retrained since. To export that model, first run `wsi-assets deploy {name}`.")

@@ -1,0 +1,73 @@
+"""`wsi-assets import-model`."""
+
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from wsi_assets.cli.printing import say
+from wsi_assets.digests import digest, fingerprint
+from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.weights import provenance_of, resolve
+from wsi_assets.errors import StudyError
+from wsi_assets.models.checkpoints import save_model
+from wsi_assets.models.clam_checkpoints import read_clam_checkpoint
+from wsi_assets.plan.encoders import named_space
+from wsi_assets.recipes import Tiling
+from wsi_assets.scoring.calibration import Calibration
+from wsi_assets.scoring.model_card import write_imported_card
+from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.trust import Trust
+from wsi_assets.store.folders import new_folder
+
+_SIZES = "CLAM gave its encoder 256 px for the paper, and its later code resizes patches to 224."
+
+
+def import_checkpoints(
+    checkpoints: list[Path],
+    class_list: str,
+    encoder: str,
+    tiling: Tiling,
+    input_px: int | None,
+    weights: Path | None,
+    target: Path,
+    *,
+    detection: bool,
+) -> None:
+    classes = tuple(name.strip() for name in class_list.split(","))
+    if not all(classes) or len({name.casefold() for name in classes}) < len(classes):
+        raise StudyError(f"--classes is '{class_list}'. Name each class once, as in LUAD,LUSC.")
+    networks = [read_clam_checkpoint(path, classes, subtyping=not detection) for path in checkpoints]
+    if len({(network.recipe.model, network.width) for network in networks}) > 1:
+        raise StudyError("The checkpoints are of different models or feature widths. Import each kind on its own.")
+    blueprint, weights = resolve(named_space(encoder, tiling).encoder, weights)
+    if input_px is None and sys.stdin.isatty():
+        input_px = typer.prompt(f"{_SIZES} Which size trained this model?", type=int, err=True)
+    elif input_px is None:
+        say(f"Taking {encoder}'s own input size, {blueprint.input_px} px. {_SIZES} --input-px sets another.")
+    blueprint = replace(blueprint, input_px=input_px or blueprint.input_px)
+    if (width := PatchNetwork(blueprint, weights).width()) != networks[0].width:
+        raise StudyError(f"{encoder} gives features {width} wide, and the checkpoints take {networks[0].width}.")
+
+    provenance = provenance_of(blueprint, tiling) | {"width": width}
+    with new_folder(target) as draft:
+        kept = shutil.copyfile(weights, draft / f"encoder{weights.suffix}")
+        members = [Member(f"fold_{fold}.safetensors", provenance, kept.name) for fold in range(len(networks))]
+        for network, member in zip(networks, members, strict=True):
+            save_model(network, draft / member.checkpoint)
+        Trust(Calibration()).save(draft)
+        model = ModelFolder(
+            folder=draft,
+            key=digest([fingerprint([path]) for path in checkpoints], classes, provenance, detection),
+            experiment=target.resolve().name,
+            classes=list(classes),
+            class_of_value={name.casefold(): name for name in classes},
+            members=members,
+            seen=[],
+            imported=True,
+        )
+        model.save()
+        write_imported_card(model, networks[0].recipe, [path.name for path in checkpoints])
+    say(f"Wrote {len(networks)} {networks[0].recipe.model} to {target}. Try `wsi-assets score FILE --model {target}`.")

@@ -1,0 +1,73 @@
+"""What a bag's file says of how it was made and where its patches lie, as CLAM, TRIDENT and STAMP each write it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from wsi_assets.slides.patch_bag import PatchBag
+
+_OLDEST_STAMP_STRIDE, _OLDEST_STAMP_UM = 224, 256
+
+
+def read_provenance(path: Path, width: int) -> dict[str, Any]:
+    """Return what tells one feature space from another. Of CLAM's bags only the width is known."""
+    if path.suffix.lower() == ".pt":
+        return {"width": width}
+    with h5py.File(path, "r", locking=False) as file:
+        if "provenance" in file.attrs:
+            return {**json.loads(file.attrs["provenance"]), "width": width}
+        stated = _attributes(file)
+    if "extractor" in stated:
+        size_um = stated.get("tile_size_um", stated.get("tile_size"))
+        found = {"tool": "STAMP", "encoder": stated["extractor"], "patch_um": size_um}
+        found["patch_px"] = stated.get("tile_size_px")
+    elif "target_magnification" in stated:
+        found = {"tool": "TRIDENT", "encoder": stated.get("encoder"), "patch_px": stated.get("patch_size")}
+        found["magnification"] = stated["target_magnification"]
+    else:
+        found = {}
+    return {name: value for name, value in found.items() if value is not None} | {"width": width}
+
+
+def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
+    """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
+    if path.suffix.lower() == ".pt":
+        return None
+    with h5py.File(path, "r", locking=False) as file:
+        features = file.get("features", file.get("feats"))
+        if "coords" not in file or file["coords"].shape != (len(features), 2):
+            return None
+        coords, stated, in_um = file["coords"][()].astype(float), _attributes(file), "feats" in file
+    side = stated.get("side_px") or stated.get("patch_size_level0") or _stride(coords)
+    if in_um:
+        if source_mpp is None:
+            return None
+        if "unit" not in stated and side == _OLDEST_STAMP_STRIDE:
+            coords, side = coords * _OLDEST_STAMP_UM / side, _OLDEST_STAMP_UM
+        side = stated.get("tile_size_um") or stated.get("tile_size") or side
+        coords, side = coords / source_mpp, side / source_mpp
+    if not side or not np.isfinite(coords).all():
+        return None
+    return PatchBag(np.round(coords).astype(np.int64), float(side), stated.get("source_mpp") or source_mpp or 0)
+
+
+def _attributes(file: h5py.File) -> dict[str, Any]:
+    """STAMP puts them on the file, and TRIDENT on the datasets."""
+    holders = (file, *(file[name] for name in ("coords", "features") if name in file))
+    scalars = {name: value for holder in holders for name, value in holder.attrs.items() if np.ndim(value) == 0}
+    plain = {name: np.asarray(value).item() for name, value in scalars.items()}
+    texts = {name: value.decode(errors="replace") for name, value in plain.items() if isinstance(value, bytes)}
+    return {name: value for name, value in (plain | texts).items() if value != "None"}
+
+
+def _stride(coords: np.ndarray) -> float:
+    """Return the commonest step between neighbours in a row or column. Each of CLAM's contours has its own grid."""
+    steps = []
+    for axis in (0, 1):
+        along, across = np.diff(coords[np.lexsort((coords[:, axis], coords[:, 1 - axis]))], axis=0).T[[axis, 1 - axis]]
+        steps += along[(across == 0) & (along > 0)].round(2).tolist()
+    values, counts = np.unique(steps, return_counts=True)
+    return float(values[counts.argmax()]) if steps else 0.0

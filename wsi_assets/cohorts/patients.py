@@ -1,0 +1,65 @@
+"""Join a table of patients, such as STAMP's clini table or a GDC clinical export, to a table of slides."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_assets.cohorts.delimited import AbsentColumnError, Row, Table, column_key, read_table
+from wsi_assets.errors import StudyError, some_of
+
+_GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
+"""GDC's own `case_id` is a UUID that no slide is named after."""
+
+
+class Joined(NamedTuple):
+    table: Table
+    ambiguous: dict[str, str]
+    unknown_patients: tuple[str, ...]
+
+
+def join_patients(
+    slides: Table, case_column: str, path: Path, own_column: str | None, missing: Collection[str]
+) -> Joined:
+    """A patient may have many rows. A column on which they disagree is left out, and an error only if it is used."""
+    cases = {row.cells[case_column].casefold() for row in slides.rows}
+    candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
+    table, key = _keyed(path, candidates, cases)
+    columns = [name for name in table.columns if name and name not in {key, case_column, "case_id", "slide_id"}]
+    stated: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for _, cells in table.rows:
+        for name in columns if cells[key].casefold() in cases else ():
+            stated[cells[key].casefold()][name] |= {cells[name]} - {"", *missing}
+
+    rows, ambiguous = [], {}
+    for line, cells in slides.rows:
+        joined = dict(cells)
+        for name in columns:
+            values = stated.get(cells[case_column].casefold(), {}).get(name, set())
+            if len(values := values | {cells.get(name, "")} - {"", *missing}) > 1:
+                ambiguous[name] = (
+                    f"With {path}, patient '{cells[case_column]}' has more than one '{name}': "
+                    f"{some_of(sorted(values))}. Keep one."
+                )
+            joined[name] = min(values, default="")
+        rows.append(Row(line, joined))
+    if clashing := sorted(ambiguous.keys() & slides.columns):
+        raise StudyError(ambiguous[clashing[0]])
+    listed = {cells[key].casefold() for _, cells in table.rows}
+    unknown = {row.cells[case_column] for row in slides.rows if row.cells[case_column].casefold() not in listed}
+    kept = [name for name in dict.fromkeys([*slides.columns, *columns]) if name not in ambiguous]
+    return Joined(Table(kept, rows), ambiguous, tuple(sorted(unknown)))
+
+
+def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, str]:
+    """Return the table, and the first candidate column that holds any of the patients."""
+    for key in candidates:
+        with suppress(AbsentColumnError):
+            table = read_table(path, required=[key])
+            if any(row.cells[key].casefold() in cases for row in table.rows):
+                return table, key
+    raise StudyError(
+        f"{path} has no column '{candidates[0]}' with the sheet's patients, such as '{min(cases, default='')}'. "
+        'Name the column that does: patient_column = "…".'
+    )

@@ -1,0 +1,77 @@
+"""A cohort's features and masks, in the layouts that CLAM and QuPath read."""
+
+import csv
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from wsi_assets.errors import Status, StudyError, some_of
+from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.keys import slug
+from wsi_assets.plan.study import Plan
+from wsi_assets.stages.task import Task
+from wsi_assets.store.spreadsheets import defused
+
+Progress = Callable[[float, int], None]
+
+
+def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path, on_progress: Progress) -> int:
+    """Write `h5_files`, `pt_files` and `labels.csv`. Return the number of bags."""
+    import torch  # Slow to import, and other exports do not need it.
+
+    from wsi_assets.cohorts.bags import read_bag
+
+    cohort = plan.cohort(name)
+    if not cohort.has_slides:
+        raise StudyError(f"Cohort '{name}' brings its own features, so there are none to export.")
+    space = plan.encoder(encoder or _only_encoder(plan, cohort)).space
+    tasks = {slide_id: steps[-1] for slide_id in cohort.found if (steps := cohort.encoding(slide_id, space))}
+    (folder / "h5_files").mkdir()
+    (folder / "pt_files").mkdir()
+    rows = []
+    for slide_id, stem, stored in _usable(tasks, on_progress):
+        shutil.copyfile(stored, folder / "h5_files" / f"{stem}.h5")
+        torch.save(read_bag(stored), folder / "pt_files" / f"{stem}.pt")
+        rows.append({column: cohort.sheet.by_slide[slide_id].get(column) for column in cohort.sheet.columns})
+        rows[-1]["slide_id"] = stem
+    with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(map(defused, row) for row in (cohort.sheet.columns, *map(dict.values, rows)))
+    return len(rows)
+
+
+def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> int:
+    """Write one GeoJSON file per slide, as a cohort's `outlines` takes them back."""
+    from wsi_assets.heatmaps.geojson import tissue_outlines, write_features  # Slow to import.
+    from wsi_assets.slides.mask import TissueMask
+
+    count = 0
+    for leaf in cohort.leaves:
+        masks = {name: found.slide.mask for name, found in leaf.found.items() if found.slide}
+        for _, stem, stored in _usable(masks, on_progress):
+            outlines = tissue_outlines(TissueMask.load(stored))
+            write_features(folder / f"{stem.removeprefix(leaf.settings.id_prefix)}.geojson", outlines)
+            count += 1
+    return count
+
+
+def _only_encoder(plan: Plan, cohort: CohortPlan) -> str:
+    names = {*cohort.settings.encoders}
+    for design in map(plan.design, plan.study.experiments):
+        if any(set(cohort.leaves) & set(used.leaves) for used in (design.cohort, *design.external)):
+            names.add(str(plan.encoder_of(design.name)))
+    if len(names) != 1:
+        raise StudyError(
+            f"Choose one of {cohort.name}'s encoders with --encoder: {some_of(sorted(names)) or 'it has none'}."
+        )
+    return names.pop()
+
+
+def _usable(tasks: Mapping[str, Task], on_progress: Progress) -> Iterator[tuple[str, str, Path]]:
+    """Yield each usable slide's id, a safe file name for it, and its stored file."""
+    if absent := [slide_id for slide_id, task in tasks.items() if not task.artifact.record()]:
+        raise StudyError(f"{len(absent)} slides are not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
+    for done, (slide_id, task) in enumerate(tasks.items(), start=1):
+        if task.artifact.summary()["status"] == Status.OK:
+            plain = "/" not in slide_id and defused(slide_id) == slide_id
+            yield slide_id, slide_id if plain else slug(slide_id), task.artifact.folder / task.order.main_file
+        on_progress(done, len(tasks))

@@ -1,0 +1,68 @@
+"""Write the results for a spreadsheet, in which users' text must stay text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+_FORMULA = re.compile(r"[=@\t\r]|[+-].*[\d(|!]", re.DOTALL)
+_NUMBER = re.compile(r"[+-]?[\d.]+")
+_ROWS_PER_WORKSHEET = 1_048_575
+
+
+def defused(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run when it opens a CSV file."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def write_csv_files(database: "DuckDBPyConnection", folder: Path) -> int:
+    """Return the number of tables."""
+    for name in (names := _filled_tables(database)):
+        columns, rows = _read(database, name)
+        with (folder / f"{name}.csv").open("w", encoding="utf-8-sig", newline="") as file:
+            csv.writer(file).writerow(columns)
+            csv.writer(file).writerows(map(defused, row) for row in rows)
+    return len(names)
+
+
+def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
+    """Return the number of tables. One that is too long for a worksheet goes on in the next."""
+    import openpyxl  # Slow to import.
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell
+
+    def as_text(sheet: Any, text: str) -> Cell:
+        cell = Cell(sheet, row=1, column=1, value=ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", text))
+        cell.data_type = "s"
+        return cell
+
+    book = openpyxl.Workbook(write_only=True)
+    for name in (names := _filled_tables(database)):
+        columns, rows = _read(database, name)
+        for number, row in enumerate(rows):
+            if number % _ROWS_PER_WORKSHEET == 0:
+                (sheet := book.create_sheet(name)).append(columns)
+            sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
+    book.save(path)
+    return len(names)
+
+
+def _filled_tables(database: "DuckDBPyConnection") -> list[str]:
+    names = [name for (name,) in database.sql("SHOW TABLES").fetchall()]
+    return [name for name in names if database.table(name).limit(1).fetchall()]
+
+
+def _read(database: "DuckDBPyConnection", name: str) -> tuple[list[str], Iterator[list[Any]]]:
+    answer = database.execute(f'FROM "{name}"')
+    batches = iter(lambda: answer.fetchmany(10_000), [])
+    return [column[0] for column in answer.description], (
+        [_flat(cell) for cell in row] for batch in batches for row in batch
+    )
+
+
+def _flat(cell: object) -> object:
+    return "|".join(map(str, cell)) if isinstance(cell, list) else str(cell) if isinstance(cell, dict) else cell

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from wsi_assets.encoders.catalog import ENCODERS
+from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.onnx_encoder import OnnxEncoder
+from wsi_assets.encoders.weights import resolve, spec_of, untrained
+from wsi_assets.errors import StudyError
+from wsi_assets.plan.encoders import named_space
+from wsi_assets.recipes import Tiling
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
+IMAGE = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
+IMAGENET = (IMAGE - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
+    3, 1, 1
+)
+
+# The feature's width, and millions of parameters, as published.
+IN_TIMM = {
+    "uni": (1024, 303),
+    "uni2_h": (1536, 681),
+    "virchow2": (2560, 632),
+    "prov_gigapath": (1536, 1135),
+    "h_optimus_0": (1536, 1135),
+    "kaiko_s8": (384, 21.7),
+    "kaiko_s16": (384, 21.7),
+    "kaiko_b8": (768, 85.8),
+    "kaiko_b16": (768, 85.8),
+    "kaiko_l14": (1024, 303),
+    "lunit_s8": (384, 21.7),
+    "lunit_s16": (384, 21.7),
+    "ctranspath": (768, 27.5),
+}
+
+
+@pytest.mark.parametrize("name", IN_TIMM)
+def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
+    (width, millions), spec = IN_TIMM[name], ENCODERS[name]
+    with torch.device("meta"):
+        parameters = PatchNetwork(untrained(spec), None).parameters()
+    assert sum(map(torch.numel, parameters)) / 1e6 == pytest.approx(millions, rel=0.005)
+    if name != "ctranspath":  # One block has every kind of layer, at a fraction of the memory.
+        spec = replace(spec, arguments=spec.arguments | {"depth": 1})
+    random = PatchNetwork(untrained(spec), None)
+    save_file(random.backbone.state_dict(), tmp_path / "model.safetensors")
+    pixels = torch.randint(256, (1, spec.input_px, spec.input_px, 3))
+    features = PatchNetwork(*resolve(spec, tmp_path / "model.safetensors"))(pixels)
+    assert features.shape == (1, width)
+    assert features.equal(random(pixels))
+
+
+def test_virchow2_leaves_its_registers_out_of_the_mean():
+    spec = ENCODERS["virchow2"]
+    network = PatchNetwork(untrained(replace(spec, arguments=spec.arguments | {"depth": 1})), None)
+    tokens = network.backbone(IMAGENET)
+    assert network(torch.from_numpy(PIXELS)).allclose(torch.cat([tokens[:, 0], tokens[:, 5:].mean(1)], 1), atol=1e-4)
+
+
+def test_ctranspath_loads_from_its_old_layout_and_is_cut_at_10x(tmp_path):
+    space = named_space("ctranspath", Tiling())
+    assert (space.tiling, named_space("ctranspath", Tiling(mpp=0.25)).tiling.mpp) == (Tiling(mpp=1), 0.25)
+    with pytest.raises(StudyError, match="not on the hub"):
+        resolve(space.encoder)
+    state = (random := PatchNetwork(untrained(space.encoder), None)).backbone.state_dict()
+    for stage in (1, 2, 3):
+        state = {key.replace(f"layers.{stage}.down", f"layers.{stage - 1}.down"): value for key, value in state.items()}
+    assert state["patch_embed.proj.3.weight"].shape == (24, 12, 3, 3)
+    torch.save({"model": state}, tmp_path / "ctranspath.pth")
+    pixels = torch.from_numpy(PIXELS)
+    assert PatchNetwork(*resolve(space.encoder, tmp_path / "ctranspath.pth"))(pixels).equal(random(pixels))
+
+
+@pytest.mark.parametrize("name", ["phikon", "phikon_v2", "midnight_12k"])
+def test_a_transformers_row_loads_from_a_saved_folder(tmp_path, name):
+    small = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if name == "phikon":
+        model = transformers.ViTModel(transformers.ViTConfig(**small), add_pooling_layer=False)
+    else:
+        model = transformers.Dinov2Model(transformers.Dinov2Config(**small, use_swiglu_ffn=name == "midnight_12k"))
+    model.eval().save_pretrained(tmp_path)
+    tokens = model(IMAGE * 2 - 1 if name == "midnight_12k" else IMAGENET).last_hidden_state
+    expected = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1) if name == "midnight_12k" else tokens[:, 0]
+    blueprint, weights = resolve(ENCODERS[name], tmp_path / "model.safetensors")
+    assert PatchNetwork(blueprint, weights)(torch.from_numpy(PIXELS)).allclose(expected, atol=1e-4)
+    (tmp_path / "config.json").unlink()
+    assert resolve(spec_of(blueprint.as_json()), weights)[0] == blueprint
+
+
+def test_dinov2_through_onnx_equals_its_own_library():
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(IMAGENET).last_hidden_state[:, 0]
+    np.testing.assert_allclose(OnnxEncoder(*resolve(ENCODERS["dinov2_small"]), cores=1)(PIXELS), expected, atol=1e-3)
+
+
+def test_an_unreachable_model_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(StudyError, match=r"ask for access at https://huggingface.co/MahmoodLab/UNI .* weights = "):
+        resolve(ENCODERS["uni"])
