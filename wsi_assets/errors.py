@@ -39,10 +39,14 @@ class UnusableSlideError(WsiAssetsError):
 
 
 def describe(error: BaseException) -> str:
-    text = str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
-    if any(sign in text for sign in _FULL_DISK):  # HDF5, SQLite, DuckDB and safetensors each wrap it in their own way.
+    if is_full_disk(error):
         return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."
-    return text
+    return str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """HDF5, SQLite, polars and safetensors each wrap it in an error of their own."""
+    return any(sign in str(error) for sign in _FULL_DISK)
 
 
 def some_of(names: Iterable[object], limit: int = 8) -> str:

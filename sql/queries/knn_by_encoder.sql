@@ -3,5 +3,5 @@ SELECT encoder, level, count(*) AS folds, avg(accuracy) AS accuracy, stddev_samp
     avg(balanced_accuracy) AS balanced_accuracy, avg(auc) AS auc, knn_metrics.seen_patients, experiment
 FROM knn_metrics JOIN experiments USING (experiment)
 WHERE part = 'test'
-GROUP BY ALL
+GROUP BY encoder, level, knn_metrics.seen_patients, experiment
 ORDER BY level = 'patient', level, accuracy DESC, experiment;

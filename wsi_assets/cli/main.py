@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from wsi_assets.cli.printing import complain, print_answer, say
-from wsi_assets.errors import StudyError, WsiAssetsError, describe
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, is_full_disk
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -251,6 +251,8 @@ def clean(
 def main() -> None:
     try:
         app(prog_name="wsi-assets")
-    except (WsiAssetsError, OSError) as error:
+    except Exception as error:
+        if not (isinstance(error, WsiAssetsError | OSError) or is_full_disk(error)):
+            raise
         complain(f"Error: {describe(error)}")
         sys.exit(2 if isinstance(error, StudyError) else 1)

@@ -60,8 +60,8 @@ def _step(specs: list[dg.AssetSpec], *, per_run: int) -> dg.AssetsDefinition:
 
 
 def _inputs_step(spec: dg.AssetSpec) -> dg.AssetsDefinition:
-    # One experiment per run: a check's result belongs to a partition only then.
-    @dg.multi_asset(specs=[spec], check_specs=input_check_specs(spec), backfill_policy=dg.BackfillPolicy.multi_run(1))
+    # A check's result belongs to a partition only in a run that names it, and a backfill policy gives ranges.
+    @dg.multi_asset(specs=[spec], check_specs=input_check_specs(spec))
     def experiment_inputs(context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
         failed: list[str] = []
         outcomes = list(runner.bring_up_to_date("experiment_inputs", context.partition_keys))

@@ -1,6 +1,6 @@
 import shutil
 
-from wsi_assets_tests.cli.test_run import ALL_PROBABILITIES
+from wsi_assets_tests.cli.test_faults import ALL_PROBABILITIES
 from wsi_assets_tests.support.studies import write_slide
 
 SLIDE_STAGES = {"tissue_mask", "patch_bag", "features"}

@@ -14,6 +14,10 @@ def test_a_backfill_from_the_browser_reaches_sql_and_leaves_run_nothing_to_do(ba
         assert bag_study.value("SELECT max(epoch) FROM training_curves") == 2
         assert bag_study.value("SELECT count(auc) FROM fold_metrics WHERE part = 'test'") == 2
         assert "Nothing to do" in bag_study("run").err
+        page.goto(f"{address}/assets/experiment_inputs?view=checks")
+        page.get_by_text("no_patient_overlap").first.wait_for()
+        page.get_by_text("Passed").first.wait_for()
+        assert page.get_by_text("Skipped").count() == 0
         page.goto(f"{address}/assets/metrics?view=partitions&partition=exp")
         page.get_by_text("[Show Markdown]").click()
         assert page.locator("img[alt=plot]").evaluate("image => image.decode().then(() => image.naturalWidth)") > 300
