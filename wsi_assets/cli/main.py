@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when called, so that `--help` and `sql` start at once."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -249,6 +250,8 @@ def clean(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Under cron it may not take every letter of a slide's id.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="wsi-assets")
     except Exception as error:

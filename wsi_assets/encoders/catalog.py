@@ -81,7 +81,7 @@ ENCODERS = {
     "virchow2": _vit(
         "paige-ai/Virchow2",
         "vit_huge_patch14_224",
-        _SWIGLU | {"reg_tokens": 4, "mlp_ratio": 5.3375, "global_pool": ""},
+        _SWIGLU | {"reg_tokens": 4, "mlp_ratio": 5.3375, "global_pool": "token"},
         pooling="class_and_mean",
         patch_px=224,
     ),

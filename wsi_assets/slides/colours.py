@@ -44,7 +44,8 @@ def on_white_glass(pixels: Pixels) -> Pixels:
 
 def classify(pixels: Pixels) -> NDArray[np.uint16]:
     """Return each pixel's `Colour` flags. The glass must be white."""
-    return np.asarray(_table()[tuple(pixels[..., channel] // _STEP for channel in range(3))])
+    bands = np.array_split(pixels, 1 + len(pixels) // 256)  # Indexing takes 24 bytes a pixel.
+    return np.concatenate([_table()[tuple(np.moveaxis(band // _STEP, 2, 0))] for band in bands])
 
 
 @cache

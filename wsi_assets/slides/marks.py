@@ -30,10 +30,10 @@ class Marks(NamedTuple):
 
 def find_marks(pixels: Pixels, mpp: float) -> Marks:
     """The glass must be white."""
-    colours, grain = classify(pixels), _grain(grey := cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))
+    colours = classify(pixels)
     glass = (cv2.inRange(pixels, np.full(3, _BARE), np.full(3, 255)) > 0).view(np.uint8)
     # A pen writes on the coverslip, out of focus. That tells its ink from a blue or red stain, which has grain.
-    smooth = (grain / _MOST_INK_GRAIN <= 255 - grey).view(np.uint8)
+    smooth, even = _without_grain(pixels)
 
     def of(colour: Colour) -> Pixels:
         return (colours & int(colour) > 0).view(np.uint8)
@@ -67,14 +67,18 @@ def find_marks(pixels: Pixels, mpp: float) -> Marks:
         red |= near(red, _SMUDGE_UM) & of(Colour.REDDISH)
     pen = red | strokes(of(Colour.GREEN_OR_BLUE), of(Colour.GREENISH_OR_BLUISH))
     pen |= strokes(of(Colour.BLACK), of(Colour.GREY) | of(Colour.DULL) & smooth)
-    pen |= near(pen, _SMUDGE_UM) & (smooth | (grain <= _MOST_HAZE_GRAIN)) & ~of(Colour.PINK_OR_PURPLE)
+    pen |= near(pen, _SMUDGE_UM) & (smooth | even) & ~of(Colour.PINK_OR_PURPLE)
 
     colourless = morph(of(Colour.BROWN | Colour.GREY) & ~glass, cv2.MORPH_CLOSE, 2 * _FRINGE_UM, mpp)
     unstained = of(Colour.FAINT) & ~of(Colour.PINK_OR_PURPLE)
-    haze = unstained & morph(unstained & (grain <= _MOST_HAZE_GRAIN), cv2.MORPH_CLOSE, 3 * _FRINGE_UM, mpp)
+    haze = unstained & morph(unstained & even, cv2.MORPH_CLOSE, 3 * _FRINGE_UM, mpp)
     return Marks(near(pen & ~glass, _FRINGE_UM), near(pieces_shaped(colourless, is_line), _FRINGE_UM), haze)
 
 
-def _grain(grey: MatLike) -> np.ndarray:
-    """Return the local strength of the finest detail, to which a clean edge adds nothing."""
-    return np.asarray(cv2.boxFilter(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.CV_32F, (5, 5)))
+def _without_grain(pixels: Pixels) -> tuple[Pixels, Pixels]:
+    """Return where the finest detail is weak for the darkness, and where it is weak outright. A clean edge has none."""
+    grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    grain = np.asarray(cv2.boxFilter(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.CV_32F, (5, 5)), np.float32)
+    even = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
+    grain /= _MOST_INK_GRAIN
+    return (grain <= 255 - grey).view(np.uint8), even

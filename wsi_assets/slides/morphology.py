@@ -31,7 +31,9 @@ def pieces_with(mask: Pixels, evidence: Pixels, *, share: float) -> Pixels:
     count, pieces, stats, _ = cv2.connectedComponentsWithStats(mask)
     covered = np.bincount(np.asarray(pieces, np.int32)[evidence > 0], minlength=count)
     chosen = covered > share * stats[:, cv2.CC_STAT_AREA]
-    return np.asarray(chosen[np.asarray(pieces, np.int32)] & mask, np.uint8)
+    kept, inside = np.zeros_like(mask), mask > 0
+    kept[inside] = chosen[np.asarray(pieces, np.int32)[inside]]
+    return kept
 
 
 def pieces_shaped(mask: Pixels, fits: Callable[[MatLike], bool]) -> Pixels:

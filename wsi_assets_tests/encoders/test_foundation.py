@@ -57,7 +57,7 @@ def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
 def test_virchow2_leaves_its_registers_out_of_the_mean():
     spec = ENCODERS["virchow2"]
     network = PatchNetwork(untrained(replace(spec, arguments=spec.arguments | {"depth": 1})), None)
-    tokens = network.backbone(IMAGENET)
+    tokens = network.backbone.forward_features(IMAGENET)
     assert network(torch.from_numpy(PIXELS)).allclose(torch.cat([tokens[:, 0], tokens[:, 5:].mean(1)], 1), atol=1e-4)
 
 
