@@ -11,6 +11,7 @@ from wsi_assets.slides.slide import Pixels
 
 _SAMPLED_PIXELS = 250_000
 _DARKEST_GLASS, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
+_DARKEST_TISSUE = 50
 _STEP = 4
 
 
@@ -40,6 +41,15 @@ def on_white_glass(pixels: Pixels) -> Pixels:
         return pixels
     glass = np.median(sample[plain], axis=0)
     return np.asarray(cv2.transform(pixels, np.diag(255 / glass)), np.uint8)
+
+
+def tinted_if_grey(pixels: Pixels) -> Pixels:
+    """A grey scan has no saturation, so let its darkness stand for stain."""
+    if (pixels[..., 0] != pixels[..., 1]).any() or (pixels[..., 1] != pixels[..., 2]).any():
+        return pixels
+    grey = pixels[..., 1]
+    lighter = np.where(grey < _DARKEST_TISSUE, grey, grey + (255 - grey) // 3)
+    return np.stack([lighter, grey, lighter], axis=-1)
 
 
 def classify(pixels: Pixels) -> NDArray[np.uint16]:

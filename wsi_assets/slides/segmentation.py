@@ -7,7 +7,7 @@ import numpy as np
 from cv2.typing import MatLike
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.colours import on_white_glass
+from wsi_assets.slides.colours import on_white_glass, tinted_if_grey
 from wsi_assets.slides.marks import find_marks
 from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
 from wsi_assets.slides.morphology import morph, odd_px
@@ -44,7 +44,7 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
         for window in windows:
             labels[window] = _lit_field(overview.pixels[window], settings, overview.mpp)
         return Segmented(mask)
-    pixels, mpp = on_white_glass(overview.pixels), overview.mpp
+    pixels, mpp = tinted_if_grey(on_white_glass(overview.pixels)), overview.mpp
     if not settings.remove_marks:
         return Segmented(mask, _draw_pieces(labels, _stained(pixels, settings, mpp), settings, mpp))
     pen, edges, haze = find_marks(pixels, mpp)

@@ -43,6 +43,10 @@ def test_a_stain_of_any_colour_is_tissue(stain):
     assert tissue_of(with_section(stain))[SECTION].mean() > 0.95
 
 
+def test_a_grey_scan_has_its_tissue():
+    assert tissue_of(with_section()[..., [1, 1, 1]]).mean() == pytest.approx(1 / 9, rel=0.05)
+
+
 def test_blood_within_tissue_is_no_pen():
     assert tissue_of(cv2.circle(with_section(), (300, 300), 30, (205, 40, 55), -1))[300, 300]
 
