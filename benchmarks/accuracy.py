@@ -75,14 +75,14 @@ def trust():
 
 
 def layouts():
-    rescans = """SELECT a.cohort, max(abs(a.patches / b.patches - 1)) AS worst_patch_count_change,
+    rescans = """SELECT a.cohort, avg(abs(a.patches / b.patches - 1)) AS mean_patch_count_change,
+            max(abs(a.patches / b.patches - 1)) AS worst_patch_count_change,
             avg(abs(probability_change)) AS mean_probability_change, any_value(agreement_rate) AS agreement
         FROM rescan_agreement r
         JOIN external_scores a ON (a.cohort, a.slide_id) = (r.cohort, scan_id)
         JOIN external_scores b ON (b.cohort, b.slide_id) = (rescan_of, scan_id) GROUP BY ALL ORDER BY ALL"""
-    dice = (
-        "SELECT count(*) AS slides, avg(COLUMNS('dice|iou|kappa|share|threshold')), min(dice) FROM annotation_metrics"
-    )
+    dice = """SELECT experiment, kind, count(*) AS slides, avg(COLUMNS('dice|iou|kappa|share|threshold')), min(dice)
+        FROM annotation_metrics GROUP BY ALL"""
     call(folder := layouts_study(), "run")
     call(folder, "score", DATA / "slides/test3-TRITC 2 (560).ndpi", "--experiment", "glas")
     return folder, [rescans, dice]
