@@ -47,7 +47,18 @@ def layouts_study():
     """Write a study that trains on the other patients, and tests on rescans and on slides of mixed fields."""
     held_out, rng = fields(held_out_only=True), np.random.default_rng(0)
     patients = ", ".join(sorted({f"'{row.case_id}'" for own in held_out.values() for row in own}))
-    folder = write_study("layouts", f'where = "case_id NOT IN ({patients})"\n')
+    training = f"""cohort = "glas"
+        where = "case_id NOT IN ({patients})"
+        splits = {{ scheme = "kfold", folds = 3, val = 0.2 }}"""
+    experiments = f"""[experiments.glas]
+        {training}
+        external = ["at_50", "at_25", "at_33", "native_25", "native_33", "mixed"]
+        [experiments.raw_attention]
+        {training}
+        external = ["mixed"]
+        attention_map = "attention"
+    """
+    folder = write_study("layouts", experiments)
     if (folder / "mixed.csv").exists():
         return folder
 

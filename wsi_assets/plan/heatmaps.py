@@ -155,7 +155,9 @@ class ExperimentViews:
                 f"[cohorts.{cohort.name}] '{slide_id}' has attention_threshold '{own_threshold}'. Give 0 to 1."
             )
         shown = design.settings.positive or design.target.label(row)
-        settings = HeatmapSettings(overlap=0.75, threshold=float(own_threshold), class_name=shown)
+        settings = HeatmapSettings(
+            overlap=0.75, threshold=float(own_threshold), class_name=shown, show=design.settings.attention_map
+        )
         if (heatmap := self.heatmap(cohort, slide_id, settings)) is None:
             return None
         order = AnnotationOrder(

@@ -142,6 +142,7 @@ class Experiment(Table):
     """None: only for a HiDisc encoder."""
     allow_seen_patients: bool = False
     attention_threshold: float = Field(0.5, ge=0, le=1)
+    attention_map: Literal["auto", "attention", "probability"] = "auto"
     not_shortcuts: tuple[str, ...] = ()
 
     @model_validator(mode="after")
