@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from wsi_assets.defs.definitions import build_definitions
+from wsi_assets import build_definitions
 
 _CHECKOUT = Path(__file__).parent
 _DEFAULT = _CHECKOUT / "demo" if (_CHECKOUT / "demo/study.toml").exists() else _CHECKOUT / "examples/nsclc"

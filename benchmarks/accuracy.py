@@ -4,15 +4,22 @@ import hashlib
 import shutil
 import sys
 
+import numpy as np
 from common import DATA, call, write_study
 from glas_layouts import layouts_study
 
+from wsi_assets.cohorts.bags import read_bag
 from wsi_assets.cohorts.sheet import read_sheet
+from wsi_assets.encoders.quantising import centred_cosine
+from wsi_assets.models.checkpoints import load_model
+from wsi_assets.store.queries import ask
 
 _SECONDS_PER_FOLD = """SELECT split_part(subject, '/', 1) AS experiment, avg(seconds) AS seconds_per_fold
     FROM artifacts WHERE asset = 'fold_checkpoint' GROUP BY ALL ORDER BY ALL"""
 _SMALL_BACKBONE = "method = 'hidisc'\nfit_on = 'fold'\narchitecture = 'resnet10t'\ninput_px = 64"
 _SHORT_HIDISC = "iterations = 200, batch_images = 64, colour_jitter = 0.8, augmentation_probability = 0.5"
+_INT8 = "[encoders.int8]\nbase = 'resnet50_a1'\nprecision = 'fast'"
+_COMPARED_ASSETS = ("features/resnet50_a1", "features/int8", "fold_checkpoint")
 _TUNED = "FROM paired_comparisons WHERE experiment LIKE '%tuned' AND replace(experiment, 'tuned', 'paper') = baseline"
 
 
@@ -52,6 +59,24 @@ def hidisc():
     return write_study("hidisc", "\n".join(encoders)), ["knn_by_encoder", gain]
 
 
+def fast():
+    """Give the models that were trained on exact features the fast ones of their test slides."""
+    call(folder := write_study("glas"), "run")
+    study = folder / "study.toml"
+    study.write_text(study.read_text().replace("preset =", "encoders = ['int8']\npreset =") + _INT8)
+    call(folder, "run")
+    path = "SELECT subject, path FROM artifacts WHERE asset = '{}'"
+    exact, int8, folds = (dict(ask(folder, path.format(asset)).rows) for asset in _COMPARED_ASSETS)
+    bags = {name: [read_bag(folder / own[name]) for own in (int8, exact)] for name in exact}
+    changes = [
+        abs(np.subtract(*map(load_model(folder / folds[f"clam/{fold}"]).probabilities, bags[name]))[0])
+        for fold, name in ask(folder, "SELECT fold, slide_id FROM splits WHERE part = 'test'").rows
+    ]
+    cosine = centred_cosine(*map(np.concatenate, zip(*bags.values(), strict=True)))
+    print(f"Probabilities change by {np.mean(changes):.4f}, at most {max(changes):.4f}. Centred cosine {cosine:.4f}.")
+    return folder, []
+
+
 def trust():
     """Hold out each fifth of the lung patients in turn."""
     rows = read_sheet(DATA / "tcga-lung/labels.csv").rows
@@ -89,7 +114,7 @@ def layouts():
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (glas, lung, kidney, sweep, hidisc, trust, layouts)}
+    studies = {study.__name__: study for study in (glas, fast, lung, kidney, sweep, hidisc, trust, layouts)}
     if len(sys.argv) != 2 or sys.argv[1] not in studies:
         sys.exit(f"Name one of: {', '.join(studies)}")
     folder, queries = studies[sys.argv[1]]()

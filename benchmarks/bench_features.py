@@ -1,23 +1,61 @@
-"""Slide to features: `wsi-assets run`'s own tasks against the usual loop, on the same patches."""
+"""Slide to features: our tasks against the encoder alone, the usual loop and LazySlide, on one slide of real tissue."""
 
-import shutil
+import json
+import subprocess
 import sys
-import time
+import venv
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
-from common import WORK, watch
+from common import HERE, WORK, fresh_study, timed, watch
 
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.task import perform
 
 STUDY = WORK / "features"
+READY_TENSORS = 400
 
 
-def ours():
-    """Segment, cut, load the encoder and encode, in a process of its own."""
-    for task in Plan.of(STUDY).tasks():
-        perform(task)
+def our_tasks():
+    """Segment, cut and encode each slide, in a process of its own. The first slide is tiny, and loads the encoder."""
+    tasks = Plan.of(STUDY).tasks()
+    for slide in ("first", "timed"):
+        seconds, _ = timed(lambda slide=slide: [perform(task) for task in tasks if task.subject == slide])
+    (STUDY / "seconds").write_text(str(seconds))
+
+
+def ours(path, precision):
+    fresh_study(
+        STUDY.name,
+        f"encoders.resnet50_a1.precision = '{precision}'\n"
+        'cohorts.one = { labels = "labels.csv", slides = ".", encoders = ["resnet50_a1"] }',
+    )
+    (STUDY / "labels.csv").write_text("case_id,slide_id\np,first\np,timed\n")
+    (STUDY / "first.tiff").symlink_to(big_slide(2, 2).resolve())
+    (STUDY / "timed.tiff").symlink_to(path.resolve())
+    cold_seconds, peak_gb = watch([sys.executable, __file__, "ours"])
+    stored = Plan.of(STUDY).tasks()[-1].artifact
+    with h5py.File(stored.folder / "features.h5") as file:
+        coords, features = file["coords"][()].tolist(), file["features"][()]
+    rate = len(coords) / float((STUDY / "seconds").read_text())
+    print(
+        f"{len(coords)} patches, {stored.summary()['runtime']}: {rate:.1f} a second, or "
+        f"{len(coords) / cold_seconds:.1f} with the process's start, in {peak_gb:.2f} GB."
+    )
+    return rate, coords, features
+
+
+def encoder_alone():
+    from wsi_assets.encoders.catalog import ENCODERS
+    from wsi_assets.encoders.encoder import load_encoder
+    from wsi_assets.stages import machine
+
+    encoder = load_encoder(ENCODERS["resnet50_a1"], None, cores=machine.cores())
+    batch = np.random.default_rng(0).integers(0, 256, (encoder.batch_size, 256, 256, 3), np.uint8)
+    with ThreadPoolExecutor(encoder.streams) as pool:
+        list(pool.map(encoder, [batch] * encoder.streams))
+        return READY_TENSORS * len(batch) / timed(lambda: list(pool.map(encoder, [batch] * READY_TENSORS)))[0]
 
 
 def usual_loop(path, coords):
@@ -27,38 +65,46 @@ def usual_loop(path, coords):
     from torchvision.transforms.functional import normalize, to_tensor
 
     model = timm.create_model("resnet50.a1_in1k", pretrained=True, features_only=True, out_indices=(3,)).eval()
-    slide, features, started = openslide.OpenSlide(path), [], time.perf_counter()
-    with torch.inference_mode():
-        for start in range(0, len(coords), 256):
-            patches = [slide.read_region((x, y), 0, (256, 256)).convert("RGB") for x, y in coords[start : start + 256]]
-            batch = normalize(torch.stack(list(map(to_tensor, patches))), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-            features.append(model(batch)[0].mean(dim=(2, 3)))
-    return torch.cat(features).numpy(), time.perf_counter() - started
+    slide = openslide.OpenSlide(path)
+
+    @torch.inference_mode()
+    def encode(some):
+        patches = [slide.read_region((x, y), 0, (256, 256)).convert("RGB") for x, y in some]
+        batch = normalize(torch.stack(list(map(to_tensor, patches))), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+        return model(batch)[0].mean(dim=(2, 3))
+
+    seconds, batches = timed(lambda: [encode(coords[start : start + 256]) for start in range(0, len(coords), 256)])
+    return len(coords) / seconds, torch.cat(batches).numpy()
 
 
-def measure(path):
-    shutil.rmtree(STUDY, ignore_errors=True)
-    STUDY.mkdir()
-    (STUDY / "labels.csv").write_text(f"case_id,slide_id\np,{path.stem}\n")
-    (STUDY / path.name).symlink_to(path.resolve())
-    (STUDY / "study.toml").write_text(
-        'cohorts.one = { labels = "labels.csv", slides = ".", encoders = ["resnet50_a1"] }'
-    )
-    return watch([sys.executable, __file__, "ours"])
+def lazyslide(path):
+    if not (installed := WORK / "lazyslide/installed").exists():
+        venv.create(installed.parent, with_pip=True)
+        subprocess.run([installed.parent / "bin/pip", "install", "--quiet", "lazyslide"], check=True)
+        installed.touch()
+    printed = subprocess.check_output([installed.parent / "bin/python", HERE / "lazyslide_baseline.py", path])
+    return json.loads(printed.splitlines()[-1])
 
 
-if __name__ == "__main__" and sys.argv[1:] == ["ours"]:
-    ours()
-elif __name__ == "__main__":
+def compare(path):
+    from wsi_assets.encoders.quantising import centred_cosine
+
+    exact_rate, coords, exact = ours(path, "exact")
+    print(f"The encoder alone: {(rate := encoder_alone()):.1f} a second. Exact reaches {exact_rate / rate:.0%} of it.")
+    fast_rate, _, fast = ours(path, "fast")
+    print(f"Fast against exact: ratio {fast_rate / exact_rate:.2f}, centred cosine {centred_cosine(fast, exact):.4f}.")
+    rate, usual = usual_loop(path, coords)
+    print(f"The usual loop: {rate:.1f} a second. Ratio {exact_rate / rate:.2f}.")
+    print(f"Its features differ from ours by at most {np.abs(exact - usual).max():.1e}.")
+    version, patches, rate = lazyslide(path)
+    print(f"LazySlide {version}: {patches} patches, {rate:.1f} a second. Ratio {exact_rate / rate:.2f}.")
+
+
+if sys.argv[1:] == ["ours"]:
+    our_tasks()
+else:
     from glas_layouts import big_slide
 
-    measure(big_slide(1, 1))  # Exports the encoder, which happens once per user.
-    seconds, peak_gb = measure(path := big_slide(13, 14))
-    with h5py.File(Plan.of(STUDY).tasks()[-1].artifact.folder / "features.h5") as file:
-        coords, features = file["coords"][()].tolist(), file["features"][()]
-    expected, usual_seconds = usual_loop(path, coords)
-    print(
-        f"{len(coords)} patches. Ours, from a cold process: {len(coords) / seconds:.1f} a second, in {peak_gb:.2f} GB."
-    )
-    print(f"The usual loop, once its model is loaded: {len(coords) / usual_seconds:.1f} a second.")
-    print(f"Ratio {usual_seconds / seconds:.1f}. Features differ by at most {np.abs(features - expected).max():.1e}.")
+    for precision in ("exact", "fast"):  # An encoder is exported once per user.
+        ours(big_slide(2, 3), precision)
+    compare(big_slide(13, 14))

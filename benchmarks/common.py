@@ -1,6 +1,7 @@
 """Where the benchmarks find their data and keep their work, and how they call the command."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -26,6 +27,19 @@ def write_study(name, more=""):
     return folder
 
 
+def fresh_study(name, text):
+    shutil.rmtree(folder := WORK / name, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / "study.toml").write_text(text)
+    return folder
+
+
+def timed(work):
+    """Return the seconds that it took, and its result."""
+    started, result = time.perf_counter(), work()
+    return time.perf_counter() - started, result
+
+
 def call(study, *arguments, quietly=False):
     sys.stdout.flush()
     subprocess.run([*COMMAND, *map(str, arguments), "--study", study], check=True, capture_output=quietly)
@@ -38,7 +52,7 @@ def watch(command):
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
-        time.sleep(0.1)
+        time.sleep(0.2)
     if process.returncode:
         sys.exit(f"{command} failed.")
     return time.perf_counter() - started, peak / 1e9

@@ -34,10 +34,11 @@ def lay_out(rows, across, *, mpp):
     return cv2.resize(on_glass, None, fx=GLAS_MPP / mpp, fy=GLAS_MPP / mpp, interpolation=cv2.INTER_CUBIC)
 
 
-def big_slide(across, down):
-    """Return the path of a slide of fields in a random order, at 0.5 µm/px."""
-    if not (path := WORK / f"glas_{across}x{down}.tiff").exists():
+def big_slide(across, down, label=None):
+    """Return the path of a slide of fields in a random order, at 0.5 µm/px. With `label`, of held-out patients."""
+    if not (path := WORK / f"glas_{across}x{down}{label or ''}.tiff").exists():
         rows = [row for own in fields(held_out_only=False).values() for row in own]
+        rows = fields(held_out_only=True)[label] if label else rows
         chosen = [rows[index] for index in np.random.default_rng(0).integers(len(rows), size=across * down)]
         write_pyramid(path, lay_out(chosen, across, mpp=0.5), mpp=0.5)
     return path

@@ -1,1 +1,27 @@
-"""Whole-slide images to cross-validated models and scores, as Dagster assets."""
+"""Whole-slide images to cross-validated models and scores, as Dagster assets.
+
+The names in `__all__` are the public ones. Everything in a subpackage may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from wsi_assets.defs.definitions import build_definitions
+    from wsi_assets.errors import StudyError, WsiAssetsError
+    from wsi_assets.notebook import Bag, Study, open_study, score
+
+__all__ = ["Bag", "Study", "StudyError", "WsiAssetsError", "build_definitions", "open_study", "score"]
+
+_HOMES = {"build_definitions": "defs.definitions", "StudyError": "errors", "WsiAssetsError": "errors"}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that the command and its workers load only what they need."""
+    if name not in __all__:
+        raise AttributeError(f"module 'wsi_assets' has no attribute '{name}'")
+    return getattr(import_module(f"wsi_assets.{_HOMES.get(name, 'notebook')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,14 +14,16 @@ _SAMPLES, _SAMPLE_BYTES = 32, 32 << 10
 
 def digest(*parts: object) -> str:
     """Hash JSON values and dataclasses of them, alike on every machine."""
-    text = json.dumps(parts, sort_keys=True, default=_chosen_fields)
-    return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
+    return hashlib.sha256(_JSON.encode(parts).encode()).hexdigest()[:_LENGTH]
 
 
 def _chosen_fields(record: Any) -> dict[str, object]:
     # Defaults are left out, so that a release which adds a setting leaves stored keys valid.
     values = ((field, getattr(record, field.name)) for field in fields(record))
     return {field.name: value for field, value in values if value != field.default}
+
+
+_JSON = json.JSONEncoder(sort_keys=True, default=_chosen_fields)
 
 
 def fingerprint(files: Iterable[Path]) -> str:

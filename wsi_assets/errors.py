@@ -38,6 +38,10 @@ class UnusableSlideError(WsiAssetsError):
         return self.reason
 
 
+def missing_extra(key: str, extra: str) -> StudyError:
+    return StudyError(f"{key} needs the extra '{extra}'. In the checkout of wsi-assets: pip install \".[{extra}]\"")
+
+
 def describe(error: BaseException) -> str:
     if is_full_disk(error):
         return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."

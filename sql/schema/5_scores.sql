@@ -29,6 +29,8 @@ CREATE TABLE score_log (
     source_mpp DOUBLE,
     tissue_mm2 DOUBLE,
     patches INTEGER,
+    encoded_patches INTEGER,
+    stopped_early BOOLEAN,        -- the score rests on a sample of encoded_patches
     path VARCHAR NOT NULL,
     heatmap VARCHAR,              -- a picture, relative to the study
     experiment VARCHAR NOT NULL,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
+import shapely
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.cli.running import run_study
@@ -55,9 +56,14 @@ def _write_cohorts(folder: Path) -> None:
             rows.append(f"patient_{number:02},{name},{pattern if number < _LABELLED else ''}")
             on_progress("synthetic slides", number + 1, total)
     write_pyramid(folder / "slides/synthetic_blank.tiff", np.full((1024, 1024, 3), 243, np.uint8), mpp=0.5)
-    write_pyramid(folder / "inbox/bwh_biopsy/synthetic_core.tiff", _mixed_core(), mpp=0.5)
+    write_pyramid(folder / "inbox/bwh_biopsy/synthetic_core.tiff", _mixed_slide(100, (2200, 640))[0], mpp=0.5)
+    pixels, sheets_area = _mixed_slide(101, (1000, 600))
+    write_pyramid(folder / "slides/synthetic_mixed.tiff", pixels, mpp=0.5)
+    (folder / "annotations").mkdir(exist_ok=True)
+    (folder / "annotations/synthetic_mixed.geojson").write_text(shapely.to_geojson(sheets_area))
     write_pyramid(folder / "inbox/3dhistech/synthetic_00.tiff", draw_slide("glands", seed=0, mpp=0.328), mpp=0.328)
     sheets = {
+        "mixed.csv": ["patient_mixed,synthetic_mixed,sheets"],
         "unlabelled.csv": rows[_LABELLED:],
         "labels.csv": [*rows[:_LABELLED], "patient_00,synthetic_blank,glands"],
     }
@@ -65,8 +71,9 @@ def _write_cohorts(folder: Path) -> None:
         (folder / name).write_text("\n".join(["case_id,slide_id,label", *own, ""]), encoding="utf-8")
 
 
-def _mixed_core() -> np.ndarray:
-    """Glands that give way to sheets, so that its heatmap has something to find."""
-    glands, sheets = (draw_slide(pattern, seed=100, tissue_um=(2200, 640)) for pattern in get_args(Pattern))
-    border = glands.shape[1] * 2 // 5
-    return np.hstack([glands[:, :border], sheets[:, border:]])
+def _mixed_slide(seed: int, tissue_um: tuple[float, float]) -> tuple[np.ndarray, shapely.Polygon]:
+    """Return glands that give way to sheets, so that a heatmap has something to find, and where the sheets are."""
+    glands, sheets = (draw_slide(pattern, seed=seed, tissue_um=tissue_um) for pattern in get_args(Pattern))
+    height, width, _ = glands.shape
+    border = width * 2 // 5
+    return np.hstack([glands[:, :border], sheets[:, border:]]), shapely.box(border, 0, width, height)

@@ -12,12 +12,15 @@ from rich.filesize import decimal
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import cohort_warnings, experiment_warnings
+from wsi_assets.defs.instance import require_database
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.plan.forecast import Forecast
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages import machine, probes
+from wsi_assets.stages.cluster import Cluster
 from wsi_assets.stages.cohort_manifest import MISSING
 from wsi_assets.stages.workers import Workers
+from wsi_assets.study.schema import Compute
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
 _SPARE_BYTES = 200e6
@@ -34,6 +37,7 @@ def examine(path: Path) -> int:
         print(
             f"Study: {len(study.cohorts)} cohorts, {len(study.experiments)} experiments, {len(study.inboxes)} inboxes."
         )
+        _reach_services(study.compute, workers)
         forecast = Forecast(plan.tasks(), _read_headers(plan, workers.call), workers.call)
         for warning in [*cohort_warnings(plan.cohorts), *experiment_warnings(plan, study.experiments)]:
             say(warning)
@@ -49,6 +53,15 @@ def examine(path: Path) -> int:
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
     return int(short)
+
+
+def _reach_services(compute: Compute, workers: Workers) -> None:
+    if compute.postgres:
+        require_database(compute.postgres)
+        print("PostgreSQL: it answers.")
+    if compute.scheduler:
+        with closing(Cluster(compute.scheduler, workers)) as cluster:
+            print(f"Dask: {cluster.workers()} workers. The times below are for this machine alone.")
 
 
 def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:

@@ -62,6 +62,7 @@ def import_checkpoints(
             folder=draft,
             key=digest([fingerprint([path]) for path in checkpoints], classes, provenance, detection),
             experiment=target.resolve().name,
+            task="detection" if detection else "subtyping",
             classes=list(classes),
             class_of_value={name.casefold(): name for name in classes},
             members=members,

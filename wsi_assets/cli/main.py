@@ -112,8 +112,8 @@ def score(
     study: StudyOption = None,
 ) -> None:
     """Score files now, and say how far to trust each score."""
-    from wsi_assets.cli.scoring import chosen_model, score_files
-    from wsi_assets.plan.named_files import NamedFiles
+    from wsi_assets.cli.scoring import score_files
+    from wsi_assets.plan.named_files import NamedFiles, chosen_model
 
     with chosen_model(study or context.obj, experiment, model) as (chosen, store):
         code = score_files(NamedFiles(store, preset, source_mpp), files, chosen, csv=csv, strict=strict)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import experiment_warnings, inbox_notes, print_slide_notes
-from wsi_assets.defs.in_process import materialise
+from wsi_assets.defs.in_process import bring_study_up_to_date, materialise
+from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, some_of
 from wsi_assets.plan.publishing import publish
@@ -22,15 +23,9 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
     plan = Plan.of(path)
     plan.check()  # Everything is published, so everything must be right before any work.
     tasks = plan.tasks(names)
-    inboxes = [inbox for inbox in plan.inboxes if not names or inbox.name in names]
-    plan.remember_slides()
-    with progress_bars() as on_progress:
+    with progress_bars() as on_progress, open_instance(plan.study) as instance:
         runner = Runner(plan, publishes=False, on_progress=on_progress)
-        try:
-            materialise(runner, tasks, inboxes)
-        finally:
-            publish(plan.study.folder)
-    front_page = write_report(plan)
+        front_page = bring_study_up_to_date(runner, names, instance)
 
     made = Counter(task.asset for task in runner.made)
     undone = [task for task in tasks if not task.artifact.record()]
@@ -45,7 +40,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> in
         shown = len(columns) - (not any(row[-1] for row in rows))  # The last is seen_patients.
         print_answer(columns[:shown], [row[:shown] for row in rows])
     unusable += _print_new_scores([task.artifact.summary() for task in runner.made if task.asset == "scan_score"])
-    for note in [*experiment_warnings(plan, measured), *runner.warnings, *inbox_notes(plan, inboxes)]:
+    for note in [*experiment_warnings(plan, measured), *runner.warnings, *inbox_notes(plan, plan.named_inboxes(names))]:
         say(note)
     say(f"Report: {front_page}")
     for task, message in runner.failures:
@@ -70,9 +65,9 @@ def report_study(path: Path) -> int:
     """Write the pages from what is done, training nothing. Return the exit code."""
     plan = Plan.of(path)
     plan.check()
-    with progress_bars() as on_progress:
+    with progress_bars() as on_progress, open_instance(plan.study) as instance:
         runner = Runner(plan, publishes=False, on_progress=on_progress)
-        materialise(runner, [task for task in plan.tasks() if task.asset == "report"], [])
+        materialise(runner, [task for task in plan.tasks() if task.asset == "report"], [], instance)
     publish(plan.study.folder)
     print(write_report(plan))
     if behind := [name for name in plan.study.experiments if not plan.views(name).report.artifact.record()]:

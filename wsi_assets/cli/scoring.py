@@ -1,42 +1,16 @@
 """`wsi-assets score`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.errors import Status, StudyError, describe
-from wsi_assets.plan.deploying import require_deployed
-from wsi_assets.plan.named_files import NamedFiles
-from wsi_assets.plan.scans import as_text
-from wsi_assets.plan.study import Plan
+from wsi_assets.errors import Status, describe
+from wsi_assets.plan.named_files import BRIEF_COLUMNS, NamedFiles, score_row
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.workers import Workers
 from wsi_assets.store.artifacts import Summary
-from wsi_assets.store.locks import in_use
-
-_BRIEF = ("scan_id", "status", "predicted", "confidence", "prediction_set", "out_of_distribution", "patches")
-_FURTHER = (
-    *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
-    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
-)
-
-
-@contextmanager
-def chosen_model(study: Path, experiment: str | None, folder: Path | None) -> Iterator[tuple[ModelFolder, Path]]:
-    """Yield the model and a store to work in: the study's, so that nothing is encoded twice, or a temporary one."""
-    if (experiment is None) == (folder is None):
-        raise StudyError("Name one model: --experiment NAME from a study, or --model FOLDER.")
-    if folder:
-        with TemporaryDirectory(prefix="wsi-assets-") as store:
-            yield ModelFolder.load(folder.resolve()), Path(store)
-    else:
-        plan = Plan.of(study)
-        model = require_deployed(plan.store, plan.known_experiment(str(experiment)))
-        with in_use(plan.store):
-            yield model, plan.store
 
 
 def score_files(files: NamedFiles, paths: Sequence[Path], model: ModelFolder, *, csv: bool, strict: bool) -> int:
@@ -53,17 +27,11 @@ def score_files(files: NamedFiles, paths: Sequence[Path], model: ModelFolder, *,
             if error := workers.run_in_turn(tasks, show):
                 failures.append(f"Failed: {path}. {describe(error)}")
             else:
-                scores.append(tasks[-1].artifact.summary() | {"path": as_text(path)})
+                scores.append(score_row(tasks[-1].artifact.summary(), path, model))
 
-    columns = (*_BRIEF, *_FURTHER) if csv else _BRIEF
-    rows = [
-        [
-            *("|".join(cell) if isinstance(cell, list) else cell for cell in map(score.get, columns)),
-            *map(score.get("probabilities", {}).get, model.classes),
-        ]
-        for score in scores
-    ]
-    print_answer([*columns, *(f"p_{name}" for name in model.classes)], rows, csv=csv)
+    columns = [name for name in score_row({}, Path(), model) if csv or name in BRIEF_COLUMNS or name.startswith("p_")]
+    rows = [["|".join(cell) if isinstance(cell, list) else cell for cell in map(row.get, columns)] for row in scores]
+    print_answer(columns, rows, csv=csv)
     for score in scores:
         seen = "The model was trained on it." if score["seen_in_training"] else None
         if notes := " ".join(filter(None, (score.get("reason"), score.get("warning"), seen))):

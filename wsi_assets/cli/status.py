@@ -39,8 +39,7 @@ def print_status(path: Path) -> None:
 def print_dry_run(path: Path, names: Collection[str]) -> None:
     plan = Plan.of(path)
     plan.check()
-    inboxes = [inbox for inbox in plan.inboxes if not names or inbox.name in names]
-    _print_due([*assess(plan.store, plan.tasks(names)), *assess_scans(inboxes)])
+    _print_due([*assess(plan.store, plan.tasks(names)), *assess_scans(plan.named_inboxes(names))])
     for warning in experiment_warnings(plan, {task.subject for task in plan.tasks(names)}):
         say(warning)
     for warning in cohort_warnings(plan.cohorts):

@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patch_bag import PatchBag, open_hdf5
 
 _OLDEST_STAMP_STRIDE, _OLDEST_STAMP_UM = 224, 256
 
@@ -16,7 +16,7 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
     """Return what tells one feature space from another. Of CLAM's bags only the width is known."""
     if path.suffix.lower() == ".pt":
         return {"width": width}
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         if "provenance" in file.attrs:
             return {**json.loads(file.attrs["provenance"]), "width": width}
         stated = _attributes(file)
@@ -36,7 +36,7 @@ def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
     if path.suffix.lower() == ".pt":
         return None
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         features = file.get("features", file.get("feats"))
         if "coords" not in file or file["coords"].shape != (len(features), 2):
             return None

@@ -3,12 +3,12 @@
 import pickle
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.patch_bag import open_hdf5
 
 
 def read_bag(path: Path) -> torch.Tensor:
@@ -50,7 +50,7 @@ def _read_tensor_file(path: Path) -> torch.Tensor:
 
 def _read_hdf5(path: Path) -> torch.Tensor:
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with open_hdf5(path) as file:
             name = next((name for name in ("features", "feats") if name in file), None)
             if name is None:
                 raise UnusableSlideError(Status.UNREADABLE, "It has no dataset named 'features'.")

@@ -57,6 +57,8 @@ def split_patients(
 
 def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) -> set[str]:
     """Keep a share of each class's patients, rounded up. A smaller share nests in a larger one."""
+    if fraction == 1:
+        return set(classes)
     by_class = defaultdict(list)
     for patient in _shuffled(classes, (salt, "fraction")):
         by_class[classes[patient]].append(patient)

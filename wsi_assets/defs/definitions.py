@@ -9,6 +9,7 @@ import dagster as dg
 
 from wsi_assets.defs.assets import build_assets
 from wsi_assets.defs.inbox_sensors import inbox_sensor
+from wsi_assets.defs.jobs import build_jobs
 from wsi_assets.defs.liveness import alive
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.sensors import study_sensor
@@ -24,11 +25,12 @@ def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
     @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
     def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
         fresh = Runner(Plan.of(folder), publishes=True)
-        with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh.workers):
+        with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh):
             yield fresh
 
     return dg.Definitions(
-        assets=build_assets(plan),
+        assets=(steps := build_assets(plan)),
+        jobs=list(build_jobs(folder, steps)),
         sensors=[study_sensor(folder), *(inbox_sensor(folder, name) for name in plan.study.inboxes)],
         resources={"runner": runner},
         executor=dg.in_process_executor,

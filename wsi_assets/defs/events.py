@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dagster as dg
+import polars as pl
 
 from wsi_assets.defs.runner import Outcome
 from wsi_assets.digests import digest
 from wsi_assets.errors import describe, some_of
 from wsi_assets.stages.task import Task
 
+_PREVIEW_ROWS = 8
 DATA_VERSION_TAG = "dagster/data_version"
 Event = dg.AssetMaterialization | dg.MaterializeResult[None] | dg.AssetCheckResult
 
@@ -54,6 +56,9 @@ def _metadata(tasks: Sequence[Task]) -> dict[str, Any]:
     metadata |= {"seconds": round(record.seconds, 3), "folder": dg.MetadataValue.path(folder)}
     if "preview.jpg" in record.file_bytes:  # A picture per slide would swell the event log.
         metadata["preview"] = dg.MetadataValue.path(folder / "preview.jpg")
+    if (main_file := tasks[0].order.main_file).endswith(".parquet") and main_file in record.file_bytes:
+        rows = pl.read_parquet(folder / main_file, n_rows=_PREVIEW_ROWS, glob=False).iter_rows(named=True)
+        metadata["first rows"] = dg.MetadataValue.table([dg.TableRecord(row) for row in rows])
     for title, name, kind in (("plot", "plot.png", "png"), ("picture", "thumbnail.jpg", "jpeg")):
         if name in record.file_bytes:
             picture = base64.b64encode((folder / name).read_bytes()).decode()

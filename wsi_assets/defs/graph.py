@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import dagster as dg
 
+from wsi_assets.defs.columns import column_metadata
 from wsi_assets.defs.partitions import COHORTS, EXPERIMENT_FOLDS, EXPERIMENTS, HIDISC_RUNS, RUN_SLIDES, SCANS, SLIDES
 from wsi_assets.plan.encoders import features_asset
 from wsi_assets.plan.study import Plan
@@ -149,5 +150,6 @@ def _spec(
         partitions_def=partitions,
         group_name=group,
         description=description,
+        metadata=column_metadata(asset),
         skippable=True,
     )

@@ -1,28 +1,51 @@
 """Materialise a study with no daemon: the UI's assets, on the UI's instance, in the graph's order."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 
 import dagster as dg
 
 from wsi_assets.defs.assets import build_assets
 from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.events import DATA_VERSION_TAG, data_version
-from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.liveness import alive, fail_killed_runs
-from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, RUN_SLIDES, SCANS, range_tags, stretches, sync_partitions
+from wsi_assets.defs.partitions import (
+    EXPERIMENT_FOLDS,
+    RUN_SLIDES,
+    SCANS,
+    add_partitions,
+    range_tags,
+    stretches,
+    sync_partitions,
+)
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.plan.inboxes import InboxPlan
-from wsi_assets.plan.publishing import deploy_first_models
+from wsi_assets.plan.publishing import deploy_first_models, publish
+from wsi_assets.plan.reporting import write_report
 from wsi_assets.stages.task import Task
 from wsi_assets.store.locks import in_use
 
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPlan]) -> None:
+def bring_study_up_to_date(runner: Runner, names: Collection[str], instance: dg.DagsterInstance) -> Path:
+    """Make what the names stand for (default: all), and publish it. Return the report's front page."""
+    plan = runner.plan
+    tasks = plan.tasks(names)
+    plan.remember_slides()
+    try:
+        materialise(runner, tasks, plan.named_inboxes(names), instance)
+    finally:
+        publish(plan.study.folder)
+    return write_report(plan)
+
+
+def materialise(
+    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPlan], instance: dg.DagsterInstance
+) -> None:
     """Make the tasks, drain the inboxes, and record it all in Dagster. Failures are left in `runner.failures`."""
     plan = runner.plan
     partitions_of = defaultdict(set)
@@ -43,7 +66,7 @@ def materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPl
                 assets, selection=[step], instance=instance, resources=resources, run_config=_QUIET, tags=tags
             )
 
-    with in_use(plan.store), open_instance(plan.study.folder) as instance, closing(runner.workers):
+    with in_use(plan.store), closing(runner):
         fail_killed_runs(plan.store, instance)
         sync_partitions(plan, instance)
         for step in assets:
@@ -55,7 +78,7 @@ def materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPl
         deploy_first_models(plan)
         for inbox in inboxes:
             if inbox.model and (pending := inbox.look_when_settled().pending):
-                instance.add_dynamic_partitions(str(SCANS.name), [first := inbox.partition_of(pending[0])])
+                add_partitions(instance, str(SCANS.name), [first := inbox.partition_of(pending[0])])
                 launch(assets[-1], range_tags(first, first) | {INBOX_TAG: inbox.name})
             else:
                 tell_webhook(inbox, runner.warnings.append)

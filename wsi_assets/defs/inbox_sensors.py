@@ -8,7 +8,7 @@ import dagster as dg
 
 from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.liveness import fail_killed_runs
-from wsi_assets.defs.partitions import SCANS
+from wsi_assets.defs.partitions import SCANS, add_partitions
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.plan.inboxes import InboxPlan
@@ -51,7 +51,7 @@ def _tick(context: dg.SensorEvaluationContext, plan: Plan, inbox: InboxPlan) -> 
     if is_held(inbox.lock) or _has_run_on_its_way(context.instance, inbox.name):
         return dg.SkipReason("A run is scoring this inbox, and takes new scans as they come.")
     if scan := next(filter(inbox.is_due, look.pending), None):
-        context.instance.add_dynamic_partitions(str(SCANS.name), [inbox.partition_of(scan)])
+        add_partitions(context.instance, str(SCANS.name), [inbox.partition_of(scan)])
         tags = {INBOX_TAG: inbox.name, "dagster/priority": "10" if scan in look.new else "1"}
         return dg.RunRequest(partition_key=inbox.partition_of(scan), tags=tags)
 

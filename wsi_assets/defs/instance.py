@@ -1,22 +1,53 @@
-"""A study's own Dagster instance, in its `dagster_home` folder."""
+"""A study's own Dagster instance: in its `dagster_home` folder, or in PostgreSQL."""
 
-import shutil
+import json
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import dagster as dg
 from filelock import FileLock
 
+from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML
+from wsi_assets.study.schema import Study
+
+_HOME = "dagster_home"
+_CONNECT_S = 10
 
 
-def home_of(study_folder: Path) -> Path:
-    return study_folder / "dagster_home"
+def home_of(study: Study) -> Path:
+    """Return what DAGSTER_HOME must be. PostgreSQL's settings are derived, so that the owner's file stays theirs."""
+    return study.folder / _HOME / ("postgres" if study.compute.postgres else "")
 
 
-def open_instance(study_folder: Path) -> dg.DagsterInstance:
-    home = home_of(study_folder)
-    home.mkdir(exist_ok=True)
-    with FileLock(home / "opening.lock"):  # Two first runs would both create Dagster's tables.
-        if not (home / DAGSTER_YAML.name).exists():
-            Path(shutil.copyfile(DAGSTER_YAML, home / ".draft")).replace(home / DAGSTER_YAML.name)
+def open_instance(study: Study) -> dg.DagsterInstance:
+    (home := home_of(study)).mkdir(parents=True, exist_ok=True)
+    with FileLock(study.folder / _HOME / "opening.lock"):  # Two first runs would both create Dagster's tables.
+        if not (own := study.folder / _HOME / DAGSTER_YAML.name).exists():
+            _write(own, DAGSTER_YAML.read_text(encoding="utf-8"))
+        if url := study.compute.postgres:
+            require_database(url)
+            # SQLAlchemy's default driver is one that dagster-postgres does not install.
+            storage = {"postgres": {"postgres_url": f"postgresql+psycopg2:{url.partition(':')[2]}"}}
+            _write(home / own.name, f"{own.read_text(encoding='utf-8')}\nstorage: {json.dumps(storage)}\n")
         return dg.DagsterInstance.from_config(str(home))
+
+
+def require_database(url: str) -> None:
+    """Dagster would retry for long, and then hide the server's reason in a traceback."""
+    if not find_spec("dagster_postgres"):
+        raise missing_extra("compute.postgres", "postgres")
+    import psycopg2
+
+    try:
+        with closing(psycopg2.connect(url, connect_timeout=_CONNECT_S)):
+            pass
+    except psycopg2.Error as error:
+        reason = " ".join(str(error).split())
+        raise WsiAssetsError(f"Cannot open {url}: {reason} Check the server, and PGPASSWORD.") from None
+
+
+def _write(path: Path, text: str) -> None:
+    path.with_suffix(".draft").write_text(text, encoding="utf-8")
+    path.with_suffix(".draft").replace(path)

@@ -1,6 +1,9 @@
 """The partitions, which follow the study without a restart."""
 
+from pathlib import Path
+
 import dagster as dg
+from filelock import FileLock
 
 from wsi_assets.plan.study import Plan
 
@@ -20,11 +23,17 @@ def sync_partitions(plan: Plan, instance: dg.DagsterInstance) -> int:
     for name, wanted in plan.partitions()._asdict().items():
         existing = set(instance.get_dynamic_partitions(name))
         if added := [key for key in wanted if key not in existing]:
-            instance.add_dynamic_partitions(name, added)
+            add_partitions(instance, name, added)
         for key in (dropped := existing.difference(wanted)):
             instance.delete_dynamic_partition(name, key)
         changed += len(added) + len(dropped)
     return changed
+
+
+def add_partitions(instance: dg.DagsterInstance, name: str, keys: list[str]) -> None:
+    # Dagster looks and then inserts, so of two runs that add one key at once, one would fail.
+    with FileLock(Path(instance.root_directory, "partitions.lock")):
+        instance.add_dynamic_partitions(name, keys)
 
 
 def range_tags(first: str, last: str) -> dict[str, str]:

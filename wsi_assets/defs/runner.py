@@ -6,11 +6,16 @@ from typing import NamedTuple
 
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.plan.study import Plan
+from wsi_assets.stages.cluster import Cluster
+from wsi_assets.stages.orders import FeaturesOrder
 from wsi_assets.stages.task import Task
 from wsi_assets.stages.workers import Workers
 
 Progress = Callable[[str, float, int], None]
 """Takes an asset, how many of its tasks are done, and how many there are."""
+
+
+_STAGES_FOR_A_CLUSTER = {"tissue_mask", "patch_bag", "features", "hidisc_encoder", "nagcn_codebook", "fold_checkpoint"}
 
 
 class Outcome(NamedTuple):
@@ -27,16 +32,22 @@ class Runner:
         self.publishes = publishes
         """Whether each step ends by publishing. `run` publishes once, at its end."""
         self.workers = Workers()
+        self.cluster = Cluster(address, self.workers) if (address := plan.study.compute.scheduler) else None
         self.made: list[Task] = []
         self.failures: list[tuple[Task, str]] = []
         self.warnings: list[str] = []
         self.show = on_progress
 
+    def close(self) -> None:
+        self.workers.close()
+        if self.cluster:
+            self.cluster.close()
+
     def bring_up_to_date(self, asset: str, partitions: Sequence[str]) -> Iterator[Outcome]:
         """Make what the partitions lack, and yield each partition as soon as it is settled."""
         wanted = {key: self.plan.tasks_by_partition.get((asset, key), []) for key in partitions}
         self.plan.remember_slides()
-        yield from self.make(asset, wanted)
+        yield from self._make(asset, wanted)
 
     def make_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
         """Make one scan's tasks, and count the last as made or failed."""
@@ -44,9 +55,11 @@ class Runner:
             self.failures.append((tasks[-1], describe(error)))
         else:
             self.made.append(tasks[-1])
+            for task in tasks:
+                self._note_fallback(task)
         return error
 
-    def make(self, asset: str, wanted: dict[str, list[Task]]) -> Iterator[Outcome]:
+    def _make(self, asset: str, wanted: dict[str, list[Task]]) -> Iterator[Outcome]:
         pending: dict[str, Task] = {}
         waiting = defaultdict(list)
         left: dict[str, set[str]] = {}
@@ -66,20 +79,27 @@ class Runner:
                     waiting[task.artifact.key].append(partition)
 
         earlier = sum(task.asset == asset for task in self.made)  # An asset's bar spans all of its runs.
-        ended = self.workers.run(
+        travels = all(task.order.stage in _STAGES_FOR_A_CLUSTER for task in pending.values())
+        ended = (self.cluster if self.cluster and travels else self.workers).run(
             pending.values(), on_progress=lambda done: self.show(asset, earlier + done, earlier + len(pending))
         )
         for task, error in ended:
             if isinstance(error, StudyError):  # It would fail every other task in the same way.
-                self.workers.close()
+                self.close()
                 raise error
             if error:
                 self.failures.append((task, describe(error)))
             else:
                 self.made.append(task)
+                self._note_fallback(task)
             for partition in waiting[task.artifact.key]:
                 if partition in left:
                     left[partition].discard(task.artifact.key)
                     if error or not left[partition]:
                         del left[partition]
                         yield Outcome(partition, wanted[partition], error)
+
+    def _note_fallback(self, task: Task) -> None:
+        note = isinstance(task.order, FeaturesOrder) and task.artifact.summary().get("fallback")
+        if note and note not in self.warnings:
+            self.warnings.append(note)

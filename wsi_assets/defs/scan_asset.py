@@ -6,7 +6,7 @@ import dagster as dg
 
 from wsi_assets.defs.draining import drain
 from wsi_assets.defs.events import Event, raise_if_any, report
-from wsi_assets.defs.partitions import SCANS
+from wsi_assets.defs.partitions import SCANS, add_partitions
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.plan.reporting import write_report
@@ -41,7 +41,7 @@ def _outcomes(context: dg.AssetExecutionContext, runner: Runner) -> Iterator[Out
             yield from (Outcome(partition, [], waits) for partition in sorted(own))
         elif own:
             for outcome in drain(runner, inbox, only=None if whole_inbox else own, warn=warn):
-                context.instance.add_dynamic_partitions(str(SCANS.name), [outcome.partition])
+                add_partitions(context.instance, str(SCANS.name), [outcome.partition])
                 own.discard(outcome.partition)
                 yield outcome
             if not whole_inbox:  # A backfill counts a partition as failed unless it hears of it.

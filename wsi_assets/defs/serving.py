@@ -20,13 +20,13 @@ def prepare(plan: Plan, port: int) -> None:
         socket.create_server((HOST, port)).close()
     except OSError as error:
         raise StudyError(f"Port {port} cannot be used: {error.strerror}. Choose another with --port.") from None
-    with open_instance(plan.study.folder) as instance:
+    with open_instance(plan.study) as instance:
         sync_partitions(plan, instance)
 
 
 def serve(plan: Plan, port: int) -> NoReturn:
     """Become `dagster dev`, so that signals reach it directly."""
-    home = home_of(plan.study.folder)
+    home = home_of(plan.study)
     environment = os.environ | {
         "DAGSTER_HOME": str(home),
         "WSI_ASSETS_STUDY": str(plan.study.folder),

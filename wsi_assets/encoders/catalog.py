@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Pooling = Literal["stage3_mean", "class_and_mean", "default"]
+Precision = Literal["exact", "fast"]
 Rgb = tuple[float, float, float]
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -28,6 +29,7 @@ class EncoderSpec:
     """The network sees only this much of the centre."""
     mean: Rgb | None = None
     std: Rgb | None = None
+    precision: Precision = "exact"
     mpp: float | None = None
     patch_px: int | None = None
     """The tiling that it was made for, where that is not the usual one."""

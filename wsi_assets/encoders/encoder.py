@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.weights import Blueprint, resolve
 from wsi_assets.slides.slide import Pixels
 
 Features = NDArray[np.float32]
@@ -18,6 +19,8 @@ REGION_PX = 1024
 class Encoder(Protocol):
     blueprint: Blueprint
     runtime: str
+    fallback: str | None
+    """Why it is exact although it was asked to be fast."""
     batch_size: int
     streams: int
     """How many threads may call it at once."""
@@ -26,12 +29,14 @@ class Encoder(Protocol):
         """Encode up to `batch_size` RGB patches, shaped [n, input_px, input_px, 3]."""
 
 
-def load_encoder(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False) -> Encoder:
+def load_encoder(spec: EncoderSpec, local_weights: Path | None, *, cores: int, maps: bool = False) -> Encoder:
     """Use CUDA where there is one, else ONNX Runtime. With `maps` it takes regions, and gives unpooled cells."""
+    blueprint, weights = resolve(spec, local_weights)
     if torch.cuda.is_available():
         from wsi_assets.encoders.torch_encoder import TorchEncoder
 
-        return TorchEncoder(blueprint, weights, torch.device("cuda"), maps=maps)
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        return TorchEncoder(blueprint, weights, gpus, maps=maps)
     from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 
-    return OnnxEncoder(blueprint, weights, cores=cores, maps=maps)
+    return OnnxEncoder(blueprint, weights, cores=cores, maps=maps, fast=spec.precision == "fast" and not maps)

@@ -4,6 +4,8 @@ import logging
 import os
 import shutil
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +13,16 @@ import onnxruntime
 import platformdirs
 import torch
 from filelock import FileLock
-from numpy.typing import NDArray
 
 from wsi_assets.digests import digest
-from wsi_assets.encoders.encoder import REGION_PX
+from wsi_assets.encoders.encoder import REGION_PX, Features
 from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.synthetic import draw_patches
 
 _EXPORT_VERSION = 1
 _MODEL = "model.onnx"
+_CALIBRATION_PATCHES = 32
 
 
 class OnnxEncoder:
@@ -28,34 +31,57 @@ class OnnxEncoder:
     That keeps activations in the CPU's cache, and makes features the same for any number of cores.
     """
 
-    runtime = "onnxruntime cpu float32"
     batch_size = 1
 
-    def __init__(self, blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False) -> None:
+    def __init__(
+        self, blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False, fast: bool = False
+    ) -> None:
         self.blueprint = blueprint
         self.streams = 1 if maps else cores
+        exact = _cached(digest(blueprint, maps, _EXPORT_VERSION), partial(_export, blueprint, weights, maps))
+        model, self.fallback = _fastest(exact, blueprint) if fast else (exact, None)
+        self.runtime = f"onnxruntime cpu {'float32' if model == exact else 'int8'}"
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = cores if maps else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch needs the cores next.
         options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(
-            _exported(blueprint, weights, maps), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
-    def __call__(self, pixels: Pixels) -> NDArray[np.float32]:
+    def __call__(self, pixels: Pixels) -> Features:
         return np.asarray(self._session.run(None, {"pixels": pixels})[0])
 
 
-def _exported(blueprint: Blueprint, weights: Path, maps: bool) -> Path:
+def has_int8_instructions() -> bool:
+    """Without these, integers gain little, and their sums overflow."""
+    return any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_vnni", "avx_vnni"))
+
+
+def _fastest(exact: Path, blueprint: Blueprint) -> tuple[Path, str | None]:
+    """Return the model to run, and why if it is the exact one."""
+
+    def write(target: Path) -> None:
+        from wsi_assets.encoders.quantising import quantise  # Slow to import.
+
+        if not quantise(exact, target, draw_patches(_CALIBRATION_PATCHES, blueprint.input_px)):
+            target.unlink(missing_ok=True)
+
+    if not has_int8_instructions():
+        return exact, 'precision = "fast" ran as exact: this CPU has no VNNI instructions.'
+    if (model := _cached(digest(blueprint, "int8", _EXPORT_VERSION), write)).exists():
+        return model, None
+    return exact, f'precision = "fast" ran as exact: {blueprint.architecture} has no faithful 8-bit form.'
+
+
+def _cached(key: str, write: Callable[[Path], None]) -> Path:
     cache = Path(os.environ.get("WSI_ASSETS_CACHE") or platformdirs.user_cache_dir("wsi-assets")) / "onnx"
-    folder = cache / digest(blueprint, maps, _EXPORT_VERSION)
+    folder = cache / key
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             draft = folder.with_suffix(".draft")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            _export(blueprint, weights, maps, draft / _MODEL)
+            write(draft / _MODEL)
             draft.rename(folder)
     return folder / _MODEL
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_assets.digests import fingerprint
-from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
+from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Precision, Rgb
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import Tiling
 
@@ -73,15 +73,17 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
     )
 
 
-def provenance_of(blueprint: Blueprint, tiling: Tiling) -> dict[str, Any]:
+def provenance_of(blueprint: Blueprint, tiling: Tiling, precision: Precision = "exact") -> dict[str, Any]:
     """Return what features record, and a model compares before it takes them."""
-    return {"encoder": blueprint.as_json(), "mpp": tiling.mpp, "patch_px": tiling.patch_px, "precision": "exact"}
+    return {"encoder": blueprint.as_json(), "mpp": tiling.mpp, "patch_px": tiling.patch_px, "precision": precision}
 
 
-def spec_of(blueprint: dict[str, Any]) -> EncoderSpec:
-    """Return the spec that resolves to this stored blueprint, given the same weights, with no network."""
-    stated = {name: value for name, value in blueprint.items() if name != "weights_fingerprint"}
-    return replace(EncoderSpec(**stated), mean=tuple(stated["mean"]), std=tuple(stated["std"]))
+def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
+    """Return the spec that gives features of this provenance, given the same weights, with no network."""
+    stated = {name: value for name, value in provenance["encoder"].items() if name != "weights_fingerprint"}
+    return replace(
+        EncoderSpec(**stated), mean=tuple(stated["mean"]), std=tuple(stated["std"]), precision=provenance["precision"]
+    )
 
 
 def _timm_defaults(architecture: str) -> dict[str, Any]:
@@ -103,7 +105,7 @@ def _download(hub_id: str, *names: str) -> Path:
             with suppress(errors.RemoteEntryNotFoundError):
                 return Path(hf_hub_download(hub_id, name))
         return Path(hf_hub_download(hub_id, names[-1]))
-    except (OSError, ValueError) as error:  # The hub's HTTP, access and validation errors are all of these.
+    except Exception as error:  # The hub lets its HTTP client's own errors through, as from a proxy or a cut download.
         beside = f" Put its {_CONFIG} beside it." if _CONFIG in names else ""
         raise StudyError(
             f"Cannot fetch {names[0]} of {hub_id} ({str(error.__cause__ or error).strip().partition(chr(10))[0]}). "

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pkgutil import resolve_name
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,8 @@ class Aggregator(nn.Module):
 
     centre: torch.Tensor
     spread: torch.Tensor
+    most_dropout_masks: ClassVar[int | None] = None
+    """A CPU draws slowly, so a larger bag's rows may share this many fresh masks."""
 
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__()
@@ -89,9 +91,14 @@ class Aggregator(nn.Module):
         return (bag - self.centre).div_(self.spread) if self.recipe.training.standardise else bag
 
     def drop(self, values: torch.Tensor, *, times: int = 1) -> torch.Tensor:
-        """Apply the recipe's dropout while training. On a CPU this takes half the time of PyTorch's own."""
+        """Apply the recipe's dropout while training."""
         kept = (1 - self.recipe.training.dropout) ** times
-        return values * torch.rand_like(values).lt_(kept).div_(kept) if self.training and kept < 1 else values
+        if not self.training or kept == 1:
+            return values
+        masks = torch.rand_like(values[: self.most_dropout_masks]).lt_(kept).div_(kept)
+        if len(masks) < len(values):
+            masks = masks.index_select(0, torch.randint(len(masks), (len(values),), device=self.device))
+        return values * masks
 
     def bag_loss(self, logits: torch.Tensor, label: int) -> torch.Tensor:
         return cross_entropy(logits, torch.tensor(label, device=logits.device))
@@ -139,5 +146,6 @@ def build_model(width: int, recipe: ModelRecipe) -> Aggregator:
     return network(width, recipe)
 
 
-def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def best_device(turn: int = 0) -> torch.device:
+    """Work that runs side by side takes the GPUs in turn."""
+    return torch.device("cuda", turn % torch.cuda.device_count()) if torch.cuda.is_available() else torch.device("cpu")

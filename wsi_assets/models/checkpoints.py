@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, is_dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -28,3 +29,9 @@ def load_model(path: Path) -> Aggregator:
     model = build_model(description["width"], recipe)
     model.load_state_dict(load_file(path))
     return model.to(best_device()).eval()
+
+
+@lru_cache(maxsize=16)
+def cached_model(path: Path, _model_key: str) -> Aggregator:
+    """The key tells a folder's new model from its old one."""
+    return load_model(path)

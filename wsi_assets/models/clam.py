@@ -35,6 +35,7 @@ def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[torch.Tensor, to
 
 
 class _Clam(Aggregator):
+    most_dropout_masks = 512
     multi_branch: ClassVar[bool]
     term_signs: torch.Tensor
     term_weights: torch.Tensor

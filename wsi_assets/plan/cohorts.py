@@ -15,7 +15,7 @@ from wsi_assets.plan.slides import SlidePlan, load_segmentation
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.stages.orders import FeatureSpace, ManifestOrder, Member, SourceFile
+from wsi_assets.stages.orders import FeatureSpace, ManifestOrder, ManifestRow, SourceFile
 from wsi_assets.stages.task import Task
 from wsi_assets.store.fingerprints import Fingerprints
 from wsi_assets.study.schema import Study
@@ -72,17 +72,14 @@ class CohortPlan:
 
     @cached_property
     def manifest(self) -> Task:
-        members = tuple(self._member(row) for row in self.sheet.rows)
+        rows = tuple(self._listed(row) for row in self.sheet.rows)
         made_from = {
-            "label sheet": [(member.slide_id, member.case_id, member.label) for member in members],
+            "label sheet": [(row.slide_id, row.case_id, row.label) for row in rows],
             "slide files": sorted(found.file.fingerprint for found in self.found.values()),
-            "patch bags": [
-                member.patch_bag.key if member.patch_bag else member.file and member.file.fingerprint
-                for member in members
-            ],
+            "patch bags": [row.patch_bag.key if row.patch_bag else row.file and row.file.fingerprint for row in rows],
         }
         place = Place(store=self._store, cohort=self.name, subject=self.name, partition=self.name)
-        return place.task(ManifestOrder(members=members), made_from, needs=self.patch_bags.values())
+        return place.task(ManifestOrder(rows=rows), made_from, needs=self.patch_bags.values())
 
     def tasks(self) -> Iterator[Task]:
         for source in self.sources.values():
@@ -122,10 +119,10 @@ class CohortPlan:
     def partition_of(self, slide_id: str) -> str:
         return f"{self.name}.{slug(slide_id)}"
 
-    def _member(self, row: SheetRow) -> Member:
+    def _listed(self, row: SheetRow) -> ManifestRow:
         found, patch_bag = self.found.get(row.slide_id), self.patch_bags.get(row.slide_id)
         file, bag = found.file if found else None, patch_bag.artifact if patch_bag else None
-        return Member(row.slide_id, row.case_id, row.get("label"), file, bag)
+        return ManifestRow(row.slide_id, row.case_id, row.get("label"), file, bag)
 
     def _find_in(self, folder: Path) -> dict[str, Found]:
         segmentation = self._segmentation({})

@@ -74,7 +74,7 @@ def _from_table(study: Study, name: str, table: Encoder, within: tuple[str, ...]
 
     return FeatureSpace(
         name=name,
-        encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std")),
+        encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std", "precision")),
         weights=SourceFile(table.weights, fingerprint([table.weights])) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px")),
     )

@@ -1,15 +1,15 @@
-"""A cohort's features and masks, in the layouts that CLAM and QuPath read."""
+"""A cohort's features and masks, for use elsewhere: in CLAM, QuPath or a notebook."""
 
 import csv
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from wsi_assets.errors import Status, StudyError, some_of
+from wsi_assets.errors import Status, StudyError, some_of, suggest
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.keys import slug
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.task import Task
+from wsi_assets.stages.task import Task, require_usable
 from wsi_assets.store.spreadsheets import defused
 
 Progress = Callable[[float, int], None]
@@ -54,15 +54,28 @@ def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> i
     return count
 
 
+def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> tuple[Path, float | None]:
+    """Return the file of one slide's features, and the resolution that the study gives it."""
+    cohort = plan.cohort(name)
+    if slide_id not in cohort.found:
+        raise StudyError(f"Cohort '{name}' has no file for '{slide_id}'. {suggest(slide_id, cohort.found)}")
+    source_mpp = cohort.sheet.by_slide[slide_id].source_mpp or cohort.settings.source_mpp
+    if cohort.found[slide_id].slide is None:
+        return cohort.found[slide_id].file.path, source_mpp
+    *_, task = cohort.encoding(slide_id, plan.encoder(encoder or _only_encoder(plan, cohort)).space)
+    if not (record := task.artifact.record()):
+        raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
+    require_usable(record.summary)
+    return task.artifact.folder / task.order.main_file, source_mpp
+
+
 def _only_encoder(plan: Plan, cohort: CohortPlan) -> str:
     names = {*cohort.settings.encoders}
     for design in map(plan.design, plan.study.experiments):
         if any(set(cohort.leaves) & set(used.leaves) for used in (design.cohort, *design.external)):
             names.add(str(plan.encoder_of(design.name)))
     if len(names) != 1:
-        raise StudyError(
-            f"Choose one of {cohort.name}'s encoders with --encoder: {some_of(sorted(names)) or 'it has none'}."
-        )
+        raise StudyError(f"Name the encoder, one of {cohort.name}'s: {some_of(sorted(names)) or 'it has none'}.")
     return names.pop()
 
 

@@ -46,12 +46,13 @@ def plan_hidisc(
             group = row.get(column) if column else None
             slides.append(PretrainingSlide(row.case_id, found.slide.source, patch_bag.artifact, group))
     seen = seen_by(start).union(*((patient_hash(slide.case_id), slide.file.fingerprint) for slide in slides))
+    backbone = replace(start.encoder, precision="exact")  # Precision concerns encoding, and must not retrain it.
     order = HiDiscOrder(
-        slides=tuple(slides), encoder=start.encoder, start=start.weights, settings=settings, seen=tuple(sorted(seen))
+        slides=tuple(slides), encoder=backbone, start=start.weights, settings=settings, seen=tuple(sorted(seen))
     )
     made_from = {
         "patients or patches": [(slide.case_id, slide.patch_bag.key, slide.group) for slide in slides],
-        "backbone": (start.encoder, start.weights and start.weights.fingerprint),
+        "backbone": (backbone, start.weights and start.weights.fingerprint),
         "hidisc settings": settings,
     }
     place = Place(store=store, cohort=cohort.name, subject=run, partition=run)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.digests import digest
+from wsi_assets.errors import StudyError
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.deploying import deployed
 from wsi_assets.plan.keys import Place, blaming, slug
@@ -69,7 +70,10 @@ class InboxPlan:
         if self._model is None:
             with blaming(f"inboxes.{self.name}"):
                 folder, experiment = self.settings.model_folder, str(self.settings.experiment)
-                self._model = ModelFolder.load(folder) if folder else deployed(self.store, experiment)
+                model = ModelFolder.load(folder) if folder else deployed(self.store, experiment)
+                if self.settings.early_stop:
+                    self._require_safe_to_sample(model)
+                self._model = model
         return self._model
 
     @cached_property
@@ -131,6 +135,7 @@ class InboxPlan:
             Scan(scan.file, None if scan.file.path.suffix.lower() in BAG_SUFFIXES else slide),
             self.model,
             settings=self.settings_hash(scan.scan_id),
+            early_stop=self.settings.early_stop,
             first_scan=Scan(first.file, first.slide) if first and first.reachable else None,
         )
 
@@ -154,7 +159,16 @@ class InboxPlan:
         return slide_id if slide_id in self.first_scans.sheet.by_slide else None
 
     def settings_hash(self, scan_id: str) -> str:
-        return digest(self.segmentation, self.settings.source_mpp, self.first_slide_id(scan_id))
+        return digest(
+            self.segmentation, self.settings.source_mpp, self.first_slide_id(scan_id), self.settings.early_stop
+        )
+
+    def _require_safe_to_sample(self, model: ModelFolder | None) -> None:
+        experiment = self._study.experiments.get(self.settings.experiment or "")
+        if any(one and one.task == "detection" for one in (model, experiment)):
+            raise StudyError("early_stop can miss a small focus, so it is refused for a detection task. Remove it.")
+        if model and len({member.encoder_weights for member in model.members}) > 1:
+            raise StudyError("early_stop needs one encoder, and this model has one per fold. Remove it.")
 
     def _files(self, fingerprints: Fingerprints) -> dict[str, Path]:
         """Of two files that differ only in extension, the one that came later keeps its extension in its id."""

@@ -1,19 +1,31 @@
-"""Files that a user names on the command line, outside any cohort or inbox."""
+"""Files that a user names outside any cohort or inbox, and the model that is to read them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from wsi_assets.digests import digest, fingerprint
 from wsi_assets.errors import StudyError
+from wsi_assets.plan.deploying import require_deployed
 from wsi_assets.plan.keys import Place
 from wsi_assets.plan.scans import Scan, as_text, score_tasks
 from wsi_assets.plan.slides import SlidePlan, load_preset
+from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.files import BAG_SUFFIXES, PHOTO_SUFFIXES, parts_of, without_suffix
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.orders import SourceFile
 from wsi_assets.stages.task import Task
+from wsi_assets.store.artifacts import Summary
+from wsi_assets.store.locks import in_use
 
+BRIEF_COLUMNS = ("scan_id", "status", "predicted", "confidence", "prediction_set", "out_of_distribution", "patches")
+_FURTHER_COLUMNS = (
+    *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
+    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
+)
 _CAMERA_SUFFIXES = PHOTO_SUFFIXES - {".tif", ".tiff"}
 
 
@@ -41,3 +53,28 @@ class NamedFiles:
 
     def place(self, path: Path) -> Place:
         return Place(store=self.store, cohort="", subject=as_text(without_suffix(path.absolute().name)), partition="")
+
+
+@contextmanager
+def chosen_model(study: Path, experiment: str | None, folder: Path | None) -> Iterator[tuple[ModelFolder, Path]]:
+    """Yield the model and a store to work in: the study's, so that nothing is encoded twice, or a temporary one."""
+    if (experiment is None) == (folder is None):
+        raise StudyError("Name one model: --experiment NAME from a study, or --model FOLDER.")
+    if folder:
+        with TemporaryDirectory(prefix="wsi-assets-") as store:
+            yield ModelFolder.load(folder.resolve()), Path(store)
+    else:
+        plan = Plan.of(study)
+        model = require_deployed(plan.store, plan.known_experiment(str(experiment)))
+        with in_use(plan.store):
+            yield model, plan.store
+
+
+def score_row(score: Summary, path: Path, model: ModelFolder) -> Summary:
+    """Lay a stored score out with the same columns whatever its status, and one more for each class."""
+    probabilities = {f"p_{name}": score.get("probabilities", {}).get(name) for name in model.classes}
+    return (
+        {name: score.get(name) for name in (*BRIEF_COLUMNS, *_FURTHER_COLUMNS)}
+        | {"path": as_text(path)}
+        | probabilities
+    )

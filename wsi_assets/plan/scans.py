@@ -17,6 +17,7 @@ from wsi_assets.stages.orders import (
     FeatureSpace,
     HeatmapOrder,
     Reader,
+    SampleOrder,
     ScanInput,
     ScoreOrder,
     SourceFile,
@@ -31,10 +32,16 @@ class Scan(NamedTuple):
 
 
 def score_tasks(
-    place: Place, scan: Scan, model: ModelFolder, *, settings: str, first_scan: Scan | None = None
+    place: Place,
+    scan: Scan,
+    model: ModelFolder,
+    *,
+    settings: str,
+    early_stop: bool = False,
+    first_scan: Scan | None = None,
 ) -> list[Task]:
     """Return the tasks in order, the score last. `settings` hashes whatever else shapes the score."""
-    given, tasks = encoding_for(scan, model)
+    given, tasks = encoding_for(scan, model, early_stop=early_stop)
     first, first_tasks = encoding_for(first_scan, model) if first_scan else (None, [])
     columns = {"inbox": place.cohort, "scan_id": place.subject, "path": as_text(scan.file.path), "settings": settings}
     heatmap = heatmap_order(scan, given, model, BRIEF_HEATMAP, name=place.subject) if place.cohort else None
@@ -49,7 +56,7 @@ def score_tasks(
     return [*needs, place.task(order, made_from, needs=needs, cores=machine.cores())]
 
 
-def encoding_for(scan: Scan, model: ModelFolder) -> tuple[ScanInput, list[Task]]:
+def encoding_for(scan: Scan, model: ModelFolder, *, early_stop: bool = False) -> tuple[ScanInput, list[Task]]:
     """Return what the model is given of a scan, and the tasks that make it."""
     if scan.slide is None:
         return ScanInput(scan.file, None, (Bag(scan.file.fingerprint, scan.file.path),) * len(model.members)), []
@@ -57,9 +64,16 @@ def encoding_for(scan: Scan, model: ModelFolder) -> tuple[ScanInput, list[Task]]
         return ScanInput(scan.file, None, ()), []
     spaces = [space_of(member, model) for member in model.members]
     features = {space: scan.slide.features(space) for space in dict.fromkeys(spaces)}
+    patch_bag = scan.slide.patch_bag(spaces[0].tiling)
+    for space, whole in features.items() if early_stop else ():
+        order, made_from = (
+            SampleOrder(**vars(whole.order), model=model),
+            {"bags": whole.artifact.key, "model": model.key},
+        )
+        features[space] = scan.slide.place.task(order, made_from, needs=[patch_bag], cores=whole.cores)
     made = [features[space].artifact for space in spaces]
     bags = tuple(Bag(artifact.key, artifact.folder / FeaturesOrder.main_file, artifact) for artifact in made)
-    tasks = [scan.slide.mask, scan.slide.patch_bag(spaces[0].tiling), *features.values()]
+    tasks = [scan.slide.mask, patch_bag, *features.values()]
     return ScanInput(scan.file, scan.slide.mask.artifact, bags), tasks
 
 
@@ -122,7 +136,7 @@ def space_of(member: Member, model: ModelFolder) -> FeatureSpace:
     provenance = member.provenance
     return FeatureSpace(
         name=provenance["encoder"]["architecture"],
-        encoder=spec_of(provenance["encoder"]),
+        encoder=spec_of(provenance),
         weights=SourceFile(model.folder / str(member.encoder_weights), provenance["encoder"]["weights_fingerprint"]),
         tiling=Tiling(mpp=provenance["mpp"], patch_px=provenance["patch_px"]),
     )

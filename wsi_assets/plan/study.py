@@ -135,6 +135,9 @@ class Plan:
     def inboxes(self) -> list[InboxPlan]:
         return [self.inbox(name) for name in self.study.inboxes]
 
+    def named_inboxes(self, names: Collection[str]) -> list[InboxPlan]:
+        return [inbox for inbox in self.inboxes if not names or inbox.name in names]
+
     def current_version(self, experiment: str) -> int | None:
         version = Deployments(self.store, self.known_experiment(experiment)).current()
         return version.number if version else None

@@ -57,7 +57,7 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
     return (
         f"{provenance['width']} wide, from {encoder['architecture']} (weights {encoder['weights_fingerprint'][:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
-    )
+    ) + (", at fast precision" if provenance["precision"] == "fast" else "")
 
 
 def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: list[str]) -> None:

@@ -29,6 +29,8 @@ class ModelFolder:
     key: str
     experiment: str
     version: int = 1
+    task: str
+    """Subtyping or detection."""
     classes: list[str]
     class_of_value: dict[str, str]
     members: list[Member]

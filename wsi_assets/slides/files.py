@@ -60,8 +60,9 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
 
 def finished_bags(paths: list[Path]) -> list[Path]:
     """Pass over what TRIDENT is still writing, and CLAM's `pt_files` where its `h5_files` add coordinates."""
-    done = [path for path in paths if not path.with_name(f"{path.name}.lock").exists()]
-    return [path for path in done if path.suffix != ".pt" or path.parents[1] / f"h5_files/{path.stem}.h5" not in done]
+    done = [path for path in paths if not Path(f"{path}.lock").exists()]
+    placed = {path.parents[1] for path in done if path.parent.name == "h5_files"}
+    return [path for path in done if not (placed and path.suffix == ".pt" and path.parents[1] in placed)]
 
 
 def scans_in(root: Path, *, photos: bool) -> Iterator[Path]:

@@ -7,7 +7,7 @@ from wsi_assets.slides.files import PHOTO_SUFFIXES, lacks_parts, parts_of
 from wsi_assets.slides.ome import OmeTiff, is_ome
 from wsi_assets.slides.patch_folders import PatchFolder
 from wsi_assets.slides.photos import Photographs
-from wsi_assets.slides.scans import Scan, is_scan
+from wsi_assets.slides.scans import OpenSlideFile, is_scan
 from wsi_assets.slides.slide import Slide
 
 
@@ -28,4 +28,4 @@ def open_slide(path: Path, *, precut: bool = False) -> Slide:
         return Photographs(parts)
     if first.suffix.lower() != ".dcm" and path.is_dir():
         raise UnusableSlideError(Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder.")
-    return Scan(first)
+    return OpenSlideFile(first)

@@ -1,5 +1,7 @@
 """A slide's patches: stored as coordinates, and read as pixels only when needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,6 +48,13 @@ class PatchBag:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        with h5py.File(path, "r", locking=False) as file:
+        with open_hdf5(path) as file:
             coords = file["coords"]
             return cls(coords[()], float(coords.attrs["side_px"]), float(coords.attrs["source_mpp"]))
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Read without HDF5's locks, which fail on some shares, and clash with a notebook that has the file open."""
+    with path.open("rb") as stored, h5py.File(stored, "r") as file:
+        yield file

@@ -1,6 +1,6 @@
-"""Synthetic H&E-like slides for the demo and the tests. They resemble no real disease."""
+"""Synthetic H&E-like slides for the demo, the tests and calibrating integers. They resemble no real disease."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import cv2
 import numpy as np
@@ -55,6 +55,21 @@ def draw_slide(
     inside = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline.astype(np.int32)], 1)
     tissue[inside == 0] = _GLASS
     return np.asarray(tissue, np.uint8)
+
+
+def draw_patches(count: int, side_px: int) -> Pixels:
+    """Draw patches that vary in scale, stain and grain at least as much as real ones do."""
+    rng, patches = np.random.default_rng(0), []
+    for seed in range(count):
+        mpp = rng.uniform(0.4, 1) * 256 / side_px
+        drawn = draw_slide(
+            get_args(Pattern)[seed % 2], seed=seed, mpp=mpp, tissue_um=(1.3 * side_px * mpp,) * 2, margin_um=0
+        )
+        density = -np.log((drawn[side_px // 7 :, side_px // 7 :][:side_px, :side_px] + 1.0) / 256)
+        grain = sum(cv2.GaussianBlur(rng.normal(size=density.shape[:2]), (0, 0), px) * px for px in (1, 2.5, 6))
+        density *= rng.uniform(0.4, 1.6) * rng.uniform(0.8, 1.2, 3) * np.exp(np.atleast_3d(grain) * rng.random())
+        patches.append(255 * np.exp(-cv2.GaussianBlur(density, (0, 0), 0.7)) + rng.normal(0, 2, density.shape))
+    return np.asarray(np.clip(patches, 0, 255), np.uint8)
 
 
 def _ring(angles: np.ndarray) -> np.ndarray:

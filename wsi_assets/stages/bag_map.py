@@ -9,10 +9,11 @@ from wsi_assets.cohorts.bags import read_checked_bag
 from wsi_assets.errors import Status, StudyError
 from wsi_assets.heatmaps.files import write_heatmap
 from wsi_assets.heatmaps.scoring import Team, plain_heat
+from wsi_assets.models.checkpoints import cached_model
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.slide import Box, Pixels, Slide
-from wsi_assets.stages.heatmap import cached_model, predict_and_score
+from wsi_assets.stages.heatmap import predict_and_score
 from wsi_assets.stages.orders import BagMapOrder
 from wsi_assets.stages.scan_score import require_suited
 from wsi_assets.stages.sources import reading

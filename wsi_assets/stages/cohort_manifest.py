@@ -6,7 +6,7 @@ from collections import Counter
 import polars as pl
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.stages.orders import ManifestOrder, Member, SourceFile
+from wsi_assets.stages.orders import ManifestOrder, ManifestRow, SourceFile
 from wsi_assets.stages.sources import reading
 from wsi_assets.stages.task import unusable
 from wsi_assets.store.artifacts import Draft, Summary
@@ -18,9 +18,9 @@ _SCHEMA = pl.Schema({**dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.
 
 def make(order: ManifestOrder, draft: Draft) -> Summary:
     rows = []
-    for member in order.members:
-        rows.append({"slide_id": member.slide_id, "case_id": member.case_id, "label": member.label} | _verdict(member))
-        draft.report(len(rows) / len(order.members))
+    for listed in order.rows:
+        rows.append({"slide_id": listed.slide_id, "case_id": listed.case_id, "label": listed.label} | _verdict(listed))
+        draft.report(len(rows) / len(order.rows))
     manifest = pl.DataFrame(rows, schema=_SCHEMA)
     manifest.write_parquet(draft.folder / order.main_file)
     return {
@@ -32,10 +32,10 @@ def make(order: ManifestOrder, draft: Draft) -> Summary:
     }
 
 
-def _verdict(member: Member) -> Summary:
-    if member.file is None:
+def _verdict(listed: ManifestRow) -> Summary:
+    if listed.file is None:
         return MISSING
-    return member.patch_bag.summary() if member.patch_bag else _inspect_bag(member.file)
+    return listed.patch_bag.summary() if listed.patch_bag else _inspect_bag(listed.file)
 
 
 def _inspect_bag(source: SourceFile) -> Summary:

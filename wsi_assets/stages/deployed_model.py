@@ -27,6 +27,7 @@ def make(order: ModelOrder, draft: Draft) -> Summary:
         folder=draft.folder,
         key=draft.artifact.key,
         experiment=order.experiment,
+        task="subtyping" if order.recipe.subtyping else "detection",
         classes=list(order.recipe.classes),
         class_of_value=dict(order.class_of_value),
         members=members,

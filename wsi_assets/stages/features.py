@@ -1,9 +1,9 @@
 """Encode a slide's patches, and save the features with their coordinates and provenance."""
 
 import json
+from collections.abc import Iterable
 from contextlib import closing
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -11,9 +11,9 @@ import numpy as np
 
 from wsi_assets.digests import digest
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import Encoder, load_encoder
+from wsi_assets.encoders.encoder import Encoder, Features, load_encoder
 from wsi_assets.encoders.streaming import encode_patches
-from wsi_assets.encoders.weights import provenance_of, resolve
+from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.stages.orders import FeaturesOrder, PatchOrder, SourceFile
@@ -25,10 +25,7 @@ from wsi_assets.store.links import share
 
 
 def make(order: FeaturesOrder, draft: Draft) -> Summary:
-    require_usable(cut := order.patch_bag.summary())
-    bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
-    encoder = _loaded(order.encoder, order.weights, draft.cores)
-    provenance = provenance_of(encoder.blueprint, order.tiling) | ({} if cut["resampled"] else {"resampled": False})
+    bag, encoder, provenance = prepare(order, draft.cores)
     # A new preset or source_mpp leaves most slides with the very same patches. Those are not encoded again.
     pixels = digest(
         order.version, order.slide.fingerprint, bag.coords.tolist(), bag.side_px, bag.source_mpp, provenance
@@ -38,29 +35,29 @@ def make(order: FeaturesOrder, draft: Draft) -> Summary:
     if record := twin.record():
         share(twin.folder / order.main_file, draft.folder / order.main_file)
         return record.summary
-    width = _encode(order.slide, bag, encoder, provenance, draft)
-    write_ledger(ledger, {"key": draft.artifact.key})
-    return {
-        "status": Status.OK,
-        "patches": len(bag),
-        "runtime": encoder.runtime,
-        "provenance": {**provenance, "width": width},
-    }
-
-
-@lru_cache(maxsize=1)
-def _loaded(spec: EncoderSpec, weights: SourceFile | None, cores: int) -> Encoder:
-    return load_encoder(*resolve(spec, weights.path if weights else None), cores=cores)
-
-
-def _encode(source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dict[str, Any], draft: Draft) -> int:
-    path: Path = draft.folder / FeaturesOrder.main_file
     with (
-        reading(source),
-        open_source(source) as slide,
-        h5py.File(path, "w", locking=False) as file,
+        reading(order.slide),
+        open_source(order.slide) as slide,
         closing(encode_patches(slide, bag, encoder, cores=draft.cores)) as batches,
     ):
+        summary = save(bag, batches, encoder, provenance, draft)
+    write_ledger(ledger, {"key": draft.artifact.key})
+    return summary
+
+
+def prepare(order: FeaturesOrder, cores: int) -> tuple[PatchBag, Encoder, dict[str, Any]]:
+    """Return the patches, their encoder, and the provenance that its features will have."""
+    require_usable(cut := order.patch_bag.summary())
+    encoder = _loaded(order.encoder, order.weights, cores)
+    provenance = provenance_of(encoder.blueprint, order.tiling, order.encoder.precision)
+    bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
+    return bag, encoder, provenance | ({} if cut["resampled"] else {"resampled": False})
+
+
+def save(
+    bag: PatchBag, batches: Iterable[Features], encoder: Encoder, provenance: dict[str, Any], draft: Draft
+) -> Summary:
+    with h5py.File(draft.folder / FeaturesOrder.main_file, "w", locking=False) as file:
         bag.write_into(file)
         file.attrs["provenance"] = json.dumps(provenance)
         done = 0
@@ -72,4 +69,15 @@ def _encode(source: SourceFile, bag: PatchBag, encoder: Encoder, provenance: dic
             features[done : done + len(batch)] = batch
             done += len(batch)
             draft.report(done / len(bag))
-        return int(features.shape[1])
+    return {
+        "status": Status.OK,
+        "patches": len(bag),
+        "runtime": encoder.runtime,
+        "fallback": encoder.fallback,
+        "provenance": {**provenance, "width": batch.shape[1]},
+    }
+
+
+@lru_cache(maxsize=1)
+def _loaded(spec: EncoderSpec, weights: SourceFile | None, cores: int) -> Encoder:
+    return load_encoder(spec, weights.path if weights else None, cores=cores)

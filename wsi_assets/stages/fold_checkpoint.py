@@ -35,7 +35,7 @@ def make(order: FoldOrder, draft: Draft) -> Summary:
             for example in order.examples
             if example.part == part and example.bag and (order.fold, example.cohort, example.slide_id) in usable
         ]
-        own_bytes = machine.memory_bytes() * draft.cores / machine.cores()
+        own_bytes = machine.memory_bytes() * min(1, draft.cores / machine.cores())
         budget_bytes = int(own_bytes * _MEMORY_SHARE_FOR_BAGS[part])
         return BagSet([path for path, _ in chosen], [label for _, label in chosen], budget_bytes=budget_bytes)
 
@@ -50,7 +50,7 @@ def make(order: FoldOrder, draft: Draft) -> Summary:
     try:
         with reading_bags():
             bags, val = bags_of("train"), bags_of("val")
-            model = _untrained(order, bags[0].shape[1]).to(best_device())
+            model = _untrained(order, bags[0].shape[1]).to(best_device(order.fold))
             history = train(model, bags, val, rng=np.random.default_rng(seed), on_epoch=report)
     finally:
         torch.set_flush_denormal(False)  # The worker's next task must not depend on this one.

@@ -17,12 +17,12 @@ from wsi_assets.errors import Status
 from wsi_assets.heatmaps.files import visible_box, write_heatmap
 from wsi_assets.heatmaps.scoring import Encoding, Heat, Scorer, Team, choose_scorer, fine_heat, plain_heat
 from wsi_assets.models.aggregator import Aggregator
-from wsi_assets.models.checkpoints import load_model
+from wsi_assets.models.checkpoints import cached_model
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TissueMask
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.slide import Slide
-from wsi_assets.stages.orders import FeatureSpace, HeatmapOrder, MaskOrder
+from wsi_assets.stages.orders import FeaturesOrder, FeatureSpace, HeatmapOrder, MaskOrder
 from wsi_assets.stages.sources import open_source, reading
 from wsi_assets.stages.task import require_usable
 from wsi_assets.store.artifacts import Artifact, Draft, Summary
@@ -56,7 +56,7 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
         networks[reader.features, reader.space].append(cached_model(reader.checkpoint, order.model_key))
     teams = [_team(features, space, own, cores) for (features, space), own in networks.items()]
     scorer, about = predict_and_score(teams, [reader.fold for reader in order.readers], order.settings)
-    bag = PatchBag.load(order.readers[0].features.folder / "features.h5")
+    bag = PatchBag.load(order.readers[0].features.folder / FeaturesOrder.main_file)
     mask = TissueMask.load(order.mask.folder / MaskOrder.main_file)
     visible_box(mask, order.settings)
     with reading(order.slide), open_source(order.slide) as slide:
@@ -83,21 +83,15 @@ def predict_and_score(teams: list[Team], folds: list[int], settings: HeatmapSett
     }
 
 
-@lru_cache(maxsize=16)
-def cached_model(checkpoint: Path, _model_key: str) -> Aggregator:
-    """The key tells a folder's new model from its old one."""
-    return load_model(checkpoint)
-
-
 def _team(features: Artifact, space: FeatureSpace, networks: list[Aggregator], cores: int) -> Team:
     input_px = features.summary()["provenance"]["encoder"]["input_px"]
-    bag = read_bag(features.folder / "features.h5")
+    bag = read_bag(features.folder / FeaturesOrder.main_file)
     return Team(networks, bag, Encoding(partial(_encoder, space, cores), partial(_stride_px, space), input_px))
 
 
 @lru_cache(maxsize=1)
 def _encoder(space: FeatureSpace, cores: int, maps: bool) -> Encoder:
-    return load_encoder(*resolve(space.encoder, space.weights_path), cores=cores, maps=maps)
+    return load_encoder(space.encoder, space.weights_path, cores=cores, maps=maps)
 
 
 @cache

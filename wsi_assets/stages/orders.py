@@ -47,7 +47,7 @@ class Bag:
 
 
 @dataclass(frozen=True)
-class Member:
+class ManifestRow:
     """A row of a cohort's sheet. A slide that was never found has no file."""
 
     slide_id: str
@@ -138,10 +138,16 @@ class FeaturesOrder(Order):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SampleOrder(FeaturesOrder):
+    stage = "sampled_features"
+    model: ModelFolder
+
+
+@dataclass(frozen=True, kw_only=True)
 class ManifestOrder(Order):
     stage, main_file = "cohort_manifest", "manifest.parquet"
 
-    members: tuple[Member, ...]
+    rows: tuple[ManifestRow, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

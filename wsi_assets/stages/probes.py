@@ -78,11 +78,8 @@ def tissue_share(order: MaskOrder) -> tuple[float, float]:
 def encoder_pace(order: FeaturesOrder) -> tuple[float, int]:
     """Return the seconds per patch on all cores, and the features' width. Loading it checks the weights."""
     from wsi_assets.encoders.encoder import load_encoder  # Slow to import, as are the others below.
-    from wsi_assets.encoders.weights import resolve
 
-    encoder = load_encoder(
-        *resolve(order.encoder, order.weights.path if order.weights else None), cores=machine.cores()
-    )
+    encoder = load_encoder(order.encoder, order.weights.path if order.weights else None, cores=machine.cores())
     pixels = np.zeros((encoder.batch_size, *[encoder.blueprint.input_px] * 2, 3), np.uint8)
     return _seconds(lambda: encoder(pixels)) / encoder.batch_size / encoder.streams, encoder(pixels).shape[1]
 

@@ -12,11 +12,12 @@ from wsi_assets.cohorts.bag_origins import read_provenance
 from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.aggregator import Aggregator
+from wsi_assets.models.checkpoints import cached_model
 from wsi_assets.scoring.calibration import Floats
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import Member, ModelFolder
 from wsi_assets.scoring.trust import Trust
-from wsi_assets.stages.heatmap import cached_model, draw
+from wsi_assets.stages.heatmap import draw
 from wsi_assets.stages.orders import Bag, ScanInput, ScoreOrder
 from wsi_assets.stages.sources import reading
 from wsi_assets.stages.task import require_usable, unusable
@@ -69,7 +70,9 @@ def _score(scan: ScanInput, model: ModelFolder) -> Summary:
             by_fold.append(network.probabilities(features))
     except UnusableSlideError as error:
         return measured | unusable(error)
-    score = trust.score(model.classes, np.array(by_fold), mean, len(features), doubt=doubt)
+    patches = bag.features.summary().get("of_patches", len(features)) if bag.features else len(features)
+    measured |= {"encoded_patches": len(features), "stopped_early": len(features) < patches}
+    score = trust.score(model.classes, np.array(by_fold), mean, patches, doubt=doubt)
     return {"status": Status.OK, **measured, **score}
 
 
@@ -96,6 +99,5 @@ def require_suited(bag: Path, width: int, member: Member, model: ModelFolder) ->
 
 @lru_cache(maxsize=1)
 def _loaded(folder: Path, key: str) -> tuple[list[Aggregator], Trust]:
-    return [cached_model(folder / member.checkpoint, key) for member in ModelFolder.load(folder).members], Trust.load(
-        folder
-    )
+    networks = [cached_model(folder / member.checkpoint, key) for member in ModelFolder.load(folder).members]
+    return networks, Trust.load(folder)

@@ -7,21 +7,24 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
 from typing import TypeVar
 
 from loky import ProcessPoolExecutor
 from loky.process_executor import TerminatedWorkerError
 
-from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, describe
+from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
 from wsi_assets.stages import machine
-from wsi_assets.stages.task import Task, perform, unusable
+from wsi_assets.stages.task import Ended, Task, ended, perform, unusable
 
 _T = TypeVar("_T")
 _DECODER_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
 _POLL_S = 0.25
-# loky would take a loaded encoder for a leak, and restart the worker.
-_WORKER_ENV = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
+_WORKER_ENV = {
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take a loaded encoder for a leak, and restart the worker.
+    # glibc would hand a training step's tensors back to the system, and fault them in again at the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+}
 
 
 class Workers:
@@ -31,14 +34,12 @@ class Workers:
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._running: dict[Future[None], tuple[int, Task]] = {}
 
-    def run(
-        self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]
-    ) -> Iterator[tuple[Task, BaseException | None]]:
+    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
         waiting = deque(tasks)
         running = self._running
         crashed: set[str] = set()
-        ended = 0
+        count = 0
         while waiting or running:
             while waiting and self._has_room(waiting[0], [task for _, task in running.values()]):
                 worker = min(set(range(len(running) + 1)) - {worker for worker, _ in running.values()})
@@ -53,19 +54,16 @@ class Workers:
                         waiting.appendleft(task)
                         continue
                     error = _after_second_crash(task, error)
-                if error:
-                    with suppress(OSError):  # A full disk must not hide the error itself.
-                        task.artifact.note_failure(describe(error))
-                ended += 1
-                yield task, error
-            on_progress(ended + sum(task.artifact.progress() for _, task in running.values()))
+                count += 1
+                yield ended(task, error)
+            on_progress(count + sum(task.artifact.progress() for _, task in running.values()))
 
     def run_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
         """Make what is lacking of one slide's tasks, up to the first error. Progress runs from 0 to 1."""
         for task in tasks:
             if not task.artifact.record():
-                slow = float(task.order.stage in {"features", "heatmap"})
-                ((_, error),) = self.run([task], on_progress=lambda done: on_progress(done * slow))  # noqa: B023
+                is_slow = task.order.stage in {"features", "sampled_features", "heatmap"}
+                ((_, error),) = self.run([task], on_progress=on_progress if is_slow else lambda _: on_progress(0))
                 if error:
                     return error
         on_progress(1)

@@ -25,9 +25,9 @@ def write_database(study_folder: Path, tables: Tables) -> None:
         try:
             with duckdb.connect(draft, config={"storage_compatibility_version": _OLDEST_CLIENT}) as database:
                 database.begin()
-                for script in _schema():
+                for script in schema_scripts():
                     database.execute(script)
-                database.execute("COMMENT ON TABLE slides IS '" + digest(_schema()) + "'")
+                database.execute("COMMENT ON TABLE slides IS '" + digest(schema_scripts()) + "'")
                 _fill(database, tables, draft.parent)
                 database.commit()
         except (duckdb.IOException, duckdb.TransactionException) as error:
@@ -42,7 +42,7 @@ def replace_tables(study_folder: Path, tables: Tables) -> bool:
             duckdb.connect(shutil.copyfile(study_folder / DATABASE, draft)) as database,
         ):
             comments = database.sql("SELECT comment FROM duckdb_tables() WHERE table_name = 'slides'").fetchall()
-            if comments != [(digest(_schema()),)]:
+            if comments != [(digest(schema_scripts()),)]:
                 raise LookupError
             for name in tables:
                 database.execute(f"DELETE FROM {name}")
@@ -52,7 +52,7 @@ def replace_tables(study_folder: Path, tables: Tables) -> bool:
     return True
 
 
-def _schema() -> list[str]:
+def schema_scripts() -> list[str]:
     return [script.read_text(encoding="utf-8") for script in sorted(SQL_SCHEMA.glob("*.sql"))]
 
 

@@ -1,5 +1,7 @@
 """Ask `results.duckdb` a question."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,14 @@ def open_results(study_folder: Path) -> duckdb.DuckDBPyConnection:
 
 
 def ask(study_folder: Path, query: str) -> Answer:
+    with answering(study_folder, query) as answer:
+        return Answer([], []) if answer is None else Answer(answer.columns, answer.fetchall())
+
+
+@contextmanager
+def answering(
+    study_folder: Path, query: str, parameters: Sequence[object] = ()
+) -> Iterator[duckdb.DuckDBPyRelation | None]:
     """Run SQL, or a ready query by name. The database is opened read-only."""
     if len(query.split()) == 1:
         name = query.strip().removesuffix(".sql").replace("-", "_")
@@ -37,7 +47,6 @@ def ask(study_folder: Path, query: str) -> Answer:
         query = ready_queries()[name].read_text(encoding="utf-8")
     with open_results(study_folder) as database:
         try:
-            answer = database.sql(query)
-            return Answer([], []) if answer is None else Answer(answer.columns, answer.fetchall())
+            yield database.sql(query, params=parameters or None)
         except duckdb.Error as error:
             raise StudyError(str(error)) from None

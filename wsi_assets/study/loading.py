@@ -10,13 +10,14 @@ from pydantic import ValidationError
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Splits, Tiling, Training
 from wsi_assets.study.folder import STUDY_FILE, study_folder
-from wsi_assets.study.schema import Cohort, Columns, Encoder, Experiment, Inbox, Study
+from wsi_assets.study.schema import Cohort, Columns, Compute, Encoder, Experiment, Inbox, Study
 from wsi_assets.study.sweeps import expand
 
 _DERIVED = ("folder", "sweeps")
 _NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment, "inboxes": Inbox}
 _INNER_TABLES = {
     "tiling": Tiling,
+    "compute": Compute,
     "columns": Columns,
     "splits": Splits,
     "training": Training,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -45,6 +46,20 @@ def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
     return {key: getattr(training, key) for key in given}
 
 
+def _scheduler_address(address: str) -> str:
+    if not ((url := urlsplit(address)).scheme in {"tcp", "tls"} and url.hostname and url.port):
+        raise ValueError(f"'{address}' is not the address of a Dask scheduler, such as tcp://head-node:8786")
+    return address
+
+
+def _database_url(text: str) -> str:
+    if (url := urlsplit(text)).password or "password=" in url.query:
+        raise ValueError("it holds a password. Take that out, and set PGPASSWORD in the environment")
+    if url.scheme not in {"postgresql", "postgres"} or not url.path.strip("/"):
+        raise ValueError("it is not the URL of a database, such as postgresql://user@host:5432/database")
+    return text
+
+
 StudyPath = Annotated[Path, AfterValidator(_beside_study)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
@@ -58,6 +73,11 @@ class Table(BaseModel):
         """Refuse keys that `key` would silently override."""
         if key in self.model_fields_set and (clashing := sorted(self.model_fields_set.intersection(others))):
             raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
+
+
+class Compute(Table):
+    scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
+    postgres: Annotated[str, AfterValidator(_database_url)] | None = None
 
 
 class Columns(Table):
@@ -104,6 +124,7 @@ class Encoder(Table):
     std: tuple[float, float, float] | None = None
     mpp: Mpp | None = None
     patch_px: Pixels | None = None
+    precision: Literal["exact", "fast"] | None = None
     method: Literal["hidisc"] | None = None
     cohort: str | None = None
     where: str | None = None
@@ -178,6 +199,7 @@ class Inbox(Table):
     id_prefix: str = ""
     rescan_of: str | None = None
     rescore: bool = False
+    early_stop: bool = False
     settle_seconds: float = Field(10, ge=0, le=86_400)
     webhook: HttpUrl | None = None
 
@@ -194,6 +216,7 @@ class Study(Table):
     sweeps: dict[str, tuple[str, ...]] = Field(exclude=True)
     """The experiments that each sweep has become."""
     tiling: Tiling = Tiling()
+    compute: Compute = Compute()
     cohorts: dict[Name, Cohort] = {}
     encoders: dict[Name, Encoder] = {}
     experiments: dict[Name, Experiment] = {}

@@ -8,6 +8,7 @@ import dagster as dg
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.study.loading import load_study
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.processes import serving, wait_for
@@ -24,7 +25,7 @@ def copy_slowly(source, target):
 
 
 def scoring_runs(study):
-    with open_instance(study.folder) as instance:
+    with open_instance(load_study(study.folder)) as instance:
         return [run for run in instance.get_runs() if "dagster/sensor_name" in run.tags]
 
 

@@ -88,7 +88,7 @@ def test_a_transformers_row_loads_from_a_saved_folder(tmp_path, name):
     blueprint, weights = resolve(ENCODERS[name], tmp_path / "model.safetensors")
     assert PatchNetwork(blueprint, weights)(torch.from_numpy(PIXELS)).allclose(expected, atol=1e-4)
     (tmp_path / "config.json").unlink()
-    assert resolve(spec_of(blueprint.as_json()), weights)[0] == blueprint
+    assert resolve(spec_of({"encoder": blueprint.as_json(), "precision": "exact"}), weights)[0] == blueprint
 
 
 def test_dinov2_through_onnx_equals_its_own_library():

@@ -73,8 +73,10 @@ def test_without_clustering_the_loss_is_plain_cross_entropy():
     assert model.loss(bag, 1).item() == pytest.approx(-model(bag).log_softmax(0)[1].item())
 
 
-def test_dropout_keeps_the_mean_and_drops_its_share():
-    dropped = clam().train().drop(torch.ones(200_000), times=2)
+@pytest.mark.parametrize("patches", [400, 5000])
+def test_dropout_keeps_the_mean_and_drops_its_share(patches):
+    dropped = clam().train().drop(torch.ones(patches, 512), times=2)
+    assert len(dropped.unique(dim=0)) >= 400
     assert dropped.mean() == pytest.approx(1, abs=0.01)
     assert (dropped > 0).float().mean() == pytest.approx(0.75**2, abs=0.01)
 

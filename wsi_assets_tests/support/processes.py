@@ -13,6 +13,11 @@ import psutil
 from wsi_assets_tests.support.studies import COMMAND
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def wait_for(condition, *, seconds=240):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -42,8 +47,7 @@ def running(study, *arguments):
 @contextmanager
 def serving(study):
     """Run `wsi-assets ui`, and yield its address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = f"http://127.0.0.1:{port}"
 
     def answers():

@@ -1,0 +1,87 @@
+"""A study's results, bags and models from Python."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, suggest
+from wsi_assets.plan.exports import stored_bag
+from wsi_assets.plan.named_files import NamedFiles, chosen_model, score_row
+from wsi_assets.plan.study import Plan
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.workers import Workers
+from wsi_assets.store.queries import answering, ask
+from wsi_assets.study.folder import study_folder
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Bag:
+    features: NDArray[np.float32]
+    """Shaped [patches, width]."""
+    coords: NDArray[np.int64] | None
+    """Each patch's top-left corner in level-0 pixels, x then y. None if a bag made elsewhere does not say."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """It holds nothing open, and each call sees the latest results."""
+
+    folder: Path
+
+    def tables(self) -> list[str]:
+        return [name for (name,) in ask(self.folder, "SHOW TABLES").rows]
+
+    def table(self, name: str) -> pl.DataFrame:
+        if name not in (known := self.tables()):
+            raise StudyError(f"There is no table '{name}'. {suggest(name, known)}")
+        return self.sql(f"FROM {name}")
+
+    def sql(self, query: str, *parameters: object) -> pl.DataFrame:
+        """Run SQL, with one parameter for each `?`, or a ready query by name."""
+        with answering(self.folder, query, parameters) as answer:
+            return pl.DataFrame(answer)
+
+    def bag(self, cohort: str, slide_id: str, *, encoder: str | None = None) -> Bag:
+        """`encoder` is needed only where the cohort has several."""
+        from wsi_assets.cohorts.bag_origins import read_placement
+        from wsi_assets.cohorts.bags import read_bag  # PyTorch takes seconds to import.
+
+        path, source_mpp = stored_bag(Plan.of(self.folder), cohort, slide_id, encoder)
+        features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
+        return Bag(features, placed.coords if placed else None)
+
+    def score(
+        self, *files: AnyPath, experiment: str, preset: str | None = None, source_mpp: float | None = None
+    ) -> pl.DataFrame:
+        """Score files with an experiment's deployed model, as `wsi-assets score` does."""
+        with chosen_model(self.folder, experiment, None) as (model, store):
+            return _scores(NamedFiles(store, preset, source_mpp), files, model)
+
+
+def open_study(path: AnyPath = ".") -> Study:
+    return Study(study_folder(Path(path).expanduser()))
+
+
+def score(*files: AnyPath, model: AnyPath, preset: str | None = None, source_mpp: float | None = None) -> pl.DataFrame:
+    """Score files with an exported or imported model, which needs no study."""
+    with chosen_model(Path(), None, Path(model).expanduser()) as (chosen, store):
+        return _scores(NamedFiles(store, preset, source_mpp), files, chosen)
+
+
+def _scores(files: NamedFiles, paths: tuple[AnyPath, ...], model: ModelFolder) -> pl.DataFrame:
+    chains = [files.score_tasks(Path(path).expanduser(), model) for path in paths]
+    with closing(Workers()) as workers:
+        for path, tasks in zip(paths, chains, strict=True):
+            if error := workers.run_in_turn(tasks, lambda _: None):
+                raise WsiAssetsError(f"{path}: {describe(error)}") from error
+    rows = [
+        score_row(tasks[-1].artifact.summary(), Path(path), model) for path, tasks in zip(paths, chains, strict=True)
+    ]
+    return pl.DataFrame(rows, infer_schema_length=None)

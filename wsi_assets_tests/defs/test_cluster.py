@@ -1,0 +1,71 @@
+"""Against a real `dask scheduler` and two `dask worker` processes, on loopback."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from wsi_assets_tests.support.processes import free_port, wait_for
+from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
+
+distributed = pytest.importorskip("distributed")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    address = f"tcp://127.0.0.1:{(port := free_port())}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as stack, (tmp_path / "dask.log").open("w") as log:
+
+        def start(*arguments):
+            process = subprocess.Popen([sys.executable, "-m", "dask", *arguments, *local], stderr=log, cwd=tmp_path)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        scheduler = start("scheduler", "--port", str(port))
+        workers = [start("worker", address, "--nthreads", "1", "--no-nanny") for _ in range(2)]
+        with distributed.Client(address, timeout=60) as client:
+            client.wait_for_workers(2)
+            yield address, scheduler, workers, client
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished_slide_study, tmp_path, tiny_weights):
+    address, _, workers, client = cluster
+    study = make_slide_study(tmp_path / "study", tiny_weights)
+    study.append(f'[compute]\nscheduler = "{address}"\n')
+
+    def kill_a_worker_while_both_encode():
+        wait_for(lambda: study.stored("patch_bag") and study.stored("cohort_manifest"))
+        wait_for(lambda: len([path for path in study.folder.glob("store/drafts/*") if path.is_dir()]) == 2)
+        workers[0].kill()
+
+    def encoders_loaded():
+        from wsi_assets.stages.features import _loaded
+
+        return _loaded.cache_info()
+
+    with ThreadPoolExecutor(1) as pool:
+        killed = pool.submit(kill_a_worker_while_both_encode)
+        study("run")
+        killed.result()
+    (loads,) = client.run(encoders_loaded).values()
+    assert (loads.misses, loads.hits >= 10) == (1, True)
+    for query in ("FROM probabilities ORDER BY ALL", "SELECT slide_id, status, patches FROM slides ORDER BY ALL"):
+        assert study.sql(query) == finished_slide_study.sql(query)
+
+
+def test_a_scheduler_that_dies_ends_the_run_with_a_message(cluster, tmp_path):
+    address, scheduler, _, client = cluster
+    study = make_bag_study(tmp_path / "study", patients=12)
+    study.append(f'[compute]\nscheduler = "{address}"\n')
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: wait_for(lambda: any(client.processing().values())) and scheduler.kill())
+        assert f"No Dask scheduler answers at {address}" in study("run", code=1).err
+
+
+def test_a_finished_study_needs_no_scheduler(bag_study):
+    bag_study.append(f'[compute]\nscheduler = "tcp://127.0.0.1:{free_port()}"\n')
+    assert "Nothing to do" in bag_study("run").err

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+from PIL import Image
+from safetensors.torch import save_file
+
+from wsi_assets.encoders import onnx_encoder
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.encoder import load_encoder
+from wsi_assets.encoders.weights import resolve
+from wsi_assets.errors import StudyError
+from wsi_assets.slides.synthetic import draw_patches
+
+needs_vnni = pytest.mark.skipif(not onnx_encoder.has_int8_instructions(), reason="This CPU has no VNNI.")
+
+
+@needs_vnni
+@pytest.mark.real_data
+def test_integers_keep_what_tells_real_patches_apart(data):
+    spec = EncoderSpec(hub_id="timm/resnet18.a1_in1k", input_px=128)
+    try:
+        resolved = resolve(spec)
+    except StudyError as error:
+        pytest.skip(str(error))
+    paths = sorted((data / "glas/images").iterdir())[::5]
+    patches = [np.asarray(Image.open(path).crop((0, 0, 206, 206)).resize((128, 128)))[None] for path in paths]
+    encoders = [onnx_encoder.OnnxEncoder(*resolved, cores=1, fast=fast) for fast in (False, True)]
+    exact, fast = (np.concatenate(list(map(encoder, patches))) for encoder in encoders)
+    assert encoders[1].runtime == "onnxruntime cpu int8"
+    correlations = np.corrcoef(exact - exact.mean(axis=0), fast - exact.mean(axis=0)).diagonal(len(exact))
+    assert 0.98 < correlations.mean() < 0.999999
+
+
+@needs_vnni
+def test_a_transformer_falls_back_to_exact(tmp_path):
+    save_file(timm.create_model("test_vit").state_dict(), weights := tmp_path / "vit.safetensors")
+    spec, patch = EncoderSpec(architecture="test_vit"), draw_patches(1, 160)
+    fast = load_encoder(replace(spec, precision="fast"), weights, cores=1)
+    assert "test_vit has no faithful 8-bit form" in fast.fallback
+    assert np.array_equal(fast(patch), load_encoder(spec, weights, cores=1)(patch))
+
+
+def test_a_cpu_without_integer_instructions_falls_back_to_exact(tiny_weights, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx2": True})
+    resolved = resolve(EncoderSpec(architecture="test_resnet", input_px=64), tiny_weights)
+    encoder = onnx_encoder.OnnxEncoder(*resolved, cores=1, fast=True)
+    assert (encoder.runtime, "no VNNI" in encoder.fallback) == ("onnxruntime cpu float32", True)
+
+
+def test_fast_features_are_another_feature_space(slide_study):
+    exact_bag = slide_study / slide_study.value("SELECT min(path) FROM artifacts WHERE asset = 'features/tiny'")
+    slide_study.replace("input_px = 64", 'input_px = 64\nprecision = "fast"')
+    finished = slide_study("run")
+    slide_study("deploy", "exp")
+    scored = slide_study(
+        "score", exact_bag, slide_study / "slides/000.tiff", "--experiment", "exp", "--preset", "bwh_biopsy"
+    )
+    assert [line.split()[1] for line in scored.out.splitlines()[2:]] == ["unsupported", "ok"]
+    assert "at fast precision" in scored.err
+    runtimes = "".join(path.read_text() for path in slide_study.folder.glob("store/features/*/*/record.json"))
+    assert ("ran as exact" in finished.err) == ("int8" not in runtimes)

@@ -1,0 +1,40 @@
+import h5py
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+import wsi_assets
+from wsi_assets_tests.support.studies import draw_bag
+
+
+def test_every_table_is_a_frame_with_the_rows_of_the_database(finished_slide_study):
+    study = wsi_assets.open_study(str(finished_slide_study.folder))
+    for name in study.tables():
+        assert len(study.table(name)) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
+    assert study.table("scores").schema["confidence"] == pl.Float64
+    assert study.sql("SELECT status FROM slides WHERE slide_id = ?", "007").item() == "ok"
+    assert study.sql("leaderboard")["experiment"].to_list() == ["exp"]
+    with pytest.raises(wsi_assets.StudyError, match="Did you mean 'slides'"):
+        study.table("slide")
+
+
+def test_a_bag_is_the_stored_file_and_an_unusable_slide_says_why(finished_slide_study):
+    study = wsi_assets.open_study(finished_slide_study.folder)
+    path = study.sql("SELECT path FROM artifacts WHERE asset = 'features/tiny' AND subject = '007'").item()
+    with h5py.File(study.folder / path) as file:
+        assert np.array_equal((bag := study.bag("main", "007")).features, file["features"])
+        assert np.array_equal(bag.coords, file["coords"])
+    with pytest.raises(wsi_assets.WsiAssetsError, match="It is blank"):
+        study.bag("main", "blank")
+
+
+def test_a_study_and_its_exported_model_give_the_same_scores(bag_study, tmp_path):
+    study = wsi_assets.open_study(bag_study.folder)
+    assert np.array_equal(study.bag("main", "s3").features, draw_bag(1, 3))
+    torch.save(draw_bag(1, 999), new := tmp_path / "new.pt")
+    (bad := tmp_path / "bad.pt").write_text("not a bag")
+    bag_study("export", "--experiment", "exp", tmp_path / "model")
+    scores = study.score(new, bad, experiment="exp")
+    assert scores["scan_id", "status", "predicted"].rows() == [("new", "ok", "B"), ("bad", "unreadable", None)]
+    assert scores.equals(wsi_assets.score(new, bad, model=tmp_path / "model"))
