@@ -4,17 +4,15 @@ import json
 import subprocess
 import sys
 import venv
-from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
-from common import HERE, WORK, fresh_study, timed, watch
+from common import HERE, WORK, encoder_alone, fresh_study, timed, watch
 
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.task import perform
 
 STUDY = WORK / "features"
-READY_TENSORS = 400
 
 
 def our_tasks():
@@ -44,18 +42,6 @@ def ours(path, precision):
         f"{len(coords) / cold_seconds:.1f} with the process's start, in {peak_gb:.2f} GB."
     )
     return rate, coords, features
-
-
-def encoder_alone():
-    from wsi_assets.encoders.catalog import ENCODERS
-    from wsi_assets.encoders.encoder import load_encoder
-    from wsi_assets.stages import machine
-
-    encoder = load_encoder(ENCODERS["resnet50_a1"], None, cores=machine.cores())
-    batch = np.random.default_rng(0).integers(0, 256, (encoder.batch_size, 256, 256, 3), np.uint8)
-    with ThreadPoolExecutor(encoder.streams) as pool:
-        list(pool.map(encoder, [batch] * encoder.streams))
-        return READY_TENSORS * len(batch) / timed(lambda: list(pool.map(encoder, [batch] * READY_TENSORS)))[0]
 
 
 def usual_loop(path, coords):

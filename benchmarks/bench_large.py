@@ -1,8 +1,7 @@
-"""Large inputs: heatmaps of a slide of 100,000 x 100,000 pixels, and a report on 1,000 slides."""
+"""The memory that heatmaps of a slide of 100,000 x 100,000 pixels take."""
 
 import shutil
 import sys
-import time
 
 import cv2
 import imagecodecs
@@ -66,27 +65,6 @@ def render_full_cover():
         write_heatmap(WORK / "huge_heatmap", heat, slide, bag, mask, HeatmapSettings(smooth=True), {})
 
 
-def thousand_slides():
-    from playwright.sync_api import sync_playwright
-
-    (study := WORK / "thousand").mkdir(exist_ok=True)
-    field = tifffile.imread(big_slide(1, 1))[200:712, 200:712]
-    for number in range(1000):
-        cv2.imwrite(str(study / f"s{number}.jpg"), np.roll(field, divmod(number, 40), axis=(0, 1)))
-    (study / "labels.csv").write_text("case_id,slide_id,label\n" + "".join(f"p{n},s{n},{n % 3}\n" for n in range(1000)))
-    (study / "study.toml").write_text(
-        'cohorts.all = { labels = "labels.csv", slides = ".", preset = "photo", source_mpp = 0.5 }'
-    )
-    call(study, "run", quietly=True)
-    with sync_playwright() as playwright:
-        arguments = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments).new_page()
-        started = time.perf_counter()
-        page.goto(next(study.glob("reports/pages/cohort-*")).as_uri())
-        seconds = time.perf_counter() - started
-        print(f"A cohort page of {page.locator('.gallery img').count()} masks loads in {seconds:.1f} s.")
-
-
 if sys.argv[1:] == ["render"]:
     render_full_cover()
     sys.exit()
@@ -98,4 +76,3 @@ seconds, peak_gb = watch([*COMMAND, "heatmap", WORK / "huge.tiff", *options])
 print(f"Finest heatmap, from file to folder: {seconds:.0f} s, {peak_gb:.2f} GB.")
 seconds, peak_gb = watch([sys.executable, __file__, "render"])
 print(f"Drawing alone, with tissue everywhere: {seconds:.0f} s, {peak_gb:.2f} GB.")
-thousand_slides()

@@ -1,12 +1,16 @@
 """How cost grows with many bags, many slides, and many patches in one slide."""
 
+import shutil
+import subprocess
 import sys
+from functools import partial
 
 import cv2
 import tifffile
 import torch
-from common import COMMAND, DATA, fresh_study, watch
+from common import COMMAND, DATA, encoder_alone, fresh_study, timed, watch
 from glas_layouts import big_slide
+from playwright.sync_api import sync_playwright
 
 from wsi_assets.cohorts.bags import read_bag
 from wsi_assets.store.queries import ask
@@ -45,7 +49,8 @@ def many_bags():
         )
     )
     for command in (["run"], ["status"], ["sql", "leaderboard"], ["sql", "SELECT 1"], ["--help"]):
-        print(f"Then `{' '.join(command)}`: {measure(study, *command)[0]:.1f} s.", flush=True)
+        seconds, _ = timed(partial(subprocess.check_output, [*COMMAND, *command], cwd=study))
+        print(f"Then `{' '.join(command)}`: {seconds:.1f} s.", flush=True)
 
 
 def many_slides():
@@ -56,8 +61,13 @@ def many_slides():
         top, left = (200 + 200 * at for at in divmod(number, 32))
         cv2.imwrite(str(study / f"s{number}.jpg"), tissue[top : top + 256, left : left + 256])
     seconds, _ = measure(study, "run")
-    ((encoding,),) = ask(study, "SELECT median(seconds) FROM artifacts WHERE asset LIKE 'features%'").rows
-    print(f"{count} one-patch slides: {seconds / count * 1000:.0f} ms each, {encoding * 1000:.0f} of it encoding.")
+    each_ms, encoding_ms = 1000 * seconds / count, 1000 / encoder_alone()
+    print(f"{count} one-patch slides: {each_ms:.0f} ms each, or {each_ms - encoding_ms:.0f} more than encoding alone.")
+    with sync_playwright() as playwright:
+        arguments = ["--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments).new_page()
+        seconds, _ = timed(lambda: page.goto(next(study.glob("reports/pages/cohort-*")).as_uri()))
+        print(f"Their page of {page.locator('.gallery img').count()} masks loads in {seconds:.1f} s.")
 
 
 def many_patches():

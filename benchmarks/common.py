@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from string import Template
 
+import numpy as np
 import psutil
 
+_READY_BATCHES = 400
 HERE = Path(__file__).parent
 WORK = Path(os.environ.get("WSI_ASSETS_BENCH_FOLDER", HERE / "work"))
 DATA = Path(
@@ -56,3 +59,16 @@ def watch(command):
     if process.returncode:
         sys.exit(f"{command} failed.")
     return time.perf_counter() - started, peak / 1e9
+
+
+def encoder_alone():
+    """Return the default encoder's patches per second, on tensors that are ready."""
+    from wsi_assets.encoders.catalog import ENCODERS
+    from wsi_assets.encoders.encoder import load_encoder
+    from wsi_assets.stages import machine
+
+    encoder = load_encoder(ENCODERS["resnet50_a1"], None, cores=machine.cores())
+    batch = np.random.default_rng(0).integers(0, 256, (encoder.batch_size, 256, 256, 3), np.uint8)
+    with ThreadPoolExecutor(encoder.streams) as pool:
+        list(pool.map(encoder, [batch] * encoder.streams))
+        return _READY_BATCHES * len(batch) / timed(lambda: list(pool.map(encoder, [batch] * _READY_BATCHES)))[0]

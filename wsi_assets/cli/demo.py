@@ -1,5 +1,6 @@
 """`wsi-assets demo`: a small study of synthetic slides, run with the real encoder."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import get_args
@@ -60,7 +61,8 @@ def _write_cohorts(folder: Path) -> None:
     pixels, sheets_area = _mixed_slide(101, (1000, 600))
     write_pyramid(folder / "slides/synthetic_mixed.tiff", pixels, mpp=0.5)
     (folder / "annotations").mkdir(exist_ok=True)
-    (folder / "annotations/synthetic_mixed.geojson").write_text(shapely.to_geojson(sheets_area))
+    outline = {"type": "Feature", "geometry": sheets_area.__geo_interface__}
+    (folder / "annotations/synthetic_mixed.geojson").write_text(json.dumps(outline), encoding="utf-8")
     write_pyramid(folder / "inbox/3dhistech/synthetic_00.tiff", draw_slide("glands", seed=0, mpp=0.328), mpp=0.328)
     sheets = {
         "mixed.csv": ["patient_mixed,synthetic_mixed,sheets"],

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when called, so that `--help` and `sql` start at once."""
 
+import gc
 import io
 import sys
 from pathlib import Path
@@ -250,6 +251,7 @@ def clean(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # A large plan is many small objects, none of them garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Under cron it may not take every letter of a slide's id.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,7 +1,7 @@
 """Turn an exported ResNet into 8-bit integers without spoiling its features.
 
 Plain quantisation does spoil them: a few loud channels set every range, and rounded weights shift every mean. So
-channels are evened out and biases corrected first (Nagel et al., 2019), and the first convolution stays in float.
+channels are evened out and biases corrected first, and the first convolution stays in float.
 """
 
 import logging

@@ -138,6 +138,9 @@ class CohortPlan:
             if not (located := self._locate(name, paths, suffixes)):
                 continue
             file, reachable = located
+            if not self.settings.slides:
+                found[row.slide_id] = Found(file, None, reachable)
+                continue
             place = Place(
                 store=self._store, cohort=self.name, subject=row.slide_id, partition=self.partition_of(row.slide_id)
             )
@@ -150,7 +153,7 @@ class CohortPlan:
                 resample=self.settings.resample,
                 outline=outlines.get(name),
             )
-            found[row.slide_id] = Found(file, slide if self.settings.slides else None, reachable)
+            found[row.slide_id] = Found(file, slide, reachable)
         if not found and not folder.is_dir():
             raise StudyError(f"The folder {folder} does not exist. Correct its path.")
         if not found:

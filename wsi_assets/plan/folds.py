@@ -42,13 +42,14 @@ def keep_labelled(
 ) -> list[Fold]:
     """Keep the slides that have this target's label, and of the training patients the label fraction."""
     classes = _patient_classes(experiment, rows, target)
+    labels = {row.slide_id: label for row in rows if (label := target.label(row))}
     planned = []
     for number, parts in enumerate(folds):
-        used = [row for row in rows if row.slide_id in parts and target.label(row)]
+        used = [row for row in rows if row.slide_id in parts and row.slide_id in labels]
         training = {row.case_id: classes[row.case_id] for row in used if parts[row.slide_id] == "train"}
         kept = keep_fraction(training, experiment.label_fraction, salt=(experiment.splits.seed, number))
         used = [row for row in used if row.case_id in kept or row.case_id not in training]
-        if absent := set(target.classes) - {target.label(row) for row in used if parts[row.slide_id] == "train"}:
+        if absent := set(target.classes) - {labels[row.slide_id] for row in used if parts[row.slide_id] == "train"}:
             raise StudyError(
                 f"Fold {number} has no training slide of class '{min(absent)}'. Change the splits or classes."
             )

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from itertools import product
 from pathlib import Path
 
 PHOTO_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"})
@@ -51,16 +52,16 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
         if is_one_slide(files, photos=photos) and folder != root:
             index[folder.name].append(folder)
             files = [file for file, name in zip(files, names, strict=True) if name != folder.name]
-        for file in files:
-            # STAMP names a file by its path below the root.
-            for name in {file.name, file.relative_to(root).as_posix()}:
-                index[without_suffix(name)].append(file)
+        # STAMP names a file by its path below the root.
+        prefixes = [""] if folder == root else ["", f"{folder.relative_to(root).as_posix()}/"]
+        for file, prefix in product(files, prefixes):
+            index[without_suffix(prefix + file.name)].append(file)
     return dict(index)
 
 
 def finished_bags(paths: list[Path]) -> list[Path]:
     """Pass over what TRIDENT is still writing, and CLAM's `pt_files` where its `h5_files` add coordinates."""
-    done = [path for path in paths if not Path(f"{path}.lock").exists()]
+    done = [path for path in paths if not os.access(f"{path}.lock", os.F_OK)]
     placed = {path.parents[1] for path in done if path.parent.name == "h5_files"}
     return [path for path in done if not (placed and path.suffix == ".pt" and path.parents[1] in placed)]
 

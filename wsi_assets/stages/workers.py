@@ -41,10 +41,7 @@ class Workers:
         crashed: set[str] = set()
         count = 0
         while waiting or running:
-            while waiting and self._has_room(waiting[0], [task for _, task in running.values()]):
-                worker = min(set(range(len(running) + 1)) - {worker for worker, _ in running.values()})
-                running[self._submit(worker, perform, waiting[0])] = worker, waiting[0]
-                waiting.popleft()
+            self._start_what_fits(waiting)
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 (worker, task), error = running.pop(future), future.exception()
                 if isinstance(error, TerminatedWorkerError):
@@ -55,6 +52,7 @@ class Workers:
                         continue
                     error = _after_second_crash(task, error)
                 count += 1
+                self._start_what_fits(waiting)  # Workers go on while the caller records this one.
                 yield ended(task, error)
             on_progress(count + sum(task.artifact.progress() for _, task in running.values()))
 
@@ -82,9 +80,13 @@ class Workers:
             self._pools.popitem()[1].shutdown(kill_workers=bool(self._running))
         self._running.clear()
 
-    @staticmethod
-    def _has_room(task: Task, running: list[Task]) -> bool:
-        return not running or task.cores + sum(other.cores for other in running) <= machine.cores()
+    def _start_what_fits(self, waiting: deque[Task]) -> None:
+        while waiting:
+            busy = {worker: task.cores for worker, task in self._running.values()}
+            if busy and waiting[0].cores + sum(busy.values()) > machine.cores():
+                return
+            worker, task = min(set(range(len(busy) + 1)) - busy.keys()), waiting.popleft()
+            self._running[self._submit(worker, perform, task)] = worker, task
 
     def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
         if worker not in self._pools:
