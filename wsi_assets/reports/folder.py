@@ -43,7 +43,7 @@ class ReportFolder:
             draft = Path(shutil.copyfile(source, target.with_stem("draft")))
             if shrink:
                 with Image.open(source) as image:
-                    image.thumbnail((_GALLERY_PX, _GALLERY_PX))
+                    image.thumbnail((_GALLERY_PX, _GALLERY_PX), reducing_gap=1)  # JPEG can decode at a smaller size.
                     image.save(draft, quality=85)
             draft.replace(target)
         return name

@@ -16,6 +16,7 @@ from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.stages import machine
 from wsi_assets.stages.orders import FeaturesOrder, PatchOrder, SourceFile
 from wsi_assets.stages.sources import open_source, reading
 from wsi_assets.stages.task import require_usable
@@ -25,7 +26,7 @@ from wsi_assets.store.links import share
 
 
 def make(order: FeaturesOrder, draft: Draft) -> Summary:
-    bag, encoder, provenance = prepare(order, draft.cores)
+    bag, encoder, provenance = prepare(order)
     # A new preset or source_mpp leaves most slides with the very same patches. Those are not encoded again.
     pixels = digest(
         order.version, order.slide.fingerprint, bag.coords.tolist(), bag.side_px, bag.source_mpp, provenance
@@ -45,10 +46,10 @@ def make(order: FeaturesOrder, draft: Draft) -> Summary:
     return summary
 
 
-def prepare(order: FeaturesOrder, cores: int) -> tuple[PatchBag, Encoder, dict[str, Any]]:
+def prepare(order: FeaturesOrder) -> tuple[PatchBag, Encoder, dict[str, Any]]:
     """Return the patches, their encoder, and the provenance that its features will have."""
     require_usable(cut := order.patch_bag.summary())
-    encoder = _loaded(order.encoder, order.weights, cores)
+    encoder = _loaded(order.encoder, order.weights)
     provenance = provenance_of(encoder.blueprint, order.tiling, order.encoder.precision)
     bag = PatchBag.load(order.patch_bag.folder / PatchOrder.main_file)
     return bag, encoder, provenance | ({} if cut["resampled"] else {"resampled": False})
@@ -79,5 +80,5 @@ def save(
 
 
 @lru_cache(maxsize=1)
-def _loaded(spec: EncoderSpec, weights: SourceFile | None, cores: int) -> Encoder:
-    return load_encoder(spec, weights.path if weights else None, cores=cores)
+def _loaded(spec: EncoderSpec, weights: SourceFile | None) -> Encoder:
+    return load_encoder(spec, weights.path if weights else None, cores=machine.cores())

@@ -18,7 +18,7 @@ from wsi_assets.store.artifacts import Draft, Summary
 
 def make(order: SampleOrder, draft: Draft) -> Summary:
     torch.set_num_threads(draft.cores)
-    bag, encoder, provenance = prepare(order, draft.cores)
+    bag, encoder, provenance = prepare(order)
     networks = [cached_model(order.model.folder / member.checkpoint, order.model.key) for member in order.model.members]
     encoded = 0
 

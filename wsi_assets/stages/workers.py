@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import TypeVar
 
 from loky import ProcessPoolExecutor
@@ -14,6 +15,7 @@ from loky.process_executor import TerminatedWorkerError
 
 from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
 from wsi_assets.stages import machine
+from wsi_assets.stages.orders import FeaturesOrder
 from wsi_assets.stages.task import Ended, Task, ended, perform, unusable
 
 _T = TypeVar("_T")
@@ -83,6 +85,7 @@ class Workers:
     def _start_what_fits(self, waiting: deque[Task]) -> None:
         while waiting:
             busy = {worker: task.cores for worker, task in self._running.values()}
+            waiting[0] = _with_cores_it_can_use(waiting[0])
             if busy and waiting[0].cores + sum(busy.values()) > machine.cores():
                 return
             worker, task = min(set(range(len(busy) + 1)) - busy.keys()), waiting.popleft()
@@ -99,6 +102,14 @@ class Workers:
             self._pools.pop(worker).shutdown()
             return self._submit(worker, function, *arguments)
         return future
+
+
+def _with_cores_it_can_use(task: Task) -> Task:
+    """A slide of a few patches cannot fill the machine. Only two share it, since each worker holds the encoder."""
+    cut = task.order.patch_bag.record() if isinstance(task.order, FeaturesOrder) else None
+    if cut and 0 < cut.summary.get("patches", 0) < 2 * machine.cores():
+        return replace(task, cores=max(1, machine.cores() // 2))
+    return task
 
 
 def _after_second_crash(task: Task, crash: BaseException) -> BaseException | None:
