@@ -1,6 +1,9 @@
-"""Files from the repository's root that travel with the package."""
+"""Files that belong to no study: those that travel with the package, and the user's cache."""
 
+import os
 from pathlib import Path
+
+import platformdirs
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds copies; a checkout has the originals, one folder up.
@@ -9,3 +12,9 @@ _ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.
 SQL_SCHEMA = _ROOT / "sql" / "schema"
 SQL_QUERIES = _ROOT / "sql" / "queries"
 DAGSTER_YAML = _ROOT / "dagster_home" / "dagster.yaml"
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("WSI_ASSETS_CACHE") or platformdirs.user_cache_dir("wsi-assets"), name).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

@@ -1,6 +1,7 @@
 """`wsi-assets doctor`: find out now what a run would find out hours in."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
@@ -13,7 +14,7 @@ from rich.filesize import decimal
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import cohort_warnings, experiment_warnings
 from wsi_assets.defs.instance import require_database
-from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.errors import Status, StudyError, WsiAssetsError, some_of
 from wsi_assets.plan.forecast import Forecast
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages import machine, probes
@@ -66,7 +67,7 @@ def _reach_services(compute: Compute, workers: Workers) -> None:
 
 def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     """Name each slide that cannot be used. Return the others' scanned areas, by fingerprint."""
-    areas_mm2, faults = {}, []
+    areas_mm2, faults = {}, defaultdict(list)
     rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):
@@ -80,9 +81,13 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
             if found and header.status == Status.OK:
                 areas_mm2[found.file.fingerprint] = header.area_mm2
             else:
-                faults.append(f"  {cohort.name}/{slide_id} ({header.status}). {header.reason}")
+                faults[f"({header.status}). {header.reason}"].append(f"{cohort.name}/{slide_id}")
             show("headers", done, len(rows))
-    print(f"Slides: {len(rows) - len(faults)} of {len(rows)} have a sound header.", *faults, sep="\n")
+    print(f"Slides: {len(rows) - sum(map(len, faults.values()))} of {len(rows)} have a sound header.")
+    for fault, names in faults.items():
+        print(f"  {some_of(names)} {fault}")
+    if rows and not areas_mm2:
+        raise StudyError("No slide can be used. Correct what is said of them above.")
     return areas_mm2
 
 

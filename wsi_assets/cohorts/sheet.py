@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from wsi_assets.cohorts.delimited import column_key, read_table
+from wsi_assets.cohorts.delimited import AbsentColumnError, column_key, read_table
 from wsi_assets.cohorts.patients import join_patients
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.slides.files import without_suffix
@@ -70,7 +70,12 @@ def read_sheet(
 ) -> Sheet:
     """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id` or `label`."""
     headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
-    table = read_table(path, required=[headers[name] for name in (_IDS if patients else headers)])
+    try:
+        table = read_table(path, required=[headers[name] for name in (_IDS if patients else headers)])
+    except AbsentColumnError as error:
+        raise StudyError(
+            f'{error} Name the sheet\'s own headers: columns = {{ case_id = "…", slide_id = "…" }}.'
+        ) from None
     ambiguous: dict[str, str] = {}
     unknown: tuple[str, ...] = ()
     if patients:

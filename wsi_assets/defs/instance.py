@@ -1,15 +1,16 @@
 """A study's own Dagster instance: in its `dagster_home` folder, or in PostgreSQL."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import dagster as dg
 from filelock import FileLock
 
+from wsi_assets.digests import digest
 from wsi_assets.errors import WsiAssetsError, missing_extra
-from wsi_assets.shipped import DAGSTER_YAML
+from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import Study
 
 _HOME = "dagster_home"
@@ -18,11 +19,17 @@ _CONNECT_S = 10
 
 def home_of(study: Study) -> Path:
     """Return what DAGSTER_HOME must be. PostgreSQL's settings are derived, so that the owner's file stays theirs."""
-    return study.folder / _HOME / ("postgres" if study.compute.postgres else "")
+    (home := study.folder / _HOME / ("postgres" if study.compute.postgres else "")).mkdir(parents=True, exist_ok=True)
+    if set(str(home)).isdisjoint("[?%"):
+        return home
+    # Dagster reads the path as a glob, and would lose the settings; and as a URL, and would lose the history.
+    with suppress(FileExistsError):
+        (alias := cache_folder("homes") / digest(str(home))).symlink_to(home)
+    return alias
 
 
 def open_instance(study: Study) -> dg.DagsterInstance:
-    (home := home_of(study)).mkdir(parents=True, exist_ok=True)
+    home = home_of(study)
     with FileLock(study.folder / _HOME / "opening.lock"):  # Two first runs would both create Dagster's tables.
         if not (own := study.folder / _HOME / DAGSTER_YAML.name).exists():
             _write(own, DAGSTER_YAML.read_text(encoding="utf-8"))

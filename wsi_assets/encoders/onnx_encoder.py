@@ -1,7 +1,6 @@
 """Run an encoder on the CPU with ONNX Runtime. Each encoder is exported once per user and cached."""
 
 import logging
-import os
 import shutil
 import warnings
 from collections.abc import Callable
@@ -10,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import platformdirs
 import torch
 from filelock import FileLock
 
 from wsi_assets.digests import digest
 from wsi_assets.encoders.encoder import REGION_PX, Features
 from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -73,9 +72,7 @@ def _fastest(exact: Path, blueprint: Blueprint) -> tuple[Path, str | None]:
 
 
 def _cached(key: str, write: Callable[[Path], None]) -> Path:
-    cache = Path(os.environ.get("WSI_ASSETS_CACHE") or platformdirs.user_cache_dir("wsi-assets")) / "onnx"
-    folder = cache / key
-    cache.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder("onnx") / key
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             draft = folder.with_suffix(".draft")

@@ -12,6 +12,7 @@ from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.partitions import add_partitions
 from wsi_assets.stages import input_checks
 from wsi_assets.study.loading import load_study
+from wsi_assets_tests.support.studies import make_bag_study
 
 
 def test_what_run_did_is_materialised_in_dagster(finished_slide_study):
@@ -100,3 +101,12 @@ def test_two_runs_can_add_the_same_partitions_at_once(bag_study):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(add_one_by_one, range(3))) == [60] * 3
+
+
+def test_a_study_whose_path_looks_like_a_pattern_keeps_its_settings_and_history(tmp_path):
+    study = make_bag_study(tmp_path / "it's [2] *100%41?#", patients=12)
+    study("run")
+    assert study.value("SELECT count(*) FROM fold_metrics WHERE part = 'test'") == 2
+    with open_instance(load_study(study.copy_to(tmp_path / "copy [3]").folder)) as instance:
+        assert not instance.telemetry_enabled
+        assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}

@@ -1,0 +1,52 @@
+"""What a release offered or stored must keep working."""
+
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import wsi_assets
+from wsi_assets.scoring.model_folder import MODEL_FORMAT
+from wsi_assets.store.layout import STORE_FORMAT
+from wsi_assets_tests.released.surface import RECORDED, surface
+from wsi_assets_tests.support.studies import StudyFolder
+
+HERE = Path(__file__).parent
+RESULTS = (
+    "SELECT experiment, fold, slide_id, class, probability FROM probabilities ORDER BY ALL",
+    "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at FROM scores",
+    "SELECT experiment, model_version, current FROM model_versions ORDER BY ALL",
+    "SELECT asset, subject, key FROM artifacts ORDER BY ALL",
+)
+
+
+def test_no_public_name_is_lost_and_each_new_one_is_recorded():
+    recorded, now = set(RECORDED.read_text().splitlines()), surface()
+    assert recorded - now == set(), "Outside programs rely on these. Keep them working."
+    assert now - recorded == set(), "To make these public for good: python -m wsi_assets_tests.released.surface"
+
+
+def test_the_docs_name_every_key_command_table_and_python_name():
+    docs = set(re.findall(r"[\w-]+", " ".join(path.read_text() for path in HERE.parents[1].glob("docs/*.md"))))
+    named = r"(?:study\S*\.|command |sql |python |job |asset )([\w-]+)(?:\.\w+ .*)?"
+    assert {found[1] for name in surface() if (found := re.fullmatch(named, name))} - docs == set()
+
+
+@pytest.mark.parametrize("number", range(1, max(STORE_FORMAT, MODEL_FORMAT) + 1))
+def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
+    with tarfile.open(HERE / f"format_{number}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    study = StudyFolder(tmp_path / "study")
+    stored, results = study.stored(), [study.sql(query) for query in RESULTS]
+    assert all(results)
+    (study / "results.duckdb").unlink()
+    assert "Nothing to do" in study("run").err
+    assert (study.stored(), [study.sql(query) for query in RESULTS]) == (stored, results)
+
+    scan = study / "inbox/incoming/core.tiff"
+    scores = wsi_assets.score(scan, model=tmp_path / "model", preset="bwh_biopsy")
+    assert scores["p_sheets"].item() == pytest.approx(
+        study.value("SELECT probability FROM score_probabilities WHERE class = 'sheets'"), abs=1e-4
+    )
+    assert " ok " in study("score", scan, "--experiment", "words", "--preset", "bwh_biopsy").out
