@@ -25,6 +25,10 @@ compute_logs:
   module: dagster._core.storage.noop_compute_log_manager
   class: NoOpComputeLogManager
 
+# Every event would otherwise be printed as well. The event log still gets them all.
+python_logs:
+  python_log_level: WARNING
+
 retention:
   sensor:
     purge_after_days:

@@ -42,12 +42,11 @@ def _update_job(study_folder: Path) -> dg.JobDefinition:
         plan.check()
         with alive(plan.store, context.run.run_id):
             bring_study_up_to_date(runner, config.names, instance=context.instance)
-        context.log.info("Made %d artefacts. Each asset's work has a run of its own.", len(runner.made))
         for warning in runner.warnings:
             context.log.warning(warning)
         raise_if_any([f"{task.asset} of {task.subject}: {message}" for task, message in runner.failures])
 
-    @dg.job(description="Make whatever is new or stale, as `wsi-assets run` does. It is quicker than a backfill.")
+    @dg.job(description="Make whatever is new or stale, as `wsi-assets run` does. Each asset gets a run of its own.")
     def update_study() -> None:
         make_what_is_stale()
 

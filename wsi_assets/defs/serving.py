@@ -10,6 +10,7 @@ from wsi_assets.defs.instance import home_of, open_instance
 from wsi_assets.defs.partitions import sync_partitions
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.study import Plan
+from wsi_assets.shipped import cache_folder
 
 HOST = "127.0.0.1"
 
@@ -33,7 +34,7 @@ def serve(plan: Plan, port: int) -> NoReturn:
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
         "PYTHONWARNINGS": "ignore:Function `dev_command` is superseded",
     }
-    os.chdir(home)
+    os.chdir(cache_folder("homes"))  # Dagster would take modules and settings from the current folder.
     options = [
         "--module-name",
         "wsi_assets.defs.location",

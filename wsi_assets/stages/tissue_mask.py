@@ -36,7 +36,8 @@ def make(order: MaskOrder, draft: Draft) -> Summary:
     if found.discarded_mm2 > (found.pen_mm2 or 0):
         reason = (
             f"Its {found.discarded_mm2:.3f} mm² of tissue is in pieces under the preset's least area, "
-            f"{order.segmentation.min_tissue_mm2:.3f} mm². For small cores, use the preset bwh_biopsy, and for single fields photo."
+            f"{order.segmentation.min_tissue_mm2:.3f} mm². "
+            "For small cores use the preset bwh_biopsy, and for single fields photo."
         )
     return {"status": Status.NO_TISSUE, "reason": reason, **measured}
 

@@ -7,10 +7,11 @@ import h5py
 import openpyxl
 import pytest
 import torch
+from PIL import Image
 
 from wsi_assets.store.locks import in_use
 from wsi_assets_tests.cli.test_inboxes import drop_bags
-from wsi_assets_tests.support.studies import make_slide_study
+from wsi_assets_tests.support.studies import StudyFolder, make_slide_study
 
 FORMULA = '=HYPERLINK("x")'
 
@@ -93,3 +94,14 @@ def test_a_corrected_outline_or_a_rows_setting_redoes_only_that_slide(slide_stud
     ]
     slide_study.replace('"0,01"', "small", "labels.csv")
     assert "Slide '004': mask.min_tissue_mm2 is 'small'" in slide_study("run", code=2).err
+
+
+def test_doctor_names_a_shared_fault_once_and_fails_if_no_slide_is_left(tmp_path):
+    study = StudyFolder(tmp_path)
+    for name in "ab":
+        Image.new("RGB", (300, 300), "pink").save(study / f"{name}.png")
+    (study / "labels.csv").write_text("case_id,slide_id\np,a\nq,b\n")
+    (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "." }')
+    finished = study("doctor", code=2)
+    assert "c/a, c/b (no_resolution)" in finished.out
+    assert "No slide can be used" in finished.err

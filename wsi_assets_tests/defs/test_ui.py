@@ -13,6 +13,7 @@ def test_a_backfill_from_the_browser_reaches_sql_and_leaves_run_nothing_to_do(ba
         wait_for(lambda: len(bag_study.stored("report")) == len(bag_study.stored("deployed_model")) == 2, seconds=400)
         assert bag_study.value("SELECT max(epoch) FROM training_curves") == 2
         assert bag_study.value("SELECT count(auc) FROM fold_metrics WHERE part = 'test'") == 2
+        assert "DEBUG" not in (bag_study.folder.parent / "command.log").read_text()
         assert "Nothing to do" in bag_study("run").err
         page.goto(f"{address}/assets/experiment_inputs?view=checks")
         page.get_by_text("no_patient_overlap").first.wait_for()
