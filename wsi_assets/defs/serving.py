@@ -1,6 +1,7 @@
 """Serve Dagster's UI and daemon for a study."""
 
 import os
+import signal
 import socket
 import sys
 import sysconfig
@@ -45,4 +46,6 @@ def serve(plan: Plan, port: int) -> NoReturn:
         "--log-level",
         "warning",
     ]
+    # A script's background job ignores SIGINT, and Dagster would then ignore SIGTERM too.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, "-m", "dagster", "dev", *options], environment)

@@ -51,7 +51,7 @@ def test_run_and_the_daemon_share_an_instance_in_postgres(bag_study, url, monkey
     made = "SELECT partition FROM event_logs WHERE dagster_event_type LIKE '%ZATION' AND asset_key LIKE '%fold%'"
     assert sorted(column(made)) == ["exp|0", "exp|1"]
     assert not any(PASSWORD in path.read_text() for path in bag_study.folder.rglob("*.yaml"))
-    with serving(bag_study):
+    with serving(bag_study, stop=True):
         wait_for(lambda: "SKIPPED" in column("SELECT status FROM job_ticks"))
 
 

@@ -30,7 +30,8 @@ def wait_for(condition, *, seconds=240):
 def running(study, *arguments):
     """Start a command. On leaving, kill it and all that it started, without warning."""
     with (study.folder.parent / "command.log").open("a") as log:
-        command = [*COMMAND, *arguments, "--study", study.folder]
+        as_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+        command = [*as_background_job, *COMMAND, *arguments, "--study", study.folder]
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
     try:
         yield process
@@ -45,8 +46,8 @@ def running(study, *arguments):
 
 
 @contextmanager
-def serving(study):
-    """Run `wsi-assets ui`, and yield its address."""
+def serving(study, *, stop=False):
+    """Run `wsi-assets ui`, and yield its address. With `stop`, it must then end when asked to."""
     port = free_port()
     address = f"http://127.0.0.1:{port}"
 
@@ -58,3 +59,6 @@ def serving(study):
     with running(study, "ui", "--port", str(port)) as process:
         wait_for(answers)
         yield address
+        if stop:
+            process.terminate()
+            process.wait(90)
