@@ -40,9 +40,9 @@ def sweep():
     (folder / "splits").mkdir(exist_ok=True)
     for fold in range(2):
         shutil.copy(DATA / f"tcga-lung/splits/splits_{fold}.csv", folder / "splits")
-    table = """PIVOT (SELECT model, clustering, label_fraction, format('{:.3f} ± {:.3f}', auc_mean, auc_sd) AS auc
+    table = """PIVOT (SELECT model, label_fraction, format('{:.3f} ± {:.3f}', auc_mean, auc_sd) AS auc
         FROM experiment_metrics WHERE part = 'test') ON label_fraction USING first(auc) ORDER BY ALL"""
-    return folder, [table, "clustering_ablation"]
+    return folder, [table]
 
 
 def hidisc():

@@ -15,6 +15,7 @@ from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests already run side by side.
 
 _OFFLINE_CHROMIUM = [
     "--disable-background-networking",
@@ -24,9 +25,15 @@ _OFFLINE_CHROMIUM = [
 ]
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, worker_id):
+    """One for all of pytest's processes."""
+    return tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    os.environ["WSI_ASSETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _own_cache(shared_folder):
+    os.environ["WSI_ASSETS_CACHE"] = str(shared_folder / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,9 @@
 """A study's own Dagster instance: in its `dagster_home` folder, or in PostgreSQL."""
 
+import errno
 import json
+import os
+import shutil
 from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,12 +18,13 @@ from wsi_assets.study.schema import Study
 
 _HOME = "dagster_home"
 _CONNECT_S = 10
+_LEAST_FREE_BYTES = 128 << 10
 
 
 def home_of(study: Study) -> Path:
     """Return what DAGSTER_HOME must be. PostgreSQL's settings are derived, so that the owner's file stays theirs."""
     (home := study.folder / _HOME / ("postgres" if study.compute.postgres else "")).mkdir(parents=True, exist_ok=True)
-    if set(str(home)).isdisjoint("[?%"):
+    if set(str(home)).isdisjoint("[%"):
         return home
     # Dagster reads the path as a glob, and would lose the settings; and as a URL, and would lose the history.
     with suppress(FileExistsError):
@@ -29,7 +33,8 @@ def home_of(study: Study) -> Path:
 
 
 def open_instance(study: Study) -> dg.DagsterInstance:
-    home = home_of(study)
+    if shutil.disk_usage(home := home_of(study)).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with FileLock(study.folder / _HOME / "opening.lock"):  # Two first runs would both create Dagster's tables.
         if not (own := study.folder / _HOME / DAGSTER_YAML.name).exists():
             _write(own, DAGSTER_YAML.read_text(encoding="utf-8"))

@@ -12,4 +12,6 @@ def study_folder(path: Path) -> Path:
     folder = (path.parent if path.name == STUDY_FILE else path).resolve()
     if not (folder / STUDY_FILE).is_file():
         raise StudyError(f"There is no {STUDY_FILE} in {folder}. Pass --study, or start with `wsi-assets init`.")
+    if "?" in str(folder):
+        raise StudyError(f"DuckDB cannot write below {folder}, since its path holds a '?'. Rename that folder.")
     return folder

@@ -1,9 +1,11 @@
 """Against a real `dask scheduler` and two `dask worker` processes, on loopback."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +57,17 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished
     assert (loads.misses, loads.hits >= 10) == (1, True)
     for query in ("FROM probabilities ORDER BY ALL", "SELECT slide_id, status, patches FROM slides ORDER BY ALL"):
         assert study.sql(query) == finished_slide_study.sql(query)
+
+
+def test_local_workers_side_by_side_give_the_same_results_too(finished_slide_study, slide_study, monkeypatch):
+    monkeypatch.setattr("wsi_assets.stages.machine.cores", lambda: 2)
+    shutil.rmtree(slide_study / "store/fold_checkpoint")
+    slide_study("run")
+    weights = (
+        sorted(map(Path.read_bytes, one.folder.glob("store/fold_checkpoint/*/*/*.safetensors")))
+        for one in (slide_study, finished_slide_study)
+    )
+    assert next(weights) == next(weights) != []
 
 
 def test_a_scheduler_that_dies_ends_the_run_with_a_message(cluster, tmp_path):

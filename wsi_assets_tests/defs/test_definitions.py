@@ -104,9 +104,10 @@ def test_two_runs_can_add_the_same_partitions_at_once(bag_study):
 
 
 def test_a_study_whose_path_looks_like_a_pattern_keeps_its_settings_and_history(tmp_path):
-    study = make_bag_study(tmp_path / "it's [2] *100%41?#", patients=12)
+    study = make_bag_study(tmp_path / "it's [2] *100%41#", patients=12)
     study("run")
     assert study.value("SELECT count(*) FROM fold_metrics WHERE part = 'test'") == 2
+    assert "holds a '?'" in study.copy_to(tmp_path / "why?")("run", code=2).err
     with open_instance(load_study(study.copy_to(tmp_path / "copy [3]").folder)) as instance:
         assert not instance.telemetry_enabled
         assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}

@@ -22,7 +22,10 @@ class Fatal:
 
 
 @pytest.mark.parametrize(("fatal", "status"), [(signal.SIGSEGV, "unreadable"), (signal.SIGKILL, None)])
-def test_a_dying_worker_costs_one_task_and_only_a_crash_blames_the_slide(tmp_path, tiny_weights, fatal, status):
+def test_a_dying_worker_costs_one_task_and_only_a_crash_blames_the_slide(
+    tmp_path, tiny_weights, monkeypatch, fatal, status
+):
+    monkeypatch.setattr("wsi_assets.stages.machine.cores", lambda: 2)
     make_slide_study(tmp_path, tiny_weights)
     doomed, *others = Plan.of(tmp_path).tasks()[:3]
     doomed = replace(doomed, order=replace(doomed.order, slide=SourceFile(Fatal(fatal), "")))
