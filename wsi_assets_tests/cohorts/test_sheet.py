@@ -1,6 +1,7 @@
 import csv
 import io
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,3 +108,18 @@ def test_a_patient_takes_the_majority_in_subtyping_and_the_worst_in_detection():
 def test_the_glas_sheet_as_found_equals_the_clean_one(data):
     columns = {"case_id": "patient ID", "slide_id": "name", "label": "grade"}
     assert read_sheet(data / "glas/Grade.csv", columns=columns).rows == read_sheet(data / "glas/labels.csv").rows
+
+
+@pytest.mark.real_data
+def test_its_resavings_give_that_cohort_too(data, tmp_path):
+    rows = [["Grades"], [], *csv.reader((data / "glas/Grade.csv").read_text().splitlines())]
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append([int(cell) if cell.isdecimal() else cell for cell in row])
+    book.save(tmp_path / "grade.xlsx")
+    (tmp_path / "grade.csv").write_text("\r\n".join(map(";".join, rows)), encoding="utf-8-sig")
+    (tmp_path / "grade.tsv").write_text("\n".join(map("\t".join, rows)).replace("patient ID", "PATIENT id"))
+    columns = {"case_id": "patient ID", "slide_id": "name", "label": "grade"}
+    assert [read_sheet(path, columns=columns).rows for path in tmp_path.iterdir()] == [
+        read_sheet(data / "glas/labels.csv").rows
+    ] * 3
