@@ -1,7 +1,9 @@
 """`wsi-assets heatmap`."""
 
 import shutil
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from wsi_assets.cli.printing import progress_bars, say
@@ -50,11 +52,18 @@ def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
     return (x, y, width, height) if text else None
 
 
+def _show_share(show: Callable[[str, float, int], None], name: str, share: float) -> None:
+    show(name, share, 1)
+
+
 def draw_heatmap(tasks: list[Task], *, within: Path, out: Path | None) -> None:
     """Write to `out`, or else to a folder of `within` that is named after the slide."""
-    with progress_bars() as show, closing(Workers()) as workers:
-        if error := workers.run_in_turn(tasks, lambda share: show("heatmap", share, 1)):
-            raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+    with progress_bars() as show:
+        # A worker each, so that what encoding held is free again for drawing.
+        for name, own in (("features", tasks[:-1]), ("heatmap", tasks[-1:])):
+            with closing(Workers()) as workers:
+                if error := workers.run_in_turn(own, partial(_show_share, show, name)):
+                    raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
     about = tasks[-1].artifact.summary()
     if about["status"] != Status.OK:
         raise WsiAssetsError(f"The slide is unusable ({about['status']}). {about['reason']}")

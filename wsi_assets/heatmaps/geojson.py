@@ -7,6 +7,7 @@ from typing import Any
 
 import contourpy
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from wsi_assets.heatmaps.painting import Canvas
@@ -16,6 +17,8 @@ from wsi_assets.slides.slide import Box
 
 Feature = dict[str, Any]
 
+_BAND_ROWS = 512
+
 
 def regions(
     inside: NDArray[np.bool_], canvas: Canvas, bounds: Box, *, name: str, rgb: Iterable[int]
@@ -23,11 +26,9 @@ def regions(
     """Outlines run between pixel centres, so drawing them again gives the very same pixels."""
     scale = np.array([canvas.box.width / canvas.width, canvas.box.height / canvas.height])
     origin = np.subtract(canvas.box[:2], bounds[:2]) - scale / 2
-    tracer = contourpy.contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset")
     properties = {"objectType": "annotation", "classification": {"name": name, "color": list(rgb)}}
-    pieces: Any = tracer.filled(0.501, 2)  # Just above a half, so that diagonal neighbours do not share a point.
-    for points, offsets in zip(*pieces, strict=True):
-        rings = [_corners(ring) * scale + origin for ring in np.split(points, offsets[1:-1])]
+    for piece in shapely.get_parts(shapely.union_all(list(_traced(np.pad(inside, 1))))):
+        rings = [_corners(shapely.get_coordinates(ring)) * scale + origin for ring in shapely.get_rings(piece)]
         yield _polygon([ring.round(2).tolist() for ring in rings], properties)
 
 
@@ -44,7 +45,18 @@ def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) ->
 
 
 def write_features(path: Path, features: Iterable[Feature]) -> None:
-    path.write_text(json.dumps({"type": "FeatureCollection", "features": list(features)}), encoding="utf-8")
+    listed = ", ".join(map(json.dumps, features))  # As text, a large slide's tiles take a fraction of the memory.
+    path.write_text(f'{{"type": "FeatureCollection", "features": [{listed}]}}', encoding="utf-8")
+
+
+def _traced(inside: NDArray[np.bool_]) -> Iterator[shapely.Polygon]:
+    """Trace bands that share a row, since the tracer takes 28 bytes a pixel."""
+    for top in range(0, len(inside) - 1, _BAND_ROWS):
+        tracer = contourpy.contour_generator(z=inside[top : top + _BAND_ROWS + 1], fill_type="OuterOffset")
+        pieces: Any = tracer.filled(0.501, 2)  # Just above a half, so that diagonal neighbours do not share a point.
+        for points, offsets in zip(*pieces, strict=True):
+            outline, *holes = np.split(np.add(points, (0, top)).round(3), offsets[1:-1])
+            yield shapely.Polygon(outline, holes)
 
 
 def _corners(ring: np.ndarray) -> np.ndarray:

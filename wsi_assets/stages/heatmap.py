@@ -43,6 +43,7 @@ def make(order: HeatmapOrder, draft: Draft) -> Summary:
 
 def draw(order: HeatmapOrder, folder: Path, *, cores: int, on_progress: Callable[[float], object] = id) -> Summary:
     with heated(order, cores=cores, on_progress=on_progress) as (heat, _, slide, bag, mask, about):
+        _encoder.cache_clear()  # Drawing needs its memory.
         return {"status": Status.OK, **write_heatmap(folder, heat, slide, bag, mask, order.settings, about)}
 
 

@@ -23,6 +23,7 @@ _DECODER_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
 _POLL_S = 0.25
 _WORKER_ENV = {
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take a loaded encoder for a leak, and restart the worker.
+    "GOMP_SPINCOUNT": "1000",  # PyTorch's idle threads would spin, which is ruinous once another run shares the cores.
     # glibc would hand a training step's tensors back to the system, and fault them in again at the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(512 << 20),

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -83,3 +84,13 @@ def test_real_annotations_load(data, name, count):
     regions = read_annotations(path, Box(0, 0, 1, 1))
     assert len(regions) == (count or len(json.loads(path.read_text())["features"]))
     assert all(region.shape.is_valid and region.shape.area > 100 for region in regions)
+
+
+def test_a_tall_ring_is_one_polygon_with_one_hole():
+    inside = np.zeros((1500, 30), bool)
+    inside[5:1400, 5:25] = True
+    inside[300:1100, 10:20] = False
+    box = Box(0, 0, 30, 1500)
+    (feature,) = geojson.regions(inside, Canvas(box, 30, 1500), box, name="ring", rgb=(0, 0, 0))
+    ring = shapely.geometry.shape(feature["geometry"])
+    assert (len(ring.interiors), ring.area) == (1, pytest.approx(inside.sum(), rel=1e-3))
