@@ -8,7 +8,7 @@ import numpy as np
 from common import DATA, call, write_study
 from glas_layouts import layouts_study
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
 from wsi_assets.cohorts.sheet import read_sheet
 from wsi_assets.encoders.quantising import centred_cosine
 from wsi_assets.models.checkpoints import load_model

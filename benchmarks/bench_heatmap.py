@@ -31,8 +31,8 @@ for step in encoding:
     perform(step)
 
 with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
-    (team,) = scorer.teams
-    team.encoder.load(True), team.encoder.stride_px()  # Neither side is timed while it loads.
+    (group,) = scorer.groups
+    group.encoder.load(True), group.encoder.stride_px()  # Neither side is timed while it loads.
     started = time.perf_counter()
     heat = fine_heat(scorer, slide, bag, mask, FINEST, cores=cores, on_progress=id)
     shared_seconds, (grid,) = time.perf_counter() - started, heat.grids
@@ -40,8 +40,8 @@ with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, 
     cells = np.argwhere(~np.isnan(grid.values))
     rows, columns = cells[np.sort(np.random.default_rng(0).choice(len(cells), SAMPLE, replace=False))].T
     windows = PatchBag(np.stack([grid.corners(0)[columns], grid.corners(1)[rows]], axis=1).astype(int), bag.side_px, 0)
-    encoder, started = team.encoder.load(False), time.perf_counter()
-    exact = scorer(team, torch.from_numpy(np.concatenate(list(encode_patches(slide, windows, encoder, cores=cores)))))
+    encoder, started = group.encoder.load(False), time.perf_counter()
+    exact = scorer(group, torch.from_numpy(np.concatenate(list(encode_patches(slide, windows, encoder, cores=cores)))))
     exact_seconds = (time.perf_counter() - started) * len(cells) / SAMPLE
 
 print(f"{len(cells)} windows over {len(bag)} patches, at {heat.overlap:.2%}: {shared_seconds:.1f} s ({heat.method}).")

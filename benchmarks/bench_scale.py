@@ -12,7 +12,7 @@ from common import COMMAND, DATA, encoder_alone, fresh_study, timed, watch
 from glas_layouts import big_slide
 from playwright.sync_api import sync_playwright
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
 from wsi_assets.store.queries import ask
 
 _ENCODED = 'cohorts.all = { labels = "labels.csv", slides = ".", encoders = ["resnet50_a1"], MORE }\n'

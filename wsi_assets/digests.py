@@ -2,19 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from wsi_assets.shipped import cache_folder
+
 _LENGTH = 32
-_WHOLE_FILE_BYTES = 4 << 20
+_SMALL_FILE_BYTES = 4 << 20
 _SAMPLES, _SAMPLE_BYTES = 32, 32 << 10
 
 
 def digest(*parts: object) -> str:
     """Hash JSON values and dataclasses of them, alike on every machine."""
-    return hashlib.sha256(_JSON.encode(parts).encode()).hexdigest()[:_LENGTH]
+    return text_hash(_JSON.encode(parts))
+
+
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
 
 
 def _chosen_fields(record: Any) -> dict[str, object]:
@@ -26,14 +33,44 @@ def _chosen_fields(record: Any) -> dict[str, object]:
 _JSON = json.JSONEncoder(sort_keys=True, default=_chosen_fields)
 
 
-def fingerprint(files: Iterable[Path]) -> str:
-    """Hash sizes and contents, never names or times. Large files are sampled from end to end."""
+def full_hash(files: Iterable[Path]) -> str:
+    """Hash sizes and every byte, never names or times."""
+    hasher = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            hasher.update(path.stat().st_size.to_bytes(8))
+            hashlib.file_digest(file, lambda: hasher)
+    return hasher.hexdigest()[:_LENGTH]
+
+
+def cached_full_hash(files: Sequence[Path]) -> str:
+    """As `full_hash`, but a large file is read once per user, until it changes."""
+    if is_small(files):
+        return full_hash(files)
+    before = stat_signature(files)
+    name = digest([str(path.absolute()) for path in files], before)
+    with suppress(OSError, ValueError):
+        known, check = (cache_folder("hashes") / name).read_text(encoding="ascii").split()
+        if check == digest(name, known):
+            return known
+    found = full_hash(files)
+    with suppress(OSError):  # A full or read-only cache only costs time.
+        if stat_signature(files) == before:
+            (cache_folder("hashes") / name).write_text(f"{found} {digest(name, found)}", encoding="ascii")
+    return found
+
+
+def sample_hash(files: Iterable[Path]) -> str:
+    """Hash a sample of each large file. It tells that files differ, and never that they are the same.
+
+    For small files it equals `full_hash`.
+    """
     hasher = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
             size = file.seek(0, 2)
             hasher.update(size.to_bytes(8))
-            if size <= _WHOLE_FILE_BYTES:
+            if size <= _SMALL_FILE_BYTES:
                 file.seek(0)
                 hasher.update(file.read())
                 continue
@@ -41,6 +78,16 @@ def fingerprint(files: Iterable[Path]) -> str:
                 file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
                 hasher.update(file.read(_SAMPLE_BYTES))
     return hasher.hexdigest()[:_LENGTH]
+
+
+def is_small(files: Iterable[Path]) -> bool:
+    return all(path.stat().st_size <= _SMALL_FILE_BYTES for path in files)
+
+
+def stat_signature(files: Iterable[Path]) -> str:
+    """Hash what `stat` says. The change time catches a copy that kept size and date."""
+    stats = [(path.name, path.stat()) for path in files]
+    return digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
 
 
 def random_seed(*parts: object) -> int:

@@ -48,8 +48,8 @@ class Study:
 
     def bag(self, cohort: str, slide_id: str, *, encoder: str | None = None) -> Bag:
         """`encoder` is needed only where the cohort has several."""
-        from wsi_assets.cohorts.bag_origins import read_placement
-        from wsi_assets.cohorts.bags import read_bag  # PyTorch takes seconds to import.
+        from wsi_assets.bags.files import read_bag  # PyTorch takes seconds to import.
+        from wsi_assets.bags.origins import read_placement
 
         path, source_mpp = stored_bag(Plan.of(self.folder), cohort, slide_id, encoder)
         features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)

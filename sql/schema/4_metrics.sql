@@ -1,5 +1,5 @@
 -- One row per experiment, fold, cohort and part.
--- With two classes the figures are the positive class's. With more they are means over the classes present.
+-- With two classes the metrics are the positive class's. With more they are means over the classes present.
 CREATE TABLE fold_metrics (
     experiment VARCHAR NOT NULL,
     fold INTEGER NOT NULL,

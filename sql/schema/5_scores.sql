@@ -84,7 +84,7 @@ GROUP BY inbox, week;
 -- One row per inbox and model version, over its labelled scans.
 CREATE TABLE inbox_metrics AS
 SELECT '' AS inbox, experiment, 0 AS model_version, slides, excluded,
-    0 AS seen_in_training,  -- left out of the figures
+    0 AS seen_in_training,  -- left out of the metrics
     0 AS other_labels,      -- left out too: their label is none of the model's classes
     * EXCLUDE (experiment, fold, cohort, part, slides, excluded, seen_patients, key),
     0::DOUBLE AS coverage, 0::DOUBLE AS mean_set_size, 0::DOUBLE AS calibration_error

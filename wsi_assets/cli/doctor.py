@@ -21,7 +21,7 @@ from wsi_assets.stages import machine, probes
 from wsi_assets.stages.cluster import Cluster
 from wsi_assets.stages.cohort_manifest import MISSING
 from wsi_assets.stages.workers import Workers
-from wsi_assets.study.schema import Compute
+from wsi_assets.study.schema import ComputeSettings
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
 _SPARE_BYTES = 200e6
@@ -56,7 +56,7 @@ def examine(path: Path) -> int:
     return int(short)
 
 
-def _reach_services(compute: Compute, workers: Workers) -> None:
+def _reach_services(compute: ComputeSettings, workers: Workers) -> None:
     if compute.postgres:
         require_database(compute.postgres)
         print("PostgreSQL: it answers.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from wsi_assets.cli.printing import say
-from wsi_assets.digests import digest, fingerprint
+from wsi_assets.digests import digest, sample_hash
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.errors import StudyError
@@ -60,7 +60,7 @@ def import_checkpoints(
         Trust(Calibration()).save(draft)
         model = ModelFolder(
             folder=draft,
-            key=digest([fingerprint([path]) for path in checkpoints], classes, provenance, detection),
+            key=digest([sample_hash([path]) for path in checkpoints], classes, provenance, detection),
             experiment=target.resolve().name,
             task="detection" if detection else "subtyping",
             classes=list(classes),

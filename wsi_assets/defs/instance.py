@@ -15,14 +15,14 @@ from wsi_assets.digests import digest
 from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.store.ledger import replace_text
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 _HOME = "dagster_home"
 _CONNECT_S = 10
 _LEAST_FREE_BYTES = 128 << 10
 
 
-def home_of(study: Study) -> Path:
+def home_of(study: StudySettings) -> Path:
     """Return what DAGSTER_HOME must be. PostgreSQL's settings are derived, so that the owner's file stays theirs."""
     (home := study.folder / _HOME / ("postgres" if study.compute.postgres else "")).mkdir(parents=True, exist_ok=True)
     if set(str(home)).isdisjoint("[%"):
@@ -33,7 +33,7 @@ def home_of(study: Study) -> Path:
     return alias
 
 
-def open_instance(study: Study) -> dg.DagsterInstance:
+def open_instance(study: StudySettings) -> dg.DagsterInstance:
     if shutil.disk_usage(home := home_of(study)).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     with FileLock(study.folder / _HOME / "opening.lock"):  # Two first runs would both create Dagster's tables.

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_assets.digests import fingerprint
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import Precision, Tiling
@@ -24,6 +23,8 @@ class Blueprint:
     architecture: str
     arguments: dict[str, Any] = field(default_factory=dict)
     weights_fingerprint: str
+    """Of a sample of the file. Features and models of format 1 state nothing more."""
+    weights_hash: str = ""
     pooling: Pooling
     input_px: int
     crop_px: int | None = None
@@ -31,7 +32,8 @@ class Blueprint:
     std: Rgb
 
     def as_json(self) -> dict[str, Any]:
-        return {**asdict(self), "mean": list(self.mean), "std": list(self.std)}
+        stated = {name: value for name, value in asdict(self).items() if name != "weights_hash"}
+        return {**stated, "mean": list(self.mean), "std": list(self.std)}
 
 
 def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Blueprint, Path]:
@@ -40,7 +42,8 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
         raise StudyError(f"This encoder ({spec.architecture}) is not on the hub. {_LOCAL_HINT}")
     blueprint = untrained(spec, local_weights)
     weights = local_weights or _download(str(spec.hub_id), *_WEIGHT_FILES)
-    return replace(blueprint, weights_fingerprint=fingerprint([weights])), weights
+    hashes = sample_hash([weights]), cached_full_hash([weights])
+    return replace(blueprint, weights_fingerprint=hashes[0], weights_hash=hashes[1]), weights
 
 
 def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint:
@@ -75,7 +78,13 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
 
 def provenance_of(blueprint: Blueprint, tiling: Tiling, precision: Precision = "exact") -> dict[str, Any]:
     """Return what features record, and a model compares before it takes them."""
-    return {"encoder": blueprint.as_json(), "mpp": tiling.mpp, "patch_px": tiling.patch_px, "precision": precision}
+    return {
+        "encoder": blueprint.as_json(),
+        "weights_hash": blueprint.weights_hash,
+        "mpp": tiling.mpp,
+        "patch_px": tiling.patch_px,
+        "precision": precision,
+    }
 
 
 def spec_of(provenance: dict[str, Any]) -> EncoderSpec:

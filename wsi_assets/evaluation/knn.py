@@ -30,10 +30,10 @@ class PatchBank:
         return torch.cat(shares).double().cpu().numpy()
 
 
-def knn_figures(labels: NDArray[np.int64], votes: Floats) -> dict[str, float | None]:
+def knn_metrics(labels: NDArray[np.int64], votes: Floats) -> dict[str, float | None]:
     present = np.unique(labels)
     rank = (np.argsort(-votes, axis=1, kind="stable") == labels[:, None]).argmax(axis=1)
-    figures: dict[str, float | None] = {
+    metrics: dict[str, float | None] = {
         "count": len(labels),
         "accuracy": float(np.mean(rank < 1)),
         "top2_accuracy": float(np.mean(rank < 2)),
@@ -42,5 +42,5 @@ def knn_figures(labels: NDArray[np.int64], votes: Floats) -> dict[str, float | N
     }
     for name, judge in (("auprc", average_precision_score), ("auc", roc_auc_score)):
         per_class = [judge(labels == label, votes[:, label]) for label in present if len(present) > 1]
-        figures[name] = float(np.mean(per_class)) if per_class else None
-    return figures
+        metrics[name] = float(np.mean(per_class)) if per_class else None
+    return metrics

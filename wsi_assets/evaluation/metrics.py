@@ -1,4 +1,4 @@
-"""The figures that describe one set of predictions, of slides or of patients."""
+"""The metrics that describe one set of predictions, of slides or of patients."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score
 from wsi_assets.cohorts.targets import patient_label
 from wsi_assets.evaluation.auc import Floats, delong, macro_auc
 
-Figures = dict[str, str | float | None]
+Metrics = dict[str, str | float | None]
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,15 @@ class Predictions:
         return Predictions(self.classes, list(rows_of), labels, probabilities)
 
 
-def class_figures(predictions: Predictions) -> list[Figures]:
+def class_metrics(predictions: Predictions) -> list[Metrics]:
     """Judge each class against the rest."""
     labels, probabilities, _ = predictions.labelled()
     predicted = probabilities.argmax(axis=1)
-    figures: list[Figures] = []
+    metrics: list[Metrics] = []
     for index, name in enumerate(predictions.classes):
         truly, called = labels == index, predicted == index
         both_present = truly.any() and not truly.all()
-        figures.append(
+        metrics.append(
             {
                 "class": name,
                 "support": int(truly.sum()),
@@ -61,18 +61,18 @@ def class_figures(predictions: Predictions) -> list[Figures]:
                 "specificity": _mean(~called[~truly]),
             }
         )
-    return figures
+    return metrics
 
 
-def overall_figures(predictions: Predictions) -> Figures:
+def overall_metrics(predictions: Predictions) -> Metrics:
     """With two classes, speak of the second. With more, average over the classes present."""
     labels, probabilities, patients = predictions.labelled()
-    per_class = class_figures(predictions)
-    present = [figures for figures in per_class if figures["support"]]
+    per_class = class_metrics(predictions)
+    present = [metrics for metrics in per_class if metrics["support"]]
     binary = len(per_class) == 2
 
-    def mean_of(name: str, among: list[Figures]) -> float | None:
-        return _mean(np.array([figures[name] for figures in among if figures[name] is not None]))
+    def mean_of(name: str, among: list[Metrics]) -> float | None:
+        return _mean(np.array([metrics[name] for metrics in among if metrics[name] is not None]))
 
     auc = delong(labels == 1, probabilities[:, 1]) if binary else macro_auc(labels, probabilities, patients)
     judged = per_class[1:] if binary else present

@@ -32,7 +32,7 @@ class Encoding(NamedTuple):
     input_px: int
 
 
-class Team(NamedTuple):
+class FoldGroup(NamedTuple):
     """The folds that read one encoder, and the slide's stored features from it."""
 
     networks: Sequence[Aggregator]
@@ -57,46 +57,46 @@ class Heat:
     overlap: float = 0.0
 
 
-class Scorer:
+class PatchScorer:
     """One number per patch for one class, as the mean over folds."""
 
-    def __init__(self, teams: Sequence[Team], class_index: int, *, votes: bool = False) -> None:
-        self.teams = teams
+    def __init__(self, groups: Sequence[FoldGroup], class_index: int, *, votes: bool = False) -> None:
+        self.groups = groups
         self._class = class_index
         self._votes = votes
         self._scales: dict[Aggregator, tuple[float, float]] = {}
-        self.kind = teams[0].networks[0].explain(teams[0].features[:1], votes=votes).kind
-        self.patches = np.sum([self(team, team.features) for team in teams], axis=0)
+        self.kind = groups[0].networks[0].explain(groups[0].features[:1], votes=votes).kind
+        self.patches = np.sum([self(group, group.features) for group in groups], axis=0)
 
-    def __call__(self, team: Team, features: torch.Tensor) -> Values:
-        """Return the team's share of the mean."""
+    def __call__(self, group: FoldGroup, features: torch.Tensor) -> Values:
+        """Return the group's share of the mean."""
         total = np.zeros(len(features), np.float32)
-        for network in team.networks:
+        for network in group.networks:
             pieces = (network.explain(some, votes=self._votes) for some in features.split(8192))
             values = torch.cat([piece.values[self._class] for piece in pieces]).numpy()
             if self.kind == "attention":  # Each fold's has a scale of its own, which the slide's patches set.
                 centre, spread = self._scales.setdefault(network, (values.mean(), values.std() + 1e-12))
                 values = (values - centre) / spread
             total += values
-        return total / np.float32(sum(len(team.networks) for team in self.teams))
+        return total / np.float32(sum(len(group.networks) for group in self.groups))
 
 
-def choose_scorer(teams: Sequence[Team], class_index: int, show: str) -> tuple[Scorer, bool]:
+def choose_scorer(groups: Sequence[FoldGroup], class_index: int, show: str) -> tuple[PatchScorer, bool]:
     """Also return whether attention gave way to probabilities.
 
     Nothing makes a class's attention go to that class: it may just as well learn to look for what rules it out.
     """
-    scorer = Scorer(teams, class_index, votes=show == "probability")
-    looks_for_it = teams[0].networks[0].recipe.subtyping or class_index == 1  # Detection attends to the positive.
+    scorer = PatchScorer(groups, class_index, votes=show == "probability")
+    looks_for_it = groups[0].networks[0].recipe.subtyping or class_index == 1  # Detection attends to the positive.
     if show != "auto" or scorer.kind != "attention" or len(scorer.patches) < _FEWEST_TO_JUDGE or not looks_for_it:
         return scorer, False
-    votes = Scorer(teams, class_index, votes=True)
+    votes = PatchScorer(groups, class_index, votes=True)
     ranks = [percentiles(values, values) for values in (scorer.patches, votes.patches)]
     contrary = min(map(np.ptp, ranks)) > 0 and np.ravel(np.corrcoef(ranks))[1] < _CONTRARY_BELOW
     return (votes, True) if contrary else (scorer, False)
 
 
-def plain_heat(scorer: Scorer, bag: PatchBag, mask: TissueMask) -> Heat:
+def plain_heat(scorer: PatchScorer, bag: PatchBag, mask: TissueMask) -> Heat:
     grids, patches = [], scorer.patches.copy()
     for own in _by_field(bag, mask):
         if scorer.kind == "attention":
@@ -107,7 +107,7 @@ def plain_heat(scorer: Scorer, bag: PatchBag, mask: TissueMask) -> Heat:
 
 
 def fine_heat(
-    scorer: Scorer,
+    scorer: PatchScorer,
     slide: Slide,
     bag: PatchBag,
     mask: TissueMask,
@@ -116,12 +116,12 @@ def fine_heat(
     cores: int,
     on_progress: Callable[[float], object],
 ) -> Heat:
-    team = scorer.teams[0]
-    step_px = max(1, int(team.encoder.input_px * (1 - settings.overlap) + 1e-6))
-    stride_px = _stride_to_use(team, bag, step_px, settings)
+    group = scorer.groups[0]
+    step_px = max(1, int(group.encoder.input_px * (1 - settings.overlap) + 1e-6))
+    stride_px = _stride_to_use(group, bag, step_px, settings)
     if stride_px:
         step_px = stride_px * max(1, round(step_px / stride_px))
-    overlap, scale, grids = 1 - step_px / team.encoder.input_px, bag.side_px / team.encoder.input_px, []
+    overlap, scale, grids = 1 - step_px / group.encoder.input_px, bag.side_px / group.encoder.input_px, []
     for field, own in zip(mask.fields, _by_field(bag, mask, keep_empty=True), strict=True):
         if not own.any():
             continue
@@ -144,24 +144,24 @@ def fine_heat(
     return replace(plain, grids=grids, method="shared" if stride_px else "exact", overlap=overlap) if grids else plain
 
 
-def _stride_to_use(team: Team, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
+def _stride_to_use(group: FoldGroup, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
     if settings.method == "exact":
         return None
-    stride_px = team.encoder.stride_px()
+    stride_px = group.encoder.stride_px()
     if settings.method == "shared" and stride_px is None:
         raise StudyError("This encoder is not purely convolutional, so it cannot share work. Use --method exact.")
     if settings.method == "shared" or stride_px is None:
         return stride_px
-    if team.encoder.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
+    if group.encoder.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
         return None
     # The reference needs the whole slide convolved, so a small region is cheaper window by window.
     patches_shown = min(len(bag), settings.roi[2] * settings.roi[3] / bag.side_px**2) if settings.roi else len(bag)
-    shared = regions_cost(len(bag) * (team.encoder.input_px // stride_px) ** 2, stride_px, team.encoder.input_px)
-    return stride_px if shared < patches_shown * (team.encoder.input_px / step_px) ** 2 else None
+    shared = regions_cost(len(bag) * (group.encoder.input_px // stride_px) ** 2, stride_px, group.encoder.input_px)
+    return stride_px if shared < patches_shown * (group.encoder.input_px / step_px) ** 2 else None
 
 
 def _score_shared(
-    scorer: Scorer,
+    scorer: PatchScorer,
     slide: Slide,
     grid: Grid,
     shown: NDArray[np.bool_],
@@ -174,14 +174,14 @@ def _score_shared(
     wanted[::nth, ::nth] = shown
     wanted[grid.cells_of(patches)] = True
     grid.values[wanted] = 0
-    for team in scorer.teams:
-        for rows, columns, features in window_features(slide, grid, wanted, team.encoder.load(True), on_progress):
-            grid.values[rows, columns] += scorer(team, torch.from_numpy(features))
+    for group in scorer.groups:
+        for rows, columns, features in window_features(slide, grid, wanted, group.encoder.load(True), on_progress):
+            grid.values[rows, columns] += scorer(group, torch.from_numpy(features))
     return grid.values[grid.cells_of(patches)]
 
 
 def _score_exact(
-    scorer: Scorer,
+    scorer: PatchScorer,
     slide: Slide,
     grid: Grid,
     shown: NDArray[np.bool_],
@@ -189,13 +189,13 @@ def _score_exact(
     on_progress: Callable[[float], object],
 ) -> None:
     grid.values[shown] = 0
-    for team in scorer.teams:
-        encoder = team.encoder.load(False)
+    for group in scorer.groups:
+        encoder = group.encoder.load(False)
         for row in np.flatnonzero(shown.any(axis=1)):
             xs = grid.corners(0)[shown[row]]
             coords = np.round(np.stack([xs, np.full_like(xs, grid.corners(1)[row])], axis=1)).astype(np.int64)
             with closing(encode_patches(slide, PatchBag(coords, grid.side_px, 0), encoder, cores=cores)) as batches:
-                grid.values[row, shown[row]] += scorer(team, torch.from_numpy(np.concatenate(list(batches))))
+                grid.values[row, shown[row]] += scorer(group, torch.from_numpy(np.concatenate(list(batches))))
             on_progress(float(row + 1) / len(shown))
 
 

@@ -36,7 +36,7 @@ class Embedded(NamedTuple):
 class Aggregator(nn.Module):
     """A subclass builds its layers in `__init__`, and gives `forward` and `evidence`. The rest has defaults.
 
-    `forward` turns a bag [patches, width] into logits. It, `loss` and `evidence` take bags from `taken_in`.
+    `forward` turns a bag [patches, width] into logits. It, `loss` and `evidence` take bags from `standardised`.
     """
 
     centre: torch.Tensor
@@ -81,7 +81,7 @@ class Aggregator(nn.Module):
         """Yield one loss per optimiser step."""
         order = draw_epoch(bags.labels, self.recipe.training, rng)
         for index, (bag, label) in zip(order, bags.visit(order), strict=True):
-            yield self.loss(self.mixed(self.taken_in(bag), index, bags.labels, rng), label)
+            yield self.loss(self.mixed(self.standardised(bag), index, bags.labels, rng), label)
 
     def mixed(self, bag: torch.Tensor, index: int, labels: list[int], rng: np.random.Generator) -> torch.Tensor:
         """Shift a bag part of the way to another slide of its class, so that a slide's overall look is no cue."""
@@ -91,7 +91,7 @@ class Aggregator(nn.Module):
         way = (self._bag_means[other] - self._bag_means[index]).to(self.device) / self.spread
         return bag + rng.uniform(0, mixing) * way
 
-    def taken_in(self, bag: torch.Tensor) -> torch.Tensor:
+    def standardised(self, bag: torch.Tensor) -> torch.Tensor:
         bag = bag.to(self.device)
         return (bag - self.centre).div_(self.spread) if self.recipe.training.standardise else bag
 
@@ -111,7 +111,7 @@ class Aggregator(nn.Module):
     @torch.inference_mode()
     def predict(self, bag: torch.Tensor) -> torch.Tensor:
         """Return the logits, on the CPU. The model must be in eval mode."""
-        return torch.as_tensor(self(self.taken_in(bag))).cpu()
+        return torch.as_tensor(self(self.standardised(bag))).cpu()
 
     def predict_all(self, bags: BagSet) -> torch.Tensor:
         return torch.stack([self.predict(bag) for bag, _ in bags])
@@ -121,7 +121,7 @@ class Aggregator(nn.Module):
 
     @torch.inference_mode()
     def explain(self, bag: torch.Tensor, *, votes: bool = False) -> Evidence:
-        kind, values = (self.votes if votes else self.evidence)(self.taken_in(bag))
+        kind, values = (self.votes if votes else self.evidence)(self.standardised(bag))
         return Evidence(kind, values.cpu())
 
     def embed(self, bag: torch.Tensor) -> Embedded:

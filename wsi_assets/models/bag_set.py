@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
 
 
 class BagSet:

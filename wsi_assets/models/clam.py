@@ -77,7 +77,7 @@ class _Clam(Aggregator):
     def embed(self, bag: torch.Tensor) -> Embedded:
         """A patch is called by its surest instance classifier. In detection only the positive class's counts."""
         classes = self.recipe.classes
-        patches, attention = self.attend(self.taken_in(bag))
+        patches, attention = self.attend(self.standardised(bag))
         branch = attention.expand(len(classes), -1)[self._classify(patches, attention).argmax()]
         leads = self.instance_classifiers(patches).view(len(bag), len(classes), 2).diff()[..., 0]
         if self.recipe.subtyping:

@@ -31,7 +31,7 @@ class MeanPool(Aggregator):
         from sklearn.metrics import log_loss
 
         super().prepare(bags, val)
-        means, val_means = ([self.taken_in(bag).mean(dim=0).tolist() for bag, _ in part] for part in (bags, val))
+        means, val_means = ([self.standardised(bag).mean(dim=0).tolist() for bag, _ in part] for part in (bags, val))
         class_weight = "balanced" if self.recipe.training.weighted_sampling else None
         fits = [
             LogisticRegression(C=inverse, class_weight=class_weight, max_iter=2000).fit(means, bags.labels)
@@ -45,4 +45,4 @@ class MeanPool(Aggregator):
 
     def epoch_losses(self, bags: BagSet, rng: np.random.Generator) -> Iterator[torch.Tensor]:
         """Give the training loss without a gradient: nothing is left to learn."""
-        return (self.loss(self.taken_in(bag), label).detach() for bag, label in bags)
+        return (self.loss(self.standardised(bag), label).detach() for bag, label in bags)

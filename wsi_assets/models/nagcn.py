@@ -49,7 +49,7 @@ class Nagcn(Aggregator):
         return rows, WordGraph(bag[rows], words[rows], *connect(bag[rows], words[rows], self.settings.neighbours))
 
     def words_of(self, bag: torch.Tensor) -> torch.Tensor:
-        return nearest_words(bag, self.taken_in(self.codebook))
+        return nearest_words(bag, self.standardised(self.codebook))
 
     def evidence(self, bag: torch.Tensor) -> Evidence:
         return Evidence("word", self.words_of(bag).expand(len(self.recipe.classes), -1))
@@ -88,12 +88,12 @@ class Nagcn(Aggregator):
     def _graph_of(self, bags: BagSet, index: int, slots: int | None, rng: np.random.Generator) -> WordGraph:
         """Without `slots` a bag is sampled once, and from then on only its nodes are held."""
         if slots:
-            return self.graph(self.taken_in(bags[index]), slots, rng)[1]
+            return self.graph(self.standardised(bags[index]), slots, rng)[1]
         if (name := (id(bags), index)) not in self._sampled:
-            rows, graph = self.graph(self.taken_in(bags[index]), self.settings.slots, rng)
+            rows, graph = self.graph(self.standardised(bags[index]), self.settings.slots, rng)
             bags.narrow(index, rows)
             self._sampled[name] = graph[1:]
-        return WordGraph(self.taken_in(bags[index]), *self._sampled[name])
+        return WordGraph(self.standardised(bags[index]), *self._sampled[name])
 
     def _classify(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
         per_pass = max(1, _VALUES_PER_PASS // max(graph.nodes.numel() for graph in graphs))

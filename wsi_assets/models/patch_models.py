@@ -58,4 +58,4 @@ class SameLabel(_PatchClassifier):
         patches = torch.cat([bag for bag, _ in drawn])
         labels = torch.cat([torch.full((len(bag),), label) for bag, label in drawn])
         for batch in torch.from_numpy(rng.permutation(len(patches))).split(_SL_BATCH):
-            yield cross_entropy(self.patch_logits(self.taken_in(patches[batch])), labels[batch].to(self.device))
+            yield cross_entropy(self.patch_logits(self.standardised(patches[batch])), labels[batch].to(self.device))

@@ -18,7 +18,7 @@ from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.orders import FeatureSpace, ManifestOrder, ManifestRow, SourceFile
 from wsi_assets.stages.task import Task
 from wsi_assets.store.fingerprints import Fingerprints
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Found:
 class CohortPlan:
     """Everything is worked out on first use, so that reading the sheet touches no slide."""
 
-    def __init__(self, study: Study, store: Path, name: str, sources: Mapping[str, "CohortPlan"]) -> None:
+    def __init__(self, study: StudySettings, store: Path, name: str, sources: Mapping[str, "CohortPlan"]) -> None:
         self.name = name
         self.settings = study.cohorts[name]
         self.sources = sources

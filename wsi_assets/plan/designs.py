@@ -9,13 +9,13 @@ from wsi_assets.models.catalog import MODELS
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.folds import divide, keep_labelled
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 
 class Design:
     """Creating one raises whatever is wrong with it."""
 
-    def __init__(self, study: Study, name: str, cohort: CohortPlan, external: Sequence[CohortPlan]) -> None:
+    def __init__(self, study: StudySettings, name: str, cohort: CohortPlan, external: Sequence[CohortPlan]) -> None:
         self.name = name
         self.sweep = study.sweep_of(name)
         self.settings = settings = study.experiments[name]

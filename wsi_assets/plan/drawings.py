@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from wsi_assets.digests import fingerprint
+from wsi_assets.digests import sample_hash
 from wsi_assets.errors import StudyError
 from wsi_assets.slides.files import files_by_folder, without_suffix
 from wsi_assets.stages.orders import SourceFile
@@ -18,5 +18,5 @@ def drawn_files(folder: Path) -> dict[str, SourceFile]:
     for path in (path for _, paths in files_by_folder(folder, _SUFFIXES) for path in paths):
         if (name := without_suffix(path.stem)) in files:
             raise StudyError(f"{files[name].path} and {path} are of one slide. Keep one.")
-        files[name] = SourceFile(path, fingerprint([path]))
+        files[name] = SourceFile(path, sample_hash([path]))
     return files

@@ -7,20 +7,20 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from wsi_assets.digests import fingerprint
+from wsi_assets.digests import sample_hash
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.keys import blaming
 from wsi_assets.recipes import Tiling
 from wsi_assets.stages.orders import FeatureSpace, SourceFile
-from wsi_assets.study.schema import Encoder, Study
+from wsi_assets.study.schema import EncoderSettings, StudySettings
 
 
 def features_asset(name: str) -> str:
     return f"features/{re.sub(r'[^A-Za-z0-9_-]', '_', name)}"
 
 
-def feature_space(study: Study, name: str, *, _within: tuple[str, ...] = ()) -> FeatureSpace:
+def feature_space(study: StudySettings, name: str, *, _within: tuple[str, ...] = ()) -> FeatureSpace:
     """Resolve an entry of `[encoders]`, a built-in name or a timm model's hub id."""
     if name in study.encoders and name not in _within:
         with blaming(f"encoders.{name}"):
@@ -53,7 +53,7 @@ def seen_by(space: FeatureSpace) -> frozenset[str]:
         raise StudyError(f"{space.weights.path} is damaged: {error}. Fetch it again.") from None
 
 
-def _from_table(study: Study, name: str, table: Encoder, within: tuple[str, ...]) -> FeatureSpace:
+def _from_table(study: StudySettings, name: str, table: EncoderSettings, within: tuple[str, ...]) -> FeatureSpace:
     if (parent := study.encoders.get(table.base or "")) and parent.method:
         raise StudyError(f"'{table.base}' is trained by this study, so it cannot be a base. Name its weights file.")
     if table.base or name in ENCODERS:
@@ -75,6 +75,6 @@ def _from_table(study: Study, name: str, table: Encoder, within: tuple[str, ...]
     return FeatureSpace(
         name=name,
         encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std", "precision")),
-        weights=SourceFile(table.weights, fingerprint([table.weights])) if table.weights else base.weights,
+        weights=SourceFile(table.weights, sample_hash([table.weights])) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px")),
     )

@@ -19,7 +19,7 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
     """Write `h5_files`, `pt_files` and `labels.csv`. Return the number of bags."""
     import torch  # Slow to import, and other exports do not need it.
 
-    from wsi_assets.cohorts.bags import read_bag
+    from wsi_assets.bags.files import read_bag
 
     cohort = plan.cohort(name)
     if not cohort.has_slides:

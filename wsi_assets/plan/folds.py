@@ -11,14 +11,14 @@ from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.cohorts.targets import Target, patient_label
 from wsi_assets.errors import StudyError, some_of
-from wsi_assets.study.schema import Experiment
+from wsi_assets.study.schema import ExperimentSettings
 
 Fold = dict[str, Part]
 """Keyed by slide id. A slide that the fold does not use has no entry."""
 
 
 def divide(
-    experiment: Experiment, sheet: Sheet, rows: Sequence[SheetRow], targets: Sequence[Target], folder: Path
+    experiment: ExperimentSettings, sheet: Sheet, rows: Sequence[SheetRow], targets: Sequence[Target], folder: Path
 ) -> list[Fold]:
     """Split the rows that have a label for any of `targets`, so that a sweep over targets shares its splits.
 
@@ -38,7 +38,7 @@ def divide(
 
 
 def keep_labelled(
-    experiment: Experiment, rows: Sequence[SheetRow], target: Target, folds: Sequence[Fold]
+    experiment: ExperimentSettings, rows: Sequence[SheetRow], target: Target, folds: Sequence[Fold]
 ) -> list[Fold]:
     """Keep the slides that have this target's label, and of the training patients the label fraction."""
     classes = _patient_classes(experiment, rows, target)
@@ -57,7 +57,7 @@ def keep_labelled(
     return planned
 
 
-def _patient_classes(experiment: Experiment, rows: Sequence[SheetRow], target: Target) -> dict[str, str]:
+def _patient_classes(experiment: ExperimentSettings, rows: Sequence[SheetRow], target: Target) -> dict[str, str]:
     slide_labels = defaultdict(list)
     for row in rows:
         if label := target.label(row):

@@ -24,7 +24,7 @@ from wsi_assets.store.arrivals import Arrivals
 from wsi_assets.store.artifacts import Artifact
 from wsi_assets.store.fingerprints import Fingerprints, stat_signature
 from wsi_assets.store.scores import stored_scores
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 _FINGERPRINTING_S = 20
 """A sensor's tick must end within a minute. What is left waits for the next look."""
@@ -54,7 +54,7 @@ class Look:
 
 
 class InboxPlan:
-    def __init__(self, study: Study, store: Path, name: str, first_scans: CohortPlan | None) -> None:
+    def __init__(self, study: StudySettings, store: Path, name: str, first_scans: CohortPlan | None) -> None:
         self.name = name
         self.settings = study.inboxes[name]
         self.first_scans = first_scans

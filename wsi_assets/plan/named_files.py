@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from wsi_assets.digests import digest, fingerprint
+from wsi_assets.digests import digest, sample_hash
 from wsi_assets.errors import StudyError, describe
 from wsi_assets.plan.deploying import require_deployed
 from wsi_assets.plan.keys import Place
@@ -40,7 +40,7 @@ class NamedFiles:
     def scan(self, path: Path) -> Scan:
         if not path.exists():
             raise StudyError(f"{path} does not exist.")
-        file = SourceFile(path.absolute(), fingerprint(parts := parts_of(path)))
+        file = SourceFile(path.absolute(), sample_hash(parts := parts_of(path)))
         if path.suffix.lower() in BAG_SUFFIXES:
             return Scan(file, None)
         from_camera = all(part.suffix.lower() in _CAMERA_SUFFIXES for part in parts)

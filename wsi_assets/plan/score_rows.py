@@ -119,9 +119,9 @@ def _metric_rows(scores: list[Row]) -> Iterator[Row]:
 
 def _figures(judged: list[Row]) -> Row:
     # These take a second to import, which an inbox without labels need not wait for.
-    from wsi_assets.evaluation.metrics import Predictions, overall_figures
+    from wsi_assets.evaluation.metrics import Predictions, overall_metrics
     from wsi_assets.scoring.calibration import calibration_error
-    from wsi_assets.stages.trust_fitting import set_figures
+    from wsi_assets.stages.trust_fitting import set_metrics
 
     predictions = Predictions(
         list(judged[0]["probabilities"]),
@@ -131,7 +131,7 @@ def _figures(judged: list[Row]) -> Row:
     )
     labels, probabilities, _ = predictions.labelled()
     error = calibration_error(probabilities, labels)
-    return overall_figures(predictions) | set_figures(judged) | {"calibration_error": error}
+    return overall_metrics(predictions) | set_metrics(judged) | {"calibration_error": error}
 
 
 def _version_rows(plan: Plan) -> Iterator[Row]:

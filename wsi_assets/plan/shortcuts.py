@@ -6,10 +6,10 @@ from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.sheet import MASK_PREFIX
 from wsi_assets.cohorts.shortcuts import Shortcut, find_shortcut
 from wsi_assets.plan.designs import Design
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 
-def open_shortcuts(study: Study, design: Design) -> Iterator[Shortcut]:
+def open_shortcuts(study: StudySettings, design: Design) -> Iterator[Shortcut]:
     """Yield the columns that predict the label and have values on both sides of a split."""
     sheet = design.cohort.sheet
     targets = (other.target for other in study.experiments.values())

@@ -21,7 +21,7 @@ from wsi_assets.stages.task import Task
 from wsi_assets.store.deployments import Deployments
 from wsi_assets.store.layout import stamp, store_of
 from wsi_assets.study.loading import load_study
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 
 class Partitions(NamedTuple):
@@ -35,7 +35,7 @@ class Partitions(NamedTuple):
 class Plan:
     """What a study wants now. It reads each file once, when first needed, so one run sees one study."""
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: StudySettings) -> None:
         self.study = study
         self.store = store_of(study.folder)
         self._cohorts: dict[str, CohortPlan] = {}

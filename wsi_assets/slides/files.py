@@ -8,10 +8,8 @@ from itertools import product
 from pathlib import Path
 
 PHOTO_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"})
-SCAN_SUFFIXES = frozenset(
-    {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm"}
-)
-SLIDE_SUFFIXES = PHOTO_SUFFIXES | SCAN_SUFFIXES
+WSI_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm"})
+SLIDE_SUFFIXES = PHOTO_SUFFIXES | WSI_SUFFIXES
 BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
 
 

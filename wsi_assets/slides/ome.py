@@ -12,7 +12,7 @@ import tifffile
 from defusedxml import ElementTree
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.scans import square_mpp
+from wsi_assets.slides.openslide_file import square_mpp
 from wsi_assets.slides.slide import Box, Pixels, Slide
 
 _MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}

@@ -5,9 +5,9 @@ from pathlib import Path
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.files import PHOTO_SUFFIXES, lacks_parts, parts_of
 from wsi_assets.slides.ome import OmeTiff, is_ome
+from wsi_assets.slides.openslide_file import OpenSlideFile, opens_in_openslide
 from wsi_assets.slides.patch_folders import PatchFolder
 from wsi_assets.slides.photos import Photographs
-from wsi_assets.slides.scans import OpenSlideFile, is_scan
 from wsi_assets.slides.slide import Slide
 
 
@@ -24,7 +24,7 @@ def open_slide(path: Path, *, precut: bool = False) -> Slide:
     first = parts[0]
     if len(parts) == 1 and is_ome(first):
         return OmeTiff(first)
-    if first.suffix.lower() in PHOTO_SUFFIXES and not is_scan(first):
+    if first.suffix.lower() in PHOTO_SUFFIXES and not opens_in_openslide(first):
         return Photographs(parts)
     if first.suffix.lower() != ".dcm" and path.is_dir():
         raise UnusableSlideError(Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder.")

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_assets.cohorts.bag_origins import read_placement
-from wsi_assets.cohorts.bags import read_checked_bag
+from wsi_assets.bags.files import read_checked_bag
+from wsi_assets.bags.origins import read_placement
 from wsi_assets.errors import Status, StudyError
 from wsi_assets.heatmaps.files import write_heatmap
-from wsi_assets.heatmaps.scoring import Team, plain_heat
+from wsi_assets.heatmaps.scoring import FoldGroup, plain_heat
 from wsi_assets.models.checkpoints import cached_model
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.patch_bag import PatchBag
@@ -43,7 +43,7 @@ def make(order: BagMapOrder, draft: Draft) -> Summary:
     if bag is None or not bag.source_mpp:
         raise StudyError("The heatmap of a bag needs an HDF5 file with coords, and its slide's --source-mpp.")
     networks = [cached_model(checkpoint, order.model_key) for checkpoint in order.checkpoints.values()]
-    scorer, about = predict_and_score([Team(networks, features)], list(order.checkpoints), order.settings)
+    scorer, about = predict_and_score([FoldGroup(networks, features)], list(order.checkpoints), order.settings)
     mask, settings = _covered(bag), replace(order.settings, top=0)
     heat, glass = plain_heat(scorer, bag, mask), _BareGlass(mask.bounds)
     return {

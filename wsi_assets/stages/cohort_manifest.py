@@ -39,8 +39,8 @@ def _verdict(listed: ManifestRow) -> Summary:
 
 
 def _inspect_bag(source: SourceFile) -> Summary:
-    from wsi_assets.cohorts.bag_origins import read_provenance
-    from wsi_assets.cohorts.bags import read_checked_bag  # Only these cohorts need PyTorch.
+    from wsi_assets.bags.files import read_checked_bag  # Only these cohorts need PyTorch.
+    from wsi_assets.bags.origins import read_provenance
 
     try:
         with reading(source):

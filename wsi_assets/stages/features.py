@@ -11,7 +11,8 @@ import numpy as np
 
 from wsi_assets.digests import digest
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import Encoder, Features, load_encoder
+from wsi_assets.encoders.encoder import Encoder, Features
+from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.errors import Status, WsiAssetsError

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from wsi_assets.cohorts.bags import read_bag
-from wsi_assets.encoders.encoder import Encoder, load_encoder
+from wsi_assets.bags.files import read_bag
+from wsi_assets.encoders.encoder import Encoder
+from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import Status
 from wsi_assets.heatmaps.files import visible_box, write_heatmap
-from wsi_assets.heatmaps.scoring import Encoding, Heat, Scorer, Team, choose_scorer, fine_heat, plain_heat
+from wsi_assets.heatmaps.scoring import Encoding, FoldGroup, Heat, PatchScorer, choose_scorer, fine_heat, plain_heat
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.checkpoints import cached_model
 from wsi_assets.recipes import HeatmapSettings
@@ -30,7 +31,7 @@ from wsi_assets.store.artifacts import Artifact, Draft, Summary
 
 class Heated(NamedTuple):
     heat: Heat
-    scorer: Scorer
+    scorer: PatchScorer
     slide: Slide
     bag: PatchBag
     mask: TissueMask
@@ -55,8 +56,8 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
     for reader in order.readers:
         require_usable(reader.features.summary())
         networks[reader.features, reader.space].append(cached_model(reader.checkpoint, order.model_key))
-    teams = [_team(features, space, own, cores) for (features, space), own in networks.items()]
-    scorer, about = predict_and_score(teams, [reader.fold for reader in order.readers], order.settings)
+    groups = [_group(features, space, own, cores) for (features, space), own in networks.items()]
+    scorer, about = predict_and_score(groups, [reader.fold for reader in order.readers], order.settings)
     bag = PatchBag.load(order.readers[0].features.folder / FeaturesOrder.main_file)
     mask = TissueMask.load(order.mask.folder / MaskOrder.main_file)
     visible_box(mask, order.settings)
@@ -68,13 +69,15 @@ def heated(order: HeatmapOrder, *, cores: int, on_progress: Callable[[float], ob
         yield Heated(heat, scorer, slide, bag, mask, {**order.about, **about})
 
 
-def predict_and_score(teams: list[Team], folds: list[int], settings: HeatmapSettings) -> tuple[Scorer, Summary]:
-    recipe = teams[0].networks[0].recipe
-    mean = np.mean([network.probabilities(team.features) for team in teams for network in team.networks], axis=0)
+def predict_and_score(
+    groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings
+) -> tuple[PatchScorer, Summary]:
+    recipe = groups[0].networks[0].recipe
+    mean = np.mean([network.probabilities(group.features) for group in groups for network in group.networks], axis=0)
     shown = settings.class_name or recipe.classes[int(mean.argmax())]
     if recipe.model == "nagcn":  # Each fold numbers its words in its own way.
-        teams, folds = [teams[0]._replace(networks=teams[0].networks[:1])], folds[:1]
-    scorer, contrary = choose_scorer(teams, recipe.classes.index(shown), settings.show)
+        groups, folds = [groups[0]._replace(networks=groups[0].networks[:1])], folds[:1]
+    scorer, contrary = choose_scorer(groups, recipe.classes.index(shown), settings.show)
     return scorer, {
         "predicted": recipe.classes[int(mean.argmax())],
         "probabilities": dict(zip(recipe.classes, mean.tolist(), strict=True)),
@@ -84,10 +87,10 @@ def predict_and_score(teams: list[Team], folds: list[int], settings: HeatmapSett
     }
 
 
-def _team(features: Artifact, space: FeatureSpace, networks: list[Aggregator], cores: int) -> Team:
+def _group(features: Artifact, space: FeatureSpace, networks: list[Aggregator], cores: int) -> FoldGroup:
     input_px = features.summary()["provenance"]["encoder"]["input_px"]
     bag = read_bag(features.folder / FeaturesOrder.main_file)
-    return Team(networks, bag, Encoding(partial(_encoder, space, cores), partial(_stride_px, space), input_px))
+    return FoldGroup(networks, bag, Encoding(partial(_encoder, space, cores), partial(_stride_px, space), input_px))
 
 
 @lru_cache(maxsize=1)

@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 import torch
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
 from wsi_assets.cohorts.targets import patient_label
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.auc import Floats
-from wsi_assets.evaluation.knn import PatchBank, knn_figures
+from wsi_assets.evaluation.knn import PatchBank, knn_metrics
 from wsi_assets.models.aggregator import best_device
 from wsi_assets.models.codebook import sample_patches
 from wsi_assets.stages.bag_files import reading_bags
@@ -43,7 +43,7 @@ def make(order: KnnOrder, draft: Draft) -> Summary:
                 continue
             for level, labels, votes in _levels(queries, [bank.votes(_read(one)) for one in queries], order):
                 where = {"fold": fold, "cohort": cohort, "part": part, "level": level}
-                figures.append(where | {"excluded": len(group) - len(queries)} | knn_figures(labels, votes))
+                figures.append(where | {"excluded": len(group) - len(queries)} | knn_metrics(labels, votes))
                 confusion += [
                     where | {"label": order.classes[label], "predicted": order.classes[predicted], "count": count}
                     for (label, predicted), count in Counter(zip(labels, votes.argmax(axis=1), strict=True)).items()

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import torch
 
-from wsi_assets.cohorts.bags import mean_feature, read_bag
+from wsi_assets.bags.files import mean_feature, read_bag
 from wsi_assets.evaluation.auc import Floats
 from wsi_assets.evaluation.plots import save_overview
 from wsi_assets.models.checkpoints import load_model

@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from threadpoolctl import threadpool_limits
 
-from wsi_assets.cohorts.bag_origins import read_placement
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
+from wsi_assets.bags.origins import read_placement
 from wsi_assets.digests import random_seed
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.models.codebook import Sample, fit_codebook, nearest_words, sample_patches, words_for

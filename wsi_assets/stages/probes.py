@@ -39,7 +39,7 @@ def device() -> str:
 
 
 def bag_shape(path: Path) -> tuple[int, int]:
-    from wsi_assets.cohorts.bags import read_bag
+    from wsi_assets.bags.files import read_bag
 
     with suppress(UnusableSlideError, OSError):
         patches, width = read_bag(path).shape
@@ -51,7 +51,7 @@ def read_header(order: MaskOrder | SourceFile, tiling: Tiling) -> Header:
     require_reachable(order.slide if isinstance(order, MaskOrder) else order)
     try:
         if isinstance(order, SourceFile):
-            from wsi_assets.cohorts.bags import read_checked_bag
+            from wsi_assets.bags.files import read_checked_bag
 
             read_checked_bag(order.path)
             return Header(Status.OK)
@@ -77,7 +77,7 @@ def tissue_share(order: MaskOrder) -> tuple[float, float]:
 
 def encoder_pace(order: FeaturesOrder) -> tuple[float, int]:
     """Return the seconds per patch on all cores, and the features' width. Loading it checks the weights."""
-    from wsi_assets.encoders.encoder import load_encoder  # Slow to import, as are the others below.
+    from wsi_assets.encoders.loading import load_encoder  # Slow to import, as are the others below.
 
     encoder = load_encoder(order.encoder, order.weights.path if order.weights else None, cores=machine.cores())
     pixels = np.zeros((encoder.batch_size, *[encoder.blueprint.input_px] * 2, 3), np.uint8)

@@ -10,7 +10,7 @@ import polars as pl
 import torch
 from sklearn.decomposition import PCA
 
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.checkpoints import load_model

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.evaluation.auc import Floats
-from wsi_assets.evaluation.metrics import Predictions, class_figures, overall_figures
+from wsi_assets.evaluation.metrics import Predictions, class_metrics, overall_metrics
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.stages.orders import Example
 
@@ -33,9 +33,9 @@ class ResultTables:
             "slides": sum(label is not None for label in slides.labels),
             "excluded": len({example.case_id for example in examples if example.label is not None}) - judged,
         }
-        self.rows["patient_metrics"].append(where | counts | overall_figures(patients))
+        self.rows["patient_metrics"].append(where | counts | overall_metrics(patients))
         for level, predictions in (("slide", slides), ("patient", patients)):
-            self.rows["class_metrics"] += [where | {"level": level} | row for row in class_figures(predictions)]
+            self.rows["class_metrics"] += [where | {"level": level} | row for row in class_metrics(predictions)]
         return slides
 
     def add_ensemble(self, where: Row, examples: Sequence[Example], predicted: Mapping[Example, Floats]) -> None:
@@ -63,7 +63,7 @@ class ResultTables:
         )
         self._add_predictions(prefix, where, [{"slide_id": example.slide_id} for example in usable], slides)
         counts = {"slides": sum(label is not None for label in slides.labels), "excluded": len(examples) - len(usable)}
-        self.rows[metrics].append(where | counts | overall_figures(slides))
+        self.rows[metrics].append(where | counts | overall_metrics(slides))
         return slides
 
     def _add_predictions(self, prefix: str, where: Row, ids: list[Row], predictions: Predictions) -> None:

@@ -9,7 +9,7 @@ import torch
 from wsi_assets.encoders.encoder import Features
 from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.models.checkpoints import cached_model
-from wsi_assets.scoring.early_stop import Indices, sample_until_stable
+from wsi_assets.scoring.patch_sampling import Indices, sample_until_stable
 from wsi_assets.stages.features import prepare, save
 from wsi_assets.stages.orders import SampleOrder
 from wsi_assets.stages.sources import open_source, reading

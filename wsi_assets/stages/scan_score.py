@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wsi_assets.cohorts.bag_origins import read_provenance
-from wsi_assets.cohorts.bags import mean_feature, read_bag, read_checked_bag
+from wsi_assets.bags.files import mean_feature, read_bag, read_checked_bag
+from wsi_assets.bags.origins import read_provenance
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.checkpoints import cached_model

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from wsi_assets.digests import fingerprint
+from wsi_assets.digests import sample_hash
 from wsi_assets.errors import UnusableSlideError, WsiAssetsError
 from wsi_assets.slides.files import parts_of
 from wsi_assets.slides.slide import Slide
@@ -41,5 +41,5 @@ def open_source(source: SourceFile) -> Slide:
 
 
 def _require_unchanged(source: SourceFile) -> None:
-    if fingerprint(parts_of(source.path)) != source.fingerprint:
+    if sample_hash(parts_of(source.path)) != source.fingerprint:
         raise WsiAssetsError(f"{source.path} changed while it was being read. Run again.")

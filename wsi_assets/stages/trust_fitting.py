@@ -62,7 +62,7 @@ def judge_trust(trust: Trust, external: Sequence[Predicted], classes: Sequence[s
         if labelled := [row for row in rows if row["label"] is not None]:
             raw = np.array([row["raw"] for row in labelled])
             labels = np.array([classes.index(row["label"]) for row in labelled])
-            figures |= set_figures(labelled) | {
+            figures |= set_metrics(labelled) | {
                 "calibration_error_before": calibration_error(raw, labels),
                 "calibration_error": calibration_error(trust.calibration.calibrate(raw), labels),
             }
@@ -70,7 +70,7 @@ def judge_trust(trust: Trust, external: Sequence[Predicted], classes: Sequence[s
     return tables
 
 
-def set_figures(labelled: Sequence[Row]) -> Row:
+def set_metrics(labelled: Sequence[Row]) -> Row:
     return {
         "coverage": float(np.mean([row["label"] in row["prediction_set"] for row in labelled])),
         "mean_set_size": float(np.mean([len(row["prediction_set"]) for row in labelled])),

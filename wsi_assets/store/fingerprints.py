@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.digests import digest, fingerprint
+from wsi_assets.digests import digest, sample_hash
 from wsi_assets.slides.files import parts_of
 from wsi_assets.store.ledger import read_ledger, write_ledger
 
@@ -31,7 +31,7 @@ class Fingerprints:
     def see(self, name: str, path: Path) -> Sighting:
         stat, last = stat_signature(path), self.known.get(name)
         if last is None or (last.path, last.stat) != (str(path), stat):
-            self.known[name] = Sighting(str(path), stat, fingerprint(parts_of(path)))
+            self.known[name] = Sighting(str(path), stat, sample_hash(parts_of(path)))
             self._unsaved = True
         return self.known[name]
 

@@ -10,14 +10,27 @@ from pydantic import ValidationError
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Splits, Tiling, Training
 from wsi_assets.study.folder import STUDY_FILE, study_folder
-from wsi_assets.study.schema import Cohort, Columns, Compute, Encoder, Experiment, Inbox, Study
+from wsi_assets.study.schema import (
+    CohortSettings,
+    Columns,
+    ComputeSettings,
+    EncoderSettings,
+    ExperimentSettings,
+    InboxSettings,
+    StudySettings,
+)
 from wsi_assets.study.sweeps import expand
 
 _DERIVED = ("folder", "sweeps")
-_NAMED_TABLES = {"cohorts": Cohort, "encoders": Encoder, "experiments": Experiment, "inboxes": Inbox}
+_NAMED_TABLES = {
+    "cohorts": CohortSettings,
+    "encoders": EncoderSettings,
+    "experiments": ExperimentSettings,
+    "inboxes": InboxSettings,
+}
 _INNER_TABLES = {
     "tiling": Tiling,
-    "compute": Compute,
+    "compute": ComputeSettings,
     "columns": Columns,
     "splits": Splits,
     "training": Training,
@@ -27,7 +40,7 @@ _INNER_TABLES = {
 }
 
 
-def load_study(path: Path) -> Study:
+def load_study(path: Path) -> StudySettings:
     folder = study_folder(path)
     try:
         tables = tomllib.loads((folder / STUDY_FILE).read_text(encoding="utf-8-sig"))
@@ -40,7 +53,7 @@ def load_study(path: Path) -> Study:
         raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
     sweeps = _expand_sweeps(tables)
     try:
-        return Study.model_validate({**tables, "folder": folder, "sweeps": sweeps}, context={"folder": folder})
+        return StudySettings.model_validate({**tables, "folder": folder, "sweeps": sweeps}, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key also shows as a missing one, and is the better thing to mention.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] == "missing")
@@ -85,6 +98,6 @@ def _explain(fault: Mapping[str, Any]) -> str:
 
 def _keys_of(table: list[str]) -> list[str]:
     if not table:
-        return [key for key in Study.model_fields if key not in _DERIVED]
+        return [key for key in StudySettings.model_fields if key not in _DERIVED]
     named = len(table) == 2 and table[0] in _NAMED_TABLES
     return list((_NAMED_TABLES[table[0]] if named else _INNER_TABLES[table[-1]]).__annotations__)

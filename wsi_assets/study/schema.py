@@ -75,7 +75,7 @@ class Table(BaseModel):
             raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
 
 
-class Compute(Table):
+class ComputeSettings(Table):
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
 
@@ -86,7 +86,7 @@ class Columns(Table):
     label: str | None = None
 
 
-class Cohort(Table):
+class CohortSettings(Table):
     labels: StudyPath | None = None
     patients: StudyPath | None = None
     patient_column: str | None = None
@@ -114,7 +114,7 @@ class Cohort(Table):
         return self
 
 
-class Encoder(Table):
+class EncoderSettings(Table):
     base: str | None = None
     architecture: str | None = None
     weights: StudyPath | None = None
@@ -142,7 +142,7 @@ class Encoder(Table):
         return self
 
 
-class Experiment(Table):
+class ExperimentSettings(Table):
     cohort: str
     where: str | None = None
     target: str = "label"
@@ -187,7 +187,7 @@ class Experiment(Table):
         return self
 
 
-class Inbox(Table):
+class InboxSettings(Table):
     folder: StudyPath
     experiment: str | None = None
     model_folder: StudyPath | None = None
@@ -211,16 +211,16 @@ class Inbox(Table):
         return self
 
 
-class Study(Table):
+class StudySettings(Table):
     folder: Path = Field(exclude=True)
     sweeps: dict[str, tuple[str, ...]] = Field(exclude=True)
     """The experiments that each sweep has become."""
     tiling: Tiling = Tiling()
-    compute: Compute = Compute()
-    cohorts: dict[Name, Cohort] = {}
-    encoders: dict[Name, Encoder] = {}
-    experiments: dict[Name, Experiment] = {}
-    inboxes: dict[Name, Inbox] = {}
+    compute: ComputeSettings = ComputeSettings()
+    cohorts: dict[Name, CohortSettings] = {}
+    encoders: dict[Name, EncoderSettings] = {}
+    experiments: dict[Name, ExperimentSettings] = {}
+    inboxes: dict[Name, InboxSettings] = {}
 
     def sweep_of(self, experiment: str) -> str | None:
         return next((sweep for sweep, members in self.sweeps.items() if experiment in members), None)

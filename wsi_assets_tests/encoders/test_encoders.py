@@ -5,7 +5,7 @@ import torchvision
 from safetensors.torch import save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
-from wsi_assets.encoders.encoder import load_encoder
+from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 from wsi_assets.encoders.streaming import encode_patches

@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 from wsi_assets.encoders import onnx_encoder
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import load_encoder
 from wsi_assets.encoders.instructions import has_int8
+from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.quantising import centred_cosine
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError

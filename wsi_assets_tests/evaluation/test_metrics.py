@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from wsi_assets.evaluation.auc import delong
-from wsi_assets.evaluation.metrics import Predictions, overall_figures
+from wsi_assets.evaluation.metrics import Predictions, overall_metrics
 
 tied_scores = st.lists(st.integers(0, 6), min_size=2, max_size=20)
 
@@ -30,14 +30,14 @@ def test_three_classes_equal_scikit_learn():
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 3, 90)
     probabilities = np.array([rng.dirichlet(1 + np.eye(3)[label]) for label in labels])
-    found = overall_figures(Predictions("abc", list(map(str, range(90))), ["abc"[i] for i in labels], probabilities))
+    found = overall_metrics(Predictions("abc", list(map(str, range(90))), ["abc"[i] for i in labels], probabilities))
     assert found["auc"] == pytest.approx(metrics.roc_auc_score(labels, probabilities, multi_class="ovr"))
     assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, probabilities.argmax(1)))
     assert found["auc"] - 0.12 < found["auc_low"] < found["auc"] < found["auc_high"] < found["auc"] + 0.12
 
 
 def test_one_class_has_no_auc_and_says_why():
-    found = overall_figures(Predictions("ab", ["p", "q"], ["a", "a"], np.array([[0.9, 0.1], [0.2, 0.8]])))
+    found = overall_metrics(Predictions("ab", ["p", "q"], ["a", "a"], np.array([[0.9, 0.1], [0.2, 0.8]])))
     assert (found["auc"], found["accuracy"]) == (None, 0.5)
     assert "undefined" in found["note"]
 

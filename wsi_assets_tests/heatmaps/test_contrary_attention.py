@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from wsi_assets.heatmaps.scoring import Team, choose_scorer
+from wsi_assets.heatmaps.scoring import FoldGroup, choose_scorer
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.recipes import ModelRecipe
 
@@ -14,7 +14,7 @@ def attending_to_large_features(subtyping):
     for layer in (model.embedding, model.gates, model.scores, model.classifier):
         layer.weight.data.fill_(0.02)
     model.classifier.weight.data[0] *= -1
-    return [Team([model], BAG)]
+    return [FoldGroup([model], BAG)]
 
 
 @pytest.mark.parametrize(

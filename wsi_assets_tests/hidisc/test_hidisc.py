@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import untrained
-from wsi_assets.evaluation.knn import PatchBank, knn_figures
+from wsi_assets.evaluation.knn import PatchBank, knn_metrics
 from wsi_assets.hidisc.loss import level_losses
 from wsi_assets.hidisc.patch_reader import DamagedSlideError, PatchReader
 from wsi_assets.hidisc.sampling import Sampler, SlideEntry
@@ -122,5 +122,5 @@ def test_knn_votes_by_similarity_with_no_further_softmax():
     bank = PatchBank(torch.tensor([[2.0, 0], [0.6, 0.8], [0, 5]]), torch.tensor([0, 1, 1]), classes=2)
     weights = np.exp(np.array([1, 0.6, 0]) / 0.07)
     assert bank.votes(torch.tensor([[3.0, 0]]))[0, 0] == pytest.approx(weights[0] / weights.sum())
-    figures = knn_figures(np.array([0, 0, 2]), np.array([[0.7, 0.2, 0.1], [0.3, 0.6, 0.1], [0.5, 0.3, 0.2]]))
-    assert [figures[name] for name in ("accuracy", "top2_accuracy", "balanced_accuracy")] == [1 / 3, 2 / 3, 0.25]
+    metrics = knn_metrics(np.array([0, 0, 2]), np.array([[0.7, 0.2, 0.1], [0.3, 0.6, 0.1], [0.5, 0.3, 0.2]]))
+    assert [metrics[name] for name in ("accuracy", "top2_accuracy", "balanced_accuracy")] == [1 / 3, 2 / 3, 0.25]

@@ -18,7 +18,7 @@ from wsi_assets.recipes import Training
 from wsi_assets.slides.presets import PRESETS, Segmentation
 from wsi_assets.store.database import schema_scripts
 from wsi_assets.store.queries import ready_queries
-from wsi_assets.study.schema import Study
+from wsi_assets.study.schema import StudySettings
 
 RECORDED = Path(__file__).with_name("surface.txt")
 
@@ -30,7 +30,7 @@ def commands():
 
 
 def study_keys():
-    schema = Study.model_json_schema()
+    schema = StudySettings.model_json_schema()
 
     def keys_below(path, node):
         node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node

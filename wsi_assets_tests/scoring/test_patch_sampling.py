@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.scoring.early_stop import sample_until_stable, spread_order
+from wsi_assets.scoring.patch_sampling import sample_until_stable, spread_order
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide

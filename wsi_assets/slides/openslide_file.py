@@ -17,7 +17,7 @@ _PLAINLY_TILED = {"aperio", "generic-tiff"}
 _COMPARED_PX = 64
 
 
-def is_scan(path: Path) -> bool:
+def opens_in_openslide(path: Path) -> bool:
     return openslide.OpenSlide.detect_format(path) is not None
 
 

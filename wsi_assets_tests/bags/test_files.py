@@ -4,7 +4,7 @@ import h5py
 import pytest
 import torch
 
-from wsi_assets.cohorts.bags import read_checked_bag
+from wsi_assets.bags.files import read_checked_bag
 from wsi_assets.errors import UnusableSlideError
 
 

@@ -2,8 +2,8 @@ import h5py
 import numpy as np
 import pytest
 
-from wsi_assets.cohorts.bag_origins import read_placement, read_provenance
-from wsi_assets.cohorts.bags import read_bag
+from wsi_assets.bags.files import read_bag
+from wsi_assets.bags.origins import read_placement, read_provenance
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.files import finished_bags
 
