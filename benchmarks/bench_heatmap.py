@@ -7,16 +7,16 @@ import torch
 from common import call
 from glas_layouts import big_slide, layouts_study
 from scipy.stats import spearmanr
-
-from wsi_assets.encoders.streaming import encode_patches
-from wsi_assets.heatmaps.scoring import fine_heat
 from wsi_assets.plan.deploying import require_deployed
 from wsi_assets.plan.named_files import NamedFiles
 from wsi_assets.plan.named_heatmaps import file_tasks
+from wsi_assets.stages.heatmap import heated
+
+from wsi_assets import machine
+from wsi_assets.encoders.streaming import encode_patches
+from wsi_assets.heatmaps.scoring import fine_heat
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.stages import machine
-from wsi_assets.stages.heatmap import heated
 from wsi_assets.stages.task import perform
 
 SAMPLE, CELLS_PER_REGION = 1000, 48

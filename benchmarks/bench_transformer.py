@@ -6,13 +6,13 @@ import numpy as np
 from common import timed
 from glas_layouts import big_slide
 
+from wsi_assets import machine
 from wsi_assets.encoders.catalog import ENCODERS
 from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.quantising import centred_cosine
 from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.stages import machine
 
 bag = PatchBag(200 + 256 * np.argwhere(np.ones((20, 20))), 256, 0.5)
 

@@ -12,6 +12,7 @@ from wsi_assets.shipped import cache_folder
 
 _LENGTH = 32
 _SMALL_FILE_BYTES = 4 << 20
+_WORTH_CACHING_BYTES = 256 << 10
 _SAMPLES, _SAMPLE_BYTES = 32, 32 << 10
 
 
@@ -45,7 +46,7 @@ def full_hash(files: Iterable[Path]) -> str:
 
 def cached_full_hash(files: Sequence[Path]) -> str:
     """As `full_hash`, but a large file is read once per user, until it changes."""
-    if is_small(files):
+    if sum(path.stat().st_size for path in files) < _WORTH_CACHING_BYTES:
         return full_hash(files)
     before = stat_signature(files)
     name = digest([str(path.absolute()) for path in files], before)

@@ -1,6 +1,7 @@
 """The errors that users are meant to read. Each names its subject, the fault and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import StrEnum
 
@@ -26,6 +27,22 @@ class StudyError(WsiAssetsError):
     """The study, a file it names or an argument is wrong. Trying again will not help."""
 
 
+class UnreachableError(WsiAssetsError):
+    """A file that the work needs is not there now."""
+
+
+class DamagedRecordError(WsiAssetsError):
+    """Something that cannot be made again is damaged. It must never be taken for absent."""
+
+
+class DamagedModelError(StudyError):
+    """A file of a model's folder is not what was saved."""
+
+    def __init__(self, message: str, fault: str = "") -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
 class UnusableSlideError(WsiAssetsError):
     """A slide's content rules it out. This is stored as its result, and the other slides go on."""
 
@@ -36,6 +53,15 @@ class UnusableSlideError(WsiAssetsError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+@contextmanager
+def blaming(table: str) -> Iterator[None]:
+    """Say which table of `study.toml` an error belongs to. The innermost one is kept."""
+    try:
+        yield
+    except StudyError as error:
+        raise error if str(error).startswith("[") else StudyError(f"[{table}] {error}") from None
 
 
 def missing_extra(key: str, extra: str) -> StudyError:

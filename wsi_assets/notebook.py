@@ -9,10 +9,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from wsi_assets.errors import StudyError, WsiAssetsError, suggest
-from wsi_assets.plan.exports import stored_bag
-from wsi_assets.plan.named_files import NamedFiles, chosen_model
-from wsi_assets.plan.study import Plan
-from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.operations.exports import stored_bag
+from wsi_assets.operations.opening import opened
+from wsi_assets.operations.scoring import named_files
+from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.store.queries import answering, ask
 from wsi_assets.study.folder import study_folder
 
@@ -51,7 +51,7 @@ class Study:
         from wsi_assets.bags.files import read_bag  # PyTorch takes seconds to import.
         from wsi_assets.bags.origins import read_placement
 
-        path, source_mpp = stored_bag(Plan.of(self.folder), cohort, slide_id, encoder)
+        path, source_mpp = stored_bag(opened(self.folder, only_looking=True).plan, cohort, slide_id, encoder)
         features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
         return Bag(features, placed.coords if placed else None)
 
@@ -59,8 +59,8 @@ class Study:
         self, *files: AnyPath, experiment: str, preset: str | None = None, source_mpp: float | None = None
     ) -> pl.DataFrame:
         """Score files with an experiment's deployed model, as `wsi-assets score` does."""
-        with chosen_model(self.folder, experiment, None) as (model, store):
-            return _scores(NamedFiles(store, preset, source_mpp), files, model)
+        with named_files(self.folder, experiment, None, preset, source_mpp) as named:
+            return _scores(named, files)
 
 
 def open_study(path: AnyPath = ".") -> Study:
@@ -69,12 +69,12 @@ def open_study(path: AnyPath = ".") -> Study:
 
 def score(*files: AnyPath, model: AnyPath, preset: str | None = None, source_mpp: float | None = None) -> pl.DataFrame:
     """Score files with an exported or imported model, which needs no study."""
-    with chosen_model(Path(), None, Path(model).expanduser()) as (chosen, store):
-        return _scores(NamedFiles(store, preset, source_mpp), files, chosen)
+    with named_files(Path(), None, Path(model).expanduser(), preset, source_mpp) as named:
+        return _scores(named, files)
 
 
-def _scores(files: NamedFiles, paths: tuple[AnyPath, ...], model: ModelFolder) -> pl.DataFrame:
-    rows, failures = files.score([Path(path).expanduser() for path in paths], model)
+def _scores(files: NamedFiles, paths: tuple[AnyPath, ...]) -> pl.DataFrame:
+    rows, failures = files.score([Path(path).expanduser() for path in paths])
     if failures:
         raise WsiAssetsError("\n".join(failures))
     return pl.DataFrame(rows, infer_schema_length=None)

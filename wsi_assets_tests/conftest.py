@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 from safetensors.torch import save_file
 
-from wsi_assets.stages.workers import Workers
+from wsi_assets.execution.workers import Workers
 from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

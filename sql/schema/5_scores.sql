@@ -44,16 +44,18 @@ CREATE TABLE score_log (
     rescan_of VARCHAR,
     first_predicted VARCHAR,
     first_confidence DOUBLE,
-    probability_change DOUBLE
+    probability_change DOUBLE,
+    outdated BOOLEAN NOT NULL,    -- its inbox has another model now, or a stage behind it has changed
+    arithmetic VARCHAR            -- what the encoder computed in, such as float32 or int8
 );
 
 CREATE TABLE score_log_probabilities (key VARCHAR NOT NULL, class VARCHAR NOT NULL, probability DOUBLE NOT NULL);
 
--- One row per inbox, scan and model version.
+-- One row per inbox, scan and model version. An inbox that has changed its experiment has the versions of each.
 CREATE VIEW score_history AS
 SELECT * EXCLUDE (rank, fingerprint, model_key, rescan_of, first_predicted, first_confidence, probability_change)
 FROM score_log
-QUALIFY rank = min(rank) OVER (PARTITION BY inbox, scan_id, model_version);
+QUALIFY rank = min(rank) OVER (PARTITION BY inbox, scan_id, experiment, model_version);
 
 -- One row per inbox and scan: its present score.
 CREATE VIEW scores AS
@@ -61,7 +63,8 @@ SELECT * FROM score_history WHERE key IN (SELECT key FROM score_log WHERE rank =
 
 -- One row per inbox, scan, model version and class.
 CREATE VIEW score_probabilities AS
-SELECT inbox, scan_id, model_version, class, probability FROM score_history JOIN score_log_probabilities USING (key);
+SELECT inbox, scan_id, model_version, class, probability, experiment
+FROM score_history JOIN score_log_probabilities USING (key);
 
 -- One row per inbox and the week in which its scans were first scored.
 CREATE VIEW inbox_drift AS
@@ -87,5 +90,5 @@ SELECT '' AS inbox, experiment, 0 AS model_version, slides, excluded,
     0 AS seen_in_training,  -- left out of the metrics
     0 AS other_labels,      -- left out too: their label is none of the model's classes
     * EXCLUDE (experiment, fold, cohort, part, slides, excluded, seen_patients, key),
-    0::DOUBLE AS coverage, 0::DOUBLE AS mean_set_size, 0::DOUBLE AS calibration_error
+    0::DOUBLE AS coverage, 0::DOUBLE AS mean_set_size, 0::DOUBLE AS calibration_error, '' AS model_key
 FROM fold_metrics;

@@ -3,15 +3,19 @@
 from pathlib import Path
 
 from wsi_assets.cli.printing import say
-from wsi_assets.plan.deploying import deploy, require_deployed
-from wsi_assets.plan.publishing import publish_scores
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.opening import opened
+from wsi_assets.operations.publishing import publish_scores
+from wsi_assets.store.locks import in_use
 
 
-def deploy_experiment(study: Path, name: str, version: int | None) -> None:
-    plan = Plan.of(study)
-    before = plan.current_version(name)
-    deploy(plan.store, plan.experiment(name), version)
-    publish_scores(plan.study.folder)
-    now = require_deployed(plan.store, name).version
-    say(f"{name} is at version {now}" + (" already." if now == before else f", and was at {before}."))
+def deploy_experiment(path: Path, name: str, version: int | None, reason: str | None) -> None:
+    study = opened(path)
+    versions = study.versions(name)
+    before = versions.history.live
+    with in_use(study.store):
+        study.remember()
+        versions.deploy(study.freshness, version, reason=reason)
+    publish_scores(study.settings.folder)
+    now = versions.load().version
+    was = "." if before is None else " already." if now == before.number else f", and was at {before.number}."
+    say(f"{name} is at version {now}{was}")

@@ -11,16 +11,23 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from wsi_assets import machine
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import cohort_warnings, experiment_warnings
+from wsi_assets.cli.warnings import print_warnings
 from wsi_assets.defs.instance import require_database
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, some_of
-from wsi_assets.plan.forecast import Forecast
+from wsi_assets.execution import probes
+from wsi_assets.execution.cluster import Cluster
+from wsi_assets.execution.workers import Workers
+from wsi_assets.operations.forecast import Forecast
+from wsi_assets.operations.opening import checked
+from wsi_assets.operations.warnings import UNUSABLE, study_warnings
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages import machine, probes
-from wsi_assets.stages.cluster import Cluster
-from wsi_assets.stages.cohort_manifest import MISSING
-from wsi_assets.stages.workers import Workers
+from wsi_assets.stages.slide.cohort_manifest import MISSING
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.store.layout import STORE_FORMAT, format_of, store_of
+from wsi_assets.store.records import RECORDS, Record, audit
+from wsi_assets.study.folder import study_folder
 from wsi_assets.study.schema import ComputeSettings
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
@@ -32,16 +39,14 @@ def examine(path: Path) -> int:
     with closing(Workers()) as workers:
         print(f"Libraries: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.")
         print(f"Device: {workers.call(probes.device)}; {machine.cores()} cores; {decimal(machine.memory_bytes())}.")
-        plan = Plan.of(path)
-        plan.check()
+        plan = (live := checked(path, only_looking=True)).plan
         study = plan.study
         print(
             f"Study: {len(study.cohorts)} cohorts, {len(study.experiments)} experiments, {len(study.inboxes)} inboxes."
         )
         _reach_services(study.compute, workers)
-        forecast = Forecast(plan.tasks(), _read_headers(plan, workers.call), workers.call)
-        for warning in [*cohort_warnings(plan.cohorts), *experiment_warnings(plan, study.experiments)]:
-            say(warning)
+        forecast = Forecast(plan.tasks, _read_headers(plan, workers.call), workers.call)
+        print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != UNUSABLE)
         for name, (pace, width) in forecast.encoders().items():
             print(f"Encoder {name}: it loads, and gives {width} features at {1 / pace:.1f} patches a second.")
         costs = list(forecast.costs())
@@ -54,6 +59,17 @@ def examine(path: Path) -> int:
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
     return int(short)
+
+
+def salvage_records(path: Path) -> None:
+    store = store_of(study_folder(path))
+    names = RECORDS if format_of(store) == STORE_FORMAT else ()
+    salvaged = {name: kept for name in names if (kept := Record(store, name).salvage()) is not None}
+    for name, kept in salvaged.items():
+        audit(store, "salvage", name, detail := f"{kept} entries of the record '{name}' could be read, and are kept.")
+        say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
+    if not salvaged:
+        say("Every record has a sound copy, so there is nothing to salvage.")
 
 
 def _reach_services(compute: ComputeSettings, workers: Workers) -> None:
@@ -71,11 +87,11 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):
-            header = probes.Header(**MISSING)
-            if found := cohort.found.get(slide_id):
+            header = probes.Header(MISSING.status, MISSING.reason)
+            if found := cohort.located.get(slide_id):
                 try:
-                    order = found.slide.mask.order if found.slide else found.file
-                    header = call(probes.read_header, order, plan.study.tiling)
+                    source = TissueMaskStage.of(found.slide) if found.slide else found.file
+                    header = call(probes.read_header, source, plan.study.tiling)
                 except (WsiAssetsError, OSError) as error:
                     header = probes.Header("cannot be read now", str(error))
             if found and header.status == Status.OK:

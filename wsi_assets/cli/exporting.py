@@ -5,9 +5,9 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.errors import StudyError
-from wsi_assets.plan.deploying import awaits_deployment, export_model, require_deployed
-from wsi_assets.plan.exports import write_clam_folders, write_outlines
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.exports import export_model, write_clam_folders, write_outlines
+from wsi_assets.operations.opening import opened
+from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.folders import new_folder
 from wsi_assets.store.queries import open_results
 from wsi_assets.store.spreadsheets import write_csv_files, write_workbook
@@ -27,9 +27,9 @@ def export_chosen(
         raise StudyError("Name one thing to export: --experiment, --tables, --features or --outlines.")
     if (version is not None and not experiment) or (encoder and not features):
         raise StudyError("--version goes with --experiment, and --encoder with --features.")
-    plan = Plan.of(study)
+    plan = (live := opened(study, only_looking=True)).plan
     if experiment:
-        _export_experiment(plan, experiment, version, target)
+        _export_experiment(live, experiment, version, target)
         return
     with new_folder(target) as draft, progress_bars() as show:
         if features:
@@ -47,9 +47,9 @@ def export_chosen(
     say(f"Wrote {written} to {target}.")
 
 
-def _export_experiment(plan: Plan, name: str, version: int | None, target: Path) -> None:
-    model = require_deployed(plan.store, plan.known_experiment(name), version)
+def _export_experiment(study: LiveStudy, name: str, version: int | None, target: Path) -> None:
+    model = (versions := study.versions(name)).load(version)
     export_model(model, target)
     say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")
-    if version is None and awaits_deployment(plan.store, plan.experiment(name)):
+    if version is None and versions.awaits_deployment(study.freshness):
         say(f"{name} has been retrained since. To export that model, first run `wsi-assets deploy {name}`.")

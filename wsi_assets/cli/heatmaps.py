@@ -1,21 +1,25 @@
 """`wsi-assets heatmap`."""
 
+import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
 from wsi_assets.cli.printing import progress_bars, say
-from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe
-from wsi_assets.plan.keys import slug
-from wsi_assets.plan.named_files import NamedFiles, chosen_model
-from wsi_assets.plan.named_heatmaps import file_tasks, scanned_file, slide_tasks
-from wsi_assets.plan.study import Plan
+from wsi_assets.errors import Status, StudyError, WsiAssetsError
+from wsi_assets.execution.workers import Workers
+from wsi_assets.operations.named_heatmaps import Heatmap, plan_heatmap
+from wsi_assets.operations.opening import chosen_model, opened
+from wsi_assets.plan.names import slug
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE, write_standalone_page
 from wsi_assets.scoring import NOTICE
-from wsi_assets.stages.task import Task
-from wsi_assets.stages.workers import Workers
+from wsi_assets.serving.named_files import NamedFiles
+from wsi_assets.serving.scorer import Scorer
+from wsi_assets.stages.inputs import AnyOutput
+from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.store.artifacts import METADATA
 
 
 def draw_named(
@@ -31,16 +35,11 @@ def draw_named(
     out: Path | None,
 ) -> None:
     with chosen_model(study, experiment, model_folder) as (model, store):
-        path, files, tasks, within = Path(slide), NamedFiles(store, preset, source_mpp), None, Path("heatmaps")
-        if experiment:
-            plan = Plan.of(study)
-            tasks, within = (
-                slide_tasks(plan, experiment, slide, settings, fold, source_mpp),
-                plan.study.folder / "reports" / within,
-            )
-            if not (tasks or path.exists()):
-                path, files = scanned_file(plan, slide)[0]
-        draw_heatmap(tasks or file_tasks(files, path, model, settings, fold), within=within, out=out)
+        live = opened(study) if experiment else None
+        heatmap = plan_heatmap(slide, live, NamedFiles(store, model, preset, source_mpp), settings, fold)
+        within = live.settings.folder / "reports" if live else Path()
+        folder = out or within / "heatmaps" / f"{slug(heatmap.inputs.subject.name)}_{model.experiment}"
+        _draw(heatmap, folder, model.experiment)
 
 
 def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
@@ -51,34 +50,35 @@ def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
     return (x, y, width, height) if text else None
 
 
-def draw_heatmap(tasks: list[Task], *, within: Path, out: Path | None) -> None:
-    """Write to `out`, or else to a folder of `within` that is named after the slide."""
+def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
     with progress_bars() as show:
-        _make(tasks[:-1], lambda share: show("features", share, 1))
-        _make(tasks[-1:], lambda share: show("heatmap", share, 1))
-    about = tasks[-1].artifact.summary()
-    if about["status"] != Status.OK:
-        raise WsiAssetsError(f"The slide is unusable ({about['status']}). {about['reason']}")
-    folder = out or within / f"{slug(about['name'])}_{about['experiment']}"
+        features = (need for need in heatmap.task.needs if issubclass(need.stage, FeaturesStage))
+        _make(features, lambda share: show("features", share, 1))
+        _make([heatmap], lambda share: show("heatmap", share, 1))
+    if (verdict := heatmap.verdict()).status != Status.OK:
+        raise WsiAssetsError(f"The slide is unusable ({verdict.status}). {verdict.reason}")
     if (folder / "heatmap.json").exists():  # An earlier heatmap's patches have other names.
         for patch in (*folder.glob("top/*_x_*_y_*_a_*.png"), *folder.glob("bottom/*_x_*_y_*_a_*.png")):
             patch.unlink()
-    shutil.copytree(tasks[-1].artifact.folder, folder, ignore=shutil.ignore_patterns("record.json"), dirs_exist_ok=True)
-    write_standalone_page(folder)
-    seen = ", which trained on this patient" if about["seen_in_training"] else ""
+    shutil.copytree(heatmap.artifact.folder, folder, ignore=shutil.ignore_patterns(METADATA), dirs_exist_ok=True)
+    described = json.loads((folder / "heatmap.json").read_bytes()) | {"experiment": experiment}
+    (folder / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
+    write_standalone_page(folder, experiment)
+    drawn, subject = heatmap.summary(), heatmap.inputs.subject
+    seen = ", which trained on this patient" if subject.seen_in_training else ""
     say(
-        f"{about['name']}: predicted {about['predicted']} by folds {about['folds']}{seen}. "
-        f"The map shows {about['kind']} for {about['class']}, "
-        f"at {100 * about['overlap']:g}% overlap by the {about['method']} method."
+        f"{subject.name}: predicted {drawn.predicted} by folds {drawn.folds}{seen}. "
+        f"The map shows {drawn.kind} for {drawn.shown_class}, "
+        f"at {100 * drawn.overlap:g}% overlap by the {drawn.method} method."
     )
-    if about["contrary_attention"]:
+    if drawn.contrary_attention:
         say(f"{CONTRARY_NOTE} For the attention itself: --show attention")
-    say(f"{ATTENTION_NOTE} {NOTICE}" if about["kind"] == "attention" else NOTICE)
+    say(f"{ATTENTION_NOTE} {NOTICE}" if drawn.kind == "attention" else NOTICE)
     print(folder / "heatmap.png", folder / "index.html", sep="\n")
 
 
-def _make(tasks: list[Task], on_progress: Callable[[float], None]) -> None:
+def _make(outputs: Iterable[AnyOutput], on_progress: Callable[[float], None]) -> None:
     """Use a fresh worker, so that what encoding held is free again for drawing."""
     with closing(Workers()) as workers:
-        if error := workers.run_in_turn(tasks, on_progress):
-            raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+        for output in outputs:
+            Scorer(workers).make(output, on_progress)

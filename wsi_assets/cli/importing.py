@@ -8,7 +8,6 @@ from pathlib import Path
 import typer
 
 from wsi_assets.cli.printing import say
-from wsi_assets.digests import digest, sample_hash
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.errors import StudyError
@@ -60,7 +59,6 @@ def import_checkpoints(
         Trust(Calibration()).save(draft)
         model = ModelFolder(
             folder=draft,
-            key=digest([sample_hash([path]) for path in checkpoints], classes, provenance, detection),
             experiment=target.resolve().name,
             task="detection" if detection else "subtyping",
             classes=list(classes),
@@ -68,7 +66,6 @@ def import_checkpoints(
             members=members,
             seen=[],
             imported=True,
-        )
-        model.save()
+        ).save()
         write_imported_card(model, networks[0].recipe, [path.name for path in checkpoints])
     say(f"Wrote {len(networks)} {networks[0].recipe.model} to {target}. Try `wsi-assets score FILE --model {target}`.")

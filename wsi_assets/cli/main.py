@@ -19,6 +19,7 @@ ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an export
 PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: tcga, or photo for JPEG and PNG.")]
 MppOption = Annotated[float | None, typer.Option(min=0.05, max=50, help="µm per pixel, for files that state none.")]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")]
+ReasonOption = Annotated[str | None, typer.Option(help="Why, for audit_log.")]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 
 
@@ -47,8 +48,12 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")
 @app.command()
 def run(
     context: typer.Context,
-    names: Annotated[list[str] | None, typer.Argument(help="Cohorts, sweeps, experiments or inboxes.")] = None,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Cohorts, sweeps, experiments or inboxes. With --redo, slides, scans and folds too."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
+    redo: Annotated[str | None, typer.Option(metavar="ASSET", help="Make it again, although it is stored.")] = None,
     strict: StrictOption = False,
     study: StudyOption = None,
 ) -> None:
@@ -56,10 +61,10 @@ def run(
     if dry_run:
         from wsi_assets.cli.status import print_dry_run
 
-        return print_dry_run(study or context.obj, names or [])
+        return print_dry_run(study or context.obj, names or [], redo)
     from wsi_assets.cli.running import run_study
 
-    raise typer.Exit(run_study(study or context.obj, names or [], strict=strict))
+    raise typer.Exit(run_study(study or context.obj, names or [], strict=strict, redo=redo))
 
 
 @app.command()
@@ -69,10 +74,10 @@ def ui(
     study: StudyOption = None,
 ) -> None:
     """Serve Dagster's UI and sensors."""
-    from wsi_assets.defs.serving import HOST, prepare, serve
-    from wsi_assets.plan.study import Plan
+    from wsi_assets.defs.web_server import HOST, prepare, serve
+    from wsi_assets.operations.opening import opened
 
-    plan = Plan.of(study or context.obj)
+    plan = opened(study or context.obj).plan
     prepare(plan, port)
     say(f"Dagster will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.")
     serve(plan, port)
@@ -114,10 +119,10 @@ def score(
 ) -> None:
     """Score files now, and say how far to trust each score."""
     from wsi_assets.cli.scoring import score_files
-    from wsi_assets.plan.named_files import NamedFiles, chosen_model
+    from wsi_assets.operations.scoring import named_files
 
-    with chosen_model(study or context.obj, experiment, model) as (chosen, store):
-        code = score_files(NamedFiles(store, preset, source_mpp), files, chosen, csv=csv, strict=strict)
+    with named_files(study or context.obj, experiment, model, preset, source_mpp) as named:
+        code = score_files(named, files, csv=csv, strict=strict)
     raise typer.Exit(code)
 
 
@@ -183,12 +188,13 @@ def deploy(
     context: typer.Context,
     name: Annotated[str, typer.Argument(help="The experiment.")],
     version: Annotated[int | None, typer.Option(help="Go back to this version.")] = None,
+    reason: ReasonOption = None,
     study: StudyOption = None,
 ) -> None:
     """Make an experiment's latest training the next version, which its inboxes then use."""
     from wsi_assets.cli.deploying import deploy_experiment
 
-    deploy_experiment(study or context.obj, name, version)
+    deploy_experiment(study or context.obj, name, version, reason)
 
 
 @app.command()
@@ -230,10 +236,16 @@ def import_model(
 
 
 @app.command()
-def doctor(context: typer.Context, study: StudyOption = None) -> None:
+def doctor(
+    context: typer.Context,
+    salvage: Annotated[bool, typer.Option("--salvage", help="Keep what can be read of a damaged record.")] = False,
+    study: StudyOption = None,
+) -> None:
     """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
-    from wsi_assets.cli.doctor import examine
+    from wsi_assets.cli.doctor import examine, salvage_records
 
+    if salvage:
+        return salvage_records(study or context.obj)
     raise typer.Exit(examine(study or context.obj))
 
 
@@ -242,12 +254,13 @@ def clean(
     context: typer.Context,
     yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show it.")] = False,
+    reason: ReasonOption = None,
     study: StudyOption = None,
 ) -> None:
     """Show, and then remove, what no current result, deployed version or score needs."""
     from wsi_assets.cli.cleaning import clean_study
 
-    clean_study(study or context.obj, yes=yes, dry_run=dry_run)
+    clean_study(study or context.obj, yes=yes, dry_run=dry_run, reason=reason)
 
 
 def main() -> None:

@@ -1,74 +1,95 @@
 """`wsi-assets run`: do the work, publish, and sum up."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import experiment_warnings, inbox_notes, print_slide_notes
+from wsi_assets.cli.status import print_notes
 from wsi_assets.defs.in_process import make_and_publish
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, some_of
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.opening import checked
+from wsi_assets.operations.redoing import choose_redo
 from wsi_assets.scoring import NOTICE
-from wsi_assets.store.artifacts import Summary
+from wsi_assets.stages.experiment.metrics import MetricsStage
+from wsi_assets.stages.experiment.report import ReportStage
+from wsi_assets.stages.scan.scan_score import ScanScoreStage
+from wsi_assets.stages.task import Task
 from wsi_assets.store.queries import ask
+from wsi_assets.store.records import audit
 
 
-def run_study(path: Path, names: Collection[str], *, strict: bool = False) -> int:
+def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
     """Return the exit code."""
-    plan = Plan.of(path)
-    plan.check()  # Everything is published, so everything must be right before any work.
-    tasks, inboxes = plan.tasks(names), plan.named_inboxes(names)
-    with progress_bars() as on_progress, open_instance(plan.study) as instance:
-        runner = Runner(plan, publishes=False, on_progress=on_progress)
+    study = checked(path)  # Everything is published, so everything must be right before any work.
+    chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
+    with progress_bars() as on_progress, open_instance(study.settings) as instance:
+        if redo:
+            study.remember()
+            audit(study.store, "redo", redo, f"It was asked for again, for {some_of(names) or 'the whole study'}.")
+        runner = Runner(study, publishes=False, on_progress=on_progress, redo=chosen)
         front_page = make_and_publish(runner, tasks, inboxes, instance)
 
-    made = Counter(task.asset for task in runner.made)
-    undone = [task for task in tasks if not task.artifact.record()]
-    if made:
-        say("Made " + ", ".join(f"{count} {asset}" for asset, count in made.items()) + ".")
-    elif not undone and not runner.failures:
-        say("Nothing to do: everything is up to date.")
-    unusable = print_slide_notes(plan, {task.cohort for task in tasks})
-    columns, rows = ask(plan.study.folder, "leaderboard")
-    measured = {task.subject for task in tasks if task.asset == "metrics"}
-    if rows := [row for row in rows if row[0] in measured]:
-        shown = len(columns) - (not any(row[-1] for row in rows))  # The last is seen_patients.
-        print_answer(columns[:shown], [row[:shown] for row in rows])
-    unusable += _print_new_scores([task.artifact.summary() for task in runner.made if task.asset == "scan_score"])
-    for note in [*experiment_warnings(plan, measured), *runner.warnings, *inbox_notes(plan, inboxes)]:
+    undone = [task for task in tasks if not runner.is_done(task)]
+    _print_work(runner, is_complete=not (undone or runner.failures))
+    _print_leaderboard(study.settings.folder, tasks)
+    _print_new_scores(runner)
+    unusable = print_notes(study, tasks, inboxes) + sum(score.prediction.status != Status.OK for score in runner.scores)
+    for note in runner.notes:
         say(note)
+    for inbox in (inbox for inbox in inboxes if inbox.redo):
+        say(f"{inbox.name}: these scans were not scored again, and keep their scores: {some_of(sorted(inbox.redo))}.")
     say(f"Report: {front_page}")
-    for task, message in runner.failures:
-        complain(f"Failed: {task.asset} of {task.subject}. {message}")
+    for failure in runner.failures:
+        complain(f"Failed: {failure}")
     if undone:
         complain(f"{len(undone)} tasks are not done. What is done is kept: run again to go on.")
     return 1 if undone or runner.failures or (strict and unusable) else 0
 
 
-def _print_new_scores(scores: list[Summary]) -> int:
-    """Return how many scans were unusable."""
-    if scores:
-        columns = ("inbox", "scan_id", "status", "predicted", "confidence")
-        rows = [[*map(score.get, columns), score.get("reason") or score.get("warning")] for score in scores]
-        print()
-        print_answer((*columns, "doubt"), rows)
-        say(NOTICE)
-    return sum(score["status"] != Status.OK for score in scores)
-
-
 def report_study(path: Path) -> int:
     """Write the pages from what is done, training nothing. Return the exit code."""
-    plan = Plan.of(path)
-    plan.check()
-    with progress_bars() as on_progress, open_instance(plan.study) as instance:
-        runner = Runner(plan, publishes=False, on_progress=on_progress)
-        front_page = make_and_publish(runner, [task for task in plan.tasks() if task.asset == "report"], [], instance)
-    print(front_page)
-    if behind := [name for name in plan.study.experiments if not plan.views(name).report.artifact.record()]:
+    study = checked(path)
+    reports = [task for task in study.plan.tasks if task.asset == ReportStage.name]
+    with progress_bars() as on_progress, open_instance(study.settings) as instance:
+        runner = Runner(study, publishes=False, on_progress=on_progress)
+        print(make_and_publish(runner, reports, [], instance))
+    if behind := [task.subject for task in reports if not runner.is_done(task)]:
         say(f"The pages of {some_of(behind)} are incomplete until `wsi-assets run`.")
-    for task, message in runner.failures:
-        complain(f"Failed: report of {task.subject}. {message}")
+    for failure in runner.failures:
+        complain(f"Failed: {failure}")
     return int(bool(runner.failures))
+
+
+def _print_work(runner: Runner, *, is_complete: bool) -> None:
+    made, reused = Counter[str](), Counter[str]()
+    for task in runner.made:
+        stored = runner.study.freshness.stored(task.artifact)
+        (reused if stored and stored.reused else made)[task.asset] += 1
+    made.update(ScanScoreStage.name for _ in runner.scores)
+    for sentence, counts in (("Made {}.", made), ("Reused {}, whose inputs came out the same.", reused)):
+        if counts:
+            say(sentence.format(", ".join(f"{count} {asset}" for asset, count in counts.items())))
+    if is_complete and not (made or reused):
+        say("Nothing to do: everything is up to date.")
+
+
+def _print_leaderboard(study_folder: Path, tasks: Iterable[Task]) -> None:
+    columns, rows = ask(study_folder, "leaderboard")
+    measured = {task.subject for task in tasks if task.asset == MetricsStage.name}
+    if rows := [row for row in rows if row[0] in measured]:
+        shown = len(columns) - (not any(row[-1] for row in rows))  # The last is seen_patients.
+        print_answer(columns[:shown], [row[:shown] for row in rows])
+
+
+def _print_new_scores(runner: Runner) -> None:
+    rows = []
+    for score in runner.scores:
+        inbox, own = runner.study.identities.name_of("inbox", score.inbox_id), score.prediction
+        rows.append((inbox, score.scan_id, own.status, own.predicted, own.confidence, own.reason or own.warning))
+    if rows:
+        print()
+        print_answer(("inbox", "scan_id", "status", "predicted", "confidence", "doubt"), rows)
+        say(NOTICE)

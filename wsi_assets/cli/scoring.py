@@ -5,16 +5,15 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.errors import Status
-from wsi_assets.plan.named_files import BRIEF_COLUMNS, NamedFiles, score_row
 from wsi_assets.scoring import NOTICE
-from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.named_files import BRIEF_COLUMNS, NamedFiles
 
 
-def score_files(files: NamedFiles, paths: Sequence[Path], model: ModelFolder, *, csv: bool, strict: bool) -> int:
+def score_files(files: NamedFiles, paths: Sequence[Path], *, csv: bool, strict: bool) -> int:
     """Return the exit code."""
     with progress_bars() as show:
-        scores, failures = files.score(paths, model, lambda done: show("scores", done, len(paths)))
-    columns = [name for name in score_row({}, Path(), model) if csv or name in BRIEF_COLUMNS or name.startswith("p_")]
+        scores, failures = files.score(paths, lambda done: show("scores", done, len(paths)))
+    columns = [name for name in files.columns if csv or name in BRIEF_COLUMNS or name.startswith("p_")]
     rows = [["|".join(cell) if isinstance(cell, list) else cell for cell in map(row.get, columns)] for row in scores]
     print_answer(columns, rows, csv=csv)
     for score in scores:
@@ -23,5 +22,5 @@ def score_files(files: NamedFiles, paths: Sequence[Path], model: ModelFolder, *,
             say(f"{score['scan_id']}: {notes}")
     for failure in failures:
         complain(failure)
-    say(f"{model.experiment}, version {model.version}. {NOTICE}")
+    say(f"{files.model.experiment}, version {files.model.version}. {NOTICE}")
     return int(bool(failures) or (strict and any(score["status"] != Status.OK for score in scores)))

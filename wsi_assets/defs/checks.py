@@ -8,8 +8,8 @@ import dagster as dg
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.experiment_inputs import read_inputs
-from wsi_assets.stages.input_checks import CHECKS
+from wsi_assets.stages.common.input_checks import CHECKS
+from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.task import Task
 
 _NO_SHORTCUT = "no_shortcut"
@@ -43,7 +43,7 @@ def check_inputs(plan: Plan, experiment: str, tasks: list[Task]) -> Iterator[dg.
     """
     if not tasks:
         raise StudyError(f"The study no longer has an experiment '{experiment}'.")
-    inputs = read_inputs(tasks[0].artifact)
+    inputs = read_inputs(plan.experiment(experiment).output(ExperimentInputsStage.of))
     faults = {check.__name__: check(inputs) for check in CHECKS}
     for name, fault in faults.items():
         yield dg.AssetCheckResult(check_name=name, passed=not fault, metadata={"fault": fault} if fault else {})

@@ -13,6 +13,7 @@ from wsi_assets.defs.jobs import build_jobs
 from wsi_assets.defs.liveness import alive
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.sensors import study_sensor
+from wsi_assets.operations.opening import opened
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.locks import in_use
 
@@ -24,7 +25,7 @@ def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
 
     @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
     def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
-        fresh = Runner(Plan.of(folder), publishes=True)
+        fresh = Runner(opened(folder), publishes=True)
         with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh):
             yield fresh
 

@@ -7,52 +7,53 @@ from functools import partial
 from filelock import FileLock
 
 from wsi_assets.defs.runner import Outcome, Runner
-from wsi_assets.errors import describe
-from wsi_assets.plan.inboxes import Arrived, InboxPlan
-from wsi_assets.plan.publishing import publish_scores
-from wsi_assets.store.layout import stamp
-from wsi_assets.store.outbox import Outbox
+from wsi_assets.errors import WsiAssetsError
+from wsi_assets.execution.performing import ended
+from wsi_assets.operations.publishing import publish_scores
+from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_webhook
+from wsi_assets.serving.inventory import take_inventory
+from wsi_assets.serving.scorer import Scorer
 
 _LOOK_AGAIN_S = 3
 
 
 def drain(
-    runner: Runner, inbox: InboxPlan, *, only: Collection[str] | None, warn: Callable[[str], None]
+    runner: Runner, inbox: Inbox, *, only: Collection[str] | None, warn: Callable[[str], None]
 ) -> Iterator[Outcome]:
     """Try each waiting scan once. `only` narrows that to some partitions."""
-    stamp(inbox.store)
-    tried: set[Arrived] = set()
-    listening = True
+    runner.study.remember()
+    scorer, listening = Scorer(runner.workers), True
+    tried: set[tuple[str, str]] = set()
 
     def show(total: int, share: float) -> None:
         runner.show(f"scores in {inbox.name}", len(tried) + share, total)
 
     def is_wanted(scan: Arrived) -> bool:
+        if (scan.scan_id, scan.file.fingerprint) in tried:
+            return False
         if only is not None:
             return inbox.partition_of(scan) in only
         return inbox.is_due(scan) or not runner.publishes  # Someone who types `run` wants a retry now.
 
     with FileLock(inbox.lock):
-        while waiting := [scan for scan in inbox.look().pending if scan not in tried and is_wanted(scan)]:
+        while waiting := list(filter(is_wanted, (found := take_inventory(inbox)).pending)):
+            runner.study.remember()  # The first scans' files too.
             looked, total = time.monotonic(), len(tried) + len(waiting)
             for scan in waiting:
-                if inbox.settings.webhook:
-                    Outbox(inbox.store, inbox.name).expect(inbox.score_of(scan))
-                tasks = inbox.tasks(scan)
-                error = runner.make_in_turn(tasks, partial(show, total))
-                if error:
-                    tasks[-1].artifact.note_failure(describe(error))
-                tried.add(scan)
-                yield Outcome(inbox.partition_of(scan), tasks[-1:], error)
+                task, failure = inbox.score_task(scan), None
+                try:
+                    if any(scan is one for one in found.incomplete):
+                        complete_score(inbox, scan, scorer)
+                        runner.notes.append(f"{inbox.name}: made the heatmap or comparison that {scan.scan_id} lacked.")
+                    else:
+                        runner.scores.append(score_scan(inbox, scan, scorer, partial(show, total)))
+                except WsiAssetsError as error:
+                    ended(task, failure := error)
+                    runner.note_failure(task, error)
+                tried.add((scan.scan_id, scan.file.fingerprint))
+                yield Outcome(inbox.partition_of(scan), [task], failure)
                 if time.monotonic() - looked > _LOOK_AGAIN_S:
                     break
-            publish_scores(runner.plan.study.folder)
+            publish_scores(runner.study.settings.folder)
             listening = listening and tell_webhook(inbox, warn)  # A dead one must not slow every scan.
-
-
-def tell_webhook(inbox: InboxPlan, warn: Callable[[str], None]) -> bool:
-    """Return whether all went well."""
-    if inbox.settings.webhook and (fault := Outbox(inbox.store, inbox.name).deliver(str(inbox.settings.webhook))):
-        warn(f"{inbox.name}: {fault}")
-        return False
-    return True

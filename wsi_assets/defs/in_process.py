@@ -8,7 +8,6 @@ from pathlib import Path
 import dagster as dg
 
 from wsi_assets.defs.assets import build_assets
-from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.events import DATA_VERSION_TAG, data_version
 from wsi_assets.defs.liveness import alive, fail_killed_runs
 from wsi_assets.defs.partitions import (
@@ -22,9 +21,11 @@ from wsi_assets.defs.partitions import (
 )
 from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
-from wsi_assets.plan.inboxes import InboxPlan
-from wsi_assets.plan.publishing import deploy_first_models, publish
-from wsi_assets.plan.reporting import write_report
+from wsi_assets.operations.publishing import publish
+from wsi_assets.operations.reporting import write_report
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inbox_scoring import tell_webhook
+from wsi_assets.serving.inventory import inventory_when_settled
 from wsi_assets.stages.task import Task
 from wsi_assets.store.locks import in_use
 
@@ -32,11 +33,11 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
 def make_and_publish(
-    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPlan], instance: dg.DagsterInstance
+    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox], instance: dg.DagsterInstance
 ) -> Path:
     """Publish what is done, even after an error. Return the report's front page."""
     plan = runner.plan
-    plan.remember_slides()
+    runner.study.remember()
     try:
         _materialise(runner, tasks, inboxes, instance)
     finally:
@@ -44,9 +45,7 @@ def make_and_publish(
     return write_report(plan)
 
 
-def _materialise(
-    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[InboxPlan], instance: dg.DagsterInstance
-) -> None:
+def _materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox], instance: dg.DagsterInstance) -> None:
     """Make the tasks, drain the inboxes, and record it all in Dagster. Failures are left in `runner.failures`."""
     plan = runner.plan
     partitions_of = defaultdict(set)
@@ -72,17 +71,33 @@ def _materialise(
         sync_partitions(plan, instance)
         for step in assets:
             due: set[str] = set()
+            runner.study.freshness.refresh()
             for key in step.keys:
                 due |= _due(runner, instance, key, partitions_of[key.to_user_string()], step)
             for first, last in _ranges(instance, step, due):
                 launch(step, range_tags(first, last))
-        deploy_first_models(plan)
-        for inbox in inboxes:
-            if inbox.model and (pending := inbox.look_when_settled().pending):
+        runner.study.deploy_first_models()
+        damaged = _mend_models(runner)
+        for inbox in (inbox for inbox in inboxes if inbox.settings.experiment not in damaged):
+            if inbox.model and (pending := inventory_when_settled(inbox).pending):
                 add_partitions(instance, str(SCANS.name), [first := inbox.partition_of(pending[0])])
-                launch(assets[-1], range_tags(first, first) | {INBOX_TAG: inbox.name})
+                launch(
+                    next(step for step in assets if step.partitions_def == SCANS),
+                    range_tags(first, first) | {INBOX_TAG: inbox.name},
+                )
             else:
-                tell_webhook(inbox, runner.warnings.append)
+                tell_webhook(inbox, runner.notes.append)
+
+
+def _mend_models(runner: Runner) -> list[str]:
+    """Return the experiments whose live model is damaged beyond mending."""
+    damaged = []
+    for versions in map(runner.study.versions, runner.study.settings.experiments):
+        versions.mend()
+        if (live := versions.history.live) and (fault := versions.damage().get(live)):
+            runner.failures.append(fault)
+            damaged.append(versions.name)
+    return damaged
 
 
 def _due(
@@ -96,10 +111,12 @@ def _due(
     due = set()
     for partition in partitions:
         tasks = runner.plan.tasks_by_partition[key.to_user_string(), partition]
-        if lacking := [task for task in tasks if not task.artifact.record()]:
-            if all(need.stage in same_step or need.record() for task in lacking for need in task.needs):
+        if lacking := [task for task in tasks if not runner.is_done(task)]:
+            if all(
+                need.stage.name in same_step or runner.is_ready(need.task) for task in lacking for need in task.needs
+            ):
                 due.add(partition)
-        elif recorded.get(partition, {}).get(DATA_VERSION_TAG) != data_version(tasks):
+        elif recorded.get(partition, {}).get(DATA_VERSION_TAG) != data_version(tasks, runner.study.freshness.stored):
             due.add(partition)
     return due
 

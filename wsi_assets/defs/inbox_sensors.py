@@ -6,14 +6,16 @@ from pathlib import Path
 
 import dagster as dg
 
-from wsi_assets.defs.draining import tell_webhook
 from wsi_assets.defs.liveness import fail_killed_runs
 from wsi_assets.defs.partitions import SCANS, add_partitions
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.errors import StudyError, some_of
-from wsi_assets.plan.inboxes import InboxPlan
-from wsi_assets.plan.publishing import publish_scores, scores_are_published
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.opening import opened
+from wsi_assets.operations.publishing import publish_scores, scores_are_published
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inbox_scoring import tell_webhook
+from wsi_assets.serving.inventory import take_inventory
+from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.locks import is_held
 
 _STARTING_S = 45
@@ -24,8 +26,8 @@ _UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "
 def inbox_sensor(study_folder: Path, name: str) -> dg.SensorDefinition:
     def evaluate(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         try:
-            plan = Plan.of(study_folder)
-            return _tick(context, plan, plan.inbox(name))
+            study = opened(study_folder)
+            return _tick(context, study, study.inbox(name))
         except StudyError as error:
             return dg.SkipReason(f"The study needs fixing. {error}")
 
@@ -43,30 +45,31 @@ def inbox_sensor(study_folder: Path, name: str) -> dg.SensorDefinition:
         return sensor(name=name.replace("-", "_") if "-" in name else f"{name}_inbox")
 
 
-def _tick(context: dg.SensorEvaluationContext, plan: Plan, inbox: InboxPlan) -> dg.RunRequest | dg.SkipReason:
-    fail_killed_runs(plan.store, context.instance)
-    look = inbox.look()
+def _tick(context: dg.SensorEvaluationContext, study: LiveStudy, inbox: Inbox) -> dg.RunRequest | dg.SkipReason:
+    fail_killed_runs(study.store, context.instance)
+    study.remember()
+    found = take_inventory(inbox)
     if inbox.model is None:
-        return dg.SkipReason(f"{len(look.pending)} scans wait for a model of '{inbox.settings.experiment}'.")
+        return dg.SkipReason(f"{len(found.pending)} scans wait for a model of '{inbox.settings.experiment}'.")
     if is_held(inbox.lock) or _has_run_on_its_way(context.instance, inbox.name):
         return dg.SkipReason("A run is scoring this inbox, and takes new scans as they come.")
-    if scan := next(filter(inbox.is_due, look.pending), None):
+    if scan := next(filter(inbox.is_due, found.pending), None):
         add_partitions(context.instance, str(SCANS.name), [inbox.partition_of(scan)])
-        tags = {INBOX_TAG: inbox.name, "dagster/priority": "10" if scan in look.new else "1"}
+        tags = {INBOX_TAG: inbox.name, "dagster/priority": "10" if scan in found.new else "1"}
         return dg.RunRequest(partition_key=inbox.partition_of(scan), tags=tags)
 
     if not scores_are_published(inbox):  # New labels, a file that came back, or a run that was killed.
-        publish_scores(plan.study.folder)
+        publish_scores(study.settings.folder)
     if inbox.settings.webhook and time.time() - float(context.cursor or 0) > _WEBHOOK_RETRY_S:
         context.update_cursor(str(time.time()))
         tell_webhook(inbox, context.log.warning)
-    plan.inbox_labels(inbox.name).check()
+    study.inbox_labels(inbox.name).check()
     waiting = {
-        "Being copied": look.copying,
-        "To be retried": [*(scan.scan_id for scan in look.pending), *look.unreachable],
+        "Being copied": found.copying,
+        "To be retried": [*(scan.scan_id for scan in found.pending), *found.unreachable],
     }
     notes = [f"{state}: {some_of(names)}." for state, names in waiting.items() if names]
-    return dg.SkipReason(" ".join([f"{len(look.scored)} scans are scored.", *notes]))
+    return dg.SkipReason(" ".join([f"{len(found.scored)} scans are scored.", *notes]))
 
 
 def _has_run_on_its_way(instance: dg.DagsterInstance, inbox: str) -> bool:

@@ -14,7 +14,7 @@ from filelock import FileLock
 from wsi_assets.digests import digest
 from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
-from wsi_assets.store.ledger import replace_text
+from wsi_assets.store.small_files import replace_text
 from wsi_assets.study.schema import StudySettings
 
 _HOME = "dagster_home"

@@ -10,7 +10,7 @@ from wsi_assets.defs.events import raise_if_any
 from wsi_assets.defs.in_process import make_and_publish
 from wsi_assets.defs.liveness import alive
 from wsi_assets.defs.runner import Runner
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.opening import checked
 
 _BACKFILLS = {
     "patch_bag": ("segment_slides", "Find the chosen slides' tissue, and lay their patches."),
@@ -38,13 +38,12 @@ def build_jobs(study_folder: Path, steps: Sequence[dg.AssetsDefinition]) -> Iter
 def _update_job(study_folder: Path) -> dg.JobDefinition:
     @dg.op
     def make_what_is_stale(context: dg.OpExecutionContext, config: Wanted) -> None:
-        runner = Runner(plan := Plan.of(study_folder), publishes=False)
-        plan.check()
-        with alive(plan.store, context.run.run_id):
-            make_and_publish(runner, plan.tasks(config.names), plan.named_inboxes(config.names), context.instance)
-        for warning in runner.warnings:
-            context.log.warning(warning)
-        raise_if_any([f"{task.asset} of {task.subject}: {message}" for task, message in runner.failures])
+        runner = Runner(study := checked(study_folder), publishes=False)
+        with alive(study.store, context.run.run_id):
+            make_and_publish(runner, *study.named(config.names), context.instance)
+        for note in runner.notes:
+            context.log.warning(note)
+        raise_if_any(runner.failures)
 
     @dg.job(description="Make whatever is new or stale, as `wsi-assets run` does. Each asset gets a run of its own.")
     def update_study() -> None:

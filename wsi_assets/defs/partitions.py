@@ -8,13 +8,21 @@ from filelock import FileLock
 from wsi_assets.plan.study import Plan
 
 SLIDES = dg.DynamicPartitionsDefinition(name="slides")
-COHORTS = dg.DynamicPartitionsDefinition(name="cohorts")
 EXPERIMENTS = dg.DynamicPartitionsDefinition(name="experiments")
 FOLDS = dg.DynamicPartitionsDefinition(name="folds")
 SCANS = dg.DynamicPartitionsDefinition(name="scans")
 HIDISC_RUNS = dg.DynamicPartitionsDefinition(name="hidisc_runs")
 RUN_SLIDES = dg.MultiPartitionsDefinition({"run": HIDISC_RUNS, "slide": SLIDES})
 EXPERIMENT_FOLDS = dg.MultiPartitionsDefinition({"experiment": EXPERIMENTS, "fold": FOLDS})
+
+
+def partitions_of(dimensions: tuple[str, ...]) -> dg.PartitionsDefinition:
+    several = {("hidisc_runs", "slides"): RUN_SLIDES, ("experiments", "folds"): EXPERIMENT_FOLDS}
+    return (
+        dg.DynamicPartitionsDefinition(name=dimensions[0])
+        if len(dimensions) == 1
+        else several[dimensions[0], dimensions[1]]
+    )
 
 
 def sync_partitions(plan: Plan, instance: dg.DagsterInstance) -> int:

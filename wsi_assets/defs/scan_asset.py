@@ -9,7 +9,7 @@ from wsi_assets.defs.events import Event, raise_if_any, report
 from wsi_assets.defs.partitions import SCANS, add_partitions
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.plan.reporting import write_report
+from wsi_assets.operations.reporting import write_report
 
 INBOX_TAG = "wsi-assets/inbox"
 """A run with this tag goes on from its own partition to every scan that waits in that inbox."""
@@ -20,7 +20,7 @@ def scan_step(spec: dg.AssetSpec) -> dg.AssetsDefinition:
     def scan_score(context: dg.AssetExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
         failed: list[str] = []
         yield from report(context, "scan_score", _outcomes(context, runner), failed)
-        if runner.publishes and runner.made:
+        if runner.publishes and runner.scores:
             write_report(runner.plan)
         raise_if_any(failed)
 
@@ -32,9 +32,9 @@ def _outcomes(context: dg.AssetExecutionContext, runner: Runner) -> Iterator[Out
 
     def warn(message: str) -> None:
         context.log.warning(message)
-        runner.warnings.append(message)
+        runner.notes.append(message)
 
-    for inbox in runner.plan.inboxes:
+    for inbox in runner.study.inboxes:
         own = {partition for partition in asked if partition.partition(".")[0] == inbox.name}
         if own and inbox.model is None:
             waits = WsiAssetsError(f"It waits for a model of '{inbox.settings.experiment}'.")

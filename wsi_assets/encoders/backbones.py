@@ -8,12 +8,14 @@ from typing import Any
 
 import timm
 import torch
+from safetensors.torch import save_file
 from timm.layers.mlp import SwiGLUPacked
 from torch import nn
 
 from wsi_assets.encoders.weights import TRANSFORMERS, Blueprint
 from wsi_assets.errors import StudyError, some_of
 
+STAGE_3 = 3
 _HEADS = ("head.", "fc.", "classifier.", "pooler.", "mask_token")
 
 
@@ -72,15 +74,24 @@ def build_backbone(blueprint: Blueprint, weights: Path | None) -> Any:
         ) from error
 
 
+def save_used_layers(blueprint: Blueprint, weights: Path, target: Path) -> None:
+    state = build_backbone(blueprint, weights).state_dict()
+    save_file({name: value.contiguous() for name, value in state.items()}, target)
+
+
 def _in_timm(blueprint: Blueprint, state: dict[str, Any] | None) -> nn.Module:
     """timm's own loader leaves any layer that the file lacks at random, once the classifier is dropped."""
     arguments: dict[str, Any] = {name: _LAYERS.get(str(value), value) for name, value in blueprint.arguments.items()}
     arguments["num_classes"] = 0
     backbone: nn.Module = timm.create_model(blueprint.architecture, **arguments)
+    if state is not None and (adapt := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None)):
+        state = adapt(state, backbone)
+    whole = set(backbone.state_dict())
+    if blueprint.pooling == "stage3_mean" and isinstance(backbone, timm.models.resnet.ResNet):
+        backbone.prune_intermediate_layers([STAGE_3])  # The last stage never runs, and is two thirds of the weights.
     if state is not None:
-        if adapt := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):
-            state = adapt(state, backbone)
-        _require_match(*backbone.load_state_dict(state, strict=False))
+        absent, extra = backbone.load_state_dict(state, strict=False)
+        _require_match(absent, (name for name in extra if name not in whole))
     return backbone
 
 

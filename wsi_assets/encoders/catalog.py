@@ -34,6 +34,8 @@ class EncoderSpec:
     mpp: float | None = None
     patch_px: int | None = None
     """The tiling that it was made for, where that is not the usual one."""
+    original_hashes: tuple[str, str] | None = None
+    """Of the sample and the whole of its original weights, where a model's folder holds only the layers in use."""
 
 
 def _truncated_resnet50(hub_id: str) -> EncoderSpec:

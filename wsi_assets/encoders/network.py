@@ -5,12 +5,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from wsi_assets.encoders.backbones import build_backbone
+from wsi_assets.encoders.backbones import STAGE_3, build_backbone
 from wsi_assets.encoders.encoder import REGION_PX
 from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.errors import StudyError
 
-_STAGE_3 = 3
 _PROBE_PX = 512
 
 
@@ -73,7 +72,7 @@ class PatchNetwork(nn.Module):
         if self.pooling != "stage3_mean":
             return torch.as_tensor(self.backbone.forward_features(self._normalised(pixels)))
         maps: list[torch.Tensor] = self.backbone.forward_intermediates(
-            self._normalised(pixels), indices=[_STAGE_3], stop_early=True, intermediates_only=True
+            self._normalised(pixels), indices=[STAGE_3], stop_early=True, intermediates_only=True
         )
         return maps[0]
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from wsi_assets.digests import cached_full_hash, sample_hash
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import Precision, Tiling
@@ -42,7 +43,7 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
         raise StudyError(f"This encoder ({spec.architecture}) is not on the hub. {_LOCAL_HINT}")
     blueprint = untrained(spec, local_weights)
     weights = local_weights or _download(str(spec.hub_id), *_WEIGHT_FILES)
-    hashes = sample_hash([weights]), cached_full_hash([weights])
+    hashes = spec.original_hashes or (sample_hash([weights]), cached_full_hash([weights]))
     return replace(blueprint, weights_fingerprint=hashes[0], weights_hash=hashes[1]), weights
 
 
@@ -90,8 +91,13 @@ def provenance_of(blueprint: Blueprint, tiling: Tiling, precision: Precision = "
 def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
     """Return the spec that gives features of this provenance, given the same weights, with no network."""
     stated = {name: value for name, value in provenance["encoder"].items() if name != "weights_fingerprint"}
+    hashes = provenance["encoder"]["weights_fingerprint"], provenance.get("weights_hash", "")
     return replace(
-        EncoderSpec(**stated), mean=tuple(stated["mean"]), std=tuple(stated["std"]), precision=provenance["precision"]
+        EncoderSpec(**stated),
+        mean=tuple(stated["mean"]),
+        std=tuple(stated["std"]),
+        precision=provenance["precision"],
+        original_hashes=hashes if all(hashes) else None,
     )
 
 

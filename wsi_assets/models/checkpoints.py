@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from wsi_assets.digests import stat_signature
 from wsi_assets.models.aggregator import Aggregator, best_device, build_model
 from wsi_assets.recipes import ModelRecipe
 
@@ -31,7 +32,10 @@ def load_model(path: Path) -> Aggregator:
     return model.to(best_device()).eval()
 
 
+def cached_model(path: Path) -> Aggregator:
+    return _cached_model(path, stat_signature([path, path.with_suffix(".json")]))
+
+
 @lru_cache(maxsize=16)
-def cached_model(path: Path, _model_key: str) -> Aggregator:
-    """The key tells a folder's new model from its old one."""
+def _cached_model(path: Path, _stat: str) -> Aggregator:
     return load_model(path)

@@ -1,1 +1,1 @@
-"""From a study to its tasks and their content keys: what is wanted, what is stale and why, and what is current."""
+"""From a study to its tasks, and which of them are stale. It starts nothing and writes no result."""

@@ -1,23 +1,17 @@
 """Resolve the encoders that a study names."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from wsi_assets.digests import sample_hash
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
-from wsi_assets.errors import StudyError, suggest
-from wsi_assets.plan.keys import blaming
+from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.recipes import Tiling
-from wsi_assets.stages.orders import FeatureSpace, SourceFile
+from wsi_assets.stages.common.feature_space import FeatureSpace
+from wsi_assets.stages.sources import SourceFile
 from wsi_assets.study.schema import EncoderSettings, StudySettings
-
-
-def features_asset(name: str) -> str:
-    return f"features/{re.sub(r'[^A-Za-z0-9_-]', '_', name)}"
 
 
 def feature_space(study: StudySettings, name: str, *, _within: tuple[str, ...] = ()) -> FeatureSpace:
@@ -75,6 +69,6 @@ def _from_table(study: StudySettings, name: str, table: EncoderSettings, within:
     return FeatureSpace(
         name=name,
         encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std", "precision")),
-        weights=SourceFile(table.weights, sample_hash([table.weights])) if table.weights else base.weights,
+        weights=SourceFile.read("weights", table.weights) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px")),
     )

@@ -1,15 +1,18 @@
 """Which tasks are done, and why the others are not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from wsi_assets.plan.inboxes import Arrived, InboxPlan
-from wsi_assets.stages.task import Task
-from wsi_assets.store.ledger import read_ledger, write_ledger
+from wsi_assets.errors import some_of
+from wsi_assets.stages.task import Task, upstream_hash
+from wsi_assets.store.artifacts import Artifact, Metadata
+from wsi_assets.store.small_files import read_cache, write_cache
 
-State = Literal["done", "new", "stale", "failed"]
+State = Literal["done", "new", "stale", "failed", "outdated"]
+"""Only a score can be outdated: it would come out otherwise now, and is kept as it is."""
+_LAST_MADE = "last_made.json"
 
 
 class Finding(NamedTuple):
@@ -18,45 +21,74 @@ class Finding(NamedTuple):
     why: str = ""
 
 
-def assess(store: Path, tasks: Iterable[Task]) -> list[Finding]:
-    last_made = read_ledger(store / "last_made.json")
-    return [_assess(task, last_made.get(_slot(task))) for task in tasks]
+class Freshness:
+    """The store at one moment. Each artefact is looked at once, until `refresh`."""
+
+    def __init__(self) -> None:
+        self._stored: dict[str, Metadata | None] = {}
+        self._current: dict[str, Metadata | None] = {}
+
+    def forget(self, remade: Task) -> None:
+        self._stored.pop(remade.artifact.key, None)
+        self._current.clear()
+
+    def refresh(self) -> None:
+        """Look again for what was absent."""
+        self._stored = {key: metadata for key, metadata in self._stored.items() if metadata}
+        self._current.clear()
+
+    def stored(self, artifact: Artifact) -> Metadata | None:
+        if artifact.key not in self._stored:
+            self._stored[artifact.key] = artifact.metadata()
+        return self._stored[artifact.key]
+
+    def current(self, task: Task) -> Metadata | None:
+        """Return the artefact's metadata, unless it is absent or something that it read has changed since."""
+        if (key := task.artifact.key) not in self._current:
+            own = self.stored(task.artifact)
+            self._current[key] = own if own and self._has_same_upstream(task, own) else None
+        return self._current[key]
+
+    def is_done(self, task: Task) -> bool:
+        return (own := self.current(task)) is not None and not task.can_complete(own)
+
+    def _has_same_upstream(self, task: Task, own: Metadata) -> bool:
+        """An input that is merely absent changes nothing. It is compared when it has been made again."""
+        present = [metadata for read in task.reads if (metadata := self.stored(read.artifact))]
+        if any(self.stored(read.artifact) and not self.current(read.task) for read in task.reads):
+            return False
+        return len(present) < len(task.reads) or own.origin.upstream in {None, upstream_hash(present)}
 
 
-def assess_scans(inboxes: Iterable[InboxPlan]) -> Iterator[Finding]:
-    for inbox in inboxes:
-        look = inbox.look(patient=False)
-        groups: list[tuple[list[Arrived], State, str]] = [
-            (look.scored, "done", ""),
-            (look.new, "new", "no score for this file"),
-            (look.outdated, "stale", "changed: model"),
-        ]
-        for scans, state, why in groups if inbox.model else ():
-            for scan in scans:
-                task = inbox.tasks(scan, paired=False)[-1]
-                failure = task.artifact.failure() if state != "done" else None
-                yield Finding(task, "failed", failure.message) if failure else Finding(task, state, why)
+def assess(store: Path, tasks: Iterable[Task], freshness: Freshness) -> list[Finding]:
+    last_made = read_cache(store / _LAST_MADE)
+    return [_assess(task, last_made.get(_slot(task)), freshness) for task in tasks]
 
 
 def note_made(store: Path, tasks: Iterable[Task]) -> None:
     """Remember the current keys, to compare with when the study next changes."""
-    last_made = read_ledger(store / "last_made.json")
+    last_made = read_cache(store / _LAST_MADE)
     if (now := last_made | {_slot(task): task.artifact.key for task in tasks}) != last_made:
-        write_ledger(store / "last_made.json", now)
+        write_cache(store / _LAST_MADE, now)
 
 
 def _slot(task: Task) -> str:
     return f"{task.asset} {task.partition} {task.subject}"
 
 
-def _assess(task: Task, last_key: str | None) -> Finding:
-    if task.artifact.record():
+def _assess(task: Task, last_key: str | None, freshness: Freshness) -> Finding:
+    if freshness.is_done(task):
         return Finding(task, "done")
     if failure := task.artifact.failure():
         return Finding(task, "failed", failure.message)
+    if freshness.current(task):
+        return Finding(task, "stale", "a slide that it lacked is back")
+    if freshness.stored(task.artifact):
+        return Finding(task, "stale", "an input was made again, and came out otherwise")
     if last_key is None:
         return Finding(task, "new", "not made yet")
-    if not (last := replace(task.artifact, key=last_key).record()):
+    if not (last := freshness.stored(replace(task.artifact, key=last_key))):
         return Finding(task, "stale", "its stored files are gone or damaged")
-    changed = [name for name, value in task.made_from.items() if last.made_from.get(name) != value]
-    return Finding(task, "stale", f"changed: {', '.join(changed)}")
+    before = last.origin.inputs
+    changed = (name for name in {**task.inputs, **before} if before.get(name) != task.inputs.get(name))
+    return Finding(task, "stale", f"changed: {some_of(changed)}")

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
-from wsi_assets.errors import StudyError, some_of, suggest
+from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.encoders import feature_space, seen_by
-from wsi_assets.plan.experiments import ExperimentPlan
-from wsi_assets.plan.heatmaps import ExperimentViews
-from wsi_assets.plan.hidisc import EncoderPlan, plan_hidisc
-from wsi_assets.plan.inbox_labels import InboxLabels
-from wsi_assets.plan.inboxes import InboxPlan
-from wsi_assets.plan.keys import blaming
-from wsi_assets.stages.task import Task
-from wsi_assets.store.deployments import Deployments
-from wsi_assets.store.layout import stamp, store_of
+from wsi_assets.plan.experiments import experiment_outputs, experiment_scope
+from wsi_assets.plan.pretraining import EncoderPlan, plan_hidisc
+from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.stages.experiment.scope import ExperimentScope
+from wsi_assets.stages.inputs import AnyOutput
+from wsi_assets.stages.registry import wanted_in
+from wsi_assets.stages.task import Planner, Task
+from wsi_assets.store.file_index import FileIndex
+from wsi_assets.store.layout import store_of
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import StudySettings
 
@@ -35,15 +35,16 @@ class Partitions(NamedTuple):
 class Plan:
     """What a study wants now. It reads each file once, when first needed, so one run sees one study."""
 
-    def __init__(self, study: StudySettings) -> None:
+    def __init__(self, study: StudySettings, *, files: FileIndex | None = None, planner: Planner | None = None) -> None:
         self.study = study
         self.store = store_of(study.folder)
+        self.files = files or FileIndex(self.store)
+        self.planner = planner or Planner(self.store)
         self._cohorts: dict[str, CohortPlan] = {}
         self._designs: dict[str, Design] = {}
         self._encoders: dict[str, EncoderPlan] = {}
-        self._experiments: dict[str, ExperimentPlan] = {}
-        self._views: dict[str, ExperimentViews] = {}
-        self._inboxes: dict[str, InboxPlan] = {}
+        self._experiments: dict[str, ExperimentScope] = {}
+        self._outputs: dict[str, list[AnyOutput]] = {}
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -60,7 +61,7 @@ class Plan:
                 sources = {part: self.cohort(part, _within=(*_within, name)) for part in settings.combine}
                 if settings.rescan_of and settings.rescan_of not in self.study.cohorts:
                     raise StudyError(f"rescan_of names no cohort. {suggest(settings.rescan_of, self.study.cohorts)}")
-            self._cohorts[name] = CohortPlan(self.study, self.store, name, sources)
+            self._cohorts[name] = CohortPlan(self.study, name, sources, self.planner, self.files)
         return self._cohorts[name]
 
     def known_experiment(self, name: str) -> str:
@@ -79,16 +80,13 @@ class Plan:
                 self._designs[name] = Design(self.study, name, self.cohort(settings.cohort), external)
         return self._designs[name]
 
-    def experiment(self, name: str) -> ExperimentPlan:
+    def experiment(self, name: str) -> ExperimentScope:
         if name not in self._experiments:
             design, encoder = self.design(name), self.encoder_of(name)
             with blaming(f"experiments.{design.sweep or name}"):
                 encoders = [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
-            self._experiments[name] = ExperimentPlan(design, encoders, self.store)
+            self._experiments[name] = experiment_scope(design, encoders, self.planner)
         return self._experiments[name]
-
-    def views(self, name: str) -> ExperimentViews:
-        return self._views.setdefault(name, ExperimentViews(self.experiment(name)))
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
         """One that is fitted per fold needs the design and the fold."""
@@ -104,43 +102,21 @@ class Plan:
                     cohort, rows = design.cohort, design.training_rows(fold)
                 else:
                     raise StudyError("It is fitted per fold, so only an experiment can use it.")
-                self._encoders[run] = plan_hidisc(start, table.hidisc, cohort, rows, store=self.store, run=run)
+                self._encoders[run] = plan_hidisc(start, table.hidisc, cohort, rows, planner=self.planner, run=run)
         return self._encoders[run]
-
-    def inbox(self, name: str) -> InboxPlan:
-        if name not in self.study.inboxes:
-            raise StudyError(f"There is no inbox '{name}'. {suggest(name, self.study.inboxes)}")
-        if name not in self._inboxes:
-            settings = self.study.inboxes[name]
-            with blaming(f"inboxes.{name}"):
-                if settings.experiment:
-                    self.known_experiment(settings.experiment)
-                first_scans = self.cohort(settings.rescan_of) if settings.rescan_of else None
-            self._inboxes[name] = InboxPlan(self.study, self.store, name, first_scans)
-        return self._inboxes[name]
-
-    def inbox_labels(self, name: str) -> InboxLabels:
-        experiment = self.study.experiments.get(self.study.inboxes[name].experiment or "")
-        return InboxLabels(self.inbox(name), experiment.target if experiment else "label")
 
     @property
     def cohorts(self) -> list[CohortPlan]:
         return [self.cohort(name) for name in self.study.cohorts]
 
     @property
-    def experiments(self) -> list[ExperimentPlan]:
+    def experiments(self) -> list[ExperimentScope]:
         return [self.experiment(name) for name in self.study.experiments]
 
     @property
-    def inboxes(self) -> list[InboxPlan]:
-        return [self.inbox(name) for name in self.study.inboxes]
-
-    def named_inboxes(self, names: Collection[str]) -> list[InboxPlan]:
-        return [inbox for inbox in self.inboxes if not names or inbox.name in names]
-
-    def current_version(self, experiment: str) -> int | None:
-        version = Deployments(self.store, self.known_experiment(experiment)).current()
-        return version.number if version else None
+    def names(self) -> list[str]:
+        """All that can be asked for by name."""
+        return [*self.study.cohorts, *self._cohort_trained_encoders, *self.study.sweeps, *self.study.experiments]
 
     def encoder_of(self, experiment: str) -> str | None:
         settings = self.study.experiments[experiment]
@@ -176,46 +152,28 @@ class Plan:
             folds=[str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
         )
 
-    def tasks(self, names: Collection[str] = ()) -> list[Task]:
-        """Return the tasks of the named cohorts, encoders, sweeps and experiments (default: all), in order.
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """Everything but scans, which are planned as they arrive. Each task comes after those that it needs."""
+        return self.tasks_of(self.names)
 
-        An inbox's name asks for its experiment until that has a model. Scans are planned as they arrive.
-        """
-        study = self.study
-        known = [*study.cohorts, *self._cohort_trained_encoders, *study.sweeps, *study.experiments, *study.inboxes]
-        if unknown := [name for name in names if name not in known]:
-            raise StudyError(f"The study has nothing named '{unknown[0]}'. {suggest(unknown[0], known)}")
-        wanted: set[str | None] = {*(names or known), *(one for name in names for one in study.sweeps.get(name, ()))}
-        wanted |= {inbox.settings.experiment for inbox in self.inboxes if inbox.name in names and not inbox.model}
-        experiments = [self.experiment(name) for name in study.experiments if name in wanted]
-        tasks = [task for cohort in self.cohorts if cohort.name in wanted for task in self._encoded_cohort(cohort)]
-        tasks += [task for name in self._cohort_trained_encoders if name in wanted for task in self.encoder(name).tasks]
-        for experiment in experiments:
-            cohorts = (experiment.design.cohort, *experiment.design.external)
-            tasks += [*(task for cohort in cohorts for task in cohort.tasks()), *experiment.tasks()]
-            tasks += self.views(experiment.name).tasks()
-        return list({(task.asset, task.partition, task.artifact.key): task for task in tasks}.values())
+    def tasks_of(self, names: Collection[str]) -> list[Task]:
+        """Return the tasks of these cohorts, encoders, sweeps and experiments."""
+        wanted = {*names, *(member for name in names for member in self.study.sweeps.get(name, ()))}
+        outputs = [output for cohort in self.cohorts if cohort.name in wanted for output in self._of_encoded(cohort)]
+        outputs += [
+            one for name in self._cohort_trained_encoders if name in wanted for one in self.encoder(name).outputs
+        ]
+        outputs += [output for name in self.study.experiments if name in wanted for output in self._of_experiment(name)]
+        return with_needs(output.task for output in outputs)
 
     @cached_property
     def tasks_by_partition(self) -> dict[tuple[str, str], list[Task]]:
         """Keyed by asset and partition. A slide has one patch bag for each geometry in use."""
         grouped = defaultdict(list)
-        for task in self.tasks():
+        for task in self.tasks:
             grouped[task.asset, task.partition].append(task)
         return dict(grouped)
-
-    def check(self) -> None:
-        """Raise whatever is wrong with the study, before any work."""
-        _ = self.tasks_by_partition
-        for inbox in self.inboxes:
-            inbox.check()
-            self.inbox_labels(inbox.name).check()
-
-    def remember_slides(self) -> None:
-        """From now on, the slides seen so far keep their results when they are unreachable."""
-        stamp(self.store)
-        for cohort in self._cohorts.values():
-            cohort.fingerprints.save()
 
     @property
     def _cohort_trained_encoders(self) -> list[str]:
@@ -225,10 +183,26 @@ class Plan:
         per_fold = encoder in self.study.encoders and self.study.encoders[encoder].fit_on == "fold"
         return f"{encoder}.{design.sweep or design.name}.{fold}" if design and per_fold else encoder
 
-    def _encoded_cohort(self, cohort: CohortPlan) -> Iterator[Task]:
-        yield from cohort.tasks()
+    def _of_cohort(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        for source in cohort.sources.values():
+            yield from self._of_cohort(source)
+        for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
+            yield from wanted_in(scope)
+
+    def _of_encoded(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        yield from self._of_cohort(cohort)
         for name in cohort.settings.encoders:
             with blaming(f"cohorts.{cohort.name}"):
                 encoder = self.encoder(name)
-            yield from encoder.tasks
-            yield from (task for slide_id in cohort.found for task in cohort.encoding(slide_id, encoder.space))
+            yield from (*encoder.outputs, *map(encoder.space.features, cohort.slides))
+
+    def _of_experiment(self, name: str) -> list[AnyOutput]:
+        if name not in self._outputs:
+            design, encoder, scope = self.design(name), self.encoder_of(name), self.experiment(name)
+            encoders = [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
+            self._outputs[name] = [
+                *(output for cohort in (design.cohort, *design.external) for output in self._of_cohort(cohort)),
+                *(output for one in encoders for output in one.outputs),
+                *experiment_outputs(scope),
+            ]
+        return self._outputs[name]

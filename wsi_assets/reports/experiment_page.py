@@ -20,7 +20,9 @@ def write_experiment_page(results: Results, experiment: Row) -> None:
         return results.rows(query, name)
 
     drawn = {
-        (row["cohort"], row["slide_id"]): write_slide_page(results, row["path"], name, row["cohort"], row["slide_id"])
+        (row["cohort"], row["slide_id"]): write_slide_page(
+            results, row["path"], name, row["cohort"], row["slide_id"], experiment=name
+        )
         for row in rows("FROM heatmaps WHERE experiment = $1")
     }
     errors = rows(

@@ -35,8 +35,9 @@ class ReportFolder:
             self._write(f"static/{script.name}", script.read_bytes())
 
     def picture(self, source: Path, *, shrink: bool = False) -> str:
-        """Return the copy's path in the report. A stored picture never changes, so it is copied once."""
-        name = f"pictures/{hashlib.sha256('/'.join(source.parts[-4:]).encode()).hexdigest()[:24]}{source.suffix}"
+        """Return the copy's path in the report. A picture is copied once, unless it is made again."""
+        stored = source.parts[-4:], source.exists() and source.stat().st_mtime_ns
+        name = f"pictures/{hashlib.sha256(repr(stored).encode()).hexdigest()[:24]}{source.suffix}"
         self._wanted.add(target := self.folder / name)
         if not target.exists() and source.exists():
             target.parent.mkdir(parents=True, exist_ok=True)

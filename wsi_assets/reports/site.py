@@ -45,6 +45,7 @@ def write_site(
         experiments=experiments,
         sweeps=sweeps,
         inboxes=counts,
+        warnings=results.rows("SELECT kind, subject, cohort, message FROM warnings ORDER BY ALL"),
     )
     report.remove_the_rest()
 
@@ -85,7 +86,7 @@ def _write_inbox_page(results: Results, inbox: str) -> dict[str, object]:
     scans = results.rows("FROM scores WHERE inbox = ? ORDER BY scored_at DESC", inbox)
     for scan in scans[:_NEWEST_SCANS]:
         scan["drawn"] = scan["heatmap"] and write_slide_page(
-            results, scan["heatmap"], inbox, scan["scan_id"], score=scan
+            results, scan["heatmap"], inbox, scan["scan_id"], experiment=scan["experiment"], score=scan
         )
     tables = {
         "By week": "SELECT * EXCLUDE (inbox, predicted) FROM inbox_drift WHERE inbox = ? ORDER BY week DESC",

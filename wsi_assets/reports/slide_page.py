@@ -16,25 +16,31 @@ CONTRARY_NOTE = (
 )
 
 
-def write_slide_page(results: Results, picture_in_study: str, *names: str, score: Row | None = None) -> Row | None:
+def write_slide_page(
+    results: Results, picture_in_study: str, *names: str, experiment: str, score: Row | None = None
+) -> Row | None:
     """Return what a link to the page needs, or None if the heatmap's files are gone."""
     source = (results.study_folder / picture_in_study).parent
     if not (source / "heatmap.json").exists():
         return None
     page = page_of("slide", *names)
-    heatmap = _write(results.report, page, source, lambda name: results.report.picture(source / name), score)
+    heatmap = _write(
+        results.report, page, source, lambda name: results.report.picture(source / name), experiment, score
+    )
     return heatmap | {"page": page, "thumbnail": results.report.picture(source / "thumbnail.jpg")}
 
 
-def write_standalone_page(folder: Path) -> None:
+def write_standalone_page(folder: Path, experiment: str) -> None:
     """Add `index.html` to a heatmap's own folder."""
     report = ReportFolder(folder)
     report.write_static()
-    _write(report, "index.html", folder, str, None)
+    _write(report, "index.html", folder, str, experiment, None)
 
 
-def _write(report: ReportFolder, page: str, source: Path, link: Callable[[str], str], score: Row | None) -> Row:
-    heatmap: Row = json.loads((source / "heatmap.json").read_bytes())
+def _write(
+    report: ReportFolder, page: str, source: Path, link: Callable[[str], str], experiment: str, score: Row | None
+) -> Row:
+    heatmap: Row = json.loads((source / "heatmap.json").read_bytes()) | {"experiment": experiment}
     report.write_page(
         page,
         "slide.html",

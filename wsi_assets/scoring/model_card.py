@@ -18,12 +18,12 @@ def write_card(
     calibration: Calibration,
     *,
     slides_per_class: Mapping[str, int],
-    tested: Mapping[str, Any],
+    test_auc: tuple[float | None, float | None],
+    seen_patients: bool,
 ) -> None:
     counts = ", ".join(f"{slides_per_class.get(name, 0)} `{name}`" for name in model.classes)
-    auc = "not measured" if tested["test_auc_mean"] is None else f"{tested['test_auc_mean']:.3f}"
-    auc += "" if tested["test_auc_sd"] is None else f" ± {tested['test_auc_sd']:.3f}"
-    auc += ", flattered: the encoder trained on the test patients" if tested["seen_patients"] else ""
+    auc = " ± ".join(f"{number:.3f}" for number in test_auc if number is not None) or "not measured"
+    auc += ", flattered: the encoder trained on the test patients" if seen_patients else ""
     text = f"""# {model.experiment}
 
 **{NOTICE}**
@@ -54,10 +54,15 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
     if not isinstance(encoder := provenance.get("encoder"), dict):
         stated = ", ".join(f"{name} {value}" for name, value in provenance.items() if name != "width")
         return f"{provenance['width']} wide, made elsewhere" + (f" ({stated})" if stated else "")
+    weights = provenance.get("weights_hash") or encoder["weights_fingerprint"]
     return (
-        f"{provenance['width']} wide, from {encoder['architecture']} (weights {encoder['weights_fingerprint'][:8]}) "
+        f"{provenance['width']} wide, from {encoder['architecture']} (weights {weights[:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
-    ) + (", at fast precision" if provenance["precision"] == "fast" else "")
+    ) + (f", computed in {provenance['arithmetic']}" if "arithmetic" in provenance else _asked_precision(provenance))
+
+
+def _asked_precision(provenance: Mapping[str, Any]) -> str:
+    return ", at fast precision" if provenance["precision"] == "fast" else ""
 
 
 def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: list[str]) -> None:

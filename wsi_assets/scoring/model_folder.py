@@ -1,15 +1,18 @@
 """`model.json`: what a model's folder holds. Reading it loads no weights."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_assets.digests import digest
-from wsi_assets.errors import StudyError
+from wsi_assets.digests import cached_full_hash, digest
+from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 MANIFEST = "model.json"
+TRUST_FILES = ("trust.json", "novelty.safetensors")
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,17 @@ class Member:
     encoder_weights: str | None
     """None if it was trained on bags made elsewhere."""
 
+    @property
+    def files(self) -> list[str]:
+        described = Path(self.checkpoint).with_suffix(".json").name
+        return [self.checkpoint, described, *filter(None, [self.encoder_weights])]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFolder:
     folder: Path
-    key: str
+    key: str = ""
+    """What SQL calls it: its `identity`, or the key that format 1 gave it."""
     experiment: str
     version: int = 1
     task: str
@@ -35,35 +44,68 @@ class ModelFolder:
     class_of_value: dict[str, str]
     members: list[Member]
     seen: list[str]
-    """Hashes of the files and patients that it was trained or calibrated on, so that no id travels with it."""
+    """Hashes of the files and patients that it was trained or calibrated on, so that it carries no id."""
     imported: bool = False
     """Trained elsewhere: whom it saw is unknown, and its features are as its importer said."""
+    file_hashes: dict[str, str] = field(default_factory=dict)
 
-    def has_seen(self, *, fingerprint: str | None = None, patient: str | None = None) -> bool:
-        return fingerprint in self.seen or (patient is not None and patient_hash(patient) in self.seen)
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that decides its scores, and of no name."""
+        members = [([self.file_hashes[name] for name in one.files], one.provenance) for one in self.members]
+        trust = [self.file_hashes[name] for name in TRUST_FILES]
+        return digest(members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported)
 
-    def save(self) -> None:
-        stated = {name: value for name, value in asdict(self).items() if name != "folder"}
-        sizes = {path.name: path.stat().st_size for path in sorted(self.folder.glob("*.safetensors"))}
-        text = json.dumps({"format": MODEL_FORMAT, **stated, "file_bytes": sizes}, indent=2)
+    def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool:
+        return any(one in self.seen for one in hashes) or (patient is not None and patient_hash(patient) in self.seen)
+
+    def save(self) -> Self:
+        """Describe the files that are in the folder now."""
+        model = self._hashed()
+        model = replace(model, key=self.key or model.identity)
+        stated = {name: value for name, value in asdict(model).items() if name != "folder"}
+        text = json.dumps({"format": MODEL_FORMAT, **stated, "identity": model.identity}, indent=2)
         (self.folder / MANIFEST).write_text(text, encoding="utf-8")
+        return model
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Refuse a folder in which anything is not as it was saved."""
         if not (folder / MANIFEST).is_file():
-            raise StudyError(f"{folder} has no {MANIFEST}, so it is not a model. Make one with `wsi-assets export`.")
+            raise DamagedModelError(
+                f"{folder} has no {MANIFEST}, so it is not a model. Make one with `wsi-assets export`.",
+                f"there is no {MANIFEST}",
+            )
         try:
             stated = json.loads((folder / MANIFEST).read_bytes())
             if (found := stated.pop("format")) > MODEL_FORMAT:
                 raise StudyError(
                     f"{folder} has format {found}, and this release reads {MODEL_FORMAT}. Upgrade wsi-assets."
                 )
-            for name, size in stated.pop("file_bytes").items():
-                if (folder / name).stat().st_size != size:
-                    raise ValueError(f"{name} is not {size} bytes")
-            return cls(**stated | {"folder": folder, "members": [Member(**member) for member in stated["members"]]})
-        except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
-            raise StudyError(f"The model in {folder} is damaged ({error}). Copy or deploy it again.") from None
+            sizes, identity = (stated.pop("file_bytes"), None) if found == 1 else ({}, stated.pop("identity"))
+            saved = cls(**stated | {"folder": folder, "members": [Member(**member) for member in stated["members"]]})
+            model = saved._hashed()
+            changed = [name for name, size in sizes.items() if (folder / name).stat().st_size != size]
+            changed += [name for name, own in saved.file_hashes.items() if model.file_hashes[name] != own]
+            if changed or identity not in {None, model.identity}:
+                raise _damaged(folder, f"{(changed or [MANIFEST])[0]} is not as it was saved")
+        except FileNotFoundError as error:
+            raise _damaged(folder, f"there is no {Path(error.filename).name}") from None
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise _damaged(folder, f"{MANIFEST} cannot be read") from None
+        return model
+
+    def require_unchanged(self) -> None:
+        if self.load(self.folder).identity != self.identity:
+            raise WsiAssetsError(f"The model in {self.folder} was replaced during the run. Run again.")
+
+    def _hashed(self) -> Self:
+        names = sorted({*TRUST_FILES, *(name for member in self.members for name in member.files)})
+        return replace(self, file_hashes={name: cached_full_hash([self.folder / name]) for name in names})
+
+
+def _damaged(folder: Path, fault: str) -> DamagedModelError:
+    return DamagedModelError(f"The model in {folder} is damaged: {fault}. Copy it again.", fault)
 
 
 def patient_hash(patient: str) -> str:

@@ -4,15 +4,32 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypedDict
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from wsi_assets.scoring.calibration import Calibration, Floats
+from wsi_assets.scoring.model_folder import TRUST_FILES
 from wsi_assets.scoring.novelty import Novelty
 
-TRUST_FILES = _NUMBERS, _ARRAYS = "trust.json", "novelty.safetensors"
+_NUMBERS, _ARRAYS = TRUST_FILES
+
+
+class Judgement(TypedDict):
+    """Columns of `scores`, apart from `probabilities`."""
+
+    predicted: str
+    confidence: float
+    probabilities: dict[str, float]
+    prediction_set: list[str]
+    disagreement: float
+    novelty: float | None
+    out_of_distribution: bool | None
+    little_tissue: bool
+    doubtful: bool
+    warning: str | None
+    patches: int
 
 
 @dataclass(frozen=True)
@@ -24,8 +41,8 @@ class Trust:
 
     def score(
         self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int, *, doubt: str | None = None
-    ) -> dict[str, Any]:
-        """`by_fold` is shaped [folds, classes]. The keys are columns of `scores`, apart from `probabilities`."""
+    ) -> Judgement:
+        """`by_fold` is shaped [folds, classes]."""
         probabilities = self.calibration.calibrate(by_fold.mean(axis=0))
         best = int(probabilities.argmax())
         ranked = np.argsort(-probabilities, kind="stable")

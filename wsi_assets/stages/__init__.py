@@ -1,5 +1,4 @@
-"""The work behind each asset, and the worker processes that do it.
+"""One file per stage, in `slide`, `experiment` and `scan`. Each declares its inputs, its tables and how it is made.
 
-A stage is a module named after its asset, with one function, `make(order, draft)`: it loads what the order
-names, computes, saves into the draft and returns a summary. `orders` says what each stage is given.
+Planning imports every one of them, so PyTorch and the other slow libraries are imported where they are used.
 """

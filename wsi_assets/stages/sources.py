@@ -1,45 +1,71 @@
-"""Read users' files so that a passing fault is never stored as a verdict on their content."""
+"""The owner's files, read so that a passing fault is never stored as a verdict on their content."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
 
-from wsi_assets.digests import sample_hash
-from wsi_assets.errors import UnusableSlideError, WsiAssetsError
+from wsi_assets.digests import cached_full_hash, full_hash, sample_hash, stat_signature
+from wsi_assets.errors import UnreachableError, UnusableSlideError, WsiAssetsError
 from wsi_assets.slides.files import parts_of
-from wsi_assets.slides.slide import Slide
-from wsi_assets.stages.orders import SourceFile
 
-_CHUNK_BYTES = 16 << 20
+if TYPE_CHECKING:
+    from wsi_assets.slides.slide import Slide
+
+Kind = Literal["slide file", "patch folder", "bag file", "outline", "annotations", "weights", "model"]
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """A file from outside the store. Its kind and fingerprint enter keys, and its path does not."""
+
+    kind: Kind
+    path: Path
+    fingerprint: str
+    hashes: frozenset[str] = field(default=frozenset(), compare=False)
+    """Every hash by which a model may remember it."""
+    stat: str | None = field(default=None, compare=False)
+    """As it was when it was hashed."""
+
+    @classmethod
+    def read(cls, kind: Kind, path: Path) -> Self:
+        stat = stat_signature(parts := parts_of(path))
+        return cls(kind, path, full := cached_full_hash(parts), frozenset((full, sample_hash(parts))), stat)
+
+    def open(self) -> "Slide":
+        from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
+
+        return open_slide(self.path, precut=self.kind == "patch folder")
+
+    def require_reachable(self) -> None:
+        if not self.path.exists():
+            raise UnreachableError(f"{self.path} is unreachable. Restore it, or remove its row from the sheet.")
+
+    def require_unchanged(self) -> None:
+        if self.stat is None or not self.path.exists() or stat_signature(parts := parts_of(self.path)) == self.stat:
+            return
+        if cached_full_hash(parts) not in self.hashes:
+            raise WsiAssetsError(f"{self.path} changed during the run. Run again.")
 
 
 @contextmanager
 def reading(source: SourceFile) -> Iterator[None]:
-    """Fail, storing nothing, if the file is unreachable or is not the one that was planned."""
-    require_reachable(source)
+    """Fail, storing nothing, if the file is unreachable or its disk is at fault."""
+    source.require_reachable()
     try:
         yield
     except UnusableSlideError:
-        _require_unchanged(source)
-        # Decoders report a disk's fault as damage. Reading every byte raises the OSError behind it.
-        for part in parts_of(source.path):
-            with part.open("rb") as file:
-                while file.read(_CHUNK_BYTES):
-                    pass
+        full_hash(parts_of(source.path))  # Decoders report a disk's fault as damage. This raises the OSError behind it.
         raise
-    _require_unchanged(source)
 
 
-def require_reachable(source: SourceFile) -> None:
-    if not source.path.exists():
-        raise WsiAssetsError(f"{source.path} is unreachable. Restore it, or remove its row from the sheet.")
-
-
-def open_source(source: SourceFile) -> Slide:
-    from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
-
-    return open_slide(source.path, precut=source.precut)
-
-
-def _require_unchanged(source: SourceFile) -> None:
-    if sample_hash(parts_of(source.path)) != source.fingerprint:
-        raise WsiAssetsError(f"{source.path} changed while it was being read. Run again.")
+@contextmanager
+def reading_bags() -> Iterator[None]:
+    """What goes wrong with a bag that was already found usable is a failure that a later run can cure."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise WsiAssetsError(f"A bag is unreachable ({error}). Restore it, or remove its row from the sheet.") from None
+    except UnusableSlideError as error:
+        raise WsiAssetsError(f"A bag changed during the run. {error} Run again.") from None

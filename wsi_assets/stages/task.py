@@ -1,58 +1,120 @@
-"""One artefact to make, and making it."""
+"""One artefact to make: a stage with its inputs, and the key that they give."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
+from pathlib import Path
 
-from wsi_assets.errors import Status, UnusableSlideError, describe
-from wsi_assets.stages.orders import Order
-from wsi_assets.store.artifacts import Artifact, Summary
+from wsi_assets.digests import digest, text_hash
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.inputs import AnyOutput, Tracer, content_of
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.store.artifacts import Artifact, Metadata, Origin
+
+Versions = frozenset[tuple[str, int]]
+"""The stages that are past their first version, with that version."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
+    stage: Stage[object]
     artifact: Artifact
-    order: Order
-    made_from: Mapping[str, str]
-    needs: tuple[Artifact, ...]
+    inputs: Mapping[str, str]
+    """What the key is a hash of, by the names that `status` gives."""
+    reads: tuple[AnyOutput, ...]
+    gates: tuple[AnyOutput, ...]
+    files: tuple[SourceFile, ...]
+    models: tuple[ModelFolder, ...]
+    versions: Versions
+    """Of this stage, and of all before it."""
     cores: int
+    redo: bool = False
+
+    # None of these enters the key, so equal work is shared and renaming costs nothing.
     asset: str
     partition: str
     cohort: str
     subject: str
+    columns: Mapping[str, object]
+    """What its rows get in the tables that have such columns."""
+
+    @property
+    def needs(self) -> tuple[AnyOutput, ...]:
+        return (*self.gates, *self.reads)
+
+    @property
+    def output(self) -> AnyOutput:
+        return Output(type(self.stage), self.artifact, self)
+
+    def reuse_keys(self, read: Mapping[Artifact, Metadata]) -> list[str]:
+        """Hash what the inputs hold, where the key hashes how they were made. `read` is for `reads`.
+
+        The first is for the stage as it is, and the others for its earlier versions, the latest first.
+        """
+        inputs = Tracer().inputs(stage := self.stage.resolved())
+        contents = [
+            read[link.artifact].output if isinstance(link, Output) else content_of(link) for link in inputs.links
+        ]
+        given = digest(stage.name, inputs.settings, contents, stage.read_from_gates(inputs.gates))
+        versions = dict(self.versions)
+        held = sorted((one.name, versions[one.name]) for one in inputs.stages - {type(stage)} if one.name in versions)
+        return [digest(given, held, version) for version in range(versions.get(self.stage.name, 1), 0, -1)]
+
+    def origin(self, read: Mapping[Artifact, Metadata], reuse_key: str | None) -> Origin:
+        slides = {file.fingerprint for file in self.files if file.kind in {"slide file", "patch folder"}}
+        slides = slides or {metadata.origin.slide for metadata in read.values() if metadata.origin.slide}
+        return Origin(
+            inputs=self.inputs,
+            upstream=upstream_hash(read.values()) if len(read) == len(self.reads) else None,
+            reuse_key=reuse_key,
+            slide=slides.pop() if slides and self.stage.per.partitioned_by == ("slides",) else None,
+        )
+
+    def can_complete(self, stored: Metadata) -> bool:
+        """Tell whether a slide that was away when this was made is back."""
+        lacking = set(stored.lacking)
+        return bool(lacking) and any(file.fingerprint in lacking and file.path.exists() for file in self.files)
 
 
-Ended = tuple[Task, BaseException | None]
+def upstream_hash(read: Iterable[Metadata]) -> str:
+    return text_hash(" ".join([metadata.output for metadata in read]))
 
 
-def perform(task: Task) -> None:
-    """Store the task's artefact unless it exists. For an unusable slide, that is its status and reason."""
-    stage = import_module(f"wsi_assets.stages.{task.order.stage}")
-    with task.artifact.drafting(cores=task.cores) as draft:
-        if draft is None:
-            return
-        try:
-            summary = stage.make(task.order, draft)
-        except UnusableSlideError as error:
-            draft.clear()
-            summary = unusable(error)
-        draft.commit(summary, task.made_from)
+class Planner:
+    """Gives stages their keys in one store. With `first_versions`, as if no stage's version had ever been raised."""
+
+    def __init__(self, store: Path, *, first_versions: bool = False) -> None:
+        self.store = store
+        self._first_versions = first_versions
+        self._tracer = Tracer()
+
+    def task(
+        self, stage: Stage[object], *, partition: str, cohort: str, subject: str, columns: Mapping[str, object]
+    ) -> Task:
+        inputs = self._tracer.inputs(stage)
+        reads = tuple({link.artifact.key: link for link in inputs.links if isinstance(link, Output)}.values())
+        raised = () if self._first_versions else (one for one in inputs.stages if one.version != 1)
+        own = {(one.name, one.version) for one in raised}
+        hashes = inputs.hashes() | {"stage version": digest(sorted(own))}
+        if of_gates := _versions_of(inputs.gates):  # Any other input's versions are in its key.
+            hashes["an earlier stage's version"] = digest(sorted(of_gates))
+        return Task(
+            stage=stage,
+            artifact=Artifact(self.store, stage.name, digest(stage.name, hashes)),
+            inputs=hashes,
+            reads=reads,
+            gates=inputs.gates,
+            files=tuple({id(link): link for link in inputs.links if isinstance(link, SourceFile)}.values()),
+            models=tuple(link for link in inputs.links if isinstance(link, ModelFolder)),
+            versions=_versions_of(reads) | of_gates | own,
+            cores=stage.cores(),
+            asset=stage.asset(),
+            partition=partition,
+            cohort=cohort,
+            subject=subject,
+            columns=columns,
+        )
 
 
-def ended(task: Task, error: BaseException | None) -> Ended:
-    """Note a failure, for `status` and for a sensor's retries."""
-    if error:
-        with suppress(OSError):  # A full disk must not hide the error itself.
-            task.artifact.note_failure(describe(error))
-    return task, error
-
-
-def unusable(error: UnusableSlideError) -> Summary:
-    return {"status": error.status, "reason": error.reason}
-
-
-def require_usable(upstream: Summary) -> None:
-    """Pass on the verdict of an earlier stage."""
-    if upstream["status"] != Status.OK:
-        raise UnusableSlideError(Status(upstream["status"]), upstream["reason"])
+def _versions_of(outputs: Sequence[AnyOutput]) -> Versions:
+    return frozenset[tuple[str, int]]().union(*{output.task.versions for output in outputs})

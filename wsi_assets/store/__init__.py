@@ -1,1 +1,1 @@
-"""What a study keeps on disk: artefacts named by content key, small ledgers, and `results.duckdb`."""
+"""What a study keeps on disk: artefacts and caches, which can be made again, and records, which cannot."""

@@ -1,32 +1,64 @@
-"""An artefact is a folder that appears whole or not at all, and never changes afterwards."""
+"""An artefact is a folder that appears whole or not at all. It can always be made again."""
 
+import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock
 
-from wsi_assets.store.ledger import read_ledger, write_ledger
+from wsi_assets.digests import cached_full_hash, digest, full_hash
+from wsi_assets.errors import Status
+from wsi_assets.store.links import share
+from wsi_assets.store.small_files import Json, read_cache, write_cache
 
-Summary = dict[str, Any]
-_RECORD = "record.json"
+METADATA = "metadata.json"
 _PROGRESS = ".progress"
 _PROGRESS_EVERY_S = 0.5
 
 
+class StoredFile(NamedTuple):
+    bytes: int
+    modified_ns: int
+    hash: str
+
+
 @dataclass(frozen=True, kw_only=True)
-class Record:
-    summary: Summary
-    made_from: Mapping[str, str]
-    """A hash of each ingredient, by name, to explain later what changed."""
-    file_bytes: Mapping[str, int]
+class Origin:
+    """What an artefact was made from."""
+
+    inputs: Mapping[str, str]
+    """A hash of each input, by name, to say later what changed."""
+    upstream: str | None
+    """A hash of what the artefacts that it read held then."""
+    reuse_key: str | None
+    """Equal for any two artefacts that were given the same content, whatever their keys."""
+    slide: str | None = None
+    """The fingerprint of the one slide that it is of. `clean` keeps it while that slide is unreachable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    origin: Origin
+    summary: Json
+    files: Mapping[str, StoredFile]
+    output: str
+    """A hash of all that later stages can read of it."""
+    warnings: Mapping[str, str] = field(default_factory=dict)
+    lacking: Sequence[str] = ()
+    """The fingerprints of slides that it would have drawn, had they been reachable."""
     seconds: float
     created_at: str
+    reused: bool = False
+
+    @property
+    def status(self) -> Status:
+        return Status(self.summary.get("status", Status.OK))
 
 
 @dataclass(frozen=True)
@@ -42,49 +74,48 @@ class Artifact:
     stage: str
     key: str
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.store.joinpath(self.stage, self.key[:2], self.key)
 
-    def record(self) -> Record | None:
-        """Return None unless the artefact is stored with every file at its full size."""
-        return read_record(self.folder)
+    def metadata(self) -> Metadata | None:
+        """Return None unless the artefact is stored with every file as it was written."""
+        if not (stored := read_cache(self.folder / METADATA)):
+            return None
+        files = {name: StoredFile(*file) for name, file in stored["files"].items()}
+        if not all(_is_intact(f"{self.folder}/{name}", file) for name, file in files.items()):
+            return None
+        stored.update(files=files, origin=Origin(**stored["origin"]))
+        return Metadata(**stored)
 
     def path_in_study(self, name: str) -> str:
-        return (self.folder / name).relative_to(self.store.parent).as_posix()
-
-    def summary(self) -> Summary:
-        return dict(read_ledger(self.folder / _RECORD)["summary"])
+        return f"{self.store.name}/{self.stage}/{self.key[:2]}/{self.key}/{name}"
 
     @contextmanager
-    def drafting(self, *, cores: int) -> Iterator["Draft | None"]:
-        """Yield a draft to fill, or None if the artefact exists. A second maker waits for the first."""
-        lock = self._draft_folder.with_suffix(".lock")
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            if self.record():
-                yield None
-            else:
-                shutil.rmtree(self._draft_folder, ignore_errors=True)  # Left by a run that was killed.
-                self._draft_folder.mkdir()
-                try:
-                    yield Draft(self, self._draft_folder, cores)
-                finally:
-                    shutil.rmtree(self._draft_folder, ignore_errors=True)
-            lock.unlink(missing_ok=True)  # Safe now: whoever comes next finds the artefact.
+    def drafting(self, *, cores: int = 1) -> Iterator["Draft"]:
+        """Yield an empty draft. A second maker waits for the first, and should then look whether it is needed."""
+        folder = self._draft_folder
+        with FileLock(self.store / "drafts" / f"{self.key}.lock"):
+            shutil.rmtree(folder, ignore_errors=True)  # Left by a run that was killed.
+            folder.mkdir()
+            try:
+                yield Draft(self, folder, cores)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+            folder.with_suffix(".lock").unlink(missing_ok=True)  # Safe now: whoever comes next finds the artefact.
         self._failure_file.unlink(missing_ok=True)
 
     def progress(self) -> float:
         """Return how far its draft is, from 0 to 1."""
-        return float(read_ledger(self._draft_folder / _PROGRESS).get("share", 0))
+        return float(read_cache(self._draft_folder / _PROGRESS).get("share", 0))
 
     def failure(self) -> Failure | None:
-        noted = read_ledger(self._failure_file)
+        noted = read_cache(self._failure_file)
         return Failure(**noted) if noted else None
 
     def note_failure(self, message: str) -> None:
         attempts = earlier.attempts + 1 if (earlier := self.failure()) else 1
-        write_ledger(self._failure_file, asdict(Failure(message, attempts, time.time())))
+        write_cache(self._failure_file, asdict(Failure(message, attempts, time.time())))
 
     @property
     def _draft_folder(self) -> Path:
@@ -95,14 +126,31 @@ class Artifact:
         return self.store / "failures" / f"{self.key}.json"
 
 
-def read_record(folder: Path) -> Record | None:
-    if not (stored := read_ledger(folder / _RECORD)):
-        return None
+def made_from_same_content(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
+    if noted := read_cache(reuse_note(store, reuse_key)):
+        metadata = (artifact := Artifact(store, **noted)).metadata()
+        if metadata and metadata.origin.reuse_key == reuse_key:
+            return artifact, metadata
+    return None
+
+
+def reuse_note(store: Path, reuse_key: str) -> Path:
+    return store / "reuse" / reuse_key[:2] / f"{reuse_key}.json"
+
+
+def _is_intact(path: str, file: StoredFile) -> bool:
+    """Only a file whose date has changed is read."""
     try:
-        whole = all((folder / name).stat().st_size == size for name, size in stored["file_bytes"].items())
+        stat = os.stat(path)  # noqa: PTH116 - A large study has 100,000 of them, and pathlib would double the time.
     except FileNotFoundError:
-        return None
-    return Record(**stored) if whole else None
+        return False
+    if stat.st_size != file.bytes or stat.st_mtime_ns == file.modified_ns:
+        return stat.st_size == file.bytes
+    if cached_full_hash([Path(path)]) != file.hash:
+        return False
+    with suppress(OSError):  # It was only copied. With its old date it need not be read again.
+        os.utime(path, ns=(stat.st_atime_ns, file.modified_ns))
+    return True
 
 
 class Draft:
@@ -114,32 +162,71 @@ class Draft:
         self.cores = cores
         self.checkpoint = folder.with_suffix(".resume")
         """A file that outlasts a kill, for work too long to start again."""
-        self._started = self._reported = time.monotonic()
+        self.warnings: dict[str, str] = {}
+        """Messages by kind. Each becomes a row of `warnings`."""
+        self.lacking: set[str] = set()
+        self._reported = time.monotonic()
 
     def report(self, share: float) -> None:
         """Say how much is done. A file carries this, so that it reaches the run from any worker."""
         if time.monotonic() - self._reported > _PROGRESS_EVERY_S:
             self._reported = time.monotonic()
-            write_ledger(self.folder / _PROGRESS, {"share": share})
+            write_cache(self.folder / _PROGRESS, {"share": share})
 
     def clear(self) -> None:
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 
-    def commit(self, summary: Summary, made_from: Mapping[str, str]) -> None:
+    def link(self, source: Path, names: Sequence[str]) -> None:
+        """Take files from another folder of the store, without a second copy."""
+        for name in names:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            share(source / name, self.folder / name)
+
+    def commit(
+        self,
+        summary: Json,
+        origin: Origin,
+        *,
+        illustrations: Sequence[str] = (),
+        seconds: float,
+        created_at: str,
+        reused: bool = False,
+    ) -> None:
+        """`illustrations` are patterns for the files that no later stage reads."""
         (self.folder / _PROGRESS).unlink(missing_ok=True)
-        files = sorted(path for path in self.folder.rglob("*") if path.is_file())
-        for path in files:  # safetensors writes files that only their owner can read.
-            path.chmod(self.folder.stat().st_mode & 0o666)
-        record = Record(
+        paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
+        files = {path.relative_to(self.folder).as_posix(): self._finish(path) for path in paths}
+        read_later = {name: file.hash for name, file in files.items() if not any(map(Path(name).match, illustrations))}
+        metadata = Metadata(
+            origin=origin,
             summary=summary,
-            made_from=made_from,
-            file_bytes={path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files},
-            seconds=time.monotonic() - self._started,
-            created_at=datetime.now(UTC).isoformat(),
+            files=files,
+            output=digest({name: value for name, value in summary.items() if value is not None}, read_later),
+            warnings=self.warnings,
+            lacking=sorted(self.lacking),
+            seconds=seconds,
+            created_at=created_at,
+            reused=reused,
         )
-        write_ledger(self.folder / _RECORD, asdict(record))
-        shutil.rmtree(self.artifact.folder, ignore_errors=True)  # Only a damaged one can be there.
-        self.artifact.folder.parent.mkdir(parents=True, exist_ok=True)
-        self.folder.rename(self.artifact.folder)
+        write_cache(self.folder / METADATA, asdict(metadata))
+        self._move_into_place()
+        if origin.reuse_key:
+            artifact = self.artifact
+            write_cache(reuse_note(artifact.store, origin.reuse_key), {"stage": artifact.stage, "key": artifact.key})
         self.checkpoint.unlink(missing_ok=True)
+
+    def _finish(self, path: Path) -> StoredFile:
+        stat = path.stat()
+        if stat.st_nlink == 1:  # safetensors writes files that only their owner can read.
+            path.chmod(self.folder.stat().st_mode & 0o666)
+        return StoredFile(stat.st_size, stat.st_mtime_ns, full_hash([path]))
+
+    def _move_into_place(self) -> None:
+        target, replaced = self.artifact.folder, self.folder.with_suffix(".replaced")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(replaced, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            target.rename(replaced)
+        self.folder.rename(target)
+        shutil.rmtree(replaced, ignore_errors=True)

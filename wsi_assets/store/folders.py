@@ -1,5 +1,6 @@
 """Folders that are handed to a user whole, and never over anything of theirs."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ def new_folder(target: Path) -> Iterator[Path]:
         raise StudyError(f"{target} already holds something. Name a new folder.")
     (target := target.resolve()).parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
+        shutil.copymode(target.parent, scratch)  # What is exported into a shared folder belongs to its group.
         (draft := Path(scratch, "draft")).mkdir()
         yield draft
         draft.replace(target)

@@ -1,9 +1,12 @@
 """Keep one copy of a large file that several artefacts hold."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
+
+from wsi_assets.digests import full_hash
 
 
 def share(source: Path, target: Path) -> None:
@@ -14,10 +17,15 @@ def share(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def keep_weights(store: Path, weights: Path, fingerprint: str) -> Path:
-    """Copy an encoder's weights into the store, once, where no one will overwrite them."""
-    kept = store / "weights" / f"{fingerprint}{weights.suffix}"
-    with FileLock(kept.with_suffix(".lock")):
-        if not kept.exists() or kept.stat().st_size != weights.stat().st_size:
-            Path(shutil.copyfile(weights, kept.with_suffix(".draft"))).replace(kept)
-    return kept
+def keep_once(store: Path, weights: Path) -> None:
+    """Make a new file of weights a second name of the store's copy, or else that copy."""
+    weights.chmod(weights.parent.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read.
+    kept = store / "weights" / (content := full_hash([weights]))
+    with FileLock(store / "locks" / "weights.lock"), suppress(OSError):  # Without hard links each has its own.
+        if kept.exists() and full_hash([kept]) == content:
+            (link := weights.with_suffix(".link")).hardlink_to(kept)
+            link.replace(weights)
+        else:
+            kept.parent.mkdir(exist_ok=True)
+            kept.unlink(missing_ok=True)
+            kept.hardlink_to(weights)

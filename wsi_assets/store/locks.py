@@ -30,11 +30,11 @@ def in_use(store: Path) -> Iterator[None]:
 
 
 @contextmanager
-def alone(store: Path) -> Iterator[None]:
+def alone(store: Path, *, otherwise: str) -> Iterator[None]:
     """Refuse if the store is in use. Work that starts meanwhile waits."""
     with FileLock(store / "locks" / "cleaning.lock"):
         for user in (store / "locks" / "users").glob("*.lock"):
             if is_held(user):
-                raise WsiAssetsError("A run is using this study, so nothing was removed. Try again when it has ended.")
+                raise WsiAssetsError(f"A run is using this study, so {otherwise}. Try again when it has ended.")
             user.unlink(missing_ok=True)
         yield

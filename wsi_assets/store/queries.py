@@ -49,4 +49,6 @@ def answering(
         try:
             yield database.sql(query, params=parameters or None)
         except duckdb.Error as error:
+            if "Corrupt database" in str(error):
+                raise WsiAssetsError(f"{study_folder / DATABASE} is damaged. `wsi-assets run` rebuilds it.") from None
             raise StudyError(str(error)) from None

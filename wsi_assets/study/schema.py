@@ -143,6 +143,7 @@ class EncoderSettings(Table):
 
 
 class ExperimentSettings(Table):
+    formerly: str | None = None
     cohort: str
     where: str | None = None
     target: str = "label"
@@ -188,6 +189,7 @@ class ExperimentSettings(Table):
 
 
 class InboxSettings(Table):
+    formerly: str | None = None
     folder: StudyPath
     experiment: str | None = None
     model_folder: StudyPath | None = None

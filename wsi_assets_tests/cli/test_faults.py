@@ -14,9 +14,9 @@ ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilitie
 
 def test_a_run_killed_in_each_stage_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
     study = make_slide_study(tmp_path / "study", tiny_weights)
-    tasks = Plan.of(study.folder).tasks()
+    tasks = Plan.of(study.folder).tasks
     for stage in ("tissue_mask", "patch_bag", "features", "fold_checkpoint", "metrics", "report"):
-        drafts = [study / "store/drafts" / task.artifact.key for task in tasks if task.order.stage == stage]
+        drafts = [study / "store/drafts" / task.artifact.key for task in tasks if task.stage.name == stage]
         with running(study, "run"):
             wait_for(lambda stage=stage, drafts=drafts: any(map(os.path.exists, drafts)) or study.stored(stage))
     kept = study.stored()

@@ -45,7 +45,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished
         workers[0].kill()
 
     def encoders_loaded():
-        from wsi_assets.stages.features import _loaded
+        from wsi_assets.stages.common.encoders import _loaded
 
         return _loaded.cache_info()
 
@@ -60,7 +60,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished
 
 
 def test_local_workers_side_by_side_give_the_same_results_too(finished_slide_study, slide_study, monkeypatch):
-    monkeypatch.setattr("wsi_assets.stages.machine.cores", lambda: 2)
+    monkeypatch.setattr("wsi_assets.machine.cores", lambda: 2)
     shutil.rmtree(slide_study / "store/fold_checkpoint")
     slide_study("run")
     weights = (

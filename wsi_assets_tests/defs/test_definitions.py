@@ -10,7 +10,7 @@ import pytest
 from wsi_assets.defs.definitions import build_definitions
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.partitions import add_partitions
-from wsi_assets.stages import input_checks
+from wsi_assets.stages.common import input_checks
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import make_bag_study
 

@@ -109,7 +109,7 @@ class StudyFolder:
 
     def stored(self, stage="*"):
         """Return when each stored artefact was written."""
-        records = (self / "store").glob(f"{stage}/??/*/record.json")
+        records = (self / "store").glob(f"{stage}/??/*/metadata.json")
         return {record.parent.relative_to(self / "store"): record.stat().st_mtime_ns for record in records}
 
     def stages_made_since(self, before):

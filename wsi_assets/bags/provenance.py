@@ -1,0 +1,24 @@
+"""Compare what two bags, or a bag and a model, say of how their features were made."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Provenance = Mapping[str, Any]
+OTHER_ARITHMETIC = "Its features' arithmetic is"
+_NUMERICS = ("arithmetic", "precision")
+"""They change features a little, and depend on the machine."""
+
+
+def conflict(one: Provenance, other: Provenance) -> str | None:
+    """Return what makes them different feature spaces, the width before all else."""
+    names = {*one, *other}.difference(_NUMERICS)
+    if "weights_hash" not in one.keys() & other.keys():  # Format 1 recorded only a sample's hash.
+        names.discard("weights_hash")
+    differing = sorted(name for name in names if one.get(name) != other.get(name))
+    return "width" if "width" in differing else next(iter(differing), None)
+
+
+def other_arithmetic(one: Provenance, other: Provenance) -> tuple[str, str] | None:
+    """Return each one's arithmetic, if they differ. Features of format 1 state only what was asked for."""
+    name = next((name for name in _NUMERICS if name in one and name in other), None)
+    return (one[name], other[name]) if name and one[name] != other[name] else None

@@ -1,0 +1,1 @@
+"""Running tasks, on local workers or on Dask."""

@@ -1,0 +1,102 @@
+"""Run tasks on the workers of a Dask cluster, which see the study and its slides under the same paths."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from wsi_assets import machine
+from wsi_assets.errors import StudyError, WsiAssetsError, missing_extra
+from wsi_assets.execution.performing import Ended, ended, perform
+from wsi_assets.execution.workers import Workers
+from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.stages.task import Task
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_CONNECT_S, _POLL_S = 10, 0.25
+_TASKS_PER_WORKER = 4
+_ONE_AT_A_TIME = threading.Lock()
+"""PyTorch's random state and thread count belong to the whole process."""
+
+
+class Cluster:
+    """It connects on first use, so that a run with nothing to do needs no scheduler."""
+
+    def __init__(self, address: str, local: Workers) -> None:
+        self.address = address
+        self._local = local
+
+    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
+        """As `Workers.run`. Dask gives a dead worker's task to another."""
+        if not (waiting := deque(tasks)):
+            return
+        executor, release = self._client.get_executor(pure=False), version("wsi-assets")
+        running: dict[Future[None], Task] = {}
+        count = 0
+        if not self.workers():
+            logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
+        while waiting or running:
+            room = _TASKS_PER_WORKER * max(1, self.workers())
+            while waiting and len(running) < room:
+                running[executor.submit(_perform_here, waiting[0], release)] = waiting[0]
+                waiting.popleft()
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+                count += 1
+                yield self._outcome(running.pop(future), future)
+            on_progress(count + sum(task.artifact.progress() for task in running.values()))
+
+    def workers(self) -> int:
+        try:
+            return len(self._client.nthreads())
+        except (OSError, RuntimeError):
+            raise self._lost() from None
+
+    def close(self) -> None:
+        if client := vars(self).pop("_client", None):
+            client.close()
+
+    @cached_property
+    def _client(self) -> "Client":
+        if not find_spec("distributed"):
+            raise missing_extra("compute.scheduler", "dask")
+        from distributed import Client
+
+        try:
+            return Client(self.address, timeout=_CONNECT_S, set_as_default=False)
+        except OSError:
+            raise self._lost() from None
+
+    def _outcome(self, task: Task, future: Future[None]) -> Ended:
+        from distributed import KilledWorker
+
+        if future.cancelled():
+            raise self._lost()
+        if isinstance(error := future.exception(), KilledWorker):
+            # Dask does not say why its workers died. A local one tells a decoder's crash from a lack of memory.
+            (outcome,) = self._local.run([task], on_progress=lambda _: None)
+            return outcome
+        return ended(task, error)
+
+    def _lost(self) -> WsiAssetsError:
+        return WsiAssetsError(
+            f"No Dask scheduler answers at {self.address}. Start it, or remove compute.scheduler, and run again: "
+            "what is done is kept."
+        )
+
+
+def _perform_here(task: Task, release: str) -> None:
+    if (own := version("wsi-assets")) != release:
+        raise StudyError(f"A Dask worker has wsi-assets {own}, and this run has {release}. Install the same on both.")
+    if not task.artifact.store.is_dir():
+        raise StudyError(f"A Dask worker cannot see {task.artifact.store}. Mount it there under the same path.")
+    with _ONE_AT_A_TIME:
+        # Features are the same on any number of cores. Training is not, so it keeps its planned threads.
+        perform(replace(task, cores=machine.cores()) if isinstance(task.stage, FeaturesStage) else task)

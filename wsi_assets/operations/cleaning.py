@@ -1,0 +1,111 @@
+"""Find and remove what the store holds that nothing needs, and that can be made again."""
+
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from wsi_assets.errors import DamagedModelError, is_full_disk
+from wsi_assets.operations.migration.format_1 import RECORD, unneeded_of_format_1
+from wsi_assets.operations.opening import opened
+from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.stages.registry import stages
+from wsi_assets.store.artifacts import METADATA, Artifact
+from wsi_assets.store.locks import alone
+from wsi_assets.store.records import audit
+from wsi_assets.store.small_files import read_cache
+
+
+def unneeded(study: LiveStudy) -> list[Path]:
+    """Return files and folders, each in the store's folder for its kind."""
+    store, needed, archived = study.store, set(_needed_keys(study)), _archived(study)
+    artifacts = [
+        folder
+        for stage in stages()
+        for folder in store.glob(f"{stage}/??/*")
+        if folder.name not in needed
+        and not (folder / RECORD).exists()
+        and read_cache(folder / METADATA).get("origin", {}).get("slide") not in archived
+    ]
+    unfinished = [path for path in store.glob("drafts/*") if not (path.suffix == ".resume" and path.stem in needed)]
+    kept_models = {version.model for history in study.lasting_histories().values() for version in history.versions}
+    kept_models |= {score.model for scores in study.scores.by_inbox().values() for score in scores.values()}
+    models = [folder for folder in store.glob("models/*") if folder.name not in kept_models]
+    found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived)]
+    links = _links(found)
+    weights = [path for path in store.glob("weights/*") if path.stat().st_nlink == 1 + links[path.stat().st_ino]]
+    return sorted([*found, *weights])
+
+
+def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
+    """A file frees nothing while it has a name elsewhere."""
+    links, freed = _links(paths), dict.fromkeys(paths, 0)
+    for path in paths:
+        for stat in (file.stat() for file in _files(path)):
+            freed[path] += stat.st_size if links.pop(stat.st_ino, 0) == stat.st_nlink else 0
+    return freed
+
+
+def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> int:
+    """Remove those that are still unneeded, and return how many. Nothing has to be written first."""
+    store = opened(study_folder, only_looking=True).store
+    with alone(store, otherwise="nothing was removed"):
+        study = opened(study_folder, only_looking=True)  # It may have changed while the question stood.
+        removed = set(shown).intersection(unneeded(study))
+        kinds = Counter(path.relative_to(store).parts[0] for path in sorted(removed))
+        detail = f"Removed {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+        detail += f", which freed {sum(bytes_freed(removed).values())} bytes."
+        models = {path for path in removed if path.parent == store / "models"}
+        _delete(removed - models)
+        try:
+            _forget_models(study)
+        except OSError as error:  # The models may be all that there is to free.
+            if not is_full_disk(error):
+                raise
+            _delete(models)
+            _forget_models(study)
+        _delete(models)
+        _delete(note for note in store.glob("reuse/??/*") if not _leads_somewhere(store, note))
+        audit(store, "clean", study_folder.name, detail, reason)
+    return len(removed)
+
+
+def _forget_models(study: LiveStudy) -> None:
+    for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
+        study.deployments.retire(id_)
+
+
+def _needed_keys(study: LiveStudy) -> Iterator[str]:
+    yield from (task.artifact.key for task in study.plan.tasks)
+    for scores in study.scores.by_inbox().values():
+        yield from (score.heatmap_key for score in scores.values() if score.heatmap_key)
+    for inbox in study.inboxes:  # Rescoring and finer heatmaps reuse a scan's features.
+        scans = [inbox.arrived(scan_id, file) for scan_id, file in inbox.known_files.items()]
+        with suppress(DamagedModelError):
+            yield from (task.artifact.key for task in with_needs(map(inbox.score_task, scans if inbox.model else ())))
+
+
+def _archived(study: LiveStudy) -> set[str]:
+    """Return the fingerprints of files that the study has ever known and cannot reach, in a cohort or not."""
+    index = study.plan.files
+    files = [file for source in index.sources.values() for file in source.values()]
+    return {file.fingerprint for file in files} - {file.fingerprint for file in files if index.path_of(file).exists()}
+
+
+def _leads_somewhere(store: Path, reuse_note: Path) -> bool:
+    return bool(noted := read_cache(reuse_note)) and Artifact(store, **noted).folder.exists()
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _links(paths: Iterable[Path]) -> Counter[int]:
+    return Counter(file.stat().st_ino for path in paths for file in _files(path))
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path.rglob("*") if path.is_dir() else [path]) if file.is_file()]

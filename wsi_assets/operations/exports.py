@@ -1,0 +1,102 @@
+"""Models, features and masks, for use elsewhere: in CLAM, QuPath or a notebook."""
+
+import csv
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from wsi_assets.errors import Status, StudyError, some_of, suggest
+from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.freshness import Freshness
+from wsi_assets.plan.names import slug
+from wsi_assets.plan.study import Plan
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.inputs import AnyOutput
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.store.folders import new_folder
+from wsi_assets.store.spreadsheets import defused
+
+Progress = Callable[[float, int], None]
+
+
+def export_model(model: ModelFolder, target: Path) -> None:
+    with new_folder(target) as draft:
+        shutil.copytree(model.folder, draft, dirs_exist_ok=True)
+        replace(model, folder=draft).save()
+
+
+def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path, on_progress: Progress) -> int:
+    """Write `h5_files`, `pt_files` and `labels.csv`. Return the number of bags."""
+    import torch  # Slow to import, and other exports do not need it.
+
+    from wsi_assets.bags.files import read_bag
+
+    cohort = plan.cohort(name)
+    if not cohort.has_slides:
+        raise StudyError(f"Cohort '{name}' brings its own features, so there are none to export.")
+    space = plan.encoder(encoder or _only_encoder(plan, cohort)).space
+    features = {slide.subject: space.features(slide) for slide in cohort.slides}
+    (folder / "h5_files").mkdir()
+    (folder / "pt_files").mkdir()
+    rows = []
+    for slide_id, stem, stored in _usable(features, on_progress):
+        shutil.copyfile(stored, folder / "h5_files" / f"{stem}.h5")
+        torch.save(read_bag(stored), folder / "pt_files" / f"{stem}.pt")
+        rows.append({column: cohort.sheet.by_slide[slide_id].get(column) for column in cohort.sheet.columns})
+        rows[-1]["slide_id"] = stem
+    with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(map(defused, row) for row in (cohort.sheet.columns, *map(dict.values, rows)))
+    return len(rows)
+
+
+def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> int:
+    """Write one GeoJSON file per slide, as a cohort's `outlines` takes them back."""
+    from wsi_assets.heatmaps.geojson import tissue_outlines, write_features  # Slow to import.
+    from wsi_assets.slides.mask import TissueMask
+
+    count = 0
+    for leaf in cohort.leaves:
+        masks = {slide.subject: slide.output(TissueMaskStage.of) for slide in leaf.slides}
+        for _, stem, stored in _usable(masks, on_progress):
+            outlines = tissue_outlines(TissueMask.load(stored))
+            write_features(folder / f"{stem.removeprefix(leaf.settings.id_prefix)}.geojson", outlines)
+            count += 1
+    return count
+
+
+def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> tuple[Path, float | None]:
+    """Return the file of one slide's features, and the resolution that the study gives it."""
+    cohort = plan.cohort(name)
+    if slide_id not in cohort.located:
+        raise StudyError(f"Cohort '{name}' has no file for '{slide_id}'. {suggest(slide_id, cohort.located)}")
+    source_mpp = cohort.sheet.by_slide[slide_id].source_mpp or cohort.settings.source_mpp
+    if (slide := cohort.located[slide_id].slide) is None:
+        return cohort.located[slide_id].file.path, source_mpp
+    features = plan.encoder(encoder or _only_encoder(plan, cohort)).space.features(slide)
+    if not Freshness().current(features.task):
+        raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
+    features.verdict().require_usable()
+    return features.path, source_mpp
+
+
+def _only_encoder(plan: Plan, cohort: CohortPlan) -> str:
+    names = {*cohort.settings.encoders}
+    for design in map(plan.design, plan.study.experiments):
+        if any(set(cohort.leaves) & set(used.leaves) for used in (design.cohort, *design.external)):
+            names.add(str(plan.encoder_of(design.name)))
+    if len(names) != 1:
+        raise StudyError(f"Name the encoder, one of {cohort.name}'s: {some_of(sorted(names)) or 'it has none'}.")
+    return names.pop()
+
+
+def _usable(outputs: Mapping[str, AnyOutput], on_progress: Progress) -> Iterator[tuple[str, str, Path]]:
+    """Yield each usable slide's id, a safe file name for it, and its stored file."""
+    current = Freshness().current
+    if absent := [slide_id for slide_id, output in outputs.items() if not current(output.task)]:
+        raise StudyError(f"{len(absent)} slides are not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
+    for done, (slide_id, output) in enumerate(outputs.items(), start=1):
+        if output.verdict().status == Status.OK:
+            plain = "/" not in slide_id and defused(slide_id) == slide_id
+            yield slide_id, slide_id if plain else slug(slide_id), output.path
+        on_progress(done, len(outputs))

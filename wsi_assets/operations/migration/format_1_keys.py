@@ -1,0 +1,152 @@
+"""The key that format 1 gave each task. Nothing here may change: it describes files that exist."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from wsi_assets.digests import digest, sample_hash
+from wsi_assets.plan.study import Plan
+from wsi_assets.stages.common.feature_space import BagFile
+from wsi_assets.stages.experiment.annotation_metrics import AnnotationMetricsStage
+from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
+from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
+from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
+from wsi_assets.stages.experiment.knn_metrics import KnnMetricsStage
+from wsi_assets.stages.experiment.metrics import MetricsStage
+from wsi_assets.stages.experiment.nagcn_codebook import NagcnCodebookStage
+from wsi_assets.stages.experiment.report import ReportStage
+from wsi_assets.stages.experiment.scope import Example
+from wsi_assets.stages.inputs import AnyOutput
+from wsi_assets.stages.scan.sampled_features import SampledFeaturesStage
+from wsi_assets.stages.slide.cohort_manifest import CohortManifestStage
+from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.stages.slide.hidisc_embeddings import HidiscEmbeddingsStage
+from wsi_assets.stages.slide.hidisc_encoder import HidiscEncoderStage
+from wsi_assets.stages.slide.patch_bag import PatchBagStage
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.stage import Output
+from wsi_assets.stages.task import Task
+from wsi_assets.store.artifacts import Artifact
+
+Ingredients = Mapping[str, object]
+
+
+class _Keyed(NamedTuple):
+    stage: str
+    key: str
+    hashes: dict[str, str]
+
+
+class Format1Keys:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._keyed: dict[str, _Keyed] = {}
+        self._samples: dict[SourceFile, str] = {}
+
+    def artifact(self, task: Task) -> Artifact:
+        keyed = self._of(task.output)
+        return Artifact(self._plan.store, keyed.stage, keyed.key)
+
+    def sample_of(self, weights: SourceFile) -> str:
+        if weights not in self._samples:
+            self._samples[weights] = sample_hash([weights.path])
+        return self._samples[weights]
+
+    def _of(self, output: AnyOutput) -> _Keyed:
+        if output.artifact.key not in self._keyed:
+            name = FeaturesStage.name if output.stage is HidiscEmbeddingsStage else output.stage.name
+            self._keyed[output.artifact.key] = _key(
+                name, self._of_slide(output.task) or self._of_experiment(output.task)
+            )
+        return self._keyed[output.artifact.key]
+
+    def _of_slide(self, task: Task) -> Ingredients:
+        match stage := task.stage:
+            case TissueMaskStage():
+                return _of_mask(stage)
+            case PatchBagStage():
+                tiling = stage.tiling if stage.resample else stage.tiling.patch_px
+                return {**_of_mask(stage.mask.inputs), "tiling": tiling, "mask version": 1}
+            case SampledFeaturesStage():
+                return {"bags": _key(FeaturesStage.name, self._of_features(stage)).key, "model": stage.model.key}
+            case FeaturesStage():
+                return self._of_features(stage)
+            case CohortManifestStage():
+                located = self._plan.cohort(task.subject).located
+                return {
+                    "label sheet": [(row.slide_id, row.case_id, row.label) for row in stage.rows],
+                    "slide files": sorted(one.file.fingerprint for one in located.values()),
+                    "patch bags": [self._bag(row.source) for row in stage.rows],
+                }
+            case HidiscEncoderStage():
+                return {
+                    "patients or patches": [(one.case_id, self._bag(one.patch_bag), one.group) for one in stage.slides],
+                    "backbone": (stage.encoder, stage.start and self.sample_of(stage.start)),
+                    "hidisc settings": stage.settings,
+                }
+        return {}
+
+    def _of_features(self, stage: FeaturesStage) -> Ingredients:
+        trained = self._of(stage.trained).key if isinstance(stage, HidiscEmbeddingsStage) else None
+        weights = self.sample_of(stage.weights) if stage.weights else trained
+        return {**self._of(stage.patch_bag).hashes, "patch version": 1, "encoder": (stage.encoder, weights)}
+
+    def _of_experiment(self, task: Task) -> Ingredients:
+        if (name := task.columns.get("experiment")) is None:
+            return {}
+        folds = self._plan.experiment(str(name)).folds
+        match stage := task.stage:
+            case ExperimentInputsStage():
+                return {**self._data(folds), "cohorts": [[one.cohort for one in fold] for fold in folds]}
+            case KnnMetricsStage():
+                return {**self._of(stage.inputs).hashes, "classes": (stage.classes, stage.subtyping)}
+            case NagcnCodebookStage():
+                data = self._data([folds[stage.fold]], "train")
+                return {**data, "model settings": (stage.words, stage.seed), "fold": stage.fold}
+            case FoldCheckpointStage():
+                data = self._data([folds[stage.fold]], "train", "val")
+                codebook = {"codebook": self._of(stage.codebook).key} if stage.codebook else {}
+                return {**data, "model settings": stage.recipe, "fold": stage.fold, **codebook}
+            case MetricsStage():
+                return {**self._of(stage.inputs).hashes, **self._of_training(stage)}
+            case DeployedModelStage():
+                data, names = self._data(folds, "train", "val", "test"), (name, stage.class_of_value)
+                return {**data, **self._of_training(stage.metrics.inputs), "names": names, "metrics version": 1}
+            case ReportStage():
+                return {**self._of(stage.metrics).hashes, "description": (name, stage.facts)}
+            case AnnotationMetricsStage(heatmap=heatmap):
+                columns = {"cohort": task.cohort, "slide_id": task.subject, "part": heatmap.subject.part}
+                return {
+                    "checkpoints": [self._bag(reader.checkpoint) for reader in heatmap.readers],
+                    "bags": [self._bag(reader.features) for reader in heatmap.readers],
+                    "annotations": {annotator: file.fingerprint for annotator, file in stage.annotations.items()},
+                    "threshold or class": (heatmap.settings, stage.class_of_value, columns),
+                }
+        return {}
+
+    def _of_training(self, stage: MetricsStage) -> Ingredients:
+        return {"checkpoints": [self._of(one).key for one in stage.checkpoints], "coverage": stage.coverage}
+
+    def _data(self, folds: Iterable[Sequence[Example]], *parts: str) -> Ingredients:
+        chosen = [[one for one in fold if not parts or one.part in parts] for fold in folds]
+        return {
+            "labels or splits": [[(one.slide_id, one.case_id, one.label, one.part) for one in fold] for fold in chosen],
+            "bags": [[self._bag(one.bag) for one in fold] for fold in chosen],
+        }
+
+    def _bag(self, bag: AnyOutput | BagFile | None) -> str | None:
+        return self._of(bag).key if isinstance(bag, Output) else bag.fingerprint if bag else None
+
+
+def _of_mask(stage: TissueMaskStage) -> Ingredients:
+    return {
+        "slide file": stage.slide.fingerprint,
+        "source_mpp": stage.given_mpp,
+        "preset": stage.segmentation,
+        "outline": stage.outline and stage.outline.fingerprint,
+    }
+
+
+def _key(stage: str, ingredients: Ingredients) -> _Keyed:
+    hashes = {name: digest(value) for name, value in {**ingredients, "stage version": 1}.items()}
+    return _Keyed(stage, digest(stage, hashes), hashes)

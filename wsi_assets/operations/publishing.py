@@ -1,0 +1,63 @@
+"""Bring `results.duckdb` up to date. The study is read under the lock, so a long run cannot publish an old one."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from filelock import FileLock
+
+from wsi_assets.operations.audit_rows import audit_rows
+from wsi_assets.operations.inbox_rows import inbox_state, inbox_tables
+from wsi_assets.operations.study_rows import study_pieces
+from wsi_assets.operations.warnings import SCAN_WARNINGS, StudyWarning, one_per_subject, scan_warnings, study_warnings
+from wsi_assets.plan.freshness import note_made
+from wsi_assets.plan.study import Plan
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.store.database import Tables, frame, replace_tables, write_database
+from wsi_assets.store.layout import DATABASE, store_of
+from wsi_assets.store.small_files import read_cache, write_cache
+
+_LOCK, _INBOX_STATES = "publishing.lock", "published.json"
+
+
+def publish(study_folder: Path) -> None:
+    with FileLock(store_of(study_folder) / _LOCK):
+        _publish_all(LiveStudy(Plan.of(study_folder)))
+
+
+def publish_scores(study_folder: Path) -> None:
+    """Renew only what comes from the records, which needs no look at the experiments."""
+    with FileLock(store_of(study_folder) / _LOCK):
+        (study := LiveStudy(Plan.of(study_folder))).remember()
+        states, tables = _record_tables(study)
+        if replace_tables(study_folder, tables, only_where={"warnings": SCAN_WARNINGS}):
+            write_cache(study.store / _INBOX_STATES, states)
+        else:
+            _publish_all(study)
+
+
+def scores_are_published(inbox: Inbox) -> bool:
+    noted = read_cache(inbox.plan.store / _INBOX_STATES).get(inbox.name)
+    return (inbox.plan.study.folder / DATABASE).exists() and noted == inbox_state(inbox)
+
+
+def _publish_all(study: LiveStudy) -> None:
+    tasks = study.plan.tasks
+    study.remember()
+    study.deploy_first_models()
+    made = [task for task in tasks if study.freshness.current(task)]
+    states, from_records = _record_tables(study)
+    tables = defaultdict(list, {name: list(pieces) for name, pieces in from_records.items()})
+    for name, piece in study_pieces(study, made):
+        tables[name].append(piece)
+    tables["warnings"].append(frame(map(StudyWarning.as_row, one_per_subject(study_warnings(study, tasks)))))
+    write_database(study.settings.folder, tables)
+    write_cache(study.store / _INBOX_STATES, states)
+    note_made(study.store, made)
+
+
+def _record_tables(study: LiveStudy) -> tuple[dict[str, str], Tables]:
+    states = {inbox.name: inbox_state(inbox) for inbox in study.inboxes}  # First, so that no later change is missed.
+    tables = inbox_tables(study) | {"audit_log": audit_rows(study)}
+    tables["warnings"] = list(map(StudyWarning.as_row, one_per_subject(scan_warnings(study.inboxes))))
+    return states, {name: [frame(rows)] for name, rows in tables.items()}

@@ -1,0 +1,60 @@
+"""What is known of each slide of a cohort, as the rows of `slides`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+import polars as pl
+
+from wsi_assets.errors import Status
+from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.freshness import Freshness
+from wsi_assets.plan.names import as_text
+from wsi_assets.stages.inputs import AnyOutput
+from wsi_assets.stages.slide.cohort_manifest import MISSING, CohortManifestStage
+from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.stages.slide.patch_bag import PatchBagStage
+from wsi_assets.stages.slide.scope import Located
+from wsi_assets.stages.slide.tissue_mask import PREVIEW, TissueMaskStage
+from wsi_assets.stages.task import Task
+from wsi_assets.store.database import table_columns
+from wsi_assets.store.tables import Row
+
+
+class SlideRows:
+    def __init__(self, tasks: Iterable[Task], freshness: Freshness) -> None:
+        self._freshness = freshness
+        # A mask is read from a coarse level, so a damaged tile may show only in encoding.
+        self._damaged = {
+            task.stage.slide.fingerprint: stored.summary
+            for task in tasks
+            if isinstance(task.stage, FeaturesStage)
+            and (stored := freshness.current(task))
+            and stored.status == Status.UNREADABLE
+        }
+
+    def of(self, cohort: CohortPlan) -> Iterator[Row]:
+        inspected: dict[str, Row] = {}
+        if self._summary(manifest := cohort.scope.output(CohortManifestStage.of)):
+            inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
+        for row in cohort.sheet.rows:
+            located = cohort.located.get(row.slide_id)
+            known = inspected.get(row.slide_id, {}) | (self._measured(located) if located else asdict(MISSING))
+            known |= {
+                "cohort": cohort.name,
+                "slide_id": row.slide_id,
+                "case_id": row.case_id,
+                "label": row.get("label"),
+            }
+            yield {name: known.get(name) for name in table_columns()["slides"]}
+
+    def _measured(self, located: Located) -> Row:
+        known: Row = {"path": as_text(located.file.path), "reachable": located.reachable}
+        if slide := located.slide:
+            mask = slide.output(TissueMaskStage.of)
+            known |= self._summary(mask) | self._summary(slide.output(PatchBagStage.of, slide.tiling))
+            known |= self._damaged.get(located.file.fingerprint, {})
+            known["preview"] = mask.artifact.path_in_study(PREVIEW) if "tissue_mm2" in known else None
+        return known
+
+    def _summary(self, output: AnyOutput) -> Row:
+        return stored.summary if (stored := self._freshness.current(output.task)) else {}

@@ -1,0 +1,99 @@
+"""The rows of the tables about cohorts and experiments, for the keys that the study wants now."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import polars as pl
+
+from wsi_assets.models.catalog import MODELS
+from wsi_assets.operations.slide_rows import SlideRows
+from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.shortcuts import open_shortcuts
+from wsi_assets.plan.study import Plan
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.stages.task import Task
+from wsi_assets.store.artifacts import Metadata
+from wsi_assets.store.database import frame, table_columns, timestamp
+from wsi_assets.store.tables import Row
+
+Piece = tuple[str, pl.LazyFrame]
+
+
+def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
+    stored = [(task, metadata) for task in made if (metadata := study.freshness.current(task))]
+    yield "artifacts", frame(_artifact_row(*one) for one in stored if one[0].stage.main_file in one[1].files)
+    slides = SlideRows(made, study.freshness)
+    for cohort in study.plan.cohorts:
+        yield "slides", frame(slides.of(cohort))
+        yield from _cohort_pieces(cohort)
+    for name in study.settings.experiments:
+        yield from _experiment_pieces(study.plan, name)
+    for task, metadata in stored:
+        yield from _stored_tables(task, metadata)
+
+
+def _artifact_row(task: Task, metadata: Metadata) -> Row:
+    return {
+        "asset": task.asset,
+        "cohort": task.cohort,
+        "subject": task.subject,
+        "key": task.artifact.key,
+        "path": task.artifact.path_in_study(task.stage.main_file),
+        "bytes": sum(file.bytes for file in metadata.files.values()),
+        "seconds": metadata.seconds,
+        "created_at": timestamp(metadata.created_at),
+    }
+
+
+def _stored_tables(task: Task, metadata: Metadata) -> Iterator[Piece]:
+    for table in (table for table in task.stage.tables if f"{table}.parquet" in metadata.files):
+        rows = pl.scan_parquet(task.artifact.folder / f"{table}.parquet", glob=False)
+        whose = {**task.columns, "key": task.artifact.key}
+        added = {name: pl.lit(value) for name, value in whose.items() if name in table_columns()[table]}
+        paths = (name for name in task.stage.path_columns if name in rows.collect_schema())
+        added |= {name: pl.lit(task.artifact.path_in_study("")) + pl.col(name).cast(pl.String) for name in paths}
+        yield table, rows.with_columns(**added)
+
+
+def _cohort_pieces(cohort: CohortPlan) -> Iterator[Piece]:
+    yield "cohorts", frame([{"cohort": cohort.name, **cohort.settings.model_dump(include={"rescan_of", "resample"})}])
+    attributes = (
+        {"cohort": cohort.name, "slide_id": row.slide_id, "name": name, "value": value}
+        for row in cohort.sheet.rows
+        for name, value in row.values.items()
+        if name != "label"
+    )
+    yield "slide_attributes", frame(attributes)
+
+
+def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
+    experiment, design = plan.experiment(name), plan.design(name)
+    settings, splits, family = design.settings, design.settings.splits, MODELS[design.settings.model].family
+    description = {
+        **experiment.columns,
+        "sweep": design.sweep,
+        "cohort": design.cohort.name,
+        "target": design.target.column,
+        "classes": list(design.target.classes),
+        "task": settings.task,
+        "model": settings.model,
+        "encoder": plan.encoder_of(name),
+        "label_fraction": settings.label_fraction,
+        "split_scheme": "folder" if splits.folder else "fixed_test" if splits.test_where else splits.scheme,
+        "group_by": splits.group_by,
+        "left_out": sum(design.target.label(row) is None for row in design.rows),
+        "recipe": design.recipe.training.recipe,
+        "clustering": design.recipe.clam.clustering if family == "clam" else None,
+        "settings": json.dumps(
+            {key: value for key, value in asdict(design.recipe).items() if key in {"model", "training", family}}
+        ),
+    }
+    yield "experiments", frame([description])
+    yield "shortcuts", frame(one._asdict() | {"experiment": name} for one in open_shortcuts(plan.study, design))
+    parts = (
+        {"fold": fold, "cohort": one.cohort, "slide_id": one.slide_id, "case_id": one.case_id, "part": one.part}
+        for fold, examples in enumerate(experiment.folds)
+        for one in examples
+    )
+    yield "splits", frame(parts).with_columns(experiment=pl.lit(name))

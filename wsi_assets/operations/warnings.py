@@ -1,0 +1,121 @@
+"""Whatever was skipped, removed or is in doubt. `status`, `run`, SQL and the report all take it from here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from wsi_assets.errors import Status, some_of
+from wsi_assets.operations.slide_rows import SlideRows
+from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.shortcuts import explain, open_shortcuts
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.score_log import Score
+from wsi_assets.stages.task import Task
+from wsi_assets.store.tables import Row
+
+UNUSABLE = "unusable"
+SCAN_WARNINGS = "starts_with(kind, 'scan_')"
+"""The rows that change with each score."""
+
+
+@dataclass(frozen=True)
+class StudyWarning:
+    subject: str
+    kind: str
+    cohort: str | None
+    message: str
+    is_of_file: bool = True
+    """Whether the subject is a slide or scan, whose id means something only within its cohort or inbox."""
+
+    def as_row(self) -> Row:
+        return {"subject": self.subject, "kind": self.kind, "cohort": self.cohort, "message": self.message}
+
+
+def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
+    """Yield those of the cohorts and experiments that these tasks belong to."""
+    cohorts, partitions = {task.cohort for task in tasks}, {task.partition for task in tasks}
+    slides = SlideRows(tasks, study.freshness)
+    for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):
+        yield from _of_twins(cohort)
+        yield from () if cohort.sources else _of_cohort(cohort, slides)
+    for name in (name for name in study.settings.experiments if f"{name}|0" in partitions):
+        yield from _of_experiment(study, name)
+    for task in tasks:
+        if stored := study.freshness.current(task):
+            for kind, text in stored.warnings.items():
+                yield StudyWarning(task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns)
+            if stored.status != Status.OK and "experiment" in task.columns:
+                message = f"It is left out of {task.asset}. {stored.summary['reason']}"
+                yield StudyWarning(task.subject, f"no_{task.asset}", task.cohort, message)
+
+
+def scan_warnings(inboxes: Iterable[Inbox]) -> Iterator[StudyWarning]:
+    for inbox in inboxes:
+        present = {score.scan_id: score for score in sorted(inbox.log.of(inbox.id).values(), key=inbox.merit)}
+        for scan_id, score in present.items():
+            yield from (
+                StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in _of_score(inbox, score)
+            )
+
+
+def one_per_subject(warnings: Iterable[StudyWarning]) -> Iterator[StudyWarning]:
+    """Join the messages of one subject and kind. Slides of two cohorts that share an id are told apart."""
+    messages: dict[tuple[str, str], dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for one in warnings:
+        messages[one.subject, one.kind][one.cohort][one.message] = None
+    for (subject, kind), by_cohort in messages.items():
+        for cohort, own in by_cohort.items():
+            joined = StudyWarning(subject, kind, cohort, " ".join(own))
+            yield joined if len(by_cohort) == 1 else replace(joined, subject=f"{cohort}/{subject}")
+
+
+def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
+    within_a_source = [sorted(group) for source in cohort.sources.values() for group in source.twins()]
+    for group in (group for group in cohort.twins() if sorted(group) not in within_a_source):
+        message = f"These slides have identical content: {some_of(group).replace(', ', ' = ')}."
+        yield from (StudyWarning(slide_id, "identical_content", cohort.name, message) for slide_id in group)
+
+
+def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
+    name = cohort.name
+    for row in slides.of(cohort):
+        if row["status"] not in {None, Status.OK}:
+            yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}")
+        if row["reachable"] is False:
+            yield StudyWarning(
+                row["slide_id"], "unreachable", name, "Its file is unreachable, and it keeps its results."
+            )
+    annotations = [file for own in cohort.annotations.values() for file in own.values()]
+    for key, files in (("outlines", cohort.outlines.values()), ("annotations", annotations)):
+        if away := [file.path.name for file in files if not file.path.exists()]:
+            message = f"All its {key} are unreachable, and still count: {some_of(away)}. To drop them, remove `{key}`."
+            yield StudyWarning(name, f"unreachable_{key}", name, message, is_of_file=False)
+    if unknown := cohort.sheet.unknown_patients:
+        message = f"The patient table lacks {len(unknown)} patients: {some_of(unknown)}."
+        yield StudyWarning(name, "unknown_patients", name, message, is_of_file=False)
+
+
+def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
+    design, versions = study.plan.design(name), study.versions(name)
+    notes = [("shortcut", explain(shortcut)) for shortcut in open_shortcuts(study.settings, design)]
+    if seen := study.plan.experiment(name).seen_patients:
+        encoder = study.plan.encoder_of(name)
+        notes.append(("seen_patients", f"Encoder '{encoder}' trained on {len(seen)} of the tested patients."))
+    if left_out := [row.slide_id for row in design.rows if design.target.label(row) is None]:
+        notes.append(("left_out", f"{len(left_out)} slides have no class, and are left out: {some_of(left_out)}."))
+    notes += [("damaged_model", fault) for fault in versions.damage().values()]
+    yield from (StudyWarning(name, kind, design.cohort.name, message, is_of_file=False) for kind, message in notes)
+
+
+def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
+    if (prediction := score.prediction).status != Status.OK:
+        yield UNUSABLE, f"({prediction.status}). {prediction.reason}"
+    elif inbox.lacks_first_scan(score):
+        yield "not_compared", "It has not been compared with its first scan as that is now. Both must be reachable."
+    if doubt := prediction.arithmetic_doubt:
+        yield "arithmetic", doubt
+    if inbox.is_outdated(score):
+        cause = "another model" if score.is_of_this_release else "an earlier release"
+        remedy = "To score again, set rescore = true or use: wsi-assets run --redo scan_score"
+        yield "outdated", f"Its score is outdated: it is by {cause}. {remedy} {inbox.name}"

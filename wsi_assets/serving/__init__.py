@@ -1,0 +1,1 @@
+"""Models in use: their versions, the inboxes that they score, and the record of those scores."""

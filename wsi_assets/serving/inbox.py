@@ -1,0 +1,175 @@
+"""An inbox: its model, its files, and how its scores stand to them now."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_assets.digests import digest
+from wsi_assets.errors import DamagedModelError, StudyError, blaming
+from wsi_assets.plan.files import source_file
+from wsi_assets.plan.names import slug
+from wsi_assets.plan.presets import load_segmentation
+from wsi_assets.plan.scans import kind_of, scan_scope
+from wsi_assets.plan.study import Plan
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.kept_models import load_kept
+from wsi_assets.serving.model_versions import ModelVersions
+from wsi_assets.serving.score_log import Score, ScoreLog
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.stages.scan.scan_score import ScanScoreStage
+from wsi_assets.stages.scan.scope import ScanScope
+from wsi_assets.stages.slide.scope import Located
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.task import Task
+from wsi_assets.store.file_index import KnownFile
+
+_FIRST_RETRY_S, _LAST_RETRY_S = 10, 600
+
+
+class Arrived(NamedTuple):
+    scan_id: str
+    file: SourceFile
+    score: Score | None = None
+    """Its present one."""
+
+
+class Inbox:
+    def __init__(self, plan: Plan, name: str, id_: str, versions: ModelVersions | None, log: ScoreLog) -> None:
+        self.plan, self.name, self.id, self.versions, self.log = plan, name, id_, versions, log
+        self.settings = plan.study.inboxes[name]
+        self.first_scans = plan.cohort(self.settings.rescan_of) if self.settings.rescan_of else None
+        self.lock = plan.store / "locks" / f"inbox.{id_}.lock"
+        """Held by whoever is scoring it."""
+        self.redo: set[str] = set()
+        """Scans to score again, whatever they have."""
+        self._model: ModelFolder | None = None
+
+    @property
+    def model(self) -> ModelFolder | None:
+        """None until there is a model, and from then on the same one, so that a run keeps to one version."""
+        if self._model is None:
+            with blaming(f"inboxes.{self.name}"):
+                if self.settings.model_folder:
+                    model = self._numbered(ModelFolder.load(self.settings.model_folder))
+                elif self.versions and self.versions.history.live:
+                    model = self.versions.load()
+                else:
+                    return None
+                self._require_safe_to_sample(model)
+                self._model = model
+        return self._model
+
+    @property
+    def model_identity(self) -> str | None:
+        """That of a deployed version is known even while its folder is damaged."""
+        if self.versions and not self._model:
+            return live.model if (live := self.versions.history.live) else None
+        return self.model.identity if self.model else None
+
+    @cached_property
+    def segmentation(self) -> Segmentation:
+        with blaming(f"inboxes.{self.name}"):
+            return load_segmentation(self.settings.preset, self.settings.mask, self.plan.study.folder)
+
+    @property
+    def known_files(self) -> dict[str, KnownFile]:
+        """Every file that has arrived, by scan id, whether or not it is still there."""
+        return self.plan.files.sources[index_source(self.id)]
+
+    def check(self) -> None:
+        """Read the preset, the first scans' sheet and any model folder, each of which may be wrong."""
+        _ = self.settings_hash(""), self.model_identity
+        with blaming(f"inboxes.{self.name}"):
+            self._require_safe_to_sample(None)
+
+    def arrived(self, scan_id: str, file: KnownFile) -> Arrived:
+        return Arrived(scan_id, source_file(kind_of(Path(file.path), self.segmentation), file, self.plan.files))
+
+    def scope(self, scan: Arrived, model: ModelFolder) -> ScanScope:
+        settings = self.settings
+        scope = scan_scope(
+            self.plan.planner, scan.file, model, self.segmentation, settings.source_mpp, name=scan.scan_id
+        )
+        return replace(scope, cohort=self.name, partition=self.partition_of(scan), samples_patches=settings.early_stop)
+
+    def score_task(self, scan: Arrived) -> Task:
+        assert self.model is not None
+        return self.scope(scan, self.model).output(ScanScoreStage.of).task
+
+    def is_due(self, scan: Arrived) -> bool:
+        """After a passing fault, wait twice as long each time."""
+        if (failure := self.score_task(scan).artifact.failure()) is None:
+            return True
+        return bool(time.time() - failure.at >= min(_FIRST_RETRY_S * 2 ** (failure.attempts - 1), _LAST_RETRY_S))
+
+    def is_outdated(self, score: Score) -> bool:
+        return score.model != self.model_identity or not score.is_of_this_release
+
+    def merit(self, score: Score) -> tuple[object, ...]:
+        """A scan's present score is that of its file, settings, model and code as they are now, else the newest."""
+        file = self.known_files.get(score.scan_id)
+        return (
+            file is not None and file.fingerprint == score.fingerprint,
+            score.settings == self.settings_hash(score.scan_id),
+            score.model == self.model_identity,
+            score.is_of_this_release,
+            score.scored_at,
+        )
+
+    def model_of(self, score: Score) -> ModelFolder | None:
+        """Return the model that gave a score, if it can still be had."""
+        if score.experiment_id is None:
+            return self.model if self.settings.model_folder and score.model == self.model_identity else None
+        with suppress(DamagedModelError):
+            return load_kept(self.plan.store, score.model)
+        return None
+
+    def partition_of(self, scan: Arrived) -> str:
+        return f"{self.name}.{slug(scan.scan_id)}"
+
+    def first_slide_id(self, scan_id: str) -> str | None:
+        """Return the slide of the `rescan_of` cohort that has this scan's name."""
+        if self.first_scans is None:
+            return None
+        slide_id = self.first_scans.settings.id_prefix + scan_id.rpartition("/")[2]
+        return slide_id if slide_id in self.first_scans.sheet.by_slide else None
+
+    def first_scan(self, scan_id: str) -> Located | None:
+        slide_id = self.first_slide_id(scan_id)
+        return self.first_scans.located.get(slide_id) if self.first_scans and slide_id else None
+
+    def settings_hash(self, scan_id: str) -> str:
+        return digest(
+            self.segmentation, self.settings.source_mpp, self.first_slide_id(scan_id), self.settings.early_stop
+        )
+
+    def lacks_heatmap(self, scan: Arrived, score: Score) -> bool:
+        heatmap = score.heatmap(self.plan.store)
+        return scan.file.kind != "bag file" and not (heatmap and heatmap.metadata())
+
+    def lacks_first_scan(self, score: Score) -> bool:
+        first, compared = self.first_scan(score.scan_id), score.first_scan and score.first_scan.fingerprint
+        return first is not None and first.file.fingerprint != compared
+
+    def _numbered(self, model: ModelFolder) -> ModelFolder:
+        """Two models never share a version in one inbox, whatever their folders say."""
+        numbers = {score.model: score.model_version for score in self.log.of(self.id).values()}
+        if model.identity in numbers:
+            return replace(model, version=numbers[model.identity])
+        return replace(model, version=max(numbers.values()) + 1) if model.version in numbers.values() else model
+
+    def _require_safe_to_sample(self, model: ModelFolder | None) -> None:
+        if not self.settings.early_stop:
+            return
+        experiment = self.plan.study.experiments.get(self.settings.experiment or "")
+        if any(one and one.task == "detection" for one in (model, experiment)):
+            raise StudyError("early_stop can miss a small focus, so it is refused for a detection task. Remove it.")
+        if model and len({member.encoder_weights for member in model.members}) > 1:
+            raise StudyError("early_stop needs one encoder, and this model has one per fold. Remove it.")
+
+
+def index_source(inbox_id: str) -> str:
+    return f"inbox:{inbox_id}"

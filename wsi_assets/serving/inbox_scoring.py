@@ -1,0 +1,103 @@
+"""Give one of an inbox's scans its score, its heatmap and its comparison with the first scan, and record them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from wsi_assets.digests import digest
+from wsi_assets.errors import Status, UnreachableError
+from wsi_assets.plan.names import as_text
+from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.recipes import BRIEF_HEATMAP
+from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.outbox import Outbox
+from wsi_assets.serving.score_log import FirstScan, Score
+from wsi_assets.serving.score_rows import score_columns
+from wsi_assets.serving.scorer import Progress, Scorer
+from wsi_assets.stages.scan.scan_score import ScanScoreStage
+from wsi_assets.stages.scan.scope import ScanScope
+from wsi_assets.store.records import audit
+
+
+def score_scan(inbox: Inbox, scan: Arrived, scorer: Scorer, on_progress: Progress) -> Score:
+    """The score is recorded even if what goes with it fails."""
+    assert inbox.model is not None
+    scope, redo = inbox.scope(scan, inbox.model), scan.scan_id in inbox.redo
+    prediction = scorer.predict(scope, on_progress, redo=redo)
+    task, now = scope.output(ScanScoreStage.of).task, datetime.now(UTC).isoformat()
+    score = Score(
+        key=digest(inbox.id, scan.scan_id, task.artifact.key, now),
+        inbox_id=inbox.id,
+        scan_id=scan.scan_id,
+        path=as_text(scan.file.path),
+        fingerprint=scan.file.fingerprint,
+        settings=inbox.settings_hash(scan.scan_id),
+        experiment=scope.model.experiment,
+        experiment_id=inbox.versions.id if inbox.versions else None,
+        model=scope.model.identity,
+        model_key=scope.model.key,
+        model_version=scope.model.version,
+        stage_versions={one.stage.name: one.stage.version for one in with_needs([task])},
+        seen_in_training=scope.is_seen_by_model,
+        scored_at=now,
+        prediction=prediction,
+    )
+    inbox.redo.discard(scan.scan_id)
+    if not inbox.versions and all(earlier.model != score.model for earlier in inbox.log.of(inbox.id).values()):
+        detail = f"The model in {as_text(scope.model.folder)} is version {score.model_version} of this inbox."
+        audit(inbox.plan.store, "deploy", inbox.name, detail, "It was found in the inbox's model_folder.")
+    if inbox.settings.webhook:
+        Outbox(inbox.plan.store, inbox.id).expect(score.key)
+    return _complete_and_record(inbox, scan, score, scope, scorer)
+
+
+def complete_score(inbox: Inbox, scan: Arrived, scorer: Scorer) -> None:
+    """Add what a recorded score lacks, with the model that gave it."""
+    if scan.score and (model := inbox.model_of(scan.score)):
+        _complete_and_record(inbox, scan, scan.score, inbox.scope(scan, model), scorer)
+
+
+def tell_webhook(inbox: Inbox, warn: Callable[[str], None]) -> bool:
+    """Return whether all went well."""
+    if not inbox.settings.webhook:
+        return True
+    scores = inbox.log.of(inbox.id)
+
+    def message_of(key: str) -> dict[str, object] | None:
+        return score_columns(scores[key], inbox.plan.store, inbox=inbox.name) if key in scores else None
+
+    if fault := Outbox(inbox.plan.store, inbox.id).deliver(str(inbox.settings.webhook), message_of):
+        warn(f"{inbox.name}: {fault}")
+    return not fault
+
+
+def _complete_and_record(inbox: Inbox, scan: Arrived, score: Score, scope: ScanScope, scorer: Scorer) -> Score:
+    try:
+        if score.prediction.status == Status.OK:
+            if inbox.lacks_heatmap(scan, score) and (heatmap := scope.heatmap(BRIEF_HEATMAP)):
+                scorer.make(heatmap)
+                score = replace(score, heatmap_key=heatmap.artifact.key)
+            if inbox.lacks_first_scan(score):
+                score = replace(score, first_scan=_first_scan(inbox, score, scope, scorer))
+    finally:
+        if score != scan.score:
+            inbox.log.add(score)
+    return score
+
+
+def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, scorer: Scorer) -> FirstScan | None:
+    """Return None if its file is away, and was never encoded for this model."""
+    first = inbox.first_scan(score.scan_id)
+    assert first is not None
+    try:
+        before = scorer.predict(replace(scope, file=first.file, slide=first.slide, samples_patches=False))
+    except UnreachableError:
+        return None
+    if not (before.predicted and before.confidence and score.prediction.probabilities):
+        return FirstScan(fingerprint=first.file.fingerprint)
+    return FirstScan(
+        fingerprint=first.file.fingerprint,
+        predicted=before.predicted,
+        confidence=before.confidence,
+        probability_change=score.prediction.probabilities[before.predicted] - before.confidence,
+    )

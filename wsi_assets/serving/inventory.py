@@ -1,0 +1,101 @@
+"""Which of an inbox's files have arrived, and which of those wait for work."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wsi_assets.digests import stat_signature
+from wsi_assets.errors import Status
+from wsi_assets.plan.names import as_text
+from wsi_assets.serving.arrivals import Arrivals
+from wsi_assets.serving.inbox import Arrived, Inbox, index_source
+from wsi_assets.slides.files import parts_of, scans_in, without_suffix
+
+_HASHING_S = 20
+"""A sensor's tick must end within a minute. What is left waits for the next one."""
+_LONGEST_WAIT_S = 30
+
+
+@dataclass
+class Inventory:
+    """An inbox's files at one moment."""
+
+    new: list[Arrived] = field(default_factory=list)
+    to_rescore: list[Arrived] = field(default_factory=list)
+    incomplete: list[Arrived] = field(default_factory=list)
+    """Scored, but lacking a heatmap or a comparison with the first scan that can be made now."""
+    scored: list[Arrived] = field(default_factory=list)
+    copying: list[str] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+
+    @property
+    def pending(self) -> list[Arrived]:
+        return [*self.new, *self.to_rescore, *self.incomplete]
+
+
+def take_inventory(inbox: Inbox, *, waits: bool = True) -> Inventory:
+    """Sort the files. Without `waits`, take each as completely copied and remember nothing, as `status` does."""
+    found, files = Inventory(), inbox.plan.files
+    arrivals = Arrivals(
+        inbox.plan.store / "arrivals" / f"{inbox.id}.json", settle_seconds=inbox.settings.settle_seconds
+    )
+    scores = defaultdict(list)
+    for score in inbox.log.of(inbox.id).values():
+        scores[score.scan_id, score.fingerprint, score.settings].append(score)
+    deadline = time.monotonic() + _HASHING_S
+    for scan_id, path in _files(inbox).items():
+        try:
+            stat, last = stat_signature(parts_of(path)), inbox.known_files.get(scan_id)
+            changed = waits and (last is None or last.stat != stat)
+            if changed and not (arrivals.has_arrived(scan_id, path, stat) and time.monotonic() < deadline):
+                found.copying.append(scan_id)
+                continue
+            known = files.identify(index_source(inbox.id), {scan_id: path})[scan_id]
+        except (OSError, KeyError):
+            found.unreachable.append(scan_id)
+            continue
+        own = scores[scan_id, known.fingerprint, inbox.settings_hash(scan_id)]
+        scan = inbox.arrived(scan_id, known)._replace(score=max(own, key=inbox.merit, default=None))
+        _group_of(inbox, scan, found).append(scan)
+    if waits:
+        arrivals.save()
+        files.save()
+    return found
+
+
+def inventory_when_settled(inbox: Inbox) -> Inventory:
+    """Give files that have just stopped changing the time to count as arrived. Those that go on are left."""
+    deadline = time.monotonic() + min(inbox.settings.settle_seconds, _LONGEST_WAIT_S) + 1
+    settled, found = 0, take_inventory(inbox)
+    while found.copying and (time.monotonic() < deadline or len(found.pending) > settled):
+        time.sleep(0.5)
+        settled, found = len(found.pending), take_inventory(inbox)
+    return found
+
+
+def _group_of(inbox: Inbox, scan: Arrived, found: Inventory) -> list[Arrived]:
+    if (score := scan.score) is None:
+        return found.new
+    if scan.scan_id in inbox.redo or (inbox.settings.rescore and inbox.is_outdated(score)):
+        return found.to_rescore
+    if score.prediction.status == Status.OK:
+        first = inbox.first_scan(scan.scan_id)
+        lacks = inbox.lacks_heatmap(scan, score) or (first and first.reachable and inbox.lacks_first_scan(score))
+        if lacks and score.is_of_this_release and inbox.model_of(score):
+            return found.incomplete
+    return found.scored
+
+
+def _files(inbox: Inbox) -> dict[str, Path]:
+    """Of two files that differ only in extension, the one that came later keeps its extension in its id."""
+    root, named = inbox.settings.folder, defaultdict(list)
+    for path in scans_in(root, photos=inbox.segmentation.whole_field):
+        within = as_text(path.relative_to(root).as_posix())
+        named[within if path.is_dir() else without_suffix(within)].append((within, path))
+    files = {}
+    for scan_id, rivals in named.items():
+        owner = Path(last.path).name if (last := inbox.known_files.get(scan_id)) else None
+        for within, path in sorted(rivals, key=lambda rival: rival[1].name != owner):
+            files[within if scan_id in files or within in inbox.known_files else scan_id] = path
+    return files

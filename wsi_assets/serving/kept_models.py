@@ -1,0 +1,86 @@
+"""The folders of deployed versions. They are no cache: only `clean` removes one, once nothing refers to it."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from wsi_assets.errors import DamagedModelError
+from wsi_assets.scoring.model_card import CARD
+from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
+from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
+from wsi_assets.store.links import share
+from wsi_assets.store.syncing import sync
+
+
+def kept_folder(store: Path, identity: str) -> Path:
+    return store / "models" / identity
+
+
+def load_kept(store: Path, identity: str) -> ModelFolder:
+    model = ModelFolder.load(folder := kept_folder(store, identity))
+    if model.identity != identity:
+        raise DamagedModelError(f"The model in {folder} is not the one that was deployed.", "another model is")
+    return model
+
+
+def keep(store: Path, model: ModelFolder) -> None:
+    """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
+    with FileLock(store / "locks" / "models.lock"):
+        if not _is_sound(store, model.identity):
+            _write(store, model)
+
+
+def mend(store: Path, identity: str) -> bool:
+    """Restore a damaged folder from whatever else in the store has its files. Return whether it is sound now."""
+    if _is_sound(store, identity):
+        return True
+    others = list(_sound_models(store))
+    if same := next((model for model in others if model.identity == identity), None):
+        keep(store, same)
+        return True
+    by_hash = {own: model.folder / name for model in others for name, own in model.file_hashes.items()}
+    folder = kept_folder(store, identity)
+    with FileLock(store / "locks" / "models.lock"), suppress(FileNotFoundError, ValueError, KeyError):
+        for name, own in json.loads((folder / MANIFEST).read_bytes())["file_hashes"].items():
+            if own in by_hash:
+                (folder / name).unlink(missing_ok=True)
+                _place(by_hash[own], folder / name)
+    return _is_sound(store, identity)
+
+
+def _write(store: Path, model: ModelFolder) -> None:
+    target = kept_folder(store, model.identity)
+    shutil.rmtree(draft := target.with_suffix(".draft"), ignore_errors=True)
+    draft.mkdir(parents=True)
+    for name in model.file_hashes:
+        _place(model.folder / name, draft / name)
+    with suppress(FileNotFoundError):
+        _place(model.folder / CARD, draft / CARD)
+    replace(model, folder=draft).save()
+    sync(draft / MANIFEST)
+    sync(draft)
+    shutil.rmtree(target, ignore_errors=True)
+    draft.rename(target)
+    sync(target.parent)
+
+
+def _place(source: Path, target: Path) -> None:
+    (share if source.suffix not in {".json", ".md"} else shutil.copyfile)(source, target)
+    sync(target)
+
+
+def _is_sound(store: Path, identity: str) -> bool:
+    with suppress(DamagedModelError):
+        return bool(load_kept(store, identity))
+    return False
+
+
+def _sound_models(store: Path) -> Iterator[ModelFolder]:
+    for folder in (*store.glob(f"{DeployedModelStage.name}/??/*"), *store.glob("models/*")):
+        with suppress(DamagedModelError):
+            yield ModelFolder.load(folder)

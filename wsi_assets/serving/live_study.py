@@ -1,0 +1,94 @@
+"""A study's plan, joined to its records."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from wsi_assets.errors import StudyError, blaming, suggest
+from wsi_assets.plan.freshness import Freshness
+from wsi_assets.plan.study import Plan
+from wsi_assets.serving.deployments import Deployments, History
+from wsi_assets.serving.identities import Identities
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inbox_labels import InboxLabels
+from wsi_assets.serving.model_versions import ModelVersions
+from wsi_assets.serving.score_log import ScoreLog
+from wsi_assets.stages.task import Task
+from wsi_assets.store.layout import prepare
+
+
+class LiveStudy:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.settings = plan.study
+        self.store = plan.store
+        self.freshness = Freshness()
+        self.deployments = Deployments(plan.store)
+        self.scores = ScoreLog(plan.store)
+        self._inboxes: dict[str, Inbox] = {}
+
+    @cached_property
+    def identities(self) -> Identities:
+        return Identities(
+            self.plan,
+            has_scores=lambda inbox_id: bool(self.scores.of(inbox_id)),
+            is_deployed_by_hand=lambda id_: self.deployments.of(id_).by_hand or self.deployments.of(id_).used,
+        )
+
+    def versions(self, experiment: str) -> ModelVersions:
+        id_ = self.identities.experiments[self.plan.known_experiment(experiment)]
+        return ModelVersions(self.plan, self.deployments, experiment, id_)
+
+    def inbox(self, name: str) -> Inbox:
+        if name not in self.settings.inboxes:
+            raise StudyError(f"There is no inbox '{name}'. {suggest(name, self.settings.inboxes)}")
+        if name not in self._inboxes:
+            experiment, id_ = self.settings.inboxes[name].experiment, self.identities.inboxes[name]
+            with blaming(f"inboxes.{name}"):
+                versions = self.versions(experiment) if experiment else None
+                self._inboxes[name] = Inbox(self.plan, name, id_, versions, self.scores)
+        return self._inboxes[name]
+
+    def inbox_labels(self, name: str) -> InboxLabels:
+        experiment = self.settings.experiments.get(self.settings.inboxes[name].experiment or "")
+        return InboxLabels(self.inbox(name), experiment.target if experiment else "label")
+
+    @property
+    def inboxes(self) -> list[Inbox]:
+        return [self.inbox(name) for name in self.settings.inboxes]
+
+    def named(self, names: Collection[str]) -> tuple[list[Task], list[Inbox]]:
+        """Return the work that the names ask for, or all. An inbox asks for its experiment until that has a model."""
+        if not names:
+            return self.plan.tasks, self.inboxes
+        known = [*self.plan.names, *self.settings.inboxes]
+        if unknown := [name for name in names if name not in known]:
+            raise StudyError(f"The study has nothing named '{unknown[0]}'. {suggest(unknown[0], known)}")
+        inboxes = [inbox for inbox in self.inboxes if inbox.name in names]
+        waited_for = [inbox.versions for inbox in inboxes if inbox.versions]
+        untrained = [one.name for one in waited_for if not (live := one.history.live) or live in one.damage()]
+        return self.plan.tasks_of([*names, *untrained]), inboxes
+
+    def check(self) -> None:
+        """Raise whatever is wrong with the study, before any work."""
+        _ = self.plan.tasks, self.identities, self.scores.by_inbox(), self.deployments.histories
+        for inbox in self.inboxes:
+            inbox.check()
+            self.inbox_labels(inbox.name).check()
+
+    def remember(self) -> None:
+        """Record its names, and the files seen so far, which from now on keep their results when unreachable."""
+        prepare(self.store)
+        self.identities.save()
+        self.plan.files.save()
+
+    def lasting_histories(self) -> dict[str, History]:
+        """Return the versions, by id, of each experiment that is in the study, has scored or was deployed by hand."""
+        lasting = {score.experiment_id for scores in self.scores.by_inbox().values() for score in scores.values()}
+        lasting.update(self.identities.experiments.values())
+        histories = self.deployments.histories.items()
+        return {id_: history for id_, history in histories if id_ in lasting or history.by_hand or history.used}
+
+    def deploy_first_models(self) -> None:
+        self.freshness.refresh()
+        for name in self.settings.experiments:
+            self.versions(name).deploy_first(self.freshness)

@@ -1,0 +1,85 @@
+"""One experiment's deployed models: which is live, and changing that."""
+
+from dataclasses import replace
+
+from wsi_assets.errors import DamagedModelError, StudyError, some_of
+from wsi_assets.plan.freshness import Freshness
+from wsi_assets.plan.study import Plan
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.deployments import Deployments, History, Version
+from wsi_assets.serving.kept_models import keep, kept_folder, load_kept, mend
+from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
+
+
+class ModelVersions:
+    def __init__(self, plan: Plan, deployments: Deployments, name: str, id_: str) -> None:
+        self.name = name
+        self.id = id_
+        self._plan = plan
+        self._deployments = deployments
+
+    @property
+    def history(self) -> History:
+        return self._deployments.of(self.id)
+
+    def load(self, number: int | None = None) -> ModelFolder:
+        """Return the given version, by default the live one."""
+        version = self._version(number)
+        try:
+            model = load_kept(self._plan.store, version.model)
+        except DamagedModelError as error:
+            raise DamagedModelError(self._way_out(version, error)) from None
+        return replace(model, experiment=self.name, version=version.number, key=version.key)
+
+    def deploy(self, freshness: Freshness, number: int | None = None, *, reason: str | None = None) -> None:
+        """Put the latest training to use, or go back to an earlier version."""
+        if number is not None:
+            mend(self._plan.store, self._version(number).model)
+        if (model := self.latest_training(freshness) if number is None else self.load(number)) is None:
+            raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
+        keep(self._plan.store, model)
+        self._deployments.deploy(self.id, model, by_hand=True, reason=reason)
+
+    def deploy_first(self, freshness: Freshness) -> None:
+        if not self.history.versions and (model := self.latest_training(freshness)):
+            keep(self._plan.store, model)
+            self._deployments.deploy(self.id, model, by_hand=False, reason="An experiment's first model goes live.")
+
+    def latest_training(self, freshness: Freshness) -> ModelFolder | None:
+        output = self._plan.experiment(self.name).output(DeployedModelStage.of)
+        return ModelFolder.load(output.artifact.folder) if freshness.current(output.task) else None
+
+    def awaits_deployment(self, freshness: Freshness) -> bool:
+        """Tell whether the latest training is a model that has never been deployed."""
+        model = self.latest_training(freshness) if self.history.versions else None
+        return model is not None and self.history.version_of(model.identity) is None
+
+    def mend(self) -> None:
+        for version in self.history.versions:
+            mend(self._plan.store, version.model)
+
+    def damage(self) -> dict[Version, str]:
+        """Say what is wrong with each version that does not load."""
+        faults = {}
+        for version in self.history.versions:
+            try:
+                self.load(version.number)
+            except DamagedModelError as error:
+                faults[version] = str(error)
+        return faults
+
+    def _version(self, number: int | None) -> Version:
+        if (live := self.history.live) is None:
+            raise StudyError(f"Experiment '{self.name}' has no model yet. Run `wsi-assets run {self.name}` first.")
+        by_number = {version.number: version for version in self.history.versions}
+        if number is not None and number not in by_number:
+            raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {some_of(by_number)}.")
+        return live if number is None else by_number[number]
+
+    def _way_out(self, version: Version, error: DamagedModelError) -> str:
+        return (
+            f"Version {version.number} of {self.name} is damaged: {error.fault} in "
+            f"{kept_folder(self._plan.store, version.model)}. `wsi-assets run` mends it where training gives the same "
+            "model again. Otherwise copy a backup or an export of that version into the folder, or put the latest "
+            f"training in its place: wsi-assets deploy {self.name}"
+        )

@@ -1,0 +1,80 @@
+"""Files that a user names outside any cohort or inbox."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from wsi_assets.errors import StudyError, WsiAssetsError
+from wsi_assets.execution.workers import Workers
+from wsi_assets.plan.names import as_text
+from wsi_assets.plan.presets import load_preset
+from wsi_assets.plan.scans import kind_of, scan_scope
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.scorer import Scorer
+from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of, without_suffix
+from wsi_assets.stages.scan.scan_score import Prediction
+from wsi_assets.stages.scan.scope import ScanScope
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.task import Planner
+from wsi_assets.store.tables import Row
+
+BRIEF_COLUMNS = ("scan_id", "status", "predicted", "confidence", "prediction_set", "out_of_distribution", "patches")
+_FURTHER_COLUMNS = (
+    *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
+    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
+)
+_CAMERA_SUFFIXES = PHOTO_SUFFIXES - {".tif", ".tiff"}
+
+
+@dataclass(frozen=True)
+class NamedFiles:
+    store: Path
+    model: ModelFolder
+    preset: str | None = None
+    source_mpp: float | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """They are the same whatever a file's status, with one for each class."""
+        return [*BRIEF_COLUMNS, *_FURTHER_COLUMNS, *(f"p_{name}" for name in self.model.classes)]
+
+    def scope(self, path: Path) -> ScanScope:
+        if not path.exists():
+            raise StudyError(f"{path} does not exist.")
+        from_camera = all(part.suffix.lower() in _CAMERA_SUFFIXES for part in parts_of(path))
+        segmentation = load_preset(self.preset or ("photo" if from_camera else "tcga"), Path())
+        file = SourceFile.read(kind_of(path, segmentation), path.absolute())
+        name = as_text(without_suffix(file.path.name))
+        return scan_scope(Planner(self.store), file, self.model, segmentation, self.source_mpp, name=name)
+
+    def score(
+        self, paths: Sequence[Path], on_progress: Callable[[float], None] = lambda _: None
+    ) -> tuple[list[Row], list[str]]:
+        """Return the rows, and a message for each file that failed. Progress is counted in files."""
+        scans = [self.scope(path) for path in paths]
+        rows: list[Row] = []
+        failures: list[str] = []
+        with closing(Workers()) as workers:
+            for path, scan in zip(paths, scans, strict=True):
+                try:
+                    prediction = Scorer(workers).predict(
+                        scan, lambda share: on_progress(len(rows) + len(failures) + share)
+                    )
+                except WsiAssetsError as error:
+                    failures.append(f"Failed: {path}. {error}")
+                else:
+                    rows.append(self._row(path, scan, prediction))
+        return rows, failures
+
+    def _row(self, path: Path, scan: ScanScope, prediction: Prediction) -> Row:
+        known = {
+            **asdict(prediction),
+            **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
+            "scan_id": scan.subject,
+            "path": as_text(path),
+            "experiment": self.model.experiment,
+            "model_version": self.model.version,
+            "seen_in_training": scan.is_seen_by_model,
+        }
+        return {name: known.get(name) for name in self.columns}

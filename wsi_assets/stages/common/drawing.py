@@ -1,0 +1,103 @@
+"""Load what a heatmap needs, score its windows and draw them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from wsi_assets.bags.files import read_bag
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.weights import resolve
+from wsi_assets.heatmaps.files import visible_box, write_heatmap
+from wsi_assets.heatmaps.scoring import Encoding, FoldGroup, Heat, PatchScorer, choose_scorer, fine_heat, plain_heat
+from wsi_assets.models.aggregator import Aggregator
+from wsi_assets.models.checkpoints import cached_model
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.slides.mask import TissueMask
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.slide import Slide
+from wsi_assets.stages.common.encoders import loaded_encoder, unload_encoder
+from wsi_assets.stages.common.feature_space import Encoded, FeatureSpace
+from wsi_assets.stages.sources import reading
+
+if TYPE_CHECKING:
+    from wsi_assets.stages.experiment.heatmap import HeatmapStage
+
+Description = dict[str, Any]
+"""What `heatmap.json` holds."""
+
+
+class ScoredSlide(NamedTuple):
+    heat: Heat
+    scorer: PatchScorer
+    slide: Slide
+    bag: PatchBag
+    mask: TissueMask
+    description: Description
+
+
+def draw(
+    heatmap: "HeatmapStage", folder: Path, *, cores: int, on_progress: Callable[[float], object] = id
+) -> Description:
+    with scored_slide(heatmap, cores=cores, on_progress=on_progress) as (heat, _, slide, bag, mask, description):
+        if heat.method != "plain":
+            unload_encoder()  # Drawing needs its memory.
+        return write_heatmap(folder, heat, slide, bag, mask, heatmap.settings, description)
+
+
+@contextmanager
+def scored_slide(
+    heatmap: "HeatmapStage", *, cores: int, on_progress: Callable[[float], object]
+) -> Iterator[ScoredSlide]:
+    """The prediction always comes from the stored features, however the windows are encoded."""
+    torch.set_num_threads(cores)
+    settings, networks = heatmap.settings, defaultdict(list)
+    for reader in heatmap.readers:
+        networks[reader.features, reader.space].append(cached_model(reader.checkpoint.path))
+    groups = [_group(features, space, own, cores) for (features, space), own in networks.items()]
+    scorer, description = predict_and_score(groups, [reader.fold for reader in heatmap.readers], settings)
+    bag, mask = PatchBag.load(heatmap.readers[0].features.path), TissueMask.load(heatmap.mask.path)
+    visible_box(mask, settings)
+    with reading(heatmap.slide), heatmap.slide.open() as slide:
+        if settings.overlap == 0 or scorer.kind == "word" or heatmap.slide.kind == "patch folder":
+            heat = plain_heat(scorer, bag, mask)
+        else:
+            heat = fine_heat(scorer, slide, bag, mask, settings, cores=cores, on_progress=on_progress)
+        yield ScoredSlide(heat, scorer, slide, bag, mask, asdict(heatmap.subject) | description)
+
+
+def predict_and_score(
+    groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings
+) -> tuple[PatchScorer, Description]:
+    recipe = groups[0].networks[0].recipe
+    mean = np.mean([network.probabilities(group.features) for group in groups for network in group.networks], axis=0)
+    shown = settings.class_name or recipe.classes[int(mean.argmax())]
+    if recipe.model == "nagcn":  # Each fold numbers its words in its own way.
+        groups, folds = [groups[0]._replace(networks=groups[0].networks[:1])], folds[:1]
+    scorer, contrary = choose_scorer(groups, recipe.classes.index(shown), settings.show)
+    return scorer, {
+        "predicted": recipe.classes[int(mean.argmax())],
+        "probabilities": dict(zip(recipe.classes, mean.tolist(), strict=True)),
+        "class": shown,
+        "folds": folds,
+        "contrary_attention": bool(contrary),
+    }
+
+
+def _group(features: Encoded, space: FeatureSpace, networks: list[Aggregator], cores: int) -> FoldGroup:
+    input_px, encoder = features.summary().provenance["encoder"]["input_px"], (space.encoder, space.weights_path)
+    encoding = Encoding(partial(loaded_encoder, *encoder, cores), partial(_stride_px, *encoder), input_px)
+    return FoldGroup(networks, read_bag(features.path), encoding)
+
+
+@cache
+def _stride_px(spec: EncoderSpec, weights: Path | None) -> int | None:
+    from wsi_assets.encoders.network import PatchNetwork  # timm takes seconds to import.
+
+    return PatchNetwork(*resolve(spec, weights)).stride_px()

@@ -1,0 +1,74 @@
+"""Let a fold's training patches vote on its held-out slides, and lay the result out as rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wsi_assets.bags.files import read_bag
+from wsi_assets.cohorts.targets import patient_label
+from wsi_assets.evaluation.auc import Floats
+from wsi_assets.evaluation.knn import PatchBank, knn_metrics
+from wsi_assets.models.aggregator import best_device
+from wsi_assets.models.codebook import sample_patches
+from wsi_assets.stages.experiment.scope import Example
+from wsi_assets.stages.sources import reading_bags
+
+_BANK_BYTES = 2 << 30
+
+
+def knn_rows(
+    examples: Sequence[Example], sizes: Mapping[tuple[str, str], int], classes: Sequence[str], *, subtyping: bool
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row with its table. `sizes` has the patches of each usable slide, by cohort and id."""
+    groups = defaultdict(list)
+    for example in examples:
+        if example.label is not None:
+            groups[example.cohort, str(example.part)].append(example)
+    training = [one for one in examples if one.part == "train" and (one.cohort, one.slide_id) in sizes]
+    bank = _bank(training, [sizes[one.cohort, one.slide_id] for one in training], classes)
+    for (cohort, part), group in groups.items():
+        if part == "train" or not (queries := [one for one in group if (cohort, one.slide_id) in sizes]):
+            continue
+        for level, labels, votes in _levels(queries, [bank.votes(_read(one)) for one in queries], classes, subtyping):
+            where = {"cohort": cohort, "part": part, "level": level}
+            yield "knn_metrics", {**where, "excluded": len(group) - len(queries), **knn_metrics(labels, votes)}
+            for (label, predicted), count in Counter(zip(labels, votes.argmax(axis=1), strict=True)).items():
+                yield (
+                    "knn_confusion",
+                    {**where, "label": classes[label], "predicted": classes[predicted], "count": count},
+                )
+
+
+def _read(example: Example) -> torch.Tensor:
+    assert example.bag is not None
+    with reading_bags():
+        return read_bag(example.bag.path)
+
+
+def _bank(training: Sequence[Example], sizes: Sequence[int], classes: Sequence[str]) -> PatchBank:
+    sample = sample_patches(
+        lambda index: _read(training[index]), sizes, np.random.default_rng(0), max_bytes=_BANK_BYTES
+    )
+    labels = torch.tensor([classes.index(str(example.label)) for example in training])[sample.origins[:, 0]]
+    return PatchBank(sample.features.to(best_device()), labels.to(best_device()), len(classes))
+
+
+def _levels(
+    slides: Sequence[Example], votes: Sequence[Floats], classes: Sequence[str], subtyping: bool
+) -> Iterator[tuple[str, Any, Floats]]:
+    """A slide or a patient is the mean of all its patches."""
+    labels = np.array([classes.index(str(slide.label)) for slide in slides])
+    yield "patch", labels.repeat(list(map(len, votes))), np.concatenate(votes)
+    yield "slide", labels, np.array([own.mean(axis=0) for own in votes])
+    slides_of = defaultdict(list)
+    for index, slide in enumerate(slides):
+        slides_of[slide.case_id].append(index)
+    patient_labels = [
+        patient_label([str(slides[index].label) for index in own], classes, subtyping=subtyping)
+        for own in slides_of.values()
+    ]
+    pooled = [np.concatenate([votes[index] for index in own]).mean(axis=0) for own in slides_of.values()]
+    yield "patient", np.array([classes.index(label) for label in patient_labels]), np.array(pooled)

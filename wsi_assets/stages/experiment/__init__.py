@@ -1,0 +1,1 @@
+"""The stages that take features and labels to a tested model."""

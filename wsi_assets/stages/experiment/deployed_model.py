@@ -1,0 +1,132 @@
+"""Gather an experiment's folds, encoder and calibration into a folder that needs nothing else."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from wsi_assets.bags.provenance import conflict
+from wsi_assets.encoders.weights import provenance_of, resolve
+from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.recipes import ModelRecipe
+from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, Member, ModelFolder, patient_hash
+from wsi_assets.stages.common.feature_space import FeatureSpace
+from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
+from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
+from wsi_assets.stages.experiment.metrics import MetricsStage
+from wsi_assets.stages.experiment.scope import ExperimentScope
+from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.store.artifacts import Draft
+from wsi_assets.store.links import keep_once, share
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSummary:
+    classes: list[str]
+    members: int
+    temperature: float
+    calibration_patients: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployedModelStage(Stage[ModelSummary]):
+    """The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`."""
+
+    name, per, group, main_file = "deployed_model", ExperimentScope, "scoring", MANIFEST
+    tables = ("model_versions",)
+
+    experiment: Annotated[str, Called("its name")]
+    inputs: Annotated[Output[ExperimentInputsStage], Called("experiment_inputs")]
+    metrics: Output[MetricsStage]
+    checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
+    spaces: Annotated[tuple[FeatureSpace | None, ...], Called("encoder")]
+    recipe: Annotated[ModelRecipe, Called("model settings")]
+    class_of_value: Annotated[Mapping[str, str], Called("classes")]
+    seen_by_encoder: Annotated[tuple[str, ...], Called("encoder")]
+    seen_patients: Annotated[bool, Called("encoder")]
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        return cls(
+            experiment=experiment.subject,
+            inputs=experiment.output(ExperimentInputsStage.of),
+            metrics=experiment.output(MetricsStage.of),
+            checkpoints=checkpoints_of(experiment),
+            spaces=experiment.spaces,
+            recipe=experiment.recipe,
+            class_of_value=experiment.class_of_value,
+            seen_by_encoder=tuple(sorted(frozenset[str]().union(*experiment.seen_by_encoders))),
+            seen_patients=bool(experiment.seen_patients),
+        )
+
+    @classmethod
+    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)]
+
+    def make(self, draft: Draft) -> ModelSummary:
+        from wsi_assets.scoring.model_card import write_card
+        from wsi_assets.scoring.trust import Trust
+
+        inputs = read_inputs(self.inputs).filter(status=Status.OK.value).remove(part="external")
+        members = []
+        for fold, (trained, space) in enumerate(zip(self.checkpoints, self.spaces, strict=True)):
+            share(trained.path, checkpoint := draft.folder / f"fold_{fold}.safetensors")
+            shutil.copyfile(trained.path.with_suffix(".json"), checkpoint.with_suffix(".json"))
+            ((commonest, _),) = Counter(inputs.filter(fold=fold)["provenance"]).most_common(1)
+            provenance = json.loads(commonest)
+            weights = _add_weights(space, provenance, draft).name if space else None
+            members.append(Member(checkpoint.name, provenance, weights))
+        for name in TRUST_FILES:
+            share(self.metrics.file(name), draft.folder / name)
+        model = ModelFolder(
+            folder=draft.folder,
+            experiment=self.experiment,
+            task="subtyping" if self.recipe.subtyping else "detection",
+            classes=list(self.recipe.classes),
+            class_of_value=dict(self.class_of_value),
+            members=members,
+            seen=sorted(
+                {*inputs["fingerprint"], *map(patient_hash, inputs["case_id"].unique()), *self.seen_by_encoder}
+            ),
+        ).save()
+        calibration, tested = Trust.load(draft.folder).calibration, self.metrics.summary()
+        write_card(
+            model,
+            self.recipe,
+            calibration,
+            slides_per_class=Counter(inputs.unique("slide_id")["label"]),
+            test_auc=(tested.test_auc_mean, tested.test_auc_sd),
+            seen_patients=self.seen_patients,
+        )
+        return ModelSummary(
+            classes=model.classes,
+            members=len(members),
+            temperature=calibration.temperature,
+            calibration_patients=calibration.patients,
+        )
+
+
+def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) -> Path:
+    blueprint, weights = resolve(space.encoder, space.weights_path)
+    if conflict(provenance | provenance_of(blueprint, space.tiling), provenance):
+        raise WsiAssetsError(f"{weights} is no longer what made the features. Give the encoder its earlier weights.")
+    # Only provenance with the full hash can vouch for a file that holds part of the original.
+    in_part = blueprint.pooling == "stage3_mean" and "weights_hash" in provenance
+    target = draft.folder / f"encoder_{blueprint.weights_hash}{'.safetensors' if in_part else weights.suffix}"
+    if target.exists():
+        return target
+    if isinstance(space.weights, Output):
+        share(weights, target)
+        return target
+    if in_part:
+        from wsi_assets.encoders.backbones import save_used_layers
+
+        save_used_layers(blueprint, weights, target)
+    else:
+        shutil.copyfile(weights, target)
+    keep_once(draft.artifact.store, target)
+    return target

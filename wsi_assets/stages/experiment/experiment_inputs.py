@@ -1,0 +1,100 @@
+"""List every slide of every fold, with whether its bag can be used."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
+from typing import Annotated, Self
+
+import polars as pl
+
+from wsi_assets.bags.provenance import other_arithmetic
+from wsi_assets.cohorts.splits import Part
+from wsi_assets.errors import Status
+from wsi_assets.stages.common.feature_space import Encoded
+from wsi_assets.stages.experiment.scope import ExperimentScope, Folds
+from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.slide.cohort_manifest import CohortManifestStage
+from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.store.artifacts import Draft
+
+_TEXT_COLUMNS = ("cohort", "slide_id", "case_id", "label", "part", "status", "reason", "provenance", "fingerprint")
+_SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputsSummary:
+    folds: int
+    slides: int
+    excluded: int
+    patients: int
+    patches: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentInputsStage(Stage[InputsSummary]):
+    """Each slide's part in each fold, and its bag. Its checks stop a leak before anything trains."""
+
+    name, per, group, main_file = "experiment_inputs", ExperimentScope, "experiments", "inputs.parquet"
+    tables = ("splits",)
+
+    folds: Annotated[Folds, Called("labels or splits")]
+    manifests: Annotated[Mapping[str, Output[CohortManifestStage]], Called("cohorts")]
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        manifests = {cohort.subject: cohort.output(CohortManifestStage.of) for cohort in experiment.cohorts}
+        return cls(folds=experiment.folds, manifests=manifests)
+
+    def make(self, draft: Draft) -> InputsSummary:
+        listed = {
+            (cohort, row["slide_id"]): row
+            for cohort, manifest in self.manifests.items()
+            for row in pl.read_parquet(manifest.path, glob=False).iter_rows(named=True)
+        }
+        encoded = cache(_encoded)
+        rows = [
+            (encoded(example.bag) if isinstance(example.bag, Output) else listed[example.cohort, example.slide_id])
+            | vars(example)
+            | {"fold": fold, "fingerprint": example.file and example.file.fingerprint}
+            for fold, examples in enumerate(self.folds)
+            for example in examples
+        ]
+        inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
+        inputs.write_parquet(draft.folder / self.main_file)
+        spaces = map(json.loads, inputs["provenance"].drop_nulls().unique())
+        if mixed := sorted({name for pair in combinations(spaces, 2) for name in other_arithmetic(*pair) or ()}):
+            draft.warnings["arithmetic"] = (
+                f"Its bags were computed in different arithmetic: {' and '.join(mixed)}. If that follows the label, "
+                "a model can learn it. To make them alike: wsi-assets run --redo features"
+            )
+        slides = inputs.unique(["cohort", "slide_id"])
+        return InputsSummary(
+            folds=len(self.folds),
+            slides=len(slides),
+            excluded=int((slides["status"] != Status.OK).sum()),
+            patients=slides["case_id"].n_unique(),
+            patches=int(slides["patches"].sum()),
+        )
+
+
+def _encoded(features: Encoded) -> dict[str, object]:
+    summary = features.metadata().summary
+    if provenance := summary.get("provenance"):
+        provenance.pop("resampled", None)  # Only an external cohort can ask for this mismatch.
+    return summary | {"provenance": provenance and json.dumps(provenance, sort_keys=True)}
+
+
+def read_inputs(inputs: Output[ExperimentInputsStage]) -> pl.DataFrame:
+    return pl.read_parquet(inputs.path, glob=False)
+
+
+def bag_sizes(inputs: pl.DataFrame, fold: int, part: Part) -> dict[str, int]:
+    """Return the patches of each usable slide."""
+    return dict(inputs.filter(fold=fold, part=part, status=Status.OK.value)["slide_id", "patches"].rows())
+
+
+def usable_slides(inputs: pl.DataFrame) -> set[tuple[int, str, str]]:
+    """Return the fold, cohort and slide id of each usable row."""
+    return set(inputs.filter(status=Status.OK.value).select("fold", "cohort", "slide_id").iter_rows())

@@ -1,0 +1,154 @@
+"""An experiment and one of its folds, as their stages see them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from wsi_assets import machine
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.splits import Part
+from wsi_assets.recipes import ModelRecipe
+from wsi_assets.scoring.model_folder import patient_hash
+from wsi_assets.stages.common.feature_space import BagFile, FeatureSpace
+from wsi_assets.stages.scope import Scope
+from wsi_assets.stages.slide.scope import CohortScope, Located
+from wsi_assets.stages.sources import SourceFile
+
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import ExperimentSettings
+
+_FOLD_MEMORY_BYTES = 4 << 30
+"""What a step on a bag of 150,000 patches needs."""
+_LEAST_SEEN_FIRST = ("external", "test", None, "val", "train")
+"""None is a fold that left the slide out."""
+
+
+@dataclass(frozen=True)
+class LabelledBag:
+    """All that training knows of a slide."""
+
+    slide_id: str
+    label: str | None
+    part: Part
+    bag: BagFile | None
+
+
+@dataclass(frozen=True)
+class Example:
+    """A slide's role in one fold. One that was never found has no file."""
+
+    cohort: str
+    slide_id: str
+    case_id: str
+    label: str | None
+    part: Part
+    bag: BagFile | None
+    file: SourceFile | None
+
+    @cached_property
+    def for_training(self) -> LabelledBag:
+        return LabelledBag(self.slide_id, self.label, self.part, self.bag)
+
+
+Folds = tuple[tuple[Example, ...], ...]
+
+
+class SelectedSlide(NamedTuple):
+    """A row that the experiment selects, labelled or not."""
+
+    cohort: str
+    row: SheetRow
+    label: str | None
+    is_external: bool
+    located: Located | None
+    annotations: Mapping[str, SourceFile]
+    """By annotator."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExperimentScope(Scope):
+    partitioned_by = ("experiments",)
+
+    settings: "ExperimentSettings"
+    recipe: ModelRecipe
+    class_of_value: Mapping[str, str]
+    cohorts: Sequence[CohortScope]
+    """Its own, and then the external ones."""
+    slides: Sequence[SelectedSlide]
+    folds: Folds
+    spaces: tuple[FeatureSpace | None, ...]
+    """For each fold. None where the cohort brings its features."""
+    seen_by_encoders: Sequence[frozenset[str]]
+    """For each fold, hashes of the patients and files that trained its encoder."""
+    facts: Mapping[str, Any]
+    """What its methods paragraph says of the study."""
+
+    @property
+    def columns(self) -> Mapping[str, object]:
+        return {"experiment": self.subject, "seen_patients": bool(self.seen_patients)}
+
+    @cached_property
+    def seen_patients(self) -> list[str]:
+        """The tested patients that their fold's encoder trained on, by id or by the content of a file."""
+        return sorted(
+            {
+                example.case_id
+                for seen, fold in zip(self.seen_by_encoders, self.folds, strict=True)
+                for example in (fold if seen else ())
+                if example.part in {"test", "external"}
+                and not seen.isdisjoint((patient_hash(example.case_id), *(example.file.hashes if example.file else ())))
+            }
+        )
+
+    @cached_property
+    def fold_scopes(self) -> list["FoldScope"]:
+        return [
+            FoldScope(
+                planner=self.planner,
+                cohort=self.cohort,
+                subject=f"{self.subject}/{number}",
+                partition=f"{self.partition}|{number}",
+                experiment=self,
+                number=number,
+            )
+            for number in range(len(self.folds))
+        ]
+
+    def folds_that_saw_least(self, slide: SelectedSlide) -> tuple[str, list[int]]:
+        """Return the part that the slide's patient had in them, and the folds."""
+        folds = defaultdict(list)
+        for fold in range(len(self.folds)):
+            folds[self.part_of(slide, fold)].append(fold)
+        part = min(folds, key=_LEAST_SEEN_FIRST.index)
+        return part or "unused", folds[part]
+
+    def part_of(self, slide: SelectedSlide, fold: int) -> Part | None:
+        return "external" if slide.is_external else self._patient_parts[fold].get(slide.row.case_id)
+
+    @cached_property
+    def _patient_parts(self) -> list[dict[str, Part]]:
+        return [{one.case_id: one.part for one in fold if one.part != "external"} for fold in self.folds]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FoldScope(Scope):
+    partitioned_by = ("experiments", "folds")
+
+    experiment: ExperimentScope
+    number: int
+
+    @property
+    def columns(self) -> Mapping[str, object]:
+        return {**self.experiment.columns, "fold": self.number}
+
+    @property
+    def threads(self) -> int:
+        """They follow the study and the machine, not the work that is left, so a resumed run gives equal numbers."""
+        fit_in_memory = max(1, machine.memory_bytes() // _FOLD_MEMORY_BYTES)
+        return max(machine.cores() // len(self.experiment.folds), math.ceil(machine.cores() / fit_in_memory))
+
+    def bags(self, *parts: Part) -> tuple[LabelledBag, ...]:
+        return tuple(one.for_training for one in self.experiment.folds[self.number] if one.part in parts)

@@ -1,0 +1,1 @@
+"""The stages that take one new file to its score."""

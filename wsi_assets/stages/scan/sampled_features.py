@@ -1,0 +1,56 @@
+"""Encode only as much of a scan as one model needs to settle on a class."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wsi_assets.encoders.encoder import Encoder, Features
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.store.artifacts import Draft
+
+if TYPE_CHECKING:
+    from wsi_assets.slides.patch_bag import PatchBag
+    from wsi_assets.slides.slide import Slide
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledFeaturesStage(FeaturesStage):
+    """The features of an evenly spread sample of a scan's patches."""
+
+    name = "sampled_features"
+    is_asset = asset_per_encoder = False
+
+    model: ModelFolder
+
+    def encode(
+        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, draft: Draft
+    ) -> tuple["PatchBag", Generator[Features]]:
+        import torch
+
+        from wsi_assets.encoders.streaming import encode_patches
+        from wsi_assets.models.checkpoints import cached_model
+        from wsi_assets.scoring.patch_sampling import Indices, sample_until_stable
+
+        torch.set_num_threads(draft.cores)
+        networks = [cached_model(self.model.folder / member.checkpoint) for member in self.model.members]
+        encoded = 0
+
+        def encode(indices: Indices) -> Features:
+            nonlocal encoded
+            features = []
+            some = replace(bag, coords=bag.coords[indices])
+            with closing(encode_patches(slide, some, encoder, cores=draft.cores)) as batches:
+                for batch in batches:
+                    features.append(batch)
+                    draft.report((encoded := encoded + len(batch)) / len(bag))
+            return np.concatenate(features)
+
+        def classify(features: Features) -> int:
+            return int(np.mean([one.probabilities(torch.from_numpy(features)) for one in networks], axis=0).argmax())
+
+        chosen, features = sample_until_stable(bag, encode, classify)
+        return replace(bag, coords=bag.coords[chosen]), (batch for batch in [features])

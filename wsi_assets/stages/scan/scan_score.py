@@ -1,0 +1,133 @@
+"""Score one file with one model. An unusable scan gets a score too: its status and reason."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+import numpy as np
+
+from wsi_assets import machine
+from wsi_assets.bags.provenance import OTHER_ARITHMETIC
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.common.feature_space import BagFile
+from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
+from wsi_assets.stages.inputs import MadeBy
+from wsi_assets.stages.scan.scope import ScanScope
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.stages.sources import reading
+from wsi_assets.stages.stage import Output, Stage, Verdict
+from wsi_assets.store.artifacts import METADATA, Draft
+
+if TYPE_CHECKING:
+    import torch
+
+    from wsi_assets.scoring.trust import Trust
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Verdict):
+    """Its fields are columns of `scores`, apart from `probabilities`."""
+
+    predicted: str | None = None
+    confidence: float | None = None
+    probabilities: dict[str, float] | None = None
+    prediction_set: list[str] | None = None
+    doubtful: bool | None = None
+    warning: str | None = None
+    out_of_distribution: bool | None = None
+    novelty: float | None = None
+    disagreement: float | None = None
+    little_tissue: bool | None = None
+    source_mpp: float | None = None
+    tissue_mm2: float | None = None
+    patches: int | None = None
+    encoded_patches: int | None = None
+    stopped_early: bool | None = None
+    arithmetic: str | None = None
+
+    @property
+    def arithmetic_doubt(self) -> str | None:
+        """Return the part of `warning` that says the model was trained on other arithmetic."""
+        _, found, rest = (self.warning or "").partition(OTHER_ARITHMETIC)
+        return found + rest or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanScoreStage(Stage[Prediction]):
+    """A scan's prediction and whether to believe it, as in `scores`. Its inbox's sensor asks for it."""
+
+    name, per, group, main_file = "scan_score", ScanScope, "scoring", METADATA
+    tables = ("scores",)
+    partitions_per_run = 200
+
+    mask: Output[TissueMaskStage] | None
+    bags: tuple[BagFile, ...]
+    model: Annotated[ModelFolder, MadeBy(DeployedModelStage)]
+
+    @classmethod
+    def of(cls, scan: ScanScope) -> Self:
+        mask = scan.slide.output(TissueMaskStage.of) if scan.slide and scan.bags else None
+        return cls(mask=mask, bags=scan.bags, model=scan.model)
+
+    def cores(self) -> int:
+        return machine.cores()
+
+    def make(self, draft: Draft) -> Prediction:
+        try:
+            prediction = self._predict(draft.cores)
+        except UnusableSlideError as error:
+            prediction = Prediction(status=error.status, reason=error.reason)
+        if masked := self.mask and self.mask.measured():
+            return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
+        return prediction
+
+    def _predict(self, cores: int) -> Prediction:
+        import torch
+
+        from wsi_assets.bags.files import mean_feature
+        from wsi_assets.bags.origins import read_provenance
+        from wsi_assets.models.checkpoints import cached_model
+        from wsi_assets.stages.common.suitability import require_suited
+
+        if not self.bags:
+            reason = "The model was trained on features made elsewhere. Give it a bag made in the same way."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        torch.set_num_threads(cores)
+        model, by_fold, last = self.model, [], None
+        for member, bag in zip(model.members, self.bags, strict=True):
+            if bag != last:
+                features = _read(bag)
+                doubt = require_suited(bag.path, features.shape[1], member, model)
+                if last is None:
+                    mean = mean_feature(features)
+                last = bag
+            by_fold.append(cached_model(model.folder / member.checkpoint).probabilities(features))
+        patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(features)
+        judgement = _trust(model.folder, model.identity).score(
+            model.classes, np.array(by_fold), mean, patches, doubt=doubt
+        )
+        return Prediction(
+            **judgement,
+            encoded_patches=len(features),
+            stopped_early=len(features) < patches,
+            arithmetic=read_provenance(bag.path, features.shape[1]).get("arithmetic"),
+        )
+
+
+def _read(bag: BagFile) -> "torch.Tensor":
+    from wsi_assets.bags.files import read_bag, read_checked_bag
+
+    if isinstance(bag, Output):
+        bag.verdict().require_usable()
+        return read_bag(bag.path)
+    with reading(bag):
+        return read_checked_bag(bag.path)
+
+
+@lru_cache(maxsize=1)
+def _trust(folder: Path, _identity: str) -> "Trust":
+    from wsi_assets.scoring.trust import Trust
+
+    return Trust.load(folder)

@@ -1,0 +1,108 @@
+"""One file and the model that is to read it, as their stages see them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from wsi_assets.digests import digest
+from wsi_assets.encoders.weights import spec_of
+from wsi_assets.recipes import HeatmapSettings, Tiling
+from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.stages.common.feature_space import BagFile, FeatureSpace, encoding
+from wsi_assets.stages.experiment.bag_map import BagMapStage
+from wsi_assets.stages.experiment.heatmap import Checkpoint, FoldReader, HeatmapStage, HeatmapSubject
+from wsi_assets.stages.scan.sampled_features import SampledFeaturesStage
+from wsi_assets.stages.scope import Scope
+from wsi_assets.stages.slide.scope import SlideScope
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.stage import Output
+
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import StudySettings
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScanScope(Scope):
+    partitioned_by = ("scans",)
+
+    file: SourceFile
+    slide: SlideScope | None
+    """None for a bag made elsewhere."""
+    model: ModelFolder
+    samples_patches: bool = False
+
+    @classmethod
+    def occurs_in(cls, study: "StudySettings") -> bool:
+        return bool(study.inboxes)
+
+    @cached_property
+    def bags(self) -> tuple[BagFile, ...]:
+        """One for each of the model's members, or none if the model cannot encode."""
+        if self.slide is None:
+            return (self.file,) * len(self.model.members)
+        if self.samples_patches and self._spaces:
+            sample = SampledFeaturesStage(**vars(encoding(self.slide, self._spaces[0])), model=self.model)
+            return (self.slide.plan(sample),) * len(self._spaces)
+        return tuple(space.features(self.slide) for space in self._spaces)
+
+    @property
+    def is_seen_by_model(self) -> bool:
+        return self.model.has_seen(hashes=self.file.hashes)
+
+    def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
+        """Return None where there are no pixels, or no encoder."""
+        if not (self.slide and self.bags):
+            return None
+        readers = tuple(
+            FoldReader(fold, checkpoint, bag, self._spaces[fold])
+            for fold, checkpoint in self._checkpoints(folds).items()
+            if isinstance(bag := self.bags[fold], Output)
+        )
+        mask = self.slide.output(TissueMaskStage.of)
+        return self.plan(
+            HeatmapStage(slide=self.file, mask=mask, readers=readers, settings=settings, subject=self._subject)
+        )
+
+    def bag_map(
+        self, settings: HeatmapSettings, folds: list[int] | None, source_mpp: float | None
+    ) -> Output[BagMapStage]:
+        stage = BagMapStage(
+            bag=self.file,
+            source_mpp=source_mpp,
+            checkpoints=self._checkpoints(folds),
+            model=self.model,
+            settings=settings,
+            subject=self._subject,
+        )
+        return self.plan(stage)
+
+    @property
+    def _subject(self) -> HeatmapSubject:
+        return HeatmapSubject(name=self.subject, seen_in_training=self.is_seen_by_model)
+
+    @cached_property
+    def _spaces(self) -> list[FeatureSpace]:
+        return [_space_of(member, self.model) for member in self.model.members if member.encoder_weights]
+
+    def _checkpoints(self, folds: list[int] | None) -> dict[int, Checkpoint]:
+        model = self.model
+        return {
+            fold: SourceFile("model", model.folder / model.members[fold].checkpoint, digest(model.identity, fold))
+            for fold in folds or range(len(model.members))
+        }
+
+
+def _space_of(member: Member, model: ModelFolder) -> FeatureSpace:
+    provenance, weights = member.provenance, str(member.encoder_weights)
+    return FeatureSpace(
+        name=provenance["encoder"]["architecture"],
+        encoder=spec_of(provenance),
+        weights=_weights_of(model, weights),
+        tiling=Tiling(mpp=provenance["mpp"], patch_px=provenance["patch_px"]),
+    )
+
+
+def _weights_of(model: ModelFolder, name: str) -> SourceFile:
+    # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
+    return SourceFile("weights", model.folder / name, own := model.file_hashes[name], frozenset([own]), stat="")

@@ -1,0 +1,1 @@
+"""The stages that take slides to features."""

@@ -1,0 +1,155 @@
+"""Train a HiDisc encoder on stored patch bags, and save it with its curve and the patients that it saw."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Self
+
+import polars as pl
+
+from wsi_assets import machine
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.weights import resolve, untrained
+from wsi_assets.errors import Status, StudyError, WsiAssetsError
+from wsi_assets.recipes import HiDiscSettings
+from wsi_assets.scoring.model_folder import patient_hash
+from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.slide.patch_bag import PatchBagStage
+from wsi_assets.stages.slide.scope import PretrainingScope
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.store.artifacts import Draft
+
+if TYPE_CHECKING:
+    from wsi_assets.encoders.network import PatchNetwork
+
+_MEMORY_SHARE_FOR_PATCHES = 0.25
+_LEVELS = ("patch_loss", "slide_loss", "patient_loss")
+
+
+@dataclass(frozen=True)
+class PretrainingSlide:
+    case_id: str
+    file: SourceFile
+    patch_bag: Output[PatchBagStage]
+    group: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainingSummary:
+    patients: int
+    slides: int
+    excluded: int
+    damaged_patches: int
+    iterations: int
+    patch_loss: float | None = None
+    slide_loss: float | None = None
+    patient_loss: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HidiscEncoderStage(Stage[PretrainingSummary]):
+    """An encoder trained without labels, on a cohort or on one fold's training patients."""
+
+    name, per, group, main_file = "hidisc_encoder", PretrainingScope, "hidisc", "encoder.safetensors"
+    tables = ("hidisc_curves", "encoder_patients")
+    partitions_per_run = 1
+    runs_on_cluster = True
+
+    slides: Annotated[tuple[PretrainingSlide, ...], Called("patients")]
+    encoder: Annotated[EncoderSpec, Called("backbone")]
+    start: Annotated[SourceFile | None, Called("backbone")]
+    settings: Annotated[HiDiscSettings, Called("hidisc settings")]
+    seen: Annotated[tuple[str, ...], Called("patients")]
+    """Hashes of the patients and files that trained it, or its starting weights."""
+
+    @classmethod
+    def of(cls, run: PretrainingScope) -> Self:
+        slides = tuple(
+            PretrainingSlide(
+                row.case_id,
+                slide.file,
+                slide.output(PatchBagStage.of, run.tiling),
+                row.get(run.balance_column) if run.balance_column else None,
+            )
+            for row, slide in run.slides
+        )
+        seen = run.seen_by_start.union(*((patient_hash(slide.case_id), slide.file.fingerprint) for slide in slides))
+        backbone = replace(run.encoder, precision="exact")  # Precision concerns encoding, and must not retrain it.
+        return cls(slides=slides, encoder=backbone, start=run.start, settings=run.settings, seen=tuple(sorted(seen)))
+
+    @classmethod
+    def wanted(cls, scope: PretrainingScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)]
+
+    def cores(self) -> int:
+        return machine.cores()
+
+    def make(self, draft: Draft) -> PretrainingSummary:
+        from safetensors.torch import save_file
+
+        slides = [slide for slide in self.slides if slide.patch_bag.verdict().status == Status.OK]
+        if len(patients := sorted({slide.case_id for slide in slides})) < 2:
+            raise StudyError(f"HiDisc needs usable slides of two patients or more, and has {len(patients)}.")
+        for slide in slides:
+            slide.file.require_reachable()
+        network = self._starting_network(draft.cores)
+        curve, damaged = self._train(network, slides, draft)
+        if damaged:
+            draft.warnings["damaged_patches"] = f"{damaged} patches could not be read, and were left out."
+
+        state = {name: value.contiguous() for name, value in network.backbone.state_dict().items()}
+        save_file(state, draft.folder / self.main_file, metadata={"seen": " ".join(self.seen)})
+        steps = pl.DataFrame(curve, schema=dict.fromkeys(_LEVELS, pl.Float64), orient="row").with_row_index("step")
+        steps.write_parquet(draft.folder / "hidisc_curves.parquet")
+        pl.DataFrame({"case_id": patients}).write_parquet(draft.folder / "encoder_patients.parquet")
+        return PretrainingSummary(
+            patients=len(patients),
+            slides=len(slides),
+            excluded=len(self.slides) - len(slides),
+            damaged_patches=damaged,
+            iterations=len(curve),
+            **dict(zip(_LEVELS, curve[-1] if curve else (), strict=False)),
+        )
+
+    def _starting_network(self, cores: int) -> "PatchNetwork":
+        import torch
+
+        from wsi_assets.encoders.network import PatchNetwork
+
+        torch.set_num_threads(cores)
+        torch.manual_seed(self.settings.seed)
+        if self.encoder.hub_id or self.start:
+            return PatchNetwork(*resolve(self.encoder, self.start.path if self.start else None))
+        return PatchNetwork(untrained(self.encoder), None)
+
+    def _train(
+        self, network: "PatchNetwork", slides: Sequence[PretrainingSlide], draft: Draft
+    ) -> tuple[Sequence[Sequence[float]], int]:
+        """Return the losses at each step, and how many patches could not be read."""
+        from wsi_assets.hidisc.patch_reader import DamagedSlideError, PatchReader
+        from wsi_assets.hidisc.sampling import Sampler, SlideEntry
+        from wsi_assets.hidisc.training import pretrain
+        from wsi_assets.slides.patch_bag import PatchBag
+
+        bags = [PatchBag.load(slide.patch_bag.path) for slide in slides]
+        entries = [SlideEntry(slide.case_id, len(bag), slide.group) for slide, bag in zip(slides, bags, strict=True)]
+        reader = PatchReader(
+            lambda index: slides[index].file.open(),
+            bags,
+            size_px=network.input_px,
+            budget_bytes=int(machine.memory_bytes() * _MEMORY_SHARE_FOR_PATCHES),
+        )
+        try:
+            curve = pretrain(
+                network,
+                Sampler(entries, self.settings),
+                reader.read,
+                self.settings,
+                checkpoint=draft.checkpoint,
+                readers=min(draft.cores, 8),
+                on_step=lambda step: draft.report(step / self.settings.iterations),
+            )
+        except DamagedSlideError as error:
+            damaged = slides[error.slide].file.path
+            raise WsiAssetsError(f"No patch of {damaged} can be read. Restore or remove it.") from None
+        return curve, len(reader.damaged)

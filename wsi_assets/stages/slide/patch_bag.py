@@ -1,0 +1,64 @@
+"""Lay patches over a slide's mask, and save their coordinates."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Annotated, Self
+
+from wsi_assets.recipes import Tiling
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.slide.scope import SlideScope
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.stages.stage import Output, Stage, Verdict
+from wsi_assets.store.artifacts import Draft
+
+COORDS = {"coords": ("int64 [patches, 2]", "Top-left corners in level-0 pixels, x then y.")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchesSummary(Verdict):
+    patches: int
+    mpp: float
+    patch_px: int
+    resampled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchBagStage(Stage[PatchesSummary]):
+    """The coordinates of a slide's patches, at the same field of view whatever the scanner."""
+
+    name, per, group, main_file = "patch_bag", SlideScope, "slides", "patches.h5"
+    datasets = MappingProxyType(COORDS)
+    partitions_per_run = 200
+    runs_on_cluster = True
+
+    mask: Annotated[Output[TissueMaskStage], Called("tissue_mask")]
+    segmentation: Annotated[Segmentation, Called("preset")]
+    tiling: Tiling
+    resample: bool
+
+    @classmethod
+    def of(cls, slide: SlideScope, tiling: Tiling) -> Self:
+        mask = slide.output(TissueMaskStage.of)
+        return cls(mask=mask, segmentation=slide.segmentation, tiling=tiling, resample=slide.resample)
+
+    def make(self, draft: Draft) -> PatchesSummary:
+        import h5py
+
+        from wsi_assets.slides.mask import TissueMask
+        from wsi_assets.slides.tiling import cut_patches, footprint_px
+
+        masked = self.mask.measured() or self.mask.summary()
+        side_px = footprint_px(self.tiling, masked.source_mpp)  # Too coarse explains more than no tissue.
+        masked.require_usable()
+        mask = TissueMask.load(self.mask.path)
+        if self.segmentation.precut:
+            side_px = float(mask.scale[0])
+        elif not self.resample:
+            side_px = self.tiling.patch_px
+        bag = cut_patches(mask, self.segmentation, side_px=side_px)
+        with h5py.File(draft.folder / self.main_file, "w", locking=False) as file:
+            bag.write_into(file)
+        return PatchesSummary(
+            patches=len(bag), mpp=self.tiling.mpp, patch_px=self.tiling.patch_px, resampled=self.resample
+        )

@@ -1,0 +1,112 @@
+"""Segment a slide, and save its mask with a preview."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Self
+
+from wsi_assets.errors import Status
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.slide.scope import SlideScope
+from wsi_assets.stages.sources import SourceFile, reading
+from wsi_assets.stages.stage import Stage, Verdict
+from wsi_assets.store.artifacts import Draft
+
+if TYPE_CHECKING:
+    from wsi_assets.slides.overview import Overview
+    from wsi_assets.slides.segmentation import Segmented
+
+PREVIEW = "preview.jpg"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskSummary(Verdict):
+    source_mpp: float
+    tissue_mm2: float
+    discarded_mm2: float
+    pen_mm2: float | None
+    edge_mm2: float | None
+    blur: float | None
+    outlined: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TissueMaskStage(Stage[MaskSummary]):
+    """Where a slide's tissue is, with a preview for checking by eye."""
+
+    name, per, group, main_file = "tissue_mask", SlideScope, "slides", "mask.png"
+    tables = ("slides",)
+    illustrations = (PREVIEW,)
+    runs_on_cluster = True
+
+    slide: Annotated[SourceFile, Called("slide file")]
+    given_mpp: Annotated[GivenMpp, Called("source_mpp")]
+    segmentation: Annotated[Segmentation, Called("preset")]
+    outline: SourceFile | None = None
+
+    @classmethod
+    def of(cls, slide: SlideScope) -> Self:
+        return cls(slide=slide.file, given_mpp=slide.given_mpp, segmentation=slide.segmentation, outline=slide.outline)
+
+    def make(self, draft: Draft) -> MaskSummary:
+        from wsi_assets.slides.focus import blurred_share
+        from wsi_assets.slides.overview import read_overview
+        from wsi_assets.slides.patch_folders import PatchFolder
+        from wsi_assets.slides.preview import save_preview
+        from wsi_assets.slides.segmentation import Segmented, segment
+
+        with reading(self.slide), self.slide.open() as slide:
+            source_mpp = self.given_mpp.resolve(slide.stated_mpp)
+            if isinstance(slide, PatchFolder):
+                found = Segmented(slide.mask(source_mpp))
+                overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
+            else:
+                overview = read_overview(slide, source_mpp)
+                found = _outlined(overview, self.outline) if self.outline else segment(overview, self.segmentation)
+            blur = blurred_share(slide, mask := found.mask)
+        mask.save(draft.folder / self.main_file)
+        save_preview(overview.pixels, mask, draft.folder / PREVIEW)
+        return MaskSummary(
+            status=Status.OK if mask.tissue_mm2 else Status.NO_TISSUE,
+            reason=None if mask.tissue_mm2 else self._why_empty(found),
+            source_mpp=source_mpp,
+            tissue_mm2=mask.tissue_mm2,
+            discarded_mm2=found.discarded_mm2,
+            pen_mm2=found.pen_mm2,
+            edge_mm2=found.edge_mm2,
+            blur=blur,
+            outlined=bool(self.outline),
+        )
+
+    def decode(self) -> None:
+        from wsi_assets.slides.overview import read_overview
+
+        with self.slide.open() as slide:
+            read_overview(slide, self.given_mpp.resolve(slide.stated_mpp))
+
+    def _why_empty(self, found: "Segmented") -> str:
+        if found.discarded_mm2 > (found.pen_mm2 or 0):
+            return (
+                f"Its {found.discarded_mm2:.3f} mm² of tissue is in pieces under the preset's least area, "
+                f"{self.segmentation.min_tissue_mm2:.3f} mm². "
+                "For small cores use the preset bwh_biopsy, and for single fields photo."
+            )
+        if found.pen_mm2:
+            return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
+        return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
+
+
+def _outlined(overview: "Overview", outline: SourceFile) -> "Segmented":
+    import numpy as np
+
+    from wsi_assets.heatmaps.annotations import marked_pixels, read_annotations
+    from wsi_assets.heatmaps.painting import Canvas
+    from wsi_assets.slides.mask import GLASS, TISSUE, TissueMask
+    from wsi_assets.slides.segmentation import Segmented
+
+    height, width, _ = overview.pixels.shape
+    with reading(outline):
+        regions = read_annotations(outline.path, overview.bounds)
+    inside = marked_pixels(regions, *Canvas(overview.bounds, width, height).centres())
+    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
+    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp))

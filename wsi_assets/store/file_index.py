@@ -1,0 +1,135 @@
+"""Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from wsi_assets.digests import cached_full_hash, is_small, sample_hash, stat_signature
+from wsi_assets.slides.files import parts_of
+from wsi_assets.store.records import Record
+
+_READERS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFile:
+    path: str
+    """Relative to the study, where it lies within."""
+    stat: str
+    sample_hash: str
+    full_hash: str | None
+    """None until it has been read in full."""
+    fingerprint: str
+    """What its results are stored under: its full hash, or its sample's if format 1 knew it by that."""
+
+
+class FileIndex:
+    """Files by source and name. A source is a folder that the study names, or an inbox.
+
+    With `provisional`, a new file that resembles no other is not read in full. That serves a look at the study, since
+    nothing can be stored for such a file yet.
+    """
+
+    def __init__(self, store: Path, *, provisional: bool = False) -> None:
+        self._record = Record(store, "files")
+        self._study_folder = store.parent
+        self._provisional = provisional
+        self._unsaved: dict[tuple[str, str], KnownFile | None] = {}
+
+    @cached_property
+    def sources(self) -> dict[str, dict[str, KnownFile]]:
+        sources: dict[str, dict[str, KnownFile]] = defaultdict(dict)
+        for entry in self._record.entries():
+            if entry["file"]:
+                sources[entry["source"]][entry["name"]] = KnownFile(**entry["file"])
+            else:
+                sources[entry["source"]].pop(entry["name"], None)
+        return sources
+
+    def folder_source(self, kind: str, folder: Path) -> str:
+        return f"{kind}:{self.relative(folder)}"
+
+    def relative(self, path: Path) -> str:
+        return str(path).removeprefix(f"{self._study_folder}/")
+
+    def path_of(self, file: KnownFile) -> Path:
+        return self._study_folder / file.path
+
+    def identify(self, source: str, paths: Mapping[str, Path]) -> dict[str, KnownFile]:
+        """Return the files by name, less those that cannot be read now. Only new and changed ones are opened."""
+        known, found, changed = self.sources[source], {}, {}
+        for name, path in paths.items():
+            with suppress(OSError):
+                stat, last = stat_signature(parts := parts_of(path)), known.get(name)
+                if last and last.full_hash and (last.path, last.stat) == (self.relative(path), stat):
+                    found[name] = last
+                else:
+                    changed[name] = parts, stat, sample_hash(parts)
+        if changed:
+            self._samples.update(sample for _, _, sample in changed.values())
+            with ThreadPoolExecutor(_READERS) as pool:
+                hashes = {
+                    name: pool.submit(self._full_hash, parts, sample) for name, (parts, _, sample) in changed.items()
+                }
+            for name, (_, stat, sample) in changed.items():
+                with suppress(OSError):
+                    full = hashes[name].result()
+                    found[name] = known[name] = self._unsaved[source, name] = KnownFile(
+                        path=self.relative(paths[name]),
+                        stat=stat,
+                        sample_hash=sample,
+                        full_hash=full,
+                        fingerprint=self._fingerprint(name, sample, full),
+                    )
+        return found
+
+    def forget(self, source: str, name: str) -> None:
+        del self.sources[source][name]
+        self._unsaved[source, name] = None
+
+    def save(self) -> None:
+        if self._unsaved and not self._provisional:
+            self._record.append(*(index_entry(*place, file) for place, file in self._unsaved.items()))
+            self._unsaved.clear()
+
+    def _full_hash(self, parts: list[Path], sample: str) -> str | None:
+        if is_small(parts):
+            return sample
+        return None if self._provisional and self._samples[sample] == 1 else cached_full_hash(parts)
+
+    def _fingerprint(self, name: str, sample: str, full: str | None) -> str:
+        if full is None:
+            return sample
+        if (
+            full not in self._fingerprints
+            and (name, sample) in self._unclaimed
+            and sample not in self._fingerprints.values()
+        ):
+            self._fingerprints[full] = sample
+        return self._fingerprints.get(full, full)
+
+    @cached_property
+    def _ever_known(self) -> list[KnownFile]:
+        return [KnownFile(**entry["file"]) for entry in self._record.entries() if entry["file"]]
+
+    @cached_property
+    def _samples(self) -> Counter[str]:
+        return Counter({file.sample_hash for file in self._ever_known})
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return {file.full_hash: file.fingerprint for file in reversed(self._ever_known) if file.full_hash}
+
+    @cached_property
+    def _unclaimed(self) -> set[tuple[str, str]]:
+        """The names and samples of files that format 1 knew. The first file to match both takes their results."""
+        files = ((entry["name"], entry["file"]) for entry in self._record.entries() if entry["file"])
+        return {(name, file["sample_hash"]) for name, file in files if not file["full_hash"]}
+
+
+def index_entry(source: str, name: str, file: KnownFile | None) -> dict[str, object]:
+    return {"source": source, "name": name, "file": file and asdict(file)}

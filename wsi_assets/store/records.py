@@ -1,0 +1,145 @@
+"""A record holds what cannot be made again. It is only ever appended to, and damage never reads as absence.
+
+Each is kept twice, as lines of JSON with a checksum, so that either copy can mend the other.
+"""
+
+import getpass
+import os
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from filelock import FileLock
+
+from wsi_assets.errors import DamagedRecordError
+from wsi_assets.store.small_files import Json, checked, with_checksum
+from wsi_assets.store.syncing import append_synced, replace_synced
+
+RecordName = Literal["files", "names", "deployments", "scores", "audit"]
+RECORDS: tuple[RecordName, ...] = get_args(RecordName)
+FORMAT_FILE = "format.json"
+
+
+class _Lines(NamedTuple):
+    """The lines of one copy up to its first damaged one. The first is the header."""
+
+    text: bytes
+    entries: list[Json]
+
+
+_parsed: dict[Path, _Lines] = {}
+"""A sensor asks every few seconds, so only new lines are parsed."""
+
+
+class Record:
+    def __init__(self, store: Path, name: RecordName) -> None:
+        self._store = store
+        self._header = with_checksum({"record": name})
+        self._copies = store / "records" / f"{name}.jsonl", store / "records" / "mirror" / f"{name}.jsonl"
+        self._lock = store / "locks" / f"record.{name}.lock"
+
+    def entries(self) -> Sequence[Json]:
+        """Return the entries, oldest first. They are shared, and must not be changed."""
+        if not (lines := self._best(self._read())):
+            with FileLock(self._lock):  # A writer may have been between the two copies.
+                lines = self._require(self._read())
+        return lines.entries[1:]
+
+    def append(self, *entries: Json) -> None:
+        self.extend(lambda _: entries)
+
+    def extend(self, new_entries: Callable[[Sequence[Json]], Iterable[Json]]) -> None:
+        """Append what `new_entries` makes of the present ones. No other writer comes between."""
+        with FileLock(self._lock):
+            lines = self._require(texts := self._read())
+            added = b"".join(map(with_checksum, new_entries(lines.entries[1:])))
+            for copy, text in zip(self._copies, texts, strict=True):  # Both first, so that one is always sound.
+                if text != lines.text:
+                    replace_synced(copy, lines.text)
+            for copy in self._copies if added else ():
+                append_synced(copy, added)
+
+    def mend(self) -> None:
+        """Restore a copy that is absent or damaged from the other."""
+        self.append()
+
+    def begin(self, entries: Iterable[Json] = ()) -> None:
+        """Write the record anew. Only a migration, or salvage, may do that."""
+        text = self._header + b"".join(map(with_checksum, entries))
+        for copy in self._copies:
+            replace_synced(copy, text)
+
+    def salvage(self) -> int | None:
+        """Keep each line that can be read, and set both copies aside. Return how many, or None if one is sound."""
+        with FileLock(self._lock):
+            if self._best(texts := self._read()):
+                return None
+            readable = [
+                [
+                    entry
+                    for line in (text or b"").splitlines(keepends=True)
+                    if line != self._header and (entry := checked(line))
+                ]
+                for text in texts
+            ]
+            for copy, text in zip(self._copies, texts, strict=True):
+                if text:
+                    replace_synced(copy.with_suffix(f".{datetime.now(UTC):%Y%m%dT%H%M%S}.damaged"), text)
+            self.begin(kept := _merged(*readable))
+            return len(kept)
+
+    def _read(self) -> list[bytes | None]:
+        return [copy.read_bytes() if copy.exists() else None for copy in self._copies]
+
+    def _require(self, texts: list[bytes | None]) -> _Lines:
+        if lines := self._best(texts):
+            return lines
+        raise DamagedRecordError(
+            f"{self._copies[0]} and its mirror are both absent or damaged, and they cannot be made again. Restore "
+            "either from a backup. To go on with only the lines that can still be read: wsi-assets doctor --salvage"
+        )
+
+    def _best(self, texts: list[bytes | None]) -> _Lines | None:
+        """Return the longer copy, provided that one of them is sound from end to end."""
+        if texts == [None, None] and not (self._store / FORMAT_FILE).exists():  # Nothing has been stored yet.
+            return self._parse(self._header)
+        copies = [(text, self._parse(text)) for text in set(texts) if text and text.startswith(self._header)]
+        if any(text == lines.text for text, lines in copies):
+            return max((lines for _, lines in copies), key=lambda lines: len(lines.text))
+        return None
+
+    def _parse(self, text: bytes) -> _Lines:
+        known = _parsed.get(self._copies[0])
+        length, entries = (len(known.text), [*known.entries]) if known and text.startswith(known.text) else (0, [])
+        for line in text[length:].splitlines(keepends=True):
+            if (entry := checked(line)) is None:
+                break
+            length += len(line)
+            entries.append(entry)
+        _parsed[self._copies[0]] = lines = _Lines(text[:length], entries)
+        return lines
+
+
+def _merged(first: list[Json], second: list[Json]) -> list[Json]:
+    """Each copy may have lost other lines."""
+    matcher = SequenceMatcher(a=list(map(with_checksum, first)), b=list(map(with_checksum, second)), autojunk=False)
+    return [
+        entry
+        for tag, start, end, other_start, other_end in matcher.get_opcodes()
+        for entry in (*first[start:end], *(() if tag == "equal" else second[other_start:other_end]))
+    ]
+
+
+def signed(reason: str | None = None) -> Json:
+    """Return when something is done, by whom and why."""
+    try:
+        who = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        who = f"uid {os.getuid()}"
+    return {"at": datetime.now(UTC).isoformat(), "who": who, "reason": reason}
+
+
+def audit(store: Path, action: str, subject: str, detail: str, reason: str | None = None) -> None:
+    Record(store, "audit").append({**signed(reason), "action": action, "subject": subject, "detail": detail})

@@ -1,0 +1,46 @@
+"""Small JSON files that are replaced whole, and that show when they are damaged."""
+
+import json
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+_HEAD, _TAIL = b'{"crc":"%08x","data":', b"}\n"
+_HEAD_BYTES = len(_HEAD % 0)
+
+
+def with_checksum(content: Json) -> bytes:
+    """Return one line of JSON."""
+    data = json.dumps(content, separators=(",", ":")).encode()
+    return _HEAD % zlib.crc32(data) + data + _TAIL
+
+
+def checked(line: bytes) -> Json | None:
+    """Undo `with_checksum`. Return None if any byte has changed."""
+    data = line[_HEAD_BYTES : -len(_TAIL)]
+    return dict(json.loads(data)) if data and line == _HEAD % zlib.crc32(data) + data + _TAIL else None
+
+
+def read_cache(path: Path) -> Json:
+    """Absent and damaged both read as empty, so this is only for what can be made again."""
+    try:
+        return checked(path.read_bytes()) or {}
+    except FileNotFoundError:
+        return {}
+
+
+def write_cache(path: Path, content: Json) -> None:
+    replace_text(path, with_checksum(content).decode())
+
+
+def replace_text(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, never part of either."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
