@@ -19,7 +19,7 @@ from wsi_assets.study.schema import (
     InboxSettings,
     StudySettings,
 )
-from wsi_assets.study.sweeps import expand
+from wsi_assets.study.sweeps import expand, refuse_too_many
 
 _DERIVED = ("folder", "sweeps")
 _NAMED_TABLES = {
@@ -66,6 +66,7 @@ def _expand_sweeps(tables: dict[str, Any]) -> dict[str, list[str]]:
     """Put each sweep's experiments in its place, and return their names."""
     if not isinstance(written := tables.get("experiments"), dict):
         return {}
+    refuse_too_many(written)
     sweeps, tables["experiments"] = {}, {}
     for name, table in written.items():
         members = expand(name, table) if isinstance(table, dict) else {name: table}

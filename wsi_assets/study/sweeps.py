@@ -4,13 +4,28 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import product
+from math import prod
 from typing import Any
 
 from wsi_assets.errors import StudyError
 
 Tables = dict[str, Any]
+MOST_EXPERIMENTS = 500
 _LISTABLE = ("target", "model", "encoder", "label_fraction")
 _FAMILIES = ("clam", "nagcn")
+_DEFAULT_MODEL = "clam_mb"
+
+
+def refuse_too_many(experiments: Tables) -> None:
+    """Count without expanding, since a few lists can multiply to billions."""
+    counts = {name: _count(table) if isinstance(table, dict) else 1 for name, table in experiments.items()}
+    if (total := sum(counts.values())) > MOST_EXPERIMENTS:
+        largest = max(counts, key=counts.__getitem__)
+        remedy = f"Shorten the lists of experiments.{largest}, which gives {counts[largest]:,}, or split"
+        raise StudyError(
+            f"study.toml has {total:,} experiments, and the limit is {MOST_EXPERIMENTS}. "
+            f"{remedy if counts[largest] > 1 else 'Split'} the study."
+        )
 
 
 def expand(name: str, table: Tables) -> dict[str, Tables]:
@@ -20,15 +35,40 @@ def expand(name: str, table: Tables) -> dict[str, Tables]:
         if not values or len({_name_part(path[-1], value) for value in values}) < len(values):
             raise StudyError(f"study.toml: experiments.{name}.{'.'.join(path)} is {values}. List each value once.")
     experiments = {}
-    for combination in product(*(values for _, values in axes)):
+    for combination in _combinations(table):
         one, parts = deepcopy(table), [name]
         for (path, _), value in zip(axes, combination, strict=True):
             (one[path[0]] if len(path) == 2 else one)[path[-1]] = value
-            # A family's setting does not multiply the other models.
-            if path[0] not in _FAMILIES or str(one.get("model", "clam_mb")).startswith(path[0]):
+            if _applies(path, one.get("model", _DEFAULT_MODEL)):
                 parts.append(_name_part(path[-1], value))
         experiments["__".join(parts)] = one
     return experiments
+
+
+def _count(table: Tables) -> int:
+    return sum(prod(map(len, choices)) for choices in _choices_by_model(table))
+
+
+def _combinations(table: Tables) -> list[tuple[Any, ...]]:
+    combinations = [one for choices in _choices_by_model(table) for one in product(*choices)]
+    if isinstance(targets := table.get("target"), list):  # The first axis varies slowest.
+        combinations.sort(key=lambda combination: targets.index(combination[0]))
+    return combinations
+
+
+def _choices_by_model(table: Tables) -> Iterator[list[list[Any]]]:
+    """Yield, for each model, the values that each axis takes with it."""
+    axes = dict(_axes(table))
+    for model in axes.get(("model",), [table.get("model", _DEFAULT_MODEL)]):
+        yield [
+            [model] if path == ("model",) else values if _applies(path, model) else values[-1:]
+            for path, values in axes.items()
+        ]
+
+
+def _applies(path: tuple[str, ...], model: object) -> bool:
+    """A family's setting does not multiply the other models."""
+    return path[0] not in _FAMILIES or str(model).startswith(path[0])
 
 
 def _axes(table: Tables) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
