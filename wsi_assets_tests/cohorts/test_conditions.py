@@ -1,0 +1,103 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from wsi_assets.cohorts.conditions import slides_where
+from wsi_assets.cohorts.sheet import read_sheet
+from wsi_assets.errors import StudyError
+
+SHEET = """case_id,slide_id,label,age,random,localtime,seen
+1,a,random(),9,1,am,2020-03-01
+2,b,now,70,2,pm,2023-05-01
+"""
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    (tmp_path / "labels.csv").write_text(SHEET)
+    return read_sheet(tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "age IN (WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n)",
+        "age < (SELECT sum(range) FROM range(1000000000000000))",
+        "age IN (SELECT md5(range::VARCHAR).len() FROM range(100000000000) ORDER BY md5(range::VARCHAR) OFFSET 9)",
+        "len(repeat('x', 4000000000)) > 0",
+        "len(range(2000000000)) > 0",
+        "len(lpad(label, 2000000000, 'x')) > 0",
+        "age IN (FROM range(len(repeat('x', 4000000000))))",  # Folded while binding.
+    ],
+)
+def test_an_endless_or_huge_condition_is_refused_and_the_next_is_answered(sheet, condition):
+    with pytest.raises(StudyError, match="needs more than 2 s or 1 GB"):
+        slides_where(sheet, condition)
+    assert slides_where(sheet, "age > 10") == {"b"}
+
+
+@pytest.mark.parametrize(
+    ("condition", "part"),
+    [
+        ("random() < 0.5", "random"),
+        ('main."RaNdOm"() < 0.5', "random"),
+        ("uuid()::VARCHAR < '8'", "uuid"),
+        ("seen::DATE < NOW()", "now"),
+        ("seen::DATE < today()", "today"),
+        ("seen::DATE < Current_Date", "current_date"),
+        ("seen::DATE < current_timestamp", "current_timestamp"),
+        ("seen::DATE < localtimestamp", "localtimestamp"),
+        ("seen::DATE < ago(INTERVAL 1 YEAR)", "ago"),
+        ("age(seen::TIMESTAMP) > INTERVAL 1 YEAR", "age"),
+        ("(seen::TIMESTAMP).age() > INTERVAL 1 YEAR", "age"),
+        ("nextval('s') > 1", "nextval"),
+        ("sleep_ms(100000) IS NULL", "sleep_ms"),
+        ("pg_sleep(100) IS NULL", "pg_sleep"),
+        ("age IN (SELECT (SELECT random()))", "random"),
+        ("age IN (WITH t AS (SELECT 1 ORDER BY random()) FROM t)", "random"),
+        ("list_transform([1], lambda x: x * random())[1] < 0.5", "random"),
+        ("[x * random() FOR x IN [1]][1] < 0.5", "random"),
+        ("age IN (FROM range(100) USING SAMPLE 3)", "a sample"),
+        ("age IN (FROM range(100) tablesample 10%)", "a sample"),
+        ("age IN (FROM query('SELECT random()'))", "query"),
+        ("age < (SELECT count(*) FROM pg_settings)", "pg_settings"),
+    ],
+)
+def test_an_unrepeatable_condition_is_refused_by_name(sheet, condition, part):
+    with pytest.raises(StudyError, match=f"uses {part}.*other slides each time"):
+        slides_where(sheet, condition)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "random = 1",
+        "label = 'random()'",
+        "label <> 'now' -- and not random()",
+        "localtime = 'am'",
+        "age + 1 - 2 < 10",
+        "year(seen::DATE) = 2020",
+        "hour(timezone('Asia/Tokyo', seen::TIMESTAMPTZ)) = 9 AND age = 9",
+        "age(DATE '2024-01-01', seen::DATE) > INTERVAL 2 YEAR",
+        "nullif(split_part(seen, '-', 2), '05') IS NOT NULL",
+        "list_sum([age, 1]) = 10",
+        "age IN (FROM range(10))",
+        "age IN (WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 9) FROM n)",
+        f"slide_id IN ('a', {', '.join(repr(f'é{number}') for number in range(2000))})",
+    ],
+    ids=lambda condition: condition[:40],
+)
+def test_a_condition_that_only_looks_doubtful_works(sheet, condition):
+    assert slides_where(sheet, condition) == {"a"}
+
+
+@pytest.mark.parametrize("condition", ["age >", "true; DROP TABLE sheet", "seen::DATE < 'today'::DATE", "age = ?", " "])
+def test_a_broken_condition_is_explained(sheet, condition):
+    with pytest.raises(StudyError, match=r"fails: .* the columns are"):
+        slides_where(sheet, condition)
+
+
+def test_threads_get_their_own_answers(sheet):
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda age: slides_where(sheet, f"age = {age}"), [9, 70] * 10))
+    assert answers == [{"a"}, {"b"}] * 10
