@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from heapq import nlargest
 from typing import NamedTuple
 
 _LEAST_GAIN = 0.25
@@ -23,12 +24,15 @@ def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Sh
         holders[value][label] += 1
     right: dict[str, float] = dict.fromkeys(sizes, 0)
     for counts in holders.values():
+        # Leaving a patient out changes only their own label's share, so the rivals are tallied once.
+        shares = Counter(count / sizes[label] for label, count in counts.items())
+        shares[0] += len(sizes) - len(counts)
+        leading = nlargest(2, shares)
         for label, count in counts.items():
-            shares = {
-                other: (counts[other] - (other == label)) / max(1, sizes[other] - (other == label)) for other in sizes
-            }
-            best = [other for other, share in shares.items() if share == max(shares.values())]
-            right[label] += count * (label in best) / len(best)
+            whole, own = count / sizes[label], (count - 1) / max(1, sizes[label] - 1)
+            rivals = {share: shares[share] - (share == whole) for share in leading}
+            if not any(number and share > own for share, number in rivals.items()):
+                right[label] += count / (1 + rivals.get(own, 0))
     chance = 1 / len(sizes)
     accuracy = sum(right[label] / size for label, size in sizes.items()) * chance
     error = chance * sum(chance * (1 - chance) / size for size in sizes.values()) ** 0.5

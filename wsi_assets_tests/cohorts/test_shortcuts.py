@@ -1,5 +1,10 @@
+from fractions import Fraction
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from wsi_assets.cohorts.sheet import read_sheet
 from wsi_assets.cohorts.shortcuts import find_shortcut
@@ -21,3 +26,30 @@ def test_unrelated_columns_raise_few_false_alarms(values):
 def test_the_site_gives_away_the_lung_subtype(data):
     rows = read_sheet(data / "tcga-lung/labels.csv").rows
     assert find_shortcut("site", [(row.get("site"), row.get("label")) for row in rows]).balanced_accuracy > 0.98
+
+
+def leave_one_out_accuracy(patients):
+    labels = {label for _, label in patients}
+    credits = {label: [] for label in labels}
+    for index, (value, label) in enumerate(patients):
+        others = patients[:index] + patients[index + 1 :]
+        shares = {
+            guess: Fraction(others.count((value, guess)), max(1, sum(known == guess for _, known in others)))
+            for guess in labels
+        }
+        best = [guess for guess in labels if shares[guess] == max(shares.values())]
+        credits[label].append(Fraction(label in best, len(best)))
+    return sum(sum(own) / len(own) for own in credits.values()) / len(labels)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.sampled_from([None, "x", "y"]), st.sampled_from("abcde")), min_size=1, max_size=30))
+def test_the_accuracy_is_that_of_leaving_each_patient_out(patients):
+    with patch.multiple("wsi_assets.cohorts.shortcuts", _LEAST_GAIN=-100, _STANDARD_ERRORS=-100):
+        found = find_shortcut("site", patients)
+    assert found.balanced_accuracy == pytest.approx(float(leave_one_out_accuracy(patients)))
+
+
+def test_a_shortcut_is_found_among_500_classes():
+    patients = [(str(number % 500 // 2), str(number % 500)) for number in range(10_000)]  # Two classes share a site.
+    assert find_shortcut("site", patients) == ("site", pytest.approx(0.5), 0.002)
