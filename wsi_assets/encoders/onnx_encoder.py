@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 from filelock import FileLock
 
-from wsi_assets.digests import digest
+from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.encoders.encoder import REGION_PX, Features
 from wsi_assets.encoders.instructions import has_int8
 from wsi_assets.encoders.weights import Blueprint
@@ -22,6 +22,7 @@ from wsi_assets.slides.synthetic import draw_patches
 
 _EXPORT_VERSION = 1
 _MODEL = "model.onnx"
+_SEAL = "contents.hash"
 _CALIBRATION_PATCHES = 32
 
 
@@ -70,13 +71,28 @@ def _fastest(exact: Path, blueprint: Blueprint) -> tuple[Path, str | None]:
 def _cached(key: str, write: Callable[[Path], None]) -> Path:
     folder = cache_folder("onnx") / key
     with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not _is_whole(folder):
             draft = folder.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)
+            for stale in (draft, folder):
+                shutil.rmtree(stale, ignore_errors=True)
             draft.mkdir()
             write(draft / _MODEL)
             draft.rename(folder)
+            (folder / _SEAL).write_bytes(_seal_of(folder))
     return folder / _MODEL
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SEAL).read_bytes() == _seal_of(folder)
+    except FileNotFoundError:
+        return False
+
+
+def _seal_of(folder: Path) -> bytes:
+    """Hash what was exported. That may be nothing, where a network has no 8-bit form."""
+    files = sorted(path for path in folder.iterdir() if path.name != _SEAL)
+    return digest([path.name for path in files], cached_full_hash(files)).encode()
 
 
 def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None:
