@@ -59,7 +59,7 @@ class Repeatability:
         query = "SELECT json_serialize_sql(?, skip_null := true, skip_empty := true)"
         ((text,),) = self._database.execute(query, [f"SELECT {expression}"]).fetchall()
         if (tree := json.loads(text))["error"]:
-            raise ValueError(f"{tree['error_message']}.")
+            raise ValueError(tree["error_message"].rstrip(".") + ".")
         return tree
 
 
