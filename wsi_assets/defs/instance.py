@@ -1,7 +1,6 @@
 """A study's own Dagster instance: in its `dagster_home` folder, or in PostgreSQL."""
 
 import errno
-import json
 import os
 import shutil
 from contextlib import closing, suppress
@@ -9,8 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import dagster as dg
+import yaml
 from filelock import FileLock
 
+from wsi_assets.defs.history import history_files, set_aside_damage
+from wsi_assets.defs.instance_settings import blaming, read_settings
+from wsi_assets.defs.sharing import require_writable, share_own
+from wsi_assets.defs.sqlite_instance import StudyInstance
 from wsi_assets.digests import digest
 from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
@@ -18,33 +22,51 @@ from wsi_assets.store.ledger import replace_text
 from wsi_assets.study.schema import StudySettings
 
 _HOME = "dagster_home"
+_STORAGE_KEYS = {"storage", "run_storage", "event_log_storage", "schedule_storage"}
 _CONNECT_S = 10
 _LEAST_FREE_BYTES = 128 << 10
 
 
 def home_of(study: StudySettings) -> Path:
-    """Return what DAGSTER_HOME must be. PostgreSQL's settings are derived, so that the owner's file stays theirs."""
-    (home := study.folder / _HOME / ("postgres" if study.compute.postgres else "")).mkdir(parents=True, exist_ok=True)
+    """Return what DAGSTER_HOME must be. The settings in it are derived, so that the owner's file stays theirs."""
+    home, storage = study.folder / _HOME, "postgres" if study.compute.postgres else "sqlite"
+    (home / storage).mkdir(parents=True, exist_ok=True)
     if set(str(home)).isdisjoint("[%"):
-        return home
+        return home / storage
     # Dagster reads the path as a glob, and would lose the settings; and as a URL, and would lose the history.
     with suppress(FileExistsError):
         (alias := cache_folder("homes") / digest(str(home))).symlink_to(home)
-    return alias
+    return alias / storage
 
 
 def open_instance(study: StudySettings) -> dg.DagsterInstance:
-    if shutil.disk_usage(home := home_of(study)).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
+    if shutil.disk_usage(study.folder).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with FileLock(study.folder / _HOME / "opening.lock"):  # Two first runs would both create Dagster's tables.
-        if not (own := study.folder / _HOME / DAGSTER_YAML.name).exists():
+    folder = study.folder / _HOME
+    own, lock = folder / DAGSTER_YAML.name, folder / "opening.lock"
+    require_writable([folder if folder.exists() else study.folder, lock], study.folder)
+    home = home_of(study)
+    with FileLock(lock):  # Two first runs would both create Dagster's tables.
+        files = history_files(folder)
+        share_own(files)
+        require_writable([home, *home.glob("*.lock"), *files], study.folder)
+        if not own.exists():
             replace_text(own, DAGSTER_YAML.read_text(encoding="utf-8"))
+        settings = read_settings(own)
         if url := study.compute.postgres:
             require_database(url)
             # SQLAlchemy's default driver is one that dagster-postgres does not install.
-            storage = {"postgres": {"postgres_url": f"postgresql+psycopg2:{url.partition(':')[2]}"}}
-            replace_text(home / own.name, f"{own.read_text(encoding='utf-8')}\nstorage: {json.dumps(storage)}\n")
-        return dg.DagsterInstance.from_config(str(home))
+            settings["storage"] = {"postgres": {"postgres_url": f"postgresql+psycopg2:{url.partition(':')[2]}"}}
+        else:
+            settings.setdefault("instance_class", {"module": StudyInstance.__module__, "class": StudyInstance.__name__})
+            if _STORAGE_KEYS.isdisjoint(settings):
+                set_aside_damage(folder)
+        replace_text(home / own.name, f"# Derived from ../{own.name}. Edit that one.\n{yaml.safe_dump(settings)}")
+        with blaming(own):
+            instance = dg.DagsterInstance.from_config(str(home))
+            # Dagster would load these, and find their faults, in the middle of a run.
+            _ = instance.run_coordinator, instance.run_launcher, instance.compute_log_manager
+        return instance
 
 
 def require_database(url: str) -> None:
