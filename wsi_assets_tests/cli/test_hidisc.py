@@ -61,7 +61,7 @@ def test_an_encoder_that_saw_the_test_patients_is_refused_before_any_work(slide_
 def test_label_fractions_share_a_folds_encoder(slide_study):
     use_hidisc(slide_study, 'fit_on = "fold"')
     slide_study.replace('encoder = "ours"', 'encoder = "ours"\nlabel_fraction = [0.5, 1]')
-    assert sum(task.asset == "hidisc_encoder" for task in Plan.of(slide_study.folder).tasks()) == 2
+    assert sum(task.asset == "hidisc_encoder" for task in Plan.of(slide_study.folder).tasks) == 2
 
 
 @pytest.mark.parametrize("channels_first", [True, False])

@@ -4,33 +4,45 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 import pytest
-from wsi_assets.stages.orders import SourceFile
 
 from wsi_assets.execution.workers import Workers
 from wsi_assets.plan.study import Plan
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets_tests.support.studies import make_slide_study
 
 
-@dataclass(frozen=True)
-class Fatal:
-    """Stands where a path should, and ends the process that touches it."""
+@dataclass(frozen=True, kw_only=True)
+class Fatal(TissueMaskStage):
+    """Ends its process in the work, and perhaps in decoding too."""
 
     signal: int
+    in_decoder: bool
 
-    def exists(self):
+    def make(self, draft):
         os.kill(os.getpid(), self.signal)
 
+    def decode(self):
+        self.make(None) if self.in_decoder else super().decode()
 
-@pytest.mark.parametrize(("fatal", "status"), [(signal.SIGSEGV, "unreadable"), (signal.SIGKILL, None)])
-def test_a_dying_worker_costs_one_task_and_only_a_crash_blames_the_slide(
-    tmp_path, tiny_weights, monkeypatch, fatal, status
+
+@pytest.mark.parametrize(
+    ("fatal", "in_decoder", "status", "said"),
+    [
+        (signal.SIGSEGV, True, "unreadable", None),
+        (signal.SIGABRT, False, None, "not in reading a slide"),
+        (signal.SIGKILL, True, None, "lack of memory"),
+    ],
+)
+def test_a_dying_worker_costs_one_task_and_only_a_decoders_crash_blames_the_slide(
+    tmp_path, tiny_weights, monkeypatch, fatal, in_decoder, status, said
 ):
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 2)
     make_slide_study(tmp_path, tiny_weights)
-    doomed, *others = Plan.of(tmp_path).tasks()[:3]
-    doomed = replace(doomed, order=replace(doomed.order, slide=SourceFile(Fatal(fatal), "")))
+    doomed, *others = Plan.of(tmp_path).tasks[:3]
+    doomed = replace(doomed, stage=Fatal(**vars(doomed.stage), signal=int(fatal), in_decoder=in_decoder))
     with closing(Workers()) as workers:
-        errors = [error for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]
-    assert [task.artifact.summary()["status"] for task in others] == ["ok", "ok"]
-    record = doomed.artifact.record()
-    assert (record and record.summary["status"], len(errors)) == (status, status is None)
+        errors = [str(error) for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]
+    assert [task.output.verdict().status for task in others] == ["ok", "ok"]
+    stored = doomed.artifact.metadata()
+    assert (stored and stored.status) == status
+    assert [said in error for error in errors] == ([True] if said else [])
