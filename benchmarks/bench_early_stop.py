@@ -8,7 +8,7 @@ from glas_layouts import big_slide, fields, layouts_study
 
 from wsi_assets import open_study
 from wsi_assets.models.checkpoints import load_model
-from wsi_assets.plan.deploying import require_deployed
+from wsi_assets.operations.opening import opened
 from wsi_assets.scoring.patch_sampling import sample_until_stable
 from wsi_assets.slides.patch_bag import PatchBag
 
@@ -16,7 +16,7 @@ SIDE, SLIDES = 100, 200
 
 call(trained := layouts_study(), "run", quietly=True)
 call(encoded_fields := write_study("glas"), "run", quietly=True)
-model = require_deployed(trained / "store", "glas")
+model = opened(trained).versions("glas").load()
 
 
 def agreement():

@@ -9,15 +9,15 @@ import h5py
 import numpy as np
 from common import HERE, WORK, encoder_alone, fresh_study, timed, watch
 
+from wsi_assets.execution.performing import perform
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.task import perform
 
 STUDY = WORK / "features"
 
 
 def our_tasks():
     """Segment, cut and encode each slide, in a process of its own. The first slide is tiny, and loads the encoder."""
-    tasks = Plan.of(STUDY).tasks()
+    tasks = Plan.of(STUDY).tasks
     for slide in ("first", "timed"):
         seconds, _ = timed(lambda slide=slide: [perform(task) for task in tasks if task.subject == slide])
     (STUDY / "seconds").write_text(str(seconds))
@@ -33,12 +33,12 @@ def ours(path, precision):
     (STUDY / "first.tiff").symlink_to(big_slide(2, 2).resolve())
     (STUDY / "timed.tiff").symlink_to(path.resolve())
     cold_seconds, peak_gb = watch([sys.executable, __file__, "ours"])
-    stored = Plan.of(STUDY).tasks()[-1].artifact
-    with h5py.File(stored.folder / "features.h5") as file:
+    stored = Plan.of(STUDY).tasks[-1].output
+    with h5py.File(stored.path) as file:
         coords, features = file["coords"][()].tolist(), file["features"][()]
     rate = len(coords) / float((STUDY / "seconds").read_text())
     print(
-        f"{len(coords)} patches, {stored.summary()['runtime']}: {rate:.1f} a second, or "
+        f"{len(coords)} patches, {stored.summary().runtime}: {rate:.1f} a second, or "
         f"{len(coords) / cold_seconds:.1f} with the process's start, in {peak_gb:.2f} GB."
     )
     return rate, coords, features

@@ -7,30 +7,29 @@ import torch
 from common import call
 from glas_layouts import big_slide, layouts_study
 from scipy.stats import spearmanr
-from wsi_assets.plan.deploying import require_deployed
-from wsi_assets.plan.named_files import NamedFiles
-from wsi_assets.plan.named_heatmaps import file_tasks
-from wsi_assets.stages.heatmap import heated
 
 from wsi_assets import machine
 from wsi_assets.encoders.streaming import encode_patches
+from wsi_assets.execution.performing import perform
 from wsi_assets.heatmaps.scoring import fine_heat
+from wsi_assets.operations.opening import opened
+from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.stages.task import perform
+from wsi_assets.stages.common.drawing import scored_slide
 
 SAMPLE, CELLS_PER_REGION = 1000, 48
 FINEST = HeatmapSettings(overlap=0.95)
 
 call(study := layouts_study(), "run", quietly=True)
-model, cores = require_deployed(study / "store", "glas"), machine.cores()
-*encoding, task = file_tasks(
-    NamedFiles(study / "store"), big_slide(8, 10), model, HeatmapSettings(show="attention"), None
-)
+model, cores = opened(study).versions("glas").load(), machine.cores()
+heatmap = NamedFiles(study / "store", model).scope(big_slide(8, 10)).heatmap(HeatmapSettings(show="attention"))
+*encoding, _ = with_needs([heatmap.task])
 for step in encoding:
     perform(step)
 
-with heated(task.order, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
+with scored_slide(heatmap.inputs, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
     (group,) = scorer.groups
     group.encoder.load(True), group.encoder.stride_px()  # Neither side is timed while it loads.
     started = time.perf_counter()

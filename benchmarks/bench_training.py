@@ -8,13 +8,15 @@ import torch
 from common import DATA, WORK, fresh_study, timed
 from sklearn.metrics import roc_auc_score
 
+from wsi_assets.execution.performing import perform
 from wsi_assets.execution.workers import Workers
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import train
 from wsi_assets.plan.study import Plan
+from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.recipes import ModelRecipe, Training
-from wsi_assets.stages.task import perform
+from wsi_assets.stages.experiment.metrics import MetricsStage
 
 STEPS, ROUNDS, EPOCHS = 12, 5, 4
 
@@ -47,15 +49,17 @@ def ten_folds():
         f"experiments.clam = {{ cohort = 'lung', splits.folder = '{lung}/splits', training.max_epochs = {EPOCHS} }}",
     )
     experiment = Plan.of(study).experiment("clam")
-    perform(experiment.design.cohort.manifest), perform(experiment.inputs)
+    metrics = experiment.output(MetricsStage.of)
+    manifest, inputs, *checkpoints, _ = with_needs([metrics.task])
+    perform(manifest), perform(inputs)
     with closing(Workers()) as workers:
-        quick, _ = timed(lambda: list(workers.run(experiment.checkpoints, on_progress=id)))
-    perform(experiment.metrics)
-    auc = experiment.metrics.artifact.summary()["test_auc_mean"]
+        quick, _ = timed(lambda: list(workers.run(checkpoints, on_progress=id)))
+    perform(metrics.task)
+    auc = metrics.summary().test_auc_mean
     print(f"Ten folds of {EPOCHS} epochs, with the workers' start: {quick:.0f} s, test AUC {auc:.4f}.", flush=True)
 
     def bags(fold, part):
-        return [(one.bag.path, experiment.design.recipe.classes.index(one.label)) for one in fold if one.part == part]
+        return [(one.bag.path, experiment.recipe.classes.index(one.label)) for one in fold if one.part == part]
 
     torch.manual_seed(1)
     folds = experiment.folds

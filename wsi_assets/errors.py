@@ -61,7 +61,9 @@ def blaming(table: str) -> Iterator[None]:
     try:
         yield
     except StudyError as error:
-        raise error if str(error).startswith("[") else StudyError(f"[{table}] {error}") from None
+        if not str(error).startswith("["):
+            error.args = (f"[{table}] {error}",)
+        raise
 
 
 def missing_extra(key: str, extra: str) -> StudyError:

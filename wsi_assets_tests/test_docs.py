@@ -17,7 +17,7 @@ def found(pattern):
 
 
 @pytest.mark.parametrize(
-    "query", [*found(r"```sql\n(.*?)```"), *found(r'sql[ (]"(.*?)"'), *found(r"wsi-assets sql ([a-z_]+)")]
+    "query", [*found(r"```sql\n(?!-- sql/)(.*?)```"), *found(r'sql[ (]"(.*?)"'), *found(r"wsi-assets sql ([a-z_]+)")]
 )
 def test_a_documented_query_runs(finished_slide_study, query):
     assert finished_slide_study("sql", query, "--csv").out.strip()

@@ -103,8 +103,8 @@ class Record:
 
     def _best(self, texts: list[bytes | None]) -> _Lines | None:
         """Return the longer copy, provided that one of them is sound from end to end."""
-        if texts == [None, None] and not (self._store / FORMAT_FILE).exists():  # Nothing has been stored yet.
-            return self._parse(self._header)
+        if texts == [None, None] and not any((self._store / name).exists() for name in (FORMAT_FILE, "models")):
+            return self._parse(self._header)  # Nothing has been stored yet.
         copies = [(text, self._parse(text)) for text in set(texts) if text and text.startswith(self._header)]
         if any(text == lines.text for text, lines in copies):
             return max((lines for _, lines in copies), key=lambda lines: len(lines.text))

@@ -15,7 +15,14 @@ def test_an_external_cohort_tests_each_fold_and_the_ensemble_without_retraining(
     add_external(bag_study, far='labels = "far.csv"\nfeatures = "far"')
     before = bag_study.stored()
     bag_study("run")
-    assert bag_study.stages_made_since(before) == ["cohort_manifest", "experiment_inputs", "metrics", "report"]
+    assert bag_study.stages_made_since(before) == [
+        "cohort_manifest",
+        "deployed_model",
+        "experiment_inputs",
+        "metrics",
+        "report",
+    ]
+    assert "version 1 already" in bag_study("deploy", "exp").err
     assert bag_study.sql("SELECT folds FROM experiment_metrics WHERE part = 'external' AND auc_mean > 0.9") == [(2,)]
     assert bag_study.sql("SELECT cohort, slides, auc_low > 0.8 FROM ensemble_metrics") == [("far", 19, True)]
     mean = "SELECT avg(probability) FROM {} WHERE slide_id = 's100' AND class = 'A'"

@@ -109,12 +109,10 @@ def test_scans_wait_for_the_first_model_and_two_runs_score_each_once(tmp_path):
 def test_a_passing_fault_stores_no_verdict_and_is_retried(bag_study):
     inbox = bag_study.add_inbox()
     drop_bags(inbox, [100])
-    network = (bag_study / bag_study.value("SELECT path FROM model_versions")) / "fold_0.safetensors"
-    whole = network.read_bytes()
-    network.write_bytes(bytes(len(whole)))
+    (blocked := bag_study / "store/scan_score").symlink_to("a share that is away")
     assert "Failed: scan_score of n100" in bag_study("run", code=1).err
     assert bag_study.sql("FROM scores") == []
-    network.write_bytes(whole)
+    blocked.unlink()
     bag_study("run")
     assert bag_study.sql("SELECT status FROM scores") == [("ok",)]
 

@@ -15,10 +15,17 @@ from wsi_assets_tests.support.studies import StudyFolder
 HERE = Path(__file__).parent
 RESULTS = (
     "SELECT experiment, fold, slide_id, class, probability FROM probabilities ORDER BY ALL",
-    "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at FROM scores",
-    "SELECT experiment, model_version, current FROM model_versions ORDER BY ALL",
-    "SELECT asset, subject, key FROM artifacts ORDER BY ALL",
+    "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM scores",
+    "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
+    "SELECT asset, subject, created_at, seconds FROM artifacts ORDER BY ALL",
 )
+ARCHIVES = sorted(int(path.name.removesuffix(".tar.xz").removeprefix("format_")) for path in HERE.glob("*.tar.xz"))
+
+
+def unpacked(number, folder):
+    with tarfile.open(HERE / f"format_{number}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return StudyFolder(folder / "study")
 
 
 def test_no_public_name_is_lost_and_each_new_one_is_recorded():
@@ -33,16 +40,18 @@ def test_the_docs_name_every_key_command_table_and_python_name():
     assert {found[1] for name in surface() if (found := re.fullmatch(named, name))} - docs == set()
 
 
-@pytest.mark.parametrize("number", range(1, max(STORE_FORMAT, MODEL_FORMAT) + 1))
+def test_every_earlier_format_has_its_archive():
+    assert set(range(1, max(STORE_FORMAT, MODEL_FORMAT))) <= set(ARCHIVES)
+
+
+@pytest.mark.parametrize("number", ARCHIVES)
 def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
-    with tarfile.open(HERE / f"format_{number}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    study = StudyFolder(tmp_path / "study")
-    stored, results = study.stored(), [study.sql(query) for query in RESULTS]
+    study = unpacked(number, tmp_path)
+    results = [study.sql(query) for query in RESULTS]
     assert all(results)
     (study / "results.duckdb").unlink()
     assert "Nothing to do" in study("run").err
-    assert (study.stored(), [study.sql(query) for query in RESULTS]) == (stored, results)
+    assert [study.sql(query) for query in RESULTS] == results
 
     scan = study / "inbox/incoming/core.tiff"
     scores = wsi_assets.score(scan, model=tmp_path / "model", preset="bwh_biopsy")

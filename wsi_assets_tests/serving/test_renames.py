@@ -1,0 +1,105 @@
+"""Scores and deployments follow a name that changes, or the run stops and asks."""
+
+import os
+import shutil
+import time
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wsi_assets.errors import StudyError
+from wsi_assets.serving.renames import Known, Named, follow_renames
+from wsi_assets_tests.cli.test_inboxes import drop_bags
+
+VERSIONS = "SELECT experiment, model_version, current, key FROM model_versions ORDER BY ALL"
+SCORES = "SELECT inbox, scan_id, experiment, model_version, model_key FROM scores ORDER BY ALL"
+
+
+@pytest.fixture
+def served(bag_study):
+    """Version 1 has scored a scan that is now archived, and a retraining awaits deployment."""
+    drop_bags(inbox := bag_study.add_inbox(), [100])
+    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    bag_study("run")
+    (inbox / "n100.pt").unlink()
+    bag_study.live_key = bag_study.value("SELECT key FROM model_versions")
+    return bag_study
+
+
+def rename_experiment(study, old, new):
+    study.replace(f"experiments.{old}]", f"experiments.{new}]")
+    study.replace(f'experiment = "{old}"', f'experiment = "{new}"')
+
+
+def test_renaming_everything_keeps_the_live_model_and_the_scores(served):
+    rename_experiment(served, "exp", "final")
+    served.replace("inboxes.incoming", "inboxes.biopsies")
+    served.replace("main", "lung")
+    before = served.stored("fold_checkpoint")
+    served("run")
+    assert served.stored("fold_checkpoint") == before
+    served("clean", "--yes")
+    drop_bags(served / "inbox/incoming", [101])
+    assert "wsi-assets deploy final" in served("run").err
+    assert served.sql(VERSIONS) == [("final", 1, True, served.live_key)]
+    assert served.sql(SCORES) == [("biopsies", scan, "final", 1, served.live_key) for scan in ("n100", "n101")]
+    assert served.sql("SELECT subject FROM audit_log WHERE action = 'rename' ORDER BY 1") == [("biopsies",), ("final",)]
+
+
+def test_a_rename_with_an_edit_stops_until_it_is_explained(served):
+    rename_experiment(served, "exp", "final")
+    served.replace("max_epochs = 2", "max_epochs = 1")
+    for command in ("run", "clean"):
+        assert 'add formerly = "exp"' in served(command, code=2).err
+    served.replace("[experiments.final]", '[experiments.final]\nformerly = "exp"')
+    served.replace('inboxes.incoming]\nfolder = "inbox/incoming"', 'inboxes.other]\nfolder = "inbox"')
+    assert 'add formerly = "incoming"' in served("run", code=2).err
+    served.append('formerly = ""\n')
+    served("run")
+    assert served.sql(SCORES) == [("incoming", "n100", "final", 1, served.live_key)]
+    assert served.sql(VERSIONS) == [("final", 1, True, served.live_key)]
+
+
+def test_two_models_in_one_folder_are_told_apart_and_times_are_utc(served, tmp_path, monkeypatch):
+    served("export", "--experiment", "exp", served / "model")
+    served("deploy", "exp", "--reason", "It's <better>")
+    served("export", "--experiment", "exp", tmp_path / "second")
+    manifest = tmp_path / "second/model.json"
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 1'))
+    served.append('[inboxes.own]\nfolder = "own"\nmodel_folder = "model"\nlabels = "own.csv"\nsettle_seconds = 0\n')
+    (served / "own.csv").write_text("slide_id,label\nn100,A\nn101,B\n")
+    (served / "own").mkdir()
+    drop_bags(served / "own", [100])
+    served("run")
+    shutil.copytree(tmp_path / "second", served / "model", dirs_exist_ok=True)
+    drop_bags(served / "own", [101])
+    monkeypatch.setitem(os.environ, "TZ", "Asia/Tokyo")
+    time.tzset()
+    try:
+        served("run")
+        served("deploy", "exp", "--version", "1")
+    finally:
+        monkeypatch.undo()
+        time.tzset()
+    assert served.sql("SELECT model_version, slides FROM inbox_metrics ORDER BY 1") == [(1, 1), (2, 1)]
+    log = served.sql("SELECT action, reason FROM audit_log WHERE subject = 'exp' ORDER BY \"at\"")
+    assert log[1:] == [("deploy", "It's <better>"), ("rollback", None)]
+    latest = {"scores": "scored_at", "artifacts": "created_at", "model_versions": "deployed_at", "audit_log": '"at"'}
+    for table, column in latest.items():
+        age = datetime.now(UTC) - served.value(f"SELECT max({column}) FROM {table}").replace(tzinfo=UTC)
+        assert 0 < age.total_seconds() < 3600
+
+
+@given(st.dictionaries(*[st.sampled_from("abcd")] * 2), st.dictionaries(*[st.sampled_from("abcd")] * 2))
+def test_an_id_goes_to_one_name_and_only_by_its_name_or_its_definition(before, after):
+    known = {name: Known(kind="inbox", id=name, name=name, definition=own) for name, own in before.items()}
+    try:
+        ids = follow_renames("inbox", [Named(name=name, definition=own) for name, own in after.items()], known, bool)
+    except StudyError:
+        assert before != after
+        return
+    assert len(set(ids.values())) == len(after)
+    assert all(id_ == name or before[id_] == after[name] for name, id_ in ids.items() if id_ in before)
+    assert set(ids.values()) <= set(before) or set(before) <= set(ids.values())  # Nothing is lost while one is new.
