@@ -19,8 +19,9 @@ from wsi_assets_tests.support.studies import StudyFolder, write_slide
 def write_sparse_slide(path, seed):
     """An uncompressed TIFF with one small field, which lies between the places that a sample reads."""
     pixels = np.full((4096, 4096, 3), 255, np.uint8)
-    pixels[8:120, 2000:2300] = draw_slide(("glands", "sheets")[seed % 2], seed=seed, mpp=2)[150:262, 100:400]
-    tifffile.imwrite(path, pixels, resolution=(5000, 5000), resolutionunit="CENTIMETER")
+    field = draw_slide(("glands", "sheets")[seed % 2], seed=seed, tissue_um=(450, 240), margin_um=0)[:512, :1024]
+    pixels[: len(field), 512 : 512 + field.shape[1]] = field
+    tifffile.imwrite(path, pixels, tile=(256, 256), resolution=(20_000, 20_000), resolutionunit="CENTIMETER")
     return path
 
 

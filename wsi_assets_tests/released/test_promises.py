@@ -15,7 +15,7 @@ from wsi_assets_tests.support.studies import StudyFolder
 HERE = Path(__file__).parent
 RESULTS = (
     "SELECT experiment, fold, slide_id, class, probability FROM probabilities ORDER BY ALL",
-    "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM scores",
+    "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM score_log",
     "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
     "SELECT asset, subject, created_at, seconds FROM artifacts ORDER BY ALL",
 )

@@ -14,7 +14,7 @@ from wsi_assets.serving.renames import Known, Named, follow_renames
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 
 VERSIONS = "SELECT experiment, model_version, current, key FROM model_versions ORDER BY ALL"
-SCORES = "SELECT inbox, scan_id, experiment, model_version, model_key FROM scores ORDER BY ALL"
+SCORES = "SELECT inbox, scan_id, experiment, model_version, model_key FROM score_log ORDER BY ALL"
 
 
 @pytest.fixture
