@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from wsi_assets.digests import cached_full_hash, sample_hash
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import Precision, Tiling
