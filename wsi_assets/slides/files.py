@@ -4,57 +4,95 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import product
 from pathlib import Path
 
-PHOTO_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"})
-WSI_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs", ".dcm"})
-SLIDE_SUFFIXES = PHOTO_SUFFIXES | WSI_SUFFIXES
-BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
+from wsi_assets.slides.dicom_series import by_series, has_levels, is_dicom, may_be_bare_dicom, series_of, series_uid
+from wsi_assets.slides.formats import (
+    BAG_SUFFIXES,
+    CAMERA_SUFFIXES,
+    DICOM_SUFFIXES,
+    PHOTO_SUFFIXES,
+    READABLE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    UNREAD_SUFFIXES,
+    without_suffix,
+)
 
+__all__ = [
+    "BAG_SUFFIXES",
+    "PHOTO_SUFFIXES",
+    "SLIDE_SUFFIXES",
+    "files_by_folder",
+    "finished_bags",
+    "index_by_name",
+    "is_one_slide",
+    "is_zarr",
+    "lacks_parts",
+    "parts_of",
+    "scan_id",
+    "scans_in",
+    "without_suffix",
+]
 
-def without_suffix(name: str) -> str:
-    """Strip a known extension only: TCGA's names hold dots of their own."""
-    stem, dot, suffix = name.rpartition(".")
-    if not stem or (dot + suffix).lower() not in SLIDE_SUFFIXES | BAG_SUFFIXES:
-        return name
-    return stem[:-4] if stem.lower().endswith(".ome") else stem
+_ZARR_MARKS = (".zgroup", "zarr.json")
+_NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, list[Path]]]:
-    """Walk `root`, passing over hidden names and the data folders of `.mrxs` files."""
+    """Walk `root`, passing over hidden names and scans' data folders. An OME-Zarr's folder counts as a file."""
     visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
+    for top, subfolders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(top)) in visited:
             subfolders.clear()
             continue
         visited.add(real)
-        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        files = [path for path in paths if path.suffix.lower() in suffixes]
-        data_folders = {path.stem for path in files if path.suffix.lower() == ".mrxs"}
-        subfolders[:] = sorted(set(subfolders) - data_folders - {s for s in subfolders if s.startswith(".")})
-        yield Path(folder), files
+        folder = Path(top)
+        zarrs = {name for name in subfolders if _is_zarr_folder(f"{top}/{name}")}
+        files = [
+            folder / name
+            for name in sorted([*names, *zarrs])
+            if not name.startswith(".")
+            and (
+                (".zarr" if name in zarrs else _suffix(name)) in suffixes
+                or (".dcm" in suffixes and may_be_bare_dicom(name) and is_dicom(folder / name))
+            )
+        ]
+        passed_over = zarrs | {_data_folder(file.name) for file in files}
+        subfolders[:] = sorted(name for name in subfolders if name not in passed_over and not name.startswith("."))
+        yield folder, files
 
 
 def is_one_slide(files: Collection[Path], *, photos: bool) -> bool:
-    """Tell whether a folder's files make one slide: a DICOM series, or photographs of its fields."""
-    suffixes = {file.suffix.lower() for file in files}
-    return suffixes == {".dcm"} or (photos and bool(suffixes) and suffixes <= PHOTO_SUFFIXES)
+    """Tell whether a folder's files make one slide: DICOM files, or photographs of its fields."""
+    readable = [file for file in files if _suffix(file.name) not in UNREAD_SUFFIXES]
+    are_photos = photos and all(_suffix(file.name) in PHOTO_SUFFIXES for file in readable)
+    return bool(readable) and (are_photos or all(map(is_dicom, readable)))
 
 
 def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False) -> dict[str, list[Path]]:
     """Map every id that a sheet could use to the files or folders below `root` that carry it."""
-    index = defaultdict(list)
+    index, around_dicom = defaultdict(list), defaultdict(set)
     for folder, files in files_by_folder(root, suffixes):
-        names = [without_suffix(file.name) for file in files]
-        if is_one_slide(files, photos=photos) and folder != root:
+        within = folder.relative_to(root)
+        if folder == root:
+            for series in by_series(filter(is_dicom, files)):
+                if (uid := series_uid(series[0])) and all(without_suffix(file.name) != uid for file in series):
+                    index[uid].append(series[0])
+        elif any(map(is_dicom, files)):
+            for above in (within, *within.parents[:-1]):
+                around_dicom[above.name].add(root / above)
+                around_dicom[above.as_posix()].add(root / above)
+        if folder != root and is_one_slide(files, photos=photos):
             index[folder.name].append(folder)
-            files = [file for file, name in zip(files, names, strict=True) if name != folder.name]
+            files = [file for file in files if without_suffix(file.name) != folder.name]
         # STAMP names a file by its path below the root.
-        prefixes = [""] if folder == root else ["", f"{folder.relative_to(root).as_posix()}/"]
-        for file, prefix in product(files, prefixes):
-            index[without_suffix(prefix + file.name)].append(file)
-    return dict(index)
+        for prefix in [""] if folder == root else ["", f"{within.as_posix()}/"]:
+            for file in files:
+                index[without_suffix(prefix + file.name)].append(file)
+    # An archive's export nests its series in folders of its own, or puts a JPEG of the label beside it.
+    fallbacks = {name: sorted(folders) for name, folders in around_dicom.items() if name not in index}
+    return {name: _converted_if_any(paths) for name, paths in index.items()} | fallbacks
 
 
 def finished_bags(paths: list[Path]) -> list[Path]:
@@ -65,13 +103,41 @@ def finished_bags(paths: list[Path]) -> list[Path]:
 
 
 def scans_in(root: Path, *, photos: bool) -> Iterator[Path]:
-    """Yield every slide or bag below `root`. A subfolder of DICOM files, or of photographs if `photos`, is one."""
+    """Yield one path for every slide or bag below `root`.
+
+    A subfolder of one DICOM series, or of photographs if `photos`, is one. Any other series is its first file by name.
+    """
     for folder, files in files_by_folder(root, SLIDE_SUFFIXES | BAG_SUFFIXES):
-        yield from [folder] if folder != root and is_one_slide(files, photos=photos) else files
+        series = by_series(filter(is_dicom, files))
+        if folder != root and is_one_slide(files, photos=photos) and sum(map(has_levels, series)) <= 1:
+            yield folder
+            files = [file for file in files if _suffix(file.name) in UNREAD_SUFFIXES]
+        followers = {file.name for members in series for file in members[1:]}
+        readable = {without_suffix(file.name) for file in files if _suffix(file.name) not in _NO_CONVERSIONS}
+        for file in files:
+            is_converted = _suffix(file.name) in UNREAD_SUFFIXES and without_suffix(file.name) in readable
+            if file.name not in followers and not is_converted:
+                yield file
+
+
+def scan_id(root: Path, path: Path) -> str:
+    """Name what `scans_in` found. Several loose DICOM files go by their series' UID, whichever of them came first."""
+    within = path.relative_to(root)
+    if path.is_dir():
+        return without_suffix(within.as_posix()) if is_zarr(path) else within.as_posix()
+    if is_dicom(path) and len(series_of(path)) > 1 and (uid := series_uid(path)):
+        return (within.parent / uid).as_posix()
+    return without_suffix(within.as_posix())
+
+
+def is_zarr(path: Path) -> bool:
+    return path.is_dir() and _is_zarr_folder(str(path))
 
 
 def lacks_parts(path: Path) -> bool:
-    """Tell whether an `.mrxs` lacks its `Slidedat.ini`, or a data file which that names."""
+    """Tell whether an `.mrxs` lacks its `Slidedat.ini` or a data file which that names, or a Zarr its metadata."""
+    if path.suffix.lower() == ".zarr":
+        return not any((path / mark).exists() for mark in _ZARR_MARKS)
     if path.suffix.lower() != ".mrxs":
         return False
     if not (settings := path.with_suffix("") / "Slidedat.ini").is_file():
@@ -82,13 +148,50 @@ def lacks_parts(path: Path) -> bool:
 
 def parts_of(path: Path) -> list[Path]:
     """Return every file that holds a piece of the slide at `path`."""
+    if is_zarr(path):
+        return _all_below(path)
     if path.is_dir():
-        return [file for file in _visible_files(path) if file.suffix.lower() in SLIDE_SUFFIXES]
+        own = [file for file in _visible_files(path) if _suffix(file.name) in READABLE_SUFFIXES or is_dicom(file)]
+        return own or [file for _, files in files_by_folder(path, DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
         data = _visible_files(path.with_suffix(""))
         return [path, *(file for file in data if file.suffix.lower() in {".dat", ".ini"})]
-    return [path]
+    return series_of(path) if is_dicom(path) else [path]
+
+
+def _converted_if_any(paths: list[Path]) -> list[Path]:
+    """Prefer a converted copy to the original that cannot be read."""
+    if len(paths) == 1:
+        return paths
+    return [path for path in paths if _suffix(path.name) not in UNREAD_SUFFIXES] or paths
+
+
+def _suffix(name: str) -> str:
+    return name[dot:].lower() if (dot := name.rfind(".")) > 0 else ""
+
+
+def _data_folder(name: str) -> str | None:
+    stem, suffix = name.rpartition(".")[0], _suffix(name)
+    return stem if suffix == ".mrxs" else f"_{stem}_" if suffix == ".vsi" else None
+
+
+def _is_zarr_folder(folder: str) -> bool:
+    return folder.lower().endswith(".zarr") or any(os.access(f"{folder}/{mark}", os.F_OK) for mark in _ZARR_MARKS)
 
 
 def _visible_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+
+
+def _all_below(folder: Path) -> list[Path]:
+    """Zarr keeps its metadata in hidden files, so only a desktop's own are passed over."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found = []
+    for top, subfolders, names in os.walk(folder, onerror=fail):
+        subfolders.sort()
+        above = Path(top)
+        found += [above / name for name in sorted(names) if name not in _DESKTOP_LITTER and not name.startswith("._")]
+    return found

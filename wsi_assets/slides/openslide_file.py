@@ -1,5 +1,8 @@
 """Scanner formats, read through OpenSlide."""
 
+import math
+import re
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -9,24 +12,33 @@ import openslide
 from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.descriptions import described_scale
+from wsi_assets.slides.formats import BY_BIO_FORMATS
 from wsi_assets.slides.jpeg_tiles import JpegTiles
-from wsi_assets.slides.slide import Box, Pixels, Slide
+from wsi_assets.slides.resolution import believable_mpp, positive, square_mpp
+from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
 
-_MAX_PIXEL_ASPECT = 1.05
+_NO_DECODER = re.compile(
+    r"JPEG ?XR|(compression|pixel type|main images).* not supported|Unrecognized subblock dimension"
+    r"|Unsupported (TIFF compression|compression|transfer syntax|photometric)",
+    re.IGNORECASE,
+)
+_NOMINAL_POWERS = {"aperio", "hamamatsu"}
 _PLAINLY_TILED = {"aperio", "generic-tiff"}
 _COMPARED_PX = 64
 
 
-def opens_in_openslide(path: Path) -> bool:
-    return openslide.OpenSlide.detect_format(path) is not None
+def openslide_vendor(path: Path) -> str | None:
+    return openslide.OpenSlide.detect_format(path)
 
 
-class OpenSlideFile(Slide):
+class OpenSlideFile(StoredPyramid):
     def __init__(self, path: Path) -> None:
+        self._path = path
         try:
             self._slide = openslide.OpenSlide(path)
         except openslide.OpenSlideError as error:
-            raise UnusableSlideError(Status.UNREADABLE, f"OpenSlide cannot open it: {error}") from error
+            raise _refusal(error, "OpenSlide cannot open it") from error
         stated = self._slide.properties
         width, height = self._slide.dimensions
         self.bounds = Box(
@@ -36,8 +48,12 @@ class OpenSlideFile(Slide):
             int(stated.get("openslide.bounds-height", height)),
         )
         self.fields = (self.bounds,)
-        self.downsamples = self._slide.level_downsamples
-        self.stated_mpp = square_mpp(stated.get("openslide.mpp-x"), stated.get("openslide.mpp-y"))
+        self.downsamples, self.level_sizes = self._slide.level_downsamples, self._slide.level_dimensions
+        self.scale = _scale(stated)
+        self.stated_mpp = square_mpp(self.scale)
+        described_mpp = described_scale(stated.get("tiff.ImageDescription", "")).x_mpp
+        if stated["openslide.vendor"] == "generic-tiff" and described_mpp and self.stated_mpp:
+            self.doubts.update(_two_resolutions(self.stated_mpp, described_mpp))
         self._tiles = self._faithful_tiles(path) if stated["openslide.vendor"] in _PLAINLY_TILED else None
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -45,6 +61,10 @@ class OpenSlideFile(Slide):
             with suppress(ValueError):
                 return self._tiles.read(x, y, width_px, height_px)
         return self._painted(x, y, level, width_px, height_px)
+
+    def icc_profile(self) -> bytes | None:
+        # `color_profile` would raise for a damaged one, which is only a doubt.
+        return self._slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")
 
     def close(self) -> None:
         self._slide.close()
@@ -65,17 +85,36 @@ class OpenSlideFile(Slide):
         try:
             region = self._slide.read_region((x, y), level, (width_px, height_px))
         except openslide.OpenSlideError as error:
-            raise UnusableSlideError(Status.UNREADABLE, f"It is damaged near ({x}, {y}): {error}") from error
+            with suppress(openslide.OpenSlideError):  # A handle that has failed once fails for every other tile too.
+                self._slide = openslide.OpenSlide(self._path)
+            raise _refusal(error, f"It is damaged near ({x}, {y})") from error
         rgba = np.asarray(region)
         if rgba[..., 3].min() < 255:  # Dropping alpha would turn unscanned glass black.
             rgba = np.asarray(Image.alpha_composite(Image.new("RGBA", region.size, "white"), region))
         return np.asarray(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), np.uint8)
 
 
-def square_mpp(stated_x: str | float | None, stated_y: str | float | None) -> float | None:
-    if stated_x is None:
-        return None
-    finer, coarser = sorted((float(stated_x), float(stated_y or stated_x)))
-    if finer > 0 and coarser / finer > _MAX_PIXEL_ASPECT:
-        raise UnusableSlideError(Status.UNSUPPORTED, f"Its pixels are not square: {finer:g} by {coarser:g} µm.")
-    return (finer + coarser) / 2
+def _scale(stated: Mapping[str, str]) -> Scale:
+    """Take OpenSlide's resolution, or else the one in the description of a TIFF whose maker it does not know."""
+    x_mpp, y_mpp, power = (positive(stated.get(f"openslide.{key}")) for key in ("mpp-x", "mpp-y", "objective-power"))
+    tagged = Scale(x_mpp, y_mpp, power, is_nominal=stated["openslide.vendor"] in _NOMINAL_POWERS)
+    if stated["openslide.vendor"] not in _PLAINLY_TILED:
+        return tagged
+    described = described_scale(
+        stated.get("tiff.ImageDescription", ""), pixels_per_unit=positive(stated.get("tiff.XResolution"))
+    )
+    if described.x_mpp and not believable_mpp(tagged):
+        return described
+    return tagged if power else described._replace(x_mpp=x_mpp, y_mpp=y_mpp)
+
+
+def _two_resolutions(tagged_mpp: float, described_mpp: float) -> dict[str, str]:
+    message = f"Its tags give {tagged_mpp:g} µm/px and its description {described_mpp:g}. The tags are believed."
+    return {} if math.isclose(tagged_mpp, described_mpp, rel_tol=0.05) else {"two_resolutions": message}
+
+
+def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:
+    if _NO_DECODER.search(str(error)):
+        reason = f"OpenSlide cannot decode it: {error}. {BY_BIO_FORMATS}, and move the original out of the folder."
+        return UnusableSlideError(Status.UNSUPPORTED, reason)
+    return UnusableSlideError(Status.UNREADABLE, f"{fault}: {error}")

@@ -11,21 +11,24 @@ import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.mask import TISSUE, TissueMask
-from wsi_assets.slides.photos import load_rgb
+from wsi_assets.slides.photos import load_rgb, profile_of
+from wsi_assets.slides.profiles import profile_doubts, to_srgb
 from wsi_assets.slides.slide import Box, Pixels, Slide
 
 _SRH_OFFSET = 5000
 
 
 class PatchFolder(Slide):
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
+        self._paths, self._colour_profile = paths, colour_profile
         self._across = math.ceil(math.sqrt(len(paths)))
         self.side_px = len(load_patch(paths[0]))
         self.bounds = Box(0, 0, self._across * self.side_px, math.ceil(len(paths) / self._across) * self.side_px)
         self.fields = (self.bounds,)
         self.downsamples = (1.0,)
         self.stated_mpp = None
+        if colour_profile:  # One tool cut them all, so the first speaks for the rest.
+            self.doubts.update(profile_doubts([profile_of(paths[0])]))
 
     def mask(self, source_mpp: float) -> TissueMask:
         """Return one mask pixel per cell, which is tissue wherever there is a file."""
@@ -40,12 +43,15 @@ class PatchFolder(Slide):
         canvas = np.full((len(rows), side, len(columns), side, 3), 255, np.uint8)
         for row, column in product(rows, columns):
             if 0 <= column < self._across and 0 <= (index := row * self._across + column) < len(self._paths):
-                patch = cv2.resize(load_patch(self._paths[index]), (side, side), interpolation=cv2.INTER_AREA)
+                patch = cv2.resize(self._patch(self._paths[index]), (side, side), interpolation=cv2.INTER_AREA)
                 canvas[row - rows[0], :, column - columns[0]] = patch
         return canvas.reshape(len(rows) * side, -1, 3)[y % side :, x % side :][:height_px, :width_px]
 
     def close(self) -> None:
         """No file stays open."""
+
+    def _patch(self, path: Path) -> Pixels:
+        return to_srgb(load_patch(path), profile_of(path) if self._colour_profile else None)
 
 
 def load_patch(path: Path) -> Pixels:

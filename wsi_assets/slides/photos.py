@@ -2,25 +2,26 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.slide import Box, Pixels, Slide
+from wsi_assets.slides.profiles import profile_doubts, to_srgb
+from wsi_assets.slides.scenes import lay_out
+from wsi_assets.slides.slide import Pixels, Slide
 
 
 class Photographs(Slide):
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
         self._images = [load_rgb(path) for path in paths]
-        fields, x = [], 0
-        for image in self._images:
-            height, width, _ = image.shape
-            fields.append(Box(x, 0, width, height))
-            x += width + width // 2  # The gap keeps a patch at the edge off the next photograph.
-        self.fields = tuple(fields)
-        self.bounds = Box(0, 0, fields[-1].x + fields[-1].width, max(field.height for field in fields))
+        if colour_profile:
+            profiles = [profile_of(path) for path in paths]
+            self._images = list(map(to_srgb, self._images, profiles))
+            self.doubts.update(profile_doubts(profiles))
+        self.fields, self.bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
         self.downsamples = (1.0,)
         self.stated_mpp = None  # A photograph's DPI describes a print, not the specimen.
 
@@ -36,6 +37,12 @@ class Photographs(Slide):
 
     def close(self) -> None:
         self._images.clear()
+
+
+def profile_of(path: Path) -> bytes | None:
+    with suppress(UnidentifiedImageError), warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+        return stored.info.get("icc_profile")
+    return None
 
 
 def load_rgb(path: Path) -> Pixels:

@@ -1,6 +1,7 @@
 """The one interface through which scans and photographs are read."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,15 +19,32 @@ class Box(NamedTuple):
     height: int
 
 
+class Scale(NamedTuple):
+    """What a file says of its resolution, whether or not that is true."""
+
+    x_mpp: float | None = None
+    y_mpp: float | None = None
+    objective_power: float | None = None
+    is_nominal: bool = False
+    """Whether its maker calls every scan of about 0.5 µm/px 20x. Others name the lens, whatever camera is behind it."""
+
+
 class Slide(ABC):
     """An image pyramid that several threads may read at once."""
 
     bounds: Box
     """The area that was imaged."""
     fields: tuple[Box, ...]
-    """Areas that were imaged apart from each other: one for a scan, one per photograph."""
+    """Areas that were imaged apart from each other: one per scene or photograph."""
     downsamples: tuple[float, ...]
     stated_mpp: float | None
+    """None also where `scale` gives oblong pixels or a printer's dpi."""
+    scale: Scale = Scale()
+
+    @cached_property
+    def doubts(self) -> dict[str, str]:
+        """What opening skipped, corrected or doubts: a message for each kind."""
+        return {}
 
     @abstractmethod
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -46,3 +64,30 @@ class Slide(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class StoredPyramid(Slide):
+    """One image as its file stores it, before its levels have been checked."""
+
+    level_sizes: tuple[tuple[int, int], ...]
+    """Each level's width and height, padding included."""
+
+    def stated_downsamples(self) -> dict[int, float]:
+        """Return the downsamples that the file states apart from its sizes, by level."""
+        return {}
+
+    @abstractmethod
+    def icc_profile(self) -> bytes | None: ...
+
+
+class SlideView(Slide):
+    """Another slide, which a subclass reads in its own way."""
+
+    def __init__(self, slide: Slide) -> None:
+        self._slide = slide
+        self.bounds, self.fields, self.downsamples = slide.bounds, slide.fields, slide.downsamples
+        self.stated_mpp, self.scale = slide.stated_mpp, slide.scale
+        self.doubts.update(slide.doubts)
+
+    def close(self) -> None:
+        self._slide.close()

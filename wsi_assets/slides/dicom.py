@@ -1,0 +1,63 @@
+"""DICOM whole-slide series, read through OpenSlide, which finds the rest of a series from any one file."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides.dicom_series import Header, by_series, has_levels, header_of, series_uid
+from wsi_assets.slides.openslide_file import OpenSlideFile
+from wsi_assets.slides.scenes import Image, open_scenes
+from wsi_assets.slides.slide import Slide
+
+
+def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
+    """Open all the series among `files` as one bag."""
+    groups = by_series(files)
+    if not (scans := [series for series in groups if has_levels(series)]):
+        if not all(map(series_uid, files)):
+            raise UnusableSlideError(Status.UNREADABLE, "Its DICOM header is damaged, or it is not DICOM.")
+        reason = (
+            "It is DICOM, but holds no level of a whole-slide image. Copy the whole series, or export it as a TIFF."
+        )
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    if len({(header_of(series[0]) or Header()).patient_id for series in scans} - {""}) > 1:
+        reason = (
+            f"The folder holds {len(scans)} DICOM series of several patients. Give each series a folder of its own."
+        )
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    images = [
+        Image(f"the series of {series[0].name}", sum(file.stat().st_size for file in series), partial(_Series, series))
+        for series in scans
+    ]
+    slide = open_scenes(images, colour_profile=colour_profile)
+    if others := [file.name for series in groups if series not in scans for file in series]:
+        slide.doubts["files_left_out"] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
+    return slide
+
+
+class _Series(OpenSlideFile):
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files = [file for file in files if has_levels([file])]
+        super().__init__(self._files[0])
+
+    def stated_downsamples(self) -> dict[int, float]:
+        spacings = self._spacings
+        finest = spacings.get(self.level_sizes[0])
+        sizes = enumerate(self.level_sizes)
+        return {level: round(spacings[size] / finest, 6) for level, size in sizes if finest and size in spacings}
+
+    @cached_property
+    def _spacings(self) -> dict[tuple[int, int], float]:
+        """By the size of the level. OpenSlide tells only that of level 0."""
+        from pydicom import dcmread
+
+        spacings = {}
+        for file in self._files:
+            with suppress(AttributeError, LookupError, ValueError, TypeError), warnings.catch_warnings(action="ignore"):
+                tags = dcmread(file, stop_before_pixels=True)
+                spacing = tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing[1]
+                spacings[tags.TotalPixelMatrixColumns, tags.TotalPixelMatrixRows] = float(spacing)
+        return spacings

@@ -1,0 +1,99 @@
+"""Which DICOM files make one series, by the start of their headers. An inbox asks often, so answers are remembered."""
+
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_assets.slides.formats import DICOM_SUFFIXES
+
+_PREAMBLE_BYTES = 128
+_SERIES_UID_TAG = 0x0020000E
+_WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
+_REMEMBERED_FILES = 1 << 17
+_CLOCK_TICK_NS = 50_000_000
+
+
+class Header(NamedTuple):
+    series_uid: str | None = None
+    """None where the header is damaged, or has not all been copied yet."""
+    patient_id: str = ""
+    is_level: bool = False
+    """Whether it is part of a pyramid, and not a label, an overview or another kind of DICOM."""
+
+
+def is_dicom(path: Path) -> bool:
+    """Archives export files with no extension, or named by a UID, whose last number looks like one."""
+    suffix = path.suffix.lower()
+    if suffix in DICOM_SUFFIXES:
+        return True
+    return may_be_bare_dicom(path.name) and header_of(path) is not None
+
+
+def may_be_bare_dicom(name: str) -> bool:
+    return ("." not in name or name.rpartition(".")[2].isdigit()) and name.upper() != "DICOMDIR"
+
+
+def header_of(path: Path) -> Header | None:
+    """Return None for what is not DICOM, or cannot be reached now."""
+    try:
+        stat = path.stat()
+        return _header(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) if stat.st_size else None
+    except OSError:
+        return None
+
+
+def by_series(files: Iterable[Path]) -> list[list[Path]]:
+    """Group files that share a folder and a series, as OpenSlide does. A damaged file stands alone."""
+    groups = defaultdict(list)
+    for file in files:
+        groups[os.path.dirname(file), series_uid(file) or file.name].append(file)  # noqa: PTH120 (far quicker)
+    return list(groups.values())
+
+
+def series_uid(path: Path) -> str | None:
+    return (header_of(path) or Header()).series_uid
+
+
+def has_levels(series: Iterable[Path]) -> bool:
+    return any((header_of(file) or Header()).is_level for file in series)
+
+
+def series_of(path: Path) -> list[Path]:
+    """Return the files of `path`'s series that lie beside it, itself included."""
+    changed_ns, now_ns = path.parent.stat().st_mtime_ns, time.time_ns()
+    # A folder is listed at most once a second while its time stays the same, or a thousand series would list it a
+    # thousand times. A change within one tick of the clock would not move that time.
+    moment = now_ns if abs(now_ns - changed_ns) < _CLOCK_TICK_NS else now_ns // 10**9
+    return list(_series_by_name(path.parent, changed_ns, moment).get(path.name, [path]))
+
+
+@lru_cache(16)
+def _series_by_name(folder: Path, *_when: int) -> dict[str, list[Path]]:
+    files = (folder / name for name in sorted(os.listdir(folder)) if not name.startswith("."))  # noqa: PTH208
+    return {file.name: series for series in by_series(filter(is_dicom, files)) for file in series}
+
+
+@lru_cache(_REMEMBERED_FILES)
+def _header(path: str, *_stat: int) -> Header | None:
+    with Path(path).open("rb") as file:
+        if file.read(_PREAMBLE_BYTES + 4)[_PREAMBLE_BYTES:] != b"DICM":
+            return None
+        from pydicom.filereader import read_partial  # Slow to import, and most studies have no DICOM.
+
+        file.seek(0)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tags = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_UID_TAG)
+                is_level = tags.get("SOPClassUID") == _WHOLE_SLIDE_CLASS and "VOLUME" in (tags.get("ImageType") or ())
+                return Header(
+                    str(tags.get("SeriesInstanceUID") or "") or None, str(tags.get("PatientID", "")), is_level
+                )
+        except Exception as error:  # Damage surfaces from pydicom as nearly any built-in error.
+            if getattr(error, "errno", None):
+                raise
+            return Header()

@@ -1,0 +1,114 @@
+"""Check a pyramid's levels against level 0, correct a downsample that padding has skewed, and leave out the rest.
+
+Tissue is found on a coarse level and cut from a fine one, so a level that lies gives patches of glass.
+"""
+
+import math
+
+from wsi_assets.slides.likeness import ALIKE, Landmarks, Level, likeness
+from wsi_assets.slides.slide import Pixels, Slide, SlideView, StoredPyramid
+
+_ROUNDING_PX = 2
+_MAX_PADDING_PX = 2048
+_TILE_MULTIPLE = 4
+_MAX_CANDIDATES = 6
+_WINDOWS = 3
+_CLEARLY_BETTER = 0.03
+_SURELY_ALIKE = 0.85
+"""For a downsample that nothing in the file states: of several tries, one may fit by chance."""
+
+
+def with_true_levels(slide: StoredPyramid) -> Slide:
+    """Return `slide` itself if its levels are sound."""
+    stored = slide.downsamples
+    last = len(stored) - 1
+    coarsest = stored[last] if _is_even(slide, last) else slide.stated_downsamples().get(last, stored[last])
+    next_finer = Level(slide, last - 1, stored[last - 1]) if last else None
+    landmarks = Landmarks(Level(slide, last, coarsest), slide.bounds, next_finer=next_finer)
+    kept = [Level(slide, 0, 1.0)]
+    for number in range(1, len(stored)):
+        if downsample := _true_downsample(slide, number, kept[-1], landmarks):
+            kept.append(Level(slide, number, downsample))
+    return slide if [level.downsample for level in kept[1:]] == list(stored[1:]) else _Corrected(slide, kept)
+
+
+def _true_downsample(slide: StoredPyramid, number: int, finer: Level, landmarks: Landmarks) -> float | None:
+    stored = slide.downsamples[number]
+    # A thin slide's sizes round to different ratios, and OpenSlide takes their mean.
+    is_even = _is_even(slide, number)
+    drift_px = _misfit_px(slide, number, stored) if is_even else 0
+    if finer.downsample == slide.downsamples[finer.number] and _is_even(slide, finer.number):
+        drift_px += _misfit_px(slide, finer.number, finer.downsample) * finer.downsample / stored
+
+    def score(downsample: float, windows: int = _WINDOWS) -> float | None:
+        level = Level(slide, number, downsample)
+        return likeness(finer, level, landmarks, slack_px=_ROUNDING_PX + 1 + math.ceil(drift_px), windows=windows)
+
+    may_be_padded = any(size % _TILE_MULTIPLE == 0 for size in slide.level_sizes[number])
+    is_whole = _misfit_px(slide, number, max(1, round(stored))) <= _ROUNDING_PX
+    if (is_whole or (is_even and not may_be_padded)) and ((first := score(stored, 2)) is None or first >= ALIKE):
+        return stored
+    stated = slide.stated_downsamples().get(number)
+    others = [
+        other
+        for other in _candidates(slide, number, finer.downsample, stated)
+        if other != stored and _misfit_px(slide, number, other) > _ROUNDING_PX
+    ]
+    # Where the pixels cannot tell two apart, the earlier one stands.
+    best, best_score = None, None
+    for downsample in [stored, *others] if is_even else [*others, stored]:
+        found = score(downsample)
+        if found is not None and (best_score is None or found > best_score + _CLEARLY_BETTER):
+            best, best_score = downsample, found
+        if found and found > 1 - _CLEARLY_BETTER:
+            break
+    if best_score is None:
+        return stated if stated in others else stored if is_even else None
+    return best if best_score >= (ALIKE if best in (stored, stated) else _SURELY_ALIKE) else None
+
+
+def _candidates(slide: StoredPyramid, number: int, finer: float, stated: float | None) -> list[float]:
+    """Return what the file states, and the usual downsamples that would fill the level but for its padding."""
+    usual = {2.0**power for power in range(1, 13)} | {float(round(finer) * step) for step in (2, 3, 4)}
+    near = [one for one in usual if one > finer and _misfit_px(slide, number, one) <= _MAX_PADDING_PX]
+    near.sort(key=lambda one: (_misfit_px(slide, number, one), one))
+    return list(dict.fromkeys([stated, *near] if stated and stated > finer else near))[:_MAX_CANDIDATES]
+
+
+def _misfit_px(slide: StoredPyramid, number: int, downsample: float) -> float:
+    sizes = zip(slide.level_sizes[0], slide.level_sizes[number], strict=True)
+    return max(abs(full / downsample - own) for full, own in sizes)
+
+
+def _is_even(slide: StoredPyramid, number: int) -> bool:
+    """Tell whether one downsample explains both the width and the height."""
+    full, own = max(zip(slide.level_sizes[0], slide.level_sizes[number], strict=True))
+    return _misfit_px(slide, number, full / own) <= _ROUNDING_PX
+
+
+class _Corrected(SlideView):
+    def __init__(self, slide: StoredPyramid, levels: list[Level]) -> None:
+        super().__init__(slide)
+        self._levels, stored = levels, slide.downsamples
+        self.downsamples = tuple(level.downsample for level in levels)
+        if changes := [f"{own:g} for {stored[at]:.4g}" for _, at, own in levels[1:] if own != stored[at]]:
+            self.doubts["levels_corrected"] = (
+                f"Its levels are padded or cropped, so their sizes give wrong downsamples. Taken: {', '.join(changes)}."
+            )
+        if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
+            self.doubts["levels_ignored"] = (
+                f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
+                "Finer levels are read instead, which is slower."
+            )
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        _, number, downsample = self._levels[level]
+        skew = self._slide.downsamples[number] / downsample
+        region = self._slide.read(
+            round(x * skew), round(y * skew), level=number, width_px=width_px, height_px=height_px
+        )
+        if skew != 1:  # Padding may be black.
+            region = region.copy()
+            region[max(0, math.ceil((self.bounds.y + self.bounds.height - y) / downsample)) :] = 255
+            region[:, max(0, math.ceil((self.bounds.x + self.bounds.width - x) / downsample)) :] = 255
+        return region

@@ -1,0 +1,115 @@
+"""OME-Zarr: one image, or several in bioformats2raw's layout."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from itertools import count, takewhile
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import zarr
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
+from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
+from wsi_assets.slides.resolution import positive
+from wsi_assets.slides.scenes import Image, open_scenes
+from wsi_assets.slides.slide import Scale, Slide
+
+_MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
+_METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
+_RGB = ["FF0000", "00FF00", "0000FF"]
+
+
+def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
+    with decoding():
+        root = zarr.open_group(path, mode="r")
+        xml = path / "OME" / "METADATA.ome.xml"
+        described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
+        images = []
+        for at, name in enumerate(_image_groups(root)):
+            group: Any = root[name] if name else root
+            stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
+            sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
+            label = stated.name or multiscale.get("name") or f"image {at + 1}"
+            images.append(Image(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
+        if not images:
+            reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        return open_scenes(images, colour_profile=colour_profile)
+
+
+def _image_groups(root: zarr.Group) -> list[str]:
+    if "multiscales" in _attributes(root):
+        return [""]
+    if "plate" in _attributes(root):
+        raise UnusableSlideError(Status.UNSUPPORTED, "It is a plate of wells, not a slide. Name each well's image.")
+    listed = _attributes(root["OME"]).get("series") if "OME" in root else None
+    numbered = takewhile(lambda name: name in root and isinstance(root[name], zarr.Group), map(str, count()))
+    return list(listed or numbered)
+
+
+def _attributes(group: Any) -> dict[str, Any]:
+    """Version 0.5 keeps them under a key of their own."""
+    return dict(group.attrs.get("ome", group.attrs))
+
+
+def _axes(multiscale: dict[str, Any]) -> str:
+    """Before version 0.3 there are always five, and before 0.4 they are only named."""
+    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in multiscale.get("axes", "tczyx")]
+    return "".join("C" if axis.get("type") == "channel" else axis["name"][0].upper() for axis in axes)
+
+
+def _factor(holder: dict[str, Any], axis: int) -> float:
+    steps = holder.get("coordinateTransformations") or []
+    return float(prod(step["scale"][axis] for step in steps if step["type"] == "scale"))
+
+
+def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
+    stated = multiscale.get("axes", "tczyx")[axis]
+    microns = _MICRONS.get(stated.get("unit", "")) if isinstance(stated, dict) else None
+    return positive(_factor(multiscale, axis) * _factor(multiscale["datasets"][0], axis) * microns) if microns else None
+
+
+class _ZarrImage(ArrayPyramid):
+    def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
+        multiscale = _attributes(group)["multiscales"][0]
+        channels = _attributes(group).get("omero", {}).get("channels", [])
+        colours = [str(channel["color"]).lstrip("#").upper() for channel in channels if channel.get("color")]
+        is_dyed = any(names_a_dye(str(channel.get("label", ""))) for channel in channels)
+        # Writers that are given no colours show every channel in white.
+        if stated.is_fluorescence or is_dyed or (len(set(colours)) > 1 and colours != _RGB):
+            raise not_brightfield()
+        axes, datasets = _axes(multiscale), multiscale["datasets"]
+        x_axis, y_axis = axes.index("X"), axes.index("Y")
+        scale = Scale(_mpp(multiscale, x_axis), _mpp(multiscale, y_axis), stated.scale.objective_power)
+        arrays = [group[dataset["path"]] for dataset in datasets]
+        if arrays[0].dtype.kind != "u":
+            raise not_brightfield()
+        bits = stated.bits(arrays[0].dtype.itemsize)
+        levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
+        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale)
+        self._factors = [_factor(dataset, x_axis) for dataset in datasets]
+        # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
+        if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):
+            self.doubts["chunks_absent"] = (
+                f"{absent} chunks of its finest level are absent, and read as glass. Was it copied whole?"
+            )
+
+    def stated_downsamples(self) -> dict[int, float]:
+        return {level: factor / self._factors[0] for level, factor in enumerate(self._factors) if self._factors[0]}
+
+    def icc_profile(self) -> None:
+        """The format has no place for one."""
+
+
+def _white_where_absent(array: Any, white: int) -> Any:
+    if array.fill_value:
+        return array
+    return zarr.Array(zarr.AsyncArray(replace(array.metadata, fill_value=white), array.store_path))
+
+
+def _absent_chunks(folder: Path, array: Any) -> int:
+    expected = prod(-(-size // piece) for size, piece in zip(array.shape, array.shards or array.chunks, strict=True))
+    return int(max(0, expected - sum(len(set(names) - _METADATA_FILES) for _, _, names in os.walk(folder))))

@@ -1,0 +1,144 @@
+"""TIFFs that OpenSlide refuses or reads only in part, through tifffile: OME-TIFF, and plain ones of several scenes."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
+from wsi_assets.slides.descriptions import described_scale
+from wsi_assets.slides.ome_xml import OmeImage, ome_images
+from wsi_assets.slides.resolution import positive
+from wsi_assets.slides.scenes import Image, choose_scenes, open_scenes
+from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
+
+_MAX_PIECE_PIXELS = 180e6
+_MICRONS = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
+
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
+
+
+def is_ome(path: Path) -> bool:
+    try:
+        with decoding(), tifffile.TiffFile(path) as tiff:
+            return bool(tiff.pages.first.is_ome)
+    except UnusableSlideError:
+        return False  # The next reader says what is wrong.
+
+
+def open_ome_tiff(path: Path, *, colour_profile: bool) -> Slide:
+    with decoding(), ExitStack() as unless_opened:
+        tiff = unless_opened.enter_context(tifffile.TiffFile(path))
+        described = zip(ome_images(tiff.ome_metadata or ""), tiff.series, strict=False)
+        # Every file of a set describes the images of all of them, and each file is a slide of its own.
+        own = [(stated, series) for stated, series in described if any(page and page.parent is tiff for page in series)]
+        images = [
+            Image(
+                stated.name or f"image {at + 1}", _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)
+            )
+            for at, (stated, series) in enumerate(own)
+        ]
+        if not images:
+            reason = "Its OME metadata is in another file. Convert the whole set to one OME-TIFF with bfconvert."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
+        unless_opened.pop_all()
+    return slide
+
+
+def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[str, str]]:
+    """Open a plain TIFF if its pages hold several scenes. Otherwise return the doubts about reading only its first."""
+    with ExitStack() as closing:
+        pyramids: list[list[tifffile.TiffPage]] = []
+        with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
+            tiff = closing.enter_context(tifffile.TiffFile(path))
+            pyramids = _pyramids(tiff)
+        if len(pyramids) < 2:
+            return None, {}
+        first = pyramids[0][0]
+        if any(pages[0].samplesperpixel < 3 for pages in pyramids):
+            if first.is_qpi:
+                raise not_brightfield()
+            return None, {"images_left_out": f"Of its {len(pyramids)} images, only the first is read."}
+        images = [
+            Image(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
+            for pages in pyramids
+        ]
+        scenes, doubts = choose_scenes(images, closing)
+        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]:
+            return None, doubts
+        slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
+        closing.pop_all()
+    return slide, {}
+
+
+def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
+    """Group each full page with the reduced ones after it. Beside tiled pages, one in strips is a label or the like."""
+    pyramids: list[list[tifffile.TiffPage]] = []
+    for page in (stored.aspage() for stored in tiff.pages):
+        if page.is_tiled != tiff.pages.first.is_tiled or page.is_mask:
+            continue
+        if not pyramids or not page.is_reduced:
+            pyramids.append([page])
+        elif page.imagewidth < pyramids[-1][-1].imagewidth and page.axes == pyramids[-1][0].axes:
+            pyramids[-1].append(page)
+    return pyramids
+
+
+def _page_name(page: tifffile.TiffPage) -> str:
+    kind = next(
+        (kind for kind in ("label", "macro", "thumbnail") if f"\n{kind} " in f"\n{page.description} ".lower()), ""
+    )
+    return f"page {page.index + 1} {kind}".strip()
+
+
+def _from_pages(pages: list[tifffile.TiffPage]) -> ArrayPyramid:
+    first = pages[0]
+    scale = described_scale(first.description)
+    # As for a photograph, the dpi of a page in strips describes a print.
+    if not scale.x_mpp and first.is_tiled and (microns := _MICRONS.get(tifffile.RESUNIT(first.resolutionunit))):
+        x_mpp, y_mpp = (microns / count if positive(count) else None for count in first.resolution)
+        scale = Scale(x_mpp, y_mpp, scale.objective_power, scale.is_nominal)
+    with decoding():
+        return _TiffImage(pages, OmeImage(scale=scale))
+
+
+def _area_px(page: tifffile.TiffPage) -> int:
+    return page.imagewidth * page.imagelength
+
+
+class _TiffImage(ArrayPyramid):
+    def __init__(self, levels: Sequence[Any], stated: OmeImage) -> None:
+        """`levels` are series or pages."""
+        import zarr  # Slow to import.
+
+        self._page = levels[0].keyframe
+        if stated.is_fluorescence or levels[0].dtype not in (np.uint8, np.uint16):
+            raise not_brightfield()
+        if np.prod(self._page.chunks[:2]) > _MAX_PIECE_PIXELS:
+            raise UnusableSlideError(Status.UNSUPPORTED, "It is too large to be one piece. Save it with tiles.")
+        bits = stated.bits(levels[0].dtype.itemsize)
+        # Unscanned tiles are white.
+        arrays = [zarr.open(level.aszarr(level=0, fillvalue=2**bits - 1), mode="r") for level in levels]
+        super().__init__(arrays, levels[0].axes, bits=bits, scale=stated.scale)
+
+    def icc_profile(self) -> bytes | None:
+        return bytes(self._page.iccprofile or b"") or None
+
+
+class _InFile(SlideView):
+    def __init__(self, slide: Slide, tiff: tifffile.TiffFile) -> None:
+        super().__init__(slide)
+        self._tiff = tiff
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
+
+    def close(self) -> None:
+        self._tiff.close()
