@@ -35,7 +35,7 @@ def density_of(pixels):
 def strokes_of(density):
     """The black or blue pen, by a rule that shares nothing with the product's: long pieces that absorb red."""
     red, green, _ = np.moveaxis(density, 2, 0)
-    ink = ((red > 0.9) & (red > 0.8 * green) | (red > 0.2 + 1.2 * green)).astype(np.uint8)
+    ink = ((red > 0.9) & (red > 0.8 * green) | (red > 1.5) | (red > 0.2 + 1.2 * green)).astype(np.uint8)
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(cv2.morphologyEx(ink, cv2.MORPH_OPEN, np.ones((3, 3))))
     return ((stats[:, cv2.CC_STAT_AREA] > 150)[pieces] & (pieces > 0)).astype(np.uint8)
 
