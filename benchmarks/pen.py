@@ -77,7 +77,7 @@ def measure(overview, sure, ink):
     found = segment(overview, PRESETS["tcga"])
     kept = found.mask.labels == TISSUE
     unaided = segment(overview, replace(PRESETS["tcga"], remove_marks=False)).mask.labels == TISSUE
-    return 1 - kept[sure & unaided].mean(), 1 - kept[ink].mean(), bool(getattr(found, "doubts", None))
+    return 1 - kept[sure & unaided].mean(), 1 - kept[ink].mean() if ink.any() else np.nan, bool(found.doubts)
 
 
 def main(half, *versions):
@@ -89,7 +89,7 @@ def main(half, *versions):
         over = [f"{path.stem} {share:.1%}" for path, share in zip(paths, lost, strict=True) if share > MOST_LOST]
         print(
             f"| {version} | {zoom} | {len(over)} of {len(paths)} | {lost.max():.1%} | {np.median(lost):.1%} "
-            f"| {cleaned.mean():.0%}, {cleaned.min():.0%} | {warned.sum():.0f} | {', '.join(over)}",
+            f"| {np.nanmean(cleaned):.0%}, {np.nanmin(cleaned):.0%} | {warned.sum():.0f} | {', '.join(over)}",
             flush=True,
         )
 

@@ -11,8 +11,13 @@ from wsi_assets.slides.slide import Pixels
 
 _SAMPLED_PIXELS = 250_000
 _DARKEST_GLASS, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
+_LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
+_PADDING = 252
+"""White padding reads as this or more after compression."""
 _DARKEST_TISSUE = 50
 _STEP = 4
+_BAND_PX = 64
+"""Rows to look up at once, so that their indices stay in the cache."""
 
 
 class Colour(IntFlag):
@@ -26,6 +31,9 @@ class Colour(IntFlag):
     BROWN = auto()
     PINK_OR_PURPLE = auto()
     FAINT = auto()
+    DARK_RED = auto()
+    SCARLET = auto()
+    PALE_BLUE = auto()
 
 
 def on_white_glass(pixels: Pixels) -> Pixels:
@@ -39,8 +47,18 @@ def on_white_glass(pixels: Pixels) -> Pixels:
     plain &= (lowest >= _DARKEST_GLASS) & (lowest < 255)  # Unscanned areas read as pure white.
     if np.count_nonzero(plain) <= len(sample) / 50:
         return pixels
-    glass = np.median(sample[plain], axis=0)
-    return np.asarray(cv2.transform(pixels, np.diag(255 / glass)), np.uint8)
+    return np.asarray(cv2.transform(pixels, np.diag(255 / _glass_among(sample[plain]))), np.uint8)
+
+
+def _glass_among(plain: NDArray[np.int16]) -> NDArray[np.float64]:
+    """The commonest plain colour, unless that is a pool of mucin or counterstain, darker and bluer than the glass."""
+    usual = np.median(plain, axis=0)
+    brighter = plain[(plain[:, :2] >= usual[:2] + _LEAST_POOL_DEPTH).all(axis=1) & (plain.min(axis=1) < _PADDING)]
+    if len(brighter) > len(plain) / 20:
+        red, green, blue = (glass := np.median(brighter, axis=0)) - usual
+        if min(red, green) - blue > _LEAST_POOL_TINT:
+            return np.asarray(glass, np.float64)
+    return np.asarray(usual, np.float64)
 
 
 def tinted_if_grey(pixels: Pixels) -> Pixels:
@@ -54,8 +72,11 @@ def tinted_if_grey(pixels: Pixels) -> Pixels:
 
 def classify(pixels: Pixels) -> NDArray[np.uint16]:
     """Return each pixel's `Colour` flags. The glass must be white."""
-    bands = np.array_split(pixels, 1 + len(pixels) // 256)  # Indexing takes 24 bytes a pixel.
-    return np.concatenate([_table()[tuple(np.moveaxis(band // _STEP, 2, 0))] for band in bands])
+    colours, levels = np.empty(pixels.shape[:2], np.uint16), 256 // _STEP
+    for top in range(0, len(pixels), _BAND_PX):
+        red, green, blue = cv2.split(pixels[top : top + _BAND_PX] // _STEP)
+        colours[top : top + _BAND_PX] = _table().take((red.astype(np.int32) * levels + green) * levels + blue)
+    return colours
 
 
 @cache
@@ -80,5 +101,8 @@ def _table() -> NDArray[np.uint16]:
         Colour.BROWN: brown,
         Colour.PINK_OR_PURPLE: (green > 1.1 * blue + 0.01) & (green > red + 0.025),
         Colour.FAINT: most - least < 0.15,
+        Colour.DARK_RED: (green > 1.7) & (red < 0.4 * green) & (blue > 0.6 * green),  # Red ink over tissue.
+        Colour.SCARLET: (green > 0.04) & (red < 0.25 * green) & (blue > 0.63 * green),  # Eosin lets more blue through.
+        Colour.PALE_BLUE: (np.minimum(red, green) > 0.022 + 1.12 * blue) & (green < 0.75) & (green < 1.5 * red),
     }
     return np.asarray(sum(rule * int(flag) for flag, rule in rules.items()), np.uint16)

@@ -1,16 +1,20 @@
 """Find the tissue on an overview, by CLAM's method in physical units, with marks left out and fat kept."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from cv2.typing import MatLike
+from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.colours import on_white_glass, tinted_if_grey
+from wsi_assets.slides.doubts import doubts_of_kept, doubts_of_loss
+from wsi_assets.slides.fill import find_fill, is_lit_amid_fill
 from wsi_assets.slides.marks import find_marks
-from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
-from wsi_assets.slides.morphology import morph, odd_px
+from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
+from wsi_assets.slides.morphology import area_mm2, morph, odd_px, pieces_with, whitened
 from wsi_assets.slides.overview import Overview
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.slide import Pixels
@@ -20,47 +24,113 @@ _BLACK = 50
 _BRIGHT = 140
 _MIN_BRIGHT_SHARE = 0.05
 _BLANK_CONTRAST = 3.0
+_WELL_STAINED = 25
+_LARGEST_SPECK_MM2 = 0.5
 _EYEPIECE_MARGIN_UM = 48
 _WALL_UM, _FAT_CELL_UM = 24, 200
-_BLEED_UM = 40
+_BLEED_UM, _RIM_UM = 40, 100
 _PALE_SHARE = 0.4
 """Of the preset's least saturation."""
 
 
 class Segmented(NamedTuple):
+    """An area is None where its kind was not looked for."""
+
     mask: TissueMask
     discarded_mm2: float = 0.0
     """Stained pieces that were too small to keep."""
     pen_mm2: float | None = None
+    """Ink with its fringe, on glass or on tissue."""
     edge_mm2: float | None = None
+    """Coverslip edges with their fringe."""
+    haze_mm2: float | None = None
+    """Even tints that would have passed for stain, such as smears of mountant."""
+    fill_mm2: float | None = None
+    """Black fill and borders, or the dark ring of an eyepiece."""
+    removed_mm2: float | None = None
+    """The part of the pen, edges and haze that is coloured enough to be tissue."""
+    doubts: Mapping[str, str] = {}
+    """A message with its remedy for each kind of doubt."""
 
 
 def segment(overview: Overview, settings: Segmentation) -> Segmented:
-    labels = np.zeros(overview.pixels.shape[:2], np.uint8)
+    labels, mpp = np.zeros(overview.pixels.shape[:2], np.uint8), overview.mpp
     mask = TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)
     windows = [mask.window(field) for field in overview.fields]
     _require_brightfield([overview.pixels[window] for window in windows])
     if settings.whole_field:
+        fill_mm2 = 0.0
         for window in windows:
-            labels[window] = _lit_field(overview.pixels[window], settings, overview.mpp)
-        return Segmented(mask)
-    pixels, mpp = tinted_if_grey(on_white_glass(overview.pixels)), overview.mpp
-    if not settings.remove_marks:
-        return Segmented(mask, _draw_pieces(labels, _stained(pixels, settings, mpp), settings, mpp))
-    pen, edges, haze = find_marks(pixels, mpp)
-    wiped = np.where((pen | edges | haze)[..., None], np.uint8(255), pixels)
-    discarded_mm2 = _draw_pieces(labels, _stained(wiped, settings, mpp), settings, mpp)
-    labels[(labels == TISSUE) & (pen | edges > 0)] = HOLE
-    return Segmented(mask, discarded_mm2, *(int(found.sum()) * (mpp / 1000) ** 2 for found in (pen, edges)))
+            ring = _eyepiece_ring(overview.pixels[window], mpp)
+            labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
+            fill_mm2 += area_mm2(ring, mpp)
+        return Segmented(mask, fill_mm2=fill_mm2)
+    if settings.remove_marks:
+        return _draw_without_marks(mask, overview, settings)
+    pixels = tinted_if_grey(on_white_glass(overview.pixels))
+    discarded_mm2 = _draw_pieces(labels, _stained(pixels, settings, mpp), settings, mpp)
+    return Segmented(mask, discarded_mm2, doubts=doubts_of_loss(mask.tissue_mm2, discarded_mm2))
+
+
+def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
+    labels, mpp = mask.labels, overview.mpp
+    fill = find_fill(overview.pixels)
+    pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
+    pen, edges, haze, spared = find_marks(pixels, mpp)
+    stained = _stained(whitened(pixels, pen | edges | haze), settings, mpp)
+    discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
+    if (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
+        discarded_mm2 = max(0.0, discarded_mm2 - _mend(labels, stained, pixels, settings, mpp))
+    labels[(labels == TISSUE) & (pen | edges | fill > 0)] = HOLE
+
+    tissue = (labels == TISSUE).view(np.uint8)
+    removed = _coloured(pixels, settings, mpp) & (pen | edges | haze) & ~tissue
+    removed_mm2 = area_mm2(removed, mpp)
+    kept_mm2 = {kind: area_mm2(area & tissue, mpp) for kind, area in spared.items()}
+    return Segmented(
+        mask,
+        discarded_mm2,
+        pen_mm2=pen_mm2,
+        edge_mm2=area_mm2(edges & ~pen, mpp),
+        haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
+        fill_mm2=area_mm2(fill, mpp),
+        removed_mm2=removed_mm2,
+        doubts=doubts_of_loss(mask.tissue_mm2, discarded_mm2, removed_mm2) | doubts_of_kept(mask.tissue_mm2, kept_mm2),
+    )
+
+
+def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> float:
+    """Give back what wiping a pen took besides ink: pale rims, pieces that it cut off, and the holes that it opened.
+
+    Return the area given back of pieces that were too small.
+    """
+    unaided = np.zeros_like(labels)
+    _draw_pieces(unaided, _stained(unwiped, settings, mpp), settings, mpp)
+    drawn = (labels != GLASS).view(np.uint8)
+    cut_off = stained & ~drawn
+    solid = morph(cut_off & (_saturation(unwiped) > _WELL_STAINED), cv2.MORPH_OPEN, _RIM_UM / 2, mpp)
+    reach = morph(drawn | pieces_with(cut_off, solid, share=0.2), cv2.MORPH_DILATE, 2 * _RIM_UM, mpp)
+    mended = reach & (unaided == TISSUE)
+    labels[mended > 0] = TISSUE
+    return area_mm2(cut_off & mended, mpp)
 
 
 def _require_brightfield(fields: list[Pixels]) -> None:
     grey = np.concatenate([cv2.cvtColor(field, cv2.COLOR_RGB2GRAY).ravel() for field in fields])
     imaged = grey[grey < 255]  # Unscanned areas read as pure white.
     black, bright = np.count_nonzero(imaged < _BLACK), np.count_nonzero(imaged > _BRIGHT)
-    if black > len(grey) / 10 and black > len(imaged) / 2 and bright < len(imaged) * _MIN_BRIGHT_SHARE:
+    dark = black > len(grey) / 10 and black > len(imaged) / 2 and bright < len(imaged) * _MIN_BRIGHT_SHARE
+    if dark and not any(map(is_lit_amid_fill, fields)):
         reason = "Its background is black, as in fluorescence. Only brightfield slides are supported."
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
+
+
+def _coloured(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
+    """Return what could pass for tissue, to count the part that marks took. Specks of noise are left out."""
+    least = settings.min_saturation * (_PALE_SHARE if settings.keep_pale else 1)
+    red, green, blue = cv2.split(pixels)
+    coloured = (_saturation(pixels) > settings.min_saturation) | (cv2.subtract(blue, cv2.max(red, green)) > least)
+    return morph(coloured.view(np.uint8), cv2.MORPH_OPEN, _BLEED_UM, mpp)
 
 
 def _saturation(pixels: Pixels) -> Pixels:
@@ -69,7 +139,7 @@ def _saturation(pixels: Pixels) -> Pixels:
     return np.asarray(saturation, np.uint8)
 
 
-def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> MatLike:
+def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
     saturation = cv2.medianBlur(unfiltered := _saturation(pixels), min(odd_px(settings.median_um, mpp), 255))
     mode = cv2.THRESH_BINARY | (cv2.THRESH_OTSU if settings.otsu else 0)
     threshold, stained = cv2.threshold(saturation, settings.min_saturation, 1, mode)
@@ -80,7 +150,7 @@ def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> MatLike:
     # Compression bleeds colour onto the glass, by an amount that differs between scanners.
     bled = unfiltered < morph(saturation, cv2.MORPH_DILATE, 2 * _BLEED_UM, mpp) // 3
     core = morph(stained, cv2.MORPH_ERODE, 2 * _BLEED_UM, mpp)
-    return cv2.medianBlur(np.where(bled, core, stained), odd_px(_BLEED_UM, mpp))
+    return np.asarray(cv2.medianBlur(np.where(bled, core, stained), odd_px(_BLEED_UM, mpp)), np.uint8)
 
 
 def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
@@ -116,13 +186,16 @@ def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: 
     return float(discarded_mm2)
 
 
-def _lit_field(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
-    """Return a photograph's field of view: all of it but the eyepiece's dark ring, or nothing if blank."""
-    _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
-    _, regions = cv2.connectedComponents((value < _BLACK).astype(np.uint8))
+def _eyepiece_ring(pixels: Pixels, mpp: float) -> Pixels:
+    _, regions = cv2.connectedComponents(cv2.inRange(pixels, np.full(3, 0), np.full(3, _BLACK - 1)))
     corners = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     ring = np.isin(regions, corners[corners > 0]).astype(np.uint8)
-    lit = morph(ring, cv2.MORPH_DILATE, 2 * _EYEPIECE_MARGIN_UM, mpp) == 0  # The light fades towards the ring.
+    return morph(ring, cv2.MORPH_DILATE, 2 * _EYEPIECE_MARGIN_UM, mpp)  # The light fades towards the ring.
+
+
+def _lit_field(pixels: Pixels, lit: NDArray[np.bool_], settings: Segmentation) -> Pixels:
+    """Return a photograph's field of view, or nothing if it is blank."""
+    _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
     if not lit.any():
         return np.zeros(lit.shape, np.uint8)
     blank = saturation[lit].max() <= settings.min_saturation and np.std(value[lit]) < _BLANK_CONTRAST

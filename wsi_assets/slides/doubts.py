@@ -1,0 +1,44 @@
+"""What to tell the user about a mask that may be wrong."""
+
+from collections.abc import Mapping
+
+from wsi_assets.slides.marks import Lookalike
+
+_MUCH_LOST, _MUCH_KEPT = 0.25, 0.01
+"""Of the stained area, and of the tissue."""
+_LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
+
+_KEPT = {
+    Lookalike.INK: "looks like ink, as blood and some stains do. If it is pen",
+    Lookalike.EDGE: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
+    Lookalike.HAZE: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
+}
+
+
+def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float = 0.0) -> dict[str, str]:
+    """Speak up when marks and small pieces together are much of the stained area, naming each that has a fair part."""
+    lost_mm2 = discarded_mm2 + removed_mm2
+    stained_mm2, doubts = tissue_mm2 + lost_mm2, {}
+    if lost_mm2 <= _MUCH_LOST * stained_mm2:
+        return {}
+    if removed_mm2 > lost_mm2 / 4:
+        doubts["much_removed_as_marks"] = (
+            f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
+            "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
+        )
+    if discarded_mm2 > lost_mm2 / 4:
+        doubts["much_in_small_pieces"] = (
+            f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
+            "To keep them, lower mask.min_tissue_mm2 or use the preset bwh_biopsy."
+        )
+    return doubts
+
+
+def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Lookalike, float]) -> dict[str, str]:
+    return {
+        f"possible_{kind}_kept": (
+            f"{area_mm2:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
+        )
+        for kind, area_mm2 in kept_mm2.items()
+        if area_mm2 > max(_LEAST_KEPT_MM2, min(_MUCH_KEPT * tissue_mm2, _ALWAYS_MUCH_MM2))
+    }
