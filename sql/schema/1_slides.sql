@@ -12,7 +12,7 @@ CREATE TABLE slides (
     source_mpp DOUBLE,
     tissue_mm2 DOUBLE,
     discarded_mm2 DOUBLE,  -- stained pieces too small for the preset
-    pen_mm2 DOUBLE,        -- left out as ink, or as a black border
+    pen_mm2 DOUBLE,        -- left out as ink
     edge_mm2 DOUBLE,       -- left out as a coverslip's edge
     blur DOUBLE,           -- the share of sampled spots that are out of focus
     outlined BOOLEAN,      -- a drawn outline replaces the mask
@@ -20,7 +20,10 @@ CREATE TABLE slides (
     patches INTEGER,       -- at the study's default geometry
     path VARCHAR,
     reachable BOOLEAN,     -- false: the file is gone for now, and its results are kept
-    preview VARCHAR        -- the mask's picture, relative to the study
+    preview VARCHAR,       -- the mask's picture, relative to the study
+    haze_mm2 DOUBLE,       -- left out as an even tint, such as a smear of mountant
+    fill_mm2 DOUBLE,       -- left out as black fill, a border or an eyepiece's ring
+    removed_mm2 DOUBLE     -- the part of pen, edge and haze that is coloured enough to be tissue
 );
 
 -- One row per cohort, slide and further column of the sheet.

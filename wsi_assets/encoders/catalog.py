@@ -31,6 +31,8 @@ class EncoderSpec:
     mean: Rgb | None = None
     std: Rgb | None = None
     precision: Precision = "exact"
+    colour_profile: bool = False
+    """Whether pixels are converted to sRGB by their file's ICC profile."""
     mpp: float | None = None
     patch_px: int | None = None
     """The tiling that it was made for, where that is not the usual one."""

@@ -9,7 +9,7 @@ from typing import Any
 from wsi_assets.digests import cached_full_hash, sample_hash
 from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
 from wsi_assets.errors import StudyError
-from wsi_assets.recipes import Precision, Tiling
+from wsi_assets.recipes import Tiling
 
 TRANSFORMERS = "transformers/"
 """Goes before the architectures that this library builds, and not timm."""
@@ -77,14 +77,15 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
     )
 
 
-def provenance_of(blueprint: Blueprint, tiling: Tiling, precision: Precision = "exact") -> dict[str, Any]:
+def provenance_of(blueprint: Blueprint, tiling: Tiling, spec: EncoderSpec | None = None) -> dict[str, Any]:
     """Return what features record, and a model compares before it takes them."""
     return {
         "encoder": blueprint.as_json(),
         "weights_hash": blueprint.weights_hash,
         "mpp": tiling.mpp,
         "patch_px": tiling.patch_px,
-        "precision": precision,
+        "precision": spec.precision if spec else "exact",
+        **({"colour_profile": True} if spec and spec.colour_profile else {}),
     }
 
 
@@ -97,6 +98,7 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
         mean=tuple(stated["mean"]),
         std=tuple(stated["std"]),
         precision=provenance["precision"],
+        colour_profile=provenance.get("colour_profile", False),
         original_hashes=hashes if all(hashes) else None,
     )
 

@@ -58,7 +58,7 @@ def read_header(stage: TissueMaskStage | SourceFile, tiling: Tiling) -> Header:
             read_checked_bag(stage.path)
             return Header(Status.OK)
         with stage.slide.open() as slide:
-            footprint_px(tiling, mpp := stage.given_mpp.resolve(slide.stated_mpp))
+            footprint_px(tiling, mpp := stage.given_mpp.for_slide(slide))
             return Header(
                 Status.OK, None, sum(field.width * field.height for field in slide.fields) * (mpp / 1000) ** 2
             )
@@ -70,7 +70,7 @@ def tissue_share(stage: TissueMaskStage) -> tuple[float, float]:
     """Return the share of the scanned area that is tissue, and the seconds that it took to find."""
     started = time.perf_counter()
     with suppress(UnusableSlideError), stage.slide.open() as slide:
-        overview = read_overview(slide, stage.given_mpp.resolve(slide.stated_mpp))
+        overview = read_overview(slide, stage.given_mpp.for_slide(slide))
         labels = (mask := segment(overview, stage.segmentation).mask).labels
         tissue = np.concatenate([labels[mask.window(field)].ravel() == TISSUE for field in mask.fields])
         return float(tissue.mean()), time.perf_counter() - started

@@ -9,6 +9,7 @@ from pathlib import Path
 from wsi_assets.errors import DamagedModelError, is_full_disk
 from wsi_assets.operations.migration.format_1 import RECORD, unneeded_of_format_1
 from wsi_assets.operations.opening import opened
+from wsi_assets.plan.freshness import of_earlier_versions
 from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.registry import stages
@@ -79,6 +80,7 @@ def _forget_models(study: LiveStudy) -> None:
 
 def _needed_keys(study: LiveStudy) -> Iterator[str]:
     yield from (task.artifact.key for task in study.plan.tasks)
+    yield from (artifact.key for artifact in of_earlier_versions(study.store, study.plan.tasks, study.freshness))
     for scores in study.scores.by_inbox().values():
         yield from (score.heatmap_key for score in scores.values() if score.heatmap_key)
     for inbox in study.inboxes:  # Rescoring and finer heatmaps reuse a scan's features.

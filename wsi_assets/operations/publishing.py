@@ -13,16 +13,18 @@ from wsi_assets.plan.freshness import note_made
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.stages.task import Planner
 from wsi_assets.store.database import Tables, frame, replace_tables, write_database
 from wsi_assets.store.layout import DATABASE, store_of
 from wsi_assets.store.small_files import read_cache, write_cache
+from wsi_assets.study.loading import load_study
 
 _LOCK, _INBOX_STATES = "publishing.lock", "published.json"
 
 
-def publish(study_folder: Path) -> None:
+def publish(study_folder: Path, planner: Planner | None = None) -> None:
     with FileLock(store_of(study_folder) / _LOCK):
-        _publish_all(LiveStudy(Plan.of(study_folder)))
+        _publish_all(LiveStudy(Plan(load_study(study_folder), planner=planner)))
 
 
 def publish_scores(study_folder: Path) -> None:

@@ -68,7 +68,9 @@ def _from_table(study: StudySettings, name: str, table: EncoderSettings, within:
 
     return FeatureSpace(
         name=name,
-        encoder=replace(base.encoder, **given("architecture", "pooling", "input_px", "mean", "std", "precision")),
+        encoder=replace(
+            base.encoder, **given("architecture", "pooling", "input_px", "mean", "std", "precision", "colour_profile")
+        ),
         weights=SourceFile.read("weights", table.weights) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px")),
     )

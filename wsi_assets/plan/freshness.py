@@ -1,6 +1,6 @@
 """Which tasks are done, and why the others are not."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -63,6 +63,16 @@ class Freshness:
 def assess(store: Path, tasks: Iterable[Task], freshness: Freshness) -> list[Finding]:
     last_made = read_cache(store / _LAST_MADE)
     return [_assess(task, last_made.get(_slot(task)), freshness) for task in tasks]
+
+
+def of_earlier_versions(store: Path, tasks: Iterable[Task], freshness: Freshness) -> Iterator[Artifact]:
+    """Yield what an earlier release made for tasks that are not done now. The next run will reuse most of it."""
+    last_made = read_cache(store / _LAST_MADE)
+    for task in tasks:
+        if not freshness.stored(task.artifact) and (key := last_made.get(_slot(task))):
+            last = freshness.stored(artifact := replace(task.artifact, key=key))
+            if last and last.origin.versions != dict(task.versions):
+                yield artifact
 
 
 def note_made(store: Path, tasks: Iterable[Task]) -> None:

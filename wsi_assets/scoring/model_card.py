@@ -58,6 +58,7 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
     return (
         f"{provenance['width']} wide, from {encoder['architecture']} (weights {weights[:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
+        f"{' in sRGB by their ICC profile' if provenance.get('colour_profile') else ''}"
     ) + (f", computed in {provenance['arithmetic']}" if "arithmetic" in provenance else _asked_precision(provenance))
 
 

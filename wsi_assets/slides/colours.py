@@ -75,7 +75,8 @@ def classify(pixels: Pixels) -> NDArray[np.uint16]:
     colours, levels = np.empty(pixels.shape[:2], np.uint16), 256 // _STEP
     for top in range(0, len(pixels), _BAND_PX):
         red, green, blue = cv2.split(pixels[top : top + _BAND_PX] // _STEP)
-        colours[top : top + _BAND_PX] = _table().take((red.astype(np.int32) * levels + green) * levels + blue)
+        cells = np.asarray((red.astype(np.int32) * levels + green) * levels + blue, np.int32)
+        colours[top : top + _BAND_PX] = _table().take(cells)
     return colours
 
 

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from wsi_assets.slides.marks import Lookalike
 
-_MUCH_LOST, _MUCH_KEPT = 0.25, 0.01
-"""Of the stained area, and of the tissue."""
+_MUCH_LOST, _MUCH_REMOVED = 0.25, 0.1
+"""Of the stained area. A mark that is really tissue matters more than debris does."""
+_MUCH_KEPT = 0.01
+"""Of the tissue."""
 _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
 
 _KEPT = {
@@ -19,14 +21,13 @@ def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float =
     """Speak up when marks and small pieces together are much of the stained area, naming each that has a fair part."""
     lost_mm2 = discarded_mm2 + removed_mm2
     stained_mm2, doubts = tissue_mm2 + lost_mm2, {}
-    if lost_mm2 <= _MUCH_LOST * stained_mm2:
-        return {}
-    if removed_mm2 > lost_mm2 / 4:
+    is_much = lost_mm2 > _MUCH_LOST * stained_mm2
+    if removed_mm2 > _MUCH_REMOVED * stained_mm2 or (is_much and removed_mm2 > lost_mm2 / 4):
         doubts["much_removed_as_marks"] = (
             f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
             "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
         )
-    if discarded_mm2 > lost_mm2 / 4:
+    if is_much and discarded_mm2 > lost_mm2 / 4:
         doubts["much_in_small_pieces"] = (
             f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
             "To keep them, lower mask.min_tissue_mm2 or use the preset bwh_biopsy."

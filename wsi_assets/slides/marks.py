@@ -80,4 +80,4 @@ def _haze(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pix
     if specks and not far.opened(faint & pools, _CLEAR_POOL_UM).any():
         return haze, np.zeros_like(haze)
     pale = haze & look.fitted(pools) & ~look.glass
-    return haze & ~pale, pale
+    return np.asarray(haze & ~pale, np.uint8), pale

@@ -33,10 +33,10 @@ class SourceFile:
         stat = stat_signature(parts := parts_of(path))
         return cls(kind, path, full := cached_full_hash(parts), frozenset((full, sample_hash(parts))), stat)
 
-    def open(self) -> "Slide":
+    def open(self, *, colour_profile: bool = False) -> "Slide":
         from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
 
-        return open_slide(self.path, precut=self.kind == "patch folder")
+        return open_slide(self.path, precut=self.kind == "patch folder", colour_profile=colour_profile)
 
     def require_reachable(self) -> None:
         if not self.path.exists():

@@ -67,6 +67,7 @@ class Task:
             inputs=self.inputs,
             upstream=upstream_hash(read.values()) if len(read) == len(self.reads) else None,
             reuse_key=reuse_key,
+            versions=dict(self.versions),
             slide=slides.pop() if slides and self.stage.per.partitioned_by == ("slides",) else None,
         )
 

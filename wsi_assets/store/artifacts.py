@@ -40,6 +40,8 @@ class Origin:
     """Equal for any two artefacts that were given the same content, whatever their keys."""
     slide: str | None = None
     """The fingerprint of the one slide that it is of. `clean` keeps it while that slide is unreachable."""
+    versions: Mapping[str, int] = field(default_factory=dict)
+    """Of its stage and those before it, where they were past the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

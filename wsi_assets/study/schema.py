@@ -125,6 +125,7 @@ class EncoderSettings(Table):
     mpp: Mpp | None = None
     patch_px: Pixels | None = None
     precision: Precision | None = None
+    colour_profile: bool | None = None
     method: Literal["hidisc"] | None = None
     cohort: str | None = None
     where: str | None = None

@@ -50,6 +50,7 @@ def test_a_study_whose_slides_and_scans_are_archived_migrates_whole_and_survives
     for folder in ("slides", "inbox"):
         shutil.move(study / folder, tmp_path)
     study("clean", "--yes")
+    study("run")
     assert [study.sql(query) for query in RESULTS] == results
     assert (study / study.value("SELECT heatmap FROM scores")).is_file()
     shutil.move(tmp_path / "slides", study.folder)

@@ -17,7 +17,9 @@ RESULTS = (
     "SELECT experiment, fold, slide_id, class, probability FROM probabilities ORDER BY ALL",
     "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM score_log",
     "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
-    "SELECT asset, subject, created_at, seconds FROM artifacts ORDER BY ALL",
+    # A release may find the tissue again, which is quick.
+    """SELECT asset, subject, created_at, seconds FROM artifacts WHERE asset NOT IN ('tissue_mask', 'patch_bag')
+    ORDER BY ALL""",
 )
 ARCHIVES = sorted(int(path.name.removesuffix(".tar.xz").removeprefix("format_")) for path in HERE.glob("*.tar.xz"))
 
@@ -50,8 +52,9 @@ def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     results = [study.sql(query) for query in RESULTS]
     assert all(results)
     (study / "results.duckdb").unlink()
-    assert "Nothing to do" in study("run").err
-    assert [study.sql(query) for query in RESULTS] == results
+    for command in ("status", "run"):
+        study(command)
+        assert [study.sql(query) for query in RESULTS] == results
 
     scan = study / "inbox/incoming/core.tiff"
     scores = wsi_assets.score(scan, model=tmp_path / "model", preset="bwh_biopsy")

@@ -10,6 +10,7 @@ from wsi_assets.operations.migration.records import migrate_records
 from wsi_assets.operations.publishing import publish
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.stages.task import Planner
 from wsi_assets.store.layout import STORE_FORMAT, format_of, stamp, store_of
 from wsi_assets.store.locks import alone
 from wsi_assets.store.records import RECORDS, Record, audit
@@ -36,5 +37,5 @@ def migrate(study: StudySettings) -> None:
                 stamp(store)
         if unfinished.exists():
             adopt_artifacts(LiveStudy(Plan(study)))
-            publish(study.folder)
+            publish(study.folder, Planner(store, first_versions=True))  # The tables stay as they were until a run.
             unfinished.unlink()

@@ -64,7 +64,8 @@ def scored_slide(
     scorer, description = predict_and_score(groups, [reader.fold for reader in heatmap.readers], settings)
     bag, mask = PatchBag.load(heatmap.readers[0].features.path), TissueMask.load(heatmap.mask.path)
     visible_box(mask, settings)
-    with reading(heatmap.slide), heatmap.slide.open() as slide:
+    colour_profile = heatmap.readers[0].space.encoder.colour_profile
+    with reading(heatmap.slide), heatmap.slide.open(colour_profile=colour_profile) as slide:
         if settings.overlap == 0 or scorer.kind == "word" or heatmap.slide.kind == "patch folder":
             heat = plain_heat(scorer, bag, mask)
         else:

@@ -70,7 +70,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         if self.patch_bag.verdict().status != Status.OK:
             return self
         blueprint, path = resolve(self.encoder, self.weights_path)
-        encoder = spec_of(provenance_of(blueprint, self.tiling, self.encoder.precision))
+        encoder = spec_of(provenance_of(blueprint, self.tiling, self.encoder))
         return replace(self, encoder=encoder, weights=SourceFile("weights", path, blueprint.weights_hash))
 
     def make(self, draft: Draft) -> FeaturesSummary:
@@ -81,9 +81,10 @@ class FeaturesStage(Stage[FeaturesSummary]):
         encoder = loaded_encoder(self.encoder, self.weights_path, machine.cores())
         if encoder.fallback:
             draft.warnings["precision"] = encoder.fallback
-        provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder.precision)
+        provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder)
         provenance |= {"arithmetic": arithmetic_of(encoder.runtime)} | ({} if cut.resampled else {"resampled": False})
-        with reading(self.slide), self.slide.open() as slide:
+        with reading(self.slide), self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
+            draft.warnings |= {kind: text for kind, text in slide.doubts.items() if kind.endswith("colour_profile")}
             bag, batches = self.encode(slide, PatchBag.load(self.patch_bag.path), encoder, draft)
             with closing(batches):
                 width = _save(draft.folder / self.main_file, bag, batches, provenance, draft)
@@ -106,7 +107,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         from wsi_assets.slides.patch_bag import PatchBag
 
         bag = PatchBag.load(self.patch_bag.path)
-        with self.slide.open() as slide:
+        with self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
             for index in range(len(bag)):
                 bag.read(slide, index, size_px=self.encoder.input_px or self.tiling.patch_px)
 

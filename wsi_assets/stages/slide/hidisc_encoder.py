@@ -134,7 +134,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         bags = [PatchBag.load(slide.patch_bag.path) for slide in slides]
         entries = [SlideEntry(slide.case_id, len(bag), slide.group) for slide, bag in zip(slides, bags, strict=True)]
         reader = PatchReader(
-            lambda index: slides[index].file.open(),
+            lambda index: slides[index].file.open(colour_profile=self.encoder.colour_profile),
             bags,
             size_px=network.input_px,
             budget_bytes=int(machine.memory_bytes() * _MEMORY_SHARE_FOR_PATCHES),

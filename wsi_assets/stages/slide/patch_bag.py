@@ -21,6 +21,8 @@ class PatchesSummary(Verdict):
     mpp: float
     patch_px: int
     resampled: bool
+    read_otherwise: list[str] | None = None
+    """As the mask says. The same patches of other pixels must be encoded again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,5 +62,9 @@ class PatchBagStage(Stage[PatchesSummary]):
         with h5py.File(draft.folder / self.main_file, "w", locking=False) as file:
             bag.write_into(file)
         return PatchesSummary(
-            patches=len(bag), mpp=self.tiling.mpp, patch_px=self.tiling.patch_px, resampled=self.resample
+            patches=len(bag),
+            mpp=self.tiling.mpp,
+            patch_px=self.tiling.patch_px,
+            resampled=self.resample,
+            read_otherwise=masked.read_otherwise,
         )

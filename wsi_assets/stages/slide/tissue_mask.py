@@ -26,8 +26,13 @@ class MaskSummary(Verdict):
     discarded_mm2: float
     pen_mm2: float | None
     edge_mm2: float | None
+    haze_mm2: float | None = None
+    fill_mm2: float | None = None
+    removed_mm2: float | None = None
     blur: float | None
     outlined: bool
+    read_otherwise: list[str] | None = None
+    """The kinds of doubt that opening it gave. Its pixels may then differ from an earlier release's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,7 @@ class TissueMaskStage(Stage[MaskSummary]):
     """Where a slide's tissue is, with a preview for checking by eye."""
 
     name, per, group, main_file = "tissue_mask", SlideScope, "slides", "mask.png"
+    version = 2
     tables = ("slides",)
     illustrations = (PREVIEW,)
     runs_on_cluster = True
@@ -56,7 +62,7 @@ class TissueMaskStage(Stage[MaskSummary]):
         from wsi_assets.slides.segmentation import Segmented, segment
 
         with reading(self.slide), self.slide.open() as slide:
-            source_mpp = self.given_mpp.resolve(slide.stated_mpp)
+            source_mpp = self.given_mpp.for_slide(slide)
             if isinstance(slide, PatchFolder):
                 found = Segmented(slide.mask(source_mpp))
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
@@ -64,6 +70,7 @@ class TissueMaskStage(Stage[MaskSummary]):
                 overview = read_overview(slide, source_mpp)
                 found = _outlined(overview, self.outline) if self.outline else segment(overview, self.segmentation)
             blur = blurred_share(slide, mask := found.mask)
+        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **found.doubts}
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
         return MaskSummary(
@@ -74,24 +81,28 @@ class TissueMaskStage(Stage[MaskSummary]):
             discarded_mm2=found.discarded_mm2,
             pen_mm2=found.pen_mm2,
             edge_mm2=found.edge_mm2,
+            haze_mm2=found.haze_mm2,
+            fill_mm2=found.fill_mm2,
+            removed_mm2=found.removed_mm2,
             blur=blur,
             outlined=bool(self.outline),
+            read_otherwise=sorted(slide.doubts) or None,
         )
 
     def decode(self) -> None:
         from wsi_assets.slides.overview import read_overview
 
         with self.slide.open() as slide:
-            read_overview(slide, self.given_mpp.resolve(slide.stated_mpp))
+            read_overview(slide, self.given_mpp.for_slide(slide))
 
     def _why_empty(self, found: "Segmented") -> str:
-        if found.discarded_mm2 > (found.pen_mm2 or 0):
+        if found.discarded_mm2 > (found.removed_mm2 or 0):
             return (
                 f"Its {found.discarded_mm2:.3f} mm² of tissue is in pieces under the preset's least area, "
                 f"{self.segmentation.min_tissue_mm2:.3f} mm². "
                 "For small cores use the preset bwh_biopsy, and for single fields photo."
             )
-        if found.pen_mm2:
+        if found.removed_mm2 or found.pen_mm2:
             return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
         return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
 
