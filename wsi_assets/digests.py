@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -19,6 +19,12 @@ _SAMPLES, _SAMPLE_BYTES = 32, 32 << 10
 def digest(*parts: object) -> str:
     """Hash JSON values and dataclasses of them, alike on every machine."""
     return text_hash(_JSON.encode(parts))
+
+
+def salted_digest(salt: object) -> Callable[[str], str]:
+    """Return a quicker `lambda name: digest(salt, name)`."""
+    head = _JSON.encode([salt]).removesuffix("]")
+    return lambda name: text_hash(f"{head}, {_JSON.encode(name)}]")
 
 
 def text_hash(text: str) -> str:

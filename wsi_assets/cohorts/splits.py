@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from typing import Literal
 
-from wsi_assets.digests import digest
+from wsi_assets.digests import salted_digest
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.recipes import Splits
 
@@ -105,7 +105,7 @@ def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -
 
 
 def _shuffled(names: Iterable[str], salt: object) -> list[str]:
-    return sorted(names, key=lambda name: digest(salt, name))
+    return sorted(names, key=salted_digest(salt))
 
 
 def _total(counts: Iterable[Counter[str]]) -> Counter[str]:

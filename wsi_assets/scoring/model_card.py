@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring import NOTICE
-from wsi_assets.scoring.calibration import Calibration
 from wsi_assets.scoring.model_folder import ModelFolder
+
+if TYPE_CHECKING:
+    from wsi_assets.scoring.calibration import Calibration  # SciPy is slow to import.
 
 CARD = "MODEL_CARD.md"
 
@@ -15,7 +17,7 @@ CARD = "MODEL_CARD.md"
 def write_card(
     model: ModelFolder,
     recipe: ModelRecipe,
-    calibration: Calibration,
+    calibration: "Calibration",
     *,
     slides_per_class: Mapping[str, int],
     test_auc: tuple[float | None, float | None],

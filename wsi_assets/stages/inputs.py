@@ -4,12 +4,11 @@ An `Output` gives its key, a file its fingerprint, a model its identity and a se
 mappings and dataclasses it lies. A field is left out only by a mark in its annotation.
 """
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple, get_args
 
 from wsi_assets.digests import text_hash
@@ -20,6 +19,9 @@ from wsi_assets.stages.stage import Output, Stage
 AnyOutput = Output[Stage[object]]
 Link = AnyOutput | SourceFile | ModelFolder
 """An input that is more than a setting."""
+_PLAIN = (str, int, float, type(None))
+_NO_STAGES: frozenset[type[Stage[object]]] = frozenset()
+_LONGEST_TEXT = 256
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,39 @@ class MadeBy:
     stage: type[Stage[object]]
 
 
+class _Reference(NamedTuple):
+    kind: str
+    key: str
+    link: Link
+
+
 class Inputs(NamedTuple):
     settings: dict[str, str]
     """Hashes by label, with a placeholder for each link."""
-    links: tuple[Link, ...]
+    references: list[_Reference]
+    """One for each placeholder, in order."""
     gates: tuple[AnyOutput, ...]
     stages: frozenset[type[Stage[object]]]
     """The stage itself, and any that it holds and runs as part of its own work."""
 
+    def links(self) -> list[Link]:
+        """Return each once."""
+        return list({id(link): link for _, _, link in self.references}.values())
+
     def hashes(self) -> dict[str, str]:
         """Return a hash for each label and each kind of link."""
         parts = defaultdict(list, {label: [own] for label, own in self.settings.items()})
-        for link in self.links:
-            parts[_kind(link)].append(link.artifact.key if isinstance(link, Output) else content_of(link))
+        for kind, key, _ in self.references:
+            parts[kind].append(key)
         return {label: text_hash(" ".join(own)) for label, own in parts.items()}
 
 
 class _Traced(NamedTuple):
     text: str
-    links: tuple[Link, ...] = ()
-    stages: frozenset[type[Stage[object]]] = frozenset()
+    references: list[_Reference]
+    stages: frozenset[type[Stage[object]]]
+    value: object
+    """Held so that its id stays its own."""
 
 
 class _Field(NamedTuple):
@@ -81,42 +96,57 @@ class Tracer:
     """It remembers what it has walked, since folds and stages share most of their inputs."""
 
     def __init__(self) -> None:
-        self._walked: dict[int, tuple[object, _Traced]] = {}
+        self._walked: dict[int, _Traced] = {}
 
     def inputs(self, stage: Stage[object]) -> Inputs:
-        texts, gates, stages = defaultdict(list), [], {type(stage)}
-        links: list[Link] = []
+        by_label: dict[str, list[object]] = defaultdict(list)
+        gates = []
         for field, value in _chosen(stage):
             if field.is_gate:
                 gates.append(value)
             else:
-                traced = self._trace(value)
-                texts[field.label].append(f"{field.name}={traced.text}")
-                links += traced.links
-                stages |= traced.stages
-        settings = {label: text_hash(",".join(own)) for label, own in texts.items()}
-        return Inputs(settings, tuple(links), tuple(gates), frozenset(stages))
-
-    def _trace(self, value: object) -> _Traced:
-        if value is None or isinstance(value, str | int | float):
-            return _Traced(json.dumps(value))
-        if (known := self._walked.get(id(value))) is None:
-            known = self._walked[id(value)] = value, self._walk(value)  # Holding the value keeps its id its own.
-        return known[1]
+                by_label[field.label] += field.name, value
+        traced = {label: self._joined("", items, items) for label, items in by_label.items()}
+        return Inputs(
+            {label: text_hash(own.text) for label, own in traced.items()},
+            [reference for own in traced.values() for reference in own.references],
+            tuple(gates),
+            frozenset([type(stage)]).union(*(own.stages for own in traced.values())),
+        )
 
     def _walk(self, value: object) -> _Traced:
-        if isinstance(value, Output | SourceFile | ModelFolder):
-            return _Traced(f"<{_kind(value)}>", (value,))
         if isinstance(value, tuple | list):
-            return _joined("[]", [self._trace(item) for item in value])
+            return self._joined("", value, value)
+        if isinstance(value, Output):
+            return _referring(value.stage.name, value.artifact.key, value)
+        if isinstance(value, SourceFile | ModelFolder):
+            return _referring(value.kind if isinstance(value, SourceFile) else "model", content_of(value), value)
+        if is_dataclass(value):
+            chosen = _chosen(value)
+            traced = self._joined(" ".join([field.name for field, _ in chosen]), [own for _, own in chosen], value)
+            return traced._replace(stages=traced.stages | {type(value)}) if isinstance(value, Stage) else traced
         if isinstance(value, Mapping):
-            named = sorted(value.items(), key=itemgetter(0))
-        elif is_dataclass(value):
-            named = sorted(((field.name, own) for field, own in _chosen(value)), key=itemgetter(0))
-        else:
-            raise TypeError(f"{value!r} cannot enter a key. Give a file as a SourceFile, or mark its field Unkeyed.")
-        traced = _joined(json.dumps([name for name, _ in named]), [self._trace(own) for _, own in named])
-        return traced._replace(stages=traced.stages | {type(value)}) if isinstance(value, Stage) else traced
+            return self._joined("{}", [one for name in sorted(value) for one in (name, value[name])], value)
+        raise TypeError(f"{value!r} cannot enter a key. Give a file as a SourceFile, or mark its field Unkeyed.")
+
+    def _joined(self, head: str, items: Iterable[object], value: object) -> _Traced:
+        texts, stages = [], _NO_STAGES
+        references: list[_Reference] = []
+        for item in items:
+            if (traced := self._walked.get(id(item))) is None:
+                if isinstance(item, _PLAIN):
+                    texts.append(ascii(item))
+                    continue
+                traced = self._walked[id(item)] = self._walk(item)
+            texts.append(traced.text)
+            references += traced.references
+            stages = stages | traced.stages if traced.stages else stages
+        text = f"({head}:{','.join(texts)})"
+        return _Traced(text if len(text) < _LONGEST_TEXT else f"#{text_hash(text)}", references, stages, value)
+
+
+def _referring(kind: str, key: str, link: Link) -> _Traced:
+    return _Traced(f"<{kind}>", [_Reference(kind, key, link)], _NO_STAGES, link)
 
 
 def content_of(link: SourceFile | ModelFolder) -> str:
@@ -145,14 +175,11 @@ def _stages_in(annotation: Any) -> Iterator[type[Stage[object]]]:
         yield from (stage for argument in get_args(annotation) for stage in _stages_in(argument))
 
 
-def _chosen(value: Any) -> Iterator[tuple[_Field, Any]]:
+def _chosen(value: Any) -> list[tuple[_Field, Any]]:
     # Defaults are left out, so that a release which adds a setting leaves stored keys valid.
     owner: type = type(value)
-    for field in _keyed_fields(owner):
-        if (own := getattr(value, field.name)) is not field.default and (
-            field.default is MISSING or own != field.default
-        ):
-            yield field, own
+    values = [(field, getattr(value, field.name)) for field in _keyed_fields(owner)]
+    return [(field, own) for field, own in values if field.default is MISSING or own != field.default]
 
 
 @cache
@@ -162,14 +189,4 @@ def _keyed_fields(owner: type) -> list[_Field]:
         if not any(isinstance(mark, Unkeyed) for mark in marked[field.name]):
             labels = (mark.label for mark in marked[field.name] if isinstance(mark, Called))
             keyed.append(_Field(field.name, next(labels, field.name), field.default, Gate() in marked[field.name]))
-    return keyed
-
-
-def _joined(head: str, parts: Sequence[_Traced]) -> _Traced:
-    text = text_hash(head + ",".join([part.text for part in parts]))
-    links = tuple([link for part in parts for link in part.links])
-    return _Traced(f"#{text}", links, frozenset([stage for part in parts for stage in part.stages]))
-
-
-def _kind(link: Link) -> str:
-    return link.stage.name if isinstance(link, Output) else link.kind if isinstance(link, SourceFile) else "model"
+    return sorted(keyed, key=attrgetter("name"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.stages.inputs import AnyOutput, Tracer, content_of
+from wsi_assets.stages.inputs import AnyOutput, Tracer
 from wsi_assets.stages.sources import SourceFile
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Artifact, Metadata, Origin
@@ -53,7 +53,7 @@ class Task:
         """
         inputs = Tracer().inputs(stage := self.stage.resolved())
         contents = [
-            read[link.artifact].output if isinstance(link, Output) else content_of(link) for link in inputs.links
+            read[link.artifact].output if isinstance(link, Output) else key for _, key, link in inputs.references
         ]
         given = digest(stage.name, inputs.settings, contents, stage.read_from_gates(inputs.gates))
         versions = dict(self.versions)
@@ -93,7 +93,8 @@ class Planner:
         self, stage: Stage[object], *, partition: str, cohort: str, subject: str, columns: Mapping[str, object]
     ) -> Task:
         inputs = self._tracer.inputs(stage)
-        reads = tuple({link.artifact.key: link for link in inputs.links if isinstance(link, Output)}.values())
+        links = inputs.links()
+        reads = tuple({link.artifact.key: link for link in links if isinstance(link, Output)}.values())
         raised = () if self._first_versions else (one for one in inputs.stages if one.version != 1)
         own = {(one.name, one.version) for one in raised}
         hashes = inputs.hashes() | {"stage version": digest(sorted(own))}
@@ -105,8 +106,8 @@ class Planner:
             inputs=hashes,
             reads=reads,
             gates=inputs.gates,
-            files=tuple({id(link): link for link in inputs.links if isinstance(link, SourceFile)}.values()),
-            models=tuple(link for link in inputs.links if isinstance(link, ModelFolder)),
+            files=tuple(link for link in links if isinstance(link, SourceFile)),
+            models=tuple(link for link in links if isinstance(link, ModelFolder)),
             versions=_versions_of(reads) | of_gates | own,
             cores=stage.cores(),
             asset=stage.asset(),

@@ -18,8 +18,8 @@ RESULTS = (
     "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM score_log",
     "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
     # A release may find the tissue and draw it again, which is quick.
-    """SELECT asset, subject, created_at, seconds FROM artifacts WHERE asset NOT IN ('tissue_mask', 'patch_bag', 'report')
-    ORDER BY ALL""",
+    """SELECT asset, subject, created_at, seconds FROM artifacts
+    WHERE asset NOT IN ('tissue_mask', 'patch_bag', 'report') ORDER BY ALL""",
 )
 ARCHIVES = sorted(int(path.name.removesuffix(".tar.xz").removeprefix("format_")) for path in HERE.glob("*.tar.xz"))
 
