@@ -3,23 +3,25 @@
 import pickle
 from pathlib import Path
 
+import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wsi_assets.bags.layout import features_name, unpadded
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patch_bag import open_hdf5
 
 
 def read_bag(path: Path) -> torch.Tensor:
     """Return float32 features, shaped [patches, width]."""
-    features = _read_tensor_file(path) if path.suffix.lower() == ".pt" else _read_hdf5(path)
+    features = _features_among(read_tensors(path)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
     if features.numel() == 0:
         raise UnusableSlideError(Status.NO_TISSUE, "Its bag is empty.")
-    if features.ndim != 2:
-        reason = f"It holds an array of shape {tuple(features.shape)}, not one row of features per patch."
+    if len(shape := unpadded(tuple(features.shape))) != 2:
+        reason = f"Its features' shape is {len(shape)}-dimensional, and not one row of features per patch."
         raise UnusableSlideError(Status.UNREADABLE, reason)
-    return features.detach().float()
+    return features.detach().reshape(shape).float()
 
 
 def read_checked_bag(path: Path) -> torch.Tensor:
@@ -34,7 +36,8 @@ def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
     return bag.mean(dim=0).double().numpy()
 
 
-def _read_tensor_file(path: Path) -> torch.Tensor:
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Return the tensors of a `.pt` file by name. A bare one is `features`."""
     with path.open("rb") as file:
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
@@ -43,23 +46,38 @@ def _read_tensor_file(path: Path) -> torch.Tensor:
             raise UnusableSlideError(Status.UNREADABLE, reason) from error
         except Exception as error:  # A damaged pickle can raise anything at all.
             raise UnusableSlideError(Status.UNREADABLE, "The tensor file is damaged.") from error
-    if not isinstance(content, torch.Tensor):
+    if not isinstance(content, torch.Tensor | dict):
         raise UnusableSlideError(Status.UNREADABLE, f"It holds a {type(content).__name__}, not a tensor.")
-    return content
+    named = content if isinstance(content, dict) else {"features": content}
+    return {str(name): value for name, value in named.items() if isinstance(value, torch.Tensor)}
+
+
+def features_dataset(file: h5py.File) -> h5py.Dataset:
+    members = ((name, file.get(name)) for name in file)
+    numeric = {name: one for name, one in members if isinstance(one, h5py.Dataset) and one.dtype.kind in "fiub"}
+    return numeric[features_name({name: one.shape for name, one in numeric.items() if one.shape})]
+
+
+def _features_among(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+    plain = {name: one for name, one in tensors.items() if _is_plain(one)}
+    return plain[features_name({name: tuple(one.shape) for name, one in plain.items()})]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return is_dense and not (tensor.is_complex() or tensor.is_quantized)
 
 
 def _read_hdf5(path: Path) -> torch.Tensor:
     try:
         with open_hdf5(path) as file:
-            name = next((name for name in ("features", "feats") if name in file), None)
-            if name is None:
-                raise UnusableSlideError(Status.UNREADABLE, "It has no dataset named 'features'.")
-            if file.attrs.get("feat_type", "tile") != "tile":
+            dataset = features_dataset(file)
+            if np.asarray(file.attrs.get("feat_type", "tile")).tolist() not in ("tile", b"tile"):
                 raise UnusableSlideError(
                     Status.UNSUPPORTED, "It holds a whole slide's or patient's feature, not a bag."
                 )
-            return torch.from_numpy(file[name].astype("float32")[...])
-    except OSError as error:
-        if error.errno:  # h5py reports damage as an OSError too, but with no number.
+            return torch.from_numpy(dataset[...].astype(np.float32, copy=False))
+    except (OSError, KeyError, RuntimeError) as error:
+        if getattr(error, "errno", None):  # h5py reports damage as an OSError too, but with no number.
             raise
-        raise UnusableSlideError(Status.UNREADABLE, f"The HDF5 file is damaged: {error}") from error
+        raise UnusableSlideError(Status.UNREADABLE, "The HDF5 file is damaged or incomplete.") from error

@@ -1,12 +1,15 @@
 """What a bag's file says of how it was made and where its patches lie, as CLAM, TRIDENT and STAMP each write it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from wsi_assets.bags.files import features_dataset, read_bag, read_tensors
+from wsi_assets.bags.layout import unpadded
 from wsi_assets.slides.patch_bag import PatchBag, open_hdf5
 
 _OLDEST_STAMP_STRIDE, _OLDEST_STAMP_UM = 224, 256
@@ -17,7 +20,7 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
     if path.suffix.lower() == ".pt":
         return {"width": width}
     with open_hdf5(path) as file:
-        if "provenance" in file.attrs:
+        with suppress(KeyError, TypeError, ValueError):  # Another tool's attribute of that name is free text.
             return {**json.loads(file.attrs["provenance"]), "width": width}
         stated = _attributes(file)
     if "extractor" in stated:
@@ -34,13 +37,10 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
 
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
-    if path.suffix.lower() == ".pt":
+    coords, patches, stated, in_um = _of_tensors(path) if path.suffix.lower() == ".pt" else _of_hdf5(path)
+    if coords is None or unpadded(coords.shape) != (patches, 2):
         return None
-    with open_hdf5(path) as file:
-        features = file.get("features", file.get("feats"))
-        if "coords" not in file or file["coords"].shape != (len(features), 2):
-            return None
-        coords, stated, in_um = file["coords"][()].astype(float), _attributes(file), "feats" in file
+    coords = coords.reshape(patches, 2).astype(float)
     side = stated.get("side_px") or stated.get("patch_size_level0") or _stride(coords)
     if in_um:
         if source_mpp is None:
@@ -52,6 +52,27 @@ def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     if not side or not np.isfinite(coords).all():
         return None
     return PatchBag(np.round(coords).astype(np.int64), float(side), stated.get("source_mpp") or source_mpp or 0)
+
+
+class _Placed(NamedTuple):
+    coords: np.ndarray | None
+    patches: int
+    stated: dict[str, Any]
+    in_um: bool
+
+
+def _of_tensors(path: Path) -> _Placed:
+    """Such a file states no unit, and only whole numbers are surely pixels."""
+    if (coords := read_tensors(path).get("coords")) is None or not coords.double().frac().eq(0).all():
+        return _Placed(None, 0, {}, False)
+    return _Placed(coords.detach().double().numpy(), len(read_bag(path)), {}, False)
+
+
+def _of_hdf5(path: Path) -> _Placed:
+    with open_hdf5(path) as file:
+        coords = file.get("coords")
+        values = coords[...] if isinstance(coords, h5py.Dataset) and coords.dtype.kind in "fiu" else None
+        return _Placed(values, unpadded(features_dataset(file).shape)[0], _attributes(file), "feats" in file)
 
 
 def _attributes(file: h5py.File) -> dict[str, Any]:
