@@ -108,7 +108,9 @@ def sql(
 @app.command()
 def score(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, or bags.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, bags, or folders of bags.")
+    ],
     experiment: ExperimentOption = None,
     model: ModelOption = None,
     preset: PresetOption = None,

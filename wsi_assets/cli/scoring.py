@@ -1,10 +1,12 @@
 """`wsi-assets score`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.errors import Status
+from wsi_assets.errors import Status, some_of
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.named_files import BRIEF_COLUMNS, NamedFiles
 
@@ -12,14 +14,17 @@ from wsi_assets.serving.named_files import BRIEF_COLUMNS, NamedFiles
 def score_files(files: NamedFiles, paths: Sequence[Path], *, csv: bool, strict: bool) -> int:
     """Return the exit code."""
     with progress_bars() as show:
-        scores, failures = files.score(paths, lambda done: show("scores", done, len(paths)))
+        scores, failures = files.score(paths, partial(show, "scores"))
     columns = [name for name in files.columns if csv or name in BRIEF_COLUMNS or name.startswith("p_")]
     rows = [["|".join(cell) if isinstance(cell, list) else cell for cell in map(row.get, columns)] for row in scores]
     print_answer(columns, rows, csv=csv)
+    scans_by_note = defaultdict(list)
     for score in scores:
         seen = "The model was trained on it." if score["seen_in_training"] else None
-        if notes := " ".join(filter(None, (score.get("reason"), score.get("warning"), seen))):
-            say(f"{score['scan_id']}: {notes}")
+        for note in filter(None, (score.get("reason"), score.get("warning"), seen)):
+            scans_by_note[note].append(score["scan_id"])
+    for note, scan_ids in scans_by_note.items():
+        say(f"{some_of(scan_ids)}: {note}")
     for failure in failures:
         complain(failure)
     say(f"{files.model.experiment}, version {files.model.version}. {NOTICE}")

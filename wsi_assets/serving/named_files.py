@@ -1,16 +1,18 @@
 """Files that a user names outside any cohort or inbox."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from wsi_assets.errors import StudyError, WsiAssetsError
+from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe
 from wsi_assets.execution.workers import Workers
 from wsi_assets.plan.names import as_text
 from wsi_assets.plan.presets import load_preset
 from wsi_assets.plan.scans import kind_of, scan_scope
 from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.bag_folders import Named, files_at
 from wsi_assets.serving.scorer import Scorer
 from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of, without_suffix
 from wsi_assets.stages.scan.scan_score import Prediction
@@ -25,6 +27,7 @@ _FURTHER_COLUMNS = (
     *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
 )
 _CAMERA_SUFFIXES = PHOTO_SUFFIXES - {".tif", ".tiff"}
+_UNFINISHED = Prediction(status=Status.MISSING, reason="It is still being written: a .lock file lies beside it.")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class NamedFiles:
         return [*BRIEF_COLUMNS, *_FURTHER_COLUMNS, *(f"p_{name}" for name in self.model.classes)]
 
     def scope(self, path: Path) -> ScanScope:
-        if not path.exists():
+        if not os.path.lexists(path):
             raise StudyError(f"{path} does not exist.")
         from_camera = all(part.suffix.lower() in _CAMERA_SUFFIXES for part in parts_of(path))
         segmentation = load_preset(self.preset or ("photo" if from_camera else "tcga"), Path())
@@ -49,32 +52,40 @@ class NamedFiles:
         return scan_scope(Planner(self.store), file, self.model, segmentation, self.source_mpp, name=name)
 
     def score(
-        self, paths: Sequence[Path], on_progress: Callable[[float], None] = lambda _: None
+        self, paths: Sequence[Path], on_progress: Callable[[float, int], None] = lambda _done, _of: None
     ) -> tuple[list[Row], list[str]]:
         """Return the rows, and a message for each file that failed. Progress is counted in files."""
-        scans = [self.scope(path) for path in paths]
+        files = [file for path in paths for file in files_at(path)]
         rows: list[Row] = []
         failures: list[str] = []
         with closing(Workers()) as workers:
-            for path, scan in zip(paths, scans, strict=True):
+            for file in files:
+                if not file.is_finished:
+                    rows.append(self._row(file, _UNFINISHED, seen=None))
+                    continue
+                try:
+                    scan = self.scope(file.path)
+                except OSError as error:
+                    failures.append(f"Failed: {file.path}. {describe(error)}")
+                    continue
                 try:
                     prediction = Scorer(workers).predict(
-                        scan, lambda share: on_progress(len(rows) + len(failures) + share)
+                        scan, lambda share: on_progress(len(rows) + len(failures) + share, len(files))
                     )
                 except WsiAssetsError as error:
-                    failures.append(f"Failed: {path}. {error}")
+                    failures.append(f"Failed: {file.path}. {error}")
                 else:
-                    rows.append(self._row(path, scan, prediction))
+                    rows.append(self._row(file, prediction, seen=scan.is_seen_by_model))
         return rows, failures
 
-    def _row(self, path: Path, scan: ScanScope, prediction: Prediction) -> Row:
+    def _row(self, file: Named, prediction: Prediction, *, seen: bool | None) -> Row:
         known = {
             **asdict(prediction),
             **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
-            "scan_id": scan.subject,
-            "path": as_text(path),
+            "scan_id": as_text(file.scan_id),
+            "path": as_text(file.path),
             "experiment": self.model.experiment,
             "model_version": self.model.version,
-            "seen_in_training": scan.is_seen_by_model,
+            "seen_in_training": seen,
         }
         return {name: known.get(name) for name in self.columns}
