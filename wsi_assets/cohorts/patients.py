@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import AbsentColumnError, Row, Table, column_key, read_table
+from wsi_assets.cohorts.spellings import plain, point_zero_twins, refuse_point_zero
 from wsi_assets.errors import StudyError, some_of
 
 _GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
@@ -26,6 +27,9 @@ def join_patients(
     cases = {row.cells[case_column].casefold() for row in slides.rows}
     candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
     table, key = _keyed(path, candidates, cases)
+    listed = {cells[key].casefold() for _, cells in table.rows}
+    twins = [group for group in point_zero_twins(cases | listed) if not cases.isdisjoint(group)]
+    refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
     columns = [name for name in table.columns if name and name not in {key, case_column, "case_id", "slide_id"}]
     stated: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for _, cells in table.rows:
@@ -46,7 +50,6 @@ def join_patients(
         rows.append(Row(line, joined))
     if clashing := sorted(ambiguous.keys() & slides.columns):
         raise StudyError(ambiguous[clashing[0]])
-    listed = {cells[key].casefold() for _, cells in table.rows}
     unknown = {row.cells[case_column] for row in slides.rows if row.cells[case_column].casefold() not in listed}
     kept = [name for name in dict.fromkeys([*slides.columns, *columns]) if name not in ambiguous]
     return Joined(Table(kept, rows), ambiguous, tuple(sorted(unknown)))
@@ -57,7 +60,7 @@ def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, s
     for key in candidates:
         with suppress(AbsentColumnError):
             table = read_table(path, required=[key])
-            if any(row.cells[key].casefold() in cases for row in table.rows):
+            if {plain(row.cells[key]) for row in table.rows}.intersection(map(plain, cases)):
                 return table, key
     raise StudyError(
         f"{path} has no column '{candidates[0]}' with the sheet's patients, such as '{min(cases, default='')}'. "

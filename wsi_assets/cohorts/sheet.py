@@ -1,13 +1,13 @@
 """A cohort's label sheet: one row per slide, every value text."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import AbsentColumnError, column_key, read_table
 from wsi_assets.cohorts.patients import join_patients
+from wsi_assets.cohorts.spellings import is_rewritten, require_one_spelling
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
@@ -49,6 +49,10 @@ class Sheet:
     @cached_property
     def by_slide(self) -> dict[str, SheetRow]:
         return {row.slide_id: row for row in self.rows}
+
+    @cached_property
+    def patients(self) -> frozenset[str]:
+        return frozenset(row.case_id for row in self.rows)
 
     def column(self, name: str) -> str:
         """Return the sheet's spelling of a column that the study names."""
@@ -102,9 +106,12 @@ def read_sheet(
                 f"Give µm per pixel, from {FINEST_MPP:g} to {COARSEST_MPP:g}."
             )
         if slide_id in rows:
-            raise StudyError(
-                f"{path}: slide '{slide_id}' is on lines {first_line[slide_id]} and {line}. Keep one row per slide."
+            remedy = (
+                "A spreadsheet has rounded the ids. Enter them as text."
+                if is_rewritten(slide_id)
+                else "Keep one row per slide."
             )
+            raise StudyError(f"{path}: slide '{slide_id}' is on lines {first_line[slide_id]} and {line}. {remedy}")
         rows[slide_id], first_line[slide_id] = (SheetRow(id_prefix + slide_id, id_prefix + case_id, values), line)
     if not rows:
         raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
@@ -126,17 +133,6 @@ def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
     require_one_spelling([row.case_id for row in rows.values()], subject="The patients")
     columns = dict.fromkeys(column for sheet in sheets.values() for column in (*sheet.columns, "source"))
     return Sheet(tuple(columns), tuple(rows[slide_id] for slide_id in sorted(rows)))
-
-
-def require_one_spelling(values: Sequence[str], *, subject: str) -> None:
-    """Refuse values that differ only in letter case: as two patients they would leak, as two classes mislead."""
-    spellings = defaultdict(set)
-    for value in values:
-        spellings[value.casefold()].add(value)
-    for variants in spellings.values():
-        if len(variants) > 1:
-            quoted = " and ".join(f"'{variant}'" for variant in sorted(variants))
-            raise StudyError(f"{subject} {quoted} differ only in letter case. Spell them one way.")
 
 
 def _parse_mpp(text: str) -> float | None:

@@ -1,11 +1,14 @@
 """What an experiment predicts: a column of the sheet, mapped to classes."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from wsi_assets.cohorts.sheet import SheetRow, require_one_spelling
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import point_zero_twins, refuse_point_zero, require_one_spelling
 from wsi_assets.errors import StudyError, some_of, suggest
+
+_MERGE = "Spell them one way, or merge them with `classes`."
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,18 @@ class Target:
         """Return the row's class, or None if it has no value or one that no class takes."""
         return self.class_of_value.get((row.get(self.column) or "").casefold())
 
+    def require_merged(self, rows: Iterable[SheetRow]) -> None:
+        """Refuse `1` beside `1.0`, unless one class takes both or none takes either."""
+        values = {*self.class_of_value, *((row.get(self.column) or "").casefold() for row in rows)}
+        refuse_point_zero(
+            [twins for twins in point_zero_twins(values) if len({*map(self.class_of_value.get, twins)}) > 1],
+            subject=f"In column '{self.column}', the values",
+            remedy=_MERGE,
+        )
+
 
 def choose_target(
-    rows: Iterable[SheetRow],
+    rows: Collection[SheetRow],
     column: str,
     *,
     classes: Mapping[str, Sequence[str]] | None = None,
@@ -31,7 +43,7 @@ def choose_target(
     """Map the column's values to `classes`, or make each value a class."""
     values = sorted({value for row in rows if (value := row.get(column)) is not None})
     if classes is None:
-        require_one_spelling(values, subject=f"In column '{column}', the values")
+        require_one_spelling(values, subject=f"In column '{column}', the values", remedy=_MERGE)
         classes = {value: [value] for value in values}
     present = {value.casefold() for value in values}
     class_of_value: dict[str, str] = {}
@@ -47,7 +59,9 @@ def choose_target(
         raise StudyError(f"positive = '{positive}' is not a class. {suggest(positive, classes)}")
     if positive is not None and len(classes) > 2:
         raise StudyError(f"positive needs two classes, not {some_of(classes)}. Merge them with `classes`.")
-    return Target(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
+    target = Target(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
+    target.require_merged(rows)
+    return target
 
 
 def patient_label(labels: Sequence[str], classes: Sequence[str], *, subtyping: bool) -> str:

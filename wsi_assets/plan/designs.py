@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import plain, point_zero_twins, refuse_point_zero
 from wsi_assets.cohorts.targets import choose_target
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.models.catalog import MODELS
@@ -30,6 +31,7 @@ class Design:
             for column in dict.fromkeys(study.experiments[sibling].target for sibling in siblings)
         }
         self.target = targets[settings.target]
+        self._check_spellings()
         self.recipe = self._recipe()
         self._whole_parts = divide(settings, cohort.sheet, self.rows, list(targets.values()), study.folder)
         self.parts = keep_labelled(settings, self.rows, self.target, self._whole_parts)
@@ -62,13 +64,20 @@ class Design:
             **({row.family: getattr(self.settings, row.family)} if row.family else {}),
         )
 
+    def _check_spellings(self) -> None:
+        self.target.require_merged(row for cohort in self.external for row in cohort.sheet.rows)
+        if group_by := self.settings.splits.group_by:
+            groups = (row.get(self.cohort.sheet.column(group_by)) or "" for row in self.rows)
+            refuse_point_zero(point_zero_twins(groups), subject=f"In column '{group_by}', the groups")
+
     def _check_cohorts(self) -> None:
         if not all(leaf.settings.resample for leaf in self.cohort.leaves):
             raise StudyError(f"Cohort '{self.cohort.name}' has resample = false, which is for external cohorts only.")
         used = {slide_id for parts in self._whole_parts for slide_id in parts}
-        own = {row.case_id.casefold() for row in self.rows if row.slide_id in used}
+        own = {plain(row.case_id): row.case_id for row in self.rows if row.slide_id in used}
         for cohort in self.external:
-            if shared := sorted({row.case_id for row in cohort.sheet.rows if row.case_id.casefold() in own}):
+            pairs = ((theirs, own[plain(theirs)]) for theirs in sorted(cohort.sheet.patients) if plain(theirs) in own)
+            if shared := [theirs if theirs == ours else f"'{theirs}' as '{ours}'" for theirs, ours in pairs]:
                 raise StudyError(
                     f"The external cohort '{cohort.name}' shares {len(shared)} patients with '{self.cohort.name}': "
                     f"{some_of(shared)}. Remove them; or, if these are other people, give it an id_prefix."

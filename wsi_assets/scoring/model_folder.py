@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from wsi_assets.cohorts.spellings import usual_spellings
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError
 
@@ -57,7 +58,8 @@ class ModelFolder:
         return digest(members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported)
 
     def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool:
-        return any(one in self.seen for one in hashes) or (patient is not None and patient_hash(patient) in self.seen)
+        spellings = usual_spellings(patient) if patient else ()
+        return any(one in self.seen for one in (*hashes, *map(patient_hash, spellings)))
 
     def save(self) -> Self:
         """Describe the files that are in the folder now."""

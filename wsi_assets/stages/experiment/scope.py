@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsi_assets import machine
 from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import usual_spellings
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import patient_hash
@@ -48,6 +49,11 @@ class Example:
     bag: BagFile | None
     file: SourceFile | None
 
+    @property
+    def hashes(self) -> set[str]:
+        """Every hash by which an encoder may remember its patient or its file."""
+        return {*map(patient_hash, usual_spellings(self.case_id)), *(self.file.hashes if self.file else ())}
+
     @cached_property
     def for_training(self) -> LabelledBag:
         return LabelledBag(self.slide_id, self.label, self.part, self.bag)
@@ -66,6 +72,7 @@ class SelectedSlide(NamedTuple):
     located: Located | None
     annotations: Mapping[str, SourceFile]
     """By annotator."""
+    annotation_classes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,8 +105,7 @@ class ExperimentScope(Scope):
                 example.case_id
                 for seen, fold in zip(self.seen_by_encoders, self.folds, strict=True)
                 for example in (fold if seen else ())
-                if example.part in {"test", "external"}
-                and not seen.isdisjoint((patient_hash(example.case_id), *(example.file.hashes if example.file else ())))
+                if example.part in {"test", "external"} and not seen.isdisjoint(example.hashes)
             }
         )
 

@@ -1,0 +1,108 @@
+"""Ids and labels that are one thing spelled two ways, or that a spreadsheet has spoiled."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from decimal import Decimal
+
+from wsi_assets.errors import StudyError, some_of
+
+_RESPELL = "Spell them one way."
+_POINT_ZERO = re.compile(r"(?:(?<=.)\.|(?<=\d),)00?$")
+"""What pandas or a spreadsheet adds to a whole number. Three zeros may be thousands."""
+_ENDS_IN_NUMBER = re.compile(r"(.*?)\+?([0-9]+(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,3})?)")
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+_REWRITTEN = re.compile(rf"\d(?:[.,]\d+)?[Ee]\+\d+|\d\d?-{_MONTH}|{_MONTH}-\d\d")
+_PLACEHOLDER = re.compile(
+    r"n[./]?a\.?|<na>|nan|nat|null|none|unknown|missing|not (?:available|reported|applicable|evaluated)|'?-+|[.?]"
+    r"|#(?:n/a|nv|value!|ref!|name\?|div/0!|num!|null!)",
+    re.IGNORECASE,
+)
+
+
+def plain(value: str) -> str:
+    """Return what all spellings of one patient or label share."""
+    return _POINT_ZERO.sub("", value.casefold())
+
+
+def usual_spellings(value: str) -> set[str]:
+    """For looking a patient up among hashes, where the other side cannot be made `plain`."""
+    return {value, plain(value), f"{plain(value)}.0"}
+
+
+def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
+    """Refuse values that differ only in letter case or by `.0`: as two patients they would leak."""
+    if twins := _grouped(values, str.casefold):
+        raise StudyError(f"{subject} {quoted(twins[:1])} differ only in letter case. {remedy}")
+    refuse_point_zero(point_zero_twins(values), subject=subject, remedy=remedy)
+
+
+def point_zero_twins(values: Iterable[str]) -> list[list[str]]:
+    return [group for group in _grouped(values, plain) if len({value.casefold() for value in group}) > 1]
+
+
+def refuse_point_zero(twins: Collection[list[str]], *, subject: str, remedy: str = _RESPELL) -> None:
+    if twins:
+        raise StudyError(f"{subject} {quoted(twins)} differ only by a trailing .0. {remedy}")
+
+
+def numeric_twins(values: Iterable[str]) -> list[list[str]]:
+    """Return the groups that are one number, as `7` and `007` are. They may yet be meant to differ."""
+    return [group for group in _grouped(values, _as_number) if len({value.casefold() for value in group}) > 1]
+
+
+def is_rewritten(id_: str) -> bool:
+    """Tell whether it looks like what a spreadsheet makes of a long number, or of `3-1`."""
+    return bool(_REWRITTEN.fullmatch(id_))
+
+
+def is_placeholder(value: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(value.strip("[]")))
+
+
+def slips(typed: Iterable[str], meant: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pair each typed id with one that differs in spelling alone, by one character, or by two that are swapped."""
+    near = defaultdict(list)  # Comparing every pair would take minutes in a large inbox.
+    for id_ in sorted(meant):
+        for key in _neighbours(id_):
+            near[key].append(id_)
+    for id_ in typed:
+        found = (other for key in _neighbours(id_) for other in near.get(key, ()) if _is_slip(id_, other))
+        if other := next(found, None):
+            yield id_, other
+
+
+def quoted(groups: Iterable[Iterable[str]]) -> str:
+    return some_of(" and ".join(f"'{value}'" for value in group) for group in groups)
+
+
+def _grouped(values: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for value in sorted(set(values)):
+        groups[key(value)].append(value)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _as_number(value: str) -> Hashable:
+    found = _ENDS_IN_NUMBER.fullmatch(plain(value))
+    return (found[1], Decimal(found[2].replace(",", "."))) if found else plain(value)
+
+
+def _neighbours(id_: str) -> list[Hashable]:
+    text = _loosely(id_)
+    return [_as_number(text), text, *(text[:at] + text[at + 1 :] for at in range(len(text)))]
+
+
+def _is_slip(typed: str, meant: str) -> bool:
+    one, other = _loosely(typed), _loosely(meant)
+    if _as_number(one) == _as_number(other):
+        return True
+    for _ in ("start", "end"):
+        while one and one[0] == other[:1]:
+            one, other = one[1:], other[1:]
+        one, other = one[::-1], other[::-1]
+    return max(len(one), len(other)) <= 1 or (len(one) == 2 and one == other[::-1])
+
+
+def _loosely(id_: str) -> str:
+    return re.sub(r"[\s_\u2010-\u2015]", "-", id_.casefold())
