@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from common import COMMAND, call, fresh_study, watch, write_study
 from glas_layouts import big_slide, fields, layouts_study
+from wsi_assets.plan.deploying import require_deployed
 
 from wsi_assets import open_study
 from wsi_assets.models.checkpoints import load_model
-from wsi_assets.plan.deploying import require_deployed
 from wsi_assets.scoring.patch_sampling import sample_until_stable
 from wsi_assets.slides.patch_bag import PatchBag
 

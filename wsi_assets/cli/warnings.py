@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from wsi_assets.cli.printing import say
 from wsi_assets.errors import some_of
-from wsi_assets.operations.warnings import UNUSABLE, StudyWarning
+from wsi_assets.operations.study_warning import StudyWarning
+from wsi_assets.operations.warnings import UNUSABLE
 
 _LINES_PER_KIND = 8
 

@@ -8,7 +8,8 @@ from filelock import FileLock
 from wsi_assets.operations.audit_rows import audit_rows
 from wsi_assets.operations.inbox_rows import inbox_state, inbox_tables
 from wsi_assets.operations.study_rows import study_pieces
-from wsi_assets.operations.warnings import SCAN_WARNINGS, StudyWarning, one_per_subject, scan_warnings, study_warnings
+from wsi_assets.operations.study_warning import StudyWarning
+from wsi_assets.operations.warnings import SCAN_WARNINGS, one_per_subject, scan_warnings, study_warnings
 from wsi_assets.plan.freshness import note_made
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.inbox import Inbox

@@ -2,34 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from wsi_assets.errors import Status, some_of
+from wsi_assets.operations.drawing_warnings import drawing_warnings
+from wsi_assets.operations.sheet_warnings import design_notes, inbox_sheet_warnings, sheet_warnings
 from wsi_assets.operations.slide_rows import SlideRows
+from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
 from wsi_assets.stages.task import Task
-from wsi_assets.store.tables import Row
 
 UNUSABLE = "unusable"
 SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 """The rows that change with each score."""
-
-
-@dataclass(frozen=True)
-class StudyWarning:
-    subject: str
-    kind: str
-    cohort: str | None
-    message: str
-    is_of_file: bool = True
-    """Whether the subject is a slide or scan, whose id means something only within its cohort or inbox."""
-
-    def as_row(self) -> Row:
-        return {"subject": self.subject, "kind": self.kind, "cohort": self.cohort, "message": self.message}
 
 
 def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
@@ -39,6 +28,8 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
     for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):
         yield from _of_twins(cohort)
         yield from () if cohort.sources else _of_cohort(cohort, slides)
+        yield from sheet_warnings(study.settings, cohort)
+        yield from drawing_warnings(study, cohort, tasks)
     for name in (name for name in study.settings.experiments if f"{name}|0" in partitions):
         yield from _of_experiment(study, name)
     for task in tasks:
@@ -52,6 +43,7 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
 
 def scan_warnings(inboxes: Iterable[Inbox]) -> Iterator[StudyWarning]:
     for inbox in inboxes:
+        yield from inbox_sheet_warnings(inbox)
         present = {score.scan_id: score for score in sorted(inbox.log.of(inbox.id).values(), key=inbox.merit)}
         for scan_id, score in present.items():
             yield from (
@@ -86,11 +78,6 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
             yield StudyWarning(
                 row["slide_id"], "unreachable", name, "Its file is unreachable, and it keeps its results."
             )
-    annotations = [file for own in cohort.annotations.values() for file in own.values()]
-    for key, files in (("outlines", cohort.outlines.values()), ("annotations", annotations)):
-        if away := [file.path.name for file in files if not file.path.exists()]:
-            message = f"All its {key} are unreachable, and still count: {some_of(away)}. To drop them, remove `{key}`."
-            yield StudyWarning(name, f"unreachable_{key}", name, message, is_of_file=False)
     if unknown := cohort.sheet.unknown_patients:
         message = f"The patient table lacks {len(unknown)} patients: {some_of(unknown)}."
         yield StudyWarning(name, "unknown_patients", name, message, is_of_file=False)
@@ -104,6 +91,7 @@ def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
         notes.append(("seen_patients", f"Encoder '{encoder}' trained on {len(seen)} of the tested patients."))
     if left_out := [row.slide_id for row in design.rows if design.target.label(row) is None]:
         notes.append(("left_out", f"{len(left_out)} slides have no class, and are left out: {some_of(left_out)}."))
+    notes += design_notes(design)
     notes += [("damaged_model", fault) for fault in versions.damage().values()]
     yield from (StudyWarning(name, kind, design.cohort.name, message, is_of_file=False) for kind, message in notes)
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
 from wsi_assets.errors import StudyError, blaming, some_of
-from wsi_assets.plan.files import annotation_files, source_file
+from wsi_assets.heatmaps.drawn_classes import canonical
+from wsi_assets.plan.drawings import drawn_files
+from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
@@ -66,7 +68,7 @@ class CohortPlan:
 
     @cached_property
     def outlines(self) -> dict[str, SourceFile]:
-        return annotation_files("outline", self.settings.outlines, self._files) if self.settings.outlines else {}
+        return drawn_files("outline", self.settings.outlines, self._files) if self.settings.outlines else {}
 
     @cached_property
     def annotations(self) -> dict[str, dict[str, SourceFile]]:
@@ -76,7 +78,7 @@ class CohortPlan:
             files |= source.annotations
         with blaming(f"cohorts.{self.name}"):
             for annotator, folder in self.settings.annotations.items():
-                for name, file in annotation_files("annotations", folder, self._files).items():
+                for name, file in drawn_files("annotations", folder, self._files).items():
                     files[self.settings.id_prefix + name][annotator] = file
         return dict(files)
 
@@ -154,6 +156,7 @@ class CohortPlan:
             tiling=self._study.tiling,
             resample=self.settings.resample,
             outline=self.outlines.get(name),
+            outline_classes=canonical(self.settings.outline_classes),
         )
         return Located(file, slide)
 

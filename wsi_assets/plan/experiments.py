@@ -5,6 +5,7 @@ from functools import cache
 
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.errors import StudyError, blaming, some_of
+from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.pretraining import EncoderPlan
@@ -26,6 +27,7 @@ def experiment_scope(design: Design, encoders: Sequence[EncoderPlan], planner: P
             is_external=cohort is not design.cohort,
             located=cohort.located.get(row.slide_id),
             annotations=cohort.annotations.get(row.slide_id, {}),
+            annotation_classes=_annotation_classes(cohort, row.slide_id),
         )
         for cohort, row in design.slides
     ]
@@ -60,6 +62,12 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
     yield from (space.features(slide) for space in spaces for slide in scopes)
     for scope in (*experiment.fold_scopes, experiment):
         yield from wanted_in(scope)
+
+
+def _annotation_classes(cohort: CohortPlan, slide_id: str) -> tuple[str, ...]:
+    return next(
+        canonical(leaf.settings.annotation_classes) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide
+    )
 
 
 def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:

@@ -63,6 +63,9 @@ def _database_url(text: str) -> str:
 StudyPath = Annotated[Path, AfterValidator(_beside_study)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
+DrawnClasses = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 
@@ -99,8 +102,10 @@ class CohortSettings(Table):
     preset: str = "tcga"
     mask: dict[str, str | float | bool] = {}
     outlines: StudyPath | None = None
+    outline_classes: DrawnClasses = ()
     source_mpp: Mpp | None = None
     annotations: Annotated[dict[str, StudyPath], BeforeValidator(_as_annotator_table)] = {}
+    annotation_classes: DrawnClasses = ()
     resample: bool = True
     rescan_of: str | None = None
     encoders: tuple[str, ...] = ()
@@ -111,6 +116,13 @@ class CohortSettings(Table):
         self.refuse_beside("features", "slides", "preset", "mask", "outlines", "resample", "annotations", "encoders")
         if not self.combine and not (self.labels and (self.slides or self.features)):
             raise ValueError("it needs labels, and slides or features; or else combine")
+        return self
+
+    @model_validator(mode="after")
+    def _has_drawings_to_choose_from(self) -> Self:
+        for key in ("outline", "annotation"):
+            if getattr(self, f"{key}_classes") and not getattr(self, f"{key}s"):
+                raise ValueError(f"{key}_classes has no effect without {key}s. Name their folder, or remove it")
         return self
 
 

@@ -6,9 +6,11 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.errors import StudyError
+from wsi_assets.errors import UnusableSlideError
 from wsi_assets.heatmaps import geojson
-from wsi_assets.heatmaps.annotations import marked_pixels, read_annotations
+from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps.drawn_classes import ClassChoice
+from wsi_assets.heatmaps.marking import Marking
 from wsi_assets.heatmaps.painting import Canvas
 from wsi_assets.slides.slide import Box
 
@@ -44,7 +46,7 @@ def test_regions_come_back_to_the_same_pixels_on_a_slide_with_offsets(read, seed
     canvas, inside = Canvas(Box(5030, 7010, 200, 150), 23, 17), np.random.default_rng(seed).random((17, 23)) < share
     features = list(geojson.regions(inside, canvas, BOUNDS, name="High", rgb=(1, 2, 3)))
     assert np.max(features[0]["geometry"]["coordinates"][0]) <= 231  # QuPath counts from the scanned area.
-    assert np.array_equal(marked_pixels(read(json.dumps(features), ".geojson"), *canvas.centres()), inside)
+    assert np.array_equal(Marking(read(json.dumps(features), ".geojson")).pixels(*canvas.centres()), inside)
 
 
 @pytest.mark.parametrize("content", [SQUARE, [SQUARE], {"type": "FeatureCollection", "features": [SQUARE]}])
@@ -57,7 +59,7 @@ def test_asap_decimal_commas_crossed_outlines_and_cut_outs(read):
     regions = read(asap(cut_out, tumour, ("benign", [(10, 10), (20, 20), (20, 10), (10, 20)])), ".xml")
     assert regions[2].shape.area == 50
     centres = np.arange(20) + 0.5
-    assert marked_pixels(regions, centres, centres, passed_over={"benign"}).sum() == 96
+    assert Marking(regions, ClassChoice(passed_over={"benign"})).pixels(centres, centres).sum() == 96
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_asap_decimal_commas_crossed_outlines_and_cut_outs(read):
     ],
 )
 def test_other_files_are_refused(read, text, suffix):
-    with pytest.raises(StudyError, match="neither ASAP XML nor QuPath GeoJSON"):
+    with pytest.raises(UnusableSlideError, match="neither ASAP XML nor QuPath GeoJSON"):
         read(text, suffix)
 
 

@@ -121,6 +121,7 @@ class Format1Keys:
                     "bags": [self._bag(reader.features) for reader in heatmap.readers],
                     "annotations": {annotator: file.fingerprint for annotator, file in stage.annotations.items()},
                     "threshold or class": (heatmap.settings, stage.class_of_value, columns),
+                    **({"annotation_classes": stage.annotation_classes} if stage.annotation_classes else {}),
                 }
         return {}
 
@@ -144,6 +145,7 @@ def _of_mask(stage: TissueMaskStage) -> Ingredients:
         "source_mpp": stage.given_mpp,
         "preset": stage.segmentation,
         "outline": stage.outline and stage.outline.fingerprint,
+        **({"outline_classes": stage.outline_classes} if stage.outline_classes else {}),
     }
 
 

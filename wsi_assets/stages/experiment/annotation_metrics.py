@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets import machine
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
+from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.stages.experiment.heatmap import HeatmapStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, SelectedSlide
@@ -16,6 +17,8 @@ from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import write_tables
 
 if TYPE_CHECKING:
+    from wsi_assets.heatmaps.marking import Marking
+    from wsi_assets.slides.slide import Box
     from wsi_assets.study.schema import StudySettings
 
 _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
@@ -24,6 +27,7 @@ _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
 @dataclass(frozen=True, kw_only=True)
 class AnnotationSummary(Verdict):
     annotators: int
+    drawn_classes: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     annotations: Mapping[str, SourceFile]
     class_of_value: Annotated[Mapping[str, str], Called("classes")]
     subtyping: Annotated[bool, Called("task")]
+    annotation_classes: tuple[str, ...] = ()
 
     @classmethod
     def wanted(cls, scope: ExperimentScope) -> Iterator[Output[Self]]:
@@ -49,6 +54,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
                     annotations=slide.annotations,
                     class_of_value=scope.class_of_value,
                     subtyping=scope.recipe.subtyping,
+                    annotation_classes=slide.annotation_classes,
                 )
                 yield scope.plan(stage, slide=(slide.cohort, slide.row.slide_id))
 
@@ -61,7 +67,6 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
 
     def make(self, draft: Draft) -> AnnotationSummary:
         from wsi_assets.heatmaps.agreement import agreement, tidy
-        from wsi_assets.heatmaps.annotations import marked_pixels, read_annotations
         from wsi_assets.heatmaps.painting import Canvas, passing, pixel_values
         from wsi_assets.stages.common.drawing import scored_slide
 
@@ -77,7 +82,6 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
             patch_px=bag.side_px / scale,
             subtyping=self.subtyping,
         )
-        other_classes = {value for value, name in self.class_of_value.items() if name != about["class"]}
         shared = {
             "part": self.heatmap.subject.part,
             "class": about["class"],
@@ -86,14 +90,40 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
             "overlap": heat.overlap,
             "method": heat.method,
         }
-        rows = []
-        for annotator, file in self.annotations.items():
-            with reading(file):
-                regions = read_annotations(file.path, mask.bounds)
-            drawn = marked_pixels(regions, *canvas.centres(), passed_over={"tissue", *other_classes})
-            rows.append(shared | {"annotator": annotator} | agreement(attended[tissue], drawn[tissue]))
+        markings = self._markings(mask.bounds, about["class"], draft)
+        rows = [
+            shared | {"annotator": annotator} | agreement(attended[tissue], marking.pixels(*canvas.centres())[tissue])
+            for annotator, marking in markings.items()
+        ]
         write_tables(draft.folder, {"annotation_metrics": rows})
-        return AnnotationSummary(annotators=len(rows))
+        classes = sorted({name for marking in markings.values() for name in marking.classes})
+        return AnnotationSummary(annotators=len(rows), drawn_classes=classes)
+
+    def _markings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "Marking"]:
+        """One annotator's bad file leaves the others' rows."""
+        from wsi_assets.heatmaps.annotations import read_annotations
+        from wsi_assets.heatmaps.marking import Marking
+
+        containers = [name for name in ("Tissue", TMA_CORE) if not is_among(name, self.annotation_classes)]
+        other_classes = [value for value, name in self.class_of_value.items() if name != shown]
+        choice, markings, faults = ClassChoice(self.annotation_classes, (*containers, *other_classes)), {}, {}
+        for annotator, file in self.annotations.items():
+            try:
+                with reading(file):
+                    markings[annotator] = marking = Marking(read_annotations(file.path, bounds), choice)
+            except UnusableSlideError as error:
+                faults[annotator] = error
+            else:
+                draft.warnings |= {f"annotation_{kind}": message for kind, message in marking.doubts(bounds)}
+        if not markings:
+            raise next(iter(faults.values()))
+        if faults:
+            messages = (f"It has no row for annotator '{annotator}'. {error}" for annotator, error in faults.items())
+            draft.warnings["unreadable_annotation"] = " ".join(messages)
+        if empty := [annotator for annotator, marking in markings.items() if not marking.counted]:
+            message = f"No region by {', '.join(empty)} counts, so its attention is compared with an empty drawing."
+            draft.warnings["empty_annotation"] = message
+        return markings
 
 
 def _settings(experiment: ExperimentScope, slide: SelectedSlide) -> HeatmapSettings:

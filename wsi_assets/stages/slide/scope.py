@@ -27,6 +27,7 @@ class SlideScope(Scope):
     """The study's own. An encoder may ask for another."""
     resample: bool = True
     outline: SourceFile | None = None
+    outline_classes: tuple[str, ...] = ()
 
     @classmethod
     def occurs_in(cls, study: "StudySettings") -> bool:

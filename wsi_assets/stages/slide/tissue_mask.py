@@ -13,7 +13,6 @@ from wsi_assets.stages.stage import Stage, Verdict
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
-    from wsi_assets.slides.overview import Overview
     from wsi_assets.slides.segmentation import Segmented
 
 PREVIEW = "preview.jpg"
@@ -28,6 +27,7 @@ class MaskSummary(Verdict):
     edge_mm2: float | None
     blur: float | None
     outlined: bool
+    drawn_classes: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +43,17 @@ class TissueMaskStage(Stage[MaskSummary]):
     given_mpp: Annotated[GivenMpp, Called("source_mpp")]
     segmentation: Annotated[Segmentation, Called("preset")]
     outline: SourceFile | None = None
+    outline_classes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, slide: SlideScope) -> Self:
-        return cls(slide=slide.file, given_mpp=slide.given_mpp, segmentation=slide.segmentation, outline=slide.outline)
+        return cls(
+            slide=slide.file,
+            given_mpp=slide.given_mpp,
+            segmentation=slide.segmentation,
+            outline=slide.outline,
+            outline_classes=slide.outline_classes if slide.outline else (),
+        )
 
     def make(self, draft: Draft) -> MaskSummary:
         from wsi_assets.slides.focus import blurred_share
@@ -55,6 +62,7 @@ class TissueMaskStage(Stage[MaskSummary]):
         from wsi_assets.slides.preview import save_preview
         from wsi_assets.slides.segmentation import Segmented, segment
 
+        drawn_classes = None
         with reading(self.slide), self.slide.open() as slide:
             source_mpp = self.given_mpp.resolve(slide.stated_mpp)
             if isinstance(slide, PatchFolder):
@@ -62,7 +70,12 @@ class TissueMaskStage(Stage[MaskSummary]):
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
                 overview = read_overview(slide, source_mpp)
-                found = _outlined(overview, self.outline) if self.outline else segment(overview, self.segmentation)
+                if self.outline:
+                    from wsi_assets.stages.slide.outlining import outlined  # Slow to import.
+
+                    found, drawn_classes = outlined(overview, self.outline, self.outline_classes, draft)
+                else:
+                    found = segment(overview, self.segmentation)
             blur = blurred_share(slide, mask := found.mask)
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
@@ -76,6 +89,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             edge_mm2=found.edge_mm2,
             blur=blur,
             outlined=bool(self.outline),
+            drawn_classes=drawn_classes,
         )
 
     def decode(self) -> None:
@@ -93,20 +107,6 @@ class TissueMaskStage(Stage[MaskSummary]):
             )
         if found.pen_mm2:
             return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
+        if self.outline_classes:
+            return f"Its outline encloses nothing of outline_classes: {', '.join(self.outline_classes)}."
         return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
-
-
-def _outlined(overview: "Overview", outline: SourceFile) -> "Segmented":
-    import numpy as np
-
-    from wsi_assets.heatmaps.annotations import marked_pixels, read_annotations
-    from wsi_assets.heatmaps.painting import Canvas
-    from wsi_assets.slides.mask import GLASS, TISSUE, TissueMask
-    from wsi_assets.slides.segmentation import Segmented
-
-    height, width, _ = overview.pixels.shape
-    with reading(outline):
-        regions = read_annotations(outline.path, overview.bounds)
-    inside = marked_pixels(regions, *Canvas(overview.bounds, width, height).centres())
-    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
-    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp))

@@ -1,0 +1,28 @@
+"""A mask that was drawn, in place of one that is found."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps.drawn_classes import ClassChoice
+from wsi_assets.heatmaps.marking import Marking
+from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.slides.mask import GLASS, TISSUE, TissueMask
+from wsi_assets.slides.overview import Overview
+from wsi_assets.slides.segmentation import Segmented
+from wsi_assets.stages.sources import SourceFile, reading
+from wsi_assets.store.artifacts import Draft
+
+
+def outlined(
+    overview: Overview, outline: SourceFile, classes: Collection[str], draft: Draft
+) -> tuple[Segmented, list[str]]:
+    """Return the mask, and the classes that were drawn."""
+    height, width, _ = overview.pixels.shape
+    with reading(outline):
+        marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(classes))
+    draft.warnings |= {f"outline_{kind}": message for kind, message in marking.doubts(overview.bounds)}
+    inside = marking.pixels(*Canvas(overview.bounds, width, height).centres())
+    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
+    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)), marking.classes
