@@ -11,6 +11,8 @@ from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED, ClassChoice
 from wsi_assets.slides.slide import Box
 
 _EVERY_CLASS = ClassChoice()
+_NUDGE_PX = 1e-6
+"""Drawn corners are whole pixels, so points often lie on an edge. Of two opposite edges, one must take them."""
 
 
 class Marking:
@@ -26,6 +28,7 @@ class Marking:
 
     def pixels(self, xs: NDArray[np.float64], ys: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Mark the points inside any region that counts, less those in a cut-out."""
+        xs, ys = xs + _NUDGE_PX, ys + _NUDGE_PX
         marked = np.zeros((len(ys), len(xs)), bool)
         for shapes, value in ((self.counted, True), (self._cut_outs, False)):
             for shape in shapes:

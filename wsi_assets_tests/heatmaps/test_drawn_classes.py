@@ -150,3 +150,7 @@ def test_a_mixture_within_a_slide_or_between_slides():
     assert mixed_slides({"a": ["Tumor"], "b": ["tumor"], "c": ["Stroma"], "d": ["Tumor", "Fat"]}) == ["c", "d"]
     assert not mixed_slides({"a": ["_0", "_1"], "b": ["Tumor"], "c": []})
     assert not mixed_slides({"a": ["LUAD"], "b": ["LUSC"]}, alike=["luad", "lusc"])
+
+
+def test_points_on_the_edges_do_not_shrink_a_region(mark):
+    assert mark(qupath(TUMOUR)).pixels(CENTRES - 0.5, CENTRES - 0.5).sum() == 100
