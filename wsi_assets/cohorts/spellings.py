@@ -10,7 +10,7 @@ from wsi_assets.errors import StudyError, some_of
 _RESPELL = "Spell them one way."
 _POINT_ZERO = re.compile(r"(?:(?<=.)\.|(?<=\d),)00?$")
 """What pandas or a spreadsheet adds to a whole number. Three zeros may be thousands."""
-_ENDS_IN_NUMBER = re.compile(r"(.*?)\+?([0-9]+(?:[.,][0-9]+)?(?:e[+-]?[0-9]{1,3})?)")
+_ENDS_IN_NUMBER = re.compile(r"(.*?)\+?(\d+(?:[.,]\d+)?(?:e[+-]?\d{1,3})?)")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _REWRITTEN = re.compile(rf"\d(?:[.,]\d+)?[Ee]\+\d+|\d\d?-{_MONTH}|{_MONTH}-\d\d")
 _PLACEHOLDER = re.compile(

@@ -47,6 +47,7 @@ def test_labels_may_be_merged_or_both_left_out(second, labels):
 def test_other_numeric_twins():
     values = ["7", "007", "70", "1.1", "1,10", "1e3", "1000", "P-01", "P-1", "Q-1", "-7", "nan", "inf"]
     assert numeric_twins(values) == [["007", "7"], ["1,10", "1.1"], ["1000", "1e3"], ["P-01", "P-1"]]
+    assert numeric_twins(["1", "\N{FULLWIDTH DIGIT ONE}"])
 
 
 def test_what_a_spreadsheet_or_a_script_leaves():
