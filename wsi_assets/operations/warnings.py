@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from wsi_assets.errors import Status, some_of
-from wsi_assets.operations.drawing_warnings import drawing_warnings
+from wsi_assets.operations.annotation_warnings import annotation_warnings
 from wsi_assets.operations.sheet_warnings import design_notes, inbox_sheet_warnings, sheet_warnings
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.study_warning import StudyWarning
@@ -29,7 +29,7 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
         yield from _of_twins(cohort)
         yield from () if cohort.sources else _of_cohort(cohort, slides)
         yield from sheet_warnings(study.settings, cohort)
-        yield from drawing_warnings(study, cohort, tasks)
+        yield from annotation_warnings(study, cohort, tasks)
     for name in (name for name in study.settings.experiments if f"{name}|0" in partitions):
         yield from _of_experiment(study, name)
     for task in tasks:

@@ -9,7 +9,7 @@ from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
 from wsi_assets.errors import StudyError, blaming, some_of
 from wsi_assets.heatmaps.drawn_classes import canonical
-from wsi_assets.plan.drawings import drawn_files
+from wsi_assets.plan.annotation_files import drawn_files
 from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation

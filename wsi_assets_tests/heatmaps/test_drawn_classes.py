@@ -11,7 +11,7 @@ from wsi_assets.heatmaps import annotations
 from wsi_assets.heatmaps.drawn_classes import ClassChoice, mixed_slides
 from wsi_assets.heatmaps.marking import Marking
 from wsi_assets.slides.slide import Box
-from wsi_assets_tests.support.drawings import asap, feature, qupath
+from wsi_assets_tests.support.annotations import asap, feature, qupath
 
 BOUNDS, CENTRES = Box(0, 0, 40, 40), np.arange(40) + 0.5
 SQUARE, ITS_HALF, BESIDE, AROUND = (0, 0, 10, 10), (0, 0, 5, 10), (20, 0, 40, 20), (0, 0, 40, 30)

@@ -18,6 +18,7 @@ from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.stages.experiment.report import ReportStage
+from wsi_assets.stages.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.task import Planner, Task
@@ -70,7 +71,12 @@ class _Adoption:
         self.adopted.append(task)
 
     def _is_wrong(self, task: Task, summary: Json) -> bool:
-        """Format 1 blamed a slide for any crash, ignored mpp under resample = false, and only sampled weights."""
+        """Format 1 blamed a slide for any crash, ignored mpp under resample = false, and only sampled weights.
+
+        It also refused bags that can be read now.
+        """
+        if isinstance(task.stage, CohortManifestStage):
+            return bool(task.files and summary["statuses"].get("unreadable"))
         if summary.get("reason") == "It crashes the decoder.":
             return True
         if not isinstance(stage := task.stage, PatchBagStage | FeaturesStage):

@@ -35,6 +35,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     """Dice, IoU and kappa of high attention against each annotator's regions."""
 
     name, per, group, main_file = "annotation_metrics", ExperimentScope, "reports", "annotation_metrics.parquet"
+    version = 2
     tables = ("annotation_metrics",)
 
     heatmap: Annotated[HeatmapStage, Called("threshold or class")]

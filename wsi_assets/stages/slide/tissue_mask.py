@@ -73,17 +73,19 @@ class TissueMaskStage(Stage[MaskSummary]):
             source_mpp = self.given_mpp.for_slide(slide)
             if isinstance(slide, PatchFolder):
                 found = Segmented(slide.mask(source_mpp))
+                if self.outline:
+                    draft.warnings["outline_ignored"] = "Its patches were cut elsewhere, so its outline is not used."
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
                 overview = read_overview(slide, source_mpp)
                 if self.outline:
-                    from wsi_assets.stages.slide.outlining import outlined  # Slow to import.
+                    from wsi_assets.stages.common.outlining import outlined  # Slow to import.
 
                     found, drawn_classes = outlined(overview, self.outline, self.outline_classes, draft)
                 else:
                     found = segment(overview, self.segmentation)
             blur = blurred_share(slide, mask := found.mask)
-        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **found.doubts}
+        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **(found.doubts if mask.tissue_mm2 else {})}
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
         return MaskSummary(
@@ -112,7 +114,7 @@ class TissueMaskStage(Stage[MaskSummary]):
     def _why_empty(self, found: "Segmented") -> str:
         if found.discarded_mm2 > (found.removed_mm2 or 0):
             return (
-                f"Its {found.discarded_mm2:.3f} mm² of tissue is in pieces under the preset's least area, "
+                "Its tissue is in pieces under the preset's least area, "
                 f"{self.segmentation.min_tissue_mm2:.3f} mm². "
                 "For small cores use the preset bwh_biopsy, and for single fields photo."
             )

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from wsi_assets_tests.support.drawings import feature, qupath
+from wsi_assets_tests.support.annotations import feature, qupath
 from wsi_assets_tests.support.studies import StudyFolder, write_slide
 
 LEFT, RIGHT = (160, 160, 480, 480), (480, 160, 800, 480)

@@ -7,8 +7,8 @@ from pathlib import Path
 from wsi_assets.errors import some_of, suggest
 from wsi_assets.heatmaps.drawn_classes import is_among, mixed_slides
 from wsi_assets.operations.study_warning import StudyWarning
+from wsi_assets.plan.annotation_files import files_by_slide, slide_of
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.drawings import drawings_by_slide, slide_of
 from wsi_assets.plan.names import as_text
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.experiment.annotation_metrics import AnnotationMetricsStage
@@ -26,7 +26,7 @@ _UNUSED = {
 }
 
 
-def drawing_warnings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
+def annotation_warnings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
     settings = cohort.settings
     if settings.outlines:
         yield from _of_files(study, cohort, "outline", settings.outlines, cohort.outlines.values())
@@ -64,7 +64,7 @@ def _unused(study: LiveStudy, cohort: CohortPlan, folder: Path, used: Collection
         if folder in (other.settings.outlines, *other.settings.annotations.values())
         for row in other.sheet.rows
     }
-    for name, paths in drawings_by_slide(folder).items():
+    for name, paths in files_by_slide(folder).items():
         fault = "unmatched" if name not in slides else "ambiguous" if len(paths) > 1 else "unopened"
         yield from ((path, fault) for path in paths if fault == "unmatched" or path not in used)
     # Among slides, a picture is no drawing. In a folder of its own, it may be a mask.

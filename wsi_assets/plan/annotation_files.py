@@ -19,7 +19,7 @@ def slide_of(path: Path) -> str | None:
     return without_suffix(named[1]) if (named := _READABLE.fullmatch(path.name)) else None
 
 
-def drawings_by_slide(folder: Path) -> dict[str, list[Path]]:
+def files_by_slide(folder: Path) -> dict[str, list[Path]]:
     paths = defaultdict(list)
     for path in (path for _, own in files_by_folder(folder, _SUFFIXES) for path in own):
         if name := slide_of(path):
@@ -35,7 +35,7 @@ def drawn_files(kind: Kind, folder: Path, index: FileIndex) -> dict[str, SourceF
     known = index.sources[source := index.folder_source("annotations", folder)]
     if not (known or folder.is_dir()):
         raise StudyError(f"The folder {folder} does not exist. Correct its path.")
-    listed = drawings_by_slide(folder)
+    listed = files_by_slide(folder)
     index.identify(source, paths := {name: own[0] for name, own in listed.items() if len(own) == 1})
     for name in known.keys() - paths.keys() if listed else ():
         index.forget(source, name)
