@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev,dask,postgres]"
+	$(BIN)/pip install --quiet --editable ".[dev,dask,postgres,s3]"
 	touch $@
 
 demo: install

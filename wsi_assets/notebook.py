@@ -51,8 +51,8 @@ class Study:
         from wsi_assets.bags.files import read_bag  # PyTorch takes seconds to import.
         from wsi_assets.bags.origins import read_placement
 
-        path, source_mpp = stored_bag(opened(self.folder, only_looking=True).plan, cohort, slide_id, encoder)
-        features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
+        with stored_bag(opened(self.folder, only_looking=True).plan, cohort, slide_id, encoder) as (path, source_mpp):
+            features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
         return Bag(features, placed.coords if placed else None)
 
     def score(

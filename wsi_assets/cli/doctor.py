@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rich.filesize import decimal
@@ -19,7 +20,7 @@ from wsi_assets.errors import Status, StudyError, WsiAssetsError, some_of
 from wsi_assets.execution import probes
 from wsi_assets.execution.cluster import Cluster
 from wsi_assets.execution.workers import Workers
-from wsi_assets.operations.forecast import Forecast
+from wsi_assets.operations.forecast import Forecast, sample_remote
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.warnings import UNUSABLE, study_warnings
 from wsi_assets.plan.study import Plan
@@ -85,6 +86,7 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     """Name each slide that cannot be used. Return the others' scanned areas, by fingerprint."""
     areas_mm2, faults = {}, defaultdict(list)
     rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
+    rows, unopened = sample_remote(rows)
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):
             header = probes.Header(MISSING.status, MISSING.reason)
@@ -102,6 +104,9 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     print(f"Slides: {len(rows) - sum(map(len, faults.values()))} of {len(rows)} have a sound header.")
     for fault, names in faults.items():
         print(f"  {some_of(names)} {fault}")
+    if unopened:
+        print(f"  {len(unopened)} more are listed in object storage, and were not downloaded.")
+        areas_mm2 |= dict.fromkeys(unopened, fmean(areas_mm2.values() or [0]))
     if rows and not areas_mm2:
         raise StudyError("No slide can be used. Correct what is said of them above.")
     return areas_mm2

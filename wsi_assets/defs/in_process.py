@@ -25,7 +25,7 @@ from wsi_assets.operations.publishing import publish
 from wsi_assets.operations.reporting import write_report
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
-from wsi_assets.serving.inventory import inventory_when_settled
+from wsi_assets.serving.inventory import Inventory, inventory_when_settled
 from wsi_assets.stages.task import Task
 from wsi_assets.store.locks import in_use
 
@@ -69,6 +69,7 @@ def _materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]
     with in_use(plan.store), closing(runner):
         fail_killed_runs(plan.store, instance)
         sync_partitions(plan, instance)
+        runner.stream_remote_slides(tasks)  # The steps then find that work done, and record it.
         for step in assets:
             due: set[str] = set()
             runner.study.freshness.refresh()
@@ -79,7 +80,9 @@ def _materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]
         runner.study.deploy_first_models()
         damaged = _mend_models(runner)
         for inbox in (inbox for inbox in inboxes if inbox.settings.experiment not in damaged):
-            if inbox.model and (pending := inventory_when_settled(inbox).pending):
+            found = inventory_when_settled(inbox) if inbox.model else Inventory()
+            runner.failures += [f"{inbox.name}: {found.fault}"] if found.fault else []
+            if pending := found.pending:
                 add_partitions(instance, str(SCANS.name), [first := inbox.partition_of(pending[0])])
                 launch(
                     next(step for step in assets if step.partitions_def == SCANS),

@@ -69,7 +69,7 @@ def _tick(context: dg.SensorEvaluationContext, study: LiveStudy, inbox: Inbox) -
         "To be retried": [*(scan.scan_id for scan in found.pending), *found.unreachable],
     }
     notes = [f"{state}: {some_of(names)}." for state, names in waiting.items() if names]
-    return dg.SkipReason(" ".join([f"{len(found.scored)} scans are scored.", *notes]))
+    return dg.SkipReason(" ".join([found.fault or f"{len(found.scored)} scans are scored.", *notes]))
 
 
 def _has_run_on_its_way(instance: dg.DagsterInstance, inbox: str) -> bool:

@@ -1,12 +1,13 @@
 """The resource through which asset bodies reach the study and the workers."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.execution.cluster import Cluster
+from wsi_assets.execution.streaming import Chain, chains_of, stream
 from wsi_assets.execution.workers import Workers
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
@@ -39,6 +40,7 @@ class Runner:
         self.notes: list[str] = []
         self.show = on_progress
         self._redo = {task.artifact.key for task in redo}
+        self._failed_streaming: dict[str, BaseException] = {}
 
     def close(self) -> None:
         self.workers.close()
@@ -55,6 +57,19 @@ class Runner:
     def note_failure(self, task: Task, error: BaseException) -> None:
         self.failures.append(f"{task.asset} of {task.subject}. {describe(error)}")
 
+    def stream_remote_slides(self, tasks: Sequence[Task]) -> None:
+        """Make what the tasks need of each remote slide while it is in the scratch."""
+        chains = [Chain(slide, list(map(self._as_asked, own))) for slide, own in chains_of(tasks, self.is_done)]
+        if not chains:
+            return
+        totals, done = Counter(task.asset for chain in chains for task in chain.tasks), Counter[str]()
+        for task, error in self.cluster.stream(chains) if self.cluster else stream(chains, self.workers):
+            self._record(task, error)
+            if error:
+                self._failed_streaming[task.artifact.key] = error
+            done[task.asset] += 1
+            self.show(task.asset, done[task.asset], totals[task.asset])
+
     def bring_up_to_date(self, asset: str, partitions: Sequence[str]) -> Iterator[Outcome]:
         """Make what the partitions lack, and yield each partition as soon as it is settled."""
         wanted = {key: self.plan.tasks_by_partition.get((asset, key), []) for key in partitions}
@@ -68,12 +83,14 @@ class Runner:
             if absent := [need.stage.name for task in lacking for need in task.needs if not self.is_ready(need.task)]:
                 message = f"It lacks {len(absent)} of {some_of(sorted(set(absent)))}. Materialise those first."
                 yield Outcome(partition, tasks, WsiAssetsError(message))
+            elif errors := [error for task in lacking if (error := self._failed_streaming.get(task.artifact.key))]:
+                yield Outcome(partition, tasks, errors[0])
             elif not lacking:
                 yield Outcome(partition, tasks, None)
             else:
                 left[partition] = {task.artifact.key for task in lacking}
                 for task in lacking:
-                    pending.setdefault(task.artifact.key, replace(task, redo=task.artifact.key in self._redo))
+                    pending.setdefault(task.artifact.key, self._as_asked(task))
                     waiting[task.artifact.key].append(partition)
 
         for task, error in self._run(asset, list(pending.values())):
@@ -90,13 +107,19 @@ class Runner:
         for task, error in pool.run(
             tasks, on_progress=lambda done: self.show(asset, earlier + done, earlier + len(tasks))
         ):
-            if isinstance(error, StudyError):  # It would fail every other task in the same way.
-                self.close()
-                raise error
-            self.study.freshness.forget(task)
-            if error:
-                self.note_failure(task, error)
-            else:
-                self._redo.discard(task.artifact.key)
-                self.made.append(task)
+            self._record(task, error)
             yield task, error
+
+    def _as_asked(self, task: Task) -> Task:
+        return replace(task, redo=task.artifact.key in self._redo)
+
+    def _record(self, task: Task, error: BaseException | None) -> None:
+        if isinstance(error, StudyError):  # It would fail every other task in the same way.
+            self.close()
+            raise error
+        self.study.freshness.forget(task)
+        if error:
+            self.note_failure(task, error)
+        else:
+            self._redo.discard(task.artifact.key)
+            self.made.append(task)

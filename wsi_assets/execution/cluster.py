@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING
 from wsi_assets import machine
 from wsi_assets.errors import StudyError, WsiAssetsError, missing_extra
 from wsi_assets.execution.performing import Ended, ended, perform
+from wsi_assets.execution.streaming import Chain, in_step
 from wsi_assets.execution.workers import Workers
+from wsi_assets.remote.staging import RemoteFile, on_disk
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.task import Task
 
@@ -25,6 +27,10 @@ _CONNECT_S, _POLL_S = 10, 0.25
 _TASKS_PER_WORKER = 4
 _ONE_AT_A_TIME = threading.Lock()
 """PyTorch's random state and thread count belong to the whole process."""
+_Errand = tuple[RemoteFile | None, list[Task]]
+"""Tasks for one worker to make in turn, and the remote slide that they read."""
+_Result = tuple[int, BaseException | None]
+"""How many of them were made, and the error of the next."""
 
 
 class Cluster:
@@ -36,22 +42,11 @@ class Cluster:
 
     def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
         """As `Workers.run`. Dask gives a dead worker's task to another."""
-        if not (waiting := deque(tasks)):
-            return
-        executor, release = self._client.get_executor(pure=False), version("wsi-assets")
-        running: dict[Future[None], Task] = {}
-        count = 0
-        if not self.workers():
-            logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
-        while waiting or running:
-            room = _TASKS_PER_WORKER * max(1, self.workers())
-            while waiting and len(running) < room:
-                running[executor.submit(_perform_here, waiting[0], release)] = waiting[0]
-                waiting.popleft()
-            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
-                count += 1
-                yield self._outcome(running.pop(future), future)
-            on_progress(count + sum(task.artifact.progress() for task in running.values()))
+        return self._run([(None, [task]) for task in tasks], on_progress)
+
+    def stream(self, chains: Iterable[Chain]) -> Iterator[Ended]:
+        """As `streaming.stream`. All of a slide's tasks go to one worker, which fetches it for itself."""
+        return self._run(chains, lambda _: None)
 
     def workers(self) -> int:
         try:
@@ -74,16 +69,37 @@ class Cluster:
         except OSError:
             raise self._lost() from None
 
-    def _outcome(self, task: Task, future: Future[None]) -> Ended:
+    def _run(self, errands: Iterable[_Errand], on_progress: Callable[[float], None]) -> Iterator[Ended]:
+        if not (waiting := deque(errands)):
+            return
+        executor, release = self._client.get_executor(pure=False), version("wsi-assets")
+        running: dict[Future[_Result], list[Task]] = {}
+        count = 0
+        if not self.workers():
+            logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
+        while waiting or running:
+            room = _TASKS_PER_WORKER * max(1, self.workers())
+            while waiting and len(running) < room:
+                slide, tasks = waiting.popleft()
+                running[executor.submit(_perform_here, slide, tasks, release)] = tasks
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+                count += 1
+                yield from self._outcomes(running.pop(future), future)
+            on_progress(count + sum(tasks[0].artifact.progress() for tasks in running.values()))
+
+    def _outcomes(self, tasks: list[Task], future: Future[_Result]) -> Iterator[Ended]:
         from distributed import KilledWorker
 
         if future.cancelled():
             raise self._lost()
         if isinstance(error := future.exception(), KilledWorker):
             # Dask does not say why its workers died. A local one tells a decoder's crash from a lack of memory.
-            (outcome,) = self._local.run([task], on_progress=lambda _: None)
-            return outcome
-        return ended(task, error)
+            yield from in_step([tasks], self._local)
+            return
+        made, error = (0, error) if error else future.result()
+        yield from ((task, None) for task in tasks[:made])
+        if error:
+            yield ended(tasks[made], error)
 
     def _lost(self) -> WsiAssetsError:
         return WsiAssetsError(
@@ -92,11 +108,19 @@ class Cluster:
         )
 
 
-def _perform_here(task: Task, release: str) -> None:
+def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str) -> _Result:
     if (own := version("wsi-assets")) != release:
         raise StudyError(f"A Dask worker has wsi-assets {own}, and this run has {release}. Install the same on both.")
-    if not task.artifact.store.is_dir():
-        raise StudyError(f"A Dask worker cannot see {task.artifact.store}. Mount it there under the same path.")
-    with _ONE_AT_A_TIME:
-        # Features are the same on any number of cores. Training is not, so it keeps its planned threads.
-        perform(replace(task, cores=machine.cores()) if isinstance(task.stage, FeaturesStage) else task)
+    if not (store := tasks[0].artifact.store).is_dir():
+        raise StudyError(f"A Dask worker cannot see {store}. Mount it there under the same path.")
+    # The download comes before the lock, so a worker's second thread fetches while its first encodes.
+    with on_disk([slide] if slide else []), _ONE_AT_A_TIME:
+        for made, task in enumerate(tasks):
+            try:
+                # Features are the same on any number of cores. Training is not, so it keeps its planned threads.
+                perform(replace(task, cores=machine.cores()) if isinstance(task.stage, FeaturesStage) else task)
+            except Exception as error:
+                if not made:
+                    raise
+                return made, error
+    return len(tasks), None

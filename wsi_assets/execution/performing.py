@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from wsi_assets.errors import UnreachableError, UnusableSlideError, describe
+from wsi_assets.stages.slide.scope import SlideScope
+from wsi_assets.stages.sources import staged
 from wsi_assets.stages.stage import Verdict
 from wsi_assets.stages.task import Task, upstream_hash
 from wsi_assets.store.artifacts import Draft, Origin, made_from_same_content
@@ -31,7 +33,7 @@ def perform(task: Task, verdict: Verdict | None = None) -> None:
         except UnreachableError:
             # A slide that was archived must not lose its results to a new release.
             draft.clear()
-            draft.lacking = {file.fingerprint for file in task.files if not file.path.exists()}
+            draft.lacking = {file.fingerprint for file in task.files if not file.is_reachable()}
             draft.warnings = {"earlier_version": _KEPT_FROM_EARLIER.format(task.stage.name)}
             if task.redo or not any(_reuse(task, key, replace(origin, reuse_key=key), draft) for key in earlier_keys):
                 raise
@@ -39,7 +41,7 @@ def perform(task: Task, verdict: Verdict | None = None) -> None:
 
 def decode(task: Task) -> None:
     """A verdict on the slide is no crash, and the stage would have given it too."""
-    with suppress(UnusableSlideError):
+    with suppress(UnusableSlideError), staged(task.files if task.stage.per is SlideScope else ()):
         task.stage.decode()
 
 
@@ -54,7 +56,9 @@ def ended(task: Task, error: BaseException | None) -> Ended:
 def _make(task: Task, origin: Origin, draft: Draft, verdict: Verdict | None) -> None:
     started, stage = time.monotonic(), task.stage
     try:
-        summary: Any = verdict or stage.make(draft)
+        # Training reads its bags again in each epoch. A slide is staged only when a stage comes to read it.
+        with staged(file for file in task.files if file.kind == "bag file"):
+            summary: Any = verdict or stage.make(draft)
     except UnusableSlideError as error:
         draft.clear()
         summary = Verdict(status=error.status, reason=error.reason)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from wsi_assets.slides.tiling import footprint_px
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.sources import SourceFile, staged
 
 _TIMED_SECONDS = 1.5
 
@@ -40,17 +39,22 @@ def device() -> str:
     return f"{torch.cuda.get_device_name()} with CUDA" if torch.cuda.is_available() else "the CPU, with ONNX Runtime"
 
 
-def bag_shape(path: Path) -> tuple[int, int]:
+def bag_shape(bag: SourceFile) -> tuple[int, int]:
     from wsi_assets.bags.files import read_bag
 
-    with suppress(UnusableSlideError, OSError):
-        patches, width = read_bag(path).shape
+    with suppress(UnusableSlideError, OSError), staged([bag]):
+        patches, width = read_bag(bag.path).shape
         return patches, width
     return 0, 0
 
 
 def read_header(stage: TissueMaskStage | SourceFile, tiling: Tiling) -> Header:
-    (stage.slide if isinstance(stage, TissueMaskStage) else stage).require_reachable()
+    (file := stage.slide if isinstance(stage, TissueMaskStage) else stage).require_reachable()
+    with staged([file]):
+        return _header(stage, tiling)
+
+
+def _header(stage: TissueMaskStage | SourceFile, tiling: Tiling) -> Header:
     try:
         if isinstance(stage, SourceFile):
             from wsi_assets.bags.files import read_checked_bag
@@ -69,7 +73,8 @@ def read_header(stage: TissueMaskStage | SourceFile, tiling: Tiling) -> Header:
 def tissue_share(stage: TissueMaskStage) -> tuple[float, float]:
     """Return the share of the scanned area that is tissue, and the seconds that it took to find."""
     started = time.perf_counter()
-    with suppress(UnusableSlideError), stage.slide.open() as slide:
+    with suppress(UnusableSlideError), staged([stage.slide]), stage.slide.open() as slide:
+        started = time.perf_counter() if stage.slide.remote else started  # A run downloads while it works.
         overview = read_overview(slide, stage.given_mpp.resolve(slide.stated_mpp))
         labels = (mask := segment(overview, stage.segmentation).mask).labels
         tissue = np.concatenate([labels[mask.window(field)].ravel() == TISSUE for field in mask.fields])

@@ -91,7 +91,7 @@ def _archived(study: LiveStudy) -> set[str]:
     """Return the fingerprints of files that the study has ever known and cannot reach, in a cohort or not."""
     index = study.plan.files
     files = [file for source in index.sources.values() for file in source.values()]
-    return {file.fingerprint for file in files} - {file.fingerprint for file in files if index.path_of(file).exists()}
+    return {file.fingerprint for file in files} - {file.fingerprint for file in files if index.is_reachable(file)}
 
 
 def _leads_somewhere(store: Path, reuse_note: Path) -> bool:

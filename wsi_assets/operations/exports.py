@@ -3,6 +3,7 @@
 import csv
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.inputs import AnyOutput
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.stages.sources import reading
 from wsi_assets.store.folders import new_folder
 from wsi_assets.store.spreadsheets import defused
 
@@ -65,19 +67,22 @@ def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> i
     return count
 
 
-def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> tuple[Path, float | None]:
-    """Return the file of one slide's features, and the resolution that the study gives it."""
+@contextmanager
+def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Iterator[tuple[Path, float | None]]:
+    """Yield the file of one slide's features, and the resolution that the study gives it."""
     cohort = plan.cohort(name)
     if slide_id not in cohort.located:
         raise StudyError(f"Cohort '{name}' has no file for '{slide_id}'. {suggest(slide_id, cohort.located)}")
     source_mpp = cohort.sheet.by_slide[slide_id].source_mpp or cohort.settings.source_mpp
     if (slide := cohort.located[slide_id].slide) is None:
-        return cohort.located[slide_id].file.path, source_mpp
+        with reading(file := cohort.located[slide_id].file):
+            yield file.path, source_mpp
+        return
     features = plan.encoder(encoder or _only_encoder(plan, cohort)).space.features(slide)
     if not Freshness().current(features.task):
         raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
     features.verdict().require_usable()
-    return features.path, source_mpp
+    yield features.path, source_mpp
 
 
 def _only_encoder(plan: Plan, cohort: CohortPlan) -> str:

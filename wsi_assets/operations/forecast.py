@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from wsi_assets import machine
 from wsi_assets.execution import probes
+from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.stages.common.feature_space import BagFile
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
@@ -114,13 +115,21 @@ class Forecast:
     def _shape(self, bag: BagFile) -> tuple[float, int]:
         if isinstance(bag, Output):
             return self._patches(bag.inputs), self._encoder(bag.inputs)[1]
-        patches, width = self._once(bag.fingerprint, probes.bag_shape, bag.path)
+        patches, width = self._once(bag.fingerprint, probes.bag_shape, bag)
         return patches, width
 
     def _once(self, name: object, probe: Callable[..., Any], *arguments: object) -> Any:
         if name not in self._trials:
             self._trials[name] = self._call(probe, *arguments)
         return self._trials[name]
+
+
+def sample_remote(rows: Sequence[tuple[CohortPlan, str]]) -> tuple[list[tuple[CohortPlan, str]], list[str]]:
+    """Return the slides to open, and the fingerprints of the others: a remote header costs a whole download."""
+    files = {row: found.file for row in rows if (found := row[0].located.get(row[1]))}
+    remote = [row for row, file in files.items() if file.remote and file.is_reachable()]
+    unopened = set(remote).difference(_spread(remote, _SAMPLED_SLIDES))
+    return [row for row in rows if row not in unopened], [files[row].fingerprint for row in unopened]
 
 
 def _spread(items: Sequence[_T], count: int) -> Sequence[_T]:

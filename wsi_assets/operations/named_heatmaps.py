@@ -6,7 +6,7 @@ from pathlib import Path
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.plan.presets import load_preset
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.serving.inbox import index_source
+from wsi_assets.serving.inventory import as_it_is_now
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.slides.resolution import GivenMpp
@@ -80,9 +80,7 @@ def _named_scan(study: LiveStudy, files: NamedFiles, name: str) -> ScanScope:
         spellings = " or ".join(f"{inbox.name}/{scan_id}" for inbox, scan_id in holders)
         raise StudyError(f"More than one inbox has a scan '{name}'. Name one: {spellings}.")
     inbox, scan_id = holders[0]
-    path = study.plan.files.path_of(file := inbox.known_files[scan_id])
-    file = study.plan.files.identify(index_source(inbox.id), {scan_id: path}).get(scan_id, file)
-    scan = inbox.scope(inbox.arrived(scan_id, file), files.model)
+    scan = inbox.scope(inbox.arrived(scan_id, as_it_is_now(inbox, scan_id)), files.model)
     if (slide := scan.slide) and files.preset:
         slide = replace(slide, segmentation=load_preset(files.preset, Path()))
     if slide and files.source_mpp:

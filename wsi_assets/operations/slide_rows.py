@@ -48,7 +48,7 @@ class SlideRows:
             yield {name: known.get(name) for name in table_columns()["slides"]}
 
     def _measured(self, located: Located) -> Row:
-        known: Row = {"path": as_text(located.file.path), "reachable": located.reachable}
+        known: Row = {"path": as_text(located.file.address), "reachable": located.reachable}
         if slide := located.slide:
             mask = slide.output(TissueMaskStage.of)
             known |= self._summary(mask) | self._summary(slide.output(PatchBagStage.of, slide.tiling))

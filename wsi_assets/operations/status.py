@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from wsi_assets.errors import DamagedModelError, some_of
 from wsi_assets.plan.freshness import Finding, State, assess
@@ -28,7 +29,9 @@ def findings_of(
 def inbox_notes(study: LiveStudy, inboxes: Iterable[Inbox]) -> Iterator[str]:
     for inbox in inboxes:
         settings, found = inbox.settings, take_inventory(inbox, waits=False)
-        if not settings.folder.is_dir():
+        if found.fault:
+            yield f"{inbox.name}: {found.fault}"
+        if isinstance(settings.folder, Path) and not settings.folder.is_dir():
             yield f"{inbox.name}: its folder {settings.folder} does not exist yet."
         elif unscored := [scan.scan_id for scan in (*found.new, *found.to_rescore)]:
             wait = "are not scored yet" if inbox.model_identity else f"wait for a model of {settings.experiment}"

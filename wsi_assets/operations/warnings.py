@@ -86,6 +86,8 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
             yield StudyWarning(
                 row["slide_id"], "unreachable", name, "Its file is unreachable, and it keeps its results."
             )
+    if cohort.listing_fault:
+        yield StudyWarning(name, "not_listed", name, cohort.listing_fault, is_of_file=False)
     annotations = [file for own in cohort.annotations.values() for file in own.values()]
     for key, files in (("outlines", cohort.outlines.values()), ("annotations", annotations)):
         if away := [file.path.name for file in files if not file.path.exists()]:

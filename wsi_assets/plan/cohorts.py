@@ -1,24 +1,26 @@
 """A cohort's sheet, and the files that its rows name."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
-from wsi_assets.errors import StudyError, blaming, some_of
+from wsi_assets.errors import StudyError, UnreachableError, blaming, some_of
 from wsi_assets.plan.files import annotation_files, source_file
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation
+from wsi_assets.remote.listing import Listing
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.slide.scope import CohortScope, Located, SlideScope
-from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.sources import Kind, SourceFile
 from wsi_assets.stages.task import Planner
-from wsi_assets.store.file_index import FileIndex, KnownFile
+from wsi_assets.store.file_index import FileIndex, Folder, KnownFile, browsing
 from wsi_assets.study.schema import StudySettings
+from wsi_assets.study.urls import Url
 
 
 class CohortPlan:
@@ -30,6 +32,8 @@ class CohortPlan:
         self.name = name
         self.settings = study.cohorts[name]
         self.sources = sources
+        self.listing_fault: str | None = None
+        """What was amiss with its remote folder, once `located` has looked."""
         self._study = study
         self._planner = planner
         self._files = files
@@ -109,20 +113,25 @@ class CohortPlan:
     def partition_of(self, slide_id: str) -> str:
         return f"{self.name}.{slug(slide_id)}"
 
-    def _locate_in(self, folder: Path) -> dict[str, Located]:
+    def _locate_in(self, folder: Path | Url) -> dict[str, Located]:
         segmentation = self._segmentation({})
         source = self._files.folder_source("slides" if self.settings.slides else "features", folder)
-        suffixes = SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES
-        listed = index_by_name(folder, suffixes, photos=segmentation.whole_field)
         rows = {row.slide_id.removeprefix(self.settings.id_prefix): row for row in self.sheet.rows}
-        paths = {name: path for name in rows if (path := self._only_file(name, listed.get(name, [])))}
-        reachable, known = self._files.identify(source, paths), self._files.sources[source]
+        known = self._files.sources[source]
+        try:
+            with browsing(folder) as within:
+                listed, reachable = self._look(within, source, rows.keys(), photos=segmentation.whole_field)
+        except UnreachableError as error:
+            # Without a listing, a row that was never sought can be called neither present nor missing.
+            if not rows.keys() & known.keys() or rows.keys() - known.keys() - self._files.absent_from(source):
+                raise
+            self.listing_fault, listed, reachable = str(error), [], set()
         located = {
             row.slide_id: self._located(name, row, known[name], segmentation)._replace(reachable=name in reachable)
             for name, row in rows.items()
             if name in known
         }
-        if not located and not folder.is_dir():
+        if not located and isinstance(folder, Path) and not folder.is_dir():
             raise StudyError(f"The folder {folder} does not exist. Correct its path.")
         if not located:
             raise StudyError(
@@ -131,16 +140,27 @@ class CohortPlan:
             )
         return located
 
-    def _only_file(self, name: str, paths: list[Path]) -> Path | None:
+    def _look(self, within: Folder, source: str, names: Collection[str], *, photos: bool) -> tuple[list[str], set[str]]:
+        """Return all the names that the folder holds, and those of `names` whose files can be read now."""
+        listed = index_by_name(within.root, SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES, photos=photos)
+        paths = {name: path for name in names if (path := self._only_file(name, listed.get(name, []), within))}
+        self.listing_fault = within.fault
+        if isinstance(within, Listing):
+            self._files.note_absent(source, set(names) - paths.keys())
+        return list(listed), set(self._files.identify(source, paths, within))
+
+    def _only_file(self, name: str, paths: list[Path], within: Folder) -> Path | None:
         if len(paths := paths if self.settings.slides else finished_bags(paths)) > 1:
-            raise StudyError(f"Slide '{name}' is both {paths[0]} and {paths[1]}. Move or rename one.")
+            first, second = map(within.address, paths[:2])
+            raise StudyError(f"Slide '{name}' is both {first} and {second}. Move or rename one.")
         return paths[0] if paths else None
 
     def _located(self, name: str, row: SheetRow, known: KnownFile, usual: Segmentation) -> Located:
         if not self.settings.slides:
-            return Located(source_file("bag file", known, self._files), None)
+            return Located(source_file("bag file", known, self._files, self._study.compute), None)
         segmentation = self._segmentation_of(row) if row.mask_settings else usual
-        file = source_file("patch folder" if segmentation.precut else "slide file", known, self._files)
+        kind: Kind = "patch folder" if segmentation.precut else "slide file"
+        file = source_file(kind, known, self._files, self._study.compute)
         # Patches that were cut elsewhere are taken to be of the study's geometry.
         fallback_mpp = self.settings.source_mpp or (self._study.tiling.mpp if usual.precut else None)
         slide = SlideScope(

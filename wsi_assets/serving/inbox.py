@@ -86,7 +86,8 @@ class Inbox:
             self._require_safe_to_sample(None)
 
     def arrived(self, scan_id: str, file: KnownFile) -> Arrived:
-        return Arrived(scan_id, source_file(kind_of(Path(file.path), self.segmentation), file, self.plan.files))
+        kind = kind_of(Path(file.path), self.segmentation)
+        return Arrived(scan_id, source_file(kind, file, self.plan.files, self.plan.study.compute))
 
     def scope(self, scan: Arrived, model: ModelFolder) -> ScanScope:
         settings = self.settings

@@ -29,7 +29,7 @@ def score_scan(inbox: Inbox, scan: Arrived, scorer: Scorer, on_progress: Progres
         key=digest(inbox.id, scan.scan_id, task.artifact.key, now),
         inbox_id=inbox.id,
         scan_id=scan.scan_id,
-        path=as_text(scan.file.path),
+        path=as_text(scan.file.address),
         fingerprint=scan.file.fingerprint,
         settings=inbox.settings_hash(scan.scan_id),
         experiment=scope.model.experiment,

@@ -2,15 +2,16 @@
 
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wsi_assets.digests import stat_signature
-from wsi_assets.errors import Status
+from wsi_assets.errors import Status, UnreachableError
 from wsi_assets.plan.names import as_text
 from wsi_assets.serving.arrivals import Arrivals
 from wsi_assets.serving.inbox import Arrived, Inbox, index_source
-from wsi_assets.slides.files import parts_of, scans_in, without_suffix
+from wsi_assets.slides.files import scans_in, without_suffix
+from wsi_assets.store.file_index import Folder, KnownFile, browsing
 
 _HASHING_S = 20
 """A sensor's tick must end within a minute. What is left waits for the next one."""
@@ -28,6 +29,8 @@ class Inventory:
     scored: list[Arrived] = field(default_factory=list)
     copying: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
+    fault: str | None = None
+    """Why a remote folder was not listed, or not in full."""
 
     @property
     def pending(self) -> list[Arrived]:
@@ -36,7 +39,23 @@ class Inventory:
 
 def take_inventory(inbox: Inbox, *, waits: bool = True) -> Inventory:
     """Sort the files. Without `waits`, take each as completely copied and remember nothing, as `status` does."""
-    found, files = Inventory(), inbox.plan.files
+    try:
+        with browsing(inbox.settings.folder, still_filling=True) as within:
+            return _sorted(inbox, within, waits=waits)
+    except UnreachableError as error:
+        return Inventory(fault=str(error))
+
+
+def as_it_is_now(inbox: Inbox, scan_id: str) -> KnownFile:
+    """Return a scan's file, which may have changed since it arrived. One that is away is returned as it was."""
+    with suppress(UnreachableError), browsing(inbox.settings.folder) as within:
+        if path := _files(inbox, within.root).get(scan_id):
+            inbox.plan.files.identify(index_source(inbox.id), {scan_id: path}, within)
+    return inbox.known_files[scan_id]
+
+
+def _sorted(inbox: Inbox, within: Folder, *, waits: bool) -> Inventory:
+    found, files = Inventory(fault=within.fault), inbox.plan.files
     arrivals = Arrivals(
         inbox.plan.store / "arrivals" / f"{inbox.id}.json", settle_seconds=inbox.settings.settle_seconds
     )
@@ -44,14 +63,14 @@ def take_inventory(inbox: Inbox, *, waits: bool = True) -> Inventory:
     for score in inbox.log.of(inbox.id).values():
         scores[score.scan_id, score.fingerprint, score.settings].append(score)
     deadline = time.monotonic() + _HASHING_S
-    for scan_id, path in _files(inbox).items():
+    for scan_id, path in _files(inbox, within.root).items():
         try:
-            stat, last = stat_signature(parts_of(path)), inbox.known_files.get(scan_id)
+            stat, last = within.signature(path), inbox.known_files.get(scan_id)
             changed = waits and (last is None or last.stat != stat)
             if changed and not (arrivals.has_arrived(scan_id, path, stat) and time.monotonic() < deadline):
                 found.copying.append(scan_id)
                 continue
-            known = files.identify(index_source(inbox.id), {scan_id: path})[scan_id]
+            known = files.identify(index_source(inbox.id), {scan_id: path}, within)[scan_id]
         except (OSError, KeyError):
             found.unreachable.append(scan_id)
             continue
@@ -87,9 +106,9 @@ def _group_of(inbox: Inbox, scan: Arrived, found: Inventory) -> list[Arrived]:
     return found.scored
 
 
-def _files(inbox: Inbox) -> dict[str, Path]:
+def _files(inbox: Inbox, root: Path) -> dict[str, Path]:
     """Of two files that differ only in extension, the one that came later keeps its extension in its id."""
-    root, named = inbox.settings.folder, defaultdict(list)
+    named = defaultdict(list)
     for path in scans_in(root, photos=inbox.segmentation.whole_field):
         within = as_text(path.relative_to(root).as_posix())
         named[within if path.is_dir() else without_suffix(within)].append((within, path))

@@ -1,13 +1,14 @@
 """The owner's files, read so that a passing fault is never stored as a verdict on their content."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from wsi_assets.digests import cached_full_hash, full_hash, sample_hash, stat_signature
 from wsi_assets.errors import UnreachableError, UnusableSlideError, WsiAssetsError
+from wsi_assets.remote.staging import RemoteFile, on_disk
 from wsi_assets.slides.files import parts_of
 
 if TYPE_CHECKING:
@@ -22,25 +23,35 @@ class SourceFile:
 
     kind: Kind
     path: Path
+    """A remote file is there only within `reading` or `staged`."""
     fingerprint: str
     hashes: frozenset[str] = field(default=frozenset(), compare=False)
     """Every hash by which a model may remember it."""
     stat: str | None = field(default=None, compare=False)
     """As it was when it was hashed."""
+    remote: RemoteFile | None = field(default=None, compare=False)
 
     @classmethod
     def read(cls, kind: Kind, path: Path) -> Self:
         stat = stat_signature(parts := parts_of(path))
         return cls(kind, path, full := cached_full_hash(parts), frozenset((full, sample_hash(parts))), stat)
 
+    @property
+    def address(self) -> str:
+        """Its path or URL, as its owner knows it."""
+        return self.remote.url if self.remote else str(self.path)
+
     def open(self) -> "Slide":
         from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
 
         return open_slide(self.path, precut=self.kind == "patch folder")
 
+    def is_reachable(self) -> bool:
+        return bool(self.remote.parts) if self.remote else self.path.exists()
+
     def require_reachable(self) -> None:
-        if not self.path.exists():
-            raise UnreachableError(f"{self.path} is unreachable. Restore it, or remove its row from the sheet.")
+        if not self.is_reachable():
+            raise UnreachableError(f"{self.address} is unreachable. Restore it, or remove its row from the sheet.")
 
     def require_unchanged(self) -> None:
         if self.stat is None or not self.path.exists() or stat_signature(parts := parts_of(self.path)) == self.stat:
@@ -49,15 +60,22 @@ class SourceFile:
             raise WsiAssetsError(f"{self.path} changed during the run. Run again.")
 
 
+def staged(sources: Iterable[SourceFile]) -> AbstractContextManager[None]:
+    """Have a local copy of each that is remote and reachable, all at once."""
+    return on_disk([source.remote for source in sources if source.remote and source.is_reachable()])
+
+
 @contextmanager
 def reading(source: SourceFile) -> Iterator[None]:
     """Fail, storing nothing, if the file is unreachable or its disk is at fault."""
     source.require_reachable()
-    try:
-        yield
-    except UnusableSlideError:
-        full_hash(parts_of(source.path))  # Decoders report a disk's fault as damage. This raises the OSError behind it.
-        raise
+    with staged([source]):
+        try:
+            yield
+        except UnusableSlideError:
+            # Decoders report a disk's fault as damage. This raises the OSError behind it.
+            full_hash(source.remote.copies if source.remote else parts_of(source.path))
+            raise
 
 
 @contextmanager

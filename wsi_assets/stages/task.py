@@ -73,7 +73,7 @@ class Task:
     def can_complete(self, stored: Metadata) -> bool:
         """Tell whether a slide that was away when this was made is back."""
         lacking = set(stored.lacking)
-        return bool(lacking) and any(file.fingerprint in lacking and file.path.exists() for file in self.files)
+        return bool(lacking) and any(file.fingerprint in lacking and file.is_reachable() for file in self.files)
 
 
 def upstream_hash(read: Iterable[Metadata]) -> str:

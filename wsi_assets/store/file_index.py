@@ -1,16 +1,20 @@
 """Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from wsi_assets.digests import cached_full_hash, is_small, sample_hash, stat_signature
+from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
+from wsi_assets.remote.client import RemoteObject
+from wsi_assets.remote.listing import Listing, listed
 from wsi_assets.slides.files import parts_of
 from wsi_assets.store.records import Record
+from wsi_assets.store.small_files import read_cache, write_cache
+from wsi_assets.study.urls import Url, is_url
 
 _READERS = 4
 
@@ -18,13 +22,40 @@ _READERS = 4
 @dataclass(frozen=True, kw_only=True)
 class KnownFile:
     path: str
-    """Relative to the study, where it lies within."""
+    """Relative to the study, where it lies within. For a remote file it is the URL, and each hash is of its ETags."""
     stat: str
     sample_hash: str
     full_hash: str | None
     """None until it has been read in full."""
     fingerprint: str
     """What its results are stored under: its full hash, or its sample's if format 1 knew it by that."""
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    """It answers as a remote folder's `Listing` does."""
+
+    root: Path
+    fault: None = None
+
+    def address(self, path: Path) -> str:
+        return str(path)
+
+    def signature(self, path: Path) -> str:
+        return stat_signature(parts_of(path))
+
+
+Folder = LocalFolder | Listing
+
+
+@contextmanager
+def browsing(folder: Path | Url, *, still_filling: bool = False) -> Iterator[Folder]:
+    """Yield a folder whose `root` can be walked. A remote one that cannot be listed raises `UnreachableError`."""
+    if isinstance(folder, Path):
+        yield LocalFolder(folder)
+    else:
+        with listed(folder, still_filling=still_filling) as listing:
+            yield listing
 
 
 class FileIndex:
@@ -39,6 +70,8 @@ class FileIndex:
         self._study_folder = store.parent
         self._provisional = provisional
         self._unsaved: dict[tuple[str, str], KnownFile | None] = {}
+        self._listed: dict[KnownFile, tuple[RemoteObject, ...]] = {}
+        self._absences = store / "absences"
 
     @cached_property
     def sources(self) -> dict[str, dict[str, KnownFile]]:
@@ -50,17 +83,34 @@ class FileIndex:
                 sources[entry["source"]].pop(entry["name"], None)
         return sources
 
-    def folder_source(self, kind: str, folder: Path) -> str:
+    def folder_source(self, kind: str, folder: Path | Url) -> str:
         return f"{kind}:{self.relative(folder)}"
 
-    def relative(self, path: Path) -> str:
+    def relative(self, path: Path | Url) -> str:
         return str(path).removeprefix(f"{self._study_folder}/")
 
     def path_of(self, file: KnownFile) -> Path:
         return self._study_folder / file.path
 
-    def identify(self, source: str, paths: Mapping[str, Path]) -> dict[str, KnownFile]:
-        """Return the files by name, less those that cannot be read now. Only new and changed ones are opened."""
+    def objects_of(self, file: KnownFile) -> tuple[RemoteObject, ...]:
+        """Return a remote file's parts, or none unless it has been listed as it is known."""
+        return self._listed.get(file, ())
+
+    def is_reachable(self, file: KnownFile) -> bool:
+        return bool(self.objects_of(file)) if is_url(file.path) else self.path_of(file).exists()
+
+    def absent_from(self, source: str) -> set[str]:
+        """Return the names that were sought in vain when a remote source was last listed."""
+        return set(read_cache(self._absences / digest(source)).get("names", ()))
+
+    def note_absent(self, source: str, names: set[str]) -> None:
+        if not self._provisional and names != self.absent_from(source):
+            write_cache(self._absences / digest(source), {"names": sorted(names)})
+
+    def identify(self, source: str, paths: Mapping[str, Path], within: Folder | None = None) -> dict[str, KnownFile]:
+        """Return the files by name, less those that cannot be read now. Only new and changed local ones are opened."""
+        if isinstance(within, Listing):
+            return {name: self._identify_remote(source, name, path, within) for name, path in paths.items()}
         known, found, changed = self.sources[source], {}, {}
         for name, path in paths.items():
             with suppress(OSError):
@@ -95,6 +145,14 @@ class FileIndex:
         if self._unsaved and not self._provisional:
             self._record.append(*(index_entry(*place, file) for place, file in self._unsaved.items()))
             self._unsaved.clear()
+
+    def _identify_remote(self, source: str, name: str, path: Path, listing: Listing) -> KnownFile:
+        url, own = listing.address(path), listing.signature(path)
+        file = KnownFile(path=url, stat=own, sample_hash=own, full_hash=own, fingerprint=own)
+        self._listed[file] = listing.parts(path)
+        if self.sources[source].get(name) != file:
+            self.sources[source][name] = self._unsaved[source, name] = file
+        return file
 
     def _full_hash(self, parts: list[Path], sample: str) -> str | None:
         if is_small(parts):

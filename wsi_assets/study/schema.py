@@ -11,16 +11,31 @@ from pydantic import (
     ConfigDict,
     Field,
     HttpUrl,
+    PlainValidator,
     TypeAdapter,
     ValidationInfo,
     model_validator,
 )
 
 from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Precision, Splits, Tiling, Training
+from wsi_assets.study.urls import Url, checked_url, is_url
 
 
 def _beside_study(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {})["folder"], path.expanduser())
+
+
+def _no_url(path: object) -> object:
+    if isinstance(path, str) and is_url(path):
+        raise ValueError("only slides, features and an inbox's folder take a URL. Copy this to a local path")
+    return path
+
+
+def _folder_or_url(text: object, info: ValidationInfo) -> Path | Url:
+    if not isinstance(text, str):
+        raise ValueError("it should be a path or a URL, in quotes")
+    local = text.removeprefix("file://")
+    return checked_url(text) if is_url(local) else _beside_study(Path(local), info)
 
 
 def _as_class_table(classes: object) -> object:
@@ -60,7 +75,8 @@ def _database_url(text: str) -> str:
     return text
 
 
-StudyPath = Annotated[Path, AfterValidator(_beside_study)]
+StudyPath = Annotated[Path, BeforeValidator(_no_url), AfterValidator(_beside_study)]
+FolderOrUrl = Annotated[Path | Url, PlainValidator(_folder_or_url)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
@@ -78,6 +94,8 @@ class Table(BaseModel):
 class ComputeSettings(Table):
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
+    scratch: StudyPath | None = None
+    scratch_gb: float = Field(50, gt=0)
 
 
 class Columns(Table):
@@ -93,8 +111,8 @@ class CohortSettings(Table):
     columns: Columns = Columns()
     missing: tuple[str, ...] = ("",)
     id_prefix: str = ""
-    slides: StudyPath | None = None
-    features: StudyPath | None = None
+    slides: FolderOrUrl | None = None
+    features: FolderOrUrl | None = None
     combine: tuple[str, ...] = ()
     preset: str = "tcga"
     mask: dict[str, str | float | bool] = {}
@@ -190,7 +208,7 @@ class ExperimentSettings(Table):
 
 class InboxSettings(Table):
     formerly: str | None = None
-    folder: StudyPath
+    folder: FolderOrUrl
     experiment: str | None = None
     model_folder: StudyPath | None = None
     preset: str = "tcga"

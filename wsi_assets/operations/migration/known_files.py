@@ -46,7 +46,7 @@ def _listed(study: StudySettings, store: Path, index: FileIndex) -> Iterator[_Li
         index.folder_source(kind, folder): folder
         for cohort in study.cohorts.values()
         for kind, folder in (("slides", cohort.slides), ("features", cohort.features))
-        if folder
+        if isinstance(folder, Path)
     }
     for name, path, stat, sample in (
         file for ledger in store.glob("fingerprints/cohorts/*.json") for file in _read(ledger)
@@ -59,7 +59,7 @@ def _listed(study: StudySettings, store: Path, index: FileIndex) -> Iterator[_Li
     for ledger in store.glob("fingerprints/inboxes/*.json"):
         inbox = study.inboxes.get(ledger.stem)
         for name, path, stat, sample in _read(ledger):
-            moved = _within(inbox.folder, path, study) if inbox else None
+            moved = _within(inbox.folder, path, study) if inbox and isinstance(inbox.folder, Path) else None
             yield _Listed(index_source(ledger.stem), name, moved or path, stat, sample)
 
 

@@ -14,7 +14,7 @@ from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, read_inputs
 from wsi_assets.stages.experiment.scope import FoldScope, LabelledBag
 from wsi_assets.stages.inputs import AnyOutput, Called, Gate, Unkeyed
-from wsi_assets.stages.sources import SourceFile, reading_bags
+from wsi_assets.stages.sources import SourceFile, reading_bags, staged
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 
@@ -117,11 +117,11 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
             return where
         name = f"word_{example['word']}_{example['rank']}.jpg"
         try:
-            with source.open() as slide:
+            with staged([source]), source.open() as slide:
                 Image.fromarray(patches.read(slide, example["patch"], size_px=_EXAMPLE_PX)).save(draft.folder / name)
         except (OSError, UnusableSlideError):  # Training needs only the features, so it must not wait for a slide.
             draft.warnings["no_picture"] = "Some words have no picture, since their slides could not be read."
-            draft.lacking |= set() if source.path.exists() else {source.fingerprint}
+            draft.lacking |= set() if source.is_reachable() else {source.fingerprint}
             return where
         return where | {"picture": name}
 

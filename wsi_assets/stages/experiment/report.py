@@ -96,7 +96,7 @@ class ReportStage(Stage[ReportSummary]):
         for number, (cohort, slide_id) in enumerate(self._telling_slides()):
             if (heatmap := self.heatmaps.get((cohort, slide_id))) is None:
                 continue
-            if not heatmap.slide.path.exists():
+            if not heatmap.slide.is_reachable():
                 draft.lacking.add(heatmap.slide.fingerprint)
                 undrawn.append(slide_id)
                 continue

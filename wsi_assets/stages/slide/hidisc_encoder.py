@@ -15,7 +15,7 @@ from wsi_assets.scoring.model_folder import patient_hash
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.slide.scope import PretrainingScope
-from wsi_assets.stages.sources import SourceFile
+from wsi_assets.stages.sources import SourceFile, staged
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 
@@ -93,7 +93,8 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         for slide in slides:
             slide.file.require_reachable()
         network = self._starting_network(draft.cores)
-        curve, damaged = self._train(network, slides, draft)
+        with staged(slide.file for slide in slides):
+            curve, damaged = self._train(network, slides, draft)
         if damaged:
             draft.warnings["damaged_patches"] = f"{damaged} patches could not be read, and were left out."
 
@@ -150,6 +151,6 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
                 on_step=lambda step: draft.report(step / self.settings.iterations),
             )
         except DamagedSlideError as error:
-            damaged = slides[error.slide].file.path
+            damaged = slides[error.slide].file.address
             raise WsiAssetsError(f"No patch of {damaged} can be read. Restore or remove it.") from None
         return curve, len(reader.damaged)

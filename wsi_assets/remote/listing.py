@@ -1,0 +1,86 @@
+"""A remote folder as a local skeleton of empty files, so that `slides.files` alone says what makes a slide."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from wsi_assets.digests import digest
+from wsi_assets.errors import some_of
+from wsi_assets.remote.client import RemoteObject, download, list_objects
+from wsi_assets.shipped import cache_folder
+from wsi_assets.slides.files import parts_of
+from wsi_assets.study.urls import Url
+
+_DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
+_LONGEST_NAME_BYTES = 255
+_STREAMS = 8
+
+
+@dataclass(frozen=True)
+class Listing:
+    url: Url
+    root: Path
+    """The skeleton. It lasts as long as `listed` is open."""
+    objects: Mapping[Path, RemoteObject]
+    fault: str | None
+    """Names the objects that were passed over."""
+
+    def address(self, path: Path) -> str:
+        return f"{self.url}/{path.relative_to(self.root).as_posix()}"
+
+    def parts(self, path: Path) -> tuple[RemoteObject, ...]:
+        return tuple(self.objects[part] for part in parts_of(path))
+
+    def signature(self, path: Path) -> str:
+        """Hash the parts' versions. Only the names within a folder count, since they place a Zarr's chunks."""
+        inside = f"{self.address(path)}/"
+        parts = self.parts(path)
+        return digest([(part.version, part.url.startswith(inside) and part.url.removeprefix(inside)) for part in parts])
+
+
+@contextmanager
+def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
+    """With `still_filling`, as for an inbox, the skeleton also tells whether an `.mrxs` lacks parts."""
+    found = list_objects(str(url))
+    usable = {name: own for name, own in found.items() if all(map(_is_file_name, name.split("/")))}
+    folders = {folder for name in usable for folder in Path(name).parents}
+    # Some tools mark a folder with an empty object of its name.
+    passed_over = [name for name, own in found.items() if own.size and (name not in usable or Path(name) in folders)]
+    with TemporaryDirectory(prefix="wsi-assets-listing-") as temporary:
+        root = Path(temporary)
+        for folder in sorted(folders):
+            (root / folder).mkdir(exist_ok=True)
+        objects = {root / name: own for name, own in usable.items() if Path(name) not in folders}
+        headed = {path: size for path in objects if (size := _bytes_needed(path, still_filling))}
+        for path in objects.keys() - headed.keys():
+            path.touch()
+        with ThreadPoolExecutor(_STREAMS) as pool:
+            list(pool.map(lambda path: path.symlink_to(_head_of(objects[path], headed[path])), headed))
+        fault = f"No file can have the name of these objects in {url}: {some_of(passed_over)}. Rename them."
+        yield Listing(url, root, objects, fault if passed_over else None)
+
+
+def _is_file_name(name: str) -> bool:
+    return name not in {"", ".", ".."} and "\0" not in name and len(name.encode()) <= _LONGEST_NAME_BYTES
+
+
+def _bytes_needed(path: Path, still_filling: bool) -> int:
+    """Names alone do not tell which DICOM files are one series, nor which files an `.mrxs` should have."""
+    if path.suffix.lower() == ".dcm":
+        return _DICOM_HEADER_BYTES
+    return _MRXS_SETTINGS_BYTES if still_filling and path.name == "Slidedat.ini" else 0
+
+
+def _head_of(listed: RemoteObject, size: int) -> Path:
+    if not (kept := cache_folder("headers") / listed.version).exists():
+        draft = kept.with_name(f".{uuid.uuid4().hex}.draft")
+        try:
+            download(listed, draft, first_bytes=size)
+            draft.replace(kept)
+        finally:
+            draft.unlink(missing_ok=True)
+    return kept
