@@ -16,6 +16,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests already run side by side.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 _OFFLINE_CHROMIUM = [
     "--disable-background-networking",

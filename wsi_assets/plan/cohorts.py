@@ -144,7 +144,10 @@ class CohortPlan:
         """Return all the names that the folder holds, and those of `names` whose files can be read now."""
         listed = index_by_name(within.root, SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES, photos=photos)
         paths = {name: path for name in names if (path := self._only_file(name, listed.get(name, []), within))}
-        self.listing_fault = within.fault
+        if within.passed_over:
+            self.listing_fault = (
+                f"No file can be named as these objects are: {some_of(within.passed_over)}. Rename them."
+            )
         if isinstance(within, Listing):
             self._files.note_absent(source, set(names) - paths.keys())
         return list(listed), set(self._files.identify(source, paths, within))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,11 +93,17 @@ def _described(url: str, info: Mapping[str, Any]) -> RemoteObject:
     size, etag = info.get("size"), str(info.get("ETag", "")).strip('"').lower()
     if url.startswith(_S3) and _HASH_OF_CONTENT.fullmatch(etag):
         return RemoteObject(url, info["size"], digest(etag, size))
-    # A listing has fractions of a second, which an object's own header lacks.
-    stamps = [re.sub(r"\.\d+(?=\+)", "", str(info[name])) for name in _STAMPS if info.get(name)]
+    stamps = [_stamp(name, info[name]) for name in _STAMPS if info.get(name)]
     if size is None or not stamps:
         raise StudyError(f"The server of {url} tells no size and date, so a change would go unseen. Copy the files.")
     return RemoteObject(url, size, digest(url, size, stamps))
+
+
+def _stamp(name: str, value: object) -> str:
+    """Spell it alike for a listing and for one object, whose header in S3 lacks the fractions of a second."""
+    if isinstance(value, datetime):
+        return str(int(value.timestamp()) if name == "LastModified" else value.timestamp())
+    return str(value)
 
 
 def _require_same(listed: RemoteObject, info: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """A remote folder as a local skeleton of empty files, so that `slides.files` alone says what makes a slide."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wsi_assets.digests import digest
-from wsi_assets.errors import some_of
 from wsi_assets.remote.client import RemoteObject, download, list_objects
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.files import parts_of
@@ -26,8 +25,8 @@ class Listing:
     root: Path
     """The skeleton. It lasts as long as `listed` is open."""
     objects: Mapping[Path, RemoteObject]
-    fault: str | None
-    """Names the objects that were passed over."""
+    passed_over: Sequence[str]
+    """Objects whose names no file can have."""
 
     def address(self, path: Path) -> str:
         return f"{self.url}/{path.relative_to(self.root).as_posix()}"
@@ -60,8 +59,7 @@ def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
             path.touch()
         with ThreadPoolExecutor(_STREAMS) as pool:
             list(pool.map(lambda path: path.symlink_to(_head_of(objects[path], headed[path])), headed))
-        fault = f"No file can have the name of these objects in {url}: {some_of(passed_over)}. Rename them."
-        yield Listing(url, root, objects, fault if passed_over else None)
+        yield Listing(url, root, objects, passed_over)
 
 
 def _is_file_name(name: str) -> bool:

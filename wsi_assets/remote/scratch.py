@@ -3,7 +3,6 @@
 A copy's folder is named with its size and made before the download, so the names alone say how full the scratch is.
 """
 
-import getpass
 import os
 import shutil
 import threading
@@ -32,7 +31,7 @@ class Scratch:
     @classmethod
     def of(cls, compute: ComputeSettings) -> Self:
         """It deletes files, so it keeps to a folder of its own within the one that it is given."""
-        folder = compute.scratch / f"wsi-assets-{getpass.getuser()}" if compute.scratch else cache_folder("scratch")
+        folder = compute.scratch / f"wsi-assets-{os.getuid()}" if compute.scratch else cache_folder("scratch")
         return cls(folder, int(compute.scratch_gb * 1e9))
 
     def place(self, key: str, size: int) -> Path:

@@ -30,7 +30,7 @@ class Inventory:
     copying: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
     fault: str | None = None
-    """Why a remote folder was not listed, or not in full."""
+    """Why a remote folder could not be listed."""
 
     @property
     def pending(self) -> list[Arrived]:
@@ -55,7 +55,7 @@ def as_it_is_now(inbox: Inbox, scan_id: str) -> KnownFile:
 
 
 def _sorted(inbox: Inbox, within: Folder, *, waits: bool) -> Inventory:
-    found, files = Inventory(fault=within.fault), inbox.plan.files
+    found, files = Inventory(unreachable=list(within.passed_over)), inbox.plan.files
     arrivals = Arrivals(
         inbox.plan.store / "arrivals" / f"{inbox.id}.json", settle_seconds=inbox.settings.settle_seconds
     )

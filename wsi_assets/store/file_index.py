@@ -36,7 +36,7 @@ class LocalFolder:
     """It answers as a remote folder's `Listing` does."""
 
     root: Path
-    fault: None = None
+    passed_over: tuple[str, ...] = ()
 
     def address(self, path: Path) -> str:
         return str(path)

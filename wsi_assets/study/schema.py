@@ -11,7 +11,6 @@ from pydantic import (
     ConfigDict,
     Field,
     HttpUrl,
-    PlainValidator,
     TypeAdapter,
     ValidationInfo,
     model_validator,
@@ -76,7 +75,7 @@ def _database_url(text: str) -> str:
 
 
 StudyPath = Annotated[Path, BeforeValidator(_no_url), AfterValidator(_beside_study)]
-FolderOrUrl = Annotated[Path | Url, PlainValidator(_folder_or_url)]
+FolderOrUrl = Annotated[Path | Url, BeforeValidator(_folder_or_url)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
@@ -95,7 +94,7 @@ class ComputeSettings(Table):
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
     scratch: StudyPath | None = None
-    scratch_gb: float = Field(50, gt=0)
+    scratch_gb: Annotated[float, Field(gt=0)] = 50
 
 
 class Columns(Table):

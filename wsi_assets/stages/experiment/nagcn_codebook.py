@@ -99,9 +99,9 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
         with threadpool_limits(draft.cores):
             codebook = fit_codebook(sample.features, self.words or words_for(list(sizes.values())), seed=seed)
         save_file({"codebook": codebook}, draft.folder / self.main_file)
-        examples = [
-            row | self._picture(row, bags[row["slide_id"]], draft) for row in _examples(sample, codebook, slide_ids)
-        ]
+        examples = list(_examples(sample, codebook, slide_ids))
+        for row in sorted(examples, key=lambda row: row["slide_id"]):  # A remote slide is then staged once.
+            row |= self._picture(row, bags[row["slide_id"]], draft)
         pl.DataFrame(examples, infer_schema_length=None).write_parquet(draft.folder / "word_examples.parquet")
         return CodebookSummary(words=len(codebook), train_slides=len(bags), sampled_patches=len(sample.features))
 

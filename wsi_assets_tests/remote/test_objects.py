@@ -1,0 +1,100 @@
+"""Listing, fingerprints and downloads."""
+
+from unittest.mock import patch
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from wsi_assets.errors import StudyError, UnreachableError
+from wsi_assets.remote.client import download, list_objects
+from wsi_assets.remote.listing import listed
+from wsi_assets.remote.scratch import Scratch
+from wsi_assets.remote.staging import RemoteFile, on_disk
+from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name
+from wsi_assets.study.loading import load_study
+from wsi_assets.study.urls import Url
+
+
+def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio):
+    slides = {f"{minio.bucket}/slides/{number:04}.svs": b"%04d" % (number % 1000) for number in range(1003)}
+    minio.files.pipe(slides | {f"{minio.bucket}/slides_old/0000.svs": b"other"}, batch_size=8)
+    with listed(Url(f"s3://{minio.bucket}/slides")) as listing:
+        signatures = {
+            name: listing.signature(path) for name, (path,) in index_by_name(listing.root, SLIDE_SUFFIXES).items()
+        }
+    assert (len(signatures), len(set(signatures.values()))) == (1003, 1000)
+    assert signatures["1002"] == signatures["0002"]
+    assert not minio.downloads
+
+
+def test_an_object_that_changes_after_its_listing_is_never_staged(minio, tmp_path):
+    minio.files.pipe(name := f"{minio.bucket}/a.svs", b"first")
+    (part,) = list_objects(f"s3://{minio.bucket}").values()
+    file = RemoteFile(part.url, (part,), Scratch(tmp_path, 100))
+    minio.before_download = lambda _: minio.files.pipe(name, b"other")
+    with pytest.raises(UnreachableError), on_disk([file]):
+        pass
+    with pytest.raises(UnreachableError, match="changed during the run"), on_disk([file]):
+        pass
+
+
+def test_a_damaged_copy_is_downloaded_again(minio, tmp_path):
+    minio.files.pipe(f"{minio.bucket}/a.svs", b"first")
+    (part,) = list_objects(f"s3://{minio.bucket}").values()
+    with on_disk([file := RemoteFile(part.url, (part,), Scratch(tmp_path, 100))]):
+        file.path.write_bytes(b"fir")
+    with on_disk([file]):
+        assert file.path.read_bytes() == b"first"
+
+
+def test_without_keys_the_client_searches_for_none(minio, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
+    with (
+        patch("aiobotocore.session.create_credential_resolver") as search_for_keys,
+        patch("aiobotocore.session.AioIMDSRegionProvider") as search_for_region,
+        pytest.raises(UnreachableError, match="Access Denied"),
+    ):
+        list_objects(f"s3://{minio.bucket}")
+    assert not search_for_keys.called
+    assert not search_for_region.called
+
+
+def test_another_protocol_is_read_and_a_subfolder_that_fails_is_not_empty(tmp_path, monkeypatch):
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe({f"{url}/a.svs": b"same", f"{url}/more/a.svs": b"size", f"{url}/../b.svs": b"b"})
+    with listed(Url(url)) as listing:
+        first, second = listing.objects.values()
+        assert listing.passed_over == ["../b.svs"]
+    assert first.version != second.version
+    download(second, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == b"size"
+
+    def ls(self, path, usual=MemoryFileSystem.ls, **options):
+        if path.endswith("more"):
+            raise TimeoutError
+        return usual(self, path, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", ls)
+    with pytest.raises(UnreachableError, match="cannot be listed"):
+        list_objects(url)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'slides = "s3://key:hunter2@lab/slides"',
+        'slides = "s3://key:hun/ter+hunter2@lab/slides"',
+        'slides = "s3://hunter2@lab/slides"',
+        'features = "s3://lab/slides?X-Amz-Signature=hunter2"',
+        'slides = "simplecache::s3://key:hunter2@lab"',
+        'slides = "slides"\noutlines = "s3://key:hunter2@lab/outlines"',
+    ],
+)
+def test_a_url_with_credentials_is_refused_and_not_repeated(tmp_path, line):
+    (tmp_path / "study.toml").write_text(f'[cohorts.main]\nlabels = "labels.csv"\n{line}\n')
+    with pytest.raises(StudyError, match="URL") as refusal:
+        load_study(tmp_path)
+    assert "hunter2" not in str(refusal.value)
