@@ -9,6 +9,7 @@ from filelock import FileLock
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.execution.performing import ended
+from wsi_assets.execution.streaming import fetch_ahead
 from wsi_assets.operations.publishing import publish_scores
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_webhook
@@ -40,7 +41,8 @@ def drain(
         while waiting := list(filter(is_wanted, (found := take_inventory(inbox)).pending)):
             runner.study.remember()  # The first scans' files too.
             looked, total = time.monotonic(), len(tried) + len(waiting)
-            for scan in waiting:
+            for position, scan in enumerate(waiting):
+                fetch_ahead([one.file for one in waiting[position : position + 2]])
                 task, failure = inbox.score_task(scan), None
                 try:
                     if any(scan is one for one in found.incomplete):

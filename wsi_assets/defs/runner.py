@@ -1,7 +1,7 @@
 """The resource through which asset bodies reach the study and the workers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -57,9 +57,10 @@ class Runner:
     def note_failure(self, task: Task, error: BaseException) -> None:
         self.failures.append(f"{task.asset} of {task.subject}. {describe(error)}")
 
-    def stream_remote_slides(self, tasks: Sequence[Task]) -> None:
+    def stream_remote_slides(self, tasks: Iterable[Task]) -> None:
         """Make what the tasks need of each remote slide while it is in the scratch."""
-        chains = [Chain(slide, list(map(self._as_asked, own))) for slide, own in chains_of(tasks, self.is_done)]
+        untried = (task for task in tasks if task.artifact.key not in self._failed_streaming)
+        chains = [Chain(slide, list(map(self._as_asked, own))) for slide, own in chains_of(untried, self.is_done)]
         if not chains:
             return
         totals, done = Counter(task.asset for chain in chains for task in chain.tasks), Counter[str]()
@@ -75,6 +76,7 @@ class Runner:
         wanted = {key: self.plan.tasks_by_partition.get((asset, key), []) for key in partitions}
         self.study.remember()
         self.study.freshness.refresh()
+        self.stream_remote_slides(task for tasks in wanted.values() for task in tasks)
         pending: dict[str, Task] = {}
         waiting = defaultdict(list)
         left: dict[str, set[str]] = {}

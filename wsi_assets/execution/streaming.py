@@ -6,7 +6,7 @@ Stage by stage, a cohort that is larger than the scratch would be downloaded for
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from wsi_assets import machine
@@ -14,8 +14,9 @@ from wsi_assets.errors import WsiAssetsError
 from wsi_assets.execution.performing import Ended, ended
 from wsi_assets.execution.workers import Workers
 from wsi_assets.remote.client import ServerError
-from wsi_assets.remote.staging import RemoteFile
+from wsi_assets.remote.staging import RemoteFile, on_disk
 from wsi_assets.stages.slide.scope import SlideScope
+from wsi_assets.stages.sources import SourceFile
 from wsi_assets.stages.task import Task
 
 _LEAST_BATCH = 8
@@ -62,6 +63,18 @@ def stream(chains: Sequence[Chain], workers: Workers) -> Iterator[Ended]:
                 yield from in_step([tasks for slide, tasks in batch if slide.url not in errors], workers)
     finally:
         upcoming.add_done_callback(lambda fetched: fetched.result().held.close())
+
+
+def fetch_ahead(files: Sequence[SourceFile]) -> None:
+    """Start to download the second file while the first is worked on, if the scratch holds both."""
+
+    def fetch(remote: RemoteFile) -> None:
+        with suppress(WsiAssetsError, OSError), on_disk([remote]):  # Its own task meets the fault again.
+            pass
+
+    match [file.remote for file in files[:2]]:
+        case [RemoteFile() as now, RemoteFile() as then] if now.size + then.size <= then.scratch.limit_bytes:
+            threading.Thread(target=fetch, args=[then], daemon=True).start()
 
 
 def _slide_of(task: Task) -> tuple[str, RemoteFile] | None:
