@@ -86,6 +86,9 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     """Name each slide that cannot be used. Return the others' scanned areas, by fingerprint."""
     areas_mm2, faults = {}, defaultdict(list)
     rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
+    for cohort in plan.cohorts:
+        if cohort.located and cohort.listing_fault:
+            complain(f"{cohort.name}: {cohort.listing_fault}")
     rows, unopened = sample_remote(rows)
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):

@@ -11,7 +11,9 @@ from tempfile import TemporaryDirectory
 from wsi_assets.digests import digest
 from wsi_assets.remote.client import RemoteObject, download, list_objects
 from wsi_assets.shipped import cache_folder
-from wsi_assets.slides.files import parts_of
+from wsi_assets.slides.dicom_series import may_be_bare_dicom
+from wsi_assets.slides.files import files_by_folder, parts_of
+from wsi_assets.slides.formats import DICOM_SUFFIXES, SLIDE_SUFFIXES
 from wsi_assets.study.urls import Url
 
 _DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
@@ -54,11 +56,9 @@ def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
         for folder in sorted(folders):
             (root / folder).mkdir(exist_ok=True)
         objects = {root / name: own for name, own in usable.items() if Path(name) not in folders}
-        headed = {path: size for path in objects if (size := _bytes_needed(path, still_filling))}
-        for path in objects.keys() - headed.keys():
+        for path in objects:
             path.touch()
-        with ThreadPoolExecutor(_STREAMS) as pool:
-            list(pool.map(lambda path: path.symlink_to(_head_of(objects[path], headed[path])), headed))
+        _add_headers(root, objects, still_filling=still_filling)
         yield Listing(url, root, objects, passed_over)
 
 
@@ -66,14 +66,25 @@ def _is_file_name(name: str) -> bool:
     return name not in {"", ".", ".."} and "\0" not in name and len(name.encode()) <= _LONGEST_NAME_BYTES
 
 
-def _bytes_needed(path: Path, still_filling: bool) -> int:
+def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_filling: bool) -> None:
     """Names alone do not tell which DICOM files are one series, nor which files an `.mrxs` should have."""
-    if path.suffix.lower() == ".dcm":
-        return _DICOM_HEADER_BYTES
-    return _MRXS_SETTINGS_BYTES if still_filling and path.name == "Slidedat.ini" else 0
+    searched = {folder for folder, _ in files_by_folder(root, SLIDE_SUFFIXES)}  # A Zarr's chunks are named like DICOM.
+    sizes = {
+        path: _DICOM_HEADER_BYTES
+        for path in objects
+        if (path.suffix.lower() in DICOM_SUFFIXES or may_be_bare_dicom(path.name)) and path.parent in searched
+    }
+    sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == "Slidedat.ini"}
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        for path, head in zip(
+            sizes, pool.map(_head_of, [objects[path] for path in sizes], sizes.values()), strict=True
+        ):
+            path.unlink()
+            path.symlink_to(head)
 
 
 def _head_of(listed: RemoteObject, size: int) -> Path:
+    """Return a file with the object's first bytes, which are downloaded once."""
     if not (kept := cache_folder("headers") / listed.version).exists():
         draft = kept.with_name(f".{uuid.uuid4().hex}.draft")
         try:

@@ -6,14 +6,16 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from wsi_assets.digests import full_hash
 from wsi_assets.errors import StudyError, UnreachableError
 from wsi_assets.remote.client import download, list_objects
 from wsi_assets.remote.listing import listed
 from wsi_assets.remote.scratch import Scratch
 from wsi_assets.remote.staging import RemoteFile, on_disk
-from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name
+from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, scans_in
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.urls import Url
+from wsi_assets_tests.support.containers import shrunk, specimen, write_dicom, write_ome_zarr
 
 
 def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio):
@@ -26,6 +28,23 @@ def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloadin
     assert (len(signatures), len(set(signatures.values()))) == (1003, 1000)
     assert signatures["1002"] == signatures["0002"]
     assert not minio.downloads
+
+
+def test_slides_of_many_files_are_found_and_read_as_on_disk(minio, tmp_path):
+    pixels, disk = specimen(tissue_um=(100, 100)), tmp_path / "disk"
+    levels = {0.5: pixels, 2: shrunk(pixels, 4)}
+    for letter in "ab":
+        write_dicom(disk, levels, name=f"{{}}{letter}.dcm")
+    write_dicom(disk / "export", levels, name="IM{}")
+    write_ome_zarr(disk / "c.ome.zarr", pixels)
+    minio.upload(disk, f"{minio.bucket}/slides")
+    with listed(Url(f"s3://{minio.bucket}/slides")) as listing:
+        found = [(listing.address(path), listing.parts(path)) for path in scans_in(listing.root, photos=False)]
+    assert not any(".zarr" in name for name in minio.downloads)
+    assert len(found) == 4
+    for (url, parts), original in zip(found, scans_in(disk, photos=False), strict=True):
+        with on_disk([file := RemoteFile(url, parts, Scratch(tmp_path / "scratch", 10**8))]):
+            assert (file.path.name, full_hash(parts_of(file.path))) == (original.name, full_hash(parts_of(original)))
 
 
 def test_an_object_that_changes_after_its_listing_is_never_staged(minio, tmp_path):
