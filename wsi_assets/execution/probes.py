@@ -62,7 +62,7 @@ def _header(stage: TissueMaskStage | SourceFile, tiling: Tiling) -> Header:
             read_checked_bag(stage.path)
             return Header(Status.OK)
         with stage.slide.open() as slide:
-            footprint_px(tiling, mpp := stage.given_mpp.resolve(slide.stated_mpp))
+            footprint_px(tiling, mpp := stage.given_mpp.for_slide(slide))
             return Header(
                 Status.OK, None, sum(field.width * field.height for field in slide.fields) * (mpp / 1000) ** 2
             )
@@ -75,7 +75,7 @@ def tissue_share(stage: TissueMaskStage) -> tuple[float, float]:
     started = time.perf_counter()
     with suppress(UnusableSlideError), staged([stage.slide]), stage.slide.open() as slide:
         started = time.perf_counter() if stage.slide.remote else started  # A run downloads while it works.
-        overview = read_overview(slide, stage.given_mpp.resolve(slide.stated_mpp))
+        overview = read_overview(slide, stage.given_mpp.for_slide(slide))
         labels = (mask := segment(overview, stage.segmentation).mask).labels
         tissue = np.concatenate([labels[mask.window(field)].ravel() == TISSUE for field in mask.fields])
         return float(tissue.mean()), time.perf_counter() - started

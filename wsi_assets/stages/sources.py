@@ -41,10 +41,10 @@ class SourceFile:
         """Its path or URL, as its owner knows it."""
         return self.remote.url if self.remote else str(self.path)
 
-    def open(self) -> "Slide":
+    def open(self, *, colour_profile: bool = False) -> "Slide":
         from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
 
-        return open_slide(self.path, precut=self.kind == "patch folder")
+        return open_slide(self.path, precut=self.kind == "patch folder", colour_profile=colour_profile)
 
     def is_reachable(self) -> bool:
         return bool(self.remote.parts) if self.remote else self.path.exists()
