@@ -78,6 +78,8 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
             yield StudyWarning(
                 row["slide_id"], "unreachable", name, "Its file is unreachable, and it keeps its results."
             )
+    if cohort.listing_fault:
+        yield StudyWarning(name, "not_listed", name, cohort.listing_fault, is_of_file=False)
     if unknown := cohort.sheet.unknown_patients:
         message = f"The patient table lacks {len(unknown)} patients: {some_of(unknown)}."
         yield StudyWarning(name, "unknown_patients", name, message, is_of_file=False)
