@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 Provenance = Mapping[str, Any]
-OTHER_ARITHMETIC = "Its features' arithmetic is"
 _NUMERICS = ("arithmetic", "precision")
 """They change features a little, and depend on the machine."""
 

@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import astuple
 from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
@@ -22,9 +23,9 @@ from wsi_assets.execution.cluster import Cluster
 from wsi_assets.execution.workers import Workers
 from wsi_assets.operations.forecast import Forecast, sample_remote
 from wsi_assets.operations.opening import checked
+from wsi_assets.operations.slide_rows import absence
 from wsi_assets.operations.warnings import UNUSABLE, study_warnings
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.slide.cohort_manifest import MISSING
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.store.layout import STORE_FORMAT, format_of, store_of
 from wsi_assets.store.records import RECORDS, Record, audit
@@ -92,7 +93,7 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
     rows, unopened = sample_remote(rows)
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):
-            header = probes.Header(MISSING.status, MISSING.reason)
+            header = probes.Header(*astuple(absence(cohort, slide_id)))
             if found := cohort.located.get(slide_id):
                 try:
                     source = TissueMaskStage.of(found.slide) if found.slide else found.file

@@ -55,7 +55,7 @@ def _ranked(study: LiveStudy, best_first: Iterable[Score]) -> Iterator[tuple[Sco
     for score in best_first:
         ranks[score.scan_id] += 1
         row = score_columns(score, study.store, inbox=name_of("inbox", score.inbox_id))
-        del row["settings"]
+        del row["settings"], row["doubts"]
         experiment = name_of("experiment", score.experiment_id) if score.experiment_id else score.experiment
         yield (
             score,

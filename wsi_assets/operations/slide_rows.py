@@ -15,9 +15,16 @@ from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.slide.scope import Located
 from wsi_assets.stages.slide.tissue_mask import PREVIEW, TissueMaskStage
+from wsi_assets.stages.stage import Verdict
 from wsi_assets.stages.task import Task
 from wsi_assets.store.database import table_columns
 from wsi_assets.store.tables import Row
+
+
+def absence(cohort: CohortPlan, slide_id: str) -> Verdict:
+    """Say why a row has no file. One that is there is never called missing."""
+    doubt = next((leaf.file_doubts[slide_id] for leaf in cohort.leaves if slide_id in leaf.file_doubts), None)
+    return Verdict(status=Status.UNREADABLE, reason=doubt) if doubt else MISSING
 
 
 class SlideRows:
@@ -38,7 +45,9 @@ class SlideRows:
             inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
         for row in cohort.sheet.rows:
             located = cohort.located.get(row.slide_id)
-            known = inspected.get(row.slide_id, {}) | (self._measured(located) if located else asdict(MISSING))
+            known = inspected.get(row.slide_id, {}) | (
+                self._measured(located) if located else asdict(absence(cohort, row.slide_id))
+            )
             known |= {
                 "cohort": cohort.name,
                 "slide_id": row.slide_id,

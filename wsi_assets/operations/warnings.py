@@ -14,6 +14,7 @@ from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
+from wsi_assets.slides.resolution import at_odds_with_cohort
 from wsi_assets.stages.task import Task
 
 UNUSABLE = "unusable"
@@ -70,8 +71,12 @@ def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
 
 
 def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
-    name = cohort.name
-    for row in slides.of(cohort):
+    name, rows = cohort.name, list(slides.of(cohort))
+    odd = at_odds_with_cohort({row["slide_id"]: row["source_mpp"] for row in rows if row["source_mpp"]})
+    yield from (StudyWarning(slide_id, "resolution_against_cohort", name, text) for slide_id, text in odd.items())
+    for row in rows:
+        if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
+            yield StudyWarning(row["slide_id"], "doubtful_file", name, doubt)
         if row["status"] not in {None, Status.OK}:
             yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}")
         if row["reachable"] is False:
@@ -103,8 +108,7 @@ def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
         yield UNUSABLE, f"({prediction.status}). {prediction.reason}"
     elif inbox.lacks_first_scan(score):
         yield "not_compared", "It has not been compared with its first scan as that is now. Both must be reachable."
-    if doubt := prediction.arithmetic_doubt:
-        yield "arithmetic", doubt
+    yield from (prediction.doubts or {}).items()
     if inbox.is_outdated(score):
         cause = "another model" if score.is_of_this_release else "an earlier release"
         remedy = "To score again, set rescore = true or use: wsi-assets run --redo scan_score"

@@ -15,6 +15,7 @@ from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation
 from wsi_assets.remote.listing import Listing
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
+from wsi_assets.slides.lookup import look_up
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.slide.scope import CohortScope, Located, SlideScope
@@ -36,6 +37,8 @@ class CohortPlan:
         self.sources = sources
         self.listing_fault: str | None = None
         """What was amiss with its remote folder, once `located` has looked."""
+        self.file_doubts: dict[str, str] = {}
+        """By slide id, what was assumed to find its file, or why one that is there was not taken."""
         self._study = study
         self._planner = planner
         self._files = files
@@ -135,6 +138,8 @@ class CohortPlan:
         }
         if not located and isinstance(folder, Path) and not folder.is_dir():
             raise StudyError(f"The folder {folder} does not exist. Correct its path.")
+        if not located and self.file_doubts:
+            raise StudyError(f"No slide's file in {folder} can be used. {next(iter(self.file_doubts.values()))}")
         if not located:
             raise StudyError(
                 f"No file in {folder} is named after a slide of the sheet, such as '{self.sheet.rows[0].slide_id}'. "
@@ -145,14 +150,19 @@ class CohortPlan:
     def _look(self, within: Folder, source: str, names: Collection[str], *, photos: bool) -> tuple[list[str], set[str]]:
         """Return all the names that the folder holds, and those of `names` whose files can be read now."""
         listed = index_by_name(within.root, SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES, photos=photos)
-        paths = {name: path for name in names if (path := self._only_file(name, listed.get(name, []), within))}
+        matches = look_up(listed, names)
+        paths = {name: path for name, match in matches.items() if (path := self._only_file(name, match.paths, within))}
         if within.passed_over:
             self.listing_fault = (
                 f"No file can be named as these objects are: {some_of(within.passed_over)}. Rename them."
             )
         if isinstance(within, Listing):
             self._files.note_absent(source, set(names) - paths.keys())
-        return list(listed), set(self._files.identify(source, paths, within))
+        reachable = set(self._files.identify(source, paths, within))
+        doubts = {name: match.doubt for name, match in matches.items() if match.doubt}
+        doubts |= dict.fromkeys(paths.keys() - reachable, "Its file cannot be opened. Check its permissions.")
+        self.file_doubts = {self.settings.id_prefix + name: doubt for name, doubt in doubts.items()}
+        return list(listed), reachable
 
     def _only_file(self, name: str, paths: list[Path], within: Folder) -> Path | None:
         if len(paths := paths if self.settings.slides else finished_bags(paths)) > 1:

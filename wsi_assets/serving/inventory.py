@@ -10,7 +10,7 @@ from wsi_assets.errors import Status, UnreachableError
 from wsi_assets.plan.names import as_text
 from wsi_assets.serving.arrivals import Arrivals
 from wsi_assets.serving.inbox import Arrived, Inbox, index_source
-from wsi_assets.slides.files import scans_in, without_suffix
+from wsi_assets.slides.files import scan_id_of, scans_in
 from wsi_assets.store.file_index import Folder, KnownFile, browsing
 
 _HASHING_S = 20
@@ -111,7 +111,7 @@ def _files(inbox: Inbox, root: Path) -> dict[str, Path]:
     named = defaultdict(list)
     for path in scans_in(root, photos=inbox.segmentation.whole_field):
         within = as_text(path.relative_to(root).as_posix())
-        named[within if path.is_dir() else without_suffix(within)].append((within, path))
+        named[as_text(scan_id_of(root, path))].append((within, path))
     files = {}
     for scan_id, rivals in named.items():
         owner = Path(last.path).name if (last := inbox.known_files.get(scan_id)) else None

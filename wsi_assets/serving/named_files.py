@@ -79,8 +79,10 @@ class NamedFiles:
         return rows, failures
 
     def _row(self, file: Named, prediction: Prediction, *, seen: bool | None) -> Row:
+        doubts = (text for text in (prediction.doubts or {}).values() if text not in (prediction.warning or ""))
         known = {
             **asdict(prediction),
+            "warning": " ".join(filter(None, (prediction.warning, *doubts))) or None,
             **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
             "scan_id": as_text(file.scan_id),
             "path": as_text(file.path),

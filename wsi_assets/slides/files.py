@@ -29,7 +29,7 @@ __all__ = [
     "is_zarr",
     "lacks_parts",
     "parts_of",
-    "scan_id",
+    "scan_id_of",
     "scans_in",
     "without_suffix",
 ]
@@ -120,7 +120,7 @@ def scans_in(root: Path, *, photos: bool) -> Iterator[Path]:
                 yield file
 
 
-def scan_id(root: Path, path: Path) -> str:
+def scan_id_of(root: Path, path: Path) -> str:
     """Name what `scans_in` found. Several loose DICOM files go by their series' UID, whichever of them came first."""
     within = path.relative_to(root)
     if path.is_dir():

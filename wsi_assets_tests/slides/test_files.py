@@ -3,7 +3,7 @@ import pytest
 import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, scan_id, scans_in
+from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, scan_id_of, scans_in
 from wsi_assets.slides.lookup import look_up
 from wsi_assets.slides.opening import open_slide
 from wsi_assets_tests.support.containers import (
@@ -21,7 +21,7 @@ LEVELS = {0.5: PIXELS, 2: shrunk(PIXELS, 4)}
 
 
 def scans(root):
-    return {scan_id(root, path): path for path in scans_in(root, photos=False)}
+    return {scan_id_of(root, path): path for path in scans_in(root, photos=False)}
 
 
 @pytest.mark.parametrize(

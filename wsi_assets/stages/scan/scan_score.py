@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Self
 import numpy as np
 
 from wsi_assets import machine
-from wsi_assets.bags.provenance import OTHER_ARITHMETIC
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.common.feature_space import BagFile
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction(Verdict):
-    """Its fields are columns of `scores`, apart from `probabilities`."""
+    """Its fields are columns of `scores`, apart from `probabilities` and `doubts`."""
 
     predicted: str | None = None
     confidence: float | None = None
@@ -46,12 +45,8 @@ class Prediction(Verdict):
     encoded_patches: int | None = None
     stopped_early: bool | None = None
     arithmetic: str | None = None
-
-    @property
-    def arithmetic_doubt(self) -> str | None:
-        """Return the part of `warning` that says the model was trained on other arithmetic."""
-        _, found, rest = (self.warning or "").partition(OTHER_ARITHMETIC)
-        return found + rest or None
+    doubts: dict[str, str] | None = None
+    """What was skipped, removed or assumed on the way, by kind. They become rows of `warnings`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +74,9 @@ class ScanScoreStage(Stage[Prediction]):
             prediction = self._predict(draft.cores)
         except UnusableSlideError as error:
             prediction = Prediction(status=error.status, reason=error.reason)
+        made = (output for output in (self.mask, *dict.fromkeys(self.bags)) if isinstance(output, Output))
+        doubts = {kind: text for output in made for kind, text in output.metadata().warnings.items()}
+        prediction = replace(prediction, doubts=doubts | (prediction.doubts or {}) or None)
         if masked := self.mask and self.mask.measured():
             return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
         return prediction
@@ -99,18 +97,19 @@ class ScanScoreStage(Stage[Prediction]):
         for member, bag in zip(model.members, self.bags, strict=True):
             if bag != last:
                 features = _read(bag)
-                doubt = require_suited(bag.path, features.shape[1], member, model)
+                doubts = require_suited(bag.path, features.shape[1], member, model)
                 if last is None:
                     mean = mean_feature(features)
                 last = bag
             by_fold.append(cached_model(model.folder / member.checkpoint).probabilities(features))
         patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(features)
         judgement = _trust(model.folder, model.identity).score(
-            model.classes, np.array(by_fold), mean, patches, doubt=doubt
+            model.classes, np.array(by_fold), mean, patches, doubt=" ".join(doubts.values()) or None
         )
         return Prediction(
             **judgement,
             encoded_patches=len(features),
+            doubts=doubts,
             stopped_early=len(features) < patches,
             arithmetic=read_provenance(bag.path, features.shape[1]).get("arithmetic"),
         )

@@ -1,0 +1,67 @@
+"""What was assumed in finding and reading a slide reaches every surface."""
+
+import shutil
+
+import h5py
+import numpy as np
+from PIL import Image, ImageCms
+
+from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets_tests.support.studies import StudyFolder, write_slide
+
+BARCODE = "TCGA-05-4244-01Z-00-DX"
+
+
+def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp_path):
+    study = StudyFolder(tmp_path)
+    for seed, name in enumerate([f"{BARCODE}1.d4ff32cd", f"{BARCODE}2.aaaa", f"{BARCODE}2.bbbb", "plain", "other"]):
+        write_slide(study / f"slides/{name}.tiff", seed=seed)
+    write_pyramid(study / "slides/fine.tiff", draw_slide("glands", seed=9), mpp=0.12)
+    (study / "slides/olympus.vsi").write_bytes(b"II*\0")
+    ids = [f"{BARCODE}1", f"{BARCODE}2", "plain", "other", "fine", "olympus", "absent"]
+    (study / "labels.csv").write_text("case_id,slide_id\n" + "".join(f"p{at},{name}\n" for at, name in enumerate(ids)))
+    (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "slides", preset = "bwh_biopsy" }')
+    said = study("run").err
+    statuses = dict(study.sql("SELECT slide_id, status FROM slides"))
+    assert [statuses[name] for name in (ids[0], ids[1], "olympus", "absent")] == [
+        "ok",
+        "unreadable",
+        "unsupported",
+        "missing",
+    ]
+    doubt = study.value("SELECT message FROM warnings WHERE subject = 'fine' AND kind = 'resolution_against_cohort'")
+    assert all(doubt in text for text in (said, study("status").err))
+    assert "0.12 µm/px" in (study / "reports/index.html").read_text()
+
+
+def test_a_scans_doubts_are_warnings_and_an_unreadable_format_gets_its_row(slide_study):
+    inbox = slide_study.add_inbox(more="source_mpp = 0.1")
+    write_slide(inbox / "core.tiff", seed=70)
+    (inbox / "olympus.vsi").write_bytes(b"II*\0")
+    slide_study("run")
+    assert slide_study.sql("SELECT subject, kind FROM warnings WHERE cohort = 'incoming' ORDER BY 1") == [
+        ("core", "scan_resolution_against_study"),
+        ("olympus", "scan_unusable"),
+    ]
+
+
+def test_a_colour_profile_is_part_of_the_feature_space(slide_study):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"temp").replace(b"bXYZ", b"rXYZ").replace(b"temp", b"bXYZ")  # Red for blue.
+    (slide_study / "photos").mkdir()
+    pixels = draw_slide("glands", seed=3, tissue_um=(300, 300), margin_um=0)
+    Image.fromarray(np.ascontiguousarray(pixels[..., ::-1])).save(slide_study / "photos/wide.png", icc_profile=swapped)
+    Image.fromarray(pixels).save(slide_study / "photos/true.png")
+    (slide_study / "photos.csv").write_text("case_id,slide_id\np,wide\nq,true\n")
+    slide_study.append(
+        '[encoders.managed]\nbase = "tiny"\ncolour_profile = true\n[cohorts.photos]\nlabels = "photos.csv"\n'
+        'slides = "photos"\npreset = "photo"\nsource_mpp = 0.5\nencoders = ["tiny", "managed"]\n'
+    )
+    slide_study("run")
+    paths = "SELECT path FROM artifacts WHERE cohort = 'photos' AND asset LIKE 'features%' ORDER BY asset, subject"
+    true, managed, _, unmanaged = (h5py.File(slide_study / path)["features"][()] for (path,) in slide_study.sql(paths))
+    assert np.abs(managed - true).max() < np.abs(unmanaged - true).max() / 10
+    assert slide_study.sql("SELECT subject FROM warnings WHERE kind = 'no_colour_profile'") == [("true",)]
+    bag = shutil.copy(slide_study / slide_study.sql(paths)[1][0], slide_study / "bag.h5")
+    assert "unsupported" in slide_study("score", bag, "--experiment", "exp").out
