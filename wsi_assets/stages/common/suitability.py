@@ -10,7 +10,7 @@ from wsi_assets.scoring.model_folder import Member, ModelFolder
 
 
 def require_suited(bag: Path, width: int, member: Member, model: ModelFolder) -> dict[str, str]:
-    """Refuse other weights or geometry. Return a doubt, by its kind, for other arithmetic, or where the bag does not tell."""
+    """Refuse other weights or geometry. Return any lesser doubt, by its kind."""
     provenance = read_provenance(bag, width)
     if not conflict(provenance, member.provenance):
         if differing := other_arithmetic(provenance, member.provenance):
