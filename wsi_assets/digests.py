@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -21,10 +21,10 @@ def digest(*parts: object) -> str:
     return text_hash(_JSON.encode(parts))
 
 
-def salted_digest(salt: object) -> Callable[[str], str]:
-    """Return a quicker `lambda name: digest(salt, name)`."""
-    head = _JSON.encode([salt]).removesuffix("]")
-    return lambda name: text_hash(f"{head}, {_JSON.encode(name)}]")
+def in_digest_order(names: Iterable[str], salt: object) -> list[str]:
+    """Sort as by `digest(salt, name)`, but quickly enough to draw ten folds of 10,000 patients for every `status`."""
+    head, quoted = _JSON.encode([salt]).removesuffix("]"), json.encoder.encode_basestring_ascii
+    return sorted(names, key=lambda name: hashlib.sha256(f"{head}, {quoted(name)}]".encode()).digest())
 
 
 def text_hash(text: str) -> str:

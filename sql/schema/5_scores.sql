@@ -45,7 +45,7 @@ CREATE TABLE score_log (
     first_predicted VARCHAR,
     first_confidence DOUBLE,
     probability_change DOUBLE,
-    outdated BOOLEAN NOT NULL,    -- its inbox has another model now, or a stage behind it has changed
+    outdated BOOLEAN NOT NULL,    -- its inbox has another model or settings now, or a stage behind it has changed
     arithmetic VARCHAR            -- what the encoder computed in, such as float32 or int8
 );
 

@@ -14,7 +14,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from wsi_assets import machine
-from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
+from wsi_assets.cli.printing import complain, print_answer, progress_bars
 from wsi_assets.cli.warnings import print_warnings
 from wsi_assets.defs.instance import require_database
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, some_of
@@ -27,9 +27,6 @@ from wsi_assets.operations.slide_rows import absence
 from wsi_assets.operations.warnings import UNUSABLE, study_warnings
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.store.layout import STORE_FORMAT, format_of, store_of
-from wsi_assets.store.records import RECORDS, Record, audit
-from wsi_assets.study.folder import study_folder
 from wsi_assets.study.schema import ComputeSettings
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
@@ -61,17 +58,6 @@ def examine(path: Path) -> int:
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
     return int(short)
-
-
-def salvage_records(path: Path) -> None:
-    store = store_of(study_folder(path))
-    names = RECORDS if format_of(store) == STORE_FORMAT else ()
-    salvaged = {name: kept for name in names if (kept := Record(store, name).salvage()) is not None}
-    for name, kept in salvaged.items():
-        audit(store, "salvage", name, detail := f"{kept} entries of the record '{name}' could be read, and are kept.")
-        say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
-    if not salvaged:
-        say("Every record has a sound copy, so there is nothing to salvage.")
 
 
 def _reach_services(compute: ComputeSettings, workers: Workers) -> None:

@@ -244,7 +244,8 @@ def doctor(
     study: StudyOption = None,
 ) -> None:
     """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
-    from wsi_assets.cli.doctor import examine, salvage_records
+    from wsi_assets.cli.doctor import examine
+    from wsi_assets.cli.salvaging import salvage_records
 
     if salvage:
         return salvage_records(study or context.obj)
@@ -266,7 +267,7 @@ def clean(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # A large plan is many small objects, none of them garbage.
+    gc.set_threshold(500_000)  # A large plan is many small objects, none of them garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Under cron it may not take every letter of a slide's id.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

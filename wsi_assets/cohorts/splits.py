@@ -7,9 +7,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
+from itertools import chain
 from typing import Literal
 
-from wsi_assets.digests import salted_digest
+from wsi_assets.digests import in_digest_order
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.recipes import Splits
 
@@ -60,7 +61,7 @@ def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) 
     if fraction == 1:
         return set(classes)
     by_class = defaultdict(list)
-    for patient in _shuffled(classes, (salt, "fraction")):
+    for patient in in_digest_order(classes, (salt, "fraction")):
         by_class[classes[patient]].append(patient)
     share = Fraction(str(fraction))  # As floats, 0.28 * 25 would round up to 8.
     return {patient for members in by_class.values() for patient in members[: math.ceil(share * len(members))]}
@@ -77,8 +78,8 @@ def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
 def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -> set[str]:
     """Take units while they bring each class nearer its quota, leaving `spare` units of every class."""
     wanted = Counter(quota)
-    left = Counter(label for counts in units.values() for label in counts)
-    order = _shuffled(units, salt)
+    left = Counter(chain.from_iterable(units.values()))
+    order = in_digest_order(units, salt)
     drawn: set[str] = set()
 
     def can_take(unit: str) -> bool:
@@ -104,14 +105,11 @@ def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -
     return drawn
 
 
-def _shuffled(names: Iterable[str], salt: object) -> list[str]:
-    return sorted(names, key=salted_digest(salt))
-
-
 def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for count in counts:
-        total.update(count)
+        for label, patients in count.items():
+            total[label] += patients
     return total
 
 

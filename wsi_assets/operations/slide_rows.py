@@ -1,5 +1,6 @@
 """What is known of each slide of a cohort, as the rows of `slides`."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
@@ -17,7 +18,6 @@ from wsi_assets.stages.slide.scope import Located
 from wsi_assets.stages.slide.tissue_mask import PREVIEW, TissueMaskStage
 from wsi_assets.stages.stage import Verdict
 from wsi_assets.stages.task import Task
-from wsi_assets.store.database import table_columns
 from wsi_assets.store.tables import Row
 
 
@@ -40,6 +40,7 @@ class SlideRows:
         }
 
     def of(self, cohort: CohortPlan) -> Iterator[Row]:
+        """What is not known of a slide reads as None."""
         inspected: dict[str, Row] = {}
         if self._summary(manifest := cohort.scope.output(CohortManifestStage.of)):
             inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
@@ -54,7 +55,7 @@ class SlideRows:
                 "case_id": row.case_id,
                 "label": row.get("label"),
             }
-            yield {name: known.get(name) for name in table_columns()["slides"]}
+            yield defaultdict(lambda: None, known)
 
     def _measured(self, located: Located) -> Row:
         known: Row = {"path": as_text(located.file.address), "reachable": located.reachable}

@@ -25,7 +25,7 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
     yield "artifacts", frame(_artifact_row(*one) for one in stored if one[0].stage.main_file in one[1].files)
     slides = SlideRows(made, study.freshness)
     for cohort in study.plan.cohorts:
-        yield "slides", frame(slides.of(cohort))
+        yield "slides", frame({name: row[name] for name in table_columns()["slides"]} for row in slides.of(cohort))
         yield from _cohort_pieces(cohort)
     for name in study.settings.experiments:
         yield from _experiment_pieces(study.plan, name)

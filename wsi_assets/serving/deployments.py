@@ -1,7 +1,7 @@
 """The record of each experiment's model versions, and of which one is live."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,14 +48,25 @@ class Deployments:
     def of(self, experiment: str) -> History:
         return self.histories.get(experiment) or History()
 
-    def deploy(self, experiment: str, model: ModelFolder, *, by_hand: bool, reason: str | None = None) -> None:
-        """Make `model` live. It becomes the next version, unless it has been one. A run deploys only the first."""
+    def deploy(
+        self,
+        experiment: str,
+        model: ModelFolder,
+        scored: Mapping[str, int],
+        *,
+        by_hand: bool,
+        reason: str | None = None,
+    ) -> None:
+        """Make `model` live. It becomes the next version, unless it has been one. A run deploys only the first.
+
+        `scored` has the versions that scores name, by model. No other gets their numbers, even after a salvage.
+        """
 
         def event(entries: Sequence[Json]) -> Iterator[Json]:
             history = _replay(entries)[experiment]
             if by_hand or not history.versions:
-                earlier = history.version_of(model.identity)
-                number = earlier.number if earlier else max((one.number for one in history.versions), default=0) + 1
+                numbers = {**scored, **{version.model: version.number for version in history.versions}}
+                number = numbers.get(model.identity, max(numbers.values(), default=0) + 1)
                 before = history.live.number if history.live else None
                 action = "rollback" if before and number < before else "deploy"
                 yield deployment(

@@ -107,7 +107,8 @@ class Inbox:
         return bool(time.time() - failure.at >= min(_FIRST_RETRY_S * 2 ** (failure.attempts - 1), _LAST_RETRY_S))
 
     def is_outdated(self, score: Score) -> bool:
-        return score.model != self.model_identity or not score.is_of_this_release
+        now = self.model_identity, self.settings_hash(score.scan_id)
+        return (score.model, score.settings) != now or not score.is_of_this_release
 
     def merit(self, score: Score) -> tuple[object, ...]:
         """A scan's present score is that of its file, settings, model and code as they are now, else the newest."""

@@ -36,7 +36,7 @@ class LiveStudy:
 
     def versions(self, experiment: str) -> ModelVersions:
         id_ = self.identities.experiments[self.plan.known_experiment(experiment)]
-        return ModelVersions(self.plan, self.deployments, experiment, id_)
+        return ModelVersions(self.plan, self.deployments, self.scores, experiment, id_)
 
     def inbox(self, name: str) -> Inbox:
         if name not in self.settings.inboxes:

@@ -8,14 +8,16 @@ from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.deployments import Deployments, History, Version
 from wsi_assets.serving.kept_models import keep, kept_folder, load_kept, mend
+from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
 
 
 class ModelVersions:
-    def __init__(self, plan: Plan, deployments: Deployments, name: str, id_: str) -> None:
+    def __init__(self, plan: Plan, deployments: Deployments, log: ScoreLog, name: str, id_: str) -> None:
         self.name = name
         self.id = id_
         self._plan = plan
+        self._log = log
         self._deployments = deployments
 
     @property
@@ -38,12 +40,14 @@ class ModelVersions:
         if (model := self.latest_training(freshness) if number is None else self.load(number)) is None:
             raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
         keep(self._plan.store, model)
-        self._deployments.deploy(self.id, model, by_hand=True, reason=reason)
+        self._deployments.deploy(self.id, model, self._scored(), by_hand=True, reason=reason)
 
     def deploy_first(self, freshness: Freshness) -> None:
         if not self.history.versions and (model := self.latest_training(freshness)):
             keep(self._plan.store, model)
-            self._deployments.deploy(self.id, model, by_hand=False, reason="An experiment's first model goes live.")
+            self._deployments.deploy(
+                self.id, model, self._scored(), by_hand=False, reason="An experiment's first model goes live."
+            )
 
     def latest_training(self, freshness: Freshness) -> ModelFolder | None:
         output = self._plan.experiment(self.name).output(DeployedModelStage.of)
@@ -67,6 +71,10 @@ class ModelVersions:
             except DamagedModelError as error:
                 faults[version] = str(error)
         return faults
+
+    def _scored(self) -> dict[str, int]:
+        scores = (score for own in self._log.by_inbox().values() for score in own.values())
+        return {score.model: score.model_version for score in scores if score.experiment_id == self.id}
 
     def _version(self, number: int | None) -> Version:
         if (live := self.history.live) is None:

@@ -45,6 +45,9 @@ def follow_renames(
     def unsettled() -> list[Named]:
         return [one for one in now if one.name not in ids]
 
+    def is_new(one: Named) -> bool:
+        return one.name not in by_name or by_name[one.name].definition != one.definition
+
     def take(one: Named, old: Known | None) -> None:
         if old and old.id in free:
             ids[one.name] = free.pop(old.id).id
@@ -55,7 +58,8 @@ def follow_renames(
 
     def refuse_if_any(one: Named, rivals: Sequence[Known]) -> None:
         if rival := next(filter(matters, rivals), None):
-            own = one.name if one.name in by_name and by_name[one.name].present else ""
+            same = by_name.get(one.name)
+            own = one.name if same and same.present and same.id in free else ""
             raise StudyError(
                 f"[{_TABLES[kind]}.{one.name}] Is this the {kind} that was named '{rival.name}'? If so, add "
                 f'formerly = "{rival.name}" to it, and it keeps those {_RECORDS[kind]}. If not, add formerly = "{own}".'
@@ -76,6 +80,9 @@ def follow_renames(
         if (same := by_name.get(one.name)) and same.present and same.id in free:
             if same.definition != one.definition:
                 refuse_if_any(one, [old for old in left_behind(one.definition) if old.present])
+                # Its settings may have gone to a new name, and taken its inbox along.
+                for heir in (other for other in unsettled() if other.definition == same.definition and is_new(other)):
+                    refuse_if_any(heir, [same] if kind == "inbox" or heir.has_inbox else [])
             take(one, same)
     for one in (remaining := unsettled()):
         alike = left_behind(one.definition)

@@ -148,9 +148,9 @@ def lacks_parts(path: Path) -> bool:
 
 def parts_of(path: Path) -> list[Path]:
     """Return every file that holds a piece of the slide at `path`."""
-    if is_zarr(path):
-        return _all_below(path)
     if path.is_dir():
+        if is_zarr(path):
+            return _all_below(path)
         own = [file for file in _visible_files(path) if _suffix(file.name) in READABLE_SUFFIXES or is_dicom(file)]
         return own or [file for _, files in files_by_folder(path, DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():

@@ -7,11 +7,11 @@ mappings and dataclasses it lies. A field is left out only by a mark in its anno
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, get_args
 
-from wsi_assets.digests import text_hash
+from wsi_assets.digests import digest, text_hash
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.sources import SourceFile
 from wsi_assets.stages.stage import Output, Stage
@@ -50,36 +50,43 @@ class MadeBy:
     stage: type[Stage[object]]
 
 
-class _Reference(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Reference:
+    """There is one for each link, however often that is held."""
+
     kind: str
     key: str
     link: Link
 
 
-class Inputs(NamedTuple):
+@dataclass(frozen=True)
+class Inputs:
     settings: dict[str, str]
     """Hashes by label, with a placeholder for each link."""
-    references: list[_Reference]
+    references: list[Reference]
     """One for each placeholder, in order."""
     gates: tuple[AnyOutput, ...]
     stages: frozenset[type[Stage[object]]]
     """The stage itself, and any that it holds and runs as part of its own work."""
 
-    def links(self) -> list[Link]:
-        """Return each once."""
-        return list({id(link): link for _, _, link in self.references}.values())
+    @cached_property
+    def distinct(self) -> list[Reference]:
+        return list(dict.fromkeys(self.references))
+
+    def hash(self) -> str:
+        return digest(self.settings, text_hash(" ".join(map(attrgetter("key"), self.references))))
 
     def hashes(self) -> dict[str, str]:
-        """Return a hash for each label and each kind of link."""
+        """Return a hash for each label and each kind of link, to say later which has changed."""
         parts = defaultdict(list, {label: [own] for label, own in self.settings.items()})
-        for kind, key, _ in self.references:
-            parts[kind].append(key)
+        for reference in self.distinct:
+            parts[reference.kind].append(reference.key)
         return {label: text_hash(" ".join(own)) for label, own in parts.items()}
 
 
 class _Traced(NamedTuple):
     text: str
-    references: list[_Reference]
+    references: list[Reference]
     stages: frozenset[type[Stage[object]]]
     value: object
     """Held so that its id stays its own."""
@@ -131,7 +138,7 @@ class Tracer:
 
     def _joined(self, head: str, items: Iterable[object], value: object) -> _Traced:
         texts, stages = [], _NO_STAGES
-        references: list[_Reference] = []
+        references: list[Reference] = []
         for item in items:
             if (traced := self._walked.get(id(item))) is None:
                 if isinstance(item, _PLAIN):
@@ -146,7 +153,7 @@ class Tracer:
 
 
 def _referring(kind: str, key: str, link: Link) -> _Traced:
-    return _Traced(f"<{kind}>", [_Reference(kind, key, link)], _NO_STAGES, link)
+    return _Traced(f"<{kind}>", [Reference(kind, key, link)], _NO_STAGES, link)
 
 
 def content_of(link: SourceFile | ModelFolder) -> str:

@@ -20,7 +20,7 @@ class Task:
     stage: Stage[object]
     artifact: Artifact
     inputs: Mapping[str, str]
-    """What the key is a hash of, by the names that `status` gives."""
+    """A hash of each input, by the names that `status` gives."""
     reads: tuple[AnyOutput, ...]
     gates: tuple[AnyOutput, ...]
     files: tuple[SourceFile, ...]
@@ -53,7 +53,7 @@ class Task:
         """
         inputs = Tracer().inputs(stage := self.stage.resolved())
         contents = [
-            read[link.artifact].output if isinstance(link, Output) else key for _, key, link in inputs.references
+            read[one.link.artifact].output if isinstance(one.link, Output) else one.key for one in inputs.references
         ]
         given = digest(stage.name, inputs.settings, contents, stage.read_from_gates(inputs.gates))
         versions = dict(self.versions)
@@ -93,17 +93,17 @@ class Planner:
         self, stage: Stage[object], *, partition: str, cohort: str, subject: str, columns: Mapping[str, object]
     ) -> Task:
         inputs = self._tracer.inputs(stage)
-        links = inputs.links()
+        links = [reference.link for reference in inputs.distinct]
         reads = tuple({link.artifact.key: link for link in links if isinstance(link, Output)}.values())
         raised = () if self._first_versions else (one for one in inputs.stages if one.version != 1)
         own = {(one.name, one.version) for one in raised}
-        hashes = inputs.hashes() | {"stage version": digest(sorted(own))}
+        versions = {"stage version": digest(sorted(own))}
         if of_gates := _versions_of(inputs.gates):  # Any other input's versions are in its key.
-            hashes["an earlier stage's version"] = digest(sorted(of_gates))
+            versions["an earlier stage's version"] = digest(sorted(of_gates))
         return Task(
             stage=stage,
-            artifact=Artifact(self.store, stage.name, digest(stage.name, hashes)),
-            inputs=hashes,
+            artifact=Artifact(self.store, stage.name, digest(stage.name, inputs.hash(), versions)),
+            inputs=inputs.hashes() | versions,
             reads=reads,
             gates=inputs.gates,
             files=tuple(link for link in links if isinstance(link, SourceFile)),

@@ -162,11 +162,8 @@ class FileIndex:
     def _fingerprint(self, name: str, sample: str, full: str | None) -> str:
         if full is None:
             return sample
-        if (
-            full not in self._fingerprints
-            and (name, sample) in self._unclaimed
-            and sample not in self._fingerprints.values()
-        ):
+        if full not in self._fingerprints and name in self._unclaimed.get(sample, ()):
+            del self._unclaimed[sample]
             self._fingerprints[full] = sample
         return self._fingerprints.get(full, full)
 
@@ -183,10 +180,13 @@ class FileIndex:
         return {file.full_hash: file.fingerprint for file in reversed(self._ever_known) if file.full_hash}
 
     @cached_property
-    def _unclaimed(self) -> set[tuple[str, str]]:
-        """The names and samples of files that format 1 knew. The first file to match both takes their results."""
-        files = ((entry["name"], entry["file"]) for entry in self._record.entries() if entry["file"])
-        return {(name, file["sample_hash"]) for name, file in files if not file["full_hash"]}
+    def _unclaimed(self) -> dict[str, set[str]]:
+        """The names of files that format 1 knew, by sample. The first file to match both takes their results."""
+        names, claimed = defaultdict(set), set(self._fingerprints.values())
+        for entry in self._record.entries():
+            if (file := entry["file"]) and not file["full_hash"] and file["sample_hash"] not in claimed:
+                names[file["sample_hash"]].add(entry["name"])
+        return names
 
 
 def index_entry(source: str, name: str, file: KnownFile | None) -> dict[str, object]:

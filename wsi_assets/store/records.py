@@ -6,6 +6,7 @@ Each is kept twice, as lines of JSON with a checksum, so that either copy can me
 import getpass
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Literal, NamedTuple, get_args
 from filelock import FileLock
 
 from wsi_assets.errors import DamagedRecordError
-from wsi_assets.store.small_files import Json, checked, with_checksum
+from wsi_assets.store.small_files import Json, checked, read_cache, with_checksum, write_cache
 from wsi_assets.store.syncing import append_synced, replace_synced
 
 RecordName = Literal["files", "names", "deployments", "scores", "audit"]
@@ -38,11 +39,13 @@ class Record:
         self._store = store
         self._header = with_checksum({"record": name})
         self._copies = store / "records" / f"{name}.jsonl", store / "records" / "mirror" / f"{name}.jsonl"
+        self._length = store / "lengths" / f"{name}.json"
+        """How many entries there were, in case both copies lose their last ones, as an old backup would."""
         self._lock = store / "locks" / f"record.{name}.lock"
 
     def entries(self) -> Sequence[Json]:
         """Return the entries, oldest first. They are shared, and must not be changed."""
-        if not (lines := self._best(self._read())):
+        if not (lines := self._best(self._least_entries(), self._read())):
             with FileLock(self._lock):  # A writer may have been between the two copies.
                 lines = self._require(self._read())
         return lines.entries[1:]
@@ -60,6 +63,9 @@ class Record:
                     replace_synced(copy, lines.text)
             for copy in self._copies if added else ():
                 append_synced(copy, added)
+            if added:
+                with suppress(OSError):  # The entries are safe, so a full disk must not deny them.
+                    write_cache(self._length, {"entries": len(lines.entries) - 1 + added.count(b"\n")})
 
     def mend(self) -> None:
         """Restore a copy that is absent or damaged from the other."""
@@ -70,11 +76,15 @@ class Record:
         text = self._header + b"".join(map(with_checksum, entries))
         for copy in self._copies:
             replace_synced(copy, text)
+        write_cache(self._length, {"entries": text.count(b"\n") - 1})
 
-    def salvage(self) -> int | None:
-        """Keep each line that can be read, and set both copies aside. Return how many, or None if one is sound."""
+    def salvage(self) -> tuple[int, int] | None:
+        """Keep each line that can be read, and set both copies aside, unless one is sound.
+
+        Return how many entries are kept, and how many are known to be lost.
+        """
         with FileLock(self._lock):
-            if self._best(texts := self._read()):
+            if self._best(known := self._least_entries(), texts := self._read()):
                 return None
             readable = [
                 [
@@ -88,26 +98,30 @@ class Record:
                 if text:
                     replace_synced(copy.with_suffix(f".{datetime.now(UTC):%Y%m%dT%H%M%S}.damaged"), text)
             self.begin(kept := _merged(*readable))
-            return len(kept)
+            return len(kept), max(0, known - len(kept))
+
+    def _least_entries(self) -> int:
+        return int(read_cache(self._length).get("entries", 0))
 
     def _read(self) -> list[bytes | None]:
         return [copy.read_bytes() if copy.exists() else None for copy in self._copies]
 
     def _require(self, texts: list[bytes | None]) -> _Lines:
-        if lines := self._best(texts):
+        if lines := self._best(self._least_entries(), texts):
             return lines
         raise DamagedRecordError(
-            f"{self._copies[0]} and its mirror are both absent or damaged, and they cannot be made again. Restore "
+            f"{self._copies[0]} and its mirror are both absent, damaged or cut short, and they cannot be made again. Restore "
             "either from a backup. To go on with only the lines that can still be read: wsi-assets doctor --salvage"
         )
 
-    def _best(self, texts: list[bytes | None]) -> _Lines | None:
+    def _best(self, least_entries: int, texts: list[bytes | None]) -> _Lines | None:
         """Return the longer copy, provided that one of them is sound from end to end."""
         if texts == [None, None] and not any((self._store / name).exists() for name in (FORMAT_FILE, "models")):
             return self._parse(self._header)  # Nothing has been stored yet.
         copies = [(text, self._parse(text)) for text in set(texts) if text and text.startswith(self._header)]
         if any(text == lines.text for text, lines in copies):
-            return max((lines for _, lines in copies), key=lambda lines: len(lines.text))
+            longer = max((lines for _, lines in copies), key=lambda lines: len(lines.text))
+            return longer if len(longer.entries) > least_entries else None
         return None
 
     def _parse(self, text: bytes) -> _Lines:

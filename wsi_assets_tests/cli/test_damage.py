@@ -82,6 +82,6 @@ def test_a_record_with_no_sound_copy_stops_every_command_until_it_is_salvaged(ba
     before = bag_study.sql("FROM model_versions")
     for command in (["run"], ["status"], ["clean", "--yes"], ["deploy", "exp"]):
         assert "deployments.jsonl" in bag_study(*command, code=1).err
-    bag_study("doctor", "--salvage")
+    assert "exp is now at version 1" in bag_study("doctor", "--salvage").err
     bag_study("run")
     assert bag_study.sql("FROM model_versions") == before

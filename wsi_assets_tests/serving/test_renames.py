@@ -92,6 +92,19 @@ def test_two_models_in_one_folder_are_told_apart_and_times_are_utc(served, tmp_p
         assert 0 < age.total_seconds() < 3600
 
 
+@pytest.mark.parametrize(("kind", "has_inbox"), [("experiment", True), ("inbox", False)])
+def test_a_name_that_is_reused_while_its_settings_move_on_is_asked_about(kind, has_inbox):
+    known = {"old": Known(kind=kind, id="old", name="old", definition="same", has_inbox=has_inbox)}
+
+    def followed(formerly):
+        moved = Named(name="new", definition="same", has_inbox=has_inbox, formerly=formerly)
+        return follow_renames(kind, [Named(name="old", definition="other"), moved], known, bool)
+
+    with pytest.raises(StudyError, match='add formerly = "old"'):
+        followed(None)
+    assert (followed("old")["new"], followed("")["old"]) == ("old", "old")
+
+
 @given(st.dictionaries(*[st.sampled_from("abcd")] * 2), st.dictionaries(*[st.sampled_from("abcd")] * 2))
 def test_an_id_goes_to_one_name_and_only_by_its_name_or_its_definition(before, after):
     known = {name: Known(kind="inbox", id=name, name=name, definition=own) for name, own in before.items()}

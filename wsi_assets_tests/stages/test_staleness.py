@@ -117,9 +117,9 @@ def gone_stale(before, after):
 def test_changing_any_input_makes_exactly_its_dependants_stale(plan_with, name):
     tasks, rng = plan_with(Planner(plan_with.store)), random.Random(0)
     chosen = rng.choice([task for task in tasks if task.stage.name == name])
-    hashes = Tracer().inputs(chosen.stage).hashes()
+    before = Tracer().inputs(chosen.stage).hash()
     for variant in variants(chosen.stage, rng):
-        assert Tracer().inputs(variant).hashes() != hashes
+        assert Tracer().inputs(variant).hash() != before
 
     for field in fields(chosen.stage):
         other = next(variants(getattr(chosen.stage, field.name), rng))

@@ -39,10 +39,20 @@ def test_damage_to_both_copies_never_reads_as_empty(tmp_path, content):
             use()
 
 
+def test_a_loss_of_whole_entries_from_both_copies_is_noticed(tmp_path):
+    record, copies = written(tmp_path)
+    for copy in copies:
+        copy.write_bytes(b"".join(copy.read_bytes().splitlines(keepends=True)[:-1]))
+    with pytest.raises(DamagedRecordError, match="cut short"):
+        record.entries()
+    assert record.salvage() == (3, 1)
+    assert list(record.entries()) == ENTRIES[:3]
+
+
 def test_salvage_takes_from_each_copy_what_the_other_lost(tmp_path):
     record, copies = written(tmp_path)
     for number, copy in enumerate(copies, start=1):
         copy.write_bytes(copy.read_bytes().replace(b'"number":%d' % number, b'"number":9'))
-    assert record.salvage() == 4
+    assert record.salvage() == (4, 0)
     assert sorted(entry["number"] for entry in record.entries()) == [0, 1, 2, 3]
     assert len(list(tmp_path.glob("records/**/*.damaged"))) == 2

@@ -1,0 +1,30 @@
+"""`wsi-assets doctor --salvage`."""
+
+from pathlib import Path
+
+from wsi_assets.cli.printing import say
+from wsi_assets.operations.opening import opened
+from wsi_assets.operations.publishing import publish_scores
+from wsi_assets.store.layout import STORE_FORMAT, format_of, store_of
+from wsi_assets.store.records import RECORDS, Record, audit
+from wsi_assets.study.folder import study_folder
+
+
+def salvage_records(path: Path) -> None:
+    store = store_of(folder := study_folder(path))
+    names = RECORDS if format_of(store) == STORE_FORMAT else ()
+    if not (salvaged := {name: counts for name in names if (counts := Record(store, name).salvage())}):
+        say("Every record has a sound copy, so there is nothing to salvage.")
+        return
+    for name, (kept, lost) in salvaged.items():
+        audit(store, "salvage", name, detail := f"Of the record '{name}', {kept} entries are kept and {lost} are lost.")
+        say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
+    study = opened(folder)
+    for versions in map(study.versions, study.settings.experiments if "deployments" in salvaged else ()):
+        if live := versions.history.live:
+            say(
+                f"{versions.name} is now at version {live.number}. If that is wrong, use `wsi-assets deploy --version`."
+            )
+        else:
+            say(f"{versions.name} now has no live model. The next run deploys its latest training.")
+    publish_scores(folder)
