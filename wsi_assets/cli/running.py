@@ -40,9 +40,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
     for note in runner.notes:
         say(note)
     for inbox in (inbox for inbox in inboxes if inbox.redo):
-        say(
-            f"{inbox.name}: these scans are gone or could not be read, and keep their scores: {some_of(sorted(inbox.redo))}."
-        )
+        say(f"{inbox.name}: these scans are gone or failed, and keep their scores: {some_of(sorted(inbox.redo))}.")
     say(f"Report: {front_page}")
     for failure in runner.failures:
         complain(f"Failed: {failure}")

@@ -22,9 +22,7 @@ def salvage_records(path: Path) -> None:
     study = opened(folder)
     for versions in map(study.versions, study.settings.experiments if "deployments" in salvaged else ()):
         if live := versions.history.live:
-            say(
-                f"{versions.name} is now at version {live.number}. If that is wrong, use `wsi-assets deploy --version`."
-            )
+            say(f"{versions.name} is now at version {live.number}. To change that, use `wsi-assets deploy`.")
         else:
             say(f"{versions.name} now has no live model. The next run deploys its latest training.")
     publish_scores(folder)

@@ -111,5 +111,5 @@ def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
     yield from (prediction.doubts or {}).items()
     if inbox.is_outdated(score):
         cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
-        remedy = "While its file is in the inbox, to score it again set rescore = true or use: wsi-assets run --redo scan_score"
+        remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"
         yield "outdated", f"Its score is outdated: it is by {cause}. {remedy} {inbox.name}"

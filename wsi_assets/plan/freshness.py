@@ -101,4 +101,4 @@ def _assess(task: Task, last_key: str | None, freshness: Freshness) -> Finding:
         return Finding(task, "stale", "its stored files are gone or damaged")
     before = last.origin.inputs
     changed = (name for name in {**task.inputs, **before} if before.get(name) != task.inputs.get(name))
-    return Finding(task, "stale", f"changed: {some_of(changed)}")
+    return Finding(task, "stale", f"changed: {some_of(changed) or 'the order of its inputs'}")

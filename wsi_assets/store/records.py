@@ -110,8 +110,8 @@ class Record:
         if lines := self._best(self._least_entries(), texts):
             return lines
         raise DamagedRecordError(
-            f"{self._copies[0]} and its mirror are both absent, damaged or cut short, and they cannot be made again. Restore "
-            "either from a backup. To go on with only the lines that can still be read: wsi-assets doctor --salvage"
+            f"{self._copies[0]} and its mirror are both absent, damaged or cut short, and cannot be made again. "
+            "Restore either from a backup. To go on with only the lines that can be read: wsi-assets doctor --salvage"
         )
 
     def _best(self, least_entries: int, texts: list[bytes | None]) -> _Lines | None:
