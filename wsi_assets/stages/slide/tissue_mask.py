@@ -13,7 +13,6 @@ from wsi_assets.stages.stage import Stage, Verdict
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
-    from wsi_assets.slides.overview import Overview
     from wsi_assets.slides.segmentation import Segmented
 
 PREVIEW = "preview.jpg"
@@ -33,6 +32,7 @@ class MaskSummary(Verdict):
     outlined: bool
     read_otherwise: list[str] | None = None
     """The kinds of doubt that opening it gave. Its pixels may then differ from an earlier release's."""
+    drawn_classes: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +49,17 @@ class TissueMaskStage(Stage[MaskSummary]):
     given_mpp: Annotated[GivenMpp, Called("source_mpp")]
     segmentation: Annotated[Segmentation, Called("preset")]
     outline: SourceFile | None = None
+    outline_classes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, slide: SlideScope) -> Self:
-        return cls(slide=slide.file, given_mpp=slide.given_mpp, segmentation=slide.segmentation, outline=slide.outline)
+        return cls(
+            slide=slide.file,
+            given_mpp=slide.given_mpp,
+            segmentation=slide.segmentation,
+            outline=slide.outline,
+            outline_classes=slide.outline_classes if slide.outline else (),
+        )
 
     def make(self, draft: Draft) -> MaskSummary:
         from wsi_assets.slides.focus import blurred_share
@@ -61,16 +68,24 @@ class TissueMaskStage(Stage[MaskSummary]):
         from wsi_assets.slides.preview import save_preview
         from wsi_assets.slides.segmentation import Segmented, segment
 
+        drawn_classes = None
         with reading(self.slide), self.slide.open() as slide:
             source_mpp = self.given_mpp.for_slide(slide)
             if isinstance(slide, PatchFolder):
                 found = Segmented(slide.mask(source_mpp))
+                if self.outline:
+                    draft.warnings["outline_ignored"] = "Its patches were cut elsewhere, so its outline is not used."
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
                 overview = read_overview(slide, source_mpp)
-                found = _outlined(overview, self.outline) if self.outline else segment(overview, self.segmentation)
+                if self.outline:
+                    from wsi_assets.stages.common.outlining import outlined  # Slow to import.
+
+                    found, drawn_classes = outlined(overview, self.outline, self.outline_classes, draft)
+                else:
+                    found = segment(overview, self.segmentation)
             blur = blurred_share(slide, mask := found.mask)
-        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **found.doubts}
+        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **(found.doubts if mask.tissue_mm2 else {})}
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
         return MaskSummary(
@@ -87,6 +102,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             blur=blur,
             outlined=bool(self.outline),
             read_otherwise=sorted(slide.doubts) or None,
+            drawn_classes=drawn_classes,
         )
 
     def decode(self) -> None:
@@ -98,26 +114,12 @@ class TissueMaskStage(Stage[MaskSummary]):
     def _why_empty(self, found: "Segmented") -> str:
         if found.discarded_mm2 > (found.removed_mm2 or 0):
             return (
-                f"Its {found.discarded_mm2:.3f} mm² of tissue is in pieces under the preset's least area, "
+                "Its tissue is in pieces under the preset's least area, "
                 f"{self.segmentation.min_tissue_mm2:.3f} mm². "
                 "For small cores use the preset bwh_biopsy, and for single fields photo."
             )
         if found.removed_mm2 or found.pen_mm2:
             return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
+        if self.outline_classes:
+            return f"Its outline encloses nothing of outline_classes: {', '.join(self.outline_classes)}."
         return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
-
-
-def _outlined(overview: "Overview", outline: SourceFile) -> "Segmented":
-    import numpy as np
-
-    from wsi_assets.heatmaps.annotations import marked_pixels, read_annotations
-    from wsi_assets.heatmaps.painting import Canvas
-    from wsi_assets.slides.mask import GLASS, TISSUE, TissueMask
-    from wsi_assets.slides.segmentation import Segmented
-
-    height, width, _ = overview.pixels.shape
-    with reading(outline):
-        regions = read_annotations(outline.path, overview.bounds)
-    inside = marked_pixels(regions, *Canvas(overview.bounds, width, height).centres())
-    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
-    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp))
