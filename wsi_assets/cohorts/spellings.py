@@ -1,6 +1,7 @@
 """Ids and labels that are one thing spelled two ways, or that a spreadsheet has spoiled."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from decimal import Decimal
@@ -11,6 +12,7 @@ _RESPELL = "Spell them one way."
 _POINT_ZERO = re.compile(r"(?:(?<=.)\.|(?<=\d),)00?$")
 """What pandas or a spreadsheet adds to a whole number. Three zeros may be thousands."""
 _ENDS_IN_NUMBER = re.compile(r"(.*?)\+?(\d+(?:[.,]\d+)?(?:e[+-]?\d{1,3})?)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _REWRITTEN = re.compile(rf"\d(?:[.,]\d+)?[Ee]\+\d+|\d\d?-{_MONTH}|{_MONTH}-\d\d")
 _PLACEHOLDER = re.compile(
@@ -22,7 +24,7 @@ _PLACEHOLDER = re.compile(
 
 def plain(value: str) -> str:
     """Return what all spellings of one patient or label share."""
-    return _POINT_ZERO.sub("", value.casefold())
+    return _POINT_ZERO.sub("", _as_it_looks(value))
 
 
 def usual_spellings(value: str) -> set[str]:
@@ -31,9 +33,12 @@ def usual_spellings(value: str) -> set[str]:
 
 
 def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
-    """Refuse values that differ only in letter case or by `.0`: as two patients they would leak."""
+    """Refuse values that differ only in letter case, unseen or by `.0`: as two patients they would leak."""
     if twins := _grouped(values, str.casefold):
         raise StudyError(f"{subject} {quoted(twins[:1])} differ only in letter case. {remedy}")
+    if twins := _grouped(values, _as_it_looks):
+        spellings = " and ".join(map(ascii, twins[0]))
+        raise StudyError(f"{subject} {spellings} look alike, but differ in an accent, a dash or a space. {remedy}")
     refuse_point_zero(point_zero_twins(values), subject=subject, remedy=remedy)
 
 
@@ -83,9 +88,19 @@ def _grouped(values: Iterable[str], key: Callable[[str], Hashable]) -> list[list
     return [group for group in groups.values() if len(group) > 1]
 
 
+def _as_it_looks(value: str) -> str:
+    """Undo what pasting between programs adds unseen. A spreadsheet marks text with a leading apostrophe."""
+    if not value.isascii():
+        visible = (sign for sign in unicodedata.normalize("NFC", value) if unicodedata.category(sign) != "Cf")
+        value = "".join("-" if unicodedata.category(sign) == "Pd" else sign for sign in visible)
+    return " ".join(value.casefold().removeprefix("'").split())
+
+
 def _as_number(value: str) -> Hashable:
-    found = _ENDS_IN_NUMBER.fullmatch(plain(value))
-    return (found[1], Decimal(found[2].replace(",", "."))) if found else plain(value)
+    found = _ENDS_IN_NUMBER.fullmatch(text := plain(value))
+    if _THOUSANDS.fullmatch(text):
+        return "", Decimal(text.replace(",", ""))
+    return (found[1], Decimal(found[2].replace(",", "."))) if found else text
 
 
 def _neighbours(id_: str) -> list[Hashable]:

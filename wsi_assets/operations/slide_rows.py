@@ -23,8 +23,7 @@ from wsi_assets.store.tables import Row
 
 def absence(cohort: CohortPlan, slide_id: str) -> Verdict:
     """Say why a row has no file. One that is there is never called missing."""
-    doubt = next((leaf.file_doubts[slide_id] for leaf in cohort.leaves if slide_id in leaf.file_doubts), None)
-    return Verdict(status=Status.UNREADABLE, reason=doubt) if doubt else MISSING
+    return next((leaf.file_doubts[slide_id] for leaf in cohort.leaves if slide_id in leaf.file_doubts), MISSING)
 
 
 class SlideRows:

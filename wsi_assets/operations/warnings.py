@@ -76,7 +76,7 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
     yield from (StudyWarning(slide_id, "resolution_against_cohort", name, text) for slide_id, text in odd.items())
     for row in rows:
         if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
-            yield StudyWarning(row["slide_id"], "doubtful_file", name, doubt)
+            yield StudyWarning(row["slide_id"], "doubtful_file", name, str(doubt.reason))
         if row["status"] not in {None, Status.OK}:
             yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}")
         if row["reachable"] is False:

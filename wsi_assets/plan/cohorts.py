@@ -7,11 +7,12 @@ from pathlib import Path
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
-from wsi_assets.errors import StudyError, UnreachableError, blaming, some_of
+from wsi_assets.errors import Status, StudyError, UnreachableError, blaming, some_of
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.annotation_files import drawn_files
 from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
+from wsi_assets.plan.near_misses import near_misses
 from wsi_assets.plan.presets import load_segmentation
 from wsi_assets.remote.listing import Listing
 from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
@@ -20,6 +21,7 @@ from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.slide.scope import CohortScope, Located, SlideScope
 from wsi_assets.stages.sources import Kind, SourceFile
+from wsi_assets.stages.stage import Verdict
 from wsi_assets.stages.task import Planner
 from wsi_assets.store.file_index import FileIndex, Folder, KnownFile, browsing
 from wsi_assets.study.schema import StudySettings
@@ -37,7 +39,7 @@ class CohortPlan:
         self.sources = sources
         self.listing_fault: str | None = None
         """What was amiss with its remote folder, once `located` has looked."""
-        self.file_doubts: dict[str, str] = {}
+        self.file_doubts: dict[str, Verdict] = {}
         """By slide id, what was assumed to find its file, or why one that is there was not taken."""
         self._study = study
         self._planner = planner
@@ -139,7 +141,7 @@ class CohortPlan:
         if not located and isinstance(folder, Path) and not folder.is_dir():
             raise StudyError(f"The folder {folder} does not exist. Correct its path.")
         if not located and self.file_doubts:
-            raise StudyError(f"No slide's file in {folder} can be used. {next(iter(self.file_doubts.values()))}")
+            raise StudyError(f"No slide's file in {folder} can be used. {next(iter(self.file_doubts.values())).reason}")
         if not located:
             raise StudyError(
                 f"No file in {folder} is named after a slide of the sheet, such as '{self.sheet.rows[0].slide_id}'. "
@@ -161,7 +163,9 @@ class CohortPlan:
         reachable = set(self._files.identify(source, paths, within))
         doubts = {name: match.doubt for name, match in matches.items() if match.doubt}
         doubts |= dict.fromkeys(paths.keys() - reachable, "Its file cannot be opened. Check its permissions.")
-        self.file_doubts = {self.settings.id_prefix + name: doubt for name, doubt in doubts.items()}
+        verdicts = near_misses(within.root, set(names) - {*listed, *paths, *self._files.sources[source]}, listed)
+        verdicts |= {name: Verdict(status=Status.UNREADABLE, reason=doubt) for name, doubt in doubts.items()}
+        self.file_doubts = {self.settings.id_prefix + name: verdict for name, verdict in verdicts.items()}
         return list(listed), reachable
 
     def _only_file(self, name: str, paths: list[Path], within: Folder) -> Path | None:

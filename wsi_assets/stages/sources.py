@@ -10,6 +10,7 @@ from wsi_assets.digests import cached_full_hash, full_hash, sample_hash, stat_si
 from wsi_assets.errors import UnreachableError, UnusableSlideError, WsiAssetsError
 from wsi_assets.remote.staging import RemoteFile, on_disk
 from wsi_assets.slides.files import parts_of
+from wsi_assets.slides.hashing import slide_hash
 
 if TYPE_CHECKING:
     from wsi_assets.slides.slide import Slide
@@ -34,7 +35,8 @@ class SourceFile:
     @classmethod
     def read(cls, kind: Kind, path: Path) -> Self:
         stat = stat_signature(parts := parts_of(path))
-        return cls(kind, path, full := cached_full_hash(parts), frozenset((full, sample_hash(parts))), stat)
+        full, sample = (slide_hash(path, parts, hash_of) for hash_of in (cached_full_hash, sample_hash))
+        return cls(kind, path, full, frozenset((full, sample)), stat)
 
     @property
     def address(self) -> str:
@@ -56,7 +58,7 @@ class SourceFile:
     def require_unchanged(self) -> None:
         if self.stat is None or not self.path.exists() or stat_signature(parts := parts_of(self.path)) == self.stat:
             return
-        if cached_full_hash(parts) not in self.hashes:
+        if slide_hash(self.path, parts, cached_full_hash) not in self.hashes:
             raise WsiAssetsError(f"{self.path} changed during the run. Run again.")
 
 

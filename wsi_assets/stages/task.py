@@ -22,7 +22,10 @@ class Task:
     inputs: Mapping[str, str]
     """A hash of each input, by the names that `status` gives."""
     reads: tuple[AnyOutput, ...]
+    """Each artefact once."""
     gates: tuple[AnyOutput, ...]
+    needs: tuple[AnyOutput, ...]
+    """Both of those. Identical slides share an artefact, and each has its own task here."""
     files: tuple[SourceFile, ...]
     models: tuple[ModelFolder, ...]
     versions: Versions
@@ -37,10 +40,6 @@ class Task:
     subject: str
     columns: Mapping[str, object]
     """What its rows get in the tables that have such columns."""
-
-    @property
-    def needs(self) -> tuple[AnyOutput, ...]:
-        return (*self.gates, *self.reads)
 
     @property
     def output(self) -> AnyOutput:
@@ -94,7 +93,8 @@ class Planner:
     ) -> Task:
         inputs = self._tracer.inputs(stage)
         links = [reference.link for reference in inputs.distinct]
-        reads = tuple({link.artifact.key: link for link in links if isinstance(link, Output)}.values())
+        outputs = [link for link in links if isinstance(link, Output)]
+        reads = tuple({output.artifact.key: output for output in outputs}.values())
         raised = () if self._first_versions else (one for one in inputs.stages if one.version != 1)
         own = {(one.name, one.version) for one in raised}
         versions = {"stage version": digest(sorted(own))}
@@ -106,6 +106,7 @@ class Planner:
             inputs=inputs.hashes() | versions,
             reads=reads,
             gates=inputs.gates,
+            needs=(*inputs.gates, *outputs),
             files=tuple(link for link in links if isinstance(link, SourceFile)),
             models=tuple(link for link in links if isinstance(link, ModelFolder)),
             versions=_versions_of(reads) | of_gates | own,

@@ -12,6 +12,7 @@ from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, 
 from wsi_assets.remote.client import RemoteObject
 from wsi_assets.remote.listing import Listing, listed
 from wsi_assets.slides.files import parts_of
+from wsi_assets.slides.hashing import slide_hash
 from wsi_assets.store.records import Record
 from wsi_assets.store.small_files import read_cache, write_cache
 from wsi_assets.study.urls import Url, is_url
@@ -118,12 +119,13 @@ class FileIndex:
                 if last and last.full_hash and (last.path, last.stat) == (self.relative(path), stat):
                     found[name] = last
                 else:
-                    changed[name] = parts, stat, sample_hash(parts)
+                    changed[name] = parts, stat, slide_hash(path, parts, sample_hash)
         if changed:
             self._samples.update(sample for _, _, sample in changed.values())
             with ThreadPoolExecutor(_READERS) as pool:
                 hashes = {
-                    name: pool.submit(self._full_hash, parts, sample) for name, (parts, _, sample) in changed.items()
+                    name: pool.submit(self._full_hash, paths[name], parts, sample)
+                    for name, (parts, _, sample) in changed.items()
                 }
             for name, (_, stat, sample) in changed.items():
                 with suppress(OSError):
@@ -154,10 +156,10 @@ class FileIndex:
             self.sources[source][name] = self._unsaved[source, name] = file
         return file
 
-    def _full_hash(self, parts: list[Path], sample: str) -> str | None:
+    def _full_hash(self, path: Path, parts: list[Path], sample: str) -> str | None:
         if is_small(parts):
             return sample
-        return None if self._provisional and self._samples[sample] == 1 else cached_full_hash(parts)
+        return None if self._provisional and self._samples[sample] == 1 else slide_hash(path, parts, cached_full_hash)
 
     def _fingerprint(self, name: str, sample: str, full: str | None) -> str:
         if full is None:

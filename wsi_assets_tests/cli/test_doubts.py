@@ -1,5 +1,6 @@
 """What was assumed in finding and reading a slide reaches every surface."""
 
+import json
 import shutil
 
 import h5py
@@ -8,6 +9,7 @@ from PIL import Image, ImageCms
 
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.stages.sources import SourceFile
 from wsi_assets_tests.support.studies import StudyFolder, write_slide
 
 BARCODE = "TCGA-05-4244-01Z-00-DX"
@@ -15,11 +17,15 @@ BARCODE = "TCGA-05-4244-01Z-00-DX"
 
 def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp_path):
     study = StudyFolder(tmp_path)
-    for seed, name in enumerate([f"{BARCODE}1.d4ff32cd", f"{BARCODE}2.aaaa", f"{BARCODE}2.bbbb", "plain", "other"]):
+    for seed, name in enumerate(
+        [f"{BARCODE}1.d4ff32cd", f"{BARCODE}2.aaaa", f"{BARCODE}2.bbbb", "plain", "other", "third"]
+    ):
         write_slide(study / f"slides/{name}.tiff", seed=seed)
     write_pyramid(study / "slides/fine.tiff", draw_slide("glands", seed=9), mpp=0.12)
     (study / "slides/olympus.vsi").write_bytes(b"II*\0")
-    ids = [f"{BARCODE}1", f"{BARCODE}2", "plain", "other", "fine", "olympus", "absent"]
+    (study / "slides/packed.svs.gz").touch()
+    shutil.copy(study / "slides/fine.tiff", study / "slides/twin.tiff")
+    ids = [f"{BARCODE}1", f"{BARCODE}2", "plain", "other", "third", "fine", "olympus", "absent", "packed", "twin"]
     (study / "labels.csv").write_text("case_id,slide_id\n" + "".join(f"p{at},{name}\n" for at, name in enumerate(ids)))
     (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "slides", preset = "bwh_biopsy" }')
     said = study("run").err
@@ -30,9 +36,28 @@ def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp
         "unsupported",
         "missing",
     ]
+    assert "'packed.svs.gz' is there" in study.value("SELECT reason FROM slides WHERE slide_id = 'packed'")
+    assert study.value("SELECT count(*) FROM artifacts WHERE subject IN ('fine', 'twin')") == 4
     doubt = study.value("SELECT message FROM warnings WHERE subject = 'fine' AND kind = 'resolution_against_cohort'")
     assert all(doubt in text for text in (said, study("status").err))
     assert "0.12 µm/px" in (study / "reports/index.html").read_text()
+
+
+def test_an_outline_on_glass_is_named(tmp_path):
+    study = StudyFolder(tmp_path)
+    write_slide(study / "slides/a.tiff")
+    corner = {"type": "Polygon", "coordinates": [[[0, 0], [100, 0], [100, 100], [0, 100], [0, 0]]]}
+    (study / "slides/a.geojson").write_text(json.dumps([{"geometry": corner}]))
+    (study / "labels.csv").write_text("case_id,slide_id\np,a\n")
+    (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "slides", outlines = "slides" }')
+    assert "almost only glass" in study("run").err
+
+
+def test_two_zarrs_with_the_same_chunks_in_other_places_differ(tmp_path):
+    for name, chunk in (("a.zarr", "0.0"), ("b.zarr", "0.1")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / chunk).write_bytes(b"pixels")
+    assert len({SourceFile.read("slide file", path).fingerprint for path in tmp_path.iterdir()}) == 2
 
 
 def test_a_scans_doubts_are_warnings_and_an_unreadable_format_gets_its_row(slide_study):

@@ -1,7 +1,7 @@
 import pytest
 
 from wsi_assets.cohorts.sheet import SheetRow, combine_sheets, read_sheet
-from wsi_assets.cohorts.spellings import is_placeholder, is_rewritten, numeric_twins, slips
+from wsi_assets.cohorts.spellings import is_placeholder, is_rewritten, numeric_twins, require_one_spelling, slips
 from wsi_assets.cohorts.targets import choose_target
 from wsi_assets.errors import StudyError
 
@@ -67,3 +67,19 @@ def test_one_slip(typed):
 @pytest.mark.parametrize("typed", ["S24-1146", "S24-5103", "24-103"])
 def test_two_slips_are_another_id(typed):
     assert not list(slips([typed], ["S24-1035"]))
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("M\u00fcller", "Mu\u0308ller"),
+        ("P 3", "P\u00a03"),
+        ("Q6", "Q\u200b6"),
+        ("a b", "a  b"),
+        ("A-1", "A\u20131"),
+        ("007", "'007"),
+    ],
+)
+def test_patients_that_only_look_alike_are_refused(spellings):
+    with pytest.raises(StudyError, match="look alike"):
+        require_one_spelling(spellings, subject="The patients")

@@ -14,6 +14,8 @@ from wsi_assets.slides.segmentation import Segmented
 from wsi_assets.stages.sources import SourceFile, reading
 from wsi_assets.store.artifacts import Draft
 
+_DARKEST_GLASS, _LEAST_STAINED = 215, 0.05
+
 
 def outlined(
     overview: Overview, outline: SourceFile, classes: Collection[str], draft: Draft
@@ -24,5 +26,9 @@ def outlined(
         marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(classes))
     draft.warnings |= {f"outline_{kind}": message for kind, message in marking.doubts(overview.bounds)}
     inside = marking.pixels(*Canvas(overview.bounds, width, height).centres())
+    if inside.any() and (overview.pixels[inside].min(axis=1) < _DARKEST_GLASS).mean() < _LEAST_STAINED:
+        draft.warnings["outline_on_glass"] = (
+            "Its outline holds almost only glass. Check that it was drawn on this slide."
+        )
     labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
     return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)), marking.classes
