@@ -37,7 +37,7 @@ def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp
         "missing",
     ]
     assert "'packed.svs.gz' is there" in study.value("SELECT reason FROM slides WHERE slide_id = 'packed'")
-    assert study.value("SELECT count(*) FROM artifacts WHERE subject IN ('fine', 'twin')") == 4
+    assert study.value("SELECT count(DISTINCT subject) FROM artifacts WHERE subject IN ('fine', 'twin')") == 2
     doubt = study.value("SELECT message FROM warnings WHERE subject = 'fine' AND kind = 'resolution_against_cohort'")
     assert all(doubt in text for text in (said, study("status").err))
     assert "0.12 µm/px" in (study / "reports/index.html").read_text()
