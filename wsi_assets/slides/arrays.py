@@ -1,14 +1,12 @@
 """A pyramid of chunked arrays with named axes, as TIFF series and OME-Zarr images both are."""
 
-import struct
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.resolution import square_mpp
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
 
@@ -52,16 +50,3 @@ class ArrayPyramid(StoredPyramid):
 def not_brightfield() -> UnusableSlideError:
     reason = "It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported."
     return UnusableSlideError(Status.UNSUPPORTED, reason)
-
-
-@contextmanager
-def decoding() -> Iterator[None]:
-    """Turn what tifffile, Zarr, their codecs and XML raise for damage into a status."""
-    try:
-        yield
-    except (ValueError, TypeError, RuntimeError, LookupError, SyntaxError, EOFError, struct.error, zlib.error) as error:
-        raise UnusableSlideError(Status.UNREADABLE, f"The image is damaged: {error}") from error
-    except OSError as error:
-        if error.errno:  # That of gzip has no number.
-            raise
-        raise UnusableSlideError(Status.UNREADABLE, f"The image is damaged: {error}") from error

@@ -1,8 +1,8 @@
 """DICOM whole-slide series, read through OpenSlide, which finds the rest of a series from any one file."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -56,8 +56,19 @@ class _Series(OpenSlideFile):
 
         spacings = {}
         for file in self._files:
-            with suppress(AttributeError, LookupError, ValueError, TypeError), warnings.catch_warnings(action="ignore"):
+            with _if_sound():
                 tags = dcmread(file, stop_before_pixels=True)
                 spacing = tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing[1]
                 spacings[tags.TotalPixelMatrixColumns, tags.TotalPixelMatrixRows] = float(spacing)
         return spacings
+
+
+@contextmanager
+def _if_sound() -> Iterator[None]:
+    """Pass over optional tags that are absent or damaged."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:  # Damage surfaces from pydicom as nearly any error.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise

@@ -94,6 +94,6 @@ def _header(path: str, *_stat: int) -> Header | None:
                     str(tags.get("SeriesInstanceUID") or "") or None, str(tags.get("PatientID", "")), is_level
                 )
         except Exception as error:  # Damage surfaces from pydicom as nearly any built-in error.
-            if getattr(error, "errno", None):
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
             return Header()

@@ -44,7 +44,7 @@ def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) 
     return OmeImage(
         image.get("Name", ""),
         Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
-        int(pixels.get("SignificantBits", 0)) or None,
+        int(positive(pixels.get("SignificantBits")) or 0) or None,
         any(map(_glows, pixels.iterfind("{*}Channel"))),
     )
 

@@ -11,7 +11,8 @@ from typing import Any
 import zarr
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
+from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
+from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
 from wsi_assets.slides.resolution import positive
 from wsi_assets.slides.scenes import Image, open_scenes
@@ -32,7 +33,7 @@ def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
             group: Any = root[name] if name else root
             stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
             sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
-            label = stated.name or multiscale.get("name") or f"image {at + 1}"
+            label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
             images.append(Image(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
         if not images:
             reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
@@ -52,7 +53,14 @@ def _image_groups(root: zarr.Group) -> list[str]:
 
 def _attributes(group: Any) -> dict[str, Any]:
     """Version 0.5 keeps them under a key of their own."""
-    return dict(group.attrs.get("ome", group.attrs))
+    return dict(group.attrs.get("ome") or group.attrs)
+
+
+def _channels(group: Any) -> list[dict[str, Any]]:
+    """Return the settings for display. They are optional, so malformed ones count as none."""
+    omero = _attributes(group).get("omero")
+    channels = omero.get("channels") if isinstance(omero, dict) else None
+    return [one if isinstance(one, dict) else {} for one in channels] if isinstance(channels, list) else []
 
 
 def _axes(multiscale: dict[str, Any]) -> str:
@@ -75,7 +83,7 @@ def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
 class _ZarrImage(ArrayPyramid):
     def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
         multiscale = _attributes(group)["multiscales"][0]
-        channels = _attributes(group).get("omero", {}).get("channels", [])
+        channels = _channels(group)
         colours = [str(channel["color"]).lstrip("#").upper() for channel in channels if channel.get("color")]
         is_dyed = any(names_a_dye(str(channel.get("label", ""))) for channel in channels)
         # Writers that are given no colours show every channel in white.

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.damage import parsing
 from wsi_assets.slides.dicom import open_dicom
 from wsi_assets.slides.dicom_series import is_dicom
 from wsi_assets.slides.files import is_zarr, lacks_parts, parts_of
@@ -21,6 +22,11 @@ def open_slide(path: Path, *, precut: bool = False, colour_profile: bool = False
 
     With `colour_profile`, its pixels are converted to sRGB by the file's ICC profile.
     """
+    with parsing():
+        return _open(path, precut, colour_profile)
+
+
+def _open(path: Path, precut: bool, colour_profile: bool) -> Slide:
     if lacks_parts(path):
         raise UnusableSlideError(Status.UNREADABLE, "Its data folder is absent or incomplete. Copy that too.")
     if is_zarr(path):

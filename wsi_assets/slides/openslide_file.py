@@ -12,6 +12,7 @@ import openslide
 from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.descriptions import described_scale
 from wsi_assets.slides.formats import BY_BIO_FORMATS
 from wsi_assets.slides.jpeg_tiles import JpegTiles
@@ -73,7 +74,7 @@ class OpenSlideFile(StoredPyramid):
 
     def _faithful_tiles(self, path: Path) -> JpegTiles | None:
         """Take the quicker reader only where it is seen to give OpenSlide's pixels."""
-        with suppress(ValueError), ExitStack() as unless_faithful:
+        with suppress(*MALFORMED), ExitStack() as unless_faithful:
             tiles = unless_faithful.enter_context(closing(JpegTiles(path)))
             corner, size = tiles.busiest_corner, (_COMPARED_PX, _COMPARED_PX)
             if np.array_equal(tiles.read(*corner, *size), self._painted(*corner, 0, *size)):

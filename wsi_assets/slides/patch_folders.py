@@ -10,6 +10,7 @@ import numpy as np
 import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.photos import load_rgb, profile_of
 from wsi_assets.slides.profiles import profile_doubts, to_srgb
@@ -60,7 +61,7 @@ def load_patch(path: Path) -> Pixels:
         return load_rgb(path)
     try:
         stored = tifffile.imread(path)
-    except (ValueError, RuntimeError) as error:  # What tifffile and its codecs raise for damage.
+    except (*MALFORMED, RuntimeError) as error:  # What tifffile and its codecs raise for damage.
         raise UnusableSlideError(Status.UNREADABLE, f"{path.name} is damaged: {error}") from error
     if stored.dtype != np.uint16 or stored.ndim != 3 or 2 not in (stored.shape[0], stored.shape[2]):
         return load_rgb(path)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.profiles import profile_doubts, to_srgb
 from wsi_assets.slides.scenes import lay_out
 from wsi_assets.slides.slide import Pixels, Slide
@@ -56,7 +57,7 @@ def load_rgb(path: Path) -> Pixels:
     except UnidentifiedImageError as error:
         reason = "It is neither a slide that OpenSlide knows nor a plain image."
         raise UnusableSlideError(Status.UNREADABLE, reason) from error
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, *MALFORMED) as error:
         if getattr(error, "errno", None):  # Pillow reports damage as an OSError too, but with no number.
             raise
         raise UnusableSlideError(Status.UNREADABLE, f"The image is damaged: {error}") from error

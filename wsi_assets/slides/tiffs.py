@@ -11,7 +11,8 @@ import numpy as np
 import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
+from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
+from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.descriptions import described_scale
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
 from wsi_assets.slides.resolution import positive
