@@ -1,5 +1,6 @@
 """Plain photographs as a slide. Several lie side by side, so that they make one bag."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,11 +9,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.damage import MALFORMED
+from wsi_assets.slides.formats import TIFF_SUFFIXES
 from wsi_assets.slides.profiles import profile_doubts, to_srgb
+from wsi_assets.slides.resolution import square_mpp
 from wsi_assets.slides.scenes import lay_out
-from wsi_assets.slides.slide import Pixels, Slide
+from wsi_assets.slides.slide import Pixels, Scale, Slide
+from wsi_assets.slides.tiff_scale import file_scale
 
 
 class Photographs(Slide):
@@ -24,7 +28,15 @@ class Photographs(Slide):
             self.doubts.update(profile_doubts(profiles))
         self.fields, self.bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
         self.downsamples = (1.0,)
-        self.stated_mpp = None  # A photograph's DPI describes a print, not the specimen.
+        # In other formats, the dpi describes a print and not the specimen.
+        scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else Scale() for path in paths]
+        sides = [scale.x_mpp or 0 for scale in scales]
+        if math.isclose(min(sides), max(sides), rel_tol=0.01):
+            self.scale = scales[0]
+        else:
+            stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
+            self.doubts["two_resolutions"] = f"Its images state different µm/px ({stated}), so none of them is used."
+        self.stated_mpp = square_mpp(self.scale)
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         region = np.full((height_px, width_px, 3), 255, np.uint8)

@@ -13,14 +13,13 @@ import tifffile
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.damage import decoding
-from wsi_assets.slides.descriptions import described_scale
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
-from wsi_assets.slides.resolution import positive
+from wsi_assets.slides.resolution import believable_mpp
 from wsi_assets.slides.scenes import Image, choose_scenes, open_scenes
 from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
+from wsi_assets.slides.tiff_scale import page_scale
 
 _MAX_PIECE_PIXELS = 180e6
-_MICRONS = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 
@@ -100,14 +99,8 @@ def _page_name(page: tifffile.TiffPage) -> str:
 
 
 def _from_pages(pages: list[tifffile.TiffPage]) -> ArrayPyramid:
-    first = pages[0]
-    scale = described_scale(first.description)
-    # As for a photograph, the dpi of a page in strips describes a print.
-    if not scale.x_mpp and first.is_tiled and (microns := _MICRONS.get(tifffile.RESUNIT(first.resolutionunit))):
-        x_mpp, y_mpp = (microns / count if positive(count) else None for count in first.resolution)
-        scale = Scale(x_mpp, y_mpp, scale.objective_power, scale.is_nominal)
     with decoding():
-        return _TiffImage(pages, OmeImage(scale=scale))
+        return _TiffImage(pages, OmeImage())
 
 
 def _area_px(page: tifffile.TiffPage) -> int:
@@ -127,7 +120,12 @@ class _TiffImage(ArrayPyramid):
         bits = stated.bits(levels[0].dtype.itemsize)
         # Unscanned tiles are white.
         arrays = [zarr.open(level.aszarr(level=0, fillvalue=2**bits - 1), mode="r") for level in levels]
-        super().__init__(arrays, levels[0].axes, bits=bits, scale=stated.scale)
+        scale, own = stated.scale, page_scale(self._page)
+        if not self._page.parent.is_ome:
+            scale = own
+        elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
+            scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
+        super().__init__(arrays, levels[0].axes, bits=bits, scale=scale)
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None

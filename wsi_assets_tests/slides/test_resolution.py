@@ -1,4 +1,5 @@
 import pytest
+import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.opening import open_slide
@@ -84,3 +85,33 @@ def test_a_cohort_may_mix_20x_and_40x_but_not_a_tenfold_slip():
     assert at_odds_with_cohort(cohort) == at_odds_with_cohort({}) == {}
     assert set(at_odds_with_cohort(cohort | {"fine": 0.0503, "coarse": 2.5})) == {"fine", "coarse"}
     assert set(at_odds_with_cohort({"a": 0.5, "b": 0.05})) == {"a", "b"}
+
+
+def per_cm(mpp):
+    return {"resolution": (1e4 / mpp,) * 2, "resolutionunit": "CENTIMETER"}
+
+
+@pytest.mark.parametrize(
+    ("options", "mpp"),
+    [
+        (per_cm(0.5), 0.5),
+        (per_cm(0.5) | {"ome": True}, 0.5),
+        ({"imagej": True, "resolution": (2, 2), "metadata": {"unit": "um"}}, 0.5),
+        ({"description": "MPP = 0.5", "metadata": None}, 0.5),
+        ({}, 1),
+        *(({"resolution": (dpi, dpi), "resolutionunit": "INCH"}, 1) for dpi in (72, 300, 720, 1000, 3200)),
+    ],
+)
+def test_an_untiled_tiffs_resolution_counts_unless_it_is_a_prints(tmp_path, options, mpp):
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, **options)
+    with open_slide(tmp_path / "a.tif") as slide:
+        given = GivenMpp(fallback=1)
+        assert (given.for_slide(slide), slide.doubts, given.doubts(slide)) == (mpp, {}, {})
+
+
+@pytest.mark.parametrize(("second", "mpp", "doubts"), [(0.5, 0.5, set()), (0.25, None, {"two_resolutions"})])
+def test_photographs_state_a_resolution_only_together(tmp_path, second, mpp, doubts):
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, **per_cm(0.5))
+    tifffile.imwrite(tmp_path / "b.tif", PIXELS, **per_cm(second))
+    with open_slide(tmp_path) as slide:
+        assert (slide.stated_mpp, set(slide.doubts)) == (mpp, doubts)
