@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.channels import Channel, rgb_order
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.resolution import square_mpp
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
@@ -14,12 +15,16 @@ from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
 class ArrayPyramid(StoredPyramid):
     """`axes` has a letter for each dimension: Y and X, S or C for colour, and any other for a stack of planes."""
 
-    def __init__(self, levels: Sequence[Any], axes: str, *, bits: int, scale: Scale) -> None:
+    def __init__(
+        self, levels: Sequence[Any], axes: str, *, bits: int, scale: Scale, channels: Sequence[Channel]
+    ) -> None:
         self._levels, self._axes, self._bits = levels, axes, bits
         sizes = dict(zip(axes, levels[0].shape, strict=True))
         if sizes.get("C", 1) not in {1, 3} or levels[0].dtype.kind != "u" or levels[0].dtype.itemsize > 2:
             raise not_brightfield()
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
+        self._order, doubts = rgb_order(channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
+        self.doubts.update(doubts)
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
         self.bounds = Box(0, 0, sizes["X"], sizes["Y"])
         self.fields = (self.bounds,)
@@ -38,6 +43,8 @@ class ArrayPyramid(StoredPyramid):
             stored = self._levels[level][tuple(spans.get(axis, self._planes[axis]) for axis in self._axes)]
         kept = [axis for axis in self._axes if axis in spans]
         stored = np.atleast_3d(stored.transpose([kept.index(axis) for axis in sorted(kept, key="YXSC".index)]))
+        if self._order != sorted(self._order):
+            stored = stored[..., self._order]
         region = np.full((height_px, width_px, 3), 255, np.uint8)
         within = region[max(-top, 0) :, max(-left, 0) :][: stored.shape[0], : stored.shape[1]]
         within[:] = np.minimum(stored[..., : 3 if stored.shape[2] == 3 else 1] >> (self._bits - 8), 255)

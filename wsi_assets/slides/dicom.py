@@ -1,5 +1,6 @@
 """DICOM whole-slide series, read through OpenSlide, which finds the rest of a series from any one file."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides.arrays import not_brightfield
 from wsi_assets.slides.dicom_series import Header, by_series, has_levels, header_of, series_uid
 from wsi_assets.slides.openslide_file import OpenSlideFile
 from wsi_assets.slides.scenes import Image, open_scenes
 from wsi_assets.slides.slide import Slide
+
+_EPIFLUORESCENCE = "111743"
 
 
 def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
@@ -41,6 +45,8 @@ def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
 class _Series(OpenSlideFile):
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = [file for file in files if has_levels([file])]
+        if _glows(self._files[0]):
+            raise not_brightfield()
         super().__init__(self._files[0])
 
     def stated_downsamples(self) -> dict[int, float]:
@@ -61,6 +67,20 @@ class _Series(OpenSlideFile):
                 spacing = tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing[1]
                 spacings[tags.TotalPixelMatrixColumns, tags.TotalPixelMatrixRows] = float(spacing)
         return spacings
+
+
+def _glows(file: Path) -> bool:
+    from pydicom import dcmread
+
+    with _if_sound():
+        paths = dcmread(file, stop_before_pixels=True, specific_tags=["OpticalPathSequence"]).OpticalPathSequence
+        return any(
+            code.get("CodeValue") == _EPIFLUORESCENCE
+            or re.search("fluoresc|dark ?field", str(code.get("CodeMeaning")).lower())
+            for path in paths
+            for code in path.get("IlluminationTypeCodeSequence") or ()
+        )
+    return False
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from defusedxml import ElementTree
 
+from wsi_assets.slides.channels import Channel
 from wsi_assets.slides.resolution import positive
 from wsi_assets.slides.slide import Scale
 
@@ -17,6 +18,7 @@ class OmeImage(NamedTuple):
     scale: Scale = Scale()
     significant_bits: int | None = None
     is_fluorescence: bool = False
+    channels: tuple[Channel, ...] = ()
 
     def bits(self, stored_bytes: int) -> int:
         return 8 if stored_bytes == 1 else min(16, max(8, self.significant_bits or 16))
@@ -46,7 +48,12 @@ def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) 
         Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
         int(positive(pixels.get("SignificantBits")) or 0) or None,
         any(map(_glows, pixels.iterfind("{*}Channel"))),
+        tuple(Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in pixels.iterfind("{*}Channel")),
     )
+
+
+def _colour(signed_rgba: str) -> str:
+    return f"{int(signed_rgba) >> 8 & 0xFFFFFF:06X}" if re.fullmatch(r"-?\d{1,10}", signed_rgba) else ""
 
 
 def _physical_size_um(pixels: Any, axis: str) -> float | None:

@@ -12,6 +12,7 @@ import zarr
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
+from wsi_assets.slides.channels import RGB, Channel, named_order
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
 from wsi_assets.slides.resolution import positive
@@ -20,7 +21,6 @@ from wsi_assets.slides.slide import Scale, Slide
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
-_RGB = ["FF0000", "00FF00", "0000FF"]
 
 
 def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
@@ -83,11 +83,17 @@ def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
 class _ZarrImage(ArrayPyramid):
     def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
         multiscale = _attributes(group)["multiscales"][0]
-        channels = _channels(group)
-        colours = [str(channel["color"]).lstrip("#").upper() for channel in channels if channel.get("color")]
-        is_dyed = any(names_a_dye(str(channel.get("label", ""))) for channel in channels)
+        channels = [
+            Channel(str(one.get("label") or ""), str(one.get("color") or "").lstrip("#").upper())
+            for one in _channels(group)
+        ]
+        colours = [channel.colour for channel in channels if channel.colour]
+        is_dyed = any(names_a_dye(channel.name) for channel in channels)
+        if not any(channel.name for channel in channels):
+            channels = list(stated.channels)
         # Writers that are given no colours show every channel in white.
-        if stated.is_fluorescence or is_dyed or (len(set(colours)) > 1 and colours != _RGB):
+        is_tinted = len(set(colours)) > 1 and colours != RGB and not named_order(channels)
+        if stated.is_fluorescence or is_dyed or is_tinted:
             raise not_brightfield()
         axes, datasets = _axes(multiscale), multiscale["datasets"]
         x_axis, y_axis = axes.index("X"), axes.index("Y")
@@ -97,7 +103,7 @@ class _ZarrImage(ArrayPyramid):
             raise not_brightfield()
         bits = stated.bits(arrays[0].dtype.itemsize)
         levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
-        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale)
+        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale, channels=channels)
         self._factors = [_factor(dataset, x_axis) for dataset in datasets]
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):

@@ -125,7 +125,7 @@ class _TiffImage(ArrayPyramid):
             scale = own
         elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
             scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
-        super().__init__(arrays, levels[0].axes, bits=bits, scale=scale)
+        super().__init__(arrays, levels[0].axes, bits=bits, scale=scale, channels=stated.channels)
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None
