@@ -13,6 +13,7 @@ _MAX_PADDING_PX = 2048
 _TILE_MULTIPLE = 4
 _MAX_CANDIDATES = 6
 _WINDOWS = 3
+_LEAST_STEP = 1.2
 _CLEARLY_BETTER = 0.03
 _SURELY_ALIKE = 0.85
 """For a downsample that nothing in the file states: of several tries, one may fit by chance."""
@@ -98,7 +99,14 @@ class _Corrected(SlideView):
         if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
             self.doubts["levels_ignored"] = (
                 f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
-                "Finer levels are read instead, which is slower."
+                "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
+            )
+        stated = slide.stated_downsamples()
+        if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
+            sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
+            self.doubts["scene_left_out"] = (
+                f"What it stores as a level ({sizes} px) seems to be another image, and any tissue in that is left "
+                "out. Export each scene as a file or a series of its own."
             )
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:

@@ -1,16 +1,16 @@
 """OME-Zarr: one image, or several in bioformats2raw's layout."""
 
 import os
+import re
 from dataclasses import replace
 from functools import partial
-from itertools import count, takewhile
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import zarr
 
-from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.channels import RGB, Channel, named_order
 from wsi_assets.slides.damage import decoding
@@ -28,27 +28,38 @@ def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
         root = zarr.open_group(path, mode="r")
         xml = path / "OME" / "METADATA.ome.xml"
         described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
-        images = []
-        for at, name in enumerate(_image_groups(root)):
+        images, names = [], _image_groups(root, path)
+        absent = [name for name in names if name and name not in root]
+        for at, name in enumerate(names):
+            if name in absent:
+                continue
             group: Any = root[name] if name else root
             stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
             sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
             label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
             images.append(Image(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
+        if absent and not images:
+            raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
         if not images:
             reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        return open_scenes(images, colour_profile=colour_profile)
+        slide = open_scenes(images, colour_profile=colour_profile)
+    if absent:
+        slide.doubts["images_absent"] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
+    return slide
 
 
-def _image_groups(root: zarr.Group) -> list[str]:
+def _image_groups(root: zarr.Group, path: Path) -> list[str]:
     if "multiscales" in _attributes(root):
         return [""]
     if "plate" in _attributes(root):
         raise UnusableSlideError(Status.UNSUPPORTED, "It is a plate of wells, not a slide. Name each well's image.")
     listed = _attributes(root["OME"]).get("series") if "OME" in root else None
-    numbered = takewhile(lambda name: name in root and isinstance(root[name], zarr.Group), map(str, count()))
-    return list(listed or numbered)
+    folders = [one.name for one in path.iterdir() if re.fullmatch(r"0|[1-9]\d{0,3}", one.name) and one.is_dir()]
+    numbers = [int(name) for name in folders if not isinstance(root.get(name), zarr.Array)]
+    # Series are numbered from 0, so a gap is one that has been lost.
+    numbered = sorted(numbers) if listed else range(max(numbers, default=-1) + 1)
+    return list(dict.fromkeys(map(str, [*(listed or ()), *numbered])))
 
 
 def _attributes(group: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
 from wsi_assets.slides.tiff_scale import page_scale
 
 _MAX_PIECE_PIXELS = 180e6
+_LEAST_LEVEL_RATIO = 1.2
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 
@@ -79,16 +80,32 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
 
 
 def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
-    """Group each full page with the reduced ones after it. Beside tiled pages, one in strips is a label or the like."""
+    """Group each full page with the reduced ones after it."""
     pyramids: list[list[tifffile.TiffPage]] = []
     for page in (stored.aspage() for stored in tiff.pages):
-        if page.is_tiled != tiff.pages.first.is_tiled or page.is_mask:
+        if page.is_mask:
             continue
-        if not pyramids or not page.is_reduced:
+        own = next((pages for pages in reversed(pyramids) if pages[0].is_tiled == page.is_tiled), None)
+        if own and page.is_reduced and page.imagewidth < own[-1].imagewidth:
+            if page.axes == own[0].axes:
+                own.append(page)
+        elif (
+            not pyramids
+            or (page.is_tiled == tiff.pages.first.is_tiled and not page.is_reduced)
+            or _may_be_scene(page, tiff.pages.first)
+        ):
             pyramids.append([page])
-        elif page.imagewidth < pyramids[-1][-1].imagewidth and page.axes == pyramids[-1][0].axes:
-            pyramids[-1].append(page)
     return pyramids
+
+
+def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
+    """Judge a page that is stored as labels and levels are: unlike the first, or marked as reduced."""
+    if first.is_qpi or page.samplesperpixel < 3:
+        return False
+    mpp, first_mpp = (believable_mpp(page_scale(one)) for one in (page, first))
+    if mpp and first_mpp:
+        return mpp < first_mpp * _LEAST_LEVEL_RATIO or not page.is_reduced
+    return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
 
 
 def _page_name(page: tifffile.TiffPage) -> str:

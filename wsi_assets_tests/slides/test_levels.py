@@ -56,7 +56,8 @@ def test_levels_cropped_to_whole_tiles_are_corrected(tmp_path):
 def test_a_level_that_differs_from_level_0_is_not_read(tmp_path, spoil, with_coarser):
     levels = [SCAN, spoil(shrunk(SCAN, 4)), shrunk(SCAN, 16)][: 2 + with_coarser]
     path = write_tiff(tmp_path / "a.tif", levels)
-    assert_levels_show_the_scan(path, (1, 16)[: 1 + with_coarser], {"levels_ignored"})
+    doubts = {"levels_ignored"} | ({"scene_left_out"} if levels[1].shape != shrunk(SCAN, 4).shape else set())
+    assert_levels_show_the_scan(path, (1, 16)[: 1 + with_coarser], doubts)
 
 
 @pytest.mark.parametrize(

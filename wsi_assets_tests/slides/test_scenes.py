@@ -1,4 +1,5 @@
 import numpy as np
+import pydicom
 import pytest
 import tifffile
 import zarr
@@ -112,3 +113,33 @@ def test_dicom_files_that_are_not_read_are_named(tmp_path):
     (tmp_path / "cut.dcm").write_bytes((tmp_path / "level0.dcm").read_bytes()[:200])
     np.testing.assert_array_equal(read_fields(tmp_path), [FIRST])
     assert "a_label.dcm, cut.dcm" in doubts_of(tmp_path)["files_left_out"]
+
+
+@pytest.mark.parametrize("stored", [{}, {"tile": (256, 256), "subfiletype": 1}], ids=["in strips", "as reduced"])
+def test_a_scene_stored_like_a_label_or_a_level_is_read(tmp_path, stored):
+    path = as_plain_tiff(tmp_path, [FIRST])
+    with tifffile.TiffWriter(path, append=True) as tiff:
+        tiff.write(SECOND, metadata=None, resolution=(20_000, 20_000), resolutionunit="CENTIMETER", **stored)
+    np.testing.assert_array_equal(read_fields(path)[1], SECOND)
+
+
+def test_a_small_page_in_strips_is_a_label(tmp_path):
+    with tifffile.TiffWriter(path := as_plain_tiff(tmp_path, [FIRST]), append=True) as tiff:
+        tiff.write(SECOND[:200, :200], metadata=None)
+    assert doubts_of(path) == {}
+
+
+def test_series_after_a_gap_are_read(tmp_path):
+    path = as_ome_zarr(tmp_path, [FIRST, SECOND])
+    (path / "1").rename(path / "2")
+    np.testing.assert_array_equal(read_fields(path)[1], SECOND)
+    assert set(doubts_of(path)) == {"several_scenes", "images_absent"}
+
+
+def test_a_second_scene_in_one_dicom_series_is_said_to_be_left_out(tmp_path):
+    series = write_dicom(tmp_path, {0.5: FIRST})
+    write_dicom(tmp_path, {0.5: SECOND[100:500, 100:700]}, name="other.dcm")
+    tags = pydicom.dcmread(tmp_path / "other.dcm")
+    tags.SeriesInstanceUID = series
+    tags.save_as(tmp_path / "other.dcm")
+    assert "600 x 400" in doubts_of(tmp_path)["scene_left_out"]
