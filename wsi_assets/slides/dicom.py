@@ -43,6 +43,8 @@ def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
 
 
 class _Series(OpenSlideFile):
+    states_each_spacing = True
+
     def __init__(self, files: Sequence[Path]) -> None:
         self._files = [file for file in files if has_levels([file])]
         if _glows(self._files[0]):

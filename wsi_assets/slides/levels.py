@@ -6,6 +6,7 @@ Tissue is found on a coarse level and cut from a fine one, so a level that lies 
 import math
 
 from wsi_assets.slides.likeness import ALIKE, Landmarks, Level, likeness
+from wsi_assets.slides.resolution import two_resolutions
 from wsi_assets.slides.slide import Pixels, Slide, SlideView, StoredPyramid
 
 _ROUNDING_PX = 2
@@ -30,7 +31,23 @@ def with_true_levels(slide: StoredPyramid) -> Slide:
     for number in range(1, len(stored)):
         if downsample := _true_downsample(slide, number, kept[-1], landmarks):
             kept.append(Level(slide, number, downsample))
+    slide.doubts.update(_resolution_doubts(slide, kept))
     return slide if [level.downsample for level in kept[1:]] == list(stored[1:]) else _Corrected(slide, kept)
+
+
+def _resolution_doubts(slide: StoredPyramid, levels: list[Level]) -> dict[str, str]:
+    """Compare level 0's resolution with what the other levels' own imply for it."""
+    stated = slide.stated_downsamples()
+    # Some converters give every level that of level 0.
+    if not slide.states_each_spacing or not slide.stated_mpp or set(stated.values()) <= {1}:
+        return {}
+    for _, number, downsample in levels[1:]:
+        # The size of a tiny level is rounded by more than the tolerance.
+        if stated.get(number, 0) > 0 and _misfit_px(slide, number, stated[number]) > _ROUNDING_PX:
+            implied = (f"level {number}, scaled to level 0", slide.stated_mpp * stated[number] / downsample)
+            if doubts := two_resolutions(("level 0", slide.stated_mpp), implied):
+                return doubts
+    return {}
 
 
 def _true_downsample(slide: StoredPyramid, number: int, finer: Level, landmarks: Landmarks) -> float | None:

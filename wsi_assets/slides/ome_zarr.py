@@ -15,7 +15,7 @@ from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.channels import RGB, Channel, named_order
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
-from wsi_assets.slides.resolution import positive
+from wsi_assets.slides.resolution import positive, two_resolutions
 from wsi_assets.slides.scenes import Image, open_scenes
 from wsi_assets.slides.slide import Scale, Slide
 
@@ -115,6 +115,7 @@ class _ZarrImage(ArrayPyramid):
         bits = stated.bits(arrays[0].dtype.itemsize)
         levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
         super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale, channels=channels)
+        self.doubts.update(two_resolutions(("Zarr metadata", scale.x_mpp), ("OME-XML", stated.scale.x_mpp)))
         self._factors = [_factor(dataset, x_axis) for dataset in datasets]
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):

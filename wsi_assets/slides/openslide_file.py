@@ -1,6 +1,5 @@
 """Scanner formats, read through OpenSlide."""
 
-import math
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -16,8 +15,9 @@ from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.descriptions import described_scale
 from wsi_assets.slides.formats import BY_BIO_FORMATS
 from wsi_assets.slides.jpeg_tiles import JpegTiles
-from wsi_assets.slides.resolution import believable_mpp, positive, square_mpp
+from wsi_assets.slides.resolution import believable_mpp, positive, square_mpp, two_resolutions
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
+from wsi_assets.slides.tiff_scale import file_scale
 
 _NO_DECODER = re.compile(
     r"JPEG ?XR|(compression|pixel type|main images).* not supported|Unrecognized subblock dimension"
@@ -53,8 +53,10 @@ class OpenSlideFile(StoredPyramid):
         self.scale = _scale(stated)
         self.stated_mpp = square_mpp(self.scale)
         described_mpp = described_scale(stated.get("tiff.ImageDescription", "")).x_mpp
-        if stated["openslide.vendor"] == "generic-tiff" and described_mpp and self.stated_mpp:
-            self.doubts.update(_two_resolutions(self.stated_mpp, described_mpp))
+        if stated["openslide.vendor"] == "generic-tiff":
+            self.doubts.update(two_resolutions(("tags", self.stated_mpp), ("description", described_mpp)))
+        elif stated["openslide.vendor"] == "aperio":
+            self.doubts.update(two_resolutions(("description", self.stated_mpp), ("tags", file_scale(path)[0].x_mpp)))
         self._tiles = self._faithful_tiles(path) if stated["openslide.vendor"] in _PLAINLY_TILED else None
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -107,11 +109,6 @@ def _scale(stated: Mapping[str, str]) -> Scale:
     if described.x_mpp and not believable_mpp(tagged):
         return described
     return tagged if power else described._replace(x_mpp=x_mpp, y_mpp=y_mpp)
-
-
-def _two_resolutions(tagged_mpp: float, described_mpp: float) -> dict[str, str]:
-    message = f"Its tags give {tagged_mpp:g} µm/px and its description {described_mpp:g}. The tags are believed."
-    return {} if math.isclose(tagged_mpp, described_mpp, rel_tol=0.05) else {"two_resolutions": message}
 
 
 def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:

@@ -29,7 +29,11 @@ class Photographs(Slide):
         self.fields, self.bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
         self.downsamples = (1.0,)
         # In other formats, the dpi describes a print and not the specimen.
-        scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else Scale() for path in paths]
+        scales = []
+        for path in paths:
+            scale, doubts = file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {})
+            scales.append(scale)
+            self.doubts.update(doubts)
         sides = [scale.x_mpp or 0 for scale in scales]
         if math.isclose(min(sides), max(sides), rel_tol=0.01):
             self.scale = scales[0]

@@ -90,6 +90,15 @@ def at_odds_with_cohort(source_mpp: Mapping[str, float]) -> dict[str, str]:
     }
 
 
+def two_resolutions(used: tuple[str, float | None], other: tuple[str, float | None]) -> dict[str, str]:
+    """Return a doubt if two places in a file, each given by its name and its µm/px, are believable and disagree."""
+    mpp, other_mpp = (believable_mpp(Scale(stated)) for _, stated in (used, other))
+    if not mpp or not other_mpp or _ratio(mpp, other_mpp) <= _SAME_MPP:
+        return {}
+    message = f"It states {mpp:g} µm/px in its {used[0]}, which is believed, but {other_mpp:g} in its {other[0]}."
+    return {"two_resolutions": f"{message} {_REMEDY}"}
+
+
 def square_mpp(scale: Scale) -> float | None:
     """Return the side of a pixel, unless it has two or is a printer's."""
     if scale.x_mpp is None or _is_oblong(scale) or _is_printers(scale.x_mpp):

@@ -71,6 +71,8 @@ class StoredPyramid(Slide):
 
     level_sizes: tuple[tuple[int, int], ...]
     """Each level's width and height, padding included."""
+    states_each_spacing = False
+    """Whether each level states a resolution of its own. Those of OME-Zarr are often assumed to double."""
 
     def stated_downsamples(self) -> dict[int, float]:
         """Return the downsamples that the file states apart from its sizes, by level."""

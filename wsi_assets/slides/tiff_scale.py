@@ -9,7 +9,7 @@ import tifffile
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.damage import MALFORMED, decoding
 from wsi_assets.slides.descriptions import described_scale
-from wsi_assets.slides.resolution import believable_mpp, positive
+from wsi_assets.slides.resolution import believable_mpp, positive, two_resolutions
 from wsi_assets.slides.slide import Scale
 
 _MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
@@ -27,11 +27,15 @@ def page_scale(page: tifffile.TiffPage) -> Scale:
     return scale if page.is_tiled or is_believable else Scale()
 
 
-def file_scale(path: Path) -> Scale:
+def page_doubts(page: tifffile.TiffPage) -> dict[str, str]:
+    return two_resolutions(("tags", _tagged(page).x_mpp), ("description", _described(page).x_mpp))
+
+
+def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:
     """Return that of the first page, and none for a file that is no sound TIFF."""
     with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
-        return page_scale(tiff.pages.first)
-    return Scale()
+        return page_scale(tiff.pages.first), page_doubts(tiff.pages.first)
+    return Scale(), {}
 
 
 def _described(page: tifffile.TiffPage) -> Scale:

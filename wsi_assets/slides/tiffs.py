@@ -14,10 +14,10 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
-from wsi_assets.slides.resolution import believable_mpp
+from wsi_assets.slides.resolution import believable_mpp, two_resolutions
 from wsi_assets.slides.scenes import Image, choose_scenes, open_scenes
 from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
-from wsi_assets.slides.tiff_scale import page_scale
+from wsi_assets.slides.tiff_scale import page_doubts, page_scale
 
 _MAX_PIECE_PIXELS = 180e6
 _LEAST_LEVEL_RATIO = 1.2
@@ -143,6 +143,8 @@ class _TiffImage(ArrayPyramid):
         elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
             scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
         super().__init__(arrays, levels[0].axes, bits=bits, scale=scale, channels=stated.channels)
+        self.doubts.update(page_doubts(self._page))
+        self.doubts.update(two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp)))
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None

@@ -4,7 +4,7 @@ import tifffile
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
-from wsi_assets_tests.support.containers import specimen, write_ome_tiff, write_tiff
+from wsi_assets_tests.support.containers import shrunk, specimen, write_dicom, write_ome_tiff, write_tiff
 
 PIXELS = specimen()[:300, :300]
 
@@ -115,3 +115,14 @@ def test_photographs_state_a_resolution_only_together(tmp_path, second, mpp, dou
     tifffile.imwrite(tmp_path / "b.tif", PIXELS, **per_cm(second))
     with open_slide(tmp_path) as slide:
         assert (slide.stated_mpp, set(slide.doubts)) == (mpp, doubts)
+
+
+@pytest.mark.parametrize(("other", "doubts"), [(0.5, set()), (0.25, {"two_resolutions"})])
+def test_any_two_resolutions_in_a_file_are_compared(tmp_path, other, doubts):
+    write_dicom(tmp_path / "dicom", {0.5: specimen(), 4 * other: shrunk(specimen(), 4)})
+    tifffile.imwrite(tmp_path / "strips.tif", PIXELS, description=f"MPP = {other}", metadata=None, **per_cm(0.5))
+    write_ome_tiff(tmp_path / "a.ome.tif", [(PIXELS, 0.5, "a")], **per_cm(other))
+    write_tiff(tmp_path / "a.svs", [PIXELS], description="Aperio\n|MPP = 0.5", **per_cm(other))
+    for path in tmp_path.iterdir():
+        with open_slide(path) as slide:
+            assert (slide.stated_mpp, set(slide.doubts)) == (0.5, doubts), path.name
