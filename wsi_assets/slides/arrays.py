@@ -1,11 +1,13 @@
 """A pyramid of chunked arrays with named axes, as TIFF series and OME-Zarr images both are."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.bit_depth import used_bits
 from wsi_assets.slides.channels import Channel, rgb_order
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.resolution import square_mpp
@@ -25,6 +27,13 @@ class ArrayPyramid(StoredPyramid):
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
         self._order, doubts = rgb_order(channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
         self.doubts.update(doubts)
+        if bits == 16:
+            with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
+                self._bits = used_bits(levels[-1], axes)
+        if self._bits != bits:
+            self.doubts["bit_depth_inferred"] = (
+                f"It stores 16 bits, but its values fit {self._bits}, so {2**self._bits - 1} is taken for white."
+            )
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
         self.bounds = Box(0, 0, sizes["X"], sizes["Y"])
         self.fields = (self.bounds,)

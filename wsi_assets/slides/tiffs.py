@@ -15,7 +15,7 @@ from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
 from wsi_assets.slides.resolution import believable_mpp, two_resolutions
-from wsi_assets.slides.scenes import Image, choose_scenes, open_scenes
+from wsi_assets.slides.scenes import Image, checked, choose_scenes, open_scenes
 from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
 from wsi_assets.slides.tiff_scale import page_doubts, page_scale
 
@@ -54,12 +54,16 @@ def open_ome_tiff(path: Path, *, colour_profile: bool) -> Slide:
 
 
 def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[str, str]]:
-    """Open a plain TIFF if its pages hold several scenes. Otherwise return the doubts about reading only its first."""
+    """Open a plain TIFF of several scenes, or of unused bits. Otherwise return the doubts about reading its first."""
     with ExitStack() as closing:
         pyramids: list[list[tifffile.TiffPage]] = []
         with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
             tiff = closing.enter_context(tifffile.TiffFile(path))
             pyramids = _pyramids(tiff)
+        if len(pyramids) == 1 and _is_shallow(pyramids[0]):
+            slide = _InFile(checked(_from_pages(pyramids[0]), colour_profile=colour_profile), tiff)
+            closing.pop_all()
+            return slide, {}
         if len(pyramids) < 2:
             return None, {}
         first = pyramids[0][0]
@@ -72,7 +76,9 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
             for pages in pyramids
         ]
         scenes, doubts = choose_scenes(images, closing)
-        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]:
+        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)] and not _is_shallow(
+            pyramids[0]
+        ):
             return None, doubts
         slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
         closing.pop_all()
@@ -106,6 +112,14 @@ def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
     if mpp and first_mpp:
         return mpp < first_mpp * _LEAST_LEVEL_RATIO or not page.is_reduced
     return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
+
+
+def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
+    """Tell whether it uses only some of its 16 bits. OpenSlide and Pillow would keep the upper eight."""
+    if pages[0].bitspersample == 16 and pages[0].samplesperpixel in (1, 3):
+        with suppress(UnusableSlideError):
+            return "bit_depth_inferred" in _from_pages(pages).doubts
+    return False
 
 
 def _page_name(page: tifffile.TiffPage) -> str:
