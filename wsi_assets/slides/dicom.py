@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.arrays import not_brightfield
-from wsi_assets.slides.dicom_series import Header, by_series, has_levels, header_of, series_uid
+from wsi_assets.slides.dicom_series import Header, by_series, has_levels, header_of, lost_beside, series_uid
 from wsi_assets.slides.openslide_file import OpenSlideFile
 from wsi_assets.slides.scenes import Image, open_scenes
 from wsi_assets.slides.slide import Slide
@@ -37,7 +37,8 @@ def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
         for series in scans
     ]
     slide = open_scenes(images, colour_profile=colour_profile)
-    if others := [file.name for series in groups if series not in scans for file in series]:
+    unread = [file for series in groups if series not in scans for file in series]
+    if others := [file.name for file in (*unread, *lost_beside(files))]:
         slide.doubts["files_left_out"] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
     return slide
 

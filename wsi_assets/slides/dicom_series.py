@@ -1,10 +1,11 @@
 """Which DICOM files make one series, by the start of their headers. An inbox asks often, so answers are remembered."""
 
 import os
+import re
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,23 @@ def is_dicom(path: Path) -> bool:
 
 def may_be_bare_dicom(name: str) -> bool:
     return ("." not in name or name.rpartition(".")[2].isdigit()) and name.upper() != "DICOMDIR"
+
+
+def lost_beside(files: Sequence[Path]) -> list[Path]:
+    """Return files that are named like those DICOM `files` which have no extension, but are empty or lack a header."""
+    bare = [file for file in files if may_be_bare_dicom(file.name)]
+    patterns = {_pattern(file.name) for file in bare}
+    return [
+        other
+        for folder in sorted({file.parent for file in bare})
+        for other in sorted(folder.iterdir())
+        if _pattern(other.name) in patterns and not is_dicom(other) and other.is_file()
+    ]
+
+
+def _pattern(name: str) -> str:
+    """Exports name their files by a counter, a UID or a hash."""
+    return re.sub(r"[\da-f-]{8,}|\d[\d.]*", "0", name, flags=re.IGNORECASE)
 
 
 def header_of(path: Path) -> Header | None:

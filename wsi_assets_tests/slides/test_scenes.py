@@ -143,3 +143,12 @@ def test_a_second_scene_in_one_dicom_series_is_said_to_be_left_out(tmp_path):
     tags.SeriesInstanceUID = series
     tags.save_as(tmp_path / "other.dcm")
     assert "600 x 400" in doubts_of(tmp_path)["scene_left_out"]
+
+
+@pytest.mark.parametrize("content", [b"", bytes(500)], ids=["empty", "zeros"])
+def test_a_lost_dicom_level_with_no_extension_is_named(tmp_path, content):
+    write_dicom(tmp_path, {0.5: FIRST, 2: shrunk(FIRST, 4)}, name="IM{}")
+    (tmp_path / "DONE").touch()
+    assert doubts_of(tmp_path) == {}
+    (tmp_path / "IM0").write_bytes(content)
+    assert "IM0" in doubts_of(tmp_path)["files_left_out"]
