@@ -4,8 +4,8 @@ from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError
 
-TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff"})
-CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp"})
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".ptif"})
+CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp"})
 PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom"})
 _SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
@@ -20,6 +20,7 @@ _UNREAD = {
     ".oib": ("Olympus OIB", BY_BIO_FORMATS),
     ".nd2": ("Nikon ND2", BY_BIO_FORMATS),
     ".lif": ("Leica LIF", BY_BIO_FORMATS),
+    ".ims": ("Imaris IMS", BY_BIO_FORMATS),
     ".zvi": ("Zeiss ZVI", BY_BIO_FORMATS),
     ".afi": ("Aperio AFI", BY_BIO_FORMATS),
     ".ndpis": ("Hamamatsu NDPIS", BY_BIO_FORMATS),

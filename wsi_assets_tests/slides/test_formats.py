@@ -4,6 +4,7 @@ import tifffile
 from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.files import scans_in
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets_tests.support.damage import ruin_tile
@@ -118,3 +119,14 @@ def test_one_cohort_of_every_real_file(tmp_path, data):
     assert study.value("SELECT source_mpp FROM slides WHERE slide_id = 'OS-1-detail'") == pytest.approx(
         0.2271, abs=1e-4
     )
+
+
+def test_rarer_extensions_are_found_and_read_or_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.ptif", RGB, tile=(128, 128))
+    Image.fromarray(RGB).save(tmp_path / "b.jfif", quality=95)
+    Image.fromarray(RGB).save(tmp_path / "c.webp", lossless=True)
+    (tmp_path / "d.ims").touch()
+    *readable, imaris = scans_in(tmp_path, photos=False)
+    np.testing.assert_allclose(np.array([whole(path) for path in readable], int), [RGB] * 3, atol=8)
+    with pytest.raises(UnusableSlideError, match="bioformats2raw"):
+        whole(imaris)
