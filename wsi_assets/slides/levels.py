@@ -6,6 +6,7 @@ Tissue is found on a coarse level and cut from a fine one, so a level that lies 
 import math
 
 from wsi_assets.slides.likeness import ALIKE, Landmarks, Level, likeness
+from wsi_assets.slides.resolution import two_resolutions
 from wsi_assets.slides.slide import Pixels, Slide, SlideView, StoredPyramid
 
 _ROUNDING_PX = 2
@@ -13,6 +14,7 @@ _MAX_PADDING_PX = 2048
 _TILE_MULTIPLE = 4
 _MAX_CANDIDATES = 6
 _WINDOWS = 3
+_LEAST_STEP = 1.2
 _CLEARLY_BETTER = 0.03
 _SURELY_ALIKE = 0.85
 """For a downsample that nothing in the file states: of several tries, one may fit by chance."""
@@ -29,7 +31,23 @@ def with_true_levels(slide: StoredPyramid) -> Slide:
     for number in range(1, len(stored)):
         if downsample := _true_downsample(slide, number, kept[-1], landmarks):
             kept.append(Level(slide, number, downsample))
+    slide.doubts.update(_resolution_doubts(slide, kept))
     return slide if [level.downsample for level in kept[1:]] == list(stored[1:]) else _Corrected(slide, kept)
+
+
+def _resolution_doubts(slide: StoredPyramid, levels: list[Level]) -> dict[str, str]:
+    """Compare level 0's resolution with what the other levels' own imply for it."""
+    stated = slide.stated_downsamples()
+    # Some converters give every level that of level 0.
+    if not slide.states_each_spacing or not slide.stated_mpp or set(stated.values()) <= {1}:
+        return {}
+    for _, number, downsample in levels[1:]:
+        # The size of a tiny level is rounded by more than the tolerance.
+        if stated.get(number, 0) > 0 and _misfit_px(slide, number, stated[number]) > _ROUNDING_PX:
+            implied = (f"level {number}, scaled to level 0", slide.stated_mpp * stated[number] / downsample)
+            if doubts := two_resolutions(("level 0", slide.stated_mpp), implied):
+                return doubts
+    return {}
 
 
 def _true_downsample(slide: StoredPyramid, number: int, finer: Level, landmarks: Landmarks) -> float | None:
@@ -98,7 +116,14 @@ class _Corrected(SlideView):
         if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
             self.doubts["levels_ignored"] = (
                 f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
-                "Finer levels are read instead, which is slower."
+                "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
+            )
+        stated = slide.stated_downsamples()
+        if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
+            sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
+            self.doubts["scene_left_out"] = (
+                f"What it stores as a level ({sizes} px) seems to be another image, and any tissue in that is left "
+                "out. Export each scene as a file or a series of its own."
             )
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:

@@ -1,25 +1,26 @@
 """OME-Zarr: one image, or several in bioformats2raw's layout."""
 
 import os
+import re
 from dataclasses import replace
 from functools import partial
-from itertools import count, takewhile
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import zarr
 
-from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
+from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
+from wsi_assets.slides.channels import RGB, Channel, named_order
+from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
-from wsi_assets.slides.resolution import positive
+from wsi_assets.slides.resolution import positive, two_resolutions
 from wsi_assets.slides.scenes import Image, open_scenes
 from wsi_assets.slides.slide import Scale, Slide
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
-_RGB = ["FF0000", "00FF00", "0000FF"]
 
 
 def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
@@ -27,32 +28,50 @@ def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
         root = zarr.open_group(path, mode="r")
         xml = path / "OME" / "METADATA.ome.xml"
         described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
-        images = []
-        for at, name in enumerate(_image_groups(root)):
+        images, names = [], _image_groups(root, path)
+        absent = [name for name in names if name and name not in root]
+        for at, name in enumerate(names):
+            if name in absent:
+                continue
             group: Any = root[name] if name else root
             stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
             sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
-            label = stated.name or multiscale.get("name") or f"image {at + 1}"
+            label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
             images.append(Image(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
+        if absent and not images:
+            raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
         if not images:
             reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        return open_scenes(images, colour_profile=colour_profile)
+        slide = open_scenes(images, colour_profile=colour_profile)
+    if absent:
+        slide.doubts["images_absent"] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
+    return slide
 
 
-def _image_groups(root: zarr.Group) -> list[str]:
+def _image_groups(root: zarr.Group, path: Path) -> list[str]:
     if "multiscales" in _attributes(root):
         return [""]
     if "plate" in _attributes(root):
         raise UnusableSlideError(Status.UNSUPPORTED, "It is a plate of wells, not a slide. Name each well's image.")
     listed = _attributes(root["OME"]).get("series") if "OME" in root else None
-    numbered = takewhile(lambda name: name in root and isinstance(root[name], zarr.Group), map(str, count()))
-    return list(listed or numbered)
+    folders = [one.name for one in path.iterdir() if re.fullmatch(r"0|[1-9]\d{0,3}", one.name) and one.is_dir()]
+    numbers = [int(name) for name in folders if not isinstance(root.get(name), zarr.Array)]
+    # Series are numbered from 0, so a gap is one that has been lost.
+    numbered = sorted(numbers) if listed else range(max(numbers, default=-1) + 1)
+    return list(dict.fromkeys(map(str, [*(listed or ()), *numbered])))
 
 
 def _attributes(group: Any) -> dict[str, Any]:
     """Version 0.5 keeps them under a key of their own."""
-    return dict(group.attrs.get("ome", group.attrs))
+    return dict(group.attrs.get("ome") or group.attrs)
+
+
+def _channels(group: Any) -> list[dict[str, Any]]:
+    """Return the settings for display. They are optional, so malformed ones count as none."""
+    omero = _attributes(group).get("omero")
+    channels = omero.get("channels") if isinstance(omero, dict) else None
+    return [one if isinstance(one, dict) else {} for one in channels] if isinstance(channels, list) else []
 
 
 def _axes(multiscale: dict[str, Any]) -> str:
@@ -75,11 +94,17 @@ def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
 class _ZarrImage(ArrayPyramid):
     def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
         multiscale = _attributes(group)["multiscales"][0]
-        channels = _attributes(group).get("omero", {}).get("channels", [])
-        colours = [str(channel["color"]).lstrip("#").upper() for channel in channels if channel.get("color")]
-        is_dyed = any(names_a_dye(str(channel.get("label", ""))) for channel in channels)
+        channels = [
+            Channel(str(one.get("label") or ""), str(one.get("color") or "").lstrip("#").upper())
+            for one in _channels(group)
+        ]
+        colours = [channel.colour for channel in channels if channel.colour]
+        is_dyed = any(names_a_dye(channel.name) for channel in channels)
+        if not any(channel.name for channel in channels):
+            channels = list(stated.channels)
         # Writers that are given no colours show every channel in white.
-        if stated.is_fluorescence or is_dyed or (len(set(colours)) > 1 and colours != _RGB):
+        is_tinted = len(set(colours)) > 1 and colours != RGB and not named_order(channels)
+        if stated.is_fluorescence or is_dyed or is_tinted:
             raise not_brightfield()
         axes, datasets = _axes(multiscale), multiscale["datasets"]
         x_axis, y_axis = axes.index("X"), axes.index("Y")
@@ -89,7 +114,8 @@ class _ZarrImage(ArrayPyramid):
             raise not_brightfield()
         bits = stated.bits(arrays[0].dtype.itemsize)
         levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
-        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale)
+        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale, channels=channels)
+        self.doubts.update(two_resolutions(("Zarr metadata", scale.x_mpp), ("OME-XML", stated.scale.x_mpp)))
         self._factors = [_factor(dataset, x_axis) for dataset in datasets]
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):

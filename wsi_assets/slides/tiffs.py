@@ -11,15 +11,16 @@ import numpy as np
 import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, decoding, not_brightfield
-from wsi_assets.slides.descriptions import described_scale
+from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
+from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
-from wsi_assets.slides.resolution import positive
-from wsi_assets.slides.scenes import Image, choose_scenes, open_scenes
+from wsi_assets.slides.resolution import believable_mpp, two_resolutions
+from wsi_assets.slides.scenes import Image, checked, choose_scenes, open_scenes
 from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
+from wsi_assets.slides.tiff_scale import page_doubts, page_scale
 
 _MAX_PIECE_PIXELS = 180e6
-_MICRONS = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
+_LEAST_LEVEL_RATIO = 1.2
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 
@@ -53,12 +54,16 @@ def open_ome_tiff(path: Path, *, colour_profile: bool) -> Slide:
 
 
 def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[str, str]]:
-    """Open a plain TIFF if its pages hold several scenes. Otherwise return the doubts about reading only its first."""
+    """Open a plain TIFF of several scenes, or of unused bits. Otherwise return the doubts about reading its first."""
     with ExitStack() as closing:
         pyramids: list[list[tifffile.TiffPage]] = []
         with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
             tiff = closing.enter_context(tifffile.TiffFile(path))
             pyramids = _pyramids(tiff)
+        if len(pyramids) == 1 and _is_shallow(pyramids[0]):
+            slide = _InFile(checked(_from_pages(pyramids[0]), colour_profile=colour_profile), tiff)
+            closing.pop_all()
+            return slide, {}
         if len(pyramids) < 2:
             return None, {}
         first = pyramids[0][0]
@@ -71,7 +76,9 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
             for pages in pyramids
         ]
         scenes, doubts = choose_scenes(images, closing)
-        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]:
+        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)] and not _is_shallow(
+            pyramids[0]
+        ):
             return None, doubts
         slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
         closing.pop_all()
@@ -79,16 +86,40 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
 
 
 def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
-    """Group each full page with the reduced ones after it. Beside tiled pages, one in strips is a label or the like."""
+    """Group each full page with the reduced ones after it."""
     pyramids: list[list[tifffile.TiffPage]] = []
     for page in (stored.aspage() for stored in tiff.pages):
-        if page.is_tiled != tiff.pages.first.is_tiled or page.is_mask:
+        if page.is_mask:
             continue
-        if not pyramids or not page.is_reduced:
+        own = next((pages for pages in reversed(pyramids) if pages[0].is_tiled == page.is_tiled), None)
+        if own and page.is_reduced and page.imagewidth < own[-1].imagewidth:
+            if page.axes == own[0].axes:
+                own.append(page)
+        elif (
+            not pyramids
+            or (page.is_tiled == tiff.pages.first.is_tiled and not page.is_reduced)
+            or _may_be_scene(page, tiff.pages.first)
+        ):
             pyramids.append([page])
-        elif page.imagewidth < pyramids[-1][-1].imagewidth and page.axes == pyramids[-1][0].axes:
-            pyramids[-1].append(page)
     return pyramids
+
+
+def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
+    """Judge a page that is stored as labels and levels are: unlike the first, or marked as reduced."""
+    if first.is_qpi or page.samplesperpixel < 3:
+        return False
+    mpp, first_mpp = (believable_mpp(page_scale(one)) for one in (page, first))
+    if mpp and first_mpp:
+        return mpp < first_mpp * _LEAST_LEVEL_RATIO or not page.is_reduced
+    return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
+
+
+def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
+    """Tell whether it uses only some of its 16 bits. OpenSlide and Pillow would keep the upper eight."""
+    if pages[0].bitspersample == 16 and pages[0].samplesperpixel in (1, 3):
+        with suppress(UnusableSlideError):
+            return "bit_depth_inferred" in _from_pages(pages).doubts
+    return False
 
 
 def _page_name(page: tifffile.TiffPage) -> str:
@@ -99,14 +130,8 @@ def _page_name(page: tifffile.TiffPage) -> str:
 
 
 def _from_pages(pages: list[tifffile.TiffPage]) -> ArrayPyramid:
-    first = pages[0]
-    scale = described_scale(first.description)
-    # As for a photograph, the dpi of a page in strips describes a print.
-    if not scale.x_mpp and first.is_tiled and (microns := _MICRONS.get(tifffile.RESUNIT(first.resolutionunit))):
-        x_mpp, y_mpp = (microns / count if positive(count) else None for count in first.resolution)
-        scale = Scale(x_mpp, y_mpp, scale.objective_power, scale.is_nominal)
     with decoding():
-        return _TiffImage(pages, OmeImage(scale=scale))
+        return _TiffImage(pages, OmeImage())
 
 
 def _area_px(page: tifffile.TiffPage) -> int:
@@ -126,7 +151,14 @@ class _TiffImage(ArrayPyramid):
         bits = stated.bits(levels[0].dtype.itemsize)
         # Unscanned tiles are white.
         arrays = [zarr.open(level.aszarr(level=0, fillvalue=2**bits - 1), mode="r") for level in levels]
-        super().__init__(arrays, levels[0].axes, bits=bits, scale=stated.scale)
+        scale, own = stated.scale, page_scale(self._page)
+        if not self._page.parent.is_ome:
+            scale = own
+        elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
+            scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
+        super().__init__(arrays, levels[0].axes, bits=bits, scale=scale, channels=stated.channels)
+        self.doubts.update(page_doubts(self._page))
+        self.doubts.update(two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp)))
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None
