@@ -8,6 +8,7 @@ import dagster as dg
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.store.small_files import read_cache
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.mirax import write_mrxs
@@ -34,7 +35,7 @@ def test_slow_copies_are_scored_exactly_once(slide_study, tmp_path):
     write_pyramid(tmp_path / "bwh_biopsy/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
     write_mrxs(tmp_path / "3dhistech/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
     with serving(slide_study):
-        wait_for(lambda: (slide_study / "store/published.json").read_text().count(":") == 2)  # The sensors are awake.
+        wait_for(lambda: len(read_cache(slide_study / "store/published.json")) == 2)  # The sensors are awake.
         for name, folder in inboxes.items():
             copy_slowly(tmp_path / name, folder)
         wait_for(lambda: slide_study.value("SELECT count(*) FROM scores") == 2)

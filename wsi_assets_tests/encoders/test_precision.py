@@ -68,7 +68,7 @@ def test_a_cpu_without_integer_instructions_falls_back_to_exact(tiny_weights, mo
     assert (encoder.runtime, "no VNNI" in encoder.fallback) == ("onnxruntime cpu float32", True)
 
 
-def test_fast_features_are_another_feature_space(slide_study):
+def test_a_model_of_fast_features_takes_exact_ones_and_warns_only_if_the_arithmetic_differed(slide_study):
     exact_bag = slide_study / slide_study.value("SELECT min(path) FROM artifacts WHERE asset = 'features/tiny'")
     slide_study.replace("input_px = 64", 'input_px = 64\nprecision = "fast"')
     finished = slide_study("run")
@@ -76,7 +76,6 @@ def test_fast_features_are_another_feature_space(slide_study):
     scored = slide_study(
         "score", exact_bag, slide_study / "slides/000.tiff", "--experiment", "exp", "--preset", "bwh_biopsy"
     )
-    assert [line.split()[1] for line in scored.out.splitlines()[2:]] == ["unsupported", "ok"]
-    assert "at fast precision" in scored.err
-    runtimes = "".join(path.read_text() for path in slide_study.folder.glob("store/features/*/*/record.json"))
-    assert ("ran as exact" in finished.err) == ("int8" not in runtimes)
+    assert [line.split()[1] for line in scored.out.splitlines()[2:]] == ["ok", "ok"]
+    ran_fast = "int8" in "".join(path.read_text() for path in slide_study.folder.glob("store/features/*/*/*.json"))
+    assert ("ran as exact" in finished.err, "the model's was int8" in scored.err) == (not ran_fast, ran_fast)
