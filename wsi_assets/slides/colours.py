@@ -65,7 +65,11 @@ def tinted_if_grey(pixels: Pixels) -> Pixels:
     """A grey scan has no saturation, so let its darkness stand for stain."""
     if (pixels[..., 0] != pixels[..., 1]).any() or (pixels[..., 1] != pixels[..., 2]).any():
         return pixels
-    grey = pixels[..., 1]
+    return tinted(pixels[..., 1])
+
+
+def tinted(grey: Pixels) -> Pixels:
+    """Return one channel as a pink that is as strong as it is dark."""
     lighter = np.where(grey < _DARKEST_TISSUE, grey, grey + (255 - grey) // 3)
     return np.stack([lighter, grey, lighter], axis=-1)
 

@@ -9,6 +9,7 @@ _MUCH_LOST, _MUCH_REMOVED = 0.25, 0.1
 _MUCH_KEPT = 0.01
 """Of the tissue."""
 _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
+_LEAST_GREY_MM2, _ALWAYS_MUCH_GREY_MM2 = 0.25, 3.0
 
 _KEPT = {
     Lookalike.INK: "looks like ink, as blood and some stains do. If it is pen",
@@ -33,6 +34,17 @@ def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float =
             "To keep them, lower mask.min_tissue_mm2 or use the preset bwh_biopsy."
         )
     return doubts
+
+
+def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
+    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_REMOVED * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
+        return {}
+    return {
+        "grey_left_out": (
+            f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
+            "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
+        )
+    }
 
 
 def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Lookalike, float]) -> dict[str, str]:

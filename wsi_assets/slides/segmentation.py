@@ -9,9 +9,10 @@ from cv2.typing import MatLike
 from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.colours import on_white_glass, tinted_if_grey
-from wsi_assets.slides.doubts import doubts_of_kept, doubts_of_loss
+from wsi_assets.slides.colours import on_white_glass, tinted, tinted_if_grey
+from wsi_assets.slides.doubts import doubts_of_grey, doubts_of_kept, doubts_of_loss
 from wsi_assets.slides.fill import find_fill, is_lit_amid_fill
+from wsi_assets.slides.grey import find_grey
 from wsi_assets.slides.marks import find_marks
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
 from wsi_assets.slides.morphology import area_mm2, morph, odd_px, pieces_with, whitened
@@ -68,8 +69,11 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
     if settings.remove_marks:
         return _draw_without_marks(mask, overview, settings)
     pixels = tinted_if_grey(on_white_glass(overview.pixels))
-    discarded_mm2 = _draw_pieces(labels, _stained(pixels, settings, mpp), settings, mpp)
-    return Segmented(mask, discarded_mm2, doubts=doubts_of_loss(mask.tissue_mm2, discarded_mm2))
+    stained = _stained(pixels, settings, mpp)
+    discarded_mm2, grey = _draw_with_grey(labels, stained, pixels, np.zeros_like(labels), settings, mpp)
+    grey_mm2 = 0.0 if grey is None else area_mm2(grey & (labels != TISSUE) & ~stained, mpp)
+    doubts = doubts_of_loss(tissue_mm2 := mask.tissue_mm2, discarded_mm2) | doubts_of_grey(tissue_mm2, grey_mm2)
+    return Segmented(mask, discarded_mm2, doubts=doubts)
 
 
 def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
@@ -78,7 +82,7 @@ def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmenta
     pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
     pen, edges, haze, spared = find_marks(pixels, mpp)
     stained = _stained(whitened(pixels, pen | edges | haze), settings, mpp)
-    discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
+    discarded_mm2, grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
     if (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
         discarded_mm2 = max(0.0, discarded_mm2 - _mend(labels, stained, pixels, settings, mpp))
     labels[(labels == TISSUE) & (pen | edges | fill > 0)] = HOLE
@@ -87,6 +91,8 @@ def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmenta
     removed = _coloured(pixels, settings, mpp) & (pen | edges | haze) & ~tissue
     removed_mm2 = area_mm2(removed, mpp)
     kept_mm2 = {kind: area_mm2(area & tissue, mpp) for kind, area in spared.items()}
+    grey_mm2 = 0.0 if grey is None else area_mm2(grey & ~(tissue | stained | removed), mpp)
+    doubts = doubts_of_loss(tissue_mm2 := mask.tissue_mm2, discarded_mm2, removed_mm2)
     return Segmented(
         mask,
         discarded_mm2,
@@ -95,8 +101,24 @@ def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmenta
         haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
         fill_mm2=area_mm2(fill, mpp),
         removed_mm2=removed_mm2,
-        doubts=doubts_of_loss(mask.tissue_mm2, discarded_mm2, removed_mm2) | doubts_of_kept(mask.tissue_mm2, kept_mm2),
+        doubts=doubts | doubts_of_grey(tissue_mm2, grey_mm2) | doubts_of_kept(tissue_mm2, kept_mm2),
     )
+
+
+def _draw_with_grey(
+    labels: Pixels, stained: Pixels, pixels: Pixels, marks: Pixels, settings: Segmentation, mpp: float
+) -> tuple[float, Pixels | None]:
+    """Add sure grey tissue to `stained` and draw it. Return the area too small to keep, and what may be grey tissue."""
+    discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
+    grey = find_grey(pixels, mpp, tissue=(labels == TISSUE).view(np.uint8), stained=stained, marks=marks)
+    if grey.sure is not None:
+        x, y, width, height = cv2.boundingRect(grey.sure)
+        box = np.s_[y : y + height, x : x + width]
+        shade = np.maximum(whitened(pixels[box], marks[box])[..., 1], _BLACK)  # Silver's black is stain too.
+        stained[box] |= _stained(tinted(shade), settings, mpp) & grey.sure[box]
+        labels[:] = GLASS
+        discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
+    return discarded_mm2, grey.possible
 
 
 def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> float:
