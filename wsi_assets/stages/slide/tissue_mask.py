@@ -112,6 +112,8 @@ class TissueMaskStage(Stage[MaskSummary]):
             read_overview(slide, self.given_mpp.for_slide(slide))
 
     def _why_empty(self, found: "Segmented") -> str:
+        if grey := found.doubts.get("grey_left_out"):
+            return grey
         if found.discarded_mm2 > (found.removed_mm2 or 0):
             return (
                 "Its tissue is in pieces under the preset's least area, "
