@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when called, so that `--help` and `sql` start at once."""
 
+import atexit
 import gc
 import io
 import sys
@@ -268,6 +269,7 @@ def clean(
 
 def main() -> None:
     gc.set_threshold(500_000)  # A large plan is many small objects, none of them garbage.
+    atexit.register(gc.freeze)  # Nor need they be freed one by one at the end.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Under cron it may not take every letter of a slide's id.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from decimal import Decimal
+from functools import lru_cache
 
 from wsi_assets.errors import StudyError, some_of
 
@@ -96,6 +97,7 @@ def _as_it_looks(value: str) -> str:
     return " ".join(value.casefold().removeprefix("'").split())
 
 
+@lru_cache(maxsize=1 << 17)  # Every cohort and experiment asks about the same patients.
 def _as_number(value: str) -> Hashable:
     found = _ENDS_IN_NUMBER.fullmatch(text := plain(value))
     if _THOUSANDS.fullmatch(text):

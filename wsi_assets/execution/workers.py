@@ -1,5 +1,6 @@
 """Run tasks side by side in worker processes, so that a crash costs one task and not the run."""
 
+import gc
 import os
 import signal
 import threading
@@ -139,5 +140,6 @@ def _follow_parent(parent: int) -> None:
             time.sleep(_POLL_S)
         os._exit(1)
 
+    gc.set_threshold(50_000)  # A task of 10,000 bags is many small objects, none of them garbage.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -20,7 +20,7 @@ class Version:
 
 
 @dataclass
-class History:
+class VersionHistory:
     versions: list[Version] = field(default_factory=list)
     live: Version | None = None
     by_hand: bool = False
@@ -37,16 +37,16 @@ class Deployments:
 
     def __init__(self, store: Path) -> None:
         self._record = Record(store, "deployments")
-        self._histories: dict[str, History] | None = None
+        self._histories: dict[str, VersionHistory] | None = None
 
     @property
-    def histories(self) -> dict[str, History]:
+    def histories(self) -> dict[str, VersionHistory]:
         if self._histories is None:
             self._histories = _replay(self._record.entries())
         return self._histories
 
-    def of(self, experiment: str) -> History:
-        return self.histories.get(experiment) or History()
+    def of(self, experiment: str) -> VersionHistory:
+        return self.histories.get(experiment) or VersionHistory()
 
     def deploy(
         self,
@@ -99,8 +99,8 @@ def deployment(
     return {"action": action, "experiment": experiment, **version, "by_hand": by_hand}
 
 
-def _replay(entries: Sequence[Json]) -> dict[str, History]:
-    histories: dict[str, History] = defaultdict(History)
+def _replay(entries: Sequence[Json]) -> dict[str, VersionHistory]:
+    histories: dict[str, VersionHistory] = defaultdict(VersionHistory)
     for entry in entries:
         history = histories[entry["experiment"]]
         if entry["action"] == "retire":

@@ -6,7 +6,7 @@ from functools import cached_property
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.study import Plan
-from wsi_assets.serving.deployments import Deployments, History
+from wsi_assets.serving.deployments import Deployments, VersionHistory
 from wsi_assets.serving.identities import Identities
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
@@ -81,7 +81,7 @@ class LiveStudy:
         self.identities.save()
         self.plan.files.save()
 
-    def lasting_histories(self) -> dict[str, History]:
+    def lasting_histories(self) -> dict[str, VersionHistory]:
         """Return the versions, by id, of each experiment that is in the study, has scored or was deployed by hand."""
         lasting = {score.experiment_id for scores in self.scores.by_inbox().values() for score in scores.values()}
         lasting.update(self.identities.experiments.values())

@@ -6,7 +6,7 @@ from wsi_assets.errors import DamagedModelError, StudyError, some_of
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.deployments import Deployments, History, Version
+from wsi_assets.serving.deployments import Deployments, Version, VersionHistory
 from wsi_assets.serving.kept_models import keep, kept_folder, load_kept, mend
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
@@ -21,7 +21,7 @@ class ModelVersions:
         self._deployments = deployments
 
     @property
-    def history(self) -> History:
+    def history(self) -> VersionHistory:
         return self._deployments.of(self.id)
 
     def load(self, number: int | None = None) -> ModelFolder:

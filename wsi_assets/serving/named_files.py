@@ -12,7 +12,7 @@ from wsi_assets.plan.names import as_text
 from wsi_assets.plan.presets import load_preset
 from wsi_assets.plan.scans import kind_of, scan_scope
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.bag_folders import Named, files_at
+from wsi_assets.serving.bag_folders import NamedBag, files_at
 from wsi_assets.serving.scorer import Scorer
 from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of, without_suffix
 from wsi_assets.stages.scan.scan_score import Prediction
@@ -78,7 +78,7 @@ class NamedFiles:
                     rows.append(self._row(file, prediction, seen=scan.is_seen_by_model))
         return rows, failures
 
-    def _row(self, file: Named, prediction: Prediction, *, seen: bool | None) -> Row:
+    def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None) -> Row:
         doubts = (text for text in (prediction.doubts or {}).values() if text not in (prediction.warning or ""))
         known = {
             **asdict(prediction),

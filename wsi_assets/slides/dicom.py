@@ -9,7 +9,7 @@ from pathlib import Path
 
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.arrays import not_brightfield
-from wsi_assets.slides.dicom_series import Header, by_series, has_levels, header_of, lost_beside, series_uid
+from wsi_assets.slides.dicom_series import DicomHeader, by_series, has_levels, header_of, lost_beside, series_uid
 from wsi_assets.slides.openslide_file import OpenSlideFile
 from wsi_assets.slides.scenes import Image, open_scenes
 from wsi_assets.slides.slide import Slide
@@ -27,7 +27,7 @@ def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
             "It is DICOM, but holds no level of a whole-slide image. Copy the whole series, or export it as a TIFF."
         )
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
-    if len({(header_of(series[0]) or Header()).patient_id for series in scans} - {""}) > 1:
+    if len({(header_of(series[0]) or DicomHeader()).patient_id for series in scans} - {""}) > 1:
         reason = (
             f"The folder holds {len(scans)} DICOM series of several patients. Give each series a folder of its own."
         )

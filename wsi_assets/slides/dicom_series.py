@@ -19,7 +19,7 @@ _REMEMBERED_FILES = 1 << 17
 _CLOCK_TICK_NS = 50_000_000
 
 
-class Header(NamedTuple):
+class DicomHeader(NamedTuple):
     series_uid: str | None = None
     """None where the header is damaged, or has not all been copied yet."""
     patient_id: str = ""
@@ -56,7 +56,7 @@ def _pattern(name: str) -> str:
     return re.sub(r"[\da-f-]{8,}|\d[\d.]*", "0", name, flags=re.IGNORECASE)
 
 
-def header_of(path: Path) -> Header | None:
+def header_of(path: Path) -> DicomHeader | None:
     """Return None for what is not DICOM, or cannot be reached now."""
     try:
         stat = path.stat()
@@ -74,11 +74,11 @@ def by_series(files: Iterable[Path]) -> list[list[Path]]:
 
 
 def series_uid(path: Path) -> str | None:
-    return (header_of(path) or Header()).series_uid
+    return (header_of(path) or DicomHeader()).series_uid
 
 
 def has_levels(series: Iterable[Path]) -> bool:
-    return any((header_of(file) or Header()).is_level for file in series)
+    return any((header_of(file) or DicomHeader()).is_level for file in series)
 
 
 def series_of(path: Path) -> list[Path]:
@@ -97,7 +97,7 @@ def _series_by_name(folder: Path, *_when: int) -> dict[str, list[Path]]:
 
 
 @lru_cache(_REMEMBERED_FILES)
-def _header(path: str, *_stat: int) -> Header | None:
+def _header(path: str, *_stat: int) -> DicomHeader | None:
     with Path(path).open("rb") as file:
         if file.read(_PREAMBLE_BYTES + 4)[_PREAMBLE_BYTES:] != b"DICM":
             return None
@@ -108,10 +108,10 @@ def _header(path: str, *_stat: int) -> Header | None:
             with warnings.catch_warnings(action="ignore"):
                 tags = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_UID_TAG)
                 is_level = tags.get("SOPClassUID") == _WHOLE_SLIDE_CLASS and "VOLUME" in (tags.get("ImageType") or ())
-                return Header(
+                return DicomHeader(
                     str(tags.get("SeriesInstanceUID") or "") or None, str(tags.get("PatientID", "")), is_level
                 )
         except Exception as error:  # Damage surfaces from pydicom as nearly any built-in error.
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
-            return Header()
+            return DicomHeader()

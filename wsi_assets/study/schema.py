@@ -84,7 +84,7 @@ DrawnClasses = Annotated[
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 
-class Table(BaseModel):
+class SettingsTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     def refuse_beside(self, key: str, *others: str) -> None:
@@ -93,20 +93,20 @@ class Table(BaseModel):
             raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
 
 
-class ComputeSettings(Table):
+class ComputeSettings(SettingsTable):
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
     scratch: StudyPath | None = None
     scratch_gb: Annotated[float, Field(gt=0)] = 50
 
 
-class Columns(Table):
+class Columns(SettingsTable):
     case_id: str | None = None
     slide_id: str | None = None
     label: str | None = None
 
 
-class CohortSettings(Table):
+class CohortSettings(SettingsTable):
     labels: StudyPath | None = None
     patients: StudyPath | None = None
     patient_column: str | None = None
@@ -143,7 +143,7 @@ class CohortSettings(Table):
         return self
 
 
-class EncoderSettings(Table):
+class EncoderSettings(SettingsTable):
     base: str | None = None
     architecture: str | None = None
     weights: StudyPath | None = None
@@ -172,7 +172,7 @@ class EncoderSettings(Table):
         return self
 
 
-class ExperimentSettings(Table):
+class ExperimentSettings(SettingsTable):
     formerly: str | None = None
     cohort: str
     where: str | None = None
@@ -218,7 +218,7 @@ class ExperimentSettings(Table):
         return self
 
 
-class InboxSettings(Table):
+class InboxSettings(SettingsTable):
     formerly: str | None = None
     folder: FolderOrUrl
     experiment: str | None = None
@@ -243,7 +243,7 @@ class InboxSettings(Table):
         return self
 
 
-class StudySettings(Table):
+class StudySettings(SettingsTable):
     folder: Path = Field(exclude=True)
     sweeps: dict[str, tuple[str, ...]] = Field(exclude=True)
     """The experiments that each sweep has become."""

@@ -49,23 +49,23 @@ def _listed(study: StudySettings, store: Path, index: FileIndex) -> Iterator[_Li
         if isinstance(folder, Path)
     }
     for name, path, stat, sample in (
-        file for ledger in store.glob("fingerprints/cohorts/*.json") for file in _read(ledger)
+        file for listing in store.glob("fingerprints/cohorts/*.json") for file in _read(listing)
     ):
         kind = "features" if path.suffix.lower() in BAG_SUFFIXES else "slides"
         places = {source: _within(folder, path, study) for source, folder in folders.items() if source.startswith(kind)}
         found = {source: place for source, place in places.items() if place}
         for source, place in (found or {index.folder_source(kind, path.parent): path}).items():
             yield _Listed(source, name, place, stat, sample)
-    for ledger in store.glob("fingerprints/inboxes/*.json"):
-        inbox = study.inboxes.get(ledger.stem)
-        for name, path, stat, sample in _read(ledger):
+    for listing in store.glob("fingerprints/inboxes/*.json"):
+        inbox = study.inboxes.get(listing.stem)
+        for name, path, stat, sample in _read(listing):
             moved = _within(inbox.folder, path, study) if inbox and isinstance(inbox.folder, Path) else None
-            yield _Listed(index_source(ledger.stem), name, moved or path, stat, sample)
+            yield _Listed(index_source(listing.stem), name, moved or path, stat, sample)
 
 
-def _read(ledger: Path) -> list[tuple[str, Path, str, str]]:
+def _read(listing: Path) -> list[tuple[str, Path, str, str]]:
     with suppress(ValueError, AttributeError):  # Format 1 took a damaged one as empty too.
-        files = json.loads(ledger.read_bytes()).items()
+        files = json.loads(listing.read_bytes()).items()
         return [(name, Path(path), stat, sample) for name, (path, stat, sample) in files]
     return []
 

@@ -28,7 +28,7 @@ def migrate_records(plan: Plan) -> tuple[int, int]:
     """An experiment's or inbox's id is the name that it had. Return how many versions and scores there are."""
     store = plan.store
     deployments = [
-        entry for ledger in sorted(store.glob("deployments/*.json")) for entry in _deployments(store, ledger)
+        entry for listing in sorted(store.glob("deployments/*.json")) for entry in _deployments(store, listing)
     ]
     identities = {entry["key"]: entry["model"] for entry in deployments}
     for inbox in plan.study.inboxes.values():
@@ -44,15 +44,15 @@ def migrate_records(plan: Plan) -> tuple[int, int]:
     return len(versions), len(scores)
 
 
-def _deployments(store: Path, ledger: Path) -> Iterator[Json]:
-    stored = read_strictly(ledger, "current", "versions", without_it="delete it to make the latest training version 1")
+def _deployments(store: Path, listing: Path) -> Iterator[Json]:
+    stored = read_strictly(listing, "current", "versions", without_it="delete it to make the latest training version 1")
     events: dict[str, Json] = {}
     for number, (key, at) in enumerate(stored["versions"].items(), start=1):
         identity = key  # A damaged version keeps its number, and is reported.
         with suppress(DamagedModelError):
             keep(store, model := ModelFolder.load(Artifact(store, "deployed_model", key).folder))
             identity = model.identity
-        event = deployment("deploy", ledger.stem, identity, key, number, number - 1 or None, by_hand=number > 1)
+        event = deployment("deploy", listing.stem, identity, key, number, number - 1 or None, by_hand=number > 1)
         yield events.setdefault(key, event | {"at": at} | _UNSIGNED)
     if (live := events[stored["current"]])["version"] < len(events):
         yield live | {"action": "rollback", "before": len(events), "by_hand": True} | signed() | _UNSIGNED
