@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
@@ -23,6 +24,7 @@ from wsi_assets.store.records import audit
 
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
     """Return the exit code."""
+    started = datetime.now(UTC).isoformat()
     study = checked(path)  # Everything is published, so everything must be right before any work.
     chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
     with progress_bars() as on_progress, open_instance(study.settings) as instance:
@@ -33,7 +35,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
         front_page = make_and_publish(runner, tasks, inboxes, instance)
 
     undone = [task for task in tasks if not runner.is_done(task)]
-    _print_work(runner, is_complete=not (undone or runner.failures))
+    _print_work(runner, started, is_complete=not (undone or runner.failures))
     _print_leaderboard(study.settings.folder, tasks)
     _print_new_scores(runner)
     unusable = print_notes(study, tasks, inboxes) + sum(score.prediction.status != Status.OK for score in runner.scores)
@@ -63,11 +65,11 @@ def report_study(path: Path) -> int:
     return int(bool(runner.failures))
 
 
-def _print_work(runner: Runner, *, is_complete: bool) -> None:
+def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:
     made, reused = Counter[str](), Counter[str]()
     for task in runner.made:
         stored = runner.study.freshness.stored(task.artifact)
-        (reused if stored and stored.reused else made)[task.asset] += 1
+        (reused if stored and stored.reused and stored.created_at < started else made)[task.asset] += 1
     made.update(ScanScoreStage.name for _ in runner.scores)
     for sentence, counts in (("Made {}.", made), ("Reused {}, whose inputs came out the same.", reused)):
         if counts:
