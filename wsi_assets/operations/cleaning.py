@@ -3,10 +3,9 @@
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from wsi_assets.errors import DamagedModelError, is_full_disk
+from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.migration.format_1 import RECORD, unneeded_of_format_1
 from wsi_assets.operations.opening import opened
 from wsi_assets.plan.freshness import of_earlier_versions
@@ -84,9 +83,7 @@ def _needed_keys(study: LiveStudy) -> Iterator[str]:
     for scores in study.scores.by_inbox().values():
         yield from (score.heatmap_key for score in scores.values() if score.heatmap_key)
     for inbox in study.inboxes:  # Rescoring and finer heatmaps reuse a scan's features.
-        scans = [inbox.arrived(scan_id, file) for scan_id, file in inbox.known_files.items()]
-        with suppress(DamagedModelError):
-            yield from (task.artifact.key for task in with_needs(map(inbox.score_task, scans if inbox.model else ())))
+        yield from (task.artifact.key for task in with_needs(inbox.known_score_tasks()))
 
 
 def _archived(study: LiveStudy) -> set[str]:

@@ -96,6 +96,14 @@ class Inbox:
         )
         return replace(scope, cohort=self.name, partition=self.partition_of(scan), samples_patches=settings.early_stop)
 
+    def known_score_tasks(self) -> list[Task]:
+        """Return the task that scores each known file, or none while there is no sound model to score with."""
+        scans = (self.arrived(scan_id, file) for scan_id, file in self.known_files.items())
+        try:
+            return [self.score_task(scan) for scan in scans] if self.model else []
+        except DamagedModelError:
+            return []
+
     def score_task(self, scan: Arrived) -> Task:
         assert self.model is not None
         return self.scope(scan, self.model).output(ScanScoreStage.of).task

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from wsi_assets.digests import cached_full_hash
 from wsi_assets.encoders.weights import resolve
-from wsi_assets.errors import DamagedModelError, WsiAssetsError
+from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.migration.format_1 import has_format_1_files, whole_record
 from wsi_assets.operations.migration.format_1_keys import Format1Keys
 from wsi_assets.plan.freshness import Freshness, note_made
@@ -102,11 +102,7 @@ class _Adoption:
 
 
 def _scans_tasks(study: LiveStudy) -> list[Task]:
-    scores: list[Task] = []
-    for inbox in study.inboxes:
-        with suppress(DamagedModelError):
-            scans = (inbox.arrived(*known) for known in inbox.known_files.items())
-            scores += map(inbox.score_task, scans if inbox.model else ())
+    scores = (score for inbox in study.inboxes for score in inbox.known_score_tasks())
     return with_needs(need.task for score in scores for need in score.needs)
 
 
