@@ -17,7 +17,7 @@ from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.stages.common.drawing import scored_slide
+from wsi_assets.stages.reporting.drawing import scored_slide
 
 SAMPLE, CELLS_PER_REGION = 1000, 48
 FINEST = HeatmapSettings(overlap=0.95)

@@ -15,9 +15,9 @@ from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.common.stored_predictions import labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.selection import SelectionStage
+from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.task import Task
 from wsi_assets.store.small_files import read_cache, write_cache
 from wsi_assets.store.tables import Row

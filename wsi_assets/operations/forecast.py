@@ -13,7 +13,6 @@ from wsi_assets.execution import probes
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.stages.common.feature_space import BagFile
-from wsi_assets.stages.common.training_stage import TrainingStage
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.slide.hidisc_embeddings import HidiscEmbeddingsStage
@@ -21,6 +20,7 @@ from wsi_assets.stages.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.stages.task import Task
+from wsi_assets.stages.training.training_stage import TrainingStage
 
 _T = TypeVar("_T")
 _SAMPLED_SLIDES, _SAMPLED_BAGS = 6, 12

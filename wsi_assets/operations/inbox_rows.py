@@ -119,7 +119,7 @@ def _metrics(judged: list[Row]) -> Row:
     # These take a second to import, which an inbox without labels need not wait for.
     from wsi_assets.evaluation.metrics import Predictions, overall_metrics
     from wsi_assets.objectives.calibration import calibration_error
-    from wsi_assets.stages.common.trust_fitting import set_metrics
+    from wsi_assets.stages.results.trust_fitting import set_metrics
 
     predictions = Predictions(
         classes := list(judged[0]["probabilities"]),

@@ -9,9 +9,9 @@ import polars as pl
 from wsi_assets.objectives.objective import Label
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.common.stored_predictions import PLACE, judged, labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.selection import SelectionStage
+from wsi_assets.stages.results.stored_predictions import PLACE, judged, labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.task import Task
 from wsi_assets.store.tables import Row
 

@@ -1,1 +1,1 @@
-"""What several stages share, or one stage imports only when it runs."""
+"""What the stages of slides, experiments and scans share: feature spaces, loaded encoders and drawn outlines."""

@@ -70,7 +70,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     def make(self, draft: Draft) -> AnnotationSummary:
         from wsi_assets.heatmaps.agreement import agreement, tidy
         from wsi_assets.heatmaps.painting import Canvas, passing, pixel_values
-        from wsi_assets.stages.common.drawing import scored_slide
+        from wsi_assets.stages.reporting.drawing import scored_slide
 
         threshold = self.heatmap.settings.threshold or 0
         with scored_slide(self.heatmap, cores=draft.cores, on_progress=draft.report) as (heat, _, _, bag, mask, about):

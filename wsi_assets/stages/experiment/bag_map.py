@@ -76,8 +76,8 @@ class BagMapStage(Stage[HeatmapSummary]):
         from wsi_assets.heatmaps.files import write_heatmap
         from wsi_assets.heatmaps.scoring import FoldGroup, plain_heat
         from wsi_assets.models.checkpoints import cached_model
-        from wsi_assets.stages.common.drawing import predict_and_score
         from wsi_assets.stages.common.suitability import require_suited
+        from wsi_assets.stages.reporting.drawing import predict_and_score
 
         torch.set_num_threads(cores)
         with reading(self.bag):

@@ -10,13 +10,13 @@ import polars as pl
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.digests import random_seed
 from wsi_assets.objectives.catalog import objective_of
-from wsi_assets.stages.common.training_stage import TrainingStage
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, Start, weights_of
 from wsi_assets.stages.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, FoldScope
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.sources import reading_bags
 from wsi_assets.stages.stage import Output
+from wsi_assets.stages.training.training_stage import TrainingStage
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
 from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, Member, ModelFolder, patient_hash
 from wsi_assets.stages.common.feature_space import FeatureSpace
-from wsi_assets.stages.common.stored_predictions import tested_over_folds
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope
 from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.results.stored_predictions import tested_over_folds
 from wsi_assets.stages.slide.feature_check import FeatureCheckStage
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft

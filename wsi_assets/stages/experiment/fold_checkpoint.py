@@ -7,7 +7,6 @@ from typing import Annotated, Self
 from wsi_assets.digests import digest
 from wsi_assets.models.catalog import row_of
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.stages.common.training_stage import WEIGHTS, FoldSummary, TrainingStage
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, FoldScope
@@ -15,6 +14,7 @@ from wsi_assets.stages.experiment.starting_weights import StartingWeightsStage
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.sources import SourceFile
 from wsi_assets.stages.stage import Output
+from wsi_assets.stages.training.training_stage import WEIGHTS, FoldSummary, TrainingStage
 from wsi_assets.store.artifacts import Draft
 
 Start = Output[StartingWeightsStage] | SourceFile | None

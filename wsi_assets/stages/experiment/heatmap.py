@@ -129,7 +129,7 @@ class HeatmapStage(Stage[HeatmapSummary]):
         return self.draw(draft.folder, cores=draft.cores, on_progress=draft.report)
 
     def draw(self, folder: Path, *, cores: int, on_progress: Callable[[float], object] = id) -> HeatmapSummary:
-        from wsi_assets.stages.common.drawing import draw
+        from wsi_assets.stages.reporting.drawing import draw
 
         return HeatmapSummary.of(draw(self, folder, cores=cores, on_progress=on_progress))
 

@@ -12,21 +12,21 @@ from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
 from wsi_assets.stages.common.input_checks import require_sound
-from wsi_assets.stages.common.stored_predictions import tested_over_folds
-from wsi_assets.stages.common.training_stage import CURVES
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage, cross_fits_of
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs, usable_slides
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
 from wsi_assets.stages.experiment.scope import ExperimentScope, Folds
 from wsi_assets.stages.inputs import Called, Gate
+from wsi_assets.stages.results.stored_predictions import tested_over_folds
 from wsi_assets.stages.sources import reading_bags
 from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.stages.training.training_stage import CURVES
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import write_tables
 
 if TYPE_CHECKING:
-    from wsi_assets.stages.common.cross_fitted import CrossFitted
-    from wsi_assets.stages.common.result_tables import ResultTables
+    from wsi_assets.stages.results.result_tables import ResultTables
+    from wsi_assets.stages.training.cross_fitted import CrossFitted
 
 PREDICTION_TABLES = (
     *("fold_metrics", "class_metrics", "predictions", "probabilities"),
@@ -90,10 +90,10 @@ class MetricsStage(Stage[MetricsSummary]):
 
         from wsi_assets.models.checkpoints import load_model
         from wsi_assets.scoring.trust import Trust
-        from wsi_assets.stages.common.cross_fitted import CrossFitted
-        from wsi_assets.stages.common.predicting import predict
-        from wsi_assets.stages.common.result_tables import ResultTables
-        from wsi_assets.stages.common.trust_fitting import fit_trust, judge_trust
+        from wsi_assets.stages.results.predicting import predict
+        from wsi_assets.stages.results.result_tables import ResultTables
+        from wsi_assets.stages.results.trust_fitting import fit_trust, judge_trust
+        from wsi_assets.stages.training.cross_fitted import CrossFitted
 
         require_sound(inputs := read_inputs(self.inputs))
         torch.set_num_threads(draft.cores)
@@ -137,8 +137,8 @@ class MetricsStage(Stage[MetricsSummary]):
 
     def _write_classes(self, tables: "ResultTables") -> Calibration:
         from wsi_assets.evaluation.plots import save_overview
-        from wsi_assets.stages.common.predicting import in_part
-        from wsi_assets.stages.common.trust_fitting import calibrate
+        from wsi_assets.stages.results.predicting import in_part
+        from wsi_assets.stages.results.trust_fitting import calibrate
 
         thresholds = tables.write_thresholds(self.operating_point)
         save_overview(tables.write_classes(thresholds), self._curves(), tables.draft.folder / "plot.png")
@@ -149,8 +149,8 @@ class MetricsStage(Stage[MetricsSummary]):
     def _write_outcomes(self, tables: "ResultTables", cross_fitted: Sequence["CrossFitted"]) -> Calibration:
         """The ensemble's intervals and risk groups come from all patients, each as a network that never saw them."""
         from wsi_assets.evaluation.plots import save_outcome_overview
-        from wsi_assets.stages.common.predicting import in_part
-        from wsi_assets.stages.common.trust_fitting import calibrate
+        from wsi_assets.stages.results.predicting import in_part
+        from wsi_assets.stages.results.trust_fitting import calibrate
 
         training = [own.predictions(tables.objective, self.covariates) for own in cross_fitted]
         tested = tables.write_outcomes(training, unit=self.recipe.unit, coverage=self.coverage)

@@ -17,11 +17,11 @@ from wsi_assets.stages.experiment.bag_map import BagMapStage
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
 from wsi_assets.stages.experiment.heatmap import HeatmapStage
-from wsi_assets.stages.experiment.protocol import facts_of, protocol_of, sheet_rows_of
 from wsi_assets.stages.experiment.scope import Example, ExperimentScope
 from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
-from wsi_assets.stages.experiment.telling_slides import extremes, most_confident
 from wsi_assets.stages.inputs import Called, Gate
+from wsi_assets.stages.reporting.protocol import facts_of, protocol_of, sheet_rows_of
+from wsi_assets.stages.reporting.telling_slides import extremes, most_confident
 from wsi_assets.stages.sources import reading_bags
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
@@ -128,7 +128,7 @@ class ReportStage(Stage[ReportSummary]):
 
     def _pca_views(self, facts: Facts, usable: pl.DataFrame) -> dict[str, list[Row]]:
         from wsi_assets.models.checkpoints import load_model
-        from wsi_assets.stages.common.pca_views import pca_views
+        from wsi_assets.stages.reporting.pca_views import pca_views
 
         if self.members or not (facts.recipe.classes and facts.sees_images):
             return {}

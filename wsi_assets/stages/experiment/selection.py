@@ -11,7 +11,6 @@ from wsi_assets.errors import Status
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
-from wsi_assets.stages.common.stored_predictions import tested_over_folds
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage, cross_fits_of
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.metrics import (
@@ -22,6 +21,7 @@ from wsi_assets.stages.experiment.metrics import (
 )
 from wsi_assets.stages.experiment.scope import ExperimentScope, Folds
 from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.results.stored_predictions import tested_over_folds
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.links import share
@@ -99,7 +99,7 @@ class SelectionStage(Stage[SelectionSummary]):
 
     def _choose(self, draft: Draft, objective: Objective) -> tuple[list[list[str]], str | None]:
         """Return the members that each fold uses, and the one to deploy."""
-        from wsi_assets.stages.common.choosing import best_of, validate
+        from wsi_assets.stages.results.choosing import best_of, validate
 
         names = sorted(self.members)
         if self.select == "ensemble":
@@ -132,11 +132,11 @@ class SelectionStage(Stage[SelectionSummary]):
         merged.sort("fold", maintain_order=True).write_parquet(draft.folder / self.main_file)
 
     def _write_predictions(self, draft: Draft, objective: Objective, chosen: Sequence[Sequence[str]]) -> None:
-        from wsi_assets.stages.common.choosing import averaged
-        from wsi_assets.stages.common.cross_fitted import CrossFitted
-        from wsi_assets.stages.common.member_predictions import stored_folds
-        from wsi_assets.stages.common.predicting import FoldPredictions
-        from wsi_assets.stages.common.result_tables import ResultTables
+        from wsi_assets.stages.results.choosing import averaged
+        from wsi_assets.stages.results.member_predictions import stored_folds
+        from wsi_assets.stages.results.predicting import FoldPredictions
+        from wsi_assets.stages.results.result_tables import ResultTables
+        from wsi_assets.stages.training.cross_fitted import CrossFitted
 
         stored = {
             name: stored_folds(self.members[name].metrics.artifact.folder, self.folds, objective, self.recipe.unit)

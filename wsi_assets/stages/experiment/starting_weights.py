@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from wsi_assets.stages.common.training_stage import CURVES, FoldSummary, TrainingStage
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope
 from wsi_assets.stages.stage import Stage
+from wsi_assets.stages.training.training_stage import CURVES, FoldSummary, TrainingStage
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:

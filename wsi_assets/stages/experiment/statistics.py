@@ -11,12 +11,12 @@ from wsi_assets.evaluation.bootstrap import Estimate
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.survival import risk_group
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.stages.common.metric_rows import Place, metric_rows, subgroup_rows
-from wsi_assets.stages.common.stored_predictions import PLACE, labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
 from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.results.metric_rows import Place, metric_rows, subgroup_rows
+from wsi_assets.stages.results.stored_predictions import PLACE, labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import Row, write_tables

@@ -1,4 +1,4 @@
-"""What the stages that train networks share."""
+"""The base class of the stages that train networks: their common inputs, and saving what was trained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -8,8 +8,8 @@ from wsi_assets.errors import Status
 from wsi_assets.evaluation.bootstrap import Estimate
 from wsi_assets.evaluation.proportions import rates
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.stages.common.stored_predictions import PLACE, judged, with_calls
 from wsi_assets.stages.experiment.scope import Subgroups
+from wsi_assets.stages.results.stored_predictions import PLACE, judged, with_calls
 from wsi_assets.store.tables import Row
 
 Place = tuple[object, ...]

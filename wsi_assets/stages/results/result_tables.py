@@ -12,11 +12,11 @@ from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.objectives.operating_point import FEWEST_FOR_A_THRESHOLD, choose_threshold
 from wsi_assets.recipes import OperatingPoint
-from wsi_assets.stages.common.class_tables import ClassTables
-from wsi_assets.stages.common.outcome_tables import outcome_rows
-from wsi_assets.stages.common.predicting import FoldPredictions, by_cohort_and_part
-from wsi_assets.stages.common.trust_fitting import calibrate
 from wsi_assets.stages.experiment.scope import Example, Folds
+from wsi_assets.stages.results.class_tables import ClassTables
+from wsi_assets.stages.results.outcome_tables import outcome_rows
+from wsi_assets.stages.results.predicting import FoldPredictions, by_cohort_and_part
+from wsi_assets.stages.results.trust_fitting import calibrate
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import Row, write_tables
 

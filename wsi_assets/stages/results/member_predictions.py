@@ -7,8 +7,8 @@ import polars as pl
 
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.stages.common.predicting import FoldPredictions, as_patient, by_patient
 from wsi_assets.stages.experiment.scope import Folds
+from wsi_assets.stages.results.predicting import FoldPredictions, as_patient, by_patient
 
 _Stored = dict[tuple[int, str, str], Floats]
 """By fold, cohort and the id of a slide or patient."""

@@ -10,8 +10,8 @@ from wsi_assets.evaluation.logits import calls_of_folds
 from wsi_assets.evaluation.metrics import Predictions, class_metrics, overall_metrics
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.stages.common.predicting import FoldPredictions, by_cohort_and_part
 from wsi_assets.stages.experiment.scope import Example, Folds
+from wsi_assets.stages.results.predicting import FoldPredictions, by_cohort_and_part
 from wsi_assets.store.tables import Row
 
 

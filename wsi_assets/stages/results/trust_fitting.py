@@ -12,8 +12,8 @@ from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.scoring.novelty import Novelty
 from wsi_assets.scoring.trust import Trust, few_patches
-from wsi_assets.stages.common.predicting import Described
 from wsi_assets.stages.experiment.scope import Example
+from wsi_assets.stages.results.predicting import Described
 from wsi_assets.store.tables import Row
 
 Unseen = Iterable[tuple[Example, Floats]]

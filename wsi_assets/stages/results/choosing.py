@@ -12,8 +12,8 @@ import polars as pl
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.stages.common.stored_predictions import headline_value, labelled, read_predictions
 from wsi_assets.stages.experiment.scope import Example
+from wsi_assets.stages.results.stored_predictions import headline_value, labelled, read_predictions
 
 
 class Validation(NamedTuple):

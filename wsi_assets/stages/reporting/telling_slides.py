@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.stages.common.stored_predictions import pooled_over_folds, read_predictions, with_calls
+from wsi_assets.stages.results.stored_predictions import pooled_over_folds, read_predictions, with_calls
 from wsi_assets.store.tables import Row
 
 _ERRORS, _AT_EACH_END, _MOST_SUCCESSES = 12, 3, 12

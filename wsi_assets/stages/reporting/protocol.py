@@ -14,10 +14,10 @@ from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.reports.flow import Flow, Listed
 from wsi_assets.reports.methods.facts import Facts, FoldRun, Protocol
 from wsi_assets.reports.wording import listed
-from wsi_assets.stages.common.training_stage import CURVES
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, SelectedSlide
 from wsi_assets.stages.stage import Output
+from wsi_assets.stages.training.training_stage import CURVES
 
 
 def protocol_of(experiment: ExperimentScope) -> Protocol:
