@@ -27,6 +27,7 @@ from wsi_assets.operations.slide_rows import absence
 from wsi_assets.operations.warnings import UNUSABLE, study_warnings
 from wsi_assets.plan.study import Plan
 from wsi_assets.plugins.finding import installed
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.study.schema import ComputeSettings
 
@@ -38,11 +39,13 @@ def examine(path: Path) -> int:
     """Return the exit code. Unusable slides are named but are no fault, as in `run`."""
     with closing(Workers()) as workers:
         print(f"Libraries: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.")
-        print(f"Device: {workers.call(probes.device)}; {machine.cores()} cores; {decimal(machine.memory_bytes())}.")
+        cores = counted(machine.cores(), "core")
+        print(f"Device: {workers.call(probes.device)}; {cores}; {decimal(machine.memory_bytes())}.")
         plan = (live := checked(path, only_looking=True)).plan
         study = plan.study
         print(
-            f"Study: {len(study.cohorts)} cohorts, {len(study.experiments)} experiments, {len(study.inboxes)} inboxes."
+            f"Study: {counted(len(study.cohorts), 'cohort')}, {counted(len(study.experiments), 'experiment')}, "
+            f"{counted(len(study.inboxes), 'inbox')}."
         )
         _list_plugins(plan)
         _reach_services(study.compute, workers)
@@ -76,7 +79,7 @@ def _reach_services(compute: ComputeSettings, workers: Workers) -> None:
         print("PostgreSQL: it answers.")
     if compute.scheduler:
         with closing(Cluster(compute.scheduler, workers)) as cluster:
-            print(f"Dask: {cluster.workers()} workers. The times below are for this machine alone.")
+            print(f"Dask: {counted(cluster.workers(), 'worker')}. The times below are for this machine alone.")
 
 
 def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
@@ -101,11 +104,12 @@ def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
             else:
                 faults[f"({header.status}). {header.reason}"].append(f"{cohort.name}/{slide_id}")
             show("headers", done, len(rows))
-    print(f"Slides: {len(rows) - sum(map(len, faults.values()))} of {len(rows)} have a sound header.")
+    sound = len(rows) - sum(map(len, faults.values()))
+    print(f"Slides: {sound} of {len(rows)} {agreeing(sound, 'has', 'have')} a sound header.")
     for fault, names in faults.items():
         print(f"  {some_of(names)} {fault}")
     if unopened:
-        print(f"  {len(unopened)} more are listed in object storage, and were not downloaded.")
+        print(f"  {counted(len(unopened), 'more is', 'more are')} listed in object storage, and not downloaded.")
         areas_mm2 |= dict.fromkeys(unopened, fmean(areas_mm2.values() or [0]))
     if rows and not areas_mm2:
         raise StudyError("No slide can be used. Correct what is said of them above.")

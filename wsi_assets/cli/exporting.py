@@ -10,7 +10,7 @@ from wsi_assets.operations.exports import export_model, write_clam_folders, writ
 from wsi_assets.operations.needed_plugins import needed_plugins
 from wsi_assets.operations.opening import opened
 from wsi_assets.plan.study import Plan
-from wsi_assets.reports.wording import counted
+from wsi_assets.plurals import counted
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.folders import new_folder
 from wsi_assets.store.queries import open_results
@@ -44,9 +44,9 @@ def export_chosen(
         return
     with new_folder(target) as draft, progress_bars() as show:
         if features:
-            written = f"{write_clam_folders(plan, features, encoder, draft, partial(show, 'bags'))} bags"
+            written = counted(write_clam_folders(plan, features, encoder, draft, partial(show, "bags")), "bag")
         elif outlines:
-            written = f"{write_outlines(plan.cohort(outlines), draft, partial(show, 'outlines'))} outlines"
+            written = counted(write_outlines(plan.cohort(outlines), draft, partial(show, "outlines")), "outline")
         else:
             with open_results(plan.study.folder) as database:
                 count = (
@@ -54,7 +54,7 @@ def export_chosen(
                     if tables == "csv"
                     else write_workbook(database, draft / "results.xlsx")
                 )
-            written = f"{count} tables"
+            written = counted(count, "table")
     say(f"Wrote {written} to {target}.")
 
 

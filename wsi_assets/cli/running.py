@@ -13,6 +13,7 @@ from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
+from wsi_assets.plurals import counted
 from wsi_assets.reports.covariate_verdict import AGAINST_COVARIATES, verdict
 from wsi_assets.scoring import NOTICE
 from wsi_assets.stages.experiment.report import ReportStage
@@ -46,12 +47,13 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
     for note in runner.notes:
         say(note)
     for inbox in (inbox for inbox in inboxes if inbox.redo):
-        say(f"{inbox.name}: these scans are gone or failed, and keep their scores: {some_of(sorted(inbox.redo))}.")
+        gone = counted(len(inbox.redo), "scan is", "scans are")
+        say(f"{inbox.name}: {gone} gone or failed, and not scored again: {some_of(sorted(inbox.redo))}.")
     say(f"Report: {front_page}")
     for failure in runner.failures:
         complain(f"Failed: {failure}")
     if undone:
-        complain(f"{len(undone)} tasks are not done. What is done is kept: run again to go on.")
+        complain(f"{counted(len(undone), 'task is', 'tasks are')} not done. What is done is kept: run again to go on.")
     return 1 if undone or runner.failures or (strict and unusable) else 0
 
 

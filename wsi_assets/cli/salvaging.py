@@ -5,6 +5,7 @@ from pathlib import Path
 from wsi_assets.cli.printing import say
 from wsi_assets.operations.opening import opened
 from wsi_assets.operations.publishing import publish_scores
+from wsi_assets.plurals import counted
 from wsi_assets.store.layout import STORE_FORMAT, format_of, store_of
 from wsi_assets.store.records import RECORDS, Record, audit
 from wsi_assets.study.folder import study_folder
@@ -17,7 +18,9 @@ def salvage_records(path: Path) -> None:
         say("Every record has a sound copy, so there is nothing to salvage.")
         return
     for name, (kept, lost) in salvaged.items():
-        audit(store, "salvage", name, detail := f"Of the record '{name}', {kept} entries are kept and {lost} are lost.")
+        detail = f"Of the record '{name}', {counted(kept, 'entry is', 'entries are')} kept"
+        detail += f" and {counted(lost, 'is', 'are')} lost."
+        audit(store, "salvage", name, detail)
         say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
     study = opened(folder)
     for versions in map(study.versions, study.settings.experiments if "deployments" in salvaged else ()):

@@ -7,6 +7,7 @@ from wsi_assets.cohorts.numbers import read_numbers, stated
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.errors import StudyError, some_of, suggest
+from wsi_assets.plurals import counted
 
 _HAPPENED = {"1", "true", "yes", "dead", "deceased", "died", "1:deceased"}
 _CENSORED = {"0", "false", "no", "alive", "living", "censored", "0:living"}
@@ -17,7 +18,10 @@ def read_times(rows: Sequence[SheetRow], columns: Sequence[str]) -> dict[str, fl
     times = {text: time for column in columns for text, time in read_numbers(rows, column).items()}
     cells = ((row.slide_id, time_text(row, columns)) for row in rows)
     if negative := [f"{slide_id} ('{text}')" for slide_id, text in cells if text and times[text] < 0]:
-        raise StudyError(f"The rows {some_of(negative)} have a negative {' or '.join(columns)}. Correct or empty them.")
+        raise StudyError(
+            f"{counted(len(negative), 'row has', 'rows have')} a negative {' or '.join(columns)}: {some_of(negative)}. "
+            "Correct or empty each."
+        )
     return times
 
 
@@ -39,8 +43,9 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
     usual = sorted(counts, key=lambda value: (value not in expected, -counts[value]))[:2]
     if third := [f"{slide_id} ('{text}')" for slide_id, text in cells.items() if plain(text) not in usual]:
         raise StudyError(
-            f"Column '{column}' must have one value for the event and one for none, but the rows {some_of(third)} have "
-            "a third. Correct them, or list that value under the cohort's `missing`."
+            f"Column '{column}' must have one value for the event and one for none, but "
+            f"{counted(len(third), 'row has', 'rows have')} a third: {some_of(third)}. "
+            "Correct each, or list that value under the cohort's `missing`."
         )
     if positive is None:
         values = " and ".join(f"'{text}'" for text in sorted(set(cells.values())))

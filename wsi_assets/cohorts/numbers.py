@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import is_placeholder
 from wsi_assets.errors import StudyError, some_of
+from wsi_assets.plurals import agreeing
 
 _NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _MAY_BE_A_VALUE = {"none", "-"}
@@ -32,16 +33,17 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
 
     def refuse(is_wrong: Callable[[str], object], fault: str) -> None:
         if wrong := [f"{row} ('{text}')" for row, text in cells.items() if is_wrong(text)]:
-            raise StudyError(f"In column '{column}', the rows {some_of(wrong)} {fault}")
+            rows = agreeing(len(wrong), "row", "rows")
+            raise StudyError(f"In column '{column}', the {rows} {some_of(wrong)} {fault}")
 
-    not_numbers = f"are not numbers. Correct them, or list that text under the cohort's `missing`.{remedy}"
+    not_numbers = f"cannot be read as a number. Correct that, or list that text under the cohort's `missing`.{remedy}"
     refuse(lambda text: not looks_like_a_number(text), not_numbers)
     texts = {text: _with_minus(text) for text in cells.values()}
     if (mark := _decimal_mark(set(texts.values()))) is None:
-        fault = "could hold decimals or thousands. Save them with no mark for thousands, or else with four decimals."
+        fault = "could hold decimals or thousands. Save numbers with no mark for thousands, or with four decimals."
         refuse(lambda text: {".", ","} & set(text), fault)
     numbers = {text: _parsed(own, mark or ".") for text, own in texts.items()}
-    refuse(lambda text: not math.isfinite(numbers[text]), f"are not numbers with '{mark}' for decimals, as others are.")
+    refuse(lambda text: not math.isfinite(numbers[text]), f"cannot be read as a number with '{mark}' for decimals.")
     return numbers
 
 

@@ -8,6 +8,7 @@ from wsi_assets.cohorts.delimited import read_table
 from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.cohorts.splits import Part, patients_on_both_sides
 from wsi_assets.errors import StudyError, some_of
+from wsi_assets.plurals import counted
 from wsi_assets.slides.files import without_suffix
 
 _PARTS: tuple[Part, ...] = ("train", "val", "test")
@@ -43,11 +44,14 @@ def _checked(path: Path, pairs: list[tuple[str, Part]], patient_of: Mapping[str,
     known = [(patient_of[slide_id], part) for slide_id, part in pairs if slide_id in patient_of]
     if shared := patients_on_both_sides(known):
         faults.append(
-            f"{len(shared)} patients are in more than one part: {some_of(shared)}. "
+            f"{counted(len(shared), 'patient is', 'patients are')} in more than one part: {some_of(shared)}. "
             "Keep all of a patient's slides together."
         )
     if unknown := [slide_id for slide_id, _ in pairs if slide_id not in patient_of]:
-        faults.append(f"{len(unknown)} slides are not in the label sheet: {some_of(unknown, 3)}. Add or remove them.")
+        faults.append(
+            f"{counted(len(unknown), 'slide is', 'slides are')} not in the label sheet: {some_of(unknown, 3)}. "
+            "Add or remove each."
+        )
     if faults:
         raise (PatientOverlapError if shared else StudyError)(f"{path}: {' '.join(faults)}")
     return dict(pairs)

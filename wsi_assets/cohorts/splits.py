@@ -12,6 +12,7 @@ from typing import Literal
 
 from wsi_assets.digests import in_digest_order
 from wsi_assets.errors import StudyError, some_of
+from wsi_assets.plurals import agreeing
 from wsi_assets.recipes import Splits
 
 Part = Literal["train", "val", "test", "external"]
@@ -98,8 +99,10 @@ def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mappin
     """Validation takes patients from all of the other groups. Whole groups would cost most of a few sites."""
     if not 2 <= len(names := sorted(set(groups.values()))) <= _MOST_LEFT_OUT:
         raise StudyError(
-            f"leave_one_out needs from 2 to {_MOST_LEFT_OUT} values of {splits.group_by}, and there are {len(names)}."
-            + ' Use scheme = "kfold", which holds several out at once.' * (len(names) > 1)
+            f"leave_one_out needs from 2 to {_MOST_LEFT_OUT} values of {splits.group_by}, and there "
+            f"{agreeing(len(names), 'is', 'are')} {len(names)}."
+            + ' Use scheme = "kfold", which holds several out at once.'
+            * (len(names) > 1)
         )
     folds = []
     for name in names:
@@ -158,7 +161,10 @@ def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str)
         needed = max(needed + 1, splits.folds) if splits.scheme == "kfold" else needed + bool(splits.test)
     holders = Counter(label for counts in pool.values() for label in counts)
     if holders.keys() == {""} and holders[""] < needed:
-        raise StudyError(f"These splits need at least {needed} {noun}s, and there are {holders['']}. Use fewer folds.")
+        raise StudyError(
+            f"These splits need at least {needed} {noun}s, and there "
+            f"{agreeing(holders[''], 'is', 'are')} {holders['']}. Use fewer folds."
+        )
     if scarce := [f"'{label}' has {count}" for label, count in sorted(holders.items()) if count < needed]:
         raise StudyError(
             f"These splits need at least {needed} {noun}s of each class, but {some_of(scarce)}. "

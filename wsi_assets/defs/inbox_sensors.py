@@ -22,6 +22,7 @@ from wsi_assets.operations.published_scans import inbox_state
 from wsi_assets.operations.publishing import publish_scores, scores_are_published
 from wsi_assets.operations.reporting import write_report
 from wsi_assets.operations.status import folder_notes
+from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
 from wsi_assets.serving.inventory import Inventory, take_inventory
@@ -91,7 +92,9 @@ def _on_its_own(
     study.remember()
     found = take_inventory(inbox)
     if inbox.model is None:
-        return f"{len(found.pending)} scans wait for a model of '{inbox.settings.experiment}'."
+        return (
+            f"{counted(len(found.pending), 'scan waits', 'scans wait')} for a model of '{inbox.settings.experiment}'."
+        )
     if is_held(inbox.lock) or _has_run_on_its_way(context.instance, inbox.name):
         return _BUSY
     if scan := next(filter(Arrived.is_due, found.pending), None):
@@ -135,7 +138,7 @@ def _tidy(
     }
     notes = [f"{state}: {some_of(names)}." for state, names in others.items() if names]
     away = (note[0].upper() + note[1:] for note in folder_notes(inbox, replace(found, unreachable=[])))
-    return " ".join([next(away, f"{len(scores) - len(unusable)} scans are scored."), *notes])
+    return " ".join([next(away, f"{counted(len(scores) - len(unusable), 'scan is', 'scans are')} scored."), *notes])
 
 
 def _has_run_on_its_way(instance: dg.DagsterInstance, inbox: str) -> bool:

@@ -10,6 +10,7 @@ from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.status import folder_notes, present_scores, undeployed_notes
 from wsi_assets.plan.freshness import Finding
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.experiment.best_model import BestModelStage
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
@@ -34,7 +35,8 @@ def usable_slides(study: LiveStudy, _findings: Sequence[Finding]) -> Notice:
         if row["status"] not in {None, Status.OK}
     ]
     names = some_of(f"{row['slide']} ({row['status']})" for row in rows)
-    return Notice(f"{len(rows)} slides are unusable, and count as excluded: {names}." if rows else "", rows)
+    unusable = counted(len(rows), "slide is unusable, and counts", "slides are unusable, and count")
+    return Notice(f"{unusable} as excluded: {names}." if rows else "", rows)
 
 
 def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
@@ -48,7 +50,8 @@ def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
         if partition in there and (own := score.prediction).status != Status.OK
     ]
     names = some_of(f"{row['scan']} ({row['status']})" for row in rows)
-    notes = [f"{len(rows)} of {len(there)} scans are unusable: {names}."] if rows else []
+    share = f"{len(rows)} of {counted(len(there), 'scan')}"
+    notes = [f"{share} {agreeing(len(rows), 'is', 'are')} unusable: {names}."] if rows else []
     notes += [
         f"{inbox.name}: {note}" for inbox in study.inboxes for note in folder_notes(inbox, study.looked_at(inbox))
     ]
@@ -58,8 +61,9 @@ def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
 def current_scores(_study: LiveStudy, findings: Sequence[Finding]) -> Notice:
     """Every score is by its inbox's present model and settings."""
     outdated = [finding.task.subject for finding in findings if finding.state == "outdated"]
-    remedy = "To score them again, launch update_study with redo: scan_score."
-    return Notice(f"{len(outdated)} scores are outdated: {some_of(outdated)}. {remedy}" if outdated else "")
+    remedy = "To score again, launch update_study with redo: scan_score."
+    scores_are = counted(len(outdated), "score is", "scores are")
+    return Notice(f"{scores_are} outdated: {some_of(outdated)}. {remedy}" if outdated else "")
 
 
 def is_live(study: LiveStudy, findings: Sequence[Finding]) -> Notice:

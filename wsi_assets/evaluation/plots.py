@@ -14,6 +14,7 @@ from sklearn.metrics import roc_curve
 from wsi_assets.evaluation.colours import MOST_CLASSES_WITH_COUNTS, MOST_IN_LEGEND, OKABE_ITO
 from wsi_assets.evaluation.kaplan_meier import survival_curve
 from wsi_assets.evaluation.metrics import Predictions
+from wsi_assets.plurals import counted
 
 Curve = Mapping[str, list[Any]]
 _LONGEST_NAME = 16
@@ -51,7 +52,7 @@ def _draw_survival(axes: Axes, patients: Sequence[Mapping[str, Any]]) -> None:
         follow_up = np.array([(row["observed"], row["event"]) for row in patients if row["risk_group"] == group], float)
         steps = survival_curve(follow_up)
         times, shares = [0, *(step.time for step in steps)], [1, *(step.survival for step in steps)]
-        axes.step(times, shares, where="post", label=f"{group} risk, {len(follow_up)} patients")
+        axes.step(times, shares, where="post", label=f"{group} risk, {counted(len(follow_up), 'patient')}")
     axes.set(title="Test patients, each once", xlabel="Time", ylabel="Share without the event", ylim=(0, 1.02))
     axes.legend()
 

@@ -54,7 +54,7 @@ def fit_codebook(patches: torch.Tensor, words: int, *, seed: int) -> torch.Tenso
 
     if len(patches) < words:
         raise StudyError(
-            f"{words} words need as many training patches, and there are {len(patches)}. Lower nagcn.words."
+            f"{words} words need as many training patches, and the fold has {len(patches)}. Lower nagcn.words."
         )
     clusters = MiniBatchKMeans(words, batch_size=_BATCH, n_init=3, random_state=seed).fit(patches.numpy())
     return torch.from_numpy(clusters.cluster_centers_).float()

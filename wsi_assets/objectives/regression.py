@@ -14,6 +14,7 @@ from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import HeldOut, Objective, Question
+from wsi_assets.plurals import counted
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,8 @@ class ConformalInterval:
         value = float(by_fold.mean())
         columns = {"predicted_value": value, "disagreement": float(by_fold.std())}
         if self.reach is None:
-            return columns, [f"The model has no interval: {self.patients} patients are too few to set one."]
+            patients_are = counted(self.patients, "patient is", "patients are")
+            return columns, [f"The model has no interval: {patients_are} too few to set one."]
         return columns | {"interval_low": value - self.reach, "interval_high": value + self.reach}, []
 
 

@@ -13,6 +13,7 @@ from wsi_assets.plan.feature_folders import chosen_folder
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.study import Plan
+from wsi_assets.plurals import counted
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.inputs import AnyOutput
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
@@ -105,7 +106,8 @@ def _usable(outputs: Mapping[str, AnyOutput], on_progress: Progress) -> Iterator
     """Yield each usable slide's id, a safe file name for it, and its stored file."""
     current = Freshness().current
     if absent := [slide_id for slide_id, output in outputs.items() if not current(output.task)]:
-        raise StudyError(f"{len(absent)} slides are not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
+        slides_are = counted(len(absent), "slide is", "slides are")
+        raise StudyError(f"{slides_are} not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
     for done, (slide_id, output) in enumerate(outputs.items(), start=1):
         if output.verdict().status == Status.OK:
             plain = "/" not in slide_id and defused(slide_id) == slide_id

@@ -8,21 +8,22 @@ from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.reviews import Review
 from wsi_assets.plan.study import Plan
+from wsi_assets.plurals import counted
 
 
 def review_notes(design: Design) -> Iterator[tuple[str, str]]:
     if corrected := design.corrected_slides:
         yield (
             "reviewed_labels",
-            f"Reviews have changed the labels of {len(corrected)} slides: {some_of(corrected)}. A label that is "
-            "changed with a prediction in view flatters the model, so it is judged by the sheet's own labels too, "
-            "in sheet_label_metrics.",
+            f"Reviews have changed the labels of {counted(len(corrected), 'slide')}: {some_of(corrected)}. "
+            "A label that is changed with a prediction in view flatters the model, so it is judged by the sheet's own "
+            "labels too, in sheet_label_metrics.",
         )
     if unfit := [row.slide_id for cohort, row in design.slides if row.slide_id in cohort.unfit]:
         yield (
             "reviewed_unfit",
-            f"Reviews have ruled out {len(unfit)} slides, which count as excluded: {some_of(unfit)}. "
-            "If they were chosen among its errors, every metric flatters the model.",
+            f"Reviews have ruled out {counted(len(unfit), 'slide, which counts', 'slides, which count')} as excluded: "
+            f"{some_of(unfit)}. If they were chosen among its errors, every metric flatters the model.",
         )
 
 

@@ -9,6 +9,7 @@ from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.covariate_doubts import covariate_doubts
 from wsi_assets.plan.designs import Design
+from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.study.schema import StudySettings
@@ -36,7 +37,8 @@ def design_notes(design: Design) -> Iterator[Note]:
     if unnamed := design.unsplit_slides:
         yield (
             "not_in_splits",
-            f"{len(unnamed)} labelled slides are in no split file, and are left out: {some_of(unnamed, 3)}.",
+            f"{counted(len(unnamed), 'labelled slide is', 'labelled slides are')} in no split file, "
+            f"and left out: {some_of(unnamed, 3)}.",
         )
     if not target.classes:
         return

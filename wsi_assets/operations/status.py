@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from wsi_assets.errors import some_of
 from wsi_assets.plan.freshness import Finding, State, assess
+from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
@@ -76,8 +77,10 @@ def undeployed_notes(study: LiveStudy, inbox: Inbox) -> Iterator[str]:
 
 def _of_waiting(inbox: Inbox, waiting: Iterable[Arrived]) -> Iterator[str]:
     if unscored := [scan.scan_id for scan in waiting if scan.inbox is inbox]:
-        wait = "are not scored yet" if inbox.model_identity else f"wait for a model of {inbox.settings.experiment}"
-        yield f"{inbox.name}: {len(unscored)} scans {wait}: {some_of(unscored)}."
+        scans = counted(len(unscored), "scan is", "scans are") + " not scored yet"
+        if not inbox.model_identity:
+            scans = f"{counted(len(unscored), 'scan waits', 'scans wait')} for a model of {inbox.settings.experiment}"
+        yield f"{inbox.name}: {scans}: {some_of(unscored)}."
 
 
 def _of_scans(found: Inventory) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.reviews import why_unfit
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.starts import start_doubts
-from wsi_assets.reports.wording import counted
+from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
@@ -103,7 +103,7 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
     if cohort.listing_fault:
         yield StudyWarning(name, "not_listed", name, cohort.listing_fault, is_of_file=False)
     if unknown := cohort.sheet.unknown_patients:
-        message = f"The patient table lacks {len(unknown)} patients: {some_of(unknown)}."
+        message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
         yield StudyWarning(name, "unknown_patients", name, message, is_of_file=False)
 
 

@@ -11,8 +11,8 @@ from wsi_assets.cohorts.shortcuts import find_shortcut
 from wsi_assets.errors import some_of
 from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.plan.designs import Design
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import COVARIATES_ONLY
-from wsi_assets.reports.wording import counted
 
 _TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
 
@@ -75,10 +75,11 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
         )
         counts.append(min(training.values()) if design.objective.classes else training["event"] or training.total())
     if min(counts) < _FEWEST_PER_TERM * terms:
-        what = "patients of a class" if design.objective.classes else "events" if "event" in strata else "patients"
+        what = counted(min(counts), "event" if "event" in strata and not design.objective.classes else "patient")
+        what += " of a class" if design.objective.classes else ""
         yield (
             "few_for_covariates",
-            f"A fold weighs {terms} terms on only {min(counts)} {what}. With fewer than "
+            f"A fold weighs {counted(terms, 'term')} on only {what}. With fewer than "
             f"{_FEWEST_PER_TERM} for each, the weights are largely chance. Use fewer covariates, or merge categories.",
         )
 

@@ -18,6 +18,7 @@ from wsi_assets.plan.feature_folders import chosen_folder, read_as
 from wsi_assets.plan.folds import divide, keep_labelled
 from wsi_assets.plan.recipes import model_recipe
 from wsi_assets.plugins.finding import Plugins
+from wsi_assets.plurals import counted
 from wsi_assets.study.schema import StudySettings
 
 
@@ -149,8 +150,9 @@ class Design:
             pairs = ((theirs, own[plain(theirs)]) for theirs in sorted(cohort.sheet.patients) if plain(theirs) in own)
             if shared := [theirs if theirs == ours else f"'{theirs}' as '{ours}'" for theirs, ours in pairs]:
                 raise PatientOverlapError(
-                    f"The external cohort '{cohort.name}' shares {len(shared)} patients with '{self.cohort.name}': "
-                    f"{some_of(shared)}. Remove them; or, if these are other people, give it an id_prefix."
+                    f"The external cohort '{cohort.name}' shares {counted(len(shared), 'patient')} with "
+                    f"'{self.cohort.name}': {some_of(shared)}. "
+                    "Remove them; or, if these are other people, give it an id_prefix."
                 )
             if (first := cohort.settings.rescan_of) and first not in self.settings.external:
                 raise StudyError(f"'{cohort.name}' is a rescan of '{first}'. List both under external.")

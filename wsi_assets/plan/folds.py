@@ -11,6 +11,7 @@ from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.objectives.objective import Objective, Target
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.recipes import Splits
 from wsi_assets.study.experiment_table import ExperimentSettings
 
@@ -72,10 +73,12 @@ def patient_strata(objective: Objective, rows: Sequence[SheetRow], target: Targe
 
 def _groups(rows: Sequence[SheetRow], column: str) -> dict[str, str]:
     if empty := [row.slide_id for row in rows if row.get(column) is None]:
-        raise StudyError(f"group_by needs a {column} for every slide, but {some_of(empty)} have none.")
+        have = agreeing(len(empty), "has", "have")
+        raise StudyError(f"group_by needs a {column} for every slide, but {some_of(empty)} {have} none.")
     pairs = [(row.case_id, str(row.get(column)).casefold()) for row in rows]
     if divided := patients_on_both_sides(pairs):
-        raise StudyError(f"Patients {some_of(divided)} have more than one {column}. Give each patient one.")
+        patients_have = counted(len(divided), "patient has", "patients have")
+        raise StudyError(f"{patients_have} more than one {column}: {some_of(divided)}. Give each patient one.")
     return dict(pairs)
 
 
@@ -84,10 +87,14 @@ def _fixed_test(sheet: Sheet, rows: Sequence[SheetRow], condition: str, groups: 
     sides = [(row.case_id, str(row.slide_id in tested)) for row in rows]
     if shared := patients_on_both_sides(sides):
         raise PatientOverlapError(
-            f"test_where takes some slides but not others of patients {some_of(shared)}. Keep them together."
+            f"test_where takes some slides but not others of {counted(len(shared), 'patient')}: {some_of(shared)}. "
+            "Keep them together."
         )
     if groups and (shared := patients_on_both_sides((groups[case], side) for case, side in sides)):
-        raise StudyError(f"test_where divides the groups {some_of(shared)}. Keep them together, or drop group_by.")
+        raise StudyError(
+            f"test_where divides {counted(len(shared), 'group')}: {some_of(shared)}. "
+            "Keep them together, or drop group_by."
+        )
     patients = {row.case_id for row in rows if row.slide_id in tested}
     if not patients:
         raise StudyError(f'test_where = "{condition}" matches no labelled slide. Values are compared with their case.')

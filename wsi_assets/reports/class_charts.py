@@ -9,10 +9,11 @@ import numpy as np
 from wsi_assets.evaluation.colours import MOST_IN_LEGEND
 from wsi_assets.evaluation.logits import log_odds
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.plurals import counted
 from wsi_assets.reports.chart import Axis, Chart, intervals, metric_axis
 from wsi_assets.reports.experiment import Experiment, Place
 from wsi_assets.reports.rows import Row
-from wsi_assets.reports.wording import counted, with_interval
+from wsi_assets.reports.wording import with_interval
 
 _MOST_BINS, _FEWEST_IN_A_BIN = 10, 15
 _SHARE = (0, 1)

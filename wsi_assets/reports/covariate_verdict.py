@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from wsi_assets.plurals import counted
 from wsi_assets.reports.wording import metric_name, with_interval
 
 AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
@@ -11,7 +12,8 @@ AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '_
 
 def verdict(row: Mapping[str, Any]) -> str:
     """`row` is from `AGAINST_COVARIATES`."""
-    where = f"On {row['patients']} {row['part']} patients of {row['cohort']}"
+    patients = counted(row["patients"], f"{row['part']} patient")
+    where = f"On {patients} of {row['cohort']}"
     if row["low"] is None:
         return f"{where}, whether the image adds to the covariates cannot be judged. {row['note']}"
     finding = "adds to" if row["low"] > 0 else "takes from" if row["high"] < 0 else "is not shown to add to"

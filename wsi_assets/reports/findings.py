@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from wsi_assets.evaluation.proportions import RATES
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.reports.covariate_verdict import verdict
 from wsi_assets.reports.experiment import Experiment, Place
 from wsi_assets.reports.rows import Row
-from wsi_assets.reports.wording import counted, listed, metric_name, number, p_is, with_interval
+from wsi_assets.reports.wording import listed, metric_name, number, p_is, with_interval
 
 _MOST_IN_A_SENTENCE = 8
 _SEVERAL_CHOSEN = "SELECT 1 FROM selections WHERE experiment = $1 AND chosen HAVING count(DISTINCT member) > 1"
@@ -25,7 +26,8 @@ def cautions(experiment: Experiment) -> Iterator[str]:
     if not experiment.by_fold:
         yield "It has no test results: it has not run since the study changed, or has no test set."
     if notes := [row["note"] for row in experiment.by_fold if row["value"] is None]:
-        yield f"{len(notes)} of {len(experiment.by_fold)} test sets have no result. {' '.join(dict.fromkeys(notes))}"
+        share = f"{len(notes)} of {counted(len(experiment.by_fold), 'test set')}"
+        yield f"{share} {agreeing(len(notes), 'has', 'have')} no result. {' '.join(dict.fromkeys(notes))}"
     for place in (place for place in experiment.places if place.part == "test"):
         pooled = experiment.pooled(place)[experiment.metric]
         if None not in (pooled["high"], pooled["fold_mean"]) and pooled["fold_mean"] > pooled["high"]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from wsi_assets.plurals import counted
 from wsi_assets.reports.charts import as_plotly
 from wsi_assets.reports.rows import filled_columns
 from wsi_assets.reports.wording import number
@@ -71,5 +72,10 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader("wsi_assets.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals["page_of"] = page_of
-    environment.filters |= {"as_plotly": as_plotly, "figures": number, "filled_columns": filled_columns}
+    environment.filters |= {
+        "as_plotly": as_plotly,
+        "counted": counted,
+        "figures": number,
+        "filled_columns": filled_columns,
+    }
     return environment

@@ -1,9 +1,10 @@
 """Kaplan-Meier curves with their numbers at risk, and predicted against observed numbers."""
 
+from wsi_assets.plurals import counted
 from wsi_assets.reports.chart import Axis, Chart
 from wsi_assets.reports.experiment import Experiment, Place
 from wsi_assets.reports.ticks import round_ticks
-from wsi_assets.reports.wording import counted, p_is
+from wsi_assets.reports.wording import p_is
 
 _THERE = "experiment = $1 AND cohort = $2 AND part = $3"
 

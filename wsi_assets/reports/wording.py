@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from wsi_assets.plurals import counted
+
 _METRICS = {
     "auc": "AUC",
     "auprc": "area under the precision-recall curve",
@@ -17,10 +19,6 @@ _METRICS = {
     "npv": "negative predictive value",
 }
 MOST_LISTED = 12
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun == 'patch' else 's'}"
 
 
 def slides_of_patients(row: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from wsi_assets.objectives.objective import Calibration
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -29,20 +30,21 @@ def write_card(
     result = " ± ".join(f"{number:.3f}" for number in tested[1:] if number is not None) or "not measured"
     result += ", flattered: the encoder trained on the test patients" if seen_patients else ""
     facts = {
-        "Model": f"The mean of {len(model.members)} `{recipe.model}` folds, made by wsi-assets {version('wsi-assets')}",
+        "Model": f"The mean of {counted(len(model.members), f'`{recipe.model}` fold')}, "
+        f"made by wsi-assets {version('wsi-assets')}",
         "Chosen as": member
         and f"`{member}`, the best of {model.best_of} on validation. Each fold's own best gave the test result",
         "Task": recipe.task,
         "Operating point": operating_point
         and f"`{model.classes[1]}` is called at thresholds chosen on validation for {operating_point.target:.0%} "
         f"{operating_point.aim}. That is an aim, and no promise",
-        "Slides": f"{counts or sum(slides_per_class.values())}, of {patients} patients",
+        "Slides": f"{counts or sum(slides_per_class.values())}, of {counted(patients, 'patient')}",
         "Features": describe_features(model.members[0].provenance),
         "Plug-in": model.plugin
         and f"`--plugin FILE` must give `{model.plugin['name']}` (source {model.plugin['fingerprint'][:8]})",
         "Covariates": ", ".join(f"`{name}`" for name in model.covariates),
         f"Test {tested[0].replace('auc', 'AUC')} of single folds": result,
-        "Calibration": f"{calibration}, from {calibration.patients} held-out patients",
+        "Calibration": f"{calibration}, from {counted(calibration.patients, 'held-out patient')}",
     }
     limits = [
         "The calibration is approximate, and assumes scans like the training slides. No patient was held out by "

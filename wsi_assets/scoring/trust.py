@@ -13,6 +13,7 @@ from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.catalog import OBJECTIVES
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.objective import Calibration
+from wsi_assets.plurals import counted
 from wsi_assets.scoring.model_folder import TRUST_FILES
 from wsi_assets.scoring.novelty import Novelty
 
@@ -37,7 +38,7 @@ class Trust:
         unlike, little_tissue = None if novelty is None else novelty > 1, patches < self.few_patches
         doubts = dict.fromkeys(of_prediction, True) | {
             "It is unlike the training slides.": bool(unlike),
-            f"It has too little tissue: {patches} patches.": little_tissue,
+            f"It has too little tissue: {counted(patches, 'patch')}.": little_tissue,
             str(doubt): doubt is not None,
         }
         return columns | {

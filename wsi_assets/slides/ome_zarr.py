@@ -11,6 +11,7 @@ from typing import Any
 import zarr
 
 from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.channels import RGB, Channel, named_order
 from wsi_assets.slides.damage import decoding
@@ -120,7 +121,8 @@ class _ZarrImage(ArrayPyramid):
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):
             self.doubts["chunks_absent"] = (
-                f"{absent} chunks of its finest level are absent, and read as glass. Was it copied whole?"
+                f"{counted(absent, 'chunk')} of its finest level {agreeing(absent, 'is', 'are')} absent, "
+                "and read as glass. Was it copied whole?"
             )
 
     def stated_downsamples(self) -> dict[int, float]:

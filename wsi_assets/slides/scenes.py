@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 
 from wsi_assets.errors import UnusableSlideError, some_of
+from wsi_assets.plurals import agreeing
 from wsi_assets.slides.levels import with_true_levels
 from wsi_assets.slides.likeness import Landmarks, Level, likeness
 from wsi_assets.slides.profiles import in_srgb
@@ -75,7 +76,8 @@ def choose_scenes(images: Sequence[Image], closing: ExitStack) -> tuple[list[Sto
             else:
                 scenes[at] = other
                 closing.push(unless_kept.pop_all())
-    doubts = {"images_left_out": f"Of its {len(images)} images, these are left out: {some_of(left_out)}."}
+    these_are = agreeing(len(left_out), "this is", "these are")
+    doubts = {"images_left_out": f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."}
     return [scenes[at] for at in sorted(scenes)], doubts if left_out else {}
 
 

@@ -38,5 +38,5 @@ def test_the_column_decides_what_a_mark_means(texts, numbers):
     [["214", "1,234"], ["214", "1.234"], ["1.5", "2,5"], ["5", "12%"], ["5", "inf"], ["5", "1e999"], ["5", "1.2.3"]],
 )
 def test_what_is_ambiguous_or_no_number_names_its_row(texts):
-    with pytest.raises(StudyError, match=r"'days', the rows row1 \("):
+    with pytest.raises(StudyError, match=r"'days', the row row1 \("):
         read(*texts)

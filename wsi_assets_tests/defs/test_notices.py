@@ -19,4 +19,4 @@ def test_scores_are_marked_as_outdated_once_another_version_is_deployed(bag_stud
     bag_study("run")
     assert failing(bag_study) == {}
     bag_study("deploy", "exp")
-    assert "1 scores are outdated: first" in failing(bag_study)["current_scores"]
+    assert "1 score is outdated: first" in failing(bag_study)["current_scores"]

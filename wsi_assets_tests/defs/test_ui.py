@@ -310,7 +310,7 @@ def test_slow_copies_are_scored_exactly_once(ui, study, tmp_path):
     write_mrxs(tmp_path / "3dhistech/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
     for name in inboxes:
         copy_slowly(tmp_path / name, study / "inbox" / name)
-    ui.until(lambda: all(ui.last_ticks()[name]["skipReason"] == "1 scans are scored." for name in inboxes))
+    ui.until(lambda: all(ui.last_ticks()[name]["skipReason"] == "1 scan is scored." for name in inboxes))
     assert [ui.end_of(run.id) for run in scoring_runs()] == ["SUCCESS"] * 2
     assert Counter(run.tags["dagster/sensor_name"] for run in scoring_runs()) == Counter(inboxes)
     assert study.sql("SELECT inbox, scan_id, status FROM score_log WHERE inbox <> 'incoming' ORDER BY 1") == [

@@ -84,7 +84,7 @@ def test_the_sensor_points_out_a_write_in_place_and_renews_the_metrics(desk):
     drop_bags(inbox, [101])
     desk.work()
     torch.save(draw_bag(1, 7), inbox / "n100.pt")
-    assert desk.tick().skip_message == "1 scans are scored. Being copied: n100."
+    assert desk.tick().skip_message == "1 scan is scored. Being copied: n100."
     assert desk.study.sql("SELECT slides, accuracy FROM inbox_metrics") == [(2, 1)]
     desk.work()
     desk.tick()

@@ -9,6 +9,7 @@ from wsi_assets.operations.migration.known_files import migrate_files
 from wsi_assets.operations.migration.records import migrate_records
 from wsi_assets.operations.publishing import publish
 from wsi_assets.plan.study import Plan
+from wsi_assets.plurals import counted
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.task import Planner
 from wsi_assets.store.layout import STORE_FORMAT, format_of, stamp, store_of
@@ -31,7 +32,8 @@ def migrate(study: StudySettings) -> None:
                     Record(store, name).begin()
                 migrate_files(study, store)
                 versions, scores = migrate_records(Plan(study))
-                detail = f"From format 1 to format 2, with {versions} deployed versions and {scores} scores."
+                detail = "From format 1 to format 2, "
+                detail += f"with {counted(versions, 'deployed version')} and {counted(scores, 'score')}."
                 audit(store, "migrate", study.folder.name, detail, "A later release opened the study.")
                 unfinished.touch()
                 stamp(store)

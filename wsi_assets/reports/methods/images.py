@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.methods.facts import Facts
-from wsi_assets.reports.wording import counted, listed, percent
+from wsi_assets.reports.wording import listed, percent
 from wsi_assets.slides.presets import Segmentation
 
 _POOLINGS = {

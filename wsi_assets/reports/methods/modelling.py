@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
+from wsi_assets.plurals import counted
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.methods.facts import Facts
-from wsi_assets.reports.wording import counted, listed, percent, ranging
+from wsi_assets.reports.wording import listed, percent, ranging
 
 _MODELS = {
     "clam_mb": "CLAM with an attention branch for each class",
@@ -133,13 +134,14 @@ def _steps(facts: Facts) -> str:
     if batching == "patches":
         return "Each step took a batch of single patches."
     if batching == "graphs":
-        return f"Each step took the graphs of up to {recipe.nagcn.batch_slides} bags."
+        return f"Each step took the graphs of up to {counted(recipe.nagcn.batch_slides, 'bag')}."
     if recipe.training.recipe != "batched":
         return "Each step took one whole bag."
     if not (sampled := [fold.sampled_patches for fold in facts.folds if fold.sampled_patches]):
         return f"Each step took up to {WHOLE_BAGS_AT_ONCE} whole bags."
     return (
-        f"Each step took up to {recipe.training.batch_bags} bags, each sampled to {ranging(sampled, 'patch')}. "
+        f"Each step took up to {counted(recipe.training.batch_bags, 'bag')}, "
+        f"each sampled to {ranging(sampled, 'patch')}. "
         "Predictions used whole bags."
     )
 

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import Splits
 from wsi_assets.reports.methods.facts import Facts
-from wsi_assets.reports.wording import MOST_LISTED, counted, listed, percent, ranging, slides_of_patients
+from wsi_assets.reports.wording import MOST_LISTED, listed, percent, ranging, slides_of_patients
 
 _STRATA = {"survival": "whether the event happened", "regression": "quantiles of the outcome"}
 

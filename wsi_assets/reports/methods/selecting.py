@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from wsi_assets.plurals import counted
 from wsi_assets.reports.methods.facts import Facts, Selection
-from wsi_assets.reports.wording import counted, listed, metric_name
+from wsi_assets.reports.wording import listed, metric_name
 
 _MOST_VARIANTS = 6
 

@@ -7,9 +7,10 @@ from textwrap import wrap
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from wsi_assets.plurals import counted
 from wsi_assets.reports.paper.style import COLUMN_MM, journal_figure
 from wsi_assets.reports.rows import Row
-from wsi_assets.reports.wording import counted, slides_of_patients
+from wsi_assets.reports.wording import slides_of_patients
 
 _LINE_MM, _PADDING_MM, _GAP_MM, _LETTER_MM = 3.1, 1.6, 4.0, 1.42
 _SPINE_MM, _ASIDE_MM, _EDGE_MM = 10.0, 20.0, 0.5

@@ -15,6 +15,7 @@ from PIL import Image
 from scipy.spatial import KDTree
 
 from wsi_assets.heatmaps.painting import SCALE
+from wsi_assets.plurals import agreeing
 from wsi_assets.reports.paper.style import COLUMN_MM, journal_figure
 from wsi_assets.reports.rows import Row
 from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE
@@ -42,7 +43,7 @@ class HeatmapFigure:
     @property
     def caption(self) -> str:
         about = self._about
-        folds = f"fold{'s' if about['folds'][1:] else ''} {listed(about['folds'])}"
+        folds = f"{agreeing(len(about['folds']), 'fold', 'folds')} {listed(about['folds'])}"
         chance = about["probabilities"].get(about["predicted"])
         sentences = (
             f"A slide with the outcome {about['label']}, bare and under a map of {percent(about['opacity'])} opacity.",

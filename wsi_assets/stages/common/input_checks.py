@@ -12,6 +12,7 @@ import polars as pl
 from wsi_assets.bags.provenance import conflict
 from wsi_assets.cohorts.splits import patients_on_both_sides
 from wsi_assets.errors import Status, StudyError, some_of
+from wsi_assets.plurals import counted
 
 _USABLE = pl.col("status") == Status.OK.value
 
@@ -43,7 +44,8 @@ def one_feature_space(inputs: pl.DataFrame) -> str | None:
             if key := conflict(usual, odd):
                 return (
                     f"The bags of {some_of(few['slide_id'])} have {key} {odd.get(key, 'unknown')}, but "
-                    f"{len(many)} others have {usual.get(key, 'unknown')}. Make all bags with one encoder."
+                    f"{counted(len(many), 'other has', 'others have')} {usual.get(key, 'unknown')}. "
+                    "Make all bags with one encoder."
                 )
     return None
 

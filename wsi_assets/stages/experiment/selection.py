@@ -10,6 +10,7 @@ import polars as pl
 from wsi_assets.errors import Status
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage, cross_fits_of
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
@@ -118,7 +119,8 @@ class SelectionStage(Stage[SelectionSummary]):
         write_tables(draft.folder, {"selections": selections})
         if by_loss := sum(all(own.value is None for own in fold.values()) for fold in folds):
             draft.warnings["chosen_by_loss"] = (
-                f"In {by_loss} of {len(folds)} folds the validation patients are too few for {objective.metric}, "
+                f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
+                f"for {objective.metric}, "
                 "so the lowest loss chose, which is close to chance. Raise splits.val."
             )
         return [[name] for name in best], deployed

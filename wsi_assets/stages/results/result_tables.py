@@ -11,6 +11,7 @@ from wsi_assets.evaluation.metrics import Predictions
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.objectives.operating_point import FEWEST_FOR_A_THRESHOLD, choose_threshold
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import OperatingPoint
 from wsi_assets.stages.experiment.scope import Example, Folds
 from wsi_assets.stages.results.class_tables import ClassTables
@@ -33,8 +34,9 @@ class ResultTables:
         rows = [self._operating_point(fold, point) for fold in range(len(self.folds))] if point else []
         write_tables(self.draft.folder, {"operating_points": rows})
         if point and (fewest := min(row[point.set_by] for row in rows)) < FEWEST_FOR_A_THRESHOLD:
+            cases = counted(fewest, f"validation {point.set_by.removesuffix('s')}")
             self.draft.warnings["few_for_operating_point"] = (
-                f"A fold has only {fewest} validation {point.set_by} to set its threshold by, and "
+                f"A fold has only {cases} to set its threshold by, and "
                 f"{FEWEST_FOR_A_THRESHOLD} are advised. Its {point.aim} may fall well short of {point.target:.0%}: see "
                 "the test result in pooled_metrics, and raise splits.val."
             )

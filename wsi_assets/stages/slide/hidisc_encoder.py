@@ -11,6 +11,7 @@ from wsi_assets import machine
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, some_of
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.scoring.model_folder import patient_hash
 from wsi_assets.stages.inputs import Called
@@ -98,7 +99,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         with staged(slide.file for slide in slides):
             curve, damaged = self._train(network, slides, draft)
         if damaged:
-            draft.warnings["damaged_patches"] = f"{damaged} patches could not be read, and were left out."
+            draft.warnings["damaged_patches"] = f"It left out {counted(damaged, 'patch')} that could not be read."
 
         state = {name: value.contiguous() for name, value in network.backbone.state_dict().items()}
         save_file(state, draft.folder / self.main_file, metadata={"seen": " ".join(self.seen)})
