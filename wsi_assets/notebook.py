@@ -48,7 +48,7 @@ class Study:
         with answering(migrated(self.folder), query, parameters) as answer:
             return pl.DataFrame(answer)
 
-    def bag(self, cohort: str, slide_id: str, *, encoder: str | None = None) -> Bag:
+    def bag(self, cohort: str, slide_id: str, encoder: str | None = None) -> Bag:
         """`encoder` is needed only where the cohort has several."""
         from wsi_assets.bags.files import read_bag  # PyTorch takes seconds to import.
         from wsi_assets.bags.origins import read_placement

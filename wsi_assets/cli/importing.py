@@ -1,7 +1,9 @@
 """`wsi-assets import-model`."""
 
+import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from wsi_assets.models.checkpoints import save_model
 from wsi_assets.models.clam_checkpoints import read_clam_checkpoint
 from wsi_assets.objectives.calibration import ClassCalibration
 from wsi_assets.plan.encoders import named_space
+from wsi_assets.plugins.finding import Plugins
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import Tiling
 from wsi_assets.scoring.model_card import write_imported_card
 from wsi_assets.scoring.model_folder import Member, ModelFolder
@@ -34,6 +38,7 @@ def import_checkpoints(
     target: Path,
     *,
     detection: bool,
+    plugins: Sequence[str],
 ) -> None:
     classes = tuple(name.strip() for name in class_list.split(","))
     if not all(classes) or len({name.casefold() for name in classes}) < len(classes):
@@ -41,7 +46,7 @@ def import_checkpoints(
     networks = [read_clam_checkpoint(path, classes, subtyping=not detection) for path in checkpoints]
     if len({(network.recipe.model, network.width) for network in networks}) > 1:
         raise StudyError("The checkpoints are of different models or feature widths. Import each kind on its own.")
-    blueprint, weights = resolve(named_space(encoder, tiling).encoder, weights)
+    blueprint, weights = resolve(named_space(encoder, tiling, Plugins(plugins)).encoder, weights)
     if input_px is None and sys.stdin.isatty():
         input_px = typer.prompt(f"{_SIZES} Which size trained this model?", type=int, err=True)
     elif input_px is None:
@@ -68,4 +73,6 @@ def import_checkpoints(
             imported=True,
         ).save()
         write_imported_card(model, networks[0].recipe, [path.name for path in checkpoints])
-    say(f"Wrote {len(networks)} {networks[0].recipe.model} to {target}. Try `wsi-assets score FILE --model {target}`.")
+    options = shlex.join(["--model", str(target), *(word for source in plugins for word in ("--plugin", source))])
+    written = counted(len(networks), f"{networks[0].recipe.model} checkpoint")
+    say(f"Wrote {written} to {target}. Try `wsi-assets score FILE {options}`.")

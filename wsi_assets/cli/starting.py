@@ -17,6 +17,4 @@ def write_template(folder: Path, name: str = "init") -> Path:
         raise StudyError(f"{path} already exists. Edit it, or choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(template(name), encoding="utf-8")
-    for inbox in ("bwh_biopsy", "3dhistech"):
-        (folder / "inbox" / inbox).mkdir(parents=True, exist_ok=True)
     return path

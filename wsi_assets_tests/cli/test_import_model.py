@@ -153,3 +153,16 @@ def test_the_authors_checkpoint_gives_the_probabilities_and_attention_of_the_equ
     )
     with h5py.File(tmp_path / "map/scores.h5") as file:
         np.testing.assert_allclose(file["attention_scores"][:, 0], rankdata(attention) / 48, atol=1e-6)
+
+
+def test_a_checkpoint_of_a_plugins_features_is_imported_with_that_plugin(tmp_path):
+    (plugin := tmp_path / "colours.py").write_text(
+        "import torch, wsi_assets\n\n@wsi_assets.register_encoder('colours', input_px=32)\ndef colours():\n"
+        "    return torch.nn.Sequential(torch.nn.Conv2d(3, 24, 32), torch.nn.Flatten())\n"
+    )
+    torch.save(clam_state(classes=2, branches=1), tmp_path / "s.pt")
+    importing = ["import-model", tmp_path / "s.pt", "--classes", "A,B", "--mpp", "0.5", "--out", tmp_path / "model"]
+    assert "no encoder 'colours'" in cli(*importing, "--encoder", "colours").err
+    assert f"--plugin {plugin}`" in cli(*importing, "--encoder", "colours", "--plugin", plugin).err
+    options = ["--model", tmp_path / "model", "--preset", "bwh_biopsy", "--plugin", plugin]
+    assert [score["status"] for score in scored(write_slide(tmp_path / "a.tiff"), *options)] == ["ok"]

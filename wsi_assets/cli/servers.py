@@ -1,0 +1,29 @@
+"""`wsi-assets view` and `ui`."""
+
+from pathlib import Path
+
+from wsi_assets.cli.printing import say
+from wsi_assets.loopback import HOST, listening
+from wsi_assets.operations.opening import opened
+from wsi_assets.viewer.starting import address, start_beside
+
+
+def serve_viewer(path: Path, port: int) -> None:
+    from wsi_assets.viewer.server import serve  # `ui` has it in another process.
+
+    folder = opened(path).settings.folder
+    with listening(port) as listener:
+        say("The viewer is at this address. Whoever has it can see the slides and review them. Ctrl-C stops it.")
+        print(address(folder, port), flush=True)
+        serve(folder, listener)
+
+
+def serve_ui(path: Path, port: int, viewer_port: int | None) -> None:
+    from wsi_assets.defs.web_server import prepare, serve  # Dagster takes seconds to import.
+
+    plan = opened(path).plan
+    prepare(plan, port)
+    viewer_port = start_beside(plan.study.folder, viewer_port, taken=port)
+    say(f"Dagster will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.")
+    say(f"Open the slide viewer once, so that Dagster's links to it work: {address(plan.study.folder, viewer_port)}")
+    serve(plan, port, viewer_port)

@@ -1,0 +1,84 @@
+"""What a newcomer types first."""
+
+import csv
+import io
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from wsi_assets.study.loading import load_study
+from wsi_assets_tests.support.studies import StudyFolder, cli
+
+PLUGIN = """
+import wsi_assets
+
+@wsi_assets.register_model("{name}_pool")
+def model(feature_dim, outputs): ...
+
+@wsi_assets.register_encoder("{name}_net", patch_px=512, mpp=0.25)
+def encoder(): ...
+"""
+
+
+@pytest.fixture(autouse=True)
+def _outside_a_study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def listed(*arguments, code=0):
+    finished = cli("list", *arguments, "--csv")
+    assert finished.code == code, finished.err
+    return {(row["kind"], row["name"]): row for row in csv.DictReader(io.StringIO(finished.out))}
+
+
+def test_the_version_is_the_installed_one():
+    assert cli("--version") == (0, f"wsi-assets {version('wsi-assets')}\n", "")
+
+
+def test_list_needs_no_study_and_no_slow_library():
+    script = (
+        "import sys\nfrom wsi_assets.cli.main import app\napp(['list'], standalone_mode=False)\n"
+        "assert not {'torch', 'dagster', 'polars'} & sys.modules.keys()"
+    )
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert {"clam_mb", "resnet50_a1", "bwh_biopsy", "leaderboard"} <= set(out.split())
+
+
+def test_list_gives_one_kind_and_says_what_each_is():
+    queries = listed("queries")
+    assert {kind for kind, _ in queries} == {"query"}
+    assert queries["query", "unusable_slides"]["about"] == "Slides that no experiment can use, and why."
+    assert all(row["about"].endswith(".") for row in listed().values())
+
+
+def test_list_has_the_plugins_of_the_study_of_the_command_and_of_installed_packages(tmp_path, monkeypatch):
+    for name in ("studys", "named", "packaged"):
+        (tmp_path / f"{name}.py").write_text(PLUGIN.format(name=name))
+    (tmp_path / "study.toml").write_text('plugins = ["studys.py"]')
+    (package := tmp_path / "packaged-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: packaged\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[wsi_assets.plugins]\nmine = packaged\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    rows = listed("--plugin", "named.py")
+    for name in ("studys", "named", "packaged"):
+        assert name in rows["model", f"{name}_pool"]["from"]
+        assert rows["encoder", f"{name}_net"]["about"] == "512 px patches at 0.25 µm/px."
+
+
+def test_a_broken_study_is_named_and_the_rest_is_listed(tmp_path):
+    (tmp_path / "study.toml").write_text('plugins = ["gone.py"]')
+    assert ("model", "abmil") in listed(code=1)
+    assert "gone.py" in cli("list").err
+
+
+def test_init_writes_one_file_with_no_inbox_and_each_comment_is_a_valid_setting(tmp_path):
+    study = StudyFolder(tmp_path)
+    study("init")
+    assert [path.name for path in tmp_path.iterdir()] == ["study.toml"]
+    assert not load_study(tmp_path).inboxes
+    (study / "study.toml").write_text(re.sub(r"(?m)^# ", "", (study / "study.toml").read_text()))
+    settings = load_study(tmp_path)
+    assert (settings.experiments["survival"].task, list(settings.inboxes)) == ("survival", ["new_scans"])
