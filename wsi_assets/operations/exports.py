@@ -1,6 +1,5 @@
 """Models, features and masks, for use elsewhere: in CLAM, QuPath or a notebook."""
 
-import csv
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from wsi_assets.stages.inputs import AnyOutput
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.stages.sources import reading
 from wsi_assets.store.folders import new_folder
-from wsi_assets.store.spreadsheets import defused
+from wsi_assets.store.spreadsheets import defused, write_csv
 
 Progress = Callable[[float, int], None]
 
@@ -50,8 +49,7 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
         torch.save(read_bag(stored), folder / "pt_files" / f"{stem}.pt")
         rows.append({column: cohort.sheet.by_slide[slide_id].get(column) for column in cohort.sheet.columns})
         rows[-1]["slide_id"] = stem
-    with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(map(defused, row) for row in (cohort.sheet.columns, *map(dict.values, rows)))
+    write_csv(folder / "labels.csv", [cohort.sheet.columns, *map(dict.values, rows)], encoding="utf-8")
     return len(rows)
 
 

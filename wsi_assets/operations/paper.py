@@ -1,7 +1,5 @@
 """Export one experiment's figures, tables and methods for a manuscript."""
 
-import csv
-from collections.abc import Sequence
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import column_key
@@ -16,8 +14,7 @@ from wsi_assets.reports.results import Results
 from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.store.queries import open_results
-from wsi_assets.store.spreadsheets import defused
-from wsi_assets.store.tables import Row
+from wsi_assets.store.spreadsheets import write_csv
 from wsi_assets.study.baselines import baselines_of
 
 
@@ -32,7 +29,9 @@ def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
         categorical = list(map(column_key, design.settings.categorical))
         exhibits = write_manuscript(experiment, folder, categorical=categorical)
     for exhibit in exhibits:
-        _write_csv(folder / f"{exhibit.stem}.csv", exhibit.rows)
+        (path := folder / f"{exhibit.stem}.csv").parent.mkdir(exist_ok=True)
+        header = map(dict.keys, exhibit.rows[:1])
+        write_csv(path, [*header, *map(dict.values, exhibit.rows)])
     return exhibits
 
 
@@ -48,9 +47,3 @@ def _is_sheet_current(cohort: CohortPlan, results: Results) -> bool:
     published = results.rows("SELECT slide_id, name, value FROM slide_attributes WHERE cohort = ?", cohort.name)
     cells = {(row.slide_id, *cell) for row in cohort.sheet.rows for cell in row.values.items() if cell[0] != "label"}
     return cells == {tuple(row.values()) for row in published}
-
-
-def _write_csv(path: Path, rows: Sequence[Row]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows(map(defused, cells) for cells in (*rows[:1], *map(dict.values, rows)))

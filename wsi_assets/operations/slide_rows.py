@@ -1,8 +1,10 @@
 """What is known of each slide of a cohort, as the rows of `slides`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
 
 import polars as pl
 
@@ -42,9 +44,9 @@ class SlideRows:
 
     def of(self, cohort: CohortPlan) -> Iterator[Row]:
         """What is not known of a slide reads as None."""
-        inspected: dict[str, Row] = {}
-        if self._summary(manifest := cohort.scope.output(CohortManifestStage.of)):
-            inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
+        manifest = cohort.scope.output(CohortManifestStage.of)
+        stored = self._freshness.current(manifest.task)
+        inspected = _manifest_rows(manifest.path, stored.output) if stored else {}
         for row in cohort.sheet.rows:
             located = cohort.located.get(row.slide_id)
             known = inspected.get(row.slide_id, {}) | (
@@ -69,3 +71,9 @@ class SlideRows:
 
     def _summary(self, output: AnyOutput) -> Row:
         return stored.summary if (stored := self._freshness.current(output.task)) else {}
+
+
+@lru_cache(maxsize=16)
+def _manifest_rows(path: Path, _content: str) -> Mapping[str, Row]:
+    """Return them by slide id. They are cached, since a sensor asks every few seconds."""
+    return pl.read_parquet(path, glob=False).rows_by_key("slide_id", named=True, unique=True)

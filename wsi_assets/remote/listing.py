@@ -1,6 +1,5 @@
 """A remote folder as a local skeleton of empty files, so that `slides.files` alone says what makes a slide."""
 
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import replacing
 from wsi_assets.remote.client import RemoteObject, download, list_objects
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.dicom_series import may_be_bare_dicom
@@ -86,10 +86,6 @@ def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_fill
 def _head_of(listed: RemoteObject, size: int) -> Path:
     """Return a file with the object's first bytes, which are downloaded once."""
     if not (kept := cache_folder("headers") / listed.version).exists():
-        draft = kept.with_name(f".{uuid.uuid4().hex}.draft")
-        try:
+        with replacing(kept) as draft:
             download(listed, draft, first_bytes=size)
-            draft.replace(kept)
-        finally:
-            draft.unlink(missing_ok=True)
     return kept

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from wsi_assets.evaluation.colours import MOST_IN_LEGEND
-from wsi_assets.evaluation.logits import log_odds
+from wsi_assets.evaluation.logits import calls_by_margin, margins
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.plurals import counted
 from wsi_assets.reports.chart import Axis, Chart, intervals, metric_axis
@@ -45,7 +45,8 @@ def class_charts(experiment: Experiment, place: Place) -> Iterator[Chart]:
     pooled = _Predicted(each.labels[starts], np.add.reduceat(each.probabilities, starts) / times[:, None])
     calls = pooled.probabilities.argmax(axis=1)
     if thresholds := [point["log_odds"] for point in experiment.operating_points]:
-        calls = (np.add.reduceat(log_odds(each.probabilities) - np.take(thresholds, folds), starts) >= 0).astype(int)
+        by_row = margins(each.probabilities, np.take(thresholds, folds))
+        calls = calls_by_margin(np.add.reduceat(by_row, starts) / times)
     whose = f"{counted(len(starts), experiment.unit)} in {place.in_words}, each counted once"
     if len(experiment.classes) > MOST_IN_LEGEND:
         yield _auc_by_class(experiment, place, whose)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 
+from wsi_assets.drafts import replacing
 from wsi_assets.plurals import counted
 from wsi_assets.reports.charts import as_plotly
 from wsi_assets.reports.rows import filled_columns
@@ -42,9 +43,8 @@ class ReportFolder:
         name = f"pictures/{hashlib.sha256(repr(stored).encode()).hexdigest()[:24]}{source.suffix}"
         self._wanted.add(target := self.folder / name)
         if not target.exists() and source.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft = Path(shutil.copyfile(source, target.with_stem("draft")))
-            draft.replace(target)
+            with replacing(target) as draft:
+                shutil.copyfile(source, draft)
         return name
 
     def remove_the_rest(self) -> None:
@@ -55,9 +55,8 @@ class ReportFolder:
     def _write(self, name: str, content: bytes) -> None:
         self._wanted.add(target := self.folder / name)
         if not (target.exists() and target.read_bytes() == content):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            (draft := target.with_name(".draft")).write_bytes(content)
-            draft.replace(target)
+            with replacing(target) as draft:
+                draft.write_bytes(content)
 
 
 def page_of(kind: str, *names: str) -> str:

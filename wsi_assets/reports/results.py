@@ -6,6 +6,7 @@ import duckdb
 
 from wsi_assets.reports.folder import ReportFolder
 from wsi_assets.reports.rows import Row as Row
+from wsi_assets.reports.rows import fetch_rows
 
 
 class Results:
@@ -15,9 +16,7 @@ class Results:
         self.report = report
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
-        answer = self._database.execute(query, parameters)
-        columns = [column[0] for column in answer.description]
-        return [dict(zip(columns, row, strict=True)) for row in answer.fetchall()]
+        return fetch_rows(self._database.execute(query, parameters))
 
     def picture(self, path_in_study: str) -> str:
         return self.report.picture(self.study_folder / path_in_study)

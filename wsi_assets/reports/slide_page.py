@@ -16,6 +16,18 @@ CONTRARY_NOTE = (
 )
 
 
+def read_about(heatmap_folder: Path) -> Row:
+    """Return what its `heatmap.json` says."""
+    return dict(json.loads((heatmap_folder / "heatmap.json").read_bytes()))
+
+
+def note_on(about: Row) -> str:
+    """Return what a reader must know so as not to misread this heatmap. It is empty for most that show no attention."""
+    if about.get("contrary_attention"):
+        return CONTRARY_NOTE
+    return ATTENTION_NOTE if about["kind"] == "attention" else ""
+
+
 def write_slide_page(
     results: Results, picture_in_study: str, *names: str, experiment: str, score: Row | None = None
 ) -> Row | None:
@@ -40,15 +52,14 @@ def write_standalone_page(folder: Path, experiment: str) -> None:
 def _write(
     report: ReportFolder, page: str, source: Path, link: Callable[[str], str], experiment: str, score: Row | None
 ) -> Row:
-    heatmap: Row = json.loads((source / "heatmap.json").read_bytes()) | {"experiment": experiment}
+    heatmap: Row = read_about(source) | {"experiment": experiment}
     report.write_page(
         page,
         "slide.html",
         title=heatmap["name"],
         heatmap=heatmap,
         score=score,
-        attention_note=ATTENTION_NOTE,
-        contrary_note=CONTRARY_NOTE,
+        note=note_on(heatmap),
         layers={name: link(file) for name, file in (("tissue", "tissue.jpg"), ("overlay", "overlay.png"))},
         patches={
             end: [patch | {"file": link(patch["file"])} for patch in heatmap.get(end, [])] for end in ("top", "bottom")

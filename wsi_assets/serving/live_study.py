@@ -61,9 +61,6 @@ class LiveStudy:
             self._looks[inbox.name] = take_inventory(inbox, waits=False)
         return self._looks[inbox.name]
 
-    def inbox_labels(self, name: str) -> InboxLabels:
-        return InboxLabels(self.inbox(name))
-
     @property
     def inboxes(self) -> list[Inbox]:
         return [self.inbox(name) for name in self.settings.inboxes]

@@ -1,10 +1,11 @@
 """Small JSON files that are replaced whole, and that show when they are damaged."""
 
 import json
-import uuid
 import zlib
 from pathlib import Path
 from typing import Any
+
+from wsi_assets.drafts import replacing
 
 Json = dict[str, Any]
 _HEAD, _TAIL = b'{"crc":"%08x","data":', b"}\n"
@@ -36,11 +37,5 @@ def write_cache(path: Path, content: Json) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, never part of either."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
+    with replacing(path) as draft:
         draft.write_bytes(text.encode())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

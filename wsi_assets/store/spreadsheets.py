@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +21,17 @@ def defused(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
+def write_csv(path: Path, rows: Iterable[Iterable[object]], *, encoding: str = "utf-8-sig") -> None:
+    """The header is the first of `rows`. Excel needs the default's byte order mark to read the file as UTF-8."""
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file).writerows(map(defused, row) for row in rows)
+
+
 def write_csv_files(database: "DuckDBPyConnection", folder: Path) -> int:
     """Return the number of tables."""
     for name in (names := _filled_tables(database)):
         columns, rows = _read(database, name)
-        with (folder / f"{name}.csv").open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file).writerow(columns)
-            csv.writer(file).writerows(map(defused, row) for row in rows)
+        write_csv(folder / f"{name}.csv", chain([columns], rows))
     return len(names)
 
 

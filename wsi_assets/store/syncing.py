@@ -1,8 +1,9 @@
 """Writing that outlasts a power cut."""
 
 import os
-import uuid
 from pathlib import Path
+
+from wsi_assets.drafts import replacing
 
 
 def sync(path: Path) -> None:
@@ -15,14 +16,9 @@ def sync(path: Path) -> None:
 
 
 def replace_synced(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
-    try:
+    with replacing(path) as draft:
         draft.write_bytes(content)
         sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
     sync(path.parent)
 
 

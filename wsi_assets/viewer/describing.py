@@ -7,7 +7,7 @@ from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, descri
 from wsi_assets.operations.review_rows import in_words
 from wsi_assets.operations.review_warnings import why_lapsed
 from wsi_assets.plan.reviews import Review, label_in_words
-from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE
+from wsi_assets.reports.slide_page import note_on
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.store.small_files import Json
 from wsi_assets.viewer.desk import Desk
@@ -81,11 +81,10 @@ def described_image(specimen: Specimen) -> Json:
 
 def described_heat(layer: HeatLayer) -> Json:
     about = layer.about
-    notes = {CONTRARY_NOTE: about["contrary_attention"], ATTENTION_NOTE: about["kind"] == "attention"}
     return {
         "version": layer.version,
         **{name: about[name] for name in ("kind", "class", "colours")},
-        "note": " ".join(note for note, holds in notes.items() if holds),
+        "note": note_on(about),
         "hottest": layer.hottest(),
     }
 

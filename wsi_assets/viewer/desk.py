@@ -10,6 +10,7 @@ from wsi_assets.digests import stat_signature
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.plan.reviews import PUBLISHED, Reviews, as_last_published
 from wsi_assets.plan.study import Plan
+from wsi_assets.reports.rows import fetch_rows
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.store.file_index import FileIndex
@@ -45,11 +46,9 @@ class Desk:
             return []
         with open_results(self.folder) as database:
             try:
-                answer = database.execute(query, parameters)
+                return fetch_rows(database.execute(query, parameters))
             except duckdb.Error as error:
                 raise WsiAssetsError(f"`wsi-assets run` rebuilds {DATABASE}, which fails: {error}") from None
-            columns = [column[0] for column in answer.description]
-            return [dict(zip(columns, row, strict=True)) for row in answer.fetchall()]
 
     def _planned(self, name: str, watched: list[Path], reviews: Callable[[Path], Reviews]) -> LiveStudy:
         def state() -> str:

@@ -1,6 +1,5 @@
 """The mask and the heatmap as clear tiles on the slide's own grid, and drawn regions as GeoJSON."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -15,6 +14,7 @@ from wsi_assets.heatmaps.annotations import read_annotations
 from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
 from wsi_assets.heatmaps.grid import Grid
 from wsi_assets.heatmaps.painting import Canvas, colour, pixel_values
+from wsi_assets.reports.slide_page import read_about
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
 from wsi_assets.slides.preview import MASK_LEGEND
 from wsi_assets.slides.slide import Box, Pixels
@@ -73,7 +73,7 @@ class HeatLayer:
 
     @cached_property
     def about(self) -> Json:
-        return dict(json.loads((self.heatmap.folder / "heatmap.json").read_bytes()))
+        return read_about(self.heatmap.folder)
 
     def tile(self, tile: Tile) -> Pixels:
         whole = TissueMask(np.full((1, 1), TISSUE, np.uint8), tile.box, (), 0)

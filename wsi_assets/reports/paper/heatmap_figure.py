@@ -1,6 +1,5 @@
 """A stored heatmap beside its bare tissue, with a colour bar, a scale bar and what it shows."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from textwrap import fill
@@ -18,7 +17,7 @@ from wsi_assets.heatmaps.painting import SCALE
 from wsi_assets.plurals import agreeing
 from wsi_assets.reports.paper.style import COLUMN_MM, journal_figure
 from wsi_assets.reports.rows import Row
-from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE
+from wsi_assets.reports.slide_page import note_on, read_about
 from wsi_assets.reports.wording import listed, number, percent
 
 _KINDS = {
@@ -32,7 +31,7 @@ _KINDS = {
 class HeatmapFigure:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._about: Row = json.loads((folder / "heatmap.json").read_bytes())
+        self._about = read_about(folder)
         self._width_um, self._height_um = (px * self._about["source_mpp"] for px in self._about["box"][2:])
 
     @property
@@ -51,8 +50,7 @@ class HeatmapFigure:
             f"From this image alone the model predicted {about['predicted']}"
             f"{f', with uncalibrated probability {number(chance)}' if chance else ''}.",
             "It was chosen as one of the most extreme predictions, and is not a typical slide.",
-            ATTENTION_NOTE * (about["kind"] == "attention"),
-            CONTRARY_NOTE * about["contrary_attention"],
+            note_on(about),
         )
         return " ".join(filter(None, sentences))
 

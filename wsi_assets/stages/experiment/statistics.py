@@ -15,8 +15,8 @@ from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
 from wsi_assets.stages.inputs import Called
-from wsi_assets.stages.results.metric_rows import Place, metric_rows, subgroup_rows
-from wsi_assets.stages.results.stored_predictions import PLACE, labelled, pooled_over_folds, read_predictions
+from wsi_assets.stages.results.metric_rows import Place, fold_rows, pooled_rows, subgroup_rows
+from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import Row, write_tables
@@ -70,8 +70,8 @@ class StatisticsStage(Stage[StatisticsSummary]):
         inputs = pl.read_parquet(self.inputs.path, glob=False)
         inputs = inputs.join(pl.DataFrame({"level": predictions["level"].unique().sort()}), how="cross")
         tabled = dict(self._tabled()) if objective.classes else {}
-        by_fold = list(metric_rows(objective, predictions, inputs, ("fold", *PLACE), tabled))
-        overall = list(metric_rows(objective, pooled, inputs.remove(part="train"), PLACE, {}))
+        by_fold = list(fold_rows(objective, predictions, inputs, tabled))
+        overall = list(pooled_rows(objective, pooled, inputs.remove(part="train")))
         for row in (*by_fold, *overall) if self.chosen_on_validation else ():
             row["note"] = row["note"] or (_CHOSEN_HERE if row["part"] == "val" else None)
         by_group = [row for one in self.subgroups for row in subgroup_rows(objective, pooled, inputs, one)]

@@ -1,7 +1,6 @@
 """Project held-out slides, and a sample of their patches, as a model sees them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,9 +10,9 @@ from sklearn.decomposition import PCA
 from wsi_assets.bags.files import read_bag
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.stages.experiment.scope import Example
+from wsi_assets.store.tables import Row
 
 _PATCH_SHARE, _FEWEST_PATCHES, _MOST_PATCHES = 0.02, 1000, 5000
-Row = dict[str, Any]
 
 
 def pca_views(examples: Sequence[Example], model: Aggregator, held_out: pl.DataFrame) -> dict[str, list[Row]]:

@@ -7,37 +7,31 @@ import polars as pl
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.bootstrap import Estimate
 from wsi_assets.evaluation.proportions import rates
+from wsi_assets.evaluation.weighted import Metric
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.stages.experiment.scope import Subgroups
 from wsi_assets.stages.results.stored_predictions import PLACE, judged, with_calls
 from wsi_assets.store.tables import Row
 
 Place = tuple[object, ...]
+"""The values of the columns that a table is grouped by, such as a fold, a cohort, a part and a level."""
 SMALL_GROUP = 30
-"""Patients. A smaller subgroup is marked."""
+"""A subgroup of fewer patients than this gets a note."""
 
 
-def metric_rows(
+def fold_rows(
     objective: Objective,
     predictions: pl.DataFrame,
     inputs: pl.DataFrame,
-    columns: tuple[str, ...],
     tabled: Mapping[Place, Mapping[str, Estimate]],
 ) -> Iterator[Row]:
-    """Every group of the inputs gets its rows, even one with nothing to judge. `tabled` holds what is known already."""
-    groups = predictions.partition_by(columns, as_dict=True)
-    metrics = objective.metrics if tabled else {**objective.metrics, **objective.metrics_by_class}
-    for place, slides in inputs.group_by(columns, maintain_order=True):
-        where, rows = dict(zip(columns, place, strict=True)), groups.get(place, predictions.clear())
-        known = tabled.get(place, {})
-        wanted = {name: metric for name, metric in metrics.items() if name not in known}
-        found = {**known, **judged(rows, objective, wanted, with_intervals=where["part"] != "train")}
-        if len(objective.classes) == 2:
-            patients, targets, called = with_calls(rows)
-            found |= rates(targets == 1, called.argmax(axis=1) == 1, patients)
-        where["patients"] = rows["case_id"].n_unique()
-        where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
-        yield from (where | {"metric": name} | own._asdict() for name, own in found.items())
+    """Yield the rows of `metric_values`. Estimates in `tabled` are copied, and not worked out again."""
+    return _rows(objective, predictions, inputs, ("fold", *PLACE), objective.metrics, tabled)
+
+
+def pooled_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFrame, *also_by: str) -> Iterator[Row]:
+    """Yield rows of `pooled_metrics`, which has each class's AUC too."""
+    return _rows(objective, pooled, inputs, (*PLACE, *also_by), {**objective.metrics, **objective.metrics_by_class}, {})
 
 
 def subgroup_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFrame, groups: Subgroups) -> Iterator[Row]:
@@ -59,7 +53,30 @@ def subgroup_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFra
             rows.filter(pl.col("part").is_in(["test", "external"]), level=level).join(own, id_, maintain_order="left")
             for rows in (pooled, inputs)
         )
-        for row in metric_rows(objective, predictions, tested.sort(value), (*PLACE, "subgroup_value"), {}):
+        for row in pooled_rows(objective, predictions, tested.sort(value), "subgroup_value"):
             small = f"A small group: {row['patients']} of the {SMALL_GROUP} patients advised."
             notes = (small if row["patients"] < SMALL_GROUP else None, row["note"])
             yield row | {"subgroup": groups.column, "note": " ".join(filter(None, notes)) or None}
+
+
+def _rows(
+    objective: Objective,
+    predictions: pl.DataFrame,
+    inputs: pl.DataFrame,
+    columns: tuple[str, ...],
+    metrics: Mapping[str, Metric],
+    tabled: Mapping[Place, Mapping[str, Estimate]],
+) -> Iterator[Row]:
+    """Every group of the inputs gets its rows, even one with nothing to judge."""
+    groups = predictions.partition_by(columns, as_dict=True)
+    for place, slides in inputs.group_by(columns, maintain_order=True):
+        where, rows = dict(zip(columns, place, strict=True)), groups.get(place, predictions.clear())
+        known = tabled.get(place, {})
+        wanted = {name: metric for name, metric in metrics.items() if name not in known}
+        found = {**known, **judged(rows, objective, wanted, with_intervals=where["part"] != "train")}
+        if len(objective.classes) == 2:
+            patients, targets, called = with_calls(rows)
+            found |= rates(targets == 1, called.argmax(axis=1) == 1, patients)
+        where["patients"] = rows["case_id"].n_unique()
+        where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
+        yield from (where | {"metric": name} | own._asdict() for name, own in found.items())

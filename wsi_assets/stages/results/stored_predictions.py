@@ -9,7 +9,7 @@ import polars as pl
 
 from wsi_assets.evaluation.bootstrap import Estimate
 from wsi_assets.evaluation.judging import Labelled, judge
-from wsi_assets.evaluation.logits import log_odds
+from wsi_assets.evaluation.logits import calls_by_margin, margins
 from wsi_assets.evaluation.weighted import OF_CALLS, Metric
 from wsi_assets.objectives.objective import Objective
 
@@ -25,6 +25,12 @@ def read_predictions(folder: Path, objective: Objective) -> pl.DataFrame:
     """
     levels = _of_classes(folder, objective.classes) if objective.classes else _of_outcomes(folder)
     return pl.concat(levels, how="diagonal_relaxed")
+
+
+def read_thresholds(folder: Path) -> tuple[float, ...]:
+    """Return each fold's operating point in log odds, or nothing if the experiment has none."""
+    path = folder / "operating_points.parquet"
+    return tuple(pl.read_parquet(path, glob=False)["log_odds"]) if path.exists() else ()
 
 
 def pooled_over_folds(predictions: pl.DataFrame) -> pl.DataFrame:
@@ -43,7 +49,7 @@ def labelled(rows: pl.DataFrame) -> Labelled:
 def with_calls(rows: pl.DataFrame) -> Labelled:
     """Return predictions whose highest column is the class that is called."""
     own = labelled(rows)
-    return own._replace(predicted=np.eye(2)[(rows["margin"] >= 0).to_numpy().astype(int)]) if "margin" in rows else own
+    return own._replace(predicted=np.eye(2)[calls_by_margin(rows["margin"].to_numpy())]) if "margin" in rows else own
 
 
 def judged(
@@ -79,9 +85,8 @@ def _of_classes(folder: Path, classes: Sequence[str]) -> Iterator[pl.DataFrame]:
         )
         probabilities = np.reshape(by_class["probability"].to_numpy(), (len(rows), len(classes)))
         rows = rows.hstack(pl.DataFrame(probabilities, [f"predicted_{at}" for at in range(len(classes))], orient="row"))
-        if (points := folder / "operating_points.parquet").exists():
-            thresholds = pl.read_parquet(points, glob=False)["log_odds"].gather(rows["fold"]).to_numpy()
-            rows = rows.with_columns(margin=pl.Series(log_odds(probabilities) - thresholds))
+        if thresholds := read_thresholds(folder):
+            rows = rows.with_columns(margin=pl.Series(margins(probabilities, np.take(thresholds, rows["fold"]))))
         target = pl.col("label").replace_strict(classes, range(len(classes)), return_dtype=pl.Float64)
         yield rows.drop_nulls("label").with_columns(level=pl.lit(level), target_0=target)
 
