@@ -13,15 +13,17 @@ from wsi_assets.serving.inventory import as_it_is_now
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.stages.experiment.bag_map import BagMapStage
+from wsi_assets.stages.experiment.bag_map import BagMapStage, heatmap_of
 from wsi_assets.stages.experiment.fold_checkpoint import checkpoints_of
 from wsi_assets.stages.experiment.heatmap import HeatmapStage, StatedScore, require_class
+from wsi_assets.stages.experiment.metrics import thresholds_for_heatmaps
 from wsi_assets.stages.experiment.scope import SelectedSlide
+from wsi_assets.stages.results.stored_predictions import read_thresholds
 from wsi_assets.stages.scan.scan_score import Prediction
 from wsi_assets.stages.scan.scope import ScanScope
 from wsi_assets.stages.stage import Output
 
-Heatmap = Output[HeatmapStage] | Output[BagMapStage]
+Heatmap = Output[HeatmapStage | BagMapStage]
 Predict = Callable[[ScanScope], Prediction]
 
 
@@ -43,6 +45,19 @@ def plan_heatmap(
     raise StudyError("The model was trained on features made elsewhere. Give it a bag made in the same way.")
 
 
+def heatmap_of_slide(
+    study: LiveStudy, name: str, slide: SelectedSlide, settings: HeatmapSettings, folds: list[int] | None = None
+) -> HeatmapStage | BagMapStage | None:
+    """Return the stage by which the experiment `name` draws a cohort's slide, or None if there is nothing to draw."""
+    experiment = study.plan.experiment(name)
+    points = thresholds_for_heatmaps(experiment)
+    if not all(study.freshness.current(output.task) for output in (*checkpoints_of(experiment), points) if output):
+        raise StudyError(f"Experiment '{name}' is not up to date, so it has no heatmap. Run `wsi-assets run {name}`.")
+    require_class(settings, experiment.recipe.classes)
+    stage = heatmap_of(experiment, slide, settings, folds)
+    return replace(stage, thresholds=read_thresholds(points.artifact.folder)) if stage and points else stage
+
+
 def _named_slide(study: LiveStudy, experiment: str, name: str) -> SelectedSlide | None:
     design, file = study.plan.design(experiment), Path(name).resolve() if Path(name).exists() else None
     for cohort in (design.cohort, *design.external):
@@ -57,19 +72,14 @@ def _named_slide(study: LiveStudy, experiment: str, name: str) -> SelectedSlide 
 def _of_slide(
     study: LiveStudy, files: NamedFiles, slide: SelectedSlide, settings: HeatmapSettings, fold: str | None
 ) -> Heatmap:
-    experiment = study.plan.experiment(name := files.model.experiment)
-    if not all(study.freshness.current(checkpoint.task) for checkpoint in checkpoints_of(experiment)):
-        raise StudyError(f"Experiment '{name}' is not up to date. Run `wsi-assets run {name}`.")
-    if not (slide.located or slide.bag):
-        raise StudyError(f"'{slide.row.slide_id}' has no file.")
-    require_class(settings, experiment.recipe.classes)
-    folds = _chosen_folds(fold, len(experiment.folds))
-    if heatmap := HeatmapStage.of(experiment, slide, settings, folds):
-        return experiment.plan(heatmap)
-    if (of_bag := BagMapStage.of(experiment, slide, settings, folds)) is None:
-        raise StudyError(f"'{slide.row.slide_id}' has no bag.")
-    source_mpp = of_bag.source_mpp or study.settings.cohorts[slide.cohort].source_mpp or files.source_mpp
-    return experiment.plan(replace(of_bag, source_mpp=source_mpp))
+    experiment = study.plan.experiment(files.model.experiment)
+    stage = heatmap_of_slide(study, experiment.subject, slide, settings, _chosen_folds(fold, len(experiment.folds)))
+    if stage is None:
+        raise StudyError(f"'{slide.row.slide_id}' has no {'bag' if slide.located else 'file'}.")
+    if isinstance(stage, HeatmapStage):
+        return experiment.plan(stage)
+    source_mpp = stage.source_mpp or study.settings.cohorts[slide.cohort].source_mpp or files.source_mpp
+    return experiment.plan(replace(stage, source_mpp=source_mpp))
 
 
 def _holder(study: LiveStudy, files: NamedFiles, name: str) -> tuple[Inbox, str] | None:

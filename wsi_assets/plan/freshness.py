@@ -1,6 +1,6 @@
 """Which tasks are done, and why the others are not."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -110,6 +110,13 @@ def _assess(task: Task, last_key: str | None, freshness: Freshness) -> Finding:
         return Finding(task, "new", "not made yet")
     if not (last := freshness.stored(replace(task.artifact, key=last_key))):
         return Finding(task, "stale", "its stored files are gone or damaged")
-    before = last.origin.inputs
-    changed = (name for name in {**task.inputs, **before} if before.get(name) != task.inputs.get(name))
-    return Finding(task, "stale", f"changed: {some_of(changed) or 'the order of its inputs'}")
+    return Finding(
+        task, "stale", f"changed: {some_of(_changes(task, last.origin.inputs)) or 'the order of its inputs'}"
+    )
+
+
+def _changes(task: Task, before: Mapping[str, str]) -> list[str]:
+    """Name the inputs that differ. Other splits read other bags, which must not be told as a change in those bags."""
+    changed = [name for name in {**task.inputs, **before} if before.get(name) != task.inputs.get(name)]
+    following = {kind for name in changed for kind in task.kinds.get(name, ())}
+    return [name for name in changed if name not in following or name in task.kinds]

@@ -67,6 +67,8 @@ class Inputs:
     """Hashes by label, with a placeholder for each link."""
     references: list[Reference]
     """One for each placeholder, in order."""
+    kinds: dict[str, frozenset[str]]
+    """By label, the kinds of link that its fields hold."""
     gates: tuple[AnyOutput, ...]
     stages: frozenset[type[Stage[object]]]
     """The stage itself, and any that it holds and runs as part of its own work."""
@@ -119,6 +121,11 @@ class Tracer:
         return Inputs(
             {label: text_hash(own.text) for label, own in traced.items()},
             [reference for own in traced.values() for reference in own.references],
+            {
+                label: frozenset(map(attrgetter("kind"), own.references))
+                for label, own in traced.items()
+                if own.references
+            },
             tuple(gates),
             frozenset([type(stage)]).union(*(own.stages for own in traced.values())),
         )

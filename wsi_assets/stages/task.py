@@ -21,6 +21,8 @@ class Task:
     artifact: Artifact
     inputs: Mapping[str, str]
     """A hash of each input, by the names that `status` gives."""
+    kinds: Mapping[str, frozenset[str]]
+    """For each of `inputs` that holds files or artefacts, their kinds, which are among `inputs` too."""
     reads: tuple[AnyOutput, ...]
     """Each artefact once."""
     gates: tuple[AnyOutput, ...]
@@ -104,6 +106,7 @@ class Planner:
             stage=stage,
             artifact=Artifact(self.store, stage.name, digest(stage.name, inputs.hash(), versions)),
             inputs=inputs.hashes() | versions,
+            kinds=inputs.kinds,
             reads=reads,
             gates=inputs.gates,
             needs=(*inputs.gates, *outputs),

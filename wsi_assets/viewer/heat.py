@@ -2,15 +2,13 @@
 
 import threading
 
-from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.errors import Status
 from wsi_assets.execution.workers import Workers
-from wsi_assets.operations.named_heatmaps import Heatmap
+from wsi_assets.operations.named_heatmaps import Heatmap, heatmap_of_slide
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.scorer import Scorer
-from wsi_assets.stages.experiment.bag_map import BagMapStage
-from wsi_assets.stages.experiment.fold_checkpoint import checkpoints_of
 from wsi_assets.stages.experiment.heatmap import HeatmapStage, require_class
 from wsi_assets.store.locks import in_use
 from wsi_assets.viewer.desk import Desk
@@ -88,13 +86,8 @@ def _of_scan(specimen: Specimen, experiment: str, settings: HeatmapSettings) -> 
 def _of_slide(specimen: Specimen, study: LiveStudy, name: str, settings: HeatmapSettings) -> Heatmap | None:
     experiment = study.plan.experiment(name)
     study.freshness.refresh()
-    if not all(study.freshness.current(checkpoint.task) for checkpoint in checkpoints_of(experiment)):
-        raise WsiAssetsError(f"{name} is not up to date, so it has no heatmap. Run `wsi-assets run {name}`.")
-    require_class(settings, experiment.recipe.classes)
     for slide in experiment.slides:
-        if slide.row.slide_id == specimen.place.slide and slide.located and slide.located.file == specimen.file:
-            if of_bag := BagMapStage.of(experiment, slide, settings):
-                return experiment.plan(of_bag)
-            if of_pixels := HeatmapStage.of(experiment, slide, settings):
-                return experiment.plan(of_pixels)
+        is_it = slide.row.slide_id == specimen.place.slide and slide.located and slide.located.file == specimen.file
+        if is_it and (stage := heatmap_of_slide(study, name, slide, settings)):
+            return experiment.plan(stage)
     return None

@@ -48,6 +48,7 @@ class HeatmapFigure:
             f"A slide with the outcome {about['label']}, bare and under a map of {percent(about['opacity'])} opacity.",
             f"{self.shows}, from {folds}, which {'trained' if about['seen_in_training'] else 'did not train'} on it.",
             f"From this image alone the model predicted {about['predicted']}"
+            f"{' at its operating point' if about.get('at_operating_point') else ''}"
             f"{f', with uncalibrated probability {number(chance)}' if chance else ''}.",
             "It was chosen as one of the most extreme predictions, and is not a typical slide.",
             note_on(about),

@@ -10,7 +10,7 @@ from wsi_assets.models.catalog import row_of
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.stages.experiment.heatmap import Checkpoint, HeatmapSubject, HeatmapSummary, drawn_by
+from wsi_assets.stages.experiment.heatmap import Checkpoint, HeatmapStage, HeatmapSubject, HeatmapSummary, drawn_by
 from wsi_assets.stages.experiment.scope import ExperimentScope, SelectedSlide
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
@@ -40,6 +40,8 @@ class BagMapStage(Stage[HeatmapSummary]):
     slide: Annotated[SourceFile | None, Called("slide file")] = None
     mask: Annotated[Output[TissueMaskStage] | None, Called("tissue_mask")] = None
     """It gives the slide's resolution and bounds. The bag's own patches say where the tissue is."""
+    thresholds: tuple[float, ...] = ()
+    """As `HeatmapStage` has them."""
 
     @classmethod
     def of(
@@ -87,7 +89,7 @@ class BagMapStage(Stage[HeatmapSummary]):
             bag, coords_um = self._placed(), FeatureBag.of_slides([features], [self.bag.path]).coords_um
         networks = [cached_model(checkpoint.path, self.plugin) for checkpoint in self.checkpoints.values()]
         group = FoldGroup(networks, features, None, coords_um)
-        scorer, description = predict_and_score([group], list(self.checkpoints), self.settings)
+        scorer, description = predict_and_score([group], list(self.checkpoints), self.settings, self.thresholds)
         with ExitStack() as opened:
             slide = None
             if self.slide:
@@ -112,3 +114,10 @@ class BagMapStage(Stage[HeatmapSummary]):
         if bag is None or not bag.source_mpp:
             raise StudyError("The heatmap of a bag needs an HDF5 file with coords, and its slide's --source-mpp.")
         return replace(bag, source_mpp=source_mpp) if self.mask and source_mpp else bag
+
+
+def heatmap_of(
+    experiment: ExperimentScope, slide: SelectedSlide, settings: HeatmapSettings, folds: list[int] | None = None
+) -> HeatmapStage | BagMapStage | None:
+    """Choose the stage that draws a cohort's slide, by where its features come from."""
+    return (BagMapStage if slide.bag else HeatmapStage).of(experiment, slide, settings, folds)

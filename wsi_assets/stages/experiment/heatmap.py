@@ -90,6 +90,8 @@ class HeatmapStage(Stage[HeatmapSummary]):
     settings: Annotated[HeatmapSettings, Called("heatmap settings")]
     subject: Annotated[HeatmapSubject, Called("labels or splits")]
     plugin: Plugin | None = None
+    thresholds: tuple[float, ...] = ()
+    """The operating point of every fold, in log odds. Without them the likeliest class is called."""
 
     @classmethod
     def of(

@@ -160,3 +160,12 @@ class MetricsStage(Stage[MetricsSummary]):
 
     def _curves(self) -> list[dict[str, list[Any]]]:
         return [pl.read_parquet(fold.file(CURVES), glob=False).to_dict(as_series=False) for fold in self.checkpoints]
+
+
+def thresholds_for_heatmaps(experiment: ExperimentScope) -> Output[MetricsStage] | None:
+    """Return the output that holds the folds' operating points, if a heatmap's class is to follow them.
+
+    With covariates it does not: those thresholds are for the joined prediction, and a heatmap's is by the image alone.
+    """
+    follows = experiment.settings.operating_point and not experiment.covariates
+    return experiment.output(MetricsStage.of) if follows else None

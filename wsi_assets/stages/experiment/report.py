@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import polars as pl
@@ -13,15 +13,17 @@ from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.reports.flow import Listed
 from wsi_assets.reports.methods import methods_text
 from wsi_assets.reports.methods.facts import Facts, Protocol, Selection
-from wsi_assets.stages.experiment.bag_map import BagMapStage
+from wsi_assets.stages.experiment.bag_map import BagMapStage, heatmap_of
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
 from wsi_assets.stages.experiment.heatmap import HeatmapStage
+from wsi_assets.stages.experiment.metrics import MetricsStage, thresholds_for_heatmaps
 from wsi_assets.stages.experiment.scope import Example, ExperimentScope
 from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
 from wsi_assets.stages.inputs import Called, Gate
 from wsi_assets.stages.reporting.protocol import facts_of, protocol_of, sheet_rows_of
 from wsi_assets.stages.reporting.telling_slides import extremes, most_confident
+from wsi_assets.stages.results.stored_predictions import read_thresholds
 from wsi_assets.stages.sources import reading_bags
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
@@ -46,6 +48,7 @@ class ReportedMember:
     facts: Mapping[str, Any]
     protocol: Protocol
     heatmaps: Heatmaps
+    operating_points: Output[MetricsStage] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,7 @@ class ReportStage(Stage[ReportSummary]):
     protocol: Annotated[Protocol, Called("description")]
     members: Mapping[str, ReportedMember]
     plugin: Plugin | None = None
+    operating_points: Output[MetricsStage] | None = None
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -84,6 +88,7 @@ class ReportStage(Stage[ReportSummary]):
             protocol=protocol_of(experiment),
             members=members,
             plugin=experiment.recipe.plugin,
+            operating_points=None if members else thresholds_for_heatmaps(experiment),
         )
 
     @classmethod
@@ -140,13 +145,16 @@ class ReportStage(Stage[ReportSummary]):
         """Take each slide to draw, and the member that draws it, if any."""
         undrawn = []
         for number, ((cohort, slide_id), member) in enumerate(members.items()):
-            heatmap = (self.members[member].heatmaps if member else self.heatmaps).get((cohort, slide_id))
+            drawer = self.members[member] if member else self
+            heatmap = drawer.heatmaps.get((cohort, slide_id))
             if heatmap is None or heatmap.slide is None:
                 continue
             if not heatmap.slide.is_reachable():
                 draft.lacking.add(heatmap.slide.fingerprint)
                 undrawn.append(slide_id)
                 continue
+            if drawer.operating_points:
+                heatmap = replace(heatmap, thresholds=read_thresholds(drawer.operating_points.artifact.folder))
             (folder := draft.folder / f"heatmap_{number}").mkdir()
             try:
                 heatmap.draw(folder, cores=draft.cores)
@@ -171,14 +179,14 @@ def _heatmaps_of(experiment: ExperimentScope) -> Heatmaps:
         (slide.cohort, slide.row.slide_id): heatmap
         for slide in experiment.slides
         if slide.label is not None and slide.located and slide.located.slide
-        if (heatmap := (BagMapStage if slide.bag else HeatmapStage).of(experiment, slide, BRIEF_HEATMAP))
+        if (heatmap := heatmap_of(experiment, slide, BRIEF_HEATMAP))
     }
 
 
 def _reported(member: ExperimentScope) -> ReportedMember:
-    own = member.output(ReportStage.of).inputs
+    report, inputs = member.output(ReportStage.of).inputs, member.output(ExperimentInputsStage.of)
     return ReportedMember(
-        member.output(ExperimentInputsStage.of), own.checkpoints, own.facts, own.protocol, own.heatmaps
+        inputs, report.checkpoints, report.facts, report.protocol, report.heatmaps, report.operating_points
     )
 
 

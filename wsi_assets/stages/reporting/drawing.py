@@ -1,7 +1,7 @@
 """Load what a heatmap needs, score its windows and draw them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
@@ -14,6 +14,7 @@ import torch
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.weights import resolve
+from wsi_assets.evaluation.logits import calls_of_folds
 from wsi_assets.heatmaps.files import visible_box, write_heatmap
 from wsi_assets.heatmaps.scoring import Encoding, FoldGroup, Heat, PatchScorer, choose_scorer, fine_heat, plain_heat
 from wsi_assets.models.aggregator import Aggregator
@@ -63,7 +64,8 @@ def scored_slide(
     for reader in heatmap.readers:
         networks[reader.features, reader.space].append(cached_model(reader.checkpoint.path, heatmap.plugin))
     groups = [_group(features, space, own, cores) for (features, space), own in networks.items()]
-    scorer, description = predict_and_score(groups, [reader.fold for reader in heatmap.readers], settings)
+    folds = [reader.fold for reader in heatmap.readers]
+    scorer, description = predict_and_score(groups, folds, settings, heatmap.thresholds)
     bag, mask = PatchBag.load(heatmap.readers[0].features.path), TissueMask.load(heatmap.mask.path)
     visible_box(mask, settings)
     colour_profile = heatmap.readers[0].space.encoder.colour_profile
@@ -77,19 +79,20 @@ def scored_slide(
 
 
 def predict_and_score(
-    groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings
+    groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings, thresholds: Sequence[float]
 ) -> tuple[PatchScorer, Description]:
     recipe = groups[0].networks[0].recipe
-    mean = np.mean(
+    by_fold = np.array(
         [
             network.prediction(FeatureBag(group.features, group.coords_um))
             for group in groups
             for network in group.networks
-        ],
-        axis=0,
+        ]
     )
+    mean = by_fold.mean(axis=0)
     if classes := recipe.classes:
-        predicted, probabilities = classes[int(mean.argmax())], dict(zip(classes, mean.tolist(), strict=True))
+        called = calls_of_folds(by_fold, [thresholds[fold] for fold in folds]) if thresholds else mean.argmax()
+        predicted, probabilities = classes[int(called)], dict(zip(classes, mean.tolist(), strict=True))
         shown = settings.class_name or predicted
     else:
         shown, probabilities = str(groups[0].networks[0].objective.quantity), {}
@@ -103,6 +106,7 @@ def predict_and_score(
         "class": shown,
         "folds": folds,
         "contrary_attention": bool(contrary),
+        **({"at_operating_point": True} if thresholds else {}),
     }
 
 
