@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import StrEnum
 
+_MOST_CHOICES = 40
 _FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
 
 
@@ -90,8 +91,10 @@ def some_of(names: Iterable[object], limit: int = 8) -> str:
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest valid choice, or else all of them."""
+    """Offer the nearest valid choice and list them all. Of very many, offer the nearest or else the first few."""
     by_lower = {choice.lower(): choice for choice in choices}
+    listing = f"Choose from: {some_of(by_lower.values(), _MOST_CHOICES)}." if by_lower else "There are none yet."
     if nearest := get_close_matches(wrong.lower(), by_lower, n=1):
-        return f"Did you mean '{by_lower[nearest[0]]}'?"
-    return f"Choose from: {some_of(by_lower.values(), limit=24)}." if by_lower else "There are none yet."
+        guess = f"Did you mean '{by_lower[nearest[0]]}'?"
+        return f"{guess} {listing}" if 1 < len(by_lower) <= _MOST_CHOICES else guess
+    return listing

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import pytest
 
 from wsi_assets.study.loading import load_study
-from wsi_assets_tests.support.studies import StudyFolder, cli
+from wsi_assets_tests.support.studies import StudyFolder, cli, write_slide
 
 PLUGIN = """
 import wsi_assets
@@ -82,3 +82,24 @@ def test_init_writes_one_file_with_no_inbox_and_each_comment_is_a_valid_setting(
     (study / "study.toml").write_text(re.sub(r"(?m)^# ", "", (study / "study.toml").read_text()))
     settings = load_study(tmp_path)
     assert (settings.experiments["survival"].task, list(settings.inboxes)) == ("survival", ["new_scans"])
+
+
+@pytest.mark.parametrize(
+    ("after", "setting", "guess", "last"),
+    [
+        ("[experiments.exp]", 'model = "transmill"', "transmil", "covariates_only"),
+        ("[experiments.exp]", 'encoder = "virchov"', "virchow", "digepath"),
+        ("[cohorts.main]", 'preset = "tgca"', "tcga", "patches"),
+    ],
+)
+def test_an_unknown_name_gets_a_guess_and_the_whole_list(tmp_path, after, setting, guess, last):
+    write_slide(tmp_path / "slides/a.tiff", mpp=4)
+    (tmp_path / "labels.csv").write_text("case_id,slide_id,label\n1,a,A\n2,b,B\n")
+    tables = "[cohorts.main]\nlabels = 'labels.csv'\nslides = 'slides'\n[experiments.exp]\ncohort = 'main'\n"
+    (tmp_path / "study.toml").write_text(tables.replace(after, f"{after}\n{setting}"))
+    assert re.search(f"Did you mean '{guess}'\\? Choose from: .*{last}", cli("status").err)
+
+
+def test_an_unknown_query_gets_a_guess_and_the_whole_list(tmp_path):
+    (tmp_path / "study.toml").touch()
+    assert re.search(r"Did you mean 'leaderboard'\? Choose from: .*unusable_slides", cli("sql", "leaderbord").err)
