@@ -93,8 +93,9 @@ def test_init_writes_one_file_with_no_inbox_and_each_comment_is_a_valid_setting(
     ],
 )
 def test_an_unknown_name_gets_a_guess_and_the_whole_list(tmp_path, after, setting, guess, last):
-    write_slide(tmp_path / "slides/a.tiff", mpp=4)
-    (tmp_path / "labels.csv").write_text("case_id,slide_id,label\n1,a,A\n2,b,B\n")
+    write_slide(tmp_path / "slides/s0.tiff", mpp=4)
+    rows = [f"p{number},s{number},{'AB'[number % 2]}" for number in range(40)]
+    (tmp_path / "labels.csv").write_text("\n".join(["case_id,slide_id,label", *rows]))
     tables = "[cohorts.main]\nlabels = 'labels.csv'\nslides = 'slides'\n[experiments.exp]\ncohort = 'main'\n"
     (tmp_path / "study.toml").write_text(tables.replace(after, f"{after}\n{setting}"))
     assert re.search(f"Did you mean '{guess}'\\? Choose from: .*{last}", cli("status").err)
