@@ -24,6 +24,7 @@ from wsi_assets.operations.reporting import write_report
 from wsi_assets.operations.status import folder_notes
 from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.inbox_checks import check_inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
@@ -127,7 +128,7 @@ def _tidy(
     if inbox.settings.webhook and time.time() - cursor.webhook_at > _WEBHOOK_RETRY_S:
         cursor.webhook_at = time.time()
         tell_webhook(inbox, context.log.warning)
-    study.check_inbox(inbox)
+    check_inbox(inbox)
     scores = [scan.score for scan in found.scored if scan.score and scan.inbox is inbox]
     unusable = [score.scan_id for score in scores if score.prediction.status != Status.OK]
     others = {

@@ -33,7 +33,7 @@ def partition_keys(dimensions: tuple[str, ...], instance: dg.DagsterInstance) ->
 
 def sync_partitions(plan: Plan, instance: dg.DagsterInstance) -> None:
     """Add what the study has gained and drop what it has lost."""
-    for name, wanted in plan.partitions()._asdict().items():
+    for name, wanted in wanted_partitions(plan)._asdict().items():
         existing = set(instance.get_dynamic_partitions(name))
         if added := [key for key in wanted if key not in existing]:
             add_partitions(instance, name, added)

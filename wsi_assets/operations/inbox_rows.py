@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from wsi_assets.errors import Status
-from wsi_assets.plan.reviews import why_unfit
 from wsi_assets.serving.chain import Chain
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
@@ -82,7 +81,7 @@ def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> It
             row["finding"] = finding_of(model)  # A score of format 1 does not say.
         elif label:
             label = next((name for name in row["probabilities"] or () if name.casefold() == label.casefold()), label)
-        if unfit := why_unfit(inbox.plan.reviews.by_fingerprint.get(score.fingerprint, ())):
+        if unfit := inbox.why_unfit(score):
             row |= {"doubtful": True, "warning": " ".join(filter(None, (row["warning"], unfit)))}
         yield row | {
             "label": label,

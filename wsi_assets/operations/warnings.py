@@ -11,7 +11,6 @@ from wsi_assets.operations.sheet_warnings import design_notes, inbox_sheet_warni
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.reviews import why_unfit
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.starts import start_doubts
 from wsi_assets.plurals import counted
@@ -134,7 +133,7 @@ def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
     elif inbox.lacks_first_scan(score):
         yield "not_compared", "It has not been compared with its first scan as that is now. Both must be reachable."
     yield from (prediction.doubts or {}).items()
-    if why := why_unfit(inbox.plan.reviews.by_fingerprint.get(score.fingerprint, ())):
+    if why := inbox.why_unfit(score):
         yield "unfit", why
     if inbox.is_outdated(score):
         cause = "another model or other settings" if score.is_of_this_release else "an earlier release"

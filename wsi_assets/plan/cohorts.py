@@ -1,7 +1,7 @@
-"""A cohort's sheet, and the files that its rows name."""
+"""A cohort's sheet, and the slide or bag that each of its rows stands for."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -9,24 +9,21 @@ from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.corrections import Correction, corrected
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
-from wsi_assets.errors import Status, StudyError, UnreachableError, blaming, some_of
+from wsi_assets.errors import StudyError, blaming
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.annotation_files import drawn_files
+from wsi_assets.plan.cohort_files import FolderSearch, search_folder
 from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
-from wsi_assets.plan.near_misses import near_misses
 from wsi_assets.plan.presets import load_segmentation
 from wsi_assets.plan.reviews import Reviews, SheetCorrection, why_unfit
-from wsi_assets.remote.listing import Listing
-from wsi_assets.slides.files import BAG_SUFFIXES, SLIDE_SUFFIXES, finished_bags, index_by_name
-from wsi_assets.slides.lookup import look_up
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.slide.scope import CohortScope, Located, SlideScope
 from wsi_assets.stages.sources import Kind, SourceFile
 from wsi_assets.stages.stage import Verdict
 from wsi_assets.stages.task import Planner
-from wsi_assets.store.file_index import FileIndex, Folder, KnownFile, browsing
+from wsi_assets.store.file_index import FileIndex, KnownFile
 from wsi_assets.study.schema import StudySettings
 from wsi_assets.study.urls import Url
 
@@ -49,11 +46,9 @@ class CohortPlan:
         self.name = self.subject = name
         self.settings = study.cohorts[name]
         self.sources = sources
-        self.listing_fault: str | None = None
-        """What was amiss with its remote folder, once `located` has looked."""
-        self.file_doubts: dict[str, Verdict] = {}
-        """By slide id, what was assumed to find its file, or why one that is there was not taken."""
+        """The cohorts that it combines, by name."""
         self.folders_in_use: dict[str, CohortPlan] = {}
+        """What `of_folder` has given so far, by the folder's name."""
         self._study = study
         self._planner = planner
         self._files = files
@@ -63,7 +58,7 @@ class CohortPlan:
 
     @cached_property
     def sheet(self) -> Sheet:
-        """With the reviewers' corrections."""
+        """The sheet with the reviewers' corrections laid over it."""
         if self.settings.labels is None:
             with blaming(f"cohorts.{self.name}"):
                 return combine_sheets({name: source.sheet for name, source in self.sources.items()})
@@ -71,7 +66,7 @@ class CohortPlan:
 
     @cached_property
     def own_sheet(self) -> Sheet:
-        """As its owner wrote it."""
+        """The sheet as its owner wrote it, without corrections."""
         with blaming(f"cohorts.{self.name}"):
             if self.settings.labels is None:
                 return combine_sheets({name: source.own_sheet for name, source in self.sources.items()})
@@ -86,15 +81,16 @@ class CohortPlan:
 
     @cached_property
     def corrections(self) -> dict[str, Correction]:
-        """Those of its own sheet, by the id of their review."""
+        """The standing corrections of its own sheet, by the id of their review."""
         return {
-            review.id: own.change.respelt(self._label_and_header, new_prefix=self.settings.id_prefix)
+            review.id: own.change.respelt(self._label_header_swap, new_prefix=self.settings.id_prefix)
             for review in self._reviews.standing
             if (own := review.correction) and (own.cohort == self.name or own.sheet == self._sheet_file)
         }
 
     def for_the_record(self, change: Correction) -> SheetCorrection:
-        as_in_file = change.respelt(self._label_and_header, old_prefix=self.settings.id_prefix)
+        """Spell a correction as the sheet's file does, so that it outlasts a change of `columns` or `id_prefix`."""
+        as_in_file = change.respelt(self._label_header_swap, old_prefix=self.settings.id_prefix)
         return SheetCorrection(cohort=self.name, sheet=self._sheet_file, change=as_in_file)
 
     @cached_property
@@ -102,8 +98,22 @@ class CohortPlan:
         """The rows that have a file, or once had one in the same folder, by slide id."""
         if self._folder is None:
             return {slide_id: own for source in self.sources.values() for slide_id, own in source.found.items()}
+        reachable, known = self._search.reachable, self._files.sources[self._source(self._folder)]
         with blaming(f"cohorts.{self.name}"):
-            return self._locate_in(self._folder)
+            return {
+                row.slide_id: self._located(name, row, known[name])._replace(reachable=name in reachable)
+                for name, row in self._rows_by_file_name.items()
+                if name in known
+            }
+
+    @cached_property
+    def file_doubts(self) -> dict[str, Verdict]:
+        """By slide id, what was assumed to find its file, or why a file that is there was not taken."""
+        return {self.settings.id_prefix + name: doubt for name, doubt in self._search.doubts.items()}
+
+    @property
+    def listing_fault(self) -> str | None:
+        return self._search.fault
 
     @cached_property
     def unfit(self) -> dict[str, str]:
@@ -113,7 +123,7 @@ class CohortPlan:
 
     @cached_property
     def located(self) -> dict[str, Located]:
-        """Those found that may be used."""
+        """The rows of `found`, less those that a reviewer has ruled out."""
         return {slide_id: own for slide_id, own in self.found.items() if slide_id not in self.unfit}
 
     @property
@@ -166,21 +176,13 @@ class CohortPlan:
 
     @property
     def folder_names(self) -> list[str]:
-        """Those of the folders of features that all its parts have."""
+        """The names of the folders of features that every part of it has."""
         first, *others = (leaf.settings.features for leaf in self.leaves)
         shared = [name for name in first if all(name in other for other in others)]
         return shared or ([UNNAMED] if all(len(own) == 1 for own in (first, *others)) else [])
 
-    @property
-    def made_by(self) -> Mapping[str, str]:
-        return (
-            {UNNAMED: next(iter(self.settings.made_by.values())), **self.settings.made_by}
-            if len(self.settings.features) == len(self.settings.made_by) == 1
-            else self.settings.made_by
-        )
-
     def of_folder(self, name: str) -> "CohortPlan":
-        """Return the same rows, with the files of that folder."""
+        """Return the cohort with the same rows, whose files are the bags in that folder of features."""
         if name not in self.folders_in_use:
             sources = {part: source.of_folder(name) for part, source in self.sources.items()}
             folders = list(self.settings.features.values())
@@ -220,70 +222,35 @@ class CohortPlan:
         return self._files.relative(self.settings.labels) if self.settings.labels else ""
 
     @property
-    def _label_and_header(self) -> dict[str, str]:
-        """Each maps to the other."""
+    def _label_header_swap(self) -> dict[str, str]:
+        """Maps `label` to the header that the sheet's file has for it, and that header to `label`."""
         header = column_key(self.settings.columns.label or "label")
         return {"label": header, header: "label"}
 
     def _source(self, folder: Path | Url) -> str:
         return self._files.folder_source("slides" if self.settings.slides else "features", folder)
 
-    def _locate_in(self, folder: Path | Url) -> dict[str, Located]:
-        segmentation, source = self._segmentation({}), self._source(folder)
-        rows = {row.slide_id.removeprefix(self.settings.id_prefix): row for row in self.sheet.rows}
-        known = self._files.sources[source]
-        try:
-            with browsing(folder) as within:
-                listed, reachable = self._look(within, source, rows.keys(), photos=segmentation.whole_field)
-        except UnreachableError as error:
-            # Without a listing, a row that was never sought can be called neither present nor missing.
-            if not rows.keys() & known.keys() or rows.keys() - known.keys() - self._files.absent_from(source):
-                raise
-            self.listing_fault, listed, reachable = str(error), [], set()
-        located = {
-            row.slide_id: self._located(name, row, known[name], segmentation)._replace(reachable=name in reachable)
-            for name, row in rows.items()
-            if name in known
-        }
-        if not located and isinstance(folder, Path) and not folder.is_dir():
-            raise StudyError(f"The folder {folder} does not exist. Correct its path.")
-        if not located and self.file_doubts:
-            raise StudyError(f"No slide's file in {folder} can be used. {next(iter(self.file_doubts.values())).reason}")
-        if not located:
-            raise StudyError(
-                f"No file in {folder} is named after a slide of the sheet, such as '{self.sheet.rows[0].slide_id}'. "
-                f"It holds {some_of(listed, 3) or 'none that can be read'}. Correct the folder or the ids."
-            )
-        return located
+    @cached_property
+    def _rows_by_file_name(self) -> dict[str, SheetRow]:
+        return {row.slide_id.removeprefix(self.settings.id_prefix): row for row in self.sheet.rows}
 
-    def _look(self, within: Folder, source: str, names: Collection[str], *, photos: bool) -> tuple[list[str], set[str]]:
-        """Return all the names that the folder holds, and those of `names` whose files can be read now."""
-        listed = index_by_name(within.root, SLIDE_SUFFIXES if self.settings.slides else BAG_SUFFIXES, photos=photos)
-        matches = look_up(listed, names)
-        paths = {name: path for name, match in matches.items() if (path := self._only_file(name, match.paths, within))}
-        if within.passed_over:
-            self.listing_fault = (
-                f"No file can be named as these objects are: {some_of(within.passed_over)}. Rename them."
-            )
-        if isinstance(within, Listing):
-            self._files.note_absent(source, set(names) - paths.keys())
-        reachable = set(self._files.identify(source, paths, within))
-        doubts = {name: match.doubt for name, match in matches.items() if match.doubt}
-        doubts |= dict.fromkeys(paths.keys() - reachable, "Its file cannot be opened. Check its permissions.")
-        verdicts = near_misses(within.root, set(names) - {*listed, *paths, *self._files.sources[source]}, listed)
-        verdicts |= {name: Verdict(status=Status.UNREADABLE, reason=doubt) for name, doubt in doubts.items()}
-        self.file_doubts = {self.settings.id_prefix + name: verdict for name, verdict in verdicts.items()}
-        return list(listed), reachable
+    @cached_property
+    def _search(self) -> FolderSearch:
+        if (folder := self._folder) is None:
+            return FolderSearch()
+        with blaming(f"cohorts.{self.name}"):
+            photos, for_slides = self._usual_segmentation.whole_field, bool(self.settings.slides)
+            names = self._rows_by_file_name.keys()
+            return search_folder(folder, names, self._files, self._source(folder), for_slides=for_slides, photos=photos)
 
-    def _only_file(self, name: str, paths: list[Path], within: Folder) -> Path | None:
-        if len(paths := paths if self.settings.slides else finished_bags(paths)) > 1:
-            first, second = map(within.address, paths[:2])
-            raise StudyError(f"Slide '{name}' is both {first} and {second}. Move or rename one.")
-        return paths[0] if paths else None
+    @cached_property
+    def _usual_segmentation(self) -> Segmentation:
+        return self._segmentation({})
 
-    def _located(self, name: str, row: SheetRow, known: KnownFile, usual: Segmentation) -> Located:
+    def _located(self, name: str, row: SheetRow, known: KnownFile) -> Located:
         if not self.settings.slides:
             return Located(source_file("bag file", known, self._files, self._study.compute), None)
+        usual = self._usual_segmentation
         segmentation = self._segmentation_of(row) if row.mask_settings else usual
         kind: Kind = "patch folder" if segmentation.precut else "slide file"
         file = source_file(kind, known, self._files, self._study.compute)

@@ -2,6 +2,7 @@
 
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.plan.cohorts import UNNAMED, CohortPlan
+from wsi_assets.study.schema import CohortSettings
 
 
 def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
@@ -36,6 +37,14 @@ def read_as(external: CohortPlan, own: CohortPlan, folder: str | None, encoder: 
     raise StudyError(f"'{external.name}' needs features made like those of '{own.name}'. {remedy}")
 
 
+def encoder_that_made(cohort: CohortPlan, folder: str | None) -> str | None:
+    """Return the encoder that `made_by` names for this folder of features, if it names one."""
+    names = {_made_by(leaf.settings, folder) for leaf in cohort.leaves if folder is not None}
+    if len(names) > 1:
+        raise StudyError(f"The parts of '{cohort.name}' differ in made_by. Name one encoder in all of them.")
+    return next(iter(names), None)
+
+
 def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, theirs: str | None) -> None:
     """Bags often state only their width, so a name is all that tells two feature spaces apart."""
     if folder and theirs and folder != theirs and (_is_another(theirs, own) or _is_another(folder, start)):
@@ -46,5 +55,11 @@ def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, 
 
 
 def _is_another(name: str | None, cohort: CohortPlan) -> bool:
-    """The cohort has a folder of this name, and reads a different one."""
+    """Tell whether the cohort has a folder of this name. The caller knows that it reads a different one."""
     return bool(name) and name in cohort.folder_names
+
+
+def _made_by(settings: CohortSettings, folder: str) -> str | None:
+    """Parts that call their only folder by different names are read together as `UNNAMED`."""
+    is_the_only = folder == UNNAMED and len(settings.features) == 1
+    return settings.made_by.get(next(iter(settings.features)) if is_the_only else folder)

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.encoders.plugin_trials import require_working
@@ -14,14 +15,13 @@ from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.encoders import feature_space, seen_by
 from wsi_assets.plan.experiments import experiment_outputs, experiment_scope
-from wsi_assets.plan.feature_folders import chosen_folder, require_same_folder
+from wsi_assets.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
 from wsi_assets.plan.pretraining import EncoderPlan, plan_hidisc
 from wsi_assets.plan.reviews import Reviews
 from wsi_assets.plan.starts import Start, starting_from
 from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.stages.common.feature_space import FeatureSpace
 from wsi_assets.stages.experiment.scope import ExperimentScope
 from wsi_assets.stages.inputs import AnyOutput
 from wsi_assets.stages.registry import wanted_in
@@ -31,14 +31,6 @@ from wsi_assets.store.layout import store_of
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import StudySettings
 from wsi_assets.study.selections import members_of
-
-
-class Partitions(NamedTuple):
-    slides: list[str]
-    cohorts: list[str]
-    hidisc_runs: list[str]
-    experiments: list[str]
-    folds: list[str]
 
 
 class Plan:
@@ -93,17 +85,19 @@ class Plan:
     def design(self, name: str) -> Design:
         if self.known_experiment(name) not in self._designs:
             settings = self.study.experiments[name]
-            with blaming(f"experiments.{self.study.sweep_of(name) or name}"):
+            with self._blaming_experiment(name):
                 external = [self.cohort(other) for other in dict.fromkeys(settings.external)]
                 self._designs[name] = Design(self.study, name, self.cohort(settings.cohort), external, self.plugins)
         return self._designs[name]
 
     def experiment(self, name: str) -> ExperimentScope:
         if name not in self._experiments:
-            design, encoder = self.design(name), self.encoder_of(name)
-            with blaming(f"experiments.{design.sweep or name}"):
-                encoders = [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
-                scope = experiment_scope(design, encoders, self._made_by(design), self.planner)
+            design = self.design(name)
+            with self._blaming_experiment(name):
+                encoders, made_by = self._encoders_by_fold(design), encoder_that_made(design.cohort, design.folder)
+                scope = experiment_scope(
+                    design, encoders, self.encoder(made_by).space if made_by else None, self.planner
+                )
                 if start := design.settings.init_from:
                     scope = starting_from(scope, self._start(start))
                     if source := start in self.study.experiments and self.design(start):
@@ -114,8 +108,8 @@ class Plan:
         return self._experiments[name]
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
-        """One that is fitted per fold needs the design and the fold."""
-        if (run := self._run_of(name, design, fold)) not in self._encoders:
+        """Plan an encoder by its name. One that is fitted per fold needs the design and the fold."""
+        if (run := self.hidisc_run(name, design, fold)) not in self._encoders:
             start, table = feature_space(self.study, name, self.plugins), self.study.encoders.get(name)
             with blaming(f"encoders.{name}"):
                 require_working(start.encoder, start.weights_path)
@@ -131,6 +125,11 @@ class Plan:
                 self._encoders[run] = plan_hidisc(start, table.hidisc, cohort, rows, planner=self.planner, run=run)
         return self._encoders[run]
 
+    def hidisc_run(self, encoder: str, design: Design | None, fold: int) -> str:
+        """Name one training of an encoder. Unless it is fitted per fold, that is the encoder's own name."""
+        per_fold = encoder in self.study.encoders and self.study.encoders[encoder].fit_on == "fold"
+        return f"{encoder}.{design.sweep or design.name}.{fold}" if design and per_fold else encoder
+
     @property
     def cohorts(self) -> list[CohortPlan]:
         return [self.cohort(name) for name in self.study.cohorts]
@@ -142,12 +141,12 @@ class Plan:
     @property
     def names(self) -> list[str]:
         """All that can be asked for by name."""
-        return [*self.study.cohorts, *self._cohort_trained_encoders, *self.study.sweeps, *self.study.experiments]
+        return [*self.study.cohorts, *self.cohort_trained_encoders, *self.study.sweeps, *self.study.experiments]
 
     def encoder_of(self, experiment: str) -> str | None:
-        """Return None where it reads features made elsewhere."""
+        """Return the name of the experiment's encoder, or None if it reads features made elsewhere."""
         settings = self.study.experiments[experiment]
-        with blaming(f"experiments.{self.study.sweep_of(experiment) or experiment}"):
+        with self._blaming_experiment(experiment):
             folder = chosen_folder(self.cohort(settings.cohort), settings.encoder)
         return settings.encoder or DEFAULT_ENCODER if folder is None else None
 
@@ -158,24 +157,6 @@ class Plan:
             {*names, *filter(None, map(self.encoder_of, self.study.experiments))} - self.study.trained_encoders
         )
 
-    def partitions(self) -> Partitions:
-        """Return the partition keys, from the sheets alone."""
-        with_slides = [cohort for cohort in self.cohorts if cohort.settings.slides]
-        designs = [self.design(name) for name in self.study.experiments]
-        per_fold = (
-            self._run_of(encoder, design, fold)
-            for design in designs
-            if (encoder := self.encoder_of(design.name) or "") in self.study.trained_encoders
-            for fold in range(len(design.parts))
-        )
-        return Partitions(
-            slides=[cohort.partition_of(row.slide_id) for cohort in with_slides for row in cohort.sheet.rows],
-            cohorts=list(self.study.cohorts),
-            hidisc_runs=list(dict.fromkeys([*self._cohort_trained_encoders, *per_fold])),
-            experiments=list(self.study.experiments),
-            folds=[str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
-        )
-
     @cached_property
     def tasks(self) -> list[Task]:
         """Everything but scans, which are planned as they arrive. Each task comes after those that it needs."""
@@ -184,11 +165,18 @@ class Plan:
     def tasks_of(self, names: Collection[str]) -> list[Task]:
         """Return the tasks of these cohorts, encoders, sweeps and experiments."""
         wanted = {*names, *(member for name in names for member in self.study.sweeps.get(name, ()))}
-        outputs = [output for cohort in self.cohorts if cohort.name in wanted for output in self._of_encoded(cohort)]
-        outputs += [
-            one for name in self._cohort_trained_encoders if name in wanted for one in self.encoder(name).outputs
+        outputs = [
+            output
+            for cohort in self.cohorts
+            if cohort.name in wanted
+            for output in self._cohort_outputs_with_features(cohort)
         ]
-        outputs += [output for name in self.study.experiments if name in wanted for output in self._of_experiment(name)]
+        outputs += [
+            one for name in self.cohort_trained_encoders if name in wanted for one in self.encoder(name).outputs
+        ]
+        outputs += [
+            output for name in self.study.experiments if name in wanted for output in self._experiment_outputs(name)
+        ]
         return with_needs(output.task for output in outputs)
 
     @cached_property
@@ -200,14 +188,17 @@ class Plan:
         return dict(grouped)
 
     @property
-    def _cohort_trained_encoders(self) -> list[str]:
+    def cohort_trained_encoders(self) -> list[str]:
+        """The encoders that the study trains once, on a cohort, and not per fold."""
         return [name for name, table in self.study.encoders.items() if table.cohort]
 
-    def _made_by(self, design: Design) -> FeatureSpace | None:
-        names = {leaf.made_by.get(design.folder) for leaf in design.cohort.leaves if design.folder is not None}
-        if len(names) > 1:
-            raise StudyError(f"The parts of '{design.cohort.name}' differ in made_by. Name one encoder in all of them.")
-        return self.encoder(name).space if names and (name := names.pop()) else None
+    def _blaming_experiment(self, name: str) -> AbstractContextManager[None]:
+        """A sweep's member has no table of its own in `study.toml`."""
+        return blaming(f"experiments.{self.study.sweep_of(name) or name}")
+
+    def _encoders_by_fold(self, design: Design) -> list[EncoderPlan]:
+        encoder = self.encoder_of(design.name)
+        return [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
 
     def _start(self, name: str) -> Start:
         if name in self.study.experiments or name in self.study.sweeps:
@@ -220,31 +211,26 @@ class Plan:
             )
         return ModelFolder.load(folder)
 
-    def _run_of(self, encoder: str, design: Design | None, fold: int) -> str:
-        per_fold = encoder in self.study.encoders and self.study.encoders[encoder].fit_on == "fold"
-        return f"{encoder}.{design.sweep or design.name}.{fold}" if design and per_fold else encoder
-
-    def _of_cohort(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+    def _cohort_outputs(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
         for source in cohort.sources.values():
-            yield from self._of_cohort(source)
+            yield from self._cohort_outputs(source)
         for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
             yield from wanted_in(scope)
 
-    def _of_encoded(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
-        yield from self._of_cohort(cohort)
+    def _cohort_outputs_with_features(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        yield from self._cohort_outputs(cohort)
         for name in cohort.settings.encoders:
             with blaming(f"cohorts.{cohort.name}"):
                 encoder = self.encoder(name)
             yield from (*encoder.outputs, *map(encoder.space.features, cohort.slides))
 
-    def _of_experiment(self, name: str) -> list[AnyOutput]:
+    def _experiment_outputs(self, name: str) -> list[AnyOutput]:
         if name not in self._outputs:
-            design, encoder, scope = self.design(name), self.encoder_of(name), self.experiment(name)
-            encoders = [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
+            design, scope = self.design(name), self.experiment(name)
             self._outputs[name] = [
-                *(output for cohort in (design.cohort, *design.external) for output in self._of_cohort(cohort)),
-                *(output for one in encoders for output in one.outputs),
-                *(output for member in scope.members for output in self._of_experiment(member.subject)),
+                *(output for cohort in (design.cohort, *design.external) for output in self._cohort_outputs(cohort)),
+                *(output for encoder in self._encoders_by_fold(design) for output in encoder.outputs),
+                *(output for member in scope.members for output in self._experiment_outputs(member.subject)),
                 *experiment_outputs(scope),
             ]
         return self._outputs[name]

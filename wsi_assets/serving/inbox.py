@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.digests import digest
-from wsi_assets.errors import DamagedModelError, Status, StudyError, blaming, suggest
+from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation
+from wsi_assets.plan.reviews import why_unfit
 from wsi_assets.plan.scans import kind_of, scan_scope
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.early_stop import require_safe_to_sample
 from wsi_assets.serving.kept_models import load_kept
 from wsi_assets.serving.model_versions import ModelVersions
 from wsi_assets.serving.scan_sheet import Cells, covariates_among, read_scan_sheet, row_of
@@ -28,6 +30,7 @@ from wsi_assets.stages.slide.scope import Located
 from wsi_assets.stages.sources import SourceFile
 from wsi_assets.stages.task import Task
 from wsi_assets.store.file_index import KnownFile
+from wsi_assets.study.experiment_table import ExperimentSettings
 
 if TYPE_CHECKING:
     from wsi_assets.serving.chain import Chain
@@ -37,11 +40,11 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 10, 600
 
 class Arrived(NamedTuple):
     inbox: "Inbox"
-    """Or the chain that it has been sent on to."""
+    """Its inbox, or the chain that it has been sent on to."""
     scan_id: str
     file: SourceFile
     score: Score | None = None
-    """Its present one."""
+    """Its present score, if that is of this file and of the inbox's settings as they are now."""
 
     @property
     def partition(self) -> str:
@@ -64,13 +67,14 @@ class Inbox:
         self.plan, self.name, self.id, self.versions, self.log = plan, name, id_, versions, log
         self.settings = plan.study.inboxes[unchained(name)]
         self.table = f"inboxes.{unchained(name)}"
+        """Its table in `study.toml`, for messages."""
         self.then: dict[str, Chain] = {}
-        """By the class that is sent on."""
+        """The chain to which scans of each class are sent on."""
         self.first_scans = plan.cohort(self.settings.rescan_of) if self.settings.rescan_of else None
         self.lock = plan.store / "locks" / f"inbox.{unchained(id_)}.lock"
-        """Held by whoever is scoring it."""
+        """Held by the process that is scoring this inbox."""
         self.redo: set[str] = set()
-        """Scans to score again, whatever they have."""
+        """The ids of the scans that `--redo` asks to score again."""
         self._model: ModelFolder | None = None
         self._scored_with: dict[str, ModelFolder | None] = {}
         self._covariate_rows: dict[str, Mapping[str, Cells]] = {}
@@ -79,6 +83,11 @@ class Inbox:
     @property
     def with_chains(self) -> list["Inbox"]:
         return [self, *dict.fromkeys(self.then.values())]
+
+    @property
+    def experiment(self) -> ExperimentSettings | None:
+        """None for an inbox that names a `model_folder`."""
+        return self.plan.study.experiments.get(self.settings.experiment or "")
 
     @property
     def model(self) -> ModelFolder | None:
@@ -91,7 +100,8 @@ class Inbox:
                     model = self.versions.load()
                 else:
                     return None
-                self._require_safe_to_sample(model)
+                if self.settings.early_stop:
+                    require_safe_to_sample(model, self.experiment)
                 self._model = model
         return self._model
 
@@ -122,14 +132,6 @@ class Inbox:
     def known_files(self) -> dict[str, KnownFile]:
         """Every file that has arrived, by scan id, whether or not it is still there."""
         return self.plan.files.sources[self.source]
-
-    def check(self) -> None:
-        """Read the preset, the first scans' sheet and any model folder, each of which may be wrong."""
-        _ = self.settings_hash(""), self.model_identity
-        with blaming(self.table):
-            self._require_safe_to_sample(None)
-            for name in self.then:
-                self._require_class(name)
 
     def arrived(self, scan_id: str, file: KnownFile) -> Arrived:
         kind = kind_of(Path(file.path), self.segmentation)
@@ -162,14 +164,6 @@ class Inbox:
             else {}
         )
         return covariates_among({**first, **row_of(self._covariate_rows[model.identity], scan_id)}, model.covariates)
-
-    def has_new_covariates(self, score: Score) -> bool:
-        """A scan is scored again when its covariates come or are corrected. It keeps its score when they go."""
-        can_replace = score.model == self.model_identity or score.prediction.status != Status.OK
-        with suppress(DamagedModelError):
-            now = self.covariates_of(score.scan_id, self.model) if can_replace and self.model else None
-            return bool(now) and now != score.prediction.covariates
-        return False
 
     def sheet_rows(self, required: Collection[str], *, also: Collection[str] = ()) -> Mapping[str, Cells]:
         if (path := self.settings.labels) is None or not path.exists():
@@ -204,6 +198,9 @@ class Inbox:
     def is_outdated(self, score: Score) -> bool:
         now = self.model_identity, self.settings_hash(score.scan_id)
         return (score.model, score.settings) != now or not score.is_of_this_release
+
+    def why_unfit(self, score: Score) -> str | None:
+        return why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
 
     def merit(self, score: Score) -> tuple[object, ...]:
         """A scan's present score is that of its file, settings, model and code as they are now, else the newest."""
@@ -261,31 +258,6 @@ class Inbox:
         if model.identity in numbers:
             return replace(model, version=numbers[model.identity])
         return replace(model, version=max(numbers.values()) + 1) if model.version in numbers.values() else model
-
-    def _require_class(self, name: str) -> None:
-        """The class may be one that only the next deployment will have."""
-        classes = list(self.model.classes) if self.can_score and self.model else []
-        if name not in classes and self.versions:
-            classes += self.plan.design(self.versions.name).target.classes
-        if not classes:
-            raise StudyError("then goes by a scan's class, and this model predicts a number. Remove it.")
-        if name not in classes:
-            raise StudyError(f"then names '{name}', which is no class of the first model. {suggest(name, classes)}")
-
-    def _require_safe_to_sample(self, model: ModelFolder | None) -> None:
-        if not self.settings.early_stop:
-            return
-        experiment = self.plan.study.experiments.get(self.settings.experiment or "")
-        if any(one and one.task == "detection" for one in (model, experiment)):
-            raise StudyError("early_stop can miss a small focus, so it is refused for a detection task. Remove it.")
-        if any(one and one.task in {"regression", "survival"} for one in (model, experiment)):
-            raise StudyError("early_stop waits for a class to settle, and this model predicts a number. Remove it.")
-        if any(one and one.covariates for one in (model, experiment)):
-            raise StudyError("early_stop judges by the image alone, and this model has covariates. Remove it.")
-        if model and model.plugin:
-            raise StudyError("early_stop gives a model parts of a bag, which a plug-in may not expect. Remove it.")
-        if model and len({member.encoder_weights for member in model.members}) > 1:
-            raise StudyError("early_stop needs one encoder, and this model has one per fold. Remove it.")
 
 
 def index_source(inbox_id: str) -> str:

@@ -24,7 +24,7 @@ class InboxLabels:
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
-        experiment = inbox.plan.study.experiments.get(inbox.settings.experiment or "")
+        experiment = inbox.experiment
         self._target = column_key(experiment.target if experiment else "label")
         model = None
         with suppress(DamagedModelError):  # That has a warning of its own.

@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wsi_assets.errors import Status, UnreachableError
+from wsi_assets.errors import DamagedModelError, Status, UnreachableError
 from wsi_assets.plan.names import as_text
 from wsi_assets.serving.arrivals import Arrivals
 from wsi_assets.serving.chain import Chain
 from wsi_assets.serving.folder_watch import scans_near
 from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.files import scan_id_of, scans_in
 from wsi_assets.store.file_index import Folder, KnownFile, browsing
 
@@ -123,7 +124,7 @@ def _group_of(scan: Arrived, found: Inventory) -> list[Arrived]:
     if (
         scan.scan_id in inbox.redo
         or (inbox.settings.rescore and inbox.is_outdated(score))
-        or inbox.has_new_covariates(score)
+        or _has_new_covariates(inbox, score)
     ):
         return found.to_rescore
     if score.prediction.status == Status.OK:
@@ -132,6 +133,15 @@ def _group_of(scan: Arrived, found: Inventory) -> list[Arrived]:
         if lacks and score.is_of_this_release and inbox.model_of(score):
             return found.incomplete
     return found.scored
+
+
+def _has_new_covariates(inbox: Inbox, score: Score) -> bool:
+    """A scan is scored again when its covariates come or are corrected. It keeps its score when they go."""
+    can_replace = score.model == inbox.model_identity or score.prediction.status != Status.OK
+    with suppress(DamagedModelError):
+        now = inbox.covariates_of(score.scan_id, inbox.model) if can_replace and inbox.model else None
+        return bool(now) and now != score.prediction.covariates
+    return False
 
 
 def _files(inbox: Inbox, root: Path, near: Collection[Path] | None = None) -> dict[str, Path]:

@@ -10,7 +10,7 @@ from wsi_assets.serving.chain import Chain
 from wsi_assets.serving.deployments import Deployments, VersionHistory
 from wsi_assets.serving.identities import Identities
 from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.inbox_labels import InboxLabels
+from wsi_assets.serving.inbox_checks import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.model_versions import ModelVersions
 from wsi_assets.serving.score_log import ScoreLog
@@ -82,12 +82,7 @@ class LiveStudy:
         """Raise whatever is wrong with the study, before any work."""
         _ = self.plan.tasks, self.identities, self.scores.by_inbox(), self.deployments.histories
         for inbox in self.inboxes:
-            self.check_inbox(inbox)
-
-    def check_inbox(self, inbox: Inbox) -> None:
-        inbox.check()
-        for one in inbox.with_chains:
-            InboxLabels(one).check()
+            check_inbox(inbox)
 
     def remember(self, *, mending: bool = True) -> None:
         """Record its names, and the files seen so far, which from now on keep their results when unreachable.
