@@ -29,6 +29,10 @@ class StudyError(WsiAssetsError):
     """The study, a file it names or an argument is wrong. Trying again will not help."""
 
 
+class PatientOverlapError(StudyError):
+    """A patient is on both sides of a split."""
+
+
 class UnreachableError(WsiAssetsError):
     """A file that the work needs is not there now."""
 

@@ -70,7 +70,7 @@ def _ask(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _running_worker() -> subprocess.Popen[bytes]:
-    """One serves every condition, since starting it costs far more than an answer."""
+    """Return this process's worker. One serves every condition, since starting it costs far more than an answer."""
     if (worker := _workers.get(os.getpid())) is None or worker.poll() is not None:
         _stop_worker()
         worker = _workers[os.getpid()] = subprocess.Popen(

@@ -22,13 +22,15 @@ class Correction:
         return [row for row in rows if row.case_id == self.case_id]
 
     def lies_over(self, row: SheetRow) -> bool:
+        """Tell whether the row is still as it was when it was corrected, so that the correction applies."""
         return _has(row, self.replaces)
 
     def is_taken_into(self, row: SheetRow) -> bool:
+        """Tell whether the sheet's owner has since written the corrected values into the row."""
         return _has(row, self.values)
 
     def respelt(self, columns: Mapping[str, str], *, old_prefix: str = "", new_prefix: str = "") -> Self:
-        """Two cohorts may read one file under other column names and id prefixes."""
+        """Return it under other column names and another id prefix, as another cohort of the same file has them."""
         return replace(
             self,
             slide_id=new_prefix + self.slide_id.removeprefix(old_prefix),

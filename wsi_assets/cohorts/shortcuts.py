@@ -53,7 +53,7 @@ def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Sh
 
 
 def names_a_site(column: str) -> bool:
-    """A hospital's or a scanner's, and not a site in the body."""
+    """Tell whether a column's name suggests a hospital or a scanner, and not a site in the body."""
     return bool(re.search(SITE_COLUMNS, _in_words(column)) and not re.search(_OF_THE_BODY, _in_words(column)))
 
 

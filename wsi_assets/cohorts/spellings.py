@@ -29,12 +29,12 @@ def plain(value: str) -> str:
 
 
 def usual_spellings(value: str) -> set[str]:
-    """For looking a patient up among hashes, where the other side cannot be made `plain`."""
+    """Return the spellings to try when looking a patient up among hashes, which cannot be made `plain`."""
     return {value, plain(value), f"{plain(value)}.0"}
 
 
 def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
-    """Refuse values that differ only in letter case, unseen or by `.0`: as two patients they would leak."""
+    """Refuse values that differ only in letter case, invisibly or by `.0`. One patient would count as two, and leak."""
     if twins := _grouped(values, str.casefold):
         raise StudyError(f"{subject} {quoted(twins[:1])} differ only in letter case. {remedy}")
     if twins := _grouped(values, _as_it_looks):

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import read_table
-from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.cohorts.splits import Part, patients_on_both_sides
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.errors import PatientOverlapError, StudyError, some_of
 from wsi_assets.plurals import counted
 from wsi_assets.slides.files import without_suffix
 

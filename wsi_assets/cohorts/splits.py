@@ -96,7 +96,10 @@ def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mapping[str, str]) -> list[dict[str, Part]]:
-    """Validation takes patients from all of the other groups. Whole groups would cost most of a few sites."""
+    """Test on each group in turn.
+
+    Validation draws patients from all other groups: a whole group would cost too many.
+    """
     if not 2 <= len(names := sorted(set(groups.values()))) <= _MOST_LEFT_OUT:
         raise StudyError(
             f"leave_one_out needs from 2 to {_MOST_LEFT_OUT} values of {splits.group_by}, and there "

@@ -7,9 +7,8 @@ from functools import lru_cache
 
 import dagster as dg
 
-from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.defs.evaluations import CheckResult
-from wsi_assets.errors import WsiAssetsError
+from wsi_assets.errors import PatientOverlapError, WsiAssetsError
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.common.input_checks import CHECKS, no_patient_overlap

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import dagster as dg
 from filelock import FileLock
 
-from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.defs.checks import INPUTS, blocking_fault, input_results, overlap_results
 from wsi_assets.defs.evaluations import CheckResult, report_new
 from wsi_assets.defs.events import materialisation, recorded_versions, version_of
@@ -21,7 +20,7 @@ from wsi_assets.defs.partitions import partition_keys, sync_partitions, sync_sca
 from wsi_assets.defs.runner import Outcome
 from wsi_assets.defs.score_events import score_events, shown_versions
 from wsi_assets.digests import digest
-from wsi_assets.errors import WsiAssetsError
+from wsi_assets.errors import PatientOverlapError, WsiAssetsError
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.status import findings_of, present_scores
 from wsi_assets.plan.freshness import Finding

@@ -30,7 +30,10 @@ def resampling_weights(patients: Sequence[str]) -> Floats:
 
 
 def estimate(values: Floats, *, patients: int) -> Estimate:
-    """`values` holds a metric under each of `resampling_weights`, or for the sample alone."""
+    """Return the value and its interval.
+
+    `values` holds a metric under each of `resampling_weights`, or just the first.
+    """
     if not np.isfinite(value := float(values[0])):
         return Estimate(note="It is undefined: the labels or the predictions do not vary.")
     if len(values) == 1:

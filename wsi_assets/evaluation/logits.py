@@ -9,13 +9,13 @@ from wsi_assets.evaluation.weighted import Floats
 
 
 def logits(probabilities: Floats) -> Floats:
-    """They are centred, since a logit is known only up to a constant. The last axis is of classes."""
+    """Return centred logits, since a logit is known only up to a constant. The last axis is that of the classes."""
     logs = np.log(np.maximum(np.asarray(probabilities, float), 1e-300))
     return np.asarray(logs - logs.mean(axis=-1, keepdims=True))
 
 
 def log_odds(probabilities: Floats) -> Floats:
-    """Of the second of two classes. They keep their digits where its probability has rounded to 1."""
+    """Return the log odds of the second of two classes. They stay exact where its probability has rounded to 1."""
     return 2 * logits(probabilities)[..., 1]
 
 

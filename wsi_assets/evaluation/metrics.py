@@ -74,7 +74,7 @@ def class_metrics(predictions: Predictions) -> list[Metrics]:
 
 
 def overall_metrics(predictions: Predictions) -> Metrics:
-    """With two classes, speak of the second. With more, average over the classes present."""
+    """With two classes, give the second's metrics. With more, give the mean over the classes present."""
     labels, probabilities, patients = predictions.labelled()
     per_class = class_metrics(predictions)
     present = [metrics for metrics in per_class if metrics["support"]]

@@ -25,7 +25,7 @@ def rates(positive: NDArray[np.bool_], called: NDArray[np.bool_], patients: Sequ
 
 
 def proportion(hits: NDArray[np.bool_], patients: NDArray[np.str_]) -> Estimate:
-    """The slides of one patient count for less, the more they agree."""
+    """Return the share of hits, with Wilson's interval. That widens as the slides of each patient agree more."""
     share = float(hits.mean())
     by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], hits - share)
     variance = float(by_patient @ by_patient) / len(hits) ** 2

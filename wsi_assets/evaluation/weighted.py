@@ -72,7 +72,10 @@ def harrell_c(follow_up: Floats, risks: Floats, weights: Floats) -> Floats:
 
 
 def uno_c(follow_up: Floats, risks: Floats, weights: Floats) -> Floats:
-    """Each event counts for those like it that censoring hid. The censoring is estimated from these rows, once."""
+    """Weight each event by the inverse chance of still being followed.
+
+    That is estimated once, and not per weighting.
+    """
     from scipy.stats import CensoredData, ecdf  # Slow to import, and planning does not need it.
 
     times, events = follow_up.T
@@ -117,7 +120,7 @@ def _correlation(one: Floats, other: Floats, weights: Floats) -> Floats:
 
 
 def _centred(values: Floats, weights: Floats) -> Floats:
-    """Equal values give exactly zero, which subtracting their rounded mean would not."""
+    """Subtract the mean. One row is subtracted first, so that equal values give exactly zero despite rounding."""
     each = np.broadcast_to(values, weights.shape)
     shifted = each - np.take_along_axis(each, weights.argmax(axis=1)[:, None], axis=1)
     return np.asarray(shifted - _mean(shifted, weights)[:, None])

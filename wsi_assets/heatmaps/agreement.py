@@ -21,7 +21,7 @@ def tidy(attended: Marked, values: Values, *, patch_px: float, subtyping: bool) 
 
 
 def agreement(attended: Marked, drawn: Marked) -> dict[str, float | None]:
-    """Take the tissue's pixels only. A figure is None where it is undefined."""
+    """Compare two markings of the tissue's pixels, with no glass among them. A figure is None where it is undefined."""
     both, either = np.mean(attended & drawn), np.mean(attended | drawn)
     by_chance = attended.mean() * drawn.mean() + (1 - attended.mean()) * (1 - drawn.mean())
     return {

@@ -34,7 +34,10 @@ def write_heatmap(
     settings: HeatmapSettings,
     about: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Return what `heatmap.json` holds: `about`, in which a scan's score has the last word, and how to read it all."""
+    """Write the folder, and return what `heatmap.json` holds.
+
+    A scan's score in `about` overrides the folds' prediction.
+    """
     box = visible_box(mask, settings)
     tissue = read_overview(slide, mask.source_mpp, mpp=mask.source_mpp * max(box[2:]) / settings.max_px, box=box).pixels
     canvas = Canvas(box, tissue.shape[1], tissue.shape[0])
@@ -96,7 +99,7 @@ def _commonest_words(heat: Heat) -> list[int]:
 def _write_patches(
     folder: Path, heat: Heat, slide: Slide, bag: PatchBag, box: Box, settings: HeatmapSettings
 ) -> dict[str, list[dict[str, Any]]]:
-    """They have the slide's own resolution. Those that every scan gets are JPEG, to save room."""
+    """Save the highest and lowest patches at the slide's own resolution: as PNG, or as JPEG where room matters more."""
     order = np.argsort(-heat.patches, kind="stable")
     order = order[_within(bag, box)[order]] if settings.roi else order
     count, size_px = min(settings.top, max(1, len(order) // 2)), min(round(bag.side_px), _LARGEST_PATCH_PX)

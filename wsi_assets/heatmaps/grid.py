@@ -47,7 +47,7 @@ class Grid:
         return rows, columns
 
     def apart(self) -> Self:
-        """Shrink each window to its middle, so that none overlaps another. Words have no mean."""
+        """Shrink each window to its middle, so that none overlaps another. Visual words cannot be averaged."""
         margin = (self.side_px - self.step_px) / 2
         return replace(self, origin=(self.origin[0] + margin, self.origin[1] + margin), side_px=self.step_px)
 
@@ -55,7 +55,7 @@ class Grid:
         return replace(self, step_px=self.step_px * nth, values=self.values[::nth, ::nth])
 
     def on_tissue(self, mask: TissueMask, *, overlap: float, within: Box | None) -> NDArray[np.bool_]:
-        """Take windows with four points around their centre on tissue. The more they overlap, the further out."""
+        """Mark the windows that have tissue at four points around their centre. More overlap puts those further out."""
         reach = self.side_px / 2 * (0.375 if overlap < 0.25 else 0.625 if overlap >= 0.9375 else 0.5)
         xs, ys = (self.corners(axis) + self.side_px / 2 for axis in (0, 1))
         wanted = mask.on_grid(xs, ys) != HOLE

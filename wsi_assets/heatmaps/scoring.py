@@ -50,7 +50,10 @@ class FoldGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Heat:
-    """Attention and numbers are percentiles within each field. `patches` follows the bag, whatever the overlap."""
+    """A slide's scored windows, and a value for each patch of its bag.
+
+    Attention and predicted numbers are percentiles within each field.
+    """
 
     kind: str
     grids: list[Grid]
@@ -89,9 +92,9 @@ class PatchScorer:
 
 
 def choose_scorer(groups: Sequence[FoldGroup], class_index: int, show: str) -> tuple[PatchScorer, bool]:
-    """Also return whether attention gave way to probabilities.
+    """Return the scorer, and whether it gives probabilities because attention proved contrary.
 
-    Nothing makes a class's attention go to that class: it may just as well learn to look for what rules it out.
+    Nothing makes a class's attention go to that class: a model may just as well learn to look for what rules it out.
     """
     scorer = PatchScorer(groups, class_index, votes=show == "probability")
     task = groups[0].networks[0].recipe.task  # Detection attends to the positive, and an outcome to either end.
@@ -154,6 +157,7 @@ def fine_heat(
 
 
 def _stride_to_use(group: FoldGroup, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
+    """Return the encoder's stride if windows are to share one convolution, or None if each is to be encoded alone."""
     if settings.method == "exact":
         return None
     stride_px = group.encoder.stride_px()
@@ -209,6 +213,6 @@ def _score_exact(
 
 
 def _by_field(bag: PatchBag, mask: TissueMask, *, keep_empty: bool = False) -> list[NDArray[np.bool_]]:
-    """Photographs lie side by side, so a patch's x tells its field."""
+    """Mark the patches of each field. Photographs lie side by side, so a patch's x tells its field."""
     fields = np.searchsorted([field.x for field in mask.fields[1:]], bag.coords[:, 0], side="right")
     return [own for index in range(len(mask.fields)) if (own := fields == index).any() or keep_empty]

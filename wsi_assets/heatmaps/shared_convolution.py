@@ -54,7 +54,10 @@ def window_features(
 
 
 def _box_means(canvas: Features, span: int) -> Features:
-    """Take cells with a row and a column of zeros before them."""
+    """Average over every square of `span` cells.
+
+    The canvas starts with a row and a column of zeros, and is overwritten.
+    """
     for _ in range(2):
         for line in range(1, len(canvas)):  # Several times faster than cumsum on an outer axis.
             canvas[line] += canvas[line - 1]

@@ -58,7 +58,7 @@ class Coding:
 
 @dataclass(frozen=True)
 class CovariateHead:
-    """Everything in it comes from training patients."""
+    """A linear model of the covariates and the image model's outputs, fitted on training patients alone."""
 
     codings: Sequence[Coding]
     weights: Sequence[Sequence[float]] = ()
@@ -70,7 +70,7 @@ class CovariateHead:
     def fit(
         cls, objective: Objective, columns: Sequence[str], values: Sequence[Values], image: Floats, targets: Floats
     ) -> Self:
-        """`image` must be cross-fitted: a network's outputs on its own training patients are too good to be true."""
+        """`image` must be cross-fitted, since a network's outputs on its own training patients are too good."""
         head = cls([Coding.fit(column, [own[at] for own in values]) for at, column in enumerate(columns)])
         image = image * (np.arange(objective.outputs) < objective.effect_outputs)
         inputs, learnt = head._inputs(values, image), objective.for_loss(targets, targets)

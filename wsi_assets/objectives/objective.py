@@ -60,7 +60,7 @@ class HeldOut(NamedTuple):
 
     @property
     def means(self) -> Floats:
-        """Of a prediction that is one number."""
+        """Each patient's mean over folds, where the prediction is one number."""
         return np.array([own.mean() for own in self.tested])
 
 
@@ -78,7 +78,11 @@ class Calibration(Protocol):
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """A label is what the sheet says, and a target is that in numbers. A model's outputs decode to a prediction."""
+    """One kind of prediction.
+
+    A label is what the sheet says, and a target is the label in numbers. A network gives outputs, which `decode` turns
+    into a prediction.
+    """
 
     metrics: ClassVar[Mapping[str, Metric]]
     """The headline metric comes first."""
@@ -132,7 +136,7 @@ class Objective(ABC):
         """Put the patients into the groups that each part of a split should hold in proportion."""
 
     def strata_of(self, slides: Iterable[tuple[str, Label | None]]) -> dict[str, str]:
-        """Take each slide's patient and label."""
+        """Like `strata`, given each slide's patient and label."""
         labels = defaultdict(list)
         for patient, label in slides:
             if label is not None:
@@ -144,7 +148,7 @@ class Objective(ABC):
         """Complete the sentence "Fold 0 has", if these training labels cannot teach a model."""
 
     def cannot_judge(self, targets: Floats) -> str | None:
-        """Say why these are too few for any metric."""
+        """Say why these targets are too few for any metric, or return None if they are enough."""
         return None if len(targets) else "No usable slide has a label."
 
     def can_choose_by(self, targets: Floats) -> bool:

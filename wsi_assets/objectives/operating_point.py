@@ -21,7 +21,10 @@ def choose_threshold(point: OperatingPoint, probabilities: Floats, positive: NDA
 
 
 def _keeping(share: float, scores: Floats, wanted: NDArray[np.bool_]) -> float:
-    """A new bag falls into any of the n + 1 gaps between n others, so the share is taken of the gaps."""
+    """Return a threshold that a new `wanted` bag passes with probability `share`.
+
+    Such a bag is as likely to fall into any of the n + 1 gaps between n others, so the share is taken of the gaps.
+    """
     ranked = np.sort(scores[wanted])[::-1]
     last_kept = ranked[min(len(ranked), math.ceil(share * (len(ranked) + 1) - 1e-9)) - 1]
     below = scores[scores < last_kept]

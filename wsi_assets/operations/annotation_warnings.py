@@ -84,7 +84,7 @@ def _visible_files(root: Path) -> Iterator[Path]:
 def _of_classes(
     study: LiveStudy, cohort: CohortPlan, key: str, wanted: Collection[str], tasks: Sequence[Task]
 ) -> Iterator[StudyWarning]:
-    """They are judged across slides, since one that has only `Stroma` shows no mixture on its own."""
+    """Warn of mixed or absent drawn classes. All slides are compared, since each may hold a single, different class."""
     drawn: dict[str, set[str]] = {}
     targets: set[str] = set()
     for task in tasks:

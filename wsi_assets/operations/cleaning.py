@@ -40,7 +40,7 @@ def unneeded(study: LiveStudy) -> list[Path]:
 
 
 def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
-    """A file frees nothing while it has a name elsewhere."""
+    """Return what removing each path would free. A file that has a hard link elsewhere frees nothing."""
     links, freed = _links(paths), dict.fromkeys(paths, 0)
     for path in paths:
         for stat in (file.stat() for file in _files(path)):
@@ -49,7 +49,7 @@ def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
 
 
 def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> int:
-    """Remove those that are still unneeded, and return how many. Nothing has to be written first."""
+    """Remove those of `shown` that are still unneeded, and return how many. It works on a full disk."""
     store = opened(study_folder, only_looking=True).store
     with alone(store, otherwise="nothing was removed"):
         study = opened(study_folder, only_looking=True)  # It may have changed while the question stood.

@@ -35,7 +35,7 @@ class _Tested(NamedTuple):
 
 
 def comparison_rows(plan: Plan, made: Iterable[Task]) -> list[Row]:
-    """They belong to no one experiment, so they are no artefact. They are kept until one of the group changes."""
+    """Return the rows, which belong to no one experiment and so are no artefact. They are cached for each target."""
     groups = defaultdict(list)
     for task in (task for task in made if isinstance(task.stage, MetricsStage | SelectionStage)):
         design = plan.design(task.subject)
@@ -108,7 +108,7 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
 
 
 def _suits_delong(plan: Plan, pair: Iterable[_Tested], place: tuple[str, str], targets: Floats) -> bool:
-    """It takes two classes, both present, on one test set that every fold predicts."""
+    """Tell whether DeLong's test applies: two classes, both present, on one test set that every fold predicts."""
     return len(set(targets.flat)) == 2 and all(
         one.objective.metric == "auc"
         and len(one.objective.classes) == 2
@@ -125,7 +125,7 @@ def _by_delong(own: Labelled, theirs: Labelled) -> Row:
 
 
 def _adjusted(rows: list[Row]) -> list[Row]:
-    """A family is all pairs of one target on one cohort and part. A pair counts once, in whichever order."""
+    """Add Holm's p-values. A family is all pairs of one target, cohort and part, each pair counting once."""
     families: dict[Hashable, dict[frozenset[str], list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in (row for row in rows if row["p_value"] is not None):
         families[row["place"], row["metric"]][frozenset([row["experiment"], row["baseline"]])].append(row)
@@ -141,7 +141,10 @@ def _as_difference(found: Estimate, p: float | None) -> Row:
 
 
 def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], Labelled]:
-    """Test sets go by their sheet, since two cohorts may be the same patients with other features."""
+    """Return the patients' predictions by cohort and part.
+
+    A test set is named by its sheet, since two cohorts may hold the same patients with other features.
+    """
     sheet = str(plan.study.cohorts[one.task.cohort].labels or one.task.cohort)
     rows = pooled_over_folds(
         read_predictions(one.task.artifact.folder, one.objective).filter(level="patient").remove(part="val")
@@ -153,7 +156,7 @@ def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], Labelled]:
 
 
 def _in_order(rows: Labelled, own: Sequence[str], wanted: Sequence[str]) -> Labelled:
-    """Two experiments may list the same classes in different orders."""
+    """Put the classes into the `wanted` order, since two experiments may list the same classes differently."""
     if own == wanted:
         return rows
     targets = np.array([wanted.index(name) for name in own], float)[rows.targets.astype(int)]

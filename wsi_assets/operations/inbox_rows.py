@@ -21,7 +21,7 @@ from wsi_assets.store.tables import Row
 
 
 def inbox_tables(study: LiveStudy) -> dict[str, list[Row]]:
-    """An inbox that has left the study keeps its rows, under its last name."""
+    """Return the rows by table. An inbox that has left the study keeps its rows, under its last name."""
     rows: list[Row] = []
     metrics: list[Row] = []
     present = {inbox.id for inbox in study.inboxes}
@@ -41,7 +41,7 @@ def score_tables(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> list[Row]:
-    """Return every score that these scans have had. A chain's rank after those of the inbox's own model."""
+    """Return every score that these scans have had. Scores by a chain rank after those by the inbox's own model."""
     present = {one.id: one for inbox in study.inboxes for one in inbox.with_chains}
     rows: list[Row] = []
     for id_ in sorted(id_ for id_ in study.scores.by_inbox() if unchained(id_) == inbox_id):
@@ -69,9 +69,9 @@ def _row(study: LiveStudy, score: Score) -> Row:
 
 
 def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> Iterator[Row]:
-    """Yield each scan's best first."""
+    """Yield the rows of an inbox that is still in the study, with each scan's present score before its others."""
     labels = InboxLabels(inbox).despite_faults()
-    for score in sorted(scores, key=inbox.merit, reverse=True):
+    for score in sorted(scores, key=inbox.precedence, reverse=True):
         # A comparison with a first scan that has been replaced since says nothing of the present one.
         row = _row(study, replace(score, first_scan=None) if inbox.lacks_first_scan(score) else score)
         label, patient = labels.of(score.scan_id)

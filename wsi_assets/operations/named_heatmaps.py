@@ -105,7 +105,11 @@ def _holder(study: LiveStudy, files: NamedFiles, name: str) -> tuple[Inbox, str]
 def _score_of(
     scan: ScanScope, holder: tuple[Inbox, str] | None, files: NamedFiles, predict: Predict
 ) -> StatedScore | None:
-    """Take the score that its inbox has. Where that is of another file, version or settings, name it in a note."""
+    """Return the score for a scan's heatmap to repeat.
+
+    That is the one in its inbox. If that is of another file, version or settings, the scan is scored anew and a note
+    says so.
+    """
     notes, model, is_read_alike = [], scan.model, not (files.preset or files.source_mpp)
     for inbox in holder[0].with_chains if holder else ():
         score = inbox.present_score(scan.subject)
@@ -120,7 +124,7 @@ def _score_of(
 
 
 def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:
-    """It is read as its inbox reads it, apart from what the command overrides."""
+    """Return the scan as its inbox reads it, apart from what the command's options override."""
     scan = inbox.scope(inbox.arrived(scan_id, as_it_is_now(inbox, scan_id)), files.model)
     if (slide := scan.slide) and files.preset:
         slide = replace(slide, segmentation=load_preset(files.preset, Path()))

@@ -12,13 +12,13 @@ from wsi_assets.study.loading import load_study
 
 
 def opened(path: Path, *, only_looking: bool = False) -> LiveStudy:
-    """With `only_looking`, no new slide is read in full, and so nothing may be made."""
+    """Open a study. With `only_looking`, new slides are not hashed in full, so nothing may be made from its plan."""
     migrate(settings := load_study(path))
     return LiveStudy(Plan(settings, files=FileIndex(store_of(settings.folder), provisional=only_looking)))
 
 
 def checked(path: Path, *, only_looking: bool = False) -> LiveStudy:
-    """Also raise whatever is wrong with the study, before any work."""
+    """Open a study, and raise whatever is wrong with it before any work."""
     study = opened(path, only_looking=only_looking)
     study.check()
     adopt_artifacts(study)  # An edit may ask again for something that format 1 had made.

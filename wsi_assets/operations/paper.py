@@ -43,7 +43,7 @@ def _are_results_current(plan: Plan, name: str, results: Results) -> bool:
 
 
 def _is_sheet_current(cohort: CohortPlan, results: Results) -> bool:
-    """The table of patients reads columns that no stage does."""
+    """Tell whether the published sheet is today's. The table of patients reads columns that no stage's key covers."""
     published = results.rows("SELECT slide_id, name, value FROM slide_attributes WHERE cohort = ?", cohort.name)
     cells = {(row.slide_id, *cell) for row in cohort.sheet.rows for cell in row.values.items() if cell[0] != "label"}
     return cells == {tuple(row.values()) for row in published}

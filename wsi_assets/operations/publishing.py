@@ -38,7 +38,10 @@ def last_publication(study_folder: Path) -> str:
 
 
 def publish_planned(plan: Plan, since: str) -> None:
-    """Spare a second plan, unless another has been published since this one was made: that may be the newer."""
+    """Publish from a plan that is at hand.
+
+    If the database has changed `since`, the study may be newer: plan it again.
+    """
     folder = plan.study.folder
     with FileLock(plan.store / _LOCK):
         _publish_all(LiveStudy(plan if last_publication(folder) == since else Plan.of(folder)))

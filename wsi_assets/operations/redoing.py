@@ -53,6 +53,7 @@ def _spellings(task: Task) -> set[str]:
 
 
 def _mark_scans(study: LiveStudy, names: Collection[str]) -> list[Inbox]:
+    """Add the named scans to their inboxes' `redo`, and return those inboxes."""
     scans = [(inbox, scan_id) for inbox in study.inboxes for scan_id in inbox.known_files]
     for name in names or [""]:
         named = [

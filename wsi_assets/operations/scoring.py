@@ -21,7 +21,7 @@ from wsi_assets.store.locks import in_use
 def chosen_model(
     path: Path, experiment: str | None, folder: Path | None, preset: str | None, source_mpp: float | None
 ) -> Iterator[tuple[NamedFiles, LiveStudy | None]]:
-    """An experiment's model works in its study's store, so that nothing is encoded twice. A folder's needs no study."""
+    """Load an experiment's model, which reuses the features in its study's store, or a folder's, with no study."""
     if (experiment is None) == (folder is None):
         raise StudyError("Name one model: --experiment NAME from a study, or --model FOLDER.")
     if folder:
@@ -46,7 +46,7 @@ def named_files(
     plugins: Sequence[str | PathLike[str]] = (),
     covariates: str | PathLike[str] | None = None,
 ) -> Iterator[NamedFiles]:
-    """`paths` are the files that will be scored."""
+    """Prepare to score `paths`: import the plug-ins, load the model, and afterwards note that it has been used."""
     Plugins(plugins)
     with chosen_model(study, experiment, model_folder, preset, source_mpp) as (files, live):
         require_plugins(files.model, paths)

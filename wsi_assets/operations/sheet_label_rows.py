@@ -1,4 +1,4 @@
-"""The rows of `sheet_label_metrics`. They are no artefact, since the sheet can change under a review that hides it."""
+"""The rows of `sheet_label_metrics`. No stage makes them: a label under a correction can change while no key does."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping

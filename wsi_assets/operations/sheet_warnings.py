@@ -92,7 +92,7 @@ def _of_ids(cohort: CohortPlan) -> Iterator[StudyWarning]:
 
 
 def _of_patients(cohorts: Collection[CohortPlan], *, told: Collection[CohortPlan]) -> Iterator[Note]:
-    """Leave out the twins that lie within one of `told`, which has its own warning."""
+    """Warn of ids such as `7` and `007`, unless one of the cohorts in `told` holds both and has that warning itself."""
     if twins := [group for group in _twin_patients(cohorts) if not any(_holds(one, group) for one in told)]:
         remedy = "If they are one, spell them one way: otherwise that patient can be on both sides of a split."
         yield "twin_patients", f"The patients {quoted(twins)} are the same number, and count as two. {remedy}"

@@ -24,7 +24,7 @@ from wsi_assets.store.tables import Row
 
 
 def absence(cohort: CohortPlan, slide_id: str) -> Verdict:
-    """Say why a row has no file. One that is there is never called missing."""
+    """Say why a row has no file. A file that is there, but was not taken, is never called missing."""
     if why := cohort.unfit.get(slide_id):
         return Verdict(status=Status.UNFIT, reason=why)
     return next((leaf.file_doubts[slide_id] for leaf in cohort.leaves if slide_id in leaf.file_doubts), MISSING)
@@ -43,7 +43,7 @@ class SlideRows:
         }
 
     def of(self, cohort: CohortPlan) -> Iterator[Row]:
-        """What is not known of a slide reads as None."""
+        """Yield a row for each slide of the sheet. A column that is not known yet reads as None."""
         manifest = cohort.scope.output(CohortManifestStage.of)
         stored = self._freshness.current(manifest.task)
         inspected = _manifest_rows(manifest.path, stored.output) if stored else {}

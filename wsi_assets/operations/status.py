@@ -48,7 +48,7 @@ def due_tasks(findings: Iterable[Finding]) -> list[Due]:
 
 
 def present_scores(inbox: Inbox) -> dict[str, Score]:
-    """Return each scan's, and those of the inbox's chains, by partition."""
+    """Return the present scores of the inbox and its chains, by partition."""
     return {one.partition_of(score.scan_id): score for one in inbox.with_chains for score in one.present_scores()}
 
 

@@ -38,7 +38,7 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
 
 
 def _artifact_row(task: Task, metadata: Metadata) -> Row | None:
-    """An unusable slide has no file, and so no row."""
+    """Return a row of `artifacts`, or None for an unusable slide, whose artefact has no file."""
     files = (task.stage.main_file, *(f"{table}.parquet" for table in task.stage.tables))
     if (main_file := next((name for name in files if name in metadata.files), None)) is None:
         return None

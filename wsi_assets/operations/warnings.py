@@ -27,7 +27,7 @@ SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 
 
 def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
-    """Yield those of the cohorts and experiments that these tasks belong to."""
+    """Yield the warnings of the cohorts and experiments that these tasks belong to."""
     cohorts, partitions = {task.cohort for task in tasks}, {task.partition for task in tasks}
     slides = SlideRows(tasks, study.freshness)
     for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):

@@ -64,7 +64,7 @@ def _untrained_categories(design: Design, at: int) -> set[str]:
 
 
 def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """What limits a linear model is its events, or its rarest class."""
+    """Warn if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
     by_column = zip(*(design.covariates_of(design.cohort, row) for row in patients), strict=True)
     terms = int(design.recipe.model != COVARIATES_ONLY)
     terms += sum(max(1, len({value for value in own if isinstance(value, str)}) - 1) for own in by_column)
@@ -85,7 +85,10 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
 
 
 def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
-    """That it is missing can tell as much as its value."""
+    """Tell whether the values alone nearly give each patient's class or event.
+
+    A missing value counts as one more value.
+    """
     numbers = [value for value in values if isinstance(value, float)]
     edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if numbers else np.empty(0)
     few = len(set(numbers)) <= _BINS

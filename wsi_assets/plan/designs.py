@@ -6,11 +6,10 @@ from functools import cached_property, partial
 from itertools import product
 
 from wsi_assets.cohorts.covariates import Covariates, Values, read_covariates
-from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import plain, point_zero_twins, refuse_point_zero
 from wsi_assets.cohorts.targets import require_one_label
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.errors import PatientOverlapError, StudyError, some_of
 from wsi_assets.objectives.catalog import OBJECTIVES
 from wsi_assets.objectives.objective import Question
 from wsi_assets.plan.cohorts import CohortPlan
@@ -23,7 +22,7 @@ from wsi_assets.study.schema import StudySettings
 
 
 class Design:
-    """Creating one raises whatever is wrong with it."""
+    """An experiment's rows, target, recipe and splits. Creating a design raises whatever is wrong with them."""
 
     def __init__(
         self, study: StudySettings, name: str, cohort: CohortPlan, external: Sequence[CohortPlan], plugins: Plugins
@@ -70,13 +69,13 @@ class Design:
 
     @property
     def corrected_slides(self) -> list[str]:
-        """Those whose label a review has changed."""
+        """The slides whose label a review has changed."""
         pairs = ((row, cohort.own_sheet.by_slide[row.slide_id]) for cohort, row in self.slides)
         return [row.slide_id for row, own in pairs if any(row.get(one) != own.get(one) for one in self.target.columns)]
 
     @property
     def unsplit_slides(self) -> list[str]:
-        """Those with a label that no given split file names."""
+        """The labelled slides that the study's split files do not name."""
         named = {slide_id for parts in self._whole_parts for slide_id in parts}
         return [row.slide_id for row in self.rows if row.slide_id not in named and self.target.label(row) is not None]
 
@@ -87,7 +86,10 @@ class Design:
         return [row for row in self.rows if row.case_id in patients]
 
     def covariates_of(self, cohort: CohortPlan, row: SheetRow) -> Values:
-        """Where the unit is the patient, a value on any of their slides counts for all."""
+        """Return a row's covariates.
+
+        Where a bag is a patient, a value on any of their slides counts for all of them.
+        """
         if not self.covariates.columns or self.recipe.unit == "slide":
             return self.covariates.of(row)
         by_slide = map(self.covariates.of, self._rows_of_patient[cohort, row.case_id])

@@ -6,7 +6,10 @@ from wsi_assets.study.schema import CohortSettings
 
 
 def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
-    """Return None where its slides are to be encoded. A folder's name comes before an encoder's."""
+    """Return the folder of features that `encoder` means, or None if slides are to be encoded.
+
+    Where a folder and an encoder have the same name, the folder is meant.
+    """
     names = cohort.folder_names
     if encoder in names:
         return encoder
@@ -46,7 +49,7 @@ def encoder_that_made(cohort: CohortPlan, folder: str | None) -> str | None:
 
 
 def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, theirs: str | None) -> None:
-    """Bags often state only their width, so a name is all that tells two feature spaces apart."""
+    """Refuse to start from a model of another folder. Bags often state only their width, so the names must decide."""
     if folder and theirs and folder != theirs and (_is_another(theirs, own) or _is_another(folder, start)):
         raise StudyError(
             f"init_from needs the same features, and it names a model of '{theirs}', where this "

@@ -5,11 +5,10 @@ from pathlib import Path
 from statistics import mode
 
 from wsi_assets.cohorts.conditions import slides_where
-from wsi_assets.cohorts.leaks import PatientOverlapError
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.errors import PatientOverlapError, StudyError, some_of
 from wsi_assets.objectives.objective import Objective, Target
 from wsi_assets.plurals import agreeing, counted
 from wsi_assets.recipes import Splits

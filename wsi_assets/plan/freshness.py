@@ -57,7 +57,7 @@ class Freshness:
         return (own := self.current(task)) is not None and not task.can_complete(own)
 
     def _has_same_upstream(self, task: Task, own: Metadata) -> bool:
-        """An input that is merely absent changes nothing. It is compared when it has been made again."""
+        """Tell whether what the task read is unchanged. An absent input is compared once it has been made again."""
         present = [metadata for read in task.reads if (metadata := self.stored(read.artifact))]
         if any(self.stored(read.artifact) and not self.current(read.task) for read in task.reads):
             return False
@@ -94,6 +94,7 @@ def is_published(store: Path, tasks: Iterable[Task], freshness: Freshness) -> bo
 
 
 def _slot(task: Task) -> str:
+    """Name a task apart from its key, so that what was last made in its place can be found."""
     return f"{task.asset} {task.partition} {task.subject}"
 
 

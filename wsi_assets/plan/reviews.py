@@ -27,7 +27,10 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class SheetCorrection:
-    """It is spelt as the sheet's file is. It holds for as long as the cohort keeps its name or that file."""
+    """A correction with the ids and headers of the sheet's file.
+
+    It holds while the cohort keeps its name or that file.
+    """
 
     cohort: str
     sheet: str
@@ -68,7 +71,7 @@ class Review:
 
 
 class Reviews:
-    """They are read once, when first needed. Given `entries`, they are what those alone would make them."""
+    """The study's reviews, read when first needed. `entries` stands in for the record, to try other reviews out."""
 
     def __init__(self, store: Path, entries: Sequence[Json] | None = None) -> None:
         self.record = Record(store, "reviews")
@@ -95,7 +98,7 @@ class Reviews:
 
     @cached_property
     def by_fingerprint(self) -> dict[str, list[Review]]:
-        """Those that stand. A verdict is on what was seen, so it follows the file and lapses with a new scan."""
+        """The standing reviews of each file. A verdict follows a file's content, so it does not pass to a new scan."""
         reviews = defaultdict(list)
         for review in self.standing:
             reviews[review.fingerprint].append(review)

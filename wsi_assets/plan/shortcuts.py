@@ -57,7 +57,7 @@ def explain(shortcut: OpenShortcut) -> str:
 
 
 def _advice(study: StudySettings, design: Design, column: str) -> str:
-    """Name only splits that have been tried."""
+    """Suggest splits that keep the column's values apart, after trying that they can be drawn."""
     for folds in _FOLDS_TO_TRY:
         splits = Splits(scheme="kfold", folds=folds, group_by=column)
         try:

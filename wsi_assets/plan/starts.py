@@ -14,7 +14,7 @@ _OF_THE_NETWORK = ("hidden_width", "standardise")
 
 
 def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
-    """Give the experiment its start's network, and add the patients that this has seen."""
+    """Return the experiment with its start's network, and with the patients that the start has seen."""
     name = experiment.settings.init_from
     if isinstance(start, ModelFolder):
         theirs, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)

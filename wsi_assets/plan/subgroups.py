@@ -15,7 +15,7 @@ _MOST_GROUPS, _MOST_NUMBERS_AS_GROUPS = 200, 10
 
 
 def subgroups_of(design: Design) -> tuple[Subgroups, ...]:
-    """Leaving each group out in turn is done to see each group's result, so its column is added."""
+    """Return the groups of each column. `leave_one_out` adds its own column, since each group's result is its point."""
     settings, sheet = design.settings, design.cohort.sheet
     held_out = [str(settings.splits.group_by)] if settings.splits.scheme == "leave_one_out" else []
     categorical = set(map(sheet.column, (*settings.categorical, *filter(None, [settings.splits.group_by]))))

@@ -32,7 +32,10 @@ class Plugins:
         return list(dict.fromkeys(plugin.name for plugin, _ in self.named if plugin.kind == kind))
 
     def find(self, kind: str, name: str) -> Found | None:
-        """Ask only for a name that is not built in: importing the installed packages may take seconds."""
+        """Find a plug-in.
+
+        Ask only for a name that is not built in, since importing installed packages may take seconds.
+        """
         if found := _only(self.named, kind, name):
             return found
         offered, faults = installed()
@@ -62,7 +65,7 @@ def stated_plugin(stated: Mapping[str, str]) -> Plugin:
 
 
 def code_of(plugin: Plugin) -> Found:
-    """Import it in this process, and refuse any other source than the one that it stands for."""
+    """Import a plug-in in this process, and refuse it unless its source is the one that was fingerprinted."""
     offered, faults = (plugins_in(plugin.origin), []) if plugin.origin else installed()
     rivals = _rivals(offered, plugin.kind, plugin.name)
     if same := [found for found in rivals if found.plugin == plugin]:
@@ -94,7 +97,10 @@ def _rivals(offered: Iterable[Found], kind: str, name: str) -> list[Found]:
 
 
 def _only(offered: Iterable[Found], kind: str, name: str) -> Found | None:
-    """One file may well be reached twice, as when another imports it."""
+    """Return the one plug-in of this name, and refuse two.
+
+    The same one may be offered twice, by a file that imports it.
+    """
     distinct = list({found.plugin: found for found in _rivals(offered, kind, name)}.values())
     if len(distinct) > 1:
         places = " and ".join(f"{one.registration.file}, line {one.registration.line}" for one in distinct[:2])

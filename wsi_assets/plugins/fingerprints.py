@@ -10,7 +10,7 @@ from pathlib import Path
 
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.errors import StudyError
-from wsi_assets.plugins.own_modules import OwnModules
+from wsi_assets.plugins.own_modules import OwnModules, module_file
 from wsi_assets.plugins.registration import Registration
 from wsi_assets.plugins.statements import Import, Statement, statements_of
 
@@ -75,8 +75,7 @@ class Sources:
         def file_of(*parts: str) -> Path | None:
             if not imported.level:
                 return self._modules.file_of(".".join(parts))
-            path = importer.parents[imported.level - 1].joinpath(*parts)
-            return next((one for one in (path / "__init__.py", path.with_suffix(".py")) if one.is_file()), None)
+            return module_file(importer.parents[imported.level - 1].joinpath(*parts))
 
         parts = imported.module.split(".") if imported.module else []
         found: list[tuple[Path | None, str | None]]

@@ -85,14 +85,14 @@ def _import(origin: Origin) -> _Imported:
 
 
 def _outdated_modules(origin: Origin) -> set[str]:
-    """Its own earlier modules may have been edited, and another folder's may have the same names as its own."""
+    """Return the modules to import anew: this origin's may be edited, and other folders' may have the same names."""
     earlier = (own for other, own in _IMPORTED.items() if other == origin or (other.folder and origin.folder))
     in_its_folder = OwnModules(origin.folder).imported()  # A failed import leaves some, as does a notebook.
     return {*in_its_folder, *(name for own in earlier for name in own.modules)}
 
 
 def _prefer_folder(folder: Path | None) -> None:
-    """It goes after the libraries, so that a file named after one does not hide it, but before other plug-ins."""
+    """Put the folder on `sys.path`: after the libraries, so that it hides none, and before other plug-ins' folders."""
     if folder is None or (str(folder) in sys.path and str(folder) not in _ADDED_TO_PATH):
         return
     _ADDED_TO_PATH.add(str(folder))
@@ -110,7 +110,7 @@ def _run_file(path: Path) -> ModuleType:
 
 @contextmanager
 def _without_bytecode() -> Iterator[None]:
-    """Python would trust it after an edit that keeps a file's size, within the same second."""
+    """Write no bytecode. Python would trust it after an edit within the same second that keeps the file's size."""
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield

@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 class OwnModules:
-    """Those in one folder, and all of one package. Nothing here imports them."""
+    """The modules in one folder, and all those of one package. Nothing here imports them."""
 
     def __init__(self, folder: Path | None, package: str | None = None) -> None:
         self._folder, self._package = folder, package
@@ -17,8 +17,7 @@ class OwnModules:
         top, *below = module.split(".")
         if (base := self._base_of(top)) is None:
             return None
-        path = base.joinpath(*below)
-        return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
+        return module_file(base.joinpath(*below))
 
     def imported(self) -> dict[str, ModuleType]:
         modules = dict(sys.modules)
@@ -36,3 +35,8 @@ class OwnModules:
             return None
         base = Path(place).with_name(top) if spec.submodule_search_locations is None else Path(place)
         return base if top == self._package or base.parent.resolve() == self._folder else None
+
+
+def module_file(path: Path) -> Path | None:
+    """Return the source of the package or module that lies at `path`, given without a suffix."""
+    return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)

@@ -9,7 +9,7 @@ from wsi_assets.shipped import cache_folder
 
 
 def try_once(plugin: Plugin, conditions: object, trial: Callable[[], object]) -> None:
-    """Building one may take a minute, which `status` must not pay each time."""
+    """Run the trial, unless it has passed before. Building a network may take a minute, too long for each `status`."""
     name = digest(plugin.as_json(), conditions)
     with suppress(OSError):
         if (cache_folder("plugins") / name).exists():

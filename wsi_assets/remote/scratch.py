@@ -30,7 +30,7 @@ class Scratch:
 
     @classmethod
     def of(cls, compute: ComputeSettings) -> Self:
-        """It deletes files, so it keeps to a folder of its own within the one that it is given."""
+        """The scratch deletes files, so it keeps to a folder of its own within the one that the study names."""
         folder = compute.scratch / f"wsi-assets-{os.getuid()}" if compute.scratch else cache_folder("scratch")
         return cls(folder, int(compute.scratch_gb * 1e9))
 
@@ -92,7 +92,7 @@ class Scratch:
         return True
 
     def _live_leases(self) -> dict[Path, set[str]]:
-        """A lease ends with its process, since the system then frees its lock."""
+        """Return the places that each lease holds, and remove the leases of dead processes, whose locks are free."""
         live = {}
         for lease in (self.folder / "leases").glob("*.txt"):
             try:

@@ -71,7 +71,7 @@ def on_disk(files: Sequence[RemoteFile]) -> Iterator[None]:
 
 
 def _side_by_side(work: Callable[[_T], None], items: Sequence[_T]) -> None:
-    """The first error drops what has not begun."""
+    """Work on the items in threads. After the first error, those that have not begun are dropped."""
     if len(items) == 1:  # Python waits for a pool's threads at exit, so Ctrl-C would wait for a whole slide.
         return work(items[0])
     with ThreadPoolExecutor(_STREAMS) as pool:

@@ -25,7 +25,7 @@ class Axis(NamedTuple):
 
 
 class Series(NamedTuple):
-    """Each has a symbol beside its colour, so that colour is never the only cue."""
+    """The rows of one line or one set of points. Each series has a symbol too, so that colour is never the only cue."""
 
     name: str
     colour: str

@@ -90,6 +90,7 @@ def _roc(
 
 
 def _roc_points(predicted: _Predicted, positive: int) -> list[Row]:
+    """Return the curve's corners. scikit-learn would do the same, but is too slow to import for every report."""
     order = np.argsort(-predicted.probabilities[:, positive], kind="stable")
     truths, scores = predicted.labels[order] == positive, predicted.probabilities[order, positive]
     if truths.all() or not truths.any():
@@ -101,7 +102,7 @@ def _roc_points(predicted: _Predicted, positive: int) -> list[Row]:
 
 
 def _auc_by_class(experiment: Experiment, place: Place, whose: str) -> Chart:
-    """So many curves could not be told apart."""
+    """Chart each class's AUC, where the classes are too many to tell their ROC curves apart."""
     metrics = experiment.pooled(place)
     aucs = ((name, metrics.get(f"auc:{name}")) for name in experiment.classes)
     rows = [{"y": name, "x": auc["value"], "low": auc["low"], "high": auc["high"]} for name, auc in aucs if auc]
@@ -157,7 +158,7 @@ def _calibration(experiment: Experiment, place: Place, whose: str, pooled: _Pred
 
 
 def _bins(series: str, predicted: _Predicted) -> Iterator[Row]:
-    """Too few for two groups show nothing of calibration."""
+    """Yield the points of a calibration curve, or none if the rows are too few for two bins."""
     labels, probabilities = predicted
     if (count := min(_MOST_BINS, len(labels) // _FEWEST_IN_A_BIN)) < 2:
         return

@@ -77,7 +77,7 @@ class Experiment:
 
     @cached_property
     def colour_order(self) -> list[str]:
-        """Where its classes are its cohort's labels, they keep the colours of that cohort's page."""
+        """The classes in the order of their colours, which are those of the cohort's page where possible."""
         labels = self.results.rows(
             "SELECT DISTINCT label FROM slides WHERE cohort = ? AND label NOT NULL", self.row["cohort"]
         )
@@ -90,7 +90,7 @@ class Experiment:
         return {row["metric"]: row for row in own if row["subgroup"] is None}
 
     def subgroups(self, place: Place) -> list[Row]:
-        """Return the headline metric in each."""
+        """Return the headline metric in each subgroup."""
         return [row for row in self._at(place, self.unit) if row["subgroup"] and row["metric"] == self.metric]
 
     def _at(self, place: Place, level: str) -> list[Row]:

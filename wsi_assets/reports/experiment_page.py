@@ -44,7 +44,7 @@ def write_experiment_page(experiment: Experiment) -> None:
 
 
 def _codebooks(experiment: Experiment, heatmaps: Sequence[Row]) -> Iterator[Row]:
-    """Each fold numbers its words in its own way. The first draws the maps of scans."""
+    """Yield the example patches of each fold that drew a map of words, and of fold 0, which draws those of scans."""
     slides: dict[tuple[str, int], list[str]] = defaultdict(list, {(experiment.name, 0): []})
     for heatmap in (heatmap for heatmap in heatmaps if heatmap["kind"] == "word"):
         slides[heatmap["experiment"], heatmap["folds"][0]].append(heatmap["name"])

@@ -19,8 +19,8 @@ _UNUSABLE: dict[str, str] = {
 
 
 @dataclass(frozen=True)
-class Listed:
-    """A row of a sheet."""
+class FlowSlide:
+    """A row of a sheet, and whether the experiment left it out."""
 
     cohort: str
     slide_id: str
@@ -32,13 +32,13 @@ class Listed:
 
 @dataclass(frozen=True)
 class Flow:
-    """The slides of the experiment's own cohort come first, and reasons in the order in which they apply."""
+    """Every row of an experiment's sheets: its own cohort's first, and exclusions in the order in which they apply."""
 
-    slides: Sequence[Listed]
+    slides: Sequence[FlowSlide]
     objective: Objective
 
     def without(self, unusable: Mapping[tuple[str, str], str]) -> "Flow":
-        """Take the status of each unusable slide, by cohort and id."""
+        """Return the flow with these slides left out. `unusable` gives the status of each, by cohort and id."""
         kept, lost = [], []
         for one in self.slides:
             if not one.excluded and (status := unusable.get((one.cohort, one.slide_id))):
@@ -51,7 +51,7 @@ class Flow:
     def cohorts(self) -> list[str]:
         return list(dict.fromkeys(one.cohort for one in self.slides))
 
-    def analysed(self, cohort: str) -> list[Listed]:
+    def analysed(self, cohort: str) -> list[FlowSlide]:
         return [one for one in self.slides if one.cohort == cohort and not one.excluded]
 
     def counts(self) -> list[Row]:
@@ -69,7 +69,10 @@ class Flow:
         ]
 
     def steps(self, cohort: str) -> Iterator[Row]:
-        """A patient counts at the step that takes their last slide, so patients add up as slides do."""
+        """Yield one cohort's steps.
+
+        A patient is left out at the step that takes their last slide, so the counts add up.
+        """
         left = [one for one in self.slides if one.cohort == cohort]
         yield _step("sheet", "in the sheet", len(left), _patients(left))
         for reason in dict.fromkeys(one.excluded for one in left if one.excluded):
@@ -81,7 +84,7 @@ class Flow:
             for outcome in self.objective.classes or ("event", "censored"):
                 yield _step("outcome", outcome, slides[outcome], patients[outcome])
 
-    def _outcomes(self, slides: Sequence[Listed]) -> dict[str, str]:
+    def _outcomes(self, slides: Sequence[FlowSlide]) -> dict[str, str]:
         """Return each patient's class, or whether they had the event. A number puts them in no group."""
         is_grouped = self.objective.quantity != "value"
         return self.objective.strata_of((one.case_id, one.label) for one in slides) if is_grouped else {}
@@ -91,5 +94,5 @@ def _step(kind: str, reason: str, slides: int, patients: int) -> Row:
     return {"kind": kind, "slides": slides, "patients": patients, "reason": reason}
 
 
-def _patients(slides: Sequence[Listed]) -> int:
+def _patients(slides: Sequence[FlowSlide]) -> int:
     return len({one.case_id for one in slides})

@@ -15,7 +15,7 @@ _TABLES = {
 
 
 def write_inbox_page(results: Results, inbox: str) -> Row:
-    """Return its row of the front page."""
+    """Write the page, and return the inbox's counts for the front page."""
     (counts,) = results.rows(
         """SELECT $1 AS inbox, count(*) AS scans, count(*) FILTER (doubtful) AS doubtful,
         count(*) FILTER (status <> 'ok') AS unusable FROM scores WHERE inbox = $1""",

@@ -31,7 +31,7 @@ def note_on(about: Row) -> str:
 def write_slide_page(
     results: Results, picture_in_study: str, *names: str, experiment: str, score: Row | None = None
 ) -> Row | None:
-    """Return what a link to the page needs, or None if the heatmap's files are gone."""
+    """Write the page, and return what a link to it needs. Return None if the heatmap's files are gone."""
     source = (results.study_folder / picture_in_study).parent
     if not (source / "heatmap.json").exists():
         return None

@@ -22,12 +22,12 @@ class Chain(Inbox):
         return (one for one in self.known_files if self.first.chain_after(self.first.present_score(one)) is self)
 
     def present_score(self, scan_id: str) -> Score | None:
-        """It has none unless the first model sends the scan here now, and has read the same file."""
+        """A scan has a score here only while the first model sends it here, and only for the same file."""
         first = self.first.present_score(scan_id)
         if first is None or self.first.chain_after(first) is not self:
             return None
         of_file = (score for score in self.log.of_scan(self.id, scan_id) if score.fingerprint == first.fingerprint)
-        return max(of_file, key=self.merit, default=None)
+        return max(of_file, key=self.precedence, default=None)
 
     def sent_as(self, score: Score) -> str | None:
         """Return the class that the first model gives the scan, if this is its present score here."""
@@ -35,4 +35,4 @@ class Chain(Inbox):
         return first.prediction.predicted if first and score == self.present_score(score.scan_id) else None
 
     def first_scan(self, scan_id: str) -> None:
-        """A rescan is compared by the first model alone."""
+        """A chain has no first scans: only the inbox's own model compares a rescan with its first scan."""

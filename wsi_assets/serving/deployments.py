@@ -33,7 +33,7 @@ class VersionHistory:
 
 
 class Deployments:
-    """Experiments go by their ids here."""
+    """The record of deployments. Its methods take an experiment's id, and not its name."""
 
     def __init__(self, store: Path) -> None:
         self._record = Record(store, "deployments")

@@ -20,7 +20,10 @@ class _Listing(NamedTuple):
 
 
 class FolderWatch:
-    """It goes by the folders' dates, since a network share tells no one of changes. So it misses a write in place."""
+    """Watches the dates of folders, since a network share sends no events.
+
+    It misses a file that is rewritten in place.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -71,12 +74,13 @@ def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[P
 
 
 def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
-    """It may be a part of a series, a field among others, or the original of a converted copy."""
+    """Tell whether the file may be a part of a series, one photo of several, or the original of a converted copy."""
     suffix = file.suffix.lower()
     return suffix in UNREAD_SUFFIXES or (photos and suffix in PHOTO_SUFFIXES) or (file.is_file() and is_dicom(file))
 
 
 def _holds_parts(folder: Path) -> bool:
+    """Tell whether the folder is the inside of one slide: a Zarr store, or the data of an `.mrxs` or a `.vsi`."""
     owners = (f"{folder}.mrxs", f"{folder}.MRXS", folder.with_name(f"{folder.name[1:-1]}.vsi"))
     return is_zarr(folder) or any(os.access(owner, os.F_OK) for owner in owners)
 

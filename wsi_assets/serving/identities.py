@@ -25,14 +25,20 @@ class Identities:
         self.inboxes = self._follow("inbox", lambda old: has_scores(old.id))
 
     def name_of(self, kind: Kind, id_: str) -> str:
-        """One that has left the study keeps its last name, unless another has that now."""
+        """Return an id's present name.
+
+        One that has left the study keeps its last name, marked if another has that now.
+        """
         if CHAIN_MARK in id_:
             inbox, experiment = id_.split(CHAIN_MARK)
             return f"{self.name_of('inbox', inbox)}{CHAIN_MARK}{self.name_of('experiment', experiment)}"
         return self._names[kind].get(id_, id_)
 
     def save(self) -> None:
-        """Note what has changed since this was read. A long run so never undoes a later rename."""
+        """Record the new names.
+
+        What another process has recorded meanwhile stays, so a long run never undoes a rename.
+        """
         changed = [new for new in self._as_known() if new != self._known[new.kind].get(new.id)]
         renamed: list[tuple[Known, Known]] = []
 
@@ -80,7 +86,7 @@ def _latest(entries: Sequence[Json]) -> dict[Kind, dict[str, Known]]:
 
 
 def _experiments(study: StudySettings) -> Iterator[Named]:
-    """A cohort stands here by its sheet, so that it may be renamed in the same edit."""
+    """Yield each with hashes of its settings. They hold its cohort's sheet and not its name, which may change too."""
     sweep_of = {member: sweep for sweep, members in study.sweeps.items() for member in members}
     served = {name for inbox in study.inboxes.values() for name in (inbox.experiment, *inbox.then.values())}
     for name, settings in study.experiments.items():

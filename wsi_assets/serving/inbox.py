@@ -39,6 +39,8 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 10, 600
 
 
 class Arrived(NamedTuple):
+    """A file that has come into an inbox and is completely copied."""
+
     inbox: "Inbox"
     """Its inbox, or the chain that it has been sent on to."""
     scan_id: str
@@ -56,7 +58,7 @@ class Arrived(NamedTuple):
         return self.inbox.scope(self, self.inbox.model).output(ScanScoreStage.of).task
 
     def is_due(self) -> bool:
-        """After a passing fault, wait twice as long each time."""
+        """Tell whether to try scoring it now. After each failure the wait doubles."""
         if (failure := self.task.artifact.failure()) is None:
             return True
         return bool(time.time() - failure.at >= min(_FIRST_RETRY_S * 2 ** (failure.attempts - 1), _LAST_RETRY_S))
@@ -91,7 +93,7 @@ class Inbox:
 
     @property
     def model(self) -> ModelFolder | None:
-        """None until there is a model, and from then on the same one, so that a run keeps to one version."""
+        """The model that scores, or None until there is one. It is loaded once, so that a run keeps to one version."""
         if self._model is None:
             with blaming(self.table):
                 if self.settings.model_folder:
@@ -113,7 +115,7 @@ class Inbox:
 
     @property
     def model_identity(self) -> str | None:
-        """That of a deployed version is known even while its folder is damaged."""
+        """The identity of its model. That of a deployed version is known even while its folder is damaged."""
         if self.versions and not self._model:
             return live.model if (live := self.versions.history.live) else None
         return self.model.identity if self.model else None
@@ -125,7 +127,7 @@ class Inbox:
 
     @property
     def source(self) -> str:
-        """What the index of files calls it."""
+        """The name under which the `FileIndex` holds this inbox's files."""
         return index_source(unchained(self.id))
 
     @property
@@ -151,7 +153,7 @@ class Inbox:
         )
 
     def covariates_of(self, scan_id: str, model: ModelFolder) -> dict[str, str]:
-        """They come from the inbox's sheet, or else from the first scan's row."""
+        """Return a scan's covariates, from the inbox's sheet or else from the row of its first scan."""
         if not model.covariates:
             return {}
         if model.identity not in self._covariate_rows:
@@ -181,12 +183,12 @@ class Inbox:
         ]
 
     def scan_ids(self) -> Iterator[str]:
-        """Yield the known files that are its to score."""
+        """Yield the ids of the known files that it has to score. A chain takes only some."""
         return iter(self.known_files)
 
     def present_score(self, scan_id: str) -> Score | None:
-        """It stays, whether or not the scan's file does."""
-        return max(self.log.of_scan(self.id, scan_id), key=self.merit, default=None)
+        """Return the score that counts for this scan, even if its file has gone."""
+        return max(self.log.of_scan(self.id, scan_id), key=self.precedence, default=None)
 
     def present_scores(self) -> list[Score]:
         scan_ids = dict.fromkeys(score.scan_id for score in self.log.of(self.id).values())
@@ -202,8 +204,8 @@ class Inbox:
     def why_unfit(self, score: Score) -> str | None:
         return why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
 
-    def merit(self, score: Score) -> tuple[object, ...]:
-        """A scan's present score is that of its file, settings, model and code as they are now, else the newest."""
+    def precedence(self, score: Score) -> tuple[object, ...]:
+        """Rank a scan's scores by whether their file, settings, model and code are today's, and then by date."""
         file = self.known_files.get(score.scan_id)
         return (
             file is not None and file.fingerprint == score.fingerprint,
@@ -253,7 +255,7 @@ class Inbox:
         return first is not None and first.file.fingerprint != compared
 
     def _numbered(self, model: ModelFolder) -> ModelFolder:
-        """Two models never share a version in one inbox, whatever their folders say."""
+        """Give a `model_folder`'s model a version that no other has had in this inbox, whatever the folder says."""
         numbers = self.log.versions(self.id)
         if model.identity in numbers:
             return replace(model, version=numbers[model.identity])

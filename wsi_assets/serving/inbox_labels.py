@@ -20,7 +20,7 @@ class Truth(NamedTuple):
 
 
 class InboxLabels:
-    """From the inbox's own sheet, or else from the first scan's row. A case may also be read off the scan's id."""
+    """Each scan's label and patient: from the inbox's sheet, the first scan's row, or `case_pattern`."""
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
@@ -38,7 +38,10 @@ class InboxLabels:
 
     @cached_property
     def listed(self) -> Mapping[str, Cells]:
-        """A sheet may be there for the covariates or the cases alone, and an outcome is rarely known yet."""
+        """The sheet's rows, by scan id.
+
+        Labels are not required of one that gives covariates or cases, or for an outcome.
+        """
         inbox, wanted = self._inbox, [self._label, self._case_id]
         needed = [self._label] if inbox.settings.columns.label and not isinstance(inbox, Chain) else []
         rows = inbox.sheet_rows([*needed, *self._covariates], also=wanted)
@@ -52,7 +55,7 @@ class InboxLabels:
             refuse_point_zero(point_zero_twins(patients), subject=f"{self._inbox.settings.labels}: the patients")
 
     def despite_faults(self) -> Self:
-        """Scores must not wait for a sheet. `run` and the sensor report its fault."""
+        """Treat a faulty sheet as empty, since scores must not wait for it. `run` and the sensor report the fault."""
         try:
             self.check()
         except StudyError:
@@ -60,7 +63,7 @@ class InboxLabels:
         return self
 
     def unused_label_column(self) -> str | None:
-        """Name it if the sheet has rows, and is not there for the covariates: its header may be spelt otherwise."""
+        """Return the label's column if labels are expected and no row has one: its header may be misspelt."""
         is_expected = self.listed and self._has_classes and not self._covariates
         return self._label if is_expected and not any(self._label in cells for cells in self.listed.values()) else None
 
@@ -69,7 +72,7 @@ class InboxLabels:
         return sorted(self.listed.keys() - {name for scan_id in self._inbox.known_files for name in names_of(scan_id)})
 
     def slips(self) -> dict[str, str]:
-        """Map each row that matches no scan to a scan without a row that it nearly names."""
+        """Find likely typing errors: map each row's id that matches no scan to a similar id of a scan without a row."""
         rowless = (names for names in map(names_of, self._inbox.known_files) if self.listed.keys().isdisjoint(names))
         return dict(slips(self.unmatched(), {name for names in rowless for name in names}))
 

@@ -21,7 +21,7 @@ from wsi_assets.store.records import audit
 
 
 def score_scan(scan: Arrived, scorer: Scorer, on_progress: Progress) -> Score:
-    """The score is recorded even if what goes with it fails."""
+    """Score a scan and record that, even if its heatmap or the comparison with its first scan then fails."""
     inbox = scan.inbox
     assert inbox.model is not None
     scope, redo = inbox.scope(scan, inbox.model), scan.scan_id in inbox.redo
@@ -67,7 +67,7 @@ def complete_score(scan: Arrived, scorer: Scorer) -> None:
 
 
 def tell_webhook(inbox: Inbox, warn: Callable[[str], None]) -> bool:
-    """Return whether all went well."""
+    """Post the scores that the webhook has not accepted yet, and return whether all went well."""
     if not inbox.settings.webhook:
         return True
     logs = [scores for id_, scores in inbox.log.by_inbox().items() if unchained(id_) == inbox.id]
@@ -98,7 +98,7 @@ def _complete_and_record(scan: Arrived, score: Score, scope: ScanScope, scorer: 
 
 
 def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, scorer: Scorer) -> FirstScan | None:
-    """Return None if its file is away, and was never encoded for this model."""
+    """Score the first scan with the same model. Return None if its file is unreachable and was never encoded for it."""
     first = inbox.first_scan(score.scan_id)
     assert first is not None
     try:

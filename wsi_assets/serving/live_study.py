@@ -56,7 +56,7 @@ class LiveStudy:
         return self._inboxes[name]
 
     def looked_at(self, inbox: Inbox) -> Inventory:
-        """Return its files as they were when this was first asked, so that all that is said of them agrees."""
+        """Return the inbox's files as they were at the first call, so that all that one command says of them agrees."""
         if inbox.name not in self._looks:
             self._looks[inbox.name] = take_inventory(inbox, waits=False)
         return self._looks[inbox.name]
@@ -85,9 +85,9 @@ class LiveStudy:
             check_inbox(inbox)
 
     def remember(self, *, mending: bool = True) -> None:
-        """Record its names, and the files seen so far, which from now on keep their results when unreachable.
+        """Record the study's names, and the files seen so far, which then keep their results even when unreachable.
 
-        Mending reads every record from end to end.
+        `mending` also repairs the records, for which it reads each from end to end.
         """
         if mending:
             prepare(self.store)

@@ -16,7 +16,10 @@ from wsi_assets.study.loading import load_study
 
 
 class Lookout:
-    """What it misses, the sensor finds when it goes through the whole folder, and points out."""
+    """Finds one inbox's new files quickly.
+
+    The sensor goes through the whole folder, and points out any that this misses.
+    """
 
     def __init__(self, study_folder: Path, inbox: str) -> None:
         self._folder, self._store, self._name = study_folder, store_of(study_folder), inbox
@@ -27,7 +30,7 @@ class Lookout:
         self.copying: set[Path] = set()
 
     def study(self) -> LiveStudy:
-        """Return it as it is now. Only what the records have gained is read."""
+        """Load the study as it is now. Of the records, only new entries are read."""
         study = LiveStudy(Plan(load_study(self._folder), files=self._files), self._scores)
         folder = settings.folder if (settings := study.settings.inboxes.get(self._name)) else None
         if not isinstance(folder, Path):
@@ -45,7 +48,7 @@ class Lookout:
         return bool(news)
 
     def look(self, inbox: Inbox) -> Inventory:
-        """Return the work that is due. A remote folder is listed whole, so it waits to be pointed out again."""
+        """Return the work that is due. A remote folder cannot be watched, so it is listed whole."""
         self.has_news()
         if self._watch:
             found = take_inventory(inbox, near={path for path in self.paths if path.is_relative_to(self._watch.root)})

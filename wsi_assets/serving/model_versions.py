@@ -61,7 +61,7 @@ class ModelVersions:
         return model is not None and self.history.version_of(model.identity) is None
 
     def mend(self) -> dict[Version, str]:
-        """Return the damage that is left."""
+        """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
         are_sound = [mend(self._plan.store, version.model) for version in self.history.versions]
         return {} if all(are_sound) else self.damage()
 

@@ -52,7 +52,7 @@ class NamedFiles:
 
     @property
     def columns(self) -> list[str]:
-        """They are the same whatever a file's status, with one for each class."""
+        """The columns of a result. They are the same whatever a file's status, with a probability for each class."""
         return [*self.brief_columns, *_FURTHER_COLUMNS, *(f"p_{name}" for name in self.model.classes)]
 
     def scope(self, path: Path) -> ScanScope:
@@ -98,7 +98,10 @@ class NamedFiles:
         return rows, failures
 
     def _inbox_holding(self, path: Path) -> InboxSettings | None:
-        """Where two share a folder, take the one that this model serves."""
+        """Return the inbox in whose folder the file lies.
+
+        Of two that share a folder, take the one that this model serves.
+        """
         above, inboxes = path.absolute().parent.resolve(), self.study.inboxes.values() if self.study else ()
         holding = (
             one for one in inboxes if isinstance(one.folder, Path) and above.is_relative_to(one.folder.resolve())

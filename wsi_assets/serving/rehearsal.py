@@ -18,7 +18,7 @@ from wsi_assets.slides.synthetic import draw_slide
 
 
 def rehearse(scorer: Scorer, model: ModelFolder) -> None:
-    """Nothing of it is kept. A real scan meets the same faults, and reports them."""
+    """Score a synthetic scan and keep nothing. Faults are ignored, since a real scan will meet and report them."""
     with TemporaryDirectory(prefix="wsi-assets-") as folder, suppress(WsiAssetsError):
         member = model.members[0]
         file = (_slide if member.encoder_weights else _bag)(Path(folder), member)

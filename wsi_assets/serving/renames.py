@@ -27,7 +27,7 @@ class Named:
 
 @dataclass(frozen=True, kw_only=True)
 class Known(Named):
-    """One that a run has seen."""
+    """An experiment or an inbox that a run has seen, with the id that it was given."""
 
     kind: Kind
     id: str

@@ -37,7 +37,7 @@ def _rows(path: Path, id_column: str, required: tuple[str, ...], also: tuple[str
 
 
 def names_of(scan_id: str) -> tuple[str, str]:
-    """A row may leave out the scan's subfolder."""
+    """Return the ids by which a row may name the scan: with its subfolder, and without."""
     return scan_id, scan_id.rpartition("/")[2]
 
 

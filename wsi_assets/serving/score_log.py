@@ -68,7 +68,7 @@ class Score:
 
 
 class _Index:
-    """Whatever is asked about one scan is answered without a walk through all scores."""
+    """The scores by inbox and by scan, so that a question about one scan needs no walk through all of them."""
 
     def __init__(self) -> None:
         self.entries: list[Json] = []
@@ -87,7 +87,7 @@ class _Index:
 
 
 class ScoreLog:
-    """Each answer is as the record is now, with the oldest score first."""
+    """The record of scores. Each method first reads any new entries, and gives the oldest score first."""
 
     def __init__(self, store: Path) -> None:
         self._record = Record(store, "scores")
@@ -112,7 +112,7 @@ class ScoreLog:
         return self._current().changes.get(inbox_id, [])
 
     def add(self, score: Score) -> None:
-        """A score that gains its heatmap or its first scan is added again under its key. Its prediction stays."""
+        """Record a score. One that later gains its heatmap or its first scan is added again, under the same key."""
         self._record.append(asdict(score))
 
     def _current(self) -> _Index:
@@ -125,5 +125,5 @@ class ScoreLog:
 
 
 def unchained(id_or_name: str) -> str:
-    """Return the inbox's own, given that or one of its chains'."""
+    """Return an inbox's id or name, given that or the id or name of one of its chains."""
     return id_or_name.partition(CHAIN_MARK)[0]

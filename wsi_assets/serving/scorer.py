@@ -16,7 +16,7 @@ Progress = Callable[[float], None]
 
 
 class Scorer:
-    """Its workers keep their encoder and models loaded from one file to the next."""
+    """Runs a scan's tasks on workers, which keep their encoder and models loaded from one file to the next."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -27,7 +27,9 @@ class Scorer:
 
     def make(self, output: AnyOutput, on_progress: Progress = lambda _: None, *, redo: bool = False) -> None:
         """Make whatever of the output and its inputs is lacking, or raise the first failure."""
-        last, is_done = output.task, Freshness().is_done
-        tasks = with_needs((need.task for need in last.needs), unless=is_done) if redo or not is_done(last) else None
-        if tasks is not None and (error := self._workers.run_in_turn([*tasks, replace(last, redo=redo)], on_progress)):
+        task, is_done = output.task, Freshness().is_done
+        if is_done(task) and not redo:
+            return
+        lacking = with_needs((need.task for need in task.needs), unless=is_done)
+        if error := self._workers.run_in_turn([*lacking, replace(task, redo=redo)], on_progress):
             raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))

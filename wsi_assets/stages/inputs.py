@@ -28,33 +28,36 @@ _LONGEST_TEXT = 256
 
 @dataclass(frozen=True)
 class Unkeyed:
-    """The field cannot change the result."""
+    """Marks a field that cannot change the result, and so is left out of the key."""
 
     why: str
 
 
 @dataclass(frozen=True)
 class Gate:
-    """The output must be made first, but the stage takes only part of it, which its other inputs decide."""
+    """Marks an output that must be made first but stays out of the key.
+
+    The stage reads only a part of it, which its other inputs decide. `Stage.read_from_gates` returns that part.
+    """
 
 
 @dataclass(frozen=True)
 class Called:
-    """What `status` calls the field when it has changed."""
+    """Gives the name by which `status` tells that the field has changed."""
 
     label: str
 
 
 @dataclass(frozen=True)
 class MadeBy:
-    """The field comes from this stage by way of a record, so only Dagster's graph joins them."""
+    """Marks a field that comes from this stage by way of a record. It adds an edge to Dagster's graph, and no task."""
 
     stage: type[Stage[object]]
 
 
 @dataclass(eq=False, slots=True)
 class Reference:
-    """There is one for each link, however often that is held."""
+    """A link and its key. A link that several fields hold has one reference, so references compare by identity."""
 
     kind: str
     key: str
@@ -63,6 +66,8 @@ class Reference:
 
 @dataclass(frozen=True)
 class Inputs:
+    """What the tracer found in one stage's fields."""
+
     settings: dict[str, str]
     """Hashes by label, with a placeholder for each link."""
     references: list[Reference]
@@ -104,7 +109,7 @@ class _Field(NamedTuple):
 
 
 class Tracer:
-    """It remembers what it has walked, since folds and stages share most of their inputs."""
+    """Walks a stage's fields. It remembers what it has walked, since folds and stages share most of their inputs."""
 
     def __init__(self) -> None:
         self._walked: dict[int, _Traced] = {}
@@ -112,7 +117,7 @@ class Tracer:
     def inputs(self, stage: Stage[object]) -> Inputs:
         by_label: dict[str, list[object]] = defaultdict(list)
         gates = []
-        for field, value in _chosen(stage):
+        for field, value in _keyed_values(stage):
             if field.is_gate:
                 gates.append(value)
             else:
@@ -140,7 +145,7 @@ class Tracer:
         if isinstance(value, Plugin):
             return _referring("plug-in", digest(value.as_json()), value)
         if is_dataclass(value):
-            chosen = _chosen(value)
+            chosen = _keyed_values(value)
             traced = self._joined(" ".join([field.name for field, _ in chosen]), [own for _, own in chosen], value)
             return traced._replace(stages=traced.stages | {type(value)}) if isinstance(value, Stage) else traced
         if isinstance(value, Mapping):
@@ -193,8 +198,9 @@ def _stages_in(annotation: Any) -> Iterator[type[Stage[object]]]:
         yield from (stage for argument in get_args(annotation) for stage in _stages_in(argument))
 
 
-def _chosen(value: Any) -> list[tuple[_Field, Any]]:
+def _keyed_values(value: Any) -> list[tuple[_Field, Any]]:
     # Defaults are left out, so that a release which adds a setting leaves stored keys valid.
+    """Return the fields that enter the key, with their values."""
     owner: type = type(value)
     values = [(field, getattr(value, field.name)) for field in _keyed_fields(owner)]
     return [(field, own) for field, own in values if field.default is MISSING or own != field.default]

@@ -16,7 +16,10 @@ _Stage = TypeVar("_Stage", bound=Stage[object])
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scope:
-    """A subclass holds all that the study says of one such thing. Each stage takes its inputs from there."""
+    """Holds, in its subclasses, all that the study says of one slide, cohort, experiment, fold or scan.
+
+    Stages take their inputs from it.
+    """
 
     partitioned_by: ClassVar[tuple[str, ...]]
 
@@ -32,7 +35,7 @@ class Scope:
 
     @property
     def columns(self) -> Mapping[str, object]:
-        """What says in SQL whose a row is."""
+        """The SQL columns, with their values, that say which slide, experiment or fold a row belongs to."""
         return {}
 
     def output(

@@ -63,13 +63,13 @@ class SourceFile:
 
 
 def staged(sources: Iterable[SourceFile]) -> AbstractContextManager[None]:
-    """Have a local copy of each that is remote and reachable, all at once."""
+    """Keep a local copy of each remote source that is reachable, all at the same time, until the block ends."""
     return on_disk([source.remote for source in sources if source.remote and source.is_reachable()])
 
 
 @contextmanager
 def reading(source: SourceFile) -> Iterator[None]:
-    """Fail, storing nothing, if the file is unreachable or its disk is at fault."""
+    """Read a source within this block. An unreachable file or a faulty disk raises an error that is never stored."""
     source.require_reachable()
     with staged([source]):
         try:
@@ -82,7 +82,7 @@ def reading(source: SourceFile) -> Iterator[None]:
 
 @contextmanager
 def reading_bags() -> Iterator[None]:
-    """What goes wrong with a bag that was already found usable is a failure that a later run can cure."""
+    """Read bags that were found usable before. A fault now fails the task, and is not stored as a verdict."""
     try:
         yield
     except FileNotFoundError as error:

@@ -68,7 +68,10 @@ class Stage(ABC, Generic[Summary_co]):
 
     @classmethod
     def wanted(cls, scope: Any) -> Iterable["Output[Stage[object]]"]:
-        """Return what the study wants of it here for its own sake. What other stages need is planned anyway."""
+        """Return the outputs that the study wants for their own sake.
+
+        Those that other stages need are planned anyway.
+        """
         return ()
 
     @classmethod
@@ -90,7 +93,7 @@ class Stage(ABC, Generic[Summary_co]):
         return 1
 
     def resolved(self) -> "Stage[object]":
-        """Return the stage with what its inputs leave open settled, so that more work is seen to be the same."""
+        """Return the stage in a standard form, such as with its weights located, so that equal work is recognised."""
         return self
 
     def read_from_gates(self, gates: Sequence["Output[Stage[object]]"]) -> object:
@@ -136,13 +139,16 @@ class Output(Generic[Stage_co]):
         return Verdict(status=Status(summary.get("status", Status.OK)), reason=summary.get("reason"))
 
     def summary(self: "Output[Stage[_Summary]]") -> _Summary:
-        """Raise the verdict on an unusable slide, which so passes down to every later stage."""
+        """Return the typed summary.
+
+        For an unusable slide raise its verdict, which later stages then store as theirs.
+        """
         summary = self.metadata().summary
         Verdict(status=summary.get("status", Status.OK), reason=summary.get("reason")).require_usable()
         return _typed(self.stage, summary)
 
     def measured(self: "Output[Stage[_Summary]]") -> _Summary | None:
-        """Return the summary whatever its status, or None where it is only a verdict."""
+        """Return the summary even of an unusable slide, or None if it holds nothing but the verdict."""
         summary = self.metadata().summary
         return None if summary.keys() == {"status", "reason"} else _typed(self.stage, summary)
 

@@ -48,9 +48,10 @@ class Task:
         return Output(type(self.stage), self.artifact, self)
 
     def reuse_keys(self, read: Mapping[Artifact, Metadata]) -> list[str]:
-        """Hash what the inputs hold, where the key hashes how they were made. `read` is for `reads`.
+        """Return hashes of what the inputs hold, by which work with equal inputs under another key is found.
 
-        The first is for the stage as it is, and the others for its earlier versions, the latest first.
+        The first hash is for the stage as it is, and the others for its earlier versions, the latest first. `read` has
+        the metadata of `reads`.
         """
         inputs = Tracer().inputs(stage := self.stage.resolved())
         contents = [
@@ -73,7 +74,7 @@ class Task:
         )
 
     def can_complete(self, stored: Metadata) -> bool:
-        """Tell whether a slide that was away when this was made is back."""
+        """Tell whether a slide that was unreachable when the artefact was made can be read now."""
         lacking = set(stored.lacking)
         return bool(lacking) and any(file.fingerprint in lacking and file.is_reachable() for file in self.files)
 

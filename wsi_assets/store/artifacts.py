@@ -95,7 +95,10 @@ class Artifact:
 
     @contextmanager
     def drafting(self, *, cores: int = 1) -> Iterator["Draft"]:
-        """Yield an empty draft. A second maker waits for the first, and should then look whether it is needed."""
+        """Yield an empty draft.
+
+        A second maker waits here for the first, and should then check whether the artefact exists.
+        """
         folder = self._draft_folder
         with FileLock(self.store / "drafts" / f"{self.key}.lock"):
             shutil.rmtree(folder, ignore_errors=True)  # Left by a run that was killed.
@@ -141,7 +144,7 @@ def reuse_note(store: Path, reuse_key: str) -> Path:
 
 
 def _is_intact(path: str, file: StoredFile) -> bool:
-    """Only a file whose date has changed is read."""
+    """Tell whether a file is as it was stored. It is read only if its date has changed."""
     try:
         stat = os.stat(path)  # noqa: PTH116 - A large study has 100,000 of them, and pathlib would double the time.
     except FileNotFoundError:
@@ -195,7 +198,10 @@ class Draft:
         created_at: str,
         reused: bool = False,
     ) -> None:
-        """`illustrations` are patterns for the files that no later stage reads."""
+        """Write the metadata and rename the draft into place.
+
+        `illustrations` match the files that no later stage reads.
+        """
         (self.folder / _PROGRESS).unlink(missing_ok=True)
         paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
         files = {path.relative_to(self.folder).as_posix(): self._finish(path) for path in paths}

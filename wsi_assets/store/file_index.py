@@ -34,7 +34,7 @@ class KnownFile:
 
 @dataclass(frozen=True)
 class LocalFolder:
-    """It answers as a remote folder's `Listing` does."""
+    """A folder on this machine, with the same methods as a remote folder's `Listing`."""
 
     root: Path
     passed_over: tuple[str, ...] = ()
@@ -183,7 +183,10 @@ class FileIndex:
 
     @cached_property
     def _unclaimed(self) -> dict[str, set[str]]:
-        """The names of files that format 1 knew, by sample. The first file to match both takes their results."""
+        """The names of the files that format 1 knew by a sample alone, by that sample's hash.
+
+        The first file that has both such a name and such a sample takes over the stored results.
+        """
         names, claimed = defaultdict(set), set(self._fingerprints.values())
         for entry in self._record.entries():
             if (file := entry["file"]) and not file["full_hash"] and file["sample_hash"] not in claimed:

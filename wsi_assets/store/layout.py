@@ -22,7 +22,7 @@ def store_of(study_folder: Path) -> Path:
 
 
 def format_of(store: Path) -> int:
-    """Where the stamp is lost, tell by what the store holds."""
+    """Return the store's format. If `format.json` is lost, tell it by what the store holds."""
     return _stamped_format(store) or (1 if _looks_like_format_1(store) else STORE_FORMAT)
 
 

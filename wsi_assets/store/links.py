@@ -10,7 +10,7 @@ from wsi_assets.digests import full_hash
 
 
 def share(source: Path, target: Path) -> None:
-    """Give a file of the store a second name."""
+    """Hard-link a file of the store to `target`, or copy it where that is not possible."""
     try:
         target.hardlink_to(source)
     except OSError:  # Some network shares have no hard links.
@@ -18,7 +18,10 @@ def share(source: Path, target: Path) -> None:
 
 
 def keep_once(store: Path, weights: Path) -> None:
-    """Make a new file of weights a second name of the store's copy, or else that copy."""
+    """Replace a new file of weights by a hard link to the store's copy.
+
+    If there is none, this file becomes that copy.
+    """
     weights.chmod(weights.parent.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read.
     kept = store / "weights" / (content := full_hash([weights]))
     with FileLock(store / "locks" / "weights.lock"), suppress(OSError):  # Without hard links each has its own.

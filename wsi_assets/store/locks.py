@@ -31,7 +31,7 @@ def in_use(store: Path) -> Iterator[None]:
 
 @contextmanager
 def alone(store: Path, *, otherwise: str) -> Iterator[None]:
-    """Refuse if the store is in use. Work that starts meanwhile waits."""
+    """Keep all other work out of the store, or refuse if some is under way. `otherwise` says what is then not done."""
     with FileLock(store / "locks" / "cleaning.lock"):
         for user in (store / "locks" / "users").glob("*.lock"):
             if is_held(user):

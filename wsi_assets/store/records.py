@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
 from wsi_assets.errors import DamagedRecordError
-from wsi_assets.store.small_files import Json, checked, read_cache, with_checksum, write_cache
+from wsi_assets.store.small_files import Json, read_cache, verified, with_checksum, write_cache
 from wsi_assets.store.syncing import append_synced, replace_synced
 
 RecordName = Literal["files", "names", "deployments", "scores", "reviews", "audit"]
@@ -66,11 +66,11 @@ class Record:
         with FileLock(self._lock):
             last_stat, entries = _sound.get(self._copies[0], ("", []))
             if not last_stat or last_stat != self._stat():
-                entries = self._evened()
+                entries = self._mended_entries()
             added = list(map(with_checksum, new_entries(entries)))
             for copy in self._copies if added else ():
                 append_synced(copy, b"".join(added))
-            _sound[self._copies[0]] = self._stat(), [*entries, *filter(None, map(checked, added))]
+            _sound[self._copies[0]] = self._stat(), [*entries, *filter(None, map(verified, added))]
             if added:
                 with suppress(OSError):  # The entries are safe, so a full disk must not deny them.
                     write_cache(self._length, {"entries": len(entries) + len(added)})
@@ -100,7 +100,7 @@ class Record:
                 [
                     entry
                     for line in (text or b"").splitlines(keepends=True)
-                    if line != self._header and (entry := checked(line))
+                    if line != self._header and (entry := verified(line))
                 ]
                 for text in texts
             ]
@@ -110,8 +110,11 @@ class Record:
             self.begin(kept := _merged(*readable))
             return len(kept), max(0, known - len(kept))
 
-    def _evened(self) -> list[Json]:
-        """Make both copies whole before either grows, so that one is always sound."""
+    def _mended_entries(self) -> list[Json]:
+        """Make both copies whole, and return the entries.
+
+        That comes before any append, so that one copy is always sound.
+        """
         lines = self._require(texts := self._read())
         for copy, text in zip(self._copies, texts, strict=True):
             if text != lines.text:
@@ -151,7 +154,7 @@ class Record:
         known = _parsed.get(self._copies[0])
         length, entries = (len(known.text), [*known.entries]) if known and text.startswith(known.text) else (0, [])
         for line in text[length:].splitlines(keepends=True):
-            if (entry := checked(line)) is None:
+            if (entry := verified(line)) is None:
                 break
             length += len(line)
             entries.append(entry)
@@ -160,7 +163,7 @@ class Record:
 
 
 def _merged(first: list[Json], second: list[Json]) -> list[Json]:
-    """Each copy may have lost other lines."""
+    """Join what is left of the two copies, in order. Each may have lost lines that the other has."""
     matcher = SequenceMatcher(a=list(map(with_checksum, first)), b=list(map(with_checksum, second)), autojunk=False)
     return [
         entry

@@ -18,16 +18,16 @@ def with_checksum(content: Json) -> bytes:
     return _HEAD % zlib.crc32(data) + data + _TAIL
 
 
-def checked(line: bytes) -> Json | None:
+def verified(line: bytes) -> Json | None:
     """Undo `with_checksum`. Return None if any byte has changed."""
     data = line[_HEAD_BYTES : -len(_TAIL)]
     return dict(json.loads(data)) if data and line == _HEAD % zlib.crc32(data) + data + _TAIL else None
 
 
 def read_cache(path: Path) -> Json:
-    """Absent and damaged both read as empty, so this is only for what can be made again."""
+    """Return what `write_cache` wrote. An absent or damaged file reads as empty, so keep no record this way."""
     try:
-        return checked(path.read_bytes()) or {}
+        return verified(path.read_bytes()) or {}
     except FileNotFoundError:
         return {}
 

@@ -46,7 +46,7 @@ def described(desk: Desk, specimen: Specimen, experiment: str | None) -> Json:
 
 
 def slide_layer(specimen: Specimen) -> SlideLayer:
-    """A file that could not be read is left alone: it may be one that crashes its decoder."""
+    """Refuse a file that was found unreadable, without opening it: it may be one that crashes its decoder."""
     if specimen.file.kind == "bag file":
         raise NotFoundError("It has features made elsewhere, and no pixels to show.")
     if specimen.mask and specimen.mask.artifact.metadata() and specimen.mask.verdict().status == Status.UNREADABLE:
@@ -102,7 +102,7 @@ def _label(form: LabelForm) -> Json:
 
 
 def _reviews_of(desk: Desk, specimen: Specimen, form: LabelForm) -> list[Review]:
-    """Return those of its file, and any other that corrects its row."""
+    """Return the standing reviews of the specimen's file, and any other that corrects its row of the sheet."""
     ids = {review.id for review in desk.now.plan.reviews.of_file(specimen.file)}
     if row := form.row:
         own = row.cohort.own_sheet.by_slide[row.slide_id]

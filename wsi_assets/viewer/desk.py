@@ -22,6 +22,8 @@ from wsi_assets.study.loading import load_study
 
 
 class Desk:
+    """Holds the study's plans between requests, and queries its results."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.store = folder, store_of(folder)
         self.turn = threading.Lock()
@@ -32,16 +34,16 @@ class Desk:
 
     @property
     def now(self) -> LiveStudy:
-        """With every review, scan and score."""
+        """The study with every review, scan and score so far."""
         return self._planned("now", sorted(self.store.glob("records/*.jsonl")), Reviews)
 
     @property
     def published(self) -> LiveStudy:
-        """Without the reviews since the last run. Its models are those of the results, which a correction outdates."""
+        """The study without the reviews since the last run, since a correction would make its trained models stale."""
         return self._planned("published", [self.store / PUBLISHED], as_last_published)
 
     def rows(self, query: str, **parameters: object) -> list[Row]:
-        """A study that has not run yet has none."""
+        """Query the results. A study that has not run yet gives no rows."""
         if not (self.folder / DATABASE).exists():
             return []
         with open_results(self.folder) as database:

@@ -19,7 +19,7 @@ _IDLE_S = 60
 
 
 class Heatmaps:
-    """PyTorch takes more memory than all the rest, so it is in a worker that goes when no heatmap is asked for."""
+    """Makes heatmaps in a worker process, which ends when idle, since PyTorch takes more memory than all the rest."""
 
     def __init__(self) -> None:
         self._workers, self._turn = Workers(), threading.Lock()
@@ -53,7 +53,7 @@ class Heatmaps:
 
 
 def recorded(specimen: Specimen, experiment: str, class_name: str | None, mask: MaskLayer | None) -> HeatLayer | None:
-    """Return the one that came with a scan's score, if that is of this class and of today's mask."""
+    """Return the heatmap that was made with a scan's score, if it is of this class and of today's mask."""
     inbox, score = specimen.scores.get(experiment, (None, None))
     if not (inbox and score and mask) or score.settings != inbox.settings_hash(score.scan_id):
         return None

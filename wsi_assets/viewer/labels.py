@@ -87,13 +87,16 @@ def _columns(settings: ExperimentSettings | None, task: str, row: SheetPlace | N
 
 
 def _class_values(reading: Reading | None, settings: ExperimentSettings | None) -> list[str]:
-    """A row takes its sheet's own values, which an experiment may merge into fewer classes."""
+    """Return the values that a sheet's cell may take. An experiment may merge several of them into one class."""
     merged = settings.classes if settings and settings.classes else {}
     return [value for name in (reading.classes if reading else ()) for value in merged.get(name, [name])]
 
 
 def _labels_by(row: SheetPlace, columns: list[str], class_values: list[str]) -> bool:
-    """A scan's model may come from another cohort, in which the same header means something else."""
+    """Tell whether this row holds the label that the model predicts.
+
+    In another cohort a header may mean something else.
+    """
     present = {value.casefold() for value in _values(row, columns[-1])}
     shares_a_class = not (present and class_values) or not present.isdisjoint(map(str.casefold, class_values))
     return shares_a_class and set(columns) <= set(row.cohort.sheet.columns)
@@ -105,13 +108,16 @@ def _values(row: SheetPlace | None, column: str) -> list[str]:
 
 
 def _of_row(row: SheetPlace, columns: list[str]) -> tuple[_Cells, _Cells]:
-    """Return the label in its sheet, and as it stands."""
+    """Return the label as the sheet has it, and as it stands after corrections."""
     own, now = (sheet.by_slide[row.slide_id] for sheet in (row.cohort.own_sheet, row.cohort.sheet))
     return {column: own.get(column) for column in columns}, {column: now.get(column) for column in columns}
 
 
 def _of_scan(desk: Desk, specimen: Specimen, reading: Reading | None, choices: _Choices) -> tuple[_Cells, _Cells]:
-    """The same by the inbox's sheet, which holds no follow-up."""
+    """Return the label as the inbox's sheet has it, and as it stands after corrections.
+
+    That sheet holds no follow-up.
+    """
     inbox, own = specimen.scores[reading.experiment].inbox if reading else specimen.inbox, _Cells.fromkeys(choices)
     if inbox and len(choices) == 1:
         own = dict.fromkeys(choices, InboxLabels(inbox).despite_faults().row_of(specimen.place.slide).label)
@@ -122,7 +128,7 @@ def _of_scan(desk: Desk, specimen: Specimen, reading: Reading | None, choices: _
 
 
 def _is_predicted_by_patient(desk: Desk, row: SheetPlace, columns: list[str]) -> bool:
-    """Such an experiment needs one value on all of a patient's slides."""
+    """Tell whether an experiment with one bag per patient reads these columns. A patient then needs one value."""
     return any(
         row.cohort in desk.now.plan.cohort(name).leaves
         for own in desk.now.settings.experiments.values()

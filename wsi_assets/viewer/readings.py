@@ -51,7 +51,7 @@ def holders_of(desk: Desk, specimen: Specimen) -> list[str]:
 
 
 def reading_of(desk: Desk, specimen: Specimen, experiment: str | None) -> Reading | None:
-    """Take the first experiment that there is, unless it has the one asked for."""
+    """Return what the named experiment says of the specimen. If it has none of that name, take its first."""
     if not (names := experiments_of(desk, specimen)):
         return None
     name = experiment if experiment and experiment in names else names[0]

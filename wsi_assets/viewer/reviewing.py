@@ -42,7 +42,7 @@ class Undoing(BaseModel, frozen=True):
 
 
 def add_review(desk: Desk, new: NewReview) -> str:
-    """Return its id."""
+    """Record a review, and return its id."""
     specimen = find(desk, new)
     if new.version != specimen.file.fingerprint:
         raise StudyError("Its file has been replaced since you opened it. Open it again.")
@@ -106,7 +106,10 @@ def _correction(values: dict[str, str], form: LabelForm) -> SheetCorrection | No
 
 
 def _require_sound(before: Plan, after: Plan) -> None:
-    """One experiment stands for those of its sweep that have its target."""
+    """Refuse a correction that breaks an experiment's design.
+
+    One member of a sweep is tried for each of its targets.
+    """
     study = after.study
     for name in {(study.sweep_of(name) or name, own.target): name for name, own in study.experiments.items()}.values():
         old = before.design(name)

@@ -34,7 +34,7 @@ _STOPPING_S = 5
 
 
 def serve(study_folder: Path, listener: socket.socket) -> None:
-    """No request is logged, since an address holds a slide's id, and may hold the token."""
+    """Serve until stopped. No request is logged, since an address holds a slide's id, and may hold the token."""
     settings = uvicorn.Config(
         build_app(study_folder), log_level="warning", ws="none", timeout_graceful_shutdown=_STOPPING_S
     )

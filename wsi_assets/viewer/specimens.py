@@ -55,6 +55,8 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
+    """A slide or a scan, with all that the study knows of it."""
+
     place: Place
     file: SourceFile
     given_mpp: GivenMpp
@@ -79,7 +81,7 @@ def find(desk: Desk, place: Place) -> Specimen:
 
 
 def row_in(cohort: CohortPlan, slide_id: str) -> SheetPlace | None:
-    """A combined cohort's row belongs to the part whose sheet has it."""
+    """Find a slide's row. That of a combined cohort is in the part whose sheet has it."""
     return next((SheetPlace(leaf, slide_id) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide), None)
 
 

@@ -20,7 +20,7 @@ _TOKEN_BYTES = 24
 
 
 def token_of(study_folder: Path) -> str:
-    """It is kept where only this user can read it, so that open pages and saved links outlast a restart."""
+    """Return the study's token. It is kept in a file that only this user can read, so that links outlast a restart."""
     file = cache_folder("viewer_tokens") / f"{digest(str(study_folder))}.{os.getuid()}"
     with FileLock(f"{file}.lock"):
         file.touch(mode=0o600)

@@ -19,7 +19,7 @@ _MOST_SHRINK_IN_ONE_READ = 2.1
 
 
 class Tile(NamedTuple):
-    """The grid starts at the level-0 origin, as all coordinates do, even where the scanned area does not."""
+    """One square of the pyramid. The grid starts at the level-0 origin, even where the scanned area does not."""
 
     level: int
     column: int
@@ -62,7 +62,7 @@ def coarsest_level(bounds: Box) -> int:
 
 
 class HeldSlide:
-    """It closes when its last reader lets go, which may be after it has left the cache."""
+    """An open slide that closes once nothing refers to this. A reader may still hold it after it has left the cache."""
 
     def __init__(self, slide: Slide) -> None:
         self.slide = slide
@@ -77,7 +77,7 @@ def require_as_last_read(file: SourceFile) -> None:
 
 
 def opened(file: SourceFile) -> HeldSlide:
-    """The file is looked at every time, since a slide that is held open would outlive its replacement."""
+    """Return the open slide, after checking each time that its file is still there and has not been replaced."""
     if not file.is_reachable():
         raise WsiAssetsError(f"Its file, {file.address}, is unreachable.")
     require_as_last_read(file)

@@ -52,7 +52,7 @@ def _everything(study: LiveStudy) -> Iterator[tuple[str | None, str | None, str,
 
 
 def _place_now(study: LiveStudy, row: Json) -> Place | None:
-    """The results may hold what has since left the study."""
+    """Return where a row of the queue is in today's study, or None if its cohort, inbox or slide has left."""
     if row["inbox"]:
         return Place(inbox=row["inbox"], slide=row["slide_id"]) if row["inbox"] in study.settings.inboxes else None
     own = row["cohort"] in study.settings.cohorts and row_in(study.plan.cohort(row["cohort"]), row["slide_id"])
@@ -75,13 +75,16 @@ def _reviews_by_place(study: LiveStudy) -> dict[Place, list[Review]]:
 
 
 def _question(study: LiveStudy, experiment: str | None) -> Hashable:
-    """Experiments that predict the same columns, as a sweep's do, need only one look at a slide."""
+    """Return what an experiment predicts. Experiments that share it, as a sweep's do, need only one look at a slide."""
     settings = study.settings.experiments.get(experiment or "")
     return (settings.target, settings.time, settings.event) if settings else experiment
 
 
 def _answers(study: LiveStudy, review: Review, row: Json) -> bool:
-    """A review of one label says nothing of another, and agreeing with one version says nothing of the next."""
+    """Tell whether a review settles this row of the queue.
+
+    It must be of the same label, and agreeing with one version says nothing of the next.
+    """
     if review.verdict == "unfit" or row["experiment"] is None:
         return True
     if review.verdict == "agree" and review.model_version not in {None, row["model_version"] or review.model_version}:

@@ -107,7 +107,7 @@ def _classes(facts: Facts, column: str) -> Iterator[str]:
 
 
 def _stratification(facts: Facts) -> str:
-    """A sweep over targets shares the splits of its first. A number of few patients has no quantiles to go by."""
+    """Say how the draws were stratified. A sweep over targets shares its first target's splits."""
     if other := facts.planned.get("stratified_by"):
         return f"shared with an experiment on {other}"
     own = ((one.case_id, one.label) for one in facts.flow.slides if one.cohort == facts.flow.slides[0].cohort)

@@ -13,7 +13,7 @@ _MOST_VARIANTS = 6
 def paragraphs(
     facts: Facts, selection: Selection, of_a_model: Mapping[str, Callable[[Facts], Iterable[str]]]
 ) -> dict[str, Iterable[str]]:
-    """Members that share a paragraph have it once."""
+    """Return the paragraphs by heading. One that is the same for several members is given once."""
     found: dict[str, Iterable[str]] = {"Selection": _choice(facts, selection)}
     for heading, write in of_a_model.items():
         variants = defaultdict(list)

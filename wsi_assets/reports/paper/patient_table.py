@@ -42,7 +42,7 @@ def patient_table(experiment: Experiment, *, categorical: Collection[str]) -> Ta
 
 
 def _groups(experiment: Experiment, slides: list[Row]) -> Groups:
-    """Each cohort, and beside the experiment's own its few outcomes."""
+    """Return the patients of each column of the table: each cohort, and each outcome of the first if those are few."""
     own = experiment.row["cohort"]
     outcomes = [step["reason"] for step in experiment.flow if (step["cohort"], step["kind"]) == (own, "outcome")]
 

@@ -73,5 +73,6 @@ def _report(draft: Draft, networks_done: int, share: float) -> None:
 
 
 def cross_fits_of(experiment: ExperimentScope) -> tuple[Output[CrossFitStage], ...]:
+    """Return each fold's cross-fit, or nothing if the experiment needs none."""
     folds = experiment.fold_scopes if experiment.settings.is_cross_fitted else ()
     return tuple(fold.output(CrossFitStage.of) for fold in folds)

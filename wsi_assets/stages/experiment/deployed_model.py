@@ -100,7 +100,11 @@ class DeployedModelStage(Stage[ModelSummary]):
         member: str | None = None,
         best_of: int = 0,
     ) -> ModelSummary:
-        """`tested` is for its card. `member` and `best_of` are given where a sweep chose it."""
+        """Write the model's folder.
+
+        `tested` is the metric, mean and standard deviation for its card. `member` and `best_of` are given where a sweep
+        chose the model.
+        """
         from wsi_assets.scoring.model_card import write_card
         from wsi_assets.scoring.trust import Trust
 
@@ -149,6 +153,7 @@ class DeployedModelStage(Stage[ModelSummary]):
 
 
 def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) -> Path:
+    """Put the encoder's weights into the model's folder, and return their path there."""
     blueprint, weights = resolve(space.encoder, space.weights_path)
     if conflict(provenance | provenance_of(blueprint, space.tiling), provenance):
         raise WsiAssetsError(f"{weights} is no longer what made the features. Give the encoder its earlier weights.")

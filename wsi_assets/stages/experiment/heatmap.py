@@ -101,7 +101,7 @@ class HeatmapStage(Stage[HeatmapSummary]):
         settings: HeatmapSettings,
         folds: list[int] | None = None,
     ) -> Self | None:
-        """Return None where there are no pixels. By default it is drawn by the folds that saw least of the patient."""
+        """Return None where there are no pixels. Without `folds`, those that saw least of the patient draw it."""
         if not (scope := slide.located and slide.located.slide) or row_of(experiment.recipe).draws == "nothing":
             return None
         checkpoints, subject = drawn_by(experiment, slide, folds)
@@ -145,6 +145,7 @@ class HeatmapStage(Stage[HeatmapSummary]):
 def drawn_by(
     experiment: ExperimentScope, slide: SelectedSlide, folds: list[int] | None
 ) -> tuple[dict[int, Checkpoint], HeatmapSubject]:
+    """Return the checkpoints that draw the slide, by fold, and what the heatmap will say of the slide."""
     part, unseen = experiment.folds_that_saw_least(slide)
     subject = HeatmapSubject(
         name=slide.row.slide_id,

@@ -147,7 +147,10 @@ class MetricsStage(Stage[MetricsSummary]):
         return replace(calibration, thresholds=thresholds)
 
     def _write_outcomes(self, tables: "ResultTables", cross_fitted: Sequence["CrossFitted"]) -> Calibration:
-        """The ensemble's intervals and risk groups come from all patients, each as a network that never saw them."""
+        """Write the tables of numbers or risks, and return the ensemble's calibration.
+
+        Its intervals and risk groups come from all patients, each as predicted by a network that never saw them.
+        """
         from wsi_assets.evaluation.plots import save_outcome_overview
         from wsi_assets.stages.results.predicting import in_part
         from wsi_assets.stages.results.trust_fitting import calibrate

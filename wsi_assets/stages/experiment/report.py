@@ -10,7 +10,7 @@ import polars as pl
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import BRIEF_HEATMAP
-from wsi_assets.reports.flow import Listed
+from wsi_assets.reports.flow import FlowSlide
 from wsi_assets.reports.methods import methods_text
 from wsi_assets.reports.methods.facts import Facts, Protocol, Selection
 from wsi_assets.stages.experiment.bag_map import BagMapStage, heatmap_of
@@ -63,7 +63,7 @@ class ReportStage(Stage[ReportSummary]):
     inputs: Annotated[Output[ExperimentInputsStage] | Output[SelectionStage], Gate()]
     examples: Annotated[tuple[Example, ...], Called("labels or splits")]
     """Of the first fold."""
-    sheet_rows: Annotated[tuple[Listed, ...], Called("labels or splits")]
+    sheet_rows: Annotated[tuple[FlowSlide, ...], Called("labels or splits")]
     checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
     """Where it has members, the first one's."""
     metrics: Results
@@ -142,7 +142,7 @@ class ReportStage(Stage[ReportSummary]):
             return pca_views(self.examples, model, usable.filter(fold=0).remove(part="train"))
 
     def _drawn(self, members: Mapping[tuple[str, str], str | None], draft: Draft) -> Iterator[Row]:
-        """Take each slide to draw, and the member that draws it, if any."""
+        """Draw each slide and yield its row of `heatmaps`. `members` says which member of a sweep draws it, if any."""
         undrawn = []
         for number, ((cohort, slide_id), member) in enumerate(members.items()):
             drawer = self.members[member] if member else self
@@ -191,6 +191,6 @@ def _reported(member: ExperimentScope) -> ReportedMember:
 
 
 def _member_to_draw(slide: tuple[str, str], selection: Selection, usable: pl.DataFrame) -> str:
-    """Return one that predicted the slide in the first fold that held it out."""
+    """Return a member that predicted the slide in the first fold that held it out."""
     held_out = usable.filter(pl.col("part").is_in(["test", "external"]), cohort=slide[0], slide_id=slide[1])
     return selection.chosen[int(min(held_out["fold"]))][0]

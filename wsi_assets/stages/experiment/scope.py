@@ -162,7 +162,7 @@ class ExperimentScope(Scope):
         ]
 
     def folds_that_saw_least(self, slide: SelectedSlide) -> tuple[str, list[int]]:
-        """Return the part that the slide's patient had in them, and the folds."""
+        """Return the folds that learnt least from the slide's patient, after the part that the patient had in them."""
         folds = defaultdict(list)
         for fold in range(len(self.folds)):
             folds[self.part_of(slide, fold)].append(fold)
@@ -190,7 +190,11 @@ class FoldScope(Scope):
 
     @property
     def threads(self) -> int:
-        """They follow the study and the machine, not the work that is left, so a resumed run gives equal numbers."""
+        """How many threads train one fold.
+
+        That depends on the study and the machine, and not on how much work is left, so that a resumed run gives the
+        same numbers.
+        """
         fit_in_memory = max(1, machine.memory_bytes() // _FOLD_MEMORY_BYTES)
         return max(machine.cores() // len(self.experiment.folds), math.ceil(machine.cores() / fit_in_memory))
 

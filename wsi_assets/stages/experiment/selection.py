@@ -126,7 +126,7 @@ class SelectionStage(Stage[SelectionSummary]):
         return [[name] for name in best], deployed
 
     def _write_inputs(self, draft: Draft, chosen: Sequence[Sequence[str]]) -> None:
-        """A slide is unusable in a fold if it is so for any member that the fold uses."""
+        """Merge the members' inputs. A slide is unusable in a fold if it is so for any member that the fold uses."""
         inputs = {name: read_inputs(own.inputs) for name, own in self.members.items()}
         rows = pl.concat(inputs[name].filter(fold=fold) for fold, names in enumerate(chosen) for name in names)
         worst_first = rows.sort(pl.col("status") == Status.OK.value, maintain_order=True)

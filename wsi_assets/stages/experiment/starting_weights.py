@@ -31,7 +31,7 @@ class StartingWeightsStage(TrainingStage[FoldSummary]):
         return any(experiment.init_from in study.experiments for experiment in study.experiments.values())
 
     def resolved(self) -> Stage[object]:
-        """It is an asset of its own only because an asset cannot depend on itself."""
+        """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
         from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
 
         return FoldCheckpointStage(**vars(self), codebook=None)

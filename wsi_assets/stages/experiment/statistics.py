@@ -69,8 +69,8 @@ class StatisticsStage(Stage[StatisticsSummary]):
         pooled = pooled_over_folds(predictions)
         inputs = pl.read_parquet(self.inputs.path, glob=False)
         inputs = inputs.join(pl.DataFrame({"level": predictions["level"].unique().sort()}), how="cross")
-        tabled = dict(self._tabled()) if objective.classes else {}
-        by_fold = list(fold_rows(objective, predictions, inputs, tabled))
+        stored = dict(self._stored_estimates()) if objective.classes else {}
+        by_fold = list(fold_rows(objective, predictions, inputs, stored))
         overall = list(pooled_rows(objective, pooled, inputs.remove(part="train")))
         for row in (*by_fold, *overall) if self.chosen_on_validation else ():
             row["note"] = row["note"] or (_CHOSEN_HERE if row["part"] == "val" else None)
@@ -87,8 +87,11 @@ class StatisticsStage(Stage[StatisticsSummary]):
             **{f"test_{name}": test[name] for name in ("value", "low", "high", "patients") if test},
         )
 
-    def _tabled(self) -> Iterator[tuple[Place, dict[str, Estimate]]]:
-        """What `fold_metrics` and `patient_metrics` hold is taken as it stands, so that the tables agree."""
+    def _stored_estimates(self) -> Iterator[tuple[Place, dict[str, Estimate]]]:
+        """Yield the estimates that `fold_metrics` and `patient_metrics` hold.
+
+        They are copied, so that the tables agree.
+        """
         means = ("auprc",) if len(self.recipe.classes) == 2 else ("auprc", "sensitivity", "specificity")
         for level, table in (("slide", "fold_metrics"), ("patient", "patient_metrics")):
             for row in pl.read_parquet(self.metrics.file(f"{table}.parquet"), glob=False).iter_rows(named=True):

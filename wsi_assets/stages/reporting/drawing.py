@@ -58,7 +58,7 @@ def draw(
 def scored_slide(
     heatmap: "HeatmapStage", *, cores: int, on_progress: Callable[[float], object]
 ) -> Iterator[ScoredSlide]:
-    """The prediction always comes from the stored features, however the windows are encoded."""
+    """Score a slide's windows, and yield them with the open slide. The prediction comes from its stored features."""
     torch.set_num_threads(cores)
     settings, networks = heatmap.settings, defaultdict(list)
     for reader in heatmap.readers:
@@ -81,6 +81,7 @@ def scored_slide(
 def predict_and_score(
     groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings, thresholds: Sequence[float]
 ) -> tuple[PatchScorer, Description]:
+    """Predict the slide, and return a scorer of its patches for the class to show, with what the heatmap will say."""
     recipe = groups[0].networks[0].recipe
     by_fold = np.array(
         [

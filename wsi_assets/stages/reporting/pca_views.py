@@ -16,7 +16,7 @@ _PATCH_SHARE, _FEWEST_PATCHES, _MOST_PATCHES = 0.02, 1000, 5000
 
 
 def pca_views(examples: Sequence[Example], model: Aggregator, held_out: pl.DataFrame) -> dict[str, list[Row]]:
-    """Each fold has a space of its own, so the views show the first."""
+    """Return the rows of `pca_slides` and `pca_patches`. Each fold embeds differently, so `model` is the first's."""
     rng = np.random.default_rng(0)
     bags = {(example.cohort, example.slide_id): example.bag for example in examples}
     total = max(1, int(held_out["patches"].sum()))

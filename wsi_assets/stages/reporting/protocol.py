@@ -11,7 +11,7 @@ from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.errors import Status, some_of
 from wsi_assets.models.descriptions import read_description
 from wsi_assets.objectives.catalog import objective_of
-from wsi_assets.reports.flow import Flow, Listed
+from wsi_assets.reports.flow import Flow, FlowSlide
 from wsi_assets.reports.methods.facts import Facts, FoldRun, Protocol
 from wsi_assets.reports.wording import listed
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
@@ -43,14 +43,14 @@ def protocol_of(experiment: ExperimentScope) -> Protocol:
     )
 
 
-def sheet_rows_of(experiment: ExperimentScope) -> tuple[Listed, ...]:
+def sheet_rows_of(experiment: ExperimentScope) -> tuple[FlowSlide, ...]:
     return tuple(one for cohort in range(len(experiment.cohorts)) for one in _sheet_rows(experiment, cohort))
 
 
 def facts_of(
     protocol: Protocol,
     planned: Mapping[str, Any],
-    sheet_rows: Sequence[Listed],
+    sheet_rows: Sequence[FlowSlide],
     inputs: pl.DataFrame,
     checkpoints: Sequence[Output[FoldCheckpointStage]],
 ) -> Facts:
@@ -77,13 +77,13 @@ def _target_columns(experiment: ExperimentScope) -> tuple[str, ...]:
     return (*settings.time, settings.event) if settings.event else (settings.target,)
 
 
-def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[Listed]:
-    """Yield those that are left out first, in the order in which the reasons apply."""
+def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[FlowSlide]:
+    """Yield a cohort's rows: those that are left out, in the order of the reasons, and then those that are used."""
     settings, cohort = experiment.settings, experiment.cohorts[cohort_number]
     selected = {slide.row.slide_id: slide for slide in experiment.slides if slide.cohort == cohort.cohort}
     in_folds = {one.slide_id for fold in experiment.folds for one in fold if one.cohort == cohort.cohort}
     for row in (row for row in cohort.rows if row.slide_id not in selected):
-        yield Listed(cohort.cohort, row.slide_id, row.case_id, None, f"not meeting the condition {settings.where}")
+        yield FlowSlide(cohort.cohort, row.slide_id, row.case_id, None, f"not meeting the condition {settings.where}")
 
     def unused_value(slide: SelectedSlide) -> str | None:
         return slide.row.get(column_key(settings.target)) if experiment.recipe.classes else None
@@ -102,7 +102,7 @@ def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[Lis
         None: [slide for slide in labelled if slide.row.slide_id in in_folds],
     }
     for reason, slides in groups.items():
-        yield from (Listed(cohort.cohort, one.row.slide_id, one.row.case_id, one.label, reason) for one in slides)
+        yield from (FlowSlide(cohort.cohort, one.row.slide_id, one.row.case_id, one.label, reason) for one in slides)
 
 
 def _fold_run(checkpoint: Output[FoldCheckpointStage], usable: pl.DataFrame, flow: Flow) -> FoldRun:

@@ -36,7 +36,10 @@ def validate(folders: Mapping[str, Path], objective: Objective, unit: str, folds
 
 
 def best_of(folds: Sequence[Mapping[str, Validation]]) -> str:
-    """The highest mean of the headline metric wins. Small validation sets often tie, and then the lower loss does."""
+    """Return the member with the highest mean headline metric.
+
+    Small validation sets often tie: then the loss decides.
+    """
     judged_folds = [fold for fold in folds if any(own.value is not None for own in fold.values())]
 
     def merit(name: str) -> tuple[float, float]:
@@ -47,7 +50,7 @@ def best_of(folds: Sequence[Mapping[str, Validation]]) -> str:
 
 
 def averaged(members: Sequence[Mapping[Example, Floats]]) -> dict[Example, Floats]:
-    """Leave out a bag that any member could not read."""
+    """Average the members' predictions, leaving out any bag that one of them could not read."""
     shared = (one for one in members[0] if all(one in member for member in members))
     return {one: np.mean([member[one] for member in members], axis=0) for one in shared}
 

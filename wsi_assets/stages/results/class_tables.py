@@ -16,7 +16,11 @@ from wsi_assets.store.tables import Row
 
 
 class ClassTables:
-    """`where` holds the columns that place a group of slides. An example without probabilities is excluded."""
+    """Gathers rows by table.
+
+    In its methods, `where` holds the fold, cohort and part of a group of slides. A slide without probabilities counts
+    as excluded.
+    """
 
     def __init__(self, objective: Objective, thresholds: Sequence[float]) -> None:
         """`thresholds` holds each fold's operating point in log odds, or nothing."""

@@ -23,10 +23,10 @@ def fold_rows(
     objective: Objective,
     predictions: pl.DataFrame,
     inputs: pl.DataFrame,
-    tabled: Mapping[Place, Mapping[str, Estimate]],
+    stored: Mapping[Place, Mapping[str, Estimate]],
 ) -> Iterator[Row]:
-    """Yield the rows of `metric_values`. Estimates in `tabled` are copied, and not worked out again."""
-    return _rows(objective, predictions, inputs, ("fold", *PLACE), objective.metrics, tabled)
+    """Yield the rows of `metric_values`. Estimates in `stored` are copied, and not worked out again."""
+    return _rows(objective, predictions, inputs, ("fold", *PLACE), objective.metrics, stored)
 
 
 def pooled_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFrame, *also_by: str) -> Iterator[Row]:
@@ -35,7 +35,7 @@ def pooled_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFrame
 
 
 def subgroup_rows(objective: Objective, pooled: pl.DataFrame, inputs: pl.DataFrame, groups: Subgroups) -> Iterator[Row]:
-    """Each slide and each patient is in one group, so the groups add up to everyone."""
+    """Yield the rows of `pooled_metrics` for one column's subgroups, each slide and patient being in exactly one."""
     value = pl.col("subgroup_value")
     schema = dict.fromkeys(("cohort", "case_id", "slide_id", "subgroup_value"), pl.String)
     slides = pl.DataFrame(groups.slides, schema, orient="row")
@@ -65,13 +65,13 @@ def _rows(
     inputs: pl.DataFrame,
     columns: tuple[str, ...],
     metrics: Mapping[str, Metric],
-    tabled: Mapping[Place, Mapping[str, Estimate]],
+    stored: Mapping[Place, Mapping[str, Estimate]],
 ) -> Iterator[Row]:
     """Every group of the inputs gets its rows, even one with nothing to judge."""
     groups = predictions.partition_by(columns, as_dict=True)
     for place, slides in inputs.group_by(columns, maintain_order=True):
         where, rows = dict(zip(columns, place, strict=True)), groups.get(place, predictions.clear())
-        known = tabled.get(place, {})
+        known = stored.get(place, {})
         wanted = {name: metric for name, metric in metrics.items() if name not in known}
         found = {**known, **judged(rows, objective, wanted, with_intervals=where["part"] != "train")}
         if len(objective.classes) == 2:

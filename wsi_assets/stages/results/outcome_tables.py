@@ -16,7 +16,7 @@ _SET_BY_CALIBRATION = {
 
 
 def outcome_rows(fold: int, bags: Mapping[Example, Floats], calibration: Calibration, *, unit: str) -> Iterator[Row]:
-    """`calibration` is from the fold's own training patients."""
+    """Yield one fold's rows. `calibration` must come from that fold's own training patients."""
     for example, prediction in bags.items():
         described, _ = calibration.describe(prediction[None], ())
         observed, event = example.label if isinstance(example.label, FollowUp) else (example.label, None)

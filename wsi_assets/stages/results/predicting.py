@@ -27,7 +27,7 @@ class FoldPredictions:
 
     @property
     def bags(self) -> dict[Example, Floats]:
-        """In the unit that the model trained on."""
+        """The predictions of slides or of patients, whichever the model trained on."""
         return self.patients or self.slides
 
     def times(self, factor: float) -> "FoldPredictions":
@@ -35,7 +35,7 @@ class FoldPredictions:
 
 
 class Described(NamedTuple):
-    """One usable slide: what the folds that never saw it say, and its bag as the first fold's encoder sees it."""
+    """One usable slide: the predictions of the folds that never saw it, and its mean feature for judging novelty."""
 
     example: Example
     unseen_by: list[Floats]
@@ -110,7 +110,7 @@ def by_patient(examples: Sequence[Example]) -> Iterable[list[Example]]:
 
 
 def as_patient(slides: Sequence[Example]) -> Example:
-    """A patient's bag stands under their first slide, with the label that any of their slides has."""
+    """Return the example that stands for a patient's bag: their first slide, with the first label that they have."""
     return replace(slides[0], label=next((one.label for one in slides if one.label is not None), None))
 
 

@@ -30,7 +30,7 @@ class ResultTables:
     predicted: Sequence[FoldPredictions]
 
     def write_thresholds(self, point: OperatingPoint | None) -> list[float]:
-        """Choose each fold's on its validation bags, and return them in log odds."""
+        """Choose each fold's operating point on its validation bags, write them, and return them in log odds."""
         rows = [self._operating_point(fold, point) for fold in range(len(self.folds))] if point else []
         write_tables(self.draft.folder, {"operating_points": rows})
         if point and (fewest := min(row[point.set_by] for row in rows)) < FEWEST_FOR_A_THRESHOLD:
@@ -43,7 +43,7 @@ class ResultTables:
         return [row["log_odds"] for row in rows]
 
     def write_classes(self, thresholds: Sequence[float]) -> list[Predictions]:
-        """Return each fold's test slides."""
+        """Write the tables of classes, and return the predictions of each fold's test slides."""
         tables, tested = ClassTables(self.objective, thresholds), []
         for fold, (examples, own) in enumerate(zip(self.folds, self.predicted, strict=True)):
             for (cohort, part), group in by_cohort_and_part(examples).items():
@@ -56,7 +56,10 @@ class ResultTables:
     def write_outcomes(
         self, cross_fitted: Sequence[Mapping[Example, Floats]], *, unit: str, coverage: float
     ) -> list[Row]:
-        """A fold's intervals and risk groups come from its own training patients. Return the test rows."""
+        """Write `outcome_predictions`, and return its test rows.
+
+        A fold's training patients set its intervals and groups.
+        """
         rows = [
             row
             for fold, (training, own) in enumerate(zip(cross_fitted, self.predicted, strict=True))

@@ -47,7 +47,7 @@ def labelled(rows: pl.DataFrame) -> Labelled:
 
 
 def with_calls(rows: pl.DataFrame) -> Labelled:
-    """Return predictions whose highest column is the class that is called."""
+    """Like `labelled`, but each row's highest column is the class that is called, at the operating point if any."""
     own = labelled(rows)
     return own._replace(predicted=np.eye(2)[calls_by_margin(rows["margin"].to_numpy())]) if "margin" in rows else own
 
@@ -55,6 +55,7 @@ def with_calls(rows: pl.DataFrame) -> Labelled:
 def judged(
     rows: pl.DataFrame, objective: Objective, metrics: Mapping[str, Metric], *, with_intervals: bool
 ) -> dict[str, Estimate]:
+    """Estimate each metric on these rows, or give each a note if the patients are too few."""
     by_patient = labelled(rows.unique("case_id", maintain_order=True))
     if note := objective.cannot_judge(by_patient.targets):
         return dict.fromkeys(metrics, Estimate(note=note))

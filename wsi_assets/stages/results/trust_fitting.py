@@ -22,7 +22,7 @@ Unseen = Iterable[tuple[Example, Floats]]
 def calibrate(
     objective: Objective, tested: Unseen, coverage: float, *, validated: Unseen = (), folds: int = 1
 ) -> Calibration:
-    """Take predictions by folds that never trained on the patient, for a model that averages `folds` of them."""
+    """Calibrate a model that averages `folds` folds, from predictions by folds that never trained on the patient."""
     tested = list(tested)
     bags, unseen = _one_bag_each(tested), _one_bag_each([*tested, *validated])
     held_out = HeldOut(
@@ -35,7 +35,7 @@ def calibrate(
 
 
 def _one_bag_each(predictions: Unseen) -> dict[Example, Floats]:
-    """Two slides of one patient are not independent evidence, so one stands for each."""
+    """Keep one slide of each patient, with all its predictions. Two slides of a patient are no independent evidence."""
     examples, by_bag = {}, defaultdict(list)
     for example, prediction in predictions:
         examples[example.slide_id] = example
@@ -93,6 +93,7 @@ def judge_trust(trust: Trust, external: Sequence[Described], classes: Sequence[s
 
 
 def set_metrics(labelled: Sequence[Row]) -> Row:
+    """Return how often the prediction sets hold the label, and their mean size."""
     return {
         "coverage": float(np.mean([row["label"] in row["prediction_set"] for row in labelled])),
         "mean_set_size": float(np.mean([len(row["prediction_set"]) for row in labelled])),

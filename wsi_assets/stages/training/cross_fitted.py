@@ -1,4 +1,4 @@
-"""A fold's training patients as networks that never saw them predict them."""
+"""Predictions of a fold's training patients, each by a network that did not train on that patient."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,7 @@ class CrossFitted(NamedTuple):
         )
 
     def predictions(self, objective: Objective, covariates: Sequence[str]) -> dict[Example, Floats]:
-        """The covariates' weights are cross-fitted too."""
+        """Decode the outputs. Any covariates are joined by weights that were fitted without that patient too."""
         outputs = self.outputs.copy()
         for inner in np.unique(self.inner_folds) if covariates else ():
             held = self._where(is_held := self.inner_folds == inner)
