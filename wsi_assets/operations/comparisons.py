@@ -7,23 +7,24 @@ from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
 from wsi_assets.digests import digest
 from wsi_assets.evaluation.bootstrap import Estimate, estimate, holm, p_value
 from wsi_assets.evaluation.judging import Labelled
-from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.evaluation.weighted import OF_CALLS, Floats
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.selection import SelectionStage
-from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions
+from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions, with_calls
 from wsi_assets.stages.task import Task
 from wsi_assets.store.small_files import read_cache, write_cache
 from wsi_assets.store.tables import Row
 from wsi_assets.study.baselines import baselines_of
 
-_CACHE, _CACHE_VERSION = "comparisons.json", 2
+_CACHE, _CACHE_VERSION = "comparisons.json", 3
 _BASELINES_FOR_ALL = 20
 """Of a target's experiments, the first so many are compared with every other. All pairs of 500 would take minutes."""
 
@@ -62,49 +63,51 @@ def comparison_rows(plan: Plan, made: Iterable[Task]) -> list[Row]:
 
 def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
     held_out = {one.name: _held_out(one, plan) for one in group}
+    tested = {
+        name: {place: frozenset(rows["case_id"]) for place, rows in own.items()} for name, own in held_out.items()
+    }
     leading = {one.name for one in group[:_BASELINES_FOR_ALL]}
 
     @cache
-    def rows_of(one: _Tested, place: tuple[str, str], patients: frozenset[str], classes: tuple[str, ...]) -> Labelled:
-        rows = held_out[one.name][place]
-        return _in_order(rows.where(np.isin(rows.patients, list(patients))), one.objective.classes, classes)
+    def rows_of(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective) -> Labelled:
+        """Return its predictions as the headline metric of `judge` takes them."""
+        rows = (with_calls if judge.metrics[judge.metric] in OF_CALLS else labelled)(held_out[one.name][place])
+        return _in_order(rows.where(np.isin(rows.patients, list(patients))), one.objective.classes, judge.classes)
 
     @cache
-    def resampled(one: _Tested, place: tuple[str, str], patients: frozenset[str], objective: Objective) -> Floats:
-        return rows_of(one, place, patients, objective.classes).resampled(objective.metrics[objective.metric])
+    def resampled(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective) -> Floats:
+        return rows_of(one, place, patients, judge).resampled(judge.metrics[judge.metric])
+
+    def difference(pair: tuple[_Tested, _Tested], place: tuple[str, str], patients: frozenset[str]) -> Row | None:
+        judge = pair[0].objective
+        own, theirs = (rows_of(side, place, patients, judge) for side in pair)
+        if not np.array_equal(own.targets, theirs.targets):  # Other labels make it another question.
+            return None
+        if note := judge.cannot_judge(own.targets):
+            return _as_difference(Estimate(note=note), None)
+        if _suits_delong(plan, pair, place, own.targets):
+            return _by_delong(own, theirs)
+        differences = np.subtract(*(resampled(side, place, patients, judge) for side in pair))
+        found = estimate(differences, patients=len(patients))
+        return _as_difference(found, None if found.low is None else p_value(differences)) | {"method": "bootstrap"}
 
     for one, other in permutations(group, 2):
-        if leading.isdisjoint((one.name, other.name)) and other.name not in baselines_of(
-            plan.study.experiments, one.name
-        ):
+        is_wanted = not leading.isdisjoint((one.name, other.name))
+        if not (is_wanted or other.name in baselines_of(plan.study.experiments, one.name)):
             continue
-        for place in sorted(held_out[one.name].keys() & held_out[other.name].keys()):
-            patients = frozenset(held_out[one.name][place].patients).intersection(held_out[other.name][place].patients)
-            own, theirs = (rows_of(side, place, patients, one.objective.classes).targets for side in (one, other))
-            if not patients or not np.array_equal(own, theirs):  # Other labels make it another question.
-                continue
-            row: Row = {
-                "experiment": one.name,
-                "baseline": other.name,
-                "cohort": one.task.cohort if place[1] == "test" else place[0],
-                "part": place[1],
-            }
-            row |= {"metric": one.objective.metric, "patients": len(patients), "place": place}
-            row["seen_patients"] = any(side.task.columns["seen_patients"] for side in (one, other))
-            if note := one.objective.cannot_judge(own):
-                yield row | _as_difference(Estimate(note=note), None)
-                continue
-            if _suits_delong(plan, (one, other), place, own):
-                sides = (rows_of(side, place, patients, one.objective.classes) for side in (one, other))
-                yield row | _by_delong(*sides)
-                continue
-            differences = np.subtract(*(resampled(side, place, patients, one.objective) for side in (one, other)))
-            found = estimate(differences, patients=len(patients))
-            yield (
-                row
-                | _as_difference(found, None if found.low is None else p_value(differences))
-                | {"method": "bootstrap"}
-            )
+        for place in sorted(tested[one.name].keys() & tested[other.name].keys()):
+            patients = tested[one.name][place] & tested[other.name][place]
+            if patients and (found := difference((one, other), place, patients)):
+                yield found | {
+                    "experiment": one.name,
+                    "baseline": other.name,
+                    "cohort": one.task.cohort if place[1] == "test" else place[0],
+                    "part": place[1],
+                    "metric": one.objective.metric,
+                    "patients": len(patients),
+                    "place": place,
+                    "seen_patients": any(side.task.columns["seen_patients"] for side in (one, other)),
+                }
 
 
 def _suits_delong(plan: Plan, pair: Iterable[_Tested], place: tuple[str, str], targets: Floats) -> bool:
@@ -140,7 +143,7 @@ def _as_difference(found: Estimate, p: float | None) -> Row:
     return {"difference": found.value, "low": found.low, "high": found.high, "p_value": p, "note": found.note}
 
 
-def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], Labelled]:
+def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], pl.DataFrame]:
     """Return the patients' predictions by cohort and part.
 
     A test set is named by its sheet, since two cohorts may hold the same patients with other features.
@@ -149,10 +152,7 @@ def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], Labelled]:
     rows = pooled_over_folds(
         read_predictions(one.task.artifact.folder, one.objective).filter(level="patient").remove(part="val")
     )
-    return {
-        (sheet if part == "test" else cohort, part): labelled(own)
-        for (cohort, part), own in rows.group_by("cohort", "part")
-    }
+    return {(sheet if part == "test" else cohort, part): own for (cohort, part), own in rows.group_by("cohort", "part")}
 
 
 def _in_order(rows: Labelled, own: Sequence[str], wanted: Sequence[str]) -> Labelled:

@@ -1,0 +1,20 @@
+"""`model_comparisons`, where the headline metric reads the classes that are called."""
+
+import pytest
+from sklearn.metrics import cohen_kappa_score
+
+from wsi_assets_tests.support.outcomes import ORDINAL, experiment, make_outcome_study
+
+TWO_GRADES = ORDINAL + 'classes = { low = ["G8", "G9"], high = ["G10"] }\n'
+
+
+def test_kappa_is_compared_at_each_experiments_own_operating_point(tmp_path):
+    plain = experiment("plain", TWO_GRADES, model="mean_pool", training="")
+    aimed = experiment("aimed", TWO_GRADES, "operating_point = { sensitivity = 0.99 }", model="mean_pool", training="")
+    study = make_outcome_study(tmp_path, plain + aimed, patients=80)
+    study("run")
+    calls = "SELECT label, predicted FROM patient_predictions WHERE part = 'test' AND experiment = ?"
+    aimed, plain = (cohen_kappa_score(*zip(*study.sql(calls, name), strict=True)) for name in ("aimed", "plain"))
+    assert aimed != pytest.approx(plain)
+    found = study.value("SELECT difference FROM model_comparisons WHERE experiment = 'aimed'")
+    assert found == pytest.approx(aimed - plain)
