@@ -7,6 +7,7 @@ from pathlib import Path
 import dagster as dg
 from filelock import FileLock
 
+from wsi_assets.plan.partitions import wanted_partitions
 from wsi_assets.plan.study import Plan
 
 SLIDES = dg.DynamicPartitionsDefinition(name="slides")

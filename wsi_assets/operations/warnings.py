@@ -107,23 +107,18 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
 
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
-    design, versions = study.plan.design(name), study.versions(name)
+    design, experiment = study.plan.design(name), study.plan.experiment(name)
     notes = [("shortcut", explain(shortcut)) for shortcut in open_shortcuts(study.settings, design)]
-    if seen := study.plan.experiment(name).seen_patients:
-        scope, encoder = study.plan.experiment(name), study.plan.encoder_of(name)
-        who = (
-            f"'{design.settings.init_from}'"
-            if scope.patients_seen_by_start("test", "external")
-            else f"Encoder '{encoder}'"
-        )
+    if seen := experiment.seen_patients:
+        by_start = experiment.patients_seen_by_start("test", "external")
+        who = f"'{design.settings.init_from}'" if by_start else f"Encoder '{study.plan.encoder_of(name)}'"
         notes.append(("seen_patients", f"{who} trained on {len(seen)} of the tested patients."))
     if left_out := [row.slide_id for row in design.rows if design.target.label(row) is None]:
         lack = "no class" if design.target.classes else f"no {' or no '.join(design.target.columns[-2:])}"
-        notes.append(
-            ("left_out", f"{counted(len(left_out), 'slide')} had {lack}, and so no part in it: {some_of(left_out)}.")
-        )
-    notes += [*design_notes(design), *review_notes(design), *start_doubts(study.plan.experiment(name))]
-    notes += [("damaged_model", fault) for fault in versions.damage().values()]
+        message = f"{counted(len(left_out), 'slide')} had {lack}, and so no part in it: {some_of(left_out)}."
+        notes.append(("left_out", message))
+    notes += [*design_notes(design), *review_notes(design), *start_doubts(experiment)]
+    notes += [("damaged_model", fault) for fault in study.versions(name).damage().values()]
     yield from (StudyWarning(name, kind, design.cohort.name, message, is_of_file=False) for kind, message in notes)
 
 

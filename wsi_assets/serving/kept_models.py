@@ -5,10 +5,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
 
+from wsi_assets.digests import stat_signature
 from wsi_assets.errors import DamagedModelError
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
@@ -29,21 +31,28 @@ def load_kept(store: Path, identity: str) -> ModelFolder:
     return model
 
 
+def is_sound(store: Path, identity: str) -> bool:
+    """Tell whether the model loads. A run asks several times, so it is loaded again only once a file has changed."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return _loads(store, identity, stat_signature(sorted(kept_folder(store, identity).iterdir())))
+    return False
+
+
 def keep(store: Path, model: ModelFolder) -> None:
     """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
     with FileLock(store / "locks" / "models.lock"):
-        if not _is_sound(store, model.identity):
+        if not is_sound(store, model.identity):
             _write(store, model)
 
 
-def mend(store: Path, identity: str) -> bool:
-    """Restore a damaged folder from whatever else in the store has its files. Return whether it is sound now."""
-    if _is_sound(store, identity):
-        return True
+def mend(store: Path, identity: str) -> None:
+    """Restore a damaged folder from whatever else in the store has its files."""
+    if is_sound(store, identity):
+        return
     others = list(_sound_models(store))
     if same := next((model for model in others if model.identity == identity), None):
         keep(store, same)
-        return True
+        return
     by_hash = {own: model.folder / name for model in others for name, own in model.file_hashes.items()}
     folder = kept_folder(store, identity)
     with FileLock(store / "locks" / "models.lock"), suppress(FileNotFoundError, ValueError, KeyError):
@@ -51,7 +60,6 @@ def mend(store: Path, identity: str) -> bool:
             if own in by_hash:
                 (folder / name).unlink(missing_ok=True)
                 _place(by_hash[own], folder / name)
-    return _is_sound(store, identity)
 
 
 def _write(store: Path, model: ModelFolder) -> None:
@@ -75,7 +83,8 @@ def _place(source: Path, target: Path) -> None:
     sync(target)
 
 
-def _is_sound(store: Path, identity: str) -> bool:
+@lru_cache(maxsize=4096)
+def _loads(store: Path, identity: str, _stat: str) -> bool:
     with suppress(DamagedModelError):
         return bool(load_kept(store, identity))
     return False

@@ -7,7 +7,7 @@ from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.deployments import Deployments, Version, VersionHistory
-from wsi_assets.serving.kept_models import keep, kept_folder, load_kept, mend
+from wsi_assets.serving.kept_models import is_sound, keep, kept_folder, load_kept, mend
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.stages.experiment.best_model import model_of
 from wsi_assets.study.selections import require_deployable
@@ -62,13 +62,14 @@ class ModelVersions:
 
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
-        are_sound = [mend(self._plan.store, version.model) for version in self.history.versions]
-        return {} if all(are_sound) else self.damage()
+        for version in self.history.versions:
+            mend(self._plan.store, version.model)
+        return self.damage()
 
     def damage(self) -> dict[Version, str]:
         """Say what is wrong with each version that does not load."""
         faults = {}
-        for version in self.history.versions:
+        for version in (one for one in self.history.versions if not is_sound(self._plan.store, one.model)):
             try:
                 self.load(version.number)
             except DamagedModelError as error:
