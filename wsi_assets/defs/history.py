@@ -13,7 +13,8 @@ from wsi_assets.store.small_files import read_cache, write_cache
 
 _TREES = ("history", "schedules")
 _RUNS = "history/runs"
-_CORE = ("history/runs.db", f"{_RUNS}/index.db", "schedules/schedules.db")
+RUNS_FILE, INDEX_FILE, SCHEDULES_FILE = "history/runs.db", f"{_RUNS}/index.db", "schedules/schedules.db"
+_CORE = (RUNS_FILE, INDEX_FILE, SCHEDULES_FILE)
 """These refer to each other, so they go together. Each other database holds one run's log."""
 _SOUND = "history/sound.json"
 _NOTE = "-damaged"

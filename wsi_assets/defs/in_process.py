@@ -16,6 +16,7 @@ from wsi_assets.defs.marks import SCAN_SCORE
 from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, RUN_SLIDES, range_tags, stretches, sync_partitions
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
+from wsi_assets.defs.sqlite_storage import keeping_open
 from wsi_assets.operations.publishing import publish
 from wsi_assets.operations.reporting import write_report
 from wsi_assets.serving.inbox import Inbox
@@ -45,7 +46,7 @@ def _materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]
     for task in tasks:
         partitions_of[task.asset].add(task.partition)
     assets = {asset.spec.key: asset for asset in assets_of(plan)}
-    with in_use(plan.store), closing(runner):
+    with in_use(plan.store), closing(runner), keeping_open():
         fail_killed_runs(plan.store, instance)
         sync_partitions(plan, instance)
         runner.stream_remote_slides(tasks)  # The runs then find that work done, and record it.

@@ -14,6 +14,7 @@ from sqlalchemy.engine import Dialect, ExceptionContext
 from wsi_assets.defs.corrected_instance import CorrectedInstance
 from wsi_assets.defs.history import home_holding, is_damage, note_damage
 from wsi_assets.defs.sharing import create_by_umask
+from wsi_assets.defs.sqlite_storage import StudyStorage
 from wsi_assets.errors import WsiAssetsError
 
 
@@ -21,7 +22,9 @@ class StudyInstance(CorrectedInstance):
     @staticmethod
     def config_defaults(base_dir: str) -> Mapping[str, Any]:
         """Keep the history beside the owner's settings, one folder up from the derived ones."""
-        return CorrectedInstance.config_defaults(str(Path(base_dir).parent))
+        defaults = CorrectedInstance.config_defaults(str(Path(base_dir).parent))
+        ours = defaults["storage"]._replace(module_name=StudyStorage.__module__, class_name=StudyStorage.__name__)
+        return {**defaults, "storage": ours}
 
 
 @event.listens_for(Engine, "do_connect")

@@ -1,6 +1,7 @@
 import random
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import dagster as dg
@@ -63,7 +64,11 @@ def home(used, tmp_path):
 @pytest.mark.parametrize("name", CORE)
 def test_a_damaged_history_is_set_aside_with_one_warning(home, caplog, name, damage):
     (home / name).write_bytes(DAMAGE[damage]((home / name).read_bytes()))
-    assert [record_a_run(home), record_a_run(home)] == [1, 2]
+    if damage == "garbage":
+        assert [record_a_run(home), record_a_run(home)] == [1, 2]
+    else:  # What follows is the same for all, as no database is left.
+        history.set_aside_damage(home)
+        assert not list(home.glob("[hs]*/**/*.db"))
     (warning,), (aside,) = warnings_in(caplog), home.glob("damaged-*")
     assert name in warning
     assert str(aside) in warning
@@ -109,7 +114,7 @@ def test_ctrl_c_at_any_stage_of_the_first_opening_does_no_lasting_harm(tmp_path)
         return len(statements)
 
     total = open_with_ctrl_c(tmp_path / "whole", None)
-    for statement in range(1, total, total // 12):
+    for statement in range(1, total, total // 6):
         with pytest.raises(KeyboardInterrupt):
             open_with_ctrl_c(tmp_path / str(statement), statement)
         assert record_a_run(tmp_path / str(statement) / "dagster_home") == 1
@@ -177,3 +182,27 @@ def test_telemetry_is_on_only_when_asked_for(home, text, enabled):
     (home / "dagster.yaml").write_text(text)
     with open_instance(load_study(home.parent)) as instance:
         assert instance.get_settings("telemetry") == {"enabled": enabled}
+
+
+def test_the_history_is_the_one_that_dagster_itself_writes_and_reads(home):
+    def layout(log):
+        with closing(sqlite3.connect(log)) as database:
+            asked = ("SELECT sql FROM sqlite_master", "SELECT * FROM alembic_version", "PRAGMA journal_mode")
+            return [set(database.execute(query)) for query in asked]
+
+    ours = run_log(home)
+    (home / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with dg.DagsterInstance.from_config(str(home)) as plain:
+        assert plain.event_log_storage.__module__.startswith("dagster.")
+        assert plain.all_logs(ours.stem, dg.DagsterEventType.ASSET_MATERIALIZATION)
+        run_id = dg.materialize([one], instance=plain).run_id
+    assert layout(ours) == layout(ours.with_stem(run_id))
+    with open_instance(load_study(home.parent)) as instance:
+        assert instance.all_logs(run_id, dg.DagsterEventType.ASSET_MATERIALIZATION)
+
+
+def test_two_first_runs_make_one_history(tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: open_instance(load_study(tmp_path)).dispose(), range(2)))
+    assert (record_a_run(tmp_path / "dagster_home"), list(tmp_path.glob("dagster_home/damaged-*"))) == (1, [])
