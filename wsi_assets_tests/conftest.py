@@ -1,11 +1,12 @@
+import gc
 import os
+import pickle
 import shutil
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
-import timm
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from safetensors.torch import save_file
 
@@ -17,7 +18,9 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests already run side by side.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+gc.set_threshold(500_000)  # As the command line does. PyTorch and Dagster are millions of objects to look through.
 
+_STARTING_WORKERS = ("defs.runner", "cli.heatmaps", "serving.named_files", "viewer.heat")
 _OFFLINE_CHROMIUM = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -32,6 +35,21 @@ def shared_folder(tmp_path_factory, worker_id):
     return tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
 
 
+@pytest.fixture(scope="session")
+def made_once(shared_folder):
+    """Give what `make(folder)` returns. The first of pytest's processes to ask for the name makes it for all."""
+
+    def made(name, make):
+        folder, result = shared_folder / name, shared_folder / f"{name}.pickle"
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not result.exists():
+                folder.mkdir()
+                result.write_bytes(pickle.dumps(make(folder)))
+        return pickle.loads(result.read_bytes())
+
+    return made
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(shared_folder):
     os.environ["WSI_ASSETS_CACHE"] = str(shared_folder / "cache")
@@ -39,10 +57,12 @@ def _own_cache(shared_folder):
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_workers():
-    """Let runs in this process share their worker processes, which take seconds to import PyTorch."""
+    """Let the commands in this process share their worker processes, which take seconds to import PyTorch."""
     workers = Workers()
     workers.close = lambda: workers._running and Workers.close(workers)
-    with patch("wsi_assets.defs.runner.Workers", lambda: workers):
+    with pytest.MonkeyPatch.context() as patch:
+        for module in _STARTING_WORKERS:
+            patch.setattr(f"wsi_assets.{module}.Workers", lambda: workers)
         yield
     Workers.close(workers)
 
@@ -56,20 +76,28 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def tiny_weights(tmp_path_factory):
+def tiny_weights(made_once):
     """A real timm network with random weights: small enough to export in seconds."""
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
-    save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), path)
-    return path
+
+    def make(folder):
+        import timm
+
+        torch.manual_seed(0)
+        save_file(timm.create_model("test_resnet", zero_init_last=False).state_dict(), folder / "tiny.safetensors")
+        return folder / "tiny.safetensors"
+
+    return made_once("weights", make)
+
+
+def _finished(study):
+    study.first_run = study("run")
+    return study
 
 
 @pytest.fixture(scope="session")
-def finished_slide_study(tmp_path_factory, tiny_weights):
+def finished_slide_study(made_once, tiny_weights):
     """Shared between tests, which must leave it as it is."""
-    study = make_slide_study(tmp_path_factory.mktemp("slide_study"), tiny_weights)
-    study.first_run = study("run")
-    return study
+    return made_once("slide_study", lambda folder: _finished(make_slide_study(folder, tiny_weights)))
 
 
 @pytest.fixture
@@ -78,10 +106,8 @@ def slide_study(finished_slide_study, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def finished_bag_study(tmp_path_factory):
-    study = make_bag_study(tmp_path_factory.mktemp("bag_study"))
-    study("run")
-    return study
+def finished_bag_study(made_once):
+    return made_once("bag_study", lambda folder: _finished(make_bag_study(folder)))
 
 
 @pytest.fixture
@@ -89,15 +115,20 @@ def bag_study(finished_bag_study, tmp_path):
     return finished_bag_study.copy_to(tmp_path / "study")
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is not on the PATH.")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE_CHROMIUM)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page(viewport={"width": 1400, "height": 1000}) as page:
         page.set_default_timeout(90_000)
         yield page
-        browser.close()

@@ -14,9 +14,6 @@ from wsi_assets.slides.slide import Box
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.studies import write_slide
-from wsi_assets_tests.support.warm_workers import warm_workers  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("warm_workers")
 
 
 def heatmap(study, slide, out, *options):

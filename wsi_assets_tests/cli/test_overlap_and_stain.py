@@ -13,9 +13,6 @@ from wsi_assets.slides.magnification import nominal_magnification
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.studies import StudyFolder
-from wsi_assets_tests.support.warm_workers import warm_workers  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("warm_workers")
 
 SIZE = {"mpp": 0.5, "tissue_um": (400, 300), "margin_um": 60}
 

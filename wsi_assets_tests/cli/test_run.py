@@ -1,12 +1,12 @@
 import json
+import sys
+from subprocess import PIPE, Popen
 
-import duckdb
 import h5py
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from wsi_assets_tests.support.processes import running
 from wsi_assets_tests.support.studies import make_bag_study
 
 
@@ -32,7 +32,8 @@ def test_features_are_hdf5_with_coordinates_and_provenance(finished_slide_study)
 
 def test_metrics_follow_from_the_published_probabilities(finished_bag_study):
     study = finished_bag_study
-    for fold, part, auc in study.sql("SELECT fold, part, auc FROM fold_metrics"):
+    assert len(aucs := study.sql("SELECT fold, part, auc FROM fold_metrics")) == 2 * 3
+    for fold, part, auc in aucs:
         rows = study.sql(
             "SELECT label = class, probability FROM probabilities JOIN predictions USING (fold, slide_id, part)"
             " WHERE class = 'B' AND fold = ? AND part = ?",
@@ -53,10 +54,11 @@ def test_bags_of_two_widths_stop_the_experiment_before_training(tmp_path):
 
 
 def test_an_open_connection_does_not_block_a_run(bag_study):
-    with duckdb.connect(bag_study / "results.duckdb"):
+    analyst = "import duckdb, sys; held = duckdb.connect(sys.argv[1]); print('open', flush=True); sys.stdin.read()"
+    with Popen([sys.executable, "-c", analyst, bag_study / "results.duckdb"], stdin=PIPE, stdout=PIPE) as process:
+        assert process.stdout.readline() == b"open\n"
         bag_study.replace("[experiments.exp]", "[experiments.renamed]")
-        with running(bag_study, "run") as process:
-            assert process.wait() == 0
+        bag_study("run")
     assert bag_study.sql("SELECT DISTINCT experiment FROM fold_metrics") == [("renamed",)]
 
 

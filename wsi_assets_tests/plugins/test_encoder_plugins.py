@@ -19,9 +19,6 @@ from wsi_assets.execution.performing import perform
 from wsi_assets.plan.study import Plan
 from wsi_assets.slides.synthetic import draw_patches
 from wsi_assets_tests.support.studies import COMMAND, StudyFolder, cli
-from wsi_assets_tests.support.warm_workers import warm_workers  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("warm_workers")
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = """

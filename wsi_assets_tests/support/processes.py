@@ -20,11 +20,14 @@ def free_port():
 
 
 def wait_for(condition, *, seconds=240, every=0.1):
+    """A costly condition is asked less often, or it would take the cores from what it waits for."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "It did not happen in time."
-        time.sleep(every)
-    return found
+    while True:
+        asked = time.monotonic()
+        if found := condition():
+            return found
+        assert asked < deadline, "It did not happen in time."
+        time.sleep(max(every, min(4 * (time.monotonic() - asked), 3)))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from wsi_assets.cli.main import main
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
 
+_DUCKDB = duckdb.connect()  # Starting one takes longer than a test's query.
 COMMAND = [sys.executable, "-m", "wsi_assets"]
 TINY_ENCODER = """
 [encoders.tiny]
@@ -83,8 +84,12 @@ class StudyFolder:
         return finished
 
     def sql(self, query, *parameters):
-        with duckdb.connect(self / "results.duckdb", read_only=True) as database:
-            return database.execute(query, parameters).fetchall()
+        path = str(self / "results.duckdb").replace("'", "''")
+        _DUCKDB.execute(f"ATTACH '{path}' AS results (READ_ONLY); USE results")
+        try:
+            return _DUCKDB.execute(query, parameters).fetchall()
+        finally:
+            _DUCKDB.execute("USE memory; DETACH results")
 
     def value(self, query, *parameters):
         ((value,),) = self.sql(query, *parameters)

@@ -2,13 +2,11 @@
 
 import io
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 from starlette.testclient import TestClient
 
-from wsi_assets.defs import runner
 from wsi_assets.viewer.server import build_app
 from wsi_assets.viewer.starting import token_of
 
@@ -49,9 +47,7 @@ class Reviewer:
 
 @contextmanager
 def reviewing(study):
-    """Its heatmaps come from the workers that the tests' runs share."""
-    with patch("wsi_assets.viewer.heat.Workers", runner.Workers):
-        app = build_app(study.folder)
+    app = build_app(study.folder)
     with TestClient(app, base_url=ORIGIN, headers={"Authorization": f"token {token_of(study.folder)}"}) as client:
         yield Reviewer(client)
 
