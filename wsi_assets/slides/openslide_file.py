@@ -14,9 +14,9 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.descriptions import described_scale
 from wsi_assets.slides.formats import BY_BIO_FORMATS
-from wsi_assets.slides.jpeg_tiles import JpegTiles
 from wsi_assets.slides.resolution import believable_mpp, positive, square_mpp, two_resolutions
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
+from wsi_assets.slides.stored_tiles import StoredTiles
 from wsi_assets.slides.tiff_scale import file_scale
 
 _NO_DECODER = re.compile(
@@ -74,10 +74,10 @@ class OpenSlideFile(StoredPyramid):
         if self._tiles:
             self._tiles.close()
 
-    def _faithful_tiles(self, path: Path) -> JpegTiles | None:
+    def _faithful_tiles(self, path: Path) -> StoredTiles | None:
         """Take the quicker reader only where it is seen to give OpenSlide's pixels."""
         with suppress(*MALFORMED), ExitStack() as unless_faithful:
-            tiles = unless_faithful.enter_context(closing(JpegTiles(path)))
+            tiles = unless_faithful.enter_context(closing(StoredTiles(path)))
             corner, size = tiles.busiest_corner, (_COMPARED_PX, _COMPARED_PX)
             if np.array_equal(tiles.read(*corner, *size), self._painted(*corner, 0, *size)):
                 unless_faithful.pop_all()

@@ -1,0 +1,77 @@
+"""Decode a tile of Aperio's JPEG 2000 in YCbCr with halved chroma (compression 33003), to exactly OpenSlide's pixels.
+
+imagecodecs turns such a tile into RGB unasked, and truncates where OpenSlide rounds. Features would show that. So the
+tile is decoded with a spare bit, lest any colour be clipped, and a table then exchanges one conversion for the other.
+"""
+
+import struct
+from functools import cache
+
+import cv2
+import imagecodecs
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_assets.slides.slide import Pixels
+
+_SIZES, _QUANTISATION, _COMPONENT_QUANTISATION, _TILE_PART = 0xFF51, 0xFF5C, 0xFF5D, 0xFF90
+_DATA_START = b"\xff\x93"
+_GUARD_BIT, _STYLE_MASK, _EXPONENT_STEP = 0x20, 0x1F, 0x08
+_DIFFERENCES = 1024
+"""How many values one 9-bit channel less another can take."""
+
+
+def decode_ycbcr(codestream: bytes) -> Pixels:
+    """Raise ValueError for a tile of any other kind."""
+    truncated = imagecodecs.jpeg2k_decode(_with_spare_bit(codestream), planar=True).view(np.int16)
+    if truncated.min() == 0 or truncated.max() == 511:
+        raise ValueError("Its colours lie far outside RGB.")
+    red, green, blue = truncated
+    to_luma, *to_rgb = cv2.split(_exchange().take(_key(red - green, blue - green), axis=0))
+    luma = (green + to_luma).clip(0, 255)
+    return np.asarray(cv2.merge([cv2.add(luma, chroma, dtype=cv2.CV_8U) for chroma in to_rgb]), np.uint8)
+
+
+def _with_spare_bit(codestream: bytes) -> bytearray:
+    """Declare 9 bits for 8 in the header (ITU-T T.800, annex A), so that every sample comes out 128 higher."""
+    edited, at = bytearray(codestream), 2
+    while True:
+        marker, length = struct.unpack_from(">HH", edited, at)
+        body, at = at + 4, at + 2 + length
+        if marker == _SIZES:
+            depths, steps_across = slice(body + 36, at, 3), slice(body + 37, at, 3)
+            if list(edited[depths]) != [7, 7, 7] or list(edited[steps_across]) != [1, 2, 2]:
+                raise ValueError("It is not of 8 bits with halved chroma.")
+            edited[depths] = [8, 8, 8]
+        elif marker in (_QUANTISATION, _COMPONENT_QUANTISATION):
+            style = body + (marker == _COMPONENT_QUANTISATION)
+            if edited[style] & _STYLE_MASK:
+                # Steps are stated as shares of the range, and their exponents and the guard bits add up to the planes.
+                edited[style] -= _GUARD_BIT
+                edited[style + 1 : at : 2] = [high + _EXPONENT_STEP for high in edited[style + 1 : at : 2]]
+        elif marker == _TILE_PART:
+            if not edited.startswith(_DATA_START, at):
+                raise ValueError("It has a second header.")
+            return edited
+
+
+@cache
+def _exchange() -> NDArray[np.int16]:
+    """Return by `_key` what takes the truncated green to luma, and luma to JFIF's red, green and blue.
+
+    No two chromas have the same key. Those beyond 8 bits are clipped, as they are without the spare bit.
+    """
+    cb, cr = np.mgrid[-256:256, -256:256].reshape(2, -1)
+    red, green, blue = np.trunc([1.402 * cr, -(0.344 * cb + 0.714 * cr), 1.772 * cb]).astype(int)
+    possible = np.maximum(abs(red - green), abs(blue - green)) < _DIFFERENCES // 2
+    cb, cr = cb.clip(-128, 127), cr.clip(-128, 127)
+    in_fixed_point = np.round(-0.34414 * cb * 2**16) + np.round(-0.71414 * cr * 2**16)
+    rounded = np.round(1.402 * cr), np.floor(in_fixed_point / 2**16 + 0.5), np.round(1.772 * cb)
+    table = np.zeros((_DIFFERENCES**2, 4), np.int16)
+    table[_key(red - green, blue - green)[possible]] = np.column_stack([-green - 128, *rounded])[possible]
+    return table
+
+
+def _key(red_less_green: NDArray[np.integer], blue_less_green: NDArray[np.integer]) -> NDArray[np.intp]:
+    """A negative one counts from the table's end."""
+    return red_less_green.astype(np.intp) * _DIFFERENCES + blue_less_green
