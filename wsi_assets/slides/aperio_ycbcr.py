@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from wsi_assets.slides.slide import Pixels
 
+Samples = NDArray[np.int16]
 _SIZES, _QUANTISATION, _COMPONENT_QUANTISATION, _TILE_PART = 0xFF51, 0xFF5C, 0xFF5D, 0xFF90
 _DATA_START = b"\xff\x93"
 _GUARD_BIT, _STYLE_MASK, _EXPONENT_STEP = 0x20, 0x1F, 0x08
-_DIFFERENCES = 1024
-"""How many values one 9-bit channel less another can take."""
+_REACH = 728
+"""More than any 9-bit chroma puts between two channels."""
 
 
 def decode_ycbcr(codestream: bytes) -> Pixels:
@@ -26,10 +27,10 @@ def decode_ycbcr(codestream: bytes) -> Pixels:
     truncated = imagecodecs.jpeg2k_decode(_with_spare_bit(codestream), planar=True).view(np.int16)
     if truncated.min() == 0 or truncated.max() == 511:
         raise ValueError("Its colours lie far outside RGB.")
-    red, green, blue = truncated
-    to_luma, *to_rgb = cv2.split(_exchange().take(_key(red - green, blue - green), axis=0))
-    luma = (green + to_luma).clip(0, 255)
-    return np.asarray(cv2.merge([cv2.add(luma, chroma, dtype=cv2.CV_8U) for chroma in to_rgb]), np.uint8)
+    places = cv2.merge(_place(*truncated))
+    to_luma, *to_rgb = cv2.split(cv2.remap(_exchange(), places, None, cv2.INTER_NEAREST))
+    luma = (truncated[1] + to_luma).clip(0, 255)
+    return np.asarray(cv2.merge([(luma + chroma).clip(0, 255).astype(np.uint8) for chroma in to_rgb]), np.uint8)
 
 
 def _with_spare_bit(codestream: bytes) -> bytearray:
@@ -56,22 +57,21 @@ def _with_spare_bit(codestream: bytes) -> bytearray:
 
 
 @cache
-def _exchange() -> NDArray[np.int16]:
-    """Return by `_key` what takes the truncated green to luma, and luma to JFIF's red, green and blue.
+def _exchange() -> Samples:
+    """Return at each `_place` what takes the truncated green to luma, and luma to JFIF's red, green and blue.
 
-    No two chromas have the same key. Those beyond 8 bits are clipped, as they are without the spare bit.
+    No two chromas have the same place. Those beyond 8 bits are clipped, as they are without the spare bit.
     """
     cb, cr = np.mgrid[-256:256, -256:256].reshape(2, -1)
-    red, green, blue = np.trunc([1.402 * cr, -(0.344 * cb + 0.714 * cr), 1.772 * cb]).astype(int)
-    possible = np.maximum(abs(red - green), abs(blue - green)) < _DIFFERENCES // 2
+    red, green, blue = np.trunc([1.402 * cr, -(0.344 * cb + 0.714 * cr), 1.772 * cb]).astype(np.int16)
     cb, cr = cb.clip(-128, 127), cr.clip(-128, 127)
     in_fixed_point = np.round(-0.34414 * cb * 2**16) + np.round(-0.71414 * cr * 2**16)
     rounded = np.round(1.402 * cr), np.floor(in_fixed_point / 2**16 + 0.5), np.round(1.772 * cb)
-    table = np.zeros((_DIFFERENCES**2, 4), np.int16)
-    table[_key(red - green, blue - green)[possible]] = np.column_stack([-green - 128, *rounded])[possible]
+    table, (x, y) = np.zeros((2 * _REACH, 2 * _REACH, 4), np.int16), _place(red, green, blue)
+    table[y, x] = np.column_stack([-green - 128, *rounded])
     return table
 
 
-def _key(red_less_green: NDArray[np.integer], blue_less_green: NDArray[np.integer]) -> NDArray[np.intp]:
-    """A negative one counts from the table's end."""
-    return red_less_green.astype(np.intp) * _DIFFERENCES + blue_less_green
+def _place(red: Samples, green: Samples, blue: Samples) -> tuple[Samples, Samples]:
+    """The differences between channels depend on the chroma alone."""
+    return red - green + _REACH, blue - green + _REACH
