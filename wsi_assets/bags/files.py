@@ -1,7 +1,6 @@
 """Read a slide's features: our own HDF5 files, or `.pt` and HDF5 bags made elsewhere."""
 
 import pickle
-import zipfile
 from pathlib import Path
 
 import h5py
@@ -25,19 +24,10 @@ def read_bag(path: Path) -> torch.Tensor:
     return features.detach().reshape(shape).float()
 
 
-def read_rows(path: Path, rows: NDArray[np.int64]) -> torch.Tensor:
-    """Read only these rows of a bag that is known to be sound. They are distinct, and in order."""
-    if path.suffix.lower() == ".pt":
-        if not zipfile.is_zipfile(path):  # PyTorch cannot map its oldest format.
-            return read_bag(path)[rows]
-        features = _features_among(_named(torch.load(path, map_location="cpu", weights_only=True, mmap=True)))
-        return features.detach().reshape(unpadded(tuple(features.shape)))[rows].float()
-    with open_hdf5(path) as file:
-        patches, width = unpadded((dataset := features_dataset(file)).shape)
-        if patches == 1:
-            return read_bag(path)
-        before = (slice(None),) * dataset.shape.index(patches)
-        return torch.from_numpy(dataset[*before, rows].astype(np.float32, copy=False).reshape(-1, width))
+def mapped_features(path: Path) -> torch.Tensor:
+    """Return a sound `.pt` bag as it is stored, without reading it."""
+    features = _features_among(_named(torch.load(path, map_location="cpu", weights_only=True, mmap=True)))
+    return features.detach().reshape(unpadded(tuple(features.shape)))
 
 
 def read_checked_bag(path: Path) -> torch.Tensor:
@@ -91,8 +81,9 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _read_hdf5(path: Path) -> torch.Tensor:
     try:
         with open_hdf5(path) as file:
-            dataset = features_dataset(file)
-            return torch.from_numpy(dataset[...].astype(np.float32, copy=False))
+            stored = features_dataset(file)[...]
+            # PyTorch widens float16 several times as quickly as NumPy.
+            return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))
     except (OSError, KeyError, RuntimeError) as error:
         if getattr(error, "errno", None):  # h5py reports damage as an OSError too, but with no number.
             raise

@@ -95,8 +95,7 @@ class Aggregator(nn.Module):
     def prepare(self, bags: BagSet, val: BagSet) -> None:
         """Learn what needs no gradient, before the first epoch."""
         if self.recipe.training.standardise or self.recipe.training.mean_mixing:
-            moments = torch.stack([torch.stack(torch.var_mean(bag.features, dim=0, correction=0)) for bag in bags])
-            within, self.bag_means = moments.unbind(dim=1)
+            within, self.bag_means = bags.moments()
         if self.recipe.training.standardise and not self.has_its_scaling:
             means = self.bag_means
             spread = (within.mean(dim=0) + means.var(dim=0, correction=0)).sqrt()

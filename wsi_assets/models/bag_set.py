@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
-from wsi_assets.bags.files import read_rows
+from wsi_assets.bags.rows import Integers, RowReader
 from wsi_assets.evaluation.weighted import Floats
+
+_ROWS_IN_CACHE = 200
 
 
 class BagSet:
@@ -26,6 +28,7 @@ class BagSet:
         self._outlines: dict[int, FeatureBag] = {}
         """Each bag that has been read, without its features."""
         self._rows: dict[int, torch.Tensor] = {}
+        self._readers: dict[int, list[RowReader]] = {}
 
     def __len__(self) -> int:
         return len(self._files)
@@ -48,19 +51,34 @@ class BagSet:
     def size_of(self, index: int) -> int:
         return len(self._outlines[index] if index in self._outlines else self[index])
 
-    def sample(self, index: int, count: int, rng: np.random.Generator) -> FeatureBag:
-        """Draw rows at random, reading no others. A smaller bag repeats its rows evenly."""
+    def draw_rows(self, index: int, count: int, rng: np.random.Generator) -> Integers:
+        """Draw rows at random. A smaller bag repeats its rows evenly."""
         size = self.size_of(index)
-        rows = rng.choice(size, min(count, size), replace=False)
-        drawn = torch.from_numpy(rows if count <= size else np.resize(rows, count))
+        return np.resize(rng.choice(size, min(count, size), replace=False), count)
+
+    def sample(self, index: int, rows: Integers) -> FeatureBag:
+        """Return rows from `draw_rows`, reading no others."""
         if index in self._kept:
-            return self._kept[index].rows(drawn)
-        outline, (rows, places) = self._outlines[index], np.unique(drawn, return_inverse=True)
-        sizes = [size] if outline.slides is None else outline.slides.bincount().tolist()
-        starts = np.cumsum([0, *sizes])
-        by_file = zip(self._files[index], np.split(rows, np.searchsorted(rows, starts[1:-1])), starts, strict=False)
-        features = torch.cat([read_rows(path, own - start) for path, own, start in by_file if len(own)])
-        return replace(outline.rows(drawn), features=features[places])
+            return self._kept[index].rows(torch.from_numpy(rows))
+        outline = self._outlines[index]
+        sizes = [len(outline)] if outline.slides is None else outline.slides.bincount().tolist()
+        if index not in self._readers:
+            by_file = zip(self._files[index], sizes, strict=True)
+            self._readers[index] = [RowReader(path, patches=size) for path, size in by_file]
+        readers, sample = self._readers[index], outline.rows(torch.from_numpy(rows))
+        if sample.slides is None:
+            return replace(sample, features=readers[0].read(rows))
+        slides, starts = sample.slides.numpy(), np.cumsum([0, *sizes])
+        by_slide = torch.cat([readers[one].read(rows[slides == one] - starts[one]) for one in np.unique(slides)])
+        return replace(sample, features=by_slide[slides.argsort(kind="stable").argsort()])
+
+    def is_in_memory(self, index: int) -> bool:
+        return index in self._kept
+
+    def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the variance and the mean of each feature within each bag, both shaped [bags, width]."""
+        variances, means = zip(*(_moments(bag.features) for bag in self), strict=True)
+        return torch.stack(variances), torch.stack(means)
 
     def narrow(self, index: int, rows: torch.Tensor) -> None:
         """From now on this bag is only these rows."""
@@ -78,3 +96,17 @@ class BagSet:
                 on_disk = position < len(indices) and indices[position] not in self._kept
                 upcoming = reader.submit(self.__getitem__, indices[position]) if on_disk else None
                 yield bag
+
+
+def _moments(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`var_mean` walks down each column in turn, which is slow once a bag outgrows the processor's cache."""
+    if len(features) <= _ROWS_IN_CACHE:
+        return torch.var_mean(features, dim=0, correction=0)
+    origin = features[0].double()
+    total, squares = torch.zeros(2, len(origin), dtype=torch.float64)
+    for block in features.split(_ROWS_IN_CACHE):
+        away = block.double().sub_(origin)
+        total += away.sum(dim=0)
+        squares += away.square_().sum(dim=0)
+    mean = total / len(features)
+    return (squares / len(features) - mean**2).float(), (origin + mean).float()

@@ -1,13 +1,16 @@
 """What each step of training sees: one bag, samples of many, a batch of graphs, or single patches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cached_property
+from itertools import starmap, zip_longest
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 
+from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.bag_set import BagSet
@@ -59,13 +62,27 @@ class Batches:
 
     def _of_samples(self, patches: int) -> Iterator[torch.Tensor]:
         model, steps = self._model, math.ceil(len(self._bags) / self._settings.batch_bags)
-        for _ in range(math.ceil(_FEWEST_STEPS / steps)):  # A small cohort is gone through again, with new samples.
-            for batch in self._objective.batches(self._order(), self._targets, steps):
-                samples = [self._bags.sample(index, patches, self._rng) for index in batch.tolist()]
-                features = model.standardised(torch.stack([sample.features for sample in samples]))
-                if self._settings.mean_mixing:
-                    features = torch.stack(list(map(self._mixed, features, batch.tolist())))
-                yield model.batch_loss(features, list(map(model.coords_of, samples)), self._targets[batch])
+        with ThreadPoolExecutor(1) as reader:
+            for _ in range(math.ceil(_FEWEST_STEPS / steps)):  # A small cohort is gone through again, with new samples.
+                batches = self._objective.batches(self._order(), self._targets, steps)
+                upcoming = self._sampling(batches[0], patches, reader)
+                for batch, following in zip_longest(batches, batches[1:]):
+                    samples = upcoming()
+                    features = model.standardised(torch.stack([sample.features for sample in samples]))
+                    if self._settings.mean_mixing:
+                        features = torch.stack(list(map(self._mixed, features, batch.tolist())))
+                    if following is not None:
+                        upcoming = self._sampling(following, patches, reader)
+                    yield model.batch_loss(features, list(map(model.coords_of, samples)), self._targets[batch])
+
+    def _sampling(self, batch: np.ndarray, patches: int, reader: Executor) -> Callable[[], list[FeatureBag]]:
+        """Draw the rows now, so that a seed gives the same ones wherever the bags are. A disk is read meanwhile."""
+        drawn = [(index, self._bags.draw_rows(index, patches, self._rng)) for index in batch.tolist()]
+
+        def take() -> list[FeatureBag]:
+            return list(starmap(self._bags.sample, drawn))
+
+        return take if all(map(self._bags.is_in_memory, batch.tolist())) else reader.submit(take).result
 
     def _of_graphs(self, model: "Nagcn") -> Iterator[torch.Tensor]:
         order, rng = self._order(), self._rng

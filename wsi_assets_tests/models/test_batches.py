@@ -29,7 +29,9 @@ def test_a_sample_from_disk_is_that_from_memory_and_reads_no_whole_bag(tmp_path,
     assert kept.size_of(0) == on_disk.size_of(0) == 12
     monkeypatch.delattr(FeatureBag, "read")
     for count in (1, 4, 30):
-        first, second = (bags.sample(0, count, np.random.default_rng(count)) for bags in (kept, on_disk))
+        first, second = (
+            bags.sample(0, bags.draw_rows(0, count, np.random.default_rng(count))) for bags in (kept, on_disk)
+        )
         assert len(first) == count
         assert first.features.equal(second.features)
         assert first.slides.tolist() == (first.features[:, 0] >= 35).int().tolist()
@@ -55,3 +57,13 @@ def test_a_batchs_loss_is_the_mean_of_its_bags(model):
     bags, labels = torch.randn(4, 20, 5), np.array([2.0, 0, 1, 2])
     singly = [network.loss(bag, None, label[None]).item() for bag, label in zip(bags, labels, strict=True)]
     assert network.batch_loss(bags, [None] * 4, labels).item() == pytest.approx(np.mean(singly), abs=1e-5)
+
+
+@pytest.mark.parametrize("patches", [3, 1001])
+def test_a_bags_moments_are_exact_far_from_zero(tmp_path, patches):
+    features = torch.randn(patches, 5, generator=torch.Generator().manual_seed(0)) + 1e4
+    features[:, 0] = 0.1
+    bags = BagSet([[write_bag(tmp_path / "a.h5", features, (-1, 5))]], np.zeros(1), budget_bytes=0)
+    (variance,), (mean,) = bags.moments()
+    assert variance.tolist() == pytest.approx(features.double().numpy().var(axis=0), rel=1e-6)
+    assert mean.tolist() == pytest.approx(features.double().numpy().mean(axis=0), rel=1e-6)

@@ -32,9 +32,10 @@ def test_early_stopping_waits_then_restores_the_best_epoch(tmp_path):
     assert loss.item() == pytest.approx(history.epochs[0].val_loss)
 
 
-def test_bags_beyond_the_memory_budget_train_the_same_model(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"recipe": "batched", "batch_bags": 3, "mean_mixing": 1}])
+def test_bags_beyond_the_memory_budget_train_the_same_model(tmp_path, settings):
     histories = [
-        trained(bag_set(tmp_path, range(8), budget_bytes=budget), bag_set(tmp_path, []), max_epochs=2)[1]
+        trained(bag_set(tmp_path, range(8), budget_bytes=budget), bag_set(tmp_path, []), max_epochs=2, **settings)[1]
         for budget in (0, 2000, 1 << 30)
     ]
     assert histories[0] == histories[1] == histories[2]
