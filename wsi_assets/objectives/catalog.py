@@ -1,7 +1,7 @@
 """The objectives by the `task` that names them. A new one is one file and one row here."""
 
 from wsi_assets.objectives.classification import Detection, Subtyping
-from wsi_assets.objectives.objective import Objective
+from wsi_assets.objectives.objective import Objective, Quantity
 from wsi_assets.objectives.ordinal import Ordinal
 from wsi_assets.objectives.regression import Regression
 from wsi_assets.objectives.survival import Survival
@@ -18,3 +18,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 def objective_of(recipe: ModelRecipe) -> Objective:
     return OBJECTIVES[recipe.task](recipe.classes)
+
+
+def quantity_of(task: str) -> Quantity | None:
+    """Columns, charts and forms go by this, and not by a task's name, so that a new task needs none of its own."""
+    return OBJECTIVES[task].quantity

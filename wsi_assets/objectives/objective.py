@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class FollowUp(NamedTuple):
 
 
 Label = str | float | FollowUp
+Quantity = Literal["value", "risk"]
 
 
 class Question(NamedTuple):
@@ -87,7 +88,7 @@ class Objective(ABC):
     metrics: ClassVar[Mapping[str, Metric]]
     """The headline metric comes first."""
     calibration: ClassVar[Callable[..., Calibration]]
-    quantity: ClassVar[str | None] = None
+    quantity: ClassVar[Quantity | None] = None
     """What the one number that it predicts is called. None where it predicts classes."""
     compares_patients: ClassVar[bool] = False
     """Whether the loss needs many patients in one step."""

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from wsi_assets.evaluation.colours import OKABE_ITO
+from wsi_assets.objectives.catalog import quantity_of
 from wsi_assets.reports.results import Results, Row
 
 
@@ -31,7 +32,7 @@ class Experiment:
         """`row` is from the table `experiments`."""
         self.results, self.row = results, row
         self.name: str = row["experiment"]
-        self.task: str = row["task"]
+        self.quantity = quantity_of(row["task"])
         self.unit: str = row["unit"]
         self.metric: str = row["metric"]
         self.classes: list[str] = row["classes"]

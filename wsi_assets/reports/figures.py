@@ -20,7 +20,7 @@ def performance_charts(experiment: Experiment) -> list[Chart]:
         if experiment.classes:
             charts += class_charts(experiment, place)
         else:
-            charts.append((kaplan_meier if experiment.task == "survival" else against_observed)(experiment, place))
+            charts.append((kaplan_meier if experiment.quantity == "risk" else against_observed)(experiment, place))
         charts += [_by_fold(experiment, place), _by_subgroup(experiment, place)]
     return list(filter(None, charts))
 

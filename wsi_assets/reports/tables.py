@@ -11,8 +11,12 @@ from wsi_assets.reports.wording import capitalised, metric_name
 
 _OF_A_POINT = ("fold", "aim", "target", "threshold", "positives", "negatives")
 _TESTS = {"bootstrap": "paired bootstrap", "delong": "paired DeLong"}
-_COVERAGE = {"survival": "", "regression": " Coverage is the share of values within their interval."}
-_COEFFICIENTS = {"survival": "Log hazard ratios", "regression": "Changes in the outcome"}
+_COVERAGE = {
+    None: " Coverage is the share of labels in their prediction set.",
+    "value": " Coverage is the share of values within their interval.",
+    "risk": "",
+}
+_COEFFICIENTS = {None: "Changes in the logit", "value": "Changes in the outcome", "risk": "Log hazard ratios"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
     yield Table(
         "coefficients",
         "Coefficients of the covariates' model",
-        f"{_COEFFICIENTS.get(experiment.task, 'Changes in the logit')}, for one unit of a number, or for a category "
+        f"{_COEFFICIENTS[experiment.quantity]}, for one unit of a number, or for a category "
         "against the commonest, which has no row. The image's unit is that of its own prediction, and 0 means that a "
         "fold left it out. The figures are over folds, which share patients, and give no interval.",
         experiment.rows(
@@ -146,8 +150,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
     yield Table(
         "trust",
         f"{'Calibration and novelty' if experiment.classes else 'Novelty'} in external cohorts",
-        f"By slide, of the model that scores new scans: {experiment.scoring_model}."
-        + _COVERAGE.get(experiment.task, " Coverage is the share of labels in their prediction set."),
+        f"By slide, of the model that scores new scans: {experiment.scoring_model}." + _COVERAGE[experiment.quantity],
         experiment.rows(
             "SELECT * EXCLUDE (experiment, seen_patients, key) FROM trust_metrics WHERE experiment = $1 ORDER BY cohort"
         ),

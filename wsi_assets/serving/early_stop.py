@@ -1,7 +1,7 @@
 """Which models may score a scan from a sample of its patches, as an inbox's `early_stop` asks."""
 
 from wsi_assets.errors import StudyError
-from wsi_assets.objectives.catalog import OBJECTIVES
+from wsi_assets.objectives.catalog import quantity_of
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.study.experiment_table import ExperimentSettings
 
@@ -11,7 +11,7 @@ def require_safe_to_sample(model: ModelFolder | None, experiment: ExperimentSett
     both = [one for one in (model, experiment) if one]
     if any(one.task == "detection" for one in both):
         raise StudyError("early_stop can miss a small focus, so it is refused for a detection task. Remove it.")
-    if any(OBJECTIVES[one.task].quantity for one in both):
+    if any(quantity_of(one.task) for one in both):
         raise StudyError("early_stop waits for a class to settle, and this model predicts a number. Remove it.")
     if any(one.covariates for one in both):
         raise StudyError("early_stop judges by the image alone, and this model has covariates. Remove it.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.execution.workers import Workers
+from wsi_assets.objectives.catalog import quantity_of
 from wsi_assets.plan.names import as_text
 from wsi_assets.plan.presets import load_preset, load_segmentation
 from wsi_assets.plan.scans import kind_of, scan_scope
@@ -23,10 +24,10 @@ from wsi_assets.stages.task import Planner
 from wsi_assets.store.tables import Row
 from wsi_assets.study.schema import InboxSettings, StudySettings
 
-_OF_CLASSES = ("predicted", "confidence", "prediction_set")
-_OF_TASK = {
-    "regression": ("predicted_value", "interval_low", "interval_high"),
-    "survival": ("risk", "risk_percentile", "risk_group"),
+_COLUMNS_OF_QUANTITY = {
+    None: ("predicted", "confidence", "prediction_set"),
+    "value": ("predicted_value", "interval_low", "interval_high"),
+    "risk": ("risk", "risk_percentile", "risk_group"),
 }
 _FURTHER_COLUMNS = (
     *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
@@ -48,7 +49,8 @@ class NamedFiles:
 
     @property
     def brief_columns(self) -> list[str]:
-        return ["scan_id", "status", *_OF_TASK.get(self.model.task, _OF_CLASSES), "out_of_distribution", "patches"]
+        predicted = _COLUMNS_OF_QUANTITY[quantity_of(self.model.task)]
+        return ["scan_id", "status", *predicted, "out_of_distribution", "patches"]
 
     @property
     def columns(self) -> list[str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.numbers import looks_like_a_number, stated
 from wsi_assets.errors import some_of
+from wsi_assets.objectives.catalog import quantity_of
+from wsi_assets.objectives.objective import Quantity
 from wsi_assets.plan.reviews import label_in_words
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.study.experiment_table import ExperimentSettings
@@ -15,7 +17,7 @@ from wsi_assets.viewer.specimens import SheetPlace, Specimen
 _Cells = dict[str, str | None]
 _Choices = dict[str, list[str] | None]
 """By column. None takes a number."""
-_WITHOUT_EXPERIMENT = {"survival": ["time", "event"], "regression": ["value"]}
+_COLUMNS_WITHOUT_EXPERIMENT = {None: ["label"], "risk": ["time", "event"], "value": ["value"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +42,17 @@ class LabelForm:
 
 
 def label_form(desk: Desk, specimen: Specimen, reading: Reading | None) -> LabelForm:
-    task = reading.task if reading else "subtyping"
+    quantity = quantity_of(reading.task) if reading else None
     settings = desk.now.settings.experiments.get(reading.experiment) if reading else None
-    columns, row = _columns(settings, task, specimen.row), specimen.row
+    columns, row = _columns(settings, quantity, specimen.row), specimen.row
     values = _class_values(reading, settings)
     if row and specimen.inbox and not _labels_by(row, columns, values):
         row = None
 
     present, choices = _values(row, columns[-1]), _Choices.fromkeys(columns)
-    if task == "survival":
+    if quantity == "risk":
         choices[columns[-1]] = present if len(present) > 1 else list(dict.fromkeys([*present, "1", "0"]))
-    elif task != "regression":
+    elif quantity is None:
         names = values if row or not reading else reading.classes
         choices[columns[-1]] = list({value.casefold(): value for value in (*names, *present)}.values())
     own, now = _of_row(row, columns) if row else _of_scan(desk, specimen, reading, choices)
@@ -59,7 +61,7 @@ def label_form(desk: Desk, specimen: Specimen, reading: Reading | None) -> Label
         now={column: value for column, value in now.items() if value},
         own=own,
         row=row,
-        is_of_patient=task == "survival" or bool(row and _is_predicted_by_patient(desk, row, columns)),
+        is_of_patient=quantity == "risk" or bool(row and _is_predicted_by_patient(desk, row, columns)),
         predicted_class=reading.predicted if reading and reading.classes else None,
     )
 
@@ -76,9 +78,9 @@ def fault_of(values: dict[str, str], choices: _Choices) -> str | None:
     return None
 
 
-def _columns(settings: ExperimentSettings | None, task: str, row: SheetPlace | None) -> list[str]:
+def _columns(settings: ExperimentSettings | None, quantity: Quantity | None, row: SheetPlace | None) -> list[str]:
     if settings is None:
-        return _WITHOUT_EXPERIMENT.get(task, ["label"])
+        return _COLUMNS_WITHOUT_EXPERIMENT[quantity]
     if not settings.event:
         return [column_key(settings.target)]
     times = list(map(column_key, settings.time))

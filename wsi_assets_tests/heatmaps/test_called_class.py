@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-
 from wsi_assets_tests.support.warm_workers import warm_workers  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("warm_workers")

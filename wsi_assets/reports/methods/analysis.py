@@ -20,7 +20,7 @@ def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
         )
     elif recipe.classes:
         yield "The model gave a probability for each class, and the likeliest was its prediction."
-    elif recipe.task == "regression":
+    elif facts.quantity == "value":
         coverage = percent(facts.protocol.coverage)
         yield f"The model gave a number, with a conformal interval that aimed to cover {coverage} of patients."
         yield f"Its width came from {cross_fitted}."
@@ -62,7 +62,7 @@ def statistics(facts: Facts) -> Iterator[str]:
         yield "Intervals hold the trained models fixed, so we give the standard deviation over folds beside them."
     if subgroups := facts.protocol.subgroups:
         yield f"We also give results in subgroups by {listed(subgroups, most=100)}."
-    if recipe.task == "survival":
+    if facts.quantity == "risk":
         yield "Uno's C took the whole of follow-up, with no horizon."
         curves = f"Kaplan\N{EN DASH}Meier curves{cite('kaplan_meier')}"
         yield f"The risk groups were compared by {curves} and the log-rank test."

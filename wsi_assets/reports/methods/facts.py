@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wsi_assets.models.catalog import row_of
+from wsi_assets.objectives.objective import Quantity
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.reports.flow import Flow
 from wsi_assets.slides.presets import Segmentation
@@ -60,6 +61,10 @@ class Facts:
     @property
     def recipe(self) -> ModelRecipe:
         return self.folds[0].recipe
+
+    @property
+    def quantity(self) -> Quantity | None:
+        return self.flow.objective.quantity
 
     @property
     def sees_images(self) -> bool:

@@ -23,6 +23,7 @@ _MODELS = {
     "nagcn": "NAGCN",
 }
 _LOSSES = {
+    **dict.fromkeys(("subtyping", "detection"), "the cross-entropy"),
     "ordinal": "the negative log-likelihood of cumulative logits",
     "regression": "the squared error of the standardised outcome",
     "survival": f"Cox's negative partial log-likelihood{cite('cox')}, with Efron's rule for ties{cite('efron')}",
@@ -33,7 +34,13 @@ _SCHEDULES = {
     "steps": "The learning rate began at {} and fell tenfold at 30% and at 70% of the epochs allowed",
     "one_cycle": "The learning rate warmed up to at most {} and then fell along a cosine",
 }
-_LINEAR_MODELS = {"ordinal": "A proportional-odds", "regression": "A linear", "survival": "A Cox"}
+_LINEAR_MODELS = {
+    **dict.fromkeys(("subtyping", "detection"), "A logistic"),
+    "ordinal": "A proportional-odds",
+    "regression": "A linear",
+    "survival": "A Cox",
+}
+"""Neither this nor `_LOSSES` has a default, so that a new task is never described as another."""
 
 
 def model(facts: Facts) -> Iterator[str]:
@@ -64,7 +71,7 @@ def training(facts: Facts) -> Iterator[str]:
     recipe, row, settings = facts.recipe, row_of(facts.recipe), facts.recipe.training
     if not facts.sees_images:
         return
-    yield f"The loss was {_LOSSES.get(recipe.task, 'the cross-entropy')}."
+    yield f"The loss was {_LOSSES[recipe.task]}."
     if row.batching == "solved":
         yield from _solved(facts)
         return
@@ -93,7 +100,7 @@ def training(facts: Facts) -> Iterator[str]:
 def covariates(facts: Facts) -> Iterator[str]:
     if not facts.covariates:
         return
-    linear, names = _LINEAR_MODELS.get(facts.recipe.task, "A logistic"), listed(facts.covariates, most=100)
+    linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.covariates, most=100)
     if facts.sees_images:
         yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
         yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."
@@ -169,5 +176,5 @@ def _stopping(facts: Facts) -> Iterator[str]:
 def _unable_to_choose(facts: Facts) -> str | None:
     unable = sum(not fold.could_choose for fold in facts.folds)
     where = "every fold" if unable == len(facts.folds) else counted(unable, "fold")
-    lack = "too few events" if facts.recipe.task == "survival" else "no patients"
+    lack = "too few events" if facts.quantity == "risk" else "no patients"
     return f"in {where}, which had {lack} in validation" if unable else None

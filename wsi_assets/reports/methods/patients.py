@@ -8,7 +8,7 @@ from wsi_assets.recipes import Splits
 from wsi_assets.reports.methods.facts import Facts
 from wsi_assets.reports.wording import MOST_LISTED, listed, percent, ranging, slides_of_patients
 
-_STRATA = {"survival": "whether the event happened", "regression": "quantiles of the outcome"}
+_STRATA = {None: "class", "value": "quantiles of the outcome", "risk": "whether the event happened"}
 
 
 def flow(facts: Facts) -> Iterator[str]:
@@ -37,11 +37,11 @@ def outcome(facts: Facts) -> Iterator[str]:
 
 def _outcome(facts: Facts) -> Iterator[str]:
     *time, column = facts.protocol.target
-    if facts.recipe.task == "survival":
+    if facts.quantity == "risk":
         times = f"the first of the columns {listed(time)} with a value" if time[1:] else f"the column {time[0]}"
         value = f", in which {facts.protocol.event_value} marked it" if facts.protocol.event_value else ""
         yield f"The outcome was the time to an event. The time came from {times}, and the event from {column}{value}."
-    elif facts.recipe.task == "regression":
+    elif facts.quantity == "value":
         yield f"The outcome was the number in the column {column}."
     else:
         yield from _classes(facts, column)
@@ -112,7 +112,7 @@ def _stratification(facts: Facts) -> str:
         return f"shared with an experiment on {other}"
     own = ((one.case_id, one.label) for one in facts.flow.slides if one.cohort == facts.flow.slides[0].cohort)
     has_strata = len(set(facts.flow.objective.strata_of(own).values())) > 1
-    return f"stratified by {_STRATA.get(facts.recipe.task, 'class')}" if has_strata else "not stratified"
+    return f"stratified by {_STRATA[facts.quantity]}" if has_strata else "not stratified"
 
 
 def _scheme(settings: Splits, folds: int) -> str:
