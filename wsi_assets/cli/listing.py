@@ -7,7 +7,7 @@ from wsi_assets.cli.printing import complain, print_answer
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.registering import ENCODER, spec_of_plugin
 from wsi_assets.errors import StudyError
-from wsi_assets.models.catalog import MODELS, OF_PLUGINS, ModelRow
+from wsi_assets.models.catalog import MODELS, OF_PLUGINS
 from wsi_assets.models.registering import MODEL
 from wsi_assets.plugins.finding import Plugins, installed
 from wsi_assets.plugins.importing import Found
@@ -56,18 +56,10 @@ def _plugins(path: Path, sources: Sequence[str]) -> tuple[list[Found], list[Stud
 
 
 def _models(found: Sequence[Found]) -> Iterator[Choice]:
-    yield from ((name, _about_model(row), _BUILT_IN) for name, row in MODELS.items())
+    yield from ((name, row.about, _BUILT_IN) for name, row in MODELS.items())
     for plugin, _ in found:
         if plugin.kind == MODEL:
-            yield plugin.name, _about_model(OF_PLUGINS), f"plug-in {plugin.origin}"
-
-
-def _about_model(row: ModelRow) -> str:
-    if row.only_classes:
-        return "For subtyping and detection" + (
-            f", with up to {row.most_classes} classes." if row.most_classes else "."
-        )
-    return "For any task" + (", with no heatmap." if row.draws == "nothing" else ".")
+            yield plugin.name, OF_PLUGINS.about, f"plug-in {plugin.origin}"
 
 
 def _encoders(found: Sequence[Found]) -> Iterator[Choice]:

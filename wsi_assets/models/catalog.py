@@ -11,6 +11,8 @@ from wsi_assets.recipes import BATCHED, COVARIATES_ONLY, TUNED, ModelRecipe, Tra
 class ModelRow:
     network: str
     """`module:Class` within this package, imported on first use so that planning needs no PyTorch."""
+    about: str = ""
+    """One sentence, for `wsi-assets list`."""
     family: str | None = None
     """The table of settings in `study.toml` that it reads."""
     paper: Training = Training()
@@ -47,32 +49,62 @@ _NAGCN_PAPER = Training(
 )
 
 
-def _of_whole_bags(network: str, *, learning_rate: float) -> ModelRow:
+def _of_whole_bags(network: str, about: str, *, learning_rate: float) -> ModelRow:
     """A patch is read against the others, so a sample must be much like its bag."""
     paper, batched = Training(learning_rate=learning_rate, min_epochs=0), replace(BATCHED, batch_bags=16)
-    return ModelRow(network, paper=paper, batched=batched, usual_recipe="batched", sampled_share=1 / 2)
+    return ModelRow(network, about, paper=paper, batched=batched, usual_recipe="batched", sampled_share=1 / 2)
 
 
 MODELS = {
-    "clam_mb": ModelRow("clam:MultiBranchClam", family="clam"),
-    "clam_sb": ModelRow("clam:SingleBranchClam", family="clam"),
-    "abmil": ModelRow("clam:AttentionMil"),
-    "transmil": _of_whole_bags("transmil:TransMil", learning_rate=2e-4),
-    "transformer": _of_whole_bags("transformer:Transformer", learning_rate=2e-5),
-    "dsmil": _of_whole_bags("dsmil:Dsmil", learning_rate=1e-4),
-    "mil": ModelRow("patch_models:Mil", only_classes=True, most_classes=2),
-    "mmil": ModelRow("patch_models:MulticlassMil", only_classes=True),
+    "clam_mb": ModelRow("clam:MultiBranchClam", "CLAM, with one attention branch for each class.", family="clam"),
+    "clam_sb": ModelRow("clam:SingleBranchClam", "CLAM, with a single attention branch.", family="clam"),
+    "abmil": ModelRow("clam:AttentionMil", "Gated attention alone."),
+    "transmil": _of_whole_bags(
+        "transmil:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
+    ),
+    "transformer": _of_whole_bags(
+        "transformer:Transformer", "A small transformer with a class token.", learning_rate=2e-5
+    ),
+    "dsmil": _of_whole_bags(
+        "dsmil:Dsmil", "Attention to the patches that resemble the most telling one.", learning_rate=1e-4
+    ),
+    "mil": ModelRow(
+        "patch_models:Mil",
+        "The likeliest positive patch decides between two classes.",
+        only_classes=True,
+        most_classes=2,
+    ),
+    "mmil": ModelRow("patch_models:MulticlassMil", "The patch that is surest of any class decides.", only_classes=True),
     "sl": ModelRow(
         "patch_models:SameLabel",
+        "Every patch takes its slide's class.",
         paper=Training(min_epochs=0, weighted_sampling=False),
         batching="patches",
         only_classes=True,
     ),
-    "mean_pool": ModelRow("mean_pool:MeanPool", paper=Training(max_epochs=1, standardise=True), batching="solved"),
-    "nagcn": ModelRow("nagcn:Nagcn", family="nagcn", paper=_NAGCN_PAPER, batching="graphs", draws="words"),
-    COVARIATES_ONLY: ModelRow("blind:Blind", paper=Training(max_epochs=1), batching="solved", draws="nothing"),
+    "mean_pool": ModelRow(
+        "mean_pool:MeanPool",
+        "A linear model on the mean feature.",
+        paper=Training(max_epochs=1, standardise=True),
+        batching="solved",
+    ),
+    "nagcn": ModelRow(
+        "nagcn:Nagcn",
+        "A graph network over visual words.",
+        family="nagcn",
+        paper=_NAGCN_PAPER,
+        batching="graphs",
+        draws="words",
+    ),
+    COVARIATES_ONLY: ModelRow(
+        "blind:Blind",
+        "A linear model on the covariates, which sees no image.",
+        paper=Training(max_epochs=1),
+        batching="solved",
+        draws="nothing",
+    ),
 }
-OF_PLUGINS = ModelRow("plugged_in:PluggedIn")
+OF_PLUGINS = ModelRow("plugged_in:PluggedIn", "A plug-in.")
 
 
 def row_of(recipe: ModelRecipe) -> ModelRow:
