@@ -10,7 +10,7 @@ from glas_layouts import layouts_study
 
 from wsi_assets.bags.files import read_bag
 from wsi_assets.cohorts.sheet import read_sheet
-from wsi_assets.encoders.quantising import centred_cosine
+from wsi_assets.encoders.encoder import centred_cosine
 from wsi_assets.models.checkpoints import load_model
 from wsi_assets.store.queries import ask
 

@@ -73,7 +73,7 @@ def lazyslide(path):
 
 
 def compare(path):
-    from wsi_assets.encoders.quantising import centred_cosine
+    from wsi_assets.encoders.encoder import centred_cosine
 
     exact_rate, coords, exact = ours(path, "exact")
     print(f"The encoder alone: {(rate := encoder_alone()):.1f} a second. Exact reaches {exact_rate / rate:.0%} of it.")

@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from wsi_assets.plugins.plugin import Plugin
 
 Precision = Literal["exact", "fast"]
+Storage = Literal["float32", "float16"]
 COVARIATES_ONLY = "covariates_only"
 """The model that sees no image."""
 _T = TypeVar("_T")

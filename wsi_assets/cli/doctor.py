@@ -20,6 +20,7 @@ from wsi_assets.defs.instance import require_database
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, some_of
 from wsi_assets.execution import probes
 from wsi_assets.execution.cluster import Cluster
+from wsi_assets.execution.encoder_trial import EncoderTrial
 from wsi_assets.execution.workers import Workers
 from wsi_assets.operations.forecast import Forecast, sample_remote
 from wsi_assets.operations.opening import checked
@@ -33,26 +34,29 @@ from wsi_assets.study.schema import ComputeSettings
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
 _SPARE_BYTES = 200e6
+_MOST_STEP_ERROR, _LEAST_COSINE = 1e-2, 0.95
 
 
 def examine(path: Path) -> int:
     """Return the exit code. Unusable slides are named but are no fault, as in `run`."""
     with closing(Workers()) as workers:
         print(f"Libraries: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.")
-        cores = counted(machine.cores(), "core")
-        print(f"Device: {workers.call(probes.device)}; {cores}; {decimal(machine.memory_bytes())}.")
+        workers.call(probes.import_native_libraries)
+        print(f"Machine: {counted(machine.cores(), 'core')}, and {decimal(machine.memory_bytes())} of memory.")
         plan = (live := checked(path, only_looking=True)).plan
         study = plan.study
         print(
             f"Study: {counted(len(study.cohorts), 'cohort')}, {counted(len(study.experiments), 'experiment')}, "
             f"{counted(len(study.inboxes), 'inbox')}."
         )
+        gpus, account = workers.survey(study.compute.device, quietly=True)
+        print(f"Device: {account}")
+        agreeing = [_trains_as_the_cpu(gpu, workers) for gpu in dict.fromkeys(gpus)]
         _list_plugins(plan)
         _reach_services(study.compute, workers)
-        forecast = Forecast(plan.tasks, _read_headers(plan, workers.call), workers.call)
+        forecast = Forecast(plan.tasks, _read_headers(plan, workers.call), workers.call, gpus)
         print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != UNUSABLE)
-        for name, (pace, width) in forecast.encoders().items():
-            print(f"Encoder {name}: it loads, and gives {width} features at {1 / pace:.1f} patches a second.")
+        agreeing += [_encodes_as_the_cpu(name, trial) for name, trial in forecast.encoders().items()]
         costs = list(forecast.costs())
     if costs:
         rows = [(asset, tasks, _duration(seconds), decimal(int(size))) for asset, tasks, seconds, size in costs]
@@ -62,7 +66,28 @@ def examine(path: Path) -> int:
     print(f"The next run: roughly {_duration(seconds)}, and {decimal(needed)} of the {decimal(free)} that are free.")
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
-    return int(short)
+    return int(short or not all(agreeing))
+
+
+def _trains_as_the_cpu(gpu: str, workers: Workers) -> bool:
+    error = workers.call(probes.training_step_error, gpu)
+    print(f"Training on {gpu}: one step differs from the CPU's by {error:.1e} of its size.")
+    if not (agrees := error <= _MOST_STEP_ERROR):
+        complain(f"That is more than rounding explains. Check the driver, or leave {gpu} out of compute.device.")
+    return agrees
+
+
+def _encodes_as_the_cpu(name: str, trial: EncoderTrial) -> bool:
+    print(
+        f"Encoder {name}: it loads, and gives {trial.width} features at {1 / trial.seconds:.1f} patches a second, "
+        f"reading included ({trial.runtime})."
+    )
+    if trial.cosine is None:
+        return True
+    print(f"  On a few patches, they have a centred cosine of {trial.cosine:.4f} to the CPU's exact features.")
+    if not (agrees := trial.cosine >= _LEAST_COSINE):
+        complain(f'{name} gives other features here. Use precision = "exact", and if it is on a GPU check the driver.')
+    return agrees
 
 
 def _list_plugins(plan: Plan) -> None:

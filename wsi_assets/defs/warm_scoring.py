@@ -64,7 +64,7 @@ class WarmScorer:
         for one in inbox.with_chains:
             if one.model_identity not in self._rehearsed and one.can_score and one.model:
                 self._rehearsed.add(one.model.identity)
-                rehearse(Scorer(self._workers), one.model)
+                rehearse(Scorer(self._workers), one.model, study.settings)
 
     def _wait(self) -> None:
         deadline = time.monotonic() + (_WHILE_COPYING_S if self._lookout.paths else _WHILE_IDLE_S)

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from wsi_assets.plugins.plugin import Plugin
-from wsi_assets.recipes import Precision
+from wsi_assets.recipes import Precision, Storage
 
 Pooling = Literal["stage3_mean", "class_and_mean", "default"]
+FloatType = Literal["float32", "float16", "bfloat16"]
 Stain = Literal["macenko", "reinhard", "none"]
 Rgb = tuple[float, float, float]
 
@@ -37,6 +38,10 @@ class EncoderSpec:
     mean: Rgb | None = None
     std: Rgb | None = None
     precision: Precision = "exact"
+    gpu_arithmetic: FloatType = field(default="float32", compare=False)
+    """What it is meant to run in there. Like the device, it enters no key: features record what really ran."""
+    max_patches: int | None = None
+    storage: Storage = "float32"
     colour_profile: bool = False
     """Whether pixels are converted to sRGB by their file's ICC profile."""
     stain: Stain = "none"
@@ -64,6 +69,10 @@ def _vit(hub_id: str | None, architecture: str | None = None, arguments: Any = N
     return replace(usual, hub_id=hub_id, architecture=architecture, arguments=sized, **own)
 
 
+def _half_vit(hub_id: str, architecture: str | None = None, arguments: Any = None, **own: Any) -> EncoderSpec:
+    return _vit(hub_id, architecture, arguments, gpu_arithmetic="float16", **own)
+
+
 def _kaiko(architecture: str) -> EncoderSpec:
     return _vit(f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", architecture, mean=_HALF, std=_HALF)
 
@@ -75,7 +84,7 @@ def _lunit(architecture: str) -> EncoderSpec:
 
 def _bioptimus(model: str, architecture: str, arguments: Any = None) -> EncoderSpec:
     mean, std = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
-    return _vit(f"bioptimus/{model}", architecture, arguments, mean=mean, std=std, patch_px=224)
+    return _half_vit(f"bioptimus/{model}", architecture, arguments, mean=mean, std=std, patch_px=224)
 
 
 DEFAULT_ENCODER = "resnet50_a1"
@@ -83,7 +92,7 @@ FIRST_ENCODERS = {
     "resnet50_a1": _truncated_resnet50("timm/resnet50.a1_in1k"),
     "resnet50_clam": _truncated_resnet50("timm/resnet50.tv_in1k"),
     "dinov2_small": _vit("facebook/dinov2-small"),
-    "uni": _vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "uni": _half_vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
     "uni2_h": _vit(
         "MahmoodLab/UNI2-h",
         "vit_giant_patch14_224",
@@ -96,15 +105,16 @@ FIRST_ENCODERS = {
             "reg_tokens": 8,
             "no_embed_class": True,
         },
+        gpu_arithmetic="bfloat16",
     ),
-    "virchow2": _vit(
+    "virchow2": _half_vit(
         "paige-ai/Virchow2",
         "vit_huge_patch14_224",
         _SWIGLU | {"reg_tokens": 4, "mlp_ratio": 5.3375, "global_pool": "token"},
         pooling="class_and_mean",
         patch_px=224,
     ),
-    "prov_gigapath": _vit(
+    "prov_gigapath": _half_vit(
         "prov-gigapath/prov-gigapath",
         "vit_giant_patch14_dinov2",
         {"patch_size": 16, "mlp_ratio": 5.33334},
@@ -114,7 +124,7 @@ FIRST_ENCODERS = {
     "h_optimus_0": _bioptimus("H-optimus-0", "vit_giant_patch14_reg4_dinov2"),
     "phikon": _vit("owkin/phikon", patch_px=224),
     "phikon_v2": _vit("owkin/phikon-v2", patch_px=224),
-    "midnight_12k": _vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
+    "midnight_12k": _half_vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
     "kaiko_s8": _kaiko("vit_small_patch8_224"),
     "kaiko_s16": _kaiko("vit_small_patch16_224"),
     "kaiko_b8": _kaiko("vit_base_patch8_224"),
@@ -126,7 +136,7 @@ FIRST_ENCODERS = {
 }
 """The rows of the first release. A study may have given a later row's name or hub id a meaning of its own."""
 ENCODERS = FIRST_ENCODERS | {
-    "virchow": _vit(
+    "virchow": _half_vit(
         "paige-ai/Virchow",
         "vit_huge_patch14_224",
         _SWIGLU | {"mlp_ratio": 5.3375, "global_pool": "token"},
@@ -135,16 +145,16 @@ ENCODERS = FIRST_ENCODERS | {
     ),
     "h_optimus_1": _bioptimus("H-optimus-1", "vit_giant_patch14_reg4_dinov2"),
     "h0_mini": _bioptimus("H0-mini", "vit_base_patch14_reg4_dinov2", _SWIGLU | {"mlp_ratio": 5.33334}),
-    "openmidnight": _vit(
+    "openmidnight": _half_vit(
         "SophontAI/OpenMidnight", "vit_giant_patch14_reg4_dinov2", hub_file="teacher_checkpoint_load.pt", patch_px=224
     ),
-    "gpfm": _vit("majiabo/GPFM", "vit_large_patch14_dinov2", hub_file="GPFM.pth"),
-    "prov_gigapath_flash": _vit(
+    "gpfm": _half_vit("majiabo/GPFM", "vit_large_patch14_dinov2", hub_file="GPFM.pth"),
+    "prov_gigapath_flash": _half_vit(
         "prov-gigapath/prov-gigapath-flash",
         "vit_small_patch16_224",
         _SWIGLU | {"mlp_ratio": 5.33334},
         input_px=256,
         crop_px=224,
     ),
-    "digepath": _vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "digepath": _half_vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
 }

@@ -11,6 +11,8 @@ from wsi_assets.slides.slide import Pixels
 Features = NDArray[np.float32]
 REGION_PX = 1024
 """The side of what an encoder takes when it gives feature maps."""
+OVERFLOW = "overflow"
+"""The one kind of doubt that is of some patches, and not of the encoder."""
 
 
 class Encoder(Protocol):
@@ -29,3 +31,9 @@ class Encoder(Protocol):
 
 def arithmetic_of(runtime: str) -> str:
     return runtime.split()[-1]
+
+
+def centred_cosine(features: Features, exact: Features) -> float:
+    """All patches share most of their feature, so a raw cosine would hide damage."""
+    ours, theirs = features - exact.mean(axis=0), exact - exact.mean(axis=0)
+    return float(np.mean(np.vecdot(ours, theirs) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)))

@@ -1,18 +1,9 @@
-"""Which short number types the processor computes natively."""
+"""Which short number types a device computes natively."""
 
 import torch
 
 
-def has_int8() -> bool:
-    """Without these, integers gain little, and their sums overflow."""
-    return _cpu_has("avx512_vnni", "avx_vnni")
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return _cpu_has("avx512_bf16", "amx_bf16")
-
-
-def _cpu_has(*flags: str) -> bool:
-    return any(map(torch.cpu.get_capabilities().get, flags))
+def has_bfloat16(device: str) -> bool:
+    if torch.device(device).type == "cuda":  # PyTorch's own test asks only of the current GPU.
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))

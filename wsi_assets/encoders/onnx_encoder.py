@@ -1,38 +1,13 @@
-"""Run an encoder on the CPU with ONNX Runtime. Each encoder is exported once per user and cached."""
+"""Run an encoder exactly on a CPU, with ONNX Runtime."""
 
-import io
-import logging
-import shutil
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
-from filelock import FileLock
 
-from wsi_assets.digests import cached_full_hash, digest
-from wsi_assets.encoders.encoder import REGION_PX, Features
-from wsi_assets.encoders.instructions import has_int8
+from wsi_assets.encoders.encoder import Features
 from wsi_assets.encoders.weights import Blueprint
-from wsi_assets.errors import is_full_disk
-from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.slide import Pixels
-from wsi_assets.slides.synthetic import draw_patches
-
-_EXPORT_VERSION = 1
-_MODEL = "model.onnx"
-_SEAL = "contents.hash"
-_CALIBRATION_PATCHES = 32
-_TOLERANCE = 1e-3
-
-
-class NoExportError(Exception):
-    """The network works, but not in ONNX Runtime."""
 
 
 class OnnxEncoder:
@@ -42,115 +17,17 @@ class OnnxEncoder:
     """
 
     batch_size = 1
+    runtime = "onnxruntime cpu float32"
 
-    def __init__(
-        self, blueprint: Blueprint, weights: Path, *, cores: int, maps: bool = False, fast: bool = False
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, model: Path, *, cores: int, maps: bool = False) -> None:
         self.blueprint = blueprint
         self.streams = 1 if maps else cores
-        exact = _exported(blueprint, weights, maps)
-        model, why_exact = _fastest(exact, blueprint) if fast else (exact, None)
-        self.doubts = {"precision": why_exact} if why_exact else {}
-        self.runtime = f"onnxruntime cpu {'float32' if model == exact else 'int8'}"
+        self.doubts: dict[str, str] = {}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = cores if maps else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch needs the cores next.
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # A failure is raised as well.
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def __call__(self, pixels: Pixels) -> Features:
         return np.asarray(self._session.run(None, {"pixels": pixels})[0])
-
-
-def _exported(blueprint: Blueprint, weights: Path, maps: bool) -> Path:
-    """A failure is not cached, since the machine may be to blame."""
-    plugin = blueprint.plugin and replace(blueprint.plugin, origin=None)
-    key = digest(replace(blueprint, plugin=plugin), maps, _EXPORT_VERSION)
-    return _cached(key, partial(_export, blueprint, weights, maps))
-
-
-def _fastest(exact: Path, blueprint: Blueprint) -> tuple[Path, str | None]:
-    """Return the model to run, and why if it is the exact one."""
-
-    def write(target: Path) -> None:
-        from wsi_assets.encoders.quantising import quantise  # Slow to import.
-
-        if not quantise(exact, target, draw_patches(_CALIBRATION_PATCHES, blueprint.input_px)):
-            target.unlink(missing_ok=True)
-
-    if blueprint.plugin:
-        return exact, 'precision = "fast" ran as exact: a plug-in needs bfloat16 instructions, and this CPU has none.'
-    if not has_int8():
-        return exact, 'precision = "fast" ran as exact: this CPU has no VNNI instructions.'
-    if (model := _cached(digest(blueprint, "int8", _EXPORT_VERSION), write)).exists():
-        return model, None
-    return exact, f'precision = "fast" ran as exact: {blueprint.architecture} has no faithful 8-bit form.'
-
-
-def _cached(key: str, write: Callable[[Path], None]) -> Path:
-    folder = cache_folder("onnx") / key
-    with FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
-            draft = folder.with_suffix(".draft")
-            for stale in (draft, folder):
-                shutil.rmtree(stale, ignore_errors=True)
-            draft.mkdir()
-            write(draft / _MODEL)
-            draft.rename(folder)
-            (folder / _SEAL).write_bytes(_seal_of(folder))
-    return folder / _MODEL
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        return (folder / _SEAL).read_bytes() == _seal_of(folder)
-    except FileNotFoundError:
-        return False
-
-
-def _seal_of(folder: Path) -> bytes:
-    """Hash what was exported. That may be nothing, where a network has no 8-bit form."""
-    files = sorted(path for path in folder.iterdir() if path.name != _SEAL)
-    return digest([path.name for path in files], cached_full_hash(files)).encode()
-
-
-def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None:
-    from wsi_assets.encoders.network import PatchNetwork  # timm takes seconds to import.
-
-    side_px = REGION_PX if maps else blueprint.input_px
-    example = torch.zeros((1, side_px, side_px, 3), dtype=torch.uint8)
-    network = PatchNetwork(blueprint, weights, maps=maps)
-    network.width()  # Refuses a wrong size in plain words, which the exporter would not.
-    try:
-        # The exporter warns of its own internals, and prints pages about a failure.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), _without_logging():
-            torch.onnx.export(network, (example,), path, input_names=["pixels"], verbose=False)
-        if blueprint.plugin:
-            _require_faithful(path, network, side_px)
-    except Exception as error:  # The exporter and the runtime have many of their own.
-        cause = error.__cause__ or error
-        if isinstance(cause, OSError | MemoryError) or is_full_disk(cause):
-            raise cause from None
-        shutil.rmtree(path.parent, ignore_errors=True)
-        raise NoExportError(f"{str(cause).strip().partition(chr(10))[0][:200].rstrip('.')}.") from error
-
-
-def _require_faithful(model: Path, network: torch.nn.Module, side_px: int) -> None:
-    """An export follows one path through the code, and may have frozen what should depend on the pixels."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    for pixels in draw_patches(2, side_px)[:, None]:
-        with torch.no_grad():
-            expected = network(torch.from_numpy(pixels)).numpy()
-        if np.linalg.norm(session.run(None, {"pixels": pixels})[0] - expected) > _TOLERANCE * np.linalg.norm(expected):
-            raise NoExportError("the export gives other features")
-
-
-@contextmanager
-def _without_logging() -> Iterator[None]:
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -4,10 +4,10 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from wsi_assets.digests import cached_full_hash, sample_hash
-from wsi_assets.encoders.catalog import EncoderSpec, Pooling, Rgb
+from wsi_assets.encoders.catalog import EncoderSpec, FloatType, Pooling, Rgb
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import stated_plugin
 from wsi_assets.plugins.plugin import Plugin
@@ -92,6 +92,8 @@ def provenance_of(blueprint: Blueprint, tiling: Tiling, spec: EncoderSpec | None
         "precision": spec.precision if spec else "exact",
         **({"colour_profile": True} if spec and spec.colour_profile else {}),
         **({"stain": spec.stain} if spec and spec.stain != "none" else {}),
+        **({"max_patches": spec.max_patches} if spec and spec.max_patches else {}),
+        **({"storage": spec.storage} if spec and spec.storage != "float32" else {}),
         **({"overlap": tiling.overlap} if tiling.overlap else {}),
     }
 
@@ -109,6 +111,9 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
         mean=tuple(stated["mean"]),
         std=tuple(stated["std"]),
         precision=provenance["precision"],
+        gpu_arithmetic=ran_in if (ran_in := provenance.get("arithmetic", "")) in get_args(FloatType) else "float32",
+        max_patches=provenance.get("max_patches"),
+        storage=provenance.get("storage", "float32"),
         colour_profile=provenance.get("colour_profile", False),
         stain=provenance.get("stain", "none"),
         plugin=stated_plugin(stated["plugin"]) if "plugin" in stated else None,

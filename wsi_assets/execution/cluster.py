@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from wsi_assets import machine
+from wsi_assets.devices import CPU, DeviceChoice, survey
 from wsi_assets.errors import StudyError, WsiAssetsError, missing_extra
 from wsi_assets.execution.performing import Ended, ended, perform
 from wsi_assets.execution.streaming import Chain, in_step
@@ -118,9 +119,19 @@ def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str) -> 
         for made, task in enumerate(tasks):
             try:
                 # Features are the same on any number of cores. Training is not, so it keeps its planned threads.
-                perform(replace(task, cores=machine.cores()) if isinstance(task.stage, FeaturesStage) else task)
+                cores = machine.cores() if isinstance(task.stage, FeaturesStage) else task.cores
+                perform(replace(task, cores=cores, device=_device_here(task.device)))
             except Exception as error:
                 if not made:
                     raise
                 return made, error
     return len(tasks), None
+
+
+@cache
+def _device_here(choice: DeviceChoice) -> str:
+    """A Dask worker makes one task at a time, so it uses one GPU."""
+    gpus, account = survey(choice)
+    if choice != CPU:
+        logging.getLogger(__name__).warning(account)
+    return gpus[0] if gpus else CPU

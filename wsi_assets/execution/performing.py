@@ -6,20 +6,28 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from wsi_assets.errors import UnreachableError, UnusableSlideError, describe
+from wsi_assets.devices import AUTO, CPU, is_out_of_memory, is_unrepeatable, repeatable
+from wsi_assets.errors import UnreachableError, UnusableSlideError, WsiAssetsError, describe
 from wsi_assets.stages.slide.scope import SlideScope
 from wsi_assets.stages.sources import staged
-from wsi_assets.stages.stage import Verdict
+from wsi_assets.stages.stage import Stage, Verdict
 from wsi_assets.stages.task import Task, upstream_hash
 from wsi_assets.store.artifacts import Draft, Origin, made_from_same_content
 
 Ended = tuple[Task, BaseException | None]
 _KEPT_FROM_EARLIER = "An earlier release made its {}. That is kept until the slide can be reached again."
+_OUT_OF_MEMORY = (
+    "The GPU {} ran out of memory. End other work on it, name a larger one in compute.device, or lower "
+    "hidisc.batch_images or training.batch_bags. Then run again: nothing is lost."
+)
 
 
 def perform(task: Task, verdict: Verdict | None = None) -> None:
     """Store the task's artefact unless it is there. With `verdict`, store that in place of doing the work."""
-    with task.artifact.drafting(cores=task.cores) as draft:
+    assert isinstance(task.device, str), "Whoever starts a task gives it one device."
+    with task.artifact.drafting(
+        cores=task.cores, device=CPU if task.device == AUTO else task.device, afresh=task.redo
+    ) as draft:
         read = {output.artifact: output.metadata() for output in task.reads}
         upstream, stored = upstream_hash(read.values()), task.artifact.metadata()
         if stored and stored.origin.upstream in {None, upstream} and not (task.redo or task.can_complete(stored)):
@@ -58,7 +66,7 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Verdict | None) -> 
     try:
         # Training reads its bags again in each epoch. A slide is staged only when a stage comes to read it.
         with staged(file for file in task.files if file.kind == "bag file"):
-            summary: Any = verdict or stage.make(draft)
+            summary: Any = verdict or _on_its_device(stage, draft)
     except UnusableSlideError as error:
         draft.clear()
         summary = Verdict(status=error.status, reason=error.reason)
@@ -71,6 +79,20 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Verdict | None) -> 
             raise TypeError(f"{stage.name} wrote {file.name}, which would never be published. Add it to `tables`.")
     seconds, now = time.monotonic() - started, datetime.now(UTC).isoformat()
     draft.commit(asdict(summary), origin, illustrations=stage.illustrations, seconds=seconds, created_at=now)
+
+
+def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True) -> object:
+    try:
+        with repeatable(draft.device, strictly=strictly):
+            return stage.make(draft)
+    except Exception as error:  # A plug-in's fault arrives in an error of ours.
+        if draft.device != CPU and any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
+            raise WsiAssetsError(_OUT_OF_MEMORY.format(draft.device)) from None
+        if not (strictly and is_unrepeatable(error)):
+            raise
+    draft.clear()
+    draft.warnings["repeatability"] = "A layer of its network cannot give the same numbers twice on a GPU."
+    return _on_its_device(stage, draft, strictly=False)
 
 
 def _reuse(task: Task, reuse_key: str, origin: Origin, draft: Draft) -> bool:

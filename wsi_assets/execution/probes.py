@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_assets import machine
+from wsi_assets.devices import CPU, repeatable
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.catalog import row_of
-from wsi_assets.recipes import ModelRecipe, Tiling
+from wsi_assets.recipes import ModelRecipe, Tiling, Training
 from wsi_assets.slides.mask import TISSUE
 from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.tiling import footprint_px
-from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.stages.sources import SourceFile, staged
@@ -31,13 +31,9 @@ class Header(NamedTuple):
     area_mm2: float = 0
 
 
-def device() -> str:
-    """Importing the native libraries is their check."""
-    for library in ("openslide", "onnxruntime", "h5py", "torchvision"):
+def import_native_libraries() -> None:
+    for library in ("openslide", "h5py", "torchvision", "wsi_assets.encoders.onnx_encoder"):
         import_module(library)
-    import torch
-
-    return f"{torch.cuda.get_device_name()} with CUDA" if torch.cuda.is_available() else "the CPU, with ONNX Runtime"
 
 
 def bag_shape(bag: SourceFile) -> tuple[int, int]:
@@ -83,30 +79,36 @@ def tissue_share(stage: TissueMaskStage) -> tuple[float, float]:
     return 0.0, time.perf_counter() - started
 
 
-def encoder_pace(stage: FeaturesStage) -> tuple[float, int]:
-    """Return the seconds per patch on all cores, and the features' width. Loading it checks the weights."""
-    from wsi_assets.encoders.loading import load_encoder  # Slow to import, as are the others below.
+def training_step_error(device: str) -> float:
+    """Return how far one step of CLAM's training lands from the CPU's, as a share of the step."""
+    import torch
 
-    encoder = load_encoder(stage.encoder, stage.weights_path, cores=machine.cores())
-    pixels = np.zeros((encoder.batch_size, *[encoder.blueprint.input_px] * 2, 3), np.uint8)
-    return _seconds(lambda: encoder(pixels)) / encoder.batch_size / encoder.streams, encoder(pixels).shape[1]
+    from wsi_assets.models.aggregator import build_model
+
+    def step(on: str) -> torch.Tensor:
+        torch.manual_seed(0)
+        model, bag = build_model(256, recipe), torch.randn(500, 256)
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        with repeatable(on):
+            model.to(on).loss(bag.to(on), None, np.ones(1)).backward()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+        return torch.nn.utils.parameters_to_vector(model.cpu().parameters()).detach() - before
+
+    recipe = ModelRecipe(model="clam_mb", classes=("a", "b"), training=Training(dropout=0))
+    expected = step(CPU)
+    return float((step(device) - expected).norm() / expected.norm())
 
 
-def pretraining_pace(stage: HidiscEncoderStage) -> tuple[float, float, int]:
+def pretraining_pace(stage: HidiscEncoderStage, device: str) -> tuple[float, float, int]:
     """Return the seconds per image when training and when encoding, and the features' width."""
     import torch
 
     from wsi_assets.encoders.network import PatchNetwork
     from wsi_assets.encoders.weights import untrained
-    from wsi_assets.models.aggregator import best_device
 
     torch.set_num_threads(machine.cores())
-    network = (
-        PatchNetwork(untrained(stage.encoder, stage.start.path if stage.start else None), None)
-        .to(best_device())
-        .train()
-    )
-    images = torch.zeros(min(stage.settings.batch_images, 16), network.input_px, network.input_px, 3).to(best_device())
+    network = PatchNetwork(untrained(stage.encoder, stage.start.path if stage.start else None), None).to(device).train()
+    images = torch.zeros(min(stage.settings.batch_images, 16), network.input_px, network.input_px, 3).to(device)
 
     def step() -> float:
         (loss := network(images).sum()).backward()
@@ -116,19 +118,19 @@ def pretraining_pace(stage: HidiscEncoderStage) -> tuple[float, float, int]:
     return training, training / 3, network.width()
 
 
-def training_pace(recipe: ModelRecipe, patches: int, width: int) -> float:
+def training_pace(recipe: ModelRecipe, patches: int, width: int, device: str) -> float:
     """Return the seconds of one core per bag and epoch."""
     import torch
 
-    from wsi_assets.models.aggregator import best_device, build_model
+    from wsi_assets.models.aggregator import build_model
     from wsi_assets.models.batching import patches_to_sample
 
     torch.set_num_threads(1)
     name = "clam_mb" if row_of(recipe).batching in {"graphs", "solved"} else recipe.model  # They take no bags.
     model = build_model(width, replace(recipe, model=name, outcome=None, classes=recipe.classes or ("a", "b")))
     sampled = patches_to_sample(recipe, [patches])
-    bags = torch.randn(recipe.training.batch_bags if sampled else 1, sampled or patches, width).to(best_device())
-    optimiser = torch.optim.Adam(model.to(best_device()).parameters(), fused=True)
+    bags = torch.randn(recipe.training.batch_bags if sampled else 1, sampled or patches, width).to(device)
+    optimiser = torch.optim.Adam(model.to(device).parameters(), fused=True)
 
     def step() -> float:
         (loss := model.batch_loss(bags, [None] * len(bags), bags[:, 0, 0].gt(0).double().cpu().numpy())).backward()

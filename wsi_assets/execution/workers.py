@@ -1,6 +1,7 @@
 """Run tasks side by side in worker processes, so that a crash costs one task and not the run."""
 
 import gc
+import logging
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
 from dataclasses import replace
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ from loky import ProcessPoolExecutor
 from loky.process_executor import TerminatedWorkerError
 
 from wsi_assets import machine
+from wsi_assets.devices import CPU, DeviceChoice, Survey, survey, survey_without_trial
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.execution.performing import Ended, decode, ended, perform
 from wsi_assets.stages.slide.features import FeaturesStage
@@ -35,15 +38,19 @@ _WORKER_ENV = {
 
 
 class Workers:
-    """Each worker has a pool of its own, so that a crash names its task. Workers keep their encoder loaded."""
+    """Each worker has a pool of its own, so that a crash names its task. Workers keep their encoder loaded.
+
+    Each GPU belongs to one of the first workers. So it holds one context, and one task's memory at a time.
+    """
 
     def __init__(self) -> None:
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._running: dict[Future[None], tuple[int, Task]] = {}
+        self._surveys: dict[DeviceChoice, Survey] = {}
 
     def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
-        waiting = deque(map(_with_cores_it_can_use, tasks))
+        waiting = deque(map(self._with_cores_it_can_use, tasks))
         running = self._running
         crashed: set[str] = set()
         count = 0
@@ -58,6 +65,8 @@ class Workers:
                         waiting.appendleft(task)
                         continue
                     error = self._after_second_crash(worker, task, error)
+                if error and self._gpus(task) and worker in self._pools:
+                    self._pools.pop(worker).shutdown()  # A fault can leave its context useless, or its memory full.
                 count += 1
                 self._start_what_fits(waiting)  # Workers go on while the caller records this one.
                 yield ended(task, error)
@@ -81,6 +90,17 @@ class Workers:
             self._pools.pop(0).shutdown()
             raise WsiAssetsError("It crashes the process that reads it.") from None
 
+    def survey(self, choice: DeviceChoice, *, quietly: bool = False) -> Survey:
+        """Try the GPUs once, in a process that then ends and so keeps no memory on them."""
+        if choice not in self._surveys:
+            if not (found := survey_without_trial(choice)):
+                with closing(Workers()) as passing:
+                    found = passing.call(survey, choice)
+                if not quietly:
+                    logging.getLogger(__name__).warning(found.account)
+            self._surveys[choice] = found
+        return self._surveys[choice]
+
     def close(self) -> None:
         while self._pools:
             self._pools.popitem()[1].shutdown(kill_workers=bool(self._running))
@@ -93,7 +113,7 @@ class Workers:
         if isinstance(again := self._submit(worker, decode, task).exception(), TerminatedWorkerError):
             self._pools.pop(worker).shutdown()
             if _fatal_signal(again):
-                return self._submit(worker, perform, task, _CRASHES_DECODER).exception()
+                return self._submit(worker, perform, replace(task, device=CPU), _CRASHES_DECODER).exception()
         return WsiAssetsError(
             f"Its worker process crashed twice with {fatal}, and not in reading a slide. "
             "Check the libraries and the GPU's driver with `wsi-assets doctor`, and run again."
@@ -102,10 +122,25 @@ class Workers:
     def _start_what_fits(self, waiting: deque[Task]) -> None:
         while waiting:
             busy = {worker: task.cores for worker, task in self._running.values()}
-            if busy and waiting[0].cores + sum(busy.values()) > machine.cores():
+            gpus = self._gpus(task := waiting[0])
+            free = set(range(len(gpus) or len(busy) + 1)) - busy.keys()
+            if not free or (busy and not gpus and task.cores + sum(busy.values()) > machine.cores()):
                 return
-            worker, task = min(set(range(len(busy) + 1)) - busy.keys()), waiting.popleft()
-            self._running[self._submit(worker, perform, task)] = worker, task
+            worker = min(free)
+            placed = replace(waiting.popleft(), device=gpus[worker] if gpus else CPU)
+            self._running[self._submit(worker, perform, placed)] = worker, task
+
+    def _gpus(self, task: Task) -> tuple[str, ...]:
+        return self.survey(task.device).gpus
+
+    def _with_cores_it_can_use(self, task: Task) -> Task:
+        """A slide of a few patches cannot fill the machine. Only two share it, since each worker holds the encoder."""
+        if gpus := self._gpus(task):
+            return replace(task, cores=max(1, min(task.cores, machine.cores() // len(gpus))))
+        cut = task.stage.patch_bag.artifact.metadata() if isinstance(task.stage, FeaturesStage) else None
+        if cut and 0 < cut.summary.get("patches", 0) < 2 * machine.cores():
+            return replace(task, cores=max(1, machine.cores() // 2))
+        return task
 
     def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
         if worker not in self._pools:
@@ -118,14 +153,6 @@ class Workers:
             self._pools.pop(worker).shutdown()
             return self._submit(worker, function, *arguments)
         return future
-
-
-def _with_cores_it_can_use(task: Task) -> Task:
-    """A slide of a few patches cannot fill the machine. Only two share it, since each worker holds the encoder."""
-    cut = task.stage.patch_bag.artifact.metadata() if isinstance(task.stage, FeaturesStage) else None
-    if cut and 0 < cut.summary.get("patches", 0) < 2 * machine.cores():
-        return replace(task, cores=max(1, machine.cores() // 2))
-    return task
 
 
 def _fatal_signal(crash: BaseException) -> str | None:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from wsi_assets.devices import CPU
 from wsi_assets.encoders.instructions import has_bfloat16
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.hidisc.augmentation import augmenter
 from wsi_assets.hidisc.loss import level_losses
 from wsi_assets.hidisc.sampling import Pick, Sampler
-from wsi_assets.models.aggregator import best_device
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.slide import Pixels
 
@@ -31,12 +31,12 @@ def pretrain(
     settings: HiDiscSettings,
     *,
     checkpoint: Path,
+    device: str = CPU,
     checkpoint_seconds: float = 60,
     readers: int = 1,
     on_step: Callable[[int], None],
 ) -> list[list[float]]:
     """Train `network` in place. Return each step's loss at the patch, slide and patient level."""
-    device = best_device()
     side_px, views = network.input_px, settings.shape[2]
     with torch.no_grad():
         head = nn.Linear(network(torch.zeros(1, side_px, side_px, 3)).shape[1], _PROJECTED_WIDTH)
@@ -61,7 +61,7 @@ def pretrain(
             torch.manual_seed(settings.seed * 1_000_003 + step)
             images = torch.from_numpy(np.stack(pixels())).to(device).repeat_interleave(views, dim=0)
             images = augment(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1).contiguous() * 255
-            with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
+            with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=has_bfloat16(device)):
                 embeddings = model(images)
             ancestors = _ancestors(picks).to(device).repeat_interleave(views, dim=1)
             losses = level_losses(embeddings, ancestors, temperature=settings.temperature)

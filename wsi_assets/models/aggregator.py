@@ -175,8 +175,3 @@ def build_model(width: int, recipe: ModelRecipe) -> Aggregator:
 def network_of(recipe: ModelRecipe) -> type[Aggregator]:
     network: type[Aggregator] = resolve_name(f"{__package__}.{row_of(recipe).network}")
     return network
-
-
-def best_device(turn: int = 0) -> torch.device:
-    """Work that runs side by side takes the GPUs in turn."""
-    return torch.device("cuda", turn % torch.cuda.device_count()) if torch.cuda.is_available() else torch.device("cpu")

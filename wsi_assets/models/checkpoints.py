@@ -8,14 +8,14 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from wsi_assets.digests import stat_signature
-from wsi_assets.models.aggregator import Aggregator, best_device, build_model
+from wsi_assets.models.aggregator import Aggregator, build_model
 from wsi_assets.models.descriptions import description_of, read_description
 from wsi_assets.plugins.plugin import Plugin
 
 
 def save_model(model: Aggregator, path: Path) -> None:
     # A plug-in's layers may share a tensor, which safetensors refuses.
-    save_file({name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, path)
+    save_file({name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}, path)
     path.with_suffix(".json").write_text(
         json.dumps(description_of(model.width, model.recipe), indent=2), encoding="utf-8"
     )
@@ -28,7 +28,7 @@ def load_model(path: Path, plugin: Plugin | None = None) -> Aggregator:
         recipe = replace(recipe, plugin=replace(recipe.plugin, origin=plugin.origin))
     model = build_model(width, recipe)
     model.load_state_dict(load_file(path))
-    return model.to(best_device()).eval()
+    return model.eval()
 
 
 def cached_model(path: Path, plugin: Plugin | None) -> Aggregator:

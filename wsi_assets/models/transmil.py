@@ -72,10 +72,20 @@ def nystrom_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tenso
     """Route attention through landmarks, the means of runs of tokens. With no more tokens than those, it is exact."""
     if query.shape[2] <= _LANDMARKS:
         return scaled_dot_product_attention(query[:, :, :rows], key, value)
-    queries, keys = (adaptive_avg_pool2d(own, (_LANDMARKS, own.shape[-1])) for own in (query, key))
+    queries, keys = (_landmarks(own) for own in (query, key))
     between = torch.as_tensor(queries @ keys.mT / query.shape[-1] ** 0.5).softmax(dim=-1)
     gathered = _pseudo_inverse(between) @ scaled_dot_product_attention(queries, key, value)
     return scaled_dot_product_attention(query[:, :, :rows], keys, gathered)
+
+
+def _landmarks(tokens: torch.Tensor) -> torch.Tensor:
+    if tokens.is_cpu:
+        return adaptive_avg_pool2d(tokens, (_LANDMARKS, tokens.shape[-1]))
+    # The same means as a product, since on a GPU that pooling's gradient is not repeatable.
+    count, edges = tokens.shape[2], torch.arange(_LANDMARKS + 1, device=tokens.device)[:, None] * tokens.shape[2]
+    places = torch.arange(count, device=tokens.device) * _LANDMARKS
+    in_run = (places + _LANDMARKS > edges[:-1]) & (places < edges[1:])
+    return (in_run / in_run.sum(dim=1, keepdim=True)) @ tokens
 
 
 def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:

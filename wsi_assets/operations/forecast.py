@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.cohorts.splits import INNER_FOLDS
+from wsi_assets.devices import CPU
 from wsi_assets.execution import probes
+from wsi_assets.execution.encoder_trial import EncoderTrial, try_encoder
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.stages.common.feature_space import BagFile
@@ -38,17 +42,18 @@ class Cost(NamedTuple):
 class Forecast:
     """`call` runs a probe in a worker. `areas_mm2` holds each readable slide's scanned area, by fingerprint."""
 
-    def __init__(self, tasks: Sequence[Task], areas_mm2: Mapping[str, float], call: Callable[..., Any]) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], areas_mm2: Mapping[str, float], call: Callable[..., Any], gpus: Sequence[str] = ()
+    ) -> None:
         self._tasks = list({task.artifact: task for task in tasks}.values())
         self._areas_mm2, self._call = areas_mm2, call
+        self._gpus, self._device = len(gpus), gpus[0] if gpus else CPU
         self._trials: dict[object, Any] = {}
 
-    def encoders(self) -> dict[str, tuple[float, int]]:
-        """Load each encoder that the study does not train. Return its seconds per patch, and its width."""
+    def encoders(self) -> dict[str, EncoderTrial]:
+        """Try each encoder that the study does not train."""
         stages = {task.asset.partition("/")[2]: task.stage for task in self._tasks}
-        return {
-            name: self._encoder(stage) for name, stage in stages.items() if name and isinstance(stage, FeaturesStage)
-        }
+        return {name: self._tried(stage) for name, stage in stages.items() if name and isinstance(stage, FeaturesStage)}
 
     def costs(self) -> Iterator[Cost]:
         by_asset, freshness = defaultdict(list), Freshness()
@@ -65,29 +70,38 @@ class Forecast:
                 return self._tissue[1] / machine.cores(), _MASK_BYTES
             case FeaturesStage():
                 patches, (pace, width) = self._patches(stage), self._encoder(stage)
-                return patches * pace, patches * (4 * width + 16)
+                return patches * pace / (self._gpus or 1), patches * (
+                    np.dtype(stage.encoder.storage).itemsize * width + 16
+                )
             case HidiscEncoderStage():
                 images = stage.settings.iterations * stage.settings.batch_images
                 return images * self._pretraining(stage)[0], _ENCODER_BYTES
             case CrossFitStage():
-                return (INNER_FOLDS - 1) * self._training(stage) / machine.cores(), 0
+                return (INNER_FOLDS - 1) * self._training(stage) / (self._gpus or machine.cores()), 0
             case TrainingStage():
-                return self._training(stage) / machine.cores(), _CHECKPOINT_BYTES
+                return self._training(stage) / (self._gpus or machine.cores()), _CHECKPOINT_BYTES
         return 0, 0
 
     @cached_property
-    def _tissue(self) -> tuple[float, float]:
-        """The share of a scan that is tissue, and the seconds to find it."""
+    def _sampled_masks(self) -> Sequence[TissueMaskStage]:
         stages = (task.stage for task in self._tasks)
         masks = [
             stage
             for stage in stages
             if isinstance(stage, TissueMaskStage) and stage.slide.fingerprint in self._areas_mm2
         ]
-        trials = [self._call(probes.tissue_share, stage) for stage in _spread(masks, _SAMPLED_SLIDES)] or [(0, 0)]
+        return _spread(masks, _SAMPLED_SLIDES)
+
+    @cached_property
+    def _tissue(self) -> tuple[float, float]:
+        """The share of a scan that is tissue, and the seconds to find it."""
+        trials = [self._call(probes.tissue_share, stage) for stage in self._sampled_masks] or [(0, 0)]
         return fmean(share for share, _ in trials), fmean(seconds for _, seconds in trials)
 
     def _patches(self, stage: FeaturesStage) -> float:
+        return min(self._all_patches(stage), stage.encoder.max_patches or math.inf)
+
+    def _all_patches(self, stage: FeaturesStage) -> float:
         if cut := stage.patch_bag.artifact.metadata():
             return float(cut.summary.get("patches", 0))
         step_mm = stage.tiling.mpp * stage.tiling.patch_px * (1 - stage.tiling.overlap) / 1000
@@ -97,11 +111,16 @@ class Forecast:
         if isinstance(stage, HidiscEmbeddingsStage):
             _, pace, width = self._pretraining(stage.trained.inputs)
         else:
-            pace, width = self._once((stage.encoder, stage.weights), probes.encoder_pace, stage)
+            pace, width = self._tried(stage)[:2]
         return pace, width
 
+    def _tried(self, stage: FeaturesStage) -> EncoderTrial:
+        cores = max(1, machine.cores() // (self._gpus or 1))
+        name = stage.encoder, stage.weights, stage.tiling
+        return cast(EncoderTrial, self._once(name, try_encoder, stage, self._sampled_masks, self._device, cores))
+
     def _pretraining(self, stage: HidiscEncoderStage) -> Any:
-        return self._once(stage.encoder, probes.pretraining_pace, stage)
+        return self._once(stage.encoder, probes.pretraining_pace, stage, self._device)
 
     def _training(self, stage: TrainingStage[Any]) -> float:
         bags = [one.bag for one in stage.bags if one.bag]
@@ -114,6 +133,7 @@ class Forecast:
             stage.recipe,
             patches,
             width,
+            self._device,
         )
         settings = stage.recipe.training
         stops = settings.early_stopping and not settings.average_weights

@@ -16,6 +16,7 @@ from wsi_assets.stages.sources import SourceFile
 from wsi_assets.study.schema import EncoderSettings, StudySettings
 
 _NETWORK_KEYS = ("architecture", "pooling", "input_px", "mean", "std")
+_SPEC_KEYS = (*_NETWORK_KEYS, "precision", "colour_profile", "stain", "max_patches", "storage")
 
 
 def feature_space(
@@ -95,7 +96,7 @@ def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple
 
     return FeatureSpace(
         name=name,
-        encoder=replace(base.encoder, **given(*_NETWORK_KEYS, "precision", "colour_profile", "stain")),
+        encoder=replace(base.encoder, **given(*_SPEC_KEYS)),
         weights=SourceFile.read("weights", table.weights) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px", "overlap")),
     )

@@ -29,6 +29,12 @@ def experiment_scope(
 ) -> ExperimentScope:
     """`encoders` has one entry per fold, or none where the cohort brings its features."""
     spaces = tuple(encoders[fold].space if encoders else None for fold in range(len(design.parts)))
+    sampling = [space.name for space in (*spaces, made_by) if space and space.encoder.max_patches]
+    if sampling and design.recipe.task == "detection":
+        raise StudyError(
+            f"Encoder '{sampling[0]}' has max_patches, and a sample could miss the small focus that detection looks "
+            "for. Name an encoder without it."
+        )
     slides = [
         SelectedSlide(
             cohort=cohort.name,

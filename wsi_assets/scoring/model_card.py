@@ -78,6 +78,7 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
         f"{' in sRGB by their ICC profile' if provenance.get('colour_profile') else ''}"
         + (f", overlapping by {provenance['overlap']:.0%}" if "overlap" in provenance else "")
+        + (f", at most {provenance['max_patches']:,} for a slide" if "max_patches" in provenance else "")
         + (f", stain-normalised by {provenance['stain'].title()}'s method" if "stain" in provenance else "")
     ) + (f", computed in {provenance['arithmetic']}" if "arithmetic" in provenance else _asked_precision(provenance))
 

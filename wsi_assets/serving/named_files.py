@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from wsi_assets.devices import AUTO
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.execution.workers import Workers
 from wsi_assets.objectives.catalog import quantity_of
@@ -69,7 +70,8 @@ class NamedFiles:
         source_mpp = self.source_mpp or (inbox.source_mpp if inbox else None)
         file = SourceFile.read(kind_of(path, segmentation), path.absolute())
         name = as_text(without_suffix(file.path.name))
-        return scan_scope(Planner(self.store), file, self.model, segmentation, source_mpp, name=name)
+        planner = Planner(self.store, device=self.study.compute.device if self.study else AUTO)
+        return scan_scope(planner, file, self.model, segmentation, source_mpp, name=name)
 
     def score(
         self, paths: Sequence[Path], on_progress: Callable[[float, int], None] = lambda _done, _of: None

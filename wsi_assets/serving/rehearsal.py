@@ -15,14 +15,15 @@ from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.serving.scorer import Scorer
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.study.schema import StudySettings
 
 
-def rehearse(scorer: Scorer, model: ModelFolder) -> None:
+def rehearse(scorer: Scorer, model: ModelFolder, study: StudySettings) -> None:
     """Score a synthetic scan and keep nothing. Faults are ignored, since a real scan will meet and report them."""
     with TemporaryDirectory(prefix="wsi-assets-") as folder, suppress(WsiAssetsError):
         member = model.members[0]
         file = (_slide if member.encoder_weights else _bag)(Path(folder), member)
-        scan = NamedFiles(Path(folder), model, preset="photo").scope(file)
+        scan = NamedFiles(Path(folder), model, preset="photo", study=study).scope(file)
         if scorer.predict(scan).status == Status.OK and (heatmap := scan.heatmap(BRIEF_HEATMAP)):
             scorer.make(heatmap)
 

@@ -2,7 +2,7 @@
 
 An `Output` gives its key, a file its fingerprint, a model its identity, a plug-in the hash of its source and a setting
 its value, however deep in tuples, mappings and dataclasses it lies. A field is left out only by a mark in its
-annotation.
+annotation, or by `compare=False`.
 """
 
 from collections import defaultdict
@@ -210,7 +210,7 @@ def _keyed_values(value: Any) -> list[tuple[_Field, Any]]:
 def _keyed_fields(owner: type) -> list[_Field]:
     keyed, marked = [], marks(owner)
     for field in fields(owner):
-        if not any(isinstance(mark, Unkeyed) for mark in marked[field.name]):
+        if field.compare and not any(isinstance(mark, Unkeyed) for mark in marked[field.name]):
             labels = (mark.label for mark in marked[field.name] if isinstance(mark, Called))
             keyed.append(_Field(field.name, next(labels, field.name), field.default, Gate() in marked[field.name]))
     return sorted(keyed, key=attrgetter("name"))

@@ -92,6 +92,10 @@ class Stage(ABC, Generic[Summary_co]):
     def cores(self) -> int:
         return 1
 
+    def uses_gpu(self) -> bool:
+        """Tell whether its draft should name a GPU, where there is one. It then has that GPU to itself."""
+        return False
+
     def resolved(self) -> "Stage[object]":
         """Return the stage in a standard form, such as with its weights located, so that equal work is recognised."""
         return self

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from wsi_assets.devices import AUTO, CPU, DeviceChoice
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.inputs import AnyOutput, Tracer
@@ -33,6 +34,8 @@ class Task:
     versions: Versions
     """Of this stage, and of all before it."""
     cores: int
+    device: DeviceChoice = CPU
+    """Where the study lets it run. Whoever starts it narrows that to one device."""
     redo: bool = False
 
     # None of these enters the key, so equal work is shared and renaming costs nothing.
@@ -86,8 +89,9 @@ def upstream_hash(read: Iterable[Metadata]) -> str:
 class Planner:
     """Gives stages their keys in one store. With `first_versions`, as if no stage's version had ever been raised."""
 
-    def __init__(self, store: Path, *, first_versions: bool = False) -> None:
+    def __init__(self, store: Path, *, device: DeviceChoice = AUTO, first_versions: bool = False) -> None:
         self.store = store
+        self._device = device
         self._first_versions = first_versions
         self._tracer = Tracer()
 
@@ -115,6 +119,7 @@ class Planner:
             models=tuple(link for link in links if isinstance(link, ModelFolder)),
             versions=_versions_of(reads) | of_gates | own,
             cores=stage.cores(),
+            device=self._device if stage.uses_gpu() else CPU,
             asset=stage.asset(),
             partition=partition,
             cohort=cohort,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
+from wsi_assets.devices import CPU
 from wsi_assets.digests import cached_full_hash, digest, full_hash
 from wsi_assets.errors import Status
 from wsi_assets.store.links import share
@@ -94,7 +95,7 @@ class Artifact:
         return f"{self.store.name}/{self.stage}/{self.key[:2]}/{self.key}/{name}"
 
     @contextmanager
-    def drafting(self, *, cores: int = 1) -> Iterator["Draft"]:
+    def drafting(self, *, cores: int = 1, device: str = CPU, afresh: bool = False) -> Iterator["Draft"]:
         """Yield an empty draft.
 
         A second maker waits here for the first, and should then check whether the artefact exists.
@@ -104,7 +105,7 @@ class Artifact:
             shutil.rmtree(folder, ignore_errors=True)  # Left by a run that was killed.
             folder.mkdir()
             try:
-                yield Draft(self, folder, cores)
+                yield Draft(self, folder, cores, device, afresh)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
             folder.with_suffix(".lock").unlink(missing_ok=True)  # Safe now: whoever comes next finds the artefact.
@@ -122,6 +123,9 @@ class Artifact:
         attempts = earlier.attempts + 1 if (earlier := self.failure()) else 1
         write_cache(self._failure_file, asdict(Failure(message, attempts, time.time())))
 
+    def note_for_reuse(self, reuse_key: str) -> None:
+        write_cache(reuse_note(self.store, reuse_key), {"stage": self.stage, "key": self.key})
+
     @property
     def _draft_folder(self) -> Path:
         return self.store / "drafts" / self.key
@@ -132,11 +136,13 @@ class Artifact:
 
 
 def made_from_same_content(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
-    if noted := read_cache(reuse_note(store, reuse_key)):
-        metadata = (artifact := Artifact(store, **noted)).metadata()
-        if metadata and metadata.origin.reuse_key == reuse_key:
-            return artifact, metadata
-    return None
+    found = noted_for_reuse(store, reuse_key)
+    return found if found and found[1].origin.reuse_key == reuse_key else None
+
+
+def noted_for_reuse(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
+    noted = read_cache(reuse_note(store, reuse_key))
+    return (artifact, metadata) if noted and (metadata := (artifact := Artifact(store, **noted)).metadata()) else None
 
 
 def reuse_note(store: Path, reuse_key: str) -> Path:
@@ -159,12 +165,15 @@ def _is_intact(path: str, file: StoredFile) -> bool:
 
 
 class Draft:
-    """An artefact being made: a folder to write in, and the cores that its maker may use."""
+    """An artefact being made: a folder to write in, and the cores and device that its maker may use."""
 
-    def __init__(self, artifact: Artifact, folder: Path, cores: int) -> None:
+    def __init__(self, artifact: Artifact, folder: Path, cores: int, device: str = CPU, afresh: bool = False) -> None:
         self.artifact = artifact
         self.folder = folder
         self.cores = cores
+        self.device = device
+        self.afresh = afresh
+        """Whether it must take nothing from earlier work."""
         self.checkpoint = folder.with_suffix(".resume")
         """A file that outlasts a kill, for work too long to start again."""
         self.warnings: dict[str, str] = {}
@@ -220,8 +229,7 @@ class Draft:
         write_cache(self.folder / METADATA, asdict(metadata))
         self._move_into_place()
         if origin.reuse_key:
-            artifact = self.artifact
-            write_cache(reuse_note(artifact.store, origin.reuse_key), {"stage": artifact.stage, "key": artifact.key})
+            self.artifact.note_for_reuse(origin.reuse_key)
         self.checkpoint.unlink(missing_ok=True)
 
     def _finish(self, path: Path) -> StoredFile:

@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from wsi_assets.recipes import HiDiscSettings, Precision, Tiling
+from wsi_assets.devices import AUTO, CPU, EVERY_GPU, DeviceChoice
+from wsi_assets.recipes import HiDiscSettings, Precision, Storage, Tiling
 from wsi_assets.study.experiment_table import ExperimentSettings
 from wsi_assets.study.table import SettingsTable
 from wsi_assets.study.urls import Url, checked_url, is_url
@@ -69,6 +70,15 @@ def _database_url(text: str) -> str:
     return text
 
 
+def _device_choice(given: object) -> DeviceChoice:
+    names = [str(name).strip().lower() for name in (given if isinstance(given, list | tuple) else [given])]
+    if names in ([AUTO], [CPU], [EVERY_GPU]):
+        return names[0]
+    if not (names and all(re.fullmatch(r"cuda:(0|[1-9][0-9]*)", name) for name in names)):
+        raise ValueError('it should be "auto", "cpu", "cuda", or a list of GPUs such as ["cuda:0", "cuda:2"]')
+    return tuple(names)
+
+
 def _case_pattern(pattern: str) -> str:
     try:
         groups = re.compile(pattern).groups
@@ -90,6 +100,7 @@ Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 
 class ComputeSettings(SettingsTable):
+    device: Annotated[DeviceChoice, BeforeValidator(_device_choice)] = AUTO
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
     scratch: StudyPath | None = None
@@ -162,6 +173,8 @@ class EncoderSettings(SettingsTable):
     overlap: Annotated[float, Field(ge=0, le=0.9)] | None = None
     stain: Literal["macenko", "reinhard", "none"] | None = None
     precision: Precision | None = None
+    max_patches: Annotated[int, Field(ge=1, strict=True)] | None = None
+    storage: Storage | None = None
     colour_profile: bool | None = None
     method: Literal["hidisc"] | None = None
     cohort: str | None = None

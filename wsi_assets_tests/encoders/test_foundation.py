@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from wsi_assets.encoders.catalog import ENCODERS
+from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 from wsi_assets.encoders.weights import resolve, spec_of, untrained
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.encoders import feature_space, named_space
@@ -153,7 +153,7 @@ def test_a_transformers_row_loads_from_a_saved_folder(tmp_path, name):
 def test_dinov2_through_onnx_equals_its_own_library():
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(IMAGENET).last_hidden_state[:, 0]
-    np.testing.assert_allclose(OnnxEncoder(*resolve(ENCODERS["dinov2_small"]), cores=1)(PIXELS), expected, atol=1e-3)
+    np.testing.assert_allclose(load_encoder(ENCODERS["dinov2_small"], None, cores=1)(PIXELS), expected, atol=1e-3)
 
 
 def test_an_unreachable_model_says_how_to_get_it(monkeypatch, tmp_path):

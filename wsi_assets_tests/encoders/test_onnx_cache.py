@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from wsi_assets.digests import sample_hash
-from wsi_assets.encoders import onnx_encoder
+from wsi_assets.encoders import exports
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.loading import load_encoder
-from wsi_assets.encoders.torch_encoder import TorchEncoder
+from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -26,26 +26,26 @@ DAMAGE = {
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, tiny_weights):
     folder = tmp_path_factory.mktemp("exported")
-    onnx_encoder._export(*resolve(SPEC, tiny_weights), False, folder / "model.onnx")
+    exports._export(*resolve(SPEC, tiny_weights), False, folder / "model.onnx")
     return folder
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "contents.hash"])
 def test_a_damaged_export_is_made_again_once(tmp_path, monkeypatch, tiny_weights, exported, name, damage):
-    exports, resolved, pixels = [], resolve(SPEC, tiny_weights), draw_patches(1, 64)
+    made, resolved, pixels = [], resolve(SPEC, tiny_weights), draw_patches(1, 64)
 
     def export(*arguments):  # A real export takes seconds.
-        exports.append(shutil.copytree(exported, arguments[-1].parent, dirs_exist_ok=True))
+        made.append(shutil.copytree(exported, arguments[-1].parent, dirs_exist_ok=True))
 
     monkeypatch.setenv("WSI_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(onnx_encoder, "_export", export)
-    onnx_encoder.OnnxEncoder(*resolved, cores=1)
+    monkeypatch.setattr(exports, "_export", export)
+    exports.exported(*resolved)
     DAMAGE[damage](next(tmp_path.glob(f"onnx/*/{name}")))
-    expected = TorchEncoder(*resolved, [torch.device("cpu")])(pixels)
+    expected = TorchCpuEncoder(*resolved, cores=1, bfloat16=False)(pixels)
     for _ in range(2):
-        np.testing.assert_allclose(onnx_encoder.OnnxEncoder(*resolved, cores=1)(pixels), expected, atol=1e-5)
-    assert len(exports) == 2
+        np.testing.assert_allclose(load_encoder(SPEC, tiny_weights, cores=1)(pixels), expected, atol=1e-5)
+    assert len(made) == 2
 
 
 def test_one_small_layer_changed_in_a_large_file_gives_other_features(tmp_path):

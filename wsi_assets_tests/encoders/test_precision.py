@@ -1,3 +1,9 @@
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import timm
@@ -5,77 +11,111 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from wsi_assets.encoders import onnx_encoder
+from wsi_assets.bags.provenance import other_arithmetic
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.instructions import has_int8
+from wsi_assets.encoders.encoder import centred_cosine
 from wsi_assets.encoders.loading import load_encoder
-from wsi_assets.encoders.quantising import centred_cosine
-from wsi_assets.encoders.weights import resolve
-from wsi_assets.errors import StudyError
 from wsi_assets.slides.synthetic import draw_patches
 
-needs_vnni = pytest.mark.skipif(not has_int8(), reason="This CPU has no VNNI.")
+needs_x86 = pytest.mark.skipif(platform.machine() not in {"x86_64", "AMD64"}, reason="Integers need an x86 CPU.")
+TRANSFORMER = EncoderSpec(
+    architecture="test_vit",
+    arguments={"img_size": 64, "depth": 2},
+    input_px=64,
+    precision="fast",
+    mean=(0.7,) * 3,
+    std=(0.2,) * 3,
+)
 
 
-@needs_vnni
+def features_of(encoder, patches):
+    return np.concatenate([encoder(patch[None]) for patch in patches])
+
+
+@needs_x86
 @pytest.mark.real_data
 def test_integers_keep_what_tells_real_patches_apart(data):
     spec = EncoderSpec(hub_id="timm/resnet18.a1_in1k", input_px=128)
-    try:
-        resolved = resolve(spec)
-    except StudyError as error:
-        pytest.skip(str(error))
     paths = sorted((data / "glas/images").iterdir())[::5]
-    patches = [np.asarray(Image.open(path).crop((0, 0, 206, 206)).resize((128, 128)))[None] for path in paths]
-    encoders = [onnx_encoder.OnnxEncoder(*resolved, cores=1, fast=fast) for fast in (False, True)]
-    exact, fast = (np.concatenate(list(map(encoder, patches))) for encoder in encoders)
-    assert encoders[1].runtime == "onnxruntime cpu int8"
+    patches = [np.asarray(Image.open(path).crop((0, 0, 206, 206)).resize((128, 128))) for path in paths]
+    encoders = [load_encoder(replace(spec, precision=precision), None, cores=1) for precision in ("exact", "fast")]
+    exact, fast = (features_of(encoder, patches) for encoder in encoders)
+    assert encoders[1].runtime == "openvino cpu int8v2"
     correlations = np.corrcoef(exact - exact.mean(axis=0), fast - exact.mean(axis=0)).diagonal(len(exact))
     assert 0.98 < correlations.mean() < 0.999999
 
 
-@pytest.fixture
-def fast_transformer(tmp_path, monkeypatch):
-    """Return a fast encoder for a CPU with these instructions, and its exact network in plain timm."""
-
-    def load(*instructions):
-        torch.manual_seed(0)
-        network = timm.create_model("test_vit", num_classes=0).eval().requires_grad_(False)
-        save_file(network.state_dict(), weights := tmp_path / "vit.safetensors")
-        monkeypatch.setattr("torch.cpu.get_capabilities", lambda: dict.fromkeys(instructions, True))
-        spec = EncoderSpec(architecture="test_vit", precision="fast", mean=(0, 0, 0), std=(1, 1, 1))
-        return load_encoder(spec, weights, cores=1), lambda pixels: network(torch.tensor(pixels).movedim(3, 1) / 255)
-
-    return load
+@pytest.fixture(scope="module")
+def transformer(tmp_path_factory):
+    """Its weights, some patches, and their features in plain timm."""
+    torch.manual_seed(0)
+    network = timm.create_model("test_vit", num_classes=0, **TRANSFORMER.arguments).eval().requires_grad_(False)
+    for name, value in network.state_dict().items():
+        if name.endswith("gamma"):  # At their start the layers would add next to nothing.
+            value.fill_(1)
+    save_file(network.state_dict(), weights := tmp_path_factory.mktemp("vit") / "vit.safetensors")
+    patches = draw_patches(44, 64)[32:]  # The others calibrate it.
+    return weights, patches, network((torch.tensor(patches).movedim(3, 1) / 255 - 0.7) / 0.2).numpy()
 
 
-def test_a_transformer_runs_in_bfloat16_where_the_cpu_has_it(fast_transformer):
-    (fast, exact), patches = fast_transformer("avx512_vnni", "avx512_bf16"), draw_patches(8, 160)
-    assert (fast.runtime, fast.doubts) == ("torch cpu mixed bfloat16", {})
-    assert 0.98 < centred_cosine(fast(patches), exact(patches).numpy()) < 0.999999
+@needs_x86
+def test_a_transformer_runs_in_integers_and_alike_on_any_number_of_cores(transformer):
+    weights, patches, exact = transformer
+    one, three = (load_encoder(TRANSFORMER, weights, cores=cores) for cores in (1, 3))
+    assert (one.runtime, one.doubts) == ("openvino cpu int8v2", {})
+    assert 0.99 < centred_cosine(features_of(one, patches), exact) < 0.999999
+    np.testing.assert_array_equal(features_of(one, patches), features_of(three, patches))
 
 
-def test_elsewhere_a_transformer_falls_back_to_exact(fast_transformer):
-    (fast, exact), patch = fast_transformer("avx512_vnni"), draw_patches(1, 160)
-    assert "test_vit has no faithful 8-bit form" in fast.doubts["precision"]
-    np.testing.assert_allclose(fast(patch), exact(patch), atol=1e-4)
+@pytest.mark.parametrize("lack", ["an x86 CPU", "no faithful 8-bit form"])
+def test_without_integers_it_takes_bfloat16_or_says_why_it_ran_as_exact(transformer, monkeypatch, lack):
+    weights, patches, exact = transformer
+    monkeypatch.setattr("platform.machine", lambda: "aarch64" if "x86" in lack else "x86_64")
+    if "faithful" in lack:
+        monkeypatch.setattr(pytest.importorskip("wsi_assets.encoders.openvino_encoder"), "processor", lambda: "another")
+        monkeypatch.setattr("wsi_assets.encoders.integers.quantising._LEAST_COSINE", 0.9999999)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": True})
+    short = load_encoder(TRANSFORMER, weights, cores=1)
+    assert (short.runtime, short.doubts) == ("torch cpu mixed bfloat16", {})
+    assert 0.98 < centred_cosine(short(patches), exact) < 0.999999
+    monkeypatch.setattr("torch.cpu.get_capabilities", dict)
+    plain = load_encoder(TRANSFORMER, weights, cores=1)
+    assert (plain.runtime, lack in plain.doubts["precision"]) == ("onnxruntime cpu float32", True)
+    np.testing.assert_allclose(features_of(plain, patches), exact, atol=1e-4)
 
 
-def test_a_cpu_without_integer_instructions_falls_back_to_exact(tiny_weights, monkeypatch):
-    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx2": True})
-    resolved = resolve(EncoderSpec(architecture="test_resnet", input_px=64), tiny_weights)
-    encoder = onnx_encoder.OnnxEncoder(*resolved, cores=1, fast=True)
-    assert (encoder.runtime, "no VNNI" in encoder.doubts["precision"]) == ("onnxruntime cpu float32", True)
+@needs_x86
+def test_the_runtimes_load_without_telemetry_or_pytorch():
+    code = """
+import os, sys
+import wsi_assets.encoders.loading, wsi_assets.encoders.openvino_encoder
+from openvino.tools.ovc import telemetry
+print(type(telemetry).__module__, os.environ["ORT_DISABLE_TELEMETRY"], "torch" in sys.modules)"""
+    # CI keeps a failing test from sending anything: both libraries are silent there.
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | {
+        "CI": "true"
+    }
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert printed.split() == ["openvino.tools.ovc.telemetry_stub", "1", "False"]
 
 
-def test_a_model_of_fast_features_takes_exact_ones_and_warns_only_if_the_arithmetic_differed(slide_study):
+@pytest.mark.parametrize(
+    ("stored", "differs"), [({"arithmetic": "int8"}, True), ({}, True), ({"arithmetic": "int8v2"}, False)]
+)
+def test_the_first_releases_fast_features_are_another_kind(stored, differs):
+    today, stored = {"precision": "fast", "arithmetic": "int8v2"}, {"precision": "fast"} | stored
+    assert bool(other_arithmetic(today, stored)) == bool(other_arithmetic(stored, today)) == differs
+
+
+@needs_x86
+def test_a_model_of_fast_features_takes_exact_ones_with_a_warning(slide_study):
     exact_bag = slide_study / slide_study.value("SELECT min(path) FROM artifacts WHERE asset = 'features/tiny'")
     slide_study.replace("input_px = 64", 'input_px = 64\nprecision = "fast"')
-    finished = slide_study("run")
+    assert "ran as exact" not in slide_study("run").err
     slide_study("deploy", "exp")
     scored = slide_study(
         "score", exact_bag, slide_study / "slides/000.tiff", "--experiment", "exp", "--preset", "bwh_biopsy"
     )
     assert [line.split()[1] for line in scored.out.splitlines()[2:]] == ["ok", "ok"]
-    ran_fast = "int8" in "".join(path.read_text() for path in slide_study.folder.glob("store/features/*/*/*.json"))
-    assert ("ran as exact" in finished.err, "the model's was int8" in scored.err) == (not ran_fast, ran_fast)
+    assert scored.err.count("arithmetic is float32, and the model's was int8v2") == 1
+    assert "centred cosine of 0.9" in slide_study("doctor").out

@@ -9,7 +9,7 @@ from timm import create_model
 
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.torch_encoder import TorchEncoder
+from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.heatmaps.agreement import agreement, tidy
 from wsi_assets.heatmaps.grid import Grid, percentiles
@@ -71,7 +71,7 @@ def test_regions_meet_without_a_seam(tmp_path):
     resolved = resolve(
         EncoderSpec(architecture="test_resnet", pooling="stage3_mean", input_px=256), tmp_path / "w.safetensors"
     )
-    encoder = TorchEncoder(*resolved, [torch.device("cpu")], maps=True)
+    encoder = TorchCpuEncoder(*resolved, cores=1, bfloat16=False, maps=True)
     pixels = draw_slide("glands", seed=0, tissue_um=(1024, 1024), margin_um=0)
     write_pyramid(tmp_path / "a.tiff", pixels, mpp=0.5, compression="zlib")
     grid = Grid((128, 128), 16, 256, np.zeros((97, 97), np.float32))

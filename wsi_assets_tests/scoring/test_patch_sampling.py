@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.scoring.patch_sampling import sample_until_stable, spread_order
+from wsi_assets.scoring.patch_sampling import sample_until_stable
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.spreading import spread_order
 from wsi_assets.slides.synthetic import draw_slide
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from wsi_assets.bags.provenance import INTEGERS
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.reports.citations import cite
@@ -61,6 +62,8 @@ def _patches(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
     is_precut = any(mask.precut for mask in facts.protocol.masks[:1])
     size = f"{provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
     yield f"Patches were taken to be {size}." if is_precut else f"Patches were {size}, {overlap}."
+    if most := provenance.get("max_patches"):
+        yield f"Where a slide had more than {most:,} patches, we used that many, spread evenly over its tissue."
     if unresampled := facts.protocol.unresampled_slides:
         yield f"On purpose, {counted(unresampled, 'external slide')} kept the scanner's own resolution instead."
     if provenance.get("colour_profile"):
@@ -85,7 +88,9 @@ def _encoder(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
         named = f", {facts.planned['weights']}," if facts.planned["weights"] else ""
         yield f"Its weights{named} were not trained further (checksum {checksum})."
     if arithmetic := sorted({one["arithmetic"] for one in facts.provenances if "arithmetic" in one}):
-        yield f"Features were computed in {listed(arithmetic)}."
+        yield f"Features were computed in {listed([name.replace(INTEGERS, '8-bit integers') for name in arithmetic])}."
+    if "storage" in provenance:
+        yield f"They were stored as {provenance['storage']}."
 
 
 def _pretraining(settings: HiDiscSettings, *, per_fold: bool) -> str:

@@ -13,14 +13,16 @@ from threadpoolctl import threadpool_limits
 
 from wsi_assets import machine
 from wsi_assets.bags.origins import read_places_um
+from wsi_assets.devices import CPU
 from wsi_assets.errors import StudyError
-from wsi_assets.models.aggregator import Aggregator, best_device, build_model, network_of
+from wsi_assets.models.aggregator import Aggregator, build_model, network_of
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.checkpoints import start_from
 from wsi_assets.models.codebook import degrees_vary
 from wsi_assets.models.training import Epoch, History, train
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.recipes import ModelRecipe
+from wsi_assets.stages.common.encoders import unload_encoder
 from wsi_assets.stages.experiment.scope import LabelledBag
 from wsi_assets.stages.sources import reading_bags
 
@@ -40,6 +42,7 @@ class FoldTraining:
     codebook: Path | None
     start: Path | None
     cores: int
+    device: str = CPU
 
     @property
     def training_bags(self) -> list[Group]:
@@ -56,6 +59,8 @@ class FoldTraining:
             likely_epochs = min(settings.max_epochs, max(settings.min_epochs, epoch.epoch) + settings.patience)
             on_progress((epoch.epoch + 1) / likely_epochs)
 
+        if self.device != CPU:
+            unload_encoder()
         torch.set_num_threads(self.cores)
         threadpool_limits(self.cores, "blas")
         torch.set_flush_denormal(True)  # Decaying weights become denormal, which CPUs multiply very slowly.
@@ -63,7 +68,7 @@ class FoldTraining:
         try:
             with reading_bags():
                 bags, val_bags = self.bag_set(training, _MEMORY_FOR_TRAINING), self.bag_set(val, _MEMORY_FOR_VALIDATION)
-                model = self._untrained(bags[0].features.shape[1]).to(best_device(self.fold))
+                model = self._untrained(bags[0].features.shape[1]).to(self.device)
                 return model, train(model, bags, val_bags, rng=np.random.default_rng(seed), on_epoch=report)
         finally:
             torch.set_flush_denormal(False)  # The worker's next task must not depend on this one.

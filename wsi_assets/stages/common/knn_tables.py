@@ -11,7 +11,6 @@ from wsi_assets.bags.files import read_bag
 from wsi_assets.cohorts.targets import patient_label
 from wsi_assets.evaluation.knn import PatchBank, knn_metrics
 from wsi_assets.evaluation.weighted import Floats
-from wsi_assets.models.aggregator import best_device
 from wsi_assets.models.codebook import sample_patches
 from wsi_assets.stages.experiment.scope import Example
 from wsi_assets.stages.sources import reading_bags
@@ -20,7 +19,12 @@ _BANK_BYTES = 2 << 30
 
 
 def knn_rows(
-    examples: Sequence[Example], sizes: Mapping[tuple[str, str], int], classes: Sequence[str], *, subtyping: bool
+    examples: Sequence[Example],
+    sizes: Mapping[tuple[str, str], int],
+    classes: Sequence[str],
+    *,
+    subtyping: bool,
+    device: str,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each row with its table. `sizes` has the patches of each usable slide, by cohort and id."""
     groups = defaultdict(list)
@@ -28,7 +32,7 @@ def knn_rows(
         if example.label is not None:
             groups[example.cohort, str(example.part)].append(example)
     training = [one for one in examples if one.part == "train" and (one.cohort, one.slide_id) in sizes]
-    bank = _bank(training, [sizes[one.cohort, one.slide_id] for one in training], classes)
+    bank = _bank(training, [sizes[one.cohort, one.slide_id] for one in training], classes, device)
     for (cohort, part), group in groups.items():
         if part == "train" or not (queries := [one for one in group if (cohort, one.slide_id) in sizes]):
             continue
@@ -48,12 +52,12 @@ def _read(example: Example) -> torch.Tensor:
         return read_bag(example.bag.path)
 
 
-def _bank(training: Sequence[Example], sizes: Sequence[int], classes: Sequence[str]) -> PatchBank:
+def _bank(training: Sequence[Example], sizes: Sequence[int], classes: Sequence[str], device: str) -> PatchBank:
     sample = sample_patches(
         lambda index: _read(training[index]), sizes, np.random.default_rng(0), max_bytes=_BANK_BYTES
     )
     labels = torch.tensor([classes.index(str(example.label)) for example in training])[sample.origins[:, 0]]
-    return PatchBank(sample.features.to(best_device()), labels.to(best_device()), len(classes))
+    return PatchBank(sample.features.to(device), labels.to(device), len(classes))
 
 
 def _levels(

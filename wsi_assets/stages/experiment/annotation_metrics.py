@@ -67,13 +67,17 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     def cores(self) -> int:
         return machine.cores()
 
+    def uses_gpu(self) -> bool:
+        return True
+
     def make(self, draft: Draft) -> AnnotationSummary:
         from wsi_assets.heatmaps.agreement import agreement, tidy
         from wsi_assets.heatmaps.painting import Canvas, passing, pixel_values
         from wsi_assets.stages.reporting.drawing import scored_slide
 
         threshold = self.heatmap.settings.threshold or 0
-        with scored_slide(self.heatmap, cores=draft.cores, on_progress=draft.report) as (heat, _, _, bag, mask, about):
+        scored = scored_slide(self.heatmap, cores=draft.cores, device=draft.device, on_progress=draft.report)
+        with scored as (heat, _, _, bag, mask, about):
             scale = max(bag.side_px / _PIXELS_PER_PATCH, max(mask.bounds[2:]) / _MAX_SIDE_PX)
         canvas = Canvas(mask.bounds, *(max(1, round(side / scale)) for side in mask.bounds[2:]))
         if not (tissue := canvas.tissue(mask)).any():

@@ -49,7 +49,7 @@ class CrossFitStage(TrainingStage[CrossFitSummary]):
 
     def make(self, draft: Draft) -> CrossFitSummary:
         codebook = self.codebook.path if self.codebook else None
-        trainer = self.trainer(draft.cores, codebook=codebook, start=weights_of(self.start))
+        trainer = self.trainer(draft, codebook=codebook, start=weights_of(self.start))
         groups = trainer.training_bags
         rows = []
         for inner in range(INNER_FOLDS):

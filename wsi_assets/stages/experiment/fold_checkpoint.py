@@ -45,7 +45,7 @@ class FoldCheckpointStage(TrainingStage[FoldSummary]):
 
     def make(self, draft: Draft) -> FoldSummary:
         codebook = self.codebook.path if self.codebook else None
-        return self.train_and_save(self.trainer(draft.cores, codebook=codebook, start=weights_of(self.start)), draft)
+        return self.train_and_save(self.trainer(draft, codebook=codebook, start=weights_of(self.start)), draft)
 
 
 def checkpoints_of(experiment: ExperimentScope) -> tuple[Output[FoldCheckpointStage], ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from wsi_assets import machine
+from wsi_assets.devices import CPU
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.models.catalog import row_of
 from wsi_assets.plugins.plugin import Plugin
@@ -127,13 +128,18 @@ class HeatmapStage(Stage[HeatmapSummary]):
     def cores(self) -> int:
         return machine.cores()
 
-    def make(self, draft: Draft) -> HeatmapSummary:
-        return self.draw(draft.folder, cores=draft.cores, on_progress=draft.report)
+    def uses_gpu(self) -> bool:
+        return self.settings.overlap > 0
 
-    def draw(self, folder: Path, *, cores: int, on_progress: Callable[[float], object] = id) -> HeatmapSummary:
+    def make(self, draft: Draft) -> HeatmapSummary:
+        return self.draw(draft.folder, cores=draft.cores, device=draft.device, on_progress=draft.report)
+
+    def draw(
+        self, folder: Path, *, cores: int, device: str = CPU, on_progress: Callable[[float], object] = id
+    ) -> HeatmapSummary:
         from wsi_assets.stages.reporting.drawing import draw
 
-        return HeatmapSummary.of(draw(self, folder, cores=cores, on_progress=on_progress))
+        return HeatmapSummary.of(draw(self, folder, cores=cores, device=device, on_progress=on_progress))
 
     def decode(self) -> None:
         from wsi_assets.slides.overview import read_overview

@@ -62,6 +62,9 @@ class KnnMetricsStage(Stage[KnnSummary]):
     def cores(self) -> int:
         return machine.cores()
 
+    def uses_gpu(self) -> bool:
+        return True
+
     def make(self, draft: Draft) -> KnnSummary:
         import torch
 
@@ -73,7 +76,7 @@ class KnnMetricsStage(Stage[KnnSummary]):
         for fold, examples in enumerate(self.folds):
             usable: pl.DataFrame = inputs.filter(fold=fold, status=Status.OK.value)["cohort", "slide_id", "patches"]
             sizes = {(cohort, slide_id): size for cohort, slide_id, size in usable.rows()}
-            for table, row in knn_rows(examples, sizes, self.classes, subtyping=self.subtyping):
+            for table, row in knn_rows(examples, sizes, self.classes, subtyping=self.subtyping, device=draft.device):
                 tables[table].append({"fold": fold, **row})
                 if table == "knn_metrics" and row["part"] == "test":
                     tested[f"test_{row['level']}_accuracy"].append(row["accuracy"])

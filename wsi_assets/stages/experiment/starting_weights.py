@@ -37,4 +37,4 @@ class StartingWeightsStage(TrainingStage[FoldSummary]):
         return FoldCheckpointStage(**vars(self), codebook=None)
 
     def make(self, draft: Draft) -> FoldSummary:
-        return self.train_and_save(self.trainer(draft.cores), draft)
+        return self.train_and_save(self.trainer(draft), draft)

@@ -46,9 +46,10 @@ class ScoredSlide(NamedTuple):
 
 
 def draw(
-    heatmap: "HeatmapStage", folder: Path, *, cores: int, on_progress: Callable[[float], object] = id
+    heatmap: "HeatmapStage", folder: Path, *, cores: int, device: str, on_progress: Callable[[float], object] = id
 ) -> Description:
-    with scored_slide(heatmap, cores=cores, on_progress=on_progress) as (heat, _, slide, bag, mask, description):
+    scored = scored_slide(heatmap, cores=cores, device=device, on_progress=on_progress)
+    with scored as (heat, _, slide, bag, mask, description):
         if heat.method != "plain":
             unload_encoder()  # Drawing needs its memory.
         return write_heatmap(folder, heat, slide, bag, mask, heatmap.settings, description)
@@ -56,14 +57,14 @@ def draw(
 
 @contextmanager
 def scored_slide(
-    heatmap: "HeatmapStage", *, cores: int, on_progress: Callable[[float], object]
+    heatmap: "HeatmapStage", *, cores: int, device: str, on_progress: Callable[[float], object]
 ) -> Iterator[ScoredSlide]:
     """Score a slide's windows, and yield them with the open slide. The prediction comes from its stored features."""
     torch.set_num_threads(cores)
     settings, networks = heatmap.settings, defaultdict(list)
     for reader in heatmap.readers:
         networks[reader.features, reader.space].append(cached_model(reader.checkpoint.path, heatmap.plugin))
-    groups = [_group(features, space, own, cores) for (features, space), own in networks.items()]
+    groups = [_group(features, space, own, cores, device) for (features, space), own in networks.items()]
     folds = [reader.fold for reader in heatmap.readers]
     scorer, description = predict_and_score(groups, folds, settings, heatmap.thresholds)
     bag, mask = PatchBag.load(heatmap.readers[0].features.path), TissueMask.load(heatmap.mask.path)
@@ -111,9 +112,9 @@ def predict_and_score(
     }
 
 
-def _group(features: Encoded, space: FeatureSpace, networks: list[Aggregator], cores: int) -> FoldGroup:
+def _group(features: Encoded, space: FeatureSpace, networks: list[Aggregator], cores: int, device: str) -> FoldGroup:
     input_px, encoder = features.summary().provenance["encoder"]["input_px"], (space.encoder, space.weights_path)
-    encoding = Encoding(partial(loaded_encoder, *encoder, cores), partial(_stride_px, *encoder), input_px)
+    encoding = Encoding(partial(loaded_encoder, *encoder, cores, device), partial(_stride_px, *encoder), input_px)
     bag = FeatureBag.read([features.path], with_coords=networks[0].reads_coords)
     return FoldGroup(networks, bag.features, encoding, bag.coords_um)
 

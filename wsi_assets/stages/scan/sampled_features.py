@@ -13,8 +13,10 @@ from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
+    from wsi_assets.bags.writing import Rows
     from wsi_assets.slides.patch_bag import PatchBag
     from wsi_assets.slides.slide import Slide
+    from wsi_assets.stages.slide.earlier_sample import EarlierSample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,15 +29,16 @@ class SampledFeaturesStage(FeaturesStage):
     model: ModelFolder
 
     def encode(
-        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, draft: Draft
-    ) -> tuple["PatchBag", Generator[Features]]:
+        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, earlier: "EarlierSample | None", draft: Draft
+    ) -> tuple["PatchBag", Generator["Rows"]]:
         import torch
 
         from wsi_assets.encoders.streaming import encode_patches
         from wsi_assets.models.checkpoints import cached_model
         from wsi_assets.objectives.calibration import ClassCalibration
-        from wsi_assets.scoring.patch_sampling import Indices, sample_until_stable
+        from wsi_assets.scoring.patch_sampling import sample_until_stable
         from wsi_assets.scoring.trust import Trust
+        from wsi_assets.slides.spreading import Indices
 
         torch.set_num_threads(draft.cores)
         networks = [cached_model(self.model.folder / member.checkpoint, None) for member in self.model.members]
@@ -56,4 +59,4 @@ class SampledFeaturesStage(FeaturesStage):
             return calibration.call(np.array([one.probabilities(torch.from_numpy(features)) for one in networks]))
 
         chosen, features = sample_until_stable(bag, encode, classify)
-        return replace(bag, coords=bag.coords[chosen]), (batch for batch in [features])
+        return replace(bag, coords=bag.coords[chosen]), (rows for rows in [(np.arange(len(chosen)), features)])

@@ -160,6 +160,7 @@ class ScanScoreStage(Stage[Prediction]):
             by_fold = [head([values], own[None])[0] for head, own in zip(trust.heads, by_fold, strict=True)]
             doubts |= assumed
         patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(features)
+        provenance = read_provenance(bag.path, features.shape[1])
         judgement = trust.score(
             model.classes,
             network.objective.decode(np.array(by_fold)),
@@ -171,8 +172,8 @@ class ScanScoreStage(Stage[Prediction]):
             **judgement,
             encoded_patches=len(features),
             doubts=doubts,
-            stopped_early=len(features) < patches,
-            arithmetic=read_provenance(bag.path, features.shape[1]).get("arithmetic"),
+            stopped_early=len(features) < min(patches, provenance.get("max_patches", patches)),
+            arithmetic=provenance.get("arithmetic"),
         )
 
 

@@ -74,10 +74,13 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     def cores(self) -> int:
         return machine.cores()
 
+    def uses_gpu(self) -> bool:
+        return True
+
     def make(self, draft: Draft) -> FeatureCheckSummary:
         from wsi_assets.stages.common.encoders import loaded_encoder
 
-        encoder, pairs = loaded_encoder(self.space.encoder, self.space.weights_path, machine.cores()), []
+        encoder, pairs = loaded_encoder(self.space.encoder, self.space.weights_path, machine.cores(), draft.device), []
         for sample in self.samples:
             with suppress(UnusableSlideError):  # The cohort's own warnings name it.
                 pairs.append(self._both_ways(sample, encoder, draft.cores))

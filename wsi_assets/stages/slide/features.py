@@ -13,10 +13,11 @@ import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import Encoder, Features, arithmetic_of
+from wsi_assets.encoders.encoder import OVERFLOW, Encoder, arithmetic_of
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
-from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.errors import Status
 from wsi_assets.recipes import Tiling
+from wsi_assets.stages.common.encoders import loaded_encoder
 from wsi_assets.stages.inputs import Called, Unkeyed
 from wsi_assets.stages.slide.patch_bag import COORDS, PatchBagStage
 from wsi_assets.stages.slide.scope import SlideScope
@@ -25,9 +26,11 @@ from wsi_assets.stages.stage import Output, Stage, Verdict
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
+    from wsi_assets.bags.writing import Rows
     from wsi_assets.slides.patch_bag import PatchBag
     from wsi_assets.slides.slide import Slide
     from wsi_assets.slides.stains.normalising import StainFit
+    from wsi_assets.stages.slide.earlier_sample import EarlierSample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
 
     name, per, group, main_file = "features", SlideScope, "slides", "features.h5"
     datasets = MappingProxyType(
-        COORDS | {"features": ("float32 [patches, width]", "One row per patch, in the order of coords.")}
+        COORDS | {"features": ("float32 or float16 [patches, width]", "One row per patch, in the order of coords.")}
     )
     asset_per_encoder = runs_on_cluster = shows_progress = True
 
@@ -74,14 +77,19 @@ class FeaturesStage(Stage[FeaturesSummary]):
         encoder = spec_of(provenance_of(blueprint, self.tiling, self.encoder))
         return replace(self, encoder=encoder, weights=SourceFile("weights", path, blueprint.weights_hash))
 
+    def uses_gpu(self) -> bool:
+        return True
+
     def make(self, draft: Draft) -> FeaturesSummary:
+        from wsi_assets.bags.writing import write_features
         from wsi_assets.slides.patch_bag import PatchBag
+        from wsi_assets.slides.spreading import spread_sample
         from wsi_assets.slides.stains.normalising import FIT_ATTRIBUTE, fit_as_json, normalised
-        from wsi_assets.stages.common.encoders import loaded_encoder
+        from wsi_assets.stages.slide.earlier_sample import Samples
 
         cut = self.patch_bag.summary()
-        encoder = loaded_encoder(self.encoder, self.weights_path, machine.cores())
-        draft.warnings |= encoder.doubts
+        encoder = loaded_encoder(self.encoder, self.weights_path, machine.cores(), draft.device)
+        encoder.doubts.pop(OVERFLOW, None)  # It was an earlier slide's.
         provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder)
         provenance |= {"arithmetic": arithmetic_of(encoder.runtime)} | ({} if cut.resampled else {"resampled": False})
         with reading(self.slide), self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
@@ -89,9 +97,14 @@ class FeaturesStage(Stage[FeaturesSummary]):
             fit = self._stain_fit(slide, bag := PatchBag.load(self.patch_bag.path), draft)
             provenance |= {"stain_fitted": False} if "stain" in provenance and not fit else {}
             notes = {"provenance": json.dumps(provenance)} | ({FIT_ATTRIBUTE: fit_as_json(fit)} if fit else {})
-            bag, batches = self.encode(normalised(slide, fit), bag, encoder, draft)
-            with closing(batches):
-                width = _save(draft.folder / self.main_file, bag, batches, notes, provenance["arithmetic"], draft)
+            pixels = self.slide.fingerprint, self.patch_bag.metadata().output, FeaturesStage.version
+            samples = Samples(draft, self.main_file, pixels, provenance)
+            bag, earlier = spread_sample(bag, self.encoder.max_patches), None if draft.afresh else samples.largest()
+            bag, rows = self.encode(normalised(slide, fit), bag, encoder, earlier, draft)
+            with closing(rows):
+                width = write_features(draft.folder / self.main_file, bag, rows, notes, self.encoder.storage)
+        samples.note(len(bag))
+        draft.warnings |= encoder.doubts
         return FeaturesSummary(
             patches=len(bag),
             of_patches=cut.patches if len(bag) < cut.patches else None,
@@ -100,17 +113,32 @@ class FeaturesStage(Stage[FeaturesSummary]):
         )
 
     def encode(
-        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, draft: Draft
-    ) -> tuple["PatchBag", Generator[Features]]:
-        """Return the patches to store, and their features a batch at a time."""
+        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, earlier: "EarlierSample | None", draft: Draft
+    ) -> tuple["PatchBag", Generator["Rows"]]:
+        """Return the patches to store, and their features a few at a time."""
         from wsi_assets.encoders.streaming import encode_patches
 
-        return bag, encode_patches(slide, bag, encoder, cores=draft.cores)
+        def rows() -> Generator["Rows"]:
+            is_new = np.ones(len(bag), bool)
+            if earlier:
+                draft.warnings |= earlier.warnings
+                for places, features in earlier.rows_of(bag):
+                    is_new[places] = False
+                    yield places, features
+            new, done = np.flatnonzero(is_new), 0
+            unseen = replace(bag, coords=bag.coords[new])
+            with closing(encode_patches(slide, unseen, encoder, cores=draft.cores)) as batches:
+                for batch in batches:
+                    yield new[done : done + len(batch)], batch
+                    draft.report((done := done + len(batch)) / len(new))
+
+        return bag, rows()
 
     def decode(self) -> None:
         from wsi_assets.slides.patch_bag import PatchBag
+        from wsi_assets.slides.spreading import spread_sample
 
-        bag = PatchBag.load(self.patch_bag.path)
+        bag = spread_sample(PatchBag.load(self.patch_bag.path), self.encoder.max_patches)
         with self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
             for index in range(len(bag)):
                 bag.read(slide, index, size_px=self.encoder.input_px or self.tiling.patch_px)
@@ -130,24 +158,3 @@ class FeaturesStage(Stage[FeaturesSummary]):
 
 def features_asset(encoder: str) -> str:
     return f"{FeaturesStage.name}/{re.sub(r'[^A-Za-z0-9_-]', '_', encoder)}"
-
-
-def _save(
-    path: Path, bag: "PatchBag", batches: Generator[Features], notes: dict[str, str], arithmetic: str, draft: Draft
-) -> int:
-    """Return the features' width."""
-    import h5py
-
-    with h5py.File(path, "w", locking=False) as file:
-        bag.write_into(file)
-        file.attrs.update(notes)
-        done = 0
-        for batch in batches:
-            if not np.isfinite(batch).all():
-                raise WsiAssetsError(f"The encoder gave NaN or infinite features in {arithmetic}.")
-            if done == 0:
-                features = file.create_dataset("features", (len(bag), batch.shape[1]), np.float32)
-            features[done : done + len(batch)] = batch
-            done += len(batch)
-            draft.report(done / len(bag))
-    return int(batch.shape[1])

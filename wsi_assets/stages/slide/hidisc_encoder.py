@@ -14,6 +14,7 @@ from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsE
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.scoring.model_folder import patient_hash
+from wsi_assets.stages.common.encoders import unload_encoder
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.slide.scope import PretrainingScope
@@ -77,7 +78,8 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
             for row, slide in run.slides
         )
         seen = run.seen_by_start.union(*((patient_hash(slide.case_id), slide.file.fingerprint) for slide in slides))
-        backbone = replace(run.encoder, precision="exact")  # Precision concerns encoding, and must not retrain it.
+        # These concern encoding, and must not retrain it.
+        backbone = replace(run.encoder, precision="exact", max_patches=None, storage="float32")
         return cls(slides=slides, encoder=backbone, start=run.start, settings=run.settings, seen=tuple(sorted(seen)))
 
     @classmethod
@@ -87,6 +89,9 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
     def cores(self) -> int:
         return machine.cores()
 
+    def uses_gpu(self) -> bool:
+        return True
+
     def make(self, draft: Draft) -> PretrainingSummary:
         from safetensors.torch import save_file
 
@@ -95,6 +100,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
             raise StudyError(f"HiDisc needs usable slides of two patients or more, and has {len(patients)}.")
         for slide in slides:
             slide.file.require_reachable()
+        unload_encoder()
         network = self._starting_network(draft.cores)
         with staged(slide.file for slide in slides):
             curve, damaged = self._train(network, slides, draft)
@@ -152,6 +158,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
                 reader.read,
                 self.settings,
                 checkpoint=draft.checkpoint,
+                device=draft.device,
                 readers=min(draft.cores, 8),
                 on_step=lambda step: draft.report(step / self.settings.iterations),
             )

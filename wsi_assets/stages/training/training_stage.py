@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import polars as pl
 
 from wsi_assets.digests import random_seed
+from wsi_assets.errors import StudyError
+from wsi_assets.models.catalog import row_of
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, read_inputs
@@ -46,14 +48,19 @@ class TrainingStage(Stage[_Summary]):
     def cores(self) -> int:
         return self.threads
 
+    def uses_gpu(self) -> bool:
+        return row_of(self.recipe).batching != "solved"
+
     def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
         inputs = read_inputs(self.inputs)
         return bag_sizes(inputs, self.fold, "train"), bag_sizes(inputs, self.fold, "val")
 
-    def trainer(self, cores: int, *, codebook: Path | None = None, start: Path | None = None) -> "FoldTraining":
+    def trainer(self, draft: Draft, *, codebook: Path | None = None, start: Path | None = None) -> "FoldTraining":
         from wsi_assets.stages.common.fold_training import FoldTraining
 
         require_sound(inputs := read_inputs(self.inputs))
+        if self.recipe.task == "detection" and inputs["provenance"].str.contains('"max_patches"', literal=True).any():
+            raise StudyError("Its bags were made with max_patches, and a sample could miss what detection looks for.")
         return FoldTraining(
             recipe=self.recipe,
             fold=self.fold,
@@ -62,7 +69,8 @@ class TrainingStage(Stage[_Summary]):
             val_sizes=bag_sizes(inputs, self.fold, "val"),
             codebook=codebook,
             start=start,
-            cores=cores,
+            cores=draft.cores,
+            device=draft.device,
         )
 
     def train_and_save(self, trainer: "FoldTraining", draft: Draft) -> FoldSummary:

@@ -1,0 +1,122 @@
+"""Which GPUs really work, and how work on one is kept repeatable. Importing this costs no PyTorch."""
+
+import ctypes
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from wsi_assets.errors import StudyError
+
+CPU, AUTO, EVERY_GPU = "cpu", "auto", "cuda"
+DeviceChoice = str | tuple[str, ...]
+"""One of those three, or GPUs by number, as `[compute] device` gives it."""
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED")
+_ADVICE = "docs/gpu.md says which driver and PyTorch each card needs."
+
+
+class Survey(NamedTuple):
+    gpus: tuple[str, ...]
+    """Those to use, such as cuda:0. With none, work runs on the CPU."""
+    account: str
+    """What is used and why, in sentences."""
+
+
+def survey_without_trial(choice: DeviceChoice) -> Survey | None:
+    """Return None unless the CPU is the plain answer, as it is on most machines."""
+    if choice == CPU:
+        return Survey((), 'Work runs on the CPU, since compute.device is "cpu".')
+    if choice == AUTO and not _may_have_driver():
+        return Survey((), "Work runs on the CPU, since no GPU driver is installed.")
+    return None
+
+
+def survey(choice: DeviceChoice) -> Survey:
+    """Try each GPU once. One that was asked for must work, and `auto` goes on without those that do not."""
+    if plain := survey_without_trial(choice):
+        return plain
+    present, why_none = _present()
+    wanted = present if isinstance(choice, str) else choice
+    faults = {
+        gpu: _fault_of(gpu) if gpu in present else why_none or f"PyTorch sees only {', '.join(present)}."
+        for gpu in dict.fromkeys(wanted)
+    }
+    gpus = tuple(gpu for gpu in wanted if not faults[gpu])
+    complaints = [f"{gpu} cannot be used: {fault}" for gpu, fault in faults.items() if fault]
+    trouble = " ".join([*(complaints or [why_none]), _ADVICE]) if complaints or not gpus else ""
+    if choice != AUTO and (not gpus or (complaints and choice != EVERY_GPU)):
+        raise StudyError(f'[compute] {trouble} To go on without, set device = "cpu".')
+    used = ", ".join(f"{gpu} ({_name_of(gpu)})" for gpu in dict.fromkeys(gpus)) or "the CPU"
+    return Survey(gpus, f"Work runs on {used}. {trouble}".strip())
+
+
+@contextmanager
+def repeatable(device: str, *, strictly: bool = True) -> Iterator[None]:
+    """Make a GPU add in a fixed order, and keep float32's digits. Strictly, a layer that cannot do so raises."""
+    if device == CPU:
+        yield
+        return
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=not strictly)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def is_unrepeatable(error: BaseException) -> bool:
+    return "does not have a deterministic implementation" in str(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only PyTorch's allocator has an error of its own for that. The driver, cuBLAS and cuDNN have words."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def _may_have_driver() -> bool:
+    if sys.platform != "linux" or Path("/dev/kfd").exists():  # AMD's, which PyTorch also calls cuda.
+        return True
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _present() -> tuple[tuple[str, ...], str]:
+    """Return the GPUs that PyTorch sees, and why if there is none. It tells of an old driver only by a warning."""
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        return (), f"PyTorch {torch.__version__} was built without CUDA."
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    why_none = _first_line(warned[0].message) if warned else "PyTorch sees no GPU."
+    return tuple(f"cuda:{index}" for index in range(count)), "" if count else why_none
+
+
+def _fault_of(gpu: str) -> str | None:
+    """A card can be listed and still have no kernels in this PyTorch, or no free memory."""
+    import torch
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ones = torch.ones(1, 8, 8, 8, device=gpu)
+            total = (torch.conv2d(ones, ones[..., :3, :3]) @ ones[0, 0, :6]).sum().item()
+    except Exception as error:  # A check that PyTorch deferred until first use raises no RuntimeError.
+        return _first_line(error)
+    return None if total == 8 * 3 * 3 * 6 * 6 * 8 else "A trial sum came out wrong."
+
+
+def _name_of(gpu: str) -> str:
+    import torch
+
+    return torch.cuda.get_device_name(gpu)
+
+
+def _first_line(message: object) -> str:
+    return str(message).strip().partition("\n")[0].partition(" (Triggered")[0].rstrip(".") + "."

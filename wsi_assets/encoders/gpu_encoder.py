@@ -1,0 +1,57 @@
+"""Run an encoder on one GPU, in PyTorch."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from wsi_assets.devices import is_out_of_memory
+from wsi_assets.encoders.catalog import FloatType
+from wsi_assets.encoders.encoder import OVERFLOW, Features
+from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.slides.slide import Pixels
+
+
+class GpuEncoder:
+    """One batch computes at a time, so that memory has one peak. A second thread has the next one ready."""
+
+    batch_size = 128
+    streams = 2
+
+    def __init__(
+        self, blueprint: Blueprint, weights: Path, gpu: str, arithmetic: FloatType, *, maps: bool = False
+    ) -> None:
+        self.blueprint = blueprint
+        self.doubts: dict[str, str] = {}
+        self._gpu, self._arithmetic = torch.device(gpu), arithmetic
+        self.runtime = f"torch {self._gpu.type} {'' if arithmetic == 'float32' else 'mixed '}{arithmetic}"
+        self._fitting_batch, self._turn = self.batch_size, threading.Lock()
+        self._network = PatchNetwork(blueprint, weights, maps=maps).to(gpu)
+        self._network.width()  # Refuses a wrong size in plain words.
+
+    def __call__(self, pixels: Pixels) -> Features:
+        with self._turn:
+            features = self._halving(torch.from_numpy(pixels), self._arithmetic)
+            overflowed = ~np.isfinite(features).reshape(len(features), -1).all(axis=1)
+            if overflowed.any() and self._arithmetic != "float32":
+                features[overflowed] = self._halving(torch.from_numpy(pixels[overflowed]), "float32")
+                self.doubts[OVERFLOW] = f"Some patches overflowed {self._arithmetic}, and were encoded in float32."
+        return features
+
+    def _halving(self, pixels: torch.Tensor, arithmetic: FloatType) -> Features:
+        """Later batches start at the size that fitted."""
+        while True:
+            size = min(self._fitting_batch, len(pixels))
+            try:
+                return np.concatenate([self._encode(some, arithmetic) for some in pixels.split(size)])
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                self._fitting_batch = size // 2
+
+    def _encode(self, pixels: torch.Tensor, arithmetic: FloatType) -> Features:
+        short_type = torch.bfloat16 if arithmetic == "bfloat16" else torch.float16
+        with torch.no_grad(), torch.autocast(self._gpu.type, short_type, enabled=arithmetic != "float32"):
+            return np.asarray(self._network(pixels.to(self._gpu)).float().cpu().numpy())
