@@ -15,7 +15,11 @@ WITH present AS (
 ), outcome_slides AS (
     FROM outcomes
     JOIN (SELECT DISTINCT experiment, cohort, case_id, slide_id FROM splits) USING (experiment, cohort, case_id)
-    WHERE slide_id = coalesce(bag, slide_id)
+    ANTI JOIN (FROM flow_slides WHERE excluded IS NOT NULL) USING (experiment, cohort, slide_id)
+    WHERE slide_id = coalesce(bag, slide_id)  -- A patient's bag stands for each slide that is in it.
+), baselines AS (  -- They are blind to the image or to the covariates, so their errors are nothing to check.
+    SELECT experiment || unnest(['__covariates_only', '__image_only']) AS experiment
+    FROM experiments WHERE covariates <> []
 ), errors AS (
     SELECT experiment, cohort, slide_id, confidence AS urgency,
         format('{}, predicted {} at {:.0f}%', label, predicted, 100 * confidence) AS detail
@@ -45,7 +49,8 @@ SELECT reason, cohort, inbox, slide_id, experiment, detail, model_version FROM (
         0, case_id, model_version
     FROM present SEMI JOIN (FROM case_scores WHERE discordant) USING (inbox, case_id, experiment)
     UNION ALL (
-        SELECT 'error', cohort, NULL, slide_id, experiment, detail, urgency, NULL, NULL FROM errors
+        SELECT 'error', cohort, NULL, slide_id, experiment, detail, urgency, NULL, NULL
+        FROM errors ANTI JOIN baselines USING (experiment)
         QUALIFY row_number() OVER (PARTITION BY experiment ORDER BY urgency DESC, cohort, slide_id) <= 50
     )
     UNION ALL
