@@ -123,7 +123,7 @@ def _connected(file: Path) -> Iterator[Connection]:
         with _engine(file).begin() as connection:
             yield connection
         return
-    connection = idle.pop(file, None) or _engine(file).connect()
+    connection = idle.pop(file) if file in idle else _engine(file).connect()
     try:
         with connection.begin():
             yield connection
