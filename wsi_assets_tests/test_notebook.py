@@ -10,6 +10,7 @@ from wsi_assets_tests.support.studies import draw_bag
 
 def test_every_table_is_a_frame_with_the_rows_of_the_database(finished_slide_study):
     study = wsi_assets.open_study(str(finished_slide_study.folder))
+    assert {"slides", "experiment_metrics"} < set(study.tables())
     for name in study.tables():
         assert len(study.table(name)) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
     assert study.table("scores").schema["confidence"] == pl.Float64

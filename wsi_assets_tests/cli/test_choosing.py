@@ -41,13 +41,15 @@ def study(tmp_path_factory):
 def probabilities(study, name, where):
     query = f"""SELECT fold, slide_id, label = '1', probability, predicted = '1' FROM predictions
         JOIN probabilities USING (experiment, fold, slide_id, part) WHERE experiment = ? AND class = '1' AND {where}"""
-    return list(map(np.array, zip(*study.sql(query + " ORDER BY ALL", name), strict=True)))
+    assert (rows := study.sql(query + " ORDER BY ALL", name))
+    return list(map(np.array, zip(*rows, strict=True)))
 
 
 def test_each_site_is_tested_once_by_a_fold_that_saw_none_of_it(study):
     parts = """SELECT fold, part, list(DISTINCT value ORDER BY value) FROM splits JOIN slide_attributes USING (slide_id)
         WHERE experiment = ? AND name = 'site' GROUP BY ALL"""
-    for fold, part, sites in study.sql(parts, FAST):
+    assert len(rows := study.sql(parts, FAST)) == 3 * 3
+    for fold, part, sites in rows:
         assert sites == (["ABC"[fold]] if part == "test" else sorted(set("ABC") - {"ABC"[fold]}))
 
 
@@ -80,7 +82,7 @@ def test_test_labels_have_no_say_in_the_choice_or_the_threshold(study, tmp_path)
     other("run")
     for columns, table in (("member, validation, chosen", "selections"), ("log_odds", "operating_points")):
         query = f"SELECT {columns} FROM {table} WHERE experiment = 'found__best' AND fold = 0 ORDER BY ALL"
-        assert other.sql(query) == study.sql(query)
+        assert other.sql(query) == study.sql(query) != []
     auc = "SELECT auc FROM fold_metrics WHERE experiment = 'found__best' AND fold = 0 AND part = 'test'"
     assert other.value(auc) == pytest.approx(1 - study.value(auc))
 

@@ -3,13 +3,6 @@ import io
 
 import pytest
 
-from wsi_assets.store.queries import ready_queries
-
-
-@pytest.mark.parametrize("name", ready_queries())
-def test_every_ready_query_runs(finished_slide_study, name):
-    assert len(next(csv.reader(io.StringIO(finished_slide_study("sql", name, "--csv").out)))) > 1
-
 
 def test_the_leaderboard_and_the_unusable_slides(finished_slide_study):
     (best,) = csv.DictReader(io.StringIO(finished_slide_study("sql", "leaderboard", "--csv").out))

@@ -3,11 +3,14 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from wsi_assets.plan.study import Plan
+from wsi_assets.store.queries import ready_queries
 from wsi_assets.study.sweeps import expand
-from wsi_assets_tests.support.studies import make_bag_study
+from wsi_assets_tests.support.studies import draw_bag, make_bag_study
+from wsi_assets_tests.support.viewer import reviewing
 
 SWEEP = """
 [cohorts.main]
@@ -22,6 +25,16 @@ clam = { clustering = [true, false] }
 nagcn = { batch_slides = 8 }
 splits = { scheme = "kfold", folds = 3, val = 0.2 }
 training = { max_epochs = 2, learning_rate = 1e-4 }
+knn = true
+
+[cohorts.lost]
+labels = "lost.csv"
+features = "bags"
+
+[inboxes.incoming]
+folder = "inbox"
+experiment = "s__nagcn__f100"
+settle_seconds = 0
 """
 
 
@@ -29,7 +42,13 @@ training = { max_epochs = 2, learning_rate = 1e-4 }
 def sweep(tmp_path_factory):
     study = make_bag_study(tmp_path_factory.mktemp("sweep"))
     (study / "study.toml").write_text(SWEEP)
-    study("run", "s")
+    (study / "lost.csv").write_text("case_id,slide_id\np,s0\nq,lost\n")
+    (study / "inbox").mkdir()
+    torch.save(draw_bag(0, 103) + 40, study / "inbox/odd.pt")
+    torch.save(draw_bag(1, 104), study / "inbox/plain.pt")
+    study("run", "s", "lost", "incoming")
+    with reviewing(study) as viewer:
+        viewer.review("inbox:incoming/plain", "correct", {"label": "B"})
     return study
 
 
@@ -71,17 +90,32 @@ def test_the_paired_interval_has_nadeau_and_bengios_correction(sweep):
         assert sweep.value("SELECT t_975(?::BIGINT)", freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("query", "rows"),
-    [
-        ("data_efficiency", 6),
-        ("confidence_by_label_fraction", 6),
-        ("clustering_ablation", 2),
-        ("paired_comparison", 15),
-    ],
-)
-def test_the_ready_comparisons(sweep, query, rows):
-    assert len(list(csv.DictReader(io.StringIO(sweep("sql", query, "--csv").out)))) == rows
+@pytest.mark.parametrize("query", ready_queries())
+def test_every_ready_query_gives_the_rows_that_it_should(sweep, query):
+    members = ["s__nagcn__f50", "s__nagcn__f100"]
+    members += [f"s__clam_sb__{share}__clustering_{state}" for share in ("f50", "f100") for state in ("on", "off")]
+    wrong = [
+        slide for (slide,) in sweep.sql("SELECT slide_id FROM predictions WHERE part = 'test' AND predicted <> label")
+    ]
+    column, expected = {
+        "leaderboard": ("experiment", members),
+        "knn_by_encoder": ("experiment", members * 3),  # By patch, slide and patient.
+        "data_efficiency": ("label_fraction", ["0.5", "1.0"] * 3),
+        "confidence_by_label_fraction": ("label_fraction", ["0.5", "1.0"] * 3),
+        "clustering_ablation": ("label_fraction", ["0.5", "1.0"]),
+        "paired_comparison": ("folds", ["3"] * 15),
+        "most_often_wrong": ("slide_id", set(wrong)),
+        "unusable_slides": ("slide_id", ["lost"]),
+        "latest_scores": ("scan_id", ["odd", "plain"]),
+        "reviewed_scans": ("slide_id", ["plain"]),
+        "review_queue": ("reason", None),
+        "where_the_time_went": ("asset", {path.parts[0] for path in sweep.stored()} - {"scan_score"}),
+    }[query]
+    found = [row[column] for row in csv.DictReader(io.StringIO(sweep("sql", query, "--csv").out))]
+    if expected is None:
+        assert {"doubtful", "error"} <= set(found)
+    else:
+        assert sorted(found) == sorted(expected) != []
 
 
 def test_a_deployed_nagcn_scores_as_it_was_tested(sweep):

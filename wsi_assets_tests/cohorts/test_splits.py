@@ -19,7 +19,8 @@ def cohort(sizes):
 @given(sizes, st.integers(0, 99))
 def test_monte_carlo_draws_a_tenth_of_each_class_for_val_and_test(sizes, seed):
     classes = cohort(sizes)
-    for parts in split_patients(classes, Splits(folds=2, seed=seed)):
+    first, second = split_patients(classes, Splits(folds=2, seed=seed))
+    for parts in (first, second):
         counts = Counter((classes[patient], part) for patient, part in parts.items())
         for label, size in enumerate(sizes):
             assert counts[str(label), "val"] == counts[str(label), "test"] == round(size / 10)
@@ -56,8 +57,8 @@ def test_a_growing_cohort_moves_few_patients():
 
 def test_a_fixed_test_set_is_the_same_in_every_fold():
     tested = {"p0_0", "p0_1", "p1_0"}
-    for parts in split_patients(cohort([20, 20]), Splits(folds=3), fixed_test=tested):
-        assert {patient for patient in parts if parts[patient] == "test"} == tested
+    splits = split_patients(cohort([20, 20]), Splits(folds=3), fixed_test=tested)
+    assert [{patient for patient in parts if parts[patient] == "test"} for parts in splits] == [tested] * 3
 
 
 def test_a_class_too_small_is_explained():

@@ -63,7 +63,7 @@ def test_a_plug_in_gets_micrometres_and_draws_its_attention(slide_study):
         in slide_study("heatmap", "001", "--experiment", "exp", "--show", "attention", "--out", out).err
     )
     top, bottom = ([int(path.name.split("_")[2]) for path in (out / end).glob("01_*")] for end in ("top", "bottom"))
-    assert top > bottom
+    assert top > bottom != []
 
 
 @pytest.mark.parametrize(

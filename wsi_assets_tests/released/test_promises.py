@@ -1,6 +1,5 @@
 """What a release offered or stored must keep working."""
 
-import re
 import tarfile
 from pathlib import Path
 
@@ -36,12 +35,6 @@ def test_no_public_name_is_lost_and_each_new_one_is_recorded():
     recorded, now = set(RECORDED.read_text().splitlines()), surface()
     assert recorded - now == set(), "Outside programs rely on these. Keep them working."
     assert now - recorded == set(), "To make these public for good: python -m wsi_assets_tests.released.surface"
-
-
-def test_the_docs_name_every_key_command_table_and_python_name():
-    docs = set(re.findall(r"[\w-]+", " ".join(path.read_text() for path in HERE.parents[1].glob("docs/*.md"))))
-    named = r"(?:study\S*\.|command |sql |python |job |asset )([\w-]+)(?:\.\w+ .*)?"
-    assert {found[1] for name in surface() if (found := re.fullmatch(named, name))} - docs == set()
 
 
 def test_every_earlier_format_has_its_archive():

@@ -124,7 +124,8 @@ def test_each_error_is_linked_and_each_map_has_the_words_of_its_own_fold(report,
         for slide in slides.split(", ")
     }
     assert set(fold_of.values()) == {"0", "1"}
-    for path in report.glob("pages/slide-s__nagcn*"):
+    assert len(drawn := list(report.glob("pages/slide-s__nagcn*"))) == len(fold_of)
+    for path in drawn:
         text = path.read_text()
         assert f"from fold {fold_of[re.search('<title>(.*)</title>', text)[1]]}," in text
 

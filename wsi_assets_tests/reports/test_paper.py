@@ -144,7 +144,8 @@ def test_the_methods_say_what_ran_and_nothing_else(study):
     assert not re.search("Adam|epoch|stratified|standard deviation", text)
     text = methods(study, "level__best")
     assert "Training of level__max_epochs_1. " in text
-    for member, folds in study.sql("SELECT member, count(*) FROM selections WHERE chosen GROUP BY ALL"):
+    assert (chosen := study.sql("SELECT member, count(*) FROM selections WHERE chosen GROUP BY ALL"))
+    for member, folds in chosen:
         assert f"{member} in {folds} fold" in text
 
 
@@ -163,6 +164,7 @@ def test_the_figures_hold_what_sql_does_with_each_slide_once(study, papers):
     follow_up = "SELECT observed, event FROM outcome_predictions WHERE part = 'test' AND risk_group = 'high'"
     expected = KaplanMeierFitter().fit(*zip(*study.sql(follow_up), strict=True))
     steps = [row for row in read(papers / "os/figures/kaplan_meier_test.csv") if row["series"] == "high risk"]
+    assert len(steps) > 5
     for step in steps[1:]:
         assert float(step["Share without the event"]) == pytest.approx(expected.predict(float(step["Time (days)"])))
 

@@ -109,7 +109,7 @@ def test_a_correction_follows_its_row_and_yields_to_the_owners_later_edit(bag_st
     shutil.move(bag_study / "labels.csv", bag_study / "moved.csv")
     assert label_of(bag_study, "s0") == "B"
     bag_study.replace("p0,s0,A", "p0,s0,B", "moved.csv")
-    assert "no longer counts" not in str(bag_study("status"))
+    assert "has been edited since" not in str(bag_study("status"))
     bag_study.replace("p0,s0,B", "p0,s0,", "moved.csv")
     assert label_of(bag_study, "s0") is None
     assert "has been edited since" in str(bag_study("status"))
