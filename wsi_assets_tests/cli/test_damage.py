@@ -63,7 +63,7 @@ def test_each_kind_of_file_is_mended_and_no_score_or_deployment_changes(slide_st
 def test_a_live_model_that_cannot_be_remade_is_named_with_the_way_out(bag_study, tmp_path):
     drop_bags(bag_study.add_inbox(), [100])
     bag_study("export", "--experiment", "exp", tmp_path / "backup")
-    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    bag_study.replace("max_epochs = 4", "max_epochs = 1")
     bag_study("run", "exp")
     bag_study("clean", "--yes")
     live = bag_study / bag_study.value("SELECT path FROM model_versions")

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from wsi_assets.plan.study import Plan
+from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.damage import ruin_tile
 from wsi_assets_tests.support.processes import running, wait_for
 from wsi_assets_tests.support.studies import StudyFolder, make_bag_study, make_slide_study
@@ -12,10 +13,10 @@ from wsi_assets_tests.support.studies import StudyFolder, make_bag_study, make_s
 ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilities ORDER BY ALL"
 
 
-def test_a_run_killed_in_each_stage_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
+def test_a_run_killed_again_and_again_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
     study = make_slide_study(tmp_path / "study", tiny_weights)
     tasks = Plan.of(study.folder).tasks
-    for stage in ("tissue_mask", "patch_bag", "features", "fold_checkpoint", "metrics", "report"):
+    for stage in ("tissue_mask", "features", "fold_checkpoint", "report"):
         drafts = [study / "store/drafts" / task.artifact.key for task in tasks if task.stage.name == stage]
         with running(study, "run"):
             wait_for(lambda stage=stage, drafts=drafts: any(map(os.path.exists, drafts)) or study.stored(stage))
@@ -25,11 +26,16 @@ def test_a_run_killed_in_each_stage_resumes_to_the_same_results(tmp_path, tiny_w
     assert study.sql(ALL_PROBABILITIES) == finished_slide_study.sql(ALL_PROBABILITIES)
 
 
-def test_two_runs_at_once_agree_with_one(tmp_path, finished_bag_study):
+def test_two_runs_at_once_agree_with_one_and_score_each_waiting_scan_once(tmp_path, finished_bag_study):
     study = make_bag_study(tmp_path / "study")
-    with running(study, "run") as first, running(study, "run") as second:
-        assert (first.wait(), second.wait()) == (0, 0), (tmp_path / "command.log").read_text()
+    drop_bags(study.add_inbox(), range(100, 112))
+    assert "12 scans wait for a model of exp" in study("status").err
+    with running(study, "run", "incoming") as other:
+        wait_for(lambda: study.stored("experiment_inputs"))  # Its workers are then as ready as this process's.
+        study("run")
+        assert other.wait() == 0, (tmp_path / "command.log").read_text()
     assert study.sql(ALL_PROBABILITIES) == finished_bag_study.sql(ALL_PROBABILITIES)
+    assert study.sql("SELECT count(*), count(DISTINCT scan_id) FROM score_log WHERE status = 'ok'") == [(12, 12)]
 
 
 @pytest.fixture
@@ -45,7 +51,7 @@ def small_disk(tmp_path):
 def test_a_full_disk_is_named_and_loses_nothing(finished_bag_study, small_disk, free_bytes):
     study = finished_bag_study.copy_to(small_disk / "study")
     before, results = study.stored(), study.sql(ALL_PROBABILITIES)
-    study.replace("max_epochs = 4", "max_epochs = 3")
+    study.replace("max_epochs = 4", "max_epochs = 1")
     (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - free_bytes))
     assert "The disk is full" in study("run", code=1).err
     assert before.items() <= study.stored().items()

@@ -9,8 +9,7 @@ import torch
 
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
-from wsi_assets_tests.support.processes import running
-from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_slide
+from wsi_assets_tests.support.studies import draw_bag, write_slide
 
 
 def drop_bags(folder, numbers):
@@ -66,7 +65,7 @@ def test_a_replaced_scan_is_scored_again_and_a_deleted_one_keeps_its_score(bag_s
 def test_retraining_swaps_nothing_until_deploy_and_deploy_can_go_back(bag_study):
     inbox = bag_study.add_inbox()
     versions = "SELECT scan_id, model_version FROM scores ORDER BY 1"
-    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    bag_study.replace("max_epochs = 4", "max_epochs = 1")
     assert "not up to date" in bag_study("deploy", "exp", code=2).err
     drop_bags(inbox, [100])
     assert "wsi-assets deploy exp" in bag_study("run").err
@@ -95,15 +94,6 @@ def test_late_labels_give_metrics_without_rescoring(bag_study):
     assert bag_study.sql("SELECT slides, other_labels, seen_in_training, accuracy FROM inbox_metrics") == [
         (4, 1, 1, 0.75)
     ]
-
-
-def test_scans_wait_for_the_first_model_and_two_runs_score_each_once(tmp_path):
-    study = make_bag_study(tmp_path / "study", patients=12)
-    drop_bags(study.add_inbox(), range(100, 130))
-    assert "30 scans wait for a model of exp" in study("status").err
-    with running(study, "run", "incoming") as one, running(study, "run") as other:
-        assert (one.wait(), other.wait()) == (0, 0)
-    assert study.sql("SELECT count(*), count(DISTINCT scan_id) FROM score_log WHERE status = 'ok'") == [(30, 30)]
 
 
 def test_a_passing_fault_stores_no_verdict_and_is_retried(bag_study):

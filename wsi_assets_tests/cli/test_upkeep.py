@@ -31,7 +31,7 @@ def test_clean_keeps_results_deployed_versions_and_scores(bag_study):
     drop_bags(inbox := bag_study.add_inbox(), [100])
     bag_study("run")
     next(inbox.iterdir()).unlink()
-    bag_study.replace("max_epochs = 4", "max_epochs = 3")
+    bag_study.replace("max_epochs = 4", "max_epochs = 1")
     bag_study("run")
     before = bag_study.stored()
     assert "fold_checkpoint" in bag_study("clean").out
