@@ -25,8 +25,11 @@ input_px = 32"""
 _SHORT_HIDISC = (
     "iterations = 500, batch_images = 128, augmentation = 'histology', temperature = 0.2, learning_rate = 5e-3"
 )
-_INT8 = "[encoders.int8]\nbase = 'resnet50_a1'\nprecision = 'fast'"
-_COMPARED_ASSETS = ("features/resnet50_a1", "features/int8", "fold_checkpoint")
+_CHEAPER_ENCODERS = """[encoders]
+int8 = { base = 'resnet50_a1', precision = 'fast' }
+half = { base = 'resnet50_a1', storage = 'float16' }"""
+_PATHS = "SELECT subject, path FROM artifacts WHERE asset = '{}'"
+_COMPARED_ASSETS = ("features/resnet50_a1", "features/int8", "features/half", "fold_checkpoint")
 _TUNED = "FROM paired_comparisons WHERE experiment LIKE '%tuned' AND replace(experiment, 'tuned', 'paper') = baseline"
 
 
@@ -67,20 +70,25 @@ def hidisc():
 
 
 def fast():
-    """Give the models that were trained on exact features the fast ones of their test slides."""
-    call(folder := write_study("glas"), "run")
+    """Give the models that were trained on exact features the fast ones of their test slides, and the float16 ones."""
+    folder = write_study("glas", _CHEAPER_ENCODERS)
     study = folder / "study.toml"
-    study.write_text(study.read_text().replace("preset =", "encoders = ['int8']\npreset =") + _INT8)
+    study.write_text(study.read_text().replace("preset =", "encoders = ['int8', 'half']\npreset ="))
     call(folder, "run")
-    path = "SELECT subject, path FROM artifacts WHERE asset = '{}'"
-    exact, int8, folds = (dict(ask(folder, path.format(asset)).rows) for asset in _COMPARED_ASSETS)
-    bags = {name: [read_bag(folder / own[name]) for own in (int8, exact)] for name in exact}
-    changes = [
-        abs(np.subtract(*map(load_model(folder / folds[f"clam/{fold}"]).probabilities, bags[name]))[0])
-        for fold, name in ask(folder, "SELECT fold, slide_id FROM splits WHERE part = 'test'").rows
-    ]
-    cosine = centred_cosine(*map(np.concatenate, zip(*bags.values(), strict=True)))
-    print(f"Probabilities change by {np.mean(changes):.4f}, at most {max(changes):.4f}. Centred cosine {cosine:.4f}.")
+    paths = {asset: dict(ask(folder, _PATHS.format(asset)).rows) for asset in _COMPARED_ASSETS}
+    exact, folds = paths["features/resnet50_a1"], paths["fold_checkpoint"]
+    for asset in ("features/int8", "features/half"):
+        bags = {name: [read_bag(folder / own[name]) for own in (paths[asset], exact)] for name in exact}
+        changes = [
+            abs(np.subtract(*map(load_model(folder / folds[f"clam/{fold}"]).probabilities, bags[name]))[0])
+            for fold, name in ask(folder, "SELECT fold, slide_id FROM splits WHERE part = 'test'").rows
+        ]
+        cosine = centred_cosine(*map(np.concatenate, zip(*bags.values(), strict=True)))
+        ours, whole = (sum((folder / path).stat().st_size for path in own.values()) for own in (paths[asset], exact))
+        print(
+            f"{asset}: probabilities change by {np.mean(changes):.1e}, at most {max(changes):.1e}. "
+            f"Centred cosine {cosine:.7f}. The files have {ours / whole:.3f} of the bytes."
+        )
     return folder, []
 
 

@@ -83,7 +83,8 @@ def compare(path):
     print(f"The usual loop: {rate:.1f} a second. Ratio {exact_rate / rate:.2f}.")
     print(f"Its features differ from ours by at most {np.abs(exact - usual).max():.1e}.")
     version, patches, rate = lazyslide(path)
-    print(f"LazySlide {version}: {patches} patches, {rate:.1f} a second. Ratio {exact_rate / rate:.2f}.")
+    print(f"LazySlide {version}: {patches} patches, {rate:.1f} a second.")
+    print(f"Exact is {exact_rate / rate:.2f} times as quick, and fast {fast_rate / rate:.2f} times.")
 
 
 if sys.argv[1:] == ["ours"]:
@@ -93,4 +94,4 @@ else:
 
     for precision in ("exact", "fast"):  # An encoder is exported once per user.
         ours(big_slide(2, 3), precision)
-    compare(big_slide(13, 14))
+    compare(big_slide(9, 9))

@@ -14,12 +14,12 @@ from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patch_bag import PatchBag
 
-bag = PatchBag(200 + 256 * np.argwhere(np.ones((20, 20))), 256, 0.5)
+bag = PatchBag(200 + 256 * np.argwhere(np.ones((16, 16))), 256, 0.5)
 
 
 def encode(precision):
     encoder = load_encoder(replace(ENCODERS["dinov2_small"], precision=precision), None, cores=machine.cores())
-    with open_slide(big_slide(13, 14)) as slide:
+    with open_slide(big_slide(9, 9)) as slide:
         seconds, batches = timed(lambda: list(encode_patches(slide, bag, encoder, cores=machine.cores())))
     print(f"{encoder.runtime}: {len(bag) / seconds:.1f} patches a second.")
     return seconds, np.concatenate(batches)

@@ -13,7 +13,7 @@ from string import Template
 import numpy as np
 import psutil
 
-_READY_BATCHES = 400
+_READY_BATCHES = 200
 HERE = Path(__file__).parent
 WORK = Path(os.environ.get("WSI_ASSETS_BENCH_FOLDER", HERE / "work"))
 DATA = Path(

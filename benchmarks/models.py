@@ -2,8 +2,14 @@
 
 import shutil
 
+import numpy as np
+import torch
 from common import DATA, WORK
 from outcomes import MEANS, PAIRS, SECONDS, SURVIVAL, cohort, experiment, given_splits, in_project, run_named
+
+from wsi_assets.bags.files import read_bag
+from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.spreading import spread_sample
 
 BATCHED = "training = { recipe = 'batched' }\n"
 
@@ -49,5 +55,21 @@ def pretraining():
     return tables, [MEANS, PAIRS.format("experiment = baseline || '_started'")]
 
 
+def budgets():
+    """These bags have no coordinates, so a sample is spread along their rows."""
+    tables, splits = [], subtypes("lung")[1]
+    for budget in (4, 8, 16, None):
+        (folder := WORK / "budgets" / (name := f"lung_rows{budget or 'all'}")).mkdir(exist_ok=True)
+        for path in (DATA / "tcga-lung/pt_files").iterdir():
+            along = PatchBag(np.arange(len(bag := read_bag(path)))[:, None] * [1, 0], 1, 0)
+            torch.save(bag[spread_sample(along, budget).coords[:, 0]], folder / path.name)
+        table = f"[cohorts.{name}]\nlabels = '{DATA}/tcga-lung/labels.csv'\nfeatures = '{name}'\n"
+        tables += [table, experiment(name, name, splits, BATCHED)]
+    losses = """SELECT a.experiment, avg(a.auc - b.auc) AS change, stddev(a.auc - b.auc) AS sd
+        FROM fold_metrics a JOIN fold_metrics b USING (fold, part)
+        WHERE part = 'test' AND b.experiment = 'lung_rowsall' GROUP BY ALL ORDER BY ALL"""
+    return tables, [MEANS, losses]
+
+
 if __name__ == "__main__":
-    run_named(aggregators, pretraining)
+    run_named(aggregators, pretraining, budgets)
