@@ -1,10 +1,11 @@
 """`wsi-assets run`: do the work, publish, and sum up."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 
+from wsi_assets.cli.leaderboard import print_leaderboard
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_notes
 from wsi_assets.defs.in_process import make_and_publish
@@ -14,18 +15,10 @@ from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
 from wsi_assets.plurals import counted
-from wsi_assets.reports.covariate_verdict import AGAINST_COVARIATES, verdict
 from wsi_assets.scoring import NOTICE
 from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
-from wsi_assets.stages.task import Task
-from wsi_assets.store.queries import ask
-from wsi_assets.store.tables import Row
-
-_CHOSEN = "SELECT DISTINCT experiment, member FROM selections WHERE deployed ORDER BY ALL"
-_OF_AUC = ("auc_mean", "auc_sd", "balanced_accuracy", "pooled", "low", "high")
-_OF_OTHER_METRICS = ("metric", "mean", "sd", "pooled", "low", "high")
 
 
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
@@ -41,7 +34,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
 
     undone = [task for task in tasks if not runner.is_done(task)]
     _print_work(runner, started, is_complete=not (undone or runner.failures))
-    _print_leaderboard(study.settings.folder, tasks)
+    print_leaderboard(study.settings.folder, {task.subject for task in tasks if task.asset == StatisticsStage.name})
     _print_new_scores(runner)
     unusable = print_notes(study, tasks, inboxes) + sum(score.prediction.status != Status.OK for score in runner.scores)
     for note in runner.notes:
@@ -82,28 +75,6 @@ def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:
             say(sentence.format(", ".join(f"{count} {asset}" for asset, count in counts.items())))
     if is_complete and not (made or reused):
         say("Nothing to do: everything is up to date.")
-
-
-def _print_leaderboard(study_folder: Path, tasks: Iterable[Task]) -> None:
-    measured = {task.subject for task in tasks if task.asset == StatisticsStage.name}
-    rows = [row for row in _rows(study_folder, "leaderboard") if row["experiment"] in measured]
-    marks = ["seen_patients"] if any(row["seen_patients"] for row in rows) else []
-    for is_auc, figures in ((True, _OF_AUC), (False, _OF_OTHER_METRICS)):
-        if own := [row for row in rows if (row["metric"] in {"auc", None}) == is_auc]:
-            ranked_by = ["validation"] if any(row["sweep"] for row in own) else []
-            columns = ["experiment", "cohort", "part", "folds", "excluded", *ranked_by, *figures, *marks]
-            print_answer(columns, [[row[name] for name in columns] for row in own])
-    for row in _rows(study_folder, _CHOSEN):
-        if row["experiment"] in measured:
-            say(f"{row['experiment']}: its model is {row['member']}, the best on validation over all folds.")
-    for row in _rows(study_folder, AGAINST_COVARIATES):
-        if row["experiment"] in measured:
-            say(f"{row['experiment']}: {verdict(row)}")
-
-
-def _rows(study_folder: Path, query: str) -> list[Row]:
-    columns, rows = ask(study_folder, query)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _print_new_scores(runner: Runner) -> None:
