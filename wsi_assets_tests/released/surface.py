@@ -1,6 +1,7 @@
 """List what outside programs may rely on. To record an addition: python -m wsi_assets_tests.released.surface"""
 
 import inspect
+import shutil
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,6 @@ import typer
 
 import wsi_assets
 from wsi_assets.cli.main import app
-from wsi_assets.cli.starting import write_template
 from wsi_assets.encoders.catalog import ENCODERS
 from wsi_assets.errors import Status
 from wsi_assets.models.catalog import MODELS
@@ -61,7 +61,8 @@ def sql_columns():
 
 def dagster_names():
     with TemporaryDirectory() as folder:
-        definitions = wsi_assets.build_definitions(write_template(Path(folder), "demo"))
+        shutil.copy(RECORDED.with_suffix(".toml"), Path(folder, "study.toml"))
+        definitions = wsi_assets.build_definitions(folder)
     yield from (f"asset {key.to_user_string()}" for key in definitions.resolve_all_asset_keys())
     yield from (f"check {spec.name}" for asset in definitions.assets for spec in asset.check_specs)
     yield from (f"job {job.name}" for job in definitions.jobs)

@@ -15,7 +15,7 @@ from wsi_assets.cli.printing import say
 
 def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")] = Path("demo")) -> None:
     """Make a study of synthetic slides, run it and show the results."""
-    from wsi_assets.cli.demo import run_demo
+    from wsi_assets.cli.demo.running import run_demo
 
     raise typer.Exit(run_demo(folder))
 

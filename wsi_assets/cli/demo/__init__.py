@@ -1,0 +1,1 @@
+"""`wsi-assets demo`: a small study of synthetic slides, run as any other is."""
