@@ -125,7 +125,7 @@ def in_new_worker(*arguments, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--layout", choices=["h5", "chunked", "pt"], default="h5")
     parser.add_argument("--task", choices=["subtyping", "detection"], default="subtyping")
     parser.add_argument("--cold", action="store_true", help="Read from disk in every epoch, not from the page cache.")

@@ -21,8 +21,8 @@ from wsi_assets_tests.support.aperio import RGB, YCBCR, write_aperio, ycbcr_tile
 
 JPEG_2000 = DATA / "slides/tcga-cr-7395-01a-01-ts1.svs"
 TILE_PX, MOST_PATCHES = 256, 600
-NARROW, WIDE = (17, 17), (21, 55)
-"""Tiles down and across. A row of patches on the wide one, 3.5 mm at 40x, has more tiles than OpenSlide keeps."""
+NARROW, WIDE = (17, 17), (21, 47)
+"""Tiles down and across. A row of patches on the wide one, 3 mm at 40x, has more tiles than OpenSlide keeps."""
 
 
 def real_tiles():
@@ -34,12 +34,12 @@ def real_tiles():
 
 def relaid(compression, down, across):
     """The real slide's tiles of tissue in rows. Like most 40x scans, and unlike the original, it has no 20x level."""
+    if (path := WORK / f"{compression}_{across * TILE_PX}_px_wide.svs").exists():
+        return path
     tiles = [one for one in real_tiles().flat if imagecodecs.jpeg2k_decode(one).mean() < 200]
     if compression == YCBCR:
         tiles = [ycbcr_tile(imagecodecs.jpeg2k_decode(one), resolutions=5, level=40, reversible=False) for one in tiles]
-    print(f"Tiles of compression {compression} take {np.mean([len(one) for one in tiles]) / 1000:.1f} KB.")
     laid = [tiles[index % len(tiles)] for index in range(down * across)]
-    path = WORK / f"{compression}_{across * TILE_PX}_px_wide.svs"
     return write_aperio(path, laid, compression, shape=(down * TILE_PX, across * TILE_PX), tile_px=TILE_PX)
 
 
