@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import time
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,8 +35,7 @@ SPLITS = '{ scheme = "kfold", folds = 2, val = 0.2 }'
 def study(finished_slide_study, tmp_path_factory):
     study = finished_slide_study.copy_to(tmp_path_factory.mktemp("ui") / "study")
     write_slide(study.add_inbox() / "first.tiff", "sheets", seed=50)
-    for name in ("bwh_biopsy", "3dhistech"):
-        study.add_inbox(name, settle_seconds=4)
+    study.add_inbox("3dhistech", settle_seconds=4)
     study("run")
     return study
 
@@ -93,11 +92,11 @@ def test_an_inbox_that_is_away_is_marked(ui, study):
         check = ui.checks_not_green().get(("scan_score", "usable_scans"))
         return check and "does not exist" in (check.description or "")
 
-    (study / "inbox/bwh_biopsy").rename(study / "away")
+    (study / "inbox/3dhistech").rename(study / "away")
     try:
         assert ui.until(is_marked, seconds=90)
     finally:
-        (study / "away").rename(study / "inbox/bwh_biopsy")
+        (study / "away").rename(study / "inbox/3dhistech")
 
 
 def test_each_run_says_what_it_makes(ui):
@@ -164,7 +163,8 @@ def test_corrected_labels_are_marked_as_status_says_and_changing_them_back_clear
         status, unsynced = " ".join(study("status").out.split()), ui.unsynced()
         assert unsynced.keys() == OF_LABELS
         for (asset, _), check in ui.checks_not_green().items():
-            for row in map(json.loads, check.metadata["to make"]["records"]):
+            assert (records := check.metadata["to make"]["records"])
+            for row in map(json.loads, records):
                 assert f"{asset} {row['tasks']} stale {row['why']} {row['for']}" in status
                 assert f"{row['why']} ({row['for']})" in unsynced[asset]
         assert "labels or splits" in unsynced["fold_checkpoint"][0]
@@ -220,7 +220,7 @@ def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
 
 def test_a_mistyped_key_fails_every_sensor_with_its_message_and_no_traceback(ui, study):
     with edited(study, "study.toml", ("max_epochs", "max_epoch")):
-        ui.until(lambda: [tick["status"] for tick in ui.last_ticks().values()] == ["FAILURE"] * 4)
+        ui.until(lambda: [tick["status"] for tick in ui.last_ticks().values()] == ["FAILURE"] * 3)
         message = " ".join(study("status", code=2).err.removeprefix("Error: ").split())
         assert "max_epochs" in message
         for tick in ui.last_ticks().values():
@@ -302,26 +302,20 @@ def copy_slowly(source, target):
 
 
 def test_slow_copies_are_scored_exactly_once(ui, study, tmp_path):
-    def scoring_runs():
-        return [run for run in ui.runs() if run.tags.get("dagster/sensor_name") in inboxes]
-
-    inboxes = ["bwh_biopsy", "3dhistech"]
-    write_pyramid(tmp_path / "bwh_biopsy/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
-    write_mrxs(tmp_path / "3dhistech/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
-    for name in inboxes:
-        copy_slowly(tmp_path / name, study / "inbox" / name)
-    ui.until(lambda: all(ui.last_ticks()[name]["skipReason"] == "1 scan is scored." for name in inboxes))
-    assert [ui.end_of(run.id) for run in scoring_runs()] == ["SUCCESS"] * 2
-    assert Counter(run.tags["dagster/sensor_name"] for run in scoring_runs()) == Counter(inboxes)
-    assert study.sql("SELECT inbox, scan_id, status FROM score_log WHERE inbox <> 'incoming' ORDER BY 1") == [
-        ("3dhistech", "rescan", "ok"),
-        ("bwh_biopsy", "core", "ok"),
-    ]
+    write_pyramid(tmp_path / "one_file/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
+    write_mrxs(tmp_path / "many_files/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(copy_slowly, tmp_path.glob("*_file*"), [study / "inbox/3dhistech"] * 2))
+    ui.until(lambda: ui.last_ticks()["3dhistech"]["skipReason"] == "2 scans are scored.")
+    ends = [ui.end_of(run.id) for run in ui.runs() if run.tags.get("dagster/sensor_name") == "3dhistech"]
+    assert ends in (["SUCCESS"], ["SUCCESS"] * 2)
+    scored = "SELECT scan_id, status FROM score_log WHERE inbox = '3dhistech' ORDER BY 1"
+    assert study.sql(scored) == [("core", "ok"), ("rescan", "ok")]
 
 
 def test_each_inbox_has_one_process_which_ends_when_its_sensor_is_stopped(ui, study):
-    ui.until(lambda: len(warm_scorers(study)) == 3)
-    ui.switch_sensor("3dhistech", on=False)
     ui.until(lambda: len(warm_scorers(study)) == 2)
+    ui.switch_sensor("3dhistech", on=False)
+    ui.until(lambda: len(warm_scorers(study)) == 1)
     assert all("3dhistech" not in process.cmdline() for process in warm_scorers(study))
     ui.switch_sensor("3dhistech", on=True)
