@@ -3,10 +3,6 @@
 import json
 
 import numpy as np
-import pytest
-from wsi_assets_tests.support.warm_workers import warm_workers  # noqa: F401
-
-pytestmark = pytest.mark.usefixtures("warm_workers")
 
 TESTED = "FROM predictions WHERE part = 'test' AND experiment = 'exp'"
 
