@@ -49,4 +49,4 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
     print(f"\n{caption}:")
     # A heading of two lines takes half the width.
     headings = [name.replace("balanced_", "balanced\n") for name in columns]
-    print_answer(headings, [[row[name] for name in columns] for row in rows])
+    print_answer(headings, [[row[name] for name in columns] for row in rows], decimals=3)

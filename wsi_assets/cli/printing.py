@@ -32,17 +32,19 @@ def complain(message: str) -> None:
     _messages.print(message, style="red", soft_wrap=True)
 
 
-def print_answer(columns: Sequence[str], rows: Sequence[Sequence[object]], *, csv: bool = False) -> None:
+def print_answer(
+    columns: Sequence[str], rows: Sequence[Sequence[object]], *, csv: bool = False, decimals: int = 4
+) -> None:
     if csv:
         csv_format.writer(sys.stdout, lineterminator="\n").writerows(map(defused, row) for row in (columns, *rows))
         return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(columns):
         numeric = any(isinstance(row[index], int | float) for row in rows)
         table.add_column(name, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(
-            *("" if cell is None else f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row)
+            *("" if cell is None else f"{cell:.{decimals}f}" if isinstance(cell, float) else str(cell) for cell in row)
         )
     width = None if sys.stdout.isatty() else _UNWRAPPED
     Console(markup=False, highlight=False, emoji=False, width=width).print(table)
