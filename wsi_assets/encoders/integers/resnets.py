@@ -8,7 +8,7 @@ import onnx
 from wsi_assets.encoders.integers.graph import Channels, Floats, Graph, evening_scales, largest_by_output
 from wsi_assets.slides.slide import Pixels
 
-_SCALE_KEEPING = {"Relu", "MaxPool", "Add", "ReduceMean", "Reshape", "Gather"}
+_SCALE_KEEPING = {"Relu", "MaxPool", "AveragePool", "Add", "ReduceMean", "Reshape", "Gather"}
 """Scaling a channel before one of these is the same as scaling it after. The last two only flatten a mean."""
 _NORMALISING = {"Transpose", "Cast", "Sub", "Div"}
 
