@@ -1,21 +1,21 @@
 """`wsi-assets run`: do the work, publish, and sum up."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
 from wsi_assets.cli.leaderboard import print_leaderboard
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_notes
-from wsi_assets.defs.in_process import make_and_publish
-from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
 from wsi_assets.plurals import counted
 from wsi_assets.scoring import NOTICE
+from wsi_assets.serving.inbox import Inbox
 from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
@@ -26,11 +26,9 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
     started = datetime.now(UTC).isoformat()
     study = checked(path)  # Everything is published, so everything must be right before any work.
     chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
-    with progress_bars() as on_progress, open_instance(study.settings) as instance:
-        if redo:
-            audit_redo(study, redo, names)
+    with progress_bars() as on_progress:
         runner = Runner(study, publishes=False, on_progress=on_progress, redo=chosen)
-        front_page = make_and_publish(runner, tasks, inboxes, instance)
+        front_page = _make(runner, tasks, inboxes, before=lambda: redo and audit_redo(study, redo, names))
 
     undone = [task for task in tasks if not runner.is_done(task)]
     _print_work(runner, started, is_complete=not (undone or runner.failures))
@@ -54,14 +52,29 @@ def report_study(path: Path) -> int:
     """Write the pages from what is done, training nothing. Return the exit code."""
     study = checked(path)
     reports = [task for task in study.plan.tasks if isinstance(task.stage, ReportStage | StatisticsStage)]
-    with progress_bars() as on_progress, open_instance(study.settings) as instance:
+    with progress_bars() as on_progress:
         runner = Runner(study, publishes=False, on_progress=on_progress)
-        print(make_and_publish(runner, reports, [], instance))
+        print(_make(runner, reports, []))
     if behind := dict.fromkeys(task.subject for task in reports if not runner.is_done(task)):
         say(f"The pages of {some_of(behind)} are incomplete until `wsi-assets run`.")
     for failure in runner.failures:
         complain(f"Failed: {failure}")
     return int(bool(runner.failures))
+
+
+def _make(
+    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox], before: Callable[[], object] = tuple
+) -> Path:
+    """The first worker starts while Dagster does, since each takes seconds. `before` runs once Dagster is open."""
+    with closing(runner):
+        if not all(map(runner.is_done, tasks)):
+            runner.workers.start()
+        from wsi_assets.defs.in_process import make_and_publish
+        from wsi_assets.defs.instance import open_instance
+
+        with open_instance(runner.study.settings) as instance:
+            before()
+            return make_and_publish(runner, tasks, inboxes, instance)
 
 
 def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:

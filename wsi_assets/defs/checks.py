@@ -11,9 +11,9 @@ from wsi_assets.defs.evaluations import CheckResult
 from wsi_assets.errors import PatientOverlapError, WsiAssetsError
 from wsi_assets.plan.shortcuts import explain, open_shortcuts
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.common.input_checks import CHECKS, no_patient_overlap
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.stage import Output
+from wsi_assets.stages.training.input_checks import CHECKS, no_patient_overlap
 
 INPUTS = dg.AssetKey(ExperimentInputsStage.name)
 NO_OVERLAP = dg.AssetCheckKey(INPUTS, no_patient_overlap.__name__)

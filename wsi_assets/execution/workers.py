@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 from typing import TypeVar
 
 from loky import ProcessPoolExecutor
@@ -47,6 +48,10 @@ class Workers:
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._running: dict[Future[None], tuple[int, Task]] = {}
         self._surveys: dict[DeviceChoice, Survey] = {}
+
+    def start(self) -> None:
+        """Have the first worker import what nearly every task needs, and do not wait for it."""
+        self._submit(0, _import_stages)
 
     def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
@@ -153,6 +158,10 @@ class Workers:
             self._pools.pop(worker).shutdown()
             return self._submit(worker, function, *arguments)
         return future
+
+
+def _import_stages() -> None:
+    import_module("wsi_assets.stages.registry").stages()
 
 
 def _fatal_signal(crash: BaseException) -> str | None:

@@ -82,7 +82,11 @@ class ModelFolder:
 
     def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool:
         spellings = usual_spellings(patient) if patient else ()
-        return any(one in self.seen for one in (*hashes, *map(patient_hash, spellings)))
+        return not self._seen.isdisjoint([*hashes, *map(patient_hash, spellings)])
+
+    @cached_property
+    def _seen(self) -> frozenset[str]:
+        return frozenset(self.seen)
 
     def save(self) -> Self:
         """Describe the files that are in the folder now."""

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_type_hints
 
+from wsi_assets import machine
 from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
 from wsi_assets.store.artifacts import Artifact, Draft, Metadata
 
@@ -58,6 +59,7 @@ class Stage(ABC, Generic[Summary_co]):
 
     is_asset: ClassVar[bool] = True
     asset_per_encoder: ClassVar[bool] = False
+    takes_every_core: ClassVar[bool] = False
     runs_on_cluster: ClassVar[bool] = False
     shows_progress: ClassVar[bool] = False
     """Whether it is most of one slide's work, and so moves that slide's progress bar."""
@@ -90,7 +92,7 @@ class Stage(ABC, Generic[Summary_co]):
         return scope.partition
 
     def cores(self) -> int:
-        return 1
+        return machine.cores() if self.takes_every_core else 1
 
     def uses_gpu(self) -> bool:
         """Tell whether its draft should name a GPU, where there is one. It then has that GPU to itself."""

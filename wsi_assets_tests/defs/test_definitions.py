@@ -13,7 +13,7 @@ from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.partitions import add_partitions
 from wsi_assets.defs.presenting import shown_fields
 from wsi_assets.plan.study import Plan
-from wsi_assets.stages.common import input_checks
+from wsi_assets.stages.training import input_checks
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import make_bag_study
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
-from wsi_assets import machine
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
 from wsi_assets.models.catalog import row_of
@@ -36,6 +35,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     """Dice, IoU and kappa of high attention against each annotator's regions."""
 
     name, per, group, main_file = "annotation_metrics", ExperimentScope, "reports", "annotation_metrics.parquet"
+    takes_every_core = True
     version = 2
     tables = ("annotation_metrics",)
 
@@ -63,9 +63,6 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
     @classmethod
     def is_used(cls, study: "StudySettings") -> bool:
         return any(cohort.annotations for cohort in study.cohorts.values())
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def uses_gpu(self) -> bool:
         return True

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from wsi_assets import machine
 from wsi_assets.devices import CPU
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.models.catalog import row_of
@@ -81,6 +80,7 @@ class HeatmapStage(Stage[HeatmapSummary]):
     """A slide under its attention, or its patches' probabilities."""
 
     name, per, group, main_file = "heatmap", SlideScope, "reports", "heatmap.png"
+    takes_every_core = True
     version = 2
     is_asset = False
     shows_progress = True
@@ -124,9 +124,6 @@ class HeatmapStage(Stage[HeatmapSummary]):
             if readers
             else None
         )
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def uses_gpu(self) -> bool:
         return self.settings.overlap > 0

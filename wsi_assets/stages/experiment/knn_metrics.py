@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 import polars as pl
 
-from wsi_assets import machine
 from wsi_assets.errors import Status
 from wsi_assets.recipes import COVARIATES_ONLY
-from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.scope import ExperimentScope, Folds
 from wsi_assets.stages.inputs import Called, Gate
 from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.stages.training.input_checks import require_sound
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import write_tables
 
@@ -35,6 +34,7 @@ class KnnMetricsStage(Stage[KnnSummary]):
     """The encoder judged by nearest neighbours, at patch, slide and patient level."""
 
     name, per, group, main_file = "knn_metrics", ExperimentScope, "experiments", "knn_metrics.parquet"
+    takes_every_core = True
     tables = ("knn_metrics", "knn_confusion")
 
     inputs: Annotated[Output[ExperimentInputsStage], Gate()]
@@ -59,16 +59,13 @@ class KnnMetricsStage(Stage[KnnSummary]):
             one.knn or (one.has_classes and one.encoder in study.trained_encoders) for one in study.experiments.values()
         )
 
-    def cores(self) -> int:
-        return machine.cores()
-
     def uses_gpu(self) -> bool:
         return True
 
     def make(self, draft: Draft) -> KnnSummary:
         import torch
 
-        from wsi_assets.stages.common.knn_tables import knn_rows
+        from wsi_assets.stages.results.knn_tables import knn_rows
 
         require_sound(inputs := read_inputs(self.inputs))
         torch.set_num_threads(draft.cores)

@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import polars as pl
 
-from wsi_assets import machine
 from wsi_assets.errors import some_of
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
-from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage, cross_fits_of
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs, usable_slides
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
@@ -20,6 +18,7 @@ from wsi_assets.stages.inputs import Called, Gate
 from wsi_assets.stages.results.stored_predictions import tested_over_folds
 from wsi_assets.stages.sources import reading_bags
 from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.stages.training.input_checks import require_sound
 from wsi_assets.stages.training.training_stage import CURVES
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import write_tables
@@ -50,6 +49,7 @@ class MetricsStage(Stage[MetricsSummary]):
     """Predictions and metrics by slide and by patient, as published in `results.duckdb`."""
 
     name, per, group, main_file = "metrics", ExperimentScope, "experiments", "fold_metrics.parquet"
+    takes_every_core = True
     version = 2
     tables = (*PREDICTION_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
     illustrations = ("plot.png",)
@@ -81,9 +81,6 @@ class MetricsStage(Stage[MetricsSummary]):
     @classmethod
     def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
         return [scope.output(cls.of)]
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def make(self, draft: Draft) -> MetricsSummary:
         import torch

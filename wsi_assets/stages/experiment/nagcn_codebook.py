@@ -10,12 +10,12 @@ import polars as pl
 from wsi_assets.digests import random_seed
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.stages.common.feature_space import BagFile
-from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, read_inputs
 from wsi_assets.stages.experiment.scope import FoldScope, LabelledBag
 from wsi_assets.stages.inputs import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.stages.sources import SourceFile, reading_bags, staged
 from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.stages.training.input_checks import require_sound
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 
-from wsi_assets import machine
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -92,6 +91,7 @@ class ScanScoreStage(Stage[Prediction]):
     """A scan's prediction and whether to believe it, as in `scores`. Its inbox's sensor asks for it."""
 
     name, per, group, main_file = "scan_score", ScanScope, "scoring", METADATA
+    takes_every_core = True
     tables = ("scores",)
 
     mask: Output[TissueMaskStage] | None
@@ -106,9 +106,6 @@ class ScanScoreStage(Stage[Prediction]):
         return cls(
             mask=mask, bags=scan.bags, model=scan.model, plugin=scan.plugin, covariates=tuple(scan.covariates.items())
         )
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def make(self, draft: Draft) -> Prediction:
         try:

@@ -50,6 +50,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     """Whether the encoder that `made_by` names gives a folder's features again. Its models can then score scans."""
 
     name, per, group, main_file = "feature_check", CohortScope, "cohorts", METADATA
+    takes_every_core = True
 
     samples: Annotated[tuple[Sampled, ...], Called("slide or bag files")]
     space: Annotated[FeatureSpace, Called("encoder")]
@@ -70,9 +71,6 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     @classmethod
     def is_used(cls, study: "StudySettings") -> bool:
         return any(cohort.made_by for cohort in study.cohorts.values())
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def uses_gpu(self) -> bool:
         return True

@@ -47,6 +47,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
     """One vector per patch, as HDF5."""
 
     name, per, group, main_file = "features", SlideScope, "slides", "features.h5"
+    takes_every_core = True
     datasets = MappingProxyType(
         COORDS | {"features": ("float32 or float16 [patches, width]", "One row per patch, in the order of coords.")}
     )
@@ -65,9 +66,6 @@ class FeaturesStage(Stage[FeaturesSummary]):
 
     def asset(self) -> str:
         return features_asset(self.encoder_name) if self.asset_per_encoder else self.name
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def resolved(self) -> "FeaturesStage":
         """A study and a model spell one encoder differently."""

@@ -56,6 +56,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
     """An encoder trained without labels, on a cohort or on one fold's training patients."""
 
     name, per, group, main_file = "hidisc_encoder", PretrainingScope, "hidisc", "encoder.safetensors"
+    takes_every_core = True
     tables = ("hidisc_curves", "encoder_patients")
     runs_on_cluster = True
 
@@ -85,9 +86,6 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
     @classmethod
     def wanted(cls, scope: PretrainingScope) -> Iterable[Output[Self]]:
         return [scope.output(cls.of)]
-
-    def cores(self) -> int:
-        return machine.cores()
 
     def uses_gpu(self) -> bool:
         return True

@@ -11,15 +11,15 @@ from wsi_assets.digests import random_seed
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import row_of
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.stages.common.input_checks import require_sound
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, read_inputs
 from wsi_assets.stages.experiment.scope import LabelledBag
 from wsi_assets.stages.inputs import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.stages.stage import Output, Stage
+from wsi_assets.stages.training.input_checks import require_sound
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
-    from wsi_assets.stages.common.fold_training import FoldTraining
+    from wsi_assets.stages.training.fold_training import FoldTraining
 
 WEIGHTS, CURVES = "model.safetensors", "training_curves.parquet"
 _Summary = TypeVar("_Summary")
@@ -56,7 +56,7 @@ class TrainingStage(Stage[_Summary]):
         return bag_sizes(inputs, self.fold, "train"), bag_sizes(inputs, self.fold, "val")
 
     def trainer(self, draft: Draft, *, codebook: Path | None = None, start: Path | None = None) -> "FoldTraining":
-        from wsi_assets.stages.common.fold_training import FoldTraining
+        from wsi_assets.stages.training.fold_training import FoldTraining
 
         require_sound(inputs := read_inputs(self.inputs))
         if self.recipe.task == "detection" and inputs["provenance"].str.contains('"max_patches"', literal=True).any():
