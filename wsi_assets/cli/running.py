@@ -1,7 +1,7 @@
 """`wsi-assets run`: do the work, publish, and sum up."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from wsi_assets.serving.inbox import Inbox
 from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
+from wsi_assets.stages.task import Task
 
 
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
@@ -26,9 +27,11 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
     started = datetime.now(UTC).isoformat()
     study = checked(path)  # Everything is published, so everything must be right before any work.
     chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
+    if redo:
+        audit_redo(study, redo, names)
     with progress_bars() as on_progress:
         runner = Runner(study, publishes=False, on_progress=on_progress, redo=chosen)
-        front_page = _make(runner, tasks, inboxes, before=lambda: redo and audit_redo(study, redo, names))
+        front_page = _make(runner, tasks, inboxes)
 
     undone = [task for task in tasks if not runner.is_done(task)]
     _print_work(runner, started, is_complete=not (undone or runner.failures))
@@ -62,10 +65,8 @@ def report_study(path: Path) -> int:
     return int(bool(runner.failures))
 
 
-def _make(
-    runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox], before: Callable[[], object] = tuple
-) -> Path:
-    """The first worker starts while Dagster does, since each takes seconds. `before` runs once Dagster is open."""
+def _make(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]) -> Path:
+    """The first worker starts while Dagster does, since each takes seconds."""
     with closing(runner):
         if not all(map(runner.is_done, tasks)):
             runner.workers.start()
@@ -73,7 +74,6 @@ def _make(
         from wsi_assets.defs.instance import open_instance
 
         with open_instance(runner.study.settings) as instance:
-            before()
             return make_and_publish(runner, tasks, inboxes, instance)
 
 

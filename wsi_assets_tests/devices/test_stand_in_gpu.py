@@ -78,15 +78,28 @@ def trained_outputs(gpu, folder, name, task, how):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_trains_for_every_task_as_on_the_cpu(on_gpu, tmp_path, name):
-    for number in range(4):  # The first is long enough for TransMIL's landmarks.
-        torch.save(
-            torch.cat([draw_bag(number % 2, number + 4 * more) for more in range(1 if number else 20)]),
-            tmp_path / f"{number}.pt",
-        )
-    tasks = ["subtyping", "detection"] if MODELS[name].only_classes else TASKS
-    for task, how in [*((task, "batched") for task in tasks), ("subtyping", "tuned")]:
+    write_bags(tmp_path, long=False)
+    for task, how in settings_of(name):
         expected, found = on_gpu(trained_outputs, tmp_path, name, task, how)
         np.testing.assert_allclose(found, expected, atol=0.02, err_msg=f"{task}, {how}")
+
+
+def test_transmils_landmarks_are_repeatable(on_gpu, tmp_path):
+    write_bags(tmp_path, long=True)
+    np.testing.assert_allclose(*on_gpu(trained_outputs, tmp_path, "transmil", "subtyping", "paper"), atol=1e-4)
+
+
+def write_bags(tmp_path, *, long):
+    for number in range(4):
+        torch.save(
+            torch.cat([draw_bag(number % 2, number + 4 * more) for more in range(20 if long and not number else 1)]),
+            tmp_path / f"{number}.pt",
+        )
+
+
+def settings_of(name):
+    tasks = ["subtyping", "detection"] if MODELS[name].only_classes else TASKS
+    return [*((task, "batched") for task in tasks), ("subtyping", "tuned")]
 
 
 def test_doctors_step_of_training_agrees_with_the_cpu(on_gpu):

@@ -84,7 +84,7 @@ class Graph:
         zero = np.uint8(round(-min(low, 0) / step))
         return self.add("DequantizeLinear", self.add("QuantizeLinear", name, step, zero), step, zero)
 
-    def rounded(self, weight: Floats, steps: Floats, *, outputs_axis: int) -> tuple[str, Floats]:
+    def rounded(self, weight: Floats, steps: NDArray[np.floating], *, outputs_axis: int) -> tuple[str, Floats]:
         """Round each output's weights to its own steps. Return their name, and the errors."""
         by_output = np.moveaxis(weight, outputs_axis, 0)
         integers = np.moveaxis(whole := np.round(by_output / steps), 0, outputs_axis).astype(np.int8)
