@@ -39,3 +39,8 @@ def test_a_study_and_its_exported_model_give_the_same_scores(bag_study, tmp_path
     scores = study.score(new, bad, experiment="exp")
     assert scores["scan_id", "status", "predicted"].rows() == [("new", "ok", "B"), ("bad", "unreadable", None)]
     assert scores.equals(wsi_assets.score(new, bad, model=tmp_path / "model"))
+
+
+def test_a_bags_encoder_may_be_given_by_position(finished_slide_study):
+    study = wsi_assets.open_study(finished_slide_study.folder)
+    assert np.array_equal(study.bag("main", "007", "tiny").features, study.bag("main", "007").features)

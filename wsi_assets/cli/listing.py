@@ -64,14 +64,14 @@ def _models(found: Sequence[Found]) -> Iterator[Choice]:
 
 def _encoders(found: Sequence[Found]) -> Iterator[Choice]:
     for name, spec in ENCODERS.items():
-        yield name, _about_encoder(spec), f"huggingface.co/{spec.hub_id}" if spec.hub_id else "your own weights file"
+        yield name, _about_encoder(spec), spec.hub_id or "your own weights file"
     for one in found:
         if one.plugin.kind == ENCODER:
             yield one.plugin.name, _about_encoder(spec_of_plugin(one)), f"plug-in {one.plugin.origin}"
 
 
 def _about_encoder(spec: EncoderSpec) -> str:
-    return f"{spec.patch_px or Tiling().patch_px} px patches at {spec.mpp or Tiling().mpp:g} µm/px."
+    return f"{spec.patch_px or Tiling().patch_px} px at {spec.mpp or Tiling().mpp:g} µm/px."
 
 
 def _presets() -> Iterator[Choice]:

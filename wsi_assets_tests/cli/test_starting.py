@@ -65,7 +65,7 @@ def test_list_has_the_plugins_of_the_study_of_the_command_and_of_installed_packa
     rows = listed("--plugin", "named.py")
     for name in ("studys", "named", "packaged"):
         assert name in rows["model", f"{name}_pool"]["from"]
-        assert rows["encoder", f"{name}_net"]["about"] == "512 px patches at 0.25 µm/px."
+        assert rows["encoder", f"{name}_net"]["about"] == "512 px at 0.25 µm/px."
 
 
 def test_a_broken_study_is_named_and_the_rest_is_listed(tmp_path):
