@@ -42,7 +42,8 @@ class Specimen:
         rng, half = np.random.default_rng([self.seed, 1]), np.divide(self.size_um, 2)
         centre = half + _MARGIN_UM + half * (rng.choice([-0.3, 0.3]), rng.uniform(-0.15, 0.15))
         outline = shapely.Polygon(_lobed(rng, centre, half * (0.52, 0.68), 0.07))
-        return max(shapely.get_parts(outline & shapely.Polygon(self.tissue)), key=lambda part: part.area)
+        parts: list[shapely.Polygon] = shapely.get_parts(outline & shapely.Polygon(self.tissue)).tolist()
+        return max(parts, key=lambda part: part.area)
 
     def scan(self, mpp: float) -> Pixels:
         canvas = _Canvas(np.add(self.size_um, 2 * _MARGIN_UM), mpp, np.random.default_rng([self.seed, 2]))
@@ -93,7 +94,7 @@ class _Canvas:
         return np.asarray(cv2.GaussianBlur(self._pixels, (0, 0), 0.4 / self._mpp), np.uint8)
 
     def _fixed(self, points: Points) -> NDArray[np.int32]:
-        return (points / self._mpp * 2**_FRACTION_BITS).astype(np.int32)
+        return np.asarray(points / self._mpp * 2**_FRACTION_BITS, np.int32)
 
 
 def _draw_stroma(canvas: _Canvas) -> None:
