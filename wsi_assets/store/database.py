@@ -34,7 +34,8 @@ def write_database(study_folder: Path, tables: Tables) -> None:
                 database.execute("COMMENT ON TABLE slides IS '" + digest(schema_scripts()) + "'")
                 _fill(database, tables, draft.parent)
                 database.commit()
-        except (duckdb.IOException, duckdb.TransactionException) as error:
+                database.checkpoint()  # Closing would too, but on a full disk it says nothing and leaves no tables.
+        except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
             raise WsiAssetsError(f"Cannot write {DATABASE}: {error}") from None
 
 
@@ -51,6 +52,7 @@ def replace_tables(study_folder: Path, tables: Tables, *, only_where: Mapping[st
             for name in tables:
                 database.execute(f"DELETE FROM {name} WHERE {only_where.get(name, 'true')}")
             _fill(database, tables, draft.parent)
+            database.checkpoint()
     except (FileNotFoundError, LookupError, duckdb.Error):
         return False
     return True
