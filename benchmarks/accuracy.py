@@ -73,7 +73,7 @@ def fast():
     """Give the models that were trained on exact features the fast ones of their test slides, and the float16 ones."""
     folder = write_study("glas", _CHEAPER_ENCODERS)
     study = folder / "study.toml"
-    study.write_text(study.read_text().replace("preset =", "encoders = ['int8', 'half']\npreset ="))
+    study.write_text(study.read_text().replace("preset =", "encoders = ['int8', 'resnet50_a1', 'half']\npreset ="))
     call(folder, "run")
     paths = {asset: dict(ask(folder, _PATHS.format(asset)).rows) for asset in _COMPARED_ASSETS}
     exact, folds = paths["features/resnet50_a1"], paths["fold_checkpoint"]

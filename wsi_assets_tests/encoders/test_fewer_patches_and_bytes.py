@@ -55,6 +55,7 @@ def test_another_budget_encodes_only_what_is_new(tmp_path, tiny_weights, monkeyp
     assert made("", redo=True) == (whole, len(whole))
     assert [len(sample) for sample in (three, five, eight)] == [3, 5, 8]
     assert all(sample == {corner: whole[corner] for corner in sample} for sample in (three, five, eight))
+    assert made('max_patches = 8\nstorage = "float16"')[1] == 0
     assert made('max_patches = 8\nstain = "reinhard"')[1] == 8
 
 

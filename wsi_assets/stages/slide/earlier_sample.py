@@ -1,7 +1,8 @@
-"""Find the patches of a slide that were already encoded under another `max_patches`."""
+"""Find the patches of a slide that were already encoded under another `max_patches` or `storage`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +37,27 @@ class Samples:
 
     def __init__(self, draft: Draft, file_name: str, pixels: object, provenance: Mapping[str, Any]) -> None:
         self._draft, self._file_name = draft, file_name
-        self._way = _without_budget(provenance)
-        self._key = digest("samples", pixels, self._way)
+        self._pixels, self._way = pixels, _without_budget(provenance)
 
     def largest(self) -> EarlierSample | None:
-        if not (found := noted_for_reuse(self._draft.artifact.store, self._key)):
+        """One in float32 serves for float16 too."""
+        in_float32 = {name: value for name, value in self._way.items() if name != "storage"}
+        return max(filter(None, map(self._noted, (self._way, in_float32))), key=attrgetter("patches"), default=None)
+
+    def note(self, patches: int) -> None:
+        if not (largest := self._noted(self._way)) or largest.patches < patches:
+            self._draft.artifact.note_for_reuse(self._key(self._way))
+
+    def _noted(self, way: Mapping[str, Any]) -> EarlierSample | None:
+        if not (found := noted_for_reuse(self._draft.artifact.store, self._key(way))):
             return None
         artifact, stored = found
-        if _without_budget(stored.summary.get("provenance", {})) != self._way:  # It was redone on another machine.
+        if _without_budget(stored.summary.get("provenance", {})) != way:  # It was redone on another machine.
             return None
         return EarlierSample(artifact.folder / self._file_name, stored.summary["patches"], stored.warnings)
 
-    def note(self, patches: int) -> None:
-        if not (largest := self.largest()) or largest.patches < patches:
-            self._draft.artifact.note_for_reuse(self._key)
+    def _key(self, way: Mapping[str, Any]) -> str:
+        return digest("samples", self._pixels, way)
 
 
 def _without_budget(provenance: Mapping[str, Any]) -> dict[str, Any]:
