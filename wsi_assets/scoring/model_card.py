@@ -105,7 +105,7 @@ def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: li
 | Features | {describe_features(model.members[0].provenance)} |
 | Encoder input | {model.members[0].provenance["encoder"]["input_px"]} px |
 
-Score with `wsi-assets score FILE... --model FOLDER`.
+Score with `wsi-assets score FILE... --model FOLDER`.{_plugin_note(model.members[0].provenance)}
 
 ## Limits
 - A checkpoint states neither its classes nor its features. Those above were given at import, and only their number and
