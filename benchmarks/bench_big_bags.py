@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import h5py
 import numpy as np
+import psutil
 import torch
 from common import WORK
 from sklearn.metrics import roc_auc_score
@@ -73,7 +74,8 @@ def forget(paths):
 
 
 def train_fold(paths, task, training, *, cold, test_seed):
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    used = psutil.Process().memory_info()  # The limit also counts what libraries have reserved and never touch.
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES + used.data - used.rss,) * 2)
     machine.memory_bytes = lambda: MEMORY_BYTES
     slides = [
         LabelledBag(path.name, CLASSES[at % 2], "train" if at < TRAIN else "val", SimpleNamespace(path=path))
@@ -133,8 +135,8 @@ def main():
     chosen = parser.parse_args()
     try:
         paths = write_bags(chosen.seed, chosen.layout)
-        slow = in_new_worker(paths, chosen.task, {"max_epochs": 1}, cold=chosen.cold, test_seed=None)
         quick = in_new_worker(paths, chosen.task, {"recipe": "batched"}, cold=chosen.cold, test_seed=chosen.seed)
+        slow = in_new_worker(paths, chosen.task, {"max_epochs": 1}, cold=chosen.cold, test_seed=None)
         print(f"Ratio {slow[0] / quick.mean():.1f}, counting the first pass over every bag, which standardises.")
         print(f"Ratio {slow[0] / np.median(quick[1:]):.1f} for each later epoch.")
     finally:

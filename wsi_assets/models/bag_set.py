@@ -77,8 +77,11 @@ class BagSet:
 
     def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the variance and the mean of each feature within each bag, both shaped [bags, width]."""
-        variances, means = zip(*(_moments(bag.features) for bag in self), strict=True)
-        return torch.stack(variances), torch.stack(means)
+        # Small results that were kept one by one would strand the freed memory around them.
+        moments = torch.empty(len(self), 2, self[0].features.shape[1])
+        for own, bag in zip(moments, self, strict=True):
+            own[0], own[1] = _moments(bag.features)
+        return moments[:, 0], moments[:, 1]
 
     def narrow(self, index: int, rows: torch.Tensor) -> None:
         """From now on this bag is only these rows."""
@@ -104,8 +107,9 @@ def _moments(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return torch.var_mean(features, dim=0, correction=0)
     origin = features[0].double()
     total, squares = torch.zeros(2, len(origin), dtype=torch.float64)
+    room = origin.new_empty(_ROWS_IN_CACHE, len(origin))
     for block in features.split(_ROWS_IN_CACHE):
-        away = block.double().sub_(origin)
+        away = room[: len(block)].copy_(block).sub_(origin)
         total += away.sum(dim=0)
         squares += away.square_().sum(dim=0)
     mean = total / len(features)

@@ -87,13 +87,16 @@ class StoredPyramid(Slide):
 
 
 class SlideView(Slide):
-    """Another slide, which a subclass reads in its own way."""
+    """Another slide, of which a subclass changes something."""
 
     def __init__(self, slide: Slide) -> None:
         self._slide = slide
         self.bounds, self.fields, self.downsamples = slide.bounds, slide.fields, slide.downsamples
         self.stated_mpp, self.scale = slide.stated_mpp, slide.scale
         self.doubts.update(slide.doubts)
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
 
     def close(self) -> None:
         self._slide.close()

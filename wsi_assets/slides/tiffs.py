@@ -16,7 +16,7 @@ from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.ome_xml import OmeImage, ome_images
 from wsi_assets.slides.resolution import believable_mpp, two_resolutions
 from wsi_assets.slides.scenes import Image, checked, choose_scenes, open_scenes
-from wsi_assets.slides.slide import Pixels, Scale, Slide, SlideView
+from wsi_assets.slides.slide import Scale, Slide, SlideView
 from wsi_assets.slides.tiff_scale import page_doubts, page_scale
 
 _MAX_PIECE_PIXELS = 180e6
@@ -168,9 +168,6 @@ class _InFile(SlideView):
     def __init__(self, slide: Slide, tiff: tifffile.TiffFile) -> None:
         super().__init__(slide)
         self._tiff = tiff
-
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
 
     def close(self) -> None:
         self._tiff.close()

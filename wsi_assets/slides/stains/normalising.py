@@ -25,9 +25,6 @@ class _Normalised(SlideView):
         super().__init__(slide)
         self._fit = fit
 
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
-
     def recolour(self, patch: Pixels) -> Pixels:
         return self._fit(patch)
 
