@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests stay in one process, which then builds their study once.
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo dev test lint bench
+.PHONY: install demo dev lint check test quick-tests all-tests bench
 
 install: .venv/installed
 
@@ -22,9 +24,19 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Lint runs beside the tests.
+check: install
+	$(MAKE) --no-print-directory --jobs 2 lint quick-tests
+
+test: install
+	$(MAKE) --no-print-directory --jobs 2 lint all-tests
+
+quick-tests: install
+	$(PYTEST) --numprocesses 2 -m "not slow"
+
+all-tests: install
 	$(BIN)/python -m compileall -q wsi_assets  # Where Python may not cache it, each of the tests' processes would.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(PYTEST) --numprocesses 3  # One more than two cores, since many tests wait for a server.
 
 bench: install
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done

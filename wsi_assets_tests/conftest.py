@@ -21,12 +21,41 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 gc.set_threshold(500_000)  # As the command line does. PyTorch and Dagster are millions of objects to look through.
 
 _STARTING_WORKERS = ("defs.runner", "cli.heatmaps", "serving.named_files", "viewer.heat")
+_SLOW_FOLDERS = (
+    "defs",
+    "cli",
+    "reports",
+    "viewer",
+    "plugins",
+    "remote",
+    "released",
+    "serving",
+    "encoders",
+    "devices",
+    "execution",
+)
+_SLOW_FIXTURES = {"made_once", "data", "browser"}
 _OFFLINE_CHROMIUM = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
     "--disable-quic",
 ]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the slow tests and start with them, so that no process is left with a long file at the end."""
+
+    def turn(item):
+        folder = item.path.parent.name
+        return _SLOW_FOLDERS.index(folder) if folder in _SLOW_FOLDERS else len(_SLOW_FOLDERS)
+
+    items.sort(key=turn)
+    for item in items:
+        is_slow = item.path.parent.name in _SLOW_FOLDERS or _SLOW_FIXTURES.intersection(item.fixturenames)
+        if is_slow and not item.get_closest_marker("quick"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

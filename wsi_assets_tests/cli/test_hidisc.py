@@ -14,7 +14,7 @@ HIDISC = """
 method = "hidisc"
 base = "tiny"
 {patients}
-hidisc = {{ iterations = 3 }}
+hidisc = {{ iterations = 3, batch_images = 32 }}
 """
 
 
@@ -86,7 +86,7 @@ def test_precut_patches_train_an_encoder_and_seen_patients_mark_every_result(tmp
         method = "hidisc"
         cohort = "srh"
         architecture = "test_resnet"
-        hidisc.iterations = 2
+        hidisc = { iterations = 2, batch_images = 32 }
         input_px = 32
         [experiments.exp]
         cohort = "srh"

@@ -30,6 +30,7 @@ def test_features_are_hdf5_with_coordinates_and_provenance(finished_slide_study)
         assert json.loads(file.attrs["provenance"])["mpp"] == 0.5
 
 
+@pytest.mark.quick
 def test_metrics_follow_from_the_published_probabilities(finished_bag_study):
     study = finished_bag_study
     assert len(aucs := study.sql("SELECT fold, part, auc FROM fold_metrics")) == 2 * 3

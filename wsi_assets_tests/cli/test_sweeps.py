@@ -24,7 +24,7 @@ label_fraction = [0.5, 1.0]
 clam = { clustering = [true, false] }
 nagcn = { batch_slides = 8 }
 splits = { scheme = "kfold", folds = 3, val = 0.2 }
-training = { max_epochs = 2, learning_rate = 1e-4 }
+training = { max_epochs = 2, learning_rate = 1e-4, hidden_width = 32 }
 knn = true
 
 [cohorts.lost]

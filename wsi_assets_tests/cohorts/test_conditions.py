@@ -30,6 +30,7 @@ def sheet(tmp_path):
         "age IN (FROM range(len(repeat('x', 4000000000))))",  # Folded while binding.
     ],
 )
+@pytest.mark.slow
 def test_an_endless_or_huge_condition_is_refused_and_the_next_is_answered(sheet, condition):
     with pytest.raises(StudyError, match="needs more than 2 s or 1 GB"):
         slides_where(sheet, condition)

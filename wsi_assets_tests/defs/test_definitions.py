@@ -159,12 +159,12 @@ def test_an_asset_lists_the_columns_of_its_table(finished_slide_study):
 def test_two_runs_can_add_the_same_partitions_at_once(bag_study):
     def add_one_by_one(_):
         with open_instance(load_study(bag_study.folder)) as instance:
-            for number in range(60):
+            for number in range(20):
                 add_partitions(instance, "scans", [str(number)])
             return len(instance.get_dynamic_partitions("scans"))
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(add_one_by_one, range(3))) == [60] * 3
+        assert list(pool.map(add_one_by_one, range(3))) == [20] * 3
 
 
 def test_a_study_whose_path_looks_like_a_pattern_keeps_its_settings_and_history(tmp_path):

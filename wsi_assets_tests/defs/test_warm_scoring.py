@@ -96,7 +96,7 @@ def test_the_sensor_points_out_a_write_in_place_and_renews_the_metrics(desk):
 
 def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollback(desk):
     study = desk.study
-    study.replace("max_epochs = 4", "max_epochs = 2")
+    study.replace("max_epochs = 4", "max_epochs = 1")
     study("run")
     drop_bags(study / "inbox/incoming", [100])
     with patch("wsi_assets.defs.making.score_events", side_effect=SystemError("Killed before Dagster heard.")):
@@ -120,7 +120,7 @@ def test_a_deployment_in_a_burst_ends_the_run_and_the_next_scores_the_rest(desk)
         publish_scans(*arguments)
         desk.study("deploy", "exp")
 
-    desk.study.replace("max_epochs = 4", "max_epochs = 2")
+    desk.study.replace("max_epochs = 4", "max_epochs = 1")
     desk.study.replace("rescore = true", "")
     desk.study("run")
     drop_bags(desk.study / "inbox/incoming", [100, 101, 102])

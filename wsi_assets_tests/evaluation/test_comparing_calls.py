@@ -8,6 +8,7 @@ from wsi_assets_tests.support.outcomes import ORDINAL, experiment, make_outcome_
 TWO_GRADES = ORDINAL + 'classes = { low = ["G8", "G9"], high = ["G10"] }\n'
 
 
+@pytest.mark.slow
 def test_kappa_is_compared_at_each_experiments_own_operating_point(tmp_path):
     plain = experiment("plain", TWO_GRADES, model="mean_pool", training="")
     aimed = experiment("aimed", TWO_GRADES, "operating_point = { sensitivity = 0.99 }", model="mean_pool", training="")

@@ -64,6 +64,7 @@ def test_the_colour_scale_grows_lighter_all_the_way():
     assert (np.diff(SCALE[::8] @ [0.2126, 0.7152, 0.0722]) > 0).all()
 
 
+@pytest.mark.slow
 def test_regions_meet_without_a_seam(tmp_path):
     """Pooling region by region must equal pooling one convolution of the whole picture."""
     torch.manual_seed(0)

@@ -79,7 +79,7 @@ def test_the_schedule_warms_up_then_follows_a_cosine():
 
 
 def test_training_learns_and_a_resumed_run_ends_with_the_same_weights(tmp_path):
-    settings = HiDiscSettings(iterations=24, augmentation="weak", learning_rate=3e-3)
+    settings = HiDiscSettings(iterations=24, batch_images=32, augmentation="weak", learning_rate=3e-3)
     pixels = [draw_slide(("glands", "sheets")[seed % 2], seed=seed, mpp=4) for seed in range(4)]
     steps = []
 

@@ -28,6 +28,7 @@ def test_how_a_slide_follows_from_its_patches(name, expected):
 
 @pytest.mark.parametrize("recipe", ["paper", "tuned", "batched"])
 @pytest.mark.parametrize("name", sorted(MODELS.keys() - {"nagcn", "covariates_only", "transmil", "transformer"}))
+@pytest.mark.slow
 def test_every_model_learns_and_comes_back_from_disk(tmp_path, name, recipe):
     torch.manual_seed(0)
     epochs = 15 if recipe == "batched" else 6  # An epoch of so few bags is only four batches.

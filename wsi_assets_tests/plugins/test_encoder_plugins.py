@@ -194,7 +194,10 @@ class Mine(torch.nn.Module):
 
 def test_hidisc_trains_a_plugin(slide_study):
     with_plugins(slide_study, PLUGINS, '"tiny"')
-    slide_study.append('[encoders.ours]\nbase = "small"\nmethod = "hidisc"\ncohort = "main"\nhidisc.iterations = 2')
+    slide_study.append(
+        '[encoders.ours]\nbase = "small"\nmethod = "hidisc"\ncohort = "main"\nhidisc.iterations = 2\n'
+        "hidisc.batch_images = 32"
+    )
     plan = Plan.of(slide_study.folder)
     for task in plan.tasks_of(["ours"]):
         perform(task)

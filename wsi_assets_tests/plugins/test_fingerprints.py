@@ -11,6 +11,7 @@ import math
 import wsi_assets
 from blocks import narrow, wide
 
+pytestmark = pytest.mark.quick
 SHARED = 4
 WIDTHS = {"first": 8}
 WIDTHS["first"] += 0

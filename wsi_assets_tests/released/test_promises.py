@@ -31,6 +31,7 @@ def unpacked(number, folder):
     return StudyFolder(folder / "study")
 
 
+@pytest.mark.quick
 def test_no_public_name_is_lost_and_each_new_one_is_recorded():
     recorded, now = set(RECORDED.read_text().splitlines()), surface()
     assert recorded - now == set(), "Outside programs rely on these. Keep them working."

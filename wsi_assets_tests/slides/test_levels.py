@@ -53,6 +53,7 @@ def test_levels_cropped_to_whole_tiles_are_corrected(tmp_path):
     ids=["blank", "black", "upside down", "BGR", "shifted", "another picture"],
 )
 @pytest.mark.parametrize("with_coarser", [False, True])
+@pytest.mark.slow
 def test_a_level_that_differs_from_level_0_is_not_read(tmp_path, spoil, with_coarser):
     levels = [SCAN, spoil(shrunk(SCAN, 4)), shrunk(SCAN, 16)][: 2 + with_coarser]
     path = write_tiff(tmp_path / "a.tif", levels)

@@ -28,7 +28,7 @@ def stained(pixels, where, colour, *, grain=0.3, grain_px=1):
     height, width, _ = pixels.shape
     thickness = np.random.default_rng(0).uniform(1 - grain, 1 + grain, (height // grain_px, width // grain_px))
     thickness = cv2.resize(thickness, (width, height), interpolation=cv2.INTER_CUBIC)[..., None]
-    pixels[where] = (pixels * np.divide(colour, 255) ** thickness).clip(0, 255)[where]
+    pixels[where] = (pixels[where] * np.divide(colour, 255) ** thickness[where]).clip(0, 255)
     return pixels
 
 
@@ -43,6 +43,7 @@ def tissue_in(found):
 @pytest.mark.parametrize("grain_px", [1, 2, 3], ids=["sharp", "enlarged_twice", "enlarged_thrice"])
 @pytest.mark.parametrize("radius_px", [150, 210, 260], ids=["across", "touching", "apart"])
 @pytest.mark.parametrize("eosin", [(240, 130, 175), (235, 100, 140), (225, 80, 110)])
+@pytest.mark.slow
 def test_thick_red_pen_goes_and_the_strongly_pink_tissue_within_it_stays(eosin, radius_px, grain_px):
     section, pen = ring(190, cv2.FILLED), ring(radius_px, 50)
     found = segmented(stained(stained(glass(), section, eosin, grain_px=grain_px), pen, RED, grain=0), "tcga")
@@ -70,6 +71,7 @@ def test_a_smooth_red_clot_at_the_edge_of_a_section_is_kept_in_doubt():
     [(MUCIN, 0.03), ((222, 226, 238), 0.03), ((225, 238, 250), 0), ((140, 200, 230), 0.02), (COUNTERSTAIN, 0.1)],
     ids=["mucin", "grey_mucin", "flat_mucin", "alcian_blue", "counterstain"],
 )
+@pytest.mark.slow
 def test_smooth_pale_blue_is_tissue_even_under_a_pen(colour, grain, pen):
     pixels = stained(stained(glass(), SECTION, PINK), POOL, colour, grain=grain, grain_px=3)
     if pen:
@@ -88,6 +90,7 @@ def test_a_pool_that_fills_most_of_the_scan_is_not_taken_for_the_glass():
 @pytest.mark.parametrize("angle", [0, 30, 90])
 @pytest.mark.parametrize("width_px", [30, 60])
 @pytest.mark.parametrize("colour", [DAB, (200, 175, 150), (95, 55, 35), (175, 175, 190)])
+@pytest.mark.slow
 def test_a_long_thin_core_is_no_coverslips_edge(colour, width_px, angle):
     corners = cv2.boxPoints(((1650, 1650), (55 * width_px - 100, width_px), angle)).astype(np.int32)
     core = cv2.fillPoly(np.zeros((3300, 3300), np.uint8), [corners], 1) > 0

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import cache
 
 import pytest
 
@@ -82,7 +83,7 @@ def plan_with(finished_slide_study, tmp_path_factory):
         ]
         return with_needs([*whole.tasks, *(output.task for output in of_scan)])
 
-    plan.store = live.store
+    plan.store, plan.tasks = live.store, plan(Planner(live.store))
     return plan
 
 
@@ -111,8 +112,13 @@ def variants(value, rng):
 
 
 def keyed_fields(value):
-    exempt = {name for name, own in marks(type(value)).items() if any(isinstance(one, Unkeyed | Gate) for one in own)}
-    return [field.name for field in fields(value) if field.name not in exempt]
+    return _keyed_fields(type(value))
+
+
+@cache
+def _keyed_fields(owner):
+    exempt = {name for name, own in marks(owner).items() if any(isinstance(one, Unkeyed | Gate) for one in own)}
+    return [field.name for field in fields(owner) if field.compare and field.name not in exempt]
 
 
 def held_in(value, *, gates):
@@ -139,31 +145,32 @@ def gone_stale(before, after):
 
 @pytest.mark.parametrize("name", stages())
 def test_changing_any_input_makes_exactly_its_dependants_stale(plan_with, name):
-    tasks, rng = plan_with(Planner(plan_with.store)), random.Random(0)
+    tasks, rng = plan_with.tasks, random.Random(0)
     chosen = rng.choice([task for task in tasks if task.stage.name == name])
     before = Tracer().inputs(chosen.stage).hash()
     for variant in variants(chosen.stage, rng):
         assert Tracer().inputs(variant).hash() != before
 
-    for field in fields(chosen.stage):
-        other = next(variants(getattr(chosen.stage, field.name), rng))
-        if isinstance(other, Output):
-            continue  # That is its upstream's change, which has a turn of its own.
+    others = {field.name: next(variants(getattr(chosen.stage, field.name), rng)) for field in fields(chosen.stage)}
+    moved = {}
 
-        class Changing(Planner):
-            def task(self, stage, change={field.name: other}, **place):  # noqa: B006
-                task = super().task(stage, **place)
-                if task.artifact != chosen.artifact:
-                    return task
-                return replace(task, artifact=super().task(replace(stage, **change), **place).artifact)
+    class Changing(Planner):
+        def task(self, stage, **place):
+            task = super().task(stage, **place)
+            if task.artifact != chosen.artifact:
+                return task
+            for field, other in others.items():
+                changed = super().task(replace(stage, **{field: other}), **place).artifact
+                moved.update({field: changed} if changed != task.artifact else {})
+            return replace(task, artifact=next(iter(moved.values())))  # Later stages see only the key.
 
-        expected = dependants(tasks, [chosen], gates=False) if field.name in keyed_fields(chosen.stage) else set()
-        assert gone_stale(tasks, plan_with(Changing(plan_with.store))) == expected, field.name
+    assert gone_stale(tasks, plan_with(Changing(plan_with.store))) == dependants(tasks, [chosen], gates=False)
+    assert moved.keys() == set(keyed_fields(chosen.stage))
 
 
 @pytest.mark.parametrize("name", stages())
 def test_raising_a_version_makes_all_that_depends_on_it_stale(plan_with, monkeypatch, name):
-    tasks, stage = plan_with(Planner(plan_with.store)), stages()[name]
+    tasks, stage = plan_with.tasks, stages()[name]
     versions = {other: other.version for other in stages().values()}
     monkeypatch.setattr(stage, "version", stage.version + 1)
     raised = {other for other, version in versions.items() if other.version != version}
@@ -173,6 +180,6 @@ def test_raising_a_version_makes_all_that_depends_on_it_stale(plan_with, monkeyp
 
 
 def test_a_path_cannot_stand_for_a_file(plan_with, tmp_path):
-    mask = plan_with(Planner(plan_with.store))[0].stage
+    mask = plan_with.tasks[0].stage
     with pytest.raises(TypeError, match="cannot enter a key"):
         Tracer().inputs(replace(mask, outline=tmp_path))

@@ -57,7 +57,8 @@ def serving(study, *, stop=False):
 
     def answers():
         assert process.poll() is None, (study.folder.parent / "command.log").read_text()
-        with suppress(httpx.TransportError):
+        with suppress(ConnectionError, httpx.TransportError):
+            socket.create_connection(("127.0.0.1", port)).close()  # An HTTP client takes far longer to make.
             return httpx.get(f"{address}/server_info", trust_env=False).is_success
 
     with running(study, "ui", "--port", str(port)) as process:
