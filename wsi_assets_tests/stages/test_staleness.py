@@ -151,7 +151,7 @@ def test_changing_any_input_makes_exactly_its_dependants_stale(plan_with, name):
     for variant in variants(chosen.stage, rng):
         assert Tracer().inputs(variant).hash() != before
 
-    others = {field.name: next(variants(getattr(chosen.stage, field.name), rng)) for field in fields(chosen.stage)}
+    others = {field.name: [*variants(getattr(chosen.stage, field.name), rng)][-1] for field in fields(chosen.stage)}
     moved = {}
 
     class Changing(Planner):
