@@ -8,12 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.errors import StudyError
+from wsi_assets.errors import GpuError, StudyError
 
 CPU, AUTO, EVERY_GPU = "cpu", "auto", "cuda"
 DeviceChoice = str | tuple[str, ...]
 """One of those three, or GPUs by number, as `[compute] device` gives it."""
-_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED")
+WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+"""The environment of a process that must open no context on any."""
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "unable to find an engine")
+_FAULTS = ("CUDA error", "cuDNN error")
 _ADVICE = "docs/gpu.md says which driver and PyTorch each card needs."
 
 
@@ -45,11 +48,16 @@ def survey(choice: DeviceChoice) -> Survey:
     }
     gpus = tuple(gpu for gpu in wanted if not faults[gpu])
     complaints = [f"{gpu} cannot be used: {fault}" for gpu, fault in faults.items() if fault]
-    trouble = " ".join([*(complaints or [why_none]), _ADVICE]) if complaints or not gpus else ""
-    if choice != AUTO and (not gpus or (complaints and choice != EVERY_GPU)):
-        raise StudyError(f'[compute] {trouble} To go on without, set device = "cpu".')
-    used = ", ".join(f"{gpu} ({_name_of(gpu)})" for gpu in dict.fromkeys(gpus)) or "the CPU"
-    return Survey(gpus, f"Work runs on {used}. {trouble}".strip())
+    if not gpus or (complaints and not isinstance(choice, str)):
+        return without_working_gpu(choice, " ".join(complaints) or why_none)
+    used = ", ".join(f"{gpu} ({_name_of(gpu)})" for gpu in dict.fromkeys(gpus))
+    return Survey(gpus, " ".join([f"Work runs on {used}.", *complaints, *([_ADVICE] if complaints else [])]))
+
+
+def without_working_gpu(choice: DeviceChoice, why: str) -> Survey:
+    if choice != AUTO:
+        raise StudyError(f'[compute] {why} {_ADVICE} To go on without, set device = "cpu".')
+    return Survey((), f"Work runs on the CPU. {why} {_ADVICE}")
 
 
 @contextmanager
@@ -60,12 +68,34 @@ def repeatable(device: str, *, strictly: bool = True) -> Iterator[None]:
         return
     import torch
 
+    make_current(device)
     torch.use_deterministic_algorithms(True, warn_only=not strictly)
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def make_current(device: str) -> None:
+    """Some calls, such as Adam's step, open a context on the thread's current GPU, wherever their tensors lie."""
+    import torch
+
+    if device.startswith("cuda"):
+        torch.cuda.set_device(device)
+
+
+def as_gpu_error(error: BaseException, gpu: str) -> GpuError | None:
+    """Return None unless the GPU is to blame. A plug-in's fault arrives inside an error of ours."""
+    causes = [one for one in (error, error.__cause__) if isinstance(one, RuntimeError)]
+    if any(map(is_out_of_memory, causes)):
+        return GpuError(
+            f"The GPU {gpu} ran out of memory. End other work on it, name a larger one in compute.device, or lower "
+            "hidisc.batch_images or training.batch_bags. Then run again: nothing is lost."
+        )
+    if fault := next((one for one in causes if str(one).startswith(_FAULTS)), None):
+        return GpuError(f"The GPU {gpu} failed. {_first_line(fault)} Check it with `wsi-assets doctor`.")
+    return None
 
 
 def is_unrepeatable(error: BaseException) -> bool:

@@ -37,6 +37,10 @@ class UnreachableError(WsiAssetsError):
     """A file that the work needs is not there now."""
 
 
+class GpuError(WsiAssetsError):
+    """A GPU was full or faulty. Another may do the same work."""
+
+
 class DamagedRecordError(WsiAssetsError):
     """Something that cannot be made again is damaged. It must never be taken for absent."""
 

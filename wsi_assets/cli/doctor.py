@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import astuple
 from datetime import timedelta
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
@@ -49,14 +50,16 @@ def examine(path: Path) -> int:
             f"Study: {counted(len(study.cohorts), 'cohort')}, {counted(len(study.experiments), 'experiment')}, "
             f"{counted(len(study.inboxes), 'inbox')}."
         )
-        gpus, account = workers.survey(study.compute.device, quietly=True)
+        gpus, account = workers.survey(study.compute.local_device, quietly=True)
         print(f"Device: {account}")
-        agreeing = [_trains_as_the_cpu(gpu, workers) for gpu in dict.fromkeys(gpus)]
+        checks = [_trains_as_the_cpu(gpu, workers) for gpu in dict.fromkeys(gpus)]
         _list_plugins(plan)
         _reach_services(study.compute, workers)
-        forecast = Forecast(plan.tasks, _read_headers(plan, workers.call), workers.call, gpus)
+        forecast = Forecast(
+            plan.tasks, _read_headers(plan, workers.call), partial(workers.call, on_gpu=bool(gpus)), gpus
+        )
         print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != UNUSABLE)
-        agreeing += [_encodes_as_the_cpu(name, trial) for name, trial in forecast.encoders().items()]
+        checks += [_encodes_as_the_cpu(name, trial) for name, trial in forecast.encoders().items()]
         costs = list(forecast.costs())
     if costs:
         rows = [(asset, tasks, _duration(seconds), decimal(int(size))) for asset, tasks, seconds, size in costs]
@@ -66,11 +69,11 @@ def examine(path: Path) -> int:
     print(f"The next run: roughly {_duration(seconds)}, and {decimal(needed)} of the {decimal(free)} that are free.")
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
-    return int(short or not all(agreeing))
+    return int(short or not all(checks))
 
 
 def _trains_as_the_cpu(gpu: str, workers: Workers) -> bool:
-    error = workers.call(probes.training_step_error, gpu)
+    error = workers.call(probes.training_step_error, gpu, on_gpu=True)
     print(f"Training on {gpu}: one step differs from the CPU's by {error:.1e} of its size.")
     if not (agrees := error <= _MOST_STEP_ERROR):
         complain(f"That is more than rounding explains. Check the driver, or leave {gpu} out of compute.device.")

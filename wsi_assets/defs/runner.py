@@ -44,7 +44,8 @@ class Runner:
         """Whether each run ends by publishing. `run` publishes once, at its end."""
         self.workers = workers or Workers()
         self.look = look
-        self.cluster = Cluster(address, self.workers) if (address := study.settings.compute.scheduler) else None
+        compute = study.settings.compute
+        self.cluster = Cluster(compute.scheduler, self.workers, compute.device) if compute.scheduler else None
         self.made: list[Task] = []
         self.scores: list[Score] = []
         self.failures: list[str] = []

@@ -1,17 +1,19 @@
 """Run an encoder on one GPU, in PyTorch."""
 
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from wsi_assets.devices import is_out_of_memory
+from wsi_assets.devices import is_out_of_memory, make_current
 from wsi_assets.encoders.catalog import FloatType
 from wsi_assets.encoders.encoder import OVERFLOW, Features
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.slides.slide import Pixels
+
+_CALLS_BEFORE_GROWING = 100
 
 
 class GpuEncoder:
@@ -27,21 +29,28 @@ class GpuEncoder:
         self.doubts: dict[str, str] = {}
         self._gpu, self._arithmetic = torch.device(gpu), arithmetic
         self.runtime = f"torch {self._gpu.type} {'' if arithmetic == 'float32' else 'mixed '}{arithmetic}"
-        self._fitting_batch, self._turn = self.batch_size, threading.Lock()
+        self._fitting_batch, self._calls_since_shortage = self.batch_size, 0
+        # cuDNN keeps its plans for each thread and never frees them, so all batches go through one.
+        self._thread = ThreadPoolExecutor(1, initializer=make_current, initargs=(gpu,))
         self._network = PatchNetwork(blueprint, weights, maps=maps).to(gpu)
         self._network.width()  # Refuses a wrong size in plain words.
 
     def __call__(self, pixels: Pixels) -> Features:
-        with self._turn:
-            features = self._halving(torch.from_numpy(pixels), self._arithmetic)
-            overflowed = ~np.isfinite(features).reshape(len(features), -1).all(axis=1)
-            if overflowed.any() and self._arithmetic != "float32":
-                features[overflowed] = self._halving(torch.from_numpy(pixels[overflowed]), "float32")
-                self.doubts[OVERFLOW] = f"Some patches overflowed {self._arithmetic}, and were encoded in float32."
+        return self._thread.submit(self._finite, pixels).result()
+
+    def _finite(self, pixels: Pixels) -> Features:
+        features = self._halving(torch.from_numpy(pixels), self._arithmetic)
+        overflowed = ~np.isfinite(features).reshape(len(features), -1).all(axis=1)
+        if overflowed.any() and self._arithmetic != "float32":
+            features[overflowed] = self._halving(torch.from_numpy(pixels[overflowed]), "float32")
+            self.doubts[OVERFLOW] = f"Some patches overflowed {self._arithmetic}, and were encoded in float32."
         return features
 
     def _halving(self, pixels: torch.Tensor, arithmetic: FloatType) -> Features:
-        """Later batches start at the size that fitted."""
+        """Later batches start at the size that fitted, until the shortage may have passed."""
+        self._calls_since_shortage += 1
+        if self._calls_since_shortage > _CALLS_BEFORE_GROWING:
+            self._fitting_batch = self.batch_size
         while True:
             size = min(self._fitting_batch, len(pixels))
             try:
@@ -49,7 +58,7 @@ class GpuEncoder:
             except RuntimeError as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise
-                self._fitting_batch = size // 2
+                self._fitting_batch, self._calls_since_shortage = size // 2, 0
 
     def _encode(self, pixels: torch.Tensor, arithmetic: FloatType) -> Features:
         short_type = torch.bfloat16 if arithmetic == "bfloat16" else torch.float16

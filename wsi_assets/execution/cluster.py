@@ -1,6 +1,7 @@
 """Run tasks on the workers of a Dask cluster, which see the study and its slides under the same paths."""
 
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from wsi_assets import machine
-from wsi_assets.devices import CPU, DeviceChoice, survey
+from wsi_assets.devices import AUTO, CPU, WITHOUT_GPUS, DeviceChoice, survey
 from wsi_assets.errors import StudyError, WsiAssetsError, missing_extra
 from wsi_assets.execution.performing import Ended, ended, perform
 from wsi_assets.execution.streaming import Chain, in_step
@@ -37,9 +38,9 @@ _Result = tuple[int, BaseException | None]
 class Cluster:
     """It connects on first use, so that a run with nothing to do needs no scheduler."""
 
-    def __init__(self, address: str, local: Workers) -> None:
+    def __init__(self, address: str, local: Workers, device: DeviceChoice = AUTO) -> None:
         self.address = address
-        self._local = local
+        self._local, self._device = local, device
 
     def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
         """As `Workers.run`. Dask gives a dead worker's task to another."""
@@ -82,7 +83,7 @@ class Cluster:
             room = _TASKS_PER_WORKER * max(1, self.workers())
             while waiting and len(running) < room:
                 slide, tasks = waiting.popleft()
-                running[executor.submit(_perform_here, slide, tasks, release)] = tasks
+                running[executor.submit(_perform_here, slide, tasks, release, self._device)] = tasks
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 count += 1
                 yield from self._outcomes(running.pop(future), future)
@@ -109,18 +110,19 @@ class Cluster:
         )
 
 
-def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str) -> _Result:
+def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str, choice: DeviceChoice) -> _Result:
     if (own := version("wsi-assets")) != release:
         raise StudyError(f"A Dask worker has wsi-assets {own}, and this run has {release}. Install the same on both.")
     if not (store := tasks[0].artifact.store).is_dir():
         raise StudyError(f"A Dask worker cannot see {store}. Mount it there under the same path.")
+    gpu = _device_here(choice)
     # The download comes before the lock, so a worker's second thread fetches while its first encodes.
     with on_disk([slide] if slide else []), _ONE_AT_A_TIME:
         for made, task in enumerate(tasks):
             try:
                 # Features are the same on any number of cores. Training is not, so it keeps its planned threads.
                 cores = machine.cores() if isinstance(task.stage, FeaturesStage) else task.cores
-                perform(replace(task, cores=cores, device=_device_here(task.device)))
+                perform(replace(task, cores=cores, device=gpu if task.stage.uses_gpu() else CPU))
             except Exception as error:
                 if not made:
                     raise
@@ -134,4 +136,6 @@ def _device_here(choice: DeviceChoice) -> str:
     gpus, account = survey(choice)
     if choice != CPU:
         logging.getLogger(__name__).warning(account)
+    if not gpus:
+        os.environ.update(WITHOUT_GPUS)
     return gpus[0] if gpus else CPU

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from wsi_assets.devices import AUTO, CPU, is_out_of_memory, is_unrepeatable, repeatable
-from wsi_assets.errors import UnreachableError, UnusableSlideError, WsiAssetsError, describe
+from wsi_assets.devices import AUTO, CPU, as_gpu_error, is_unrepeatable, repeatable
+from wsi_assets.errors import UnreachableError, UnusableSlideError, describe
 from wsi_assets.stages.slide.scope import SlideScope
 from wsi_assets.stages.sources import staged
 from wsi_assets.stages.stage import Stage, Verdict
@@ -16,10 +16,6 @@ from wsi_assets.store.artifacts import Draft, Origin, made_from_same_content
 
 Ended = tuple[Task, BaseException | None]
 _KEPT_FROM_EARLIER = "An earlier release made its {}. That is kept until the slide can be reached again."
-_OUT_OF_MEMORY = (
-    "The GPU {} ran out of memory. End other work on it, name a larger one in compute.device, or lower "
-    "hidisc.batch_images or training.batch_bags. Then run again: nothing is lost."
-)
 
 
 def perform(task: Task, verdict: Verdict | None = None) -> None:
@@ -85,9 +81,9 @@ def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True)
     try:
         with repeatable(draft.device, strictly=strictly):
             return stage.make(draft)
-    except Exception as error:  # A plug-in's fault arrives in an error of ours.
-        if draft.device != CPU and any(map(is_out_of_memory, filter(None, (error, error.__cause__)))):
-            raise WsiAssetsError(_OUT_OF_MEMORY.format(draft.device)) from None
+    except Exception as error:
+        if draft.device != CPU and (fault := as_gpu_error(error, draft.device)):
+            raise fault from None
         if not (strictly and is_unrepeatable(error)):
             raise
     draft.clear()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_assets import machine
-from wsi_assets.devices import CPU, repeatable
+from wsi_assets.devices import CPU, make_current, repeatable
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.models.catalog import row_of
 from wsi_assets.recipes import ModelRecipe, Tiling, Training
@@ -126,6 +126,7 @@ def training_pace(recipe: ModelRecipe, patches: int, width: int, device: str) ->
     from wsi_assets.models.batching import patches_to_sample
 
     torch.set_num_threads(1)
+    make_current(device)
     name = "clam_mb" if row_of(recipe).batching in {"graphs", "solved"} else recipe.model  # They take no bags.
     model = build_model(width, replace(recipe, model=name, outcome=None, classes=recipe.classes or ("a", "b")))
     sampled = patches_to_sample(recipe, [patches])

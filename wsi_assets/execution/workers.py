@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import closing
 from dataclasses import replace
 from importlib import import_module
 from typing import TypeVar
@@ -18,8 +17,16 @@ from loky import ProcessPoolExecutor
 from loky.process_executor import TerminatedWorkerError
 
 from wsi_assets import machine
-from wsi_assets.devices import CPU, DeviceChoice, Survey, survey, survey_without_trial
-from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.devices import (
+    CPU,
+    WITHOUT_GPUS,
+    DeviceChoice,
+    Survey,
+    survey,
+    survey_without_trial,
+    without_working_gpu,
+)
+from wsi_assets.errors import GpuError, Status, WsiAssetsError
 from wsi_assets.execution.performing import Ended, decode, ended, perform
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.stages.stage import Verdict
@@ -41,12 +48,14 @@ _WORKER_ENV = {
 class Workers:
     """Each worker has a pool of its own, so that a crash names its task. Workers keep their encoder loaded.
 
-    Each GPU belongs to one of the first workers. So it holds one context, and one task's memory at a time.
+    Each GPU has one worker, numbered from -1 down, so it holds one context and one task's memory at a time. The other
+    workers see no GPU.
     """
 
     def __init__(self) -> None:
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._running: dict[Future[None], tuple[int, Task]] = {}
+        self._left_out: set[int] = set()
         self._surveys: dict[DeviceChoice, Survey] = {}
 
     def start(self) -> None:
@@ -57,7 +66,8 @@ class Workers:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
         waiting = deque(map(self._with_cores_it_can_use, tasks))
         running = self._running
-        crashed: set[str] = set()
+        retried: set[str] = set()
+        self._left_out.clear()
         count = 0
         while waiting or running:
             self._start_what_fits(waiting)
@@ -65,13 +75,19 @@ class Workers:
                 (worker, task), error = running.pop(future), future.exception()
                 if isinstance(error, TerminatedWorkerError):
                     self._pools.pop(worker).shutdown()
-                    if task.artifact.key not in crashed:
-                        crashed.add(task.artifact.key)
+                    if task.artifact.key not in retried:
+                        retried.add(task.artifact.key)
                         waiting.appendleft(task)
                         continue
                     error = self._after_second_crash(worker, task, error)
-                if error and self._gpus(task) and worker in self._pools:
-                    self._pools.pop(worker).shutdown()  # A fault can leave its context useless, or its memory full.
+                if isinstance(error, GpuError):
+                    self._pools.pop(worker).shutdown()  # Its context may be useless now.
+                    if task.artifact.key not in retried and len(self._gpu_workers(task)) > 1:
+                        logging.getLogger(__name__).warning("%s The other GPUs take over its work.", error)
+                        retried.add(task.artifact.key)
+                        self._left_out.add(worker)
+                        waiting.appendleft(task)
+                        continue
                 count += 1
                 self._start_what_fits(waiting)  # Workers go on while the caller records this one.
                 yield ended(task, error)
@@ -87,20 +103,20 @@ class Workers:
         on_progress(1)
         return None
 
-    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+    def call(self, function: Callable[..., _T], *arguments: object, on_gpu: bool = False) -> _T:
         """Run something short that is no task."""
+        worker = -1 if on_gpu else 0
         try:
-            return self._submit(0, function, *arguments).result()
+            return self._submit(worker, function, *arguments).result()
         except TerminatedWorkerError:
-            self._pools.pop(0).shutdown()
+            self._pools.pop(worker).shutdown()
             raise WsiAssetsError("It crashes the process that reads it.") from None
 
     def survey(self, choice: DeviceChoice, *, quietly: bool = False) -> Survey:
-        """Try the GPUs once, in a process that then ends and so keeps no memory on them."""
+        """Try the GPUs, once."""
         if choice not in self._surveys:
             if not (found := survey_without_trial(choice)):
-                with closing(Workers()) as passing:
-                    found = passing.call(survey, choice)
+                found = _survey_apart(choice)
                 if not quietly:
                     logging.getLogger(__name__).warning(found.account)
             self._surveys[choice] = found
@@ -127,13 +143,16 @@ class Workers:
     def _start_what_fits(self, waiting: deque[Task]) -> None:
         while waiting:
             busy = {worker: task.cores for worker, task in self._running.values()}
-            gpus = self._gpus(task := waiting[0])
-            free = set(range(len(gpus) or len(busy) + 1)) - busy.keys()
-            if not free or (busy and not gpus and task.cores + sum(busy.values()) > machine.cores()):
+            on_gpus = self._gpu_workers(task := waiting[0])
+            free = [worker for worker in on_gpus or range(len(busy) + 1) if worker not in busy]
+            if not free or (busy and not on_gpus and task.cores + sum(busy.values()) > machine.cores()):
                 return
-            worker = min(free)
-            placed = replace(waiting.popleft(), device=gpus[worker] if gpus else CPU)
-            self._running[self._submit(worker, perform, placed)] = worker, task
+            placed = replace(waiting.popleft(), device=on_gpus.get(free[0], CPU))
+            self._running[self._submit(free[0], perform, placed)] = free[0], task
+
+    def _gpu_workers(self, task: Task) -> dict[int, str]:
+        numbered = {-number: gpu for number, gpu in enumerate(self._gpus(task), start=1)}
+        return {worker: gpu for worker, gpu in numbered.items() if worker not in self._left_out}
 
     def _gpus(self, task: Task) -> tuple[str, ...]:
         return self.survey(task.device).gpus
@@ -141,7 +160,7 @@ class Workers:
     def _with_cores_it_can_use(self, task: Task) -> Task:
         """A slide of a few patches cannot fill the machine. Only two share it, since each worker holds the encoder."""
         if gpus := self._gpus(task):
-            return replace(task, cores=max(1, min(task.cores, machine.cores() // len(gpus))))
+            return replace(task, cores=max(1, machine.cores() // len(gpus)))
         cut = task.stage.patch_bag.artifact.metadata() if isinstance(task.stage, FeaturesStage) else None
         if cut and 0 < cut.summary.get("patches", 0) < 2 * machine.cores():
             return replace(task, cores=max(1, machine.cores() // 2))
@@ -150,7 +169,10 @@ class Workers:
     def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
         if worker not in self._pools:
             self._pools[worker] = ProcessPoolExecutor(
-                1, initializer=_follow_parent, initargs=(os.getpid(),), env=_WORKER_ENV
+                1,
+                initializer=_follow_parent,
+                initargs=(os.getpid(),),
+                env=_WORKER_ENV | (WITHOUT_GPUS if worker >= 0 else {}),
             )
         try:
             future: Future[_T] = self._pools[worker].submit(function, *arguments)
@@ -158,6 +180,16 @@ class Workers:
             self._pools.pop(worker).shutdown()
             return self._submit(worker, function, *arguments)
         return future
+
+
+def _survey_apart(choice: DeviceChoice) -> Survey:
+    """Use a process that then ends, and so keeps no memory on them."""
+    with ProcessPoolExecutor(1) as passing:
+        try:
+            found: Survey = passing.submit(survey, choice).result()
+        except TerminatedWorkerError:
+            return without_working_gpu(choice, "Trying the GPUs crashed PyTorch.")
+    return found
 
 
 def _import_stages() -> None:

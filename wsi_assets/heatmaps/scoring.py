@@ -127,6 +127,7 @@ def fine_heat(
     *,
     cores: int,
     on_progress: Callable[[float], object],
+    is_sample: bool = False,
 ) -> Heat:
     group = scorer.groups[0]
     step_px = max(1, int(group.encoder.input_px * (1 - settings.overlap) + 1e-6))
@@ -137,7 +138,8 @@ def fine_heat(
     for field, own in zip(mask.fields, _by_field(bag, mask, keep_empty=True), strict=True):
         if not own.any():
             continue
-        grid = Grid.around(bag.coords[own], side_px=bag.side_px, step_px=(stride_px or step_px) * scale)
+        reached = _with_corners_of(field, bag.coords[own], bag.side_px) if is_sample else bag.coords[own]
+        grid = Grid.around(reached, side_px=bag.side_px, step_px=(stride_px or step_px) * scale)
         nth = step_px // (stride_px or step_px)
         shown = grid.every(nth).on_tissue(mask, overlap=overlap, within=Box(*settings.roi) if settings.roi else field)
         if not shown.any():
@@ -154,6 +156,12 @@ def fine_heat(
         grids.append(grid)
     plain = plain_heat(scorer, bag, mask)
     return replace(plain, grids=grids, method="shared" if stride_px else "exact", overlap=overlap) if grids else plain
+
+
+def _with_corners_of(field: Box, coords: Coords, side_px: float) -> Coords:
+    """Add two patches, in line with the others, at the field's corners. A sample need not reach all the tissue."""
+    sides = (np.array([field[:2], np.add(field[:2], field[2:])]) - coords[0]) // side_px
+    return np.concatenate([coords, coords[0] + np.round(sides * side_px).astype(np.int64)])
 
 
 def _stride_to_use(group: FoldGroup, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:

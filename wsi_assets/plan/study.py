@@ -47,7 +47,7 @@ class Plan:
         self.study = study
         self.store = store_of(study.folder)
         self.files = files or FileIndex(self.store)
-        self.planner = planner or Planner(self.store, device=study.compute.device)
+        self.planner = planner or Planner(self.store, device=study.compute.local_device)
         self.reviews = reviews or Reviews(self.store)
         self.plugins = Plugins(study.plugins, study.folder)
         self._cohorts: dict[str, CohortPlan] = {}

@@ -70,7 +70,7 @@ class NamedFiles:
         source_mpp = self.source_mpp or (inbox.source_mpp if inbox else None)
         file = SourceFile.read(kind_of(path, segmentation), path.absolute())
         name = as_text(without_suffix(file.path.name))
-        planner = Planner(self.store, device=self.study.compute.device if self.study else AUTO)
+        planner = Planner(self.store, device=self.study.compute.local_device if self.study else AUTO)
         return scan_scope(planner, file, self.model, segmentation, source_mpp, name=name)
 
     def score(

@@ -26,6 +26,7 @@ def _flag_as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+DEFAULT_MODEL = "clam_mb"
 ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
 _NOT_FOR_TASK = {
     "subtyping": ("time", "event"),
@@ -52,7 +53,7 @@ class ExperimentSettings(SettingsTable):
     categorical: ColumnNames = ()
     subgroups: ColumnNames = ()
     encoder: str | None = None
-    model: str = "clam_mb"
+    model: str = DEFAULT_MODEL
     init_from: str | None = None
     select: Literal["best", "ensemble"] | None = None
     """Only the experiments that it adds to a sweep keep it."""

@@ -106,6 +106,11 @@ class ComputeSettings(SettingsTable):
     scratch: StudyPath | None = None
     scratch_gb: Annotated[float, Field(gt=0)] = 50
 
+    @property
+    def local_device(self) -> DeviceChoice:
+        """With a scheduler, `device` is of its workers, and this machine may have no GPU."""
+        return AUTO if self.scheduler and self.device != CPU else self.device
+
 
 class Columns(SettingsTable):
     case_id: str | None = None

@@ -10,13 +10,13 @@ from typing import Any
 
 from wsi_assets.errors import StudyError
 from wsi_assets.study.baselines import with_baselines
+from wsi_assets.study.experiment_table import DEFAULT_MODEL
 from wsi_assets.study.selections import OF_THE_QUESTION, selections
 
 Tables = dict[str, Any]
 MOST_EXPERIMENTS = 500
 _LISTABLE = ("target", "model", "encoder", "label_fraction")
 _FAMILIES = ("clam", "nagcn")
-_DEFAULT_MODEL = "clam_mb"
 
 
 def refuse_too_many(experiments: Tables) -> None:
@@ -44,7 +44,7 @@ def expand(name: str, table: Tables) -> dict[str, Tables]:
         one, parts = deepcopy(table), {}
         for (path, _), value in zip(axes, combination, strict=True):
             (one[path[0]] if len(path) == 2 else one)[path[-1]] = value
-            if _applies(path, one.get("model", _DEFAULT_MODEL)):
+            if _applies(path, one.get("model", DEFAULT_MODEL)):
                 parts[path] = _name_part(path[-1], value)
         experiments |= with_baselines("__".join([name, *parts.values()]), one, in_sweep=bool(axes))
         by_question["__".join([name, *(own for path, own in parts.items() if path[0] in OF_THE_QUESTION)])].append(one)
@@ -69,7 +69,7 @@ def _combinations(table: Tables) -> list[tuple[Any, ...]]:
 def _choices_by_model(table: Tables) -> Iterator[list[list[Any]]]:
     """Yield, for each model, the values that each axis takes with it."""
     axes = dict(_axes(table))
-    for model in axes.get(("model",), [table.get("model", _DEFAULT_MODEL)]):
+    for model in axes.get(("model",), [table.get("model", DEFAULT_MODEL)]):
         yield [
             [model] if path == ("model",) else values if _applies(path, model) else values[-1:]
             for path, values in axes.items()

@@ -91,6 +91,8 @@ class Telling(TissueMaskStage):
     fault: str | None = None
 
     def make(self, draft):
+        if draft.device == "card:full":
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
         if self.fault and not torch.is_deterministic_algorithms_warn_only_enabled():
             raise RuntimeError(self.fault)
         draft.warnings["ran"] = f"{draft.device} {os.getpid()} {torch.are_deterministic_algorithms_enabled()}"
@@ -107,24 +109,31 @@ def telling(study, count, **more):
     return [replace(task, stage=Telling(**vars(task.stage), **more), device="cuda") for task in tasks]
 
 
-def test_each_gpu_has_one_process_whatever_the_cores(slide_study, monkeypatch):
+def test_each_gpu_has_one_process_and_the_others_take_over_from_a_full_one(slide_study, monkeypatch):
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 16)
-    monkeypatch.setattr(Workers, "survey", lambda *_: Survey(("cuda:0", "cuda:2"), ""))
+    monkeypatch.setattr(Workers, "survey", lambda *_: Survey(("card:0", "card:full", "card:2"), ""))
     with closing(Workers()) as workers:
         ended = list(workers.run(telling(slide_study, 6), on_progress=lambda _: None))
+        assert workers.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ""
+    assert [error for _, error in ended] == [None] * 6
     places = sorted({tuple(task.output.metadata().warnings["ran"].split()) for task, _ in ended})
-    assert [(gpu, repeatable) for gpu, _, repeatable in places] == [("cuda:0", "True"), ("cuda:2", "True")]
+    assert [(gpu, repeatable) for gpu, _, repeatable in places] == [("card:0", "True"), ("card:2", "True")]
 
 
 def test_a_full_gpu_is_no_verdict_on_the_slide(slide_study):
     (task,) = telling(slide_study, 1, fault="CUDA error: out of memory")
-    with pytest.raises(WsiAssetsError, match="The GPU cuda:0 ran out of memory"):
-        perform(replace(task, device="cuda:0"))
+    with pytest.raises(WsiAssetsError, match="The GPU card:0 ran out of memory"):
+        perform(replace(task, device="card:0"))
     assert not slide_study.stored()
 
 
 def test_a_layer_with_no_repeatable_form_runs_with_a_warning(slide_study):
     (task,) = telling(slide_study, 1, fault="put_ does not have a deterministic implementation")
-    perform(replace(task, device="cuda:0"))
+    perform(replace(task, device="card:0"))
     assert "cannot give the same numbers twice" in task.output.metadata().warnings["repeatability"]
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_with_a_scheduler_this_machine_needs_no_gpu(tmp_path):
+    make_bag_study(tmp_path).append('[compute]\ndevice = "cuda"\nscheduler = "tcp://127.0.0.1:1"')
+    assert {task.device for task in Plan.of(tmp_path).tasks} == {"auto", "cpu"}

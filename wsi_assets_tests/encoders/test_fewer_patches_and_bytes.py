@@ -13,8 +13,12 @@ from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.execution.performing import perform
 from wsi_assets.plan.study import Plan, with_needs
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.slides.mask import TISSUE
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.spreading import spread_sample
+from wsi_assets.stages.experiment.heatmap import HeatmapStage
+from wsi_assets.stages.reporting.drawing import scored_slide
 from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, write_slide
 
 
@@ -56,6 +60,7 @@ def test_another_budget_encodes_only_what_is_new(tmp_path, tiny_weights, monkeyp
     assert [len(sample) for sample in (three, five, eight)] == [3, 5, 8]
     assert all(sample == {corner: whole[corner] for corner in sample} for sample in (three, five, eight))
     assert made('max_patches = 8\nstorage = "float16"')[1] == 0
+    assert (made("max_patches = 3", redo=True)[1], made("max_patches = 7")[1]) == (3, 4)  # Nothing from before a redo.
     assert made('max_patches = 8\nstain = "reinhard"')[1] == 8
 
 
@@ -89,6 +94,15 @@ def test_a_model_of_small_half_bags_treats_scans_alike(slide_study):
     assert slide_study.sql(scored) == [(3, True, False)]
     assert "fold_checkpoint" not in slide_study.stages_made_since(before)
     assert "more than 3 patches" in slide_study.value("SELECT text FROM methods")
+
+    experiment = Plan.of(slide_study.folder).experiment("exp")
+    fine = HeatmapStage.of(experiment, experiment.slides[0], HeatmapSettings(overlap=0.5))
+    with scored_slide(fine, cores=1, device="cpu", on_progress=id) as (heat, _, _, sample, mask, _):
+        (grid,), (tissue_y, tissue_x) = heat.grids, np.nonzero(mask.labels == TISSUE)
+        for axis, tissue_px in enumerate((tissue_x * mask.scale[0], tissue_y * mask.scale[1])):
+            scored_px = grid.corners(axis)[np.isfinite(grid.values).any(axis=axis)]
+            assert scored_px.min() - 128 < tissue_px.min() < tissue_px.max() < scored_px.max() + 384
+        assert len(sample) == 3
 
     study = wsi_assets.open_study(slide_study.folder)
     bag, exact = study.bag("main", "003"), read(whole)

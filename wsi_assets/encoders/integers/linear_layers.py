@@ -64,7 +64,7 @@ def _is_linear(graph: Graph, node: onnx.NodeProto) -> bool:
 def _steps(weight: Floats) -> Floats:
     """Without VNNI, a CPU adds two neighbouring products in 16 bits. These steps keep that sum from overflowing."""
     pairs = weight[:, :-1:2] + weight[:, 1::2]
-    return np.maximum(largest_by_output(weight), largest_by_output(pairs)) / np.float32(127)
+    return np.asarray(np.maximum(largest_by_output(weight), largest_by_output(pairs)) / 127, np.float32)
 
 
 def _drop_guards_of_attention(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """A worker keeps its last encoder loaded, for as long as its weights are the same."""
 
 import gc
+import sys
 from pathlib import Path
 
 from wsi_assets.devices import CPU
@@ -27,3 +28,5 @@ def unload_encoder() -> None:
     if _LOADED:
         _LOADED.clear()
         gc.collect()
+        if torch := sys.modules.get("torch"):  # Importing it would take seconds.
+            torch.cuda.empty_cache()

@@ -72,6 +72,9 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
         from wsi_assets.heatmaps.painting import Canvas, passing, pixel_values
         from wsi_assets.stages.reporting.drawing import scored_slide
 
+        if self.heatmap.readers[0].features.summary().of_patches:
+            reason = "Only a sample of its patches was encoded, so its attention cannot be compared with a drawing."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
         threshold = self.heatmap.settings.threshold or 0
         scored = scored_slide(self.heatmap, cores=draft.cores, device=draft.device, on_progress=draft.report)
         with scored as (heat, _, _, bag, mask, about):

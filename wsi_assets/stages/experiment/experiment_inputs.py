@@ -82,6 +82,11 @@ class ExperimentInputsStage(Stage[InputsSummary]):
                 f"Its bags were computed in different arithmetic: {' and '.join(mixed)}. If that follows the label, "
                 "a model can learn it. To make them alike: wsi-assets run --redo features"
             )
+        if len(budgets := {str(space.get("max_patches", "unset")) for space in spaces}) > 1:
+            draft.warnings["max_patches"] = (
+                f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}. If that follows the "
+                "label or the cohort, it can bias the results. Make them all with one encoder."
+            )
         slides = inputs.unique(["cohort", "slide_id"])
         return InputsSummary(
             folds=len(self.folds),

@@ -75,7 +75,10 @@ def scored_slide(
             heat = plain_heat(scorer, bag, mask)
         else:
             recoloured = normalised(slide, stored_fit(heatmap.readers[0].features.path))
-            heat = fine_heat(scorer, recoloured, bag, mask, settings, cores=cores, on_progress=on_progress)
+            is_sample = bool(heatmap.readers[0].features.summary().of_patches)
+            heat = fine_heat(
+                scorer, recoloured, bag, mask, settings, cores=cores, on_progress=on_progress, is_sample=is_sample
+            )
         yield ScoredSlide(heat, scorer, slide, bag, mask, asdict(heatmap.subject) | description)
 
 

@@ -45,7 +45,7 @@ class Samples:
         return max(filter(None, map(self._noted, (self._way, in_float32))), key=attrgetter("patches"), default=None)
 
     def note(self, patches: int) -> None:
-        if not (largest := self._noted(self._way)) or largest.patches < patches:
+        if self._draft.afresh or not (largest := self._noted(self._way)) or largest.patches < patches:
             self._draft.artifact.note_for_reuse(self._key(self._way))
 
     def _noted(self, way: Mapping[str, Any]) -> EarlierSample | None:
