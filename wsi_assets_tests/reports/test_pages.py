@@ -3,6 +3,7 @@ import io
 import re
 import shutil
 
+import duckdb
 import numpy as np
 import pytest
 from PIL import Image
@@ -28,6 +29,8 @@ def report(finished_slide_study, tmp_path_factory):
     study("run")
     assert (study / study.value("SELECT min(heatmap) FROM scores WHERE status = 'ok'")).is_file()
     assert study("report").out == f"{study / 'reports/index.html'}\n"
+    with duckdb.connect(study / "results.duckdb") as database:  # A figure at 600 dpi takes seconds, and two will do.
+        database.execute("DELETE FROM heatmaps WHERE path NOT LIKE '%/heatmap_0/%'")
     for name in ("exp", "s__nagcn"):
         study("export", "--paper", folder / name, "--experiment", name)
     shutil.move(study / "reports", folder / "sent")
