@@ -39,6 +39,8 @@ class OpenVinoEncoder:
         self._free_requests: SimpleQueue[Any] = SimpleQueue()
         for _ in range(cores):
             self._free_requests.put(compiled.create_infer_request())
+        # Its bindings look NumPy up on first use, and deadlock if two threads do so at once.
+        self(np.zeros((1, blueprint.input_px, blueprint.input_px, 3), np.uint8))
 
     def __call__(self, pixels: Pixels) -> Features:
         request = self._free_requests.get()
