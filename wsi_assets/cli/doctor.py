@@ -67,6 +67,8 @@ def examine(path: Path) -> int:
     needed, free = int(sum(cost.bytes for cost in costs)), shutil.disk_usage(study.folder).free
     seconds = sum(cost.seconds for cost in costs)
     print(f"The next run: roughly {_duration(seconds)}, and {decimal(needed)} of the {decimal(free)} that are free.")
+    if costs:
+        print("That is for masks, encoding and training. Metrics and reports add to it, and reused work is quicker.")
     if short := needed + _SPARE_BYTES > free:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
     return int(short or not all(checks))
@@ -89,7 +91,8 @@ def _encodes_as_the_cpu(name: str, trial: EncoderTrial) -> bool:
         return True
     print(f"  On a few patches, they have a centred cosine of {trial.cosine:.4f} to the CPU's exact features.")
     if not (agrees := trial.cosine >= _LEAST_COSINE):
-        complain(f'{name} gives other features here. Use precision = "exact", and if it is on a GPU check the driver.')
+        remedy = 'Give it precision = "exact".' if " cpu " in trial.runtime else "Check the GPU's driver and PyTorch."
+        complain(f"That is under {_LEAST_COSINE}, so {name}'s features here are too far from the exact ones. {remedy}")
     return agrees
 
 

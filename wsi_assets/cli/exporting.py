@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.errors import StudyError
-from wsi_assets.operations.exports import export_model, write_clam_folders, write_outlines
+from wsi_assets.operations.exports import export_model, only_encoder, write_clam_folders, write_outlines
 from wsi_assets.operations.needed_plugins import needed_plugins
 from wsi_assets.operations.opening import opened
 from wsi_assets.plan.study import Plan
@@ -45,6 +45,8 @@ def export_chosen(
     with new_folder(target) as draft, progress_bars() as show:
         if features:
             written = counted(write_clam_folders(plan, features, encoder, draft, partial(show, "bags")), "bag")
+            if plan.encoder(encoder or only_encoder(plan, plan.cohort(features))).space.encoder.max_patches:
+                say("These bags are samples of their slides. Only the .h5 files record that, and not the .pt files.")
         elif outlines:
             written = counted(write_outlines(plan.cohort(outlines), draft, partial(show, "outlines")), "outline")
         else:

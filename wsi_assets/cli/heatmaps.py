@@ -13,7 +13,7 @@ from wsi_assets.operations.named_heatmaps import Heatmap, plan_heatmap
 from wsi_assets.operations.scoring import chosen_model
 from wsi_assets.plan.names import slug
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE, write_standalone_page
+from wsi_assets.reports.slide_page import ATTENTION_NOTE, CONTRARY_NOTE, note_on_sample, write_standalone_page
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.scorer import Scorer
 from wsi_assets.stages.inputs import AnyOutput
@@ -84,6 +84,8 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
     )
     for doubt in filter(None, (score.warning, *score.notes)) if score else ():
         say(doubt)
+    if sampled := note_on_sample(described):
+        say(sampled)
     if drawn.contrary_attention:
         say(f"{CONTRARY_NOTE} For the attention itself: --show attention")
     say(f"{ATTENTION_NOTE} {NOTICE}" if drawn.kind == "attention" else NOTICE)

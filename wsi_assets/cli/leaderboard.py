@@ -28,7 +28,7 @@ def print_leaderboard(study_folder: Path, experiments: Collection[str]) -> None:
     for row in results:
         tables[row["metric"] or "auc", row["cohort"], row["part"]].append(row)
     for metric, cohort, part in sorted(tables, key=lambda table: table[0]):
-        _print_table(metric, f"the {part} patients of {cohort}", tables[metric, cohort, part])
+        _print_table(metric, f"the {part} set of {cohort}", tables[metric, cohort, part])
     for row in chosen:
         say(f"{row['experiment']}: its model is {row['member']}, the best on validation over all folds.")
     for row in compared:

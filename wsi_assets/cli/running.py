@@ -10,7 +10,7 @@ from wsi_assets.cli.leaderboard import print_leaderboard
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_notes
 from wsi_assets.defs.runner import Runner
-from wsi_assets.errors import Status, some_of
+from wsi_assets.errors import Status, WsiAssetsError, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
 from wsi_assets.plurals import counted
@@ -68,13 +68,18 @@ def report_study(path: Path) -> int:
 def _make(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]) -> Path:
     """The first worker starts while Dagster does, since each takes seconds."""
     with closing(runner):
-        if not all(map(runner.is_done, tasks)):
+        if undone := [task for task in tasks if not runner.is_done(task)]:
             runner.workers.start()
-        from wsi_assets.defs.in_process import make_and_publish
+        for choice in {task.device for task in undone}:
+            runner.workers.survey(choice)  # A GPU that was asked for must work, before any work is done.
+        from wsi_assets.defs.in_process import Terminated, make_and_publish
         from wsi_assets.defs.instance import open_instance
 
         with open_instance(runner.study.settings) as instance:
-            return make_and_publish(runner, tasks, inboxes, instance)
+            try:
+                return make_and_publish(runner, tasks, inboxes, instance)
+            except Terminated:
+                raise WsiAssetsError("The run was stopped. What is done is kept: run again to go on.") from None
 
 
 def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:

@@ -25,6 +25,9 @@ from wsi_assets.serving.inventory import Inventory, inventory_when_settled
 from wsi_assets.stages.task import Task
 from wsi_assets.store.locks import in_use
 
+Terminated = dg.DagsterExecutionInterruptedError
+"""What Dagster makes of SIGTERM."""
+
 
 def make_and_publish(
     runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox], instance: dg.DagsterInstance

@@ -39,7 +39,7 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
     cohort = plan.cohort(name)
     if not cohort.has_slides:
         raise StudyError(f"Cohort '{name}' brings its own features, so there are none to export.")
-    space = plan.encoder(encoder or _only_encoder(plan, cohort)).space
+    space = plan.encoder(encoder or only_encoder(plan, cohort)).space
     features = {slide.subject: space.features(slide) for slide in cohort.slides}
     (folder / "h5_files").mkdir()
     (folder / "pt_files").mkdir()
@@ -83,14 +83,14 @@ def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Ite
         with reading(file := cohort.located[slide_id].file):
             yield file.path, source_mpp
         return
-    features = plan.encoder(encoder or _only_encoder(plan, cohort)).space.features(slide)
+    features = plan.encoder(encoder or only_encoder(plan, cohort)).space.features(slide)
     if not Freshness().current(features.task):
         raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
     features.verdict().require_usable()
     yield features.path, source_mpp
 
 
-def _only_encoder(plan: Plan, cohort: CohortPlan) -> str:
+def only_encoder(plan: Plan, cohort: CohortPlan) -> str:
     names = {*cohort.settings.encoders}
     for design in map(plan.design, plan.study.experiments):
         if any(set(cohort.leaves) & set(used.leaves) for used in (design.cohort, *design.external)):

@@ -23,9 +23,15 @@ def read_about(heatmap_folder: Path) -> Row:
 
 def note_on(about: Row) -> str:
     """Return what a reader must know so as not to misread this heatmap. It is empty for most that show no attention."""
-    if about.get("contrary_attention"):
-        return CONTRARY_NOTE
-    return ATTENTION_NOTE if about["kind"] == "attention" else ""
+    of_kind = CONTRARY_NOTE if about.get("contrary_attention") else ATTENTION_NOTE * (about["kind"] == "attention")
+    return f"{note_on_sample(about)} {of_kind}".strip()
+
+
+def note_on_sample(about: Row) -> str:
+    if "sample" not in about:
+        return ""
+    unseen = " Tissue without colour was not seen." if about["method"] == "plain" else ""
+    return "The prediction is from a sample of {:,} of its {:,} patches.".format(*about["sample"]) + unseen
 
 
 def write_slide_page(

@@ -31,7 +31,7 @@ def test_a_small_demo_shows_subtypes_survival_and_both_inboxes(tmp_path, tiny_we
     code, out, err = cli("demo", study.folder)
     assert code == 0, err
     assert "Its slides and patients are synthetic" in out
-    assert "AUC on the test patients of synthetic, over 2 folds, with 1 slide excluded:" in out
+    assert "AUC on the test set of synthetic, over 2 folds, with 1 slide excluded:" in out
     c_index = study.value("SELECT pooled FROM headline_metrics WHERE experiment = 'survival' AND part = 'test'")
     assert re.search(rf"(?m)^survival .* {c_index:.3f} ", out)
     scored = study.sql("SELECT inbox, count(*) FROM scores WHERE status = 'ok' GROUP BY ALL ORDER BY ALL")

@@ -81,7 +81,7 @@ def test_the_device_makes_nothing_stale_and_an_absent_one_stops_the_run(tmp_path
     study.append('[compute]\ndevice = ["cuda:99"]')
     assert [task.artifact.key for task in Plan.of(tmp_path).tasks] == before
     assert "cuda:99 cannot be used" in study("run", code=2).err
-    assert not study.stored("fold_checkpoint")
+    assert not study.stored()
 
 
 @dataclass(frozen=True, kw_only=True)

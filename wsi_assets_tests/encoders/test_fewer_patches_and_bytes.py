@@ -8,18 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wsi_assets
+from wsi_assets.bags.files import read_bag
 from wsi_assets.bags.writing import write_features
 from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.execution.performing import perform
 from wsi_assets.plan.study import Plan, with_needs
 from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.reports.slide_page import note_on
 from wsi_assets.slides.mask import TISSUE
 from wsi_assets.slides.patch_bag import PatchBag
 from wsi_assets.slides.spreading import spread_sample
 from wsi_assets.stages.experiment.heatmap import HeatmapStage
 from wsi_assets.stages.reporting.drawing import scored_slide
-from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, write_slide
+from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, make_bag_study, write_slide
 
 
 def read(path):
@@ -97,12 +99,14 @@ def test_a_model_of_small_half_bags_treats_scans_alike(slide_study):
 
     experiment = Plan.of(slide_study.folder).experiment("exp")
     fine = HeatmapStage.of(experiment, experiment.slides[0], HeatmapSettings(overlap=0.5))
-    with scored_slide(fine, cores=1, device="cpu", on_progress=id) as (heat, _, _, sample, mask, _):
+    with scored_slide(fine, cores=1, device="cpu", on_progress=id) as (heat, _, _, sample, mask, about):
         (grid,), (tissue_y, tissue_x) = heat.grids, np.nonzero(mask.labels == TISSUE)
         for axis, tissue_px in enumerate((tissue_x * mask.scale[0], tissue_y * mask.scale[1])):
             scored_px = grid.corners(axis)[np.isfinite(grid.values).any(axis=axis)]
             assert scored_px.min() - 128 < tissue_px.min() < tissue_px.max() < scored_px.max() + 384
         assert len(sample) == 3
+    assert "from a sample of 3 of its" in note_on(about | {"kind": heat.kind, "method": heat.method})
+    assert "are samples" in slide_study("export", "--features", "main", slide_study / "exported").err
 
     study = wsi_assets.open_study(slide_study.folder)
     bag, exact = study.bag("main", "003"), read(whole)
@@ -120,3 +124,16 @@ def test_features_that_float16_cannot_hold_are_refused(tmp_path, size):
     assert write_features(tmp_path / "a.h5", bag, rows, {}, "float32") == 2
     with pytest.raises(WsiAssetsError, match='storage = "float32"'):
         write_features(tmp_path / "a.h5", bag, rows, {}, "float16")
+
+
+def test_an_experiment_warns_of_bags_that_were_sampled_otherwise(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    for number, path in enumerate(sorted((study / "bags").iterdir())):
+        with h5py.File(path.with_suffix(".h5"), "w") as file:
+            file["features"] = read_bag(path)
+            file.attrs["provenance"] = json.dumps({"max_patches": 30} if number % 2 else {})
+        path.unlink()
+    inputs = next(task for task in Plan.of(tmp_path).tasks if task.stage.name == "experiment_inputs")
+    for task in with_needs([inputs]):
+        perform(task)
+    assert "different max_patches: 30 and unset" in inputs.output.metadata().warnings["max_patches"]

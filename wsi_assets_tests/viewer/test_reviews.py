@@ -64,7 +64,9 @@ def test_a_correction_trains_again_is_judged_by_both_labels_and_can_be_undone(ba
             dict.fromkeys(["slide", "patient"], roc_auc_score(truth, [p for _, p in tested]))
         )
     assert bag_study.sql("SELECT DISTINCT corrected, patients FROM sheet_label_metrics") == [(2, 48)]
-    assert "labels of the sheet itself" in (bag_study / "reports" / page_of("experiment", "exp")).read_text()
+    page = (bag_study / "reports" / page_of("experiment", "exp")).read_text()
+    assert "labels of the sheet itself" in page
+    assert "with 2 labels corrected in a review" in page
 
     for review in (*reviews, reviews[0]):
         viewer.undo(review, who="Yan")

@@ -50,7 +50,9 @@ def _mask(mask: Segmentation) -> str:
     if mask.precut:
         return "The slides came as patches that had been cut elsewhere."
     if mask.whole_field:
-        return "The whole of each image counted as tissue."
+        return (
+            f"The whole of each image counted as tissue{'' if mask.pad_edges else ', as far as whole patches fitted'}."
+        )
     threshold = "Otsu's threshold" if mask.otsu else f"{mask.min_saturation} of 255"
     pale = ", with pale and grey tissue added" if mask.keep_pale else ""
     dropped = ["pen marks", "coverslip edges"] * mask.remove_marks + [f"pieces under {mask.min_tissue_mm2:.2g} mm²"]
@@ -62,7 +64,9 @@ def _patches(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
     is_precut = any(mask.precut for mask in facts.protocol.masks[:1])
     size = f"{provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
     yield f"Patches were taken to be {size}." if is_precut else f"Patches were {size}, {overlap}."
-    if most := provenance.get("max_patches"):
+    if len({one.get("max_patches") for one in facts.provenances}) > 1:
+        yield "The slides' patches were not all sampled alike."
+    elif most := provenance.get("max_patches"):
         yield f"Where a slide had more than {most:,} patches, we used that many, spread evenly over its tissue."
     if unresampled := facts.protocol.unresampled_slides:
         yield f"On purpose, {counted(unresampled, 'external slide')} kept the scanner's own resolution instead."

@@ -68,6 +68,8 @@ def scored_slide(
     folds = [reader.fold for reader in heatmap.readers]
     scorer, description = predict_and_score(groups, folds, settings, heatmap.thresholds)
     bag, mask = PatchBag.load(heatmap.readers[0].features.path), TissueMask.load(heatmap.mask.path)
+    if of_patches := heatmap.readers[0].features.summary().of_patches:
+        description["sample"] = [len(bag), of_patches]
     visible_box(mask, settings)
     colour_profile = heatmap.readers[0].space.encoder.colour_profile
     with reading(heatmap.slide), heatmap.slide.open(colour_profile=colour_profile) as slide:
@@ -75,9 +77,15 @@ def scored_slide(
             heat = plain_heat(scorer, bag, mask)
         else:
             recoloured = normalised(slide, stored_fit(heatmap.readers[0].features.path))
-            is_sample = bool(heatmap.readers[0].features.summary().of_patches)
             heat = fine_heat(
-                scorer, recoloured, bag, mask, settings, cores=cores, on_progress=on_progress, is_sample=is_sample
+                scorer,
+                recoloured,
+                bag,
+                mask,
+                settings,
+                cores=cores,
+                on_progress=on_progress,
+                is_sample=bool(of_patches),
             )
         yield ScoredSlide(heat, scorer, slide, bag, mask, asdict(heatmap.subject) | description)
 

@@ -60,7 +60,10 @@ class TrainingStage(Stage[_Summary]):
 
         require_sound(inputs := read_inputs(self.inputs))
         if self.recipe.task == "detection" and inputs["provenance"].str.contains('"max_patches"', literal=True).any():
-            raise StudyError("Its bags were made with max_patches, and a sample could miss what detection looks for.")
+            raise StudyError(
+                "A detection experiment has bags that were made with max_patches, and a sample could miss a small "
+                "focus. Make them again with every patch."
+            )
         return FoldTraining(
             recipe=self.recipe,
             fold=self.fold,
