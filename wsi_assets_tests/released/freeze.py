@@ -13,7 +13,9 @@ import torch
 from safetensors.torch import save_file
 
 from wsi_assets.store.layout import STORE_FORMAT
+from wsi_assets_tests.support.outcomes import write_outcome_cohort
 from wsi_assets_tests.support.studies import TINY_ENCODER, StudyFolder, write_slide
+from wsi_assets_tests.support.viewer import reviewing
 
 STUDY = f"""{TINY_ENCODER}
 [encoders.trained]
@@ -31,14 +33,39 @@ preset = "bwh_biopsy"
 cohort = "synthetic"
 encoder = "tiny"
 splits = {{ folds = 1 }}
-training = {{ recipe = "tuned", max_epochs = 3 }}
+training = {{ recipe = "tuned", max_epochs = 3, hidden_width = 32 }}
 
 [experiments.words]
 cohort = "synthetic"
 encoder = "trained"
 model = "nagcn"
 splits = {{ folds = 1 }}
-training = {{ max_epochs = 1 }}
+training = {{ max_epochs = 1, hidden_width = 16 }}
+
+[encoders.small]
+base = "tiny"
+max_patches = 4
+storage = "float16"
+
+[experiments.small]
+cohort = "synthetic"
+encoder = "small"
+model = "mean_pool"
+splits = {{ folds = 1 }}
+
+[cohorts.outcomes]
+labels = "outcomes.csv"
+features = {{ drawn = "bags" }}
+
+[experiments.survival]
+cohort = "outcomes"
+task = "survival"
+time = "days"
+event = "died"
+covariates = ["age"]
+model = "abmil"
+splits = {{ folds = 1, val = 0.2, test = 0.3 }}
+training = {{ max_epochs = 2, hidden_width = 16 }}
 """
 
 
@@ -55,7 +82,16 @@ def freeze(folder):
     (study / "labels.csv").write_text("".join(["case_id,slide_id,label\n", *rows]))
     (study / "study.toml").write_text(STUDY)
     write_slide(study.add_inbox() / "core.tiff", "sheets", seed=99, mpp=1.0)
+    write_outcome_cohort(study, patients=40, sheet="outcomes.csv")
     study("run")
+    with reviewing(study) as viewer:
+        viewer.review("inbox:incoming/core", "agree", {"label": "sheets"}, comment="Model-labelled, and synthetic.")
+        viewer.undo(viewer.review("synthetic/000", "unfit"))
+    study.replace("max_epochs = 3", "max_epochs = 4")
+    study("run")
+    study("deploy", "exp", "--reason", "It trained for longer.")
+    study("run", "--redo", "scan_score")
+    study("export", "--experiment", "survival", folder / "survival_model")
     study("export", "--experiment", "exp", folder / "model")
     shutil.rmtree(study / "reports")
 

@@ -22,6 +22,11 @@ RESULTS = (
     WHERE asset NOT IN ('tissue_mask', 'patch_bag', 'metrics', 'deployed_model', 'report', 'statistics')
     ORDER BY ALL""",
 )
+SINCE_FORMAT_2 = (
+    "SELECT * FROM reviews ORDER BY ALL",
+    "SELECT * FROM audit_log WHERE action <> 'migrate' ORDER BY ALL",
+    "SELECT experiment, fold, case_id, round(predicted, 4), observed, event FROM outcome_predictions ORDER BY ALL",
+)
 ARCHIVES = sorted(int(path.name.removesuffix(".tar.xz").removeprefix("format_")) for path in HERE.glob("*.tar.xz"))
 
 
@@ -38,19 +43,20 @@ def test_no_public_name_is_lost_and_each_new_one_is_recorded():
     assert now - recorded == set(), "To make these public for good: python -m wsi_assets_tests.released.surface"
 
 
-def test_every_earlier_format_has_its_archive():
-    assert set(range(1, max(STORE_FORMAT, MODEL_FORMAT))) <= set(ARCHIVES)
+def test_every_format_has_its_archive():
+    assert list(range(1, max(STORE_FORMAT, MODEL_FORMAT) + 1)) == ARCHIVES
 
 
 @pytest.mark.parametrize("number", ARCHIVES)
 def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     study = unpacked(number, tmp_path)
-    results = [study.sql(query) for query in RESULTS]
+    queries = RESULTS + (SINCE_FORMAT_2 if number > 1 else ())
+    results = [study.sql(query) for query in queries]
     assert all(results)
     (study / "results.duckdb").unlink()
     for command in ("status", "run"):
         study(command)
-        assert [study.sql(query) for query in RESULTS] == results
+        assert [study.sql(query) for query in queries] == results
 
     scan = study / "inbox/incoming/core.tiff"
     scores = wsi_assets.score(scan, model=tmp_path / "model", preset="bwh_biopsy")
@@ -58,3 +64,9 @@ def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
         study.value("SELECT probability FROM score_probabilities WHERE class = 'sheets'"), abs=1e-4
     )
     assert " ok " in study("score", scan, "--experiment", "words", "--preset", "bwh_biopsy").out
+    if number > 1:
+        (tmp_path / "ages.csv").write_text("slide_id,age\ns1a,60\n")
+        scored = wsi_assets.score(
+            study / "bags/s1a.pt", model=tmp_path / "survival_model", covariates=tmp_path / "ages.csv"
+        )
+        assert scored["risk_group"].item() in {"low", "high"}
