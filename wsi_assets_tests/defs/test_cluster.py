@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -44,17 +45,17 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished
         wait_for(lambda: len([path for path in study.folder.glob("store/drafts/*") if path.is_dir()]) == 2)
         workers[0].kill()
 
-    def encoders_loaded():
-        from wsi_assets.stages.common.encoders import _loaded
+    def count_loads(dask_worker):
+        from wsi_assets.encoders import loading
 
-        return _loaded.cache_info()
+        dask_worker.loads = loading.load_encoder = Mock(wraps=loading.load_encoder)
 
+    client.run(count_loads)
     with ThreadPoolExecutor(1) as pool:
         killed = pool.submit(kill_a_worker_while_both_encode)
         study("run")
         killed.result()
-    (loads,) = client.run(encoders_loaded).values()
-    assert (loads.misses, loads.hits >= 10) == (1, True)
+    assert list(client.run(lambda dask_worker: dask_worker.loads.call_count).values()) == [1]
     for query in ("FROM probabilities ORDER BY ALL", "SELECT slide_id, status, patches FROM slides ORDER BY ALL"):
         assert study.sql(query) == finished_slide_study.sql(query)
 

@@ -43,7 +43,7 @@ def test_the_sensor_says_what_is_to_make_and_when_to_reload_and_repeats_no_event
 
 @pytest.mark.parametrize(
     ("setting", "patient"),
-    [("external = ['main']\nsplits = {", "p0"), ("splits = { test_where = \"slide_id = 'blank'\",", "patients p0")],
+    [("external = ['main']\nsplits = {", "p0"), ("splits = { test_where = \"slide_id = 'blank'\",", "1 patient: p0")],
 )
 def test_every_way_to_put_a_patient_on_both_sides_fails_the_check(slide_study, setting, patient):
     slide_study.replace('splits = { scheme = "kfold",', setting)
