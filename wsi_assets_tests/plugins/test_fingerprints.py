@@ -5,13 +5,13 @@ import pytest
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import Plugins, code_of
 
+pytestmark = pytest.mark.quick
 FILES = {
     "two.py": '''"""Two encoders."""
 import math
 import wsi_assets
 from blocks import narrow, wide
 
-pytestmark = pytest.mark.quick
 SHARED = 4
 WIDTHS = {"first": 8}
 WIDTHS["first"] += 0
