@@ -61,7 +61,8 @@ def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     scan = study / "inbox/incoming/core.tiff"
     scores = wsi_assets.score(scan, model=tmp_path / "model", preset="bwh_biopsy")
     assert scores["p_sheets"].item() == pytest.approx(
-        study.value("SELECT probability FROM score_probabilities WHERE class = 'sheets'"), abs=1e-4
+        study.value("SELECT arg_max(probability, model_version) FROM score_probabilities WHERE class = 'sheets'"),
+        abs=1e-4,
     )
     assert " ok " in study("score", scan, "--experiment", "words", "--preset", "bwh_biopsy").out
     if number > 1:
