@@ -32,6 +32,8 @@ def write_features(path: Path, bag: PatchBag, rows: Iterable[Rows], notes: Mappi
 def _as_stored(features: NDArray[np.float32], storage: Storage) -> NDArray[np.floating]:
     if not np.isfinite(features).all():
         raise WsiAssetsError("The encoder gave NaN or infinite features. Check its weights, mean and std.")
+    if features.dtype == storage:
+        return features
     with np.errstate(over="ignore"):
         stored = features.astype(storage)
     lost = np.linalg.norm(stored - features, axis=1) > _MOST_ROUNDING * np.linalg.norm(features, axis=1)

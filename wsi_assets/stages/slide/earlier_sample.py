@@ -42,7 +42,8 @@ class Samples:
     def largest(self) -> EarlierSample | None:
         """One in float32 serves for float16 too."""
         in_float32 = {name: value for name, value in self._way.items() if name != "storage"}
-        return max(filter(None, map(self._noted, (self._way, in_float32))), key=attrgetter("patches"), default=None)
+        ways = [self._way, in_float32] if "storage" in self._way else [self._way]
+        return max(filter(None, map(self._noted, ways)), key=attrgetter("patches"), default=None)
 
     def note(self, patches: int) -> None:
         if self._draft.afresh or not (largest := self._noted(self._way)) or largest.patches < patches:
