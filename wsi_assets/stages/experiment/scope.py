@@ -115,6 +115,10 @@ class ExperimentScope(Scope):
     feature_checks: tuple[Output[FeatureCheckStage], ...] = ()
     start: "ExperimentScope | ModelFolder | None" = None
     seen_by_start: frozenset[str] = frozenset()
+    marks: tuple[str, ...] = ()
+    """The kinds of doubt that mark its results, as far as the plan knows them."""
+    held_out: str = "patient"
+    """What its test folds share with no training fold: `site`, or only `patient`."""
     subgroups: tuple[Subgroups, ...] = ()
     members: tuple["ExperimentScope", ...] = ()
     """Given for a sweep's best or ensemble, which trains nothing. Its other fields are those of its first member."""
