@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from wsi_assets.access import address
 from wsi_assets.cli.printing import say
 from wsi_assets.loopback import HOST, listening
 from wsi_assets.operations.opening import opened
-from wsi_assets.viewer.starting import address, start_beside
+from wsi_assets.viewer.starting import start_beside
 
 
 def serve_viewer(path: Path, port: int) -> None:
