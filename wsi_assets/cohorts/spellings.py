@@ -21,6 +21,28 @@ _PLACEHOLDER = re.compile(
     r"|#(?:n/a|nv|value!|ref!|name\?|div/0!|num!|null!)",
     re.IGNORECASE,
 )
+_BARCODE = re.compile(
+    r"(?<![a-z])(?:(TCGA)[-_.]([a-z\d]{2})[-_.]([a-z\d]{4})|(C3[LN])[-_.](\d{5})|(GTEX)[-_.]([a-z\d]{4,5}))(?![a-z\d])",
+    re.IGNORECASE,
+)
+"""The patient's part of a barcode of TCGA, CPTAC or GTEx. R writes its dashes as dots."""
+
+
+def barcode_in(id_: str) -> str | None:
+    """Return the patient that a slide's, sample's or patient's barcode names."""
+    return "-".join(filter(None, found.groups())).upper() if (found := _BARCODE.search(id_)) else None
+
+
+def patient_of(case_id: str) -> str:
+    return barcode_in(case_id) or case_id
+
+
+@lru_cache(maxsize=1 << 17)
+def skeleton(id_: str) -> str:
+    """Return what remains without letter case, punctuation and leading zeros: the same for `P-007` and `p7`."""
+    text = plain(patient_of(id_))
+    pieces = re.findall(r"\d+|[^\W\d_]+", text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
+    return "-".join(piece.lstrip("0") or "0" for piece in pieces) or text
 
 
 def plain(value: str) -> str:
@@ -30,7 +52,7 @@ def plain(value: str) -> str:
 
 def usual_spellings(value: str) -> set[str]:
     """Return the spellings to try when looking a patient up among hashes, which cannot be made `plain`."""
-    return {value, plain(value), f"{plain(value)}.0"}
+    return {value, plain(value), f"{plain(value)}.0", patient_of(value), skeleton(value)}
 
 
 def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
