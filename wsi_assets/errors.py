@@ -1,11 +1,14 @@
 """The errors that users are meant to read. Each names its subject, the fault and the remedy."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import StrEnum
 
 _MOST_CHOICES = 40
+_URL = re.compile(r"\w{2}://?\S+")  # A path that was made of a URL has lost a slash.
+_SECRETS = re.compile(r"(?<=/)[^/]*:.*(?=@)|(?<=://)[^/]+(?=@)|(?<=\?).*[^.,:;)'\"]")
 _FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
 
 
@@ -23,6 +26,9 @@ class Status(StrEnum):
 
 class WsiAssetsError(Exception):
     """Something failed that the message alone explains."""
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class StudyError(WsiAssetsError):
@@ -83,7 +89,13 @@ def missing_extra(key: str, extra: str) -> StudyError:
 def describe(error: BaseException) -> str:
     if is_full_disk(error):
         return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."
-    return str(error) if isinstance(error, WsiAssetsError | OSError) else f"{type(error).__name__}: {error}"
+    is_plain = isinstance(error, WsiAssetsError | OSError)
+    return without_secrets(str(error) if is_plain else f"{type(error).__name__}: {error}")
+
+
+def without_secrets(text: str) -> str:
+    """Hide the user, the password and the query of each URL."""
+    return _URL.sub(lambda url: _SECRETS.sub("...", url[0]), text)
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -68,7 +68,7 @@ def _cohort_pieces(cohort: CohortPlan) -> Iterator[Piece]:
     yield "cohorts", frame([{"cohort": cohort.name, **cohort.settings.model_dump(include={"rescan_of", "resample"})}])
     attributes = (
         {"cohort": cohort.name, "slide_id": row.slide_id, "name": name, "value": value}
-        for row in cohort.sheet.rows
+        for row in cohort.reviewed_sheet.rows
         for name, value in row.values.items()
         if name != "label"
     )

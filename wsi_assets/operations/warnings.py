@@ -18,7 +18,6 @@ from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score, unchained
-from wsi_assets.slides.resolution import at_odds_with_cohort
 from wsi_assets.stages.task import Task
 
 UNUSABLE = "unusable"
@@ -88,8 +87,6 @@ def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
 
 def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
     name, rows = cohort.name, list(slides.of(cohort))
-    odd = at_odds_with_cohort({row["slide_id"]: row["source_mpp"] for row in rows if row["source_mpp"]})
-    yield from (StudyWarning(slide_id, "resolution_against_cohort", name, text) for slide_id, text in odd.items())
     for row in rows:
         if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
             yield StudyWarning(row["slide_id"], "doubtful_file", name, str(doubt.reason))

@@ -57,19 +57,23 @@ class CohortPlan:
         """The cohort itself, where this is one of its folders of features."""
 
     @cached_property
-    def sheet(self) -> Sheet:
+    def reviewed_sheet(self) -> Sheet:
         """The sheet with the reviewers' corrections laid over it."""
         if self.settings.labels is None:
             with blaming(f"cohorts.{self.name}"):
-                return combine_sheets({name: source.sheet for name, source in self.sources.items()})
-        return corrected(self.own_sheet, self.corrections.values())
+                return combine_sheets({name: source.reviewed_sheet for name, source in self.sources.items()})
+        return corrected(self.sheet, self.corrections.values())
+
+    @property
+    def own_sheet(self) -> Sheet:
+        return self.sheet
 
     @cached_property
-    def own_sheet(self) -> Sheet:
-        """The sheet as its owner wrote it, without corrections."""
+    def sheet(self) -> Sheet:
+        """The sheet as its owner wrote it. Reviews change only what trains."""
         with blaming(f"cohorts.{self.name}"):
             if self.settings.labels is None:
-                return combine_sheets({name: source.own_sheet for name, source in self.sources.items()})
+                return combine_sheets({name: source.sheet for name, source in self.sources.items()})
             return read_sheet(
                 self.settings.labels,
                 columns=self.settings.columns.model_dump(exclude_none=True),
@@ -141,7 +145,7 @@ class CohortPlan:
             subject=self.subject,
             partition=self.name,
             rows=self.sheet.rows,
-            located=self.located,
+            located=self.found,
             unfit=self.unfit.keys(),
         )
 

@@ -13,4 +13,4 @@ def source_file(kind: Kind, file: KnownFile, index: FileIndex, compute: ComputeS
     if is_url(file.path):
         remote = RemoteFile(file.path, index.objects_of(file), Scratch.of(compute or ComputeSettings()))
         return SourceFile(kind, remote.path, file.fingerprint, hashes, remote=remote)
-    return SourceFile(kind, index.path_of(file), file.fingerprint, hashes, file.stat)
+    return SourceFile(kind, index.path_of(file), file.fingerprint, hashes, file.stat, whole_hash=file.full_hash)

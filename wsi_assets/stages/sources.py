@@ -31,17 +31,23 @@ class SourceFile:
     stat: str | None = field(default=None, compare=False)
     """As it was when it was hashed."""
     remote: RemoteFile | None = field(default=None, compare=False)
+    whole_hash: str | None = field(default=None, compare=False)
+    """Of all its bytes. A remote file's is not known before it is downloaded."""
 
     @classmethod
     def read(cls, kind: Kind, path: Path) -> Self:
         stat = stat_signature(parts := parts_of(path))
         full, sample = (slide_hash(path, parts, hash_of) for hash_of in (cached_full_hash, sample_hash))
-        return cls(kind, path, full, frozenset((full, sample)), stat)
+        return cls(kind, path, full, frozenset((full, sample)), stat, whole_hash=full)
 
     @property
     def address(self) -> str:
         """Its path or URL, as its owner knows it."""
         return self.remote.url if self.remote else str(self.path)
+
+    def hash_of_copy(self) -> str | None:
+        """Within `reading`, hash a remote file as it would be on a disk. Its fingerprint is only the server's word."""
+        return slide_hash(self.path, parts_of(self.path), full_hash) if self.remote else None
 
     def open(self, *, colour_profile: bool = False) -> "Slide":
         from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.

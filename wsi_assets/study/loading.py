@@ -87,6 +87,8 @@ def _expand_sweeps(tables: dict[str, Any]) -> dict[str, list[str]]:
 def _explain(fault: Mapping[str, Any]) -> str:
     keys = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
     where = ".".join(keys)
+    may_be_secret = keys[-1:] == ["webhook"] or "://" in str(fault["input"])
+    given = "not valid" if may_be_secret else repr(fault["input"])
     match fault["type"]:
         case "extra_forbidden" | "unexpected_keyword_argument" if keys[-1] == "plugins":
             return f"{where} is not a known key. Move plugins to the top of the file, above every table."
@@ -99,10 +101,10 @@ def _explain(fault: Mapping[str, Any]) -> str:
         case "value_error":
             return f"{where}: {fault['ctx']['error']}."
         case "model_type" | "dict_type" | "dataclass_type":
-            return f"{where} is {fault['input']!r}, but should be a table, as in [{where}]."
+            return f"{where} is {given}, but should be a table, as in [{where}]."
         case "tuple_type" | "list_type":
-            return f"{where} is {fault['input']!r}, but should be a list in square brackets."
-    return f"{where} is {fault['input']!r}. {fault['msg'].replace('Input', 'It')}."
+            return f"{where} is {given}, but should be a list in square brackets."
+    return f"{where} is {given}. {fault['msg'].replace('Input', 'It')}."
 
 
 def _keys_of(table: list[str]) -> list[str]:

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -18,7 +17,7 @@ from wsi_assets.devices import AUTO, CPU, EVERY_GPU, DeviceChoice
 from wsi_assets.recipes import HiDiscSettings, Precision, Storage, Tiling
 from wsi_assets.study.experiment_table import ExperimentSettings
 from wsi_assets.study.table import SettingsTable
-from wsi_assets.study.urls import Url, checked_url, is_url
+from wsi_assets.study.urls import Url, checked_database, checked_scheduler, checked_url, is_url
 
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
 
@@ -56,20 +55,6 @@ def _as_annotator_table(folders: object) -> object:
     return named
 
 
-def _scheduler_address(address: str) -> str:
-    if not ((url := urlsplit(address)).scheme in {"tcp", "tls"} and url.hostname and url.port):
-        raise ValueError(f"'{address}' is not the address of a Dask scheduler, such as tcp://head-node:8786")
-    return address
-
-
-def _database_url(text: str) -> str:
-    if (url := urlsplit(text)).password or "password=" in url.query:
-        raise ValueError("it holds a password. Take that out, and set PGPASSWORD in the environment")
-    if url.scheme not in {"postgresql", "postgres"} or not url.path.strip("/"):
-        raise ValueError("it is not the URL of a database, such as postgresql://user@host:5432/database")
-    return text
-
-
 def _device_choice(given: object) -> DeviceChoice:
     names = [str(name).strip().lower() for name in (given if isinstance(given, list | tuple) else [given])]
     if names in ([AUTO], [CPU], [EVERY_GPU]):
@@ -101,8 +86,8 @@ Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 class ComputeSettings(SettingsTable):
     device: Annotated[DeviceChoice, BeforeValidator(_device_choice)] = AUTO
-    scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
-    postgres: Annotated[str, AfterValidator(_database_url)] | None = None
+    scheduler: Annotated[str, AfterValidator(checked_scheduler)] | None = None
+    postgres: Annotated[str, AfterValidator(checked_database)] | None = None
     scratch: StudyPath | None = None
     scratch_gb: Annotated[float, Field(gt=0)] = 50
 
@@ -206,6 +191,7 @@ class InboxSettings(SettingsTable):
     preset: str = "tcga"
     mask: dict[str, str | float | bool] = {}
     source_mpp: Mpp | None = None
+    trust_source_mpp: bool = False
     labels: StudyPath | None = None
     columns: Columns = Columns()
     id_prefix: str = ""
