@@ -236,7 +236,7 @@ class Inbox:
 
     def first_scan(self, scan_id: str) -> Located | None:
         slide_id = self.first_slide_id(scan_id)
-        return self.first_scans.located.get(slide_id) if self.first_scans and slide_id else None
+        return self.first_scans.found.get(slide_id) if self.first_scans and slide_id else None
 
     def settings_hash(self, scan_id: str) -> str:
         if (first := self.first_slide_id(scan_id)) not in self._settings_hashes:

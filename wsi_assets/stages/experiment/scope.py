@@ -58,6 +58,8 @@ class Example:
     bag: BagFile | None
     file: SourceFile | None
     covariates: Values = ()
+    is_unfit: bool = False
+    """A reviewer has ruled it out, so nothing may learn from it. Where it is held out, it is judged all the same."""
 
     @property
     def hashes(self) -> set[str]:
