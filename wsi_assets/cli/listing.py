@@ -83,6 +83,8 @@ def _about_preset(preset: Segmentation) -> str:
         return "Takes patches that are already cut."
     if preset.whole_field:
         return "Takes the whole image as tissue."
+    if preset.min_tissue_mm2 is None:
+        return "Keeps small pieces of tissue too, unless they are debris of a large specimen."
     return f"Keeps pieces of tissue from {preset.min_tissue_mm2:.2g} mm² up."
 
 

@@ -49,9 +49,10 @@ class SlideRows:
         inspected = _manifest_rows(manifest.path, stored.output) if stored else {}
         for row in cohort.sheet.rows:
             located = cohort.located.get(row.slide_id)
-            known = inspected.get(row.slide_id, {}) | (
-                self._measured(located) if located else asdict(absence(cohort, row.slide_id))
-            )
+            listed = inspected.get(row.slide_id, {})
+            known = listed | (self._measured(located) if located else asdict(absence(cohort, row.slide_id)))
+            if located and listed.get("status") == Status.NO_RESOLUTION:  # Only the manifest compares slides.
+                known |= listed
             known |= {
                 "cohort": cohort.name,
                 "slide_id": row.slide_id,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.bit_depth import used_bits
 from wsi_assets.slides.channels import Channel, rgb_order
@@ -31,7 +32,7 @@ class ArrayPyramid(StoredPyramid):
             with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
                 self._bits = used_bits(levels[-1], axes)
         if self._bits != bits:
-            self.doubts["bit_depth_inferred"] = (
+            self.doubts[Doubt.BIT_DEPTH_INFERRED] = (
                 f"It stores 16 bits, but its values fit {self._bits}, so {2**self._bits - 1} is taken for white."
             )
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
@@ -42,7 +43,9 @@ class ArrayPyramid(StoredPyramid):
         self.scale, self.stated_mpp = scale, square_mpp(scale)
         planes = np.prod([size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)])
         if planes > 1:
-            self.doubts["one_plane_of_several"] = f"It is a stack of {planes} planes, of which the middle one is read."
+            self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = (
+                f"It is a stack of {planes} planes, of which the middle one is read."
+            )
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         left, top = (round(at / self.downsamples[level]) for at in (x, y))

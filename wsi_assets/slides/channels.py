@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
 
 RGB = ["FF0000", "00FF00", "0000FF"]
@@ -49,4 +50,4 @@ def rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
         return order, {}
     read_as = ", ".join(("red", "green", "blue")[order.index(at)] for at in stored)
     message = f"Its channels are {fault}, and are read as {read_as}. If it is not brightfield, leave it out."
-    return order, {"channels_in_doubt": message}
+    return order, {Doubt.CHANNELS_IN_DOUBT: message}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.arrays import not_brightfield
 from wsi_assets.slides.dicom_series import DicomHeader, by_series, has_levels, header_of, lost_beside, series_uid
@@ -39,7 +40,7 @@ def open_dicom(files: Sequence[Path], *, colour_profile: bool) -> Slide:
     slide = open_scenes(images, colour_profile=colour_profile)
     unread = [file for series in groups if series not in scans for file in series]
     if others := [file.name for file in (*unread, *lost_beside(files))]:
-        slide.doubts["files_left_out"] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
+        slide.doubts[Doubt.FILES_LEFT_OUT] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
     return slide
 
 

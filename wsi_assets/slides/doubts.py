@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from wsi_assets.slides.marks import Lookalike
+from wsi_assets.doubts import Doubt
 
 _MUCH_LOST, _MUCH_REMOVED = 0.25, 0.1
 """Of the stained area. A mark that is really tissue matters more than debris does."""
@@ -12,26 +12,27 @@ _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
 _LEAST_GREY_MM2, _ALWAYS_MUCH_GREY_MM2 = 0.25, 3.0
 
 _KEPT = {
-    Lookalike.INK: "looks like ink, as blood and some stains do. If it is pen",
-    Lookalike.EDGE: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
-    Lookalike.HAZE: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
+    Doubt.POSSIBLE_INK_KEPT: "looks like ink, as blood and some stains do. If it is pen",
+    Doubt.POSSIBLE_EDGE_KEPT: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
+    Doubt.POSSIBLE_HAZE_KEPT: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
 }
 
 
 def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float = 0.0) -> dict[str, str]:
     """Speak up when marks and small pieces together are much of the stained area, naming each that has a fair part."""
     lost_mm2 = discarded_mm2 + removed_mm2
-    stained_mm2, doubts = tissue_mm2 + lost_mm2, {}
+    stained_mm2 = tissue_mm2 + lost_mm2
+    doubts: dict[str, str] = {}
     is_much = lost_mm2 > _MUCH_LOST * stained_mm2
     if removed_mm2 > _MUCH_REMOVED * stained_mm2 or (is_much and removed_mm2 > lost_mm2 / 4):
-        doubts["much_removed_as_marks"] = (
+        doubts[Doubt.MUCH_REMOVED_AS_MARKS] = (
             f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
             "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
         )
     if is_much and discarded_mm2 > lost_mm2 / 4:
-        doubts["much_in_small_pieces"] = (
+        doubts[Doubt.MUCH_IN_SMALL_PIECES] = (
             f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
-            "To keep them, lower mask.min_tissue_mm2 or use the preset bwh_biopsy."
+            "To keep them, lower mask.min_tissue_mm2 or use the preset auto."
         )
     return doubts
 
@@ -40,16 +41,16 @@ def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
     if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_REMOVED * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
         return {}
     return {
-        "grey_left_out": (
+        Doubt.GREY_LEFT_OUT: (
             f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
             "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
         )
     }
 
 
-def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Lookalike, float]) -> dict[str, str]:
+def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Doubt, float]) -> dict[str, str]:
     return {
-        f"possible_{kind}_kept": (
+        kind: (
             f"{area_mm2:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
         )
         for kind, area_mm2 in kept_mm2.items()

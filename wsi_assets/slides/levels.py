@@ -5,6 +5,7 @@ Tissue is found on a coarse level and cut from a fine one, so a level that lies 
 
 import math
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.slides.likeness import ALIKE, Landmarks, Level, likeness
 from wsi_assets.slides.resolution import two_resolutions
 from wsi_assets.slides.slide import Pixels, Slide, SlideView, StoredPyramid
@@ -110,18 +111,18 @@ class _Corrected(SlideView):
         self._levels, stored = levels, slide.downsamples
         self.downsamples = tuple(level.downsample for level in levels)
         if changes := [f"{own:g} for {stored[at]:.4g}" for _, at, own in levels[1:] if own != stored[at]]:
-            self.doubts["levels_corrected"] = (
+            self.doubts[Doubt.LEVELS_CORRECTED] = (
                 f"Its levels are padded or cropped, so their sizes give wrong downsamples. Taken: {', '.join(changes)}."
             )
         if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
-            self.doubts["levels_ignored"] = (
+            self.doubts[Doubt.LEVELS_IGNORED] = (
                 f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
                 "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
             )
         stated = slide.stated_downsamples()
         if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
             sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
-            self.doubts["scene_left_out"] = (
+            self.doubts[Doubt.SCENE_LEFT_OUT] = (
                 f"What it stores as a level ({sizes} px) seems to be another image, and any tissue in that is left "
                 "out. Export each scene as a file or a series of its own."
             )

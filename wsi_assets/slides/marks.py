@@ -1,13 +1,13 @@
 """Find what lies on a slide and is not tissue: pen, coverslip edges and smears of mountant. What is in doubt stays."""
 
 from collections.abc import Mapping
-from enum import StrEnum, auto
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from cv2.typing import MatLike
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.slides.appearance import FRINGE_UM, Appearance
 from wsi_assets.slides.colours import Colour
 from wsi_assets.slides.morphology import pieces_shaped, pieces_with
@@ -20,21 +20,14 @@ _THINNEST_CORE_UM, _SMALLEST_POOL_UM = 150, 220
 _CLEAR_POOL_UM, _MOST_SPECKS = 400, 0.01
 
 
-class Lookalike(StrEnum):
-    """A mark that tissue can resemble."""
-
-    INK = auto()
-    EDGE = auto()
-    HAZE = auto()
-
-
 class Marks(NamedTuple):
     """Masks of 0 and 1."""
 
     pen: Pixels
     edges: Pixels
     haze: Pixels
-    spared: Mapping[Lookalike, Pixels]
+    spared: Mapping[Doubt, Pixels]
+    """What looks like a mark, but may be tissue."""
 
 
 def find_marks(pixels: Pixels, mpp: float) -> Marks:
@@ -44,7 +37,8 @@ def find_marks(pixels: Pixels, mpp: float) -> Marks:
     pen, inky = find_pen(look, far, pools)
     edges, cores = _edges(look, far)
     haze, pale = _haze(look, far, pools & ~far.fitted(pen))
-    return Marks(pen, edges, haze, {Lookalike.INK: inky, Lookalike.EDGE: cores, Lookalike.HAZE: pale})
+    spared = {Doubt.POSSIBLE_INK_KEPT: inky, Doubt.POSSIBLE_EDGE_KEPT: cores, Doubt.POSSIBLE_HAZE_KEPT: pale}
+    return Marks(pen, edges, haze, spared)
 
 
 def _pools(look: Appearance) -> Pixels:

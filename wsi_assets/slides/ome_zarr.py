@@ -10,6 +10,7 @@ from typing import Any
 
 import zarr
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.plurals import agreeing, counted
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
@@ -46,7 +47,7 @@ def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         slide = open_scenes(images, colour_profile=colour_profile)
     if absent:
-        slide.doubts["images_absent"] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
+        slide.doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
     return slide
 
 
@@ -120,7 +121,7 @@ class _ZarrImage(ArrayPyramid):
         self._factors = [_factor(dataset, x_axis) for dataset in datasets]
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):
-            self.doubts["chunks_absent"] = (
+            self.doubts[Doubt.CHUNKS_ABSENT] = (
                 f"{counted(absent, 'chunk')} of its finest level {agreeing(absent, 'is', 'are')} absent, "
                 "and read as glass. Was it copied whole?"
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides.damage import MALFORMED
 from wsi_assets.slides.formats import TIFF_SUFFIXES
@@ -39,7 +40,7 @@ class Photographs(Slide):
             self.scale = scales[0]
         else:
             stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
-            self.doubts["two_resolutions"] = f"Its images state different µm/px ({stated}), so none of them is used."
+            self.doubts[Doubt.TWO_RESOLUTIONS] = f"Its images state different µm/px ({stated})."
         self.stated_mpp = square_mpp(self.scale)
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:

@@ -11,6 +11,7 @@ InsideRule = Literal["four_pt", "four_pt_hard", "center", "basic"]
 # CLAM counts pixels. On a 40x scan it segments at 16 µm/px, and its unit of area is 512 x 512 level-0 pixels.
 _CLAM_PIXEL_UM = 16.0
 _CLAM_AREA_MM2 = (512 * 0.25 / 1000) ** 2
+CLAM_TISSUE_MM2 = 16 * _CLAM_AREA_MM2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,8 @@ class Segmentation:
     otsu: bool = False
     median_um: float = 7 * _CLAM_PIXEL_UM
     closing_um: float = 4 * _CLAM_PIXEL_UM
-    min_tissue_mm2: float = 16 * _CLAM_AREA_MM2
+    min_tissue_mm2: float | None = None
+    """None keeps even small pieces where they look like tissue, unless they are mere debris of a large specimen."""
     min_hole_mm2: float = 4 * _CLAM_AREA_MM2
     max_holes: int = 8
     inside: InsideRule = "four_pt"
@@ -70,7 +72,8 @@ _BWH_RESECTION = Segmentation(
 )
 
 PRESETS = {
-    "tcga": Segmentation(),
+    "auto": Segmentation(),
+    "tcga": Segmentation(min_tissue_mm2=CLAM_TISSUE_MM2),
     "bwh_resection": _BWH_RESECTION,
     "bwh_biopsy": replace(
         _BWH_RESECTION,
@@ -91,6 +94,7 @@ _LIMITS = {"min_saturation": 255, "median_um": 2000, "closing_um": 2000}
 def adjusted(preset: Segmentation, settings: Mapping[str, object]) -> Segmentation:
     """Override single settings, given as text or as TOML values. Raise ValueError for a wrong one."""
     known = {name: kind for name, kind in Segmentation.__annotations__.items() if name != "precut"}
+    known["min_tissue_mm2"] = float
     if unknown := sorted(settings.keys() - known):
         raise ValueError(f"mask.{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
     return replace(preset, **{name: _parsed(name, known[name], str(value)) for name, value in settings.items()})

@@ -7,6 +7,7 @@ from io import BytesIO
 import numpy as np
 from PIL import Image, ImageCms
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.slides.slide import Pixels, Slide, SlideView
 
 
@@ -29,9 +30,9 @@ def profile_doubts(profiles: Iterable[bytes | None]) -> dict[str, str]:
     doubts = {}
     for profile in profiles:
         if not profile:
-            doubts["no_colour_profile"] = "An image of it has no ICC profile, so its colours are used as stored."
+            doubts[Doubt.NO_COLOUR_PROFILE] = "An image of it has no ICC profile, so its colours are used as stored."
         elif not _transform(profile):
-            doubts["bad_colour_profile"] = (
+            doubts[Doubt.BAD_COLOUR_PROFILE] = (
                 "Its ICC profile is damaged or not for RGB, so its colours are used as stored."
             )
     return doubts

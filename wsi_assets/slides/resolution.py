@@ -1,10 +1,11 @@
-"""Decide a slide's µm per pixel, and say where it is in doubt. It is never guessed."""
+"""Decide a slide's µm per pixel. It is never guessed, and where it is contradicted only the user can settle it."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.slide import Scale, Slide
 
@@ -21,6 +22,8 @@ _NOMINAL_RANGE, _LENS_RANGE = (0.65, 1.5), (0.3, 1.5)
 _SAME_MPP = 1.05
 _MAX_COHORT_RATIO = 3.0
 """Cohorts often mix 20x and 40x."""
+_IN_ITS_ROW = "To settle it, give its true source_mpp in its row of the sheet."
+_FOR_A_SCAN = "For a scan, use --source-mpp, or its inbox's source_mpp with trust_source_mpp = true."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class GivenMpp:
 
     override: float | None = None
     fallback: float | None = None
+    settles: bool = False
+    """Whether `fallback` also serves a file whose resolution is contradicted. A scan has no row to say so in."""
 
     def resolve(self, stated_mpp: float | None) -> float:
         if mpp := self.override or _believable(stated_mpp) or self.fallback:
@@ -37,54 +42,74 @@ class GivenMpp:
         raise UnusableSlideError(Status.NO_RESOLUTION, f"The file {fault}. Set source_mpp.")
 
     def for_slide(self, slide: Slide) -> float:
-        """As `resolve`, but it names what the file does claim, and refuses pixels that may truly be oblong."""
+        """As `resolve`, but it refuses a resolution that is contradicted, and pixels that may truly be oblong."""
         scale = slide.scale
         if not self.override and _is_oblong(scale) and not _is_junk(scale):
             reason = f"Its pixels are not square: {_sides(scale)}. If they are, set source_mpp in its row of the sheet."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         if not (self.override or self.fallback) and _is_junk(scale):
             raise UnusableSlideError(Status.NO_RESOLUTION, f"The file claims {_claim(scale)}. Set source_mpp.")
-        return self.resolve(slide.stated_mpp)
+        if self.override or not (faults := _contradictions(slide, self.fallback)):
+            return self.resolve(slide.stated_mpp)
+        if self.settles and self.fallback:
+            return self.fallback
+        raise UnusableSlideError(Status.NO_RESOLUTION, " ".join([*faults.values(), _IN_ITS_ROW, _FOR_A_SCAN]))
 
     def doubts(self, slide: Slide) -> dict[str, str]:
-        """Return a message for each kind of doubt about the resolution that `slide` is read at."""
-        stated, scale, doubts = _believable(slide.stated_mpp), slide.scale, {}
-        if not (mpp := self.override or stated or self.fallback):
+        """Say where a usable slide is read at another resolution than its file claims."""
+        mpp, stated, scale = self.for_slide(slide), _believable(slide.stated_mpp), slide.scale
+        if stated and _ratio(stated, mpp) <= _SAME_MPP:
             return {}
-        if not stated and (_is_junk(scale) or _is_oblong(scale)):
-            doubts["resolution_ignored"] = f"The file claims {_claim(scale)}, so source_mpp, {mpp:g}, is used."
-        elif stated and self.override and _ratio(stated, mpp) > _SAME_MPP:
-            doubts["resolution_overridden"] = f"The file states {stated:g} µm/px, but the sheet's {mpp:g} is used."
-        elif stated and self.fallback and not self.override and _ratio(stated, self.fallback) > _MAX_COHORT_RATIO:
-            doubts["resolution_against_study"] = (
-                f"The file's {stated:g} µm/px is used, though source_mpp is {self.fallback:g}. {_REMEDY}"
-            )
-        if self.override:
-            return doubts
-        least, most = _NOMINAL_RANGE if scale.is_nominal else _LENS_RANGE
-        if (power := scale.objective_power) and not least <= mpp * power / _MPP_AT_1X <= most:
-            doubts["resolution_against_objective"] = (
-                f"It is read at {mpp:g} µm/px, but its {power:g}x objective gives about {_MPP_AT_1X / power:.2g}. "
-                f"{_REMEDY}"
-            )
-        elif stated and stated < _FINEST_SCANNER_MPP and not power:
-            doubts["resolution_too_fine"] = (
-                f"The file states {stated:g} µm/px, which is finer than a 100x scan and may be a slip for "
-                f"{10 * stated:g}. {_REMEDY}"
-            )
-        return doubts
+        used = f"so source_mpp, {mpp:g}, is used."
+        if scale.objective_power and not _suits_objective(mpp, scale):
+            return {Doubt.RESOLUTION_OVERRIDDEN: f"It is read at {mpp:g} µm/px as asked, {_but_its_objective(scale)}"}
+        if stated and _contradictions(slide, None):
+            return {Doubt.RESOLUTION_IGNORED: f"The file's {stated:g} µm/px is contradicted, {used}"}
+        if stated:
+            return {Doubt.RESOLUTION_OVERRIDDEN: f"It is read at {mpp:g} µm/px as asked, but it states {stated:g}."}
+        if _is_junk(scale) or _is_oblong(scale):
+            return {Doubt.RESOLUTION_IGNORED: f"The file claims {_claim(scale)}, {used}"}
+        return {}
+
+    def is_confirmed(self, slide: Slide) -> bool:
+        """Tell whether the user or the objective bears out a usable slide's resolution. No cohort outvotes those."""
+        mpp, given = self.for_slide(slide), self.override or self.fallback
+        return bool(given and _ratio(mpp, given) <= _SAME_MPP) or _suits_objective(mpp, slide.scale)
 
 
-_REMEDY = "If that is wrong, set source_mpp in its row of the sheet."
+def _contradictions(slide: Slide, fallback: float | None) -> dict[Doubt, str]:
+    stated, scale, faults = _believable(slide.stated_mpp), slide.scale, {}
+    if twice := slide.doubts.get(Doubt.TWO_RESOLUTIONS):
+        faults[Doubt.TWO_RESOLUTIONS] = twice
+    if not (mpp := stated or fallback) or _suits_objective(mpp, scale):
+        return faults
+    said = f"The file states {mpp:g} µm/px" if stated else f"source_mpp is {mpp:g}"
+    if scale.objective_power:
+        faults[Doubt.RESOLUTION_AGAINST_OBJECTIVE] = f"{said}, {_but_its_objective(scale)}"
+    elif stated and stated < _FINEST_SCANNER_MPP:
+        faults[Doubt.RESOLUTION_TOO_FINE] = f"{said}, finer than a 100x scan. It may be a slip for {10 * mpp:g}."
+    elif fallback and _ratio(mpp, fallback) > _MAX_COHORT_RATIO:
+        faults[Doubt.RESOLUTION_AGAINST_STUDY] = f"{said}, but source_mpp is {fallback:g}."
+    return faults
+
+
+def _suits_objective(mpp: float, scale: Scale) -> bool:
+    least, most = _NOMINAL_RANGE if scale.is_nominal else _LENS_RANGE
+    return least <= mpp * (scale.objective_power or 0) / _MPP_AT_1X <= most
+
+
+def _but_its_objective(scale: Scale) -> str:
+    assert scale.objective_power
+    return f"but its {scale.objective_power:g}x objective gives about {_MPP_AT_1X / scale.objective_power:.2g}."
 
 
 def at_odds_with_cohort(source_mpp: Mapping[str, float]) -> dict[str, str]:
-    """Return a message for each slide whose µm/px is far from its cohort's median."""
+    """Return a reason for each slide whose µm/px is far from its cohort's median."""
     if not source_mpp:
         return {}
     usual = math.exp(median(map(math.log, source_mpp.values())))
     return {
-        slide_id: f"It is read at {mpp:g} µm/px, and the cohort's median is {usual:.3g}. {_REMEDY}"
+        slide_id: f"The file states {mpp:g} µm/px, but the cohort's median is {usual:.3g}. {_IN_ITS_ROW}"
         for slide_id, mpp in source_mpp.items()
         if _ratio(mpp, usual) > _MAX_COHORT_RATIO
     }
@@ -95,8 +120,7 @@ def two_resolutions(used: tuple[str, float | None], other: tuple[str, float | No
     mpp, other_mpp = (believable_mpp(Scale(stated)) for _, stated in (used, other))
     if not mpp or not other_mpp or _ratio(mpp, other_mpp) <= _SAME_MPP:
         return {}
-    message = f"It states {mpp:g} µm/px in its {used[0]}, which is believed, but {other_mpp:g} in its {other[0]}."
-    return {"two_resolutions": f"{message} {_REMEDY}"}
+    return {Doubt.TWO_RESOLUTIONS: f"It states {mpp:g} µm/px in its {used[0]}, but {other_mpp:g} in its {other[0]}."}
 
 
 def square_mpp(scale: Scale) -> float | None:

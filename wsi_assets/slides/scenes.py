@@ -9,6 +9,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import UnusableSlideError, some_of
 from wsi_assets.plurals import agreeing
 from wsi_assets.slides.levels import with_true_levels
@@ -77,7 +78,7 @@ def choose_scenes(images: Sequence[Image], closing: ExitStack) -> tuple[list[Sto
                 scenes[at] = other
                 closing.push(unless_kept.pop_all())
     these_are = agreeing(len(left_out), "this is", "these are")
-    doubts = {"images_left_out": f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."}
+    doubts = {Doubt.IMAGES_LEFT_OUT: f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."}
     return [scenes[at] for at in sorted(scenes)], doubts if left_out else {}
 
 
@@ -129,7 +130,7 @@ class SideBySide(Slide):
         )
         for scene in scenes:
             self.doubts.update(scene.doubts)
-        self.doubts["several_scenes"] = (
+        self.doubts[Doubt.SEVERAL_SCENES] = (
             f"Its {len(scenes)} scenes are laid side by side as one bag, and coordinates refer to that row."
         )
 

@@ -17,7 +17,7 @@ from wsi_assets.slides.marks import find_marks
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
 from wsi_assets.slides.morphology import area_mm2, morph, odd_px, pieces_with, whitened
 from wsi_assets.slides.overview import Overview
-from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
 from wsi_assets.slides.slide import Pixels
 
 _BLACK = 50
@@ -198,7 +198,7 @@ def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: 
     for piece in sorted(np.flatnonzero(parents < 0).tolist(), key=lambda index: -areas_mm2[index]):
         holes = sorted(np.flatnonzero(parents == piece).tolist(), key=lambda index: -areas_mm2[index])
         net_mm2 = areas_mm2[piece] - areas_mm2[holes].sum()
-        if net_mm2 <= settings.min_tissue_mm2:
+        if net_mm2 <= (CLAM_TISSUE_MM2 if settings.min_tissue_mm2 is None else settings.min_tissue_mm2):
             discarded_mm2 += net_mm2
             continue
         cv2.drawContours(labels, [contours[piece]], 0, TISSUE, cv2.FILLED)

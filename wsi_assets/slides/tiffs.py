@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
 from wsi_assets.slides.damage import decoding
@@ -70,7 +71,7 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
         if any(pages[0].samplesperpixel < 3 for pages in pyramids):
             if first.is_qpi:
                 raise not_brightfield()
-            return None, {"images_left_out": f"Of its {len(pyramids)} images, only the first is read."}
+            return None, {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
         images = [
             Image(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
             for pages in pyramids
@@ -118,7 +119,7 @@ def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
     """Tell whether it uses only some of its 16 bits. OpenSlide and Pillow would keep the upper eight."""
     if pages[0].bitspersample == 16 and pages[0].samplesperpixel in (1, 3):
         with suppress(UnusableSlideError):
-            return "bit_depth_inferred" in _from_pages(pages).doubts
+            return Doubt.BIT_DEPTH_INFERRED in _from_pages(pages).doubts
     return False
 
 

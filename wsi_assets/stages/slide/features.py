@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from wsi_assets import machine
+from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import OVERFLOW, Encoder, arithmetic_of
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from wsi_assets.slides.slide import Slide
     from wsi_assets.slides.stains.normalising import StainFit
     from wsi_assets.stages.slide.earlier_sample import EarlierSample
+
+_OF_COLOUR = (Doubt.NO_COLOUR_PROFILE, Doubt.BAD_COLOUR_PROFILE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +94,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder)
         provenance |= {"arithmetic": arithmetic_of(encoder.runtime)} | ({} if cut.resampled else {"resampled": False})
         with reading(self.slide), self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
-            draft.warnings |= {kind: text for kind, text in slide.doubts.items() if kind.endswith("colour_profile")}
+            draft.warnings |= {kind: text for kind, text in slide.doubts.items() if kind in _OF_COLOUR}
             fit = self._stain_fit(slide, bag := PatchBag.load(self.patch_bag.path), draft)
             provenance |= {"stain_fitted": False} if "stain" in provenance and not fit else {}
             notes = {"provenance": json.dumps(provenance)} | ({FIT_ATTRIBUTE: fit_as_json(fit)} if fit else {})
@@ -150,7 +153,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         try:
             return fit_stain(self.encoder.stain, slide, bag, patch_px=self.tiling.patch_px, threads=draft.cores)
         except NoFitError as error:
-            draft.warnings["stain"] = str(error)
+            draft.warnings[Doubt.STAIN] = str(error)
             return None
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Annotated, Self
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.stages.inputs import Called
@@ -56,7 +57,7 @@ class PatchBagStage(Stage[PatchesSummary]):
         overlap = self.tiling.overlap
         if self.segmentation.precut:
             if overlap:
-                draft.warnings["overlap"] = "Its patches were cut elsewhere, so overlap does not apply to them."
+                draft.warnings[Doubt.OVERLAP] = "Its patches were cut elsewhere, so overlap does not apply to them."
             side_px, overlap = float(mask.scale[0]), 0.0
         elif not self.resample:
             side_px = self.tiling.patch_px

@@ -1,15 +1,17 @@
 """Segment a slide, and save its mask with a preview."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status
 from wsi_assets.slides.presets import Segmentation
-from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.scope import SlideScope
 from wsi_assets.stages.sources import SourceFile, reading
-from wsi_assets.stages.stage import Stage, Verdict
+from wsi_assets.stages.stage import Output, Stage, Verdict
 from wsi_assets.store.artifacts import Draft
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ class MaskSummary(Verdict):
     tissue_mm2: float
     discarded_mm2: float
     source_mpp: float
+    mpp_confirmed: bool = False
     pen_mm2: float | None
     edge_mm2: float | None
     haze_mm2: float | None = None
@@ -40,7 +43,7 @@ class TissueMaskStage(Stage[MaskSummary]):
     """Where a slide's tissue is, with a preview for checking by eye."""
 
     name, per, group, main_file = "tissue_mask", SlideScope, "slides", "mask.png"
-    version = 2
+    version = 3
     tables = ("slides",)
     illustrations = (PREVIEW,)
     runs_on_cluster = True
@@ -74,7 +77,9 @@ class TissueMaskStage(Stage[MaskSummary]):
             if isinstance(slide, PatchFolder):
                 found = Segmented(slide.mask(source_mpp))
                 if self.outline:
-                    draft.warnings["outline_ignored"] = "Its patches were cut elsewhere, so its outline is not used."
+                    draft.warnings[Doubt.OUTLINE_IGNORED] = (
+                        "Its patches were cut elsewhere, so its outline is not used."
+                    )
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
                 overview = read_overview(slide, source_mpp)
@@ -86,12 +91,14 @@ class TissueMaskStage(Stage[MaskSummary]):
                     found = segment(overview, self.segmentation)
             blur = blurred_share(slide, mask := found.mask)
         draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **(found.doubts if mask.tissue_mm2 else {})}
+        draft.warnings.pop(Doubt.TWO_RESOLUTIONS, None)  # The user has settled it.
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
         return MaskSummary(
             status=Status.OK if mask.tissue_mm2 else Status.NO_TISSUE,
             reason=None if mask.tissue_mm2 else self._why_empty(found),
             source_mpp=source_mpp,
+            mpp_confirmed=self.given_mpp.is_confirmed(slide),
             tissue_mm2=mask.tissue_mm2,
             discarded_mm2=found.discarded_mm2,
             pen_mm2=found.pen_mm2,
@@ -112,16 +119,26 @@ class TissueMaskStage(Stage[MaskSummary]):
             read_overview(slide, self.given_mpp.for_slide(slide))
 
     def _why_empty(self, found: "Segmented") -> str:
-        if grey := found.doubts.get("grey_left_out"):
+        if grey := found.doubts.get(Doubt.GREY_LEFT_OUT):
             return grey
         if found.discarded_mm2 > (found.removed_mm2 or 0):
             return (
-                "Its tissue is in pieces under the preset's least area, "
-                f"{self.segmentation.min_tissue_mm2:.3f} mm². "
-                "For small cores use the preset bwh_biopsy, and for single fields photo."
+                "All that is stained on it is in pieces too small for its preset. "
+                "To keep them, lower mask.min_tissue_mm2. For single fields, use the preset photo."
             )
         if found.removed_mm2 or found.pen_mm2:
             return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
         if self.outline_classes:
             return f"Its outline encloses nothing of outline_classes: {', '.join(self.outline_classes)}."
         return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
+
+
+def odd_resolutions(masks: Mapping[str, Output[TissueMaskStage]]) -> dict[str, Verdict]:
+    """Rule out the slides of one cohort whose resolution is far from the others', and has nothing to bear it out."""
+    measured = {slide_id: summary for slide_id, mask in masks.items() if (summary := mask.measured())}
+    odd = at_odds_with_cohort({slide_id: summary.source_mpp for slide_id, summary in measured.items()})
+    return {
+        slide_id: Verdict(status=Status.NO_RESOLUTION, reason=reason)
+        for slide_id, reason in odd.items()
+        if not measured[slide_id].mpp_confirmed
+    }
