@@ -1,6 +1,7 @@
 """Read a slide's features: our own HDF5 files, or `.pt` and HDF5 bags made elsewhere."""
 
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
 import h5py
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 from wsi_assets.bags.layout import features_name, unpadded
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patch_bag import open_hdf5
+
+_POSSIBLE_SCALES = (1e-12, 1e12)
+"""No encoder's features lie beyond these, and their squares soon leave float32's range."""
+_FAR, _TIMES_SMALLER, _TIMES_LARGER = 1000, 100, 10
+"""A bag that is too large does more harm: its prediction runs away, and takes a scaler or a correlation with it."""
 
 
 def read_bag(path: Path) -> torch.Tensor:
@@ -35,7 +41,32 @@ def read_checked_bag(path: Path) -> torch.Tensor:
     features = read_bag(path)
     if not features.isfinite().all():
         raise UnusableSlideError(Status.UNREADABLE, "Its features hold NaN or infinite values.")
+    if not features.any():
+        raise UnusableSlideError(Status.UNREADABLE, "Its features are all zero.")
+    if not _POSSIBLE_SCALES[0] <= (scale := scale_of(features)) <= _POSSIBLE_SCALES[1]:
+        raise UnusableSlideError(Status.UNREADABLE, f"Its features' scale is {scale:.2g}, which no encoder gives.")
     return features
+
+
+def scale_of(features: torch.Tensor) -> float:
+    """Return the root mean square, without a copy of the whole bag in float64."""
+    squares = sum(float(rows.double().square().sum()) for rows in features.split(256))
+    return float((squares / features.numel()) ** 0.5)
+
+
+def usual_scales(scales: Sequence[float]) -> tuple[float, float]:
+    """Return the range of a cohort's middle 80%. Bags far from the median have no say, however many they are."""
+    median = np.quantile(scales, 0.5, method="lower")
+    near = [scale for scale in scales if median / _FAR <= scale <= median * _FAR]
+    low, high = np.quantile(near, 0.1, method="higher"), np.quantile(near, 0.9, method="lower")
+    return float(min(low, median)), float(max(high, median))
+
+
+def odd_scale(scale: float, usual: Sequence[float]) -> str | None:
+    """Say why a bag of this scale cannot stand beside those that gave `usual_scales`, or return None if it can."""
+    if usual[0] / _TIMES_SMALLER <= scale <= usual[1] * _TIMES_LARGER:
+        return None
+    return f"Its features' scale is {scale:.2g}, and that of most other bags is {usual[0]:.2g} to {usual[1]:.2g}."
 
 
 def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import polars as pl
 
@@ -46,6 +46,7 @@ class CohortManifestStage(Stage[ManifestSummary]):
     """A cohort's slides with their patient, label and status. An unusable slide has its reason."""
 
     name, per, group, main_file = "cohort_manifest", CohortScope, "cohorts", "manifest.parquet"
+    version = 2
     tables = ("slides",)
 
     rows: Annotated[tuple[ManifestRow, ...], Called("label sheet")]
@@ -74,6 +75,7 @@ class CohortManifestStage(Stage[ManifestSummary]):
             found = asdict(_UNFIT) if row.is_unfit else _inspect(row.source)
             rows.append({"slide_id": row.slide_id, "case_id": row.case_id, "label": row.label} | found)
             draft.report(len(rows) / len(self.rows))
+        _rule_out_odd_scales([row for row in rows if "scale" in row])
         manifest = pl.DataFrame(rows, schema=_SCHEMA)
         manifest.write_parquet(draft.folder / self.main_file)
         return ManifestSummary(
@@ -89,13 +91,25 @@ def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, obj
     if not isinstance(source, SourceFile):
         return source.metadata().summary if source else asdict(MISSING)
 
-    from wsi_assets.bags.files import read_checked_bag
+    from wsi_assets.bags.files import read_checked_bag, scale_of
     from wsi_assets.bags.origins import read_provenance
 
     try:
         with reading(source):
-            patches, width = read_checked_bag(source.path).shape
+            patches, width = (features := read_checked_bag(source.path)).shape
     except UnusableSlideError as error:
         return {"status": error.status, "reason": error.reason}
     provenance = json.dumps(read_provenance(source.path, width), sort_keys=True)
-    return {"status": Status.OK, "patches": patches, "provenance": provenance}
+    return {"status": Status.OK, "patches": patches, "provenance": provenance, "scale": scale_of(features)}
+
+
+def _rule_out_odd_scales(bags: list[dict[str, Any]]) -> None:
+    if not bags:
+        return
+
+    from wsi_assets.bags.files import odd_scale, usual_scales
+
+    usual = usual_scales([bag["scale"] for bag in bags])
+    for bag in bags:
+        if reason := odd_scale(bag["scale"], usual):
+            bag |= {"status": Status.UNREADABLE, "reason": reason, "patches": None, "provenance": None}
