@@ -19,13 +19,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from xstatic.pkg import leaflet
 
+from wsi_assets.access import Guard, token_of
 from wsi_assets.errors import WsiAssetsError, describe
 from wsi_assets.store.small_files import Json
-from wsi_assets.viewer.access import Guard
 from wsi_assets.viewer.answers import Answers, Search, Shown, TileName
 from wsi_assets.viewer.reviewing import NewReview, Undoing
 from wsi_assets.viewer.specimens import NotFoundError, Place
-from wsi_assets.viewer.starting import token_of
 
 _Asked = TypeVar("_Asked", bound=BaseModel)
 _AT_ONCE = 4

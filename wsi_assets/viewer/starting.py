@@ -1,36 +1,16 @@
-"""Where a study's viewer is, and starting it beside Dagster."""
+"""Start the viewer beside Dagster."""
 
 import os
-import secrets
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from wsi_assets.digests import digest
 from wsi_assets.errors import StudyError
-from wsi_assets.loopback import HOST, listening
-from wsi_assets.shipped import cache_folder
+from wsi_assets.loopback import listening
 
 _USUAL_PORT = 3001
-_TOKEN_BYTES = 24
-
-
-def token_of(study_folder: Path) -> str:
-    """Return the study's token. It is kept in a file that only this user can read, so that links outlast a restart."""
-    file = cache_folder("viewer_tokens") / f"{digest(str(study_folder))}.{os.getuid()}"
-    with FileLock(f"{file}.lock"):
-        file.touch(mode=0o600)
-        if len(token := file.read_text(errors="replace")) != 2 * _TOKEN_BYTES:
-            file.write_text(token := secrets.token_hex(_TOKEN_BYTES))
-    return token
-
-
-def address(study_folder: Path, port: int) -> str:
-    return f"http://{HOST}:{port}/?token={token_of(study_folder)}"
 
 
 def start_beside(study_folder: Path, port: int | None, *, taken: int) -> int:

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 from starlette.testclient import TestClient
 
+from wsi_assets.access import token_of
 from wsi_assets.viewer.server import build_app
-from wsi_assets.viewer.starting import token_of
 
 ORIGIN = "http://127.0.0.1:3001"
 

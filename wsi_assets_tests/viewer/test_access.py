@@ -5,8 +5,8 @@ import socket
 import pytest
 from starlette.testclient import TestClient
 
+from wsi_assets.access import token_of
 from wsi_assets.shipped import cache_folder
-from wsi_assets.viewer.starting import token_of
 from wsi_assets_tests.support.viewer import ORIGIN, reviewing
 
 PATHS = [
