@@ -47,7 +47,7 @@ class SlideRows:
         manifest = cohort.scope.output(CohortManifestStage.of)
         stored = self._freshness.current(manifest.task)
         inspected = _manifest_rows(manifest.path, stored.output) if stored else {}
-        for row in cohort.sheet.rows:
+        for row in cohort.reviewed_sheet.rows:
             located = cohort.located.get(row.slide_id)
             listed = inspected.get(row.slide_id, {})
             known = listed | (self._measured(located) if located else asdict(absence(cohort, row.slide_id)))

@@ -10,7 +10,7 @@ ExperimentOption = Annotated[str | None, typer.Option("--experiment", help="Use 
 ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an exported model. Needs no study.")]
 PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: as the model's own slides.")]
 MppOption = Annotated[
-    float | None, typer.Option(min=0.05, max=50, help="µm per pixel, where a file's is absent or contradicted.")
+    float | None, typer.Option(min=0.05, max=50, help="µm/px, if absent or contradicted.")
 ]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")]
 ReasonOption = Annotated[str | None, typer.Option(help="Why, for audit_log.")]

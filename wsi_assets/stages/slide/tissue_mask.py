@@ -36,6 +36,8 @@ class MaskSummary(Verdict):
     read_otherwise: list[str] | None = None
     """The kinds of doubt that opening it gave. Its pixels may then differ from an earlier release's."""
     drawn_classes: list[str] | None = None
+    hash_of_copy: str | None = None
+    """Of a file in object storage, so that it is known for the same as its twin on disk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,7 @@ class TissueMaskStage(Stage[MaskSummary]):
                 found = Segmented(slide.mask(source_mpp))
                 if self.outline:
                     draft.warnings[Doubt.OUTLINE_IGNORED] = (
-                        "Its patches were cut elsewhere, so its outline is not used."
+                        "Its patches were cut elsewhere, so its outline is unused."
                     )
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
@@ -89,7 +91,7 @@ class TissueMaskStage(Stage[MaskSummary]):
                     found, drawn_classes = outlined(overview, self.outline, self.outline_classes, draft)
                 else:
                     found = segment(overview, self.segmentation)
-            blur = blurred_share(slide, mask := found.mask)
+            blur, hash_of_copy = blurred_share(slide, mask := found.mask), self.slide.hash_of_copy()
         draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **(found.doubts if mask.tissue_mm2 else {})}
         draft.warnings.pop(Doubt.TWO_RESOLUTIONS, None)  # The user has settled it.
         mask.save(draft.folder / self.main_file)
@@ -110,6 +112,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             outlined=bool(self.outline),
             read_otherwise=sorted(slide.doubts) or None,
             drawn_classes=drawn_classes,
+            hash_of_copy=hash_of_copy,
         )
 
     def decode(self) -> None:
