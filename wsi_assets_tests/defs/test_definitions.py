@@ -106,7 +106,7 @@ def test_loading_definitions_imports_no_pytorch(finished_slide_study):
     [
         (input_checks.no_patient_overlap, {"case_id": "p"}),
         (input_checks.one_feature_space, {"provenance": '{"width": 4, "mpp": 0.25}'}),
-        (input_checks.no_shared_content, {"fingerprint": "f"}),
+        (input_checks.no_shared_content, {"content": "f"}),
         (input_checks.no_empty_bag, {"patches": 0}),
         (input_checks.every_class_trains, {"label": "b"}),
     ],
@@ -116,11 +116,11 @@ def test_each_blocking_check_can_fail(check, change):
     first |= {
         "status": "ok",
         "reason": None,
-        "fingerprint": "f",
+        "content": "f",
         "patches": 3,
         "provenance": '{"width": 4, "mpp": 0.5}',
     }
-    second = first | {"slide_id": "2", "case_id": "q", "part": "test", "fingerprint": "g"}
+    second = first | {"slide_id": "2", "case_id": "q", "part": "test", "content": "g"}
     assert check(pl.DataFrame([first, second])) is None
     assert check(pl.DataFrame([first, second | change]))
 

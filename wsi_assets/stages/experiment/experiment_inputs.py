@@ -15,14 +15,18 @@ from wsi_assets.errors import Status, StudyError
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.common.feature_space import Encoded
-from wsi_assets.stages.experiment.scope import ExperimentScope, Folds
+from wsi_assets.stages.experiment.scope import Example, ExperimentScope, Folds
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.stages.slide.feature_check import FeatureCheckStage
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 
-_TEXT_COLUMNS = ("cohort", "slide_id", "case_id", "label", "part", "status", "reason", "provenance", "fingerprint")
+_TEXT_COLUMNS = (
+    *("cohort", "slide_id", "case_id", "label", "part", "status", "reason"),
+    *("provenance", "fingerprint", "content"),
+)
+_UNFIT = {"status": Status.UNFIT, "reason": "A reviewer marked it unfit.", "patches": None, "provenance": None}
 _SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
 
 
@@ -40,6 +44,7 @@ class ExperimentInputsStage(Stage[InputsSummary]):
     """Each slide's part in each fold, and its bag. Its checks stop a leak before anything trains."""
 
     name, per, group, main_file = "experiment_inputs", ExperimentScope, "experiments", "inputs.parquet"
+    version = 2
     tables = ("splits",)
 
     folds: Annotated[Folds, Called("labels or splits")]
@@ -65,14 +70,18 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             for row in pl.read_parquet(manifest.path, glob=False).iter_rows(named=True)
         }
         encoded = cache(_encoded)
-        rows = [
-            (encoded(example.bag) if isinstance(example.bag, Output) else listed[example.cohort, example.slide_id])
-            | vars(example)
-            | {"label": example.label if isinstance(example.label, str) else None}
-            | {"fold": fold, "fingerprint": example.file and example.file.fingerprint}
-            for fold, examples in enumerate(self.folds)
-            for example in examples
-        ]
+
+        def row_of(example: Example) -> dict[str, object]:
+            row = in_manifest = listed[example.cohort, example.slide_id]
+            if isinstance(example.bag, Output) and in_manifest["status"] != Status.NO_RESOLUTION:
+                row = encoded(example.bag)  # Only the manifest compares a slide's resolution with its cohort's.
+            row = row | vars(example) | {"label": example.label if isinstance(example.label, str) else None}
+            if file := example.file:
+                content = in_manifest.get("hash_of_copy") or file.whole_hash or file.fingerprint
+                row |= {"fingerprint": file.fingerprint, "content": content}
+            return row | (_UNFIT if example.is_unfit and example.part == "train" else {})
+
+        rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
         inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
         inputs.write_parquet(draft.folder / self.main_file)
         spaces = list(map(json.loads, inputs["provenance"].drop_nulls().unique()))

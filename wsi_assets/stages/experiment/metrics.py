@@ -50,7 +50,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
     name, per, group, main_file = "metrics", ExperimentScope, "experiments", "fold_metrics.parquet"
     takes_every_core = True
-    version = 2
+    version = 3
     tables = (*PREDICTION_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
     illustrations = ("plot.png",)
 
@@ -120,7 +120,8 @@ class MetricsStage(Stage[MetricsSummary]):
             [one for one in predicted.slides if (one.example.part == "external") == side] for side in (False, True)
         )
         sees_image = self.recipe.model != COVARIATES_ONLY
-        trust = fit_trust(calibration, own, heads) if sees_image else Trust(calibration, heads=heads)
+        familiar = [one for one in own if not one.example.is_unfit]
+        trust = fit_trust(calibration, familiar, heads) if sees_image else Trust(calibration, heads=heads)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
@@ -155,7 +156,8 @@ class MetricsStage(Stage[MetricsSummary]):
         training = [own.predictions(tables.objective, self.covariates) for own in cross_fitted]
         tested = tables.write_outcomes(training, unit=self.recipe.unit, coverage=self.coverage)
         save_outcome_overview(tested, self._curves(), tables.draft.folder / "plot.png")
-        unseen = in_part((own.bags for own in tables.predicted), "test") + in_part(training, "train")
+        # The tested come last, so that the sheet's label counts and not a reviewer's.
+        unseen = in_part(training, "train") + in_part((own.bags for own in tables.predicted), "test")
         return calibrate(tables.objective, unseen, self.coverage)
 
     def _curves(self) -> list[dict[str, list[Any]]]:

@@ -1,8 +1,8 @@
 """List a cohort's slides with their status. Bags made elsewhere are inspected here."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Self
 
@@ -12,13 +12,13 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.slide.scope import CohortScope
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage, odd_resolutions
 from wsi_assets.stages.sources import SourceFile, reading
 from wsi_assets.stages.stage import Output, Stage, Verdict
 from wsi_assets.store.artifacts import Draft
 
 MISSING = Verdict(status=Status.MISSING, reason="No file has this name.")
-_UNFIT = Verdict(status=Status.UNFIT, reason="A reviewer marked it unfit.")
-_TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance")
+_TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance", "hash_of_copy")
 _SCHEMA = pl.Schema({**dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
 
 
@@ -29,7 +29,6 @@ class ManifestRow:
     label: str | None
     source: Output[PatchBagStage] | SourceFile | None
     """A slide's patches, a bag made elsewhere, or None if no file was ever found."""
-    is_unfit: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +49,8 @@ class CohortManifestStage(Stage[ManifestSummary]):
     tables = ("slides",)
 
     rows: Annotated[tuple[ManifestRow, ...], Called("label sheet")]
+    masks: tuple[Mapping[str, Output[TissueMaskStage]], ...] = ()
+    """Those of each cohort that it combines, by slide id. Their resolutions are compared."""
 
     @classmethod
     def of(cls, cohort: CohortScope) -> Self:
@@ -58,21 +59,26 @@ class CohortManifestStage(Stage[ManifestSummary]):
             for slide_id, (file, slide, _) in cohort.located.items()
         }
         rows = (
-            ManifestRow(
-                row.slide_id, row.case_id, row.get("label"), sources.get(row.slide_id), row.slide_id in cohort.unfit
-            )
-            for row in cohort.rows
+            ManifestRow(row.slide_id, row.case_id, row.get("label"), sources.get(row.slide_id)) for row in cohort.rows
         )
-        return cls(rows=tuple(rows))
+        masks: dict[str, dict[str, Output[TissueMaskStage]]] = defaultdict(dict)
+        for slide_id, (_, slide, _) in cohort.located.items():
+            if slide:
+                masks[slide.cohort][slide_id] = slide.output(TissueMaskStage.of)
+        return cls(rows=tuple(rows), masks=tuple(masks.values()))
 
     @classmethod
     def wanted(cls, scope: CohortScope) -> Iterable[Output[Self]]:
         return [scope.output(cls.of)]
 
     def make(self, draft: Draft) -> ManifestSummary:
+        odd = {slide_id: verdict for masks in self.masks for slide_id, verdict in odd_resolutions(masks).items()}
+        masks = {slide_id: mask for masks in self.masks for slide_id, mask in masks.items()}
         rows = []
         for row in self.rows:
-            found = asdict(_UNFIT) if row.is_unfit else _inspect(row.source)
+            found = asdict(odd[row.slide_id]) if row.slide_id in odd else _inspect(row.source)
+            if mask := masks.get(row.slide_id):
+                found = found | {"hash_of_copy": mask.metadata().summary.get("hash_of_copy")}
             rows.append({"slide_id": row.slide_id, "case_id": row.case_id, "label": row.label} | found)
             draft.report(len(rows) / len(self.rows))
         _rule_out_odd_scales([row for row in rows if "scale" in row])
@@ -96,11 +102,16 @@ def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, obj
 
     try:
         with reading(source):
-            patches, width = (features := read_checked_bag(source.path)).shape
+            features, hash_of_copy = read_checked_bag(source.path), source.hash_of_copy()
     except UnusableSlideError as error:
         return {"status": error.status, "reason": error.reason}
-    provenance = json.dumps(read_provenance(source.path, width), sort_keys=True)
-    return {"status": Status.OK, "patches": patches, "provenance": provenance, "scale": scale_of(features)}
+    return {
+        "status": Status.OK,
+        "patches": len(features),
+        "provenance": json.dumps(read_provenance(source.path, features.shape[1]), sort_keys=True),
+        "scale": scale_of(features),
+        "hash_of_copy": hash_of_copy,
+    }
 
 
 def _rule_out_odd_scales(bags: list[dict[str, Any]]) -> None:

@@ -27,10 +27,10 @@ def no_patient_overlap(inputs: pl.DataFrame) -> str | None:
 
 def no_shared_content(inputs: pl.DataFrame) -> str | None:
     """In each fold, no file is in two parts under two names."""
-    copies = inputs.filter(_USABLE, pl.col("part").n_unique().over("fold", "fingerprint") > 1)
+    copies = inputs.filter(_USABLE, pl.col("part").n_unique().over("fold", "content") > 1)
     if copies.is_empty():
         return None
-    twins = copies.filter(fold=copies["fold"][0], fingerprint=copies["fingerprint"][0])
+    twins = copies.filter(fold=copies["fold"][0], content=copies["content"][0])
     names = (f"{cohort}/{slide_id} ({part})" for cohort, slide_id, part in twins["cohort", "slide_id", "part"].rows())
     return f"These slides have identical content, in different parts: {some_of(names)}. Keep one of them."
 
