@@ -6,7 +6,6 @@ The slides are synthetic and the encoder is tiny, so that nearly all of the time
 import sys
 from functools import partial
 
-import httpx
 import timm
 from common import HERE, call, fresh_study, timed
 from PIL import Image
@@ -45,8 +44,8 @@ def make_study(count):
 def backfill_seconds(count):
     study = make_study(count)
     call(study.folder, "doctor", quietly=True)  # It exports the encoder, which happens once per user.
-    with serving(study) as address, httpx.Client(trust_env=False, timeout=600) as client:
-        ui = DagsterUi(address, client)
+    with serving(study) as client:
+        ui = DagsterUi(client)
         seconds, status = timed(partial(ui.end_of_backfill, ui.backfill_all(), seconds=3600))
         runs = len(ui.runs())
     assert status == "COMPLETED_SUCCESS", status

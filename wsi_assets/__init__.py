@@ -3,6 +3,8 @@
 The names in `__all__` are the public ones. Everything in a subpackage may change.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -32,6 +34,12 @@ _HOMES = {
     "register_encoder": "encoders.registering",
     "register_model": "models.registering",
 }
+
+# ONNX Runtime and the Hugging Face hub report to their makers unless told not to. Each reads that once, as it loads,
+# and a notebook may have loaded the hub already.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1") == "1" and "huggingface_hub.constants" in sys.modules:
+    vars(sys.modules["huggingface_hub.constants"])["HF_HUB_DISABLE_TELEMETRY"] = True
 
 
 def __getattr__(name: str) -> object:

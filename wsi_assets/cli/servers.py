@@ -25,6 +25,7 @@ def serve_ui(path: Path, port: int, viewer_port: int | None) -> None:
     plan = opened(path).plan
     prepare(plan, port)
     viewer_port = start_beside(plan.study.folder, viewer_port, taken=port)
-    say(f"Dagster will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.")
-    say(f"Open the slide viewer once, so that Dagster's links to it work: {address(plan.study.folder, viewer_port)}")
+    say("Dagster will be at this address in a few seconds. Whoever has it can launch runs. Ctrl-C stops it.")
+    print(address(plan.study.folder, port), flush=True)
+    say(f"Once you have opened it, the slide viewer is at http://{HOST}:{viewer_port}.")
     serve(plan, port, viewer_port)

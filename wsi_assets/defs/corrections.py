@@ -1,22 +1,48 @@
-"""Five corrections to Dagster's web server and daemon, for which it has no setting.
+"""What we change in Dagster's web server and daemon, for which it has no setting. Each change replaces a private name.
 
-Each replaces one private name, and only in a process that has loaded it. Where a release of Dagster lacks that name,
-Dagster keeps its own behaviour: the checks still tell the truth, and no result depends on these.
+The guard is a must: without one of its names, `ui` does not start. The five corrections are not: without a name,
+Dagster keeps its own behaviour, the checks still tell the truth, and no result depends on them.
 """
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
+from wsi_assets.access import Guard, token_of
 from wsi_assets.defs.staleness import Reason, read_reasons
 from wsi_assets.defs.viewer_link import leading_to_the_viewer
 
 _BACKFILL_STEP_S = 3
+
+
+def command_for(function: Callable[[], None]) -> list[str]:
+    return [sys.executable, "-c", f"from {__name__} import {function.__name__} as main; main()"]
+
+
+def guarded_dev() -> None:
+    """Be `dagster dev`, which starts a daemon and a web server as `python -m MODULE ...`, with ours for the second."""
+    dev: Any = import_module("dagster._cli.dev")
+    start, ours = dev.open_ipc_subprocess, command_for(guarded_web_server)
+    dev.open_ipc_subprocess = lambda command, **options: start(
+        command if "dagster._daemon" in command else [*ours, *command[3:]], **options
+    )
+    dev.dev_command()
+
+
+def guarded_web_server() -> None:
+    """The guard wraps the app itself. A proxy would leave the inner port open to everyone on the machine."""
+    cli: Any = import_module("dagster_webserver.cli")
+    create, token = cli.create_app_from_workspace_process_context, token_of(Path(os.environ["WSI_ASSETS_STUDY"]))
+    cli.create_app_from_workspace_process_context = lambda *given, **named: Guard(create(*given, **named), token)
+    cli.main()
 
 
 @cache

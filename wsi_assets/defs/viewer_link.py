@@ -1,6 +1,6 @@
 """The way from a partition in Dagster's UI to its slide in the viewer.
 
-A link is stored for good, and anyone on the machine can read it. So it holds neither a port nor the token: it leads to
+A link is stored for good, in a history that others may read. So it holds neither a port nor the token: it leads to
 Dagster's own server, which sends it on to the viewer that `ui` has started this time.
 """
 

@@ -7,6 +7,7 @@ import sysconfig
 from contextlib import suppress
 from typing import NoReturn
 
+from wsi_assets.defs.corrections import command_for, guarded_dev
 from wsi_assets.defs.graph import assets_of
 from wsi_assets.defs.instance import home_of, open_instance
 from wsi_assets.defs.mirror import mirror
@@ -31,7 +32,7 @@ def prepare(plan: Plan, port: int) -> None:
 
 
 def serve(plan: Plan, port: int, viewer_port: int) -> NoReturn:
-    """Become `dagster dev`, so that signals reach it directly."""
+    """Become `dagster dev`, behind the study's token, so that signals reach it directly."""
     home = home_of(plan.study)
     environment = os.environ | {
         "DAGSTER_HOME": str(home),
@@ -54,4 +55,4 @@ def serve(plan: Plan, port: int, viewer_port: int) -> NoReturn:
     ]
     # A script's background job ignores SIGINT, and Dagster would then ignore SIGTERM too.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.execve(sys.executable, [sys.executable, "-m", "dagster", "dev", *options], environment)
+    os.execve(sys.executable, [*command_for(guarded_dev), *options], environment)

@@ -7,14 +7,19 @@ import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 from filelock import FileLock
 from PIL import Image
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import draw_slide
@@ -42,8 +47,8 @@ def study(finished_slide_study, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(study):
-    with serving(study) as address, httpx.Client(trust_env=False, timeout=120) as client:
-        yield DagsterUi(address, client)
+    with serving(study) as client:
+        yield DagsterUi(client)
 
 
 @pytest.fixture
@@ -74,6 +79,45 @@ def picture_in(markdown):
 
 def log_of(study):
     return (study.folder.parent / "command.log").read_text()
+
+
+def printed_address(study):
+    return re.search(r"http://\S+token=\w+", log_of(study))[0]
+
+
+def test_nothing_answers_without_the_token(served, study):
+    query = {"query": "{ version }"}
+    with httpx.Client(base_url=served.address, trust_env=False) as stranger:
+        pages = ("/", "/?token=wrong", "/runs", "/server_info", "/viewer", "/graphql?query={version}")
+        assert {stranger.get(page).status_code for page in pages} == {403}
+        for path in ("/graphql", "/report_asset_materialization/metrics"):
+            assert stranger.post(path, json=query).status_code == 403
+        assert stranger.get(printed_address(study)).headers["location"] == "/"
+        assert stranger.post("/graphql", json=query).json() == {"data": {"version": version("dagster")}}
+        assert stranger.post("/graphql", json=query, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
+
+
+def test_a_websocket_needs_the_token_too(served, study):
+    opened = partial(
+        connect, f"ws{served.address.removeprefix('http')}/graphql", subprotocols=["graphql-ws"], proxy=None
+    )
+    token = {"Authorization": f"token {printed_address(study).partition('=')[2]}"}
+    for headers in ({}, token | {"Origin": "https://other.example"}):
+        with pytest.raises(InvalidStatus, match="403"), opened(additional_headers=headers):
+            pass
+    with opened(additional_headers=token) as socket:
+        socket.send(json.dumps({"type": "connection_init"}))
+        assert json.loads(socket.recv(60))["type"] == "connection_ack"
+
+
+def test_it_listens_on_no_other_port(served, study):
+    (ui,) = (child for child in psutil.Process().children() if served.address.rpartition(":")[2] in child.cmdline())
+    ports = set()
+    for process in (ui, *ui.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            ports |= {one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN}
+    assert {f"http://{ip}:{port}" for ip, port in ports} == set(re.findall(r"http://[\d.]+:\d+", log_of(study)))
+    assert len(ports) == 2
 
 
 def test_nothing_is_missing_from_a_finished_study(served):
@@ -116,16 +160,16 @@ def test_a_scan_shows_its_rounded_result_first(ui, study):
 
 
 def test_a_slide_and_a_scan_link_to_the_viewer_that_ui_started(ui, study):
-    printed = re.findall(r"http://\S+token=\w+", log_of(study))[-1]
+    viewer = re.search(r"viewer is at (\S+)\.", log_of(study))[1]
     with httpx.Client(trust_env=False, follow_redirects=True) as browser:
-        assert browser.get(printed).is_success
+        assert browser.get(printed_address(study)).is_success
         for asset, partition, place in (
             ("tissue_mask", "main.007", {"cohort": "main", "slide": "007"}),
             ("scan_score", "incoming.first", {"inbox": "incoming", "slide": "first"}),
         ):
             path, _, asked = ui.shown(asset, partition)[1]["viewer"].partition("#")
-            assert (viewer := browser.get(ui.address + path).url) == printed.partition("?")[0]
-            assert browser.get(f"{viewer}api/slide?{asked}").json()["place"] == place
+            assert browser.get(ui.address + path).url == f"{viewer}/"
+            assert browser.get(f"{viewer}/api/slide?{asked}").json()["place"] == place
 
 
 def test_a_mask_shows_a_picture_with_its_legend_and_no_path_of_the_original_study(ui, study):
@@ -188,6 +232,7 @@ def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
 
     with five_labels_corrected(study):
         ui.until(lambda: ui.unsynced().keys() == OF_LABELS)
+        page.goto(printed_address(study))
         page.goto(f"{ui.address}/asset-groups")
         page.locator("button:right-of(:text('Materialize all'))").first.click()
         page.get_by_text("Materialize unsynced").click()

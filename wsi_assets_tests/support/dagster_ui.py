@@ -43,12 +43,12 @@ def _metadata(event):
 
 
 class DagsterUi:
-    def __init__(self, address, client: httpx.Client):
-        self.address, self._client = address, client
+    def __init__(self, client: httpx.Client):
+        self.address, self._client = str(client.base_url).rstrip("/"), client
 
     def ask(self, query, **variables):
         """Return the one field that was asked for."""
-        response = self._client.post(f"{self.address}/graphql", json={"query": query, "variables": variables})
+        response = self._client.post("/graphql", json={"query": query, "variables": variables})
         assert response.is_success, response.text
         (answer,) = response.json()["data"].values()
         return answer

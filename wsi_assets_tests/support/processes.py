@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
+from wsi_assets.access import token_of
 from wsi_assets_tests.support.studies import COMMAND
 
 
@@ -51,19 +52,19 @@ def running(study, *arguments):
 
 @contextmanager
 def serving(study, *, stop=False):
-    """Run `wsi-assets ui`, and yield its address. With `stop`, it must then end when asked to."""
+    """Run `wsi-assets ui`, and yield a client with its token. With `stop`, it must then end when asked to."""
     port = free_port()
-    address = f"http://127.0.0.1:{port}"
+    headers = {"Authorization": f"token {token_of(study.folder.resolve())}"}
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=600)
 
     def answers():
         assert process.poll() is None, (study.folder.parent / "command.log").read_text()
-        with suppress(ConnectionError, httpx.TransportError):
-            socket.create_connection(("127.0.0.1", port)).close()  # An HTTP client takes far longer to make.
-            return httpx.get(f"{address}/server_info", trust_env=False).is_success
+        with suppress(httpx.TransportError):
+            return client.get("/server_info").is_success
 
-    with running(study, "ui", "--port", str(port)) as process:
+    with client, running(study, "ui", "--port", str(port)) as process:
         wait_for(answers)
-        yield address
+        yield client
         if stop:
             process.terminate()
             process.wait(90)
