@@ -1,12 +1,21 @@
-"""Export one experiment's figures, tables and methods for a manuscript."""
+"""Export one experiment's figures, tables and methods for a manuscript, which names no patient."""
 
+import csv
+import re
+import secrets
+from functools import partial
 from pathlib import Path
 
-from wsi_assets.cohorts.delimited import column_key
+from filelock import FileLock
+
+from wsi_assets.cohorts.shortcuts import SITE_COLUMNS
+from wsi_assets.drafts import replacing
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.designs import Design
 from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.study import Plan
+from wsi_assets.reports.discretion import singles_out
 from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.folder import ReportFolder
 from wsi_assets.reports.paper.manuscript import Exhibit, write_manuscript
@@ -14,25 +23,55 @@ from wsi_assets.reports.results import Results
 from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.store.queries import open_results
-from wsi_assets.store.spreadsheets import write_csv
+from wsi_assets.store.spreadsheets import defused, write_csv
 from wsi_assets.study.baselines import baselines_of
+
+_PSEUDONYMS = "pseudonyms.csv"
 
 
 def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
     design = plan.design(name)
+    columns = _named_columns(design)
+    withheld = [
+        column
+        for column, is_a_code in columns.items()
+        if any(singles_out(one.sheet.rows, column, is_a_code=is_a_code) for one in (design.cohort, *design.external))
+        and column not in design.target.columns
+    ]
     with open_results(plan.study.folder) as database:
         results = Results(database, plan.study.folder, ReportFolder(folder))
-        has_its_sheets = all(_is_sheet_current(cohort, results) for cohort in (design.cohort, *design.external))
+        has_its_sheets = all(_is_sheet_current(one, results) for one in (design.cohort, *design.external))
         if not (has_its_sheets and _are_results_current(plan, name, results)):
             raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
-        experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0])
-        categorical = list(map(column_key, design.settings.categorical))
-        exhibits = write_manuscript(experiment, folder, categorical=categorical)
+        experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0], withheld)
+        exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
     for exhibit in exhibits:
         (path := folder / f"{exhibit.stem}.csv").parent.mkdir(exist_ok=True)
         header = map(dict.keys, exhibit.rows[:1])
         write_csv(path, [*header, *map(dict.values, exhibit.rows)])
     return exhibits
+
+
+def _named_columns(design: Design) -> dict[str, bool]:
+    """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
+    settings, sheet = design.settings, design.cohort.sheet
+    groups = [sheet.column(name) for name in (settings.splits.group_by, getattr(sheet, "site_column", None)) if name]
+    named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *groups]
+    codes = {*map(sheet.column, settings.categorical), *groups}
+    return {column: column in codes or bool(re.search(SITE_COLUMNS, column)) for column in named}
+
+
+def _pseudonym(plan: Plan, cohort: str, slide_id: str) -> str:
+    """It is drawn at random, so no guess at an id can be confirmed. The study alone keeps it, for every later paper."""
+    path, slide = plan.study.folder / _PSEUDONYMS, [cohort, defused(slide_id)]
+    with FileLock(plan.store / "locks" / "pseudonyms.lock"):
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else "pseudonym,cohort,slide_id"
+        rows = list(csv.reader(text.splitlines(keepends=True)))
+        if known := [row[0] for row in rows[1:] if row[1:] == slide]:
+            return known[0]
+        with replacing(path) as draft:
+            write_csv(draft, [*rows, [pseudonym := f"slide-{secrets.token_hex(5)}", *slide]])
+    return pseudonym
 
 
 def _are_results_current(plan: Plan, name: str, results: Results) -> bool:

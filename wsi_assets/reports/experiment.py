@@ -1,5 +1,6 @@
 """One experiment's results, as its page and its paper both read them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,9 +29,9 @@ class Place(NamedTuple):
 
 
 class Experiment:
-    def __init__(self, results: Results, row: Row) -> None:
-        """`row` is from the table `experiments`."""
-        self.results, self.row = results, row
+    def __init__(self, results: Results, row: Row, withheld: Sequence[str] = ()) -> None:
+        """`row` is from the table `experiments`. No value of the `withheld` columns is shown."""
+        self.results, self.row, self.withheld = results, row, withheld
         self.name: str = row["experiment"]
         self.quantity = quantity_of(row["task"])
         self.unit: str = row["unit"]
@@ -69,6 +70,10 @@ class Experiment:
         return f"all folds of {members[0]['member']} alone, and not each fold's choice" if members else "all its folds"
 
     @cached_property
+    def warnings(self) -> list[Row]:
+        return self.rows("FROM warnings WHERE subject = $1 ORDER BY kind")
+
+    @cached_property
     def methods(self) -> str:
         return "".join(row["text"] for row in self.rows("FROM methods WHERE experiment = $1"))
 
@@ -92,7 +97,8 @@ class Experiment:
 
     def subgroups(self, place: Place) -> list[Row]:
         """Return the headline metric in each subgroup."""
-        return [row for row in self._at(place, self.unit) if row["subgroup"] and row["metric"] == self.metric]
+        shown = (row for row in self._at(place, self.unit) if row["subgroup"] not in {None, *self.withheld})
+        return [row for row in shown if row["metric"] == self.metric]
 
     def _at(self, place: Place, level: str) -> list[Row]:
         return [row for row in self._pooled if (row["cohort"], row["part"], row["level"]) == (*place, level)]

@@ -30,7 +30,7 @@ def write_experiment_page(experiment: Experiment) -> None:
         "experiment.html",
         title=name,
         experiment=experiment.row,
-        warnings=list(cautions(experiment)),
+        warnings=[*cautions(experiment), *(row["message"] for row in experiment.warnings)],
         findings=findings(experiment),
         tables=result_tables(experiment),
         performance=performance_charts(experiment),

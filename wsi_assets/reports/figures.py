@@ -90,7 +90,7 @@ def _principal_components(experiment: Experiment) -> Iterator[Chart]:
     ):
         rows = experiment.rows(
             f"""SELECT {series} AS series, CASE part WHEN 'external' THEN cohort END AS cohort, x, y, slide_id AS text
-            FROM pca_{name} WHERE experiment = $1"""
+            FROM pca_{name} WHERE experiment = $1 ORDER BY x, y"""  # The stored order is that of the ids.
         )
         yield Chart(
             name=f"pca_{name}",

@@ -39,8 +39,6 @@ def cautions(experiment: Experiment) -> Iterator[str]:
             "The folds chose different members, whose predictions may be on different scales. That lowers a pooled "
             "figure and its comparisons, so read the mean over folds beside them."
         )
-    for row in experiment.rows("FROM warnings WHERE subject = $1 AND kind <> 'seen_patients' ORDER BY kind"):
-        yield row["message"]
 
 
 def _at(experiment: Experiment, place: Place) -> Iterator[str]:

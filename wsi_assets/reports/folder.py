@@ -17,7 +17,7 @@ from wsi_assets.reports.rows import filled_columns
 from wsi_assets.reports.wording import number
 from wsi_assets.scoring import NOTICE
 
-_OWNED = ("pages", "pictures", "static")
+_OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
 
 
 class ReportFolder:
@@ -48,8 +48,9 @@ class ReportFolder:
         return name
 
     def remove_the_rest(self) -> None:
-        for path in (path for owned in _OWNED for path in (self.folder / owned).glob("*")):
-            if path not in self._wanted and path.is_file():
+        """Remove our pages and pictures that are no longer wanted, and nothing that someone else put there."""
+        for path in set(self.folder.glob("p*/*")) - self._wanted:
+            if _OUR_NAMES.fullmatch(path.relative_to(self.folder).as_posix()):
                 path.unlink()
 
     def _write(self, name: str, content: bytes) -> None:

@@ -143,8 +143,9 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
         experiment.rows(
             """SELECT term, output, count(*) AS folds, avg(coefficient) AS mean, stddev_samp(coefficient) AS "SD",
                 min(coefficient) AS lowest, max(coefficient) AS highest
-            FROM covariate_effects WHERE experiment = $1 GROUP BY term, output
-            ORDER BY starts_with(term, 'image'), term, output"""
+            FROM covariate_effects WHERE experiment = $1 AND NOT list_contains($2, split_part(term, ' = ', 1))
+            GROUP BY term, output ORDER BY starts_with(term, 'image'), term, output""",
+            experiment.withheld,
         ),
     )
     yield Table(

@@ -32,6 +32,8 @@ class Protocol:
     outlined_slides: int
     encoder_per_fold: bool
     seen_patients: int
+    test_where: str | None
+    """In words that name nobody."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """How a slide became a bag of features."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ _POOLINGS = {
     "stage3_mean": "the mean of its third stage",
     "class_and_mean": "its class token joined to the mean of its patch tokens",
 }
+_STATED = ("tool", "encoder", "level", "patch_um", "patch_px", "magnification", "mpp")
+_PATH = re.compile(r"^[/~.]|\\|/.*/|\.(pth?|bin|ckpt|safetensors)$")
+"""Another tool's files may state anything, such as where they were made."""
 
 
 def images(facts: Facts) -> Iterator[str]:
@@ -27,7 +31,9 @@ def images(facts: Facts) -> Iterator[str]:
         whose = f" for {listed(protocol.made_elsewhere)}" if protocol.masks else ""
         yield f"Patch features{named}{whose} had been made elsewhere, with {first['width']:,} numbers for each patch."
         if first is not encoded:
-            stated = [f"{name} {value}" for name, value in first.items() if name != "width"]
+            stated = [
+                f"{name} {value}" for name, value in first.items() if name in _STATED and not _PATH.search(str(value))
+            ]
             yield f"Their files stated {listed(stated)}." if stated else ""
         yield "We made the others from slides." if protocol.masks else ""
     if protocol.masks:
@@ -55,7 +61,8 @@ def _mask(mask: Segmentation) -> str:
         )
     threshold = "Otsu's threshold" if mask.otsu else f"{mask.min_saturation} of 255"
     pale = ", with pale and grey tissue added" if mask.keep_pale else ""
-    dropped = ["pen marks", "coverslip edges"] * mask.remove_marks + [f"pieces under {mask.min_tissue_mm2:.2g} mm²"]
+    small = "dust and debris" if mask.min_tissue_mm2 is None else f"pieces under {mask.min_tissue_mm2:.2g} mm²"
+    dropped = ["pen marks", "coverslip edges"] * mask.remove_marks + [small]
     return f"Tissue was where the saturation passed {threshold}{pale}. We removed {listed(dropped)}."
 
 

@@ -59,7 +59,7 @@ def _outcome(facts: Facts) -> Iterator[str]:
 
 def splits(facts: Facts) -> Iterator[str]:
     settings: Splits = facts.planned["splits"]
-    yield _scheme(settings, len(facts.folds))
+    yield _scheme(settings, len(facts.folds), facts.protocol.test_where)
     if not settings.folder:
         yield f"Draws were {_stratification(facts)}, with seed {settings.seed}."
     if settings.scheme == "leave_one_out":
@@ -115,13 +115,11 @@ def _stratification(facts: Facts) -> str:
     return f"stratified by {_STRATA[facts.quantity]}" if has_strata else "not stratified"
 
 
-def _scheme(settings: Splits, folds: int) -> str:
+def _scheme(settings: Splits, folds: int, test_where: str | None) -> str:
     if settings.folder:
         return f"We used {counted(folds, 'given split')} of the patients, each as a fold."
-    if settings.test_where:
-        return (
-            f"The patients meeting the condition {settings.test_where} were the test set of {counted(folds, 'fold')}."
-        )
+    if test_where:
+        return f"The patients meeting {test_where} were the test set of {counted(folds, 'fold')}."
     if settings.scheme == "monte_carlo" and folds == 1:
         return "We split the patients once at random, as a single fold."
     if settings.scheme == "monte_carlo":

@@ -75,7 +75,7 @@ class HeatmapFigure:
                 colours.set_clim(0, self._top_of_scale)
                 figure.colorbar(colours, ax=panels, location="bottom", label=fill(self.shows, 60), aspect=30, pad=0.03)
 
-    def data(self) -> Iterator[Row]:
+    def data(self, pseudonym: str) -> Iterator[Row]:
         """Read the map's colours back, one patch's side apart. Places are in the slide's level-0 pixels."""
         about = self._about
         with Image.open(self._folder / "overlay.png") as picture:
@@ -90,7 +90,7 @@ class HeatmapFigure:
         shown = pixels[..., 3] > 0
         for x, y, nearest in zip(xs[shown], ys[shown], KDTree(colours).query(pixels[shown][:, :3])[1], strict=True):
             yield {
-                "slide_id": about["name"],
+                "slide": pseudonym,
                 "x_px": round(left + x),
                 "y_px": round(top + y),
                 self.shows: values[nearest],

@@ -1,9 +1,10 @@
 """Write the paper's figures and texts, and hand over the rows behind them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.reports.citations import SOURCES, cite, cited_in
 from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.figures import learning_charts, performance_charts
@@ -31,10 +32,13 @@ class Exhibit(NamedTuple):
     rows: Sequence[Row]
 
 
-def write_manuscript(experiment: Experiment, folder: Path, *, categorical: Collection[str]) -> list[Exhibit]:
+def write_manuscript(
+    experiment: Experiment, folder: Path, *, columns: Mapping[str, bool], pseudonym_of: Callable[[str, str], str]
+) -> list[Exhibit]:
+    """`columns` are those of the table of patients. `pseudonym_of` takes a cohort and a slide's id."""
     (folder / "figures").mkdir()
-    figures = list(_saved_figures(experiment, folder))
-    tables = list(map(_exhibit, [patient_table(experiment, categorical=categorical), *result_tables(experiment)]))
+    figures = list(_saved_figures(experiment, folder, pseudonym_of))
+    tables = list(map(_exhibit, [patient_table(experiment, columns), *result_tables(experiment)]))
     paragraphs = paragraphs_of(experiment.methods)
     items = checklist(paragraphs, [f"{one.stem}.csv" for one in tables] + [f"{one.stem}.pdf" for one in figures])
     texts = {
@@ -59,7 +63,7 @@ def _exhibit(table: Table) -> Exhibit:
     return Exhibit(f"tables/{table.name}", table.title, table.caption, table.rows)
 
 
-def _saved_figures(experiment: Experiment, folder: Path) -> Iterator[Exhibit]:
+def _saved_figures(experiment: Experiment, folder: Path, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
     for cohort in dict.fromkeys(step["cohort"] for step in experiment.flow):
         stem = "figures/flow" if cohort == experiment.row["cohort"] else f"figures/flow_external_{cohort}"
         steps = [step for step in experiment.flow if step["cohort"] == cohort]
@@ -74,16 +78,18 @@ def _saved_figures(experiment: Experiment, folder: Path) -> Iterator[Exhibit]:
     for number, row in enumerate(experiment.rows("FROM heatmaps WHERE experiment = $1"), start=1):
         heatmap = HeatmapFigure((experiment.results.study_folder / row["path"]).parent)
         heatmap.save(folder / (stem := f"figures/heatmap_{number:02}"))
-        title = f"Heatmap of a slide of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
-        yield Exhibit(stem, title, heatmap.caption, list(heatmap.data()))
+        slide = pseudonym_of(row["cohort"], row["slide_id"])
+        title = f"Heatmap of {slide} of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
+        yield Exhibit(stem, title, heatmap.caption, list(heatmap.data(slide)))
 
 
 def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:
     yield from ("# Results", f"Of the experiment {escaped(experiment.name)}. {NOTICE}")
     yield from map(escaped, findings(experiment))
-    if warnings := list(cautions(experiment)):
+    doubts = (Doubt.of(row["kind"]) for row in experiment.warnings)  # Their particulars name slides and patients.
+    if warnings := [*cautions(experiment), *dict.fromkeys(doubt.message for doubt in doubts)]:
         yield "## Cautions"
-        yield "These are for the author, and may name slides and patients. Settle each, or report it as a limitation."
+        yield "Settle each, or report it as a limitation. The study's report gives the particulars."
         yield "\n".join(f"- {escaped(warning)}" for warning in warnings)
     yield "## Tables"
     for table in tables:

@@ -1,4 +1,4 @@
-"""The table of patients: every column of the sheet, for those who were analysed."""
+"""The table of patients: the columns that the study names, for those who were analysed."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,8 +9,6 @@ from statistics import fmean
 import numpy as np
 
 from wsi_assets.cohorts.numbers import numbers_among, stated
-from wsi_assets.cohorts.sheet import MASK_PREFIX
-from wsi_assets.cohorts.shortcuts import SITE_COLUMNS
 from wsi_assets.errors import StudyError
 from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.rows import Row
@@ -23,7 +21,8 @@ _MOST_CATEGORIES, _MOST_OUTCOMES = 12, 5
 _MIXED = "differs between slides"
 
 
-def patient_table(experiment: Experiment, *, categorical: Collection[str]) -> Table:
+def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Table:
+    """`columns` says of each whether it holds codes."""
     slides = experiment.rows("FROM flow_slides WHERE experiment = $1 AND excluded IS NULL")
     groups = _groups(experiment, slides)
     slides_of = Counter((slide["cohort"], slide["case_id"]) for slide in slides)
@@ -31,9 +30,8 @@ def patient_table(experiment: Experiment, *, categorical: Collection[str]) -> Ta
         _row("Patients", None, {name: f"{len(own):,}" for name, own in groups.items()}),
         _row("Slides", None, {name: f"{sum(map(slides_of.__getitem__, own)):,}" for name, own in groups.items()}),
     ]
-    for column, texts in _columns(experiment).items():
-        is_a_code = column in categorical or re.search(SITE_COLUMNS, column)
-        rows += _described(column, texts, {} if is_a_code else _numbers(column, texts), groups)
+    for column, texts in _columns(experiment, [name for name in columns if name not in experiment.withheld]).items():
+        rows += _described(column, texts, {} if columns[column] else _numbers(column, texts), groups)
     caption = (
         "Those who were analysed. A category has its patients and their share, and a number its median and quartiles. "
         "Where a patient's slides differ in a number, their mean counts."
@@ -56,16 +54,18 @@ def _groups(experiment: Experiment, slides: list[Row]) -> Groups:
     return groups | {f"{cohort} (external)": patients(cohort=cohort) for cohort in external}
 
 
-def _columns(experiment: Experiment) -> dict[str, dict[Patient, list[str]]]:
+def _columns(experiment: Experiment, names: list[str]) -> dict[str, dict[Patient, list[str]]]:
     cells = experiment.rows(
         """SELECT name, cohort, case_id, value
         FROM (FROM slide_attributes UNION ALL SELECT cohort, slide_id, 'label', label FROM slides WHERE label NOT NULL)
-        JOIN flow_slides USING (cohort, slide_id) WHERE experiment = $1 AND excluded IS NULL ORDER BY ALL"""
+        JOIN flow_slides USING (cohort, slide_id)
+        WHERE experiment = $1 AND excluded IS NULL AND list_contains($2, name) ORDER BY ALL""",
+        names,
     )
     columns: dict[str, dict[Patient, list[str]]] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
         is_a_class = experiment.classes and cell["name"] == experiment.row["target"]  # It may be called NA.
-        if (is_a_class or stated(cell["value"])) and not cell["name"].startswith(MASK_PREFIX):
+        if is_a_class or stated(cell["value"]):
             columns[cell["name"]][cell["cohort"], cell["case_id"]].append(cell["value"])
     return columns
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 import polars as pl
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import BRIEF_HEATMAP
@@ -56,7 +57,7 @@ class ReportStage(Stage[ReportSummary]):
     """Methods, the flow of slides, PCA views and heatmaps, and the HTML pages in the study's `reports` folder."""
 
     name, per, group, main_file = "report", ExperimentScope, "reports", "methods.parquet"
-    version = 2
+    version = 3
     tables = ("methods", "flow_counts", "flow_slides", "confident_errors", "pca_slides", "pca_patches", "heatmaps")
     path_columns = ("path",)
 
@@ -169,7 +170,7 @@ class ReportStage(Stage[ReportSummary]):
                 "member": member,
             }
         if undrawn:
-            draft.warnings["no_heatmap"] = (
+            draft.warnings[Doubt.NO_HEATMAP] = (
                 f"The report lacks the heatmaps of {some_of(undrawn)}, whose files could not be read or placed."
             )
 

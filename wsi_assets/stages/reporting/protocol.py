@@ -11,6 +11,7 @@ from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.errors import Status, some_of
 from wsi_assets.models.descriptions import read_description
 from wsi_assets.objectives.catalog import objective_of
+from wsi_assets.reports.discretion import condition_in_words
 from wsi_assets.reports.flow import Flow, FlowSlide
 from wsi_assets.reports.methods.facts import Facts, FoldRun, Protocol
 from wsi_assets.reports.wording import listed
@@ -23,7 +24,7 @@ from wsi_assets.stages.training.training_stage import CURVES
 def protocol_of(experiment: ExperimentScope) -> Protocol:
     settings, labelled = experiment.settings, [slide for slide in experiment.slides if slide.label is not None]
     scopes = [slide.located.slide for slide in labelled if slide.located and slide.located.slide and not slide.bag]
-    values = defaultdict(set)
+    values, test_where = defaultdict(set), settings.splits.test_where
     for slide in labelled if experiment.recipe.classes else ():
         values[slide.label].add(str(slide.row.get(column_key(settings.target))))
     return Protocol(
@@ -40,6 +41,7 @@ def protocol_of(experiment: ExperimentScope) -> Protocol:
         outlined_slides=sum(scope.outline is not None for scope in scopes),
         encoder_per_fold=len(set(experiment.spaces)) > 1,
         seen_patients=len(experiment.seen_patients),
+        test_where=test_where and condition_in_words(test_where, experiment.cohorts[0].rows),
     )
 
 
@@ -82,8 +84,9 @@ def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[Flo
     settings, cohort = experiment.settings, experiment.cohorts[cohort_number]
     selected = {slide.row.slide_id: slide for slide in experiment.slides if slide.cohort == cohort.cohort}
     in_folds = {one.slide_id for fold in experiment.folds for one in fold if one.cohort == cohort.cohort}
-    for row in (row for row in cohort.rows if row.slide_id not in selected):
-        yield FlowSlide(cohort.cohort, row.slide_id, row.case_id, None, f"not meeting the condition {settings.where}")
+    if passed_over := [row for row in cohort.rows if row.slide_id not in selected]:
+        why = f"not meeting {condition_in_words(str(settings.where), cohort.rows)}"
+        yield from (FlowSlide(cohort.cohort, row.slide_id, row.case_id, None, why) for row in passed_over)
 
     def unused_value(slide: SelectedSlide) -> str | None:
         return slide.row.get(column_key(settings.target)) if experiment.recipe.classes else None
