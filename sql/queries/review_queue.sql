@@ -3,7 +3,8 @@ WITH present AS (
     FROM scores UNION ALL BY NAME FROM chained_scores
 ), classes AS (
     FROM slide_predictions
-    JOIN (SELECT DISTINCT experiment, cohort, slide_id, label FROM predictions) USING (experiment, cohort, slide_id)
+    JOIN (SELECT DISTINCT experiment, cohort, part, slide_id, label FROM predictions)
+        USING (experiment, cohort, part, slide_id)
     WHERE part IN ('test', 'external')
 ), outcomes AS (
     SELECT experiment, cohort, case_id, slide_id AS bag, observed, event,

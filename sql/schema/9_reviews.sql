@@ -53,6 +53,24 @@ SELECT experiment, cohort, part, slide_id, max(folds) AS folds,
 FROM by_class
 GROUP BY experiment, cohort, part, slide_id;
 
+-- One row per experiment with a corrected or unfit slide, cohort, tested part, level and metric.
+-- It holds the predictions of pooled_metrics, judged as the reviewers would have it. That flatters the model.
+CREATE TABLE reviewed_metrics (
+    experiment VARCHAR NOT NULL,
+    cohort VARCHAR NOT NULL,
+    part VARCHAR NOT NULL,       -- test or external
+    level VARCHAR NOT NULL,      -- slide or patient
+    metric VARCHAR NOT NULL,
+    patients INTEGER NOT NULL,
+    value DOUBLE,
+    low DOUBLE,                  -- 95%
+    high DOUBLE,
+    note VARCHAR,
+    corrected INTEGER NOT NULL,  -- of its slides or patients, those whose label a review changed
+    unfit INTEGER NOT NULL,      -- and those that are left out; a patient is, once all their slides are unfit
+    seen_patients BOOLEAN NOT NULL
+);
+
 -- One row per experiment with a corrected label, cohort, held-out part, level and metric.
 -- It holds the predictions of pooled_metrics, judged by the labels that the sheet itself has.
 CREATE TABLE sheet_label_metrics (

@@ -1,30 +1,18 @@
-"""Where reviews have changed an experiment, no longer apply, or contradict each other."""
+"""Where reviews no longer apply, or contradict each other."""
 
 from collections.abc import Iterator
 
-from wsi_assets.errors import some_of
+from wsi_assets.doubts import Doubt
 from wsi_assets.operations.review_rows import in_words
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.designs import Design
+from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.reviews import Review
 from wsi_assets.plan.study import Plan
-from wsi_assets.plurals import counted
 
 
-def review_notes(design: Design) -> Iterator[tuple[str, str]]:
-    if corrected := design.corrected_slides:
-        yield (
-            "reviewed_labels",
-            f"Reviews have changed the labels of {counted(len(corrected), 'slide')}: {some_of(corrected)}. "
-            "A label that is changed with a prediction in view flatters the model, so it is judged by the sheet's own "
-            "labels too, in sheet_label_metrics.",
-        )
-    if unfit := [row.slide_id for cohort, row in design.slides if row.slide_id in cohort.unfit]:
-        yield (
-            "reviewed_unfit",
-            f"Reviews have ruled out {counted(len(unfit), 'slide, which counts', 'slides, which count')} as excluded: "
-            f"{some_of(unfit)}. If they were chosen among its errors, every metric flatters the model.",
-        )
+def review_notes(design: Design) -> Iterator[tuple[Doubt, str]]:
+    return Reviewed(design).doubts()
 
 
 def review_warnings(plan: Plan) -> Iterator[StudyWarning]:
@@ -39,18 +27,18 @@ def review_warnings(plan: Plan) -> Iterator[StudyWarning]:
                 f"The correction to {review.label} by {review.signed.who} no longer counts: {cause}. It would again if "
                 "the row came back as it was. To be rid of it, undo it in the viewer."
             )
-            yield StudyWarning(review.slide_id, "review_lapsed", cohort, message)
+            yield StudyWarning(review.slide_id, Doubt.REVIEW_LAPSED, cohort, message)
     for reviews in plan.reviews.disputes():
         said, last = " ".join(f"{review.signed.who}: {in_words(review)}" for review in reviews), reviews[-1]
         message = f"Its reviewers disagree. {said} Unfit counts, or else the last correction. Undo one in the viewer."
-        yield StudyWarning(last.slide_id, "review_disputed", last.cohort or last.inbox_id, message)
+        yield StudyWarning(last.slide_id, Doubt.REVIEW_DISPUTED, last.cohort or last.inbox_id, message)
 
 
 def why_lapsed(plan: Plan, review: Review) -> str | None:
     if not review.correction:
         return None
     changes = ((cohort, change) for cohort in plan.cohorts if (change := cohort.corrections.get(review.id)))
-    rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.own_sheet)]
+    rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.sheet)]
     if any(change.lies_over(row) or change.is_taken_into(row) for change, row in rows):
         return None
     return "its row of the sheet has been edited since" if rows else "no cohort has that row now"

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from wsi_assets.cohorts.splits import Part
+from wsi_assets.doubts import marks_among
 from wsi_assets.errors import StudyError, blaming, some_of
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.pretraining import EncoderPlan
+from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.subgroups import subgroups_of
 from wsi_assets.stages.common.feature_space import FeatureSpace
 from wsi_assets.stages.experiment.best_model import model_of
@@ -35,13 +37,14 @@ def experiment_scope(
             f"Encoder '{sampling[0]}' has max_patches, and a sample could miss the small focus that detection looks "
             "for. Name an encoder without it."
         )
+    reviewed = Reviewed(design)
     slides = [
         SelectedSlide(
             cohort=cohort.name,
             row=row,
             label=design.target.label(row),
             is_external=cohort is not design.cohort,
-            located=cohort.located.get(row.slide_id),
+            located=cohort.found.get(row.slide_id),
             bag=bag_file(design.read_as[cohort], row.slide_id),
             annotations=cohort.annotations.get(row.slide_id, {}),
             annotation_classes=_annotation_classes(cohort, row.slide_id),
@@ -60,11 +63,12 @@ def experiment_scope(
         cohorts=[cohort.scope for cohort in design.read_as.values()],
         feature_checks=_feature_checks(design, made_by) if made_by else (),
         slides=slides,
-        folds=_folds(design, spaces),
+        folds=_folds(design, reviewed, spaces),
         spaces=spaces,
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
+        marks=tuple(marks_among(kind for kind, _ in reviewed.doubts())),
         subgroups=subgroups_of(design),
-        facts=_facts(design, encoders[0] if encoders else None),
+        facts=_facts(design, reviewed, encoders[0] if encoders else None),
     )
 
 
@@ -90,7 +94,7 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
 
 
 def bag_file(cohort: CohortPlan, slide_id: str) -> SourceFile | None:
-    return located.file if (located := cohort.located.get(slide_id)) and not located.slide else None
+    return located.file if (located := cohort.found.get(slide_id)) and not located.slide else None
 
 
 def _feature_checks(design: Design, space: FeatureSpace) -> tuple[Output[FeatureCheckStage], ...]:
@@ -104,14 +108,16 @@ def _annotation_classes(cohort: CohortPlan, slide_id: str) -> tuple[str, ...]:
     )
 
 
-def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:
+def _folds(design: Design, reviewed: Reviewed, spaces: Sequence[FeatureSpace | None]) -> Folds:
     @cache
     def example(cohort: CohortPlan, slide_id: str, part: Part, space_index: int) -> Example:
         row, space = cohort.sheet.by_slide[slide_id], spaces[space_index]
-        file, slide, _ = design.read_as[cohort].located.get(slide_id) or (None, None, False)
+        files = design.read_as[cohort].located if part == "train" else design.read_as[cohort].found
+        file, slide, _ = files.get(slide_id) or (None, None, False)
         bag = space.features(slide) if space and slide else file
-        label, covariates = design.target.label(row), design.covariates_of(cohort, row)
-        return Example(cohort.name, slide_id, row.case_id, label, part, bag, file, covariates)
+        label = reviewed.label(cohort, row) if part == "train" else design.target.label(row)
+        covariates, is_unfit = design.covariates_of(cohort, row), part != "external" and slide_id in cohort.unfit
+        return Example(cohort.name, slide_id, row.case_id, label, part, bag, file, covariates, is_unfit=is_unfit)
 
     external = [(cohort, row.slide_id) for cohort in design.external for row in cohort.sheet.rows]
     return tuple(
@@ -119,18 +125,19 @@ def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:
             *(example(design.cohort, slide_id, part, space_index) for slide_id, part in parts.items()),
             *(example(cohort, slide_id, "external", space_index) for cohort, slide_id in external),
         )
-        for parts, space_index in zip(design.parts, map(spaces.index, spaces), strict=True)
+        for parts, space_index in zip(reviewed.parts, map(spaces.index, spaces), strict=True)
     )
 
 
-def _facts(design: Design, encoder: EncoderPlan | None) -> dict[str, object]:
+def _facts(design: Design, reviewed: Reviewed, encoder: EncoderPlan | None) -> dict[str, object]:
     predicted = {"target": design.target.columns} if design.recipe.outcome else {}
     return {
         **predicted,
         **({"init_from": design.settings.init_from} if design.settings.init_from else {}),
         **({"covariates": design.covariates.columns} if design.covariates.columns else {}),
         **({"stratified_by": design.stratified_by} if design.stratified_by != design.target.columns[0] else {}),
-        **({"corrected_labels": corrected} if (corrected := len(design.corrected_slides)) else {}),
+        **({"corrected_labels": len(reviewed.corrected)} if reviewed.corrected else {}),
+        **({"unfit_slides": len(reviewed.unfit)} if reviewed.unfit else {}),
         "folds": len(design.parts),
         "splits": design.settings.splits,
         "label_fraction": design.settings.label_fraction,

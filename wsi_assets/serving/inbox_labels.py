@@ -82,7 +82,7 @@ class InboxLabels:
     def of(self, scan_id: str) -> Truth:
         own = self.row_of(scan_id)
         if self._inbox.first_scans and (slide_id := self._inbox.first_slide_id(scan_id)):
-            first = self._inbox.first_scans.own_sheet.by_slide[slide_id]  # Reviews are no random sample.
+            first = self._inbox.first_scans.sheet.by_slide[slide_id]  # Reviews are no random sample.
             return Truth(own.label or first.get(self._target), first.case_id)
         return Truth(own.label, own.case_id or self._case_within(scan_id))
 

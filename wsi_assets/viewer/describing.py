@@ -105,9 +105,9 @@ def _reviews_of(desk: Desk, specimen: Specimen, form: LabelForm) -> list[Review]
     """Return the standing reviews of the specimen's file, and any other that corrects its row of the sheet."""
     ids = {review.id for review in desk.now.plan.reviews.of_file(specimen.file)}
     if row := form.row:
-        own = row.cohort.own_sheet.by_slide[row.slide_id]
+        own = row.cohort.sheet.by_slide[row.slide_id]
         for id_, change in row.cohort.corrections.items():
-            ids |= {id_} if change.case_id == own.case_id and own in change.rows_in(row.cohort.own_sheet) else set()
+            ids |= {id_} if change.case_id == own.case_id and own in change.rows_in(row.cohort.sheet) else set()
     return [review for review in desk.now.plan.reviews.standing if review.id in ids]
 
 

@@ -84,7 +84,7 @@ def _columns(settings: ExperimentSettings | None, quantity: Quantity | None, row
     if not settings.event:
         return [column_key(settings.target)]
     times = list(map(column_key, settings.time))
-    values = row.cohort.own_sheet.by_slide[row.slide_id].values if row else {}
+    values = row.cohort.sheet.by_slide[row.slide_id].values if row else {}
     return [next((time for time in times if stated(values.get(time))), times[0]), column_key(settings.event)]
 
 
@@ -101,17 +101,17 @@ def _labels_by(row: SheetPlace, columns: list[str], class_values: list[str]) -> 
     """
     present = {value.casefold() for value in _values(row, columns[-1])}
     shares_a_class = not (present and class_values) or not present.isdisjoint(map(str.casefold, class_values))
-    return shares_a_class and set(columns) <= set(row.cohort.sheet.columns)
+    return shares_a_class and set(columns) <= set(row.cohort.reviewed_sheet.columns)
 
 
 def _values(row: SheetPlace | None, column: str) -> list[str]:
-    rows = (*row.cohort.own_sheet.rows, *row.cohort.sheet.rows) if row else ()
+    rows = (*row.cohort.sheet.rows, *row.cohort.reviewed_sheet.rows) if row else ()
     return sorted(filter(stated, {one.get(column) or "" for one in rows}))
 
 
 def _of_row(row: SheetPlace, columns: list[str]) -> tuple[_Cells, _Cells]:
     """Return the label as the sheet has it, and as it stands after corrections."""
-    own, now = (sheet.by_slide[row.slide_id] for sheet in (row.cohort.own_sheet, row.cohort.sheet))
+    own, now = (sheet.by_slide[row.slide_id] for sheet in (row.cohort.sheet, row.cohort.reviewed_sheet))
     return {column: own.get(column) for column in columns}, {column: now.get(column) for column in columns}
 
 
@@ -130,10 +130,15 @@ def _of_scan(desk: Desk, specimen: Specimen, reading: Reading | None, choices: _
 
 
 def _is_predicted_by_patient(desk: Desk, row: SheetPlace, columns: list[str]) -> bool:
-    """Tell whether an experiment with one bag per patient reads these columns. A patient then needs one value."""
+    """Tell whether an experiment with one bag per patient predicts these columns of this row.
+
+    A patient then needs one value.
+    """
+    experiments = desk.now.settings.experiments.items()
+    designs = (desk.now.plan.design(name) for name, own in experiments if own.bag_unit == "patient")
     return any(
-        row.cohort in desk.now.plan.cohort(name).leaves
-        for own in desk.now.settings.experiments.values()
-        if own.bag_unit == "patient" and set(columns).intersection(map(column_key, (own.target, *own.covariates)))
-        for name in (own.cohort, *own.external)
+        own.slide_id == row.slide_id and row.cohort in cohort.leaves
+        for design in designs
+        if not set(columns).isdisjoint(design.target.columns)
+        for cohort, own in design.slides
     )

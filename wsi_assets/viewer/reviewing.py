@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StringConstraints
 
 from wsi_assets.cohorts.corrections import Correction
 from wsi_assets.errors import StudyError
+from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.layout import prepare
@@ -72,7 +73,7 @@ def add_review(desk: Desk, new: NewReview) -> str:
 
     def if_sound(entries: Sequence[Json]) -> Iterator[Json]:
         if review.correction:
-            _require_sound(plan, Plan(plan.study, reviews=Reviews(plan.store, [*entries, entry])))
+            _require_sound(Plan(plan.study, reviews=Reviews(plan.store, [*entries, entry])))
         yield entry
 
     prepare(desk.store)
@@ -105,21 +106,11 @@ def _correction(values: dict[str, str], form: LabelForm) -> SheetCorrection | No
     )
 
 
-def _require_sound(before: Plan, after: Plan) -> None:
-    """Refuse a correction that breaks an experiment's design.
-
-    One member of a sweep is tried for each of its targets.
-    """
-    study = after.study
+def _require_sound(plan: Plan) -> None:
+    """Refuse a correction that an experiment cannot train with. One member of a sweep is tried for each target."""
+    study = plan.study
     for name in {(study.sweep_of(name) or name, own.target): name for name, own in study.experiments.items()}.values():
-        old = before.design(name)
         try:
-            new = after.design(name)
+            Reviewed(plan.design(name))
         except StudyError as error:
             raise StudyError(f"It was not recorded, since the study could not run with it. {error}") from None
-        for cohort, row in new.slides:
-            is_untouched = before.cohort(cohort.name).sheet.by_slide[row.slide_id] == row
-            if is_untouched and not new.target.classes and old.target.label(row) != new.target.label(row):
-                raise StudyError(
-                    "It would change how the column's other numbers are read. Use the sheet's decimal mark."
-                )

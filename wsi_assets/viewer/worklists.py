@@ -47,7 +47,7 @@ def _everything(study: LiveStudy) -> Iterator[tuple[str | None, str | None, str,
     for inbox in study.inboxes:
         yield from ((None, inbox.name, scan_id, "") for scan_id in reversed(inbox.known_files))
     for cohort in (cohort for cohort in study.plan.cohorts if not cohort.sources):
-        for row in cohort.sheet.rows:
+        for row in cohort.reviewed_sheet.rows:
             yield cohort.name, None, row.slide_id, ", ".join(filter(None, (row.case_id, row.get("label"))))
 
 
