@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict
 
+from wsi_assets.doubts import marks_among
 from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, describe
 from wsi_assets.operations.review_rows import in_words
 from wsi_assets.operations.review_warnings import why_lapsed
@@ -18,7 +19,7 @@ from wsi_assets.viewer.specimens import NotFoundError, Specimen
 from wsi_assets.viewer.tiles import TILE_PX, SlideLayer, coarsest_level, opened
 
 _WARNINGS = """
-    SELECT if(kind LIKE '%unusable', 'Unusable ', '') || message AS message FROM warnings
+    SELECT kind, if(kind LIKE '%unusable', 'Unusable ', '') || message AS message FROM warnings
     WHERE cohort = $holder AND subject IN ($slide, $holder || '/' || $slide)
         AND starts_with(kind, 'scan_') = $is_scan AND NOT regexp_matches(kind, '^scan_(then_)?(outdated|unfit)$')
         AND NOT starts_with(message, '(unfit)')
@@ -31,6 +32,7 @@ def described(desk: Desk, specimen: Specimen, experiment: str | None) -> Json:
     warnings = desk.rows(_WARNINGS, holder=place.inbox or place.cohort, slide=place.slide, is_scan=bool(place.inbox))
     case_id = specimen.inbox and InboxLabels(specimen.inbox).despite_faults().of(place.slide).case_id
     form, doubt = label_form(desk, specimen, reading), (reading and reading.warning) or ""
+    marks = marks_among([*(one["kind"] for one in warnings), *(reading.doubts if reading else ())])
     return {
         "place": place.names,
         "version": specimen.file.fingerprint,
@@ -40,6 +42,7 @@ def described(desk: Desk, specimen: Specimen, experiment: str | None) -> Json:
         "experiments": experiments_of(desk, specimen),
         "reading": reading and asdict(reading),
         "warnings": [one["message"] for one in warnings if one["message"] not in doubt],
+        "marks": {mark.value: mark.message for mark in marks},
         "label": _label(form),
         "reviews": [_review(one, why_lapsed(desk.now.plan, one)) for one in _reviews_of(desk, specimen, form)],
     }

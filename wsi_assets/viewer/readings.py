@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status
 from wsi_assets.objectives.survival import risk_group
 from wsi_assets.serving.inbox import Inbox
@@ -19,6 +20,7 @@ _PARTS = {
 }
 _OF_SLIDE = "experiment = $experiment AND cohort IN $cohorts"
 _CLASSES = f"FROM slide_predictions WHERE {_OF_SLIDE} AND slide_id = $slide"
+_MARKS = "SELECT kind FROM warnings WHERE subject = $experiment"
 _NUMBERS = f"""
     SELECT part, predicted, low, high, risk_percentile, slide_id IS NULL AS is_of_patient FROM outcome_predictions
     WHERE {_OF_SLIDE} AND (slide_id = $slide OR slide_id IS NULL AND case_id = $patient)"""
@@ -35,6 +37,8 @@ class Reading:
     basis: str
     model_version: int | None = None
     warning: str | None = None
+    doubts: list[str] = field(default_factory=list)
+    """The kinds that touch the prediction."""
 
 
 def experiments_of(desk: Desk, specimen: Specimen) -> list[str]:
@@ -66,6 +70,7 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> Reading:
         "That model trained on this slide.": score.seen_in_training,
         "The score is outdated.": inbox.is_outdated(score),
     }
+    from_records = {Doubt.OUTDATED: inbox.is_outdated(score), Doubt.UNFIT: inbox.why_unfit(score)}
     return Reading(
         experiment=name,
         task=model.task if model else task,
@@ -75,6 +80,7 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> Reading:
         basis=" ".join(note for note, holds in notes.items() if holds),
         model_version=score.model_version,
         warning=own.warning if own.status == Status.OK else None,
+        doubts=[*(own.doubts or ()), *filter(from_records.get, from_records)],
     )
 
 
@@ -112,4 +118,5 @@ def _of_slide(desk: Desk, specimen: Specimen, name: str) -> Reading:
         predicted=own.in_words,
         probabilities=own.probabilities,
         basis=basis,
+        doubts=[row["kind"] for row in desk.rows(_MARKS, experiment=name)],
     )

@@ -1,6 +1,6 @@
 // Every action by its key, and the list of them that ? shows.
 
-import { byId, element } from "./page.js";
+import { byId, element, toast } from "./page.js";
 
 const KEYS = [
   ["J K", "The next or the previous slide", { j: "next", k: "previous" }],
@@ -22,6 +22,10 @@ const KEYS = [
 ];
 const ACTIONS = Object.assign({}, ...KEYS.map((row) => row[2]));
 const NEVER_REPEATED = new Set(["agree", "choose", "unfit", "undo"]);
+const BEGINS_TEXT = new Set(["comment", "type", "search"]), ENDS_TEXT = new Set(["Enter", "Escape", "Tab"]);
+const TEXT_FIELD = "input:not([type=checkbox], [type=range])";
+// Only the reviewer ends a text, by a key or a click. Its field may go at any time, or may never have been there.
+let isTyping = false;
 
 export function listen(perform) {
   for (const [keys, meaning] of KEYS) {
@@ -32,16 +36,27 @@ export function listen(perform) {
     const action = target.closest("[data-do]")?.dataset.do;
     if (action) perform(action);
   });
+  document.addEventListener("pointerdown", ({ target }) => (isTyping = target.matches(TEXT_FIELD)), true);
+  document.addEventListener("focusin", ({ target }) => (isTyping ||= target.matches(TEXT_FIELD)));
   document.addEventListener("keydown", (event) => {
     const { key, target } = event, letter = key.length === 1 ? key.toLowerCase() : key;
-    if (target.matches("select, input:not([type=checkbox], [type=range])")) {
-      if (key === "Escape" || (key === "Enter" && !target.form)) target.blur();
+    if (target.matches(`select, ${TEXT_FIELD}`)) {
+      isTyping = event.isComposing || !ENDS_TEXT.has(key);
+      if (!isTyping && (key === "Escape" || (key === "Enter" && !target.form))) target.blur();
+      return;
+    }
+    const isTheBrowsers = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
+    if (isTheBrowsers || byId("help").open || (target.type === "range" && key.startsWith("Arrow"))) return;
+    if (isTyping) {
+      if (key.length === 1 || key === "Enter") event.preventDefault();
+      isTyping = !ENDS_TEXT.has(key);
+      if (isTyping) toast("There is no field to type in now. Press Esc to use the keys again.", { isFault: true });
       return;
     }
     const action = (event.shiftKey && ACTIONS[`Shift+${letter}`]) || ACTIONS[letter];
-    const isTheBrowsers = (event.ctrlKey || event.metaKey || event.altKey) && !event.getModifierState("AltGraph");
-    if (!action || isTheBrowsers || byId("help").open || (target.type === "range" && key.startsWith("Arrow"))) return;
+    if (!action) return;
     event.preventDefault();
+    isTyping = BEGINS_TEXT.has(action);
     if (!(event.repeat && NEVER_REPEATED.has(action))) perform(action, key);
   });
 }

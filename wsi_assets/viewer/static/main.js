@@ -21,8 +21,9 @@ function remember() {
   if (slide) writeAddress(slide, layers.className, pane.slide && pane.view);
 }
 
-async function open({ place, experiment, className, view, reason }, { isFromAddress = false } = {}) {
+async function open({ place, experiment, className, view, reason }, { isFromAddress = false, keepsComment = false } = {}) {
   const before = slide;
+  if (!keepsComment && !isSame(place, before?.place)) byId("comment").value = "";
   slide = null;
   loading.abort();
   loading = new AbortController();
@@ -36,7 +37,6 @@ async function open({ place, experiment, className, view, reason }, { isFromAddr
     if (error.name !== "AbortError") showNothing(error.message);
     return;
   }
-  if (!isSame(opened.place, before?.place)) byId("comment").value = "";
   if (reason) byId("mask").checked = reason === "mask" || (byId("mask").checked && list.lastReason !== "mask");
   list.lastReason = reason;
   document.querySelector("aside").hidden = false;
@@ -66,18 +66,18 @@ async function record(verdict, values) {
   if (!slide || isSaving) return;
   const seen = slide, { place, version } = seen, { experiment, model_version, predicted } = seen.reading ?? {};
   isSaving = true;
+  document.activeElement.blur(); // Now, since the reviewer may be typing again by the time that it is saved.
   try {
     const typed = { comment: byId("comment").value, who: byId("who").value };
     const { review } = await post("reviews", { ...place, version, experiment, model_version, predicted, verdict, values, ...typed });
     reviewed.push({ review, item: { ...list.current, place, experiment } });
-    if (slide === seen) byId("comment").value = "";
-    document.activeElement.blur();
+    if (slide === seen && typed.comment) byId("comment").value = byId("comment").value.replace(typed.comment, "");
     const known = new Set([review, ...seen.reviews.map(({ id }) => id)]), { reviews } = await renew(seen);
     const other = reviews.find(({ id }) => !known.has(id)), said = reviews.find(({ id }) => id === review)?.said;
     const meanwhile = other ? ` ${other.who} reviewed it meanwhile, and both reviews are kept.` : "";
     toast(`${nameOf(place)}: ${said}${meanwhile}`, { canUndo: true });
     const next = slide === seen && !other && list.isQueue && list.at >= 0 && list.nextWaiting();
-    if (next) await open(next);
+    if (next) await open(next, { keepsComment: true });
   } finally {
     isSaving = false;
   }

@@ -2,7 +2,7 @@
 
 import { byId, element, nameOf } from "./page.js";
 
-export function showReading({ place, case_id, reading, experiments, warnings }) {
+export function showReading({ place, case_id, reading, experiments, warnings, marks }) {
   document.title = nameOf(place);
   byId("holder").textContent = `${place.cohort ?? place.inbox} /`;
   byId("title").textContent = place.slide;
@@ -12,6 +12,7 @@ export function showReading({ place, case_id, reading, experiments, warnings }) 
   byId("predicted").textContent = reading?.predicted ?? "None";
   byId("basis").textContent = reading?.basis ?? (place.inbox ? "It has not been scored yet." : "No experiment uses it.");
   byId("probabilities").replaceChildren(...Object.entries(reading?.probabilities ?? {}).flatMap(probabilityRow));
+  byId("marks").replaceChildren(...Object.entries(marks).map(markItem));
   const doubts = [reading?.warning, ...warnings].filter(Boolean);
   byId("warnings").replaceChildren(...doubts.map((text) => element("p", { className: "warning" }, text)));
 }
@@ -34,6 +35,10 @@ export function showReview({ place, label, reviews }, { correct, undo }) {
 }
 
 export const choicesOf = ({ fields }) => (fields.length === 1 ? fields[0].choices : null);
+
+function markItem([kind, meaning]) {
+  return element("li", {}, element("b", {}, `Marked: ${kind}`), meaning);
+}
 
 function probabilityRow([name, value]) {
   return [element("span", {}, name), element("progress", { value }), element("span", {}, value.toFixed(2))];
