@@ -34,7 +34,7 @@ class Reviewed:
         return self.corrected.get((cohort.name, row.slide_id), self._design.target.label(row))
 
     def doubts(self) -> Iterator[tuple[Doubt, str]]:
-        """Training on a review marks the result: the folds that the reviewer saw had learnt from the tested patients."""
+        """Training on a review marks the result: the folds that the reviewer saw had learnt from tested patients."""
         own, folds = self._design.cohort.name, (*self._design.parts, *self.parts)
         trains = {(own, slide_id) for parts in folds for slide_id, part in parts.items() if part == "train"}
         for kind, slides, done in (

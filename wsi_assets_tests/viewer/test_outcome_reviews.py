@@ -84,31 +84,51 @@ def test_a_correction_never_changes_how_other_numbers_are_read(study, viewer, fi
     assert "other numbers" in viewer.review("main/s0a", "correct", {"level": "1,5"}, experiment="level", status=409)
 
 
-def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet_too(study, viewer, finished):
+@pytest.mark.parametrize(
+    ("other", "column", "corrected"),
+    [
+        (SURVIVAL, "label", ["s0b"]),
+        (f'{SURVIVAL}covariates = "label"\n', "label", ["s0b"]),
+        ('unit = "patient"\nwhere = "case_id <> \'p0\'"\n', "label", ["s0b"]),
+        ('unit = "patient"\n', "label", ["s0a", "s0b"]),
+        (SURVIVAL, "died", ["s0a", "s0b"]),
+    ],
+)
+def test_a_correction_reaches_a_patients_other_slide_only_if_they_must_agree(tmp_path, other, column, corrected):
+    study = make_outcome_study(tmp_path, experiment("own", f'target = "{column}"\n') + experiment("other", other))
+    rows = [row | {"label": "01"[int(row["case_id"][1:]) // 2 % 2]} for row in study.rows]
+    write_rows(study / "labels.csv", rows)
+    with reviewing(study) as viewer:
+        viewer.review("main/s0b", "correct", {column: str(1 - int(rows[0][column]))}, experiment="own")
+    now = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
+    assert [row["slide_id"] for row in rows if now[row["slide_id"]].get(column) != str(row[column])] == corrected
+
+
+def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study, viewer, finished):
     viewer.review("main/s0b", "correct", {"died": "1", "days": "99999"}, experiment="life")
     viewer.review("main/s1a", "correct", {"level": "99,5"}, experiment="level")
-    rows = Plan.of(study.folder).cohort("main").sheet.by_slide
+    viewer.review("main/s2a", "unfit")
+    rows = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
     assert rows["s0a"].get("days") == rows["s0b"].get("days") == "99999"
     assert study.value("SELECT label FROM reviews WHERE slide_id = 's0b'") == "days 99999, died 1"
     study("run")
 
-    def judged(name, level, metric):
-        where = "experiment = ? AND level = ? AND metric = ?"
-        return study.sql(f"SELECT value, corrected FROM sheet_label_metrics WHERE {where}", name, level, metric)
+    def judged(table, name, level, metric):
+        where = "experiment = ? AND part = 'test' AND level = ? AND metric = ?"
+        return [value for (value,) in study.sql(f"SELECT value FROM {table} WHERE {where}", name, level, metric)]
 
     def predicted(name):
         return dict(study.sql(f"SELECT coalesce(slide_id, case_id), predicted {TESTED}", name))
 
-    levels, risks, patients = (
-        predicted("level"),
-        predicted("life"),
-        {row["case_id"]: row for row in finished.rows}.values(),
-    )
-    mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in finished.rows])
-    c_index = concordance_index(
-        *zip(*((row["days"], -risks[row["case_id"]], row["died"]) for row in patients), strict=True)
-    )
-    assert judged("level", "slide", "mae") == [(pytest.approx(mae), 1)]
-    assert judged("level", "patient", "mae")[0][1] == 1
-    assert judged("life", "patient", "c_index") == [(pytest.approx(c_index), 1)]
-    assert judged("grade", "slide", "mae") == []
+    levels, risks = predicted("level"), predicted("life")
+    changes = {"p0": {"died": 1, "days": 99999}, "p1": {"level": "99,5"}}
+    reviewed = [row | changes.get(row["case_id"], {}) for row in finished.rows if row["case_id"] != "p2"]
+    for table, rows in (("pooled_metrics", finished.rows), ("reviewed_metrics", reviewed)):
+        mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in rows])
+        patients = {row["case_id"]: (row["days"], -risks[row["case_id"]], row["died"]) for row in rows}
+        c_index = concordance_index(*zip(*patients.values(), strict=True))
+        assert judged(table, "level", "slide", "mae") == [pytest.approx(mae)]
+        assert judged(table, "life", "patient", "c_index") == [pytest.approx(c_index)]
+    counts = {"grade": (0, 1), "level": (1, 1), "life": (1, 1), "sex": (0, 1)}
+    found = study.sql("SELECT DISTINCT experiment, corrected, unfit FROM reviewed_metrics")
+    assert sorted(found) == [(name, *own) for name, own in counts.items()]

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from wsi_assets.plan.study import Plan
 from wsi_assets.reports.folder import page_of
-from wsi_assets_tests.support.studies import draw_bag
+from wsi_assets_tests.support.studies import draw_bag, write_bag_cohort
 from wsi_assets_tests.support.viewer import reviewing
 
 SECOND = """
@@ -30,7 +30,7 @@ def viewer(bag_study):
 
 
 def label_of(study, slide_id, cohort="main"):
-    return Plan.of(study.folder).cohort(cohort).sheet.by_slide[slide_id].get("label")
+    return Plan.of(study.folder).cohort(cohort).reviewed_sheet.by_slide[slide_id].get("label")
 
 
 def is_up_to_date(study):
@@ -41,7 +41,17 @@ def warned(study, kind):
     return study.sql("SELECT subject, message FROM warnings WHERE kind = ?", kind)
 
 
-def test_a_correction_trains_again_is_judged_by_both_labels_and_can_be_undone(bag_study, viewer):
+def parts_of(study, slide_id):
+    return {part for (part,) in study.sql("SELECT part FROM splits WHERE slide_id = ?", slide_id)}
+
+
+def folds_of(study):
+    """Each fold's part and label for each slide, as planned."""
+    folds = Plan.of(study.folder).experiment("exp").folds
+    return [{one.slide_id: (one.part, one.label) for one in fold} for fold in folds]
+
+
+def test_a_correction_trains_again_is_judged_by_the_sheet_and_can_be_undone(bag_study, viewer):
     sheet, before = (bag_study / "labels.csv").read_bytes(), bag_study.sql("FROM pooled_metrics ORDER BY ALL")
     viewer.review("main/s2", "agree", {"label": "A"})
     assert is_up_to_date(bag_study)
@@ -53,27 +63,33 @@ def test_a_correction_trains_again_is_judged_by_both_labels_and_can_be_undone(ba
         1
     ] == (("Zoë", "main", None, "s0", "correct", "B", "=1+1", "A"))
 
-    assert "flatters the model" in bag_study("run").err
+    splits, ran = bag_study.sql("FROM splits ORDER BY ALL"), bag_study("run")
+    assert "flatters the model" in ran.err
+    assert bag_study.sql("FROM splits ORDER BY ALL") == splits
+    labels = "SELECT DISTINCT part = 'train', label FROM predictions WHERE slide_id IN ('s0', 's4')"
+    assert sorted(bag_study.sql(labels)) == [(False, "A"), (True, "B")]
+    assert "reviewed_labels" in viewer.slide("main/s2")["marks"]
     assert (bag_study / "labels.csv").read_bytes() == sheet
     tested = bag_study.sql("SELECT slide_id, probability FROM probabilities WHERE part = 'test' AND class = 'B'")
     own = [int(slide_id[1:]) % 2 for slide_id, _ in tested]
     reviewed = [int(slide_id[1:]) % 2 or slide_id in {"s0", "s4"} for slide_id, _ in tested]
-    for table, truth in (("sheet_label_metrics", own), ("pooled_metrics", reviewed)):
+    for table, truth in (("pooled_metrics", own), ("sheet_label_metrics", own), ("reviewed_metrics", reviewed)):
         found = bag_study.sql(f"SELECT DISTINCT level, value FROM {table} WHERE part = 'test' AND metric = 'auc'")
         assert dict(found) == pytest.approx(
             dict.fromkeys(["slide", "patient"], roc_auc_score(truth, [p for _, p in tested]))
         )
     assert bag_study.sql("SELECT DISTINCT corrected, patients FROM sheet_label_metrics") == [(2, 48)]
     page = (bag_study / "reports" / page_of("experiment", "exp")).read_text()
-    assert "labels of the sheet itself" in page
-    assert "with 2 labels corrected in a review" in page
+    assert "Performance as reviewed" in page
+    assert "That is by the sheet. With 2 labels corrected" in page
 
     for review in (*reviews, reviews[0]):
         viewer.undo(review, who="Yan")
     assert is_up_to_date(bag_study)
     bag_study("run")
     assert bag_study.sql("FROM pooled_metrics ORDER BY ALL") == before
-    assert bag_study.sql("FROM sheet_label_metrics") == []
+    assert bag_study.sql("FROM sheet_label_metrics") == bag_study.sql("FROM reviewed_metrics") == []
+    assert "reviewed_labels" not in viewer.slide("main/s2")["marks"]
     assert bag_study.sql(
         "SELECT who, action, subject, reason FROM audit_log WHERE who IN ('Zoë', 'Yan') ORDER BY \"at\""
     ) == [
@@ -83,20 +99,57 @@ def test_a_correction_trains_again_is_judged_by_both_labels_and_can_be_undone(ba
     assert bag_study.sql("SELECT slides, agreed, corrected, unfit FROM review_counts") == [(1, 1, 0, 0)]
 
 
-def test_an_unfit_slide_is_excluded_and_counted_until_its_file_is_replaced(bag_study, viewer):
+def test_an_unfit_slide_is_tested_but_does_not_train_until_its_file_is_replaced(bag_study, viewer):
     splits = bag_study.sql("FROM splits ORDER BY ALL")
+    assert "train" in parts_of(bag_study, "s1")
     viewer.review("main/s1", "unfit", who="Zoë", comment="Folded.")
     bag_study("run")
     assert bag_study.sql("SELECT status, reason FROM slides WHERE slide_id = 's1'") == [
         ("unfit", "Zoë marked it unfit: Folded.")
     ]
-    assert bag_study.value("SELECT count(*) FROM predictions WHERE slide_id = 's1'") == 0
-    assert bag_study.value("SELECT sum(excluded) FROM fold_metrics WHERE part = 'test'") == 1
+    assert bag_study.sql("SELECT part FROM predictions WHERE slide_id = 's1'") == [("test",)]
+    excluded = dict(bag_study.sql("SELECT part, sum(excluded) FROM fold_metrics GROUP BY part"))
+    assert excluded == {"train": 1, "val": 0, "test": 0}
+    assert bag_study.sql("SELECT DISTINCT patients, corrected, unfit FROM reviewed_metrics") == [(47, 0, 1)]
     assert bag_study.sql("FROM splits ORDER BY ALL") == splits
     assert "s1" in warned(bag_study, "reviewed_unfit")[0][1]
     assert viewer.slide("main/s1")["reviews"][0]["verdict"] == "unfit"
     torch.save(draw_bag(1, 999), bag_study / "bags/s1.pt")
     assert "s1" in Plan.of(bag_study.folder).cohort("main").located
+
+
+def test_agreeing_with_the_model_on_an_external_cohort_changes_no_figure_but_the_reviewed_one(bag_study, viewer):
+    write_bag_cohort(bag_study, sheet="other.csv", bags="other", first=100, patients=12)
+    for number in (100, 102):
+        bag_study.replace(f"s{number},A", f"s{number},B", "other.csv")
+    bag_study.append('external = ["other"]\n[cohorts.other]\nlabels = "other.csv"\nfeatures = "other"\n')
+    bag_study("run")
+    figures = ("FROM headline_metrics ORDER BY ALL", "FROM pooled_metrics ORDER BY ALL", "FROM trust_metrics")
+    before, stored = list(map(bag_study.sql, figures)), bag_study.stored()
+    viewer.review("other/s100", "correct", {"label": "A"})
+    viewer.review("other/s102", "unfit")
+    said = bag_study("run").out
+    assert list(map(bag_study.sql, figures)) == before
+    assert set(bag_study.stages_made_since(stored)) <= {"report"}
+    assert len(warned(bag_study, "reviewed_held_out")) == 1
+
+    rows = "SELECT slide_id, avg(probability) FROM probabilities WHERE cohort = 'other' AND class = 'B' GROUP BY ALL"
+    kept = {int(slide_id[1:]): probability for slide_id, probability in bag_study.sql(rows) if slide_id != "s102"}
+    auc = roc_auc_score([number % 2 for number in kept], list(kept.values()))
+    found = "SELECT value, patients, corrected, unfit FROM reviewed_metrics WHERE cohort = 'other' AND metric = 'auc'"
+    assert bag_study.sql(found) == [(pytest.approx(auc), 11, 1, 1)] * 2
+    assert f"{auc:.3f}" in next(line for line in said.splitlines() if "As reviewed" in line)
+
+
+def test_a_slide_that_only_a_review_labels_is_never_tested_and_trains_apart_from_its_site(bag_study, viewer):
+    bag_study.replace("p0,s0,A", "p0,s0,", "labels.csv")
+    bag_study.replace("val = 0.2", 'val = 0.2, group_by = "site"')
+    before = folds_of(bag_study)
+    viewer.review("main/s0", "correct", {"label": "B"})
+    after, site_is_tested = folds_of(bag_study), [fold["s1"][0] == "test" for fold in before]
+    assert sorted(site_is_tested) == [False, True]
+    assert [fold.pop("s0", None) for fold in after] == [None if own else ("train", "B") for own in site_is_tested]
+    assert after == before
 
 
 def test_a_correction_follows_its_row_and_yields_to_the_owners_later_edit(bag_study, viewer):
