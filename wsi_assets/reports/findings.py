@@ -11,7 +11,7 @@ from wsi_assets.reports.wording import listed, metric_name, number, p_is, with_i
 
 _MOST_IN_A_SENTENCE = 8
 _SEVERAL_CHOSEN = "SELECT 1 FROM selections WHERE experiment = $1 AND chosen HAVING count(DISTINCT member) > 1"
-_BY_THE_SHEET = """FROM sheet_label_metrics WHERE value NOT NULL AND corrected > 0
+_AS_REVIEWED = """FROM reviewed_metrics WHERE value NOT NULL AND corrected + unfit > 0
     AND experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND metric = $5"""
 _COVERED = """SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM outcome_predictions
     WHERE experiment = $1 AND cohort = $2 AND part = $3 HAVING share NOT NULL"""
@@ -51,9 +51,11 @@ def _at(experiment: Experiment, place: Place) -> Iterator[str]:
     yield f"{where}, {_the(experiment.metric)} by {unit} was {_estimate(headline)}."
     if headline["low"] is None and headline["note"]:
         yield headline["note"]
-    for row in experiment.rows(_BY_THE_SHEET, *place, unit, experiment.metric):
-        corrected = counted(row["corrected"], "label")
-        yield f"That is with {corrected} corrected in a review. By the sheet's own labels it was {_estimate(row)}."
+    for row in experiment.rows(_AS_REVIEWED, *place, unit, experiment.metric):
+        yield (
+            f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
+            f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {_estimate(row)}."
+        )
     if headline["fold_sd"] is not None:
         mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
         yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."

@@ -107,13 +107,14 @@ def _comparisons(experiment: Experiment) -> Table:
 
 def _queried(experiment: Experiment) -> Iterator[Table]:
     yield Table(
-        "sheet_labels",
-        "Performance by the labels of the sheet itself",
-        "The same predictions, without the corrections that reviewers made with a prediction in view.",
+        "reviewed",
+        "Performance as reviewed",
+        "The same predictions, with the labels that reviewers corrected and without the slides that they ruled out. "
+        "They saw the predictions, so this flatters the model.",
         experiment.rows(
-            """SELECT cohort, part, level AS "by", metric AS measure, patients, corrected, value,
+            """SELECT cohort, part, level AS "by", metric AS measure, patients, corrected, unfit, value,
                 low AS "CI low", high AS "CI high", note
-            FROM sheet_label_metrics WHERE experiment = $1 AND level IN ($2, 'patient')
+            FROM reviewed_metrics WHERE experiment = $1 AND level IN ($2, 'patient')
             ORDER BY part DESC, cohort, level DESC, metric <> $3, metric""",
             experiment.unit,
             experiment.metric,

@@ -28,10 +28,12 @@ def flow(facts: Facts) -> Iterator[str]:
 
 def outcome(facts: Facts) -> Iterator[str]:
     yield from _outcome(facts)
-    if corrected := facts.planned.get("corrected_labels"):
+    corrected, unfit = (facts.planned.get(name, 0) for name in ("corrected_labels", "unfit_slides"))
+    if corrected or unfit:
         yield (
-            f"The outcome of {counted(corrected, 'slide')} was corrected in a review that could see the predictions, "
-            "which may flatter the results."
+            f"A review that could see the predictions corrected the outcome of {counted(corrected, 'slide')} and ruled "
+            f"out {counted(unfit, 'slide')}. Only training followed it: held-out patients were judged by the original "
+            "outcomes, with all their slides."
         )
 
 
