@@ -23,7 +23,7 @@ CREATE TABLE score_log (
     novelty DOUBLE,               -- above 1 is out of distribution
     disagreement DOUBLE,          -- the s.d. over folds of the predicted class's probability, or of the number
     little_tissue BOOLEAN,
-    seen_in_training BOOLEAN NOT NULL,
+    seen_in_training BOOLEAN,     -- NULL if the model's patients are unknown
     label VARCHAR,
     case_id VARCHAR,              -- from the sheet, the first scan's row or case_pattern
     source_mpp DOUBLE,

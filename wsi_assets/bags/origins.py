@@ -14,6 +14,7 @@ from wsi_assets.slides.patch_bag import PatchBag, open_hdf5
 
 _OLDEST_STAMP_STRIDE, _OLDEST_STAMP_UM = 224, 256
 _MPP_AT_1X = 10
+_NAMING_AN_ENCODER = ("encoder", "encoder_name", "model_name")
 
 
 def read_provenance(path: Path, width: int) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
         found = {"tool": "TRIDENT", "encoder": stated.get("encoder"), "patch_px": stated.get("patch_size")}
         found["magnification"] = stated["target_magnification"]
     else:
-        found = {}
+        found = {"encoder": next((stated[name] for name in _NAMING_AN_ENCODER if name in stated), None)}
     return {name: value for name, value in found.items() if value is not None} | {"width": width}
 
 

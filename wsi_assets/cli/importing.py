@@ -9,6 +9,7 @@ from pathlib import Path
 
 import typer
 
+from wsi_assets.bags.encoder_names import encoder_called
 from wsi_assets.cli.printing import say
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import provenance_of, resolve
@@ -22,10 +23,12 @@ from wsi_assets.plurals import counted
 from wsi_assets.recipes import Tiling
 from wsi_assets.scoring.model_card import write_imported_card
 from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.seen import seal_weights
 from wsi_assets.scoring.trust import Trust
 from wsi_assets.store.folders import new_folder
 
 _SIZES = "CLAM gave its encoder 256 px for the paper, and its later code resizes patches to 224."
+_POSSIBLE_SIZES = range(32, 4097)
 
 
 def import_checkpoints(
@@ -47,17 +50,17 @@ def import_checkpoints(
     if len({(network.recipe.model, network.width) for network in networks}) > 1:
         raise StudyError("The checkpoints are of different models or feature widths. Import each kind on its own.")
     blueprint, weights = resolve(named_space(encoder, tiling, Plugins(plugins)).encoder, weights)
-    if input_px is None and sys.stdin.isatty():
+    if input_px is None and not sys.stdin.isatty():
+        raise StudyError(f"A checkpoint does not say what size its encoder was given. {_SIZES} Give --input-px.")
+    while not input_px or input_px not in _POSSIBLE_SIZES:
         input_px = typer.prompt(f"{_SIZES} Which size trained this model?", type=int, err=True)
-    elif input_px is None:
-        say(f"Taking {encoder}'s own input size, {blueprint.input_px} px. {_SIZES} --input-px sets another.")
-    blueprint = replace(blueprint, input_px=input_px or blueprint.input_px)
+    blueprint = replace(blueprint, input_px=input_px)
     if (width := PatchNetwork(blueprint, weights).width()) != networks[0].width:
         raise StudyError(f"{encoder} gives features {width} wide, and the checkpoints take {networks[0].width}.")
 
     provenance = provenance_of(blueprint, tiling) | {"width": width}
     with new_folder(target) as draft:
-        kept = shutil.copyfile(weights, draft / f"encoder{weights.suffix}")
+        seal_weights(kept := shutil.copyfile(weights, draft / f"encoder{weights.suffix}"))
         members = [Member(f"fold_{fold}.safetensors", provenance, kept.name) for fold in range(len(networks))]
         for network, member in zip(networks, members, strict=True):
             save_model(network, draft / member.checkpoint)
@@ -71,6 +74,7 @@ def import_checkpoints(
             members=members,
             seen=[],
             imported=True,
+            encoder_name=encoder_called(encoder),
         ).save()
         write_imported_card(model, networks[0].recipe, [path.name for path in checkpoints])
     options = shlex.join(["--model", str(target), *(word for source in plugins for word in ("--plugin", source))])

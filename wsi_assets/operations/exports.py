@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,10 @@ from wsi_assets.plan.freshness import Freshness
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.study import Plan
 from wsi_assets.plurals import counted
-from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.scoring.model_card import CARD
+from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.seen import seal_weights, sealed
+from wsi_assets.scoring.trust import Trust
 from wsi_assets.stages.inputs import AnyOutput
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.stages.sources import reading
@@ -21,12 +24,36 @@ from wsi_assets.store.folders import new_folder
 from wsi_assets.store.spreadsheets import defused, write_csv
 
 Progress = Callable[[float, int], None]
+_NO_NOVELTY = (
+    "This copy cannot tell a scan that is unlike its training slides. An earlier release measured that in a way which "
+    "would let anyone confirm those slides. A later training of the experiment can."
+)
 
 
-def export_model(model: ModelFolder, target: Path) -> None:
+def export_model(model: ModelFolder, target: Path) -> list[str]:
+    """Write a copy by which nobody can confirm a patient's id or file. Return what it lacks for that."""
+    trust, notes = Trust.load(model.folder, model.task), []
     with new_folder(target) as draft:
-        shutil.copytree(model.folder, draft, dirs_exist_ok=True)
-        replace(model, folder=draft).save()
+        for name in model.file_hashes:
+            shutil.copyfile(model.folder / name, draft / name)
+        for name in {member.encoder_weights for member in model.members if member.encoder_weights}:
+            seal_weights(draft / name)
+        if not model.held_out and trust.novelty and trust.novelty.spans_its_slides:
+            replace(trust, novelty=None).save(draft)
+            notes.append(_NO_NOVELTY)
+        with suppress(FileNotFoundError):
+            card = (model.folder / CARD).read_text(encoding="utf-8")
+            (draft / CARD).write_text(card + "".join(f"- {note}\n" for note in notes), encoding="utf-8")
+        members = [_vouching_for_its_weights(member, model) for member in model.members]
+        export_of = None if notes else model.identity
+        replace(model, folder=draft, members=members, seen=sealed(model.seen), export_of=export_of).save()
+    return notes
+
+
+def _vouching_for_its_weights(member: Member, model: ModelFolder) -> Member:
+    """Sealing changes a file's hash. Format 1 knew its weights by the file alone, and must now state the original's."""
+    original = {"weights_hash": model.file_hashes[member.encoder_weights]} if member.encoder_weights else {}
+    return replace(member, provenance=original | member.provenance)
 
 
 def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path, on_progress: Progress) -> int:
@@ -43,13 +70,13 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
     features = {slide.subject: space.features(slide) for slide in cohort.slides}
     (folder / "h5_files").mkdir()
     (folder / "pt_files").mkdir()
-    rows = []
+    rows, sheet = [], cohort.reviewed_sheet
     for slide_id, stem, stored in _usable(features, on_progress):
         add_magnifications(shutil.copyfile(stored, folder / "h5_files" / f"{stem}.h5"))
         torch.save(read_bag(stored), folder / "pt_files" / f"{stem}.pt")
-        rows.append({column: cohort.sheet.by_slide[slide_id].get(column) for column in cohort.sheet.columns})
+        rows.append({column: sheet.by_slide[slide_id].get(column) for column in sheet.columns})
         rows[-1]["slide_id"] = stem
-    write_csv(folder / "labels.csv", [cohort.sheet.columns, *map(dict.values, rows)], encoding="utf-8")
+    write_csv(folder / "labels.csv", [sheet.columns, *map(dict.values, rows)], encoding="utf-8")
     return len(rows)
 
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from wsi_assets.encoders.catalog import ENCODERS, FIRST_ENCODERS, EncoderSpec
 from wsi_assets.encoders.registering import ENCODER, spec_of_plugin
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.recipes import Tiling
+from wsi_assets.scoring.seen import seen_by_weights
 from wsi_assets.stages.common.feature_space import FeatureSpace
 from wsi_assets.stages.sources import SourceFile
 from wsi_assets.study.schema import EncoderSettings, StudySettings
@@ -42,13 +41,7 @@ def named_space(
 
 def seen_by(space: FeatureSpace) -> frozenset[str]:
     """Return the hashes of patients and files that a HiDisc encoder's weights carry, from this study or another."""
-    if space.weights is None or space.weights.path.suffix != ".safetensors":
-        return frozenset()
-    try:
-        with safe_open(space.weights.path, "numpy") as file:
-            return frozenset((file.metadata() or {}).get("seen", "").split())
-    except SafetensorError as error:
-        raise StudyError(f"{space.weights.path} is damaged: {error}. Fetch it again.") from None
+    return seen_by_weights(space.weights.path) if space.weights else frozenset()
 
 
 def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSpec:

@@ -1,8 +1,15 @@
-"""Which of a cohort's folders of features an experiment reads, if any."""
+"""Which of a cohort's folders of features an experiment reads, if any, and which encoder a folder is of."""
 
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+
+from wsi_assets.bags.encoder_names import encoder_called, encoder_of_folder
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.plan.cohorts import UNNAMED, CohortPlan
-from wsi_assets.study.schema import CohortSettings
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.stages.experiment.scope import BagSource
+from wsi_assets.stages.sources import SourceFile
+from wsi_assets.study.schema import CohortSettings, StudySettings
 
 
 def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
@@ -55,6 +62,40 @@ def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, 
             f"init_from needs the same features, and it names a model of '{theirs}', where this "
             f"experiment reads '{folder}'. Give both the same encoder."
         )
+
+
+def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
+    """Refuse bags whose folders name different encoders. `read` is as a design's `read_as`."""
+    own, *external = (dict(_encoders_named_in(cohort)) for cohort in read.values())
+    if len(named := own | {name: where for other in external for name, where in other.items()}) > 1:
+        found = " and ".join(f"{name} ({where})" for name, where in sorted(named.items()))
+        raise StudyError(
+            f"Going by their folders, its bags are by {found}. Make all with one encoder. If they are, say which in "
+            'each cohort, as in features = { uni = "FOLDER" }.'
+        )
+    return BagSource(folder or None, next(iter(own), None))
+
+
+def filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> str | None:
+    """Return the encoder that a bag's folder is of, if that is another than the model's."""
+    path, found = bag.path.resolve(), []
+    for cohort in study.cohorts.values() if study else ():
+        folders = ((name, own.resolve()) for name, own in cohort.features.items() if name and isinstance(own, Path))
+        found += [(len(own.parts), name, cohort) for name, own in folders if path.is_relative_to(own)]
+    _, name, holder = max(found, key=lambda one: (one[0], one[1] == model.feature_folder), default=(0, "", None))
+    if holder and model.feature_folder in holder.features:
+        return None if name == model.feature_folder else name
+    encoder = encoder_called(name) or encoder_of_folder(PurePath(bag.address).parent) or encoder_of_folder(path.parent)
+    return encoder if model.encoder_name not in {None, encoder} else None
+
+
+def _encoders_named_in(cohort: CohortPlan) -> Iterator[tuple[str, str]]:
+    """Yield each encoder with the cohort that has its bags. The study's name for a folder outranks its path."""
+    for leaf in (leaf for leaf in cohort.leaves if not leaf.settings.slides):
+        name = next(iter(leaf.settings.features))
+        stated = encoder_called(name) or encoder_called(leaf.settings.made_by.get(name, ""))
+        folders = {PurePath(one.file.address).parent for one in leaf.found.values() if not stated}
+        yield from ((encoder, leaf.name) for encoder in (stated, *map(encoder_of_folder, folders)) if encoder)
 
 
 def _is_another(name: str | None, cohort: CohortPlan) -> bool:

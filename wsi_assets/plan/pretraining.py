@@ -52,4 +52,4 @@ def plan_hidisc(
         seen_by_start=seen_by(start),
     )
     trained = scope.output(HidiscEncoderStage.of)
-    return EncoderPlan(replace(start, weights=trained), frozenset(trained.inputs.seen), settings, [*wanted_in(scope)])
+    return EncoderPlan(replace(start, weights=trained), trained.inputs.hashes, settings, [*wanted_in(scope)])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+from wsi_assets.doubts import marks_among
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
@@ -11,6 +12,10 @@ from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
 
 CARD = "MODEL_CARD.md"
+_HELD_OUT = {
+    "site": "Whole sites. No fold was tested on a site that it trained on",
+    "patient": "Patients, and not sites. The result says nothing of how it does at another site",
+}
 
 
 def write_card(
@@ -21,14 +26,14 @@ def write_card(
     slides_per_class: Mapping[str | None, int],
     patients: int,
     tested: tuple[str, float | None, float | None],
-    seen_patients: bool,
     member: str | None,
     operating_point: OperatingPoint | None,
 ) -> None:
     """`tested` is a metric's name, and its mean and standard deviation over the folds' test sets."""
     counts = ", ".join(f"{slides_per_class.get(name, 0)} `{name}`" for name in model.classes)
     result = " ± ".join(f"{number:.3f}" for number in tested[1:] if number is not None) or "not measured"
-    result += ", flattered: the encoder trained on the test patients" if seen_patients else ""
+    marks = [f"- `{mark}`: {mark.message}" for mark in marks_among(model.marks)]
+    result += ". Read it with the marks below" if marks else ""
     facts = {
         "Model": f"The mean of {counted(len(model.members), f'`{recipe.model}` fold')}, "
         f"made by wsi-assets {version('wsi-assets')}",
@@ -44,6 +49,7 @@ def write_card(
         and f"`--plugin FILE` must give `{model.plugin['name']}` (source {model.plugin['fingerprint'][:8]})",
         "Covariates": ", ".join(f"`{name}`" for name in model.covariates),
         f"Test {tested[0].replace('auc', 'AUC')} of single folds": result,
+        "Held out": _HELD_OUT[str(model.held_out)],
         "Calibration": f"{calibration}, from {counted(calibration.patients, 'held-out patient')}",
     }
     limits = [
@@ -62,6 +68,7 @@ def write_card(
         *(f"| {name} | {text} |" for name, text in facts.items() if text),
         f"\nScore with `wsi-assets score FILE... --model FOLDER{' --covariates SHEET' if model.covariates else ''}`."
         + _plugin_note(model.members[0].provenance),
+        *(["\n## Marks", *marks] if marks else []),
         "\n## Limits",
         *(f"- {limit}" for limit in limits if limit),
     ]

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_assets.cohorts.spellings import usual_spellings
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError
+from wsi_assets.scoring.seen import UNKNOWN, Seen
 
-MODEL_FORMAT = 2
+MODEL_FORMAT = 3
 MANIFEST = "model.json"
 TRUST_FILES = ("trust.json", "novelty.safetensors")
 
@@ -47,7 +47,7 @@ class ModelFolder:
     class_of_value: dict[str, str]
     members: list[Member]
     seen: list[str]
-    """Hashes of the files and patients that it was trained or calibrated on, so that it carries no id."""
+    """Hashes of the files and patients that it was trained or calibrated on. An export's are sealed."""
     imported: bool = False
     """Trained elsewhere: whom it saw is unknown, and its features are as its importer said."""
     covariates: list[str] = field(default_factory=list)
@@ -56,11 +56,27 @@ class ModelFolder:
     """The name and source's hash of its aggregator, where that is a plug-in."""
     best_of: int = 0
     """How many a sweep chose it from. That gives it an identity of its own, and so a card with the honest result."""
+    masks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The rules by which most of its training files' tissue was found, for each kind of file: `slide` or `photo`."""
+    encoder_name: str | None = None
+    """Which of the known encoders made the bags that it takes from elsewhere, if anything said so."""
+    feature_folder: str | None = None
+    """What its cohort called the folder of those bags. Like any name of the study's, it is no part of its identity."""
+    marks: list[str] = field(default_factory=list)
+    """The kinds of doubt that mark its training and its test."""
+    held_out: str | None = None
+    """What its test shared with no training: `site`, or only `patient`. Formats 1 and 2 do not say."""
+    export_of: str | None = None
+    """The identity of the study's model, where this is a sealed copy that scores alike."""
     file_hashes: dict[str, str] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def identity(self) -> str:
         """A hash of all that decides its scores, and of no name."""
+        return self.export_of or self._content
+
+    @cached_property
+    def _content(self) -> str:
         members = [([self.file_hashes[name] for name in one.files], one.provenance) for one in self.members]
         trust = [self.file_hashes[name] for name in TRUST_FILES]
         # What is at its default is left out, so that a model keeps its identity in later releases.
@@ -70,6 +86,7 @@ class ModelFolder:
             self.plugin,
             self.best_of,
             *(one.trained_on for one in self.members),
+            *(self.masks, self.encoder_name, self.marks, self.held_out, self.export_of),
         ]
         return digest(
             members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported, *filter(None, later)
@@ -80,20 +97,25 @@ class ModelFolder:
         elsewhere = {"width": member.provenance["width"]} if self.imported else member.trained_on
         return [member.provenance, *filter(None, [elsewhere])]
 
-    def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool:
-        spellings = usual_spellings(patient) if patient else ()
-        return not self._seen.isdisjoint([*hashes, *map(patient_hash, spellings)])
+    def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool | None:
+        """Return None where that cannot be known."""
+        return self._seen.includes(patient, hashes)
+
+    @property
+    def has_unknown_patients(self) -> bool:
+        """Whether it was imported, was sealed with another secret, or builds on a model or an encoder that was."""
+        return self._seen.has_unknown_patients
 
     @cached_property
-    def _seen(self) -> frozenset[str]:
-        return frozenset(self.seen)
+    def _seen(self) -> Seen:
+        return Seen([UNKNOWN] if self.imported else self.seen)
 
     def save(self) -> Self:
         """Describe the files that are in the folder now."""
         model = self._hashed()
         model = replace(model, key=self.key or model.identity)
         stated = {name: value for name, value in asdict(model).items() if name != "folder"}
-        text = json.dumps({"format": MODEL_FORMAT, **stated, "identity": model.identity}, indent=2)
+        text = json.dumps({"format": MODEL_FORMAT, **stated, "identity": model._content}, indent=2)
         (self.folder / MANIFEST).write_text(text, encoding="utf-8")
         return model
 
@@ -116,7 +138,7 @@ class ModelFolder:
             model = saved._hashed()
             changed = [name for name, size in sizes.items() if (folder / name).stat().st_size != size]
             changed += [name for name, own in saved.file_hashes.items() if model.file_hashes[name] != own]
-            if changed or identity not in {None, model.identity}:
+            if changed or identity not in {None, model._content}:
                 raise _damaged(folder, f"{(changed or [MANIFEST])[0]} is not as it was saved")
         except FileNotFoundError as error:
             raise _damaged(folder, f"there is no {Path(error.filename).name}") from None
@@ -135,7 +157,3 @@ class ModelFolder:
 
 def _damaged(folder: Path, fault: str) -> DamagedModelError:
     return DamagedModelError(f"The model in {folder} is damaged: {fault}. Copy it again.", fault)
-
-
-def patient_hash(patient: str) -> str:
-    return digest("patient", patient.casefold())

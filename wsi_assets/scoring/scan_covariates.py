@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from wsi_assets.cohorts.covariates import Value, Values
 from wsi_assets.cohorts.numbers import numbers_among
 from wsi_assets.cohorts.spellings import plain
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, some_of
 from wsi_assets.objectives.covariate_head import Coding, CovariateHead
 
@@ -26,7 +27,7 @@ def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) ->
         if not any(coding.has_seen(value) for coding in codings)
     ]
     note = "What is missing or of an unknown category counts as the training patients' average."
-    return values, {"covariates": f"{'. '.join(doubts)}. {note}"} if doubts else {}
+    return values, {Doubt.COVARIATES: f"{'. '.join(doubts)}. {note}"} if doubts else {}
 
 
 def _value(codings: Sequence[Coding], text: str | None) -> Value:

@@ -28,10 +28,10 @@ class Trust:
     """A bag with fewer has too little tissue."""
     heads: Sequence[CovariateHead] = ()
     """One for each fold, if the model has covariates."""
+    usual_scales: Sequence[float] = ()
+    """Of its training bags. Formats 1 and 2 have none."""
 
-    def score(
-        self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int, *, doubt: str | None = None
-    ) -> dict[str, Any]:
+    def score(self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int) -> dict[str, Any]:
         """Return columns of `scores`, and any `probabilities`. `by_fold` holds each fold's prediction."""
         columns, of_prediction = self.calibration.describe(by_fold, classes)
         novelty = float(self.novelty.of(mean_feature)) if self.novelty else None
@@ -39,7 +39,6 @@ class Trust:
         doubts = dict.fromkeys(of_prediction, True) | {
             "It is unlike the training slides.": bool(unlike),
             f"It has too little tissue: {counted(patches, 'patch')}.": little_tissue,
-            str(doubt): doubt is not None,
         }
         return columns | {
             "novelty": novelty,
@@ -51,9 +50,10 @@ class Trust:
         }
 
     def save(self, folder: Path) -> None:
-        numbers = {"calibration": asdict(self.calibration), "few_patches": self.few_patches}
-        heads = {"heads": list(map(asdict, self.heads))} if self.heads else {}
-        (folder / _NUMBERS).write_text(json.dumps(numbers | heads, indent=2), encoding="utf-8")
+        numbers: dict[str, object] = {"calibration": asdict(self.calibration), "few_patches": self.few_patches}
+        later = {"heads": list(map(asdict, self.heads)), "usual_scales": self.usual_scales}
+        numbers |= {name: value for name, value in later.items() if value}
+        (folder / _NUMBERS).write_text(json.dumps(numbers, indent=2), encoding="utf-8")
         arrays = vars(self.novelty) if self.novelty else {}
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / _ARRAYS)
 
@@ -65,6 +65,7 @@ class Trust:
             Novelty(**arrays) if arrays else None,
             numbers["few_patches"],
             list(map(CovariateHead.from_json, numbers.get("heads", ()))),
+            numbers.get("usual_scales", ()),
         )
 
 

@@ -1,6 +1,7 @@
 """What `then` adds to an inbox."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.model_versions import ModelVersions
@@ -28,6 +29,13 @@ class Chain(Inbox):
             return None
         of_file = (score for score in self.log.of_scan(self.id, scan_id) if score.fingerprint == first.fingerprint)
         return max(of_file, key=self.precedence, default=None)
+
+    def as_it_stands(self, score: Score, patient: str | None = None) -> Score:
+        """If the class that sent a scan here is in doubt, this model may not be the one for it at all."""
+        own, first = super().as_it_stands(score, patient), self.first.present_score(score.scan_id)
+        if first and self.sent_as(score) and self.first.as_it_stands(first).prediction.doubtful:
+            return replace(own, prediction=own.prediction.doubted(["The score that sent it here is doubtful."]))
+        return own
 
     def sent_as(self, score: Score) -> str | None:
         """Return the class that the first model gives the scan, if this is its present score here."""

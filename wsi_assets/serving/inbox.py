@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.digests import digest
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.plan.files import source_file
 from wsi_assets.plan.names import slug
 from wsi_assets.plan.presets import load_segmentation
 from wsi_assets.plan.reviews import why_unfit
-from wsi_assets.plan.scans import kind_of, scan_scope
+from wsi_assets.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.early_stop import require_safe_to_sample
@@ -23,7 +24,8 @@ from wsi_assets.serving.kept_models import load_kept
 from wsi_assets.serving.model_versions import ModelVersions
 from wsi_assets.serving.scan_sheet import Cells, covariates_among, read_scan_sheet, row_of
 from wsi_assets.serving.score_log import Score, ScoreLog, unchained
-from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.presets import Segmentation, adjusted
+from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
 from wsi_assets.stages.scan.scope import ScanScope
 from wsi_assets.stages.slide.scope import Located
@@ -122,6 +124,7 @@ class Inbox:
 
     @cached_property
     def segmentation(self) -> Segmentation:
+        """What its own keys say, which decides what counts as one scan. `scope` gives a scan its model's rules."""
         with blaming(self.table):
             return load_segmentation(self.settings.preset, self.settings.mask, self.plan.study.folder)
 
@@ -140,10 +143,10 @@ class Inbox:
         return Arrived(self, scan_id, source_file(kind, file, self.plan.files, self.plan.study.compute))
 
     def scope(self, scan: Arrived, model: ModelFolder) -> ScanScope:
-        settings = self.settings
-        scope = scan_scope(
-            self.plan.planner, scan.file, model, self.segmentation, settings.source_mpp, name=scan.scan_id
-        )
+        settings, study = self.settings, self.plan.study
+        rules = self.segmentation if self._names_a_preset else rules_in(settings, study, scan.file.path, model)
+        given_mpp = GivenMpp(fallback=settings.source_mpp, settles=settings.trust_source_mpp)
+        scope = scan_scope(self.plan.planner, scan.file, model, rules, given_mpp, name=scan.scan_id, study=study)
         return replace(
             scope,
             cohort=self.name,
@@ -204,6 +207,22 @@ class Inbox:
     def why_unfit(self, score: Score) -> str | None:
         return why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
 
+    def later_doubts(self, score: Score) -> dict[str, str]:
+        """Return the doubts that have arisen since a score was given, by kind."""
+        doubts: dict[str, str] = {Doubt.UNFIT: why} if (why := self.why_unfit(score)) else {}
+        if self.is_outdated(score):
+            cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
+            remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"
+            doubts[Doubt.OUTDATED] = f"Its score is outdated: it is by {cause}. {remedy} {unchained(self.name)}"
+        return doubts
+
+    def as_it_stands(self, score: Score, patient: str | None = None) -> Score:
+        """Return a recorded score with all that is known of it now. An earlier release also doubted less."""
+        prediction, seen = score.prediction.if_finite().with_doubts(self.later_doubts(score)), score.seen_in_training
+        if not seen and (patient or seen is None) and (model := self.model_of(score)):
+            seen = model.has_seen(hashes=[score.fingerprint], patient=patient)
+        return replace(score, prediction=prediction, seen_in_training=seen)
+
     def precedence(self, score: Score) -> tuple[object, ...]:
         """Rank a scan's scores by whether their file, settings, model and code are today's, and then by date."""
         file = self.known_files.get(score.scan_id)
@@ -241,7 +260,12 @@ class Inbox:
     def settings_hash(self, scan_id: str) -> str:
         if (first := self.first_slide_id(scan_id)) not in self._settings_hashes:
             settings = self.settings
-            self._settings_hashes[first] = digest(self.segmentation, settings.source_mpp, first, settings.early_stop)
+            later = {
+                "preset": self._names_a_preset and self.segmentation == adjusted(Segmentation(), settings.mask),
+                "trust_source_mpp": settings.trust_source_mpp,
+            }  # These count only where they are set, so that earlier scores stay current.
+            chosen = self.segmentation, settings.source_mpp, first, settings.early_stop
+            self._settings_hashes[first] = digest(*chosen, *filter(later.get, later))
         return self._settings_hashes[first]
 
     def lacks_heatmap(self, scan: Arrived, score: Score) -> bool:
@@ -253,6 +277,10 @@ class Inbox:
     def lacks_first_scan(self, score: Score) -> bool:
         first, compared = self.first_scan(score.scan_id), score.first_scan and score.first_scan.fingerprint
         return first is not None and first.file.fingerprint != compared
+
+    @property
+    def _names_a_preset(self) -> bool:
+        return "preset" in self.settings.model_fields_set
 
     def _numbered(self, model: ModelFolder) -> ModelFolder:
         """Give a `model_folder`'s model a version that no other has had in this inbox, whatever the folder says."""

@@ -11,13 +11,15 @@ from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some
 from wsi_assets.execution.workers import Workers
 from wsi_assets.objectives.catalog import quantity_of
 from wsi_assets.plan.names import as_text
-from wsi_assets.plan.presets import load_preset, load_segmentation
-from wsi_assets.plan.scans import kind_of, scan_scope
+from wsi_assets.plan.presets import load_preset
+from wsi_assets.plan.scans import kind_of, rules_in, scan_scope
+from wsi_assets.scoring.mask_rules import rules_for
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.bag_folders import NamedBag, files_at
 from wsi_assets.serving.scan_sheet import Cells, covariates_among, read_scan_sheet, row_of
 from wsi_assets.serving.scorer import Scorer
-from wsi_assets.slides.files import PHOTO_SUFFIXES, parts_of, without_suffix
+from wsi_assets.slides.files import without_suffix
+from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.scan.scan_score import Prediction
 from wsi_assets.stages.scan.scope import ScanScope
 from wsi_assets.stages.sources import SourceFile
@@ -34,7 +36,6 @@ _FURTHER_COLUMNS = (
     *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
     *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
 )
-_CAMERA_SUFFIXES = PHOTO_SUFFIXES - {".tif", ".tiff"}
 _UNFINISHED = Prediction(status=Status.MISSING, reason="It is still being written: a .lock file lies beside it.")
 
 
@@ -47,6 +48,8 @@ class NamedFiles:
     covariates: Path | None = None
     study: StudySettings | None = None
     """A file that lies in one of its inboxes is read as that inbox reads it, and so gets the same score."""
+    stale: str | None = None
+    """Why the model may not be the one that the study asks for now. It makes every score doubtful."""
 
     @property
     def brief_columns(self) -> list[str]:
@@ -61,17 +64,20 @@ class NamedFiles:
     def scope(self, path: Path) -> ScanScope:
         if not os.path.lexists(path):
             raise StudyError(f"{path} does not exist.")
-        from_camera = all(part.suffix.lower() in _CAMERA_SUFFIXES for part in parts_of(path))
         inbox = self._inbox_holding(path)
-        if self.study and inbox and not self.preset:
-            segmentation = load_segmentation(inbox.preset, inbox.mask, self.study.folder)
+        if self.preset:
+            segmentation = load_preset(self.preset, Path())
+        elif self.study and inbox:
+            segmentation = rules_in(inbox, self.study, path, self.model)
         else:
-            segmentation = load_preset(self.preset or ("photo" if from_camera else "tcga"), Path())
-        source_mpp = self.source_mpp or (inbox.source_mpp if inbox else None)
+            segmentation = rules_for(path, self.model)
+        given_mpp = GivenMpp(fallback=inbox.source_mpp, settles=inbox.trust_source_mpp) if inbox else GivenMpp()
+        if self.source_mpp:
+            given_mpp = GivenMpp(fallback=self.source_mpp, settles=True)
         file = SourceFile.read(kind_of(path, segmentation), path.absolute())
         name = as_text(without_suffix(file.path.name))
         planner = Planner(self.store, device=self.study.compute.local_device if self.study else AUTO)
-        return scan_scope(planner, file, self.model, segmentation, source_mpp, name=name)
+        return scan_scope(planner, file, self.model, segmentation, given_mpp, name=name, study=self.study)
 
     def score(
         self, paths: Sequence[Path], on_progress: Callable[[float, int], None] = lambda _done, _of: None
@@ -123,6 +129,7 @@ class NamedFiles:
         return read_scan_sheet(self.covariates, "slide_id", required=self.model.covariates) if self.covariates else {}
 
     def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None) -> Row:
+        prediction = prediction.doubted(filter(None, [self.stale]))
         known = {
             **asdict(prediction),
             "warning": " ".join(filter(None, (prediction.warning, *prediction.notes))) or None,

@@ -46,7 +46,7 @@ class Score:
     model_key: str
     model_version: int
     stage_versions: dict[str, int]
-    seen_in_training: bool
+    seen_in_training: bool | None
     scored_at: str
     prediction: Prediction
     heatmap_key: str | None = None

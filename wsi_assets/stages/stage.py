@@ -106,6 +106,10 @@ class Stage(ABC, Generic[Summary_co]):
         """Return all that it takes from the inputs marked `Gate`."""
         return [gate.metadata().output for gate in gates]
 
+    def passed_on(self) -> Mapping[str, str]:
+        """Return the warnings of earlier stages that its result repeats. The same files may come with other ones."""
+        return {}
+
     def decode(self) -> None:
         """Read the slide as `make` does, and nothing else. If that crashes, the slide is to blame."""
         return

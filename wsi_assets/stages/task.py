@@ -60,7 +60,8 @@ class Task:
         contents = [
             read[one.link.artifact].output if isinstance(one.link, Output) else one.key for one in inputs.references
         ]
-        given = digest(stage.name, inputs.settings, contents, stage.read_from_gates(inputs.gates))
+        warnings = filter(None, [stage.passed_on()])
+        given = digest(stage.name, inputs.settings, contents, stage.read_from_gates(inputs.gates), *warnings)
         versions = dict(self.versions)
         held = sorted((one.name, versions[one.name]) for one in inputs.stages - {type(stage)} if one.name in versions)
         return [digest(given, held, version) for version in range(versions.get(self.stage.name, 1), 0, -1)]

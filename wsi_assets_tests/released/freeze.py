@@ -12,6 +12,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from wsi_assets.scoring.model_folder import MODEL_FORMAT
 from wsi_assets.store.layout import STORE_FORMAT
 from wsi_assets_tests.support.outcomes import write_outcome_cohort
 from wsi_assets_tests.support.studies import TINY_ENCODER, StudyFolder, write_slide
@@ -102,7 +103,7 @@ def anonymous(member):
 
 
 if __name__ == "__main__":
-    target = Path(__file__).with_name(f"format_{STORE_FORMAT}.tar.xz")
+    target = Path(__file__).with_name(f"format_{max(STORE_FORMAT, MODEL_FORMAT)}.tar.xz")
     with TemporaryDirectory() as scratch:
         freeze(Path(scratch))
         with tarfile.open(target, "x:xz", preset=9) as archive:

@@ -13,6 +13,7 @@ from wsi_assets.plan.study import Plan
 from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.stages.inputs import Gate, Tracer, Unkeyed, marks
 from wsi_assets.stages.registry import stages
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
@@ -74,7 +75,9 @@ def plan_with(finished_slide_study, tmp_path_factory):
 
     def plan(planner):
         whole = Plan(settings, files=live.plan.files, planner=planner)
-        scan = scan_scope(planner, scan_file, model, whole.cohort("main").slides[0].segmentation, None, name="scan")
+        scan = scan_scope(
+            planner, scan_file, model, whole.cohort("main").slides[0].segmentation, GivenMpp(), name="scan"
+        )
         of_scan = [
             scan.output(ScanScoreStage.of),
             replace(scan, samples_patches=True, subject="sampled").output(ScanScoreStage.of),

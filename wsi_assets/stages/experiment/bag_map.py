@@ -34,6 +34,7 @@ class BagMapStage(Stage[HeatmapSummary]):
     checkpoints: dict[int, Checkpoint]
     model: ModelFolder | None
     """Says which bags it takes. A cohort's own have been checked."""
+    filed_as: str | None = None
     settings: HeatmapSettings
     subject: HeatmapSubject
     plugin: Plugin | None = None
@@ -78,14 +79,16 @@ class BagMapStage(Stage[HeatmapSummary]):
         from wsi_assets.heatmaps.files import write_heatmap
         from wsi_assets.heatmaps.scoring import FoldGroup, plain_heat
         from wsi_assets.models.checkpoints import cached_model
-        from wsi_assets.stages.common.suitability import require_suited
+        from wsi_assets.scoring.trust import Trust
+        from wsi_assets.stages.common.suitability import require_suited, require_usual_scale
         from wsi_assets.stages.reporting.drawing import predict_and_score
 
         torch.set_num_threads(cores)
         with reading(self.bag):
             features = read_checked_bag(self.bag.path)
             if self.model:
-                require_suited(self.bag.path, features.shape[1], self.model.members[0], self.model)
+                require_suited(self.bag.path, features.shape[1], self.model.members[0], self.model, self.filed_as)
+                require_usual_scale(features, Trust.load(self.model.folder, self.model.task))
             bag, coords_um = self._placed(), FeatureBag.of_slides([features], [self.bag.path]).coords_um
         networks = [cached_model(checkpoint.path, self.plugin) for checkpoint in self.checkpoints.values()]
         group = FoldGroup(networks, features, None, coords_um)

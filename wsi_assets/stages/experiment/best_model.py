@@ -36,11 +36,16 @@ class BestModelStage(Stage[ModelSummary]):
     def is_used(cls, study: "StudySettings") -> bool:
         return any(experiment.select == "best" for experiment in study.experiments.values())
 
+    def passed_on(self) -> Mapping[str, str]:
+        return self._winner().passed_on()
+
     def make(self, draft: Draft) -> ModelSummary:
-        chosen = self.selection.summary()
-        winner = replace(self.candidates[str(chosen.deployed)], experiment=self.experiment)
+        chosen, winner = self.selection.summary(), self._winner()
         tested = (chosen.metric, chosen.test_mean, chosen.test_sd)
         return winner.assemble(draft, tested=tested, member=chosen.deployed, best_of=len(self.candidates))
+
+    def _winner(self) -> DeployedModelStage:
+        return replace(self.candidates[str(self.selection.summary().deployed)], experiment=self.experiment)
 
 
 def model_of(experiment: ExperimentScope) -> Output[DeployedModelStage] | Output[BestModelStage] | None:

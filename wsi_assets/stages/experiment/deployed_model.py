@@ -4,26 +4,31 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from wsi_assets.bags.provenance import conflict
+from wsi_assets.doubts import marks_among
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
-from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, Member, ModelFolder, patient_hash
+from wsi_assets.scoring.mask_rules import usual_rules
+from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, Member, ModelFolder
+from wsi_assets.scoring.seen import UNKNOWN, patient_hashes
+from wsi_assets.slides.presets import Segmentation
 from wsi_assets.stages.common.feature_space import FeatureSpace
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope
-from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.inputs import Called, Unkeyed
 from wsi_assets.stages.results.stored_predictions import tested_over_folds
 from wsi_assets.stages.slide.feature_check import FeatureCheckStage
+from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
 from wsi_assets.stages.stage import Output, Stage
-from wsi_assets.store.artifacts import Draft
+from wsi_assets.store.artifacts import Artifact, Draft
 from wsi_assets.store.links import keep_once, share
 
 
@@ -39,6 +44,7 @@ class DeployedModelStage(Stage[ModelSummary]):
     """The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`."""
 
     name, per, group, main_file = "deployed_model", ExperimentScope, "scoring", MANIFEST
+    version = 2
     tables = ("model_versions",)
 
     experiment: Annotated[str, Called("its name")]
@@ -49,23 +55,30 @@ class DeployedModelStage(Stage[ModelSummary]):
     recipe: Annotated[ModelRecipe, Called("model settings")]
     class_of_value: Annotated[Mapping[str, str], Called("classes")]
     seen_by_encoder: Annotated[tuple[str, ...], Called("encoder")]
-    seen_patients: Annotated[bool, Called("encoder")]
+    marks: tuple[str, ...]
+    held_out: Annotated[str, Called("labels or splits")]
+    masks: Annotated[Mapping[str, Segmentation], Called("preset")]
+    of_slides: Annotated[tuple[tuple[Artifact, ...], ...], Unkeyed("The key of `inputs` holds theirs.")]
+    """Each slide's mask and features, for their warnings."""
+    feature_folder: Annotated[str | None, Unkeyed("Names are labels.")] = None
+    encoder_name: Annotated[str | None, Called("encoder")] = None
     covariates: tuple[str, ...] = ()
     feature_check: Annotated[Output[FeatureCheckStage] | None, Called("made_by")] = None
     operating_point: OperatingPoint | None = None
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
-        used = {one.slide_id for fold in experiment.folds for one in fold if one.part != "external"}
-        slides_beside_bags = (
-            slide.located.file.fingerprint
-            for slide in experiment.slides
-            if slide.bag
-            and slide.located
-            and slide.located.slide
-            and slide.row.slide_id in used
-            and not slide.is_external
+        examples = [one for fold in experiment.folds for one in fold if one.part != "external"]
+        used = {one.slide_id for one in examples}
+        encoded = {one.bag.artifact: one.slide_id for one in examples if isinstance(one.bag, Output)}
+        own = (one for one in experiment.slides if one.row.slide_id in used and not one.is_external)
+        slides = [slide for one in own if one.located and (slide := one.located.slide)]
+        seen = experiment.seen_by_start.union(
+            *experiment.seen_by_encoders,
+            [UNKNOWN] if experiment.start_has_unknown_patients else (),
+            () if experiment.spaces[0] else (slide.file.fingerprint for slide in slides),  # They lie beside its bags.
         )
+        masks = {slide.subject: slide.output(TissueMaskStage.of).artifact for slide in slides if experiment.spaces[0]}
         return cls(
             experiment=experiment.subject,
             inputs=experiment.output(ExperimentInputsStage.of),
@@ -75,10 +88,13 @@ class DeployedModelStage(Stage[ModelSummary]):
             feature_check=next(iter(experiment.feature_checks), None),
             recipe=experiment.recipe,
             class_of_value=experiment.class_of_value,
-            seen_by_encoder=tuple(
-                sorted(experiment.seen_by_start.union(*experiment.seen_by_encoders, slides_beside_bags))
-            ),
-            seen_patients=bool(experiment.seen_patients),
+            seen_by_encoder=tuple(sorted(seen)),
+            marks=experiment.marks,
+            held_out=experiment.held_out,
+            masks=usual_rules((slide.file.path, slide.segmentation) for slide in slides if experiment.space),
+            of_slides=tuple((masks[slide_id], features) for features, slide_id in encoded.items()),
+            feature_folder=experiment.bag_source.folder,
+            encoder_name=experiment.bag_source.encoder,
             covariates=experiment.covariates,
             operating_point=experiment.settings.operating_point,
         )
@@ -86,6 +102,13 @@ class DeployedModelStage(Stage[ModelSummary]):
     @classmethod
     def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
         return [scope.output(cls.of)]
+
+    def passed_on(self) -> Mapping[str, str]:
+        """An unusable slide trained nothing, and so marks nothing."""
+        slides = ([stored for one in slide if (stored := one.metadata())] for slide in self.of_slides)
+        usable = (one for slide in slides if all(one.status == Status.OK for one in slide) for one in slide)
+        stored = (*usable, *(output.metadata() for output in (self.inputs, self.metrics, *self.checkpoints)))
+        return {mark: mark.message for mark in marks_among({kind for one in stored for kind in one.warnings})}
 
     def make(self, draft: Draft) -> ModelSummary:
         objective = objective_of(self.recipe)
@@ -109,7 +132,7 @@ class DeployedModelStage(Stage[ModelSummary]):
         from wsi_assets.scoring.trust import Trust
 
         inputs = read_inputs(self.inputs).filter(status=Status.OK.value).remove(part="external")
-        members = []
+        slides, members = inputs.unique("slide_id"), []
         for fold, (trained, space) in enumerate(zip(self.checkpoints, self.spaces, strict=True)):
             share(trained.path, checkpoint := draft.folder / f"fold_{fold}.safetensors")
             shutil.copyfile(trained.path.with_suffix(".json"), checkpoint.with_suffix(".json"))
@@ -133,11 +156,15 @@ class DeployedModelStage(Stage[ModelSummary]):
             members=members,
             best_of=best_of,
             seen=sorted(
-                {*inputs["fingerprint"], *map(patient_hash, inputs["case_id"].unique()), *self.seen_by_encoder}
+                {*patient_hashes(slides["case_id"]), *slides["fingerprint"], *slides["content"], *self.seen_by_encoder}
             ),
+            masks={kind: asdict(rules) for kind, rules in self.masks.items()},
+            encoder_name=self.encoder_name,
+            feature_folder=self.feature_folder,
+            marks=list(marks_among([*self.marks, *self.passed_on()])),
+            held_out=self.held_out,
         ).save()
         calibration = Trust.load(draft.folder, model.task).calibration
-        slides = inputs.unique("slide_id")
         write_card(
             model,
             self.recipe,
@@ -147,7 +174,6 @@ class DeployedModelStage(Stage[ModelSummary]):
             tested=tested,
             member=member,
             operating_point=self.operating_point,
-            seen_patients=self.seen_patients,
         )
         return ModelSummary(classes=model.classes, members=len(members), calibration_patients=calibration.patients)
 

@@ -52,7 +52,7 @@ class HeatmapSubject:
     """What a heatmap says of its slide."""
 
     name: str
-    seen_in_training: bool
+    seen_in_training: bool | None
     label: str | None = None
     part: str | None = None
     score: StatedScore | None = None

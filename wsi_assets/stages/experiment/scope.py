@@ -2,21 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsi_assets import machine
 from wsi_assets.cohorts.covariates import Values
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.cohorts.spellings import usual_spellings
 from wsi_assets.cohorts.splits import Part, inner_folds
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Label
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.scoring.model_folder import ModelFolder, patient_hash
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.scoring.seen import Seen, patient_hashes
 from wsi_assets.stages.common.feature_space import BagFile, FeatureSpace
 from wsi_assets.stages.scope import Scope
 from wsi_assets.stages.slide.feature_check import FeatureCheckStage
@@ -63,8 +63,8 @@ class Example:
 
     @property
     def hashes(self) -> set[str]:
-        """Every hash by which an encoder may remember its patient or its file."""
-        return {*map(patient_hash, usual_spellings(self.case_id)), *(self.file.hashes if self.file else ())}
+        """What a model that trains on it remembers its patient and its file by."""
+        return patient_hashes([self.case_id]).union(self.file.hashes if self.file else ())
 
     @cached_property
     def for_training(self) -> LabelledBag:
@@ -79,6 +79,15 @@ class Subgroups:
     column: str
     slides: tuple[tuple[str, str, str, str | None], ...]
     """Each one's cohort, patient, id and group."""
+
+
+class BagSource(NamedTuple):
+    """What the study and the paths say of bags that were made elsewhere."""
+
+    folder: str | None = None
+    """Its name among a cohort's `features`."""
+    encoder: str | None = None
+    """One of the known encoders."""
 
 
 class SelectedSlide(NamedTuple):
@@ -121,6 +130,9 @@ class ExperimentScope(Scope):
     """The kinds of doubt that mark its results, as far as the plan knows them."""
     held_out: str = "patient"
     """What its test folds share with no training fold: `site`, or only `patient`."""
+    groups: Mapping[str, str] = field(default_factory=dict)
+    """Each patient's site or other group, where the folds hold whole groups out."""
+    bag_source: BagSource = field(default_factory=BagSource)
     subgroups: tuple[Subgroups, ...] = ()
     members: tuple["ExperimentScope", ...] = ()
     """Given for a sweep's best or ensemble, which trains nothing. Its other fields are those of its first member."""
@@ -132,7 +144,18 @@ class ExperimentScope(Scope):
 
     def patients_seen_by_start(self, *parts: str) -> list[str]:
         examples = {one for fold in self.folds if self.seen_by_start for one in fold if one.part in parts}
-        return sorted({one.case_id for one in examples if not self.seen_by_start.isdisjoint(one.hashes)})
+        return sorted(_patients_among(self.seen_by_start, examples))
+
+    @cached_property
+    def start_has_unknown_patients(self) -> bool:
+        if isinstance(self.start, ExperimentScope):
+            return self.start.encoder_has_unknown_patients
+        return self.start is not None and self.start.has_unknown_patients
+
+    @cached_property
+    def encoder_has_unknown_patients(self) -> bool:
+        """Whether its encoder's weights list their patients under another secret."""
+        return any(Seen(seen).has_unknown_patients for seen in set(self.seen_by_encoders))
 
     @property
     def columns(self) -> Mapping[str, object]:
@@ -141,14 +164,12 @@ class ExperimentScope(Scope):
     @cached_property
     def seen_patients(self) -> list[str]:
         """The tested patients that their fold's encoder or its start trained on, by id or by a file's content."""
-        return sorted(
-            {
-                example.case_id
-                for seen, fold in zip(self.seen_by_encoders, self.folds, strict=True)
-                for example in (fold if seen else ())
-                if example.part in {"test", "external"} and not seen.isdisjoint(example.hashes)
-            }.union(self.patients_seen_by_start("test", "external"), *(one.seen_patients for one in self.members))
+        by_encoders = (
+            _patients_among(seen, (one for one in fold if one.part in {"test", "external"}))
+            for seen, fold in zip(self.seen_by_encoders, self.folds, strict=True)
         )
+        of_members = (one.seen_patients for one in self.members)
+        return sorted(set(self.patients_seen_by_start("test", "external")).union(*by_encoders, *of_members))
 
     @cached_property
     def fold_scopes(self) -> list["FoldScope"]:
@@ -181,6 +202,13 @@ class ExperimentScope(Scope):
     @cached_property
     def _patient_parts(self) -> list[dict[str, Part]]:
         return [{one.case_id: one.part for one in fold if one.part != "external"} for fold in self.folds]
+
+
+def _patients_among(hashes: frozenset[str], examples: Iterable[Example]) -> set[str]:
+    seen = Seen(hashes)
+    return {
+        one.case_id for one in examples if hashes and seen.includes(one.case_id, one.file.hashes if one.file else ())
+    }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,5 +1,7 @@
 """Score one file with one model. An unusable scan gets a score too: its status and reason."""
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -7,16 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 
+from wsi_assets.doubts import Doubt, Effect, marks_among
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.common.feature_space import BagFile
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
 from wsi_assets.stages.experiment.heatmap import StatedScore
-from wsi_assets.stages.inputs import MadeBy
+from wsi_assets.stages.inputs import Called, MadeBy
 from wsi_assets.stages.scan.scope import ScanScope
 from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.stages.sources import reading
+from wsi_assets.stages.sources import SourceFile, reading
 from wsi_assets.stages.stage import Output, Stage, Verdict
 from wsi_assets.store.artifacts import METADATA, Draft
 
@@ -24,6 +27,13 @@ if TYPE_CHECKING:
     import torch
 
     from wsi_assets.scoring.trust import Trust
+
+_MARKING_SCORES = (
+    *(Doubt.SHORTCUT, Doubt.SITE_GIVES_LABEL, Doubt.GIVEAWAY_COVARIATE, Doubt.FEW_FOR_COVARIATES),
+    *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START),
+)
+"""A model with such a mark may have learnt the wrong thing, or was calibrated on patients that it knew."""
+_NOT_FINITE = "The model gives it a prediction that is NaN or infinite."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +83,24 @@ class Prediction(Verdict):
         """The doubts that its warning does not hold."""
         return tuple(text for text in (self.doubts or {}).values() if text not in (self.warning or ""))
 
+    def with_doubts(self, doubts: Mapping[str, str]) -> "Prediction":
+        """Take these beside its own. Any that does more than inform makes it doubtful."""
+        doubts = {**doubts, **(self.doubts or {})}
+        marking = (text for kind, text in doubts.items() if Doubt.of(kind).effect is not Effect.INFORM)
+        return replace(self, doubts=doubts or None).doubted(marking)
+
+    def doubted(self, reasons: Iterable[str]) -> "Prediction":
+        new = [text for text in reasons if text not in (self.warning or "")]
+        if not new or self.status != Status.OK:
+            return self
+        return replace(self, doubtful=True, warning=" ".join(filter(None, (self.warning, *new))))
+
+    def if_finite(self) -> "Prediction":
+        numbers = (*vars(self).values(), *(self.probabilities or {}).values())
+        if all(math.isfinite(number) for number in numbers if isinstance(number, float)):
+            return self
+        return Prediction(status=Status.UNREADABLE, reason=_NOT_FINITE, doubts=self.doubts)
+
     def stated(self, *notes: str) -> StatedScore | None:
         if self.status != Status.OK:
             return None
@@ -91,6 +119,7 @@ class ScanScoreStage(Stage[Prediction]):
     """A scan's prediction and whether to believe it, as in `scores`. Its inbox's sensor asks for it."""
 
     name, per, group, main_file = "scan_score", ScanScope, "scoring", METADATA
+    version = 2
     takes_every_core = True
     tables = ("scores",)
 
@@ -99,24 +128,31 @@ class ScanScoreStage(Stage[Prediction]):
     model: Annotated[ModelFolder, MadeBy(DeployedModelStage)]
     plugin: Plugin | None = None
     covariates: tuple[tuple[str, str], ...] = ()
+    filed_as: Annotated[str | None, Called("its folder")] = None
 
     @classmethod
     def of(cls, scan: ScanScope) -> Self:
-        mask = scan.slide.output(TissueMaskStage.of) if scan.slide and scan.bags else None
         return cls(
-            mask=mask, bags=scan.bags, model=scan.model, plugin=scan.plugin, covariates=tuple(scan.covariates.items())
+            mask=scan.slide.output(TissueMaskStage.of) if scan.slide and scan.bags else None,
+            bags=scan.bags,
+            model=scan.model,
+            plugin=scan.plugin,
+            covariates=tuple(scan.covariates.items()),
+            filed_as=scan.filed_as,
         )
+
+    def passed_on(self) -> Mapping[str, str]:
+        made = (output for output in (self.mask, *dict.fromkeys(self.bags)) if isinstance(output, Output))
+        return {kind: text for output in made for kind, text in output.metadata().warnings.items()}
 
     def make(self, draft: Draft) -> Prediction:
         try:
-            prediction = self._predict(draft.cores)
+            prediction = self._predict(draft.cores).if_finite()
         except UnusableSlideError as error:
             prediction = Prediction(status=error.status, reason=error.reason)
-        made = (output for output in (self.mask, *dict.fromkeys(self.bags)) if isinstance(output, Output))
-        doubts = {kind: text for output in made for kind, text in output.metadata().warnings.items()}
-        prediction = replace(
-            prediction, doubts=doubts | (prediction.doubts or {}) or None, covariates=dict(self.covariates) or None
-        )
+        marks = (mark for mark in marks_among(self.model.marks) if mark in _MARKING_SCORES)
+        prediction = replace(prediction, covariates=dict(self.covariates) or None).with_doubts(self.passed_on())
+        prediction = prediction.doubted(f"Its model is marked {mark}: {mark.message}" for mark in marks)
         if masked := self.mask and self.mask.measured():
             return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
         return prediction
@@ -129,44 +165,37 @@ class ScanScoreStage(Stage[Prediction]):
         from wsi_assets.bags.origins import read_provenance
         from wsi_assets.models.checkpoints import cached_model
         from wsi_assets.scoring.scan_covariates import scan_covariates
-        from wsi_assets.stages.common.suitability import require_suited
+        from wsi_assets.stages.common.suitability import require_suited, require_usual_scale
 
         if not self.bags:
             reason = "The model was trained on features made elsewhere. Give it a bag made in the same way."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         torch.set_num_threads(cores)
-        model, by_fold, last, trust = (
-            self.model,
-            [],
-            None,
-            _trust(self.model.folder, self.model.task, self.model.identity),
-        )
+        model, by_fold, last = self.model, [], None
+        trust = _trust(model.folder, model.task, model.identity)
         for member, bag in zip(model.members, self.bags, strict=True):
             network = cached_model(model.folder / member.checkpoint, self.plugin)
             if bag != last:
                 read = FeatureBag.of_slides([features := _read(bag)], [bag.path] if network.reads_coords else [])
-                doubts = require_suited(bag.path, features.shape[1], member, model)
+                doubts = require_suited(bag.path, features.shape[1], member, model, self.filed_as)
+                if isinstance(bag, SourceFile):
+                    require_usual_scale(features, trust)
                 if last is None:
                     mean = mean_feature(features)
                 last = bag
             by_fold.append(network.scaled(network.predict(read)))
             if network.misses_coords(read):
-                doubts["no_coordinates"] = "The model trained with coordinates, and this bag gives none in µm."
+                doubts[Doubt.NO_COORDINATES] = "The model trained with coordinates, and this bag gives none in µm."
         if trust.heads:
             values, assumed = scan_covariates(trust.heads, dict(self.covariates))
             by_fold = [head([values], own[None])[0] for head, own in zip(trust.heads, by_fold, strict=True)]
             doubts |= assumed
         patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(features)
         provenance = read_provenance(bag.path, features.shape[1])
-        judgement = trust.score(
-            model.classes,
-            network.objective.decode(np.array(by_fold)),
-            mean,
-            patches,
-            doubt=" ".join(doubts.values()) or None,
-        )
+        if not np.isfinite(by_fold).all():  # A class or a risk group would be chosen from NaN without complaint.
+            raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
         return Prediction(
-            **judgement,
+            **trust.score(model.classes, network.objective.decode(np.array(by_fold)), mean, patches),
             encoded_patches=len(features),
             doubts=doubts,
             stopped_early=len(features) < min(patches, provenance.get("max_patches", patches)),

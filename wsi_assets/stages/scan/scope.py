@@ -33,6 +33,8 @@ class ScanScope(Scope):
     slide: SlideScope | None
     """None for a bag made elsewhere."""
     model: ModelFolder
+    filed_as: str | None = None
+    """Another encoder than the model's, if the bag lies in a folder of that one's features."""
     samples_patches: bool = False
     covariates: Mapping[str, str] = field(default_factory=dict)
     score: StatedScore | None = None
@@ -57,8 +59,11 @@ class ScanScope(Scope):
         return stated_plugin(self.model.plugin) if self.model.plugin else None
 
     @property
-    def is_seen_by_model(self) -> bool:
-        return self.model.has_seen(hashes=self.file.hashes)
+    def is_seen_by_model(self) -> bool | None:
+        """A remote slide is known for a copy of one on a disk only once its mask has been made."""
+        mask = self.file.remote and self.slide and self.slide.output(TissueMaskStage.of).artifact.metadata()
+        of_copy = mask.summary.get("hash_of_copy") if mask else None
+        return self.model.has_seen(hashes=[*self.file.hashes, *filter(None, [of_copy])])
 
     def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
         """Return None where there are no pixels, no encoder or nothing to show."""
@@ -89,6 +94,7 @@ class ScanScope(Scope):
             source_mpp=source_mpp,
             checkpoints=self._checkpoints(folds),
             model=self.model,
+            filed_as=self.filed_as,
             settings=self._for_its_class(settings),
             subject=self._subject,
             plugin=self.plugin,

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Self
 import polars as pl
 
 from wsi_assets import machine
+from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, some_of
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import HiDiscSettings
-from wsi_assets.scoring.model_folder import patient_hash
+from wsi_assets.scoring.seen import patient_hash, patient_hashes, sealed
 from wsi_assets.stages.common.encoders import unload_encoder
-from wsi_assets.stages.inputs import Called
+from wsi_assets.stages.inputs import Called, Unkeyed
 from wsi_assets.stages.slide.patch_bag import PatchBagStage
 from wsi_assets.stages.slide.scope import PretrainingScope
 from wsi_assets.stages.sources import SourceFile, staged
@@ -66,6 +67,8 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
     settings: Annotated[HiDiscSettings, Called("hidisc settings")]
     seen: Annotated[tuple[str, ...], Called("patients")]
     """Hashes of the patients and files that trained it, or its starting weights."""
+    sealed: Annotated[str, Unkeyed("Whose secret seals them must not retrain it.")]
+    """The same, as its weights carry them. They are sealed in planning, so that no worker needs the secret."""
 
     @classmethod
     def of(cls, run: PretrainingScope) -> Self:
@@ -81,7 +84,18 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         seen = run.seen_by_start.union(*((patient_hash(slide.case_id), slide.file.fingerprint) for slide in slides))
         # These concern encoding, and must not retrain it.
         backbone = replace(run.encoder, precision="exact", max_patches=None, storage="float32")
-        return cls(slides=slides, encoder=backbone, start=run.start, settings=run.settings, seen=tuple(sorted(seen)))
+        return cls(
+            slides=slides,
+            encoder=backbone,
+            start=run.start,
+            settings=run.settings,
+            seen=tuple(sorted(seen)),
+            sealed=" ".join(sealed(_in_every_form(seen, slides))),
+        )
+
+    @property
+    def hashes(self) -> frozenset[str]:
+        return _in_every_form(self.seen, self.slides)
 
     @classmethod
     def wanted(cls, scope: PretrainingScope) -> Iterable[Output[Self]]:
@@ -103,10 +117,10 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         with staged(slide.file for slide in slides):
             curve, damaged = self._train(network, slides, draft)
         if damaged:
-            draft.warnings["damaged_patches"] = f"It left out {counted(damaged, 'patch')} that could not be read."
+            draft.warnings[Doubt.DAMAGED_PATCHES] = f"It left out {counted(damaged, 'patch')} that could not be read."
 
         state = {name: value.contiguous() for name, value in network.backbone.state_dict().items()}
-        save_file(state, draft.folder / self.main_file, metadata={"seen": " ".join(self.seen)})
+        save_file(state, draft.folder / self.main_file, metadata={"seen": self.sealed})
         steps = pl.DataFrame(curve, schema=dict.fromkeys(_LEVELS, pl.Float64), orient="row").with_row_index("step")
         steps.write_parquet(draft.folder / "hidisc_curves.parquet")
         pl.DataFrame({"case_id": patients}).write_parquet(draft.folder / "encoder_patients.parquet")
@@ -185,5 +199,10 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
             return [None] * len(slides)
         fits = list(map(fit, slides, bags))
         if unfitted := [slide.file.path.name for slide, own in zip(slides, fits, strict=True) if own is None]:
-            draft.warnings["stain"] = f"It trained on {some_of(unfitted)} as they are: their stain could not be fitted."
+            draft.warnings[Doubt.STAIN] = f"No stain could be fitted to {some_of(unfitted)}, which it took as is."
         return fits
+
+
+def _in_every_form(seen: Iterable[str], slides: Sequence[PretrainingSlide]) -> frozenset[str]:
+    """The further spellings and hashes follow from the stage's inputs, and so need not enter its key."""
+    return frozenset(seen).union(patient_hashes(one.case_id for one in slides), *(one.file.hashes for one in slides))
