@@ -39,7 +39,7 @@ def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("model.json", '{"format": 3}', "Upgrade"), ("model.json", "{", "damaged"), ("fold_1.safetensors", "", "damaged")],
+    [("model.json", '{"format": 4}', "Upgrade"), ("model.json", "{", "damaged"), ("fold_1.safetensors", "", "damaged")],
 )
 def test_a_newer_or_damaged_model_is_refused(finished_bag_study, tmp_path, name, content, message):
     finished_bag_study("export", "--experiment", "exp", tmp_path / "model")

@@ -60,6 +60,8 @@ class Example:
     covariates: Values = ()
     is_unfit: bool = False
     """A reviewer has ruled it out, so nothing may learn from it. Where it is held out, it is judged all the same."""
+    reviewed_label: Label | None = None
+    """A reviewer's correction of a validation slide. It chooses the epoch, but no figure or threshold."""
 
     @property
     def hashes(self) -> set[str]:
@@ -68,7 +70,8 @@ class Example:
 
     @cached_property
     def for_training(self) -> LabelledBag:
-        return LabelledBag(self.slide_id, self.label, self.part, self.bag)
+        label = self.label if self.reviewed_label is None else self.reviewed_label
+        return LabelledBag(self.slide_id, label, self.part, self.bag)
 
 
 Folds = tuple[tuple[Example, ...], ...]
@@ -233,7 +236,7 @@ class FoldScope(Scope):
         return max(machine.cores() // len(self.experiment.folds), math.ceil(machine.cores() / fit_in_memory))
 
     def bags(self, *parts: Part) -> tuple[LabelledBag, ...]:
-        examples = [one for one in self.experiment.folds[self.number] if one.part in parts]
+        examples = [one for one in self.experiment.folds[self.number] if one.part in parts and not one.is_unfit]
         if self.experiment.recipe.unit == "patient":
             return tuple(replace(one.for_training, patient=one.case_id) for one in examples)
         return tuple(one.for_training for one in examples)
