@@ -55,6 +55,10 @@ class Doubt(StrEnum):
         """Its effect on a study that goes on. That study has overridden any refusal, which then marks."""
         return Effect.MARK if self.effect is Effect.REFUSE else self.effect
 
+    @property
+    def of_scan(self) -> str:
+        return f"scan_{self}"
+
     def refusal(self, particulars: str) -> StudyError:
         """The particulars should say how to settle it. The key is named in any case."""
         return StudyError(particulars if self.key in particulars else f"{particulars} To go on, set {self.key}.")
@@ -84,10 +88,11 @@ class Doubt(StrEnum):
     SITES_HELD_OUT = _inform("Each fold is tested on sites that it did not train on.", "columns.site")
     SHARED_SITES = _mark("The same sites trained and tested the model, so it may do worse at a new one.", "splits")
     UNKNOWN_SITE = _mark("Some patients have no site, so their sites may be on both sides of a split.", "columns.site")
+    SHARED_EXTERNAL_SITES = _mark("An external cohort shares sites with training, and site predicts the label.")
     SITE_GIVES_LABEL = _refuse("The site gives the label away, and whole sites cannot be held out.", "splits")
     SHORTCUT = _mark("A column such as the site predicts the label, and is shared with training.", "not_shortcuts")
     SEEN_PATIENTS = _refuse("The encoder or starting model trained on tested patients.", "allow_seen_patients")
-    UNKNOWN_START = _refuse("The starting model may have trained on tested patients.", "allow_seen_patients")
+    UNKNOWN_START = _refuse("The encoder or starting model may have trained on tested patients.", "allow_seen_patients")
     SEEN_BY_START = _mark("The starting model trained on patients who are held out for validation.")
 
     # Reading a slide
@@ -157,6 +162,8 @@ class Doubt(StrEnum):
     OVERLAP = _inform("Patches that were cut elsewhere cannot overlap, and are used as they are.")
     DAMAGED_PATCHES = _inform("HiDisc trained without some patches that could not be read.")
     STAIN = _mark("A slide's stain could not be fitted, so it was not normalised.", "stain")
+    FEATURES_GIVE_LABEL = _refuse("How the bags were computed or sampled follows the label.", "encoder")
+    NO_PREDICTION = _exclude("A model cannot predict a slide: its bag is out of scale, or the result is not a number.")
     ARITHMETIC = _mark("Features that are used together were computed at different precisions.")
     MAX_PATCHES = _mark("Bags that are used together were sampled to different sizes.", "max_patches")
     NO_COORDINATES = _mark("A model that trained with coordinates was given a bag without them.")
@@ -183,6 +190,10 @@ class Doubt(StrEnum):
     OTHER_LABEL = _inform("A scan's label is none of the model's classes, so it counts in no metric.")
     NOT_COMPARED = _inform("A rescan has not been compared with its first scan.", "rescan_of")
     DAMAGED_MODEL = _exclude("A deployed version cannot be loaded, and scores nothing.")
+
+
+Note = tuple[Doubt, str]
+"""A doubt, with its particulars."""
 
 
 def marks_among(kinds: Iterable[str]) -> list[Doubt]:

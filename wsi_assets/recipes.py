@@ -34,7 +34,7 @@ class Tiling:
 class Splits:
     """How patients are divided. `val` and `test` are shares of each class's patients."""
 
-    scheme: Literal["monte_carlo", "kfold", "leave_one_out"] = "monte_carlo"
+    scheme: Literal["auto", "monte_carlo", "kfold", "leave_one_out"] = "monte_carlo"
     folds: int = _bounded(10, ge=1, le=100)
     val: float = _bounded(0.1, ge=0, lt=1)
     test: float = _bounded(0.1, ge=0, lt=1)

@@ -82,6 +82,7 @@ def made_once(shared_folder):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(shared_folder):
     os.environ["WSI_ASSETS_CACHE"] = str(shared_folder / "cache")
+    os.environ["WSI_ASSETS_SECRET_FILE"] = str(shared_folder / "secret")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,7 +3,7 @@ SELECT experiment, cohort, part,
     coalesce(classes.folds, headline.folds) AS folds, coalesce(classes.excluded, headline.excluded) AS excluded,
     auc_mean, auc_sd, balanced_accuracy_mean AS balanced_accuracy,
     coalesce(classes.seen_patients, headline.seen_patients) AS seen_patients,
-    headline.metric, mean, sd, pooled, low, high, patients, described.sweep, validation
+    headline.metric, mean, sd, pooled, low, high, patients, described.sweep, validation, held_out, marks
 FROM experiment_metrics AS classes FULL JOIN headline_metrics AS headline USING (experiment, cohort, part)
 JOIN (SELECT experiment, sweep, selection FROM experiments) AS described USING (experiment)
 WHERE part IN ('test', 'external')

@@ -3,7 +3,8 @@ CREATE TABLE warnings (
     subject VARCHAR NOT NULL,  -- a slide, scan, cohort, inbox or experiment; cohort/id where two slides share an id
     kind VARCHAR NOT NULL,
     cohort VARCHAR,            -- or the inbox
-    message VARCHAR NOT NULL
+    message VARCHAR NOT NULL,
+    effect VARCHAR NOT NULL    -- exclude, mark or inform; a refusal that the study overrides is a mark
 );
 
 -- One row per event that changed a record or removed files.

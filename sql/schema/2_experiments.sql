@@ -24,6 +24,14 @@ CREATE TABLE experiments (
     selection VARCHAR           -- best or ensemble, for what select adds to a sweep; model then says the same
 );
 
+-- One row per experiment and cohort that it tests: what its figures there must say of themselves.
+CREATE TABLE experiment_cohorts (
+    experiment VARCHAR NOT NULL,
+    cohort VARCHAR NOT NULL,
+    held_out VARCHAR NOT NULL,  -- site if the tested sites are known to be new to the model, else patient
+    marks VARCHAR[]             -- the kinds of warning that make its figures doubtful; NULL if there is none
+);
+
 -- One row per experiment, fold and slide, usable or not.
 CREATE TABLE splits (
     experiment VARCHAR NOT NULL,

@@ -121,8 +121,10 @@ SELECT experiment, cohort, part, task, level, metric, folds, mean, sd,
     value AS pooled, low, high, patients, excluded, note, seen_patients,
     CASE WHEN selection IS DISTINCT FROM 'best' THEN  -- the mean over folds; the best's own would flatter it
         any_value(mean) FILTER (part = 'val') OVER (PARTITION BY experiment)
-    END AS validation
+    END AS validation,
+    held_out, marks
 FROM by_fold
+LEFT JOIN experiment_cohorts USING (experiment, cohort)
 JOIN (SELECT experiment, task, unit AS level, metric, seen_patients, selection FROM experiments)
     USING (experiment, level, metric)
 LEFT JOIN (FROM pooled_metrics WHERE subgroup IS NULL) USING (experiment, cohort, part, level, metric, seen_patients);

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from wsi_assets.cli.printing import print_answer, say
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import some_of
 from wsi_assets.plurals import counted
 from wsi_assets.reports.covariate_verdict import AGAINST_COVARIATES, verdict
 from wsi_assets.reports.wording import capitalised, metric_name
@@ -43,10 +45,19 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
         columns += ["folds", "excluded"]
     else:
         caption += f", over {counted(folds, 'fold')}, with {counted(excluded, 'slide')} excluded"
+    if len(held_out := {row["held_out"] for row in rows}) > 1:
+        columns += ["held_out"]
+    else:
+        caption += f", and {held_out.pop()}s held out"
     columns += ["validation"] if any(row["sweep"] for row in rows) else []
     columns += _OF_AUC if metric == "auc" else _OF_OTHER_METRICS
-    columns += ["seen_patients"] if any(row["seen_patients"] for row in rows) else []
     print(f"\n{caption}:")
     # A heading of two lines takes half the width.
     headings = [name.replace("balanced_", "balanced\n") for name in columns]
     print_answer(headings, [[row[name] for name in columns] for row in rows], decimals=3)
+    marked = defaultdict(list)
+    for row in rows:
+        for kind in row["marks"] or ():
+            marked[kind].append(row["experiment"])
+    for kind, names in marked.items():
+        print(f"Marked {kind} ({some_of(names)}): {Doubt.of(kind).message}")

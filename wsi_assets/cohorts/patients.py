@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import AbsentColumnError, Row, Table, column_key, read_table
-from wsi_assets.cohorts.spellings import plain, point_zero_twins, refuse_point_zero
+from wsi_assets.cohorts.spellings import patient_of, plain, point_zero_twins, refuse_point_zero
 from wsi_assets.errors import StudyError, some_of
 
 _GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
@@ -28,6 +28,10 @@ def join_patients(
     candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
     table, key = _keyed(path, candidates, cases)
     listed = {cells[key].casefold() for _, cells in table.rows}
+    if not cases <= listed:  # One table may have the barcodes of samples, and the other those of patients.
+        slides, table = _by_patient(slides, case_column), _by_patient(table, key)
+        cases = {row.cells[case_column].casefold() for row in slides.rows}
+        listed = {cells[key].casefold() for _, cells in table.rows}
     twins = [group for group in point_zero_twins(cases | listed) if not cases.isdisjoint(group)]
     refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
     columns = [name for name in table.columns if name and name not in {key, case_column, "case_id", "slide_id"}]
@@ -55,12 +59,16 @@ def join_patients(
     return Joined(Table(kept, rows), ambiguous, tuple(sorted(unknown)))
 
 
+def _by_patient(table: Table, column: str) -> Table:
+    return Table(table.columns, [Row(line, {**cells, column: patient_of(cells[column])}) for line, cells in table.rows])
+
+
 def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, str]:
     """Return the table, and the first candidate column that holds any of the patients."""
     for key in candidates:
         with suppress(AbsentColumnError):
             table = read_table(path, required=[key])
-            if {plain(row.cells[key]) for row in table.rows}.intersection(map(plain, cases)):
+            if {plain(patient_of(row.cells[key])) for row in table.rows} & {plain(patient_of(one)) for one in cases}:
                 return table, key
     raise StudyError(
         f"{path} has no column '{candidates[0]}' with the sheet's patients, such as '{min(cases, default='')}'. "

@@ -1,19 +1,26 @@
 """A cohort's label sheet: one row per slide, every value text."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.delimited import AbsentColumnError, column_key, read_table
 from wsi_assets.cohorts.patients import join_patients
-from wsi_assets.cohorts.spellings import is_rewritten, require_one_spelling
+from wsi_assets.cohorts.spellings import (
+    barcode_in,
+    is_placeholder,
+    is_rewritten,
+    one_spelling_each,
+    patient_of,
+    require_one_spelling,
+)
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 
 _IDS = ("case_id", "slide_id")
-MASK_PREFIX = "mask."
+MASK_PREFIX, SITE = "mask.", "site"
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,9 @@ class Sheet:
     """Columns of the patient table that are left out, each with why."""
     unknown_patients: tuple[str, ...] = ()
     """Those whom the patient table lacks."""
+    site_column: str | None = None
+    sites: Mapping[str, str] = field(default_factory=dict)
+    """The hospital that made each slide, where that is known."""
 
     @cached_property
     def by_slide(self) -> dict[str, SheetRow]:
@@ -72,8 +82,9 @@ def read_sheet(
     patients: Path | None = None,
     patient_column: str | None = None,
 ) -> Sheet:
-    """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id` or `label`."""
+    """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id`, `label` or `site`."""
     headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
+    site = headers.pop(SITE, None)
     try:
         table = read_table(path, required=[headers[name] for name in (_IDS if patients else headers)])
     except AbsentColumnError as error:
@@ -98,7 +109,7 @@ def read_sheet(
         for name in _IDS:
             if name not in values:
                 raise StudyError(f"{path}, line {line}: {headers[name]} is empty. Fill it in, or delete the row.")
-        slide_id, case_id = without_suffix(values.pop("slide_id")), values.pop("case_id")
+        slide_id, case_id = without_suffix(values.pop("slide_id")), patient_of(values.pop("case_id"))
         values = {name: value for name, value in values.items() if value not in missing}
         if "source_mpp" in values and _parse_mpp(values["source_mpp"]) is None:
             raise StudyError(
@@ -116,7 +127,8 @@ def read_sheet(
     if not rows:
         raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
     require_one_spelling([row.case_id for row in rows.values()], subject=f"{path}: the patients")
-    return Sheet(tuple(headers), tuple(rows[slide_id] for slide_id in sorted(rows)), ambiguous, unknown)
+    sheet = Sheet(tuple(headers), tuple(rows[slide_id] for slide_id in sorted(rows)), ambiguous, unknown)
+    return sheet if site == "" else _with_sites(sheet, site and sheet.column(site))
 
 
 def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
@@ -132,7 +144,37 @@ def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
             rows[row.slide_id] = SheetRow(row.slide_id, row.case_id, {**row.values, "source": source})
     require_one_spelling([row.case_id for row in rows.values()], subject="The patients")
     columns = dict.fromkeys(column for sheet in sheets.values() for column in (*sheet.columns, "source"))
-    return Sheet(tuple(columns), tuple(rows[slide_id] for slide_id in sorted(rows)))
+    sites = one_spelling_each({slide_id: site for sheet in sheets.values() for slide_id, site in sheet.sites.items()})
+    named = {sheet.site_column for sheet in sheets.values() if sheet.site_column}
+    return Sheet(
+        tuple(columns),
+        tuple(rows[slide_id] for slide_id in sorted(rows)),
+        site_column=SITE if SITE in columns and len(named) > 1 else min(named, default=None),
+        sites=sites,
+    )
+
+
+def _with_sites(sheet: Sheet, named: str | None) -> Sheet:
+    """Take the sites from the named column, or from `site`, or else from TCGA's barcodes.
+
+    A sheet that has no column `site` gets one, so that splits and subgroups can name it.
+    """
+    if SITE in sheet.ambiguous and not named:
+        raise StudyError(f'{sheet.ambiguous[SITE]} If it is not the hospital, set columns = {{ site = "" }}.')
+    cells = {row.slide_id: row.get(named or SITE) for row in sheet.rows}
+    sites = {slide_id: site for slide_id, site in cells.items() if site and not is_placeholder(site)}
+    barcodes = ((row.slide_id, barcode_in(row.case_id) or barcode_in(row.slide_id) or "") for row in sheet.rows)
+    codes = {slide_id: barcode.split("-")[1] for slide_id, barcode in barcodes if barcode.startswith("TCGA")}
+    if not named:  # Beside the barcodes of several sites, a column with a single value is the organ.
+        is_organ = len(set(sites.values())) == 1 < len(set(codes.values()))
+        sites = sites | codes if is_organ else codes | sites
+    if sites and SITE not in sheet.columns:
+        rows = (
+            replace(row, values={**row.values, SITE: site}) if (site := sites.get(row.slide_id)) else row
+            for row in sheet.rows
+        )
+        sheet = replace(sheet, columns=(*sheet.columns, SITE), rows=tuple(rows))
+    return replace(sheet, site_column=named or SITE, sites=one_spelling_each(sites)) if sites else sheet
 
 
 def _parse_mpp(text: str) -> float | None:

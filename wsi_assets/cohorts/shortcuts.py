@@ -52,6 +52,13 @@ def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Sh
     return Shortcut(column, accuracy, chance) if clear else None
 
 
+def gives_label_away(patients: Sequence[tuple[str | None, str]]) -> bool:
+    """As `find_shortcut`, but values that each hold one label count even among too few patients to be sure."""
+    values, labels = ({pair[side] for pair in patients} for side in (0, 1))
+    is_pure = len(set(patients)) == len(values) <= len(patients) / 2
+    return len(labels) > 1 and (is_pure or find_shortcut("", patients) is not None)
+
+
 def names_a_site(column: str) -> bool:
     """Tell whether a column's name suggests a hospital or a scanner, and not a site in the body."""
     return bool(re.search(SITE_COLUMNS, _in_words(column)) and not re.search(_OF_THE_BODY, _in_words(column)))
@@ -62,8 +69,6 @@ def is_twin_of_label(column: str, patients: Sequence[tuple[str | None, str]]) ->
 
     A model that can tell such a column from the image has read the disease, and taken no shortcut.
     """
-    if names_a_site(column):
-        return False
     known = [(text, label) for value, label in patients if (text := stated(value))]
     values, labels = {value for value, _ in known}, {label for _, label in known}
     return bool(

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
 
@@ -17,12 +17,13 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+")
 _MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _REWRITTEN = re.compile(rf"\d(?:[.,]\d+)?[Ee]\+\d+|\d\d?-{_MONTH}|{_MONTH}-\d\d")
 _PLACEHOLDER = re.compile(
-    r"n[./]?a\.?|<na>|nan|nat|null|none|unknown|missing|not (?:available|reported|applicable|evaluated)|'?-+|[.?]"
+    r"n[./]?a\.?|<na>|nan|nat|null|none|unknown|missing|unk|tbd|pending|no data|n[./]d\.?|'?-+|[.?]+"
+    r"|not[ _](?:available|reported|applicable|evaluated|assessed|determined|done|known|performed|tested)"
     r"|#(?:n/a|nv|value!|ref!|name\?|div/0!|num!|null!)",
     re.IGNORECASE,
 )
 _BARCODE = re.compile(
-    r"(?<![a-z])(?:(TCGA)[-_.]([a-z\d]{2})[-_.]([a-z\d]{4})|(C3[LN])[-_.](\d{5})|(GTEX)[-_.]([a-z\d]{4,5}))(?![a-z\d])",
+    r"(?:(TCGA)[-_.]([a-z\d]{2})[-_.]([a-z\d]{4})|(C3[LN])[-_.](\d{5})|(GTEX)[-_.]([a-z\d]{4,5}))(?![a-z\d])",
     re.IGNORECASE,
 )
 """The patient's part of a barcode of TCGA, CPTAC or GTEx. R writes its dashes as dots."""
@@ -55,6 +56,12 @@ def usual_spellings(value: str) -> set[str]:
     return {value, plain(value), f"{plain(value)}.0", patient_of(value), skeleton(value)}
 
 
+def one_spelling_each(values: Mapping[str, str]) -> dict[str, str]:
+    """Respell values that are surely meant to be alike, as the sites `05` and `5` are."""
+    usual = {skeleton(value): value.casefold() for value in sorted(set(values.values()), reverse=True)}
+    return {key: usual[skeleton(value)] for key, value in values.items()}
+
+
 def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
     """Refuse values that differ only in letter case, invisibly or by `.0`. One patient would count as two, and leak."""
     if twins := _grouped(values, str.casefold):
@@ -76,7 +83,7 @@ def refuse_point_zero(twins: Collection[list[str]], *, subject: str, remedy: str
 
 def numeric_twins(values: Iterable[str]) -> list[list[str]]:
     """Return the groups that are one number, as `7` and `007` are. They may yet be meant to differ."""
-    return [group for group in _grouped(values, _as_number) if len({value.casefold() for value in group}) > 1]
+    return [group for group in _grouped(values, as_number) if len({value.casefold() for value in group}) > 1]
 
 
 def is_rewritten(id_: str) -> bool:
@@ -120,7 +127,7 @@ def _as_it_looks(value: str) -> str:
 
 
 @lru_cache(maxsize=1 << 17)  # Every cohort and experiment asks about the same patients.
-def _as_number(value: str) -> Hashable:
+def as_number(value: str) -> Hashable:
     found = _ENDS_IN_NUMBER.fullmatch(text := plain(value))
     if _THOUSANDS.fullmatch(text):
         return "", Decimal(text.replace(",", ""))
@@ -129,12 +136,12 @@ def _as_number(value: str) -> Hashable:
 
 def _neighbours(id_: str) -> list[Hashable]:
     text = _loosely(id_)
-    return [_as_number(text), text, *(text[:at] + text[at + 1 :] for at in range(len(text)))]
+    return [as_number(text), text, *(text[:at] + text[at + 1 :] for at in range(len(text)))]
 
 
 def _is_slip(typed: str, meant: str) -> bool:
     one, other = _loosely(typed), _loosely(meant)
-    if _as_number(one) == _as_number(other):
+    if as_number(one) == as_number(other):
         return True
     for _ in ("start", "end"):
         while one and one[0] == other[:1]:

@@ -166,10 +166,10 @@ def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str)
     if holders.keys() == {""} and holders[""] < needed:
         raise StudyError(
             f"These splits need at least {needed} {noun}s, and there "
-            f"{agreeing(holders[''], 'is', 'are')} {holders['']}. Use fewer folds."
+            f"{agreeing(holders[''], 'is', 'are')} {holders['']}. Use fewer folds in `splits`."
         )
     if scarce := [f"'{label}' has {count}" for label, count in sorted(holders.items()) if count < needed]:
         raise StudyError(
             f"These splits need at least {needed} {noun}s of each class, but {some_of(scarce)}. "
-            "Use fewer folds, or merge or leave out that class with `classes`."
+            "Use fewer folds in `splits`, or merge or leave out that class with `classes`."
         )

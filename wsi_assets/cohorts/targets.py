@@ -4,8 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from wsi_assets.cohorts.numbers import stated
+from wsi_assets.cohorts.positive_class import positive_of
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.cohorts.spellings import point_zero_twins, refuse_point_zero, require_one_spelling
+from wsi_assets.cohorts.spellings import is_placeholder, numeric_twins, quoted, require_one_spelling
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, some_of, suggest
 
 _MERGE = "Spell them one way, or merge them with `classes`."
@@ -18,6 +21,8 @@ class ClassTarget:
     """With two classes, the second is the positive one."""
     class_of_value: Mapping[str, str]
     """Keyed by the case-folded value."""
+    is_listed: bool = False
+    """Whether the study gives its classes."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -28,13 +33,13 @@ class ClassTarget:
         return self.class_of_value.get((row.get(self.column) or "").casefold())
 
     def require_merged(self, rows: Iterable[SheetRow]) -> None:
-        """Refuse `1` beside `1.0`, unless one class takes both or none takes either."""
+        """Refuse `1` beside `1.0` or `01`, unless one class takes both or none takes either."""
         values = {*self.class_of_value, *((row.get(self.column) or "").casefold() for row in rows)}
-        refuse_point_zero(
-            [twins for twins in point_zero_twins(values) if len({*map(self.class_of_value.get, twins)}) > 1],
-            subject=f"In column '{self.column}', the values",
-            remedy=_MERGE,
-        )
+        classes_of = [(twins, set(map(self.class_of_value.get, twins))) for twins in numeric_twins(values)]
+        if divided := [twins for twins, own in classes_of if len(own) > 1 and (None in own or not self.is_listed)]:
+            raise Doubt.TWIN_LABELS.refusal(
+                f"In column '{self.column}', the values {quoted(divided)} are the same number. {_MERGE}"
+            )
 
 
 def choose_target(
@@ -46,7 +51,14 @@ def choose_target(
 ) -> ClassTarget:
     """Map the column's values to `classes`, or make each value a class."""
     values = sorted({value for row in rows if (value := row.get(column)) is not None})
+    is_listed = classes is not None
     if classes is None:
+        values = list(filter(stated, values))
+        if unclear := [value for value in values if is_placeholder(value) and "+" not in values]:
+            raise Doubt.PLACEHOLDER_LABEL.refusal(
+                f"In column '{column}', {quoted([unclear])} may be a class. If it is, list all the classes in "
+                "`classes`. If it means that nothing is known, add it to the cohort's `missing`."
+            )
         require_one_spelling(values, subject=f"In column '{column}', the values", remedy=_MERGE)
         classes = {value: [value] for value in values}
     present = {value.casefold() for value in values}
@@ -58,12 +70,17 @@ def choose_target(
             if (other := class_of_value.setdefault(member.casefold(), name)) != name:
                 raise StudyError(f"The value '{member}' is in classes '{other}' and '{name}'. Keep it in one.")
     if len(classes) < 2:
-        raise StudyError(f"Column '{column}' gives fewer than two classes: {some_of(classes) or 'it is empty'}.")
+        raise StudyError(
+            f"Column '{column}' gives fewer than two classes: {some_of(classes) or 'it is empty'}. A mark such as NA "
+            "is a class only if `classes` lists it."
+        )
     if positive is not None and positive not in classes:
         raise StudyError(f"positive = '{positive}' is not a class. {suggest(positive, classes)}")
     if positive is not None and len(classes) > 2:
         raise StudyError(f"positive needs two classes, not {some_of(classes)}. Merge them with `classes`.")
-    target = ClassTarget(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
+    if positive is None and len(classes) == 2:
+        positive = positive_of(*classes)
+    target = ClassTarget(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value, is_listed)
     target.require_merged(rows)
     return target
 

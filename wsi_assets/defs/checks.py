@@ -9,7 +9,7 @@ import dagster as dg
 
 from wsi_assets.defs.evaluations import CheckResult
 from wsi_assets.errors import PatientOverlapError, WsiAssetsError
-from wsi_assets.plan.shortcuts import explain, open_shortcuts
+from wsi_assets.plan.shortcuts import explain
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.stages.stage import Output
@@ -45,7 +45,7 @@ def input_results(plan: Plan, experiment: str) -> Iterator[CheckResult]:
     """The experiment's inputs must be stored."""
     for name, fault in _faults(plan, experiment).items():
         yield _result(dg.AssetCheckKey(INPUTS, name), experiment, fault)
-    warning = " ".join(map(explain, open_shortcuts(plan.study, plan.design(experiment))))
+    warning = " ".join(map(explain, plan.shortcuts(experiment)))
     yield CheckResult(
         key=_NO_SHORTCUT,
         partition=experiment,

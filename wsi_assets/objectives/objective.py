@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -120,11 +120,6 @@ class Objective(ABC):
     @abstractmethod
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> Target:
         """`cohorts` holds the experiment's own rows, which are of `sheet`, and then those of each external cohort."""
-
-    @classmethod
-    def doubts(cls, question: Question) -> Iterator[tuple[str, str]]:
-        """Yield each kind of warning, with its message."""
-        yield from ()
 
     @abstractmethod
     def targets(self, labels: Sequence[Any]) -> Floats: ...

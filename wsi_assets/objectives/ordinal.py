@@ -43,7 +43,7 @@ class Ordinal(Subtyping):
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> ClassTarget:
         target = super().read_target(question, sheet, cohorts)
         if question.classes:
-            return target
+            return replace(target, classes=tuple(question.classes))
         numbers = {name: found for name in target.classes if (found := _NUMBERED.fullmatch(name))}
         in_order = sorted(numbers, key=lambda name: int(numbers[name][2]))
         is_one_series = len({found[1] for found in numbers.values()}) == 1

@@ -1,6 +1,6 @@
 """The time to an event, by Cox's partial likelihood. A higher risk is worse."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     import torch
 
 _FEWEST_EVENTS_TO_JUDGE, _FEWEST_EVENTS_TO_CHOOSE = 3, 10
-_REVERSED_NAMES = ("cens", "alive", "survived", "event_free")
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,6 @@ class Survival(Objective):
         for rows in cohorts:
             require_one_label(rows, target.label, "time and event")
         return target
-
-    @classmethod
-    def doubts(cls, question: Question) -> Iterator[tuple[str, str]]:
-        name = str(question.event)
-        if question.positive is None and any(word in name.casefold() for word in _REVERSED_NAMES):
-            yield (
-                "censorship",
-                f"The event column is named '{name}', and its 1 is taken to mean that the event happened. If 1 means "
-                'that it did not, every result is wrong: set positive = "0". Otherwise set positive = "1".',
-            )
 
     def targets(self, labels: Sequence[FollowUp]) -> Floats:
         return np.array(labels, float).reshape(-1, 2)

@@ -8,10 +8,11 @@ import polars as pl
 
 from wsi_assets.models.catalog import row_of
 from wsi_assets.operations.comparisons import comparison_rows
+from wsi_assets.operations.marks import experiment_cohort_rows
 from wsi_assets.operations.sheet_label_rows import sheet_label_rows
 from wsi_assets.operations.slide_rows import SlideRows
+from wsi_assets.operations.warnings import study_warnings
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.shortcuts import open_shortcuts
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.stages.task import Task
@@ -33,6 +34,7 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
         yield from _experiment_pieces(study.plan, name)
     for task, metadata in stored:
         yield from _stored_tables(task, metadata)
+    yield "experiment_cohorts", frame(experiment_cohort_rows(study.plan, study_warnings(study, study.plan.tasks)))
     yield "model_comparisons", frame(comparison_rows(study.plan, made))
     yield "sheet_label_metrics", frame(sheet_label_rows(study.plan, made))
 
@@ -113,7 +115,7 @@ def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
             "settings": json.dumps({"members": [one.subject for one in experiment.members]}),
         }
     yield "experiments", frame([description])
-    yield "shortcuts", frame(one._asdict() | {"experiment": name} for one in open_shortcuts(plan.study, design))
+    yield "shortcuts", frame(one._asdict() | {"experiment": name} for one in plan.shortcuts(name))
     parts = (
         {"fold": fold, "cohort": one.cohort, "slide_id": one.slide_id, "case_id": one.case_id, "part": one.part}
         for fold, examples in enumerate(experiment.folds)

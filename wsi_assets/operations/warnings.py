@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.annotation_warnings import annotation_warnings
 from wsi_assets.operations.review_warnings import review_notes, review_warnings
-from wsi_assets.operations.sheet_warnings import design_notes, inbox_sheet_warnings, sheet_warnings
+from wsi_assets.operations.sheet_warnings import inbox_sheet_warnings, sheet_warnings
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.shortcuts import explain, open_shortcuts
-from wsi_assets.plan.starts import start_doubts
+from wsi_assets.plan.design_doubts import shared_with_training
 from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
@@ -20,7 +20,7 @@ from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score, unchained
 from wsi_assets.stages.task import Task
 
-UNUSABLE = "unusable"
+UNUSABLE = Doubt.UNUSABLE
 SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 """The rows that change with each score."""
 
@@ -33,9 +33,11 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
         yield from _of_twins(cohort)
         yield from () if cohort.sources else _of_cohort(cohort, slides)
         for bags in () if cohort.sources else cohort.folders_in_use.values():
-            of_bags = (one for one in (*_of_twins(bags), *_of_cohort(bags, slides)) if one.kind != "unknown_patients")
+            of_bags = (
+                one for one in (*_of_twins(bags), *_of_cohort(bags, slides)) if one.kind != Doubt.UNKNOWN_PATIENTS
+            )
             yield from (replace(one, message=f"{one.message} That is in {bags.subject}.") for one in of_bags)
-        yield from sheet_warnings(study.settings, cohort)
+        yield from sheet_warnings(cohort)
         yield from annotation_warnings(study, cohort, tasks)
     yield from (one for one in review_warnings(study.plan) if one.cohort is None or one.cohort in cohorts)
     for name, settings in study.settings.experiments.items():
@@ -44,7 +46,9 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
     for task in tasks:
         if stored := study.freshness.current(task):
             for kind, text in stored.warnings.items():
-                yield StudyWarning(task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns)
+                yield StudyWarning(
+                    task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns, task=task
+                )
             if stored.status != Status.OK and "experiment" in task.columns:
                 message = f"It is left out of {task.asset}. {stored.summary['reason']}"
                 yield StudyWarning(task.subject, f"no_{task.asset}", task.cohort, message)
@@ -63,7 +67,7 @@ def score_warnings(inbox: Inbox, scan_ids: Collection[str]) -> Iterator[StudyWar
         if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
             notes |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if notes.get(kind) != text}
         if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
-            notes["no_case"] = "case_pattern finds no case in its id, so it is left out of case_scores."
+            notes[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
         yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in notes.items())
 
 
@@ -82,52 +86,45 @@ def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
     within_a_source = [sorted(group) for source in cohort.sources.values() for group in source.twins()]
     for group in (group for group in cohort.twins() if sorted(group) not in within_a_source):
         message = f"These slides have identical content: {some_of(group).replace(', ', ' = ')}."
-        yield from (StudyWarning(slide_id, "identical_content", cohort.name, message) for slide_id in group)
+        yield from (StudyWarning(slide_id, Doubt.IDENTICAL_CONTENT, cohort.name, message) for slide_id in group)
 
 
 def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
     name, rows = cohort.name, list(slides.of(cohort))
     for row in rows:
         if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
-            yield StudyWarning(row["slide_id"], "doubtful_file", name, str(doubt.reason))
+            yield StudyWarning(row["slide_id"], Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
         if row["status"] not in {None, Status.OK}:
             yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}")
         if row["reachable"] is False:
             yield StudyWarning(
-                row["slide_id"], "unreachable", name, "Its file is unreachable, and it keeps its results."
+                row["slide_id"], Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results."
             )
     if cohort.listing_fault:
-        yield StudyWarning(name, "not_listed", name, cohort.listing_fault, is_of_file=False)
+        yield StudyWarning(name, Doubt.NOT_LISTED, name, cohort.listing_fault, is_of_file=False)
     if unknown := cohort.sheet.unknown_patients:
         message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
-        yield StudyWarning(name, "unknown_patients", name, message, is_of_file=False)
+        yield StudyWarning(name, Doubt.UNKNOWN_PATIENTS, name, message, is_of_file=False)
 
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
-    design, experiment = study.plan.design(name), study.plan.experiment(name)
-    notes = [("shortcut", explain(shortcut)) for shortcut in open_shortcuts(study.settings, design)]
-    if seen := experiment.seen_patients:
-        by_start = experiment.patients_seen_by_start("test", "external")
-        who = f"'{design.settings.init_from}'" if by_start else f"Encoder '{study.plan.encoder_of(name)}'"
-        notes.append(("seen_patients", f"{who} trained on {len(seen)} of the tested patients."))
-    if left_out := [row.slide_id for row in design.rows if design.target.label(row) is None]:
-        lack = "no class" if design.target.classes else f"no {' or no '.join(design.target.columns[-2:])}"
-        message = f"{counted(len(left_out), 'slide')} had {lack}, and so no part in it: {some_of(left_out)}."
-        notes.append(("left_out", message))
-    notes += [*design_notes(design), *review_notes(design), *start_doubts(experiment)]
-    notes += [("damaged_model", fault) for fault in study.versions(name).damage().values()]
-    yield from (StudyWarning(name, kind, design.cohort.name, message, is_of_file=False) for kind, message in notes)
+    design = study.plan.design(name)
+    notes = [*study.plan.doubts(name), *review_notes(design)]
+    notes += [note for cohort in design.external for note in shared_with_training(design, cohort)]
+    notes += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
+    for kind, message in notes:
+        yield StudyWarning(name, kind, design.cohort.name, message, is_of_file=False, is_of_design=True)
 
 
 def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
     if (prediction := score.prediction).status != Status.OK:
         yield UNUSABLE, f"({prediction.status}). {prediction.reason}"
     elif inbox.lacks_first_scan(score):
-        yield "not_compared", "It has not been compared with its first scan as that is now. Both must be reachable."
+        yield Doubt.NOT_COMPARED, "It has not been compared with its first scan as that is now. Both must be reachable."
     yield from (prediction.doubts or {}).items()
     if why := inbox.why_unfit(score):
-        yield "unfit", why
+        yield Doubt.UNFIT, why
     if inbox.is_outdated(score):
         cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
         remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"
-        yield "outdated", f"Its score is outdated: it is by {cause}. {remedy} {unchained(inbox.name)}"
+        yield Doubt.OUTDATED, f"Its score is outdated: it is by {cause}. {remedy} {unchained(inbox.name)}"

@@ -8,7 +8,9 @@ from pathlib import Path
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.corrections import Correction, corrected
 from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.identities import doubts_of_ids, doubts_of_twins, twin_patients
 from wsi_assets.cohorts.sheet import Sheet, SheetRow, combine_sheets, read_sheet
+from wsi_assets.doubts import Note
 from wsi_assets.errors import StudyError, blaming
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.annotation_files import drawn_files
@@ -82,6 +84,21 @@ class CohortPlan:
                 patients=self.settings.patients,
                 patient_column=self.settings.patient_column,
             )
+
+    @cached_property
+    def id_doubts(self) -> list[Note]:
+        """Those of its own sheet, or of joining the sheets that it combines."""
+        parts = [source.sheet.patients for source in self.sources.values()]
+        twins = [group for group in twin_patients(self.sheet.rows) if not any(one >= {*group} for one in parts)]
+        as_typed = {patient.removeprefix(self.settings.id_prefix) for patient in self.sheet.patients if not parts}
+        return [*doubts_of_twins(twins), *doubts_of_ids(as_typed)]
+
+    def require_clear_ids(self) -> None:
+        for source in self.sources.values():
+            source.require_clear_ids()
+        for doubt, particulars in () if self.settings.ids_as_written else self.id_doubts:
+            with blaming(f"cohorts.{self.name}"):
+                raise doubt.refusal(f"{particulars} If the ids are right, set ids_as_written = true.")
 
     @cached_property
     def corrections(self) -> dict[str, Correction]:

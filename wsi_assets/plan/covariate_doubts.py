@@ -1,4 +1,4 @@
-"""Warn of a covariate that is missing, strange, or all but states the target, as the date of death does."""
+"""Doubt a covariate that is missing, strange, or all but states the target, as the date of death does."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from wsi_assets.cohorts.covariates import Value
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.shortcuts import find_shortcut
+from wsi_assets.doubts import Doubt, Note
 from wsi_assets.errors import some_of
 from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.plan.designs import Design
@@ -17,25 +18,26 @@ from wsi_assets.recipes import COVARIATES_ONLY
 _TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
 
 
-def covariate_doubts(design: Design) -> Iterator[tuple[str, str]]:
-    """Yield each kind of warning, with its message."""
+def covariate_doubts(design: Design) -> Iterator[Note]:
     if not design.covariates.columns:
         return
-    rows = {row.case_id: row for row in design.rows if design.target.label(row) is not None}
+    rows = {row.case_id: row for row in design.labelled_rows}
     labels = {patient: design.target.label(row) for patient, row in rows.items()}
     strata, targets = list(design.objective.strata(labels).values()), design.objective.targets(list(labels.values()))
     yield from _too_many_terms(design, rows.values(), strata)
     for at, column in enumerate(design.covariates.columns):
         values = [design.covariates_of(design.cohort, row)[at] for row in rows.values()]
         if _tells_strata(values, strata) or _tells_rank(values, targets.reshape(len(rows), -1)[:, 0]):
-            yield (
-                "giveaway_covariate",
-                f"The covariate '{column}' alone all but gives the target away. If it is not known when the slide is "
-                "scanned, the results are too good to be true: remove it from covariates.",
-            )
+            gives = f"The covariate '{column}' alone all but gives the target away."
+            if not design.is_no_shortcut(column):
+                raise Doubt.GIVEAWAY_COVARIATE.refusal(
+                    f"{gives} Remove it from covariates. If it is truly known when a slide is scanned, set "
+                    f'not_shortcuts = ["{column}"], which marks every result.'
+                )
+            yield Doubt.GIVEAWAY_COVARIATE, gives
         if strange := sorted(_untrained_categories(design, at)):
             yield (
-                "unknown_covariate",
+                Doubt.UNKNOWN_COVARIATE,
                 f"A fold has no training patient with this {column}, and counts it as missing: {some_of(strange)}. "
                 "Merge rare categories in the sheet.",
             )
@@ -47,7 +49,7 @@ def covariate_doubts(design: Design) -> Iterator[tuple[str, str]]:
         ]
         if lacking:
             yield (
-                "missing_covariate",
+                Doubt.MISSING_COVARIATE,
                 f"{counted(len(lacking), 'slide')} had no {column}, and got the training average: "
                 f"{some_of(lacking, 3)}.",
             )
@@ -63,8 +65,8 @@ def _untrained_categories(design: Design, at: int) -> set[str]:
     return {value for value in strange if isinstance(value, str)}
 
 
-def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Warn if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
+def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[Note]:
+    """Tell if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
     by_column = zip(*(design.covariates_of(design.cohort, row) for row in patients), strict=True)
     terms = int(design.recipe.model != COVARIATES_ONLY)
     terms += sum(max(1, len({value for value in own if isinstance(value, str)}) - 1) for own in by_column)
@@ -78,7 +80,7 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
         what = counted(min(counts), "event" if "event" in strata and not design.objective.classes else "patient")
         what += " of a class" if design.objective.classes else ""
         yield (
-            "few_for_covariates",
+            Doubt.FEW_FOR_COVARIATES,
             f"A fold weighs {counted(terms, 'term')} on only {what}. With fewer than "
             f"{_FEWEST_PER_TERM} for each, the weights are largely chance. Use fewer covariates, or merge categories.",
         )

@@ -1,23 +1,29 @@
 """An experiment's design: its slides, labels, model and splits. Working it out reads sheets and no slide."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from itertools import product
 
 from wsi_assets.cohorts.covariates import Covariates, Values, read_covariates
+from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.identities import twin_patients
+from wsi_assets.cohorts.positive_class import positive_of
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.cohorts.spellings import plain, point_zero_twins, refuse_point_zero
+from wsi_assets.cohorts.spellings import quoted, skeleton
 from wsi_assets.cohorts.targets import require_one_label
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import PatientOverlapError, StudyError, some_of
 from wsi_assets.objectives.catalog import OBJECTIVES
-from wsi_assets.objectives.objective import Question
+from wsi_assets.objectives.objective import Question, Target
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.feature_folders import chosen_folder, read_as
-from wsi_assets.plan.folds import divide, keep_labelled
+from wsi_assets.plan.folds import Fold, divide, groups_by_column, keep_labelled, patient_strata
 from wsi_assets.plan.recipes import model_recipe
+from wsi_assets.plan.sites import Division, default_division, site_of_patients, sites_of
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plurals import counted
+from wsi_assets.recipes import Splits
 from wsi_assets.study.schema import StudySettings
 
 
@@ -28,6 +34,7 @@ class Design:
         self, study: StudySettings, name: str, cohort: CohortPlan, external: Sequence[CohortPlan], plugins: Plugins
     ) -> None:
         self.name = name
+        self.study = study
         self.sweep = study.sweep_of(name)
         self.settings = settings = study.experiments[name]
         self.cohort = cohort
@@ -40,15 +47,15 @@ class Design:
             column: kind.read_target(self.question._replace(target=column), cohort.sheet, self._cohort_rows)
             for column in dict.fromkeys(study.experiments[sibling].target for sibling in siblings)
         }
-        self.target, first = targets[settings.target], next(iter(targets.values()))
-        self.stratified_by = first.columns[0]
+        self.target = targets[settings.target]
+        self.stratified_by = next(iter(targets.values())).columns[0]
         self.objective = kind(self.target.classes)
         self._check_rows()
         self.covariates = self._read_covariates()
         self.recipe = model_recipe(settings, self.objective, plugins, in_sweep=bool(self.sweep))
-        self._whole_parts = divide(
-            settings.splits, cohort.sheet, self.rows, kind(first.classes), list(targets.values()), study.folder
-        )
+        self.has_default_splits = settings.splits.scheme == "auto"
+        splits, self._whole_parts, self.why_shared = self._divide(list(targets.values()))
+        self.settings = settings.model_copy(update={"splits": splits})
         self.parts = keep_labelled(settings, self.rows, self.objective, self.target, self._whole_parts)
         self._check_cohorts()
         self._check_validation()
@@ -64,6 +71,37 @@ class Design:
         return own + [(cohort, row) for cohort in self.external for row in cohort.sheet.rows]
 
     @cached_property
+    def labelled_rows(self) -> list[SheetRow]:
+        return [row for row in self.rows if self.target.label(row) is not None]
+
+    @cached_property
+    def strata(self) -> dict[str, str]:
+        """Each labelled patient's class, or what stands for one."""
+        return patient_strata(self.objective, self.rows, self.target)
+
+    def held_out(self, cohort: CohortPlan) -> str:
+        """Tell whether the sites of the cohort's tested patients are known to be new to the model, or only they are."""
+        sheet = self.cohort.sheet
+        for parts in self.parts:
+            learnt = sites_of(sheet, (sheet.by_slide[one] for one, part in parts.items() if part != "test"))
+            own = [sheet.by_slide[one] for one, part in parts.items() if part == "test"]
+            tested = sites_of(cohort.sheet, own if cohort is self.cohort else cohort.sheet.rows)
+            if not learnt or not tested or set(map(skeleton, learnt)) & set(map(skeleton, tested)):
+                return "patient"
+        return "site"
+
+    @property
+    def held_out_groups(self) -> dict[str, str]:
+        """Each patient's site or other group, where the folds hold whole groups out."""
+        sheet, column = self.cohort.sheet, self.settings.splits.group_by
+        if column and self.has_default_splits:
+            return site_of_patients(sheet, self.labelled_rows)
+        return groups_by_column(sheet, self.labelled_rows, sheet.column(column)) if column else {}
+
+    def is_no_shortcut(self, column: str) -> bool:
+        return column in map(column_key, self.settings.not_shortcuts)
+
+    @cached_property
     def has_one_test_set(self) -> bool:
         return len({frozenset(one for one, part in parts.items() if part == "test") for parts in self.parts}) == 1
 
@@ -77,7 +115,7 @@ class Design:
     def unsplit_slides(self) -> list[str]:
         """The labelled slides that the study's split files do not name."""
         named = {slide_id for parts in self._whole_parts for slide_id in parts}
-        return [row.slide_id for row in self.rows if row.slide_id not in named and self.target.label(row) is not None]
+        return [row.slide_id for row in self.labelled_rows if row.slide_id not in named]
 
     def training_rows(self, fold: int) -> list[SheetRow]:
         """Return all slides of the fold's training patients, whatever the label fraction or their labels."""
@@ -102,6 +140,22 @@ class Design:
             rows[cohort, row.case_id].append(row)
         return rows
 
+    def _divide(self, targets: Sequence[Target]) -> Division:
+        """The first of a sweep's targets is the one to stratify by, and all its members get the same splits."""
+        sheet, kind = self.cohort.sheet, type(self.objective)
+
+        def draw(splits: Splits, groups: Mapping[str, str] | None = None) -> list[Fold]:
+            folds = divide(splits, sheet, self.rows, kind(targets[0].classes), targets, self.study.folder, groups)
+            for target in targets if groups else ():
+                keep_labelled(self.settings, self.rows, kind(target.classes), target, folds)
+            return folds
+
+        if not self.has_default_splits:
+            return Division(self.settings.splits, draw(self.settings.splits))
+        rows = [row for row in self.rows if any(target.label(row) is not None for target in targets)]
+        classes = [patient_strata(kind(target.classes), rows, target) for target in targets if target.classes]
+        return default_division(self.settings.splits, sheet, rows, classes, draw)
+
     def _read_covariates(self) -> Covariates:
         settings, sheet = self.settings, self.cohort.sheet
         columns = list(dict.fromkeys(map(sheet.column, settings.covariates)))
@@ -120,13 +174,10 @@ class Design:
         return covariates
 
     def _check_rows(self) -> None:
-        if all(self.target.label(row) is None for row in self.rows):
+        if not self.labelled_rows:
             raise StudyError(f"No row has a value in {' and '.join(map(repr, self.target.columns))}.")
         for rows in self._cohort_rows if self.settings.bag_unit == "patient" else ():
             require_one_label(rows, self.target.label, f'{self.target.columns[0]} with unit = "patient"')
-        if group_by := self.settings.splits.group_by:
-            groups = (row.get(self.cohort.sheet.column(group_by)) or "" for row in self.rows)
-            refuse_point_zero(point_zero_twins(groups), subject=f"In column '{group_by}', the groups")
 
     def _check_validation(self) -> None:
         point, classes = self.settings.operating_point, self.target.classes
@@ -134,6 +185,12 @@ class Design:
             raise StudyError(
                 f"operating_point needs two classes, and there are {len(classes)}: {some_of(classes)}. "
                 "Merge them with `classes`."
+            )
+        is_said = self.settings.positive or self.settings.classes or self.settings.task == "ordinal"
+        if point and not is_said and not positive_of(*classes):
+            raise Doubt.ASSUMED_POSITIVE.refusal(
+                f"operating_point needs to know whether {classes[0]} or {classes[1]} is the class to find. "
+                f'Name it, as in positive = "{classes[1]}".'
             )
         for fold, parts in enumerate(self.parts if point or self.settings.select == "best" else ()):
             labels = {self.target.label(row) for row in self.rows if parts.get(row.slide_id) == "val"}
@@ -147,10 +204,12 @@ class Design:
         if not all(leaf.settings.resample for leaf in self.cohort.leaves):
             raise StudyError(f"Cohort '{self.cohort.name}' has resample = false, which is for external cohorts only.")
         used = {slide_id for parts in self._whole_parts for slide_id in parts}
-        own = {plain(row.case_id): row.case_id for row in self.rows if row.slide_id in used}
+        own = [row for row in self.rows if row.slide_id in used]
+        ours = {row.case_id for row in own}
         for cohort in self.external:
-            pairs = ((theirs, own[plain(theirs)]) for theirs in sorted(cohort.sheet.patients) if plain(theirs) in own)
-            if shared := [theirs if theirs == ours else f"'{theirs}' as '{ours}'" for theirs, ours in pairs]:
+            theirs = cohort.sheet.patients
+            twins = (one for one in twin_patients([*own, *cohort.sheet.rows]) if ours & {*one} and theirs & {*one})
+            if shared := [*sorted(ours & theirs), *(quoted([one]) for one in twins)]:
                 raise PatientOverlapError(
                     f"The external cohort '{cohort.name}' shares {counted(len(shared), 'patient')} with "
                     f"'{self.cohort.name}': {some_of(shared)}. "

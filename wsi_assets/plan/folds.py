@@ -6,6 +6,7 @@ from statistics import mode
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
+from wsi_assets.cohorts.spellings import one_spelling_each
 from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.errors import PatientOverlapError, StudyError, some_of
@@ -25,10 +26,12 @@ def divide(
     objective: Objective,
     targets: Sequence[Target],
     folder: Path,
+    groups: Mapping[str, str] | None = None,
 ) -> list[Fold]:
     """Split the rows that have a label for any of `targets`, so that a sweep over targets shares its splits.
 
-    The first target is the one to stratify by, and `objective` is its own. `folder` is the study's.
+    The first target is the one to stratify by, and `objective` is its own. `folder` is the study's. `groups`
+    gives each patient's, in place of the column `group_by`.
     """
     if splits.folder:
         return read_split_folder(folder / splits.folder, {row.slide_id: row.case_id for row in sheet.rows})
@@ -36,7 +39,8 @@ def divide(
     strata = patient_strata(objective, labelled, targets[0])
     others = {row.case_id for row in labelled} - strata.keys()
     strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
-    groups = _groups(labelled, sheet.column(splits.group_by)) if splits.group_by else None
+    if splits.group_by and not groups:
+        groups = groups_by_column(sheet, labelled, sheet.column(splits.group_by))
     fixed_test = _fixed_test(sheet, labelled, splits.test_where, groups) if splits.test_where else None
     by_patient = split_patients(
         strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(objective.classes)
@@ -70,11 +74,13 @@ def patient_strata(objective: Objective, rows: Sequence[SheetRow], target: Targe
     return objective.strata_of((row.case_id, target.label(row)) for row in rows)
 
 
-def _groups(rows: Sequence[SheetRow], column: str) -> dict[str, str]:
-    if empty := [row.slide_id for row in rows if row.get(column) is None]:
+def groups_by_column(sheet: Sheet, rows: Sequence[SheetRow], column: str) -> dict[str, str]:
+    values = one_spelling_each({row.slide_id: value for row in rows if (value := row.get(column))})
+    values |= sheet.sites if column == sheet.site_column else {}
+    if empty := [row.slide_id for row in rows if row.slide_id not in values]:
         have = agreeing(len(empty), "has", "have")
         raise StudyError(f"group_by needs a {column} for every slide, but {some_of(empty)} {have} none.")
-    pairs = [(row.case_id, str(row.get(column)).casefold()) for row in rows]
+    pairs = [(row.case_id, values[row.slide_id]) for row in rows]
     if divided := patients_on_both_sides(pairs):
         patients_have = counted(len(divided), "patient has", "patients have")
         raise StudyError(f"{patients_have} more than one {column}: {some_of(divided)}. Give each patient one.")

@@ -1,7 +1,9 @@
 """What `init_from` names, and whether an experiment can start from it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from wsi_assets.doubts import Doubt, Note
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.models.catalog import row_of
 from wsi_assets.models.descriptions import read_description
@@ -35,7 +37,7 @@ def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
         seen_by_start=seen,
     )
     if (tested := started.patients_seen_by_start("test", "external")) and not experiment.settings.allow_seen_patients:
-        raise StudyError(
+        raise Doubt.SEEN_PATIENTS.refusal(
             f"init_from names '{name}', which trained on {len(tested)} of the tested patients: {some_of(tested)}. "
             "It knows them by their id, or by a file's content. Start from a model of other patients. If only the ids "
             "are the same, give this cohort an id_prefix."
@@ -43,26 +45,26 @@ def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
     return started
 
 
-def start_doubts(experiment: ExperimentScope) -> list[tuple[str, str]]:
-    """Return each kind of warning, with its message."""
-    name = experiment.settings.init_from
+def doubts_of_seen(experiment: ExperimentScope) -> Iterator[Note]:
+    """Yield what its start or its encoder has seen, or may have, of the patients that it holds out."""
+    start = f"'{experiment.settings.init_from}'"
+    if seen := experiment.seen_patients:
+        who = start if experiment.patients_seen_by_start("test", "external") else "Its encoder"
+        yield Doubt.SEEN_PATIENTS, f"{who} trained on {len(seen)} of the tested patients."
     if experiment.start and not experiment.seen_by_start:
-        return [
-            (
-                "unknown_start",
-                f"'{name}' lists no patients. If it trained on any that are tested here, the results are flattered.",
+        unknown = f"It is not known on which patients {start} trained, and they may be tested here."
+        if not experiment.settings.allow_seen_patients:
+            raise Doubt.UNKNOWN_START.refusal(
+                f"{unknown} To go on, set allow_seen_patients = true, which marks every result."
             )
-        ]
+        yield Doubt.UNKNOWN_START, unknown
     held_out = ("val", "train") if experiment.settings.is_cross_fitted else ("val",)
     if seen := experiment.patients_seen_by_start(*held_out):
         what = "validation, intervals, risk groups and covariates' weights" if len(held_out) > 1 else "validation"
-        return [
-            (
-                "seen_by_start",
-                f"'{name}' trained on {len(seen)} of its patients, which flatters {what}: {some_of(seen)}.",
-            )
-        ]
-    return []
+        yield (
+            Doubt.SEEN_BY_START,
+            f"{start} trained on {len(seen)} of its patients, which flatters {what}: {some_of(seen)}.",
+        )
 
 
 def _shaped_like(experiment: ExperimentScope, theirs: ModelRecipe) -> ModelRecipe:

@@ -8,17 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from wsi_assets.doubts import Note, marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.encoders.plugin_trials import require_working
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.plan.cohorts import CohortPlan
+from wsi_assets.plan.design_doubts import design_doubts, marks_of_files
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.encoders import feature_space, seen_by
 from wsi_assets.plan.experiments import experiment_outputs, experiment_scope
 from wsi_assets.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
 from wsi_assets.plan.pretraining import EncoderPlan, plan_hidisc
 from wsi_assets.plan.reviews import Reviews
-from wsi_assets.plan.starts import Start, starting_from
+from wsi_assets.plan.shortcuts import OpenShortcut, open_shortcuts
+from wsi_assets.plan.starts import Start, doubts_of_seen, starting_from
 from wsi_assets.plan.task_graph import with_needs
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -52,6 +55,8 @@ class Plan:
         self.plugins = Plugins(study.plugins, study.folder)
         self._cohorts: dict[str, CohortPlan] = {}
         self._designs: dict[str, Design] = {}
+        self._doubts: dict[str, list[Note]] = {}
+        self._shortcuts: dict[str, list[OpenShortcut]] = {}
         self._encoders: dict[str, EncoderPlan] = {}
         self._experiments: dict[str, ExperimentScope] = {}
         self._outputs: dict[str, list[AnyOutput]] = {}
@@ -87,6 +92,8 @@ class Plan:
             settings = self.study.experiments[name]
             with self._blaming_experiment(name):
                 external = [self.cohort(other) for other in dict.fromkeys(settings.external)]
+                for cohort in (self.cohort(settings.cohort), *external):
+                    cohort.require_clear_ids()
                 self._designs[name] = Design(self.study, name, self.cohort(settings.cohort), external, self.plugins)
         return self._designs[name]
 
@@ -102,10 +109,23 @@ class Plan:
                     scope = starting_from(scope, self._start(start))
                     if source := start in self.study.experiments and self.design(start):
                         require_same_folder(design.cohort, design.folder, source.cohort, source.folder)
-            if members := members_of(self.study, name):
-                scope = replace(scope, members=tuple(map(self.experiment, members)))
-            self._experiments[name] = scope
+                members = tuple(map(self.experiment, members_of(self.study, name)))
+                scope = replace(scope, members=members, held_out=design.held_out(design.cohort))
+                self._doubts[name] = [*design_doubts(design, self.shortcuts(name)), *doubts_of_seen(scope)]
+            kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in (scope, *members) for kind in one.marks]
+            self._experiments[name] = replace(
+                scope, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)])))
+            )
         return self._experiments[name]
+
+    def doubts(self, experiment: str) -> list[Note]:
+        self.experiment(experiment)
+        return self._doubts[experiment]
+
+    def shortcuts(self, experiment: str) -> list[OpenShortcut]:
+        if experiment not in self._shortcuts:
+            self._shortcuts[experiment] = open_shortcuts(self.design(experiment))
+        return self._shortcuts[experiment]
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
         """Plan an encoder by its name. One that is fitted per fold needs the design and the fold."""
@@ -212,6 +232,7 @@ class Plan:
         return ModelFolder.load(folder)
 
     def _cohort_outputs(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        cohort.require_clear_ids()
         for source in cohort.sources.values():
             yield from self._cohort_outputs(source)
         for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):

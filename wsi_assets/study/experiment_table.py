@@ -22,6 +22,11 @@ def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
     return {key: getattr(training, key) for key in given}
 
 
+def _auto_unless_designed(splits: object) -> object:
+    """A seed alone asks for another draw of the default splits."""
+    return {"scheme": "auto", **splits} if isinstance(splits, dict) and splits.keys() <= {"seed"} else splits
+
+
 def _flag_as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
@@ -58,7 +63,7 @@ class ExperimentSettings(SettingsTable):
     select: Literal["best", "ensemble"] | None = None
     """Only the experiments that it adds to a sweep keep it."""
     operating_point: OperatingPoint | None = None
-    splits: Splits = Splits()
+    splits: Annotated[Splits, BeforeValidator(_auto_unless_designed)] = Splits(scheme="auto")
     label_fraction: float = Field(1.0, gt=0, le=1)
     external: tuple[str, ...] = ()
     coverage: float = Field(0.9, ge=0.5, lt=1)
@@ -71,7 +76,7 @@ class ExperimentSettings(SettingsTable):
     allow_seen_patients: bool = False
     attention_threshold: float = Field(0.5, ge=0, le=1)
     attention_map: Literal["auto", "attention", "probability"] = "auto"
-    not_shortcuts: tuple[str, ...] = ()
+    not_shortcuts: ColumnNames = ()
 
     @property
     def bag_unit(self) -> Literal["slide", "patient"]:
@@ -110,6 +115,7 @@ class ExperimentSettings(SettingsTable):
         overridden = {
             "folder": (splits.folder, {"scheme", "folds", "val", "test", "group_by", "test_where"}),
             "test_where": (splits.test_where, {"scheme", "test"}),
+            'scheme = "auto"': (splits.scheme == "auto", {"folds", "test", "group_by"}),
             "kfold": (splits.scheme == "kfold", {"test"}),
             "leave_one_out": (splits.scheme == "leave_one_out", {"folds", "test"}),
         }

@@ -12,8 +12,8 @@ from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, Oper
 from wsi_assets.study.experiment_table import ExperimentSettings
 from wsi_assets.study.folder import STUDY_FILE, study_folder
 from wsi_assets.study.schema import (
+    CohortColumns,
     CohortSettings,
-    Columns,
     ComputeSettings,
     EncoderSettings,
     InboxSettings,
@@ -32,7 +32,7 @@ _NAMED_TABLES = {
 _INNER_TABLES = {
     "tiling": Tiling,
     "compute": ComputeSettings,
-    "columns": Columns,
+    "columns": CohortColumns,
     "splits": Splits,
     "operating_point": OperatingPoint,
     "training": Training,

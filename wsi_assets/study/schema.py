@@ -103,19 +103,25 @@ class Columns(SettingsTable):
     label: str | None = None
 
 
+class CohortColumns(Columns):
+    site: str | None = None
+    """Empty where the cohort has no sites, whatever its columns and barcodes suggest."""
+
+
 class CohortSettings(SettingsTable):
     labels: StudyPath | None = None
     patients: StudyPath | None = None
     patient_column: str | None = None
-    columns: Columns = Columns()
+    columns: CohortColumns = CohortColumns()
     missing: tuple[str, ...] = ("",)
     id_prefix: str = ""
+    ids_as_written: bool = False
     slides: FolderOrUrl | None = None
     features: Annotated[dict[str, Path | Url], BeforeValidator(_as_folder_table)] = {}
     """By name. A single folder has the empty one."""
     made_by: Annotated[dict[str, str], BeforeValidator(lambda one: {"": one} if isinstance(one, str) else one)] = {}
     combine: tuple[str, ...] = ()
-    preset: str = "tcga"
+    preset: str = "auto"
     mask: dict[str, str | float | bool] = {}
     outlines: StudyPath | None = None
     outline_classes: Names = ()
@@ -128,7 +134,7 @@ class CohortSettings(SettingsTable):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders"})
+        self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders", "ids_as_written"})
         if not self.slides:
             self.refuse_beside("features", "preset", "mask", "outlines", "resample", "annotations", "encoders")
         if self.made_by and not self.slides:
@@ -188,7 +194,7 @@ class InboxSettings(SettingsTable):
     folder: FolderOrUrl
     experiment: str | None = None
     model_folder: StudyPath | None = None
-    preset: str = "tcga"
+    preset: str = "auto"
     mask: dict[str, str | float | bool] = {}
     source_mpp: Mpp | None = None
     trust_source_mpp: bool = False
