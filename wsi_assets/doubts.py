@@ -167,7 +167,7 @@ class Doubt(StrEnum):
     ARITHMETIC = _mark("Features that are used together were computed at different precisions.")
     MAX_PATCHES = _mark("Bags that are used together were sampled to different sizes.", "max_patches")
     NO_COORDINATES = _mark("A model that trained with coordinates was given a bag without them.")
-    UNKNOWN_ENCODER = _mark("A bag does not say which encoder made it.")
+    UNKNOWN_ENCODER = _mark("A bag, or the model, does not say which encoder made its features.")
     CHOSEN_BY_LOSS = _inform("A sweep's best was chosen by its validation loss, for want of events.")
     FEW_FOR_OPERATING_POINT = _inform("A threshold was chosen on few patients. The test set measures what it does.")
     NO_HEATMAP = _inform("A heatmap could not be drawn.")
@@ -182,7 +182,8 @@ class Doubt(StrEnum):
 
     # Scans
     COVARIATES = _mark("A scan lacks a covariate, or has a value that the model does not know.", "labels")
-    OUTDATED = _mark("A score is by another model, other settings or an earlier release.", "rescore")
+    STALE_MODEL = _mark("The study, or wsi-assets, has changed since this model was trained.")
+    OUTDATED = _inform("A score is the true record of an earlier model or release, and says so.", "rescore")
     UNFIT = _mark("A reviewer has ruled a scan out.")
     NO_CASE = _inform("No case is found in a scan's name, so it is scored alone.", "case_pattern")
     NO_LABELS = _inform("An inbox's sheet gives none of its scans a label.", "labels")

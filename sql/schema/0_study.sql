@@ -4,7 +4,7 @@ CREATE TABLE warnings (
     kind VARCHAR NOT NULL,
     cohort VARCHAR,            -- or the inbox
     message VARCHAR NOT NULL,
-    effect VARCHAR NOT NULL    -- exclude, mark or inform; a refusal that the study overrides is a mark
+    effect VARCHAR             -- exclude, mark or inform; a refusal that the study overrides is a mark
 );
 
 -- One row per event that changed a record or removed files.

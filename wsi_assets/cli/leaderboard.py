@@ -14,6 +14,8 @@ from wsi_assets.store.queries import ask, open_results
 from wsi_assets.store.tables import Row
 
 _CHOSEN = "SELECT DISTINCT experiment, member FROM selections WHERE deployed ORDER BY ALL"
+_REVIEWED = """FROM reviewed_metrics SEMI JOIN headline_metrics USING (experiment, cohort, part, level, metric)
+    WHERE corrected + unfit > 0 AND value NOT NULL ORDER BY experiment, part DESC, cohort"""
 _OF_AUC = ("auc_mean", "auc_sd", "balanced_accuracy", "pooled", "low", "high")
 _OF_OTHER_METRICS = ("mean", "sd", "pooled", "low", "high")
 
@@ -25,12 +27,15 @@ def print_leaderboard(study_folder: Path, experiments: Collection[str]) -> None:
         return [row for row in rows if row["experiment"] in experiments]
 
     with open_results(study_folder):  # The queries then share one DuckDB, which is slow to start.
-        results, chosen, compared = map(rows_of, ("leaderboard", _CHOSEN, AGAINST_COVARIATES))
+        results, reviewed, chosen, compared = map(rows_of, ("leaderboard", _REVIEWED, _CHOSEN, AGAINST_COVARIATES))
     tables = defaultdict(list)
     for row in results:
         tables[row["metric"] or "auc", row["cohort"], row["part"]].append(row)
     for metric, cohort, part in sorted(tables, key=lambda table: table[0]):
         _print_table(metric, f"the {part} set of {cohort}", tables[metric, cohort, part])
+    for row in reviewed:
+        judged = f"the {row['part']} set of {row['cohort']} is judged by the sheet"
+        say(f"{row['experiment']}: {judged}. As reviewed, which flatters, it gives {row['value']:.3f}.")
     for row in chosen:
         say(f"{row['experiment']}: its model is {row['member']}, the best on validation over all folds.")
     for row in compared:

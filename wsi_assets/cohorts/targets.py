@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from wsi_assets.cohorts.numbers import stated
 from wsi_assets.cohorts.positive_class import positive_of
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.cohorts.spellings import is_placeholder, numeric_twins, quoted, require_one_spelling
+from wsi_assets.cohorts.spellings import (
+    is_placeholder,
+    numeric_twins,
+    point_zero_twins,
+    quoted,
+    refuse_point_zero,
+    require_one_spelling,
+)
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, some_of, suggest
 
@@ -35,6 +42,11 @@ class ClassTarget:
     def require_merged(self, rows: Iterable[SheetRow]) -> None:
         """Refuse `1` beside `1.0` or `01`, unless one class takes both or none takes either."""
         values = {*self.class_of_value, *((row.get(self.column) or "").casefold() for row in rows)}
+        refuse_point_zero(
+            [twins for twins in point_zero_twins(values) if len({*map(self.class_of_value.get, twins)}) > 1],
+            subject=f"In column '{self.column}', the values",
+            remedy=_MERGE,
+        )
         classes_of = [(twins, set(map(self.class_of_value.get, twins))) for twins in numeric_twins(values)]
         if divided := [twins for twins, own in classes_of if len(own) > 1 and (None in own or not self.is_listed)]:
             raise Doubt.TWIN_LABELS.refusal(

@@ -9,7 +9,7 @@ import polars as pl
 from wsi_assets.models.catalog import row_of
 from wsi_assets.operations.comparisons import comparison_rows
 from wsi_assets.operations.marks import experiment_cohort_rows
-from wsi_assets.operations.sheet_label_rows import sheet_label_rows
+from wsi_assets.operations.reviewed_metrics import reviewed_metric_rows
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.warnings import study_warnings
 from wsi_assets.plan.cohorts import CohortPlan
@@ -36,7 +36,7 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
         yield from _stored_tables(task, metadata)
     yield "experiment_cohorts", frame(experiment_cohort_rows(study.plan, study_warnings(study, study.plan.tasks)))
     yield "model_comparisons", frame(comparison_rows(study.plan, made))
-    yield "sheet_label_metrics", frame(sheet_label_rows(study.plan, made))
+    yield "reviewed_metrics", frame(reviewed_metric_rows(study.plan, made))
 
 
 def _artifact_row(task: Task, metadata: Metadata) -> Row | None:

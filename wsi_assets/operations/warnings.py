@@ -7,17 +7,18 @@ from dataclasses import replace
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, some_of
 from wsi_assets.operations.annotation_warnings import annotation_warnings
-from wsi_assets.operations.review_warnings import review_notes, review_warnings
+from wsi_assets.operations.review_warnings import review_warnings
 from wsi_assets.operations.sheet_warnings import inbox_sheet_warnings, sheet_warnings
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.design_doubts import shared_with_training
+from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.score_log import Score, unchained
+from wsi_assets.serving.score_log import Score
 from wsi_assets.stages.task import Task
 
 UNUSABLE = Doubt.UNUSABLE
@@ -109,7 +110,7 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
     design = study.plan.design(name)
-    notes = [*study.plan.doubts(name), *review_notes(design)]
+    notes = [*study.plan.doubts(name), *Reviewed(design).doubts()]
     notes += [note for cohort in design.external for note in shared_with_training(design, cohort)]
     notes += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
     for kind, message in notes:
@@ -122,9 +123,4 @@ def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
     elif inbox.lacks_first_scan(score):
         yield Doubt.NOT_COMPARED, "It has not been compared with its first scan as that is now. Both must be reachable."
     yield from (prediction.doubts or {}).items()
-    if why := inbox.why_unfit(score):
-        yield Doubt.UNFIT, why
-    if inbox.is_outdated(score):
-        cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
-        remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"
-        yield Doubt.OUTDATED, f"Its score is outdated: it is by {cause}. {remedy} {unchained(inbox.name)}"
+    yield from inbox.later_doubts(score).items()

@@ -66,10 +66,6 @@ class CohortPlan:
                 return combine_sheets({name: source.reviewed_sheet for name, source in self.sources.items()})
         return corrected(self.sheet, self.corrections.values())
 
-    @property
-    def own_sheet(self) -> Sheet:
-        return self.sheet
-
     @cached_property
     def sheet(self) -> Sheet:
         """The sheet as its owner wrote it. Reviews change only what trains."""
@@ -163,7 +159,6 @@ class CohortPlan:
             partition=self.name,
             rows=self.sheet.rows,
             located=self.found,
-            unfit=self.unfit.keys(),
         )
 
     @cached_property

@@ -9,6 +9,7 @@ from wsi_assets.errors import some_of
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.covariate_doubts import covariate_doubts
 from wsi_assets.plan.designs import Design
+from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.shortcuts import OpenShortcut, explain
 from wsi_assets.plan.sites import sites_of
 from wsi_assets.plurals import counted
@@ -72,8 +73,9 @@ def _site_gives_label_away(design: Design) -> bool:
 
 
 def _of_left_out(design: Design) -> Iterator[Note]:
-    target = design.target
-    if left_out := [row.slide_id for row in design.rows if target.label(row) is None]:
+    target, reviewed = design.target, Reviewed(design)
+    unlabelled = (row for row in design.rows if target.label(row) is None)
+    if left_out := [row.slide_id for row in unlabelled if reviewed.label(design.cohort, row) is None]:
         lack = "no class" if target.classes else f"no {' or no '.join(target.columns[-2:])}"
         yield (
             Doubt.LEFT_OUT,

@@ -106,12 +106,6 @@ class Design:
         return len({frozenset(one for one, part in parts.items() if part == "test") for parts in self.parts}) == 1
 
     @property
-    def corrected_slides(self) -> list[str]:
-        """The slides whose label a review has changed."""
-        pairs = ((row, cohort.own_sheet.by_slide[row.slide_id]) for cohort, row in self.slides)
-        return [row.slide_id for row, own in pairs if any(row.get(one) != own.get(one) for one in self.target.columns)]
-
-    @property
     def unsplit_slides(self) -> list[str]:
         """The labelled slides that the study's split files do not name."""
         named = {slide_id for parts in self._whole_parts for slide_id in parts}

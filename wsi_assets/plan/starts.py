@@ -30,6 +30,9 @@ def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
             raise StudyError(
                 f"init_from needs the same features, and '{name}' has another encoder. Give both the same."
             )
+    named = start.encoder_name if isinstance(start, ModelFolder) else start.bag_source.encoder
+    if named and (ours := experiment.bag_source.encoder) not in {None, named}:
+        raise StudyError(f"init_from needs the same features, and '{name}' takes those by {named}, not {ours}.")
     started = replace(
         experiment,
         start=start,
@@ -51,11 +54,13 @@ def doubts_of_seen(experiment: ExperimentScope) -> Iterator[Note]:
     if seen := experiment.seen_patients:
         who = start if experiment.patients_seen_by_start("test", "external") else "Its encoder"
         yield Doubt.SEEN_PATIENTS, f"{who} trained on {len(seen)} of the tested patients."
-    if experiment.start and not experiment.seen_by_start:
-        unknown = f"It is not known on which patients {start} trained, and they may be tested here."
+    if experiment.start_has_unknown_patients or experiment.encoder_has_unknown_patients:
+        who = start if experiment.start_has_unknown_patients else "its encoder"
+        unknown = f"It is not known on which patients {who} trained, and they may be tested here."
         if not experiment.settings.allow_seen_patients:
             raise Doubt.UNKNOWN_START.refusal(
-                f"{unknown} To go on, set allow_seen_patients = true, which marks every result."
+                f"{unknown} If your own lab exported it, set WSI_ASSETS_SECRET_FILE to the secret of that export. "
+                "Otherwise set allow_seen_patients = true, which marks every result."
             )
         yield Doubt.UNKNOWN_START, unknown
     held_out = ("val", "train") if experiment.settings.is_cross_fitted else ("val",)
