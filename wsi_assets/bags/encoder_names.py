@@ -23,12 +23,14 @@ _ALSO_CALLED = {
     **{f"lunit_{size}": f"lunitvit{size}" for size in ("s8", "s16")},
     **dict.fromkeys(("resnet18", "resnet50", "h0_mini", "openmidnight", "gpfm", "digepath", "hipt", "retccl"), ""),
     **dict.fromkeys(("musk", "plip", "hibou_b", "hibou_l", "dinobloom", "dinov2_small"), ""),
+    **dict.fromkeys(("titan", "prism", "chief", "madeleine", "cobra"), ""),  # These give one row for a slide.
 }
 _BY_LETTERS = {
     other: name for name, others in _ALSO_CALLED.items() for other in (name.replace("_", ""), *others.split())
 }
 _OF_CLAM = ("h5_files", "pt_files")
 _OF_TRIDENT_OR_STAMP = re.compile(r"features_.+|.+-[0-9a-f]{8}")
+_IN_TRIDENTS_JOB = re.compile(r".*/[\d.]+x_\d+px_\d+px_overlap/(?:slide_)?features_([^/]+)")
 
 
 def encoder_called(name: str) -> str | None:
@@ -46,4 +48,5 @@ def encoder_called(name: str) -> str | None:
 def encoder_of_folder(folder: PurePath) -> str | None:
     """Go by the bags' own folder. One further up counts only if it is named as TRIDENT and STAMP name theirs."""
     own, *above = [name for name in reversed(folder.parts) if name not in _OF_CLAM] or [""]
-    return next(filter(None, map(encoder_called, [own, *filter(_OF_TRIDENT_OR_STAMP.fullmatch, above)])), None)
+    known = filter(None, map(encoder_called, [own, *filter(_OF_TRIDENT_OR_STAMP.fullmatch, above)]))
+    return next(known, found[1] if (found := _IN_TRIDENTS_JOB.fullmatch(folder.as_posix())) else None)

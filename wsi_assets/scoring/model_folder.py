@@ -59,7 +59,7 @@ class ModelFolder:
     masks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The rules by which most of its training files' tissue was found, for each kind of file: `slide` or `photo`."""
     encoder_name: str | None = None
-    """Which of the known encoders made the bags that it takes from elsewhere, if anything said so."""
+    """Which encoder made the bags that it takes from elsewhere, if anything said so."""
     feature_folder: str | None = None
     """What its cohort called the folder of those bags. Like any name of the study's, it is no part of its identity."""
     marks: list[str] = field(default_factory=list)

@@ -7,6 +7,7 @@ import tifffile
 
 from wsi_assets.plan.study import Plan
 from wsi_assets.slides.patch_folders import load_patch
+from wsi_assets_tests.scoring.test_handing_on import confirmed
 from wsi_assets_tests.support.studies import StudyFolder, cli
 
 HIDISC = """
@@ -23,7 +24,7 @@ def use_hidisc(study, patients):
     study.append(HIDISC.format(patients=patients))
 
 
-def test_an_encoder_per_fold_sees_only_training_patients_and_scores_like_any_other(slide_study, tmp_path):
+def test_an_encoder_per_fold_sees_only_training_patients_and_scores_like_any_other(slide_study, tmp_path, monkeypatch):
     use_hidisc(slide_study, 'fit_on = "fold"')
     slide_study.replace('encoder = "ours"', 'encoder = "ours"\nmodel = "nagcn"')
     slide_study("run")
@@ -48,7 +49,15 @@ def test_an_encoder_per_fold_sees_only_training_patients_and_scores_like_any_oth
     weights = slide_study.value("SELECT min(path) FROM artifacts WHERE asset = 'hidisc_encoder'")
     slide_study.append(f'[encoders.file]\nbase = "tiny"\nweights = "{weights}"')
     slide_study.replace('encoder = "ours"', 'encoder = "file"')
-    assert "allow_seen_patients" in slide_study("run", code=2).err
+    assert "of the tested patients" in slide_study("run", code=2).err
+
+    # Nobody else can tell whom they saw, and that is not read as nobody.
+    guesses = [f"p{number}" for number in range(12)], list((slide_study / "slides").iterdir())
+    assert confirmed(slide_study / "store/hidisc_encoder", *guesses) == []
+    monkeypatch.setenv("WSI_ASSETS_SECRET_FILE", str(tmp_path / "another"))
+    assert "under another secret" in slide_study("run", code=2).err
+    slide_study.replace('encoder = "file"', 'encoder = "ours"')
+    assert "Nothing to do" in slide_study("status").out
 
 
 def test_an_encoder_that_saw_the_test_patients_is_refused_before_any_work(slide_study):

@@ -113,11 +113,15 @@ def scored(*arguments):
 def test_an_imported_model_scores_and_draws_a_slide(tmp_path):
     torch.save(clam_state(classes=2, branches=1, width=512), tmp_path / "s.pt")
     importing = ["import-model", tmp_path / "s.pt", "--classes", "A,B", "--mpp", "0.5", "--out", tmp_path / "model"]
+    unsized = cli(*importing, "--encoder", "timm/resnet18.a1_in1k")
+    assert (unsized.code, "Give --input-px" in unsized.err, (tmp_path / "model").exists()) == (2, True, False)
+    importing += ["--input-px", "64"]
     assert "1024 wide, and the checkpoints take 512" in cli(*importing, "--encoder", "resnet50_a1").err
-    assert cli(*importing, "--encoder", "timm/resnet18.a1_in1k", "--input-px", "64").code == 0
+    assert cli(*importing, "--encoder", "timm/resnet18.a1_in1k").code == 0
     options = [write_slide(tmp_path / "a.tiff"), "--model", tmp_path / "model", "--preset", "bwh_biopsy"]
     (score,) = scored(*options)
     assert (score["status"], score["warning"]) == ("ok", "The model is not calibrated.")
+    assert score["seen_in_training"] == ""
     assert cli("heatmap", *options, "--overlap", "0", "--out", tmp_path / "map").code == 0
     assert json.loads((tmp_path / "map/heatmap.json").read_text())["probabilities"]["A"] == pytest.approx(
         float(score["p_A"])
@@ -127,9 +131,8 @@ def test_an_imported_model_scores_and_draws_a_slide(tmp_path):
 @pytest.mark.real_data
 def test_the_authors_checkpoint_gives_the_probabilities_and_attention_of_the_equations(tmp_path, data):
     checkpoint, model = data / "clam/s_0_checkpoint.pt", tmp_path / "model"
-    cli(
-        "import-model", checkpoint, "--classes", "LUAD,LSCC", "--encoder", "resnet50_a1", "--mpp", "0.5", "--out", model
-    )
+    features = ["--encoder", "resnet50_a1", "--mpp", "0.5", "--input-px", "224"]
+    cli("import-model", checkpoint, "--classes", "LUAD,LSCC", *features, "--out", model)
     bag = np.random.default_rng(0).exponential(0.05, (48, 1024)).astype(np.float32)
     with h5py.File(tmp_path / "bag.h5", "w") as file:
         file["features"], file["coords"] = bag, 256 * np.argwhere(np.ones((8, 6)))
@@ -162,6 +165,7 @@ def test_a_checkpoint_of_a_plugins_features_is_imported_with_that_plugin(tmp_pat
     )
     torch.save(clam_state(classes=2, branches=1), tmp_path / "s.pt")
     importing = ["import-model", tmp_path / "s.pt", "--classes", "A,B", "--mpp", "0.5", "--out", tmp_path / "model"]
+    importing += ["--input-px", "32"]
     assert "no encoder 'colours'" in cli(*importing, "--encoder", "colours").err
     assert f"--plugin {plugin}`" in cli(*importing, "--encoder", "colours", "--plugin", plugin).err
     options = ["--model", tmp_path / "model", "--preset", "bwh_biopsy", "--plugin", plugin]

@@ -19,7 +19,10 @@ RESULTS = (
     "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
     # A release may find the tissue, judge and draw again, which is quick. Format 1 had no statistics.
     """SELECT asset, subject, created_at, seconds FROM artifacts
-    WHERE asset NOT IN ('tissue_mask', 'patch_bag', 'metrics', 'deployed_model', 'report', 'statistics')
+    WHERE asset NOT IN (
+        'tissue_mask', 'patch_bag', 'cohort_manifest', 'experiment_inputs', 'metrics', 'deployed_model', 'report',
+        'statistics'
+    )
     ORDER BY ALL""",
 )
 SINCE_FORMAT_2 = (

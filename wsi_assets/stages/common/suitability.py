@@ -53,7 +53,7 @@ def _of_bare_name(stated: str, model: ModelFolder) -> dict[str, str]:
     """The bag names its encoder and nothing more, and the model's own bags named none."""
     if model.encoder_name is None:
         return {Doubt.UNKNOWN_ENCODER: f"Its features are by {stated}, and the model does not know its own encoder."}
-    if encoder_called(stated) != model.encoder_name:
+    if (encoder_called(stated) or stated) != model.encoder_name:
         raise _of_another_encoder(f"Its features are by {stated}", model)
     return {}
 

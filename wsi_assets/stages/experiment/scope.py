@@ -90,7 +90,6 @@ class BagSource(NamedTuple):
     folder: str | None = None
     """Its name among a cohort's `features`."""
     encoder: str | None = None
-    """One of the known encoders."""
 
 
 class SelectedSlide(NamedTuple):
