@@ -39,14 +39,14 @@ def test_an_export_knows_its_patients_only_under_its_own_secret(bag_study, tmp_p
     torch.save(draw_bag(0, 500), new := tmp_path / "new.pt")
     bag_study.append(STARTED)
     bags = [bag_study / "bags/s3.pt", new]
-    assert wsi_assets.score(bags, model=model)["seen_in_training"].to_list() == [True, False]
+    assert wsi_assets.score(*bags, model=model)["seen_in_training"].to_list() == [True, False]
     assert "trained on 48 of the tested patients" in bag_study("run", "--dry-run", code=2).err
 
     monkeypatch.setenv("WSI_ASSETS_SECRET_FILE", str(tmp_path / "another"))
-    assert wsi_assets.score(bags, model=model)["seen_in_training"].to_list() == [None, None]
+    assert wsi_assets.score(*bags, model=model)["seen_in_training"].to_list() == [None, None]
     assert "allow_seen_patients" in bag_study("run", "--dry-run", code=2).err
     # The study's own model needs no secret, so a study can move to another machine.
-    assert wsi_assets.Study(bag_study.folder).score(bags, experiment="exp")["seen_in_training"].to_list() == [
+    assert wsi_assets.Study(bag_study.folder).score(*bags, experiment="exp")["seen_in_training"].to_list() == [
         True,
         False,
     ]

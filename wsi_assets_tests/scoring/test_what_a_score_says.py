@@ -72,7 +72,7 @@ def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(finish
         )
     finished_slide_study("export", "--experiment", "exp", tmp_path / "model")
     files = [tmp_path / "20.svs", tmp_path / "80.svs"]
-    sound, misread = wsi_assets.score(files, model=tmp_path / "model", source_mpp=0.5).iter_rows(named=True)
+    sound, misread = wsi_assets.score(*files, model=tmp_path / "model", source_mpp=0.5).iter_rows(named=True)
     assert sound["p_glands"] == misread["p_glands"]
     assert ["objective" in (score["warning"] or "") for score in (sound, misread)] == [False, True]
 
@@ -117,7 +117,7 @@ def test_a_bag_is_refused_where_its_file_or_folder_names_another_encoder(tmp_pat
         with h5py.File(path := tmp_path / f"{encoder}.h5", "w") as file:
             file.create_dataset("features", data=bag).attrs["encoder"] = encoder
         expected[path] = status
-    scores = wsi_assets.Study(study.folder).score(list(expected), experiment="exp")
+    scores = wsi_assets.Study(study.folder).score(*expected, experiment="exp")
     assert scores["status"].to_list() == list(expected.values())
 
     write_bag_cohort(study, sheet="far.csv", bags="far/features_conch_v1", first=100, patients=6)
@@ -147,7 +147,7 @@ def test_a_name_speaks_of_an_encoder_only_in_whole_words(name, encoder):
 def test_an_absurd_bag_or_prediction_is_no_score(finished_bag_study, tmp_path):
     finished_bag_study("export", "--experiment", "exp", model := tmp_path / "model")
     bags = [saved(tmp_path / f"{scale}.pt", draw_bag(0, 500) * scale) for scale in (2, 1e4, 1e30)]
-    assert wsi_assets.score(bags, model=model)["status"].to_list() == ["ok", "unreadable", "unreadable"]
+    assert wsi_assets.score(*bags, model=model)["status"].to_list() == ["ok", "unreadable", "unreadable"]
 
     sound, broken = ModelFolder.load(model), shutil.copytree(model, tmp_path / "broken")
     weights = load_file(model / "fold_1.safetensors")
