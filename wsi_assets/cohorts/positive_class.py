@@ -4,7 +4,7 @@ import re
 
 _NEGATIONS = ("non", "not", "no", "un")
 _ABSENT = re.compile(
-    r"wt|wild(type)?|normal(tissue)?|benign|healthy|controls?|neg(ative)?|-|no|n|false|0|00|absent|none|low(grade)?"
+    r"wt|wild(type)?|normal(tissue)?|benign|healthy|controls?|neg(ative)?|-|no|false|0|00|absent|none|low(grade)?"
     r"|intact|retained|mss|msil(ow)?|pmmr|mmrp|hrp|proficient|alive|living"
 )
 _PRESENT = re.compile(

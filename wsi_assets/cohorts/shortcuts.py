@@ -52,11 +52,15 @@ def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Sh
     return Shortcut(column, accuracy, chance) if clear else None
 
 
+def find_site_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
+    """As `find_shortcut`, but sites that each hold one label count even among too few patients to be sure."""
+    sites, labels = ({pair[side] for pair in patients} for side in (0, 1))
+    is_pure = len(labels) > 1 and len(set(patients)) == len(sites) <= len(patients) / 2
+    return find_shortcut(column, patients) or (Shortcut(column, 1, 1 / len(labels)) if is_pure else None)
+
+
 def gives_label_away(patients: Sequence[tuple[str | None, str]]) -> bool:
-    """As `find_shortcut`, but values that each hold one label count even among too few patients to be sure."""
-    values, labels = ({pair[side] for pair in patients} for side in (0, 1))
-    is_pure = len(set(patients)) == len(values) <= len(patients) / 2
-    return len(labels) > 1 and (is_pure or find_shortcut("", patients) is not None)
+    return len({label for _, label in patients}) > 1 and find_site_shortcut("", patients) is not None
 
 
 def names_a_site(column: str) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, Sheet
-from wsi_assets.cohorts.shortcuts import find_shortcut, is_twin_of_label, names_a_site
+from wsi_assets.cohorts.shortcuts import find_shortcut, find_site_shortcut, is_twin_of_label, names_a_site
 from wsi_assets.errors import StudyError
 from wsi_assets.plan.designs import Design
 from wsi_assets.plan.folds import divide, keep_labelled
@@ -37,8 +37,9 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
             continue
         # Much that a sheet holds foretells an outcome, and rightly so.
         if (is_site or design.objective.classes) and _is_divided(design, value_of := _values(sheet, column)):
+            find = find_site_shortcut if column == sheet.site_column else find_shortcut
             patients = [(value_of.get(row.slide_id), design.strata[patient]) for patient, row in rows.items()]
-            if (shortcut := find_shortcut(column, patients)) and (is_site or not is_twin_of_label(column, patients)):
+            if (shortcut := find(column, patients)) and (is_site or not is_twin_of_label(column, patients)):
                 found.append(OpenShortcut(*shortcut, advice=_advice(design, column), is_site=is_site))
     return found
 

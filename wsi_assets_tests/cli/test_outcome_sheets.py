@@ -104,14 +104,15 @@ def test_slides_that_no_split_file_names_are_warned_of(study):
     assert "2 labelled slides are in no split file" in study("status").err
 
 
-def test_censorship_and_a_giveaway_are_warned_of(study):
-    extra = [row | {"censorship": row["died"], "death_day": row["days"] if row["died"] else "NA"} for row in study.rows]
+def test_a_covariate_that_gives_the_target_away_is_refused_unless_allowed(study):
+    extra = [row | {"death_day": row["days"] if row["died"] else "NA"} for row in study.rows]
     write_rows(study / "labels.csv", extra)
-    study.replace('"died"', '"censorship"\ncovariates = ["age", "death_day"]')
+    study.append('covariates = ["age", "death_day"]\n')
+    assert "'death_day' alone all but gives" in study("run", code=2).err
+    study.append('not_shortcuts = ["death_day"]')
     warned = study("status").err
-    assert "named 'censorship'" in warned
-    assert "'death_day' alone all but gives" in warned
-    assert "'age' alone" not in warned
+    assert ("'death_day' alone" in warned, "'age' alone" in warned) == (True, False)
+    assert "giveaway_covariate" in Plan.of(study.folder).experiment("exp").marks
 
 
 @pytest.mark.real_data

@@ -8,6 +8,7 @@ import h5py
 import torch
 
 import wsi_assets
+from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets_tests.support.studies import StudyFolder, draw_bag, make_bag_study, write_bag_cohort
 
@@ -16,16 +17,18 @@ def test_doubtful_ids_and_labels_are_named(tmp_path):
     study = make_bag_study(tmp_path, patients=36, classes=("1", "01", "NA"))
     for old, new in (("p7,", "p08,"), ("p9,", "2.02301E+11,"), ("p10,", "#N/A,")):
         study.replace(old, new, "labels.csv")
-    said = " ".join(study("status").err.split())
-    for words in ("'p08' and 'p8'", "main/s9. A spreadsheet", "main/s10. Its case_id", "'01' and '1'", "label 'NA'"):
-        assert words in said
+    study.replace("s11,", "3-Jan,", "labels.csv")
+    assert "'p08' and 'p8'" in study("status", code=2).err
+    study.replace('features = "bags"', 'features = "bags"\nids_as_written = true')
+    assert "'01' and '1'" in study("status", code=2).err
     study.append('classes = { one = ["1", "01"], NA = "NA" }')
     study("run")
-    assert set(study.sql("SELECT subject, kind FROM warnings")) == {
-        ("main", "twin_patients"),
-        ("s9", "rewritten_id"),
-        ("s10", "placeholder_id"),
+    marks = ["placeholder_id", "rewritten_patient", "twin_patients"]
+    assert set(study.sql("SELECT subject, kind, effect FROM warnings")) == {
+        *(("main", kind, "mark") for kind in marks),
+        *(("3-Jan", kind, "exclude") for kind in ("rewritten_id", "unusable")),
     }
+    assert study.value("SELECT marks FROM headline_metrics WHERE part = 'test'") == marks
 
 
 def test_an_external_cohort_is_held_to_the_same_spellings(tmp_path):
@@ -35,17 +38,20 @@ def test_an_external_cohort_is_held_to_the_same_spellings(tmp_path):
     assert "'1' and '1.0'" in study("run", code=2).err
     study.replace("1.0", "one", "other.csv")
     study.replace("p100,", "p7.0,", "other.csv")
-    assert "'p7.0' as 'p7'" in study("run", code=2).err
+    assert "'p7' and 'p7.0'" in study("run", code=2).err
     study.replace("p7.0,", "p07,", "other.csv")
-    said = " ".join(study("status").err.split())
-    assert ("'p07' and 'p7'" in said, "are left out: one." in said) == (True, True)
+    assert "'p07' and 'p7'" in study("run", code=2).err
+    study.replace("p07,", "p100,", "other.csv")
+    assert "are left out: one." in " ".join(study("status").err.split())
 
 
 def test_one_site_cannot_be_two_groups(tmp_path):
     study = make_bag_study(tmp_path)
-    study.replace("s0,A,site0", "s0,A,site0.0", "labels.csv")
+    for number, spelling in ((0, "site0.0"), (12, "Site 0"), (24, "site00")):
+        study.replace(f"s{number},A,site0", f"s{number},A,{spelling}", "labels.csv")
     study.replace("folds = 2,", 'folds = 2, group_by = "site",')
-    assert "'site0' and 'site0.0'" in study("run", code=2).err
+    for fold in Plan.of(tmp_path).design("exp").parts:
+        assert len({fold[f"s{number}"] for number in (0, 1, 12, 24, 36)}) == 1
 
 
 def test_a_model_knows_its_patient_with_point_zero(finished_bag_study, tmp_path):

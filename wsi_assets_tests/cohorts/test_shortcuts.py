@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from wsi_assets.cohorts.sheet import read_sheet
 from wsi_assets.cohorts.shortcuts import find_shortcut
-from wsi_assets.plan.shortcuts import explain, open_shortcuts
-from wsi_assets.plan.study import Plan
-from wsi_assets_tests.support.outcomes import write_rows
+from wsi_assets.plan.shortcuts import explain
+from wsi_assets_tests.support.designs import planned
 
 
 def test_a_column_that_gives_the_label_away_is_found():
@@ -59,17 +58,8 @@ def test_a_shortcut_is_found_among_500_classes():
     assert find_shortcut("site", patients) == ("site", pytest.approx(0.5), 0.002)
 
 
-def warnings_of(folder, columns, splits=""):
-    """Each column is a function of a patient's number. Even numbers are of one class."""
-    rows = [
-        {"case_id": at, "slide_id": at, "label": "AB"[at % 2], **{name: own(at) for name, own in columns.items()}}
-        for at in range(120)
-    ]
-    write_rows(folder / "labels.csv", rows)
-    cohort = '[cohorts.main]\nlabels = "labels.csv"\nfeatures = "bags"\n'
-    (folder / "study.toml").write_text(f'{cohort}[experiments.exp]\ncohort = "main"\n{splits}')
-    plan = Plan.of(folder)
-    return {found.column: explain(found) for found in open_shortcuts(plan.study, plan.design("exp"))}
+def warnings_of(folder, columns, splits='splits = { scheme = "monte_carlo" }'):
+    return {found.column: explain(found) for found in planned(folder, columns, splits).shortcuts("exp")}
 
 
 def test_a_twin_of_the_outcome_is_no_shortcut(tmp_path):

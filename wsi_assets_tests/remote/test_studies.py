@@ -151,3 +151,14 @@ def test_a_failed_listing_calls_no_slide_missing(minio, tmp_path, monkeypatch):
     study.append("p10,added_since,A,site0\n", "labels.csv")
     with pytest.raises(UnreachableError, match="cannot be listed"):
         _ = Plan.of(study.folder).cohort("main").located
+
+
+@pytest.mark.parametrize(("kind", "file"), [("features", "bags/s3.pt"), ("slides", "slides/003.tiff")])
+def test_a_copy_in_a_bucket_cannot_test_the_model_that_its_original_trained(minio, request, tmp_path, kind, file):
+    study = request.getfixturevalue("bag_study" if kind == "features" else "slide_study")
+    (tmp_path / "copies").mkdir()
+    shutil.copy(study / file, tmp_path / f"copies/renamed{(study / file).suffix}")
+    minio.upload(tmp_path / "copies", f"{minio.bucket}/copies")
+    (study / "other.csv").write_text("case_id,slide_id\nstranger,renamed\n")
+    study.append(f'external = ["other"]\n[cohorts.other]\nlabels = "other.csv"\n{kind} = "s3://{minio.bucket}/copies"')
+    assert "identical content, in different parts" in study("run", code=2).err

@@ -1,0 +1,115 @@
+"""The default splits, and what is said of them."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from wsi_assets.errors import StudyError
+from wsi_assets_tests.support.designs import planned, sides
+from wsi_assets_tests.support.outcomes import SURVIVAL, write_rows
+
+BY_PATIENT = 'splits = { scheme = "kfold", folds = 5 }\n'
+
+
+def standing(plan):
+    return plan.experiment("exp").held_out, plan.experiment("exp").marks
+
+
+def shares_a_site(plan, site_of):
+    return any(learnt & tested for learnt, tested in sides(plan, lambda one: site_of(int(one.slide_id[1:]))))
+
+
+def is_everyone_tested_once(plan, patients=120):
+    tested = Counter(patient for _, own in sides(plan) for patient in own)
+    return len(sides(plan)) == 5 and len(tested) == tested.total() == patients
+
+
+@pytest.mark.parametrize(
+    ("columns", "cohort"),
+    [
+        ({"site": lambda at: at % 10}, ""),
+        ({"Site": lambda at: f"{at % 10:0{1 + at // 10 % 2}}"}, ""),  # A spreadsheet has dropped some zeros.
+        ({"Klinik": lambda at: at % 10, "site": lambda at: "lung"}, 'columns = { site = "klinik" }'),
+        ({"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}"}, ""),
+        ({"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}", "site": lambda at: "lung"}, 'id_prefix = "a"'),
+    ],
+)
+def test_sites_are_held_out_unasked(tmp_path, columns, cohort):
+    plan = planned(tmp_path, columns, cohort=cohort)
+    assert is_everyone_tested_once(plan)
+    assert not shares_a_site(plan, lambda at: at % 10)
+    assert standing(plan) == ("site", ())
+    assert 'columns = { site = "" }' in dict(plan.doubts("exp"))["sites_held_out"]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_sites_of_any_sizes_are_held_out_or_the_result_says_why_not(tmp_path, seed):
+    rng = random.Random(seed)
+    sites = rng.choices(range(count := rng.randint(3, 14)), [rng.paretovariate(1.5) for _ in range(count)], k=120)
+    plan = planned(tmp_path, {"site": sites.__getitem__})
+    assert is_everyone_tested_once(plan)
+    if shares_a_site(plan, sites.__getitem__):
+        assert standing(plan) == ("patient", ("shared_sites",))
+        assert min(len(set(sites[::2])), len(set(sites[1::2]))) < 5 or max(Counter(sites).values()) > 0.3 * 120
+    else:
+        assert standing(plan) == ("site", ())
+        assert max(len(tested) for _, tested in sides(plan)) <= 0.4 * 120
+
+
+@pytest.mark.parametrize(
+    ("site_of", "why"),
+    [(lambda at: at // 2 % 4, "it has 4"), (lambda at: at // 2 % 12 if at > 50 else 0, "over 40%")],
+)
+def test_too_few_or_too_large_sites_mark_the_result(tmp_path, site_of, why):
+    plan = planned(tmp_path, {"site": site_of})
+    assert (is_everyone_tested_once(plan), standing(plan)) == (True, ("patient", ("shared_sites",)))
+    assert why in dict(plan.doubts("exp"))["shared_sites"]
+
+
+@pytest.mark.parametrize(("sites", "patients"), [(2, 120), (8, 120), (4, 10)])
+def test_a_site_that_gives_the_label_away_stops_the_run_until_the_user_speaks(tmp_path, sites, patients):
+    columns = {"site": lambda at: at % sites}
+    with pytest.raises(StudyError, match=r"site alone predicts.*splits = "):
+        planned(tmp_path, columns, patients=patients)
+    assert standing(planned(tmp_path, columns, cohort='columns = { site = "" }', patients=patients)) == ("patient", ())
+    assert standing(planned(tmp_path, columns, BY_PATIENT, patients=patients)) == ("patient", ("shortcut",))
+
+
+@pytest.mark.parametrize("columns", [{}, {"site": lambda at: "ours"}])
+def test_one_site_or_none_is_no_doubt(tmp_path, columns):
+    plan = planned(tmp_path, columns)
+    assert (is_everyone_tested_once(plan), standing(plan), plan.doubts("exp")) == (True, ("patient", ()), [])
+
+
+def test_written_splits_are_obeyed_and_marked_only_where_the_site_tells(tmp_path):
+    mixed, pure = {"site": lambda at: at // 2 % 10}, {"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}"}
+    assert len(sides(planned(tmp_path, mixed, 'splits = { scheme = "monte_carlo" }'))) == 10
+    assert standing(planned(tmp_path, mixed, BY_PATIENT)) == ("patient", ())
+    assert standing(planned(tmp_path, pure, BY_PATIENT)) == ("patient", ("shortcut",))
+    assert standing(planned(tmp_path, pure, BY_PATIENT.replace("5", '5, group_by = "site"'))) == ("site", ())
+
+
+def test_a_seed_alone_draws_the_default_again(tmp_path):
+    first, second = (planned(tmp_path, {"site": lambda at: at % 30}, more) for more in ("", "splits = { seed = 2 }"))
+    assert (sides(first) != sides(second), standing(second)) == (True, ("site", ()))
+
+
+def test_a_patient_of_two_sites_joins_them_and_one_of_none_marks(tmp_path):
+    columns = {"site": lambda at: at % 20, "case_id": lambda at: f"p{2 if at == 0 else at}"}
+    assert not shares_a_site(planned(tmp_path, columns), lambda at: at % 20)
+    plan = planned(tmp_path, {"site": lambda at: at % 20 if at > 3 else "NA"})
+    assert standing(plan) == ("site", ("unknown_site",))
+
+
+def test_survival_holds_sites_out(tmp_path):
+    plan = planned(tmp_path, {"site": lambda at: at % 7, "days": lambda at: at + 1, "died": lambda at: at % 2}, SURVIVAL)
+    assert (is_everyone_tested_once(plan), shares_a_site(plan, lambda at: at % 7)) == (True, False)
+
+
+@pytest.mark.parametrize(("site", "held_out"), [("elsewhere", "site"), ("03", "patient"), ("", "patient")])
+def test_an_external_cohort_is_of_new_sites_only_where_that_is_known(tmp_path, site, held_out):
+    write_rows(tmp_path / "other.csv", [{"case_id": "q", "slide_id": "t", "label": "A", "site": site}])
+    more = 'external = ["other"]\n[cohorts.other]\nlabels = "other.csv"\nfeatures = "bags"'
+    design = planned(tmp_path, {"site": lambda at: at % 10}, more).design("exp")
+    assert design.held_out(design.external[0]) == held_out
