@@ -62,7 +62,11 @@ def test_ids_that_hide_a_patient_are_refused(tmp_path, columns, words):
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "more"),
-    [("{}", "007", ""), ("TCGA-05-{:04}", "TCGA-05-0007-11A", ""), ("TCGA-05-{:04}", "TCGA-05-0007", 'id_prefix = "x"')],
+    [
+        ("{}", "007", ""),
+        ("TCGA-05-{:04}", "TCGA-05-0007-11A", ""),
+        ("TCGA-05-{:04}", "TCGA-05-0007", 'id_prefix = "x"'),
+    ],
 )
 def test_an_external_cohort_cannot_hold_a_patient_under_another_spelling(tmp_path, ours, theirs, more):
     write_rows(tmp_path / "other.csv", [{"case_id": theirs, "slide_id": "t", "label": "A"}])

@@ -27,7 +27,9 @@ def test_the_finding_is_positive(pair):
     assert positive_of(positive, negative) == positive_of(negative, positive) == positive
 
 
-@pytest.mark.parametrize("pair", ["LUAD/LUSC", "1/2", "M/N", "triple negative/luminal", "lung cancer/lymphoma", "G1/G2"])
+@pytest.mark.parametrize(
+    "pair", ["LUAD/LUSC", "1/2", "M/N", "triple negative/luminal", "lung cancer/lymphoma", "G1/G2"]
+)
 def test_of_two_subtypes_neither_is(pair):
     assert positive_of(*pair.split("/")) is None
 

@@ -103,7 +103,9 @@ def test_a_patient_of_two_sites_joins_them_and_one_of_none_marks(tmp_path):
 
 
 def test_survival_holds_sites_out(tmp_path):
-    plan = planned(tmp_path, {"site": lambda at: at % 7, "days": lambda at: at + 1, "died": lambda at: at % 2}, SURVIVAL)
+    plan = planned(
+        tmp_path, {"site": lambda at: at % 7, "days": lambda at: at + 1, "died": lambda at: at % 2}, SURVIVAL
+    )
     assert (is_everyone_tested_once(plan), shares_a_site(plan, lambda at: at % 7)) == (True, False)
 
 

@@ -1,4 +1,4 @@
-"""Studies that are only planned, which needs a sheet and no file."""
+"""Studies that are only planned, from a sheet and no real file. An external cohort's slide is `t`."""
 
 from wsi_assets.plan.study import Plan
 from wsi_assets_tests.support.outcomes import COHORT, write_rows
@@ -6,9 +6,12 @@ from wsi_assets_tests.support.outcomes import COHORT, write_rows
 
 def planned(folder, columns, experiment="", *, cohort="", patients=120):
     """Each column is a function of a row's number. By default each row is a patient, and even rows are of class A."""
-    columns = {"case_id": lambda at: f"p{at}", "slide_id": lambda at: f"s{at}", "label": lambda at: "AB"[at % 2]} | columns
-    write_rows(folder / "labels.csv", [{name: own(at) for name, own in columns.items()} for at in range(patients)])
+    usual = {"case_id": "p{}".format, "slide_id": "s{}".format, "label": lambda at: "AB"[at % 2]}
+    rows = [{name: own(at) for name, own in (usual | columns).items()} for at in range(patients)]
+    write_rows(folder / "labels.csv", rows)
     (folder / "bags").mkdir(exist_ok=True)
+    for name in (rows[0]["slide_id"], "t"):  # A folder with none of its cohort's files is refused.
+        (folder / f"bags/{name}.pt").write_text(name)
     (folder / "study.toml").write_text(f'{COHORT}{cohort}\n[experiments.exp]\ncohort = "main"\n{experiment}')
     plan = Plan.of(folder)
     plan.experiment("exp")

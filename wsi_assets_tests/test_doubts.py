@@ -1,0 +1,40 @@
+"""The manual's table of doubts is the code's. `python -m wsi_assets_tests.test_doubts` writes it again."""
+
+import re
+from pathlib import Path
+
+from wsi_assets.doubts import Doubt, Effect
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/doubts.md"
+HEADINGS = {
+    Effect.REFUSE: "What stops a command",
+    Effect.EXCLUDE: "What is excluded",
+    Effect.MARK: "What marks a result",
+    Effect.INFORM: "What only informs",
+}
+
+
+def page_with_todays_tables():
+    lines = [PAGE.read_text(encoding="utf-8").partition(f"## {HEADINGS[Effect.REFUSE]}")[0].rstrip()]
+    for effect, heading in HEADINGS.items():
+        lines += ["", f"## {heading}", "", "| Kind | Effect | Meaning | Key |", "|---|---|---|---|"]
+        own = (doubt for doubt in Doubt if doubt.effect is effect)
+        lines += [f"| `{one}` | {effect} | {one.message} | {one.key and f'`{one.key}`'} |" for one in own]
+    return "\n".join([*lines, ""])
+
+
+def test_the_manual_lists_todays_doubts():
+    assert PAGE.read_text(encoding="utf-8") == page_with_todays_tables()
+
+
+def test_every_declared_doubt_is_raised_somewhere():
+    sources = (
+        path for path in (ROOT / "wsi_assets").rglob("*.py") if path.name != "doubts.py" or "slides" in path.parts
+    )
+    named = {name for path in sources for name in re.findall(r"Doubt\.([A-Z_]+)", path.read_text(encoding="utf-8"))}
+    assert set(Doubt.__members__) - named == set()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page_with_todays_tables(), encoding="utf-8")
