@@ -71,19 +71,9 @@ CREATE TABLE reviewed_metrics (
     seen_patients BOOLEAN NOT NULL
 );
 
--- One row per experiment with a corrected label, cohort, held-out part, level and metric.
--- It holds the predictions of pooled_metrics, judged by the labels that the sheet itself has.
-CREATE TABLE sheet_label_metrics (
-    experiment VARCHAR NOT NULL,
-    cohort VARCHAR NOT NULL,
-    part VARCHAR NOT NULL,       -- test or external
-    level VARCHAR NOT NULL,      -- slide or patient
-    metric VARCHAR NOT NULL,
-    patients INTEGER NOT NULL,
-    value DOUBLE,
-    low DOUBLE,                  -- 95%
-    high DOUBLE,
-    note VARCHAR,
-    corrected INTEGER NOT NULL,  -- of its slides or patients, those whose label a review changed or gave
-    seen_patients BOOLEAN NOT NULL
-);
+-- The same rows, as pooled_metrics has them: judged by the sheet.
+CREATE VIEW sheet_label_metrics AS
+SELECT experiment, cohort, part, level, metric, patients, value, low, high, note, corrected, seen_patients
+FROM (FROM pooled_metrics WHERE subgroup IS NULL)
+JOIN (SELECT experiment, cohort, part, level, metric, corrected FROM reviewed_metrics)
+    USING (experiment, cohort, part, level, metric);

@@ -5,14 +5,8 @@ from collections.abc import Iterator
 from wsi_assets.doubts import Doubt
 from wsi_assets.operations.review_rows import in_words
 from wsi_assets.operations.study_warning import StudyWarning
-from wsi_assets.plan.designs import Design
-from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.reviews import Review
 from wsi_assets.plan.study import Plan
-
-
-def review_notes(design: Design) -> Iterator[tuple[Doubt, str]]:
-    return Reviewed(design).doubts()
 
 
 def review_warnings(plan: Plan) -> Iterator[StudyWarning]:

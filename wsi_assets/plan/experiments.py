@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from wsi_assets.cohorts.splits import Part
-from wsi_assets.doubts import marks_among
+from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.errors import StudyError, blaming, some_of
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.designs import Design
+from wsi_assets.plan.feature_folders import bag_source
 from wsi_assets.plan.pretraining import EncoderPlan
 from wsi_assets.plan.reviewed import Reviewed
 from wsi_assets.plan.subgroups import subgroups_of
@@ -67,6 +68,8 @@ def experiment_scope(
         spaces=spaces,
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
         marks=tuple(marks_among(kind for kind, _ in reviewed.doubts())),
+        groups=design.held_out_groups,
+        bag_source=bag_source(design.read_as, design.folder),
         subgroups=subgroups_of(design),
         facts=_facts(design, reviewed, encoders[0] if encoders else None),
     )
@@ -81,7 +84,7 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
     spaces = list(dict.fromkeys(filter(None, experiment.spaces)))
     if (seen := experiment.seen_patients) and not experiment.settings.allow_seen_patients:
         with blaming(f"experiments.{experiment.subject}"):
-            raise StudyError(
+            raise Doubt.SEEN_PATIENTS.refusal(
                 f"Encoder '{spaces[0].name}' trained on {len(seen)} of the tested patients: {some_of(seen)}. "
                 'Train it on another cohort or with fit_on = "fold", or set allow_seen_patients = true, '
                 "which marks every result."
@@ -114,10 +117,18 @@ def _folds(design: Design, reviewed: Reviewed, spaces: Sequence[FeatureSpace | N
         row, space = cohort.sheet.by_slide[slide_id], spaces[space_index]
         files = design.read_as[cohort].located if part == "train" else design.read_as[cohort].found
         file, slide, _ = files.get(slide_id) or (None, None, False)
-        bag = space.features(slide) if space and slide else file
-        label = reviewed.label(cohort, row) if part == "train" else design.target.label(row)
-        covariates, is_unfit = design.covariates_of(cohort, row), part != "external" and slide_id in cohort.unfit
-        return Example(cohort.name, slide_id, row.case_id, label, part, bag, file, covariates, is_unfit=is_unfit)
+        return Example(
+            cohort.name,
+            slide_id,
+            row.case_id,
+            label=reviewed.label(cohort, row) if part == "train" else design.target.label(row),
+            part=part,
+            bag=space.features(slide) if space and slide else file,
+            file=file,
+            covariates=design.covariates_of(cohort, row),
+            is_unfit=part != "external" and slide_id in cohort.unfit,
+            reviewed_label=reviewed.corrected.get((cohort.name, slide_id)) if part == "val" else None,
+        )
 
     external = [(cohort, row.slide_id) for cohort in design.external for row in cohort.sheet.rows]
     return tuple(

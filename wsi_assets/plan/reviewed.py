@@ -1,4 +1,4 @@
-"""What reviews change in an experiment: the slides that train, and nothing else.
+"""What reviews change in an experiment: what its networks learn from, and nothing else.
 
 A reviewer checks a model's errors and not its lucky hits. So the sheet alone says who is held out, and with what label.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.cohorts.targets import require_one_label
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, some_of
@@ -36,7 +37,7 @@ class Reviewed:
     def doubts(self) -> Iterator[tuple[Doubt, str]]:
         """Training on a review marks the result: the folds that the reviewer saw had learnt from tested patients."""
         own, folds = self._design.cohort.name, (*self._design.parts, *self.parts)
-        trains = {(own, slide_id) for parts in folds for slide_id, part in parts.items() if part == "train"}
+        trains = {(own, slide_id) for parts in folds for slide_id, part in parts.items() if part != "test"}
         for kind, slides, done in (
             (Doubt.REVIEWED_LABELS, self.corrected, "changed the labels of"),
             (Doubt.REVIEWED_UNFIT, self.unfit, "ruled out"),
@@ -80,19 +81,20 @@ class Reviewed:
             raise StudyError(f"With its reviews, fold {number} has {lack}.")
         return parts
 
-    def _newly_training(self, parts: Fold) -> list[str]:
-        """Return the slides that only a review has labelled, and that are apart from all that the fold holds out."""
+    def _newly_training(self, parts: Fold) -> Iterator[str]:
+        """Yield the slides that only a review has labelled, and that are apart from all that the fold holds out."""
         design, settings = self._design, self._design.settings
-        column = design.cohort.sheet.column(settings.splits.group_by or "case_id")
-        used = [(row, parts[row.slide_id]) for row in design.rows if row.slide_id in parts]
-        part_of = {row.case_id: part for row, part in used}
-        tested = {(row.get(column) or "").casefold() for row, part in used if part == "test"}
-        names_who_trains = settings.splits.folder or settings.splits.test_where or settings.label_fraction < 1
-        return [
-            row.slide_id
-            for row in design.rows
-            if design.target.label(row) is None
-            and (design.cohort.name, row.slide_id) in self.corrected
-            and part_of.get(row.case_id, None if names_who_trains else "train") == "train"
-            and (row.get(column) or "").casefold() not in {"", *tested}
-        ]
+        part_of = {row.case_id: parts[row.slide_id] for row in design.rows if row.slide_id in parts}
+        tested = {self._group_of(row) for row in design.rows if parts.get(row.slide_id) == "test"}
+        takes_anyone = not (settings.splits.folder or settings.splits.test_where or settings.label_fraction < 1)
+        for row in design.rows:
+            if design.target.label(row) is None and (design.cohort.name, row.slide_id) in self.corrected:
+                is_apart = takes_anyone and row.case_id not in part_of and self._group_of(row) not in {"", *tested}
+                if is_apart or part_of.get(row.case_id) == "train":
+                    yield row.slide_id
+
+    def _group_of(self, row: SheetRow) -> str:
+        sheet, column = self._design.cohort.sheet, self._design.settings.splits.group_by
+        if column and (self._design.has_default_splits or sheet.column(column) == sheet.site_column):
+            return sheet.sites.get(row.slide_id, "")
+        return skeleton(row.get(sheet.column(column or "case_id")) or "")

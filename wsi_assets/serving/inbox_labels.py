@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.spellings import point_zero_twins, refuse_point_zero, slips
+from wsi_assets.cohorts.spellings import patient_of, point_zero_twins, refuse_point_zero, slips
 from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.serving.chain import Chain
 from wsi_assets.serving.inbox import Inbox
@@ -88,11 +88,11 @@ class InboxLabels:
 
     def _truth(self, cells: Cells) -> Truth:
         case_id = cells.get(self._case_id)
-        return Truth(cells.get(self._label), case_id and self._inbox.settings.id_prefix + case_id)
+        return Truth(cells.get(self._label), case_id and self._inbox.settings.id_prefix + patient_of(case_id))
 
     def _case_within(self, scan_id: str) -> str | None:
         """The pattern is tried on the whole id, and then on the name without its subfolder."""
         settings = self._inbox.settings
         matches = (re.search(settings.case_pattern, name) for name in names_of(scan_id) if settings.case_pattern)
         case_id = next((text for match in matches if match and (text := match[match.re.groups])), None)
-        return case_id and settings.id_prefix + case_id
+        return case_id and settings.id_prefix + patient_of(case_id)

@@ -20,7 +20,7 @@ _PARTS = {
 }
 _OF_SLIDE = "experiment = $experiment AND cohort IN $cohorts"
 _CLASSES = f"FROM slide_predictions WHERE {_OF_SLIDE} AND slide_id = $slide"
-_MARKS = "SELECT kind FROM warnings WHERE subject = $experiment"
+_MARKS = f"SELECT unnest(marks) AS kind FROM headline_metrics WHERE {_OF_SLIDE}"
 _NUMBERS = f"""
     SELECT part, predicted, low, high, risk_percentile, slide_id IS NULL AS is_of_patient FROM outcome_predictions
     WHERE {_OF_SLIDE} AND (slide_id = $slide OR slide_id IS NULL AND case_id = $patient)"""
@@ -118,5 +118,5 @@ def _of_slide(desk: Desk, specimen: Specimen, name: str) -> Reading:
         predicted=own.in_words,
         probabilities=own.probabilities,
         basis=basis,
-        doubts=[row["kind"] for row in desk.rows(_MARKS, experiment=name)],
+        doubts=[row["kind"] for row in desk.rows(_MARKS, experiment=name, cohorts=place["cohorts"])],
     )

@@ -114,7 +114,7 @@ def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> Specimen:
     return Specimen(
         place=Place(inbox=inbox.name, slide=scan_id),
         file=scan.file,
-        given_mpp=GivenMpp(fallback=inbox.settings.source_mpp),
+        given_mpp=GivenMpp(fallback=inbox.settings.source_mpp, settles=inbox.settings.trust_source_mpp),
         mask=slide.output(TissueMaskStage.of) if slide else None,
         row=first or _same_content(inbox.plan.cohorts, known.fingerprint),
         first_scan=first and Place(cohort=first.cohort.name, slide=first.slide_id),

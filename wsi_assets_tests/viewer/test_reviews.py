@@ -20,6 +20,7 @@ model = "mean_pool"
 splits = { folds = 1 }
 training = { max_epochs = 1 }
 """
+IN_TRAINING = "SELECT count(*) FROM splits WHERE part = 'train' AND slide_id IN (?, 's1')"
 INBOX = '\n[inboxes.incoming]\nfolder = "inbox"\nexperiment = "exp"\nsettle_seconds = 0\n'
 
 
@@ -39,10 +40,6 @@ def is_up_to_date(study):
 
 def warned(study, kind):
     return study.sql("SELECT subject, message FROM warnings WHERE kind = ?", kind)
-
-
-def parts_of(study, slide_id):
-    return {part for (part,) in study.sql("SELECT part FROM splits WHERE slide_id = ?", slide_id)}
 
 
 def folds_of(study):
@@ -101,16 +98,17 @@ def test_a_correction_trains_again_is_judged_by_the_sheet_and_can_be_undone(bag_
 
 def test_an_unfit_slide_is_tested_but_does_not_train_until_its_file_is_replaced(bag_study, viewer):
     splits = bag_study.sql("FROM splits ORDER BY ALL")
-    assert "train" in parts_of(bag_study, "s1")
+    trains = bag_study.value("SELECT min(slide_id) FROM splits WHERE part = 'train' AND slide_id <> 's1'")
+    viewer.review(f"main/{trains}", "unfit")
     viewer.review("main/s1", "unfit", who="Zoë", comment="Folded.")
     bag_study("run")
     assert bag_study.sql("SELECT status, reason FROM slides WHERE slide_id = 's1'") == [
         ("unfit", "Zoë marked it unfit: Folded.")
     ]
-    assert bag_study.sql("SELECT part FROM predictions WHERE slide_id = 's1'") == [("test",)]
+    assert bag_study.sql("SELECT part FROM predictions WHERE slide_id = ?", trains) == [("test",)]
     excluded = dict(bag_study.sql("SELECT part, sum(excluded) FROM fold_metrics GROUP BY part"))
-    assert excluded == {"train": 1, "val": 0, "test": 0}
-    assert bag_study.sql("SELECT DISTINCT patients, corrected, unfit FROM reviewed_metrics") == [(47, 0, 1)]
+    assert excluded == {"train": bag_study.value(IN_TRAINING, trains), "val": 0, "test": 0}
+    assert bag_study.sql("SELECT DISTINCT patients, corrected, unfit FROM reviewed_metrics") == [(46, 0, 2)]
     assert bag_study.sql("FROM splits ORDER BY ALL") == splits
     assert "s1" in warned(bag_study, "reviewed_unfit")[0][1]
     assert viewer.slide("main/s1")["reviews"][0]["verdict"] == "unfit"
@@ -139,6 +137,16 @@ def test_agreeing_with_the_model_on_an_external_cohort_changes_no_figure_but_the
     found = "SELECT value, patients, corrected, unfit FROM reviewed_metrics WHERE cohort = 'other' AND metric = 'auc'"
     assert bag_study.sql(found) == [(pytest.approx(auc), 11, 1, 1)] * 2
     assert f"{auc:.3f}" in next(line for line in said.splitlines() if "As reviewed" in line)
+
+
+def test_reviews_of_validation_slides_choose_the_epoch_but_no_figure_or_threshold(bag_study, viewer):
+    before = folds_of(bag_study)
+    corrected, unfit, *_ = (name for name, own in before[0].items() if own == ("val", "A"))
+    viewer.review(f"main/{corrected}", "correct", {"label": "B"})
+    viewer.review(f"main/{unfit}", "unfit")
+    assert folds_of(bag_study)[0] == before[0]
+    bags = Plan.of(bag_study.folder).experiment("exp").fold_scopes[0].bags("val")
+    assert {one.slide_id: one.label for one in bags if one.slide_id in {corrected, unfit}} == {corrected: "B"}
 
 
 def test_a_slide_that_only_a_review_labels_is_never_tested_and_trains_apart_from_its_site(bag_study, viewer):

@@ -1,6 +1,6 @@
 """A slide, a cohort and a HiDisc run, as their stages see them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,8 +53,6 @@ class CohortScope(Scope):
     rows: Sequence[SheetRow]
     located: Mapping[str, Located]
     """The rows that have a file, or once had one, by slide id."""
-    unfit: Collection[str] = ()
-    """The slides that a reviewer has ruled out. They are not among `located`."""
 
     @property
     def columns(self) -> Mapping[str, object]:
