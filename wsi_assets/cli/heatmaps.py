@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.errors import Status, StudyError, WsiAssetsError
@@ -21,6 +22,7 @@ from wsi_assets.stages.scan.scan_score import Prediction
 from wsi_assets.stages.scan.scope import ScanScope
 from wsi_assets.stages.slide.features import FeaturesStage
 from wsi_assets.store.artifacts import METADATA
+from wsi_assets.store.folders import copy_into
 
 
 def draw_named(
@@ -68,13 +70,12 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
         _make([heatmap], lambda share: show("heatmap", share, 1))
     if (verdict := heatmap.verdict()).status != Status.OK:
         raise WsiAssetsError(f"The slide is unusable ({verdict.status}). {verdict.reason}")
-    if (folder / "heatmap.json").exists():  # An earlier heatmap's patches have other names.
-        for patch in (*folder.glob("top/*_x_*_y_*_a_*.png"), *folder.glob("bottom/*_x_*_y_*_a_*.png")):
-            patch.unlink()
-    shutil.copytree(heatmap.artifact.folder, folder, ignore=shutil.ignore_patterns(METADATA), dirs_exist_ok=True)
-    described = json.loads((folder / "heatmap.json").read_bytes()) | {"experiment": experiment}
-    (folder / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
-    write_standalone_page(folder, experiment)
+    with TemporaryDirectory(prefix="wsi-assets-") as scratch:
+        shutil.copytree(heatmap.artifact.folder, page := Path(scratch, "page"), ignore=shutil.ignore_patterns(METADATA))
+        described = json.loads((page / "heatmap.json").read_bytes()) | {"experiment": experiment}
+        (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
+        write_standalone_page(page, experiment)
+        copy_into(page, folder)
     drawn, subject = heatmap.summary(), heatmap.inputs.subject
     score, seen = subject.score, ", which trained on this patient" if subject.seen_in_training else ""
     probability = f", with probability {score.confidence:.2f}" if score and score.confidence else ""

@@ -13,6 +13,7 @@ from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, WsiAssetsError, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
+from wsi_assets.operations.reporting import front_page
 from wsi_assets.plurals import counted
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.inbox import Inbox
@@ -31,7 +32,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
         audit_redo(study, redo, names)
     with progress_bars() as on_progress:
         runner = Runner(study, publishes=False, on_progress=on_progress, redo=chosen)
-        front_page = _make(runner, tasks, inboxes)
+        report = _make(runner, tasks, inboxes)
 
     undone = [task for task in tasks if not runner.is_done(task)]
     _print_work(runner, started, is_complete=not (undone or runner.failures))
@@ -43,7 +44,7 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
     for inbox in (inbox for inbox in inboxes if inbox.redo):
         gone = counted(len(inbox.redo), "scan is", "scans are")
         say(f"{inbox.name}: {gone} gone or failed, and not scored again: {some_of(sorted(inbox.redo))}.")
-    say(f"Report: {front_page}")
+    say(f"Report: {report}")
     for failure in runner.failures:
         complain(f"Failed: {failure}")
     if undone:
@@ -67,6 +68,7 @@ def report_study(path: Path) -> int:
 
 def _make(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]) -> Path:
     """The first worker starts while Dagster does, since each takes seconds."""
+    front_page(runner.plan)  # It may refuse, and should before the work.
     with closing(runner):
         if undone := [task for task in tasks if not runner.is_done(task)]:
             runner.workers.start()

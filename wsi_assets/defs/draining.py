@@ -1,7 +1,7 @@
 """Score an inbox until nothing waits: one scan at a time, new ones first, each published as it is done."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from filelock import FileLock
@@ -20,9 +20,7 @@ _WORK_PER_LOOK = 4
 """Where thousands wait, a look takes long. It then scores for so many times as long before the next."""
 
 
-def drain(
-    runner: Runner, inbox: Inbox, *, only: Collection[str] | None, warn: Callable[[str], None]
-) -> Iterator[Outcome]:
+def drain(runner: Runner, inbox: Inbox, *, only: Collection[str] | None) -> Iterator[Outcome]:
     """Try each waiting scan once. `only` narrows that to some partitions."""
     scorer, listening = Scorer(runner.workers), True
     tried: set[tuple[str, str]] = set()
@@ -64,4 +62,4 @@ def drain(
                 if time.monotonic() > next_look:
                     break
             publish_scans(runner.study, inbox)
-            listening = listening and tell_webhook(inbox, warn)  # A dead one must not slow every scan.
+            listening = listening and tell_webhook(inbox)  # A dead one must not slow every scan.

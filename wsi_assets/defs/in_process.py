@@ -65,7 +65,7 @@ def _materialise(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]
             if found.pending:
                 _launch(runner, instance, assets[SCAN_SCORE], {INBOX_TAG: inbox.name})
             else:
-                tell_webhook(inbox, runner.notes.append)
+                tell_webhook(inbox)
 
 
 def _launch(runner: Runner, instance: dg.DagsterInstance, asset: Asset, tags: dict[str, str]) -> None:

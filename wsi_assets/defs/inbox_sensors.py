@@ -67,7 +67,7 @@ def inbox_sensor(study_folder: Path, name: str, *, keeps_warm: bool) -> dg.Senso
                 and inbox.can_score
                 and process.keep_running(context.sensor_name)
             ):
-                answer: dg.RunRequest | str = _beside_warm_scorer(context, study, inbox, cursor)
+                answer: dg.RunRequest | str = _beside_warm_scorer(study, inbox, cursor)
             else:
                 answer = _on_its_own(context, study, inbox, cursor)
         context.update_cursor(json.dumps(asdict(cursor)))
@@ -100,10 +100,10 @@ def _on_its_own(
         return _BUSY
     if scan := next(filter(Arrived.is_due, found.pending), None):
         return dg.RunRequest(tags={INBOX_TAG: inbox.name, "dagster/priority": "10" if scan in found.new else "1"})
-    return _tidy(context, study, inbox, found, cursor)
+    return _tidy(study, inbox, found, cursor)
 
 
-def _beside_warm_scorer(context: dg.SensorEvaluationContext, study: LiveStudy, inbox: Inbox, cursor: _Cursor) -> str:
+def _beside_warm_scorer(study: LiveStudy, inbox: Inbox, cursor: _Cursor) -> str:
     """Do all that takes longer as the inbox grows, so that no arrival waits for it."""
     if time.time() < cursor.rests_until:
         return cursor.said
@@ -111,7 +111,7 @@ def _beside_warm_scorer(context: dg.SensorEvaluationContext, study: LiveStudy, i
     study.remember()
     found = take_inventory(inbox, admits=False)
     point_out(inbox, [*found.copying.values(), *(scan.file.path for scan in found.due().pending)])
-    cursor.said = _BUSY if is_held(inbox.lock) else _tidy(context, study, inbox, found, cursor)
+    cursor.said = _BUSY if is_held(inbox.lock) else _tidy(study, inbox, found, cursor)
     if cursor.said != _BUSY and (state := inbox_state(inbox)) != cursor.reported:
         write_report(study.plan)
         cursor.reported = state
@@ -119,15 +119,13 @@ def _beside_warm_scorer(context: dg.SensorEvaluationContext, study: LiveStudy, i
     return cursor.said
 
 
-def _tidy(
-    context: dg.SensorEvaluationContext, study: LiveStudy, inbox: Inbox, found: Inventory, cursor: _Cursor
-) -> str:
+def _tidy(study: LiveStudy, inbox: Inbox, found: Inventory, cursor: _Cursor) -> str:
     """Return how the inbox stands."""
     if not scores_are_published(inbox):  # New labels, a file that came back, or a run that was killed.
         publish_scores(study.settings.folder)
     if inbox.settings.webhook and time.time() - cursor.webhook_at > _WEBHOOK_RETRY_S:
         cursor.webhook_at = time.time()
-        tell_webhook(inbox, context.log.warning)
+        tell_webhook(inbox)
     check_inbox(inbox)
     scores = [scan.score for scan in found.scored if scan.score and scan.inbox is inbox]
     unusable = [score.scan_id for score in scores if score.prediction.status != Status.OK]

@@ -40,7 +40,7 @@ def usable_slides(study: LiveStudy, _findings: Sequence[Finding]) -> Notice:
 
 
 def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
-    """Every inbox can be reached, and each scan in it could be read and holds tissue."""
+    """Every inbox and its webhook can be reached, and each scan in it could be read and holds tissue."""
     # Only a scan with a finding counts, so that taking a bad file out of its inbox clears the mark.
     there = {finding.task.partition for finding in findings if not finding.is_due}
     rows = [

@@ -16,16 +16,12 @@ INBOX_TAG = "wsi-assets/inbox"
 
 
 def scan_outcomes(context: dg.OpExecutionContext, runner: Runner, partitions: Sequence[str]) -> Iterator[Outcome]:
-    def warn(message: str) -> None:
-        context.log.warning(message)
-        runner.notes.append(message)
-
     runner.study.remember(mending=runner.publishes)  # Otherwise whoever began the run has done that.
     for inbox in runner.study.inboxes:
         own = {partition for partition in partitions if unchained(partition.partition(".")[0]) == inbox.name}
         is_whole = not partitions and context.run.tags.get(INBOX_TAG) in {inbox.name, None}
         if (own or is_whole) and inbox.model:
-            for outcome in drain(runner, inbox, only=None if is_whole else own, warn=warn):
+            for outcome in drain(runner, inbox, only=None if is_whole else own):
                 add_partitions(context.instance, str(SCANS.name), [outcome.partition])
                 own.discard(outcome.partition)
                 yield outcome

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -16,6 +15,7 @@ from filelock import FileLock
 
 from wsi_assets.bags.provenance import INTEGERS
 from wsi_assets.digests import cached_full_hash, digest
+from wsi_assets.drafts import discard, put_in_place
 from wsi_assets.encoders.encoder import REGION_PX
 from wsi_assets.encoders.onnx_encoder import OnnxEncoder
 from wsi_assets.encoders.weights import Blueprint
@@ -59,12 +59,10 @@ def _cached(key: str, write: Callable[[Path], None]) -> Path:
     folder = cache_folder("onnx") / key
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            draft = folder.with_suffix(".draft")
-            for stale in (draft, folder):
-                shutil.rmtree(stale, ignore_errors=True)
+            discard(draft := folder.with_suffix(".draft"))
             draft.mkdir()
             write(draft / _MODEL)
-            draft.rename(folder)
+            put_in_place(draft, folder, over_folder=True)
             (folder / _SEAL).write_bytes(_seal_of(folder))
     return folder / _MODEL
 
@@ -101,7 +99,7 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
         cause = error.__cause__ or error
         if isinstance(cause, OSError | MemoryError) or is_full_disk(cause):
             raise cause from None
-        shutil.rmtree(path.parent, ignore_errors=True)
+        discard(path.parent)
         raise NoExportError(f"{str(cause).strip().partition(chr(10))[0][:200].rstrip('.')}.") from error
 
 

@@ -3,13 +3,13 @@
 import hashlib
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import torch
 from safetensors.torch import load_file, save
 from torch import nn
 
 from wsi_assets.digests import cached_full_hash, digest
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.plugins.finding import code_of
 from wsi_assets.plugins.importing import blaming_plugin
@@ -50,11 +50,7 @@ def own_weights(plugin: Plugin, input_px: int) -> Path:
         content = save({name: value.contiguous().clone() for name, value in network.state_dict().items()})
     path = cache_folder("plugins") / f"{digest(hashlib.sha256(content).hexdigest())}.safetensors"
     if not path.is_file() or path.read_bytes() != content:
-        try:
-            (draft := path.with_suffix(f".{uuid4().hex}")).write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_bytes(path, content)
     _OWN_WEIGHTS[plugin] = path, cached_full_hash([path])
     return path
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from wsi_assets.devices import CPU
+from wsi_assets.drafts import replacing
 from wsi_assets.encoders.instructions import has_bfloat16
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.errors import WsiAssetsError
@@ -74,8 +75,8 @@ def pretrain(
             curve.append(losses.tolist())
             if time.monotonic() - saved_at >= checkpoint_seconds:
                 state = {"model": model.state_dict(), "optimiser": optimiser.state_dict(), "curve": torch.tensor(curve)}
-                torch.save(state, checkpoint.with_suffix(".draft"))
-                checkpoint.with_suffix(".draft").replace(checkpoint)
+                with replacing(checkpoint) as draft:
+                    torch.save(state, draft)
                 saved_at = time.monotonic()
             on_step(step)
     model.cpu().eval()

@@ -1,5 +1,6 @@
 """Find and remove what the store holds that nothing needs, and that can be made again."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -17,6 +18,8 @@ from wsi_assets.store.locks import alone
 from wsi_assets.store.records import audit
 from wsi_assets.store.small_files import read_cache
 
+_OUR_NAME = re.compile(r"\.?[0-9a-f]{32}(\.(draft|replaced|resume|lock|safetensors|pt|pth|bin|ckpt))?")
+
 
 def unneeded(study: LiveStudy) -> list[Path]:
     """Return files and folders, each in the store's folder for its kind."""
@@ -24,19 +27,21 @@ def unneeded(study: LiveStudy) -> list[Path]:
     artifacts = [
         folder
         for stage in stages()
-        for folder in store.glob(f"{stage}/??/*")
+        for part in store.glob(f"{stage}/??")
+        for folder in _named_by_key(part)
         if folder.name not in needed
         and not (folder / RECORD).exists()
         and read_cache(folder / METADATA).get("origin", {}).get("slide") not in archived
     ]
-    unfinished = [path for path in store.glob("drafts/*") if not (path.suffix == ".resume" and path.stem in needed)]
+    drafts = _named_by_key(store / "drafts")
+    unfinished = [path for path in drafts if not (path.suffix == ".resume" and path.stem in needed)]
     kept_models = {version.model for history in study.lasting_histories().values() for version in history.versions}
     kept_models |= {score.model for scores in study.scores.by_inbox().values() for score in scores.values()}
-    models = [folder for folder in store.glob("models/*") if folder.name not in kept_models]
+    models = [folder for folder in _named_by_key(store / "models") if folder.name not in kept_models]
     found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived)]
     links = _links(found)
-    weights = [path for path in store.glob("weights/*") if path.stat().st_nlink == 1 + links[path.stat().st_ino]]
-    return sorted([*found, *weights])
+    weights = _named_by_key(store / "weights")
+    return sorted([*found, *(path for path in weights if path.stat().st_nlink == 1 + links[path.stat().st_ino])])
 
 
 def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
@@ -70,6 +75,11 @@ def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> i
         _delete(note for note in store.glob("reuse/??/*") if not _leads_somewhere(store, note))
         audit(store, "clean", study_folder.name, detail, reason)
     return len(removed)
+
+
+def _named_by_key(folder: Path) -> list[Path]:
+    """Pass over whatever a user has put there, such as a backup of a model."""
+    return [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name)]
 
 
 def _forget_models(study: LiveStudy) -> None:

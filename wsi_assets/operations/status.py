@@ -9,6 +9,7 @@ from wsi_assets.errors import some_of
 from wsi_assets.plan.freshness import Finding, State, assess
 from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
@@ -68,6 +69,7 @@ def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
         yield f"its folder {folder} does not exist{' any more' if inbox.known_files else ' yet'}."
     if found.unreachable:
         yield f"these files cannot be read: {some_of(found.unreachable)}."
+    yield from filter(None, [undelivered(inbox)])
 
 
 def undeployed_notes(study: LiveStudy, inbox: Inbox) -> Iterator[str]:

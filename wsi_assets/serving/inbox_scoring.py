@@ -1,13 +1,15 @@
 """Give one of an inbox's scans its score, its heatmap and its comparison with the first scan, and record them."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from wsi_assets.digests import digest
-from wsi_assets.errors import Status, UnreachableError
+from wsi_assets.errors import Status, UnreachableError, some_of
 from wsi_assets.plan.names import as_text
 from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.plurals import counted
 from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.inbox import Arrived, Inbox
@@ -66,19 +68,32 @@ def complete_score(scan: Arrived, scorer: Scorer) -> None:
         _complete_and_record(scan, scan.score, scan.inbox.scope(scan, model), scorer)
 
 
-def tell_webhook(inbox: Inbox, warn: Callable[[str], None]) -> bool:
-    """Post the scores that the webhook has not accepted yet, and return whether all went well."""
+def tell_webhook(inbox: Inbox) -> bool:
+    """Post the scores that the webhook has not accepted yet, and return whether it seems to be listening."""
     if not inbox.settings.webhook:
         return True
-    logs = [scores for id_, scores in inbox.log.by_inbox().items() if unchained(id_) == inbox.id]
+    store, scores = inbox.plan.store, _all_scores(inbox)
+    return Outbox(store, inbox.id).deliver(
+        str(inbox.settings.webhook), scores, lambda key: score_columns(scores[key], store, inbox=inbox.name)
+    )
 
-    def message_of(key: str) -> dict[str, object] | None:
-        score = next((scores[key] for scores in logs if key in scores), None)
-        return score_columns(score, inbox.plan.store, inbox=inbox.name) if score else None
 
-    if fault := Outbox(inbox.plan.store, inbox.id).deliver(str(inbox.settings.webhook), message_of):
-        warn(f"{inbox.name}: {fault}")
-    return not fault
+def undelivered(inbox: Inbox) -> str | None:
+    """Say which scores the webhook has not accepted, and why. Its address may hold a secret beyond its host."""
+    if not (webhook := inbox.settings.webhook):
+        return None
+    waiting = Outbox(inbox.plan.store, inbox.id).waiting(scores := _all_scores(inbox))
+    if not (waiting and waiting[-1].fault):
+        return None
+    return (
+        f"its webhook at {webhook.host} {waiting[-1].fault}. {counted(len(waiting), 'score is', 'scores are')} kept, "
+        f"to be sent again by `run` or the sensor: {some_of(scores[one.key].scan_id for one in waiting)}."
+    )
+
+
+def _all_scores(inbox: Inbox) -> Mapping[str, Score]:
+    """Return its scores by key, with those of every chain that it has had."""
+    return ChainMap(*(scores for id_, scores in inbox.log.by_inbox().items() if unchained(id_) == inbox.id))
 
 
 def _complete_and_record(scan: Arrived, score: Score, scope: ScanScope, scorer: Scorer) -> Score:

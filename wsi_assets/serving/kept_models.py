@@ -11,13 +11,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
+from wsi_assets.drafts import put_in_place, replacing
 from wsi_assets.errors import DamagedModelError
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
 from wsi_assets.stages.experiment.best_model import BestModelStage
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
 from wsi_assets.store.links import share
-from wsi_assets.store.syncing import sync
 
 
 def kept_folder(store: Path, identity: str) -> Path:
@@ -58,8 +58,8 @@ def mend(store: Path, identity: str) -> None:
     with FileLock(store / "locks" / "models.lock"), suppress(FileNotFoundError, ValueError, KeyError):
         for name, own in json.loads((folder / MANIFEST).read_bytes())["file_hashes"].items():
             if own in by_hash:
-                (folder / name).unlink(missing_ok=True)
-                _place(by_hash[own], folder / name)
+                with replacing(folder / name) as draft:
+                    _place(by_hash[own], draft)
 
 
 def _write(store: Path, model: ModelFolder) -> None:
@@ -71,16 +71,11 @@ def _write(store: Path, model: ModelFolder) -> None:
     with suppress(FileNotFoundError):
         _place(model.folder / CARD, draft / CARD)
     replace(model, folder=draft).save()
-    sync(draft / MANIFEST)
-    sync(draft)
-    shutil.rmtree(target, ignore_errors=True)
-    draft.rename(target)
-    sync(target.parent)
+    put_in_place(draft, target, over_folder=True)
 
 
 def _place(source: Path, target: Path) -> None:
     (share if source.suffix not in {".json", ".md"} else shutil.copyfile)(source, target)
-    sync(target)
 
 
 @lru_cache(maxsize=4096)

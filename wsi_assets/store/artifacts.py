@@ -14,9 +14,10 @@ from filelock import FileLock
 
 from wsi_assets.devices import CPU
 from wsi_assets.digests import cached_full_hash, digest, full_hash
+from wsi_assets.drafts import put_in_place
 from wsi_assets.errors import Status
 from wsi_assets.store.links import share
-from wsi_assets.store.small_files import Json, read_cache, write_cache
+from wsi_assets.store.small_files import Json, read_cache, with_checksum, write_cache
 
 METADATA = "metadata.json"
 _PROGRESS = ".progress"
@@ -124,7 +125,9 @@ class Artifact:
         write_cache(self._failure_file, asdict(Failure(message, attempts, time.time())))
 
     def note_for_reuse(self, reuse_key: str) -> None:
-        write_cache(reuse_note(self.store, reuse_key), {"stage": self.stage, "key": self.key})
+        """There is one for each artefact, and a torn one only costs work, so it is not flushed to the disk."""
+        (note := reuse_note(self.store, reuse_key)).parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(with_checksum({"stage": self.stage, "key": self.key}))
 
     @property
     def _draft_folder(self) -> Path:
@@ -226,8 +229,8 @@ class Draft:
             created_at=created_at,
             reused=reused,
         )
-        write_cache(self.folder / METADATA, asdict(metadata))
-        self._move_into_place()
+        (self.folder / METADATA).write_bytes(with_checksum(asdict(metadata)))
+        put_in_place(self.folder, self.artifact.folder, over_folder=True)
         if origin.reuse_key:
             self.artifact.note_for_reuse(origin.reuse_key)
         self.checkpoint.unlink(missing_ok=True)
@@ -237,12 +240,3 @@ class Draft:
         if stat.st_nlink == 1:  # safetensors writes files that only their owner can read.
             path.chmod(self.folder.stat().st_mode & 0o666)
         return StoredFile(stat.st_size, stat.st_mtime_ns, full_hash([path]))
-
-    def _move_into_place(self) -> None:
-        target, replaced = self.artifact.folder, self.folder.with_suffix(".replaced")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(replaced, ignore_errors=True)
-        with suppress(FileNotFoundError):
-            target.rename(replaced)
-        self.folder.rename(target)
-        shutil.rmtree(replaced, ignore_errors=True)

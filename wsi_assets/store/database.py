@@ -13,6 +13,7 @@ import duckdb
 import polars as pl
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import put_in_place
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.shipped import SQL_SCHEMA
 from wsi_assets.store.layout import DATABASE
@@ -100,4 +101,4 @@ def _replacing(study_folder: Path) -> Iterator[Path]:
         yield (draft := Path(scratch, DATABASE))
         # An analyst who wrote to the old file left a log that does not fit the new one.
         target.with_suffix(".duckdb.wal").unlink(missing_ok=True)
-        draft.replace(target)
+        put_in_place(draft, target)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import StudyError
 from wsi_assets.store.records import FORMAT_FILE, RECORDS, Record
-from wsi_assets.store.syncing import replace_synced
 
 STORE_FORMAT = 2
 DATABASE = "results.duckdb"
@@ -36,7 +36,7 @@ def prepare(store: Path) -> None:
 
 
 def stamp(store: Path, number: int = STORE_FORMAT) -> None:
-    replace_synced(store / FORMAT_FILE, json.dumps({"format": number}).encode())
+    replace_bytes(store / FORMAT_FILE, json.dumps({"format": number}).encode())
 
 
 def _stamped_format(store: Path) -> int | None:

@@ -15,9 +15,9 @@ from typing import Literal, NamedTuple, get_args
 from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
+from wsi_assets.drafts import replace_bytes, sync
 from wsi_assets.errors import DamagedRecordError
 from wsi_assets.store.small_files import Json, read_cache, verified, with_checksum, write_cache
-from wsi_assets.store.syncing import append_synced, replace_synced
 
 RecordName = Literal["files", "names", "deployments", "scores", "reviews", "audit"]
 RECORDS: tuple[RecordName, ...] = get_args(RecordName)
@@ -69,7 +69,9 @@ class Record:
                 entries = self._mended_entries()
             added = list(map(with_checksum, new_entries(entries)))
             for copy in self._copies if added else ():
-                append_synced(copy, b"".join(added))
+                with copy.open("ab") as file:
+                    file.write(b"".join(added))
+                sync(copy)
             _sound[self._copies[0]] = self._stat(), [*entries, *filter(None, map(verified, added))]
             if added:
                 with suppress(OSError):  # The entries are safe, so a full disk must not deny them.
@@ -85,7 +87,7 @@ class Record:
         _sound.pop(self._copies[0], None)
         text = self._header + b"".join(map(with_checksum, entries))
         for copy in self._copies:
-            replace_synced(copy, text)
+            replace_bytes(copy, text)
         write_cache(self._length, {"entries": text.count(b"\n") - 1})
 
     def salvage(self) -> tuple[int, int] | None:
@@ -106,7 +108,7 @@ class Record:
             ]
             for copy, text in zip(self._copies, texts, strict=True):
                 if text:
-                    replace_synced(copy.with_suffix(f".{datetime.now(UTC):%Y%m%dT%H%M%S}.damaged"), text)
+                    replace_bytes(copy.with_suffix(f".{datetime.now(UTC):%Y%m%dT%H%M%S}.damaged"), text)
             self.begin(kept := _merged(*readable))
             return len(kept), max(0, known - len(kept))
 
@@ -118,7 +120,7 @@ class Record:
         lines = self._require(texts := self._read())
         for copy, text in zip(self._copies, texts, strict=True):
             if text != lines.text:
-                replace_synced(copy, lines.text)
+                replace_bytes(copy, lines.text)
         return lines.entries[1:]
 
     def _stat(self) -> str:

@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from wsi_assets.drafts import replacing
+from wsi_assets.drafts import replace_bytes
 
 Json = dict[str, Any]
 _HEAD, _TAIL = b'{"crc":"%08x","data":', b"}\n"
@@ -33,9 +33,8 @@ def read_cache(path: Path) -> Json:
 
 
 def write_cache(path: Path, content: Json) -> None:
-    replace_text(path, with_checksum(content).decode())
+    replace_bytes(path, with_checksum(content))
 
 
 def replace_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(text.encode())
+    replace_bytes(path, text.encode())

@@ -13,6 +13,7 @@ import shapely
 
 from wsi_assets import machine
 from wsi_assets.cli.demo.specimens import GLASS, Specimen
+from wsi_assets.drafts import replacing
 from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.synthetic import Pattern
 
@@ -90,8 +91,7 @@ def _write_outline(folder: Path, patient: _Patient) -> None:
 
 
 def _write_sheet(path: Path, rows: Sequence[dict[str, object]]) -> None:
-    with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8", newline="") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         sheet = csv.DictWriter(file, rows[0], lineterminator="\n")
         sheet.writeheader()
         sheet.writerows(rows)
-    draft.replace(path)
