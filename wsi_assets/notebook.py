@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from wsi_assets.errors import StudyError, WsiAssetsError, suggest
 from wsi_assets.operations.exports import stored_bag
 from wsi_assets.operations.opening import opened
-from wsi_assets.operations.results import migrated
+from wsi_assets.operations.results import results_folder
 from wsi_assets.operations.scoring import named_files
 from wsi_assets.serving.named_files import NamedFiles
 from wsi_assets.store.queries import answering, ask
@@ -36,7 +36,7 @@ class Study:
     folder: Path
 
     def tables(self) -> list[str]:
-        return [name for (name,) in ask(migrated(self.folder), "SHOW TABLES").rows]
+        return [name for (name,) in ask(results_folder(self.folder), "SHOW TABLES").rows]
 
     def table(self, name: str) -> pl.DataFrame:
         if name not in (known := self.tables()):
@@ -45,7 +45,7 @@ class Study:
 
     def sql(self, query: str, *parameters: object) -> pl.DataFrame:
         """Run SQL, with one parameter for each `?`, or a ready query by name."""
-        with answering(migrated(self.folder), query, parameters) as answer:
+        with answering(results_folder(self.folder), query, parameters) as answer:
             return pl.DataFrame(answer)
 
     def bag(self, cohort: str, slide_id: str, encoder: str | None = None) -> Bag:
@@ -61,14 +61,15 @@ class Study:
         self,
         *files: AnyPath,
         experiment: str,
+        version: int | None = None,
         preset: str | None = None,
         source_mpp: float | None = None,
         covariates: AnyPath | None = None,
     ) -> pl.DataFrame:
-        """Score files with an experiment's deployed model, as `wsi-assets score` does."""
+        """Score files as `wsi-assets score` does: with the model that someone deployed, or else the latest training."""
         paths = _paths(files)
         with named_files(
-            self.folder, experiment, None, preset, source_mpp, paths=paths, covariates=covariates
+            self.folder, experiment, None, preset, source_mpp, version=version, paths=paths, covariates=covariates
         ) as named:
             return _scores(named, paths)
 

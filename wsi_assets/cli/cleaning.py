@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from wsi_assets.cli.printing import print_answer, say
 from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.cleaning import bytes_freed, remove, unneeded
+from wsi_assets.operations.migration.way_back import WAY_BACK
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.publishing import publish
 from wsi_assets.store.layout import DATABASE
@@ -24,6 +25,8 @@ def clean_study(path: Path, *, yes: bool, dry_run: bool, reason: str | None) -> 
     for stored, size in bytes_freed(shown).items():
         sizes[stored.relative_to(study.store).parts[0]].append(size)
     print_answer(("unneeded", "count", "frees"), [(kind, len(own), decimal(sum(own))) for kind, own in sizes.items()])
+    if WAY_BACK in sizes:
+        say(f"Without {WAY_BACK}, the study cannot go back to the earlier release.")
     if dry_run or not (yes or (sys.stdin.isatty() and typer.confirm("Remove these?", err=True))):
         say("Nothing was removed. To remove these: wsi-assets clean --yes")
         return

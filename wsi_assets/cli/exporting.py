@@ -1,6 +1,7 @@
 """`wsi-assets export`."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +10,15 @@ from wsi_assets.errors import StudyError
 from wsi_assets.operations.exports import export_model, only_encoder, write_clam_folders, write_outlines
 from wsi_assets.operations.needed_plugins import needed_plugins
 from wsi_assets.operations.opening import opened
+from wsi_assets.operations.publishing import is_published
+from wsi_assets.operations.results import results_folder
 from wsi_assets.plan.study import Plan
 from wsi_assets.plurals import counted
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.folders import new_folder
 from wsi_assets.store.queries import open_results
 from wsi_assets.store.spreadsheets import write_csv_files, write_workbook
+from wsi_assets.store.stamps import read_stamps
 
 
 def export_chosen(
@@ -35,7 +39,7 @@ def export_chosen(
         raise StudyError("Name one thing to export: --experiment, --tables, --features or --outlines.")
     if (version is not None and not experiment) or (encoder and not features):
         raise StudyError("--version goes with --experiment, and --encoder with --features.")
-    plan = (live := opened(study, only_looking=True)).plan
+    plan = (live := opened(results_folder(study), only_looking=True)).plan
     if experiment and paper:
         _export_paper(plan, experiment, target)
         return
@@ -50,6 +54,7 @@ def export_chosen(
         elif outlines:
             written = counted(write_outlines(plan.cohort(outlines), draft, partial(show, "outlines")), "outline")
         else:
+            _say_if_behind(live)
             with open_results(plan.study.folder) as database:
                 count = (
                     write_csv_files(database, draft)
@@ -58,6 +63,13 @@ def export_chosen(
                 )
             written = counted(count, "table")
     say(f"Wrote {written} to {target}.")
+
+
+def _say_if_behind(study: LiveStudy) -> None:
+    with suppress(StudyError):  # The tables of a study that is broken now can still be had.
+        if is_published(study) or not read_stamps(study.settings.folder):
+            return
+    say("The study has changed since these tables were written. `wsi-assets run` renews them.")
 
 
 def _export_paper(plan: Plan, name: str, target: Path) -> None:
@@ -71,13 +83,18 @@ def _export_paper(plan: Plan, name: str, target: Path) -> None:
 
 
 def _export_experiment(study: LiveStudy, name: str, version: int | None, target: Path) -> None:
-    model = (versions := study.versions(name)).load(version)
-    export_model(model, target)
+    model, stale = (versions := study.versions(name)).meant(study.freshness, version)
+    if stale and not versions.was_trained_by_earlier_release(study.freshness):  # Whoever gets it could not know.
+        raise StudyError(f"{stale} Or choose a deployed version with --version.")
+    for note in export_model(model, target):
+        say(note)
     say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")
     for plugin in needed_plugins(model):
         source = plugin.origin.name if plugin.origin else "FILE"
         is_installed = plugin.origin and plugin.origin.folder is None
         how = f"install the package of {source}" if is_installed else f"add --plugin {source}"
         say(f"It needs the {plugin}, whose code is not in the folder. Where it is used, {how}.")
-    if version is None and versions.awaits_deployment(study.freshness):
+    if stale:
+        say(stale)
+    elif version is None and versions.history.by_hand and versions.awaits_deployment(study.freshness):
         say(f"{name} has been retrained since. To export that model, first run `wsi-assets deploy {name}`.")

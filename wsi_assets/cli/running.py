@@ -8,12 +8,13 @@ from pathlib import Path
 
 from wsi_assets.cli.leaderboard import print_leaderboard
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import print_notes
+from wsi_assets.cli.status import nothing_to_do, print_notes
 from wsi_assets.defs.runner import Runner
 from wsi_assets.errors import Status, WsiAssetsError, some_of
 from wsi_assets.operations.opening import checked
 from wsi_assets.operations.redoing import audit_redo, choose_redo
 from wsi_assets.operations.reporting import front_page
+from wsi_assets.operations.status import has_changed
 from wsi_assets.plurals import counted
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.inbox import Inbox
@@ -21,6 +22,7 @@ from wsi_assets.stages.experiment.report import ReportStage
 from wsi_assets.stages.experiment.statistics import StatisticsStage
 from wsi_assets.stages.scan.scan_score import ScanScoreStage
 from wsi_assets.stages.task import Task
+from wsi_assets.store.stamps import require_own_database
 
 
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
@@ -35,7 +37,8 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
         report = _make(runner, tasks, inboxes)
 
     undone = [task for task in tasks if not runner.is_done(task)]
-    _print_work(runner, started, is_complete=not (undone or runner.failures))
+    is_edited = has_changed(study)
+    _print_work(runner, started, is_complete=not (undone or runner.failures or is_edited))
     print_leaderboard(study.settings.folder, {task.subject for task in tasks if task.asset == StatisticsStage.name})
     _print_new_scores(runner)
     unusable = print_notes(study, tasks, inboxes) + sum(score.prediction.status != Status.OK for score in runner.scores)
@@ -45,6 +48,8 @@ def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo:
         gone = counted(len(inbox.redo), "scan is", "scans are")
         say(f"{inbox.name}: {gone} gone or failed, and not scored again: {some_of(sorted(inbox.redo))}.")
     say(f"Report: {report}")
+    if is_edited:
+        complain("The study changed during the run, whose results are of the study as it was before. Run again.")
     for failure in runner.failures:
         complain(f"Failed: {failure}")
     if undone:
@@ -68,7 +73,8 @@ def report_study(path: Path) -> int:
 
 def _make(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]) -> Path:
     """The first worker starts while Dagster does, since each takes seconds."""
-    front_page(runner.plan)  # It may refuse, and should before the work.
+    front_page(runner.plan)  # These may refuse, and should before the work.
+    require_own_database(runner.study.settings.folder)
     with closing(runner):
         if undone := [task for task in tasks if not runner.is_done(task)]:
             runner.workers.start()
@@ -94,7 +100,7 @@ def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:
         if counts:
             say(sentence.format(", ".join(f"{count} {asset}" for asset, count in counts.items())))
     if is_complete and not (made or reused):
-        say("Nothing to do: everything is up to date.")
+        say(nothing_to_do(runner.study))
 
 
 def _print_new_scores(runner: Runner) -> None:

@@ -22,7 +22,7 @@ def salvage_records(path: Path) -> None:
         detail += f" and {counted(lost, 'is', 'are')} lost."
         audit(store, "salvage", name, detail)
         say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
-    study = opened(folder)
+    study = opened(folder, catches_up=False)
     for versions in map(study.versions, study.settings.experiments if "deployments" in salvaged else ()):
         if live := versions.history.live:
             say(f"{versions.name} is now at version {live.number}. To change that, use `wsi-assets deploy`.")

@@ -5,7 +5,8 @@ import re
 import dagster as dg
 
 from wsi_assets.stages.stage import Stage
-from wsi_assets.store.database import schema_scripts, table_columns
+from wsi_assets.store.database import table_columns
+from wsi_assets.store.stamps import schema_scripts
 
 
 def column_metadata(stage: type[Stage[object]]) -> dict[str, object]:

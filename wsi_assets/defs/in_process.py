@@ -17,7 +17,7 @@ from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, RUN_SLIDES, range_tags,
 from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.defs.sqlite_storage import keeping_open
-from wsi_assets.operations.publishing import publish
+from wsi_assets.operations.publishing import publish_planned
 from wsi_assets.operations.reporting import write_report
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
@@ -38,7 +38,7 @@ def make_and_publish(
     try:
         _materialise(runner, tasks, inboxes, instance)
     finally:
-        publish(plan.study.folder)
+        publish_planned(runner.study)
     return write_report(plan)
 
 

@@ -59,7 +59,7 @@ def inbox_sensor(study_folder: Path, name: str, *, keeps_warm: bool) -> dg.Senso
     def evaluate(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         cursor = _Cursor.of(context.cursor or "")
         with plain_errors():
-            inbox = (study := opened(study_folder)).inbox(name)
+            inbox = (study := opened(study_folder, catches_up=False)).inbox(name)
             fail_killed_runs(study.store, context.instance)
             if (
                 keeps_warm

@@ -16,10 +16,9 @@ from wsi_assets.defs.scan_asset import scan_outcomes
 from wsi_assets.defs.score_events import score_events
 from wsi_assets.errors import StudyError, describe
 from wsi_assets.operations.opening import opened
-from wsi_assets.operations.publishing import last_publication, publish_planned
+from wsi_assets.operations.publishing import is_published, publish_planned
 from wsi_assets.operations.reporting import write_report
 from wsi_assets.operations.status import findings_of
-from wsi_assets.plan.freshness import is_published
 
 _NOT_CHECKED = "It has no inputs to check until the study is mended."
 
@@ -42,7 +41,6 @@ class Making:
         self._unsound: list[str] = []
 
     def events(self) -> Iterator[Event]:
-        publication = last_publication(self._runner.study.settings.folder)
         try:
             yield from self._make()
             yield from self._evaluations(self._results())
@@ -50,7 +48,7 @@ class Making:
             yield from self._evaluations(self._results_despite(fault))
             raise
         if self._runner.publishes:
-            self._publish(publication)
+            self._publish()
         if self._unsound:
             raise StudyError(self._unsound[0])
         raise_if_any(self._failures)
@@ -120,18 +118,14 @@ class Making:
     def _evaluations(self, results: Iterable[CheckResult]) -> Iterator[Event]:
         return (result.evaluation(self._context.instance) for result in results if result.key in self._checks)
 
-    def _publish(self, since: str) -> None:
+    def _publish(self) -> None:
         """Leave the database alone if this run has nothing to add. Scores are published as they come."""
         runner = self._runner
         if made := [asset for asset in self._assets if asset.spec.key != SCAN_SCORE]:
             parents = {dep.asset_key for _, spec in self._graph for dep in spec.deps}
             ends_graph = any(stage.tables and spec.key not in parents for stage, spec in made)
-            if (
-                runner.made
-                or ends_graph
-                or not is_published(runner.plan.store, runner.plan.tasks, runner.study.freshness)
-            ):
-                publish_planned(runner.plan, since)
+            if runner.made or ends_graph or not is_published(runner.study):
+                publish_planned(runner.study)
             if ends_graph:
                 write_report(runner.plan)
         elif runner.scores:

@@ -67,10 +67,8 @@ def current_scores(_study: LiveStudy, findings: Sequence[Finding]) -> Notice:
 
 
 def is_live(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
-    """The latest training of each experiment that serves an inbox has been deployed."""
-    own = {finding.task.subject for finding in findings}
-    served = (one for inbox in study.inboxes for one in inbox.with_chains if one.settings.experiment in own)
-    return Notice(" ".join(note for inbox in served for note in undeployed_notes(study, inbox)))
+    """The latest training is live, wherever an inbox or a deployment keeps to one version."""
+    return Notice(" ".join(undeployed_notes(study, dict.fromkeys(finding.task.subject for finding in findings))))
 
 
 _NOTICES: dict[str, tuple[Callable[[LiveStudy, Sequence[Finding]], Notice], ...]] = {

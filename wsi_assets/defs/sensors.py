@@ -11,9 +11,8 @@ from wsi_assets.defs.liveness import fail_killed_runs, is_any_running
 from wsi_assets.defs.mirror import Mirrored, mirror
 from wsi_assets.defs.plain_errors import plain_errors
 from wsi_assets.errors import some_of
-from wsi_assets.operations.publishing import publish
+from wsi_assets.operations.publishing import catch_up, is_published, publish
 from wsi_assets.operations.reporting import write_report
-from wsi_assets.plan.freshness import is_published
 from wsi_assets.plan.study import Plan
 
 REST = 8
@@ -29,7 +28,7 @@ def study_sensor(loaded: Plan, shown: Sequence[Asset]) -> dg.SensorDefinition:
             return dg.SkipReason(last_said)
         with plain_errors():
             fail_killed_runs(loaded.store, context.instance)
-            _publish_what_came_back(now := mirror(loaded.study.folder, context.instance, shown))
+            _keep_published(now := mirror(loaded.study.folder, context.instance, shown))
         said = _summary(now, loaded, shown)
         context.update_cursor(f"{time.time() + REST * now.look_s:.0f} {said}")
         return dg.SkipReason(said)
@@ -37,13 +36,15 @@ def study_sensor(loaded: Plan, shown: Sequence[Asset]) -> dg.SensorDefinition:
     return study_partitions
 
 
-def _publish_what_came_back(now: Mirrored) -> None:
-    """An edit that is undone brings earlier results back without a run, and SQL must show the same ones."""
-    plan, freshness = now.study.plan, now.study.freshness
-    is_settled = all(map(freshness.is_done, plan.tasks)) and not is_any_running(plan.store)
-    if is_settled and not is_published(plan.store, plan.tasks, freshness):
+def _keep_published(now: Mirrored) -> None:
+    """An edit that is undone brings earlier results back without a run, and a command may have failed to publish."""
+    plan = now.study.plan
+    if is_any_running(plan.store):
+        return
+    if all(map(now.study.freshness.is_done, plan.tasks)) and not is_published(now.study):
         publish(plan.study.folder)
         write_report(plan)
+    catch_up(plan)
 
 
 def _summary(now: Mirrored, loaded: Plan, shown: Sequence[Asset]) -> str:

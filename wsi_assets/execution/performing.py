@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from wsi_assets.devices import AUTO, CPU, as_gpu_error, is_unrepeatable, repeatable
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import UnreachableError, UnusableSlideError, describe
 from wsi_assets.stages.slide.scope import SlideScope
 from wsi_assets.stages.sources import staged
@@ -38,7 +39,7 @@ def perform(task: Task, verdict: Verdict | None = None) -> None:
             # A slide that was archived must not lose its results to a new release.
             draft.clear()
             draft.lacking = {file.fingerprint for file in task.files if not file.is_reachable()}
-            draft.warnings = {"earlier_version": _KEPT_FROM_EARLIER.format(task.stage.name)}
+            draft.warnings = {Doubt.EARLIER_VERSION: _KEPT_FROM_EARLIER.format(task.stage.name)}
             if task.redo or not any(_reuse(task, key, replace(origin, reuse_key=key), draft) for key in earlier_keys):
                 raise
 
@@ -87,7 +88,7 @@ def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True)
         if not (strictly and is_unrepeatable(error)):
             raise
     draft.clear()
-    draft.warnings["repeatability"] = "A layer of its network cannot give the same numbers twice on a GPU."
+    draft.warnings[Doubt.REPEATABILITY] = "A layer of its network cannot give the same numbers twice on a GPU."
     return _on_its_device(stage, draft, strictly=False)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.migration.format_1 import RECORD, unneeded_of_format_1
+from wsi_assets.operations.migration.way_back import WAY_BACK
 from wsi_assets.operations.opening import opened
 from wsi_assets.plan.freshness import of_earlier_versions
 from wsi_assets.plan.task_graph import with_needs
@@ -38,7 +39,7 @@ def unneeded(study: LiveStudy) -> list[Path]:
     kept_models = {version.model for history in study.lasting_histories().values() for version in history.versions}
     kept_models |= {score.model for scores in study.scores.by_inbox().values() for score in scores.values()}
     models = [folder for folder in _named_by_key(store / "models") if folder.name not in kept_models]
-    found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived)]
+    found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived), *store.glob(f"{WAY_BACK}*")]
     links = _links(found)
     weights = _named_by_key(store / "weights")
     return sorted([*found, *(path for path in weights if path.stat().st_nlink == 1 + links[path.stat().st_ino])])

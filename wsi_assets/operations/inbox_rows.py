@@ -72,17 +72,15 @@ def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> It
     """Yield the rows of an inbox that is still in the study, with each scan's present score before its others."""
     labels = InboxLabels(inbox).despite_faults()
     for score in sorted(scores, key=inbox.precedence, reverse=True):
-        # A comparison with a first scan that has been replaced since says nothing of the present one.
-        row = _row(study, replace(score, first_scan=None) if inbox.lacks_first_scan(score) else score)
         label, patient = labels.of(score.scan_id)
+        now = inbox.as_it_stands(score, patient)
+        # A comparison with a first scan that has been replaced since says nothing of the present one.
+        row = _row(study, replace(now, first_scan=None) if inbox.lacks_first_scan(score) else now)
         if (label or patient) and (model := inbox.model_of(score)):
             label = label and model.class_of_value.get(label.casefold(), label)
-            row["seen_in_training"] |= model.has_seen(patient=patient)
             row["finding"] = finding_of(model)  # A score of format 1 does not say.
         elif label:
             label = next((name for name in row["probabilities"] or () if name.casefold() == label.casefold()), label)
-        if unfit := inbox.why_unfit(score):
-            row |= {"doubtful": True, "warning": " ".join(filter(None, (row["warning"], unfit)))}
         yield row | {
             "label": label,
             "case_id": patient,

@@ -110,13 +110,14 @@ def _score_of(
     That is the one in its inbox. If that is of another file, version or settings, the scan is scored anew and a note
     says so.
     """
-    notes, model, is_read_alike = [], scan.model, not (files.preset or files.source_mpp)
+    notes, model = [files.stale] if files.stale else [], scan.model
+    is_read_alike = not (files.preset or files.source_mpp)
     for inbox in holder[0].with_chains if holder else ():
         score = inbox.present_score(scan.subject)
         if score and (score.model == model.identity or inbox.settings.experiment == model.experiment):
             asked = model.identity, scan.file.fingerprint, inbox.settings_hash(scan.subject)
             if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
-                return score.prediction.stated()
+                return score.prediction.stated(*notes)
             said = score.prediction.in_words or score.prediction.status
             said += f", with probability {confidence:.2f}" if (confidence := score.prediction.confidence) else ""
             notes.append(f"This is not its score in the inbox, where version {score.model_version} gave it {said}.")
@@ -129,7 +130,7 @@ def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:
     if (slide := scan.slide) and files.preset:
         slide = replace(slide, segmentation=load_preset(files.preset, Path()))
     if slide and files.source_mpp:
-        slide = replace(slide, given_mpp=GivenMpp(fallback=files.source_mpp))
+        slide = replace(slide, given_mpp=GivenMpp(fallback=files.source_mpp, settles=True))
     return replace(scan, slide=slide, samples_patches=False)
 
 

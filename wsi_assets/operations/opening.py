@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.migration.adoption import adopt_artifacts
 from wsi_assets.operations.migration.migrating import migrate
+from wsi_assets.operations.publishing import catch_up
+from wsi_assets.operations.results import warn_of_lag
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.file_index import FileIndex
@@ -11,15 +14,26 @@ from wsi_assets.store.layout import store_of
 from wsi_assets.study.loading import load_study
 
 
-def opened(path: Path, *, only_looking: bool = False) -> LiveStudy:
-    """Open a study. With `only_looking`, new slides are not hashed in full, so nothing may be made from its plan."""
-    migrate(settings := load_study(path))
-    return LiveStudy(Plan(settings, files=FileIndex(store_of(settings.folder), provisional=only_looking)))
+def opened(path: Path, *, only_looking: bool = False, catches_up: bool = True) -> LiveStudy:
+    """Open a study, and publish what its records are ahead by.
+
+    With `only_looking` nothing is published. Nor are new slides hashed in full, so nothing may be made from its plan.
+    """
+    migrate(settings := load_study(path), only_looking=only_looking)
+    plan = Plan(settings, files=FileIndex(store_of(settings.folder), provisional=only_looking))
+    if catches_up and not only_looking:
+        try:
+            catch_up(plan)
+        except (WsiAssetsError, OSError) as error:
+            warn_of_lag(error)
+    return LiveStudy(plan)
 
 
 def checked(path: Path, *, only_looking: bool = False) -> LiveStudy:
     """Open a study, and raise whatever is wrong with it before any work."""
     study = opened(path, only_looking=only_looking)
+    if not only_looking:
+        study.start_new_inboxes()  # Before the check, which loads their models.
     study.check()
     adopt_artifacts(study)  # An edit may ask again for something that format 1 had made.
     return study

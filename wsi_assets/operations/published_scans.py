@@ -1,15 +1,17 @@
 """How much of an inbox the database has, so that a new score costs only its own rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from wsi_assets.digests import digest, stat_signature
 from wsi_assets.operations.inbox_rows import scan_rows, score_tables
+from wsi_assets.operations.results import stamps_of_records
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.operations.warnings import SCAN_WARNINGS, one_per_subject, score_warnings
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.store.database import frame, replace_tables
+from wsi_assets.store.stamps import quoted
 
 
 class _State(NamedTuple):
@@ -35,17 +37,20 @@ def inbox_state(inbox: Inbox) -> str:
     return " ".join(_State(_terms(inbox), str(entries), digest(exceptions)))
 
 
-def renew_scans(study: LiveStudy, inbox: Inbox, published: str) -> str | None:
+def renew_scans(study: LiveStudy, inbox: Inbox, states: Mapping[str, str]) -> str | None:
     """Replace the rows of the scans that were scored since. Return the new state, or None if that is not enough."""
-    if not published.startswith(f"{_terms(inbox)} "):
+    if not (published := states.get(inbox.name, "")).startswith(f"{_terms(inbox)} "):
         return None
+    stamps = {"score_log": stamps_of_records(study.store)["score_log"]}  # First, so that no later score is missed.
     last, changes = _State(*published.split(" ")), list(inbox.log.changes(inbox.id))
     scan_ids = dict.fromkeys(changes[int(last.entries) :])
-    others = (other for other in study.inboxes if other is not inbox)
+    others = [other for other in study.inboxes if other is not inbox]
     if len(changes) < int(last.entries) or any(
         scan_id in other.known_files for other in others for scan_id in scan_ids
     ):
         return None  # The record was salvaged, or `warnings` must tell two scans of one id apart.
+    if any(f" {len(other.log.changes(other.id))} " not in states.get(other.name, " 0 ") for other in others):
+        stamps = {}  # Another inbox has yet to publish a score.
     rows = scan_rows(study, inbox.id, scan_ids)
     warnings = list(map(StudyWarning.as_row, one_per_subject(score_warnings(inbox, scan_ids))))
     tables = {name: [frame(own)] for name, own in (score_tables(rows) | {"warnings": warnings}).items()}
@@ -54,7 +59,7 @@ def renew_scans(study: LiveStudy, inbox: Inbox, published: str) -> str | None:
         "score_log_probabilities": f"key IN ({_listed(row['key'] for row in rows)})",
         "warnings": f"{SCAN_WARNINGS} AND cohort = {_listed([inbox.name])} AND subject IN ({_listed(scan_ids)})",
     }
-    if scan_ids and not replace_tables(study.settings.folder, tables, only_where=where):
+    if scan_ids and not replace_tables(study.settings.folder, tables, stamps, only_where=where):
         return None
     # The metrics, and the warnings about the sheet, rest on all scans. The sensor renews those, or the end of `run`.
     is_whole = not (inbox.settings.labels or any(row.get("label") for row in rows))
@@ -73,4 +78,4 @@ def _terms(inbox: Inbox) -> str:
 
 
 def _listed(texts: Iterable[str]) -> str:
-    return ", ".join("'" + text.replace("'", "''") + "'" for text in texts)
+    return ", ".join(map(quoted, texts))

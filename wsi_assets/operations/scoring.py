@@ -19,19 +19,26 @@ from wsi_assets.store.locks import in_use
 
 @contextmanager
 def chosen_model(
-    path: Path, experiment: str | None, folder: Path | None, preset: str | None, source_mpp: float | None
+    path: Path,
+    experiment: str | None,
+    folder: Path | None,
+    preset: str | None,
+    source_mpp: float | None,
+    version: int | None = None,
 ) -> Iterator[tuple[NamedFiles, LiveStudy | None]]:
     """Load an experiment's model, which reuses the features in its study's store, or a folder's, with no study."""
     if (experiment is None) == (folder is None):
         raise StudyError("Name one model: --experiment NAME from a study, or --model FOLDER.")
+    if folder and version is not None:
+        raise StudyError("--version goes with --experiment.")
     if folder:
         with TemporaryDirectory(prefix="wsi-assets-") as store:
             yield NamedFiles(Path(store), ModelFolder.load(folder.resolve()), preset, source_mpp), None
     else:
         study = opened(path)
         with in_use(study.store):
-            model = study.versions(str(experiment)).load()
-            yield NamedFiles(study.store, model, preset, source_mpp, study=study.settings), study
+            model, stale = study.versions(str(experiment)).meant(study.freshness, version)
+            yield NamedFiles(study.store, model, preset, source_mpp, study=study.settings, stale=stale), study
 
 
 @contextmanager
@@ -42,14 +49,15 @@ def named_files(
     preset: str | None,
     source_mpp: float | None,
     *,
+    version: int | None = None,
     paths: Sequence[Path] = (),
     plugins: Sequence[str | PathLike[str]] = (),
     covariates: str | PathLike[str] | None = None,
 ) -> Iterator[NamedFiles]:
     """Prepare to score `paths`: import the plug-ins, load the model, and afterwards note that it has been used."""
     Plugins(plugins)
-    with chosen_model(study, experiment, model_folder, preset, source_mpp) as (files, live):
+    with chosen_model(study, experiment, model_folder, preset, source_mpp, version) as (files, live):
         require_plugins(files.model, paths)
         yield replace(files, covariates=Path(covariates).expanduser() if covariates else None)
         if live:  # `clean` keeps a model that has scored.
-            live.deployments.note_use(live.versions(files.model.experiment).id)
+            live.versions(files.model.experiment).note_use(files.model)

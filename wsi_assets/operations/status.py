@@ -5,15 +5,19 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.errors import some_of
+from wsi_assets.errors import StudyError, some_of
+from wsi_assets.operations.opening import opened
+from wsi_assets.operations.publishing import is_published, scores_are_published, terms_of
+from wsi_assets.operations.results import lacks_records
 from wsi_assets.plan.freshness import Finding, State, assess
-from wsi_assets.plurals import counted
+from wsi_assets.plurals import agreeing, counted
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
 from wsi_assets.stages.task import Task
+from wsi_assets.store.stamps import is_of_another_release
 
 
 class Due(NamedTuple):
@@ -59,7 +63,6 @@ def inbox_notes(study: LiveStudy, inboxes: Iterable[Inbox]) -> Iterator[str]:
         yield from (f"{inbox.name}: {note}" for note in folder_notes(inbox, found))
         for one in inbox.with_chains:
             yield from _of_waiting(one, [*found.new, *found.to_rescore, *found.without_model])
-            yield from undeployed_notes(study, one)
 
 
 def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
@@ -72,9 +75,36 @@ def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
     yield from filter(None, [undelivered(inbox)])
 
 
-def undeployed_notes(study: LiveStudy, inbox: Inbox) -> Iterator[str]:
-    if (versions := inbox.versions) and (live := versions.history.live) and versions.awaits_deployment(study.freshness):
-        yield f"{inbox.name} stays at version {live.number}. For the new model: wsi-assets deploy {versions.name}"
+def undeployed_notes(study: LiveStudy, experiments: Iterable[str]) -> Iterator[str]:
+    """Name whatever keeps to one version of these experiments while another is their latest training."""
+    inboxes = [one for inbox in study.inboxes for one in inbox.with_chains]
+    for versions in map(study.versions, experiments):
+        keeping = [one.name for one in inboxes if one.settings.experiment == versions.name]
+        keeping += [versions.name] if versions.history.by_hand and not keeping else []
+        if keeping and (live := versions.history.live) and versions.awaits_deployment(study.freshness):
+            stay = f"{some_of(keeping)} {agreeing(len(keeping), 'stays', 'stay')} at version {live.number}"
+            yield f"{stay}, and a newer training waits. To use it: wsi-assets deploy {versions.name}"
+
+
+def lag_of_database(study: LiveStudy, *, is_settled: bool) -> str | None:
+    """Say what the database lacks. While tasks are due, it goes without saying that it lacks their results."""
+    if is_of_another_release(study.settings.folder):
+        return "this release"
+    if lacks_records(study.settings.folder):
+        return "the records of scores, deployments and reviews"
+    if is_settled and study.plan.tasks and not is_published(study):
+        return "the study"
+    unpublished = [one.name for one in study.inboxes if one.log.of(one.id) and not scores_are_published(one)]
+    return f"the inbox {unpublished[0]}" if is_settled and unpublished else None
+
+
+def has_changed(study: LiveStudy) -> bool:
+    """Tell whether the study has been edited since it was planned."""
+    try:
+        now = opened(study.settings.folder, only_looking=True).plan
+        return terms_of(now) != terms_of(study.plan) or now.study.inboxes != study.settings.inboxes
+    except StudyError:
+        return True
 
 
 def _of_waiting(inbox: Inbox, waiting: Iterable[Arrived]) -> Iterator[str]:

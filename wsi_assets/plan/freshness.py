@@ -86,11 +86,10 @@ def note_made(store: Path, tasks: Iterable[Task]) -> None:
         write_cache(store / _LAST_MADE, now)
 
 
-def is_published(store: Path, tasks: Iterable[Task], freshness: Freshness) -> bool:
-    """Tell whether all that is made of these tasks is what the database was last written from."""
-    last_made = read_cache(store / _LAST_MADE)
-    current = {_slot(task): task.artifact.key for task in tasks if freshness.current(task)}
-    return current.items() <= last_made.items()
+def last_made_of(store: Path, asset: str, experiment: str) -> Artifact | None:
+    """Return what was last published as an experiment's asset, whatever the study asks for now."""
+    key = read_cache(store / _LAST_MADE).get(f"{asset} {experiment} {experiment}")
+    return Artifact(store, asset, key) if key else None
 
 
 def _slot(task: Task) -> str:

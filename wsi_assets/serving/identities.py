@@ -20,6 +20,7 @@ class Identities:
         self._store = plan.store
         self._record = Record(plan.store, "names")
         self._now = named_in(plan)
+        self._served: set[str] = set()
         self._known = _latest(self._record.entries())
         self.experiments = self._follow("experiment", lambda old: old.has_inbox or is_deployed_by_hand(old.id))
         self.inboxes = self._follow("inbox", lambda old: has_scores(old.id))
@@ -33,6 +34,14 @@ class Identities:
             inbox, experiment = id_.split(CHAIN_MARK)
             return f"{self.name_of('inbox', inbox)}{CHAIN_MARK}{self.name_of('experiment', experiment)}"
         return self._names[kind].get(id_, id_)
+
+    def take_newly_served(self) -> list[str]:
+        """Return the experiments that have an inbox now, and had none when last recorded. Each is returned once."""
+        now, known = self._now["experiment"], self._known["experiment"]
+        served = {one.name: known.get(self.experiments[one.name]) for one in now if one.has_inbox}
+        new = [name for name, old in served.items() if old and not old.has_inbox and name not in self._served]
+        self._served.update(new)
+        return new
 
     def save(self) -> None:
         """Record the new names.

@@ -1,6 +1,7 @@
 """A study's plan, joined to its records."""
 
 from collections.abc import Collection
+from datetime import UTC, datetime
 from functools import cached_property
 
 from wsi_assets.errors import StudyError, blaming, suggest
@@ -24,6 +25,7 @@ class LiveStudy:
         self.plan = plan
         self.settings = plan.study
         self.store = plan.store
+        self.opened_at = datetime.now(UTC).isoformat()
         self.freshness = Freshness()
         self.deployments = Deployments(plan.store)
         self.scores = scores or ScoreLog(plan.store)
@@ -91,6 +93,7 @@ class LiveStudy:
         """
         if mending:
             prepare(self.store)
+        self.start_new_inboxes()
         self.identities.save()
         self.plan.files.save()
 
@@ -103,5 +106,12 @@ class LiveStudy:
 
     def deploy_first_models(self) -> None:
         self.freshness.refresh()
-        for name in self.settings.experiments:
-            self.versions(name).deploy_first(self.freshness)
+        for versions in map(self.versions, self.settings.experiments):
+            if not versions.history.versions:
+                versions.deploy_unasked(self.freshness, "An experiment's first model goes live.")
+
+    def start_new_inboxes(self) -> None:
+        """An experiment's first inbox has no version to keep, so it begins with the latest training."""
+        for versions in map(self.versions, self.identities.take_newly_served()):
+            if versions.history.versions and not versions.has_scored:
+                versions.deploy_unasked(self.freshness, "Its first inbox begins with the latest training.")

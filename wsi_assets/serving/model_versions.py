@@ -1,16 +1,25 @@
-"""One experiment's deployed models: which is live, and changing that."""
+"""One experiment's models: which a user means, which is live for its inboxes, and changing that."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
-from wsi_assets.plan.freshness import Freshness
+from wsi_assets.plan.freshness import Freshness, last_made_of, of_earlier_versions
 from wsi_assets.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.deployments import Deployments, Version, VersionHistory
 from wsi_assets.serving.kept_models import is_sound, keep, kept_folder, load_kept, mend
 from wsi_assets.serving.score_log import ScoreLog
-from wsi_assets.stages.experiment.best_model import model_of
+from wsi_assets.stages.experiment.best_model import BestModelStage, model_of
+from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
 from wsi_assets.study.selections import require_deployable
+
+
+class Meant(NamedTuple):
+    model: ModelFolder
+    stale: str | None = None
+    """What to say of it, if the study has changed since it was trained."""
 
 
 class ModelVersions:
@@ -24,6 +33,10 @@ class ModelVersions:
     @property
     def history(self) -> VersionHistory:
         return self._deployments.of(self.id)
+
+    @property
+    def has_scored(self) -> bool:
+        return bool(self._scored())
 
     def load(self, number: int | None = None) -> ModelFolder:
         """Return the given version, by default the live one."""
@@ -44,21 +57,45 @@ class ModelVersions:
         keep(self._plan.store, model)
         self._deployments.deploy(self.id, model, self._scored(), by_hand=True, reason=reason)
 
-    def deploy_first(self, freshness: Freshness) -> None:
-        if not self.history.versions and (model := self.latest_training(freshness)):
+    def deploy_unasked(self, freshness: Freshness, reason: str) -> None:
+        if not self.history.by_hand and (model := self.latest_training(freshness)):
             keep(self._plan.store, model)
-            self._deployments.deploy(
-                self.id, model, self._scored(), by_hand=False, reason="An experiment's first model goes live."
-            )
+            self._deployments.deploy(self.id, model, self._scored(), by_hand=False, reason=reason)
+
+    def meant(self, freshness: Freshness, number: int | None = None) -> Meant:
+        """Return the model for a user who names the experiment: the one that someone deployed, or else the latest."""
+        if number is not None or self.history.by_hand:
+            return Meant(self.load(number))
+        require_deployable(self._plan.study, self.name)
+        try:
+            model, stale = self.latest_training(freshness), None
+        except StudyError:  # A sheet that is being edited must not stop all scoring.
+            model = None
+        if model is None:
+            model = self._last_training()
+            stale = f"{Doubt.STALE_MODEL.message} Run `wsi-assets run {self.name}`."
+        known = self.history.version_of(model.identity)
+        number = self.history.numbers.get(model.identity) or self.note_use(model)
+        return Meant(replace(model, experiment=self.name, version=number, key=known.key if known else model.key), stale)
+
+    def note_use(self, model: ModelFolder) -> int:
+        return self._deployments.note_use(self.id, model.identity, self._scored())
 
     def latest_training(self, freshness: Freshness) -> ModelFolder | None:
+        """Return None unless it is of the study as that is now."""
         output = model_of(self._plan.experiment(self.name))
         return ModelFolder.load(output.artifact.folder) if output and freshness.current(output.task) else None
 
+    def was_trained_by_earlier_release(self, freshness: Freshness) -> bool:
+        output = model_of(self._plan.experiment(self.name))
+        return bool(output and any(of_earlier_versions(self._plan.store, [output.task], freshness)))
+
     def awaits_deployment(self, freshness: Freshness) -> bool:
-        """Tell whether the latest training is a model that has never been deployed."""
-        model = self.latest_training(freshness) if self.history.versions else None
-        return model is not None and self.history.version_of(model.identity) is None
+        """Tell whether the latest training is not the live model, unless someone has gone back from it."""
+        if not (live := self.history.live) or not (model := self.latest_training(freshness)):
+            return False
+        is_declined = self.history.rolled_back and self.history.version_of(model.identity)
+        return model.identity != live.model and not is_declined
 
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
@@ -75,6 +112,15 @@ class ModelVersions:
             except DamagedModelError as error:
                 faults[version] = str(error)
         return faults
+
+    def _last_training(self) -> ModelFolder:
+        stage = BestModelStage if self._plan.study.experiments[self.name].select else DeployedModelStage
+        if (last := last_made_of(self._plan.store, stage.name, self.name)) and last.metadata():
+            return ModelFolder.load(last.folder)
+        raise StudyError(
+            f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first, or choose its "
+            f"earlier model: wsi-assets deploy {self.name} --version {self._version(None).number}"
+        )
 
     def _scored(self) -> dict[str, int]:
         scores = (score for own in self._log.by_inbox().values() for score in own.values())

@@ -58,6 +58,10 @@ class Record:
             _sound[self._copies[0]] = stat, lines.entries[1:]
         return lines.entries[1:]
 
+    def size(self) -> int:
+        """Return its length in bytes, without reading it."""
+        return max((copy.stat().st_size for copy in self._copies if copy.exists()), default=0)
+
     def append(self, *entries: Json) -> None:
         self.extend(lambda _: entries)
 

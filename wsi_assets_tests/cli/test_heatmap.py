@@ -108,6 +108,23 @@ def test_a_scan_has_one_probability_and_one_warning_and_its_patches_every_pixel(
     assert f"where version 1 gave it {predicted}, with probability {confidence:.2f}" in said
 
 
+def test_a_heatmap_replaces_only_its_own_files(slide_study, tmp_path):
+    def drawn(slide, code=0):
+        return slide_study("heatmap", slide, "--experiment", "exp", "--overlap", "0", "--out", out, code=code)
+
+    (out := tmp_path / "site").mkdir()
+    (out / "index.html").write_text("My page")
+    assert "index.html" in drawn("001", code=2).err
+    assert [(path.name, path.read_text()) for path in out.iterdir()] == [("index.html", "My page")]
+    (out / "index.html").rename(out / "mine.html")
+    drawn("001")
+    (mine := out / "top/0_x_1_y_2_a_3.png").write_text("My patch")
+    drawn("002")
+    about = json.loads((out / "heatmap.json").read_bytes())
+    assert set(out.glob("top/*")) == {mine, *(out / patch["file"] for patch in about["top"])}
+    assert (about["name"], (out / "mine.html").read_text()) == ("002", "My page")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import subprocess
 from itertools import count
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -50,12 +52,57 @@ def test_a_study_whose_slides_and_scans_are_archived_migrates_whole_and_survives
     for folder in ("slides", "inbox"):
         shutil.move(study / folder, tmp_path)
     study("clean", "--yes")
+    assert not (study / "store/before_upgrade").exists()
     study("run")
     assert [study.sql(query) for query in RESULTS] == results
     assert (study / study.value("SELECT heatmap FROM scores")).is_file()
     shutil.move(tmp_path / "slides", study.folder)
     study("run")
     assert [study.sql(query) for query in RESULTS] == results
+
+
+def contents(folder):
+    """An empty lock file is nothing."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_upgrade_keeps_the_results_and_can_be_undone(number, tmp_path):
+    study = unpacked(number, tmp_path)
+    before, results = contents(study.folder), [study.sql(query) for query in RESULTS[:3]]
+    study("status")
+    study("sql", "leaderboard")
+    assert [study.sql(query) for query in RESULTS[:3]] == results
+    assert "version 1" in study("export", "--experiment", "words", tmp_path / "words").err
+    study("deploy", "words", "--version", "1")  # It adds to a record, in place.
+    assert "before_upgrade" in study("clean").out
+
+    steps = [line.strip() for line in (study / "store/before_upgrade/README.txt").read_text().splitlines()[-2:]]
+    assert all(step in (Path(__file__).parents[2] / "docs/records.md").read_text() for step in steps)
+    subprocess.run("\n".join(steps), shell=True, cwd=study.folder, check=True)
+    assert (study / "upgraded/store/records/deployments.jsonl").exists()
+    shutil.rmtree(study / "upgraded")
+    assert contents(study.folder) == before
+
+
+@pytest.mark.parametrize(("number", "by_hand"), [(1, {"words"}), (2, {"exp"})])
+def test_a_persons_deployment_is_told_from_a_runs(number, by_hand, tmp_path):
+    study = unpacked(number, tmp_path)
+    if number == 1:  # As if `words` had been deployed again, with any other model.
+        first, second = (json.loads((study / f"store/deployments/{one}.json").read_bytes()) for one in ("exp", "words"))
+        second["versions"] = first["versions"] | second["versions"]
+        (study / "store/deployments/words.json").write_text(json.dumps(second))
+    live = opened(study.folder)
+    assert {name for name in live.settings.experiments if live.versions(name).history.by_hand} == by_hand
+
+
+@pytest.mark.parametrize("splits", ["", "splits = { folds = 99 }"], ids=["other folds", "refused"])
+def test_old_results_are_shown_where_todays_rules_would_not_give_them(study, splits):
+    results = [study.sql(query) for query in RESULTS[:3]]
+    study.replace("splits = { folds = 1 }", splits)
+    assert "exp" in study("sql", "leaderboard").out
+    assert [study.sql(query) for query in RESULTS[:3]] == results
 
 
 def test_a_damaged_score_or_deployment_stops_the_migration_and_is_named(study):

@@ -63,7 +63,7 @@ def test_a_rename_with_an_edit_stops_until_it_is_explained(served):
 
 
 def test_two_models_in_one_folder_are_told_apart_and_times_are_utc(served, tmp_path, monkeypatch):
-    served("export", "--experiment", "exp", served / "model")
+    served("export", "--experiment", "exp", "--version", "1", served / "model")
     served("deploy", "exp", "--reason", "It's <better>")
     served("export", "--experiment", "exp", tmp_path / "second")
     manifest = tmp_path / "second/model.json"

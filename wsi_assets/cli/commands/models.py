@@ -24,6 +24,7 @@ def score(
         list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, bags, or folders of bags.")
     ],
     experiment: ExperimentOption = None,
+    version: Annotated[int | None, typer.Option(help="Use this deployed version of the experiment.")] = None,
     model: ModelOption = None,
     preset: PresetOption = None,
     source_mpp: MppOption = None,
@@ -37,10 +38,8 @@ def score(
     from wsi_assets.cli.scoring import score_files
     from wsi_assets.operations.scoring import named_files
 
-    folder = study or context.obj
-    with named_files(
-        folder, experiment, model, preset, source_mpp, paths=files, plugins=plugin or (), covariates=covariates
-    ) as named:
+    chosen = study or context.obj, experiment, model, preset, source_mpp
+    with named_files(*chosen, version=version, paths=files, plugins=plugin or (), covariates=covariates) as named:
         code = score_files(named, files, csv=csv, strict=strict)
     raise typer.Exit(code)
 
@@ -52,7 +51,7 @@ def deploy(
     reason: ReasonOption = None,
     study: StudyOption = None,
 ) -> None:
-    """Make an experiment's latest training the next version, which its inboxes then use."""
+    """Make an experiment's latest training the version that inboxes, score, heatmap and export keep to."""
     from wsi_assets.cli.deploying import deploy_experiment
 
     deploy_experiment(study or context.obj, name, version, reason)
@@ -64,7 +63,9 @@ def import_model(
     encoder: Annotated[str, typer.Option(help="What made the training features, such as resnet50_clam or uni.")],
     mpp: Annotated[float, typer.Option(min=0.05, max=50, help="µm per pixel of the training patches.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
-    input_px: Annotated[int | None, typer.Option(min=32, max=4096, help="The size given to the encoder.")] = None,
+    input_px: Annotated[
+        int | None, typer.Option(min=32, max=4096, help="The encoder's. A script must state it.")
+    ] = None,
     patch_px: Annotated[int, typer.Option(min=32, max=4096, help="The size at which patches were cut.")] = 256,
     weights: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The encoder's, on disk.")] = None,
     detection: Annotated[bool, typer.Option("--detection", help="It detects its second class.")] = False,

@@ -42,10 +42,10 @@ def sql(
     study: StudyOption = None,
 ) -> None:
     """Ask the results a question."""
-    from wsi_assets.operations.results import migrated
+    from wsi_assets.operations.results import results_folder
     from wsi_assets.store.queries import ask
 
-    print_answer(*ask(migrated(study or context.obj), query), csv=csv)
+    print_answer(*ask(results_folder(study or context.obj), query), csv=csv)
 
 
 def heatmap(
@@ -103,7 +103,7 @@ def export(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     experiment: Annotated[str | None, typer.Option(help="Write this model, to work without its study.")] = None,
-    version: Annotated[int | None, typer.Option(help="Of that model. Default: the deployed one.")] = None,
+    version: Annotated[int | None, typer.Option(help="Of that model. Default: the one that score uses.")] = None,
     tables: Annotated[Literal["csv", "xlsx"] | None, typer.Option(help="Write every table of the results.")] = None,
     features: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its bags as CLAM's folders.")] = None,
     encoder: Annotated[str | None, typer.Option(help="Of those bags, if the cohort has several.")] = None,

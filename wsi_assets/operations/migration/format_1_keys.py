@@ -1,10 +1,12 @@
 """The key that format 1 gave each task. Nothing here may change: it describes files that exist."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from wsi_assets.digests import digest, sample_hash
 from wsi_assets.plan.study import Plan
+from wsi_assets.slides.presets import CLAM_TISSUE_MM2
 from wsi_assets.stages.common.feature_space import BagFile
 from wsi_assets.stages.experiment.annotation_metrics import AnnotationMetricsStage
 from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
@@ -159,10 +161,13 @@ def _unknown(later_input: object) -> Ingredients:
 
 
 def _of_mask(stage: TissueMaskStage) -> Ingredients:
+    preset = stage.segmentation
+    if preset.min_tissue_mm2 == CLAM_TISSUE_MM2:  # It was the default, which a key leaves out.
+        preset = replace(preset, min_tissue_mm2=None)
     return {
         "slide file": stage.slide.fingerprint,
         "source_mpp": stage.given_mpp,
-        "preset": stage.segmentation,
+        "preset": preset,
         "outline": stage.outline and stage.outline.fingerprint,
         **({"outline_classes": stage.outline_classes} if stage.outline_classes else {}),
     }
