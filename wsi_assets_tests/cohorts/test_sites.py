@@ -17,7 +17,7 @@ def standing(plan):
 
 
 def shares_a_site(plan, site_of):
-    return any(learnt & tested for learnt, tested in sides(plan, lambda one: site_of(int(one.slide_id[1:]))))
+    return any(learnt & tested for learnt, tested in sides(plan, lambda one: site_of(int(one.slide_id.lstrip("as")))))
 
 
 def is_everyone_tested_once(plan, patients=120):
