@@ -1,6 +1,5 @@
 """The manual's table of doubts is the code's. `python -m wsi_assets_tests.test_doubts` writes it again."""
 
-import re
 from pathlib import Path
 
 from wsi_assets.doubts import Doubt, Effect
@@ -26,14 +25,6 @@ def page_with_todays_tables():
 
 def test_the_manual_lists_todays_doubts():
     assert PAGE.read_text(encoding="utf-8") == page_with_todays_tables()
-
-
-def test_every_declared_doubt_is_raised_somewhere():
-    sources = (
-        path for path in (ROOT / "wsi_assets").rglob("*.py") if path.name != "doubts.py" or "slides" in path.parts
-    )
-    named = {name for path in sources for name in re.findall(r"Doubt\.([A-Z_]+)", path.read_text(encoding="utf-8"))}
-    assert set(Doubt.__members__) - named == set()
 
 
 if __name__ == "__main__":

@@ -115,7 +115,8 @@ def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
             "settings": json.dumps({"members": [one.subject for one in experiment.members]}),
         }
     yield "experiments", frame([description])
-    yield "shortcuts", frame(one._asdict() | {"experiment": name} for one in plan.shortcuts(name))
+    shortcuts = (one._asdict() | {"experiment": name} for one in plan.shortcuts(name))
+    yield "shortcuts", frame(shortcuts).drop("is_site", strict=False)
     parts = (
         {"fold": fold, "cohort": one.cohort, "slide_id": one.slide_id, "case_id": one.case_id, "part": one.part}
         for fold, examples in enumerate(experiment.folds)
