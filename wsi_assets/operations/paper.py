@@ -47,15 +47,15 @@ def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
         exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
     for exhibit in exhibits:
         (path := folder / f"{exhibit.stem}.csv").parent.mkdir(exist_ok=True)
-        header = map(dict.keys, exhibit.rows[:1])
-        write_csv(path, [*header, *map(dict.values, exhibit.rows)])
+        rows = exhibit.data
+        write_csv(path, [*map(dict.keys, rows[:1]), *map(dict.values, rows)])
     return exhibits
 
 
 def _named_columns(design: Design) -> dict[str, bool]:
     """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
     settings, sheet = design.settings, design.cohort.sheet
-    groups = [sheet.column(name) for name in (settings.splits.group_by, getattr(sheet, "site_column", None)) if name]
+    groups = [sheet.column(name) for name in (settings.splits.group_by, sheet.site_column) if name]
     named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *groups]
     codes = {*map(sheet.column, settings.categorical), *groups}
     return {column: column in codes or bool(re.search(SITE_COLUMNS, column)) for column in named}

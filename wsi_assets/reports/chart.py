@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.evaluation.colours import MOST_IN_LEGEND, OKABE_ITO
 from wsi_assets.reports.rows import Row
 from wsi_assets.reports.wording import capitalised, metric_name
@@ -55,6 +56,8 @@ class Chart:
     """Of its files in the paper."""
     title: str
     caption: str = ""
+    marks: Sequence[Doubt] = ()
+    """The doubts that touch its results."""
     mark: Literal["lines", "steps", "points", "lines+points", "intervals", "matrix", "bars"]
     x: Axis
     y: Axis

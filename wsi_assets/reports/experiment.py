@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.evaluation.colours import OKABE_ITO
 from wsi_assets.objectives.catalog import quantity_of
 from wsi_assets.reports.results import Results, Row
+
+_HELD_OUT: dict[object, str] = {
+    "site": "Whole sites were held out.",
+    "patient": "Patients were held out, but the model may have seen their sites.",
+}
 
 
 class Place(NamedTuple):
@@ -46,6 +52,14 @@ class Experiment:
     def places(self) -> list[Place]:
         return list(dict.fromkeys(Place(row["cohort"], row["part"]) for row in self._pooled))
 
+    def marks(self, *places: Place) -> list[Doubt]:
+        """Return the doubts that touch the results of any of these places."""
+        return marks_among(kind for place in places for kind in self._headlines.get(place, {}).get("marks") or ())
+
+    def held_out(self, place: Place) -> str:
+        """Say what its patients shared with those who trained."""
+        return _HELD_OUT.get(self._headlines.get(place, {}).get("held_out"), "")
+
     @cached_property
     def by_fold(self) -> list[Row]:
         """The headline metric on each fold's held-out patients."""
@@ -71,7 +85,7 @@ class Experiment:
 
     @cached_property
     def warnings(self) -> list[Row]:
-        return self.rows("FROM warnings WHERE subject = $1 ORDER BY kind")
+        return self.rows("FROM warnings WHERE subject = $1 ORDER BY effect = 'inform', kind")
 
     @cached_property
     def methods(self) -> str:
@@ -102,6 +116,12 @@ class Experiment:
 
     def _at(self, place: Place, level: str) -> list[Row]:
         return [row for row in self._pooled if (row["cohort"], row["part"], row["level"]) == (*place, level)]
+
+    @cached_property
+    def _headlines(self) -> dict[Place, Row]:
+        return {
+            Place(row["cohort"], row["part"]): row for row in self.rows("FROM headline_metrics WHERE experiment = $1")
+        }
 
     @cached_property
     def _pooled(self) -> list[Row]:

@@ -1,6 +1,7 @@
 """The charts of an experiment, for its page and its paper."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from wsi_assets.evaluation.colours import MOST_IN_LEGEND
 from wsi_assets.reports.chart import Axis, Chart, intervals, metric_axis
@@ -15,18 +16,22 @@ _MOST_CURVE_POINTS = 100
 
 
 def performance_charts(experiment: Experiment) -> list[Chart]:
-    charts: list[Chart] = []
-    for place in experiment.places:
-        if experiment.classes:
-            charts += class_charts(experiment, place)
-        else:
-            charts.append((kaplan_meier if experiment.quantity == "risk" else against_observed)(experiment, place))
-        charts += [_by_fold(experiment, place), _by_subgroup(experiment, place)]
-    return list(filter(None, charts))
+    return [
+        replace(chart, caption=f"{chart.caption} {experiment.held_out(place)}", marks=experiment.marks(place))
+        for place in experiment.places
+        for chart in (*_of_the_task(experiment, place), _by_fold(experiment, place), _by_subgroup(experiment, place))
+        if chart
+    ]
 
 
 def learning_charts(experiment: Experiment) -> list[Chart]:
     return list(filter(None, [_losses(experiment), *_principal_components(experiment), _hidisc_losses(experiment)]))
+
+
+def _of_the_task(experiment: Experiment, place: Place) -> Iterable[Chart]:
+    if experiment.classes:
+        return class_charts(experiment, place)
+    return [(kaplan_meier if experiment.quantity == "risk" else against_observed)(experiment, place)]
 
 
 def _by_fold(experiment: Experiment, place: Place) -> Chart:

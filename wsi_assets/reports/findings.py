@@ -1,6 +1,6 @@
 """An experiment's results in sentences, and what should be read before them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from wsi_assets.evaluation.proportions import RATES
 from wsi_assets.plurals import agreeing, counted
@@ -23,8 +23,6 @@ def findings(experiment: Experiment) -> list[str]:
 
 
 def cautions(experiment: Experiment) -> Iterator[str]:
-    if experiment.row["seen_patients"]:
-        yield "Its encoder or its starting model trained on patients that are tested here, which flatters every result."
     if not experiment.by_fold:
         yield "It has no test results: it has not run since the study changed, or has no test set."
     if notes := [row["note"] for row in experiment.by_fold if row["value"] is None]:
@@ -56,6 +54,9 @@ def _at(experiment: Experiment, place: Place) -> Iterator[str]:
             f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
             f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {_estimate(row)}."
         )
+    yield experiment.held_out(place)
+    if marks := experiment.marks(place):
+        yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
     if headline["fold_sd"] is not None:
         mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
         yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."
@@ -64,7 +65,7 @@ def _at(experiment: Experiment, place: Place) -> Iterator[str]:
     others = {name: row for name, row in metrics.items() if row is not headline and row["value"] is not None}
     if rates := {name: others.pop(name) for name in RATES if name in others}:
         rule = "At the operating point" if experiment.operating_points else "With the likelier class as the prediction"
-        yield f"{rule}, and by {unit}, {_all(rates)}."
+        yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
     yield from _other_metrics(others, unit)
     for row in experiment.rows(_COVERED, *place):
         yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
@@ -93,13 +94,13 @@ def _comparisons(experiment: Experiment, place: Place) -> Iterator[str]:
         yield f"The study tested {made:,} pairs of experiments here, so the table of them adjusts its p-values."
 
 
-def _all(metrics: dict[str, Row]) -> str:
-    return listed(f"{_the(name)} was {_estimate(row)}" for name, row in metrics.items())
+def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:
+    return listed(f"{_the(name, classes)} was {_estimate(row)}" for name, row in metrics.items())
 
 
-def _the(metric: str) -> str:
-    name = metric_name(metric)
-    return name if "'s" in name or metric == "r2" else f"the {name}"
+def _the(metric: str, classes: Sequence[str] = ()) -> str:
+    name = metric_name(metric, classes)
+    return name if name.partition(" ")[0].endswith("'s") or metric == "r2" else f"the {name}"
 
 
 def _estimate(row: Row) -> str:

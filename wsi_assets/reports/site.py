@@ -10,7 +10,7 @@ from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.experiment_page import write_experiment_page
 from wsi_assets.reports.folder import ReportFolder
 from wsi_assets.reports.inbox_page import write_inbox_page
-from wsi_assets.reports.ranking import ranked, ranking_rows
+from wsi_assets.reports.ranking import marks_of, ranked, ranking_rows
 from wsi_assets.reports.results import Results
 from wsi_assets.reports.sweep_page import write_sweep_page
 
@@ -40,9 +40,9 @@ def write_site(
         title=study_folder.name,
         cohorts=cohorts,
         experiments=ranking_rows(experiments),
-        flattered=[one["experiment"] for one in experiments if one["seen_patients"]],
+        marks=marks_of(experiments),
         sweeps=sweeps,
         inboxes=counts,
-        warnings=results.rows("SELECT kind, subject, cohort, message FROM warnings ORDER BY ALL"),
+        warnings=results.rows("SELECT kind, effect, subject, cohort, message FROM warnings ORDER BY ALL"),
     )
     report.remove_the_rest()

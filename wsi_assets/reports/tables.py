@@ -1,8 +1,9 @@
 """The tables of an experiment's results, for its page and its paper."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.evaluation.bootstrap import RESAMPLES
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.experiment import Experiment
@@ -26,6 +27,8 @@ class Table:
     title: str
     caption: str
     rows: Sequence[Row]
+    marks: Sequence[Doubt] = ()
+    """Those of any cohort whose results it holds."""
 
     def __bool__(self) -> bool:
         return bool(self.rows)
@@ -33,7 +36,7 @@ class Table:
 
 def result_tables(experiment: Experiment) -> list[Table]:
     tables = [*_pooled(experiment), _by_fold(experiment), _subgroups(experiment), _comparisons(experiment)]
-    return list(filter(None, [*tables, *_queried(experiment)]))
+    return [_marked(experiment, table) for table in (*tables, *_queried(experiment)) if table]
 
 
 def flow_table(experiment: Experiment) -> Table:
@@ -46,6 +49,15 @@ def flow_table(experiment: Experiment) -> Table:
     return Table("flow", "Flow of slides and patients", "A patient is left out with their last slide.", rows)
 
 
+def _marked(experiment: Experiment, table: Table) -> Table:
+    """A table that names no cohort is of the experiment's own. That of an external one is named after it."""
+    cohorts = {row.get("cohort", experiment.row["cohort"]) for row in table.rows}
+    places = [place for place in experiment.places if table.name == f"performance_{place.suffix}"]
+    return replace(
+        table, marks=experiment.marks(*places or (one for one in experiment.places if one.cohort in cohorts))
+    )
+
+
 def _estimate(row: Row, value: str = "value") -> Row:
     return {"patients": row["patients"], value: row[value], "CI low": row["low"], "CI high": row["high"]}
 
@@ -53,7 +65,7 @@ def _estimate(row: Row, value: str = "value") -> Row:
 def _pooled(experiment: Experiment) -> Iterator[Table]:
     for place in experiment.places:
         rows = [
-            {"measure": capitalised(metric_name(metric)), "by": level}
+            {"measure": capitalised(metric_name(metric, experiment.classes)), "by": level}
             | _estimate(row)
             | {"mean of folds": row["fold_mean"], "SD of folds": row["fold_sd"], "note": row["note"]}
             for level in dict.fromkeys((experiment.unit, "patient"))
@@ -62,7 +74,8 @@ def _pooled(experiment: Experiment) -> Iterator[Table]:
         ]
         excluded = experiment.pooled(place)[experiment.metric]["excluded"]
         unusable = f" Unusable slides, which are left out: {excluded:,}." if excluded else ""
-        caption = f"All folds' predictions for {place.in_words}, pooled, with 95% intervals.{unusable}"
+        caption = f"All folds' predictions for {place.in_words}, pooled, with 95% intervals. "
+        caption += experiment.held_out(place) + unusable
         yield Table(f"performance_{place.suffix}", f"Performance: {place}", caption, rows)
 
 
@@ -106,24 +119,26 @@ def _comparisons(experiment: Experiment) -> Table:
 
 
 def _queried(experiment: Experiment) -> Iterator[Table]:
+    reviewed = experiment.rows(
+        """SELECT cohort, part, level AS "by", metric AS measure, patients, corrected, unfit, value,
+            low AS "CI low", high AS "CI high", note
+        FROM reviewed_metrics WHERE experiment = $1 AND level IN ($2, 'patient')
+        ORDER BY part DESC, cohort, level DESC, metric <> $3, metric""",
+        experiment.unit,
+        experiment.metric,
+    )
     yield Table(
         "reviewed",
         "Performance as reviewed",
         "The same predictions, with the labels that reviewers corrected and without the slides that they ruled out. "
         "They saw the predictions, so this flatters the model.",
-        experiment.rows(
-            """SELECT cohort, part, level AS "by", metric AS measure, patients, corrected, unfit, value,
-                low AS "CI low", high AS "CI high", note
-            FROM reviewed_metrics WHERE experiment = $1 AND level IN ($2, 'patient')
-            ORDER BY part DESC, cohort, level DESC, metric <> $3, metric""",
-            experiment.unit,
-            experiment.metric,
-        ),
+        [row | {"measure": capitalised(metric_name(row["measure"], experiment.classes))} for row in reviewed],
     )
     yield Table(
         "operating_points",
         "Operating points",
-        "Each fold's threshold on its probability, and the validation patients that it had for setting it.",
+        f"Each fold's threshold on its probability of {''.join(experiment.classes[1:])}, which is the positive class, "
+        "and the validation patients that it had for setting it.",
         [{name: point[name] for name in _OF_A_POINT} for point in experiment.operating_points],
     )
     yield Table(

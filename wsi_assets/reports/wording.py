@@ -1,8 +1,9 @@
 """How the report and the paper write counts, lists, metrics and intervals."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from wsi_assets.evaluation.proportions import RATES
 from wsi_assets.plurals import counted
 
 _METRICS = {
@@ -46,7 +47,10 @@ def percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def metric_name(metric: str) -> str:
+def metric_name(metric: str, classes: Sequence[str] = ()) -> str:
+    """A rate such as the sensitivity is named with the positive one of the two `classes`."""
+    if metric in RATES:
+        return f"{_METRICS.get(metric, metric)} for {classes[1]}"
     if metric.startswith("auc:"):
         return f"AUC of {metric.removeprefix('auc:')} against the rest"
     return _METRICS.get(metric, metric.replace("_", " "))

@@ -207,6 +207,13 @@ def test_the_paper_and_the_page_give_the_same_interval_and_cite_what_they_use(st
         assert f"| 14 | Fairness | {status} |" in (papers / name / "tripod_ai.md").read_text()
 
 
+def test_each_rate_names_its_positive_class(papers):
+    measures = {row["measure"] for row in read(papers / "merged/tables/performance_test.csv")}
+    for rate in ("sensitivity", "specificity", "positive predictive value", "negative predictive value"):
+        assert f"{rate.capitalize()} for high" in measures
+        assert set(re.findall(rf"the {rate} (\w+ \w+)", (papers / "merged/results.md").read_text())) == {"for high"}
+
+
 def test_the_page_lists_a_patient_once_and_a_sweep_by_validation(study):
     errors = study.sql("SELECT case_id FROM confident_errors WHERE experiment = 'merged'")
     assert 0 < len(errors) == len(set(errors))

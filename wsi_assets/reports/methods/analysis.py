@@ -16,7 +16,7 @@ def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
         yield f"The model gave a probability of {recipe.classes[1]}, which was its prediction from a threshold upwards."
         yield (
             f"Each fold set that threshold on its validation {recipe.unit}s, aiming at a {point.aim} of "
-            f"{percent(point.target)}, and applied it unchanged to those that it tested."
+            f"{percent(point.target)} for {recipe.classes[1]}, and applied it unchanged to those that it tested."
         )
     elif recipe.classes:
         yield "The model gave a probability for each class, and the likeliest was its prediction."

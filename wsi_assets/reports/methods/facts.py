@@ -34,6 +34,8 @@ class Protocol:
     seen_patients: int
     test_where: str | None
     """In words that name nobody."""
+    holds_sites_out: bool
+    has_barcodes: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from wsi_assets.cohorts.sheet import SITE
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import Splits
 from wsi_assets.reports.methods.facts import Facts
@@ -68,6 +69,12 @@ def splits(facts: Facts) -> Iterator[str]:
         yield f"Training and validation patients came from all other values of {settings.group_by}."
     elif settings.group_by:
         yield f"All patients with one value of {settings.group_by} stayed in the same part."
+    if settings.group_by == SITE and facts.protocol.has_barcodes:
+        yield "Where the sheet gave no site, it was the code of the tissue source site in the TCGA barcode."
+    if facts.protocol.holds_sites_out:
+        yield "Each fold was tested only on sites that had no part in its training or validation."
+    else:
+        yield "A test patient's site may also have had a part in training."
     if (share := facts.planned["label_fraction"]) < 1:
         yield f"Each fold trained on a random {percent(share)} of its training patients."
     sizes = (
@@ -127,5 +134,5 @@ def _scheme(settings: Splits, folds: int, test_where: str | None) -> str:
     if settings.scheme == "monte_carlo":
         return f"We drew {folds} random splits of the patients, as folds (Monte Carlo cross-validation)."
     if settings.scheme == "kfold":
-        return f"We used {folds}-fold cross-validation over patients."
+        return f"We used {folds}-fold cross-validation over {'groups of ' * bool(settings.group_by)}patients."
     return f"Each of {folds} folds held out one value of {settings.group_by} for testing."

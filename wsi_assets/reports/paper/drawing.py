@@ -25,7 +25,8 @@ def save_chart(chart: Chart, stem: Path) -> None:
     height_mm = 0.9 * width_mm
     if chart.mark == "intervals":
         height_mm = 18 + (_LINE_MM + 0.6) * sum(1 + _wrapped(name).count("\n") for name in chart.y.categories)
-    with journal_figure(stem, height_mm, width_mm) as figure:
+    footnote = fill(f"Marks: {', '.join(chart.marks)}", 70) if chart.marks else ""
+    with journal_figure(stem, height_mm + _LINE_MM * len(footnote.splitlines()), width_mm) as figure:
         axes = figure.subplots()
         if chart.mark == "matrix":
             _draw_matrix(figure, axes, chart)
@@ -39,6 +40,8 @@ def save_chart(chart: Chart, stem: Path) -> None:
         _draw_axes(axes, chart)
         if chart.at_risk:
             _draw_numbers_at_risk(axes, chart)
+        if footnote:  # A figure is often passed on without its legend.
+            figure.supxlabel(footnote, x=0.01, ha="left", fontsize=FONT_PT - 1)
 
 
 def _draw_series(axes: Axes, chart: Chart, series: Series, dashes: str) -> Artist:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.doubts import Doubt
+from wsi_assets.doubts import Doubt, Effect
 from wsi_assets.reports.citations import SOURCES, cite, cited_in
 from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.figures import learning_charts, performance_charts
@@ -30,6 +30,17 @@ class Exhibit(NamedTuple):
     title: str
     caption: str
     rows: Sequence[Row]
+    marks: Sequence[Doubt] = ()
+
+    @property
+    def legend(self) -> str:
+        text = " ".join([self.caption, *(f"Mark {mark}: {mark.message}" for mark in self.marks)])
+        return f"**{escaped(self.title)}.** {escaped(text)}"
+
+    @property
+    def data(self) -> list[Row]:
+        """Its rows with their marks, for a file that has no legend."""
+        return [row | ({"marks": " ".join(self.marks)} if self.marks else {}) for row in self.rows]
 
 
 def write_manuscript(
@@ -60,7 +71,7 @@ def write_manuscript(
 
 
 def _exhibit(table: Table) -> Exhibit:
-    return Exhibit(f"tables/{table.name}", table.title, table.caption, table.rows)
+    return Exhibit(f"tables/{table.name}", table.title, table.caption, table.rows, table.marks)
 
 
 def _saved_figures(experiment: Experiment, folder: Path, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
@@ -74,7 +85,7 @@ def _saved_figures(experiment: Experiment, folder: Path, pseudonym_of: Callable[
     for chart in (*performance_charts(experiment), *learning_charts(experiment)):
         save_chart(chart, folder / (stem := f"figures/{chart.name}"))
         ticks = " Ticks mark censoring." if chart.at_risk else ""
-        yield Exhibit(stem, chart.title, chart.caption + ticks, chart.data())
+        yield Exhibit(stem, chart.title, chart.caption + ticks, chart.data(), chart.marks)
     for number, row in enumerate(experiment.rows("FROM heatmaps WHERE experiment = $1"), start=1):
         heatmap = HeatmapFigure((experiment.results.study_folder / row["path"]).parent)
         heatmap.save(folder / (stem := f"figures/heatmap_{number:02}"))
@@ -86,16 +97,19 @@ def _saved_figures(experiment: Experiment, folder: Path, pseudonym_of: Callable[
 def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:
     yield from ("# Results", f"Of the experiment {escaped(experiment.name)}. {NOTICE}")
     yield from map(escaped, findings(experiment))
-    doubts = (Doubt.of(row["kind"]) for row in experiment.warnings)  # Their particulars name slides and patients.
-    if warnings := [*cautions(experiment), *dict.fromkeys(doubt.message for doubt in doubts)]:
+    # A warning's own message names slides and patients.
+    doubts = dict.fromkeys(
+        [*experiment.marks(*experiment.places), *(Doubt.of(row["kind"]) for row in experiment.warnings)]
+    )
+    if warnings := [*(one.message for one in doubts if one.outcome is not Effect.INFORM), *cautions(experiment)]:
         yield "## Cautions"
         yield "Settle each, or report it as a limitation. The study's report gives the particulars."
         yield "\n".join(f"- {escaped(warning)}" for warning in warnings)
     yield "## Tables"
     for table in tables:
-        yield f"**{escaped(table.title)}.** {escaped(table.caption)} (`{table.stem}.csv`)"
+        yield f"{table.legend} (`{table.stem}.csv`)"
         yield markdown.table(table.rows)
     yield "## Figures"
     for figure in figures:
         yield f"![]({figure.stem}.svg)"
-        yield f"**{escaped(figure.title)}.** {escaped(figure.caption)} (`{figure.stem}.pdf`)"
+        yield f"{figure.legend} (`{figure.stem}.pdf`)"

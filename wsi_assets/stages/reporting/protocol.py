@@ -42,6 +42,8 @@ def protocol_of(experiment: ExperimentScope) -> Protocol:
         encoder_per_fold=len(set(experiment.spaces)) > 1,
         seen_patients=len(experiment.seen_patients),
         test_where=test_where and condition_in_words(test_where, experiment.cohorts[0].rows),
+        holds_sites_out=experiment.held_out == "site",
+        has_barcodes=any("TCGA-" in slide.row.case_id + slide.row.slide_id for slide in labelled),
     )
 
 
