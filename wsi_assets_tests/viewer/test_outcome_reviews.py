@@ -11,7 +11,7 @@ from wsi_assets_tests.support.viewer import reviewing
 
 WRONG_LEVEL = "999,5"
 TESTED = "FROM outcome_predictions WHERE experiment = ? AND part = 'test'"
-AT_A_POINT = 'target = "sex"\noperating_point = { sensitivity = 0.95 }\n'
+AT_A_POINT = 'target = "sex"\npositive = "m"\noperating_point = { sensitivity = 0.95 }\n'
 QUEUE = ready_queries()["review_queue"].read_text()
 
 

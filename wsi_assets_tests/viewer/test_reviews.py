@@ -126,7 +126,7 @@ def test_agreeing_with_the_model_on_an_external_cohort_changes_no_figure_but_the
     before, stored = list(map(bag_study.sql, figures)), bag_study.stored()
     viewer.review("other/s100", "correct", {"label": "A"})
     viewer.review("other/s102", "unfit")
-    said = bag_study("run").out
+    said = str(bag_study("run"))
     assert list(map(bag_study.sql, figures)) == before
     assert set(bag_study.stages_made_since(stored)) <= {"report"}
     assert len(warned(bag_study, "reviewed_held_out")) == 1
