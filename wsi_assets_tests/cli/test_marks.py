@@ -8,7 +8,8 @@ from wsi_assets.doubts import Doubt
 from wsi_assets_tests.support.outcomes import write_rows
 from wsi_assets_tests.support.studies import StudyFolder, make_bag_study, write_bag_cohort
 
-STANDING = "SELECT experiment, cohort, held_out, marks FROM headline_metrics WHERE part <> 'val' ORDER BY ALL"
+STANDING = """SELECT experiment, cohort, held_out, marks FROM headline_metrics
+    WHERE part IN ('test', 'external') ORDER BY ALL"""
 STUDY = """
 cohorts.main = { labels = "labels.csv", features = "bags" }
 cohorts.new = { labels = "new.csv", features = "bags" }
