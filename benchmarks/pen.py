@@ -74,9 +74,9 @@ def case(path, version, zoom):
 
 def measure(overview, sure, ink):
     """Return the share of the sure tissue that is lost, the share of the ink left out, and whether there is a doubt."""
-    found = segment(overview, PRESETS["tcga"])
+    found = segment(overview, PRESETS["auto"])
     kept = found.mask.labels == TISSUE
-    unaided = segment(overview, replace(PRESETS["tcga"], remove_marks=False)).mask.labels == TISSUE
+    unaided = segment(overview, replace(PRESETS["auto"], remove_marks=False)).mask.labels == TISSUE
     return 1 - kept[sure & unaided].mean(), 1 - kept[ink].mean() if ink.any() else np.nan, bool(found.doubts)
 
 

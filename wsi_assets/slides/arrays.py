@@ -43,9 +43,7 @@ class ArrayPyramid(StoredPyramid):
         self.scale, self.stated_mpp = scale, square_mpp(scale)
         planes = np.prod([size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)])
         if planes > 1:
-            self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = (
-                f"It is a stack of {planes} planes. The middle one is read."
-            )
+            self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = f"It is a stack of {planes} planes. The middle one is read."
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         left, top = (round(at / self.downsamples[level]) for at in (x, y))

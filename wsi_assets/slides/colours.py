@@ -11,6 +11,7 @@ from wsi_assets.slides.slide import Pixels
 
 _SAMPLED_PIXELS = 250_000
 _DARKEST_GLASS, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
+_MOST_FLAT_PINK, _LEAST_PINK_GLASS = 12, 0.7
 _LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
 _PADDING = 252
 """White padding reads as this or more after compression."""
@@ -34,6 +35,7 @@ class Colour(IntFlag):
     DARK_RED = auto()
     SCARLET = auto()
     PALE_BLUE = auto()
+    STAIN = auto()
 
 
 def on_white_glass(pixels: Pixels) -> Pixels:
@@ -43,8 +45,11 @@ def on_white_glass(pixels: Pixels) -> Pixels:
     sample = sample.astype(np.int16)
     lowest, highest = sample.min(axis=1, initial=255), sample.max(axis=1, initial=0)
     plain = (np.abs(sample - beside) <= _MOST_GRAIN).all(axis=1) & (highest - lowest <= _MOST_TINT)
-    plain &= sample[:, [0, 2]].min(axis=1, initial=255) - sample[:, 1] <= _MOST_PINK
     plain &= (lowest >= _DARKEST_GLASS) & (lowest < 255)  # Unscanned areas read as pure white.
+    pink = sample[:, [0, 2]].min(axis=1, initial=255) - sample[:, 1]
+    # Glass can be faintly pink too. It is then most of the scan, and flatter than any tissue.
+    flat = plain & (pink > _MOST_PINK) & (pink <= _MOST_FLAT_PINK) & (np.abs(sample - beside) <= 1).all(axis=1)
+    plain = flat if np.count_nonzero(flat) > len(sample) * _LEAST_PINK_GLASS else plain & (pink <= _MOST_PINK)
     if np.count_nonzero(plain) <= len(sample) / 50:
         return pixels
     return np.asarray(cv2.transform(pixels, np.diag(255 / _glass_among(sample[plain]))), np.uint8)
@@ -109,5 +114,6 @@ def _table() -> NDArray[np.uint16]:
         Colour.DARK_RED: (green > 1.7) & (red < 0.4 * green) & (blue > 0.6 * green),  # Red ink over tissue.
         Colour.SCARLET: (green > 0.04) & (red < 0.25 * green) & (blue > 0.63 * green),  # Eosin lets more blue through.
         Colour.PALE_BLUE: (np.minimum(red, green) > 0.022 + 1.12 * blue) & (green < 0.75) & (green < 1.5 * red),
+        Colour.STAIN: (green > 1.1 * blue + 0.005) & (red < 1.5 * green),  # Haematoxylin, eosin or both.
     }
     return np.asarray(sum(rule * int(flag) for flag, rule in rules.items()), np.uint16)

@@ -1,4 +1,4 @@
-"""Find the strokes of a marker pen. Ink is followed from where it is unmistakable, but never into a stain."""
+"""Find the strokes of a marker pen. Ink is followed from where it is unmistakable, and what may be tissue stays."""
 
 import cv2
 import numpy as np
@@ -19,6 +19,9 @@ _MOST_LIGHT_THROUGH_RED = 0.65
 _OPAQUE = 25
 _MOST_DRY_RED = 0.12
 """Of all else that is stained. Any more red than this is the stain's own colour."""
+_SHADE, _NARROWEST_TISSUE_UM = 16, 200
+_COMMON = 0.15
+"""A colour is the tissue's own if the tissue has this many pixels of it for each that the pen has."""
 
 
 def find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
@@ -29,7 +32,42 @@ def find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, 
     pen = _strokes(look, blue, bluish, smooth) | _strokes(look, look.of(Colour.BLACK), grey, smooth)
     pen |= look.fitted(_red_pen(far, far.fitted(pen)))
     pen |= look.near(pen, SMUDGE_UM) & (smooth | even) & ~(look.of(Colour.PINK_OR_PURPLE) | stain)
-    return look.near(pen & ~look.glass, FRINGE_UM), look.fitted(_inky(far, pen_found=bool(pen.any())))
+    inky = look.fitted(_inky(far, pen_found=bool(pen.any())))
+    if (pen := pen & ~look.glass).any():
+        far_pen = far.fitted(pen)
+        either = look.fitted(_like_the_tissue(far, far_pen) | _blue_sections(far, far_pen))
+        either = pen & (either | _specks_in_tissue(look, pen))
+        pen, inky = pen & ~either, inky | either
+    return look.near(pen, FRINGE_UM), inky
+
+
+def _like_the_tissue(look: Appearance, pen: Pixels) -> Pixels:
+    """Return what leads on from this slide's own tissue, and has a colour that is common in it."""
+    tissue = look.opened(look.of(Colour.STAIN) & ~(look.glass | look.near(pen, 2 * FRINGE_UM)), 3 * FRINGE_UM)
+    red, green, blue = cv2.split(cv2.blur(look.pixels, (3, 3)) // _SHADE)
+    shades = 256 // _SHADE
+    colour = (red.astype(np.int32) * shades + green) * shades + blue
+    in_tissue, in_pen = (np.bincount(colour[mask > 0], minlength=shades**3) for mask in (tissue, pen))
+    alike = (in_tissue > _COMMON * in_pen).take(colour).view(np.uint8) & ~look.glass
+    alike = look.opened(look.closed(alike, 2 * FRINGE_UM), _NARROWEST_TISSUE_UM)
+    either = pieces_with(alike, tissue, share=0.02) & pen
+    # Ink that was missed counts as tissue here, and must not bring back the rest of its stroke.
+    return either & ~pieces_with(either, look.beside_glass, share=0.5)
+
+
+def _blue_sections(look: Appearance, pen: Pixels) -> Pixels:
+    """Return the blue or green that is broad and has grain, as a trichrome stain does. A stroke's shape needs more."""
+    blue = look.closed(pen & look.of(Colour.GREEN_OR_BLUE | Colour.GREENISH_OR_BLUISH), 2 * FRINGE_UM)
+    wide = pieces_with(look.opened(blue, _NARROWEST_SECTION_UM), 1 - look.smooth, share=0.5)
+    strokes = pieces_with(_elongated(look, wide, _SHORTEST_ON_TISSUE_UM), look.smooth, share=0.25)
+    return look.near(wide & ~strokes, SMUDGE_UM) & blue
+
+
+def _specks_in_tissue(look: Appearance, pen: Pixels) -> Pixels:
+    """Return the dots that tissue surrounds, which may be its own pigment."""
+    specks = pieces_shaped(pen, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp < _SHORTEST_STREAK_UM)
+    tissue = look.of(Colour.PINK_OR_PURPLE) & ~(pen | look.glass)
+    return pieces_with(look.near(specks, 2 * FRINGE_UM), tissue, share=0.4)
 
 
 def _inky(look: Appearance, *, pen_found: bool) -> Pixels:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.colours import on_white_glass, tinted, tinted_if_grey
 from wsi_assets.slides.doubts import doubts_of_grey, doubts_of_kept, doubts_of_loss
+from wsi_assets.slides.faint import find_faint, find_fragments
 from wsi_assets.slides.fill import find_fill, is_lit_amid_fill
 from wsi_assets.slides.grey import find_grey
 from wsi_assets.slides.marks import find_marks
@@ -32,6 +33,8 @@ _WALL_UM, _FAT_CELL_UM = 24, 200
 _BLEED_UM, _RIM_UM = 40, 100
 _PALE_SHARE = 0.4
 """Of the preset's least saturation."""
+_LARGE_SPECIMEN_MM2, _MOST_DEBRIS = 50, 0.01
+"""Small pieces are left out only beside so much tissue, and only while together they are under this share of it."""
 
 
 class Segmented(NamedTuple):
@@ -66,33 +69,34 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
             labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
             fill_mm2 += area_mm2(ring, mpp)
         return Segmented(mask, fill_mm2=fill_mm2)
-    if settings.remove_marks:
-        return _draw_without_marks(mask, overview, settings)
-    pixels = tinted_if_grey(on_white_glass(overview.pixels))
-    stained = _stained(pixels, settings, mpp)
-    discarded_mm2, grey = _draw_with_grey(labels, stained, pixels, np.zeros_like(labels), settings, mpp)
-    grey_mm2 = 0.0 if grey is None else area_mm2(grey & (labels != TISSUE) & ~stained, mpp)
-    doubts = doubts_of_loss(tissue_mm2 := mask.tissue_mm2, discarded_mm2) | doubts_of_grey(tissue_mm2, grey_mm2)
-    return Segmented(mask, discarded_mm2, doubts=doubts)
+    return _find_tissue(mask, overview, settings)
 
 
-def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
-    labels, mpp = mask.labels, overview.mpp
-    fill = find_fill(overview.pixels)
+def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
+    labels, mpp, nothing = mask.labels, overview.mpp, np.zeros_like(mask.labels)
+    fill = find_fill(overview.pixels) if settings.remove_marks else nothing
     pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
-    pen, edges, haze, spared = find_marks(pixels, mpp)
+    pen, edges, haze, spared = find_marks(pixels, mpp) if settings.remove_marks else (nothing, nothing, nothing, {})
     stained = _stained(whitened(pixels, pen | edges | haze), settings, mpp)
-    discarded_mm2, grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
-    if (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
-        discarded_mm2 = max(0.0, discarded_mm2 - _mend(labels, stained, pixels, settings, mpp))
+    if settings.keep_pale:
+        least_depth = settings.min_saturation * _PALE_SHARE
+        stained |= find_faint(pixels, mpp, least_depth=least_depth, stained=stained, marks=pen | edges)
+    grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
+    if pen_used := (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
+        _mend(labels, stained, pixels, settings, mpp)
+    if settings.min_tissue_mm2 is None:
+        _add_fragments(labels, stained, whitened(pixels, pen | edges), settings, mpp, pen_used=pen_used)
+    discarded_mm2 = area_mm2(stained & (labels != TISSUE), mpp)
     labels[(labels == TISSUE) & (pen | edges | fill > 0)] = HOLE
 
-    tissue = (labels == TISSUE).view(np.uint8)
+    tissue, tissue_mm2 = (labels == TISSUE).view(np.uint8), mask.tissue_mm2
     removed = _coloured(pixels, settings, mpp) & (pen | edges | haze) & ~tissue
     removed_mm2 = area_mm2(removed, mpp)
     kept_mm2 = {kind: area_mm2(area & tissue, mpp) for kind, area in spared.items()}
     grey_mm2 = 0.0 if grey is None else area_mm2(grey & ~(tissue | stained | removed), mpp)
-    doubts = doubts_of_loss(tissue_mm2 := mask.tissue_mm2, discarded_mm2, removed_mm2)
+    doubts = doubts_of_loss(tissue_mm2, discarded_mm2, removed_mm2) | doubts_of_grey(tissue_mm2, grey_mm2)
+    if not settings.remove_marks:
+        return Segmented(mask, discarded_mm2, doubts=doubts)
     return Segmented(
         mask,
         discarded_mm2,
@@ -101,15 +105,15 @@ def _draw_without_marks(mask: TissueMask, overview: Overview, settings: Segmenta
         haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
         fill_mm2=area_mm2(fill, mpp),
         removed_mm2=removed_mm2,
-        doubts=doubts | doubts_of_grey(tissue_mm2, grey_mm2) | doubts_of_kept(tissue_mm2, kept_mm2),
+        doubts=doubts | doubts_of_kept(tissue_mm2, kept_mm2),
     )
 
 
 def _draw_with_grey(
     labels: Pixels, stained: Pixels, pixels: Pixels, marks: Pixels, settings: Segmentation, mpp: float
-) -> tuple[float, Pixels | None]:
-    """Add sure grey tissue to `stained` and draw it. Return the area too small to keep, and what may be grey tissue."""
-    discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
+) -> Pixels | None:
+    """Add sure grey tissue to `stained` and draw it. Return what may be grey tissue."""
+    _draw_pieces(labels, stained, settings, mpp)
     grey = find_grey(pixels, mpp, tissue=(labels == TISSUE).view(np.uint8), stained=stained, marks=marks)
     if grey.sure is not None:
         x, y, width, height = cv2.boundingRect(grey.sure)
@@ -117,24 +121,30 @@ def _draw_with_grey(
         shade = np.maximum(whitened(pixels[box], marks[box])[..., 1], _BLACK)  # Silver's black is stain too.
         stained[box] |= _stained(tinted(shade), settings, mpp) & grey.sure[box]
         labels[:] = GLASS
-        discarded_mm2 = _draw_pieces(labels, stained, settings, mpp)
-    return discarded_mm2, grey.possible
+        _draw_pieces(labels, stained, settings, mpp)
+    return grey.possible
 
 
-def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> float:
-    """Give back what wiping a pen took besides ink: pale rims, pieces that it cut off, and the holes that it opened.
+def _add_fragments(
+    labels: Pixels, stained: Pixels, pixels: Pixels, settings: Segmentation, mpp: float, *, pen_used: bool
+) -> None:
+    """Draw the small pieces that look like tissue, with the corners that smoothing took off them."""
+    large = (labels == TISSUE).view(np.uint8)
+    corners = morph(stained & ~large, cv2.MORPH_DILATE, settings.median_um, mpp) & (_saturation(pixels) > _WELL_STAINED)
+    fragments = find_fragments(pixels, mpp, pieces=(stained | corners) & ~large, pen_used=pen_used)
+    if (large_mm2 := area_mm2(large, mpp)) < _LARGE_SPECIMEN_MM2 or area_mm2(fragments, mpp) > _MOST_DEBRIS * large_mm2:
+        labels[fragments > 0] = TISSUE
 
-    Return the area given back of pieces that were too small.
-    """
+
+def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> None:
+    """Give back what wiping a pen took besides ink: pale rims, pieces that it cut off, and holes that it opened."""
     unaided = np.zeros_like(labels)
     _draw_pieces(unaided, _stained(unwiped, settings, mpp), settings, mpp)
     drawn = (labels != GLASS).view(np.uint8)
     cut_off = stained & ~drawn
     solid = morph(cut_off & (_saturation(unwiped) > _WELL_STAINED), cv2.MORPH_OPEN, _RIM_UM / 2, mpp)
     reach = morph(drawn | pieces_with(cut_off, solid, share=0.2), cv2.MORPH_DILATE, 2 * _RIM_UM, mpp)
-    mended = reach & (unaided == TISSUE)
-    labels[mended > 0] = TISSUE
-    return area_mm2(cut_off & mended, mpp)
+    labels[(reach > 0) & (unaided == TISSUE)] = TISSUE
 
 
 def _require_brightfield(fields: list[Pixels]) -> None:
@@ -183,29 +193,26 @@ def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
     return morph(morph(walls, cv2.MORPH_CLOSE, _FAT_CELL_UM, mpp), cv2.MORPH_OPEN, _FAT_CELL_UM, mpp)
 
 
-def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: float) -> float:
-    """Draw the pieces that are large enough, with their largest holes. Return the area of the others."""
+def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: float) -> None:
+    """Draw the pieces that are large enough, with their largest holes."""
     contours, hierarchy = cv2.findContours(stained, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     if not contours:
-        return 0.0
+        return
     parents = hierarchy[0, :, 3]
     # An outline runs through the centres of the stained pixels on its edge: half a pixel inside the piece.
     rims = np.array([cv2.arcLength(contour, closed=True) / 2 for contour in contours])
     areas = np.array([cv2.contourArea(contour) for contour in contours]) + np.where(parents < 0, rims, -rims)
     areas_mm2 = (areas + 1) * (mpp / 1000) ** 2
-    discarded_mm2 = 0.0
+    least_mm2 = CLAM_TISSUE_MM2 if settings.min_tissue_mm2 is None else settings.min_tissue_mm2
     # Largest first, so that an island is drawn after the hole that it lies in.
     for piece in sorted(np.flatnonzero(parents < 0).tolist(), key=lambda index: -areas_mm2[index]):
         holes = sorted(np.flatnonzero(parents == piece).tolist(), key=lambda index: -areas_mm2[index])
-        net_mm2 = areas_mm2[piece] - areas_mm2[holes].sum()
-        if net_mm2 <= (CLAM_TISSUE_MM2 if settings.min_tissue_mm2 is None else settings.min_tissue_mm2):
-            discarded_mm2 += net_mm2
+        if areas_mm2[piece] - areas_mm2[holes].sum() <= least_mm2:
             continue
         cv2.drawContours(labels, [contours[piece]], 0, TISSUE, cv2.FILLED)
         kept = [contours[hole] for hole in holes[: settings.max_holes] if areas_mm2[hole] > settings.min_hole_mm2]
         cv2.drawContours(labels, kept, -1, HOLE, cv2.FILLED)
         cv2.drawContours(labels, kept, -1, TISSUE, thickness=1)
-    return float(discarded_mm2)
 
 
 def _eyepiece_ring(pixels: Pixels, mpp: float) -> Pixels:

@@ -9,9 +9,7 @@ StudyOption = Annotated[Path | None, typer.Option("--study", help="The study's f
 ExperimentOption = Annotated[str | None, typer.Option("--experiment", help="Use this experiment's deployed model.")]
 ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an exported model. Needs no study.")]
 PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: as the model's own slides.")]
-MppOption = Annotated[
-    float | None, typer.Option(min=0.05, max=50, help="µm/px, if absent or contradicted.")
-]
+MppOption = Annotated[float | None, typer.Option(min=0.05, max=50, help="µm/px, if absent or contradicted.")]
 StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")]
 ReasonOption = Annotated[str | None, typer.Option(help="Why, for audit_log.")]
 PluginOption = Annotated[

@@ -4,31 +4,38 @@ from collections.abc import Collection
 
 import numpy as np
 
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.annotations import read_annotations
 from wsi_assets.heatmaps.drawn_classes import ClassChoice
 from wsi_assets.heatmaps.marking import Marking
 from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.slides.colours import on_white_glass
 from wsi_assets.slides.mask import GLASS, TISSUE, TissueMask
 from wsi_assets.slides.overview import Overview
 from wsi_assets.slides.segmentation import Segmented
 from wsi_assets.stages.sources import SourceFile, reading
-from wsi_assets.store.artifacts import Draft
 
-_DARKEST_GLASS, _LEAST_STAINED = 215, 0.05
+_LEAST_STAINED = 0.05
 
 
 def outlined(
-    overview: Overview, outline: SourceFile, classes: Collection[str], draft: Draft
+    overview: Overview, outline: SourceFile, classes: Collection[str], *, min_saturation: int
 ) -> tuple[Segmented, list[str]]:
-    """Return the mask, and the classes that were drawn."""
+    """Return the mask, and the classes that were drawn. An outline that does not fit the slide rules it out."""
     height, width, _ = overview.pixels.shape
     with reading(outline):
         marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(classes))
-    draft.warnings |= {f"outline_{kind}": message for kind, message in marking.doubts(overview.bounds)}
+    doubts: dict[str, str] = {Doubt(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
+    if off_slide := doubts.get(Doubt.OUTLINE_OFF_SLIDE):
+        raise UnusableSlideError(Status.UNSUPPORTED, f"{off_slide} Correct or remove its file in outlines.")
     inside = marking.pixels(*Canvas(overview.bounds, width, height).centres())
-    if inside.any() and (overview.pixels[inside].min(axis=1) < _DARKEST_GLASS).mean() < _LEAST_STAINED:
-        draft.warnings["outline_on_glass"] = (
-            "Its outline holds almost only glass. Check that it was drawn on this slide."
+    depths = 255 - on_white_glass(overview.pixels)[inside].min(axis=1)
+    if inside.any() and (depths >= min_saturation).mean() < _LEAST_STAINED:
+        raise UnusableSlideError(
+            Status.NO_TISSUE,
+            "Its outline holds almost only glass. If it was drawn on this slide, set mask.min_saturation to 0.",
         )
     labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
-    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)), marking.classes
+    mask = TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)
+    return Segmented(mask, doubts=doubts), marking.classes

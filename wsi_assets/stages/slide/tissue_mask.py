@@ -79,20 +79,24 @@ class TissueMaskStage(Stage[MaskSummary]):
             if isinstance(slide, PatchFolder):
                 found = Segmented(slide.mask(source_mpp))
                 if self.outline:
-                    draft.warnings[Doubt.OUTLINE_IGNORED] = (
-                        "Its patches were cut elsewhere, so its outline is unused."
-                    )
+                    draft.warnings[Doubt.OUTLINE_IGNORED] = "Its patches were cut elsewhere, so its outline is unused."
                 overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
             else:
                 overview = read_overview(slide, source_mpp)
                 if self.outline:
                     from wsi_assets.stages.common.outlining import outlined  # Slow to import.
 
-                    found, drawn_classes = outlined(overview, self.outline, self.outline_classes, draft)
+                    found, drawn_classes = outlined(
+                        overview, self.outline, self.outline_classes, min_saturation=self.segmentation.min_saturation
+                    )
                 else:
                     found = segment(overview, self.segmentation)
             blur, hash_of_copy = blurred_share(slide, mask := found.mask), self.slide.hash_of_copy()
-        draft.warnings |= {**slide.doubts, **self.given_mpp.doubts(slide), **(found.doubts if mask.tissue_mm2 else {})}
+        draft.warnings |= {
+            **slide.doubts,
+            **self.given_mpp.doubts(slide),
+            **(found.doubts if mask.tissue_mm2 or self.outline else {}),
+        }
         draft.warnings.pop(Doubt.TWO_RESOLUTIONS, None)  # The user has settled it.
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
