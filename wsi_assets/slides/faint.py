@@ -12,7 +12,9 @@ from wsi_assets.slides.morphology import morph, pieces_with
 from wsi_assets.slides.slide import Pixels
 
 _GRAIN_UM, _AROUND_PX = 24, 5
-_LEAST_GRAIN, _GRAIN_OF_DEPTH, _GRAIN_OF_NOISE = 0.4, 0.04, 3
+_LEAST_GRAIN, _GRAIN_OF_DEPTH, _GRAIN_OF_NOISE = 0.4, 0.04, 4
+_MOST_NOISE = 2
+"""Any more grain on the glass is dust."""
 _ROUGH_SHARE = 0.4
 _MOST_BLUE, _MOST_RED = 0.82, 1.6
 """How much of them a stain absorbs, beside green. A shadow absorbs all alike, and blue ink mostly red."""
@@ -32,7 +34,7 @@ def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixel
     )
     depth, grain = cv2.medianBlur(green, _AROUND_PX), np.abs(green - cv2.medianBlur(green, 3))
     glass = depth <= least_depth
-    noise = float(np.median(grain[glass])) if glass.any() else 0
+    noise = float(np.minimum(grain[glass], _MOST_NOISE).mean()) if glass.any() else 0
     rough = grain > np.maximum(max(_LEAST_GRAIN, _GRAIN_OF_NOISE * noise), _GRAIN_OF_DEPTH * depth)
     cast = cv2.medianBlur(green - blue, _AROUND_PX) > (1 - _MOST_BLUE) * depth
     cast &= cv2.medianBlur(red, _AROUND_PX) < _MOST_RED * depth

@@ -64,8 +64,9 @@ def _blue_sections(look: Appearance, pen: Pixels) -> Pixels:
 
 
 def _specks_in_tissue(look: Appearance, pen: Pixels) -> Pixels:
-    """Return the dots that tissue surrounds, which may be its own pigment."""
+    """Return the dark dots that tissue surrounds, which may be its own pigment."""
     specks = pieces_shaped(pen, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp < _SHORTEST_STREAK_UM)
+    specks = pieces_with(specks, look.of(Colour.BLACK | Colour.DULL), share=0.3)
     tissue = look.of(Colour.PINK_OR_PURPLE) & ~(pen | look.glass)
     return pieces_with(look.near(specks, 2 * FRINGE_UM), tissue, share=0.4)
 

@@ -38,12 +38,12 @@ def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp
     ]
     assert "'packed.svs.gz' is there" in study.value("SELECT reason FROM slides WHERE slide_id = 'packed'")
     assert study.value("SELECT count(DISTINCT subject) FROM artifacts WHERE subject IN ('fine', 'twin')") == 2
-    doubt = study.value("SELECT message FROM warnings WHERE subject = 'fine' AND kind = 'resolution_against_cohort'")
+    doubt = study.value("SELECT reason FROM slides WHERE slide_id = 'fine' AND status = 'no_resolution'")
     assert all(doubt in text for text in (said, study("status").err))
     assert "0.12 µm/px" in (study / "reports/index.html").read_text()
 
 
-def test_an_outline_on_glass_is_named(tmp_path):
+def test_an_outline_on_glass_rules_its_slide_out_unless_the_user_insists(tmp_path):
     study = StudyFolder(tmp_path)
     write_slide(study / "slides/a.tiff")
     corner = {"type": "Polygon", "coordinates": [[[0, 0], [100, 0], [100, 100], [0, 100], [0, 0]]]}
@@ -51,6 +51,21 @@ def test_an_outline_on_glass_is_named(tmp_path):
     (study / "labels.csv").write_text("case_id,slide_id\np,a\n")
     (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "slides", outlines = "slides" }')
     assert "almost only glass" in study("run").err
+    assert study.value("SELECT status FROM slides") == "no_tissue"
+    (study / "labels.csv").write_text("case_id,slide_id,mask.min_saturation\np,a,0\n")
+    study("run")
+    assert study.value("SELECT status FROM slides") == "ok"
+
+
+def test_a_slide_at_odds_with_its_cohort_takes_no_part_until_its_row_settles_it(slide_study):
+    write_pyramid(slide_study / "slides/odd.tiff", draw_slide("glands", seed=9), mpp=0.12)
+    header, *rows = (slide_study / "labels.csv").read_text().splitlines()
+    for source_mpp, status, used in (("", "no_resolution", False), ("0.5", "ok", True)):
+        lines = [f"{header},source_mpp", *(f"{row}," for row in rows), f"odd,odd,glands,{source_mpp}"]
+        (slide_study / "labels.csv").write_text("\n".join(lines))
+        slide_study("run")
+        assert slide_study.value("SELECT status FROM slides WHERE slide_id = 'odd'") == status
+        assert slide_study.value("SELECT count(*) > 0 FROM predictions WHERE slide_id = 'odd'") == used
 
 
 def test_two_zarrs_with_the_same_chunks_in_other_places_differ(tmp_path):
@@ -60,15 +75,18 @@ def test_two_zarrs_with_the_same_chunks_in_other_places_differ(tmp_path):
     assert len({SourceFile.read("slide file", path).fingerprint for path in tmp_path.iterdir()}) == 2
 
 
-def test_a_scans_doubts_are_warnings_and_an_unreadable_format_gets_its_row(slide_study):
-    inbox = slide_study.add_inbox(more="source_mpp = 0.1")
-    write_slide(inbox / "core.tiff", seed=70)
+def test_a_contradicted_scan_is_scored_only_once_settled_and_an_unreadable_format_gets_its_row(slide_study):
+    inbox = slide_study.add_inbox(more="source_mpp = 0.5")
+    write_pyramid(inbox / "core.tiff", draw_slide("glands", seed=70), mpp=0.12)
     (inbox / "olympus.vsi").write_bytes(b"II*\0")
+    warned = "SELECT subject, kind FROM warnings WHERE cohort = 'incoming' ORDER BY 1"
+    assert "trust_source_mpp" in slide_study("run").err
+    assert slide_study.sql(warned) == [("core", "scan_unusable"), ("olympus", "scan_unusable")]
+    assert "no_resolution" not in slide_study("score", inbox / "core.tiff", "--source-mpp", "0.5").out
+    slide_study.append("trust_source_mpp = true")
     slide_study("run")
-    assert slide_study.sql("SELECT subject, kind FROM warnings WHERE cohort = 'incoming' ORDER BY 1") == [
-        ("core", "scan_resolution_against_study"),
-        ("olympus", "scan_unusable"),
-    ]
+    assert slide_study.sql(warned)[0] == ("core", "scan_resolution_overridden")
+    assert slide_study.sql("SELECT source_mpp, doubtful FROM scores WHERE status = 'ok'") == [(0.5, True)]
 
 
 def test_a_colour_profile_is_part_of_the_feature_space(slide_study):

@@ -24,12 +24,12 @@ def with_section(colour=PINK, on=None):
 
 
 def tissue_of(pixels):
-    return segmented(pixels, "tcga").mask.labels == TISSUE
+    return segmented(pixels, "auto").mask.labels == TISSUE
 
 
 @pytest.mark.parametrize("ink", [(30, 140, 100), (40, 110, 200), (25, 35, 140), (215, 30, 45), (45, 42, 48)])
 def test_a_ring_of_pen_is_left_out_with_the_glass_inside_it(ink):
-    found = segmented(cv2.circle(with_section(), (300, 300), 200, ink, 40, cv2.LINE_AA), "tcga")
+    found = segmented(cv2.circle(with_section(), (300, 300), 200, ink, 40, cv2.LINE_AA), "auto")
     assert found.mask.tissue_mm2 == pytest.approx(1.6**2, rel=0.05)
     assert found.pen_mm2 == pytest.approx(2 * np.pi * 1.6 * 0.32, rel=0.4)
 
@@ -60,7 +60,7 @@ def test_fat_is_kept():
 def test_tinted_glass_and_a_coverslips_edge_are_left_out():
     pixels = with_section(on=np.full((600, 600, 3), (222, 222, 206), np.uint8))
     pixels[:, 60:70] = np.random.default_rng(0).uniform(0.8, 1.1, (600, 10, 1)) * (170, 150, 110)
-    found = segmented(pixels, "tcga")
+    found = segmented(pixels, "auto")
     assert found.mask.tissue_mm2 == pytest.approx(1.6**2, rel=0.05)
     assert found.edge_mm2 > 4.8 * 0.08
 
@@ -70,7 +70,7 @@ def test_tinted_glass_and_a_coverslips_edge_are_left_out():
 )
 def test_a_wrong_setting_is_named(name, value):
     with pytest.raises(ValueError, match=f"mask.{name} is"):
-        adjusted(PRESETS["tcga"], {name: value})
+        adjusted(PRESETS["auto"], {name: value})
 
 
 @pytest.mark.real_data
@@ -81,7 +81,7 @@ def test_blur_is_the_share_of_the_tissue_that_is_out_of_focus(tmp_path, data):
         pixels[:, :right] = cv2.GaussianBlur(pixels[:, :right], (0, 0), 5)
         Image.fromarray(pixels).save(tmp_path / "a.bmp")
         with open_slide(tmp_path / "a.bmp") as slide:
-            shares.append(blurred_share(slide, segment(read_overview(slide, 0.62), PRESETS["tcga"]).mask))
+            shares.append(blurred_share(slide, segment(read_overview(slide, 0.62), PRESETS["auto"]).mask))
     assert shares == [0, pytest.approx(0.5, abs=0.25), 1]
 
 
@@ -101,11 +101,11 @@ RED_PEN_SECTION = [(0.17, 0.11), (0.37, 0.13), (0.81, 0.19), (0.82, 0.73), (0.55
 @pytest.mark.parametrize("name", OVERVIEWS)
 def test_real_marks_on_glass_are_left_out_and_the_tissue_is_kept(data, name, mpp):
     with open_slide(data / f"thumbnails/{name}.png") as slide:
-        tissue = segment(overview := read_overview(slide, mpp), PRESETS["tcga"]).mask.labels == TISSUE
+        tissue = segment(overview := read_overview(slide, mpp), PRESETS["auto"]).mask.labels == TISSUE
     marked, size = np.array(Image.open(data / f"thumbnails/{name}_mask.png").convert("L")), tissue.shape[::-1]
     if name == "pen_red":  # Some of its ink lies on the section.
         cv2.fillPoly(marked, [np.multiply(RED_PEN_SECTION, size).astype(np.int32)], 0)
-        unaided = segment(overview, replace(PRESETS["tcga"], remove_marks=False)).mask.labels == TISSUE
+        unaided = segment(overview, replace(PRESETS["auto"], remove_marks=False)).mask.labels == TISSUE
         assert unaided[marked > 0].mean() > 0.9
     left_out = 1 - tissue[marked > 0].mean()
     print(f"{name} at {mpp} µm/px: {left_out:.1%} left out")

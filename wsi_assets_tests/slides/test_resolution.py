@@ -53,26 +53,41 @@ def test_a_resolution_in_the_description_is_read(tiff, stated):
     assert (slide.stated_mpp, slide.doubts, GivenMpp().doubts(slide)) == (0.5, {}, {})
 
 
-def test_tags_that_contradict_the_description_are_a_doubt(tiff):
-    assert set(tiff(mpp=0.25, description="Scanner|MPP = 0.5").doubts) == {"two_resolutions"}
+@pytest.mark.parametrize(
+    ("stated", "fallback", "reason", "true_mpp", "doubts"),
+    [
+        ({"mpp": 0.0503}, None, "slip for 0.503", 0.503, {"resolution_ignored"}),
+        ({"mpp": 0.0503}, 0.5, "finer than a 100x", 0.503, {"resolution_ignored"}),
+        ({"mpp": 0.12}, 0.5, "source_mpp is 0.5", 0.5, {"resolution_overridden"}),
+        ({"mpp": 0.25, "description": "Scanner|MPP = 0.5"}, 0.5, "in its description", 0.5, {"resolution_ignored"}),
+        ({"description": "Aperio\n|AppMag = 40|MPP = 0.5"}, 0.5, "40x objective", 0.25, {"resolution_ignored"}),
+        ({"description": "Aperio\n|AppMag = 20|MPP = 0.25"}, None, "20x objective", 0.25, set()),
+        ({"description": "Aperio\n|AppMag = 40"}, 0.5, "40x objective", 0.5, {"resolution_overridden"}),
+    ],
+)
+def test_a_contradicted_resolution_rules_a_slide_out_until_settled(tiff, stated, fallback, reason, true_mpp, doubts):
+    slide = tiff(**stated)
+    with pytest.raises(UnusableSlideError, match=f"{reason}.*source_mpp in its row") as refusal:
+        GivenMpp(fallback=fallback).for_slide(slide)
+    assert refusal.value.status == Status.NO_RESOLUTION
+    for settled in (GivenMpp(override=true_mpp), GivenMpp(fallback=true_mpp, settles=True)):
+        assert (settled.for_slide(slide), set(settled.doubts(slide))) == (true_mpp, doubts)
 
 
 @pytest.mark.parametrize(
-    ("stated", "given", "expected"),
+    ("stated", "fallback", "mpp", "is_confirmed"),
     [
-        ({"mpp": 0.0503}, GivenMpp(), {"resolution_too_fine"}),
-        ({"mpp": 0.0503}, GivenMpp(fallback=0.5), {"resolution_too_fine", "resolution_against_study"}),
-        ({"mpp": 0.0503}, GivenMpp(override=0.503), {"resolution_overridden"}),
-        ({"mpp": 0.25}, GivenMpp(fallback=0.5), set()),
-        ({"description": "Aperio\n|AppMag = 40|MPP = 0.5"}, GivenMpp(), {"resolution_against_objective"}),
-        ({"description": "Aperio\n|AppMag = 20|MPP = 0.25"}, GivenMpp(), {"resolution_against_objective"}),
-        ({"description": "Aperio\n|AppMag = 40"}, GivenMpp(fallback=0.5), {"resolution_against_objective"}),
-        ({"description": "Aperio\n|AppMag = 40|MPP = 0.2527"}, GivenMpp(), set()),
-        ({"description": "Magnification: 20", "mpp": 0.22}, GivenMpp(), set()),
+        ({"mpp": 0.25}, 0.5, 0.25, False),
+        ({}, 2, 2, True),
+        ({"description": "Aperio\n|AppMag = 40|MPP = 0.2527"}, 2, 0.2527, True),
+        ({"description": "Magnification: 20", "mpp": 0.22}, None, 0.22, True),
     ],
 )
-def test_a_resolution_is_checked_against_all_else_that_is_known(tiff, stated, given, expected):
-    assert set(given.doubts(tiff(**stated))) == expected
+def test_a_fallback_leaves_a_sound_file_alone(tiff, stated, fallback, mpp, is_confirmed):
+    slide = tiff(**stated)
+    for given in (GivenMpp(fallback=fallback), GivenMpp(fallback=fallback, settles=True)):
+        assert given.for_slide(slide) == pytest.approx(mpp)
+        assert (given.doubts(slide), given.is_confirmed(slide)) == ({}, is_confirmed)
 
 
 def test_a_printers_dpi_is_known_again_after_conversion(tmp_path):
