@@ -55,7 +55,7 @@ def test_an_encoder_per_fold_sees_only_training_patients_and_scores_like_any_oth
     guesses = [f"p{number}" for number in range(12)], list((slide_study / "slides").iterdir())
     assert confirmed(slide_study / "store/hidisc_encoder", *guesses) == []
     monkeypatch.setenv("WSI_ASSETS_SECRET_FILE", str(tmp_path / "another"))
-    assert "under another secret" in slide_study("run", code=2).err
+    assert "on which patients its encoder trained" in slide_study("run", code=2).err
     slide_study.replace('encoder = "file"', 'encoder = "ours"')
     assert "Nothing to do" in slide_study("status").out
 

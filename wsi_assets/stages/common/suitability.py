@@ -15,7 +15,7 @@ from wsi_assets.scoring.model_folder import Member, ModelFolder
 from wsi_assets.scoring.trust import Trust
 
 _ABSURD_NOVELTY = 1000
-"""Serves a model that does not know its bags' scale. Real slides of another organ stay under 10."""
+"""Serves a model that does not know its bags' scale. Kidney slides stay under 2 for a model of lung."""
 
 
 def require_suited(bag: Path, width: int, member: Member, model: ModelFolder, filed_as: str | None) -> dict[str, str]:
