@@ -27,7 +27,7 @@ def test_an_exported_model_scores_alike_without_its_study(slide_study, tmp_path)
     assert "6 `glands`, 6 `sheets`" in (tmp_path / "model/MODEL_CARD.md").read_text()
 
 
-def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path):
+def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path, monkeypatch):
     finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
     study = StudyFolder(tmp_path)
     (study / "study.toml").write_text('[inboxes.in]\nfolder = "in"\nmodel_folder = "model"\nsettle_seconds = 0')
@@ -35,6 +35,11 @@ def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path):
     study("run")
     assert study.sql("SELECT DISTINCT experiment, model_version, seen_in_training FROM scores") == [("exp", 1, True)]
     assert study.value("SELECT count(*) FROM scores WHERE predicted = 'A'") == 24
+
+    monkeypatch.setenv("WSI_ASSETS_SECRET_FILE", str(tmp_path / "another"))
+    shutil.copy(study / "in/s0.pt", study / "in/again.pt")
+    study("run")
+    assert study.value("SELECT seen_in_training FROM scores WHERE scan_id = 'again'") is None
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_chain_scores_one_class_and_leaves_one_row_for_each_scan(chained):
 def test_a_chain_follows_the_file_and_outlasts_renames(chained, tmp_path):
     study = chained.copy_to(tmp_path / "study")
     drop(study / "inbox/incoming", "misnamed", 0, 200)
-    drop(study / "inbox/incoming", "stray", 1, 201)
+    torch.save(draw_bag(1, 201)[:1], study / "inbox/incoming/stray.pt")  # One patch is too little tissue.
     study.replace(".second]", ".subtype]")
     study.replace('"second"', '"subtype"')
     study.replace("inboxes.incoming", "inboxes.biopsies")
@@ -72,6 +72,7 @@ def test_a_chain_follows_the_file_and_outlasts_renames(chained, tmp_path):
         ("biopsies", "stray", "subtype"),
     ]
     assert study.value("SELECT count(*) FROM score_log WHERE chained") == 3
+    assert "sent it here is doubtful" in study.value("SELECT warning FROM chained_scores WHERE scan_id = 'stray'")
 
 
 def test_two_models_of_one_encoder_encode_a_scan_once(slide_study):

@@ -53,6 +53,7 @@ cohort = "main"
 encoder = "tiny"
 model = ["abmil", "mean_pool"]
 select = "best"
+positive = "sheets"
 operating_point = { sensitivity = 0.9 }
 subgroups = "label"
 splits = { folds = 1 }
