@@ -26,7 +26,7 @@ from wsi_assets.store.queries import open_results
 from wsi_assets.store.spreadsheets import defused, write_csv
 from wsi_assets.study.baselines import baselines_of
 
-_PSEUDONYMS = "pseudonyms.csv"
+_PSEUDONYMS, _HEADER = "paper_pseudonyms.csv", "pseudonym,cohort,slide_id"
 
 
 def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
@@ -65,7 +65,9 @@ def _pseudonym(plan: Plan, cohort: str, slide_id: str) -> str:
     """It is drawn at random, so no guess at an id can be confirmed. The study alone keeps it, for every later paper."""
     path, slide = plan.study.folder / _PSEUDONYMS, [cohort, defused(slide_id)]
     with FileLock(plan.store / "locks" / "pseudonyms.lock"):
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else "pseudonym,cohort,slide_id"
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else _HEADER
+        if text.partition("\n")[0] != _HEADER:
+            raise StudyError(f"{path} should begin with the line {_HEADER}. Restore it, or move it away.")
         rows = list(csv.reader(text.splitlines(keepends=True)))
         if known := [row[0] for row in rows[1:] if row[1:] == slide]:
             return known[0]

@@ -71,7 +71,11 @@ class Experiment:
 
     @cached_property
     def comparisons(self) -> list[Row]:
-        return self.rows("FROM model_comparisons WHERE experiment = $1 ORDER BY part DESC, cohort, baseline")
+        return self.rows(
+            """FROM model_comparisons
+            LEFT JOIN (SELECT experiment AS baseline, cohort, marks FROM experiment_cohorts) USING (baseline, cohort)
+            WHERE experiment = $1 ORDER BY part DESC, cohort, baseline"""
+        )
 
     @cached_property
     def operating_points(self) -> list[Row]:

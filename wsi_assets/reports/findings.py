@@ -54,14 +54,14 @@ def _at(experiment: Experiment, place: Place) -> Iterator[str]:
             f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
             f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {_estimate(row)}."
         )
-    yield experiment.held_out(place)
-    if marks := experiment.marks(place):
-        yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
     if headline["fold_sd"] is not None:
         mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
         yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."
     if unit == "slide" and (by_patient := experiment.pooled(place, "patient")[experiment.metric])["value"] is not None:
         yield f"By patient it was {_estimate(by_patient)}."
+    yield experiment.held_out(place)
+    if marks := experiment.marks(place):
+        yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
     others = {name: row for name, row in metrics.items() if row is not headline and row["value"] is not None}
     if rates := {name: others.pop(name) for name in RATES if name in others}:
         rule = "At the operating point" if experiment.operating_points else "With the likelier class as the prediction"

@@ -106,7 +106,11 @@ def _comparisons(experiment: Experiment) -> Table:
         {"against": row["baseline"], "cohort": row["cohort"], "part": row["part"]}
         | _estimate(row, "difference")
         | {"p": row["p_value"], "p, Holm": row["p_holm"], "of comparisons": row["comparisons"]}
-        | {"test": _TESTS.get(row["method"]), "note": row["note"]}
+        | {
+            "test": _TESTS.get(row["method"]),
+            "the other's marks": " ".join(row["marks"] or ()) or None,
+            "note": row["note"],
+        }
         for row in experiment.comparisons
     ]
     caption = (

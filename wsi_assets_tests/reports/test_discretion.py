@@ -76,10 +76,10 @@ def test_only_the_study_tells_which_slide_a_pseudonym_is(study, paper, tmp_path)
         return pseudonym
 
     drawn = {"cohort": "main", "slide_id": study.value("SELECT slide_id FROM heatmaps")}
-    assert read(study / "pseudonyms.csv") == [{"pseudonym": pseudonym_in(paper), **drawn}]
+    assert read(study / "paper_pseudonyms.csv") == [{"pseudonym": pseudonym_in(paper), **drawn}]
     study("export", "--paper", tmp_path / "again", "--experiment", "exp")
     assert pseudonym_in(tmp_path / "again") == pseudonym_in(paper)
-    (study / "pseudonyms.csv").unlink()  # All that someone who guesses the ids and has the slides could lack.
+    (study / "paper_pseudonyms.csv").unlink()  # All that someone who guesses the ids and has the slides could lack.
     study("export", "--paper", tmp_path / "guessed", "--experiment", "exp")
     assert pseudonym_in(tmp_path / "guessed") != pseudonym_in(paper)
 
