@@ -39,7 +39,9 @@ def test_a_paper_gives_the_marks_in_its_text_legends_figures_and_data(study):
 
 def test_a_paper_of_the_default_splits_says_that_sites_were_held_out(study):
     results, methods = ((study.folder.parent / "all" / name).read_text() for name in ("results.md", "methods.md"))
-    assert (BY_SITE in results, "Cautions" in results, "shared_sites" in results) == (True, False, False)
+    assert (BY_SITE in results, "Cautions" in results, "Mark " in results) == (True, False, False)
+    (against_few,) = read(study.folder.parent / "all/tables/comparisons.csv")
+    assert against_few["the other's marks"] == "shared_sites"
     for said in (
         "5-fold",
         "tested only on sites that had no part in its training",

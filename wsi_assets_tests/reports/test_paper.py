@@ -25,7 +25,7 @@ MERGED = f"""target = "grade"
 where = "age >= 45"
 classes = {{ "{HOSTILE}" = ["G8", "G9"], high = ["G10"] }}
 external = ["other"]
-subgroups = ["sex"]
+subgroups = ["sex", "age"]
 operating_point = {{ sensitivity = 0.9 }}
 """
 STUDY = "".join(
@@ -188,6 +188,7 @@ def test_the_table_of_patients_counts_each_once(study, papers):
     table = {
         (row["characteristic"], row["value"]): row["main: all"] for row in read(papers / "merged/tables/patients.csv")
     }
+    assert {column for column, _ in table} == {"Patients", "Slides", "grade", "sex", "age"}
     assert table["Patients", ""] == str(len(patients))
     assert table["sex", "f"].startswith(f"{Counter(row['sex'] for row in patients)['f']} (")
     assert float(table["age", "median (quartiles)"].split()[0]) == median(row["age"] for row in patients)
