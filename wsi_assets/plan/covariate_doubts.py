@@ -92,7 +92,8 @@ def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
     A missing value counts as one more value.
     """
     numbers = [value for value in values if isinstance(value, float)]
-    edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if numbers else np.empty(0)
+    can_bin = numbers and min(Counter(strata).values()) >= _FEWEST_PATIENTS  # Fewer may share a bin by luck.
+    edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if can_bin else np.empty(0)
     few = len(set(numbers)) <= _BINS
     bins = [str(value if few or not isinstance(value, float) else np.searchsorted(edges, value)) for value in values]
     found = find_shortcut("", list(zip(bins, strata, strict=True))) if len(set(strata)) > 1 else None
