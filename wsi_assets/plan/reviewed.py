@@ -52,7 +52,7 @@ class Reviewed:
             if trains.isdisjoint(slides):
                 yield Doubt.REVIEWED_HELD_OUT, said
             else:
-                yield kind, f"{said} Training follows the reviews, which can raise the sheet's figure too."
+                yield kind, f"{said} Training follows the reviews, which flatters the test folds even so."
 
     def _corrected_labels(self) -> dict[tuple[str, str], Label | None]:
         design = self._design
