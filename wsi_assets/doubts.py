@@ -174,8 +174,8 @@ class Doubt(StrEnum):
     NO_PICTURE = _inform("Some visual words have no picture.")
 
     # Reviews
-    REVIEWED_LABELS = _mark("The model trained on labels that were corrected with its predictions in view.")
-    REVIEWED_UNFIT = _mark("The model trained without slides that were ruled out with its predictions in view.")
+    REVIEWED_LABELS = _mark("It trained on labels corrected with its predictions in view, which flatters its folds.")
+    REVIEWED_UNFIT = _mark("It trained without slides ruled out with predictions in view, which flatters its folds.")
     REVIEWED_HELD_OUT = _inform("Reviews concern only slides that never train, and those are judged by the sheet.")
     REVIEW_LAPSED = _inform("A correction no longer counts, because its row of the sheet was edited.")
     REVIEW_DISPUTED = _inform("Two reviewers disagree about a slide.")

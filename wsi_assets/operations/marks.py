@@ -10,7 +10,7 @@ from wsi_assets.plan.designs import Design
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.tables import Row
 
-_OF_THE_SPLITS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE}
+_OF_THE_FOLDS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE, Doubt.REVIEWED_LABELS, Doubt.REVIEWED_UNFIT}
 """These flatter the test folds, and no external cohort."""
 
 
@@ -21,7 +21,7 @@ def experiment_cohort_rows(plan: Plan, warnings: Iterable[StudyWarning]) -> Iter
         own_tasks = {task.artifact.key for task in plan.tasks_of([name])} if any(one.task for one in marked) else set()
         own = [one for one in marked if not one.task or one.task.artifact.key in own_tasks]
         for cohort in (design.cohort, *design.external):
-            kinds = planned if cohort is design.cohort else planned - _OF_THE_SPLITS
+            kinds = planned if cohort is design.cohort else planned - _OF_THE_FOLDS
             kinds = kinds | {kind for kind, _ in shared_with_training(design, cohort)} | _touching(own, design, cohort)
             marks = list(map(str, marks_among(kinds))) or None
             yield {"experiment": name, "cohort": cohort.name, "held_out": design.held_out(cohort), "marks": marks}

@@ -79,7 +79,7 @@ def _of_left_out(design: Design) -> Iterator[Note]:
         lack = "no class" if target.classes else f"no {' or no '.join(target.columns[-2:])}"
         yield (
             Doubt.LEFT_OUT,
-            f"{counted(len(left_out), 'slide')} had {lack}, and so no part in it: {some_of(left_out)}.",
+            f"{counted(len(left_out), 'slide')} had {lack}, and so no part in any figure: {some_of(left_out)}.",
         )
     external = (row for cohort in design.external for row in cohort.sheet.rows if target.classes)
     if strange := sorted(
