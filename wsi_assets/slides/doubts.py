@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from wsi_assets.doubts import Doubt
 
-_MUCH_LOST, _MUCH_REMOVED = 0.25, 0.1
-"""Of the stained area. A mark that is really tissue matters more than debris does."""
+_MUCH_LOST = 0.1
+"""Of the stained area."""
 _MUCH_KEPT = 0.01
 """Of the tissue."""
 _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
@@ -18,27 +18,24 @@ _KEPT = {
 }
 
 
-def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float = 0.0) -> dict[str, str]:
-    """Speak up when marks and small pieces together are much of the stained area, naming each that has a fair part."""
-    lost_mm2 = discarded_mm2 + removed_mm2
-    stained_mm2 = tissue_mm2 + lost_mm2
+def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) -> dict[str, str]:
+    stained_mm2 = tissue_mm2 + discarded_mm2 + removed_mm2
     doubts: dict[str, str] = {}
-    is_much = lost_mm2 > _MUCH_LOST * stained_mm2
-    if removed_mm2 > _MUCH_REMOVED * stained_mm2 or (is_much and removed_mm2 > lost_mm2 / 4):
+    if removed_mm2 > _MUCH_LOST * stained_mm2:
         doubts[Doubt.MUCH_REMOVED_AS_MARKS] = (
             f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
             "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
         )
-    if is_much and discarded_mm2 > lost_mm2 / 4:
+    if discarded_mm2 > _MUCH_LOST * stained_mm2:
         doubts[Doubt.MUCH_IN_SMALL_PIECES] = (
             f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
-            "To keep them, lower mask.min_tissue_mm2 or use the preset auto."
+            "To keep them, set a lower mask.min_tissue_mm2."
         )
     return doubts
 
 
 def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
-    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_REMOVED * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
+    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
         return {}
     return {
         Doubt.GREY_LEFT_OUT: (

@@ -77,16 +77,18 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
     fill = find_fill(overview.pixels) if settings.remove_marks else nothing
     pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
     pen, edges, haze, spared = find_marks(pixels, mpp) if settings.remove_marks else (nothing, nothing, nothing, {})
-    stained = _stained(whitened(pixels, pen | edges | haze), settings, mpp)
+    stained = _stained(wiped := whitened(pixels, pen | edges | haze), settings, mpp)
     if settings.keep_pale:
         least_depth = settings.min_saturation * _PALE_SHARE
         stained |= find_faint(pixels, mpp, least_depth=least_depth, stained=stained, marks=pen | edges)
     grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
     if pen_used := (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
         _mend(labels, stained, pixels, settings, mpp)
+    vivid = (_saturation(wiped) > _WELL_STAINED).view(np.uint8)
     if settings.min_tissue_mm2 is None:
-        _add_fragments(labels, stained, whitened(pixels, pen | edges), settings, mpp, pen_used=pen_used)
-    discarded_mm2 = area_mm2(stained & (labels != TISSUE), mpp)
+        _add_fragments(labels, stained, vivid, pixels, settings.median_um, mpp, pen_used=pen_used)
+    smoothed_away = vivid & ~morph((labels == TISSUE).view(np.uint8), cv2.MORPH_DILATE, 2 * settings.median_um, mpp)
+    discarded_mm2 = area_mm2(stained & (labels != TISSUE) | smoothed_away, mpp)
     labels[(labels == TISSUE) & (pen | edges | fill > 0)] = HOLE
 
     tissue, tissue_mm2 = (labels == TISSUE).view(np.uint8), mask.tissue_mm2
@@ -126,13 +128,14 @@ def _draw_with_grey(
 
 
 def _add_fragments(
-    labels: Pixels, stained: Pixels, pixels: Pixels, settings: Segmentation, mpp: float, *, pen_used: bool
+    labels: Pixels, stained: Pixels, vivid: Pixels, pixels: Pixels, median_um: float, mpp: float, *, pen_used: bool
 ) -> None:
     """Draw the small pieces that look like tissue, with the corners that smoothing took off them."""
     large = (labels == TISSUE).view(np.uint8)
-    corners = morph(stained & ~large, cv2.MORPH_DILATE, settings.median_um, mpp) & (_saturation(pixels) > _WELL_STAINED)
+    corners = morph(stained & ~large, cv2.MORPH_DILATE, median_um, mpp) & vivid
     fragments = find_fragments(pixels, mpp, pieces=(stained | corners) & ~large, pen_used=pen_used)
-    if (large_mm2 := area_mm2(large, mpp)) < _LARGE_SPECIMEN_MM2 or area_mm2(fragments, mpp) > _MOST_DEBRIS * large_mm2:
+    large_mm2 = area_mm2(large, mpp)
+    if large_mm2 < _LARGE_SPECIMEN_MM2 or area_mm2(fragments, mpp) > _MOST_DEBRIS * large_mm2:
         labels[fragments > 0] = TISSUE
 
 

@@ -26,7 +26,9 @@ def test_no_file_that_is_there_is_missing_and_each_doubt_is_shown_everywhere(tmp
     (study / "slides/packed.svs.gz").touch()
     shutil.copy(study / "slides/fine.tiff", study / "slides/twin.tiff")
     ids = [f"{BARCODE}1", f"{BARCODE}2", "plain", "other", "third", "fine", "olympus", "absent", "packed", "twin"]
-    (study / "labels.csv").write_text("case_id,slide_id\n" + "".join(f"p{at},{name}\n" for at, name in enumerate(ids)))
+    (study / "labels.csv").write_text(
+        "case_id,slide_id\n" + "".join(f"p{max(at, 1)},{name}\n" for at, name in enumerate(ids))
+    )
     (study / "study.toml").write_text('cohorts.c = { labels = "labels.csv", slides = "slides", preset = "bwh_biopsy" }')
     said = study("run").err
     statuses = dict(study.sql("SELECT slide_id, status FROM slides"))
@@ -82,7 +84,10 @@ def test_a_contradicted_scan_is_scored_only_once_settled_and_an_unreadable_forma
     warned = "SELECT subject, kind FROM warnings WHERE cohort = 'incoming' ORDER BY 1"
     assert "trust_source_mpp" in slide_study("run").err
     assert slide_study.sql(warned) == [("core", "scan_unusable"), ("olympus", "scan_unusable")]
-    assert "no_resolution" not in slide_study("score", inbox / "core.tiff", "--source-mpp", "0.5").out
+    assert (
+        "no_resolution"
+        not in slide_study("score", inbox / "core.tiff", "--experiment", "exp", "--source-mpp", "0.5").out
+    )
     slide_study.append("trust_source_mpp = true")
     slide_study("run")
     assert slide_study.sql(warned)[0] == ("core", "scan_resolution_overridden")

@@ -8,7 +8,7 @@ from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.tiling import cut_patches
-from wsi_assets_tests.slides.test_lookalikes import BLACK, BLUE, DAB, POOL, RED, SECTION, ring, stained, tissue_in
+from wsi_assets_tests.slides.test_lookalikes import BLACK, BLUE, DAB, POOL, RED, SECTION, stained, tissue_in
 from wsi_assets_tests.slides.test_segmentation import GLASS, PINK, glass, segmented
 
 CRUMBS = [np.s_[500 : 500 + side, left : left + side] for left, side in ((50, 16), (153, 25), (257, 40), (361, 55))]
