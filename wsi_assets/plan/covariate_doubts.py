@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -27,7 +29,11 @@ def covariate_doubts(design: Design) -> Iterator[Note]:
     yield from _too_many_terms(design, rows.values(), strata)
     for at, column in enumerate(design.covariates.columns):
         values = [design.covariates_of(design.cohort, row)[at] for row in rows.values()]
-        if _tells_strata(values, strata) or _tells_rank(values, targets.reshape(len(rows), -1)[:, 0]):
+        if (
+            _tells_strata(values, strata)
+            or _parts_strata(values, strata)
+            or _tells_rank(values, targets.reshape(len(rows), -1)[:, 0])
+        ):
             gives = f"The covariate '{column}' alone all but gives the target away."
             if not design.is_no_shortcut(column):
                 raise Doubt.GIVEAWAY_COVARIATE.refusal(
@@ -92,12 +98,20 @@ def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
     A missing value counts as one more value.
     """
     numbers = [value for value in values if isinstance(value, float)]
-    can_bin = numbers and min(Counter(strata).values()) >= _FEWEST_PATIENTS  # Fewer may share a bin by luck.
+    can_bin = numbers and min(Counter(strata).values()) >= 2 * _BINS  # Fewer may share a bin by luck.
     edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if can_bin else np.empty(0)
     few = len(set(numbers)) <= _BINS
     bins = [str(value if few or not isinstance(value, float) else np.searchsorted(edges, value)) for value in values]
     found = find_shortcut("", list(zip(bins, strata, strict=True))) if len(set(strata)) > 1 else None
     return found is not None and found.balanced_accuracy >= _TELLING
+
+
+def _parts_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
+    """Tell whether each class has a range of numbers to itself, which shows even among few patients."""
+    known = sorted((value, stratum) for value, stratum in zip(values, strata, strict=True) if isinstance(value, float))
+    runs = [list(run) for _, run in groupby(known, key=itemgetter(1))]
+    has_ties = any(lower[-1][0] == higher[0][0] for lower, higher in pairwise(runs))
+    return 1 < len(runs) == len(set(strata)) and min(map(len, runs)) >= _FEWEST_PER_TERM and not has_ties
 
 
 def _tells_rank(values: Sequence[Value], targets: Floats) -> bool:

@@ -92,3 +92,14 @@ def test_one_that_names_the_event_is_read_unless_the_sheet_contradicts_it(tmp_pa
 def test_being_alive_is_no_event(tmp_path):
     with pytest.raises(StudyError, match="its absence"):
         events(tmp_path, "status", 'positive = "Alive"', values=("Alive", "Dead"))
+
+
+@pytest.mark.parametrize("patients", [20, 120])
+@pytest.mark.parametrize(
+    "covariate", [lambda at: at % 2 + at / 1000, lambda at: "xy"[at % 2], lambda at: at % 2 * at or ""]
+)
+def test_a_covariate_that_restates_the_label_is_refused(tmp_path, covariate, patients):
+    with pytest.raises(StudyError, match=r"gives the target away.*not_shortcuts"):
+        planned(tmp_path, {"score": covariate}, 'covariates = "score"', patients=patients)
+    unrelated = planned(tmp_path, {"score": lambda at: at}, 'covariates = "score"', patients=patients)
+    assert "giveaway_covariate" not in unrelated.experiment("exp").marks
