@@ -70,7 +70,7 @@ class Deployments:
 
         def event(entries: Sequence[Json]) -> Iterator[Json]:
             history = _replay(entries)[experiment]
-            number, before = history.number_for(model.identity, scored), history.live and history.live.number
+            number, before = history.number_for(model.identity, scored), history.live.number if history.live else None
             if by_hand or not (history.by_hand or number == before):
                 action = "rollback" if before and number < before and history.version_of(model.identity) else "deploy"
                 yield deployment(
