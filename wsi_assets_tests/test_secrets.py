@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.processes import free_port
 from wsi_assets_tests.support.studies import make_bag_study
 
@@ -47,6 +48,15 @@ def test_a_servers_error_does_not_repeat_the_password_of_its_endpoint(study, mon
     said = study("run", code=1).err
     assert (f"127.0.0.1:{port}" in said, "hunter2" in said) == (True, False)
     assert not any(b"hunter2" in path.read_bytes() for path in study.folder.rglob("*") if path.is_file())
+
+
+def test_a_webhooks_url_is_stored_nowhere_but_in_the_study_file(bag_study):
+    url = f"http://lab:hunter2@127.0.0.1:{free_port()}/hunter2?key=hunter2"
+    drop_bags(bag_study.add_inbox(more=f'webhook = "{url}"'), [101])
+    said = "".join(text for command in ("run", "status") for text in bag_study(command)[1:])
+    assert ("webhook" in said, "hunter2" in said) == (True, False)
+    files = (path for path in bag_study.folder.rglob("*") if path.is_file())
+    assert [path.name for path in files if b"hunter2" in path.read_bytes()] == ["study.toml"]
 
 
 def test_a_url_given_for_a_file_is_not_repeated(bag_study):
