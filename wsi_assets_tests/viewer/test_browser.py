@@ -182,8 +182,8 @@ def test_from_a_doubtful_scan_to_the_next_model_through_a_restart(page, scanned,
         study("run")
         assert "fold_checkpoint" in (made := study.stages_made_since(before))
         assert "features" not in made
-        labels = "SELECT DISTINCT part = 'train', label FROM predictions WHERE slide_id = '003' ORDER BY ALL"
-        assert study.sql(labels) == [(False, "sheets"), (True, "glands")]
+        assert study.sql("SELECT label FROM slides WHERE cohort = 'main' AND slide_id = '003'") == [("glands",)]
+        assert study.sql("SELECT label FROM predictions WHERE slide_id = '003' AND part = 'test'") == [("sheets",)]
         study("deploy", "exp", "--reason", "A label was corrected.")
         study("run")
         page.goto(f"{address}#inbox=incoming&slide=003")
