@@ -1,14 +1,39 @@
-"""How often 95% intervals cover the truth, and paired tests reject a true null, in 1,000 simulated sets."""
+"""How often intervals cover the truth and claims are false, in simulations: python benchmarks/intervals.py NAME."""
 
 import sys
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
+from wsi_assets_tests.support.simulated_folds import TASKS, trial_of_image
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc, trial_of_c_index, true_c_index
 
-for name, trial, truth in (
-    *(("AUC", trial_of_auc, auc) for auc in (0.7, 0.85, 0.95)),
-    ("C-index", trial_of_c_index, true_c_index()),
-):
-    found = ", ".join(f"{what} {share:.1%}" for what, share in shares(trial, truth, 1000).items())
-    print(f"{name} {truth:.3f}: {found}", flush=True)
+
+def show(name, trial, *settings, sets):
+    found = ", ".join(f"{what} {share:.1%}" for what, share in shares(trial, *settings, sets=sets).items())
+    print(f"{name}: {found}", flush=True)
+
+
+def coverage():
+    for auc in (0.7, 0.85, 0.95):
+        show(f"AUC {auc}", trial_of_auc, auc, sets=400)
+    show(f"C-index {(truth := true_c_index()):.3f}", trial_of_c_index, truth, sets=400)
+
+
+def rare():
+    for positives in (5, 10, 20):
+        for auc in (0.5, 0.9):
+            show(f"{positives} positives of 430, AUC {auc}", trial_of_auc, auc, 430, positives, sets=200)
+
+
+def images():
+    for task in TASKS:
+        for by_site in (False, True):
+            name = f"{task}, by {'site' if by_site else 'patient'}"
+            show(f"{name}, useless", trial_of_image, task, 0, by_site, sets=200)
+            show(f"{name}, useful", trial_of_image, task, 1.5, by_site, sets=40)
+
+
+studies = {study.__name__: study for study in (coverage, rare, images)}
+if len(sys.argv) != 2 or sys.argv[1] not in studies:
+    sys.exit(f"Name one of: {', '.join(studies)}")
+studies[sys.argv[1]]()

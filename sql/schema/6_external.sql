@@ -21,7 +21,8 @@ CREATE TABLE trust_metrics (
     seen_patients BOOLEAN NOT NULL,
     key VARCHAR NOT NULL,
     log_loss_before DOUBLE,
-    log_loss DOUBLE
+    log_loss DOUBLE,
+    excluded INTEGER                  -- unusable slides
 );
 
 -- One row per rescan, beside its first scan as the same model scores it. inbox is NULL for a rescanned cohort.

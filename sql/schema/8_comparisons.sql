@@ -14,22 +14,27 @@ ELSE 1.959964 + 2.372271 / df + 2.822499 / df ^ 2 + 2.555850 / df ^ 3 + 1.589534
 
 -- One row per ordered pair of experiments that test the same slides and labels in every fold.
 -- Folds share patients, so the variance of the mean difference has Nadeau and Bengio's correction.
--- Folds that all test the same slides say nothing of other slides, and get no interval.
+-- Folds that all test the same slides say nothing of other slides, and get no interval. Nor does a class of under ten patients.
 CREATE VIEW paired_comparisons AS
 WITH test_sets AS (
     SELECT experiment, cohort, bit_xor(hash(fold, slide_id, label)) AS signature,
         count(*) / count(DISTINCT fold) AS tested, count(DISTINCT slide_id) AS ever_tested
     FROM predictions WHERE part = 'test' GROUP BY experiment, cohort
+), rarest AS (
+    SELECT experiment, min(patients) AS cases FROM (
+        SELECT experiment, count(DISTINCT case_id) AS patients FROM predictions WHERE part = 'test' GROUP BY experiment, label
+    ) GROUP BY experiment
 ), pools AS (  -- The slides that a fold could train on, whatever its label fraction.
     SELECT experiment, count(*) FILTER (part = 'train') / any_value(label_fraction) / count(DISTINCT fold) AS trained
     FROM splits JOIN experiments USING (experiment) GROUP BY experiment
 ), folds AS (
     SELECT * FROM fold_metrics JOIN test_sets USING (experiment, cohort) JOIN pools USING (experiment)
+    JOIN rarest USING (experiment)
     WHERE part = 'test' AND auc IS NOT NULL
 ), pairs AS (
     SELECT a.experiment, b.experiment AS baseline, count(*) AS folds, avg(a.auc) AS auc, avg(b.auc) AS baseline_auc,
         avg(a.auc - b.auc) AS difference, bool_or(a.seen_patients OR b.seen_patients) AS seen_patients,
-        CASE WHEN any_value(a.ever_tested > a.tested) THEN
+        CASE WHEN any_value(a.ever_tested > a.tested AND a.cases >= 10) THEN
             t_975(count(*) - 1) * stddev_samp(a.auc - b.auc)
             * sqrt(1 / count(*) + any_value(a.tested / least(a.trained, b.trained)))
         END AS reach

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.plurals import counted
 
 RESAMPLES = 1000
-FEWEST_PATIENTS = 10
+FEWEST_PATIENTS, FEWEST_CASES, MANY_CASES = 10, 5, 30
+"""Cases are the patients that a metric rests on: those of its rarest class, or those with the event."""
 Z_95 = NormalDist().inv_cdf(0.975)
 
 
@@ -29,7 +31,7 @@ def resampling_weights(patients: Sequence[str]) -> Floats:
     return _draws(len(names))[:, patient_of]
 
 
-def estimate(values: Floats, *, patients: int) -> Estimate:
+def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estimate:
     """Return the value and its interval.
 
     `values` holds a metric under each of `resampling_weights`, or just the first.
@@ -40,18 +42,26 @@ def estimate(values: Floats, *, patients: int) -> Estimate:
         return Estimate(value)
     resampled = values[1:][np.isfinite(values[1:])]
     low, high = np.quantile(resampled, [0.025, 0.975]).tolist() if len(resampled) >= RESAMPLES / 2 else (np.nan, np.nan)
-    return with_interval(value, low, high, patients=patients)
+    return with_interval(value, low, high, patients=patients, cases=cases)
 
 
-def with_interval(value: float, low: float, high: float, *, patients: int) -> Estimate:
+def with_interval(value: float, low: float, high: float, *, patients: int, cases: int) -> Estimate:
     """Give a note in place of an interval that would mislead."""
     if patients < FEWEST_PATIENTS:
         return Estimate(value, note=f"Too few patients for an interval: {patients}.")
+    if cases < FEWEST_CASES:
+        return too_few_cases(value, cases)
     if np.isnan(low):
-        return Estimate(value, note="No interval: a class or the event is too rare among these patients.")
+        return Estimate(value, note="No interval: a class or the event is too rare among these patients or sites.")
     if np.isclose(low, high, rtol=1e-9, atol=1e-15):
         return Estimate(value, note=f"No interval: resampling these {patients} patients does not change it.")
     return Estimate(value, low, high)
+
+
+def too_few_cases(value: float, cases: int) -> Estimate:
+    return Estimate(
+        value, note=f"No interval: a class or the event is so rare that it rests on {counted(cases, 'patient')}."
+    )
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

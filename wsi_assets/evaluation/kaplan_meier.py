@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import CensoredData, ecdf, logrank
+from numpy.typing import NDArray
+from scipy.stats import CensoredData, ecdf, logrank, norm
 
+from wsi_assets.evaluation.bootstrap import FEWEST_CASES
+from wsi_assets.evaluation.judging import FEWEST_TO_COMPARE, Sample
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.evaluation.widening import for_groups, for_shared_training
 
 
 class Step(NamedTuple):
@@ -27,11 +31,24 @@ def survival_curve(follow_up: Floats) -> list[Step]:
     ]
 
 
-def log_rank(one: Floats, other: Floats) -> tuple[float, float]:
-    """Return the chi-squared statistic and its p-value."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        result = logrank(_censored(one), _censored(other))
-    return float(result.statistic) ** 2, float(result.pvalue)
+def log_rank(sample: Sample, is_high: NDArray[np.bool_]) -> tuple[float, float] | None:
+    """Return the chi-squared statistic and its p-value, which allows for the sample's folds and groups.
+
+    The sample's rows are its patients, in order. There is no test of too few events, or of too small a group.
+    """
+    follow_up = sample.rows.targets
+
+    def z(kept: NDArray[np.bool_]) -> float:
+        sides = [follow_up[kept & side] for side in (is_high, ~is_high)]
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return float(logrank(*map(_censored, sides)).statistic) if all(map(len, sides)) else 0.0
+
+    if follow_up[:, 1].sum() < FEWEST_TO_COMPARE or min(is_high.sum(), (~is_high).sum()) < FEWEST_CASES:
+        return None
+    plain, without_each = z(np.ones_like(is_high)), np.array([z(kept > 0) for kept in sample.without_each_group])
+    allowed = plain / for_groups(np.nan_to_num(without_each), 1)
+    allowed /= for_shared_training(allowed) if sample.folds else 1
+    return (plain**2, 2 * float(norm.sf(abs(allowed)))) if np.isfinite(plain) else None
 
 
 def _censored(follow_up: Floats) -> CensoredData:

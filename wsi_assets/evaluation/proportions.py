@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.evaluation.bootstrap import Z_95, Estimate
+from wsi_assets.evaluation.bootstrap import MANY_CASES, Z_95, Estimate
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 
@@ -30,7 +30,22 @@ def proportion(hits: NDArray[np.bool_], patients: NDArray[np.str_]) -> Estimate:
     by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], hits - share)
     variance = float(by_patient @ by_patient) / len(hits) ** 2
     count = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else len(by_patient)
+    return Estimate(share, *_wilson(share, count))
+
+
+def at_least_wilsons(found: Estimate, cases: int) -> Estimate:
+    """Widen the interval of an AUC or the like that rests on few cases. They may all have been easy ones.
+
+    By chance alone, an AUC varies as much as a share of three times its cases.
+    """
+    if cases >= MANY_CASES or found.value is None or found.low is None or found.high is None:
+        return found
+    low, high = _wilson(found.value, 3 * cases)
+    return found._replace(low=min(low, found.low), high=max(high, found.high))
+
+
+def _wilson(share: float, count: float) -> tuple[float, float]:
     pull = Z_95**2 / count
     centre, reach = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
     low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
-    return Estimate(share, float(np.clip(low, 0, share)), float(np.clip(high, share, 1)))
+    return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))

@@ -38,7 +38,7 @@ def weighted_kappa(labels: Floats, probabilities: Floats, weights: Floats) -> Fl
     """Cohen's kappa with quadratic weights."""
     called = probabilities.argmax(axis=1)
     by_chance = _mean(labels**2 + called**2, weights) - 2 * _mean(labels, weights) * _mean(called, weights)
-    return 1 - _ratio(_mean((labels - called) ** 2, weights), by_chance)
+    return 1 - ratio(_mean((labels - called) ** 2, weights), by_chance)
 
 
 def mean_steps_off(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
@@ -63,7 +63,7 @@ def mae(observed: Floats, predicted: Floats, weights: Floats) -> Floats:
 
 def r2(observed: Floats, predicted: Floats, weights: Floats) -> Floats:
     variance = _mean(_centred(observed, weights) ** 2, weights)
-    return 1 - _ratio(_mean((predicted[:, 0] - observed) ** 2, weights), variance)
+    return 1 - ratio(_mean((predicted[:, 0] - observed) ** 2, weights), variance)
 
 
 def harrell_c(follow_up: Floats, risks: Floats, weights: Floats) -> Floats:
@@ -94,13 +94,13 @@ def _concordance(follow_up: Floats, risks: Floats, weights: Floats, of_event: Fl
         own = weights[:, some] * of_event[some]
         agreeing += (weights @ agreement * own).sum(axis=1)
         comparable += (weights @ outlived.astype(float) * own).sum(axis=1)
-    return _ratio(agreeing, comparable)
+    return ratio(agreeing, comparable)
 
 
 def _auc(positive: NDArray[np.bool_], scores: Floats, weights: Floats) -> Floats:
     positives, negatives = (_by_value(scores, weights * side) for side in (positive, ~positive))
     wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
-    return _ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
+    return ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
 
 
 def _by_value(values: Floats, weights: Floats) -> Floats:
@@ -116,7 +116,7 @@ def _midranks(values: Floats, weights: Floats) -> Floats:
 
 def _correlation(one: Floats, other: Floats, weights: Floats) -> Floats:
     one, other = _centred(one, weights), _centred(other, weights)
-    return _ratio(_mean(one * other, weights), np.sqrt(_mean(one**2, weights) * _mean(other**2, weights)))
+    return ratio(_mean(one * other, weights), np.sqrt(_mean(one**2, weights) * _mean(other**2, weights)))
 
 
 def _centred(values: Floats, weights: Floats) -> Floats:
@@ -127,8 +127,8 @@ def _centred(values: Floats, weights: Floats) -> Floats:
 
 
 def _mean(values: np.ndarray, weights: Floats) -> Floats:
-    return _ratio((weights * values).sum(axis=1), weights.sum(axis=1))
+    return ratio((weights * values).sum(axis=1), weights.sum(axis=1))
 
 
-def _ratio(above: Floats, below: Floats) -> Floats:
+def ratio(above: Floats, below: Floats) -> Floats:
     return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))

@@ -1,8 +1,9 @@
 """Join covariates to what the image says, by a linear model under the experiment's own objective."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +13,8 @@ from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.linear_fit import fit_linear
 from wsi_assets.objectives.objective import Objective
 
-_PENALTY, _PENALTY_FOR_CLASSES = 0.01, 1.0
-"""The first only keeps weights finite. A few patients' classes are easily separated, which must not make it certain."""
+_PENALTY = 1.0
+"""As if each effect, for a standard deviation of its covariate, were known beforehand to be 0, give or take 1."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Coding:
     column: str
     mean: float | None = None
     categories: Sequence[str] = ()
-    """The commonest comes first. It is the reference, and has no input."""
+    """The commonest comes first, and has no input."""
     shares: Sequence[float] = ()
     span: Sequence[float] = ()
     """The numbers that are no surprise: the training range, widened by half of itself to either side."""
@@ -37,9 +38,14 @@ class Coding:
         ranked = counts.most_common()
         return cls(column, None, [name for name, _ in ranked], [count / counts.total() for _, count in ranked])
 
-    @property
-    def terms(self) -> list[str]:
-        return [self.column] if self.mean is not None else [f"{self.column} = {name}" for name in self.categories[1:]]
+    def effects(self, weights: Iterator[Floats], reference: str | None) -> Iterator[tuple[str, Floats]]:
+        """Take its own weights, and yield its terms. Without a patient of the reference, no category has an effect."""
+        if self.mean is not None:
+            yield self.column, next(weights)
+        of = {name: next(weights) if at else np.zeros(1) for at, name in enumerate(self.categories)}
+        for name in of if reference in of else ():
+            if name != reference:
+                yield f"{self.column} = {name}", of[name] - of[reference]
 
     def has_seen(self, value: Value) -> bool:
         return (
@@ -71,12 +77,16 @@ class CovariateHead:
         cls, objective: Objective, columns: Sequence[str], values: Sequence[Values], image: Floats, targets: Floats
     ) -> Self:
         """`image` must be cross-fitted, since a network's outputs on its own training patients are too good."""
-        head = cls([Coding.fit(column, [own[at] for own in values]) for at, column in enumerate(columns)])
-        image = image * (np.arange(objective.outputs) < objective.effect_outputs)
+        from scipy.linalg import block_diag
+
+        by_column = list(zip(*values, strict=True))
+        head = cls(list(map(Coding.fit, columns, by_column)))
         inputs, learnt = head._inputs(values, image), objective.for_loss(targets, targets)
-        weights, bias = _solve(objective, inputs, learnt)
-        if objective.effect_outputs == 1 and weights[-1, 0] < 0:  # An image that points the wrong way is noise.
-            weights, bias = _solve(objective, head._inputs(values, np.zeros_like(image)), learnt)
+        of_covariates = list(map(_basis, head.codings, by_column))
+        of_image = np.diag([1 / own.std() if np.ptp(own) else 0 for own in image.T])[:, : objective.effect_outputs]
+        weights, bias = _solve(objective, inputs, block_diag(*of_covariates, of_image), learnt)
+        if np.trace(weights[-objective.outputs :]) < 0:  # An image that points the wrong way is noise.
+            weights, bias = _solve(objective, inputs, block_diag(*of_covariates, 0 * of_image), learnt)
         scale = objective.output_scale(targets, lambda: inputs @ weights + bias)
         return replace(head, weights=weights.tolist(), bias=bias.tolist(), scale=scale)
 
@@ -87,15 +97,20 @@ class CovariateHead:
     def __call__(self, values: Sequence[Values], image: Floats) -> Floats:
         return np.asarray((self._inputs(values, image) @ self.weights + self.bias) * self.scale[0] + self.scale[1])
 
-    def effects(self, objective: Objective, *, with_image: bool = True) -> Iterator[tuple[str, str, float]]:
-        """Yield each term and output with its weight: a log hazard ratio, a log odds ratio or the target's unit."""
-        outputs = objective.output_names[: objective.effect_outputs]
+    def effects(
+        self, objective: Objective, *, with_image: bool = True, among: Sequence["CovariateHead"] = ()
+    ) -> Iterator[tuple[str, str, float]]:
+        """Yield each term and output with its weight: a log hazard ratio, a log odds ratio or the target's unit.
+
+        A category's is against the commonest one `among` all the folds' heads, so that their weights can be averaged.
+        """
+        outputs, weights = objective.output_names[: objective.effect_outputs], iter(np.array(self.weights))
+        references = map(_commonest, zip(*(head.codings for head in among or [self]), strict=True))
+        terms = [term for own in zip(self.codings, references, strict=True) for term in own[0].effects(weights, own[1])]
         image = ["image"] if len(outputs) == 1 else [f"image: {name}" for name in outputs]
-        factor = self.scale[0] if objective.quantity == "value" else 1  # A risk is scaled only to pool folds.
-        for term, weights in zip(
-            [*(term for own in self.codings for term in own.terms), *image * with_image], self.weights, strict=False
-        ):
-            yield from ((term, name, weight * factor) for name, weight in zip(outputs, weights, strict=False))
+        factor = self.scale[0] if objective.quantity == "value" else 1  # A risk is scaled only to average folds.
+        for term, own in (*terms, *zip(image * with_image, weights, strict=False)):
+            yield from ((term, name, float(weight * factor)) for name, weight in zip(outputs, own, strict=False))
 
     def _inputs(self, values: Sequence[Values], image: Floats) -> Floats:
         coded = [
@@ -105,10 +120,35 @@ class CovariateHead:
         return np.hstack([np.array(coded, float), image])
 
 
-def _solve(objective: Objective, inputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
-    """Fit on standardised inputs, so that their units do not matter. One that never varies gets no weight."""
-    centre, spread = inputs.mean(axis=0), np.where(np.ptp(inputs, axis=0) > 0, inputs.std(axis=0), np.inf)
-    penalty, standardised = _PENALTY_FOR_CLASSES if objective.classes else _PENALTY, (inputs - centre) / spread
-    weights, bias = fit_linear(objective, standardised, targets, penalty=penalty, acting_on=objective.effect_outputs)
-    weights = weights / spread[:, None]
-    return weights, bias - centre @ weights
+def _commonest(codings: Sequence[Coding]) -> str | None:
+    """Return the commonest of the categories that the most folds trained on."""
+    shares = defaultdict(list)
+    for coding in codings:
+        for name, share in zip(coding.categories, coding.shares, strict=True):
+            shares[name].append(share)
+    return max(sorted(shares), key=lambda name: (len(shares[name]), sum(shares[name])), default=None)
+
+
+def _basis(coding: Coding, values: Sequence[Value]) -> Floats:
+    """Map a covariate's inputs to the quantities whose weights are penalised, so that its units do not matter.
+
+    What is rare is penalised as if half the patients had it. Its own tiny spread would let its weight run away.
+    """
+    if coding.mean is None:  # Each category gets a quantity, so that the fit favours no reference.
+        others = max(0, len(coding.categories) - 1)
+        return np.asarray(2**0.5 * np.hstack([-np.ones((others, 1)), np.eye(others)]))
+    numbers = np.array([value for value in values if isinstance(value, float)])
+    steps = numbers - np.quantile(numbers, 0.5, method="lower")
+    spread = max(numbers.std(), np.sqrt(np.square(steps[steps != 0]).mean()) / 2) if steps.any() else np.inf
+    return np.array([[1 / spread]])
+
+
+def _solve(objective: Objective, inputs: Floats, basis: Floats, targets: Floats) -> tuple[Floats, Floats]:
+    centre = inputs.mean(axis=0)
+    fit = partial(
+        fit_linear, objective, quantities := (inputs - centre) @ basis, targets, acting_on=objective.effect_outputs
+    )
+    weights, bias = fit(penalty=_PENALTY)
+    if objective.quantity == "value":  # Its loss takes all of the target's variance for noise. Only what is left is.
+        weights, bias = fit(penalty=_PENALTY * float(np.var(targets - (quantities @ weights)[:, 0])))
+    return basis @ weights, bias - centre @ basis @ weights

@@ -10,21 +10,21 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.digests import digest
-from wsi_assets.evaluation.bootstrap import Estimate, estimate, holm, p_value
-from wsi_assets.evaluation.judging import Labelled
-from wsi_assets.evaluation.weighted import OF_CALLS, Floats
+from wsi_assets.evaluation.bootstrap import Estimate, holm
+from wsi_assets.evaluation.judging import Labelled, Sample, difference
+from wsi_assets.evaluation.weighted import OF_CALLS
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.plan.study import Plan
 from wsi_assets.stages.experiment.metrics import MetricsStage
 from wsi_assets.stages.experiment.selection import SelectionStage
-from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions, with_calls
+from wsi_assets.stages.results.stored_predictions import pooled_over_folds, read_predictions, sample_of
 from wsi_assets.stages.task import Task
 from wsi_assets.store.small_files import read_cache, write_cache
 from wsi_assets.store.tables import Row
 from wsi_assets.study.baselines import baselines_of
 
-_CACHE, _CACHE_VERSION = "comparisons.json", 3
+_CACHE, _CACHE_VERSION = "comparisons.json", 4
 _BASELINES_FOR_ALL = 20
 """Of a target's experiments, the first so many are compared with every other. All pairs of 500 would take minutes."""
 
@@ -51,6 +51,7 @@ def comparison_rows(plan: Plan, made: Iterable[Task]) -> list[Row]:
                 str(plan.study.cohorts[one.task.cohort].labels),
                 one.task.artifact.key,
                 one.task.output.metadata().output,
+                plan.experiment(one.name).groups,
             )
             for one in group
         ]
@@ -66,30 +67,29 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
     tested = {
         name: {place: frozenset(rows["case_id"]) for place, rows in own.items()} for name, own in held_out.items()
     }
+    groups = {one.name: plan.experiment(one.name).groups for one in group}
     leading = {one.name for one in group[:_BASELINES_FOR_ALL]}
 
     @cache
-    def rows_of(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective) -> Labelled:
-        """Return its predictions as the headline metric of `judge` takes them."""
-        rows = (with_calls if judge.metrics[judge.metric] in OF_CALLS else labelled)(held_out[one.name][place])
-        return _in_order(rows.where(np.isin(rows.patients, list(patients))), one.objective.classes, judge.classes)
+    def sample(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective, sites: str) -> Sample:
+        """Return its predictions as the metric of `judge` takes them, with the groups that `sites` held out."""
+        rows = held_out[one.name][place].filter(pl.col("case_id").is_in(patients))
+        own = sample_of(rows, of_calls=judge.metrics[judge.metric] in OF_CALLS)
+        pooled, *folds = (_in_order(each, one.objective.classes, judge.classes) for each in (own.rows, *own.folds))
+        return Sample(pooled, folds, groups[sites] if place[1] == "test" else {})
 
-    @cache
-    def resampled(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective) -> Floats:
-        return rows_of(one, place, patients, judge).resampled(judge.metrics[judge.metric])
-
-    def difference(pair: tuple[_Tested, _Tested], place: tuple[str, str], patients: frozenset[str]) -> Row | None:
-        judge = pair[0].objective
-        own, theirs = (rows_of(side, place, patients, judge) for side in pair)
-        if not np.array_equal(own.targets, theirs.targets):  # Other labels make it another question.
+    def compare(pair: tuple[_Tested, _Tested], place: tuple[str, str], patients: frozenset[str]) -> Row | None:
+        judge, sites = pair[0].objective, max(sorted(one.name for one in pair), key=lambda name: len(groups[name]))
+        sites = next(name for name in groups if groups[name] == groups[sites])  # Equal samples are then made once.
+        own, theirs = (sample(side, place, patients, judge, sites) for side in pair)
+        if not np.array_equal(own.rows.targets, theirs.rows.targets):  # Other labels make it another question.
             return None
-        if note := judge.cannot_judge(own.targets):
+        if note := judge.cannot_judge(own.rows.targets):
             return _as_difference(Estimate(note=note), None)
-        if _suits_delong(plan, pair, place, own.targets):
-            return _by_delong(own, theirs)
-        differences = np.subtract(*(resampled(side, place, patients, judge) for side in pair))
-        found = estimate(differences, patients=len(patients))
-        return _as_difference(found, None if found.low is None else p_value(differences)) | {"method": "bootstrap"}
+        is_one_set = not (own.folds or theirs.folds or len(own.without_each_group))
+        if is_one_set and judge.metric == "auc" and len(judge.classes) == len(set(own.rows.targets)) == 2:
+            return _by_delong(own.rows, theirs.rows)
+        return _as_difference(*difference(own, theirs, judge.metrics[judge.metric])) | {"method": "bootstrap"}
 
     for one, other in permutations(group, 2):
         is_wanted = not leading.isdisjoint((one.name, other.name))
@@ -97,7 +97,7 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
             continue
         for place in sorted(tested[one.name].keys() & tested[other.name].keys()):
             patients = tested[one.name][place] & tested[other.name][place]
-            if patients and (found := difference((one, other), place, patients)):
+            if patients and (found := compare((one, other), place, patients)):
                 yield found | {
                     "experiment": one.name,
                     "baseline": other.name,
@@ -108,16 +108,6 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
                     "place": place,
                     "seen_patients": any(side.task.columns["seen_patients"] for side in (one, other)),
                 }
-
-
-def _suits_delong(plan: Plan, pair: Iterable[_Tested], place: tuple[str, str], targets: Floats) -> bool:
-    """Tell whether DeLong's test applies: two classes, both present, on one test set that every fold predicts."""
-    return len(set(targets.flat)) == 2 and all(
-        one.objective.metric == "auc"
-        and len(one.objective.classes) == 2
-        and (place[1] == "external" or plan.design(one.name).has_one_test_set)
-        for one in pair
-    )
 
 
 def _by_delong(own: Labelled, theirs: Labelled) -> Row:

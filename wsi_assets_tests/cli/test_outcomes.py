@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from lifelines import CoxPHFitter
 from lifelines.datasets import load_rossi
-from lifelines.utils import concordance_index
 from scipy.stats import pearsonr
 from sklearn.metrics import cohen_kappa_score
 
@@ -15,6 +15,7 @@ from wsi_assets_tests.support.outcomes import (
     REGRESSION,
     SURVIVAL,
     bag_of,
+    c_index_within_folds,
     experiment,
     make_outcome_study,
     write_outcome_cohort,
@@ -49,10 +50,10 @@ def test_every_task_is_learnt_and_its_metrics_are_the_libraries(finished, page):
     assert all(row["low"] < row["pooled"] < row["high"] for row in board.values())
     assert min(board[name]["mean"] for name in ("os", "os_linear", "os_words", "level", "grade")) > 0.68
 
-    pooled = "SELECT observed, predicted, event FROM outcome_predictions WHERE experiment = ? AND part = 'test'"
-    times, risks, events = np.array(finished.sql(pooled, "os")).T
-    assert (len(times), board["os"]["pooled"]) == (120, pytest.approx(concordance_index(times, -risks, events)))
-    observed, predicted, _ = np.array(finished.sql(pooled, "level"), float).T
+    pooled = "SELECT fold, observed, predicted, event FROM outcome_predictions WHERE experiment = ? AND part = 'test'"
+    risks = finished.sql(pooled, "os")
+    assert (len(risks), board["os"]["pooled"]) == (120, pytest.approx(c_index_within_folds(risks)))
+    _, observed, predicted, _ = np.array(finished.sql(pooled, "level"), float).T
     assert (len(observed), board["level"]["pooled"]) == (144, pytest.approx(pearsonr(observed, predicted).statistic))
     grades = finished.sql(
         "SELECT label[2:]::INT, predicted[2:]::INT FROM patient_predictions "
@@ -150,7 +151,7 @@ def test_each_input_redoes_only_its_own_work_and_no_test_patient_shapes_a_predic
     assert len(study.stored("cross_fit")) == len(before) + 2  # The other fold's, with the image and without.
 
 
-def test_rossis_table_gives_the_published_cox_model(tmp_path):
+def test_rossis_table_gives_lifelines_penalised_cox_model(tmp_path):
     study, rossi = StudyFolder(tmp_path), load_rossi()
     (study / "bags").mkdir()
     (study / "splits").mkdir()
@@ -159,7 +160,7 @@ def test_rossis_table_gives_the_published_cox_model(tmp_path):
         [{"case_id": at, "slide_id": at, **row} for at, row in enumerate(rossi.to_dict("records"))],
     )
     for at in range(len(rossi)):
-        torch.save(torch.full((1, 2), float(at)), study / f"bags/{at}.pt")
+        torch.save(torch.full((1, 2), 1000.0 + at), study / f"bags/{at}.pt")
     (study / "splits/splits_0.csv").write_text("train,val,test\n" + "".join(f"{at},,\n" for at in range(len(rossi))))
     more = f'covariates = {list(rossi.columns[2:])}\nsplits = {{ folder = "splits" }}'
     (study / "study.toml").write_text(
@@ -167,10 +168,14 @@ def test_rossis_table_gives_the_published_cox_model(tmp_path):
         + experiment("cox", 'task = "survival"\ntime = "week"\nevent = "arrest"\n', more, model="covariates_only")
     )
     study("run")
-    assert study.value("SELECT coefficient FROM covariate_effects WHERE term = 'fin'") == pytest.approx(
-        -0.3794, abs=1e-4
-    )
-    assert study.value("SELECT value FROM metric_values WHERE metric = 'c_index'") == pytest.approx(0.6403, abs=1e-4)
+    effects = dict(study.sql("SELECT term, coefficient FROM covariate_effects"))
+    spreads = rossi.iloc[:, 2:].std()  # lifelines penalises per patient and standard deviation. Ours is 0.5 for a flag.
+    penalties = np.square(spreads.clip(lower=0.5) / spreads).to_numpy() / len(rossi)
+    fitted = CoxPHFitter(penalizer=penalties).fit(rossi, "week", "arrest")
+    assert effects == pytest.approx(fitted.params_.to_dict(), abs=1e-4)
+    assert effects["fin"] == pytest.approx(-0.3794, abs=0.005)  # As published, with no penalty.
+    c_index = study.value("SELECT value FROM metric_values WHERE metric = 'c_index'")
+    assert c_index == pytest.approx(fitted.concordance_index_, abs=1e-4)
 
 
 def test_a_fold_with_too_few_events_has_a_note(tmp_path):

@@ -12,7 +12,7 @@ from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc
 @pytest.mark.slow
 def test_intervals_cover_and_tests_hold_their_level_where_patients_have_several_slides():
     for name, share in shares(trial_of_auc, 0.8, sets=100).items():
-        assert share >= 0.89 if name.endswith("covers") else share <= 0.11, name
+        assert share <= 0.11 if name.endswith("rejects") else share >= 0.89, name
 
 
 @pytest.mark.real_data

@@ -9,7 +9,7 @@ from wsi_assets.evaluation.auc import delong
 from wsi_assets.evaluation.metrics import Predictions, overall_metrics
 from wsi_assets.objectives.classification import Detection, Subtyping
 
-tied_scores = st.lists(st.integers(0, 6), min_size=5, max_size=20)
+tied_scores = st.lists(st.integers(0, 6), min_size=30, max_size=40)
 
 
 @given(tied_scores, tied_scores)

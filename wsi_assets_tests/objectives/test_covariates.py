@@ -4,15 +4,45 @@ import pytest
 from wsi_assets.objectives.classification import Subtyping
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.ordinal import Ordinal
+from wsi_assets.objectives.regression import Regression
 from wsi_assets.plan.covariate_doubts import covariate_doubts
 from wsi_assets.plan.study import Plan
 from wsi_assets_tests.support.outcomes import SURVIVAL, experiment, make_outcome_study, write_rows
+from wsi_assets_tests.support.simulated_folds import TASKS, cohort
 
 
 def test_a_few_separated_patients_do_not_make_the_model_certain():
     objective, values, image = Subtyping(("a", "b")), [("f",), ("m",)] * 8, np.zeros((16, 2))
     head = CovariateHead.fit(objective, ["sex"], values, image, np.arange(16) % 2.0)
     assert 0.8 < objective.decode(head(values, image)).max() < 0.97
+
+
+@pytest.mark.parametrize("task", ["survival", "classes", "grades"])
+@pytest.mark.parametrize("coded", [lambda grade: grade, lambda grade: float(grade == "g0")], ids=["category", "flag"])
+def test_a_rare_category_with_no_event_gets_a_modest_effect(task, coded):
+    objective, (values, _, targets, _) = TASKS[task], cohort(np.random.default_rng(0), task, 0, by_site=False)
+    values, image = [(age, coded(grade), None) for age, grade in values], np.zeros((len(values), objective.outputs))
+    head = CovariateHead.fit(objective, ["age", "grade", "unknown"], values, image, targets)
+    rare = [weight for term, _, weight in head.effects(objective) if term in {"grade", "grade = g0"}][-1]
+    assert -3 < rare < -0.3
+
+
+def test_every_fold_gives_its_effects_against_one_reference():
+    levels, heads = {"a": 0.0, "b": 1.0, "c": 5.0}, []
+    for kinds in ("a" * 30 + "b" * 20 + "c" * 10, "a" * 20 + "b" * 25 + "c" * 10):
+        targets = np.array([levels[kind] for kind in kinds])
+        heads.append(CovariateHead.fit(Regression(), ["kind"], list(zip(kinds)), 0 * targets[:, None], targets))
+    for head in heads:
+        effects = {term: weight for term, _, weight in head.effects(Regression(), with_image=False, among=heads)}
+        assert effects == pytest.approx({"kind = b": 1, "kind = c": 5}, abs=0.01)
+
+
+@pytest.mark.parametrize("objective", [Subtyping(("a", "b")), Ordinal(("1", "2", "3"))], ids=["classes", "grades"])
+def test_an_image_that_points_the_wrong_way_gets_no_weight(objective):
+    labels = np.arange(60) % float(len(objective.classes))
+    image = np.column_stack([labels, -labels]) * (1 if len(objective.classes) == 2 else -1)
+    head = CovariateHead.fit(objective, ["age"], [(float(age),) for age in range(60)], image, labels)
+    assert {weight for term, _, weight in head.effects(objective) if term != "age"} == {0}
 
 
 def test_grades_get_proportional_odds():

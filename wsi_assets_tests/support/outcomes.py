@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 import torch
+from lifelines.utils.concordance import _concordance_summary_statistics
 
 from wsi_assets_tests.support.studies import StudyFolder
 
@@ -47,6 +48,16 @@ def write_outcome_cohort(study, *, patients=120, first=0, sheet="labels.csv"):
             rows.append({"case_id": f"p{number}", "slide_id": f"s{number}{slide}", **patient})
     write_rows(study / sheet, rows)
     return rows
+
+
+def c_index_within_folds(rows):
+    """Sum the pairs that lifelines counts in each fold. A row holds a fold, a time, a risk and an event."""
+    folds, times, risks, events = np.array(list(rows), float).T
+    each = (folds == fold for fold in set(folds))
+    right, tied, pairs = np.sum(
+        [_concordance_summary_statistics(times[own], -risks[own], events[own]) for own in each], 0
+    )
+    return (right + tied / 2) / pairs
 
 
 def write_rows(path, rows, **dialect):

@@ -1,12 +1,11 @@
-"""Predictions of 200 patients with one to four slides each, whose true AUC or C-index is known."""
+"""Predictions whose true AUC or C-index is known, of patients with one to four slides each."""
 
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.auc import delong, paired_delong
-from wsi_assets.evaluation.bootstrap import p_value
-from wsi_assets.evaluation.judging import Labelled, judge
+from wsi_assets.evaluation.judging import Labelled, Sample, difference, judge
 from wsi_assets.evaluation.proportions import rates
 
 PATIENTS = 200
@@ -40,23 +39,31 @@ def true_c_index():
 
 
 def _covers(estimate, truth):
-    return estimate.low is not None and estimate.low <= truth <= estimate.high
+    """Giving no interval claims nothing."""
+    return estimate.low is None or estimate.low <= truth <= estimate.high
 
 
-def trial_of_auc(seed, auc):
+def _rejects(found):
+    return found[1] is not None and found[1] < 0.05
+
+
+def trial_of_auc(seed, auc, patients=PATIENTS, positives=80):
     """Return whether each interval covers the truth, and whether each test rejects a true null."""
     rng = np.random.default_rng(seed)
-    owner = np.repeat(np.arange(PATIENTS), rng.integers(1, 5, PATIENTS))
-    positive, names, gap = (rng.random(PATIENTS) < 0.4)[owner], owner.astype(str), ndtri(auc) * 2**0.5
+    owner = np.repeat(np.arange(patients), rng.integers(1, 5, patients))
+    positive, names, gap = owner < positives, owner.astype(str), ndtri(auc) * 2**0.5
     scores = [gap * positive + noise for noise in _two_models(rng, owner)]
-    rows = [Labelled(names.tolist(), positive.astype(float), expit(np.column_stack([-own, own]))) for own in scores]
+    rows = [
+        Sample(Labelled(names.tolist(), positive.astype(float), expit(np.column_stack([-own, own])))) for own in scores
+    ]
     called = scores[0] > gap / 2
     return {
-        "bootstrap covers": _covers(judge(rows[0], {"auc": weighted.auc})["auc"], auc),
+        "bootstrap covers": _covers(found := judge(rows[0], weighted.auc), auc),
+        "gives an interval": found.low is not None,
         "DeLong covers": _covers(delong(positive, scores[0], names), auc),
         "sensitivity covers": _covers(rates(positive, called, names.tolist())["sensitivity"], ndtr(gap / 2)),
-        "bootstrap rejects": p_value(np.subtract(*(own.resampled(weighted.auc) for own in rows))) < 0.05,
-        "DeLong rejects": paired_delong(positive, *scores, names)[1] < 0.05,
+        "bootstrap rejects": _rejects(difference(*rows, weighted.auc)),
+        "DeLong rejects": _rejects(paired_delong(positive, *scores, names)),
     }
 
 
@@ -65,13 +72,13 @@ def trial_of_c_index(seed, c_index):
     owner = np.repeat(np.arange(PATIENTS), rng.integers(1, 5, PATIENTS))
     severity, follow_up = _follow_up(rng, PATIENTS)
     risks = [(severity[owner] + noise)[:, None] for noise in _two_models(rng, owner)]
-    rows = [Labelled(owner.astype(str).tolist(), follow_up[owner], own) for own in risks]
+    rows = [Sample(Labelled(owner.astype(str).tolist(), follow_up[owner], own)) for own in risks]
     return {
-        "bootstrap covers": _covers(judge(rows[0], {"c": weighted.harrell_c})["c"], c_index),
-        "bootstrap rejects": p_value(np.subtract(*(own.resampled(weighted.harrell_c) for own in rows))) < 0.05,
+        "bootstrap covers": _covers(judge(rows[0], weighted.harrell_c), c_index),
+        "bootstrap rejects": _rejects(difference(*rows, weighted.harrell_c)),
     }
 
 
-def shares(trial, truth, sets):
-    results = [trial(seed, truth) for seed in range(sets)]
+def shares(trial, *settings, sets):
+    results = [trial(seed, *settings) for seed in range(sets)]
     return {name: float(np.mean([one[name] for one in results])) for name in results[0]}

@@ -1,17 +1,21 @@
 """List every slide of every fold, with whether its bag can be used."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
 from typing import Annotated, Any, Self
 
+import numpy as np
 import polars as pl
 
 from wsi_assets.bags.provenance import conflict, other_arithmetic
+from wsi_assets.cohorts.shortcuts import find_shortcut
 from wsi_assets.cohorts.splits import Part
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, StudyError
+from wsi_assets.objectives.objective import Label
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.stages.common.feature_space import Encoded
@@ -87,14 +91,16 @@ class ExperimentInputsStage(Stage[InputsSummary]):
         spaces = list(map(json.loads, inputs["provenance"].drop_nulls().unique()))
         self._require_suited_to_start(spaces)
         if mixed := sorted({name for pair in combinations(spaces, 2) for name in other_arithmetic(*pair) or ()}):
-            draft.warnings["arithmetic"] = (
-                f"Its bags were computed in different arithmetic: {' and '.join(mixed)}. If that follows the label, "
-                "a model can learn it. To make them alike: wsi-assets run --redo features"
+            told = f"Its bags were computed in different arithmetic: {' and '.join(mixed)}."
+            remedy = "To make them alike, with one encoder: wsi-assets run --redo features"
+            draft.warnings[Doubt.ARITHMETIC] = self._unless_it_follows_the_label(
+                inputs, ("arithmetic", "precision"), told, remedy
             )
         if len(budgets := {str(space.get("max_patches", "unset")) for space in spaces}) > 1:
-            draft.warnings["max_patches"] = (
-                f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}. If that follows the "
-                "label or the cohort, it can bias the results. Make them all with one encoder."
+            told = f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}."
+            remedy = "Make them all with one encoder."
+            draft.warnings[Doubt.MAX_PATCHES] = self._unless_it_follows_the_label(
+                inputs, ("max_patches",), told, remedy
             )
         slides = inputs.unique(["cohort", "slide_id"])
         return InputsSummary(
@@ -104,6 +110,22 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             patients=slides["case_id"].n_unique(),
             patches=int(slides["patches"].sum()),
         )
+
+    def _unless_it_follows_the_label(self, inputs: pl.DataFrame, keys: Sequence[str], told: str, remedy: str) -> str:
+        """Return the warning, or stop if a model could tell any cohort's labels by these keys of the provenance."""
+        labels = {(one.cohort, one.slide_id): one.label for fold in self.folds for one in fold}
+        for (cohort,), rows in inputs.drop_nulls("provenance").group_by("cohort", maintain_order=True):
+            patients = {
+                (patient, str([json.loads(provenance).get(key) for key in keys]), label)
+                for slide_id, patient, provenance in rows["slide_id", "case_id", "provenance"].unique().rows()
+                if (label := labels[cohort, slide_id]) is not None
+            }
+            made = [how for _, how, _ in patients]
+            for classes in _as_classes([label for *_, label in patients]):
+                if len(set(classes)) > 1 and find_shortcut("", list(zip(made, classes, strict=True))):
+                    leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
+                    raise Doubt.FEATURES_GIVE_LABEL.refusal(f"{told} {leak} {remedy}")
+        return f"{told} {remedy}"
 
     def _require_suited_to_start(self, spaces: list[dict[str, Any]]) -> None:
         if self.start is None:
@@ -121,6 +143,14 @@ class ExperimentInputsStage(Stage[InputsSummary]):
                     f"init_from names a model of features that are {describe_features(taken[0])}. "
                     f"This experiment's are {describe_features(space)}."
                 )
+
+
+def _as_classes(labels: Sequence[Label]) -> list[list[str]]:
+    """Return the classes, or else the halves of a number, or of a time and of its event."""
+    if all(isinstance(label, str) for label in labels):
+        return [list(map(str, labels))]
+    columns = np.array(labels, float).reshape(len(labels), -1).T
+    return [list(map(str, own > min(np.median(own), np.nextafter(own.max(), -np.inf)))) for own in columns]
 
 
 def _encoded(features: Encoded) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """Predict every slide with every fold that holds it, and save the result tables, a plot and what to trust."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import polars as pl
 
-from wsi_assets.errors import some_of
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import Status, some_of
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
@@ -34,6 +35,8 @@ PREDICTION_TABLES = (
     *("outcome_predictions", "operating_points"),
 )
 OF_THE_DEPLOYED_MODEL = ("trust_metrics", "external_scores", "external_probabilities")
+COUNTED_INPUTS = "inputs.arrow"
+"""It is no table of the database, as a Parquet file would be."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +112,12 @@ class MetricsStage(Stage[MetricsSummary]):
                 on_progress=draft.report,
             )
         if predicted.without_coords:
-            draft.warnings["no_coordinates"] = (
+            draft.warnings[Doubt.NO_COORDINATES] = (
                 "The model trained with coordinates, and predicts these slides without, since their files do not give "
                 f"them in µm: {some_of(sorted(predicted.without_coords))}."
             )
+        inputs = _without(inputs, predicted.unpredicted, draft)
+        inputs.write_ipc(draft.folder / COUNTED_INPUTS)
         tables = ResultTables(draft, objective, self.folds, predicted.folds)
         calibration = self._write_classes(tables) if objective.classes else self._write_outcomes(tables, cross_fitted)
 
@@ -122,14 +127,16 @@ class MetricsStage(Stage[MetricsSummary]):
         sees_image = self.recipe.model != COVARIATES_ONLY
         familiar = [one for one in own if not one.example.is_unfit]
         trust = fit_trust(calibration, familiar, heads) if sees_image else Trust(calibration, heads=heads)
+        trust = replace(trust, usual_scales=predicted.usual_scales)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
             for fold, head in enumerate(heads)
-            for term, output, weight in head.effects(objective, with_image=sees_image)
+            for term, output, weight in head.effects(objective, with_image=sees_image, among=heads)
         ]
         further = {"word_counts": predicted.word_counts, "covariate_effects": effects}
-        write_tables(draft.folder, {**further, **judge_trust(trust, external, objective.classes)})
+        sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())
+        write_tables(draft.folder, {**further, **judge_trust(trust, external, objective.classes, sent)})
         mean, sd = tested_over_folds(draft.folder, objective, self.recipe.unit)
         return MetricsSummary(metric=objective.metric, test_mean=mean, test_sd=sd, folds=len(self.folds))
 
@@ -162,6 +169,20 @@ class MetricsStage(Stage[MetricsSummary]):
 
     def _curves(self) -> list[dict[str, list[Any]]]:
         return [pl.read_parquet(fold.file(CURVES), glob=False).to_dict(as_series=False) for fold in self.checkpoints]
+
+
+def _without(inputs: pl.DataFrame, unpredicted: Mapping[tuple[str, str], str], draft: Draft) -> pl.DataFrame:
+    """Make these slides unusable, and say so."""
+    if not unpredicted:
+        return inputs
+    named = (
+        f"{cohort}/{slide_id} ({why.removesuffix('.')})" for (cohort, slide_id), why in sorted(unpredicted.items())
+    )
+    draft.warnings[Doubt.NO_PREDICTION] = f"These slides are excluded from its results: {some_of(named)}."
+    verdicts = [(*name, Status.UNSUPPORTED.value, why) for name, why in unpredicted.items()]
+    return inputs.update(
+        pl.DataFrame(verdicts, ["cohort", "slide_id", "status", "reason"], orient="row"), ["cohort", "slide_id"]
+    )
 
 
 def thresholds_for_heatmaps(experiment: ExperimentScope) -> Output[MetricsStage] | None:

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Self
 import numpy as np
 import polars as pl
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.plurals import counted
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.stages.experiment.cross_fit import CrossFitStage, cross_fits_of
-from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
+from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.metrics import (
+    COUNTED_INPUTS,
     OF_THE_DEPLOYED_MODEL,
     PREDICTION_TABLES,
     MetricsStage,
@@ -34,7 +36,6 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SweepMember:
-    inputs: Output[ExperimentInputsStage]
     metrics: Output[MetricsStage]
     cross_fits: tuple[Output[CrossFitStage], ...]
 
@@ -64,10 +65,7 @@ class SelectionStage(Stage[SelectionSummary]):
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
         members = {
-            one.subject: SweepMember(
-                one.output(ExperimentInputsStage.of), one.output(MetricsStage.of), cross_fits_of(one)
-            )
-            for one in experiment.members
+            one.subject: SweepMember(one.output(MetricsStage.of), cross_fits_of(one)) for one in experiment.members
         }
         return cls(
             select=str(experiment.settings.select),
@@ -118,7 +116,7 @@ class SelectionStage(Stage[SelectionSummary]):
         ]
         write_tables(draft.folder, {"selections": selections})
         if by_loss := sum(all(own.value is None for own in fold.values()) for fold in folds):
-            draft.warnings["chosen_by_loss"] = (
+            draft.warnings[Doubt.CHOSEN_BY_LOSS] = (
                 f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
                 f"for {objective.metric}, "
                 "so the lowest loss chose, which is close to chance. Raise splits.val."
@@ -127,7 +125,7 @@ class SelectionStage(Stage[SelectionSummary]):
 
     def _write_inputs(self, draft: Draft, chosen: Sequence[Sequence[str]]) -> None:
         """Merge the members' inputs. A slide is unusable in a fold if it is so for any member that the fold uses."""
-        inputs = {name: read_inputs(own.inputs) for name, own in self.members.items()}
+        inputs = {name: counted_inputs(own.metrics) for name, own in self.members.items()}
         rows = pl.concat(inputs[name].filter(fold=fold) for fold, names in enumerate(chosen) for name in names)
         worst_first = rows.sort(pl.col("status") == Status.OK.value, maintain_order=True)
         merged = worst_first.unique(["fold", "cohort", "slide_id"], keep="first", maintain_order=True)
@@ -165,6 +163,13 @@ class SelectionStage(Stage[SelectionSummary]):
 
 
 Results = Output[MetricsStage] | Output[SelectionStage]
+
+
+def counted_inputs(results: Results) -> pl.DataFrame:
+    """Return the experiment's inputs as its results count them: a slide that got no prediction is unusable."""
+    if results.stage is SelectionStage:
+        return pl.read_parquet(results.path, glob=False)
+    return pl.read_ipc(results.file(COUNTED_INPUTS).read_bytes())
 
 
 def results_of(experiment: ExperimentScope) -> Results:

@@ -1,6 +1,6 @@
 """Give every metric its interval, fold by fold and over all held-out patients together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -11,12 +11,11 @@ from wsi_assets.evaluation.bootstrap import Estimate
 from wsi_assets.objectives.catalog import objective_of
 from wsi_assets.objectives.survival import risk_group
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.stages.experiment.scope import ExperimentScope, Subgroups
-from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
+from wsi_assets.stages.experiment.selection import Results, counted_inputs, results_of
 from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.results.metric_rows import Place, fold_rows, pooled_rows, subgroup_rows
-from wsi_assets.stages.results.stored_predictions import labelled, pooled_over_folds, read_predictions
+from wsi_assets.stages.results.stored_predictions import pooled_over_folds, read_predictions, sample_of
 from wsi_assets.stages.stage import Output, Stage
 from wsi_assets.store.artifacts import Draft
 from wsi_assets.store.tables import Row, write_tables
@@ -38,25 +37,24 @@ class StatisticsStage(Stage[StatisticsSummary]):
     """Each metric by fold, and pooled over the held-out patients and their subgroups, with 95% intervals."""
 
     name, per, group, main_file = "statistics", ExperimentScope, "experiments", "metric_values.parquet"
+    version = 2
     tables = ("metric_values", "pooled_metrics", "survival_curves")
 
-    inputs: Annotated[Output[ExperimentInputsStage] | Output[SelectionStage], Called("experiment_inputs")]
     metrics: Results
     recipe: Annotated[ModelRecipe, Called("model settings")]
     subgroups: tuple[Subgroups, ...] = ()
     chosen_on_validation: bool = False
+    groups: Annotated[Mapping[str, str], Called("labels or splits")]
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
         settings = experiment.settings
         return cls(
-            inputs=experiment.output(SelectionStage.of)
-            if settings.select
-            else experiment.output(ExperimentInputsStage.of),
             metrics=results_of(experiment),
             recipe=experiment.recipe,
             subgroups=experiment.subgroups,
             chosen_on_validation=settings.select == "best" or settings.operating_point is not None,
+            groups=experiment.groups,
         )
 
     @classmethod
@@ -66,8 +64,8 @@ class StatisticsStage(Stage[StatisticsSummary]):
     def make(self, draft: Draft) -> StatisticsSummary:
         objective = objective_of(self.recipe)
         predictions = read_predictions(self.metrics.artifact.folder, objective)
-        pooled = pooled_over_folds(predictions)
-        inputs = pl.read_parquet(self.inputs.path, glob=False)
+        pooled = pooled_over_folds(predictions, self.groups)
+        inputs = counted_inputs(self.metrics)
         inputs = inputs.join(pl.DataFrame({"level": predictions["level"].unique().sort()}), how="cross")
         stored = dict(self._stored_estimates()) if objective.classes else {}
         by_fold = list(fold_rows(objective, predictions, inputs, stored))
@@ -107,15 +105,15 @@ def _by_risk_group(pooled: pl.DataFrame) -> tuple[list[Row], list[Row]]:
     curves: list[Row] = []
     tests: list[Row] = []
     for (cohort, part), rows in pooled.filter(level="patient").group_by("cohort", "part", maintain_order=True):
-        where, follow_up = {"cohort": cohort, "part": part}, labelled(rows).targets
+        where, sample = {"cohort": cohort, "part": part}, sample_of(rows)
         names = np.array(list(map(risk_group, rows["risk_percentile"])))
-        groups = {name: follow_up[names == name] for name in sorted(set(names.tolist()))}
+        groups = {name: sample.rows.targets[names == name] for name in sorted(set(names.tolist()))}
         curves += [
             where | {"risk_group": name} | step._asdict()
             for name, own in groups.items()
             for step in survival_curve(own)
         ]
-        if len(groups) == 2 and np.isfinite(found := log_rank(*groups.values())).all():
+        if found := log_rank(sample, names == "high"):
             where |= {"level": "patient", "patients": len(rows)}
             tests += [
                 where | {"metric": name, "value": own}

@@ -6,11 +6,12 @@ import polars as pl
 
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.bootstrap import Estimate
-from wsi_assets.evaluation.proportions import rates
+from wsi_assets.evaluation.judging import Sample
+from wsi_assets.evaluation.proportions import RATES, rates
 from wsi_assets.evaluation.weighted import Metric
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.stages.experiment.scope import Subgroups
-from wsi_assets.stages.results.stored_predictions import PLACE, judged, with_calls
+from wsi_assets.stages.results.stored_predictions import PLACE, judged, sample_of
 from wsi_assets.store.tables import Row
 
 Place = tuple[object, ...]
@@ -75,8 +76,15 @@ def _rows(
         wanted = {name: metric for name, metric in metrics.items() if name not in known}
         found = {**known, **judged(rows, objective, wanted, with_intervals=where["part"] != "train")}
         if len(objective.classes) == 2:
-            patients, targets, called = with_calls(rows)
-            found |= rates(targets == 1, called.argmax(axis=1) == 1, patients)
+            found |= _rates(sample_of(rows, of_calls=True))
         where["patients"] = rows["case_id"].n_unique()
         where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
         yield from (where | {"metric": name} | own._asdict() for name, own in found.items())
+
+
+def _rates(sample: Sample) -> dict[str, Estimate]:
+    """Where sites were held out, a site's patients may agree as a patient's slides do. The wider interval stands."""
+    patients, targets, called = sample.rows
+    units = [patients, [sample.groups.get(one, one) for one in patients]][: 1 + bool(len(sample.without_each_group))]
+    each = [rates(targets == 1, called.argmax(axis=1) == 1, own) for own in units]
+    return {name: max((own[name] for own in each), key=lambda one: (one.high or 0) - (one.low or 0)) for name in RATES}

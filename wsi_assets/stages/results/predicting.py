@@ -9,13 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_assets.bags.feature_bag import FeatureBag
-from wsi_assets.bags.files import mean_feature
+from wsi_assets.bags.files import mean_feature, odd_scale, scale_of, usual_scales
+from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.stages.experiment.scope import Example, Folds
 from wsi_assets.store.tables import Row
+
+Unpredicted = dict[tuple[str, str], str]
+"""Why a slide has no prediction, by its cohort and id."""
+_NOT_A_NUMBER = "The model's prediction for it is not a number."
 
 
 @dataclass
@@ -49,6 +54,9 @@ class Predicted(NamedTuple):
     word_counts: list[Row]
     without_coords: set[str]
     """The slides that lack the coordinates which a fold trained with."""
+    unpredicted: Unpredicted
+    usual_scales: Sequence[float] = ()
+    """Of the experiment's own bags. Empty where each fold has an encoder of its own."""
 
 
 def predict(
@@ -60,7 +68,23 @@ def predict(
     encoder_per_fold: bool,
     on_progress: Callable[[float], None],
 ) -> Predicted:
-    """Read each bag once, for all folds. `heads` is empty where there are no covariates."""
+    """Leave out of every fold a slide that one of them cannot predict. `heads` is empty without covariates."""
+    left_out: Unpredicted = {}
+    while (found := _predict(models, heads, folds, usable, encoder_per_fold, on_progress)).unpredicted:
+        left_out |= found.unpredicted  # Its patient's bag is then predicted again, without it.
+        usable = {one for one in usable if one[1:] not in left_out}
+    return found._replace(unpredicted=left_out)
+
+
+def _predict(
+    models: Sequence[Aggregator],
+    heads: Sequence[CovariateHead],
+    folds: Folds,
+    usable: Collection[tuple[int, str, str]],
+    encoder_per_fold: bool,
+    on_progress: Callable[[float], None],
+) -> Predicted:
+    """Read each bag once, for all folds."""
     readers: dict[tuple[Path, ...], list[tuple[int, Example, bool]]] = defaultdict(list)
     for fold, examples in enumerate(folds):
         own = [one for one in examples if (fold, one.cohort, one.slide_id) in usable]
@@ -68,8 +92,9 @@ def predict(
             readers[_paths([example])].append((fold, example, False))
         for slides in by_patient(own) if models[fold].recipe.unit == "patient" else ():
             readers[_paths(slides)].append((fold, as_patient(slides), True))
-    found = Predicted([FoldPredictions() for _ in models], [], [], set())
+    found = Predicted([FoldPredictions() for _ in models], [], [], set(), {})
     described: dict[tuple[str, str], Described] = {}
+    scales: dict[tuple[str, str], float] = {}
     for done, (paths, uses) in enumerate(readers.items()):
         bag = FeatureBag.read(paths, with_coords=models[0].reads_coords)
         outputs = {fold: models[fold].scaled(models[fold].predict(bag)) for fold in {use[0] for use in uses}}
@@ -85,10 +110,29 @@ def predict(
             if (name := (example.cohort, example.slide_id)) not in described:
                 comparable = fold == 0 or not encoder_per_fold
                 described[name] = Described(example, [], mean_feature(bag.features) if comparable else None, len(bag))
+                scales[name] = scale_of(bag.features)
+            if not np.isfinite(prediction).all():
+                found.unpredicted[name] = _NOT_A_NUMBER
             if example.part in {"test", "external"}:
                 described[name].unseen_by.append(prediction)
         on_progress(done / len(readers))
-    return found._replace(slides=list(described.values()))
+    external = [name for name, own in described.items() if own.example.part == "external"]
+    if not (own_slides := described.keys() - {*external, *found.unpredicted}):
+        raise StudyError("The model predicts no number for any slide. Check its bags, and its learning rate.")
+    # An exported model holds these, and all their digits would confirm two training slides.
+    usual = (
+        [] if encoder_per_fold else [float(f"{end:.2g}") for end in usual_scales([scales[name] for name in own_slides])]
+    )
+    found.unpredicted.update({name: why for name in external if usual and (why := odd_scale(scales[name], usual))})
+    unpredicted = found.unpredicted or _of_unpredicted_patients(found.folds)
+    return found._replace(slides=list(described.values()), unpredicted=unpredicted, usual_scales=usual)
+
+
+def _of_unpredicted_patients(folds: Sequence[FoldPredictions]) -> Unpredicted:
+    bags = (bag for fold in folds for bag in fold.patients.items())
+    failed = {(one.cohort, one.case_id) for one, prediction in bags if not np.isfinite(prediction).all()}
+    slides = (one for fold in folds for one in fold.slides if (one.cohort, one.case_id) in failed)
+    return {(one.cohort, one.slide_id): _NOT_A_NUMBER for one in slides}
 
 
 def in_part(folds: Iterable[Mapping[Example, Floats]], part: str) -> list[tuple[Example, Floats]]:

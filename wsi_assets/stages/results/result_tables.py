@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.metrics import Predictions
 from wsi_assets.evaluation.weighted import Floats
@@ -35,7 +36,7 @@ class ResultTables:
         write_tables(self.draft.folder, {"operating_points": rows})
         if point and (fewest := min(row[point.set_by] for row in rows)) < FEWEST_FOR_A_THRESHOLD:
             cases = counted(fewest, f"validation {point.set_by.removesuffix('s')}")
-            self.draft.warnings["few_for_operating_point"] = (
+            self.draft.warnings[Doubt.FEW_FOR_OPERATING_POINT] = (
                 f"A fold has only {cases} to set its threshold by, and "
                 f"{FEWEST_FOR_A_THRESHOLD} are advised. Its {point.aim} may fall well short of {point.target:.0%}: see "
                 "the test result in pooled_metrics, and raise splits.val."

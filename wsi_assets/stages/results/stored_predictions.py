@@ -8,13 +8,14 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.evaluation.bootstrap import Estimate
-from wsi_assets.evaluation.judging import Labelled, judge
+from wsi_assets.evaluation.judging import Labelled, Sample, judge
 from wsi_assets.evaluation.logits import calls_by_margin, margins
 from wsi_assets.evaluation.weighted import OF_CALLS, Metric
 from wsi_assets.objectives.objective import Objective
 
 PLACE = ("cohort", "part", "level")
 _ROW = ("fold", *PLACE, "case_id", "slide_id")
+_OF_A_FOLD = "^(predicted_.*|margin)$"
 _NUMBERS = pl.col("^((target|predicted)_.*|risk_percentile)$")
 
 
@@ -33,12 +34,16 @@ def read_thresholds(folder: Path) -> tuple[float, ...]:
     return tuple(pl.read_parquet(path, glob=False)["log_odds"]) if path.exists() else ()
 
 
-def pooled_over_folds(predictions: pl.DataFrame) -> pl.DataFrame:
-    """Count each slide or patient once, by the mean of the folds that held it out in that part."""
+def pooled_over_folds(predictions: pl.DataFrame, groups: Mapping[str, str] | None = None) -> pl.DataFrame:
+    """Count each slide or patient once, by the mean of the folds that held it out in that part.
+
+    The column `by_fold` keeps each fold's own prediction. `groups` holds each patient's site, if sites were held out.
+    """
     by_row = predictions.remove(part="train").group_by(_ROW[1:], maintain_order=True)
-    return by_row.agg(pl.col("^target_.*$").first(), pl.col("^(predicted_.*|risk_percentile|margin)$").mean()).sort(
-        _ROW[1:]
-    )
+    means = pl.col("^(predicted_.*|risk_percentile|margin)$").mean()
+    pooled = by_row.agg(pl.col("^target_.*$").first(), means, by_fold=pl.struct("fold", pl.col(_OF_A_FOLD)))
+    group = pl.col("case_id").replace_strict(dict(groups or {}), default=None, return_dtype=pl.String)
+    return pooled.with_columns(group=pl.when(pl.col("part") != "external").then(group)).sort(_ROW[1:])
 
 
 def labelled(rows: pl.DataFrame) -> Labelled:
@@ -52,6 +57,16 @@ def with_calls(rows: pl.DataFrame) -> Labelled:
     return own._replace(predicted=np.eye(2)[calls_by_margin(rows["margin"].to_numpy())]) if "margin" in rows else own
 
 
+def sample_of(rows: pl.DataFrame, *, of_calls: bool = False) -> Sample:
+    """The rows are one fold's, or from `pooled_over_folds`."""
+    read = with_calls if of_calls else labelled
+    if "by_fold" not in rows:
+        return Sample(read(rows))
+    folds = rows.drop(pl.col(_OF_A_FOLD)).explode("by_fold").unnest("by_fold").partition_by("fold")
+    differ = any(len(fold) < len(rows) for fold in folds)
+    return Sample(read(rows), list(map(read, folds)) * differ, dict(rows["case_id", "group"].drop_nulls().rows()))
+
+
 def judged(
     rows: pl.DataFrame, objective: Objective, metrics: Mapping[str, Metric], *, with_intervals: bool
 ) -> dict[str, Estimate]:
@@ -59,10 +74,10 @@ def judged(
     by_patient = labelled(rows.unique("case_id", maintain_order=True))
     if note := objective.cannot_judge(by_patient.targets):
         return dict.fromkeys(metrics, Estimate(note=note))
-    of_calls = {name: metric for name, metric in metrics.items() if metric in OF_CALLS}
-    of_scores = {name: metric for name, metric in metrics.items() if name not in of_calls}
-    found = judge(labelled(rows), of_scores, with_intervals=with_intervals)
-    return found | (judge(with_calls(rows), of_calls, with_intervals=with_intervals) if of_calls else {})
+    return {
+        name: judge(sample_of(rows, of_calls=metric in OF_CALLS), metric, with_interval=with_intervals)
+        for name, metric in metrics.items()
+    }
 
 
 def headline_value(rows: pl.DataFrame, objective: Objective) -> float | None:

@@ -52,10 +52,15 @@ def fit_trust(calibration: Calibration, own: Sequence[Described], heads: Sequenc
     return Trust(calibration, novelty, few_patches([slide.patches for slide in own]), heads)
 
 
-def judge_trust(trust: Trust, external: Sequence[Described], classes: Sequence[str]) -> Mapping[str, list[Row]]:
-    """Return the rows of `trust_metrics` and, for classes, of `external_scores` and `external_probabilities`."""
+def judge_trust(
+    trust: Trust, external: Sequence[Described], classes: Sequence[str], sent: Mapping[str, int]
+) -> Mapping[str, list[Row]]:
+    """Return the rows of `trust_metrics` and, for classes, of `external_scores` and `external_probabilities`.
+
+    `sent` counts each external cohort's slides, usable or not.
+    """
     tables: dict[str, list[Row]] = defaultdict(list)
-    by_cohort: dict[str, list[Row]] = defaultdict(list)
+    by_cohort: dict[str, list[Row]] = {cohort: [] for cohort in sent}
     for example, by_fold, mean_feature, patches in external:
         score = trust.score(classes, np.array(by_fold), np.asarray(mean_feature), patches)
         where = {"cohort": example.cohort, "slide_id": example.slide_id}
@@ -71,6 +76,7 @@ def judge_trust(trust: Trust, external: Sequence[Described], classes: Sequence[s
         metrics: Row = {
             "cohort": cohort,
             "slides": len(rows),
+            "excluded": sent[cohort] - len(rows),
             "out_of_distribution": float(np.mean(flags)) if flags else None,
         }
         labelled = [row for row in rows if row["label"] is not None]

@@ -76,7 +76,9 @@ class CohortManifestStage(Stage[ManifestSummary]):
         masks = {slide_id: mask for masks in self.masks for slide_id, mask in masks.items()}
         rows = []
         for row in self.rows:
-            found = asdict(odd[row.slide_id]) if row.slide_id in odd else _inspect(row.source)
+            found = _inspect(row.source)
+            if found["status"] == Status.OK and row.slide_id in odd:
+                found = asdict(odd[row.slide_id])
             if mask := masks.get(row.slide_id):
                 found = found | {"hash_of_copy": mask.metadata().summary.get("hash_of_copy")}
             rows.append({"slide_id": row.slide_id, "case_id": row.case_id, "label": row.label} | found)

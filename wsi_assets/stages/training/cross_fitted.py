@@ -23,6 +23,7 @@ class CrossFitted(NamedTuple):
     @classmethod
     def read(cls, path: Path, fold: Sequence[Example]) -> Self:
         rows, by_id = pl.read_parquet(path, glob=False), {one.slide_id: one for one in fold if one.part == "train"}
+        rows = rows.filter(pl.all_horizontal(pl.col("^output_.*$").is_finite()))
         if rows["inner_fold"].n_unique() < 2:
             raise StudyError("A fold has too few usable training patients to hold any out. Change the splits.")
         return cls(
