@@ -93,17 +93,15 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
 
 
 def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
-    """Tell whether the values alone nearly give each patient's class or event.
-
-    A missing value counts as one more value.
-    """
+    """Tell whether the values, or only which of them are missing, nearly give each patient's class or event."""
     numbers = [value for value in values if isinstance(value, float)]
     can_bin = numbers and min(Counter(strata).values()) >= 2 * _BINS  # Fewer may share a bin by luck.
     edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if can_bin else np.empty(0)
     few = len(set(numbers)) <= _BINS
     bins = [str(value if few or not isinstance(value, float) else np.searchsorted(edges, value)) for value in values]
-    found = find_shortcut("", list(zip(bins, strata, strict=True))) if len(set(strata)) > 1 else None
-    return found is not None and found.balanced_accuracy >= _TELLING
+    ways = (bins, [str(value is None) for value in values]) if len(set(strata)) > 1 else ()
+    found = (find_shortcut("", list(zip(way, strata, strict=True))) for way in ways)
+    return any(one and one.balanced_accuracy >= _TELLING for one in found)
 
 
 def _parts_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
