@@ -58,13 +58,13 @@ def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool
     areas = np.bincount(piece).clip(1)
 
     def share(colour: Colour, but: Colour) -> NDArray[np.floating]:
-        return np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0)) / areas
+        return np.asarray(np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0)) / areas)
 
     ink = Colour.BLACK | Colour.GREY | (Colour.SCARLET | Colour.GREENISH_OR_BLUISH if pen_used else Colour.RED)
     areas_mm2 = areas * (mpp / 1000) ** 2
     real = (share(Colour.STAIN, ink) > 0.4) & (areas_mm2 > _SMALLEST_MM2)
     real |= (share(Colour.BROWN | Colour.STAIN, ink | Colour.FAINT) > 0.4) & (areas_mm2 > _SMALLEST_BROWN_MM2)
-    return pieces & real.take(labels).view(np.uint8)
+    return np.asarray(pieces & real.take(labels), np.uint8)
 
 
 def _resized(mask: Pixels, size: Sequence[int]) -> Pixels:

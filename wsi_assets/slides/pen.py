@@ -46,7 +46,7 @@ def _like_the_tissue(look: Appearance, pen: Pixels) -> Pixels:
     tissue = look.opened(look.of(Colour.STAIN) & ~(look.glass | look.near(pen, 2 * FRINGE_UM)), 3 * FRINGE_UM)
     red, green, blue = cv2.split(cv2.blur(look.pixels, (3, 3)) // _SHADE)
     shades = 256 // _SHADE
-    colour = (red.astype(np.int32) * shades + green) * shades + blue
+    colour = np.asarray((red.astype(np.int32) * shades + green) * shades + blue, np.int32)
     in_tissue, in_pen = (np.bincount(colour[mask > 0], minlength=shades**3) for mask in (tissue, pen))
     alike = (in_tissue > _COMMON * in_pen).take(colour).view(np.uint8) & ~look.glass
     alike = look.opened(look.closed(alike, 2 * FRINGE_UM), _NARROWEST_TISSUE_UM)

@@ -27,7 +27,7 @@ def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
 
 
 def profile_doubts(profiles: Iterable[bytes | None]) -> dict[str, str]:
-    doubts = {}
+    doubts: dict[str, str] = {}
     for profile in profiles:
         if not profile:
             doubts[Doubt.NO_COLOUR_PROFILE] = "An image of it has no ICC profile, so its colours are used as stored."

@@ -78,8 +78,8 @@ def choose_scenes(images: Sequence[Image], closing: ExitStack) -> tuple[list[Sto
                 scenes[at] = other
                 closing.push(unless_kept.pop_all())
     these_are = agreeing(len(left_out), "this is", "these are")
-    doubts = {Doubt.IMAGES_LEFT_OUT: f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."}
-    return [scenes[at] for at in sorted(scenes)], doubts if left_out else {}
+    message = f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."
+    return [scenes[at] for at in sorted(scenes)], {Doubt.IMAGES_LEFT_OUT: message} if left_out else {}
 
 
 def _why_no_scene(image: StoredPyramid, main: StoredPyramid) -> str | None:

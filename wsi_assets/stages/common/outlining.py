@@ -26,7 +26,7 @@ def outlined(
     height, width, _ = overview.pixels.shape
     with reading(outline):
         marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(classes))
-    doubts: dict[str, str] = {Doubt(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
+    doubts: dict[str, str] = {Doubt.of(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
     if off_slide := doubts.get(Doubt.OUTLINE_OFF_SLIDE):
         raise UnusableSlideError(Status.UNSUPPORTED, f"{off_slide} Correct or remove its file in outlines.")
     inside = marking.pixels(*Canvas(overview.bounds, width, height).centres())
