@@ -21,14 +21,16 @@ RESULTS = (
     """SELECT asset, subject, created_at, seconds FROM artifacts
     WHERE asset NOT IN (
         'tissue_mask', 'patch_bag', 'cohort_manifest', 'experiment_inputs', 'metrics', 'deployed_model', 'report',
-        'statistics'
+        'statistics', 'knn_metrics'
     )
     ORDER BY ALL""",
 )
 SINCE_FORMAT_2 = (
     "SELECT * FROM reviews ORDER BY ALL",
     "SELECT * FROM audit_log WHERE action <> 'migrate' ORDER BY ALL",
-    "SELECT experiment, fold, case_id, round(predicted, 4), observed, event FROM outcome_predictions ORDER BY ALL",
+    # Format 2 hardly penalised the covariates' weights, so what rests on those is corrected.
+    """SELECT experiment, fold, case_id, observed, event,
+    round(predicted, 4) * (experiment = 'survival__image_only')::INTEGER FROM outcome_predictions ORDER BY ALL""",
 )
 ARCHIVES = sorted(int(path.name.removesuffix(".tar.xz").removeprefix("format_")) for path in HERE.glob("*.tar.xz"))
 
