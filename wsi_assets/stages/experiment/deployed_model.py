@@ -105,7 +105,7 @@ class DeployedModelStage(Stage[ModelSummary]):
 
     def passed_on(self) -> Mapping[str, str]:
         """An unusable slide trained nothing, and so marks nothing."""
-        slides = ([stored for one in slide if (stored := one.metadata())] for slide in self.of_slides)
+        slides = (list(filter(None, map(Artifact.metadata, slide))) for slide in self.of_slides)
         usable = (one for slide in slides if all(one.status == Status.OK for one in slide) for one in slide)
         stored = (*usable, *(output.metadata() for output in (self.inputs, self.metrics, *self.checkpoints)))
         return {mark: mark.message for mark in marks_among({kind for one in stored for kind in one.warnings})}
