@@ -27,7 +27,8 @@ def reviewed_metric_rows(plan: Plan, made: Iterable[Task]) -> Iterator[Row]:
 
 def _as_reviewed(design: Design, reviewed: Reviewed, task: Task) -> Iterator[Row]:
     objective, ruled_out = design.objective, set(reviewed.unfit)
-    held_out = pooled_over_folds(read_predictions(task.artifact.folder, objective).remove(part="val"))
+    predictions = read_predictions(task.artifact.folder, objective).remove(part="val")
+    held_out = pooled_over_folds(predictions, design.held_out_groups)
     predicted_slides = set(held_out.filter(level="slide")["cohort", "slide_id"].rows())
     slides = defaultdict(list)  # Of each predicted row: a slide itself, or all of a patient's.
     for cohort, row in design.slides:

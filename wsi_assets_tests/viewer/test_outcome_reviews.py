@@ -2,11 +2,18 @@
 
 import numpy as np
 import pytest
-from lifelines.utils import concordance_index
 
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.queries import ready_queries
-from wsi_assets_tests.support.outcomes import ORDINAL, REGRESSION, SURVIVAL, experiment, make_outcome_study, write_rows
+from wsi_assets_tests.support.outcomes import (
+    ORDINAL,
+    REGRESSION,
+    SURVIVAL,
+    c_index_within_folds,
+    experiment,
+    make_outcome_study,
+    write_rows,
+)
 from wsi_assets_tests.support.viewer import reviewing
 
 WRONG_LEVEL = "999,5"
@@ -121,12 +128,13 @@ def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study,
         return dict(study.sql(f"SELECT coalesce(slide_id, case_id), predicted {TESTED}", name))
 
     levels, risks = predicted("level"), predicted("life")
+    folds = dict(study.sql(f"SELECT case_id, fold {TESTED}", "life"))
     changes = {"p0": {"died": 1, "days": 99999}, "p1": {"level": "99,5"}}
     reviewed = [row | changes.get(row["case_id"], {}) for row in finished.rows if row["case_id"] != "p2"]
     for table, rows in (("pooled_metrics", finished.rows), ("reviewed_metrics", reviewed)):
         mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in rows])
-        patients = {row["case_id"]: (row["days"], -risks[row["case_id"]], row["died"]) for row in rows}
-        c_index = concordance_index(*zip(*patients.values(), strict=True))
+        patients = {row["case_id"]: row for row in rows}.items()
+        c_index = c_index_within_folds([(folds[name], row["days"], risks[name], row["died"]) for name, row in patients])
         assert judged(table, "level", "slide", "mae") == [pytest.approx(mae)]
         assert judged(table, "life", "patient", "c_index") == [pytest.approx(c_index)]
     counts = {"grade": (0, 1), "level": (1, 1), "life": (1, 1), "sex": (0, 1)}
