@@ -28,14 +28,10 @@ def cautions(experiment: Experiment) -> Iterator[str]:
     if notes := [row["note"] for row in experiment.by_fold if row["value"] is None]:
         share = f"{len(notes)} of {counted(len(experiment.by_fold), 'test set')}"
         yield f"{share} {agreeing(len(notes), 'has', 'have')} no result. {' '.join(dict.fromkeys(notes))}"
-    for place in (place for place in experiment.places if place.part == "test"):
-        pooled = experiment.pooled(place)[experiment.metric]
-        if None not in (pooled["high"], pooled["fold_mean"]) and pooled["fold_mean"] > pooled["high"]:
-            yield "The folds' mean lies above the pooled interval. Their predictions may be on different scales."
     if experiment.row["selection"] == "best" and experiment.rows(_SEVERAL_CHOSEN):
         yield (
-            "The folds chose different members, whose predictions may be on different scales. That lowers a pooled "
-            "figure and its comparisons, so read the mean over folds beside them."
+            "The folds chose different members, whose predictions may be on different scales. That can lower a pooled "
+            "figure, so read the mean over folds beside it."
         )
 
 

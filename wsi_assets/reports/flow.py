@@ -12,7 +12,7 @@ _UNUSABLE: dict[str, str] = {
     Status.MISSING: "with no file",
     Status.UNREADABLE: "with an unreadable file",
     Status.NO_RESOLUTION: "with no known resolution",
-    Status.UNSUPPORTED: "with a file that is not supported",
+    Status.UNSUPPORTED: "whose file or features could not be used",
     Status.NO_TISSUE: "with no tissue",
     Status.UNFIT: "that a reviewer marked unfit",
 }

@@ -114,8 +114,8 @@ def _comparisons(experiment: Experiment) -> Table:
         for row in experiment.comparisons
     ]
     caption = (
-        f"This experiment's {metric_name(experiment.metric)} minus the other's, by patient, on the patients that both "
-        "tested. The intervals and the plain p allow for one comparison. The other p is "
+        f"This experiment's {metric_name(experiment.metric)} minus the other's, by patient and within folds, on the "
+        "patients that both tested. The intervals and the plain p allow for one comparison. The other p is "
         f"adjusted by Holm's method{cite('holm')} for all comparisons of this outcome in that cohort. "
         f"A bootstrap's p cannot fall below {2 / RESAMPLES:g}."
     )

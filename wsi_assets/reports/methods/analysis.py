@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
-from wsi_assets.evaluation.bootstrap import FEWEST_PATIENTS, RESAMPLES
+from wsi_assets.evaluation.bootstrap import FEWEST_CASES, FEWEST_PATIENTS, RESAMPLES
+from wsi_assets.evaluation.widening import FEWEST_GROUPS
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.methods.facts import Facts
 from wsi_assets.reports.wording import listed, metric_name, percent
@@ -25,7 +26,7 @@ def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
         yield f"The model gave a number, with a conformal interval that aimed to cover {coverage} of patients."
         yield f"Its width came from {cross_fitted}."
     else:
-        yield "The model gave a risk, which was centred and scaled on its fold's training patients so that folds pool."
+        yield "The model gave a risk, which was centred and scaled on its fold's training patients."
         yield f"High risk was above the median of {cross_fitted}."
     if recipe.unit == "slide":
         pooling = "that of their most suspicious slide" if recipe.task == "detection" else "the mean over their slides"
@@ -51,13 +52,18 @@ def statistics(facts: Facts) -> Iterator[str]:
     if len(recipe.classes) > 2:
         yield "The AUC was the mean of each class against the rest."
     yield f"Results pool the held-out predictions of all folds, and count each {recipe.unit} once."
-    yield f"Their 95% confidence intervals (CI) are percentiles of {RESAMPLES:,} bootstrap resamples of patients."
+    if facts.quantity == "risk" and facts.folds[1:]:
+        yield "For the C-index, two test patients were compared only if one fold had tested both."
+    yield from _intervals(facts)
     if len(recipe.classes) == 2:
         widened = ", widened where a patient's slides agree" if recipe.unit == "slide" else ""
         yield f"Sensitivity, specificity and predictive values have Wilson's interval{cite('wilson')}{widened}."
         clustered = f", extended to a patient's several slides{cite('obuchowski')}" if recipe.unit == "slide" else ""
         yield f"The interval of a single fold's AUC is by DeLong's method{cite('delong')}{clustered}."
-    yield f"No interval is given where it has no width, or resamples fewer than {FEWEST_PATIENTS} patients."
+    yield (
+        f"No interval is given where it has no width, resamples fewer than {FEWEST_PATIENTS} patients, or rests on "
+        f"fewer than {FEWEST_CASES} events or patients of a class."
+    )
     if facts.folds[1:]:
         yield "Intervals hold the trained models fixed, so we give the standard deviation over folds beside them."
     if subgroups := facts.protocol.subgroups:
@@ -66,13 +72,26 @@ def statistics(facts: Facts) -> Iterator[str]:
         yield "Uno's C took the whole of follow-up, with no horizon."
         curves = f"Kaplan\N{EN DASH}Meier curves{cite('kaplan_meier')}"
         yield f"The risk groups were compared by {curves} and the log-rank test."
+        yield "Its p-value allowed for the folds and any held-out groups as the intervals did."
     on_one_set = f", or on a single test set by DeLong's test{cite('delong')}" * (
         headline == "auc" and len(recipe.classes) == 2
     )
     yield (
-        f"Any comparison with another model was on the patients that both tested, by a paired bootstrap{on_one_set}. "
-        f"Its p-value is also given adjusted by Holm's method{cite('holm')}."
+        f"Any comparison with another model was on the patients that both tested, within each fold, by a paired "
+        f"bootstrap{on_one_set}. Its p-value is also given adjusted by Holm's method{cite('holm')}."
     )
+
+
+def _intervals(facts: Facts) -> Iterator[str]:
+    yield (
+        f"The 95% confidence intervals (CI) are percentiles of {RESAMPLES:,} bootstrap resamples of patients, widened "
+        "by Student's t for the number of events or of patients in the rarest class."
+    )
+    if len(set(facts.patients_in("test"))) > 1:
+        yield "Near chance they were widened by up to √2, since folds train on each other's test patients."
+        yield "They were extended upwards to chance and to the result within folds, which pooling can lower."
+    if column := facts.planned["splits"].group_by:
+        yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
 
 
 def _named(metric: str) -> str:

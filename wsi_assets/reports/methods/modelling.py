@@ -104,11 +104,11 @@ def covariates(facts: Facts) -> Iterator[str]:
     if facts.sees_images:
         yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
         yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."
-        if facts.flow.objective.effect_outputs == 1:
-            yield "Where its weight came out negative, the image was left out."
+        yield "Where its weight came out negative, the image was left out."
     else:
         yield f"{linear} model, fitted on each fold's training patients, used {names} and no image."
-    yield "That model had a light ridge penalty, fixed beforehand."
+    yield "That model had a ridge penalty, fixed beforehand, of 1 on standardised coefficients."
+    yield "A rare category was penalised as a common one."
     yield "Numbers entered linearly, and categories against the commonest. A missing value took the training average."
     if facts.sees_images:
         yield "The covariates alone and the image alone were fitted on the same folds, for comparison."

@@ -20,8 +20,8 @@ from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage, ch
 from wsi_assets.stages.experiment.heatmap import HeatmapStage
 from wsi_assets.stages.experiment.metrics import MetricsStage, thresholds_for_heatmaps
 from wsi_assets.stages.experiment.scope import Example, ExperimentScope
-from wsi_assets.stages.experiment.selection import Results, SelectionStage, results_of
-from wsi_assets.stages.inputs import Called, Gate
+from wsi_assets.stages.experiment.selection import Results, counted_inputs, results_of
+from wsi_assets.stages.inputs import Called
 from wsi_assets.stages.reporting.protocol import facts_of, protocol_of, sheet_rows_of
 from wsi_assets.stages.reporting.telling_slides import extremes, most_confident
 from wsi_assets.stages.results.stored_predictions import read_thresholds
@@ -61,7 +61,6 @@ class ReportStage(Stage[ReportSummary]):
     tables = ("methods", "flow_counts", "flow_slides", "confident_errors", "pca_slides", "pca_patches", "heatmaps")
     path_columns = ("path",)
 
-    inputs: Annotated[Output[ExperimentInputsStage] | Output[SelectionStage], Gate()]
     examples: Annotated[tuple[Example, ...], Called("labels or splits")]
     """Of the first fold."""
     sheet_rows: Annotated[tuple[FlowSlide, ...], Called("labels or splits")]
@@ -79,7 +78,6 @@ class ReportStage(Stage[ReportSummary]):
     def of(cls, experiment: ExperimentScope) -> Self:
         members = {member.subject: _reported(member) for member in experiment.members}
         return cls(
-            inputs=experiment.output(SelectionStage.of) if members else experiment.output(ExperimentInputsStage.of),
             examples=experiment.folds[0],
             sheet_rows=sheet_rows_of(experiment),
             checkpoints=checkpoints_of(experiment.members[0] if members else experiment),
@@ -100,7 +98,7 @@ class ReportStage(Stage[ReportSummary]):
         import torch
 
         torch.set_num_threads(draft.cores)
-        inputs = pl.read_parquet(self.inputs.path, glob=False)
+        inputs = counted_inputs(self.metrics)
         usable, predictions = inputs.filter(status=Status.OK.value), self.metrics.artifact.folder
         facts = facts_of(self.protocol, self.facts, self.sheet_rows, inputs, self.checkpoints)
         selection = self._selection() if self.members else None
