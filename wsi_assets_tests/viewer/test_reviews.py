@@ -201,7 +201,7 @@ def test_reviews_of_scans_are_counted_apart_and_make_a_sheet(bag_study, viewer):
         "s0": draw_bag(0, 100),
         "case1_a": draw_bag(0, 101),
         "case1_b": draw_bag(1, 102),
-        "odd": draw_bag(0, 103) + 40,
+        "odd": draw_bag(0, 103) + 8,
     }
     for name, bag in bags.items():
         torch.save(bag, bag_study / f"inbox/{name}.pt")
@@ -246,7 +246,7 @@ def test_a_damaged_record_of_reviews_is_never_read_as_none(bag_study, viewer):
 def test_a_review_answers_only_what_its_reviewer_saw(bag_study, viewer):
     bag_study.append(SECOND + INBOX + 'then = { A = "site", B = "site" }\n')
     (bag_study / "inbox").mkdir()
-    torch.save(draw_bag(0, 103) + 40, bag_study / "inbox/odd.pt")
+    torch.save(draw_bag(0, 103) + 8, bag_study / "inbox/odd.pt")
     bag_study("run")
     scan = "inbox:incoming/odd"
     viewer.review(scan, "agree", experiment="site")
