@@ -27,7 +27,7 @@ def rare():
 
 def images():
     for task in TASKS:
-        for by_site in (False, True):
+        for by_site in (False, True) if task in {"survival", "classes"} else (False,):
             name = f"{task}, by {'site' if by_site else 'patient'}"
             show(f"{name}, useless", trial_of_image, task, 0, by_site, sets=200)
             show(f"{name}, useful", trial_of_image, task, 1.5, by_site, sets=40)

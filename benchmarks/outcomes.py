@@ -53,6 +53,12 @@ def survival():
     return tables, [MEANS, PAIRS.format(pairs)]
 
 
+def covariates():
+    settings = (in_project("kirc"), SURVIVAL, FIVE_FOLDS, "covariates = ['age', 'stage', 'grade']\n")
+    tables = [cohort("kirc", "kidney"), experiment("os", "kirc", *settings)]
+    return tables, [MEANS, PAIRS.format("baseline LIKE '%covariates_only'")]
+
+
 def regression():
     tables = []
     for name in ("kirc", "luad"):
@@ -129,4 +135,4 @@ def run_named(*offered):
 
 
 if __name__ == "__main__":
-    run_named(survival, regression, grade, batched, shuffled)
+    run_named(survival, covariates, regression, grade, batched, shuffled)

@@ -42,10 +42,9 @@ class Coding:
         """Take its own weights, and yield its terms. Without a patient of the reference, no category has an effect."""
         if self.mean is not None:
             yield self.column, next(weights)
-        of = {name: next(weights) if at else np.zeros(1) for at, name in enumerate(self.categories)}
-        for name in of if reference in of else ():
-            if name != reference:
-                yield f"{self.column} = {name}", of[name] - of[reference]
+        of: dict[str, Floats] = {name: next(weights) if at else np.zeros(1) for at, name in enumerate(self.categories)}
+        if reference is not None and (base := of.pop(reference, None)) is not None:
+            yield from ((f"{self.column} = {name}", own - base) for name, own in of.items())
 
     def has_seen(self, value: Value) -> bool:
         return (

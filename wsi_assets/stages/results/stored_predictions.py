@@ -62,7 +62,7 @@ def sample_of(rows: pl.DataFrame, *, of_calls: bool = False) -> Sample:
     read = with_calls if of_calls else labelled
     if "by_fold" not in rows:
         return Sample(read(rows))
-    folds = rows.drop(pl.col(_OF_A_FOLD)).explode("by_fold").unnest("by_fold").partition_by("fold")
+    folds = rows.select(pl.exclude(_OF_A_FOLD)).explode("by_fold").unnest("by_fold").partition_by("fold")
     differ = any(len(fold) < len(rows) for fold in folds)
     return Sample(read(rows), list(map(read, folds)) * differ, dict(rows["case_id", "group"].drop_nulls().rows()))
 
