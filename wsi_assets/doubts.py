@@ -18,19 +18,22 @@ class Effect(StrEnum):
     INFORM = auto()
 
 
-def _refuse(message: str, key: str) -> tuple[str, Effect, str, str]:
+_Row = tuple[auto, Effect, str, str]
+
+
+def _refuse(message: str, key: str) -> _Row:
     return auto(), Effect.REFUSE, message, key
 
 
-def _exclude(message: str, key: str = "") -> tuple[str, Effect, str, str]:
+def _exclude(message: str, key: str = "") -> _Row:
     return auto(), Effect.EXCLUDE, message, key
 
 
-def _mark(message: str, key: str = "") -> tuple[str, Effect, str, str]:
+def _mark(message: str, key: str = "") -> _Row:
     return auto(), Effect.MARK, message, key
 
 
-def _inform(message: str, key: str = "") -> tuple[str, Effect, str, str]:
+def _inform(message: str, key: str = "") -> _Row:
     return auto(), Effect.INFORM, message, key
 
 

@@ -9,7 +9,7 @@ from wsi_assets.study.loading import load_study
 from wsi_assets_tests.released.surface import RECORDED
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def found(pattern):

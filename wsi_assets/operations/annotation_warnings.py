@@ -52,10 +52,10 @@ def _of_files(
     name = cohort.name
     if away := [file.path.name for file in used if file.path.is_relative_to(folder) and not file.path.exists()]:
         message = f"All its {key}s are unreachable, and still count: {some_of(away)}. To drop them, remove `{key}s`."
-        yield StudyWarning(name, Doubt(f"unreachable_{key}s"), name, message, is_of_file=False)
+        yield StudyWarning(name, Doubt.of(f"unreachable_{key}s"), name, message, is_of_file=False)
     for path, fault in _unused(study, cohort, folder, {file.path for file in used}):
         subject = as_text(study.plan.files.relative(path))
-        yield StudyWarning(subject, Doubt(f"{fault}_{key}"), name, _UNUSED[fault], is_of_file=False)
+        yield StudyWarning(subject, Doubt.of(f"{fault}_{key}"), name, _UNUSED[fault], is_of_file=False)
 
 
 def _unused(study: LiveStudy, cohort: CohortPlan, folder: Path, used: Collection[Path]) -> Iterator[tuple[Path, str]]:
@@ -99,11 +99,11 @@ def _of_classes(
             f"Choose among them with {key}_classes."
         )
         for slide_id in mixed_slides(drawn, alike=targets):
-            yield StudyWarning(slide_id, Doubt(f"mixed_{key}_classes"), cohort.name, message)
+            yield StudyWarning(slide_id, Doubt.of(f"mixed_{key}_classes"), cohort.name, message)
     elif (names := _classes(drawn)) and all(map(study.freshness.current, tasks)):
         for absent in (one for one in wanted if not any(is_among(name, [one]) for name in names)):
             message = f"No {key} has the class '{absent}' of {key}_classes. {suggest(absent, names)}"
-            yield StudyWarning(cohort.name, Doubt(f"absent_{key}_class"), cohort.name, message, is_of_file=False)
+            yield StudyWarning(cohort.name, Doubt.of(f"absent_{key}_class"), cohort.name, message, is_of_file=False)
 
 
 def _classes(drawn: Mapping[str, Collection[str]]) -> list[str]:
