@@ -15,12 +15,14 @@ _DEAD, _ALIVE = {"dead", "deceased", "died", "1:deceased"}, {"alive", "living", 
 _HAPPENED, _CENSORED = {"1", "true", "yes", *_DEAD}, {"0", "false", "no", *_ALIVE}
 _MOSTLY = 0.8
 _USUAL_CODES = ((_HAPPENED, "1"), (_CENSORED, "0"))
-_NAMES_THE_EVENT = re.compile(
-    r"event|death|dead|died|deceased|mortality|recur|relaps|progress|metasta|fail|^status$"
-    r"|(?<![a-z])(os|dss|css|pfs|pfi|dfs|dfi|rfs|efs|bcr)(?![a-z])"
+_NAMES_AN_ABSENCE = re.compile(
+    r"[cz]ens|cnsr|alive|living|lebt|leben|vivant|vivo|survived|survivor|free|lost|without|remission|controlled"
+    r"|(?<![a-z])(no[nt]?|ned|live|c)(?![a-z])"
 )
-_NAMES_ITS_ABSENCE = re.compile(
-    r"cens|cnsr|alive|living|survived|survivor|free|lost|without|(?<![a-z])no[nt]?(?![a-z])"
+_NAMES_A_STATE = re.compile(r"surv|vital|outcome|stat(e|us)|follow|life|flag|indicator|code|^.?$")
+_NAMES_THE_EVENT = re.compile(
+    r"event|death|dead|died|deceased|mortality|recur|relaps|progress|metasta|^status$"
+    r"|(?<![a-z])(os|dss|css|pfs|pfi|dfs|dfi|rfs|efs|bcr)(?![a-z])"
 )
 
 
@@ -75,7 +77,7 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
 
 def _why_direction_is_unclear(rows: Sequence[SheetRow], column: str, happened: Mapping[str, bool]) -> str | None:
     """Registries write 1 for alive under `vital_status`, and others write 1 for no event under `censorship`."""
-    if _NAMES_ITS_ABSENCE.search(column) or not _NAMES_THE_EVENT.search(column):
+    if _NAMES_AN_ABSENCE.search(column) or (_NAMES_A_STATE.search(column) and not _NAMES_THE_EVENT.search(column)):
         return "its name does not say that it marks the event"
     known = [row for row in rows if row.slide_id in happened]
     agrees: dict[str, Counter[bool]] = defaultdict(Counter)

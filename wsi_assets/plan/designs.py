@@ -101,10 +101,6 @@ class Design:
     def is_no_shortcut(self, column: str) -> bool:
         return column in map(column_key, self.settings.not_shortcuts)
 
-    @cached_property
-    def has_one_test_set(self) -> bool:
-        return len({frozenset(one for one, part in parts.items() if part == "test") for parts in self.parts}) == 1
-
     @property
     def unsplit_slides(self) -> list[str]:
         """The labelled slides that the study's split files do not name."""

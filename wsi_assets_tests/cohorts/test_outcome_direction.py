@@ -82,7 +82,7 @@ def test_an_event_column_of_unclear_direction_is_refused(tmp_path, column):
     assert events(tmp_path, column, values=("Alive", "Dead")) == 40
 
 
-@pytest.mark.parametrize("column", ["os_event", "OS", "Death", "status", "recurrence", "PFI"])
+@pytest.mark.parametrize("column", ["os_event", "OS", "Death", "status", "recurrence", "PFI", "stroke"])
 def test_one_that_names_the_event_is_read_unless_the_sheet_contradicts_it(tmp_path, column):
     assert events(tmp_path, column, values=("no", "yes")) == 40
     with pytest.raises(StudyError, match="'vital' says the opposite"):
