@@ -10,7 +10,7 @@ from wsi_assets.operations.opening import opened
 from wsi_assets.operations.publishing import is_published, scores_are_published, terms_of
 from wsi_assets.operations.results import lacks_records
 from wsi_assets.plan.freshness import Finding, State, assess
-from wsi_assets.plurals import agreeing, counted
+from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
@@ -82,8 +82,8 @@ def undeployed_notes(study: LiveStudy, experiments: Iterable[str]) -> Iterator[s
         keeping = [one.name for one in inboxes if one.settings.experiment == versions.name]
         keeping += [versions.name] if versions.history.by_hand and not keeping else []
         if keeping and (live := versions.history.live) and versions.awaits_deployment(study.freshness):
-            stay = f"{some_of(keeping)} {agreeing(len(keeping), 'stays', 'stay')} at version {live.number}"
-            yield f"{stay}, and a newer training waits. To use it: wsi-assets deploy {versions.name}"
+            remedy = f"For the newer training that waits: wsi-assets deploy {versions.name}"
+            yield from (f"{name} stays at version {live.number}. {remedy}" for name in keeping)
 
 
 def lag_of_database(study: LiveStudy, *, is_settled: bool) -> str | None:
