@@ -127,6 +127,7 @@ class Doubt(StrEnum):
     # Masks
     MUCH_REMOVED_AS_MARKS = _mark("Much of a slide was left out as pen or another mark.", "mask.remove_marks")
     MUCH_IN_SMALL_PIECES = _mark("Much of a slide was left out for being in small pieces.", "mask.min_tissue_mm2")
+    GLASS_AS_TISSUE = _mark("Rules for photographs took the glass of a whole slide for tissue.", "preset")
     GREY_LEFT_OUT = _mark("An area with grain but no colour was left out of a mask.", "outlines")
     POSSIBLE_INK_KEPT = _mark("A mask keeps something that may be ink.", "outlines")
     POSSIBLE_EDGE_KEPT = _mark("A mask keeps something that may be a coverslip's edge.", "outlines")

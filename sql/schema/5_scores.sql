@@ -145,5 +145,6 @@ SELECT '' AS inbox, experiment, 0 AS model_version, slides, excluded,
     0 AS seen_in_training,  -- left out of the metrics
     0 AS other_labels,      -- left out too: their label is none of the model's classes
     * EXCLUDE (experiment, fold, cohort, part, slides, excluded, seen_patients, key),
-    0::DOUBLE AS coverage, 0::DOUBLE AS mean_set_size, 0::DOUBLE AS calibration_error, '' AS model_key
+    0::DOUBLE AS coverage, 0::DOUBLE AS mean_set_size, 0::DOUBLE AS calibration_error, '' AS model_key,
+    []::VARCHAR[] AS marks  -- of the scores that it judges; NULL if there is none
 FROM fold_metrics;

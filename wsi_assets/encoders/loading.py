@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 from wsi_assets.devices import CPU
+from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
 from wsi_assets.encoders.exports import NoExportError, exported, in_integers
@@ -34,7 +35,7 @@ def load_encoder(
 
         return TorchCpuEncoder(blueprint, weights, cores=cores, bfloat16=True)
     encoder = _exact(blueprint, weights, cores=cores, maps=False)
-    encoder.doubts["precision"] = f'precision = "fast" ran as exact: {fast}, and this CPU has no bfloat16.'
+    encoder.doubts[Doubt.PRECISION] = f'precision = "fast" ran as exact: {fast}, and this CPU has no bfloat16.'
     return encoder
 
 
@@ -45,7 +46,7 @@ def _exact(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool) -> En
         from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
 
         encoder = TorchCpuEncoder(blueprint, weights, cores=cores, bfloat16=False, maps=maps)
-        encoder.doubts["runtime"] = (
+        encoder.doubts[Doubt.RUNTIME] = (
             f"{blueprint.architecture} ran in PyTorch, since it does not export to ONNX: {error}"
         )
         return encoder
@@ -75,7 +76,7 @@ def _on_gpu(spec: EncoderSpec, blueprint: Blueprint, weights: Path, gpu: str, *,
     arithmetic, doubts = spec.gpu_arithmetic, {}
     if arithmetic == "bfloat16" and not has_bfloat16(gpu):
         arithmetic = "float32"
-        doubts["precision"] = f"{blueprint.architecture} is meant to run in bfloat16, which this GPU lacks."
+        doubts[Doubt.PRECISION] = f"{blueprint.architecture} is meant to run in bfloat16, which this GPU lacks."
     if arithmetic == "float32" and spec.precision == "fast":
         arithmetic = "float16"
     encoder = GpuEncoder(blueprint, weights, gpu, arithmetic, maps=maps)

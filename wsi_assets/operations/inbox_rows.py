@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.errors import Status
 from wsi_assets.serving.chain import Chain
 from wsi_assets.serving.inbox import Inbox
@@ -37,7 +38,8 @@ def score_tables(rows: list[Row]) -> dict[str, list[Row]]:
         for row in rows
         for name, probability in (row.pop("probabilities") or {}).items()
     ]
-    return {"score_log": rows, "score_log_probabilities": probabilities}
+    log = [{name: value for name, value in row.items() if name != "doubts"} for row in rows]
+    return {"score_log": log, "score_log_probabilities": probabilities}
 
 
 def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> list[Row]:
@@ -60,7 +62,7 @@ def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> lis
 def _row(study: LiveStudy, score: Score) -> Row:
     name_of = study.identities.name_of
     row = score_columns(score, study.store, inbox=name_of("inbox", unchained(score.inbox_id)))
-    del row["settings"], row["doubts"]
+    del row["settings"]
     return row | {
         "covariates": row["covariates"] and json.dumps(row["covariates"]),
         "experiment": name_of("experiment", score.experiment_id) if score.experiment_id else score.experiment,
@@ -108,8 +110,13 @@ def _metric_rows(scores: list[Row]) -> Iterator[Row]:
             "excluded": len(by_scan) - len(usable),
             "seen_in_training": len(usable) - len(unseen),
             "other_labels": len(unseen) - len(judged),
+            "marks": list(map(str, marks_among(kind for score in judged for kind in _doubts_of(score)))) or None,
             **(_metrics(judged) if judged else {}),
         }
+
+
+def _doubts_of(score: Row) -> list[str]:
+    return [*(score["doubts"] or ()), *([Doubt.UNKNOWN_START] if score["seen_in_training"] is None else [])]
 
 
 def _metrics(judged: list[Row]) -> Row:

@@ -96,7 +96,8 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
         if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
             yield StudyWarning(row["slide_id"], Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
         if row["status"] not in {None, Status.OK}:
-            yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}")
+            still = " It does not train, and is still judged where it is held out." * (row["status"] == Status.UNFIT)
+            yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}{still}")
         if row["reachable"] is False:
             yield StudyWarning(
                 row["slide_id"], Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results."

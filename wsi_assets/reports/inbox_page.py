@@ -8,7 +8,7 @@ _NEWEST = 500
 _TABLES = {
     "By week": "SELECT * EXCLUDE (inbox, predicted) FROM inbox_drift WHERE inbox = ? ORDER BY week DESC",
     "Against labels": """SELECT experiment, model_version, slides, excluded, seen_in_training, auc, auc_low, auc_high,
-        accuracy, coverage FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
+        accuracy, coverage, array_to_string(marks, ', ') AS marks FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
     "Against first scans": """SELECT count(*) AS pairs, agreement_rate,
         avg(abs(probability_change)) AS mean_probability_change FROM rescan_agreement WHERE inbox = ? GROUP BY ALL""",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from wsi_assets.doubts import Doubt
+from wsi_assets.slides.slide import Pixels
 
 _MUCH_LOST = 0.1
 """Of the stained area."""
@@ -10,6 +11,8 @@ _MUCH_KEPT = 0.01
 """Of the tissue."""
 _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
 _LEAST_GREY_MM2, _ALWAYS_MUCH_GREY_MM2 = 0.25, 3.0
+_LARGEST_PHOTO_MM2, _DARKEST_GLASS = 20, 215
+"""A 4x objective shows about so much."""
 
 _KEPT = {
     Doubt.POSSIBLE_INK_KEPT: "looks like ink, as blood and some stains do. If it is pen",
@@ -32,6 +35,14 @@ def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) 
             "To keep them, set a lower mask.min_tissue_mm2."
         )
     return doubts
+
+
+def doubts_of_glass(field_mm2: float, pixels: Pixels) -> dict[str, str]:
+    """Tell whether a field that is all taken for tissue is really a scanned slide. `pixels` has one row for each."""
+    if field_mm2 <= _LARGEST_PHOTO_MM2 or (share := (pixels.min(axis=1) > _DARKEST_GLASS).mean()) < 0.5:
+        return {}
+    message = f"All its {field_mm2:.0f} mm² count as tissue, as a photograph's do, though {share:.0%} is glass."
+    return {Doubt.GLASS_AS_TISSUE: f"{message} If it is a scanned slide, give it the preset auto."}
 
 
 def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.colours import on_white_glass, tinted, tinted_if_grey
-from wsi_assets.slides.doubts import doubts_of_grey, doubts_of_kept, doubts_of_loss
+from wsi_assets.slides.doubts import doubts_of_glass, doubts_of_grey, doubts_of_kept, doubts_of_loss
 from wsi_assets.slides.faint import find_faint, find_fragments
 from wsi_assets.slides.fill import find_fill, is_lit_amid_fill
 from wsi_assets.slides.grey import find_grey
@@ -68,7 +68,9 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
             ring = _eyepiece_ring(overview.pixels[window], mpp)
             labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
             fill_mm2 += area_mm2(ring, mpp)
-        return Segmented(mask, fill_mm2=fill_mm2)
+        return Segmented(
+            mask, fill_mm2=fill_mm2, doubts=doubts_of_glass(mask.tissue_mm2, overview.pixels[labels == TISSUE])
+        )
     return _find_tissue(mask, overview, settings)
 
 

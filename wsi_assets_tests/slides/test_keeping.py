@@ -7,6 +7,7 @@ import pytest
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.presets import PRESETS
+from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.tiling import cut_patches
 from wsi_assets_tests.slides.test_lookalikes import BLACK, BLUE, DAB, POOL, RED, SECTION, stained, tissue_in
 from wsi_assets_tests.slides.test_segmentation import GLASS, PINK, glass, segmented
@@ -89,3 +90,13 @@ def test_a_pen_is_not_followed_into_smooth_tissue_of_a_colour_that_the_section_h
     assert tissue_in(found)[smooth][:, :-10].mean() > 0.95
     assert not tissue_in(found)[pen].any()
     assert "possible_ink_kept" in found.doubts
+
+
+@pytest.mark.real_data
+def test_a_whole_slide_that_is_read_as_a_photograph_is_marked(data):
+    for name, mpp, doubts in (
+        ("biopsy/colon_biopsy.tif", 0.526, ["glass_as_tissue"]),
+        ("slides/CMU-1-Small-Region.svs", 0.5, []),
+    ):
+        with open_slide(data / name) as slide:
+            assert list(segment(read_overview(slide, mpp), PRESETS["photo"]).doubts) == doubts

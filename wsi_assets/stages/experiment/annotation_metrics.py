@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
 from wsi_assets.models.catalog import row_of
@@ -120,15 +121,15 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
             except UnusableSlideError as error:
                 faults[annotator] = error
             else:
-                draft.warnings |= {f"annotation_{kind}": message for kind, message in marking.doubts(bounds)}
+                draft.warnings |= {Doubt.of(f"annotation_{kind}"): message for kind, message in marking.doubts(bounds)}
         if not markings:
             raise next(iter(faults.values()))
         if faults:
             messages = (f"It has no row for annotator '{annotator}'. {error}" for annotator, error in faults.items())
-            draft.warnings["unreadable_annotation"] = " ".join(messages)
+            draft.warnings[Doubt.UNREADABLE_ANNOTATION] = " ".join(messages)
         if empty := [annotator for annotator, marking in markings.items() if not marking.counted]:
             message = f"No region by {', '.join(empty)} counts, so its attention is compared with an empty drawing."
-            draft.warnings["empty_annotation"] = message
+            draft.warnings[Doubt.EMPTY_ANNOTATION] = message
         return markings
 
 

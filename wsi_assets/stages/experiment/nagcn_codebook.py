@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.digests import random_seed
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.stages.common.feature_space import BagFile
 from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, read_inputs
@@ -120,7 +121,7 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
             with staged([source]), source.open() as slide:
                 Image.fromarray(patches.read(slide, example["patch"], size_px=_EXAMPLE_PX)).save(draft.folder / name)
         except (OSError, UnusableSlideError):  # Training needs only the features, so it must not wait for a slide.
-            draft.warnings["no_picture"] = "Some words have no picture, since their slides could not be read."
+            draft.warnings[Doubt.NO_PICTURE] = "Some words have no picture, since their slides could not be read."
             draft.lacking |= set() if source.is_reachable() else {source.fingerprint}
             return where
         return where | {"picture": name}
