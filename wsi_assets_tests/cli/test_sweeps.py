@@ -44,7 +44,7 @@ def sweep(tmp_path_factory):
     (study / "study.toml").write_text(SWEEP)
     (study / "lost.csv").write_text("case_id,slide_id\np,s0\nq,lost\n")
     (study / "inbox").mkdir()
-    torch.save(draw_bag(0, 103) + 40, study / "inbox/odd.pt")
+    torch.save(draw_bag(0, 103) + 8, study / "inbox/odd.pt")
     torch.save(draw_bag(1, 104), study / "inbox/plain.pt")
     study("run", "s", "lost", "incoming")
     with reviewing(study) as viewer:

@@ -251,7 +251,7 @@ def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
         ]
         assert runs == [("SUCCESS", assets) for assets in levels]
         assert (ui.unsynced(), list(waiting := ui.checks_not_green()), sheets()) == ({}, [IS_LIVE], 5)
-        assert "incoming, 3dhistech stay at version 1" in waiting[IS_LIVE].description
+        assert "incoming stays at version 1" in waiting[IS_LIVE].description
         assert "Nothing to do" in study("status").out
         assert "DEBUG" not in log_of(study)
         page.goto(f"{ui.address}/assets/metrics?view=partitions&partition=exp")
