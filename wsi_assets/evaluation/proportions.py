@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_assets.evaluation.bootstrap import MANY_CASES, Z_95, Estimate
+from wsi_assets.evaluation.widening import for_few_cases
 
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 
@@ -27,9 +28,12 @@ def rates(positive: NDArray[np.bool_], called: NDArray[np.bool_], patients: Sequ
 def proportion(hits: NDArray[np.bool_], patients: NDArray[np.str_]) -> Estimate:
     """Return the share of hits, with Wilson's interval. That widens as the slides of each patient agree more."""
     share = float(hits.mean())
-    by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], hits - share)
+    _, patient_of, slides = np.unique(patients, return_inverse=True, return_counts=True)
+    by_patient = np.bincount(patient_of, hits - share)
     variance = float(by_patient @ by_patient) / len(hits) ** 2
     count = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else len(by_patient)
+    # Few patients show poorly how far their slides agree. At worst they agree wholly.
+    count = max(count / for_few_cases(len(slides)) ** 2, min(count, len(hits) ** 2 / (slides @ slides)))
     return Estimate(share, *_wilson(share, count))
 
 
