@@ -37,6 +37,10 @@ def glas():
     return write_study("glas"), []
 
 
+def sites():
+    return write_study("sites"), []
+
+
 def lung():
     return write_study("lung"), [_TUNED, _SECONDS_PER_FOLD]
 
@@ -129,7 +133,7 @@ def layouts():
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (glas, fast, lung, kidney, sweep, hidisc, trust, layouts)}
+    studies = {study.__name__: study for study in (glas, fast, sites, lung, kidney, sweep, hidisc, trust, layouts)}
     if len(sys.argv) != 2 or sys.argv[1] not in studies:
         sys.exit(f"Name one of: {', '.join(studies)}")
     folder, queries = studies[sys.argv[1]]()
