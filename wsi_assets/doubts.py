@@ -62,6 +62,10 @@ class Doubt(StrEnum):
     def of_scan(self) -> str:
         return f"scan_{self}"
 
+    @property
+    def of_model(self) -> str:
+        return f"Its model is marked {self}: {self.message}"
+
     def refusal(self, particulars: str) -> StudyError:
         """The particulars should say how to settle it. The key is named in any case."""
         return StudyError(particulars if self.key in particulars else f"{particulars} To go on, set {self.key}.")
@@ -197,6 +201,11 @@ class Doubt(StrEnum):
     DAMAGED_MODEL = _exclude("A deployed version cannot be loaded, and scores nothing.")
 
 
+MARKING_SCORES = (
+    *(Doubt.SHORTCUT, Doubt.GIVEAWAY_COVARIATE, Doubt.FEW_FOR_COVARIATES),
+    *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START),
+)
+"""A model with such a mark may have learnt the wrong thing, or was calibrated on patients that it knew."""
 Note = tuple[Doubt, str]
 """A doubt, with its particulars."""
 

@@ -1,12 +1,14 @@
-"""What each experiment's figures must say of themselves: who was held out, and the marks that touch them."""
+"""What an experiment's figures and external scores must say of themselves: who was held out, and their marks."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from wsi_assets.doubts import Doubt, Effect, marks_among
+import polars as pl
+
+from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.operations.study_warning import StudyWarning
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.design_doubts import shared_with_training
-from wsi_assets.plan.designs import Design
 from wsi_assets.plan.study import Plan
 from wsi_assets.store.tables import Row
 
@@ -14,28 +16,44 @@ _OF_THE_FOLDS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE, Doubt.R
 """These flatter the test folds, and no external cohort."""
 
 
-def experiment_cohort_rows(plan: Plan, warnings: Iterable[StudyWarning]) -> Iterator[Row]:
-    marked = [one for one in warnings if one.effect is Effect.MARK and not one.is_of_design]
-    for name in plan.study.experiments:
-        design, planned = plan.design(name), set(plan.experiment(name).marks)
-        own_tasks = {task.artifact.key for task in plan.tasks_of([name])} if any(one.task for one in marked) else set()
-        own = [one for one in marked if not one.task or one.task.artifact.key in own_tasks]
+class Marks:
+    def __init__(self, plan: Plan, experiment: str, warnings: Iterable[StudyWarning]) -> None:
+        self._design, self._planned = plan.design(experiment), set(plan.experiment(experiment).marks)
+        marked = [one for one in warnings if one.effect is Effect.MARK and not one.is_of_design]
+        own = {task.artifact.key for task in plan.tasks_of([experiment])} if any(one.task for one in marked) else set()
+        self._warnings = [one for one in marked if not one.task or one.task.artifact.key in own]
+
+    def cohort_rows(self) -> Iterator[Row]:
+        """A figure rests on the slides that it tests, and on those that trained its model."""
+        design = self._design
+        of_training = self._touching(design.cohort, {row.slide_id for row in design.labelled_rows})
         for cohort in (design.cohort, *design.external):
-            kinds = planned if cohort is design.cohort else planned - _OF_THE_FOLDS
-            kinds = kinds | {kind for kind, _ in shared_with_training(design, cohort)} | _touching(own, design, cohort)
+            kinds = self._planned | {one.kind for one in of_training}
+            if cohort is not design.cohort:
+                kinds -= _OF_THE_FOLDS
+                kinds |= {kind for kind, _ in shared_with_training(design, cohort)}
+                kinds |= {one.kind for one in self._touching(cohort, set(cohort.sheet.by_slide))}
             marks = list(map(str, marks_among(kinds))) or None
-            yield {"experiment": name, "cohort": cohort.name, "held_out": design.held_out(cohort), "marks": marks}
+            yield {
+                "experiment": design.name,
+                "cohort": cohort.name,
+                "held_out": design.held_out(cohort),
+                "marks": marks,
+            }
 
+    def on_external_scores(self, scores: pl.LazyFrame) -> pl.LazyFrame:
+        """Doubt an external slide for what a scan would be doubted for."""
+        of_model = [one.of_model for one in marks_among(self._planned) if one in MARKING_SCORES]
+        of_slide = defaultdict(list)
+        for cohort in self._design.external:
+            for one in self._touching(cohort, set(cohort.sheet.by_slide)):
+                of_slide[cohort.name, one.subject] += [one.message] * one.is_of_file
+        rows = scores.collect().to_dicts()
+        for row in rows:
+            if doubts := [*of_slide[row["cohort"], row["slide_id"]], *of_model]:
+                row |= {"doubtful": True, "warning": " ".join(filter(None, [row["warning"], *doubts]))}
+        return pl.LazyFrame(rows, scores.collect_schema() | {"warning": pl.String()})
 
-def _touching(warnings: Iterable[StudyWarning], design: Design, tested: CohortPlan) -> set[str]:
-    """A figure rests on the slides that it tests, and on those that trained its model."""
-    slides = {
-        name: {row.slide_id for row in rows}
-        for cohort, rows in ((tested, tested.sheet.rows), (design.cohort, design.labelled_rows))
-        for name in (cohort.name, *(leaf.name for leaf in cohort.leaves))
-    }
-    return {
-        one.kind
-        for one in warnings
-        if (one.subject in slides.get(str(one.cohort), ()) if one.is_of_file else one.task or one.cohort in slides)
-    }
+    def _touching(self, cohort: CohortPlan, slides: set[str]) -> list[StudyWarning]:
+        names = {cohort.name, *(leaf.name for leaf in cohort.leaves)}
+        return [one for one in self._warnings if one.cohort in names and (one.subject in slides or not one.is_of_file)]

@@ -14,7 +14,7 @@ from wsi_assets.operations.results import lacks_records, stamps_of_records
 from wsi_assets.operations.review_rows import review_rows
 from wsi_assets.operations.study_rows import study_pieces
 from wsi_assets.operations.study_warning import StudyWarning
-from wsi_assets.operations.warnings import SCAN_WARNINGS, one_per_subject, scan_warnings, study_warnings
+from wsi_assets.operations.warnings import SCAN_WARNINGS, one_per_subject, scan_warnings
 from wsi_assets.plan.freshness import note_made
 from wsi_assets.plan.reviews import note_published
 from wsi_assets.plan.study import Plan
@@ -114,7 +114,6 @@ def _publish_all(study: LiveStudy) -> None:
     tables = defaultdict(list, {name: list(pieces) for name, pieces in from_records.items()})
     for name, piece in study_pieces(study, made):
         tables[name].append(piece)
-    tables["warnings"].append(frame(map(StudyWarning.as_row, one_per_subject(study_warnings(study, tasks)))))
     write_database(study.settings.folder, tables, {**stamps, **of_records, **_stamps_of_study(study)})
     write_cache(study.store / _INBOX_STATES, states)
     note_made(study.store, made)

@@ -8,10 +8,11 @@ import polars as pl
 
 from wsi_assets.models.catalog import row_of
 from wsi_assets.operations.comparisons import comparison_rows
-from wsi_assets.operations.marks import experiment_cohort_rows
+from wsi_assets.operations.marks import Marks
 from wsi_assets.operations.reviewed_metrics import reviewed_metric_rows
 from wsi_assets.operations.slide_rows import SlideRows
-from wsi_assets.operations.warnings import study_warnings
+from wsi_assets.operations.study_warning import StudyWarning
+from wsi_assets.operations.warnings import one_per_subject, study_warnings
 from wsi_assets.plan.cohorts import CohortPlan
 from wsi_assets.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
@@ -30,11 +31,15 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
     for cohort in study.plan.cohorts:
         yield "slides", frame({name: row[name] for name in table_columns()["slides"]} for row in slides.of(cohort))
         yield from _cohort_pieces(cohort)
+    warnings = list(study_warnings(study, study.plan.tasks))
+    yield "warnings", frame(map(StudyWarning.as_row, one_per_subject(warnings)))
+    marks = {name: Marks(study.plan, name, warnings) for name in study.settings.experiments}
     for name in study.settings.experiments:
         yield from _experiment_pieces(study.plan, name)
+        yield "experiment_cohorts", frame(marks[name].cohort_rows())
     for task, metadata in stored:
-        yield from _stored_tables(task, metadata)
-    yield "experiment_cohorts", frame(experiment_cohort_rows(study.plan, study_warnings(study, study.plan.tasks)))
+        for table, rows in _stored_tables(task, metadata):
+            yield table, marks[task.subject].on_external_scores(rows) if table == "external_scores" else rows
     yield "model_comparisons", frame(comparison_rows(study.plan, made))
     yield "reviewed_metrics", frame(reviewed_metric_rows(study.plan, made))
 

@@ -50,6 +50,9 @@ def test_marks_reach_sql_run_the_report_the_paper_and_the_card(tmp_path):
         "identical_content": "mark",
         "shared_external_sites": "mark",
     }
+    doubted = "SELECT experiment, count(*) FROM external_scores WHERE doubtful AND warning LIKE ? GROUP BY ALL"
+    assert study.sql(doubted, "%identical content%") == [("default", 2)]
+    assert study.sql(doubted, "%marked shortcut%") == [("written", 6)]
     assert f"Marked shortcut (written): {Doubt.SHORTCUT.message}" in said
     for name, is_marked in (("written", True), ("default", False)):
         study("export", "--experiment", name, tmp_path / name / "model")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 
-from wsi_assets.doubts import Doubt, Effect, marks_among
+from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -28,11 +28,6 @@ if TYPE_CHECKING:
 
     from wsi_assets.scoring.trust import Trust
 
-_MARKING_SCORES = (
-    *(Doubt.SHORTCUT, Doubt.SITE_GIVES_LABEL, Doubt.GIVEAWAY_COVARIATE, Doubt.FEW_FOR_COVARIATES),
-    *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START),
-)
-"""A model with such a mark may have learnt the wrong thing, or was calibrated on patients that it knew."""
 _NOT_FINITE = "The model gives it a prediction that is NaN or infinite."
 
 
@@ -150,9 +145,9 @@ class ScanScoreStage(Stage[Prediction]):
             prediction = self._predict(draft.cores).if_finite()
         except UnusableSlideError as error:
             prediction = Prediction(status=error.status, reason=error.reason)
-        marks = (mark for mark in marks_among(self.model.marks) if mark in _MARKING_SCORES)
+        marks = (mark for mark in marks_among(self.model.marks) if mark in MARKING_SCORES)
         prediction = replace(prediction, covariates=dict(self.covariates) or None).with_doubts(self.passed_on())
-        prediction = prediction.doubted(f"Its model is marked {mark}: {mark.message}" for mark in marks)
+        prediction = prediction.doubted(mark.of_model for mark in marks)
         if masked := self.mask and self.mask.measured():
             return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
         return prediction
