@@ -64,6 +64,7 @@ def _print_due(study: LiveStudy, findings: Iterable[Finding]) -> None:
     if rows := [(due.asset, len(due.tasks), due.state, due.why, due.subjects) for due in due_tasks(findings)]:
         print_answer(("to make", "tasks", "state", "why", "for"), rows)
     if lag := lag_of_database(study, is_settled=not rows):
-        print(f"{DATABASE} is behind {lag}. `wsi-assets run` renews it.")
+        lead = "Nothing to do but to publish: " if lag == "the study" else ""
+        print(f"{lead}{DATABASE} is behind {lag}. `wsi-assets run` renews it.")
     elif not rows:
         print(nothing_to_do(study))

@@ -230,4 +230,4 @@ def test_what_cannot_work_is_refused_before_any_work(tmp_path, task, more, train
 def test_the_best_carries_its_members_warnings(study):
     kinds = "SELECT DISTINCT kind FROM warnings WHERE subject = ? AND kind <> 'chosen_by_loss' ORDER BY ALL"
     assert study.sql(kinds, "found__best") == study.sql(kinds, FAST)
-    assert ("assumed_positive",) in study.sql(kinds, "found__best")
+    assert ("few_for_operating_point",) in study.sql(kinds, "found__best")

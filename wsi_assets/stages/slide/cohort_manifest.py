@@ -77,7 +77,7 @@ class CohortManifestStage(Stage[ManifestSummary]):
         rows = []
         for row in self.rows:
             found = _inspect(row.source)
-            if found["status"] == Status.OK and row.slide_id in odd:
+            if found["status"] in {Status.OK, Status.NO_TISSUE} and row.slide_id in odd:  # Too fine a scale shrinks it.
                 found = asdict(odd[row.slide_id])
             if mask := masks.get(row.slide_id):
                 found = found | {"hash_of_copy": mask.metadata().summary.get("hash_of_copy")}
