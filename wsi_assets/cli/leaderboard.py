@@ -16,6 +16,7 @@ from wsi_assets.store.tables import Row
 _CHOSEN = "SELECT DISTINCT experiment, member FROM selections WHERE deployed ORDER BY ALL"
 _REVIEWED = """FROM reviewed_metrics SEMI JOIN headline_metrics USING (experiment, cohort, part, level, metric)
     WHERE corrected + unfit > 0 AND value NOT NULL ORDER BY experiment, part DESC, cohort"""
+_HELD_OUT = {"site": "That is with whole sites held out.", "patient": "That is with patients held out, and not sites."}
 _OF_AUC = ("auc_mean", "auc_sd", "balanced_accuracy", "pooled", "low", "high")
 _OF_OTHER_METRICS = ("mean", "sd", "pooled", "low", "high")
 
@@ -50,16 +51,16 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
         columns += ["folds", "excluded"]
     else:
         caption += f", over {counted(folds, 'fold')}, with {counted(excluded, 'slide')} excluded"
-    if len(held_out := {row["held_out"] for row in rows}) > 1:
-        columns += ["held_out"]
-    else:
-        caption += f", and {held_out.pop()}s held out"
+    held_out, *differing = {row["held_out"] for row in rows}
+    columns += ["held_out"] if differing else []
     columns += ["validation"] if any(row["sweep"] for row in rows) else []
     columns += _OF_AUC if metric == "auc" else _OF_OTHER_METRICS
     print(f"\n{caption}:")
     # A heading of two lines takes half the width.
     headings = [name.replace("balanced_", "balanced\n") for name in columns]
     print_answer(headings, [[row[name] for name in columns] for row in rows], decimals=3)
+    if not differing:
+        print(_HELD_OUT[held_out or "patient"])
     marked = defaultdict(list)
     for row in rows:
         for kind in row["marks"] or ():
