@@ -10,7 +10,8 @@ from wsi_assets.store.artifacts import Origin
 from wsi_assets_tests.cli.test_faults import ALL_PROBABILITIES
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 
-WHEN_MADE = "SELECT asset, subject, created_at FROM artifacts WHERE asset <> 'tissue_mask' ORDER BY ALL"
+WHEN_MADE = """SELECT asset, subject, created_at FROM artifacts
+    WHERE asset NOT IN ('tissue_mask', 'deployed_model') ORDER BY ALL"""
 
 
 def test_a_new_version_that_gives_the_same_masks_encodes_and_trains_nothing(slide_study, monkeypatch):
@@ -19,7 +20,8 @@ def test_a_new_version_that_gives_the_same_masks_encodes_and_trains_nothing(slid
     monkeypatch.setattr(TissueMaskStage, "version", TissueMaskStage.version + 1)
     due = {line.split()[0] for line in slide_study("run", "--dry-run").out.splitlines() if " stale " in line}
     assert {"tissue_mask", "features/tiny", "fold_checkpoint", "metrics", "deployed_model"} <= due
-    assert "Made 14 tissue_mask.\n" in slide_study("run").err
+    assert "Made 14 tissue_mask, 1 deployed_model.\n" in slide_study("run").err  # Its card gains the mark.
+    assert "earlier_version" in slide_study.value("SELECT marks FROM headline_metrics WHERE part = 'test'")
     assert slide_study.sql(WHEN_MADE) == before
     assert slide_study.sql("SELECT subject FROM warnings WHERE kind = 'earlier_version'") == [("003",)]
     (slide_study / "archived.tiff").rename(slide_study / "slides/003.tiff")
