@@ -128,10 +128,10 @@ def test_features_that_float16_cannot_hold_are_refused(tmp_path, size):
 
 def test_an_experiment_warns_of_bags_that_were_sampled_otherwise(tmp_path):
     study = make_bag_study(tmp_path, patients=12)
-    for number, path in enumerate(sorted((study / "bags").iterdir())):
+    for number, path in ((number, study / f"bags/s{number}.pt") for number in range(12)):
         with h5py.File(path.with_suffix(".h5"), "w") as file:
             file["features"] = read_bag(path)
-            file.attrs["provenance"] = json.dumps({"max_patches": 30} if number % 2 else {})
+            file.attrs["provenance"] = json.dumps({"max_patches": 30} if number < 6 else {})  # Of both classes.
         path.unlink()
     inputs = next(task for task in Plan.of(tmp_path).tasks if task.stage.name == "experiment_inputs")
     for task in with_needs([inputs]):

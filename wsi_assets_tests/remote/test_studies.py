@@ -50,7 +50,7 @@ def test_slides_outlast_a_small_scratch_and_a_server_that_stops(minio, finished_
         ("absent", "missing"),
     ]
     assert len(study.stored("features")) == 5
-    assert "cannot be listed" in study.value("SELECT message FROM warnings WHERE kind = 'not_listed'")
+    assert "cannot be listed" in study("status").err
 
     minio.start()
     del minio.downloads[f"{minio.bucket}/slides/005.tiff"]
