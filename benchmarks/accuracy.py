@@ -11,8 +11,8 @@ from glas_layouts import layouts_study
 from wsi_assets.bags.files import read_bag
 from wsi_assets.cohorts.sheet import read_sheet
 from wsi_assets.encoders.encoder import centred_cosine
-from wsi_assets.models.checkpoints import load_model
-from wsi_assets.store.queries import ask
+from wsi_assets.engine.queries import ask
+from wsi_assets.models.aggregator import load_model
 
 _SECONDS_PER_FOLD = """SELECT split_part(subject, '/', 1) AS experiment, avg(seconds) AS seconds_per_fold
     FROM artifacts WHERE asset = 'fold_checkpoint' GROUP BY ALL ORDER BY ALL"""

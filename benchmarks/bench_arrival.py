@@ -17,13 +17,13 @@ from wsi_assets.defs.events import materialisation
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.marks import SCAN_SCORE
 from wsi_assets.defs.partitions import add_partitions
-from wsi_assets.defs.runner import Outcome
 from wsi_assets.digests import digest
-from wsi_assets.operations.opening import opened
+from wsi_assets.engine.artifacts import Artifact
+from wsi_assets.engine.records import Record
+from wsi_assets.engine.runner import Outcome
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import last_publication, publish
 from wsi_assets.serving.inventory import inventory_when_settled
-from wsi_assets.store.artifacts import Artifact
-from wsi_assets.store.records import Record
 
 sys.path.append(str(HERE.parent))
 from wsi_assets_tests.support.processes import serving, wait_for
@@ -91,7 +91,7 @@ def fill_up(study, count):
     for number in range(1, count):
         if not (path := study / f"inbox/incoming/n{number}.pt").exists():
             torch.save(draw_bag(number % 2, number), path)
-    inbox = (live := opened(study.folder)).inbox("incoming")
+    inbox = (live := open_live_study(study.folder)).inbox("incoming")
     first = inbox.present_score("n0")
     scores = [
         replace(first, key=digest(scan.scan_id), scan_id=scan.scan_id, fingerprint=scan.file.fingerprint)

@@ -21,11 +21,11 @@ from common import WORK
 from sklearn.metrics import roc_auc_score
 
 from wsi_assets import machine
-from wsi_assets.execution.workers import Workers
+from wsi_assets.engine.workers import Workers
 from wsi_assets.models.catalog import MODELS
+from wsi_assets.pipeline.experiment.scope import LabelledBag
+from wsi_assets.pipeline.shared.fold_training import FoldTraining
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.stages.experiment.scope import LabelledBag
-from wsi_assets.stages.training.fold_training import FoldTraining
 
 TRAIN, VAL, TEST = 300, 38, 100
 """A fold validates on an eighth as many as it trains on. Test bags are never stored."""

@@ -3,8 +3,8 @@
 from common import WORK, fresh_study, timed
 from glas_layouts import big_slide
 
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.plan.study import Plan
 
 
 def encode(slide, more):

@@ -7,16 +7,16 @@ from common import COMMAND, call, fresh_study, watch, write_study
 from glas_layouts import big_slide, fields, layouts_study
 
 from wsi_assets import open_study
-from wsi_assets.models.checkpoints import load_model
-from wsi_assets.operations.opening import opened
+from wsi_assets.models.aggregator import load_model
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.scoring.patch_sampling import sample_until_stable
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patches import PatchBag
 
 SIDE, SLIDES = 100, 200
 
 call(trained := layouts_study(), "run", quietly=True)
 call(encoded_fields := write_study("glas"), "run", quietly=True)
-model = opened(trained).versions("glas").load()
+model = open_live_study(trained).versions("glas").load()
 
 
 def agreement():

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 from common import HERE, WORK, encoder_alone, fresh_study, timed, watch
 
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.plan.study import Plan
 
 STUDY = WORK / "features"
 

@@ -16,23 +16,21 @@ import torch
 from safetensors.torch import save_file
 
 from wsi_assets import machine
-from wsi_assets.devices import AUTO, CPU, repeatable, survey
 from wsi_assets.encoders.catalog import ENCODERS
-from wsi_assets.encoders.encoder import centred_cosine
+from wsi_assets.encoders.encoder import centred_cosine, encode_patches
 from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.encoders.weights import untrained
 from wsi_assets.hidisc.sampling import Sampler, SlideEntry
 from wsi_assets.hidisc.training import pretrain
+from wsi_assets.machine import AUTO, CPU, repeatable, survey
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import train
 from wsi_assets.recipes import HiDiscSettings, ModelRecipe, Training
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.patches import PatchBag
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
 RESNET = ENCODERS["resnet50_a1"]
 GRID = PatchBag(256 * np.argwhere(np.ones((16, 16))), 256, 0.5)

@@ -9,21 +9,21 @@ from glas_layouts import big_slide, layouts_study
 from scipy.stats import spearmanr
 
 from wsi_assets import machine
-from wsi_assets.encoders.streaming import encode_patches
-from wsi_assets.execution.performing import perform
+from wsi_assets.encoders.encoder import encode_patches
+from wsi_assets.engine.workers import perform
 from wsi_assets.heatmaps.scoring import fine_heat
-from wsi_assets.operations.opening import opened
-from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.registry import with_needs
+from wsi_assets.pipeline.shared.applying import scored_slide
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.serving.named_files import NamedFiles
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.stages.reporting.drawing import scored_slide
+from wsi_assets.serving.scorer import NamedFiles
+from wsi_assets.slides.patches import PatchBag
 
 SAMPLE, CELLS_PER_REGION = 1000, 48
 FINEST = HeatmapSettings(overlap=0.95)
 
 call(study := layouts_study(), "run", quietly=True)
-model, cores = opened(study).versions("glas").load(), machine.cores()
+model, cores = open_live_study(study).versions("glas").load(), machine.cores()
 heatmap = NamedFiles(study / "store", model).scope(big_slide(8, 10)).heatmap(HeatmapSettings(show="attention"))
 *encoding, _ = with_needs([heatmap.task])
 for step in encoding:

@@ -11,13 +11,12 @@ from glas_layouts import big_slide
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import untrained
-from wsi_assets.execution.workers import Workers
-from wsi_assets.hidisc.patch_reader import PatchReader
-from wsi_assets.hidisc.sampling import Sampler, SlideEntry
+from wsi_assets.engine.workers import Workers
+from wsi_assets.hidisc.sampling import PatchReader, Sampler, SlideEntry
 from wsi_assets.hidisc.training import pretrain
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patches import PatchBag
 
 ROUNDS = 3
 MANY_SLIDES = {"slides": 200, "patches": 5000, "budget_bytes": 0}

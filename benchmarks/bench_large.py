@@ -49,13 +49,13 @@ def write_huge_slide(path):
 def render_full_cover():
     """Draw what a slide with no glass would give at the finest overlap: 39 million windows."""
     from wsi_assets.heatmaps.files import write_heatmap
-    from wsi_assets.heatmaps.grid import Grid
+    from wsi_assets.heatmaps.painting import Grid
     from wsi_assets.heatmaps.scoring import Heat
     from wsi_assets.recipes import HeatmapSettings
     from wsi_assets.slides.mask import TISSUE, TissueMask
     from wsi_assets.slides.opening import open_slide
+    from wsi_assets.slides.patches import cut_patches
     from wsi_assets.slides.presets import Segmentation
-    from wsi_assets.slides.tiling import cut_patches
 
     with open_slide(WORK / "huge.tiff") as slide:
         mask = TissueMask(np.full((6250, 6250), TISSUE, np.uint8), slide.bounds, slide.fields, 0.5)

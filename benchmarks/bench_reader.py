@@ -16,7 +16,7 @@ from common import DATA, WORK, timed
 from glas_layouts import big_slide
 
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patches import PatchBag
 from wsi_assets_tests.support.aperio import RGB, YCBCR, write_aperio, ycbcr_tile
 
 JPEG_2000 = DATA / "slides/tcga-cr-7395-01a-01-ts1.svs"

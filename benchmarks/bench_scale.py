@@ -13,7 +13,7 @@ from glas_layouts import big_slide
 from playwright.sync_api import sync_playwright
 
 from wsi_assets.bags.files import read_bag
-from wsi_assets.store.queries import ask
+from wsi_assets.engine.queries import ask
 
 _ENCODED = 'cohorts.all = { labels = "labels.csv", slides = ".", encoders = ["resnet50_a1"], MORE }\n'
 

@@ -6,10 +6,9 @@ from statistics import median
 from common import DATA, fresh_study, timed
 from glas_layouts import big_slide
 
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.common.encoders import loaded_encoder
-from wsi_assets.stages.slide.features import FeaturesStage
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.features import FeaturesStage, loaded_encoder
 
 STAINS, ROUNDS = ("none", "macenko", "reinhard"), 5
 

@@ -6,8 +6,8 @@ from statistics import median
 from common import call, fresh_study, timed
 from glas_layouts import big_slide
 
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.plan.study import Plan
 
 ROUNDS = 3
 

@@ -8,15 +8,14 @@ import torch
 from common import DATA, WORK, fresh_study, timed
 from sklearn.metrics import roc_auc_score
 
-from wsi_assets.execution.performing import perform
-from wsi_assets.execution.workers import Workers
+from wsi_assets.engine.workers import Workers, perform
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import train
-from wsi_assets.plan.study import Plan
-from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.recipes import ModelRecipe, Training
-from wsi_assets.stages.experiment.metrics import MetricsStage
 
 STEPS, ROUNDS, EPOCHS = 12, 5, 4
 

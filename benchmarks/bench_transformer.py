@@ -8,11 +8,10 @@ from glas_layouts import big_slide
 
 from wsi_assets import machine
 from wsi_assets.encoders.catalog import ENCODERS
-from wsi_assets.encoders.encoder import centred_cosine
+from wsi_assets.encoders.encoder import centred_cosine, encode_patches
 from wsi_assets.encoders.loading import load_encoder
-from wsi_assets.encoders.streaming import encode_patches
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patches import PatchBag
 
 bag = PatchBag(200 + 256 * np.argwhere(np.ones((16, 16))), 256, 0.5)
 

@@ -7,11 +7,11 @@ from common import DATA, WORK
 from outcomes import cohort, experiment
 
 from wsi_assets.cohorts.sheet import read_sheet
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.study import Plan
-from wsi_assets.plan.task_graph import with_needs
-from wsi_assets.stages.experiment.selection import SelectionStage
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.experiment.selection import SelectionStage
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import with_needs
 
 QUICK = f"recipe = 'batched', max_epochs = 1, hidden_width = 16, learning_rate = 1e-2, seed = {list(range(10))}"
 SETTINGS = f"splits = {{ scheme = 'kfold', folds = 2, val = 0.15 }}\ntraining = {{ {QUICK} }}\nselect = 'best'\n"

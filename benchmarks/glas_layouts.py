@@ -9,8 +9,8 @@ from common import DATA, WORK, write_study
 from PIL import Image
 
 from wsi_assets.cohorts.sheet import read_sheet
-from wsi_assets.cohorts.split_files import read_split_folder
-from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.cohorts.splits import read_split_folder
+from wsi_assets.slides.synthetic import write_pyramid
 
 GLAS_MPP = 0.62
 FIELD_PX = (560, 430)

@@ -8,8 +8,7 @@ from common import DATA, WORK
 from outcomes import MEANS, PAIRS, SECONDS, SURVIVAL, cohort, experiment, given_splits, in_project, run_named
 
 from wsi_assets.bags.files import read_bag
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.spreading import spread_sample
+from wsi_assets.slides.patches import PatchBag, spread_sample
 
 BATCHED = "training = { recipe = 'batched' }\n"
 

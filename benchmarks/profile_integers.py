@@ -3,8 +3,8 @@
 from collections import Counter
 
 from wsi_assets.encoders.catalog import ENCODERS
-from wsi_assets.encoders.exports import in_integers
-from wsi_assets.encoders.openvino_encoder import openvino, processor
+from wsi_assets.encoders.int8 import openvino, processor
+from wsi_assets.encoders.onnx_encoder import in_integers
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from wsi_assets.defs.definitions import build_definitions
-    from wsi_assets.encoders.registering import register_encoder
+    from wsi_assets.encoders.catalog import register_encoder
     from wsi_assets.errors import StudyError, WsiAssetsError
-    from wsi_assets.models.registering import register_model
+    from wsi_assets.models.catalog import register_model
     from wsi_assets.notebook import Bag, Study, open_study, score
 
 __all__ = [
@@ -31,8 +31,8 @@ _HOMES = {
     "build_definitions": "defs.definitions",
     "StudyError": "errors",
     "WsiAssetsError": "errors",
-    "register_encoder": "encoders.registering",
-    "register_model": "models.registering",
+    "register_encoder": "encoders.catalog",
+    "register_model": "models.catalog",
 }
 
 # ONNX Runtime and the Hugging Face hub report to their makers unless told not to. Each reads that once, as it loads,
@@ -40,6 +40,8 @@ _HOMES = {
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1") == "1" and "huggingface_hub.constants" in sys.modules:
     vars(sys.modules["huggingface_hub.constants"])["HF_HUB_DISABLE_TELEMETRY"] = True
+# OpenVINO reports each import, unless its telemetry package fails to import. This makes it fail.
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
 
 def __getattr__(name: str) -> object:

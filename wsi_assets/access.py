@@ -1,8 +1,9 @@
-"""Who may ask the viewer or Dagster: the holder of the study's token, by a loopback name, from their own page."""
+"""Where the viewer and Dagster's page are served, and who may ask them: the holder of the study's token."""
 
 import os
 import re
 import secrets
+import socket
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,9 +13,10 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wsi_assets.digests import digest
-from wsi_assets.loopback import HOST
+from wsi_assets.errors import StudyError
 from wsi_assets.shipped import cache_folder
 
+HOST = "127.0.0.1"
 _TOKEN_BYTES = 24
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 """With any port, since an SSH tunnel may have another at its near end."""
@@ -26,6 +28,14 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",  # Slides and labels stay off the reviewer's disk.
 }
+
+
+def listening(port: int, *, option: str = "--port") -> socket.socket:
+    """Port 0 is any free one."""
+    try:
+        return socket.create_server((HOST, port))
+    except OSError as error:
+        raise StudyError(f"Port {port} cannot be used: {error.strerror}. Choose another with {option}.") from None
 
 
 def token_of(study_folder: Path) -> str:

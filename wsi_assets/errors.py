@@ -1,4 +1,7 @@
-"""The errors that users are meant to read. Each names its subject, the fault and the remedy."""
+"""The errors that users are meant to read, and the words for their lists and counts.
+
+Each error names its subject, the fault and the remedy.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +13,9 @@ _MOST_CHOICES = 40
 _URL = re.compile(r"\w{2}://?\S+")  # A path that was made of a URL has lost a slash.
 _SECRETS = re.compile(r"(?<=/)[^/]*:.*(?=@)|(?<=://)[^/]+(?=@)|(?<=\?).*[^.,:;)'\"]")
 _FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
+
+
+# The errors that users are meant to read. Each names its subject, the fault and the remedy.
 
 
 class Status(StrEnum):
@@ -118,3 +124,13 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
         guess = f"Did you mean '{by_lower[nearest[0]]}'?"
         return f"{guess} {listing}" if 1 < len(by_lower) <= _MOST_CHOICES else guess
     return listing
+
+
+def agreeing(count: int, one: str, several: str) -> str:
+    return one if count == 1 else several
+
+
+def counted(count: int, one: str, several: str | None = None) -> str:
+    """Write `1 slide` or `2 slides`. Give `several` for an irregular noun, or where a verb must agree too."""
+    regular = one + ("es" if one.endswith(("s", "x", "tch")) else "s")
+    return f"{count:,} {agreeing(count, one, several or regular)}"

@@ -9,14 +9,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from wsi_assets.engine.queries import answering, ask
 from wsi_assets.errors import StudyError, WsiAssetsError, suggest
 from wsi_assets.operations.exports import stored_bag
-from wsi_assets.operations.opening import opened
+from wsi_assets.operations.named_files import named_files
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.results import results_folder
-from wsi_assets.operations.scoring import named_files
-from wsi_assets.serving.named_files import NamedFiles
-from wsi_assets.store.queries import answering, ask
-from wsi_assets.study.folder import study_folder
+from wsi_assets.serving.scorer import NamedFiles
+from wsi_assets.study import study_folder
 
 AnyPath = str | PathLike[str]
 
@@ -50,10 +50,15 @@ class Study:
 
     def bag(self, cohort: str, slide_id: str, encoder: str | None = None) -> Bag:
         """`encoder` is needed only where the cohort has several."""
-        from wsi_assets.bags.files import read_bag  # PyTorch takes seconds to import.
-        from wsi_assets.bags.origins import read_placement
+        from wsi_assets.bags.files import (
+            read_bag,  # PyTorch takes seconds to import.
+            read_placement,
+        )
 
-        with stored_bag(opened(self.folder, only_looking=True).plan, cohort, slide_id, encoder) as (path, source_mpp):
+        with stored_bag(open_live_study(self.folder, only_looking=True).plan, cohort, slide_id, encoder) as (
+            path,
+            source_mpp,
+        ):
             features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
         return Bag(features, placed.coords if placed else None)
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 from hypothesis import settings
 from safetensors.torch import save_file
 
-from wsi_assets.execution.workers import Workers
+from wsi_assets.engine.workers import Workers
 from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -20,7 +20,7 @@ os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests a
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 gc.set_threshold(500_000)  # As the command line does. PyTorch and Dagster are millions of objects to look through.
 
-_STARTING_WORKERS = ("defs.runner", "cli.heatmaps", "serving.named_files", "viewer.heat")
+_STARTING_WORKERS = ("engine.runner", "cli.exporting", "serving.scorer", "viewer.heat")
 _SLOW_FOLDERS = (
     "defs",
     "cli",

@@ -1,6 +1,6 @@
 import pytest
 
-from wsi_assets.plurals import counted
+from wsi_assets.errors import counted
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def test_a_refusal_does_not_repeat_a_url(study, text):
 def test_a_servers_error_does_not_repeat_the_password_of_its_endpoint(study, monkeypatch):
     pytest.importorskip("s3fs")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://lab:hunter2@127.0.0.1:{(port := free_port())}")
-    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    for left_by_minio in ("AWS_ENDPOINT_URL_S3", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(left_by_minio, raising=False)
     study.replace('"bags"', '"s3://bucket/bags"')
     said = study("run", code=1).err
     assert (f"127.0.0.1:{port}" in said, "hunter2" in said) == (True, False)

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.recipes import Storage
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.spreading import Indices
+from wsi_assets.slides.patches import Indices, PatchBag
 
 Rows = tuple[Indices, NDArray[np.float32]]
 """Some patches' places in their bag, in rising order, and their features."""

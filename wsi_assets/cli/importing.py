@@ -9,23 +9,22 @@ from pathlib import Path
 
 import typer
 
-from wsi_assets.bags.encoder_names import encoder_called
+from wsi_assets.bags.provenance import encoder_called
 from wsi_assets.cli.printing import say
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import provenance_of, resolve
-from wsi_assets.errors import StudyError
-from wsi_assets.models.checkpoints import save_model
-from wsi_assets.models.clam_checkpoints import read_clam_checkpoint
+from wsi_assets.engine.exporting import new_folder
+from wsi_assets.errors import StudyError, counted
+from wsi_assets.models.aggregator import save_model
+from wsi_assets.models.clam import read_clam_checkpoint
 from wsi_assets.objectives.calibration import ClassCalibration
-from wsi_assets.plan.encoders import named_space
+from wsi_assets.pipeline.plan.encoders import named_space
 from wsi_assets.plugins.finding import Plugins
-from wsi_assets.plurals import counted
 from wsi_assets.recipes import Tiling
 from wsi_assets.scoring.model_card import write_imported_card
-from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.scoring.seen import seal_weights
 from wsi_assets.scoring.trust import Trust
-from wsi_assets.store.folders import new_folder
 
 _SIZES = "CLAM gave its encoder 256 px for the paper, and its later code resizes patches to 224."
 _POSSIBLE_SIZES = range(32, 4097)
@@ -61,7 +60,7 @@ def import_checkpoints(
     provenance = provenance_of(blueprint, tiling) | {"width": width}
     with new_folder(target) as draft:
         seal_weights(kept := shutil.copyfile(weights, draft / f"encoder{weights.suffix}"))
-        members = [Member(f"fold_{fold}.safetensors", provenance, kept.name) for fold in range(len(networks))]
+        members = [FoldModel(f"fold_{fold}.safetensors", provenance, kept.name) for fold in range(len(networks))]
         for network, member in zip(networks, members, strict=True):
             save_model(network, draft / member.checkpoint)
         Trust(ClassCalibration()).save(draft)

@@ -10,16 +10,33 @@ from typing import Annotated
 
 import typer
 
-from wsi_assets.cli.commands import models, results, start, study
-from wsi_assets.cli.commands.options import StudyOption
+from wsi_assets.cli.commands import (
+    StudyOption,
+    clean,
+    demo,
+    deploy,
+    doctor,
+    export,
+    heatmap,
+    import_model,
+    init,
+    list_,
+    report,
+    run,
+    score,
+    sql,
+    status,
+    ui,
+    view,
+)
 from wsi_assets.cli.printing import complain
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, is_full_disk
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Getting started": [start.demo, start.init, start.list_],
-    "Running a study": [study.run, study.status, study.ui, study.doctor, study.clean],
-    "Results": [results.view, results.report, results.sql, results.heatmap, results.export],
-    "Using a model": [models.score, models.deploy, models.import_model],
+    "Getting started": [demo, init, list_],
+    "Running a study": [run, status, ui, doctor, clean],
+    "Results": [view, report, sql, heatmap, export],
+    "Using a model": [score, deploy, import_model],
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -18,7 +18,7 @@ from rich.progress import (
 )
 from rich.table import Table
 
-from wsi_assets.store.spreadsheets import defused
+from wsi_assets.engine.exporting import defused
 
 _UNWRAPPED = 10_000
 _messages = Console(stderr=True, markup=False, highlight=False, emoji=False)

@@ -1,18 +1,40 @@
 """`wsi-assets view` and `ui`."""
 
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 
-from wsi_assets.access import address
+from wsi_assets.access import HOST, address, listening
 from wsi_assets.cli.printing import say
-from wsi_assets.loopback import HOST, listening
-from wsi_assets.operations.opening import opened
-from wsi_assets.viewer.starting import start_beside
+from wsi_assets.errors import StudyError
+from wsi_assets.operations.opening import open_live_study
+
+_USUAL_PORT = 3001
+
+
+def start_beside(study_folder: Path, port: int | None, *, taken: int) -> int:
+    """Start it as a child that ends with this process, and return its port. `taken` is about to be Dagster's."""
+    with listening(taken), listening(port, option="--viewer-port") if port else _usual_or_free() as listener:
+        arguments = map(str, (study_folder, listener.fileno(), os.getpid()))
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "wsi_assets.viewer.server", *arguments], pass_fds=[listener.fileno()]
+        )
+        return int(listener.getsockname()[1])
+
+
+def _usual_or_free() -> socket.socket:
+    with suppress(StudyError):
+        return listening(_USUAL_PORT)
+    return listening(0)
 
 
 def serve_viewer(path: Path, port: int) -> None:
     from wsi_assets.viewer.server import serve  # `ui` has it in another process.
 
-    folder = opened(path).settings.folder
+    folder = open_live_study(path).settings.folder
     with listening(port) as listener:
         say("The viewer is at this address. Whoever has it can see the slides and review them. Ctrl-C stops it.")
         print(address(folder, port), flush=True)
@@ -22,7 +44,7 @@ def serve_viewer(path: Path, port: int) -> None:
 def serve_ui(path: Path, port: int, viewer_port: int | None) -> None:
     from wsi_assets.defs.web_server import prepare, serve  # Dagster takes seconds to import.
 
-    plan = opened(path).plan
+    plan = open_live_study(path).plan
     prepare(plan, port)
     viewer_port = start_beside(plan.study.folder, viewer_port, taken=port)
     say("Dagster will be at this address in a few seconds. Whoever has it can launch runs. Ctrl-C stops it.")

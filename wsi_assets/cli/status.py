@@ -6,38 +6,63 @@ from pathlib import Path
 from typing import get_args
 
 from wsi_assets.cli.printing import print_answer, say
-from wsi_assets.cli.warnings import print_warnings
-from wsi_assets.operations.opening import checked
-from wsi_assets.operations.redoing import choose_redo
-from wsi_assets.operations.status import due_tasks, findings_of, inbox_notes, lag_of_database, undeployed_notes
-from wsi_assets.operations.warnings import scan_warnings, study_warnings
-from wsi_assets.plan.freshness import Finding, State
+from wsi_assets.doubts import Doubt, Effect
+from wsi_assets.engine.freshness import State, TaskState
+from wsi_assets.engine.layout import DATABASE
+from wsi_assets.engine.task import Task
+from wsi_assets.errors import some_of
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.operations.status import (
+    choose_redo,
+    due_tasks,
+    inbox_notes,
+    lag_of_database,
+    task_states,
+    undeployed_notes,
+)
+from wsi_assets.operations.warnings import UNUSABLE, StudyWarning, scan_warnings, study_warnings
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.stages.task import Task
-from wsi_assets.store.layout import DATABASE
+
+_LINES_PER_KIND = 8
+_LEADS = {Effect.EXCLUDE: "Left out:", Effect.MARK: "Warning:", Effect.INFORM: "Note:"}
+
+
+def print_warnings(warnings: Iterable[StudyWarning]) -> int:
+    """Return how many of the cohorts' slides are unusable."""
+    subjects: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for one in warnings:
+        subjects[one.kind][one.message][f"{one.cohort}/{one.subject}" if one.is_of_file else one.subject] = None
+    for kind, by_message in subjects.items():
+        lead = "Unusable:" if kind.endswith(UNUSABLE) else _LEADS[Doubt.of(kind).outcome]
+        for message, own in list(by_message.items())[:_LINES_PER_KIND]:
+            say(f"{lead} {some_of(own)}{'' if kind.endswith(UNUSABLE) else '.'} {message}")
+        if len(by_message) > _LINES_PER_KIND:
+            query = f"FROM warnings WHERE kind = '{kind}'"
+            say(f'{lead} {len(by_message) - _LINES_PER_KIND} more of this kind. For all: wsi-assets sql "{query}"')
+    return sum(map(len, subjects[UNUSABLE].values()))
 
 
 def print_status(path: Path) -> None:
-    study = checked(path, only_looking=True)
-    findings = findings_of(study, study.plan.tasks, study.inboxes)
+    study = open_valid_study(path, only_looking=True)
+    states = task_states(study, study.plan.tasks, study.inboxes)
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for task, state, _ in findings:
+    for task, state, _ in states:
         owner = task.partition.partition(".")[0].partition("|")[0]
         counts[owner, task.asset][state] += 1
-    states = [state for state in get_args(State) if state != "outdated" or any(own[state] for own in counts.values())]
+    shown = [state for state in get_args(State) if state != "outdated" or any(own[state] for own in counts.values())]
     print_answer(
-        ("of", "asset", *states), [(*of, *(own[state] or None for state in states)) for of, own in counts.items()]
+        ("of", "asset", *shown), [(*of, *(own[state] or None for state in shown)) for of, own in counts.items()]
     )
     print()
-    _print_due(study, findings)
+    _print_due(study, states)
     print_notes(study, study.plan.tasks, study.inboxes)
 
 
 def print_dry_run(path: Path, names: Collection[str], redo: str | None) -> None:
-    study = checked(path, only_looking=True)
+    study = open_valid_study(path, only_looking=True)
     chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
-    _print_due(study, findings_of(study, tasks, inboxes, redo=chosen))
+    _print_due(study, task_states(study, tasks, inboxes, redo=chosen))
     print_notes(study, tasks, inboxes)
 
 
@@ -60,8 +85,8 @@ def _experiments(study: LiveStudy, tasks: Sequence[Task], inboxes: Sequence[Inbo
     return [name for name in study.settings.experiments if name in named]
 
 
-def _print_due(study: LiveStudy, findings: Iterable[Finding]) -> None:
-    if rows := [(due.asset, len(due.tasks), due.state, due.why, due.subjects) for due in due_tasks(findings)]:
+def _print_due(study: LiveStudy, states: Iterable[TaskState]) -> None:
+    if rows := [(due.asset, len(due.tasks), due.state, due.why, due.subjects) for due in due_tasks(states)]:
         print_answer(("to make", "tasks", "state", "why", "for"), rows)
     if lag := lag_of_database(study, is_settled=not rows):
         lead = "Nothing to do but to publish: " if lag == "the study" else ""

@@ -1,26 +1,95 @@
-"""A cohort's label sheet: one row per slide, every value text."""
+"""A cohort's label sheet: one row per slide, every value text, joined to its patients and under its corrections."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from wsi_assets.cohorts.delimited import AbsentColumnError, column_key, read_table
-from wsi_assets.cohorts.patients import join_patients
+from wsi_assets.cohorts.delimited import AbsentColumnError, Row, Table, column_key, read_table
 from wsi_assets.cohorts.spellings import (
     barcode_in,
     is_placeholder,
     is_rewritten,
     one_spelling_each,
     patient_of,
+    plain,
+    point_zero_twins,
+    refuse_point_zero,
     require_one_spelling,
 )
-from wsi_assets.errors import StudyError, suggest
+from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 
+_GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
+"""GDC's own `case_id` is a UUID that no slide is named after."""
 _IDS = ("case_id", "slide_id")
 MASK_PREFIX, SITE = "mask.", "site"
+
+
+class Joined(NamedTuple):
+    table: Table
+    ambiguous: dict[str, str]
+    unknown_patients: tuple[str, ...]
+
+
+def join_patients(
+    slides: Table, case_column: str, path: Path, own_column: str | None, missing: Collection[str]
+) -> Joined:
+    """A patient may have many rows. A column on which they disagree is left out, and an error only if it is used."""
+    cases = {row.cells[case_column].casefold() for row in slides.rows}
+    candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
+    table, key = _keyed(path, candidates, cases)
+    listed = {cells[key].casefold() for _, cells in table.rows}
+    if not cases <= listed:  # One table may have the barcodes of samples, and the other those of patients.
+        slides, table = _by_patient(slides, case_column), _by_patient(table, key)
+        cases = {row.cells[case_column].casefold() for row in slides.rows}
+        listed = {cells[key].casefold() for _, cells in table.rows}
+    twins = [group for group in point_zero_twins(cases | listed) if not cases.isdisjoint(group)]
+    refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
+    columns = [name for name in table.columns if name and name not in {key, case_column, "case_id", "slide_id"}]
+    stated: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for _, cells in table.rows:
+        for name in columns if cells[key].casefold() in cases else ():
+            stated[cells[key].casefold()][name] |= {cells[name]} - {"", *missing}
+
+    rows, ambiguous = [], {}
+    for line, cells in slides.rows:
+        joined = dict(cells)
+        for name in columns:
+            values = stated.get(cells[case_column].casefold(), {}).get(name, set())
+            if len(values := values | {cells.get(name, "")} - {"", *missing}) > 1:
+                ambiguous[name] = (
+                    f"With {path}, patient '{cells[case_column]}' has more than one '{name}': "
+                    f"{some_of(sorted(values))}. Keep one."
+                )
+            joined[name] = min(values, default="")
+        rows.append(Row(line, joined))
+    if clashing := sorted(ambiguous.keys() & slides.columns):
+        raise StudyError(ambiguous[clashing[0]])
+    unknown = {row.cells[case_column] for row in slides.rows if row.cells[case_column].casefold() not in listed}
+    kept = [name for name in dict.fromkeys([*slides.columns, *columns]) if name not in ambiguous]
+    return Joined(Table(kept, rows), ambiguous, tuple(sorted(unknown)))
+
+
+def _by_patient(table: Table, column: str) -> Table:
+    return Table(table.columns, [Row(line, {**cells, column: patient_of(cells[column])}) for line, cells in table.rows])
+
+
+def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, str]:
+    """Return the table, and the first candidate column that holds any of the patients."""
+    for key in candidates:
+        with suppress(AbsentColumnError):
+            table = read_table(path, required=[key])
+            if {plain(patient_of(row.cells[key])) for row in table.rows} & {plain(patient_of(one)) for one in cases}:
+                return table, key
+    raise StudyError(
+        f"{path} has no column '{candidates[0]}' with the sheet's patients, such as '{min(cases, default='')}'. "
+        'Name the column that does: patient_column = "…".'
+    )
 
 
 @dataclass(frozen=True)
@@ -183,3 +252,52 @@ def _parse_mpp(text: str) -> float | None:
     except ValueError:
         return None
     return mpp if FINEST_MPP <= mpp <= COARSEST_MPP else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    slide_id: str
+    case_id: str
+    of_patient: bool
+    """Whether it is of all the patient's slides, as an outcome is."""
+    values: Mapping[str, str]
+    replaces: Mapping[str, str | None]
+    """What the sheet itself had in those columns. Once it has anything else, the sheet is the newer and counts."""
+
+    def rows_in(self, sheet: Sheet) -> list[SheetRow]:
+        rows = sheet.rows if self.of_patient else filter(None, [sheet.by_slide.get(self.slide_id)])
+        return [row for row in rows if row.case_id == self.case_id]
+
+    def lies_over(self, row: SheetRow) -> bool:
+        """Tell whether the row is still as it was when it was corrected, so that the correction applies."""
+        return _has(row, self.replaces)
+
+    def is_taken_into(self, row: SheetRow) -> bool:
+        """Tell whether the sheet's owner has since written the corrected values into the row."""
+        return _has(row, self.values)
+
+    def respelt(self, columns: Mapping[str, str], *, old_prefix: str = "", new_prefix: str = "") -> Self:
+        """Return it under other column names and another id prefix, as another cohort of the same file has them."""
+        return replace(
+            self,
+            slide_id=new_prefix + self.slide_id.removeprefix(old_prefix),
+            case_id=new_prefix + self.case_id.removeprefix(old_prefix),
+            values={columns.get(name, name): value for name, value in self.values.items()},
+            replaces={columns.get(name, name): value for name, value in self.replaces.items()},
+        )
+
+
+def corrected(sheet: Sheet, oldest_first: Iterable[Correction]) -> Sheet:
+    changed: dict[str, SheetRow] = {}
+    columns = dict.fromkeys(sheet.columns)
+    for correction in oldest_first:
+        for row in filter(correction.lies_over, correction.rows_in(sheet)):
+            changed[row.slide_id] = replace(row, values={**changed.get(row.slide_id, row).values, **correction.values})
+            columns |= dict.fromkeys(correction.values)
+    if not changed:
+        return sheet
+    return replace(sheet, columns=tuple(columns), rows=tuple(changed.get(row.slide_id, row) for row in sheet.rows))
+
+
+def _has(row: SheetRow, values: Mapping[str, str | None]) -> bool:
+    return all(row.get(column) == value for column, value in values.items())

@@ -1,25 +1,31 @@
-"""Divide patients into train, val and test, class by class.
-
-Patients are taken in the order of a hash of their id, so a cohort that grows moves few of them.
-"""
+"""Divide patients into train, val and test, class by class, or read CLAM's split files."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from itertools import chain
+from pathlib import Path
 from typing import Literal
 
+from wsi_assets.cohorts.delimited import read_table
 from wsi_assets.digests import in_digest_order
-from wsi_assets.errors import StudyError, some_of
-from wsi_assets.plurals import agreeing
+from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
 from wsi_assets.recipes import Splits
+from wsi_assets.slides.files import without_suffix
 
 Part = Literal["train", "val", "test", "external"]
 INNER_FOLDS = 4
 _MOST_LEFT_OUT = 100
 Units = dict[str, Counter[str]]
 """What moves as a whole, a patient or a group of them, with its patients per class."""
+_PARTS: tuple[Part, ...] = ("train", "val", "test")
+_NAME = re.compile(r"splits_(\d+)(_bool)?\.csv", re.IGNORECASE)
+
+
+# Divide patients into train, val and test, class by class. Patients are taken in the order of a hash of their id, so a
+# cohort that grows moves few of them.
 
 
 def split_patients(
@@ -173,3 +179,45 @@ def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str)
             f"These splits need at least {needed} {noun}s of each class, but {some_of(scarce)}. "
             "Use fewer folds in `splits`, or merge or leave out that class with `classes`."
         )
+
+
+def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[str, Part]]:
+    """Return each slide's part in each fold. `patient_of` holds every slide of the cohort."""
+    files: dict[int, Path] = {}
+    for path in sorted(folder.glob("*")):
+        if named := _NAME.fullmatch(path.name):
+            files.setdefault(int(named[1]), path)  # The list form sorts before its `_bool` twin.
+    if not files:
+        raise StudyError(f"{folder} holds no splits_0.csv. Correct splits.folder.")
+    if absent := [fold for fold in range(len(files)) if fold not in files]:
+        raise StudyError(f"{folder} has no splits_{absent[0]}.csv. Number the files from 0, without gaps.")
+    return [_checked(files[fold], _read_pairs(files[fold]), patient_of) for fold in range(len(files))]
+
+
+def _read_pairs(path: Path) -> list[tuple[str, Part]]:
+    columns, rows = read_table(path, required=["train"])
+    parts = [part for part in _PARTS if part in columns]
+    if unknown := [column for column in columns[1:] if column and column not in parts]:
+        raise StudyError(f"{path} has a column '{unknown[0]}'. The parts are train, val and test.")
+    if all(cells[part].lower() in {"true", "false"} for _, cells in rows for part in parts):
+        return [(cells[columns[0]], part) for _, cells in rows for part in parts if cells[part].lower() == "true"]
+    return [(cells[part], part) for _, cells in rows for part in parts if cells[part]]
+
+
+def _checked(path: Path, pairs: list[tuple[str, Part]], patient_of: Mapping[str, str]) -> dict[str, Part]:
+    pairs = [(without_suffix(slide_id), part) for slide_id, part in pairs]
+    faults = []
+    known = [(patient_of[slide_id], part) for slide_id, part in pairs if slide_id in patient_of]
+    if shared := patients_on_both_sides(known):
+        faults.append(
+            f"{counted(len(shared), 'patient is', 'patients are')} in more than one part: {some_of(shared)}. "
+            "Keep all of a patient's slides together."
+        )
+    if unknown := [slide_id for slide_id, _ in pairs if slide_id not in patient_of]:
+        faults.append(
+            f"{counted(len(unknown), 'slide is', 'slides are')} not in the label sheet: {some_of(unknown, 3)}. "
+            "Add or remove each."
+        )
+    if faults:
+        raise (PatientOverlapError if shared else StudyError)(f"{path}: {' '.join(faults)}")
+    return dict(pairs)

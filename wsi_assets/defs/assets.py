@@ -16,7 +16,7 @@ from wsi_assets.defs.making import Making
 from wsi_assets.defs.marks import mark_spec
 from wsi_assets.defs.notices import notice_specs
 from wsi_assets.defs.plain_errors import plain_errors
-from wsi_assets.defs.runner import Runner
+from wsi_assets.engine.runner import Runner
 
 
 def build_step(assets: Sequence[Asset], *, for_the_ui: bool) -> dg.AssetsDefinition:

@@ -8,12 +8,16 @@ from functools import lru_cache
 import dagster as dg
 
 from wsi_assets.defs.evaluations import CheckResult
+from wsi_assets.engine.stage import Output
 from wsi_assets.errors import PatientOverlapError, WsiAssetsError
-from wsi_assets.plan.shortcuts import explain
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
-from wsi_assets.stages.stage import Output
-from wsi_assets.stages.training.input_checks import CHECKS, no_patient_overlap
+from wsi_assets.pipeline.experiment.experiment_inputs import (
+    CHECKS,
+    ExperimentInputsStage,
+    no_patient_overlap,
+    read_inputs,
+)
+from wsi_assets.pipeline.plan.design_doubts import explain
+from wsi_assets.pipeline.plan.study import Plan
 
 INPUTS = dg.AssetKey(ExperimentInputsStage.name)
 NO_OVERLAP = dg.AssetCheckKey(INPUTS, no_patient_overlap.__name__)

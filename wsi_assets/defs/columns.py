@@ -4,9 +4,9 @@ import re
 
 import dagster as dg
 
-from wsi_assets.stages.stage import Stage
-from wsi_assets.store.database import table_columns
-from wsi_assets.store.stamps import schema_scripts
+from wsi_assets.engine.database import table_columns
+from wsi_assets.engine.queries import schema_scripts
+from wsi_assets.engine.stage import Stage
 
 
 def column_metadata(stage: type[Stage[object]]) -> dict[str, object]:

@@ -12,11 +12,11 @@ from wsi_assets.defs.graph import assets_of
 from wsi_assets.defs.inbox_sensors import inbox_sensor
 from wsi_assets.defs.jobs import build_jobs
 from wsi_assets.defs.liveness import alive
-from wsi_assets.defs.runner import Runner
 from wsi_assets.defs.sensors import study_sensor
-from wsi_assets.operations.opening import opened
-from wsi_assets.plan.study import Plan
-from wsi_assets.store.locks import in_use
+from wsi_assets.engine.layout import in_use
+from wsi_assets.engine.runner import Runner
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.plan.study import Plan
 
 
 def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
@@ -31,7 +31,7 @@ def definitions_of(study: Path, *, keeps_warm: bool) -> dg.Definitions:
 
     @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
     def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
-        fresh = Runner(opened(folder), publishes=True)
+        fresh = Runner(open_live_study(folder), publishes=True)
         with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh):
             yield fresh
 

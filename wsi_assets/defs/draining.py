@@ -6,10 +6,10 @@ from functools import partial
 
 from filelock import FileLock
 
-from wsi_assets.defs.runner import Outcome, Runner
+from wsi_assets.engine.runner import Outcome, Runner
+from wsi_assets.engine.streaming import fetch_ahead
+from wsi_assets.engine.workers import ended
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.execution.performing import ended
-from wsi_assets.execution.streaming import fetch_ahead
 from wsi_assets.operations.publishing import publish_scans
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_webhook

@@ -6,10 +6,10 @@ from pathlib import Path
 import dagster as dg
 
 from wsi_assets.defs.presenting import shown_score, shown_tasks
-from wsi_assets.defs.runner import Outcome
 from wsi_assets.digests import digest
+from wsi_assets.engine.artifacts import Artifact, Metadata
+from wsi_assets.engine.runner import Outcome
 from wsi_assets.errors import WsiAssetsError, some_of
-from wsi_assets.store.artifacts import Artifact, Metadata
 
 DATA_VERSION_TAG = "dagster/data_version"
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}

@@ -9,13 +9,13 @@ import dagster as dg
 
 from wsi_assets.defs.columns import column_metadata
 from wsi_assets.defs.partitions import partitions_of
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.experiment.experiment_inputs import ExperimentInputsStage
-from wsi_assets.stages.experiment.scope import FoldScope
-from wsi_assets.stages.inputs import declared_upstream
-from wsi_assets.stages.registry import stages
-from wsi_assets.stages.slide.features import features_asset
-from wsi_assets.stages.stage import Stage
+from wsi_assets.engine.keys import declared_upstream
+from wsi_assets.engine.stage import Stage
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
+from wsi_assets.pipeline.experiment.scope import FoldScope
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import stages
+from wsi_assets.pipeline.slide.features import features_asset
 
 AnyStage = type[Stage[object]]
 

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from wsi_assets.digests import stat_signature
+from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import WsiAssetsError, some_of
-from wsi_assets.store.small_files import read_cache, write_cache
 
 _TREES = ("history", "schedules")
 _RUNS = "history/runs"

@@ -14,16 +14,15 @@ from wsi_assets.defs.graph import Asset, assets_of
 from wsi_assets.defs.liveness import alive, cancel_if_unfinished, fail_killed_runs
 from wsi_assets.defs.marks import SCAN_SCORE
 from wsi_assets.defs.partitions import EXPERIMENT_FOLDS, RUN_SLIDES, range_tags, stretches, sync_partitions
-from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.defs.sqlite_storage import keeping_open
-from wsi_assets.operations.publishing import publish_planned
-from wsi_assets.operations.reporting import write_report
+from wsi_assets.engine.layout import in_use
+from wsi_assets.engine.runner import Outcome, Runner
+from wsi_assets.engine.task import Task
+from wsi_assets.operations.publishing import publish_planned, write_report
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
 from wsi_assets.serving.inventory import Inventory, inventory_when_settled
-from wsi_assets.stages.task import Task
-from wsi_assets.store.locks import in_use
 
 Terminated = dg.DagsterExecutionInterruptedError
 """What Dagster makes of SIGTERM."""

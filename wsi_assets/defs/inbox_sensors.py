@@ -16,20 +16,17 @@ from wsi_assets.defs.plain_errors import plain_errors
 from wsi_assets.defs.scan_asset import INBOX_TAG
 from wsi_assets.defs.sensors import REST
 from wsi_assets.defs.warm_process import WarmProcess
-from wsi_assets.errors import Status, some_of
-from wsi_assets.operations.opening import opened
-from wsi_assets.operations.published_scans import inbox_state
-from wsi_assets.operations.publishing import publish_scores, scores_are_published
-from wsi_assets.operations.reporting import write_report
+from wsi_assets.engine.layout import is_held
+from wsi_assets.errors import Status, counted, some_of
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.publishing import inbox_state, publish_scores, scores_are_published, write_report
 from wsi_assets.operations.status import folder_notes
-from wsi_assets.plurals import counted
 from wsi_assets.serving.inbox import Arrived, Inbox
-from wsi_assets.serving.inbox_checks import check_inbox
+from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.lookout import point_out
-from wsi_assets.store.locks import is_held
+from wsi_assets.serving.watcher import point_out
 
 _STARTING_S = 45
 _WEBHOOK_RETRY_S = 60
@@ -59,7 +56,7 @@ def inbox_sensor(study_folder: Path, name: str, *, keeps_warm: bool) -> dg.Senso
     def evaluate(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         cursor = _Cursor.of(context.cursor or "")
         with plain_errors():
-            inbox = (study := opened(study_folder, catches_up=False)).inbox(name)
+            inbox = (study := open_live_study(study_folder, catches_up=False)).inbox(name)
             fail_killed_runs(study.store, context.instance)
             if (
                 keeps_warm

@@ -17,9 +17,9 @@ from wsi_assets.defs.instance_settings import faulting_settings, read_settings
 from wsi_assets.defs.sharing import require_writable, share_own
 from wsi_assets.defs.sqlite_instance import StudyInstance
 from wsi_assets.digests import digest
+from wsi_assets.engine.small_files import replace_text
 from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
-from wsi_assets.store.small_files import replace_text
 from wsi_assets.study.schema import StudySettings
 
 _HOME = "dagster_home"

@@ -18,10 +18,10 @@ from wsi_assets.defs.marks import SCAN_SCORE, mark_spec
 from wsi_assets.defs.mirror import mirror
 from wsi_assets.defs.notices import notice_specs
 from wsi_assets.defs.plain_errors import plain_errors
-from wsi_assets.defs.runner import Runner
+from wsi_assets.engine.runner import Runner
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.operations.opening import checked
-from wsi_assets.operations.redoing import audit_redo, choose_redo
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.operations.status import audit_redo, choose_redo
 
 SCORING_JOB = "score_inbox"
 _BACKFILLS = {
@@ -89,7 +89,7 @@ def _update_job(study_folder: Path, assets: Sequence[Asset]) -> dg.JobDefinition
 
 
 def _update(context: dg.OpExecutionContext, study_folder: Path, wanted: Wanted) -> Runner:
-    study, redo, names = checked(study_folder), wanted.redo, wanted.names
+    study, redo, names = open_valid_study(study_folder), wanted.redo, wanted.names
     chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
     if redo:
         audit_redo(study, redo, names)

@@ -7,7 +7,7 @@ from pathlib import Path
 import dagster as dg
 from filelock import FileLock
 
-from wsi_assets.store.locks import is_held
+from wsi_assets.engine.layout import is_held
 
 UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
 

@@ -11,14 +11,13 @@ from wsi_assets.defs.events import Event, materialisation, raise_if_any
 from wsi_assets.defs.graph import Asset
 from wsi_assets.defs.marks import SCAN_SCORE, UP_TO_DATE, mark_fault, mark_freshness
 from wsi_assets.defs.notices import notices
-from wsi_assets.defs.runner import Outcome, Runner
 from wsi_assets.defs.scan_asset import scan_outcomes
 from wsi_assets.defs.score_events import score_events
+from wsi_assets.engine.runner import Outcome, Runner
 from wsi_assets.errors import StudyError, describe
-from wsi_assets.operations.opening import opened
-from wsi_assets.operations.publishing import is_published, publish_planned
-from wsi_assets.operations.reporting import write_report
-from wsi_assets.operations.status import findings_of
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.publishing import is_published, publish_planned, write_report
+from wsi_assets.operations.status import task_states
 
 _NOT_CHECKED = "It has no inputs to check until the study is mended."
 
@@ -94,15 +93,15 @@ class Making:
                 yield from input_results(study.plan, experiment) if tasks and study.freshness.current(tasks[0]) else ()
         for asset in sorted({check.asset_key for check in self._checks}):
             if asset == SCAN_SCORE:  # A file that is being copied is not read in full.
-                look = opened(study.settings.folder, only_looking=True)
-                findings = findings_of(look, [], look.inboxes)
+                look = open_live_study(study.settings.folder, only_looking=True)
+                states = task_states(look, [], look.inboxes)
             elif asset != INPUTS or dg.AssetCheckKey(asset, UP_TO_DATE) in self._checks:
                 tasks = [task for task in study.plan.tasks if task.asset == asset.to_user_string()]
-                look, findings = study, findings_of(study, tasks, [])
+                look, states = study, task_states(study, tasks, [])
             else:
                 continue
-            yield mark_freshness(instance, asset, findings)
-            yield from notices(look, asset, findings)
+            yield mark_freshness(instance, asset, states)
+            yield from notices(look, asset, states)
 
     def _results_despite(self, fault: StudyError) -> Iterator[CheckResult]:
         """A check that gets no result in a failed run reads as failed, with no reason."""

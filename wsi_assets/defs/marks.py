@@ -6,10 +6,10 @@ import dagster as dg
 
 from wsi_assets.defs.evaluations import CheckResult, as_table
 from wsi_assets.defs.staleness import Reason, note_reasons
+from wsi_assets.engine.freshness import TaskState
 from wsi_assets.errors import WsiAssetsError, some_of
 from wsi_assets.operations.status import due_tasks
-from wsi_assets.plan.freshness import Finding
-from wsi_assets.stages.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 
 SCAN_SCORE = dg.AssetKey(ScanScoreStage.name)
 UP_TO_DATE = "up_to_date"
@@ -21,9 +21,9 @@ def mark_spec(asset: dg.AssetKey) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(UP_TO_DATE, asset=asset, description=rule)
 
 
-def mark_freshness(instance: dg.DagsterInstance, asset: dg.AssetKey, findings: Sequence[Finding]) -> CheckResult:
-    """Note the reasons for the UI's own marks, and return the check's result. The findings are the asset's own."""
-    key, due = dg.AssetCheckKey(asset, UP_TO_DATE), due_tasks(findings)
+def mark_freshness(instance: dg.DagsterInstance, asset: dg.AssetKey, states: Sequence[TaskState]) -> CheckResult:
+    """Note the reasons for the UI's own marks, and return the check's result. The states are the asset's own."""
+    key, due = dg.AssetCheckKey(asset, UP_TO_DATE), due_tasks(states)
     reasons = [Reason(one.why, one.subjects, sorted({task.partition for task in one.tasks})) for one in due]
     note_reasons(instance, asset, reasons)
     if not due:

@@ -17,18 +17,17 @@ from wsi_assets.defs.liveness import UNFINISHED
 from wsi_assets.defs.marks import SCAN_SCORE, mark_fault, mark_freshness
 from wsi_assets.defs.notices import notices
 from wsi_assets.defs.partitions import partition_keys, sync_partitions, sync_scans
-from wsi_assets.defs.runner import Outcome
 from wsi_assets.defs.score_events import score_events, shown_versions
 from wsi_assets.digests import digest
+from wsi_assets.engine.freshness import TaskState
+from wsi_assets.engine.layout import is_held, store_of
+from wsi_assets.engine.runner import Outcome
+from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import PatientOverlapError, WsiAssetsError
-from wsi_assets.operations.opening import checked
-from wsi_assets.operations.status import findings_of, present_scores
-from wsi_assets.plan.freshness import Finding
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.operations.status import present_scores, task_states
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.store.layout import store_of
-from wsi_assets.store.locks import is_held
-from wsi_assets.store.small_files import read_cache, write_cache
 
 _RECORDING_S = 15
 """A sensor's tick must end. The partitions that are left wait for the next one."""
@@ -36,7 +35,7 @@ _RECORDING_S = 15
 
 class Mirrored(NamedTuple):
     study: LiveStudy
-    findings: list[Finding]
+    states: list[TaskState]
     look_s: float
     """The CPU time that it takes even when nothing has changed."""
 
@@ -55,15 +54,15 @@ def mirror(study_folder: Path, instance: dg.DagsterInstance, shown: Sequence[Ass
     started = time.thread_time()
     with FileLock(Path(instance.root_directory, "mirror.lock")):
         try:
-            study = checked(study_folder, only_looking=True)
-            findings = findings_of(study, study.plan.tasks, study.inboxes)
+            study = open_valid_study(study_folder, only_looking=True)
+            states = task_states(study, study.plan.tasks, study.inboxes)
         except WsiAssetsError as fault:
             _report_fault(study_folder, instance, shown, fault)
             raise
         sync_partitions(study.plan, instance)
         by_asset = defaultdict(list)
-        for finding in findings:
-            by_asset[finding.task.asset].append(finding)
+        for task_state in states:
+            by_asset[task_state.task.asset].append(task_state)
         truths = [_truth(study, instance, asset, by_asset[asset.name]) for asset in assets_of(study.plan)]
         # Asking Dagster what it has costs more than the plan does, so that waits until either side has changed.
         state, noted = {"state": _state(instance, truths)}, Path(instance.root_directory, "mirrored.json")
@@ -71,14 +70,14 @@ def mirror(study_folder: Path, instance: dg.DagsterInstance, shown: Sequence[Ass
         if read_cache(noted) != state:
             _record(instance, truths, study)
             write_cache(noted, state)
-    return Mirrored(study, findings, look_s)
+    return Mirrored(study, states, look_s)
 
 
-def _truth(study: LiveStudy, instance: dg.DagsterInstance, asset: Asset, findings: Sequence[Finding]) -> _Truth:
+def _truth(study: LiveStudy, instance: dg.DagsterInstance, asset: Asset, states: Sequence[TaskState]) -> _Truth:
     key = asset.spec.key
-    settled = _scored(study, instance, findings) if key == SCAN_SCORE else _made(study, instance, asset)
+    settled = _scored(study, instance, states) if key == SCAN_SCORE else _made(study, instance, asset)
     versions = [(outcome, version_of(outcome, study.freshness.stored)) for outcome in settled]
-    return _Truth(key, versions, list(_results(study, instance, key, findings)))
+    return _Truth(key, versions, list(_results(study, instance, key, states)))
 
 
 def _state(instance: dg.DagsterInstance, truths: Sequence[_Truth]) -> str:
@@ -111,12 +110,12 @@ def _made(study: LiveStudy, instance: dg.DagsterInstance, asset: Asset) -> Itera
             yield Outcome(partition, tasks)
 
 
-def _scored(study: LiveStudy, instance: dg.DagsterInstance, findings: Sequence[Finding]) -> Iterator[Outcome]:
+def _scored(study: LiveStudy, instance: dg.DagsterInstance, states: Sequence[TaskState]) -> Iterator[Outcome]:
     if any(is_held(inbox.lock) for inbox in study.inboxes):  # That run records its own.
         return
     existing = set(partition_keys(("scans",), instance))  # First: a run adds a scan's only once its score is recorded.
     scores = {partition: score for inbox in study.inboxes for partition, score in present_scores(inbox).items()}
-    waiting = {finding.task.partition for finding in findings if finding.is_due}
+    waiting = {task_state.task.partition for task_state in states if task_state.is_due}
     sync_scans(instance, existing, scored=scores.keys(), waiting=waiting)
     yield from (Outcome(partition, [], score=score) for partition, score in scores.items() if partition not in waiting)
 
@@ -139,12 +138,12 @@ def _unrecorded(instance: dg.DagsterInstance, truth: _Truth) -> list[tuple[Outco
 
 
 def _results(
-    study: LiveStudy, instance: dg.DagsterInstance, key: dg.AssetKey, findings: Sequence[Finding]
+    study: LiveStudy, instance: dg.DagsterInstance, key: dg.AssetKey, states: Sequence[TaskState]
 ) -> Iterator[CheckResult]:
-    yield mark_freshness(instance, key, findings)
-    yield from notices(study, key, findings)
+    yield mark_freshness(instance, key, states)
+    yield from notices(study, key, states)
     if key == INPUTS:
-        made = {finding.task.partition for finding in findings if not finding.is_due}
+        made = {task_state.task.partition for task_state in states if not task_state.is_due}
         for experiment in sorted(made):
             yield from input_results(study.plan, experiment)
         yield from (result for result in overlap_results(study.plan) if result.partition not in made)

@@ -6,16 +6,14 @@ from typing import NamedTuple
 import dagster as dg
 
 from wsi_assets.defs.evaluations import CheckResult, Rows, as_table
-from wsi_assets.errors import Status, some_of
+from wsi_assets.engine.freshness import TaskState
+from wsi_assets.errors import Status, agreeing, counted, some_of
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.status import folder_notes, present_scores, undeployed_notes
-from wsi_assets.plan.freshness import Finding
-from wsi_assets.plurals import agreeing, counted
+from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.stages.experiment.best_model import BestModelStage
-from wsi_assets.stages.experiment.deployed_model import DeployedModelStage
-from wsi_assets.stages.scan.scan_score import ScanScoreStage
-from wsi_assets.stages.slide.cohort_manifest import CohortManifestStage
 
 
 class Notice(NamedTuple):
@@ -24,7 +22,7 @@ class Notice(NamedTuple):
     unusable: Rows = ()
 
 
-def usable_slides(study: LiveStudy, _findings: Sequence[Finding]) -> Notice:
+def usable_slides(study: LiveStudy, _findings: Sequence[TaskState]) -> Notice:
     """Every slide in a cohort's sheet has a file that can be used."""
     slides = SlideRows(study.plan.tasks, study.freshness)
     rows = [
@@ -39,10 +37,10 @@ def usable_slides(study: LiveStudy, _findings: Sequence[Finding]) -> Notice:
     return Notice(f"{unusable} as excluded: {names}." if rows else "", rows)
 
 
-def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
+def usable_scans(study: LiveStudy, states: Sequence[TaskState]) -> Notice:
     """Every inbox and its webhook can be reached, and each scan in it could be read and holds tissue."""
     # Only a scan with a finding counts, so that taking a bad file out of its inbox clears the mark.
-    there = {finding.task.partition for finding in findings if not finding.is_due}
+    there = {task_state.task.partition for task_state in states if not task_state.is_due}
     rows = [
         {"inbox": inbox.name, "scan": score.scan_id, "status": str(own.status), "reason": own.reason}
         for inbox in study.inboxes
@@ -58,20 +56,20 @@ def usable_scans(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
     return Notice(" ".join(notes), rows)
 
 
-def current_scores(_study: LiveStudy, findings: Sequence[Finding]) -> Notice:
+def current_scores(_study: LiveStudy, states: Sequence[TaskState]) -> Notice:
     """Every score is by its inbox's present model and settings."""
-    outdated = [finding.task.subject for finding in findings if finding.state == "outdated"]
+    outdated = [task_state.task.subject for task_state in states if task_state.state == "outdated"]
     remedy = "To score again, launch update_study with redo: scan_score."
     scores_are = counted(len(outdated), "score is", "scores are")
     return Notice(f"{scores_are} outdated: {some_of(outdated)}. {remedy}" if outdated else "")
 
 
-def is_live(study: LiveStudy, findings: Sequence[Finding]) -> Notice:
+def is_live(study: LiveStudy, states: Sequence[TaskState]) -> Notice:
     """The latest training is live, wherever an inbox or a deployment keeps to one version."""
-    return Notice(" ".join(undeployed_notes(study, dict.fromkeys(finding.task.subject for finding in findings))))
+    return Notice(" ".join(undeployed_notes(study, dict.fromkeys(task_state.task.subject for task_state in states))))
 
 
-_NOTICES: dict[str, tuple[Callable[[LiveStudy, Sequence[Finding]], Notice], ...]] = {
+_NOTICES: dict[str, tuple[Callable[[LiveStudy, Sequence[TaskState]], Notice], ...]] = {
     CohortManifestStage.name: (usable_slides,),
     DeployedModelStage.name: (is_live,),
     BestModelStage.name: (is_live,),
@@ -84,10 +82,10 @@ def notice_specs(asset: dg.AssetKey) -> list[dg.AssetCheckSpec]:
     return [dg.AssetCheckSpec(check.__name__, asset=asset, description=check.__doc__) for check in checks]
 
 
-def notices(study: LiveStudy, asset: dg.AssetKey, findings: Sequence[Finding]) -> Iterator[CheckResult]:
-    """The findings are the asset's own."""
+def notices(study: LiveStudy, asset: dg.AssetKey, states: Sequence[TaskState]) -> Iterator[CheckResult]:
+    """The states are the asset's own."""
     for check in _NOTICES.get(asset.to_user_string(), ()):
-        text, unusable = check(study, findings)
+        text, unusable = check(study, states)
         yield CheckResult(
             key=dg.AssetCheckKey(asset, check.__name__),
             passed=not text,

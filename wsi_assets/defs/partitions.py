@@ -7,8 +7,7 @@ from pathlib import Path
 import dagster as dg
 from filelock import FileLock
 
-from wsi_assets.plan.partitions import wanted_partitions
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan, wanted_partitions
 
 SLIDES = dg.DynamicPartitionsDefinition(name="slides")
 EXPERIMENTS = dg.DynamicPartitionsDefinition(name="experiments")

@@ -13,12 +13,12 @@ import dagster as dg
 import polars as pl
 
 from wsi_assets.defs.viewer_link import viewer_link
+from wsi_assets.engine.artifacts import Artifact, Metadata
+from wsi_assets.engine.task import Task
 from wsi_assets.errors import Status
+from wsi_assets.pipeline.slide.tissue_mask import PREVIEW
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.score_log import Score, unchained
-from wsi_assets.stages.slide.tissue_mask import PREVIEW
-from wsi_assets.stages.task import Task
-from wsi_assets.store.artifacts import Artifact, Metadata
 
 Shown = dict[str, Any]
 _DIGITS = 3
@@ -107,7 +107,7 @@ def _pictures(artifact: Artifact, stored: Metadata) -> Shown:
         return _picture("plot", "png", (folder / "plot.png").read_bytes())
     if stored.files.keys().isdisjoint([PREVIEW, "thumbnail.jpg"]):
         return {}
-    from wsi_assets.slides.preview import MASK_LEGEND, small_with_legend
+    from wsi_assets.slides.mask import MASK_LEGEND, small_with_legend
 
     if PREVIEW in stored.files:
         return _picture("mask", "webp", small_with_legend(folder / PREVIEW, MASK_LEGEND))

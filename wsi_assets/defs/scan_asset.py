@@ -6,7 +6,7 @@ import dagster as dg
 
 from wsi_assets.defs.draining import drain
 from wsi_assets.defs.partitions import SCANS, add_partitions
-from wsi_assets.defs.runner import Outcome, Runner
+from wsi_assets.engine.runner import Outcome, Runner
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.status import present_scores
 from wsi_assets.serving.score_log import unchained

@@ -9,7 +9,7 @@ from filelock import FileLock
 from wsi_assets.defs.events import DATA_VERSION_TAG, materialisation, recorded_versions, version_of
 from wsi_assets.defs.marks import SCAN_SCORE
 from wsi_assets.defs.presenting import shown_score
-from wsi_assets.defs.runner import Outcome
+from wsi_assets.engine.runner import Outcome
 from wsi_assets.serving.live_study import LiveStudy
 
 _MOST_EVENTS = 1000

@@ -11,9 +11,8 @@ from wsi_assets.defs.liveness import fail_killed_runs, is_any_running
 from wsi_assets.defs.mirror import Mirrored, mirror
 from wsi_assets.defs.plain_errors import plain_errors
 from wsi_assets.errors import some_of
-from wsi_assets.operations.publishing import catch_up, is_published, publish
-from wsi_assets.operations.reporting import write_report
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.publishing import catch_up, is_published, publish, write_report
+from wsi_assets.pipeline.plan.study import Plan
 
 REST = 8
 """After a look, a sensor rests for so many times the CPU time that the look took. Only a large study notices."""
@@ -48,7 +47,7 @@ def _keep_published(now: Mirrored) -> None:
 
 
 def _summary(now: Mirrored, loaded: Plan, shown: Sequence[Asset]) -> str:
-    due = Counter(finding.task.asset for finding in now.findings if finding.is_due)
+    due = Counter(task_state.task.asset for task_state in now.states if task_state.is_due)
     counts = some_of(f"{count} {asset}" for asset, count in due.items())
     said = f"To make: {counts}. Launch update_study." if due else "Everything is up to date."
     assets = {asset.name for asset in assets_of(now.study.plan)} ^ {asset.name for asset in shown}

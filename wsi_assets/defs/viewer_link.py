@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import dagster as dg
 
-from wsi_assets.loopback import HOST
+from wsi_assets.access import HOST
 
 VIEWER_PORT = "WSI_ASSETS_VIEWER_PORT"
 _PATH = "/viewer"

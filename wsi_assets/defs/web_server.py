@@ -7,6 +7,7 @@ import sysconfig
 from contextlib import suppress
 from typing import NoReturn
 
+from wsi_assets.access import HOST, listening
 from wsi_assets.defs.corrections import command_for, guarded_dev
 from wsi_assets.defs.graph import assets_of
 from wsi_assets.defs.instance import home_of, open_instance
@@ -14,8 +15,7 @@ from wsi_assets.defs.mirror import mirror
 from wsi_assets.defs.partitions import sync_partitions
 from wsi_assets.defs.viewer_link import VIEWER_PORT
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.loopback import HOST, listening
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.shipped import cache_folder
 
 _LONGEST_TICK_S = "600"

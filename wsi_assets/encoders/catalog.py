@@ -1,19 +1,31 @@
-"""The built-in encoders. A new one is a new row."""
+"""The encoders by name: a row for each built-in one, and `wsi_assets.register_encoder`. It imports no PyTorch."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
-from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.digests import cached_full_hash
+from wsi_assets.errors import StudyError
+from wsi_assets.plugins.finding import Found
+from wsi_assets.plugins.plugin import Plugin, Target, registering, try_once
 from wsi_assets.recipes import Precision, Storage
 
 Pooling = Literal["stage3_mean", "class_and_mean", "default"]
 FloatType = Literal["float32", "float16", "bfloat16"]
 Stain = Literal["macenko", "reinhard", "none"]
 Rgb = tuple[float, float, float]
-
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _HALF = (0.5, 0.5, 0.5)
 _SWIGLU = {"mlp_layer": "swiglu", "act_layer": "silu", "init_values": 1e-5}
+DEFAULT_ENCODER = "resnet50_a1"
+ENCODER = "encoder"
+
+
+# The built-in encoders. A new one is a new row.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +99,6 @@ def _bioptimus(model: str, architecture: str, arguments: Any = None) -> EncoderS
     return _half_vit(f"bioptimus/{model}", architecture, arguments, mean=mean, std=std, patch_px=224)
 
 
-DEFAULT_ENCODER = "resnet50_a1"
 FIRST_ENCODERS = {
     "resnet50_a1": _truncated_resnet50("timm/resnet50.a1_in1k"),
     "resnet50_clam": _truncated_resnet50("timm/resnet50.tv_in1k"),
@@ -158,3 +169,63 @@ ENCODERS = FIRST_ENCODERS | {
     ),
     "digepath": _half_vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
 }
+
+
+# `wsi_assets.register_encoder`. Importing this costs no PyTorch.
+
+
+def register_encoder(
+    name: str,
+    *,
+    input_px: int = 224,
+    patch_px: int | None = None,
+    mpp: float | None = None,
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
+    reads: Sequence[str | PathLike[str]] = (),
+) -> Callable[[Target], Target]:
+    """Offer a function or class that takes no arguments, and gives a module from [n, 3, h, w] to [n, feature_dim].
+
+    Patches of `patch_px` at `mpp` are resized to `input_px`, scaled from 0 to 1, and normalised by `mean` and `std`.
+    `reads` names the files that it opens, relative to its own, so that a change in one makes its features stale.
+    """
+    for key, size in {"input_px": input_px, **({} if patch_px is None else {"patch_px": patch_px})}.items():
+        if not isinstance(size, int) or not 32 <= size <= 4096:
+            raise StudyError(f"{key} is {size!r}. Give a whole number from 32 to 4096.")
+    if mpp is not None and not (isinstance(mpp, int | float) and 0.05 <= mpp <= 50):
+        raise StudyError(f"mpp is {mpp!r}. Give a number from 0.05 to 50.")
+    spec = EncoderSpec(
+        architecture=f"plugin/{name}",
+        input_px=input_px,
+        patch_px=patch_px,
+        mpp=None if mpp is None else float(mpp),
+        mean=_rgb("mean", mean, above=-math.inf),
+        std=_rgb("std", std, above=0),
+    )
+    return registering(ENCODER, name, built_in=ENCODERS, options=spec, reads=reads)
+
+
+def spec_of_plugin(found: Found) -> EncoderSpec:
+    spec = found.registration.options
+    assert isinstance(spec, EncoderSpec)
+    return replace(spec, plugin=found.plugin)
+
+
+def _rgb(key: str, given: Sequence[float], *, above: float) -> Rgb:
+    values = list(given) if hasattr(given, "__iter__") else []
+    if len(values) != 3 or not all(isinstance(one, Real) and above < float(one) < math.inf for one in values):
+        raise StudyError(f"{key} is {given!r}. Give three numbers{' above 0' if above == 0 else ''}: red, green, blue.")
+    red, green, blue = map(float, values)
+    return red, green, blue
+
+
+def require_working(spec: EncoderSpec, weights: Path | None) -> None:
+    if (plugin := spec.plugin) is None or (input_px := spec.input_px) is None:
+        return
+
+    def build() -> None:
+        from wsi_assets.encoders.network import build_plugin  # Imports PyTorch.
+
+        build_plugin(plugin, input_px, weights)
+
+    try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)

@@ -3,13 +3,12 @@
 import platform
 from pathlib import Path
 
-from wsi_assets.devices import CPU
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
-from wsi_assets.encoders.exports import NoExportError, exported, in_integers
-from wsi_assets.encoders.onnx_encoder import OnnxEncoder
+from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, exported, in_integers
 from wsi_assets.encoders.weights import Blueprint, resolve
+from wsi_assets.machine import CPU
 from wsi_assets.plugins.finding import code_of
 
 # PyTorch and OpenVINO are imported where they are needed, since the first takes seconds and ARM lacks the second.
@@ -28,10 +27,10 @@ def load_encoder(
         return _exact(blueprint, weights, cores=cores, maps=maps)
     if not isinstance(fast := _in_integers(blueprint, weights, cores=cores), str):
         return fast
-    from wsi_assets.encoders.instructions import has_bfloat16
+    from wsi_assets.machine import has_bfloat16
 
     if has_bfloat16(CPU):
-        from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
+        from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
 
         return TorchCpuEncoder(blueprint, weights, cores=cores, bfloat16=True)
     encoder = _exact(blueprint, weights, cores=cores, maps=False)
@@ -43,7 +42,7 @@ def _exact(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool) -> En
     try:
         return OnnxEncoder(blueprint, exported(blueprint, weights, maps=maps), cores=cores, maps=maps)
     except NoExportError as error:
-        from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
+        from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
 
         encoder = TorchCpuEncoder(blueprint, weights, cores=cores, bfloat16=False, maps=maps)
         encoder.doubts[Doubt.RUNTIME] = (
@@ -58,7 +57,7 @@ def _in_integers(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder 
         return "8-bit integers need an x86 CPU"
     if blueprint.plugin:
         return "a plug-in has no 8-bit form"
-    from wsi_assets.encoders.openvino_encoder import OpenVinoEncoder, processor
+    from wsi_assets.encoders.int8 import OpenVinoEncoder, processor
 
     try:
         model = in_integers(blueprint, weights, processor())
@@ -70,8 +69,8 @@ def _in_integers(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder 
 
 
 def _on_gpu(spec: EncoderSpec, blueprint: Blueprint, weights: Path, gpu: str, *, maps: bool) -> Encoder:
-    from wsi_assets.encoders.gpu_encoder import GpuEncoder
-    from wsi_assets.encoders.instructions import has_bfloat16
+    from wsi_assets.encoders.torch_encoders import GpuEncoder
+    from wsi_assets.machine import has_bfloat16
 
     arithmetic, doubts = spec.gpu_arithmetic, {}
     if arithmetic == "bfloat16" and not has_bfloat16(gpu):
@@ -80,5 +79,5 @@ def _on_gpu(spec: EncoderSpec, blueprint: Blueprint, weights: Path, gpu: str, *,
     if arithmetic == "float32" and spec.precision == "fast":
         arithmetic = "float16"
     encoder = GpuEncoder(blueprint, weights, gpu, arithmetic, maps=maps)
-    encoder.doubts |= doubts
+    encoder.doubts.update(doubts.items())
     return encoder

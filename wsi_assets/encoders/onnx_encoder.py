@@ -1,13 +1,36 @@
-"""Run an encoder exactly on a CPU, with ONNX Runtime."""
+"""An encoder as an ONNX file, made once per user and cached, and running it exactly on a CPU."""
 
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
+from filelock import FileLock
 
-from wsi_assets.encoders.encoder import Features
+from wsi_assets.bags.provenance import INTEGERS
+from wsi_assets.digests import cached_full_hash, digest
+from wsi_assets.drafts import discard, put_in_place
+from wsi_assets.encoders.encoder import REGION_PX, Features
 from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.errors import is_full_disk
+from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.synthetic import draw_patches
+
+if TYPE_CHECKING:
+    import torch
+
+_EXPORT_VERSION = 1
+_MODEL = "model.onnx"
+_SEAL = "contents.hash"
+_TOLERANCE = 1e-3
 
 
 class OnnxEncoder:
@@ -31,3 +54,97 @@ class OnnxEncoder:
 
     def __call__(self, pixels: Pixels) -> Features:
         return np.asarray(self._session.run(None, {"pixels": pixels})[0])
+
+
+# An encoder as an ONNX file, in float or in integers. Each is made once per user, and cached.
+
+
+class NoExportError(Exception):
+    """The network works, but not in ONNX Runtime."""
+
+
+def exported(blueprint: Blueprint, weights: Path, *, maps: bool = False) -> Path:
+    """A failure is not cached, since the machine may be to blame."""
+    plugin = blueprint.plugin and replace(blueprint.plugin, origin=None)
+    key = digest(replace(blueprint, plugin=plugin), maps, _EXPORT_VERSION)
+    return _cached(key, partial(_export, blueprint, weights, maps))
+
+
+def in_integers(blueprint: Blueprint, weights: Path, processor: str) -> Path | None:
+    """Return None where the network has no faithful 8-bit form. Processors differ in how their sums overflow."""
+
+    def write(target: Path) -> None:
+        from wsi_assets.encoders.int8 import quantise  # Slow to import.
+
+        quantise(blueprint, exported(blueprint, weights), target)
+
+    model = _cached(digest(blueprint, INTEGERS, processor, _EXPORT_VERSION), write)
+    return model if model.exists() else None
+
+
+def _cached(key: str, write: Callable[[Path], None]) -> Path:
+    folder = cache_folder("onnx") / key
+    with FileLock(folder.with_suffix(".lock")):
+        if not _is_whole(folder):
+            discard(draft := folder.with_suffix(".draft"))
+            draft.mkdir()
+            write(draft / _MODEL)
+            put_in_place(draft, folder, over_folder=True)
+            (folder / _SEAL).write_bytes(_seal_of(folder))
+    return folder / _MODEL
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SEAL).read_bytes() == _seal_of(folder)
+    except FileNotFoundError:
+        return False
+
+
+def _seal_of(folder: Path) -> bytes:
+    """Hash what was exported. That may be nothing, where a network has no 8-bit form."""
+    files = sorted(path for path in folder.iterdir() if path.name != _SEAL)
+    return digest([path.name for path in files], cached_full_hash(files)).encode()
+
+
+def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None:
+    import torch  # It takes seconds to import, and a cached export runs without it.
+
+    from wsi_assets.encoders.network import PatchNetwork
+
+    side_px = REGION_PX if maps else blueprint.input_px
+    example = torch.zeros((1, side_px, side_px, 3), dtype=torch.uint8)
+    network = PatchNetwork(blueprint, weights, maps=maps)
+    network.width()  # Refuses a wrong size in plain words, which the exporter would not.
+    try:
+        # The exporter warns of its own internals, and prints pages about a failure.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), _without_logging():
+            torch.onnx.export(network, (example,), path, input_names=["pixels"], verbose=False)
+        if blueprint.plugin:
+            _require_faithful(OnnxEncoder(blueprint, path, cores=1), network, side_px)
+    except Exception as error:  # The exporter and the runtime have many of their own.
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError | MemoryError) or is_full_disk(cause):
+            raise cause from None
+        discard(path.parent)
+        raise NoExportError(f"{str(cause).strip().partition(chr(10))[0][:200].rstrip('.')}.") from error
+
+
+def _require_faithful(export: OnnxEncoder, network: "torch.nn.Module", side_px: int) -> None:
+    """An export follows one path through the code, and may have frozen what should depend on the pixels."""
+    import torch
+
+    for pixels in draw_patches(2, side_px)[:, None]:
+        with torch.no_grad():
+            expected = network(torch.from_numpy(pixels)).numpy()
+        if np.linalg.norm(export(pixels) - expected) > _TOLERANCE * np.linalg.norm(expected):
+            raise NoExportError("the export gives other features")
+
+
+@contextmanager
+def _without_logging() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -123,7 +123,7 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
 
 def _usual_weights(spec: EncoderSpec, blueprint: Blueprint) -> Path:
     if spec.plugin:
-        from wsi_assets.encoders.plugin_networks import own_weights  # Imports PyTorch.
+        from wsi_assets.encoders.network import own_weights  # Imports PyTorch.
 
         return own_weights(spec.plugin, blueprint.input_px)
     return _download(str(spec.hub_id), *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))

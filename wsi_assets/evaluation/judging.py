@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from wsi_assets.evaluation import weighted, widening
-from wsi_assets.evaluation.bootstrap import RESAMPLES, Estimate, estimate, p_value, resampling_weights, too_few_cases
-from wsi_assets.evaluation.proportions import at_least_wilsons
+from wsi_assets.errors import counted
+from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats, Metric
 
+RESAMPLES = 1000
+FEWEST_PATIENTS, FEWEST_CASES, MANY_CASES = 10, 5, 30
+"""Cases are the patients that a metric rests on: those of its rarest class, or those with the event."""
+Z_95 = NormalDist().inv_cdf(0.975)
+FEWEST_GROUPS = 5
+_NEAR, _FAR = Z_95 * 2**0.5, 4.0
+"""Distances from chance, in standard errors."""
+RATES = ("sensitivity", "specificity", "ppv", "npv")
 FEWEST_TO_COMPARE = 10
 _NO_PAIRS = "It is undefined: no fold tests patients who differ in their outcome."
 _OF_RISKS = (weighted.harrell_c, weighted.uno_c)
@@ -23,6 +32,155 @@ _RANGES: Mapping[object, tuple[float, float]] = {
     **dict.fromkeys((weighted.mae, weighted.mean_steps_off), (0, np.inf)),
     weighted.r2: (-np.inf, 1),
 }
+
+
+# Intervals and paired tests from resampling patients. The models are held fixed.
+
+
+class Estimate(NamedTuple):
+    """The interval is a 95% one. `note` says why anything is None."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    note: str | None = None
+
+
+def resampling_weights(patients: Sequence[str]) -> Floats:
+    """Return how often each row is drawn, given its patient. The first weighting is the sample itself."""
+    names, patient_of = np.unique(patients, return_inverse=True)
+    return _draws(len(names))[:, patient_of]
+
+
+def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estimate:
+    """Return the value and its interval.
+
+    `values` holds a metric under each of `resampling_weights`, or just the first.
+    """
+    if not np.isfinite(value := float(values[0])):
+        return Estimate(note="It is undefined: the labels or the predictions do not vary.")
+    if len(values) == 1:
+        return Estimate(value)
+    resampled = values[1:][np.isfinite(values[1:])]
+    low, high = np.quantile(resampled, [0.025, 0.975]).tolist() if len(resampled) >= RESAMPLES / 2 else (np.nan, np.nan)
+    return with_interval(value, low, high, patients=patients, cases=cases)
+
+
+def with_interval(value: float, low: float, high: float, *, patients: int, cases: int) -> Estimate:
+    """Give a note in place of an interval that would mislead."""
+    if patients < FEWEST_PATIENTS:
+        return Estimate(value, note=f"Too few patients for an interval: {patients}.")
+    if cases < FEWEST_CASES:
+        return too_few_cases(value, cases)
+    if np.isnan(low):
+        return Estimate(value, note="No interval: a class or the event is too rare among these patients or sites.")
+    if np.isclose(low, high, rtol=1e-9, atol=1e-15):
+        return Estimate(value, note=f"No interval: resampling these {patients} patients does not change it.")
+    return Estimate(value, low, high)
+
+
+def too_few_cases(value: float, cases: int) -> Estimate:
+    return Estimate(
+        value, note=f"No interval: a class or the event is so rare that it rests on {counted(cases, 'patient')}."
+    )
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjust them so that the chance of any false finding in the family is no more than the level chosen."""
+    order = np.argsort(p_values)
+    stepped = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return [float(min(1.0, one)) for one in stepped[order.argsort()]]
+
+
+def p_value(differences: Floats) -> float:
+    """Two-sided, from a paired difference under each of `resampling_weights`."""
+    resampled = differences[1:][np.isfinite(differences[1:])]
+    beyond_zero = min(int((resampled <= 0).sum()), int((resampled >= 0).sum()))
+    return min(1.0, 2 * (beyond_zero + 1) / (len(resampled) + 1))
+
+
+@lru_cache(maxsize=2)
+def _draws(patients: int) -> Floats:
+    draws = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
+    return np.vstack([np.ones(patients), draws])
+
+
+# How much wider an interval must be than resampling patients makes it. Each function returns a factor of 1 or more.
+
+
+def for_few_cases(cases: int) -> float:
+    """The spread is itself estimated, from the cases of the rarest class or from the events. This is Student's t."""
+    return _student(cases - 1) * (cases / (cases - 1)) ** 0.5 if cases > 1 else 1.0
+
+
+def for_groups(without_each: Floats, error: float) -> float:
+    """Patients of one held-out site err alike. This is the jackknife, given the result without each site in turn."""
+    if (groups := len(without_each)) == 0 or not np.ptp(without_each):
+        return 1.0
+    squares = np.square(without_each - without_each.mean())
+    freedom = min(groups - 1, 2 * squares.sum() ** 2 / (squares @ squares))  # Few, if a few large sites decide.
+    return max(1.0, _student(freedom) * float(squares.sum() * (groups - 1) / groups) ** 0.5 / error)
+
+
+def for_shared_training(errors_from_chance: float) -> float:
+    """Folds train on each other's test patients, so a fluke of the cohort is both learnt and then found again.
+
+    That doubles the variance of a model that learns only flukes. It fades as real signal takes over the training.
+    """
+    return float(np.interp(abs(errors_from_chance), [_NEAR, _FAR], [2, 1]) ** 0.5)
+
+
+def _student(freedom: float) -> float:
+    from scipy.special import stdtrit  # Slow to import, and planning does not need it.
+
+    return float(stdtrit(freedom, 0.975)) / Z_95
+
+
+# Sensitivity, specificity and predictive values. Wilson's interval holds near 100%, where resampling does not.
+
+
+def rates(positive: NDArray[np.bool_], called: NDArray[np.bool_], patients: Sequence[str]) -> dict[str, Estimate]:
+    right, whose = positive == called, np.array(patients, str)
+    among = {
+        "is positive": positive,
+        "is negative": ~positive,
+        "is called positive": called,
+        "is called negative": ~called,
+    }
+    return {
+        name: proportion(right[rows], whose[rows]) if rows.any() else Estimate(note=f"It is undefined: none {lack}.")
+        for name, (lack, rows) in zip(RATES, among.items(), strict=True)
+    }
+
+
+def proportion(hits: NDArray[np.bool_], patients: NDArray[np.str_]) -> Estimate:
+    """Return the share of hits, with Wilson's interval. That widens as the slides of each patient agree more."""
+    share = float(hits.mean())
+    _, patient_of, slides = np.unique(patients, return_inverse=True, return_counts=True)
+    by_patient = np.bincount(patient_of, hits - share)
+    variance = float(by_patient @ by_patient) / len(hits) ** 2
+    count = min(len(hits), share * (1 - share) / variance) if variance > 1e-12 else len(by_patient)
+    # Few patients show poorly how far their slides agree. At worst they agree wholly.
+    count = max(count / for_few_cases(len(slides)) ** 2, min(count, len(hits) ** 2 / float(slides @ slides)))
+    return Estimate(share, *_wilson(share, count))
+
+
+def at_least_wilsons(found: Estimate, cases: int) -> Estimate:
+    """Widen the interval of an AUC or the like that rests on few cases. They may all have been easy ones.
+
+    By chance alone, an AUC varies as much as a share of three times its cases.
+    """
+    if cases >= MANY_CASES or found.value is None or found.low is None or found.high is None:
+        return found
+    low, high = _wilson(found.value, 3 * cases)
+    return found._replace(low=min(low, found.low), high=max(high, found.high))
+
+
+def _wilson(share: float, count: float) -> tuple[float, float]:
+    pull = Z_95**2 / count
+    centre, reach = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
+    low, high = (centre - reach) / (1 + pull), (centre + reach) / (1 + pull)
+    return float(np.clip(low, 0, share)), float(np.clip(high, share, 1))
 
 
 class Labelled(NamedTuple):
@@ -53,7 +211,7 @@ class Sample:
     def without_each_group(self) -> Floats:
         """Weightings of the patients. With too few groups there are none, and a result speaks only for those."""
         names, group_of = np.unique([self.groups.get(one, one) for one in self.patients], return_inverse=True)
-        count = len(names) if self.groups and len(names) >= widening.FEWEST_GROUPS else 0
+        count = len(names) if self.groups and len(names) >= FEWEST_GROUPS else 0
         return np.asarray(group_of != np.arange(count)[:, None], float)
 
     def resampled(self, metric: Metric, *, within_folds: bool) -> Floats:
@@ -128,10 +286,10 @@ def _widened(values: Floats, cases: int, chance: float | None) -> Floats:
         return values[: 1 + RESAMPLES]
     if np.isnan(without_each).any():  # One group holds a whole class, and so nothing shows how groups differ.
         return np.append(value, resampled * np.nan)
-    factor = widening.for_few_cases(cases)
+    factor = for_few_cases(cases)
     if chance is not None:
-        factor *= widening.for_shared_training((value - chance) / (error * factor))
-    factor = max(factor, widening.for_groups(without_each, error))
+        factor *= for_shared_training((value - chance) / (error * factor))
+    factor = max(factor, for_groups(without_each, error))
     return np.append(value, value + factor * (resampled - value))
 
 

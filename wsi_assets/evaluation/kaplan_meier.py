@@ -6,10 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import CensoredData, ecdf, logrank, norm
 
-from wsi_assets.evaluation.bootstrap import FEWEST_CASES
-from wsi_assets.evaluation.judging import FEWEST_TO_COMPARE, Sample
+from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_TO_COMPARE, Sample, for_groups, for_shared_training
 from wsi_assets.evaluation.weighted import Floats
-from wsi_assets.evaluation.widening import for_groups, for_shared_training
 
 
 class Step(NamedTuple):

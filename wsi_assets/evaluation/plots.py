@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
+from wsi_assets.errors import counted
 from wsi_assets.evaluation.colours import MOST_CLASSES_WITH_COUNTS, MOST_IN_LEGEND, OKABE_ITO
 from wsi_assets.evaluation.kaplan_meier import survival_curve
 from wsi_assets.evaluation.metrics import Predictions
-from wsi_assets.plurals import counted
 
 Curve = Mapping[str, list[Any]]
 _LONGEST_NAME = 16

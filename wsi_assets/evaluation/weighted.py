@@ -4,7 +4,7 @@ Each takes targets [rows, ...], predictions [rows, outputs] and weights [weighti
 weighting, and NaN where that is undefined.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,3 +132,32 @@ def _mean(values: np.ndarray, weights: Floats) -> Floats:
 
 def ratio(above: Floats, below: Floats) -> Floats:
     return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))
+
+
+def logits(probabilities: Floats) -> Floats:
+    """Return centred logits, since a logit is known only up to a constant. The last axis is that of the classes."""
+    logs = np.log(np.maximum(np.asarray(probabilities, float), 1e-300))
+    return np.asarray(logs - logs.mean(axis=-1, keepdims=True))
+
+
+def log_odds(probabilities: Floats) -> Floats:
+    """Return the log odds of the second of two classes. They stay exact where its probability has rounded to 1."""
+    return 2 * logits(probabilities)[..., 1]
+
+
+def margins(probabilities: Floats, thresholds: Floats | float) -> Floats:
+    """Return by how much each row's log odds pass its fold's operating point."""
+    return log_odds(probabilities) - thresholds
+
+
+def calls_by_margin(mean_margins: Floats) -> NDArray[np.int64]:
+    """Call the second class where a bag's margin, as the mean over its folds, is not below zero.
+
+    The view `slide_predictions` states the same rule in SQL.
+    """
+    return np.asarray(mean_margins >= 0, np.int64)
+
+
+def calls_of_folds(by_fold: Floats, thresholds: Sequence[float]) -> NDArray[np.int64]:
+    """Call each bag from its probabilities [folds, ..., classes], given one threshold for each of those folds."""
+    return calls_by_margin(margins(by_fold, float(np.mean(thresholds))).mean(axis=0))

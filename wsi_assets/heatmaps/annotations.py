@@ -1,29 +1,125 @@
-"""Read drawn regions from ASAP XML and QuPath GeoJSON, as data only."""
+"""Drawn regions: read from ASAP's XML and QuPath's GeoJSON as data only, turned into pixels, and written for QuPath."""
 
 import gzip
 import io
+import json
 import lzma
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import contourpy
 import numpy as np
 import shapely
+from defusedxml import ElementTree
+from numpy.typing import NDArray
+from scipy.interpolate import CubicHermiteSpline
 from shapely.affinity import translate
 from shapely.errors import ShapelyError
+from shapely.geometry import shape
 from shapely.geometry.base import BaseGeometry
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.heatmaps.asap import asap_shapes
-from wsi_assets.heatmaps.qupath import qupath_shapes
+from wsi_assets.heatmaps.drawn_classes import TMA_CORE, UNCLASSIFIED, ClassChoice
+from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.slides.mask import TISSUE, TissueMask
+from wsi_assets.slides.patches import PatchBag
 from wsi_assets.slides.slide import Box
 
+_POINTS_PER_CURVE = 8
+_CORES = {"tmaCore", "tma_core", "TMACoreObject"}
+_DETECTIONS = {"detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject"}
+_ROOTS = {"root", "PathRootObject"}
+_NO_AREA = shapely.Polygon()
 _MAX_BYTES = 200 << 20
 _BEFORE_TEXT = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
 """Byte order marks and white space, in UTF-8 and UTF-16."""
 _OF_UNPACKING = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _OF_PARSING = (SyntaxError, ValueError, LookupError, TypeError, AttributeError, OverflowError, ShapelyError)
+_EVERY_CLASS = ClassChoice()
+_NUDGE_PX = 1e-6
+"""Drawn corners are whole pixels, so points often lie on an edge. Of two opposite edges, one must take them."""
+Feature = dict[str, Any]
+_BAND_ROWS = 512
+
+
+def asap_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
+    """Yield each annotation's class and shape. Dots and measurements have an empty one."""
+    root = ElementTree.fromstring(content)
+    if root.tag != "ASAP_Annotations":
+        raise ValueError(f"it begins with <{root.tag}>")
+    parents = {group.get("Name"): group.get("PartOfGroup") for group in root.iter("Group")}
+    for annotation in root.iter("Annotation"):
+        ordered = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
+        points = np.array([[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in ordered])
+        kind, name = annotation.get("Type", "Polygon"), _class_of_group(annotation.get("PartOfGroup"), parents)
+        if kind in {"Polygon", "Spline", "Rectangle"} and len(points) > 2:
+            yield name, shapely.Polygon(_curve(points) if kind == "Spline" else points)
+        else:
+            yield name, shapely.Polygon()
+
+
+def _class_of_group(group: str | None, parents: Mapping[str | None, str | None]) -> str | None:
+    """A group within a group is named as QuPath names a derived class."""
+    names: list[str] = []
+    while group and group != "None" and group not in names:
+        names.insert(0, group)
+        group = parents.get(group)
+    return ": ".join(names) or None
+
+
+def _curve(points: np.ndarray) -> np.ndarray:
+    """Follow a closed Catmull-Rom spline through the points."""
+    slopes = (np.roll(points, -1, axis=0) - np.roll(points, 1, axis=0)) / 2
+    closed = np.arange(len(points) + 1)
+    spline = CubicHermiteSpline(closed, points[closed % len(points)], slopes[closed % len(points)])
+    return np.asarray(spline(np.arange(0, len(points), 1 / _POINTS_PER_CURVE)))
+
+
+def qupath_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
+    """Yield each object's class and shape, however deep in the hierarchy. A detection has an empty one."""
+    return _within(json.loads(content))
+
+
+def _within(node: Any) -> Iterator[tuple[str | None, BaseGeometry]]:
+    if isinstance(node, list):
+        for member in node:
+            yield from _within(member)
+    elif "features" in node or "root" in node:
+        yield from _within(node.get("features", node.get("root")))
+    elif "coordinates" in node or "geometries" in node:
+        yield None, shape(node)
+    else:
+        yield from _of_feature(node)
+
+
+def _of_feature(feature: Any) -> Iterator[tuple[str | None, BaseGeometry]]:
+    properties = feature.get("properties") or {}
+    kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")  # 0.2 has it as the id.
+    name = _class_of(properties.get("classification"))
+    if kind in _DETECTIONS:
+        yield name, _NO_AREA
+    elif kind in _CORES:
+        if not properties.get("isMissing"):
+            yield name or TMA_CORE, shape(feature["geometry"])
+    elif kind not in _ROOTS:
+        yield name, shape(feature["geometry"]) if feature["geometry"] else _NO_AREA
+    yield from _within(properties.get("childObjects") or properties.get("children") or [])
+
+
+def _class_of(classification: Any) -> str | None:
+    if isinstance(classification, str):
+        # A round trip through GeoPandas or GDAL leaves the object as JSON text.
+        is_json = classification.lstrip().startswith("{")
+        return _class_of(json.loads(classification)) if is_json else classification.strip() or None
+    if not classification:
+        return None
+    if isinstance(classification, list):
+        return ": ".join(classification)
+    names = classification.get("names") or [_class_of(classification.get("parentClass")), classification.get("name")]
+    return ": ".join(filter(None, names)) or None
 
 
 class Region(NamedTuple):
@@ -72,3 +168,84 @@ def _repaired(shape: BaseGeometry, x: int, y: int) -> BaseGeometry:
         raise ValueError("a coordinate is not a number")
     valid = shapely.make_valid(translate(shape, x, y), method="structure", keep_collapsed=False)
     return valid if valid.area > 0 else shapely.Polygon()
+
+
+class Marking:
+    def __init__(self, regions: Sequence[Region], choice: ClassChoice = _EVERY_CLASS) -> None:
+        named = [(group or UNCLASSIFIED, shape) for group, shape in regions]
+        areas = [(name, shape) for name, shape in named if not shape.is_empty]
+        holes = choice.cut_outs({name for name, _ in named})
+        self.counted = [shape for name, shape in areas if name not in holes and choice.counts(name)]
+        self.classes = sorted({name for name, _ in areas if choice.wanted or choice.counts(name)} - holes)
+        """Where some are wanted, all that there were to choose from. Otherwise those that count."""
+        self._cut_outs = [shape for name, shape in areas if name in holes]
+        self._skips_shapes = any(shape.is_empty and (name in holes or choice.counts(name)) for name, shape in named)
+
+    def pixels(self, xs: NDArray[np.float64], ys: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Mark the points inside any region that counts, less those in a cut-out."""
+        xs, ys = xs + _NUDGE_PX, ys + _NUDGE_PX
+        marked = np.zeros((len(ys), len(xs)), bool)
+        for shapes, value in ((self.counted, True), (self._cut_outs, False)):
+            for region in shapes:
+                left, top, right, bottom = region.bounds
+                rows, columns = slice(*np.searchsorted(ys, (top, bottom))), slice(*np.searchsorted(xs, (left, right)))
+                shapely.prepare(region)
+                marked[rows, columns][shapely.contains_xy(region, xs[columns], ys[rows, None])] = value
+        return marked
+
+    def doubts(self, bounds: Box) -> Iterator[tuple[str, str]]:
+        """Yield a kind of warning and its message, which is the same for every slide."""
+        if self._skips_shapes:
+            yield "without_area", "Points, lines and detections are left out: only drawn areas count."
+        scanned = shapely.box(bounds.x, bounds.y, bounds.x + bounds.width, bounds.y + bounds.height)
+        if any(not scanned.intersects(shape) for shape in self.counted):
+            yield "off_slide", "A drawn region lies off the slide. Was it drawn on another scan, or at another scale?"
+
+
+def regions(
+    inside: NDArray[np.bool_], canvas: Canvas, bounds: Box, *, name: str, rgb: Iterable[int]
+) -> Iterator[Feature]:
+    """Outlines run between pixel centres, so drawing them again gives the very same pixels."""
+    scale = np.array([canvas.box.width / canvas.width, canvas.box.height / canvas.height])
+    origin = np.subtract(canvas.box[:2], bounds[:2]) - scale / 2
+    properties = {"objectType": "annotation", "classification": {"name": name, "color": list(rgb)}}
+    for piece in shapely.get_parts(shapely.union_all(list(_traced(np.pad(inside, 1))))):
+        rings = [_corners(shapely.get_coordinates(ring)) * scale + origin for ring in shapely.get_rings(piece)]
+        yield _polygon([ring.round(2).tolist() for ring in rings], properties)
+
+
+def tissue_outlines(mask: TissueMask) -> Iterator[Feature]:
+    whole = Canvas(mask.bounds, mask.labels.shape[1], mask.labels.shape[0])
+    return regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
+
+
+def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) -> Iterator[Feature]:
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * round(bag.side_px)
+    for index, corner in enumerate(bag.coords - bounds[:2]):
+        measured = {name: round(float(values[index]), 5) for name, values in measurements.items()}
+        yield _polygon([(corner + square).tolist()], {"objectType": "tile", "measurements": measured})
+
+
+def write_features(path: Path, features: Iterable[Feature]) -> None:
+    listed = ", ".join(map(json.dumps, features))  # As text, a large slide's tiles take a fraction of the memory.
+    path.write_text(f'{{"type": "FeatureCollection", "features": [{listed}]}}', encoding="utf-8")
+
+
+def _traced(inside: NDArray[np.bool_]) -> Iterator[shapely.Polygon]:
+    """Trace bands that share a row, since the tracer takes 28 bytes a pixel."""
+    for top in range(0, len(inside) - 1, _BAND_ROWS):
+        tracer = contourpy.contour_generator(z=inside[top : top + _BAND_ROWS + 1], fill_type="OuterOffset")
+        pieces: Any = tracer.filled(0.501, 2)  # Just above a half, so that diagonal neighbours do not share a point.
+        for points, offsets in zip(*pieces, strict=True):
+            outline, *holes = np.split(np.add(points, (0, top)).round(3), offsets[1:-1])
+            yield shapely.Polygon(outline, holes)
+
+
+def _corners(ring: np.ndarray) -> np.ndarray:
+    """Drop the points along straight runs."""
+    turns = np.abs(np.diff(ring, n=2, axis=0)).sum(axis=1) > 1e-6
+    return ring.compress(np.concatenate([[True], turns, [True]]), axis=0)
+
+
+def _polygon(rings: list[Any], properties: Mapping[str, Any]) -> Feature:
+    return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": rings}, "properties": properties}

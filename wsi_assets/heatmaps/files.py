@@ -10,19 +10,47 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from wsi_assets.errors import StudyError
-from wsi_assets.heatmaps import geojson
+from wsi_assets.errors import Status, StudyError, UnusableSlideError
+from wsi_assets.heatmaps.annotations import regions, tiles, tissue_outlines, write_features
 from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, passing, pixel_values
 from wsi_assets.heatmaps.scoring import Heat
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.overview import read_overview
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.slide import Box, Slide
+from wsi_assets.slides.patches import PatchBag
+from wsi_assets.slides.slide import Box, Pixels, Slide
+from wsi_assets.slides.synthetic import write_pyramid
 
+_MASK_PX = 4096
 _HIGH = 0.9
 _LARGEST_PATCH_PX, _THUMBNAIL_PX = 2048, 400
+
+
+class BareGlass(Slide):
+    def __init__(self, bounds: Box) -> None:
+        self.bounds, self.fields, self.stated_mpp = bounds, (bounds,), None
+        self.downsamples = tuple(2.0**level for level in range(10))
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        return np.full((height_px, width_px, 3), 255, np.uint8)
+
+    def close(self) -> None:
+        """No file is open."""
+
+
+def covered_by(bag: PatchBag, bounds: Box | None = None) -> TissueMask:
+    """`bounds` are those of its slide, if that is at hand."""
+    if bounds and (bag.coords >= np.add(bounds[:2], bounds[2:])).any():
+        raise UnusableSlideError(
+            Status.UNSUPPORTED, "Its bag's patches lie outside it, so that bag is of another file."
+        )
+    bounds = bounds or Box(0, 0, *np.ceil(bag.coords.max(axis=0) + bag.side_px).astype(int).tolist())
+    scale = max(bag.side_px / 8, max(bounds[2:]) / _MASK_PX)
+    labels = np.zeros((round(bounds.height / scale), round(bounds.width / scale)), np.uint8)
+    mask = TissueMask(labels, bounds, (bounds,), bag.source_mpp)
+    for x, y in bag.coords.clip(0).tolist():
+        labels[mask.window(Box(x, y, round(bag.side_px), round(bag.side_px)))] = TISSUE
+    return mask
 
 
 def write_heatmap(
@@ -126,12 +154,12 @@ def _within(bag: PatchBag, box: Box) -> NDArray[np.bool_]:
 def _write_geometry(
     folder: Path, heat: Heat, bag: PatchBag, mask: TissueMask, canvas: Canvas, threshold: float
 ) -> None:
-    geojson.write_features(folder / "tissue.geojson", geojson.tissue_outlines(mask))
-    geojson.write_features(folder / "tiles.geojson", geojson.tiles(bag, mask.bounds, {heat.kind: heat.patches}))
+    write_features(folder / "tissue.geojson", tissue_outlines(mask))
+    write_features(folder / "tiles.geojson", tiles(bag, mask.bounds, {heat.kind: heat.patches}))
     if heat.kind != "word":
         high = passing(heat.grids, canvas, mask, threshold)
-        regions = geojson.regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
-        geojson.write_features(folder / "regions.geojson", regions)
+        hot = regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
+        write_features(folder / "regions.geojson", hot)
 
 
 def _write_scores(folder: Path, heat: Heat, bag: PatchBag) -> None:

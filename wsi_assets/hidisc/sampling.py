@@ -1,13 +1,24 @@
-"""Which patches make each batch. A batch follows from its step alone, so training can resume anywhere."""
+"""Which patches make each batch, and reading them. A batch follows from its step alone, so training can resume."""
 
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from wsi_assets.errors import UnusableSlideError, WsiAssetsError
 from wsi_assets.recipes import HiDiscSettings
+from wsi_assets.slides.patches import PatchBag
+from wsi_assets.slides.slide import Pixels, Slide
+
+_OPEN_SLIDES = 32
+_ATTEMPTS = 8
+
+
+# Which patches make each batch. A batch follows from its step alone, so training can resume anywhere.
 
 
 class SlideEntry(NamedTuple):
@@ -64,3 +75,40 @@ class Sampler:
     def _some_patches(self, slide: int, count: int, rng: np.random.Generator) -> np.ndarray:
         available = self._slides[slide].patches
         return rng.choice(available, min(count, available), replace=False)
+
+
+class PatchReader:
+    """Keeps recent patches within a budget, so that a small cohort is decoded once."""
+
+    def __init__(
+        self, open_slide: Callable[[int], Slide], bags: Sequence[PatchBag], *, size_px: int, budget_bytes: int
+    ) -> None:
+        self.damaged: set[tuple[int, int]] = set()
+        self._bags = bags
+        self._size_px = size_px
+        self._open = open_slide
+        self._own = threading.local()
+        self._cached = lru_cache(budget_bytes // (3 * size_px**2))(self._decode)
+
+    def read(self, slide: int, patch: int) -> Pixels:
+        """A damaged patch gives way to another of its slide, a few times at most."""
+        patches = len(self._bags[slide])
+        for attempt in range(_ATTEMPTS):
+            other = (patch + attempt * max(1, patches // _ATTEMPTS)) % patches
+            try:
+                return self._cached(slide, other)
+            except UnusableSlideError:
+                self.damaged.add((slide, other))
+                self._own.opened.cache_clear()  # After one error, an OpenSlide handle fails for good.
+        raise DamagedSlideError(slide)
+
+    def _decode(self, slide: int, patch: int) -> Pixels:
+        if not hasattr(self._own, "opened"):  # Per thread, so that one's damaged handle is not another's.
+            self._own.opened = lru_cache(_OPEN_SLIDES)(self._open)
+        return self._bags[slide].read(self._own.opened(slide), patch, size_px=self._size_px)
+
+
+class DamagedSlideError(WsiAssetsError):
+    def __init__(self, slide: int) -> None:
+        super().__init__(slide)
+        self.slide = slide

@@ -10,19 +10,31 @@ import numpy as np
 import torch
 from torch import nn
 
-from wsi_assets.devices import CPU
 from wsi_assets.drafts import replacing
-from wsi_assets.encoders.instructions import has_bfloat16
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.hidisc.augmentation import augmenter
-from wsi_assets.hidisc.loss import level_losses
 from wsi_assets.hidisc.sampling import Pick, Sampler
+from wsi_assets.machine import CPU, has_bfloat16
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.slide import Pixels
 
 _PROJECTED_WIDTH = 128
 _WARM_UP_SHARE = 0.1
+
+
+def level_losses(embeddings: torch.Tensor, ancestors: torch.Tensor, *, temperature: float) -> torch.Tensor:
+    """Return one loss per level. `ancestors` [levels, images] holds real ids, so a repeat is a positive.
+
+    An image without a positive is left out of that level's mean.
+    """
+    unit = torch.nn.functional.normalize(embeddings.float(), dim=1)
+    itself = torch.eye(len(unit), dtype=torch.bool, device=unit.device)
+    log_shares = (unit @ unit.T / temperature).masked_fill(itself, -torch.inf).log_softmax(dim=1).masked_fill(itself, 0)
+    positives = (ancestors[:, :, None] == ancestors[:, None, :]) & ~itself
+    counts = positives.sum(dim=2)
+    per_image = -(log_shares * positives).sum(dim=2) / counts.clamp(min=1)
+    return per_image.sum(dim=1) / (counts > 0).sum(dim=1).clamp(min=1)
 
 
 def pretrain(

@@ -1,19 +1,30 @@
-"""What every model offers."""
+"""What every model offers, how a trained one is stored, and the wrapper of a plug-in's module."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.digests import stat_signature
+from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.bag_set import BagSet
-from wsi_assets.models.catalog import row_of
-from wsi_assets.objectives.catalog import objective_of
+from wsi_assets.models.catalog import description_of, read_description, row_of
+from wsi_assets.objectives import objective_of
+from wsi_assets.plugins.finding import blaming_plugin, code_of
+from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import ModelRecipe
+
+_TRIAL_PATCHES, _TRIAL_WIDTH = 12, 256
 
 
 class Evidence(NamedTuple):
@@ -175,3 +186,101 @@ def build_model(width: int, recipe: ModelRecipe) -> Aggregator:
 def network_of(recipe: ModelRecipe) -> type[Aggregator]:
     network: type[Aggregator] = resolve_name(f"{__package__}.{row_of(recipe).network}")
     return network
+
+
+def save_model(model: Aggregator, path: Path) -> None:
+    # A plug-in's layers may share a tensor, which safetensors refuses.
+    save_file({name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}, path)
+    path.with_suffix(".json").write_text(
+        json.dumps(description_of(model.width, model.recipe), indent=2), encoding="utf-8"
+    )
+
+
+def load_model(path: Path, plugin: Plugin | None = None) -> Aggregator:
+    """`plugin` says where the code of a plug-in's model is. The checkpoint itself never does."""
+    width, recipe = read_description(path)
+    if plugin and recipe.plugin:
+        recipe = replace(recipe, plugin=replace(recipe.plugin, origin=plugin.origin))
+    model = build_model(width, recipe)
+    model.load_state_dict(load_file(path))
+    return model.eval()
+
+
+def cached_model(path: Path, plugin: Plugin | None) -> Aggregator:
+    return _cached_model(path, plugin, stat_signature([path, path.with_suffix(".json")]))
+
+
+def start_from(model: Aggregator, path: Path) -> None:
+    """Take a checkpoint's weights and feature scaling, but no layer whose shape follows the number of outputs."""
+    more_classes = tuple(map(str, range(model.objective.outputs + 2)))
+    wider = build_model(model.width, replace(model.recipe, classes=more_classes, outcome=None)).state_dict()
+    own = model.state_dict()
+    inner = {name for name, tensor in wider.items() if name in own and tensor.shape == own[name].shape}
+    kept = {
+        name: tensor for name, tensor in load_file(path).items() if name in inner and tensor.shape == own[name].shape
+    }
+    model.load_state_dict(kept, strict=False)
+    model.has_its_scaling = True
+
+
+@lru_cache(maxsize=16)
+def _cached_model(path: Path, plugin: Plugin | None, _stat: str) -> Aggregator:
+    return load_model(path, plugin)
+
+
+class PluggedIn(Aggregator):
+    reads_coords = reads_whole_bag = True
+
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        assert recipe.plugin is not None
+        self._plugin, build = recipe.plugin, code_of(recipe.plugin).registration.target
+        with blaming_plugin(f"The {self._plugin} cannot be built from (feature_dim, outputs)", self._plugin.origin):
+            self.network = build(width, self.objective.outputs)
+        if not isinstance(self.network, torch.nn.Module):
+            raise StudyError(f"The {self._plugin} gives a {type(self.network).__name__}, and not a torch.nn.Module.")
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        return self._call("forward", features, coords, self.objective.outputs, "outputs")
+
+    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        if not hasattr(self.network, "attention"):
+            return self.votes(features, coords)
+        return Evidence(
+            "attention", self._call("attention", features, coords, len(features), "patches").expand(self.maps, -1)
+        )
+
+    def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        """Each patch is given to it as a bag of one."""
+        places = [None] * len(features) if coords is None else list(coords[:, None])
+        return self.patch_predictions(self.forward_batch(features[:, None], places))
+
+    def _call(
+        self, method: str, features: torch.Tensor, coords: torch.Tensor | None, length: int, of: str
+    ) -> torch.Tensor:
+        without = " with coords = None, since a file does not give them in µm" if coords is None else ""
+        with blaming_plugin(f"The {self._plugin} fails in {method}{without}", self._plugin.origin):
+            # It may change its arguments in place, and a kept bag is used again.
+            given = (self.network if method == "forward" else getattr(self.network, method))(
+                features.clone(), coords if coords is None else coords.clone()
+            )
+        if not (isinstance(given, torch.Tensor) and given.shape == (length,) and given.is_floating_point()):
+            found = (
+                f"{given.dtype} shaped {list(given.shape)}"
+                if isinstance(given, torch.Tensor)
+                else f"a {type(given).__name__}"
+            )
+            raise StudyError(
+                f"The {self._plugin} gives {found} from {method}. It must give floats shaped [{of}], here [{length}]."
+            )
+        return given
+
+
+def try_out(recipe: ModelRecipe) -> None:
+    """Raise whatever one small bag shows to be wrong with it."""
+    with torch.random.fork_rng(devices=[]):
+        model, features = PluggedIn(_TRIAL_WIDTH, recipe), torch.randn(_TRIAL_PATCHES, _TRIAL_WIDTH)
+        coords = torch.cartesian_prod(torch.arange(3.0), torch.arange(_TRIAL_PATCHES / 3)) * 128
+        if not model.train()(features, coords).requires_grad:
+            raise StudyError(f"The {recipe.plugin} has nothing to train: its outputs depend on no parameter.")
+        model.eval().explain(features, coords)

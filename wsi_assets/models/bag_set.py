@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wsi_assets.bags.feature_bag import FeatureBag
-from wsi_assets.bags.rows import Integers, RowReader
+from wsi_assets.bags.feature_bag import FeatureBag, Integers, RowReader
 from wsi_assets.evaluation.weighted import Floats
 
 _ROWS_IN_CACHE = 200

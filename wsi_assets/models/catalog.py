@@ -1,10 +1,25 @@
-"""The aggregators by name. A new one is one file and one row here."""
+"""The aggregators by name, `wsi_assets.register_model`, and the JSON beside a checkpoint. It imports no PyTorch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, is_dataclass, replace
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
+from wsi_assets.plugins.finding import stated_plugin
+from wsi_assets.plugins.plugin import Target, registering
 from wsi_assets.recipes import BATCHED, COVARIATES_ONLY, TUNED, ModelRecipe, Training
+
+WHOLE_BAGS_AT_ONCE = 4
+BATCH_KEYS = ("batch_bags", "sampled_patches")
+_NAGCN_PAPER = Training(
+    learning_rate=5e-5, weight_decay=5e-3, dropout=0.4, max_epochs=100, schedule="steps", weighted_sampling=False
+)
+MODEL = "model"
+
+
+# The aggregators by name. A new one is one file and one row here.
 
 
 @dataclass(frozen=True)
@@ -40,13 +55,6 @@ class ModelRow:
         }
         usual = {"paper": self.paper, "tuned": TUNED, "batched": self.batched}[recipe]
         return replace(usual, **{**settings, "recipe": recipe})
-
-
-WHOLE_BAGS_AT_ONCE = 4
-BATCH_KEYS = ("batch_bags", "sampled_patches")
-_NAGCN_PAPER = Training(
-    learning_rate=5e-5, weight_decay=5e-3, dropout=0.4, max_epochs=100, schedule="steps", weighted_sampling=False
-)
 
 
 def _of_whole_bags(network: str, about: str, *, learning_rate: float) -> ModelRow:
@@ -109,3 +117,38 @@ OF_PLUGINS = ModelRow("plugged_in:PluggedIn", "A plug-in.")
 
 def row_of(recipe: ModelRecipe) -> ModelRow:
     return OF_PLUGINS if recipe.plugin else MODELS[recipe.model]
+
+
+# `wsi_assets.register_model`. Importing this costs no PyTorch.
+
+
+def register_model(name: str, *, reads: Sequence[str | PathLike[str]] = ()) -> Callable[[Target], Target]:
+    """Offer a module that is built from `(feature_dim, outputs)`.
+
+    Its `forward(features, coords)` turns one bag [patches, feature_dim] into [outputs]. `coords` is [patches, 2] in µm,
+    or None. An optional `attention(features, coords)` gives [patches], for heatmaps.
+    """
+    return registering(MODEL, name, built_in=MODELS, reads=reads)
+
+
+# The JSON beside a checkpoint. Reading it needs no PyTorch, and imports no plug-in.
+
+
+def description_of(width: int, recipe: ModelRecipe) -> dict[str, Any]:
+    stated = asdict(replace(recipe, plugin=None)) | {"plugin": recipe.plugin and recipe.plugin.as_json()}
+    return {"width": width, "recipe": stated}
+
+
+def read_description(checkpoint: Path) -> tuple[int, ModelRecipe]:
+    """Return the width of its features, and its recipe."""
+    description = json.loads(checkpoint.with_suffix(".json").read_text(encoding="utf-8"))
+    stored = description["recipe"]
+    tables = {
+        name: table(**stored[name])
+        for name, table in ModelRecipe.__annotations__.items()
+        if is_dataclass(table) and callable(table) and name in stored
+    }
+    plugin = stated_plugin(stored["plugin"]) if stored.get("plugin") else None
+    return description["width"], ModelRecipe(
+        **(stored | tables | {"classes": tuple(stored["classes"]), "plugin": plugin})
+    )

@@ -1,21 +1,129 @@
 """NAGCN: a graph network whose nodes line up across slides by visual word (Guan et al., 2022)."""
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.cluster.vq import kmeans2
 from torch import nn
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 from torch.utils.checkpoint import checkpoint
 
+from wsi_assets.errors import StudyError
 from wsi_assets.models.aggregator import Aggregator, Evidence
 from wsi_assets.models.bag_set import BagSet
-from wsi_assets.models.codebook import nearest_words
-from wsi_assets.models.word_graph import WordGraph, batch_graphs, connect, sample_nodes
-from wsi_assets.recipes import ModelRecipe
+from wsi_assets.recipes import ModelRecipe, NagcnSettings
 
+_BATCH = 10_000
+_FEWEST_WORDS, _MOST_WORDS = 4, 100
 _POOLED_WIDTH = 16
 _VALUES_PER_PASS = 8 << 20
+
+
+class Sample(NamedTuple):
+    features: torch.Tensor
+    origins: NDArray[np.int64]
+    """Each row's bag, and its row in that bag."""
+
+
+def words_for(bag_sizes: Sequence[int]) -> int:
+    """Return the root of the median bag size, which is the paper's 100 words for its bags of 10,000."""
+    return min(max(round(math.sqrt(np.median(bag_sizes))), _FEWEST_WORDS), _MOST_WORDS)
+
+
+def degrees_vary(settings: NagcnSettings, words: int, bag_sizes: Sequence[int]) -> bool:
+    """Sums over neighbours suit full sub-bags. Where most are part empty, they measure little but a bag's size."""
+    return settings.sampling == "random" or bool(np.median(bag_sizes) < words * settings.slots)
+
+
+def sample_patches(
+    read: Callable[[int], torch.Tensor],
+    bag_sizes: Sequence[int],
+    rng: np.random.Generator,
+    *,
+    max_bytes: int = 512 << 20,
+) -> Sample:
+    """Take the same share of every bag, holding one bag at a time."""
+    rows, origins = [], []
+    for index in range(len(bag_sizes)):
+        bag = read(index)
+        share = min(1.0, max_bytes / (sum(bag_sizes) * bag[0].nbytes))
+        chosen = rng.permutation(len(bag))[: math.ceil(share * len(bag))]
+        rows.append(bag[torch.from_numpy(chosen)])
+        origins.append(np.stack([np.full(len(chosen), index), chosen], axis=1))
+    return Sample(torch.cat(rows), np.concatenate(origins))
+
+
+def fit_codebook(patches: torch.Tensor, words: int, *, seed: int) -> torch.Tensor:
+    from sklearn.cluster import MiniBatchKMeans  # Slow to import, and scoring does not need it.
+
+    if len(patches) < words:
+        raise StudyError(
+            f"{words} words need as many training patches, and the fold has {len(patches)}. Lower nagcn.words."
+        )
+    clusters = MiniBatchKMeans(words, batch_size=_BATCH, n_init=3, random_state=seed).fit(patches.numpy())
+    return torch.from_numpy(clusters.cluster_centers_).float()
+
+
+def nearest_words(bag: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
+    centre = codebook.mean(dim=0)  # Distances by matrix product lose digits far from the origin.
+    return torch.cdist(bag - centre, codebook - centre).argmin(dim=1)
+
+
+class WordGraph(NamedTuple):
+    """Only real nodes are kept, and the adjacency is never built: inner edges follow from `sub_bags`."""
+
+    nodes: torch.Tensor
+    sub_bags: torch.Tensor
+    """Each node's word. In a batch, slide s has the sub-bags from s x words on."""
+    senders: torch.Tensor
+    """The outer edges: the nodes that node 0 receives from, then those of node 1, and so on."""
+    outer_degrees: torch.Tensor
+
+    def propagate(self, values: torch.Tensor, *, averaged: bool) -> torch.Tensor:
+        """Return A @ values. With `averaged`, each row of A sums to 1."""
+        sizes = self.sub_bags.bincount()
+        inner = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, self.sub_bags, values)
+        outer = embedding_bag(self.senders, values, self.outer_degrees.cumsum(0) - self.outer_degrees, mode="sum")
+        total = inner.index_select(0, self.sub_bags) + outer
+        return total / (sizes[self.sub_bags] + self.outer_degrees)[:, None] if averaged else total
+
+
+def sample_nodes(bag: torch.Tensor, words: torch.Tensor, slots: int, rng: np.random.Generator) -> torch.Tensor:
+    """Return the rows that become nodes, in word order: all of a small sub-bag, else one of each local cluster."""
+    features, words_of = bag.cpu().numpy(), words.cpu().numpy()
+    rows = []
+    for word in np.unique(words_of):
+        members = np.flatnonzero(words_of == word)
+        if len(members) > slots:
+            members = rng.permutation(members)
+            with warnings.catch_warnings(action="ignore"):  # Duplicates leave clusters empty, and so fewer nodes.
+                _, clusters = kmeans2(features[members], slots, iter=5, minit="++", rng=rng, check_finite=False)
+            members = np.sort(members[np.unique(clusters, return_index=True)[1]])
+        rows.append(members)
+    return torch.from_numpy(np.concatenate(rows))
+
+
+def connect(nodes: torch.Tensor, words: torch.Tensor, neighbours: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give each node its nearest nodes of other words, ties to the lower index. Return senders and degrees."""
+    centred = (nodes - nodes.mean(dim=0)).double()
+    distances = torch.cdist(centred, centred).masked_fill_(words[:, None] == words, torch.inf)
+    nearest, senders = (part[:, :neighbours] for part in distances.sort(dim=1, stable=True))
+    return senders[nearest.isfinite()], nearest.isfinite().sum(dim=1)
+
+
+def batch_graphs(graphs: Sequence[WordGraph], words: int) -> WordGraph:
+    starts = np.cumsum([0, *(len(graph.nodes) for graph in graphs)]).tolist()
+    return WordGraph(
+        torch.cat([graph.nodes for graph in graphs]),
+        torch.cat([graph.sub_bags + index * words for index, graph in enumerate(graphs)]),
+        torch.cat([graph.senders + start for graph, start in zip(graphs, starts, strict=False)]),
+        torch.cat([graph.outer_degrees for graph in graphs]),
+    )
 
 
 class Nagcn(Aggregator):

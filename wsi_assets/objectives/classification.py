@@ -1,7 +1,8 @@
-"""Unordered classes: which subtype a slide is, or whether it holds a finding."""
+"""Classes: unordered ones such as subtypes, and ordered ones such as grades."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
@@ -10,6 +11,7 @@ import numpy as np
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.targets import ClassTarget, choose_target, patient_label
+from wsi_assets.errors import StudyError, some_of
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats, Metric
 from wsi_assets.objectives.calibration import ClassCalibration, log_loss
@@ -17,6 +19,10 @@ from wsi_assets.objectives.objective import HeldOut, Objective, Question
 
 if TYPE_CHECKING:
     import torch
+
+_NUMBERED = re.compile(r"([^\d.,+-]*)(\d+)(?:\.0)?\+?")
+_USUAL_GAP = 1.5
+"""Added before the softplus, so that an untrained model gives the middle grades their share."""
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,58 @@ class Detection(Subtyping):
 
     def pool(self, slides: Floats) -> Floats:
         return np.asarray(slides[slides[:, -1].argmax()])
+
+
+@dataclass(frozen=True)
+class Ordinal(Subtyping):
+    """The first output places a slide on one scale. The others are the gaps between the grades' thresholds."""
+
+    metrics: ClassVar[Mapping[str, Metric]] = MappingProxyType(
+        {"weighted_kappa": weighted.weighted_kappa, "mae": weighted.mean_steps_off, **Subtyping.metrics}
+    )
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        return ["scale", *(f"width of {name}" for name in self.classes[1:-1])]
+
+    @property
+    def effect_outputs(self) -> int:
+        """Proportional odds."""
+        return 1
+
+    @classmethod
+    def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> ClassTarget:
+        target = super().read_target(question, sheet, cohorts)
+        if question.classes:
+            return replace(target, classes=tuple(question.classes))
+        numbers = {name: found for name in target.classes if (found := _NUMBERED.fullmatch(name))}
+        in_order = sorted(numbers, key=lambda name: int(numbers[name][2]))
+        is_one_series = len({found[1] for found in numbers.values()}) == 1
+        if not is_one_series or len({int(found[2]) for found in numbers.values()}) < len(target.classes):
+            raise StudyError(
+                f"The order of {some_of(target.classes)} in column '{target.column}' is not known. "
+                'List them from the lowest to the highest, as in classes = ["low", "medium", "high"].'
+            )
+        return replace(target, classes=tuple(in_order))
+
+    def loss(self, outputs: "torch.Tensor", targets: Floats) -> "torch.Tensor":
+        import torch
+
+        return torch.nn.functional.nll_loss(
+            _log_probabilities(outputs), torch.as_tensor(targets, device=outputs.device).long()
+        )
+
+    def decode(self, outputs: Floats) -> Floats:
+        import torch
+
+        return _log_probabilities(torch.from_numpy(outputs)).exp().numpy()
+
+
+def _log_probabilities(outputs: "torch.Tensor") -> "torch.Tensor":
+    from torch.nn.functional import logsigmoid, pad, softplus
+
+    gaps = softplus(outputs[..., 1:] + _USUAL_GAP) + 1e-6
+    thresholds = pad(gaps.cumsum(dim=-1), (1, 0))
+    above = outputs[..., :1] - (thresholds - thresholds.mean(dim=-1, keepdim=True))
+    # sigmoid(a) - sigmoid(b) = sigmoid(a) sigmoid(-b) (1 - exp(b - a)), which loses no digits in the tails.
+    return pad(logsigmoid(above), (1, 0)) + pad(logsigmoid(-above), (0, 1)) + pad((-(-gaps).expm1()).log(), (1, 1))

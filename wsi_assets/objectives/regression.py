@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wsi_assets.cohorts.numbers import read_numbers
+from wsi_assets.cohorts.clinical import read_numbers
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
+from wsi_assets.errors import counted
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives.objective import HeldOut, Objective, Question
-from wsi_assets.plurals import counted
 
 if TYPE_CHECKING:
     import torch

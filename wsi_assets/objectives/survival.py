@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wsi_assets.cohorts.follow_up import read_events, read_times, time_text
+from wsi_assets.cohorts.clinical import read_events, read_times, time_text
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.targets import require_one_label
 from wsi_assets.evaluation import weighted

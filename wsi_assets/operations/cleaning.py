@@ -6,18 +6,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from wsi_assets.engine.artifacts import METADATA, Artifact
+from wsi_assets.engine.freshness import of_earlier_versions
+from wsi_assets.engine.layout import alone
+from wsi_assets.engine.records import audit
+from wsi_assets.engine.small_files import read_cache
 from wsi_assets.errors import is_full_disk
-from wsi_assets.operations.migration.format_1 import RECORD, unneeded_of_format_1
-from wsi_assets.operations.migration.way_back import WAY_BACK
-from wsi_assets.operations.opening import opened
-from wsi_assets.plan.freshness import of_earlier_versions
-from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
+from wsi_assets.operations.migration import WAY_BACK
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.registry import stages, with_needs
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.stages.registry import stages
-from wsi_assets.store.artifacts import METADATA, Artifact
-from wsi_assets.store.locks import alone
-from wsi_assets.store.records import audit
-from wsi_assets.store.small_files import read_cache
 
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}(\.(draft|replaced|resume|lock|safetensors|pt|pth|bin|ckpt))?")
 
@@ -56,9 +55,9 @@ def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
 
 def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> int:
     """Remove those of `shown` that are still unneeded, and return how many. It works on a full disk."""
-    store = opened(study_folder, only_looking=True).store
+    store = open_live_study(study_folder, only_looking=True).store
     with alone(store, otherwise="nothing was removed"):
-        study = opened(study_folder, only_looking=True)  # It may have changed while the question stood.
+        study = open_live_study(study_folder, only_looking=True)  # It may have changed while the question stood.
         removed = set(shown).intersection(unneeded(study))
         kinds = Counter(path.relative_to(store).parts[0] for path in sorted(removed))
         detail = f"Removed {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"

@@ -10,19 +10,18 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.digests import digest
-from wsi_assets.evaluation.bootstrap import Estimate, holm
-from wsi_assets.evaluation.judging import Labelled, Sample, difference
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.small_files import read_cache, write_cache
+from wsi_assets.engine.task import Task
+from wsi_assets.evaluation.judging import Estimate, Labelled, Sample, difference, holm
 from wsi_assets.evaluation.weighted import OF_CALLS
-from wsi_assets.objectives.catalog import objective_of
+from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.experiment.metrics import MetricsStage
-from wsi_assets.stages.experiment.selection import SelectionStage
-from wsi_assets.stages.results.stored_predictions import pooled_over_folds, read_predictions, sample_of
-from wsi_assets.stages.task import Task
-from wsi_assets.store.small_files import read_cache, write_cache
-from wsi_assets.store.tables import Row
-from wsi_assets.study.baselines import baselines_of
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.selection import SelectionStage
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.shared.stored_predictions import pooled_over_folds, read_predictions, sample_of
+from wsi_assets.study.sweeps import baselines_of
 
 _CACHE, _CACHE_VERSION = "comparisons.json", 4
 _BASELINES_FOR_ALL = 20
@@ -111,7 +110,7 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
 
 
 def _by_delong(own: Labelled, theirs: Labelled) -> Row:
-    from wsi_assets.evaluation.auc import paired_delong  # SciPy is slow to import.
+    from wsi_assets.evaluation.metrics import paired_delong  # SciPy is slow to import.
 
     found = paired_delong(own.targets == 1, own.predicted[:, 1], theirs.predicted[:, 1], np.array(own.patients))
     return _as_difference(*found) | {"method": "delong"}

@@ -6,22 +6,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from wsi_assets.errors import Status, StudyError, some_of, suggest
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.feature_folders import chosen_folder
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.names import slug
-from wsi_assets.plan.study import Plan
-from wsi_assets.plurals import counted
+from wsi_assets.engine.exporting import defused, new_folder, write_csv
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.sources import reading
+from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
+from wsi_assets.pipeline.plan.cohort_files import slug
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.feature_folders import chosen_folder
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.scoring.model_card import CARD
-from wsi_assets.scoring.model_folder import Member, ModelFolder
+from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.scoring.seen import seal_weights, sealed
 from wsi_assets.scoring.trust import Trust
-from wsi_assets.stages.inputs import AnyOutput
-from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.stages.sources import reading
-from wsi_assets.store.folders import new_folder
-from wsi_assets.store.spreadsheets import defused, write_csv
 
 Progress = Callable[[float, int], None]
 _NO_NOVELTY = (
@@ -50,7 +48,7 @@ def export_model(model: ModelFolder, target: Path) -> list[str]:
     return notes
 
 
-def _vouching_for_its_weights(member: Member, model: ModelFolder) -> Member:
+def _vouching_for_its_weights(member: FoldModel, model: ModelFolder) -> FoldModel:
     """Sealing changes a file's hash. Format 1 knew its weights by the file alone, and must now state the original's."""
     original = {"weights_hash": model.file_hashes[member.encoder_weights]} if member.encoder_weights else {}
     return replace(member, provenance=original | member.provenance)
@@ -61,7 +59,7 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
     import torch  # Slow to import, and other exports do not need it.
 
     from wsi_assets.bags.files import read_bag
-    from wsi_assets.slides.magnification import add_magnifications
+    from wsi_assets.slides.patches import add_magnifications
 
     cohort = plan.cohort(name)
     if not cohort.has_slides:
@@ -82,7 +80,7 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
 
 def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> int:
     """Write one GeoJSON file per slide, as a cohort's `outlines` takes them back."""
-    from wsi_assets.heatmaps.geojson import tissue_outlines, write_features  # Slow to import.
+    from wsi_assets.heatmaps.annotations import tissue_outlines, write_features  # Slow to import.
     from wsi_assets.slides.mask import TissueMask
 
     count = 0
@@ -113,7 +111,7 @@ def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Ite
     features = plan.encoder(encoder or only_encoder(plan, cohort)).space.features(slide)
     if not Freshness().current(features.task):
         raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
-    features.verdict().require_usable()
+    features.usability().require_usable()
     yield features.path, source_mpp
 
 
@@ -134,7 +132,7 @@ def _usable(outputs: Mapping[str, AnyOutput], on_progress: Progress) -> Iterator
         slides_are = counted(len(absent), "slide is", "slides are")
         raise StudyError(f"{slides_are} not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
     for done, (slide_id, output) in enumerate(outputs.items(), start=1):
-        if output.verdict().status == Status.OK:
+        if output.usability().status == Status.OK:
             plain = "/" not in slide_id and defused(slide_id) == slide_id
             yield slide_id, slide_id if plain else slug(slide_id), output.path
         on_progress(done, len(outputs))

@@ -11,20 +11,19 @@ import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.cohorts.splits import INNER_FOLDS
-from wsi_assets.devices import CPU
-from wsi_assets.execution import probes
-from wsi_assets.execution.encoder_trial import EncoderTrial, try_encoder
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.stages.common.feature_space import BagFile
-from wsi_assets.stages.experiment.cross_fit import CrossFitStage
-from wsi_assets.stages.slide.features import FeaturesStage
-from wsi_assets.stages.slide.hidisc_embeddings import HidiscEmbeddingsStage
-from wsi_assets.stages.slide.hidisc_encoder import HidiscEncoderStage
-from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.stages.stage import Output, Stage
-from wsi_assets.stages.task import Task
-from wsi_assets.stages.training.training_stage import TrainingStage
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.task import Task
+from wsi_assets.machine import CPU
+from wsi_assets.operations import probes
+from wsi_assets.operations.probes import EncoderTrial, try_encoder
+from wsi_assets.pipeline.experiment.fold_checkpoint import CrossFitStage
+from wsi_assets.pipeline.experiment.training_stage import TrainingStage
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.slide.feature_space import BagFile
+from wsi_assets.pipeline.slide.features import FeaturesStage
+from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEmbeddingsStage, HidiscEncoderStage
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 
 _T = TypeVar("_T")
 _SAMPLED_SLIDES, _SAMPLED_BAGS = 6, 12

@@ -2,19 +2,18 @@
 
 from pathlib import Path
 
+from wsi_assets.engine.file_index import FileIndex
+from wsi_assets.engine.layout import store_of
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.operations.migration.adoption import adopt_artifacts
-from wsi_assets.operations.migration.migrating import migrate
+from wsi_assets.operations.migration import adopt_artifacts, migrate
 from wsi_assets.operations.publishing import catch_up
 from wsi_assets.operations.results import warn_of_lag
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.store.file_index import FileIndex
-from wsi_assets.store.layout import store_of
 from wsi_assets.study.loading import load_study
 
 
-def opened(path: Path, *, only_looking: bool = False, catches_up: bool = True) -> LiveStudy:
+def open_live_study(path: Path, *, only_looking: bool = False, catches_up: bool = True) -> LiveStudy:
     """Open a study, and publish what its records are ahead by.
 
     With `only_looking` nothing is published. Nor are new slides hashed in full, so nothing may be made from its plan.
@@ -29,9 +28,9 @@ def opened(path: Path, *, only_looking: bool = False, catches_up: bool = True) -
     return LiveStudy(plan)
 
 
-def checked(path: Path, *, only_looking: bool = False) -> LiveStudy:
+def open_valid_study(path: Path, *, only_looking: bool = False) -> LiveStudy:
     """Open a study, and raise whatever is wrong with it before any work."""
-    study = opened(path, only_looking=only_looking)
+    study = open_live_study(path, only_looking=only_looking)
     if not only_looking:
         study.start_new_inboxes()  # Before the check, which loads their models.
     study.check()

@@ -8,23 +8,22 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from wsi_assets.cohorts.shortcuts import SITE_COLUMNS
+from wsi_assets.cohorts.leaks import SITE_COLUMNS
 from wsi_assets.drafts import replacing
+from wsi_assets.engine.exporting import defused, write_csv
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.queries import open_results
 from wsi_assets.errors import StudyError
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.designs import Design
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.study import Plan
-from wsi_assets.reports.discretion import singles_out
+from wsi_assets.pipeline.experiment.report import ReportStage
+from wsi_assets.pipeline.experiment.statistics import StatisticsStage
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.experiment import Experiment
-from wsi_assets.reports.folder import ReportFolder
-from wsi_assets.reports.paper.manuscript import Exhibit, write_manuscript
-from wsi_assets.reports.results import Results
-from wsi_assets.stages.experiment.report import ReportStage
-from wsi_assets.stages.experiment.statistics import StatisticsStage
-from wsi_assets.store.queries import open_results
-from wsi_assets.store.spreadsheets import defused, write_csv
-from wsi_assets.study.baselines import baselines_of
+from wsi_assets.reports.folder import ReportFolder, Results
+from wsi_assets.reports.paper import Exhibit, write_manuscript
+from wsi_assets.reports.wording import singles_out
+from wsi_assets.study.sweeps import baselines_of
 
 _PSEUDONYMS, _HEADER = "paper_pseudonyms.csv", "pseudonym,cohort,slide_id"
 

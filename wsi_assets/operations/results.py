@@ -3,11 +3,11 @@
 import logging
 from pathlib import Path
 
+from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, format_of, store_of
+from wsi_assets.engine.queries import Stamps, is_of_another_release, read_stamps
+from wsi_assets.engine.records import Record
 from wsi_assets.errors import WsiAssetsError, describe
-from wsi_assets.store.layout import DATABASE, STORE_FORMAT, format_of, store_of
-from wsi_assets.store.records import Record
-from wsi_assets.store.stamps import Stamps, is_of_another_release, read_stamps
-from wsi_assets.study.folder import study_folder
+from wsi_assets.study import study_folder
 
 
 def results_folder(path: Path) -> Path:
@@ -16,9 +16,9 @@ def results_folder(path: Path) -> Path:
     is_old = format_of(store_of(folder)) < STORE_FORMAT
     try:
         if is_old or lacks_records(folder):
-            from wsi_assets.operations.opening import opened  # Slow to import.
+            from wsi_assets.operations.opening import open_live_study  # Slow to import.
 
-            opened(folder)
+            open_live_study(folder)
     except (WsiAssetsError, OSError) as error:  # Its tables can be read all the same.
         warn_of_lag(error)
     return folder

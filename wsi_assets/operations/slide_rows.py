@@ -8,25 +8,25 @@ from pathlib import Path
 
 import polars as pl
 
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.stage import Usability
+from wsi_assets.engine.task import Task
 from wsi_assets.errors import Status
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.names import as_text
-from wsi_assets.stages.inputs import AnyOutput
-from wsi_assets.stages.slide.cohort_manifest import MISSING, CohortManifestStage
-from wsi_assets.stages.slide.features import FeaturesStage
-from wsi_assets.stages.slide.patch_bag import PatchBagStage
-from wsi_assets.stages.slide.scope import Located
-from wsi_assets.stages.slide.tissue_mask import PREVIEW, TissueMaskStage
-from wsi_assets.stages.stage import Verdict
-from wsi_assets.stages.task import Task
-from wsi_assets.store.tables import Row
+from wsi_assets.pipeline.plan.cohort_files import as_text
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.slide.cohort_manifest import MISSING, CohortManifestStage
+from wsi_assets.pipeline.slide.features import FeaturesStage
+from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
+from wsi_assets.pipeline.slide.scope import Located
+from wsi_assets.pipeline.slide.tissue_mask import PREVIEW, TissueMaskStage
 
 
-def absence(cohort: CohortPlan, slide_id: str) -> Verdict:
+def absence(cohort: CohortPlan, slide_id: str) -> Usability:
     """Say why a row has no file. A file that is there, but was not taken, is never called missing."""
     if why := cohort.unfit.get(slide_id):
-        return Verdict(status=Status.UNFIT, reason=why)
+        return Usability(status=Status.UNFIT, reason=why)
     return next((leaf.file_doubts[slide_id] for leaf in cohort.leaves if slide_id in leaf.file_doubts), MISSING)
 
 

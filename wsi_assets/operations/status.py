@@ -1,23 +1,25 @@
-"""What is done, stale or failed, and what each inbox waits for."""
+"""What is done, stale or failed, what each inbox waits for, and what `--redo` would make again."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.errors import StudyError, some_of
-from wsi_assets.operations.opening import opened
+from wsi_assets.engine.freshness import State, TaskState, assess
+from wsi_assets.engine.queries import is_of_another_release
+from wsi_assets.engine.records import audit
+from wsi_assets.engine.task import Task
+from wsi_assets.errors import StudyError, counted, some_of, suggest
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published, scores_are_published, terms_of
 from wsi_assets.operations.results import lacks_records
-from wsi_assets.plan.freshness import Finding, State, assess
-from wsi_assets.plurals import counted
+from wsi_assets.pipeline.registry import with_dependants, with_needs
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
-from wsi_assets.stages.task import Task
-from wsi_assets.store.stamps import is_of_another_release
 
 
 class Due(NamedTuple):
@@ -33,22 +35,24 @@ class Due(NamedTuple):
         return some_of((task.subject for task in self.tasks), 4)
 
 
-def findings_of(
+def task_states(
     study: LiveStudy, tasks: Sequence[Task], inboxes: Iterable[Inbox], *, redo: Collection[Task] = ()
-) -> list[Finding]:
+) -> list[TaskState]:
     keys = {task.artifact.key for task in redo}
-    findings = [
-        Finding(finding.task, "stale", "--redo") if finding.task.artifact.key in keys else finding
-        for finding in assess(study.store, tasks, study.freshness)
+    states = [
+        TaskState(task_state.task, "stale", "--redo") if task_state.task.artifact.key in keys else task_state
+        for task_state in assess(study.store, tasks, study.freshness)
     ]
-    return findings + [finding for inbox in inboxes if inbox.can_score for finding in _of_scans(study.looked_at(inbox))]
+    return states + [
+        task_state for inbox in inboxes if inbox.can_score for task_state in _of_scans(study.looked_at(inbox))
+    ]
 
 
-def due_tasks(findings: Iterable[Finding]) -> list[Due]:
+def due_tasks(states: Iterable[TaskState]) -> list[Due]:
     grouped = defaultdict(list)
-    for finding in findings:
-        if finding.is_due:
-            grouped[finding.task.asset, finding.state, finding.why].append(finding.task)
+    for task_state in states:
+        if task_state.is_due:
+            grouped[task_state.task.asset, task_state.state, task_state.why].append(task_state.task)
     return [Due(*reason, tasks) for reason, tasks in grouped.items()]
 
 
@@ -101,7 +105,7 @@ def lag_of_database(study: LiveStudy, *, is_settled: bool) -> str | None:
 def has_changed(study: LiveStudy) -> bool:
     """Tell whether the study has been edited since it was planned."""
     try:
-        now = opened(study.settings.folder, only_looking=True).plan
+        now = open_live_study(study.settings.folder, only_looking=True).plan
         return terms_of(now) != terms_of(study.plan) or now.study.inboxes != study.settings.inboxes
     except StudyError:
         return True
@@ -115,7 +119,7 @@ def _of_waiting(inbox: Inbox, waiting: Iterable[Arrived]) -> Iterator[str]:
         yield f"{inbox.name}: {scans}: {some_of(unscored)}."
 
 
-def _of_scans(found: Inventory) -> Iterator[Finding]:
+def _of_scans(found: Inventory) -> Iterator[TaskState]:
     waiting: list[tuple[list[Arrived], State, str]] = [
         (found.new, "new", "no score for this file"),
         (found.to_rescore, "stale", "outdated, or --redo"),
@@ -124,9 +128,68 @@ def _of_scans(found: Inventory) -> Iterator[Finding]:
     for scans, state, why in waiting:
         for task in (scan.task for scan in scans):
             yield (
-                Finding(task, "failed", failure.message)
+                TaskState(task, "failed", failure.message)
                 if (failure := task.artifact.failure())
-                else Finding(task, state, why)
+                else TaskState(task, state, why)
             )
     for scan in (scan for scan in found.scored if scan.inbox.can_score):
-        yield Finding(scan.task, "outdated" if scan.score and scan.inbox.is_outdated(scan.score) else "done")
+        yield TaskState(scan.task, "outdated" if scan.score and scan.inbox.is_outdated(scan.score) else "done")
+
+
+class Redo(NamedTuple):
+    chosen: list[Task]
+    tasks: list[Task]
+    """Those, what they need, and what follows from them."""
+    inboxes: list[Inbox]
+
+
+def choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Redo:
+    """A name is anything that `run` takes, a slide or scan, `cohort/slide`, `inbox/scan` or `experiment/fold`."""
+    if asset == ScanScoreStage.name:
+        return Redo([], [], _mark_scans(study, names))
+    every = study.plan.tasks
+    if not (of_asset := [task for task in every if asset in {task.asset, task.stage.name}]):
+        assets = dict.fromkeys([*(task.asset for task in every), ScanScoreStage.name])
+        raise StudyError(f"The study has no asset '{asset}'. {suggest(asset, assets)}")
+    chosen = [] if names else of_asset
+    for name in names:
+        keys = {task.artifact.key for task in study.plan.tasks_of([name])}
+        cohorts = {leaf.name for leaf in study.plan.cohort(name).leaves} if name in study.settings.cohorts else ()
+        named = [
+            task
+            for task in of_asset
+            if name in _spellings(task) or task.artifact.key in keys or task.cohort in {name, *cohorts}
+        ]
+        if not named:
+            known = dict.fromkeys(task.subject for task in of_asset)
+            raise StudyError(f"'{name}' has no {asset}. {suggest(name, known)}")
+        chosen += named
+    return Redo(chosen, with_needs(with_dependants(chosen, every)), [])
+
+
+def audit_redo(study: LiveStudy, asset: str, names: Collection[str]) -> None:
+    study.remember()
+    audit(study.store, "redo", asset, f"It was asked for again, for {some_of(names) or 'the whole study'}.")
+
+
+def _spellings(task: Task) -> set[str]:
+    return {task.subject, f"{task.cohort}/{task.subject}", task.partition}
+
+
+def _mark_scans(study: LiveStudy, names: Collection[str]) -> list[Inbox]:
+    """Add the named scans to their inboxes' `redo`, and return those inboxes."""
+    scans = [(inbox, scan_id) for inbox in study.inboxes for scan_id in inbox.known_files]
+    for name in names or [""]:
+        named = [
+            (inbox, scan_id)
+            for inbox, scan_id in scans
+            if name in {"", inbox.name, inbox.settings.experiment or inbox.name, scan_id, f"{inbox.name}/{scan_id}"}
+        ]
+        if not named:
+            known = [*study.settings.inboxes, *(scan_id for _, scan_id in scans)]
+            raise StudyError(
+                f"There is no scored scan in '{name}'. {suggest(name, known)}" if name else "No scan has a score yet."
+            )
+        for inbox, scan_id in named:
+            inbox.redo.add(scan_id)
+    return [inbox for inbox in study.inboxes if inbox.redo]

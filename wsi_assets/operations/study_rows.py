@@ -1,27 +1,120 @@
 """The rows of the tables about cohorts and experiments, for the keys that the study wants now."""
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 import polars as pl
 
+from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
+from wsi_assets.engine.artifacts import Metadata
+from wsi_assets.engine.database import Row, frame, table_columns, timestamp
+from wsi_assets.engine.task import Task
 from wsi_assets.models.catalog import row_of
+from wsi_assets.objectives.objective import Label
 from wsi_assets.operations.comparisons import comparison_rows
-from wsi_assets.operations.marks import Marks
-from wsi_assets.operations.reviewed_metrics import reviewed_metric_rows
 from wsi_assets.operations.slide_rows import SlideRows
-from wsi_assets.operations.study_warning import StudyWarning
-from wsi_assets.operations.warnings import one_per_subject, study_warnings
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.study import Plan
+from wsi_assets.operations.warnings import StudyWarning, one_per_subject, study_warnings
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.selection import SelectionStage
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.design_doubts import shared_with_training
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.shared.stored_predictions import PLACE, judged, pooled_over_folds, read_predictions
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.stages.task import Task
-from wsi_assets.store.artifacts import Metadata
-from wsi_assets.store.database import frame, table_columns, timestamp
-from wsi_assets.store.tables import Row
 
+_OF_THE_FOLDS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE, Doubt.REVIEWED_LABELS, Doubt.REVIEWED_UNFIT}
+"""These flatter the test folds, and no external cohort."""
 Piece = tuple[str, pl.LazyFrame]
+
+
+class Marks:
+    def __init__(self, plan: Plan, experiment: str, warnings: Iterable[StudyWarning]) -> None:
+        self._design, self._planned = plan.design(experiment), set(plan.experiment(experiment).marks)
+        marked = [one for one in warnings if one.effect is Effect.MARK and not one.is_of_design]
+        own = {task.artifact.key for task in plan.tasks_of([experiment])} if any(one.task for one in marked) else set()
+        self._warnings = [one for one in marked if not one.task or one.task.artifact.key in own]
+
+    def cohort_rows(self) -> Iterator[Row]:
+        """A figure rests on the slides that it tests, and on those that trained its model."""
+        design = self._design
+        of_training = self._touching(design.cohort, {row.slide_id for row in design.labelled_rows})
+        for cohort in (design.cohort, *design.external):
+            kinds = self._planned | {one.kind for one in of_training}
+            if cohort is not design.cohort:
+                kinds -= _OF_THE_FOLDS
+                kinds |= {kind for kind, _ in shared_with_training(design, cohort)}
+                kinds |= {one.kind for one in self._touching(cohort, set(cohort.sheet.by_slide))}
+            marks = list(map(str, marks_among(kinds))) or None
+            yield {
+                "experiment": design.name,
+                "cohort": cohort.name,
+                "held_out": design.held_out(cohort),
+                "marks": marks,
+            }
+
+    def on_external_scores(self, scores: pl.LazyFrame) -> pl.LazyFrame:
+        """Doubt an external slide for what a scan would be doubted for."""
+        of_model = [one.of_model for one in marks_among(self._planned) if one in MARKING_SCORES]
+        of_slide: dict[object, list[str]] = defaultdict(list)
+        for cohort in self._design.external:
+            for one in self._touching(cohort, set(cohort.sheet.by_slide)):
+                of_slide[cohort.name, one.subject] += [one.message] * one.is_of_file
+        rows = scores.collect().to_dicts()
+        for row in rows:
+            if doubts := [*of_slide[row["cohort"], row["slide_id"]], *of_model]:
+                row |= {"doubtful": True, "warning": " ".join(filter(None, [row["warning"], *doubts]))}
+        return pl.LazyFrame(rows, scores.collect_schema() | {"warning": pl.String()})
+
+    def _touching(self, cohort: CohortPlan, slides: set[str]) -> list[StudyWarning]:
+        names = {cohort.name, *(leaf.name for leaf in cohort.leaves)}
+        return [one for one in self._warnings if one.cohort in names and (one.subject in slides or not one.is_of_file)]
+
+
+# The rows of `reviewed_metrics`. No stage makes them: a held-out slide's review can change while no key does.
+
+
+def reviewed_metric_rows(plan: Plan, made: Iterable[Task]) -> Iterator[Row]:
+    for task in made if plan.reviews.standing else ():
+        if isinstance(task.stage, MetricsStage | SelectionStage):
+            reviewed = Reviewed(design := plan.design(task.subject))
+            if reviewed.corrected or reviewed.unfit:
+                whose = {name: task.columns[name] for name in ("experiment", "seen_patients")}
+                yield from (whose | row for row in _as_reviewed(design, reviewed, task))
+
+
+def _as_reviewed(design: Design, reviewed: Reviewed, task: Task) -> Iterator[Row]:
+    objective, ruled_out = design.objective, set(reviewed.unfit)
+    predictions = read_predictions(task.artifact.folder, objective).remove(part="val")
+    held_out = pooled_over_folds(predictions, design.held_out_groups)
+    predicted_slides = set(held_out.filter(level="slide")["cohort", "slide_id"].rows())
+    slides = defaultdict(list)  # Of each predicted row: a slide itself, or all of a patient's.
+    for cohort, row in design.slides:
+        if (cohort.name, row.slide_id) in predicted_slides or not predicted_slides:
+            for slide_id in (row.slide_id, None):
+                slides[cohort.name, row.case_id, slide_id].append((cohort, row))
+
+    def label_of(labels: Iterable[Label | None]) -> Label | None:
+        known = [label for label in labels if label is not None]
+        return objective.patient_label(known) if known else None
+
+    for place, rows in held_out.group_by(PLACE, maintain_order=True):
+        labels, corrected, unfit = [], 0, 0
+        for own in map(slides.__getitem__, rows["cohort", "case_id", "slide_id"].rows()):
+            fit = [(cohort, row) for cohort, row in own if (cohort.name, row.slide_id) not in ruled_out]
+            labels.append(label_of(reviewed.label(*one) for one in fit))
+            corrected += labels[-1] != label_of(design.target.label(row) for _, row in fit)
+            unfit += not fit
+        kept, columns = rows.filter(pl.Series([one is not None for one in labels])), rows.select("^target_.*$").columns
+        targets = objective.targets([label for label in labels if label is not None]).reshape(-1, len(columns))
+        kept = kept.with_columns(pl.Series(name, values) for name, values in zip(columns, targets.T, strict=True))
+        where: Row = dict(zip(PLACE, place, strict=True))
+        where |= {"patients": kept["case_id"].n_unique(), "corrected": corrected, "unfit": unfit}
+        for metric, found in judged(kept, objective, objective.metrics, with_intervals=True).items():
+            yield where | {"metric": metric} | found._asdict()
 
 
 def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:

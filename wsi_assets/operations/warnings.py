@@ -1,29 +1,214 @@
 """Whatever was skipped, removed or is in doubt. `status`, `run`, SQL and the report all take it from here."""
 
+import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from wsi_assets.doubts import Doubt
-from wsi_assets.errors import Status, some_of
-from wsi_assets.operations.annotation_warnings import annotation_warnings
-from wsi_assets.operations.review_warnings import review_warnings
-from wsi_assets.operations.sheet_warnings import inbox_sheet_warnings, sheet_warnings
+from wsi_assets.cohorts.spellings import is_rewritten
+from wsi_assets.doubts import Doubt, Effect
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.task import Task
+from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
+from wsi_assets.heatmaps.drawn_classes import is_among, mixed_slides
+from wsi_assets.operations.record_rows import in_words
 from wsi_assets.operations.slide_rows import SlideRows
-from wsi_assets.operations.study_warning import StudyWarning
-from wsi_assets.plan.cohorts import CohortPlan
-from wsi_assets.plan.design_doubts import shared_with_training
-from wsi_assets.plan.reviewed import Reviewed
-from wsi_assets.plurals import counted
+from wsi_assets.pipeline.experiment.annotation_metrics import AnnotationMetricsStage
+from wsi_assets.pipeline.plan.cohort_files import as_text, files_by_slide, slide_of
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.design_doubts import shared_with_training
+from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.reviews import Review
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
-from wsi_assets.stages.task import Task
 
+_COLUMNS = ("subject", "kind", "cohort", "message", "effect")
+_OF_OTHER_VIEWERS = {".ndpa", ".qpdata", ".annotations", ".roi", ".zip", ".gz"}
+_LEFT_BY_WINDOWS = {"thumbs.db", "desktop.ini"}
+_UNUSED = {
+    "unsupported": "It is not used: only QuPath's .geojson and ASAP's .xml are read. Convert it, or move it away.",
+    "unmatched": "It is not used: it is named after no slide of the sheet. Rename it, or move it away.",
+    "ambiguous": "It is not used: its slide has another file in that folder. Keep one.",
+    "unopened": "It is not used: it cannot be opened. Correct its permissions or its link.",
+}
+_REWRITTEN = (
+    "A spreadsheet seems to have rewritten its id, as it does to give 2.02301E+11 or 3-Jan. Format that column as "
+    "text, and enter the ids again."
+)
 UNUSABLE = Doubt.UNUSABLE
 SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 """The rows that change with each score."""
+
+
+@dataclass(frozen=True)
+class StudyWarning:
+    subject: str
+    kind: str
+    """A `Doubt`, after any prefix that says that it is a scan's."""
+    cohort: str | None
+    message: str
+    is_of_file: bool = True
+    """Whether the subject is a slide or scan, whose id means something only within its cohort or inbox."""
+    is_of_design: bool = False
+    """Whether it comes from an experiment's plan, which knows its own marks."""
+    task: Task | None = field(default=None, compare=False)
+    """The one whose artefact holds it."""
+
+    @property
+    def effect(self) -> Effect:
+        return Doubt.of(self.kind).outcome
+
+    def as_row(self) -> Row:
+        return {name: str(own) if (own := getattr(self, name)) else None for name in _COLUMNS}
+
+
+def annotation_warnings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
+    settings = cohort.settings
+    if settings.outlines:
+        yield from _of_files(study, cohort, "outline", settings.outlines, cohort.outlines.values())
+        masks = [slide.output(TissueMaskStage.of).task for slide in cohort.slides if slide.outline]
+        yield from _of_classes(study, cohort, "outline", settings.outline_classes, masks)
+    if settings.annotations:
+        used = [file for own in cohort.annotations.values() for file in own.values()]
+        for folder in settings.annotations.values():
+            yield from _of_files(study, cohort, "annotation", folder, used)
+        files = {id(file) for file in used}
+        compared = [
+            task
+            for task in tasks
+            if isinstance(task.stage, AnnotationMetricsStage) and not files.isdisjoint(map(id, task.files))
+        ]
+        yield from _of_classes(study, cohort, "annotation", settings.annotation_classes, compared)
+
+
+def _of_files(
+    study: LiveStudy, cohort: CohortPlan, key: str, folder: Path, used: Collection[SourceFile]
+) -> Iterator[StudyWarning]:
+    name = cohort.name
+    if away := [file.path.name for file in used if file.path.is_relative_to(folder) and not file.path.exists()]:
+        message = f"All its {key}s are unreachable, and still count: {some_of(away)}. To drop them, remove `{key}s`."
+        yield StudyWarning(name, Doubt.of(f"unreachable_{key}s"), name, message, is_of_file=False)
+    for path, fault in _unused(study, cohort, folder, {file.path for file in used}):
+        subject = as_text(study.plan.files.relative(path))
+        yield StudyWarning(subject, Doubt.of(f"{fault}_{key}"), name, _UNUSED[fault], is_of_file=False)
+
+
+def _unused(study: LiveStudy, cohort: CohortPlan, folder: Path, used: Collection[Path]) -> Iterator[tuple[Path, str]]:
+    slides = {
+        row.slide_id.removeprefix(other.settings.id_prefix)
+        for other in study.plan.cohorts
+        if folder in (other.settings.outlines, *other.settings.annotations.values())
+        for row in other.sheet.rows
+    }
+    for name, paths in files_by_slide(folder).items():
+        fault = "unmatched" if name not in slides else "ambiguous" if len(paths) > 1 else "unopened"
+        yield from ((path, fault) for path in paths if fault == "unmatched" or path not in used)
+    # Among slides, a picture is no drawing. In a folder of its own, it may be a mask.
+    holds_slides = any(located.file.path.is_relative_to(folder) for located in cohort.located.values())
+    for path in _visible_files(folder):
+        if not slide_of(path) and (not holds_slides or path.suffix.lower() in _OF_OTHER_VIEWERS):
+            yield path, "unsupported"
+
+
+def _visible_files(root: Path) -> Iterator[Path]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        shown = (name for name in sorted(names) if not name.startswith(".") and name.lower() not in _LEFT_BY_WINDOWS)
+        yield from (Path(folder, name) for name in shown)
+
+
+def _of_classes(
+    study: LiveStudy, cohort: CohortPlan, key: str, wanted: Collection[str], tasks: Sequence[Task]
+) -> Iterator[StudyWarning]:
+    """Warn of mixed or absent drawn classes. All slides are compared, since each may hold a single, different class."""
+    drawn: dict[str, set[str]] = {}
+    targets: set[str] = set()
+    for task in tasks:
+        if stored := study.freshness.current(task):
+            drawn.setdefault(task.subject, set()).update(stored.summary.get("drawn_classes") or ())
+        if isinstance(task.stage, AnnotationMetricsStage):
+            targets.update(task.stage.class_of_value)
+    if not wanted:
+        message = (
+            f"The {key}s mix classes, and all of these count: {some_of(_classes(drawn), 24)}. "
+            f"Choose among them with {key}_classes."
+        )
+        for slide_id in mixed_slides(drawn, alike=targets):
+            yield StudyWarning(slide_id, Doubt.of(f"mixed_{key}_classes"), cohort.name, message)
+    elif (names := _classes(drawn)) and all(map(study.freshness.current, tasks)):
+        for absent in (one for one in wanted if not any(is_among(name, [one]) for name in names)):
+            message = f"No {key} has the class '{absent}' of {key}_classes. {suggest(absent, names)}"
+            yield StudyWarning(cohort.name, Doubt.of(f"absent_{key}_class"), cohort.name, message, is_of_file=False)
+
+
+def _classes(drawn: Mapping[str, Collection[str]]) -> list[str]:
+    return sorted({name for own in drawn.values() for name in own})
+
+
+def review_warnings(plan: Plan) -> Iterator[StudyWarning]:
+    latest = {
+        (own.sheet, own.change.slide_id, *own.change.values): (review, own.cohort)
+        for review in plan.reviews.standing
+        if (own := review.correction)
+    }
+    for review, cohort in latest.values():
+        if cause := why_lapsed(plan, review):
+            message = (
+                f"The correction to {review.label} by {review.signed.who} no longer counts: {cause}. It would again if "
+                "the row came back as it was. To be rid of it, undo it in the viewer."
+            )
+            yield StudyWarning(review.slide_id, Doubt.REVIEW_LAPSED, cohort, message)
+    for reviews in plan.reviews.disputes():
+        said, last = " ".join(f"{review.signed.who}: {in_words(review)}" for review in reviews), reviews[-1]
+        message = f"Its reviewers disagree. {said} Unfit counts, or else the last correction. Undo one in the viewer."
+        yield StudyWarning(last.slide_id, Doubt.REVIEW_DISPUTED, last.cohort or last.inbox_id, message)
+
+
+def why_lapsed(plan: Plan, review: Review) -> str | None:
+    if not review.correction:
+        return None
+    changes = ((cohort, change) for cohort in plan.cohorts if (change := cohort.corrections.get(review.id)))
+    rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.sheet)]
+    if any(change.lies_over(row) or change.is_taken_into(row) for change, row in rows):
+        return None
+    return "its row of the sheet has been edited since" if rows else "no cohort has that row now"
+
+
+def sheet_warnings(cohort: CohortPlan) -> Iterator[StudyWarning]:
+    name = cohort.name
+    yield from (StudyWarning(name, kind, name, message, is_of_file=False) for kind, message in cohort.id_doubts)
+    for slide_id in () if cohort.sources else cohort.sheet.by_slide.keys() - cohort.found.keys():
+        if is_rewritten(slide_id.removeprefix(cohort.settings.id_prefix)):
+            yield StudyWarning(slide_id, Doubt.REWRITTEN_ID, name, _REWRITTEN)
+
+
+def inbox_sheet_warnings(inbox: Inbox) -> Iterator[StudyWarning]:
+    if not inbox.settings.labels:
+        return
+    with suppress(StudyError):  # Scores must not wait for a sheet. `run` and the sensor report its fault.
+        (labels := InboxLabels(inbox)).check()
+        if column := labels.unused_label_column():
+            message = f"No row of `labels` has a value in '{column}', so it has no inbox_metrics."
+            yield StudyWarning(inbox.name, Doubt.NO_LABELS.of_scan, inbox.name, message, is_of_file=False)
+        slips = labels.slips()
+        pairs = some_of((f"'{typed}' for '{meant}'" for typed, meant in slips.items()), 4)
+        message = f"Its row in `labels` matches no scan, and is one slip from a scan that has no row: {pairs}."
+        yield from (StudyWarning(typed, Doubt.LABEL_SLIP.of_scan, inbox.name, message) for typed in slips)
+        for typed in filter(is_rewritten, labels.unmatched()):
+            yield StudyWarning(typed, Doubt.REWRITTEN_ID.of_scan, inbox.name, _REWRITTEN)
+        if (model := inbox.model) and model.classes:
+            message = f"Its label is none of {some_of(model.classes)}, so it is left out of inbox_metrics."
+            known = {*model.class_of_value, *(name.casefold() for name in model.classes)}
+            for scan_id in inbox.known_files:
+                if (label := labels.row_of(scan_id).label) and label.casefold() not in known:
+                    yield StudyWarning(scan_id, Doubt.OTHER_LABEL.of_scan, inbox.name, message)
 
 
 def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:

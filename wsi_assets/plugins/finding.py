@@ -1,17 +1,139 @@
-"""From a name in a study to a plug-in, and from a plug-in in a task or a model to its code."""
+"""Find a plug-in by its name or its reference, and import it afresh once its source has changed."""
 
-from collections.abc import Iterable, Mapping
+import importlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from importlib.metadata import entry_points
 from os import PathLike, fspath
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
-from wsi_assets.errors import StudyError
-from wsi_assets.plugins.importing import Found, imported_so_far, plugins_in
-from wsi_assets.plugins.plugin import Origin, Plugin
+from wsi_assets.digests import cached_full_hash, text_hash
+from wsi_assets.errors import StudyError, describe, is_full_disk
+from wsi_assets.plugins.fingerprints import OwnModules, Sources
+from wsi_assets.plugins.plugin import Origin, Plugin, Registration, registered_in
 
+_ADDED_TO_PATH: set[str] = set()
+_LOCK = threading.RLock()
 ENTRY_POINT_GROUP = "wsi_assets.plugins"
+
+
+# Import a file or module of plug-ins, and import it afresh once its source has changed. Sensors, notebooks and Dask
+# workers outlive many edits, and must never run old code under a new fingerprint.
+
+
+class Found(NamedTuple):
+    plugin: Plugin
+    registration: Registration
+
+
+class _Imported(NamedTuple):
+    found: list[Found]
+    hashes: dict[Path, str | None]
+    modules: set[str]
+
+
+_IMPORTED: dict[Origin, _Imported] = {}
+
+
+def plugins_in(origin: Origin) -> list[Found]:
+    with _LOCK:
+        last = _IMPORTED.get(origin)
+        if last is None or last.hashes != _hashes(last.hashes):
+            with blaming_plugin(f"The plug-in {origin} cannot be loaded", origin):
+                _IMPORTED[origin] = _import(origin)
+        return _IMPORTED[origin].found
+
+
+def imported_so_far() -> list[Found]:
+    with _LOCK:
+        return [found for imported in _IMPORTED.values() for found in imported.found]
+
+
+@contextmanager
+def blaming_plugin(fault: str, origin: Origin | None) -> Iterator[None]:
+    """Run the owner's code. What it raises becomes one message, with its line, and what it prints spoils no CSV."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        if is_full_disk(error) or isinstance(error, MemoryError):
+            raise
+        detail = " ".join(describe(error).split())[:400].rstrip(".")
+        raise StudyError(f"{fault}: {detail}{_place_of(error, origin)}.") from error
+
+
+def _import(origin: Origin) -> _Imported:
+    _prefer_folder(origin.folder)
+    importlib.invalidate_caches()
+    own = OwnModules(origin.folder, origin.package)
+    for name in _outdated_modules(origin):
+        sys.modules.pop(name, None)
+    with _without_bytecode():
+        module = _run_file(Path(str(origin))) if origin.is_file else importlib.import_module(origin.name)
+    modules = own.imported() | {module.__name__: module}
+    registrations = [one for own_module in modules.values() for one in registered_in(own_module)]
+    sources = Sources(own, registrations)
+    found = [Found(Plugin(one.kind, one.name, sources.fingerprint(one), origin), one) for one in registrations]
+    if not found:
+        raise StudyError("it registers nothing. Put a decorator such as @wsi_assets.register_encoder(NAME) in it")
+    files = [Path(file) for one in modules.values() if (file := getattr(one, "__file__", None))]
+    return _Imported(
+        found, _hashes([*files, *sources.files, *(p for one in registrations for p in one.reads)]), {*modules}
+    )
+
+
+def _outdated_modules(origin: Origin) -> set[str]:
+    """Return the modules to import anew: this origin's may be edited, and other folders' may have the same names."""
+    earlier = (own for other, own in _IMPORTED.items() if other == origin or (other.folder and origin.folder))
+    in_its_folder = OwnModules(origin.folder).imported()  # A failed import leaves some, as does a notebook.
+    return {*in_its_folder, *(name for own in earlier for name in own.modules)}
+
+
+def _prefer_folder(folder: Path | None) -> None:
+    """Put the folder on `sys.path`: after the libraries, so that it hides none, and before other plug-ins' folders."""
+    if folder is None or (str(folder) in sys.path and str(folder) not in _ADDED_TO_PATH):
+        return
+    _ADDED_TO_PATH.add(str(folder))
+    others = [entry for entry in sys.path if entry in _ADDED_TO_PATH and entry != str(folder)]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _ADDED_TO_PATH), str(folder), *others]
+
+
+def _run_file(path: Path) -> ModuleType:
+    module = ModuleType(f"wsi_assets_plugin_{text_hash(str(path))}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+@contextmanager
+def _without_bytecode() -> Iterator[None]:
+    """Write no bytecode. Python would trust it after an edit within the same second that keeps the file's size."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _hashes(files: Iterable[Path]) -> dict[Path, str | None]:
+    return {file: cached_full_hash([file]) if file.is_file() else None for file in files}
+
+
+def _place_of(error: BaseException, origin: Origin | None) -> str:
+    """Name the owner's last line before the error. A SyntaxError names its own."""
+    if origin is None:
+        return ""
+    modules = OwnModules(origin.folder, origin.package).imported().values()
+    files = {str(origin), *(getattr(one, "__file__", None) for one in modules)}
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
 class Installed(NamedTuple):

@@ -1,16 +1,24 @@
-"""List and download objects through fsspec. Whatever goes wrong on the way is raised as `UnreachableError`."""
+"""List and download objects through fsspec, and mirror a remote folder as a skeleton of empty files."""
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import replacing
 from wsi_assets.errors import StudyError, UnreachableError, WsiAssetsError, is_full_disk, missing_extra
+from wsi_assets.shipped import cache_folder
+from wsi_assets.slides.files import files_by_folder, parts_of
+from wsi_assets.slides.formats import DICOM_SUFFIXES, SLIDE_SUFFIXES, may_be_bare_dicom
+from wsi_assets.study.schema import Url
 
 _S3 = ("s3://", "s3a://")
 _CHUNK_BYTES = 32 << 20
@@ -18,6 +26,12 @@ _ATTEMPTS = 2
 _HASH_OF_CONTENT = re.compile(r"(?!0{32})[0-9a-f]{32}(-\d+)?")
 """An MD5, or that of an upload's parts. Some gateways give zeros, or a date, for every ETag."""
 _STAMPS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "modify", "created")
+_DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
+_LONGEST_NAME_BYTES = 255
+_STREAMS = 8
+
+
+# List and download objects through fsspec. Whatever goes wrong on the way is raised as `UnreachableError`.
 
 
 class ServerError(UnreachableError):
@@ -123,3 +137,73 @@ def _talking(failure: str, *, of: str | None = None) -> Iterator[None]:
         if of and isinstance(error, FileNotFoundError | PermissionError):
             raise UnreachableError(f"{of} is gone, or may not be read ({said}). Restore it, and run again.") from None
         raise ServerError(f"{failure}: {said}. Check the server and the credentials, and run again.") from None
+
+
+@dataclass(frozen=True)
+class Listing:
+    url: Url
+    root: Path
+    """The skeleton. It lasts as long as `listed` is open."""
+    objects: Mapping[Path, RemoteObject]
+    passed_over: Sequence[str]
+    """Objects whose names no file can have."""
+
+    def address(self, path: Path) -> str:
+        return f"{self.url}/{path.relative_to(self.root).as_posix()}"
+
+    def parts(self, path: Path) -> tuple[RemoteObject, ...]:
+        return tuple(self.objects[part] for part in parts_of(path))
+
+    def signature(self, path: Path) -> str:
+        """Hash the parts' versions. Only the names within a folder count, since they place a Zarr's chunks."""
+        inside = f"{self.address(path)}/"
+        parts = self.parts(path)
+        return digest([(part.version, part.url.startswith(inside) and part.url.removeprefix(inside)) for part in parts])
+
+
+@contextmanager
+def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
+    """With `still_filling`, as for an inbox, the skeleton also tells whether an `.mrxs` lacks parts."""
+    found = list_objects(str(url))
+    usable = {name: own for name, own in found.items() if all(map(_is_file_name, name.split("/")))}
+    folders = {folder for name in usable for folder in Path(name).parents}
+    # Some tools mark a folder with an empty object of its name.
+    passed_over = [name for name, own in found.items() if own.size and (name not in usable or Path(name) in folders)]
+    with TemporaryDirectory(prefix="wsi-assets-listing-") as temporary:
+        root = Path(temporary)
+        for folder in sorted(folders):
+            (root / folder).mkdir(exist_ok=True)
+        objects = {root / name: own for name, own in usable.items() if Path(name) not in folders}
+        for path in objects:
+            path.touch()
+        _add_headers(root, objects, still_filling=still_filling)
+        yield Listing(url, root, objects, passed_over)
+
+
+def _is_file_name(name: str) -> bool:
+    return name not in {"", ".", ".."} and "\0" not in name and len(name.encode()) <= _LONGEST_NAME_BYTES
+
+
+def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_filling: bool) -> None:
+    """Names alone do not tell which DICOM files are one series, nor which files an `.mrxs` should have."""
+    searched = {folder for folder, _ in files_by_folder(root, SLIDE_SUFFIXES)}  # A Zarr's chunks are named like DICOM.
+    sizes = {
+        path: _DICOM_HEADER_BYTES
+        for path in objects
+        if (path.suffix.lower() in DICOM_SUFFIXES or may_be_bare_dicom(path.name)) and path.parent in searched
+    }
+    sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == "Slidedat.ini"}
+    with ThreadPoolExecutor(_STREAMS) as pool:
+        for path, head in zip(
+            sizes, pool.map(_head_of, [objects[path] for path in sizes], sizes.values()), strict=True
+        ):
+            path.unlink()
+            path.symlink_to(head)
+
+
+def _head_of(listed: RemoteObject, size: int) -> Path:
+    """Return a file with the object's first bytes, which are downloaded once."""
+    if not (kept := cache_folder("headers") / listed.version).exists():
+        with replacing(kept) as draft:
+            download(listed, draft, first_bytes=size)
+    return kept

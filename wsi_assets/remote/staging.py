@@ -1,21 +1,129 @@
-"""A remote slide or bag, and its copy in the scratch."""
+"""A remote slide or bag, and its copy in a bounded scratch folder that all of one user's processes share."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from wsi_assets.digests import digest, stat_signature
+from wsi_assets.errors import WsiAssetsError
 from wsi_assets.remote.client import RemoteObject, download
-from wsi_assets.remote.scratch import Scratch
+from wsi_assets.shipped import cache_folder
+from wsi_assets.study.schema import ComputeSettings
 
+_POLL_S = 0.2
 _T = TypeVar("_T")
 _STREAMS = 8
+
+
+# A bounded folder of local copies, shared by every process of one user. The copy that was used longest ago goes first.
+# A copy's folder is named with its size and made before the download, so the names alone say how full the scratch is.
+
+
+@dataclass(frozen=True)
+class Scratch:
+    folder: Path
+    limit_bytes: int
+
+    @classmethod
+    def of(cls, compute: ComputeSettings) -> Self:
+        """The scratch deletes files, so it keeps to a folder of its own within the one that the study names."""
+        folder = compute.scratch / f"wsi-assets-{os.getuid()}" if compute.scratch else cache_folder("scratch")
+        return cls(folder, int(compute.scratch_gb * 1e9))
+
+    def place(self, key: str, size: int) -> Path:
+        return self.folder / "copies" / f"{key}-{size}"
+
+    @contextmanager
+    def holding(self, places: Sequence[Path], *, patient: bool = False) -> Iterator[None]:
+        """Make room for the places, and keep them from eviction. Wait while others hold the room.
+
+        What this thread holds already counts as its own need, unless it is `patient`: another will let go of that.
+        """
+        wanted, thread = {place.name for place in places}, f"{os.getpid()}.{threading.get_ident()}"
+        lease = self.folder / "leases" / f"{thread}.{uuid.uuid4().hex}.txt"
+        self._prepare()
+        with ExitStack() as held:
+            held.callback(_remove_lease, lease)
+            while True:
+                with FileLock(self.folder / "room.lock"):
+                    leases = self._live_leases()
+                    own = (names for path, names in leases.items() if path.name.startswith(f"{thread}."))
+                    self._require_room(wanted if patient else wanted.union(*own))
+                    if self._make_room(wanted, keeping=wanted.union(*leases.values())):
+                        held.enter_context(FileLock(lease.with_suffix(".lock"), thread_local=False))
+                        lease.write_text("\n".join(wanted), encoding="ascii")
+                        break
+                time.sleep(_POLL_S)
+            yield
+
+    def _prepare(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for name in ("copies", "leases"):
+                (self.folder / name).mkdir(exist_ok=True)
+        except OSError as error:
+            raise WsiAssetsError(f"{self.folder} cannot be made ({error.strerror}). Correct compute.scratch.") from None
+
+    def _require_room(self, names: Collection[str]) -> None:
+        if (needed := _bytes_of(names)) > self.limit_bytes:
+            what = "Its file needs" if len(names) == 1 else f"It reads {len(names)} files together, which need"
+            raise WsiAssetsError(
+                f"{what} {needed / 1e9:.3g} GB of scratch, and compute.scratch_gb is {self.limit_bytes / 1e9:g}. "
+                "Raise that."
+            )
+
+    def _make_room(self, wanted: set[str], *, keeping: set[str]) -> bool:
+        copies = self.folder / "copies"
+        present = set(os.listdir(copies))  # noqa: PTH208 - There may be 100,000.
+        if not wanted <= present and _bytes_of(keeping) > self.limit_bytes:
+            return False
+        if (excess := _bytes_of(present | wanted) - self.limit_bytes) > 0:
+            for name in sorted(present - keeping, key=lambda name: (copies / name).stat().st_mtime_ns):
+                shutil.rmtree(copies / name)
+                if (excess := excess - _bytes_of([name])) <= 0:
+                    break
+        for name in wanted:
+            (copies / name).mkdir(exist_ok=True)
+            os.utime(copies / name)
+        return True
+
+    def _live_leases(self) -> dict[Path, set[str]]:
+        """Return the places that each lease holds, and remove the leases of dead processes, whose locks are free."""
+        live = {}
+        for lease in (self.folder / "leases").glob("*.txt"):
+            try:
+                with FileLock(lease.with_suffix(".lock"), blocking=False):
+                    _remove_lease(lease)
+            except Timeout:
+                live[lease] = set(_text_of(lease).split())
+        return live
+
+
+def _text_of(lease: Path) -> str:
+    try:
+        return lease.read_text(encoding="ascii")
+    except FileNotFoundError:  # Its holder has just let go.
+        return ""
+
+
+def _remove_lease(lease: Path) -> None:
+    lease.unlink(missing_ok=True)
+    lease.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def _bytes_of(names: Collection[str]) -> int:
+    return sum(int(size) for name in names if (size := name.rpartition("-")[2]).isdigit())
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,29 @@
-"""One experiment's results, as its page and its paper both read them."""
+"""One experiment's results, as its page and its paper both read them, and its findings in sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wsi_assets.doubts import Doubt, marks_among
+from wsi_assets.errors import agreeing, counted
 from wsi_assets.evaluation.colours import OKABE_ITO
-from wsi_assets.objectives.catalog import quantity_of
-from wsi_assets.reports.results import Results, Row
+from wsi_assets.evaluation.judging import RATES
+from wsi_assets.objectives import quantity_of
+from wsi_assets.reports.folder import Results
+from wsi_assets.reports.wording import Row, listed, metric_name, number, p_is, with_interval
 
 _HELD_OUT: dict[object, str] = {
     "site": "Whole sites were held out.",
     "patient": "Patients were held out, but the model may have seen their sites.",
 }
+AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
+    ORDER BY experiment, part DESC, cohort"""
+_MOST_IN_A_SENTENCE = 8
+_SEVERAL_CHOSEN = "SELECT 1 FROM selections WHERE experiment = $1 AND chosen HAVING count(DISTINCT member) > 1"
+_AS_REVIEWED = """FROM reviewed_metrics WHERE value NOT NULL AND corrected + unfit > 0
+    AND experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND metric = $5"""
+_COVERED = """SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM outcome_predictions
+    WHERE experiment = $1 AND cohort = $2 AND part = $3 HAVING share NOT NULL"""
 
 
 class Place(NamedTuple):
@@ -142,3 +153,104 @@ class Experiment:
                 NOT starts_with(subgroup_value, 'up to '), subgroup_value""",
             *(self.metric, self.classes),
         )
+
+
+def verdict(row: Mapping[str, Any]) -> str:
+    """`row` is from `AGAINST_COVARIATES`."""
+    patients = counted(row["patients"], f"{row['part']} patient")
+    where = f"On {patients} of {row['cohort']}"
+    if row["difference"] == 0:
+        return (
+            f"{where}, the image is not shown to add to the covariates: {metric_name(row['metric'])} does not change."
+        )
+    if row["low"] is None:
+        return f"{where}, whether the image adds to the covariates cannot be judged. {row['note']}"
+    finding = "adds to" if row["low"] > 0 else "takes from" if row["high"] < 0 else "is not shown to add to"
+    change = with_interval(row["difference"], row["low"], row["high"], signed=True)
+    return f"{where}, the image {finding} the covariates: {metric_name(row['metric'])} changes by {change}."
+
+
+def findings(experiment: Experiment) -> list[str]:
+    """Return a paragraph for the test sets, and one for each external cohort."""
+    return [" ".join(_at(experiment, place)) for place in experiment.places]
+
+
+def cautions(experiment: Experiment) -> Iterator[str]:
+    if not experiment.by_fold:
+        yield "It has no test results: it has not run since the study changed, or has no test set."
+    if notes := [row["note"] for row in experiment.by_fold if row["value"] is None]:
+        share = f"{len(notes)} of {counted(len(experiment.by_fold), 'test set')}"
+        yield f"{share} {agreeing(len(notes), 'has', 'have')} no result. {' '.join(dict.fromkeys(notes))}"
+    if experiment.row["selection"] == "best" and experiment.rows(_SEVERAL_CHOSEN):
+        yield (
+            "The folds chose different members, whose predictions may be on different scales. That can lower a pooled "
+            "figure, so read the mean over folds beside it."
+        )
+
+
+def _at(experiment: Experiment, place: Place) -> Iterator[str]:
+    metrics, unit = experiment.pooled(place), experiment.unit
+    headline = metrics[experiment.metric]
+    where = f"Among {counted(headline['patients'], 'patient')} in {place.in_words}"
+    if headline["value"] is None:
+        yield f"{where}, {_the(experiment.metric)} could not be measured. {headline['note']}"
+        return
+    yield f"{where}, {_the(experiment.metric)} by {unit} was {_estimate(headline)}."
+    if headline["low"] is None and headline["note"]:
+        yield headline["note"]
+    for row in experiment.rows(_AS_REVIEWED, *place, unit, experiment.metric):
+        yield (
+            f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
+            f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {_estimate(row)}."
+        )
+    if headline["fold_sd"] is not None:
+        mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
+        yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."
+    if unit == "slide" and (by_patient := experiment.pooled(place, "patient")[experiment.metric])["value"] is not None:
+        yield f"By patient it was {_estimate(by_patient)}."
+    yield experiment.held_out(place)
+    if marks := experiment.marks(place):
+        yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
+    others = {name: row for name, row in metrics.items() if row is not headline and row["value"] is not None}
+    if rates := {name: others.pop(name) for name in RATES if name in others}:
+        rule = "At the operating point" if experiment.operating_points else "With the likelier class as the prediction"
+        yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
+    yield from _other_metrics(others, unit)
+    for row in experiment.rows(_COVERED, *place):
+        yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
+    if test := experiment.pooled(place, "patient").get("log_rank_p"):
+        yield f"The log-rank test of high against low risk gave {p_is(test['value'])}."
+    yield from _comparisons(experiment, place)
+
+
+def _other_metrics(metrics: dict[str, Row], unit: str) -> Iterator[str]:
+    known = {name: row for name, row in metrics.items() if "log_rank" not in name}
+    of_classes = {name.removeprefix("auc:"): known.pop(name) for name in list(known) if name.startswith("auc:")}
+    if known:
+        yield f"By {unit}, {_all(known)}."
+    if len(of_classes) > _MOST_IN_A_SENTENCE:
+        values = [row["value"] for row in of_classes.values()]
+        yield f"Against the rest, the classes' AUCs ran from {number(min(values))} to {number(max(values))}."
+    elif of_classes:
+        aucs = listed(f"{_estimate(row)} for {name}" for name, row in of_classes.items())
+        yield f"Against the rest, the AUC was {aucs}."
+
+
+def _comparisons(experiment: Experiment, place: Place) -> Iterator[str]:
+    rows = [row for row in experiment.comparisons if (row["cohort"], row["part"]) == place]
+    yield from (verdict(row) for row in rows if row["baseline"] == f"{experiment.name}__covariates_only")
+    if (made := max((row["comparisons"] or 0 for row in rows), default=0)) > 1:
+        yield f"The study tested {made:,} pairs of experiments here, so the table of them adjusts its p-values."
+
+
+def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:
+    return listed(f"{_the(name, classes)} was {_estimate(row)}" for name, row in metrics.items())
+
+
+def _the(metric: str, classes: Sequence[str] = ()) -> str:
+    name = metric_name(metric, classes)
+    return name if name.partition(" ")[0].endswith("'s") or metric == "r2" else f"the {name}"
+
+
+def _estimate(row: Row) -> str:
+    return with_interval(row["value"], row["low"], row["high"])

@@ -8,13 +8,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import jinja2
 
 from wsi_assets.drafts import replacing
-from wsi_assets.plurals import counted
+from wsi_assets.errors import counted
 from wsi_assets.reports.charts import as_plotly
-from wsi_assets.reports.rows import filled_columns
-from wsi_assets.reports.wording import number
+from wsi_assets.reports.wording import Row, fetch_rows, filled_columns, number
 from wsi_assets.scoring import NOTICE
 
 _OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
@@ -79,3 +79,16 @@ def _templates() -> jinja2.Environment:
         "filled_columns": filled_columns,
     }
     return environment
+
+
+class Results:
+    def __init__(self, database: duckdb.DuckDBPyConnection, study_folder: Path, report: ReportFolder) -> None:
+        self._database = database
+        self.study_folder = study_folder
+        self.report = report
+
+    def rows(self, query: str, *parameters: object) -> list[Row]:
+        return fetch_rows(self._database.execute(query, parameters))
+
+    def picture(self, path_in_study: str) -> str:
+        return self.report.picture(self.study_folder / path_in_study)

@@ -1,11 +1,20 @@
-"""How the report and the paper write counts, lists, metrics and intervals."""
+"""How the report and the paper write counts, lists, metrics and intervals, and what they leave unsaid."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from wsi_assets.evaluation.proportions import RATES
-from wsi_assets.plurals import counted
+from wsi_assets.cohorts.clinical import looks_like_a_number, stated
+from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.errors import counted
+from wsi_assets.evaluation.judging import RATES
 
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Row = dict[str, Any]
 _METRICS = {
     "auc": "AUC",
     "auprc": "area under the precision-recall curve",
@@ -20,6 +29,24 @@ _METRICS = {
     "npv": "negative predictive value",
 }
 MOST_LISTED = 12
+_IDS = ("case_id", "slide_id")
+_CROWD = 5
+"""So many patients must share a value before a condition may be quoted with it."""
+_VALUE = r"'(?:[^']|'')*'|(?<![\w.])\d[\w.]*"
+_BOUNDS = re.compile(
+    rf"(?:<=|>=|<(?!>)|(?<!<)>|\bBETWEEN\s+(?:DATE\s*)?(?:{_VALUE})\s+AND)\s*(?:DATE\s*)?(?:-?\d[\d.]*|'\d{{4}}[-\d]*')",
+    re.IGNORECASE,
+)
+_FREE_TEXT = re.compile(r"--|/\*|\$")
+
+
+def filled_columns(rows: Sequence[Row]) -> list[str]:
+    return [column for column in rows[0] if any(row[column] is not None for row in rows)]
+
+
+def fetch_rows(answer: "DuckDBPyConnection") -> list[Row]:
+    columns = [column[0] for column in answer.description]
+    return [dict(zip(columns, row, strict=True)) for row in answer.fetchall()]
 
 
 def slides_of_patients(row: Mapping[str, Any]) -> str:
@@ -71,3 +98,39 @@ def with_interval(value: float, low: float | None, high: float | None, *, signed
 
 def p_is(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}" if p < 0.1 else f"p = {p:.2f}"
+
+
+def round_ticks(last: float, *, whole: bool = False) -> list[float]:
+    from matplotlib.ticker import MaxNLocator  # Slow to import, and many runs draw no chart.
+
+    return [tick for tick in map(float, MaxNLocator(5, integer=whole).tick_values(0, last)) if 0 <= tick <= last]
+
+
+def singles_out(rows: Sequence[SheetRow], column: str, *, is_a_code: bool) -> bool:
+    """Tell whether it is a column of ids or names: most patients have a value to themselves, which is no measure."""
+    holders = _holders(rows, [column])
+    if column in _IDS or (not is_a_code and sum(map(looks_like_a_number, holders)) > len(holders) / 2):
+        return column in _IDS
+    alone = {patient for own in holders.values() if len(own) == 1 for patient in own}
+    return len(alone) > len(set().union(*holders.values())) / 2
+
+
+def condition_in_words(condition: str, rows: Sequence[SheetRow]) -> str:
+    """Quote it only if it reads no id, and each value in it is a bound or is shared by several patients."""
+    words = {column_key(name.strip('"')) for name in re.findall(r'"[^"]+"|\w+', condition)}
+    columns = sorted(words & {*_IDS, *(name for row in rows for name in row.values)})
+    common = {value.casefold() for value, own in _holders(rows, columns).items() if len(own) >= _CROWD}
+    values = re.findall(_VALUE, _BOUNDS.sub(" ", condition))
+    is_general = all(value.strip("'").casefold() in {*common, ""} for value in values)
+    if is_general and words.isdisjoint(_IDS) and not _FREE_TEXT.search(condition):
+        return f"the condition {condition}"
+    return f"a condition on {listed(columns) or 'the sheet'}"
+
+
+def _holders(rows: Sequence[SheetRow], columns: Sequence[str]) -> dict[str, set[str]]:
+    """Return the patients who have each value."""
+    holders = defaultdict(set)
+    for row in rows:
+        for value in filter(None, (stated(row.get(column)) for column in columns)):
+            holders[value].add(row.case_id)
+    return holders

@@ -5,8 +5,8 @@ from importlib.metadata import version
 from typing import Any
 
 from wsi_assets.doubts import marks_among
+from wsi_assets.errors import counted
 from wsi_assets.objectives.objective import Calibration
-from wsi_assets.plurals import counted
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder

@@ -1,15 +1,23 @@
-"""`model.json`: what a model's folder holds. Reading it loads no weights."""
+"""`model.json`: what a model's folder holds, and what it asks of a scan. Reading it loads no weights."""
 
 import json
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from wsi_assets.cohorts.clinical import Value, Values, numbers_among
+from wsi_assets.cohorts.spellings import plain
 from wsi_assets.digests import cached_full_hash, digest
-from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import DamagedModelError, Status, StudyError, UnusableSlideError, WsiAssetsError, some_of
+from wsi_assets.objectives.covariate_head import Coding, CovariateHead
 from wsi_assets.scoring.seen import UNKNOWN, Seen
+from wsi_assets.slides.files import parts_of
+from wsi_assets.slides.formats import CAMERA_SUFFIXES, PHOTO_SUFFIXES, READABLE_SUFFIXES
+from wsi_assets.slides.presets import PRESETS, Segmentation
 
 MODEL_FORMAT = 3
 MANIFEST = "model.json"
@@ -17,7 +25,7 @@ TRUST_FILES = ("trust.json", "novelty.safetensors")
 
 
 @dataclass(frozen=True)
-class Member:
+class FoldModel:
     """One fold. File names are relative to the folder."""
 
     checkpoint: str
@@ -45,7 +53,7 @@ class ModelFolder:
     """As `study.toml` names it."""
     classes: list[str]
     class_of_value: dict[str, str]
-    members: list[Member]
+    members: list[FoldModel]
     seen: list[str]
     """Hashes of the files and patients that it was trained or calibrated on. An export's are sealed."""
     imported: bool = False
@@ -75,6 +83,9 @@ class ModelFolder:
         """A hash of all that decides its scores, and of no name."""
         return self.export_of or self._content
 
+    def as_input(self) -> tuple[str, str]:
+        return "model", self.identity
+
     @cached_property
     def _content(self) -> str:
         members = [([self.file_hashes[name] for name in one.files], one.provenance) for one in self.members]
@@ -92,7 +103,7 @@ class ModelFolder:
             members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported, *filter(None, later)
         )
 
-    def takes(self, member: Member) -> list[dict[str, Any]]:
+    def takes(self, member: FoldModel) -> list[dict[str, Any]]:
         """Return the provenances that a member takes. CLAM's own bags state only their width."""
         elsewhere = {"width": member.provenance["width"]} if self.imported else member.trained_on
         return [member.provenance, *filter(None, [elsewhere])]
@@ -134,7 +145,7 @@ class ModelFolder:
                     f"{folder} has format {found}, and this release reads {MODEL_FORMAT}. Upgrade wsi-assets."
                 )
             sizes, identity = (stated.pop("file_bytes"), None) if found == 1 else ({}, stated.pop("identity"))
-            saved = cls(**stated | {"folder": folder, "members": [Member(**member) for member in stated["members"]]})
+            saved = cls(**stated | {"folder": folder, "members": [FoldModel(**member) for member in stated["members"]]})
             model = saved._hashed()
             changed = [name for name, size in sizes.items() if (folder / name).stat().st_size != size]
             changed += [name for name, own in saved.file_hashes.items() if model.file_hashes[name] != own]
@@ -157,3 +168,61 @@ class ModelFolder:
 
 def _damaged(folder: Path, fault: str) -> DamagedModelError:
     return DamagedModelError(f"The model in {folder} is damaged: {fault}. Copy it again.", fault)
+
+
+# The rules by which a model's training tissue was found, and which of them suit a new file. Rules for photographs take
+# the whole field as tissue. On a scanned slide they would take its glass too, so a model keeps the two kinds apart.
+
+
+def usual_rules(files: Iterable[tuple[Path, Segmentation]]) -> dict[str, Segmentation]:
+    """Return the commonest rules for each kind of file. The files need not be reachable."""
+
+    def kind(suffix: str, rules: Segmentation) -> str:
+        is_folder_of_photos = rules.whole_field and suffix not in READABLE_SUFFIXES
+        return "photo" if suffix in CAMERA_SUFFIXES or is_folder_of_photos else "slide"
+
+    counts = Counter((kind(path.suffix.lower(), rules), rules) for path, rules in files)
+    return dict(sorted(counts, key=lambda pair: (counts[pair], repr(pair))))
+
+
+def rules_for(path: Path, model: ModelFolder) -> Segmentation:
+    """Return the model's rules for this kind of file. For a kind that it did not train on, return the default."""
+    parts = parts_of(path) if (is_folder := path.is_dir()) else [path]
+    suffixes = {part.suffix.lower() for part in parts}
+    is_photo = suffixes <= (PHOTO_SUFFIXES if len(parts) > 1 else CAMERA_SUFFIXES)
+    default = PRESETS["photo"] if is_photo else Segmentation()
+    if (stated := model.masks.get("photo" if is_photo else "slide")) is None:
+        return default
+    own = Segmentation(**stated)
+    is_unsuited = (own.precut and not is_folder) or (own.whole_field and not suffixes <= PHOTO_SUFFIXES)
+    return default if is_unsuited else own
+
+
+def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) -> tuple[Values, dict[str, str]]:
+    """Also return what had to be assumed, by kind. A scan with none of them gets no prediction."""
+    by_covariate = list(zip(*(head.codings for head in heads), strict=True))
+    columns = [codings[0].column for codings in by_covariate]
+    if not texts:
+        reason = (
+            f"It waits for its covariates: {some_of(columns, 24)}. Give them in its row of the inbox's `labels`, "
+            "or of the sheet that --covariates names."
+        )
+        raise UnusableSlideError(Status.MISSING, reason)
+    values = tuple(_value(codings, texts.get(codings[0].column)) for codings in by_covariate)
+    doubts = [
+        f"Its {column} is " + ("missing" if value is None else f"'{texts[column]}', unlike any training patient's")
+        for column, codings, value in zip(columns, by_covariate, values, strict=True)
+        if not any(coding.has_seen(value) for coding in codings)
+    ]
+    note = "What is missing or of an unknown category counts as the training patients' average."
+    return values, {Doubt.COVARIATES: f"{'. '.join(doubts)}. {note}"} if doubts else {}
+
+
+def _value(codings: Sequence[Coding], text: str | None) -> Value:
+    if text is None or all(coding.mean is None for coding in codings):
+        return text and plain(text)
+    try:
+        return numbers_among({"": text}, codings[0].column)[text]
+    except StudyError:
+        reason = f"Its {codings[0].column}, '{text}', is not plainly a number. Correct it in its row."
+        raise UnusableSlideError(Status.UNREADABLE, reason) from None

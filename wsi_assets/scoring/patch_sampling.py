@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wsi_assets.encoders.encoder import Features
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.spreading import Indices, spread_order
+from wsi_assets.slides.patches import Indices, PatchBag, spread_order
 
 _FIRST_SAMPLE, _PARTS = 512, 8
 

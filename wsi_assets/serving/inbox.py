@@ -6,38 +6,47 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.digests import digest
 from wsi_assets.doubts import Doubt
+from wsi_assets.engine.file_index import KnownFile
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.task import Task
 from wsi_assets.errors import DamagedModelError, StudyError, blaming
-from wsi_assets.plan.files import source_file
-from wsi_assets.plan.names import slug
-from wsi_assets.plan.presets import load_segmentation
-from wsi_assets.plan.reviews import why_unfit
-from wsi_assets.plan.scans import kind_of, rules_in, scan_scope
-from wsi_assets.plan.study import Plan
+from wsi_assets.objectives import quantity_of
+from wsi_assets.pipeline.plan.cohort_files import load_segmentation, slug, source_file
+from wsi_assets.pipeline.plan.feature_folders import kind_of, rules_in, scan_scope
+from wsi_assets.pipeline.plan.reviews import why_unfit
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.slide.scope import Located
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.early_stop import require_safe_to_sample
-from wsi_assets.serving.kept_models import load_kept
-from wsi_assets.serving.model_versions import ModelVersions
-from wsi_assets.serving.scan_sheet import Cells, covariates_among, read_scan_sheet, row_of
-from wsi_assets.serving.score_log import Score, ScoreLog, unchained
+from wsi_assets.serving.model_versions import ModelVersions, load_kept
+from wsi_assets.serving.score_log import CHAIN_MARK, Score, ScoreLog, unchained
+from wsi_assets.serving.scorer import Cells, covariates_among, read_scan_sheet, row_of
 from wsi_assets.slides.presets import Segmentation, adjusted
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.stages.scan.scan_score import ScanScoreStage
-from wsi_assets.stages.scan.scope import ScanScope
-from wsi_assets.stages.slide.scope import Located
-from wsi_assets.stages.sources import SourceFile
-from wsi_assets.stages.task import Task
-from wsi_assets.store.file_index import KnownFile
 from wsi_assets.study.experiment_table import ExperimentSettings
 
-if TYPE_CHECKING:
-    from wsi_assets.serving.chain import Chain
-
 _FIRST_RETRY_S, _LAST_RETRY_S = 10, 600
+
+
+def require_safe_to_sample(model: ModelFolder | None, experiment: ExperimentSettings | None) -> None:
+    """Both are checked, since the experiment's next model may differ from the one that is deployed."""
+    both = [one for one in (model, experiment) if one]
+    if any(one.task == "detection" for one in both):
+        raise StudyError("early_stop can miss a small focus, so it is refused for a detection task. Remove it.")
+    if any(quantity_of(one.task) for one in both):
+        raise StudyError("early_stop waits for a class to settle, and this model predicts a number. Remove it.")
+    if any(one.covariates for one in both):
+        raise StudyError("early_stop judges by the image alone, and this model has covariates. Remove it.")
+    if model and model.plugin:
+        raise StudyError("early_stop gives a model parts of a bag, which a plug-in may not expect. Remove it.")
+    if model and len({member.encoder_weights for member in model.members}) > 1:
+        raise StudyError("early_stop needs one encoder, and this model has one per fold. Remove it.")
 
 
 class Arrived(NamedTuple):
@@ -292,3 +301,41 @@ class Inbox:
 
 def index_source(inbox_id: str) -> str:
     return f"inbox:{inbox_id}"
+
+
+class Chain(Inbox):
+    """A second experiment, which takes an inbox's scans of some classes. Its scores and partitions are its own."""
+
+    def __init__(self, first: Inbox, versions: ModelVersions) -> None:
+        name, id_ = f"{first.name}{CHAIN_MARK}{versions.name}", f"{first.id}{CHAIN_MARK}{versions.id}"
+        super().__init__(first.plan, name, id_, versions, first.log)
+        self.first = first
+        self.settings = first.settings.model_copy(
+            update={"experiment": versions.name, "model_folder": None, "then": {}, "early_stop": False}
+        )
+
+    def scan_ids(self) -> Iterator[str]:
+        return (one for one in self.known_files if self.first.chain_after(self.first.present_score(one)) is self)
+
+    def present_score(self, scan_id: str) -> Score | None:
+        """A scan has a score here only while the first model sends it here, and only for the same file."""
+        first = self.first.present_score(scan_id)
+        if first is None or self.first.chain_after(first) is not self:
+            return None
+        of_file = (score for score in self.log.of_scan(self.id, scan_id) if score.fingerprint == first.fingerprint)
+        return max(of_file, key=self.precedence, default=None)
+
+    def as_it_stands(self, score: Score, patient: str | None = None) -> Score:
+        """If the class that sent a scan here is in doubt, this model may not be the one for it at all."""
+        own, first = super().as_it_stands(score, patient), self.first.present_score(score.scan_id)
+        if first and self.sent_as(score) and self.first.as_it_stands(first).prediction.doubtful:
+            return replace(own, prediction=own.prediction.doubted(["The score that sent it here is doubtful."]))
+        return own
+
+    def sent_as(self, score: Score) -> str | None:
+        """Return the class that the first model gives the scan, if this is its present score here."""
+        first = self.first.present_score(score.scan_id)
+        return first.prediction.predicted if first and score == self.present_score(score.scan_id) else None
+
+    def first_scan(self, scan_id: str) -> None:
+        """A chain has no first scans: only the inbox's own model compares a rescan with its first scan."""

@@ -1,4 +1,4 @@
-"""What is known of an inbox's scans apart from their scores: labels and patients, which may come later."""
+"""What is known of an inbox's scans apart from their scores, and what is wrong with its settings."""
 
 import re
 from collections.abc import Mapping
@@ -8,10 +8,9 @@ from typing import NamedTuple, Self
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.spellings import patient_of, point_zero_twins, refuse_point_zero, slips
-from wsi_assets.errors import DamagedModelError, StudyError, blaming
-from wsi_assets.serving.chain import Chain
-from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.scan_sheet import Cells, names_of, row_of
+from wsi_assets.errors import DamagedModelError, StudyError, blaming, suggest
+from wsi_assets.serving.inbox import Chain, Inbox, require_safe_to_sample
+from wsi_assets.serving.scorer import Cells, names_of, row_of
 
 
 class Truth(NamedTuple):
@@ -96,3 +95,28 @@ class InboxLabels:
         matches = (re.search(settings.case_pattern, name) for name in names_of(scan_id) if settings.case_pattern)
         case_id = next((text for match in matches if match and (text := match[match.re.groups])), None)
         return case_id and settings.id_prefix + patient_of(case_id)
+
+
+def check_inbox(inbox: Inbox) -> None:
+    _ = (
+        inbox.settings_hash(""),
+        inbox.model_identity,
+    )  # These read the preset, the first scans' sheet and any model folder.
+    with blaming(inbox.table):
+        if inbox.settings.early_stop:
+            require_safe_to_sample(None, inbox.experiment)
+        for name in inbox.then:
+            _require_class(inbox, name)
+    for one in inbox.with_chains:
+        InboxLabels(one).check()
+
+
+def _require_class(inbox: Inbox, name: str) -> None:
+    """`then` may name a class that only the next deployment will have."""
+    classes = list(inbox.model.classes) if inbox.can_score and inbox.model else []
+    if name not in classes and inbox.versions:
+        classes += inbox.plan.design(inbox.versions.name).target.classes
+    if not classes:
+        raise StudyError("then goes by a scan's class, and this model predicts a number. Remove it.")
+    if name not in classes:
+        raise StudyError(f"then names '{name}', which is no class of the first model. {suggest(name, classes)}")

@@ -1,25 +1,139 @@
 """Which of an inbox's files have arrived, and which of those wait for work."""
 
+import os
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from wsi_assets.engine.file_index import Folder, KnownFile, browsing
+from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import DamagedModelError, Status, UnreachableError
-from wsi_assets.plan.names import as_text
-from wsi_assets.serving.arrivals import Arrivals
-from wsi_assets.serving.chain import Chain
-from wsi_assets.serving.folder_watch import scans_near
-from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.pipeline.plan.cohort_files import as_text
+from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.score_log import Score
-from wsi_assets.slides.files import scan_id_of, scans_in
-from wsi_assets.store.file_index import Folder, KnownFile, browsing
+from wsi_assets.slides.files import files_by_folder, is_zarr, lacks_parts, parts_of, scan_id_of, scans_in
+from wsi_assets.slides.formats import (
+    BAG_SUFFIXES,
+    PHOTO_SUFFIXES,
+    READABLE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    UNREAD_SUFFIXES,
+    is_dicom,
+)
 
+_SECOND_LOOK_S = 1.0
+_ABANDONED_S = 600.0
 _HASHING_S = 20
 """A sensor's tick must end within a minute. What is left waits for the next one."""
 _LONGEST_WAIT_S = 30
+
+
+class Arrivals:
+    """Since when each unfinished file of one inbox has looked the same."""
+
+    def __init__(self, notes: Path, *, settle_seconds: float) -> None:
+        self._notes = notes
+        self._settle_s = settle_seconds
+        self._earlier = read_cache(notes)
+        self._watched: dict[str, tuple[str, float]] = {}
+
+    def has_arrived(self, name: str, path: Path, stat: str) -> bool:
+        now = time.time()
+        last_stat, since = self._earlier.get(name, (None, now))
+        self._watched[name] = stat, (since := since if last_stat == stat else now)
+        watched_s = now - since
+        # A file server's clock may be off, so a file's own age counts only once a second look agrees.
+        age_s = now - max((part.stat().st_ctime for part in parts_of(path)), default=now)
+        quiet_s = max(watched_s, age_s) if watched_s >= _SECOND_LOOK_S else watched_s
+        return quiet_s >= (max(_ABANDONED_S, self._settle_s) if lacks_parts(path) else self._settle_s)
+
+    def save(self) -> None:
+        if self._watched or self._earlier:
+            write_cache(self._notes, self._watched)
+
+
+class _Listing(NamedTuple):
+    modified_ns: int
+    entries: set[tuple[str, int]]
+    """Each name with its inode, which changes when another file is renamed over it."""
+    is_confirmed: bool = False
+    """A folder's date is coarse, and may stay the same through a change just after it was listed."""
+
+
+class FolderWatch:
+    """Watches the dates of folders, since a network share sends no events.
+
+    It misses a file that is rewritten in place.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._listings: dict[Path, _Listing] = {}
+        self._add(root)
+
+    def changes(self) -> set[Path]:
+        """Return the files and folders that have come since the last call."""
+        if self.root not in self._listings:
+            self._add(self.root)
+            return {self.root} & self._listings.keys()
+        new: set[Path] = set()
+        for folder, last in list(self._listings.items()):
+            try:
+                if not (is_same := folder.stat().st_mtime_ns == last.modified_ns) or not last.is_confirmed:
+                    self._listings[folder] = now = _listed(folder)._replace(is_confirmed=is_same)
+                    new.update(folder / name for name, _ in now.entries - last.entries if not name.startswith("."))
+            except OSError:
+                del self._listings[folder]
+        for folder in (path for path in new if os.path.isdir(path) and not _holds_parts(path)):  # noqa: PTH112
+            self._add(folder)
+        return new
+
+    def _add(self, top: Path) -> None:
+        for folder, _ in files_by_folder(top, SLIDE_SUFFIXES):
+            with suppress(OSError):
+                self._listings[folder] = _listed(folder)
+
+
+def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[Path]:
+    """Yield those of `scans_in` that these files and folders are, hold or belong to, and perhaps their neighbours."""
+    found: set[Path] = set()
+    folders: set[Path] = set()
+    for path in paths:
+        with suppress(OSError):
+            above = (root / part for part in path.relative_to(root).parents[:-1])
+            if not path.exists() or any(map(_holds_parts, above)):
+                continue
+            if path.is_dir() and not is_zarr(path):
+                folders.update(() if _holds_parts(path) else [path])
+            elif _depends_on_neighbours(path, photos=photos and path.parent != root):
+                folders.add(path.parent)
+            elif is_zarr(path) or path.suffix.lower() in READABLE_SUFFIXES | BAG_SUFFIXES:
+                found.add(path)
+    for folder in folders:
+        found.update(scans_in(root, photos=photos, below=folder))
+    return iter(sorted(found))
+
+
+def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
+    """Tell whether the file may be a part of a series, one photo of several, or the original of a converted copy."""
+    suffix = file.suffix.lower()
+    return suffix in UNREAD_SUFFIXES or (photos and suffix in PHOTO_SUFFIXES) or (file.is_file() and is_dicom(file))
+
+
+def _holds_parts(folder: Path) -> bool:
+    """Tell whether the folder is the inside of one slide: a Zarr store, or the data of an `.mrxs` or a `.vsi`."""
+    owners = (f"{folder}.mrxs", f"{folder}.MRXS", folder.with_name(f"{folder.name[1:-1]}.vsi"))
+    return is_zarr(folder) or any(os.access(owner, os.F_OK) for owner in owners)
+
+
+def _listed(folder: Path) -> _Listing:
+    modified_ns = folder.stat().st_mtime_ns
+    with os.scandir(folder) as entries:
+        return _Listing(modified_ns, {(entry.name, entry.inode()) for entry in entries})
 
 
 @dataclass

@@ -4,20 +4,19 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import cached_property
 
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.layout import prepare
+from wsi_assets.engine.task import Task
 from wsi_assets.errors import StudyError, blaming, suggest
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.study import Plan
-from wsi_assets.serving.chain import Chain
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.deployments import Deployments, VersionHistory
 from wsi_assets.serving.identities import Identities
-from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.inbox_checks import check_inbox
+from wsi_assets.serving.inbox import Chain, Inbox
+from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.model_versions import ModelVersions
 from wsi_assets.serving.score_log import ScoreLog
-from wsi_assets.stages.task import Task
-from wsi_assets.store.layout import prepare
-from wsi_assets.study.baselines import baselines_of
+from wsi_assets.study.sweeps import baselines_of
 
 
 class LiveStudy:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from wsi_assets.stages.experiment.heatmap import HeatmapStage
-from wsi_assets.stages.registry import stages
-from wsi_assets.stages.scan.scan_score import Prediction
-from wsi_assets.store.artifacts import Artifact
-from wsi_assets.store.records import Record
-from wsi_assets.store.small_files import Json
+from wsi_assets.engine.artifacts import Artifact
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.records import Record
+from wsi_assets.engine.small_files import Json
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
+from wsi_assets.pipeline.registry import stages
+from wsi_assets.pipeline.scan.scan_score import Prediction
 
 CHAIN_MARK = "+"
 """A chain's id and name are its inbox's, this, and its experiment's. No name of the study's holds it."""
@@ -127,3 +128,20 @@ class ScoreLog:
 def unchained(id_or_name: str) -> str:
     """Return an inbox's id or name, given that or the id or name of one of its chains."""
     return id_or_name.partition(CHAIN_MARK)[0]
+
+
+def score_columns(score: Score, store: Path, *, inbox: str) -> Row:
+    heatmap, first = score.heatmap(store), score.first_scan or FirstScan(fingerprint=None)
+    is_drawn = heatmap and (heatmap.folder / HeatmapStage.main_file).exists()
+    copied = ("key", "scan_id", "path", "fingerprint", "settings", "experiment", "model_version", "model_key")
+    return {
+        "inbox": inbox,
+        **{name: getattr(score, name) for name in (*copied, "seen_in_training", "scored_at", "finding")},
+        "chained": score.is_chained,
+        **asdict(score.prediction),
+        "heatmap": heatmap.path_in_study(HeatmapStage.main_file) if heatmap and is_drawn else None,
+        "first_predicted": first.predicted,
+        "first_confidence": first.confidence,
+        "probability_change": first.probability_change,
+        "first_value": first.value,
+    }

@@ -1,18 +1,49 @@
-"""The one way from a file to its score, for the command line, the sensors and the notebook."""
+"""The one way from a file to its score, for the command line, the inboxes and the notebook."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
 
-from wsi_assets.errors import WsiAssetsError, describe
-from wsi_assets.execution.workers import Workers
-from wsi_assets.plan.freshness import Freshness
-from wsi_assets.plan.task_graph import with_needs
-from wsi_assets.stages.inputs import AnyOutput
-from wsi_assets.stages.scan.scan_score import Prediction, ScanScoreStage
-from wsi_assets.stages.scan.scope import ScanScope
+from wsi_assets.cohorts.clinical import stated
+from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
+from wsi_assets.digests import full_hash
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.task import Planner
+from wsi_assets.engine.workers import Workers
+from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of
+from wsi_assets.machine import AUTO
+from wsi_assets.objectives import quantity_of
+from wsi_assets.pipeline.plan.cohort_files import as_text, load_preset
+from wsi_assets.pipeline.plan.feature_folders import kind_of, rules_in, scan_scope
+from wsi_assets.pipeline.registry import with_needs
+from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage
+from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.scoring.model_folder import ModelFolder, rules_for
+from wsi_assets.slides.files import BAG_SUFFIXES, files_by_folder, finished_bags, parts_of, without_suffix
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.study.schema import InboxSettings, StudySettings
 
 Progress = Callable[[float], None]
 """Takes how much of one file is done, from 0 to 1."""
+Cells = Mapping[str, str]
+_COLUMNS_OF_QUANTITY = {
+    None: ("predicted", "confidence", "prediction_set"),
+    "value": ("predicted_value", "interval_low", "interval_high"),
+    "risk": ("risk", "risk_percentile", "risk_group"),
+}
+_FURTHER_COLUMNS = (
+    *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
+    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
+)
+_UNFINISHED = Prediction(status=Status.MISSING, reason="It is still being written: a .lock file lies beside it.")
 
 
 class Scorer:
@@ -33,3 +64,169 @@ class Scorer:
         lacking = with_needs((need.task for need in task.needs), unless=is_done)
         if error := self._workers.run_in_turn([*lacking, replace(task, redo=redo)], on_progress):
             raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+
+
+class NamedBag(NamedTuple):
+    scan_id: str
+    path: Path
+    is_finished: bool = True
+
+
+def files_at(path: Path) -> list[NamedBag]:
+    """A folder stands for the bags below it, unless it holds none or is itself one slide."""
+    if not path.exists():
+        raise StudyError(f"{path} does not exist.")
+    bags = [bag for _, own in files_by_folder(path, BAG_SUFFIXES) for bag in own]
+    if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
+        return [NamedBag(without_suffix(path.absolute().name), path)]
+    by_name = defaultdict(list)
+    for bag in bags:
+        by_name[without_suffix(bag.name)].append(bag)
+    named = []
+    for name, rivals in sorted(by_name.items()):
+        finished = finished_bags([bag.absolute() for bag in rivals])
+        kept = [bag for bag in rivals if bag.absolute() in finished or not finished_bags([bag])]
+        for bag in kept:
+            scan_id = name if len(kept) == 1 else bag.relative_to(path).as_posix()
+            named.append(NamedBag(scan_id, bag, bag.absolute() in finished))
+    return named
+
+
+def read_scan_sheet(
+    path: Path, id_column: str, *, required: Collection[str], also: Collection[str] = ()
+) -> Mapping[str, Cells]:
+    """Return those columns of each row, by scan id. `scan_id` may stand for `id_column`."""
+    return _rows(path, id_column, tuple(required), tuple(also), full_hash([path]) if path.is_file() else "")
+
+
+@lru_cache(maxsize=8)
+def _rows(path: Path, id_column: str, required: tuple[str, ...], also: tuple[str, ...], _hash: str) -> dict[str, Cells]:
+    try:
+        table = read_table(path, required=[id_column, *required])
+    except AbsentColumnError:
+        table = read_table(path, required=required or ["scan_id"])
+    if (ids := next((name for name in (id_column, "scan_id") if name in table.columns), None)) is None:
+        raise StudyError(f"{path} has no column '{id_column}' or 'scan_id'. Add one.")
+    rows: dict[str, Cells] = {}
+    for line, cells in table.rows:
+        own = {name: cells[name] for name in (*required, *also) if cells.get(name)}
+        if rows.setdefault(without_suffix(cells[ids]), own) != own:
+            raise StudyError(f"{path}, line {line}: '{cells[ids]}' has an earlier row. Keep one.")
+    return rows
+
+
+def names_of(scan_id: str) -> tuple[str, str]:
+    """Return the ids by which a row may name the scan: with its subfolder, and without."""
+    return scan_id, scan_id.rpartition("/")[2]
+
+
+def row_of(rows: Mapping[str, Cells], scan_id: str) -> Cells:
+    return next((rows[name] for name in names_of(scan_id) if name in rows), {})
+
+
+def covariates_among(cells: Cells, columns: Sequence[str]) -> dict[str, str]:
+    return {column: text for column in columns if (text := stated(cells.get(column)))}
+
+
+@dataclass(frozen=True)
+class NamedFiles:
+    store: Path
+    model: ModelFolder
+    preset: str | None = None
+    source_mpp: float | None = None
+    covariates: Path | None = None
+    study: StudySettings | None = None
+    """A file that lies in one of its inboxes is read as that inbox reads it, and so gets the same score."""
+    stale: str | None = None
+    """Why the model may not be the one that the study asks for now. It makes every score doubtful."""
+
+    @property
+    def brief_columns(self) -> list[str]:
+        predicted = _COLUMNS_OF_QUANTITY[quantity_of(self.model.task)]
+        return ["scan_id", "status", *predicted, "out_of_distribution", "patches"]
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns of a result. They are the same whatever a file's status, with a probability for each class."""
+        return [*self.brief_columns, *_FURTHER_COLUMNS, *(f"p_{name}" for name in self.model.classes)]
+
+    def scope(self, path: Path) -> ScanScope:
+        if not os.path.lexists(path):
+            raise StudyError(f"{path} does not exist.")
+        inbox = self._inbox_holding(path)
+        if self.preset:
+            segmentation = load_preset(self.preset, Path())
+        elif self.study and inbox:
+            segmentation = rules_in(inbox, self.study, path, self.model)
+        else:
+            segmentation = rules_for(path, self.model)
+        given_mpp = GivenMpp(fallback=inbox.source_mpp, settles=inbox.trust_source_mpp) if inbox else GivenMpp()
+        if self.source_mpp:
+            given_mpp = GivenMpp(fallback=self.source_mpp, settles=True)
+        file = SourceFile.read(kind_of(path, segmentation), path.absolute())
+        name = as_text(without_suffix(file.path.name))
+        planner = Planner(self.store, device=self.study.compute.local_device if self.study else AUTO)
+        return scan_scope(planner, file, self.model, segmentation, given_mpp, name=name, study=self.study)
+
+    def score(
+        self, paths: Sequence[Path], on_progress: Callable[[float, int], None] = lambda _done, _of: None
+    ) -> tuple[list[Row], list[str]]:
+        """Return the rows, and a message for each file that failed. Progress is counted in files."""
+        files, sheet = [file for path in paths for file in files_at(path)], self._covariate_rows()
+        rows: list[Row] = []
+        failures: list[str] = []
+        with closing(Workers()) as workers:
+            for file in files:
+                if not file.is_finished:
+                    rows.append(self._row(file, _UNFINISHED, seen=None))
+                    continue
+                try:
+                    covariates = covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates)
+                    scan = replace(self.scope(file.path), covariates=covariates)
+                except OSError as error:
+                    failures.append(f"Failed: {file.path}. {describe(error)}")
+                    continue
+                try:
+                    prediction = Scorer(workers).predict(
+                        scan, lambda share: on_progress(len(rows) + len(failures) + share, len(files))
+                    )
+                except WsiAssetsError as error:
+                    failures.append(f"Failed: {file.path}. {error}")
+                else:
+                    rows.append(self._row(file, prediction, seen=scan.is_seen_by_model))
+        return rows, failures
+
+    def _inbox_holding(self, path: Path) -> InboxSettings | None:
+        """Return the inbox in whose folder the file lies.
+
+        Of two that share a folder, take the one that this model serves.
+        """
+        above, inboxes = path.absolute().parent.resolve(), self.study.inboxes.values() if self.study else ()
+        holding = (
+            one for one in inboxes if isinstance(one.folder, Path) and above.is_relative_to(one.folder.resolve())
+        )
+        return max(holding, key=lambda inbox: inbox.experiment == self.model.experiment, default=None)
+
+    def _covariate_rows(self) -> Mapping[str, Cells]:
+        if self.model.covariates and not self.covariates:
+            needed = some_of(self.model.covariates, 24)
+            raise StudyError(
+                f"The model needs {needed}. Name a sheet with scan_id and those columns: --covariates FILE"
+            )
+        if self.covariates and not self.model.covariates:
+            raise StudyError("The model takes no covariates. Leave --covariates out.")
+        return read_scan_sheet(self.covariates, "slide_id", required=self.model.covariates) if self.covariates else {}
+
+    def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None) -> Row:
+        prediction = prediction.doubted(filter(None, [self.stale]))
+        known = {
+            **asdict(prediction),
+            "warning": " ".join(filter(None, (prediction.warning, *prediction.notes))) or None,
+            **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
+            "scan_id": as_text(file.scan_id),
+            "path": as_text(file.path),
+            "experiment": self.model.experiment,
+            "model_version": self.model.version,
+            "seen_in_training": seen,
+        }
+        return {name: known.get(name) for name in self.columns}

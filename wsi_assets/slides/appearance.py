@@ -1,22 +1,133 @@
-"""How each pixel of an overview looks: its colour, its grain and its distance from bare glass."""
+"""How each pixel of an overview looks, and what that can be. Rules are on optical density."""
 
-from functools import cached_property
+from enum import IntFlag, auto
+from functools import cache, cached_property
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
-from wsi_assets.slides.colours import Colour, classify
-from wsi_assets.slides.morphology import morph
+from wsi_assets.slides.overview import morph
 from wsi_assets.slides.slide import Pixels
 
+_SAMPLED_PIXELS = 250_000
+_DARKEST_GLASS, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
+_MOST_FLAT_PINK, _LEAST_PINK_GLASS = 12, 0.7
+_LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
+_PADDING = 252
+"""White padding reads as this or more after compression."""
+_DARKEST_TISSUE = 50
+_STEP = 4
+_BAND_PX = 64
+"""Rows to look up at once, so that their indices stay in the cache."""
 FRINGE_UM, SMUDGE_UM = 50, 300
-
 _BARE = 243
 _MOST_INK_GRAIN = 1 / 50
 """Of its darkness."""
 _MOST_HAZE_GRAIN = 1.2
 _COARSE_MPP = 24
 """Tissue has grain at this scale even in a scan that is soft or enlarged."""
+
+
+# What a colour on an overview can be. Rules are on optical density, so they hold for thick and thin layers alike.
+
+
+class Colour(IntFlag):
+    GREEN_OR_BLUE = auto()
+    GREENISH_OR_BLUISH = auto()
+    RED = auto()
+    REDDISH = auto()
+    BLACK = auto()
+    GREY = auto()
+    DULL = auto()
+    BROWN = auto()
+    PINK_OR_PURPLE = auto()
+    FAINT = auto()
+    DARK_RED = auto()
+    SCARLET = auto()
+    PALE_BLUE = auto()
+    STAIN = auto()
+
+
+def on_white_glass(pixels: Pixels) -> Pixels:
+    """Divide out the glass's own tint, which would otherwise pass for stain."""
+    step = max(1, round((pixels.size / 3 / _SAMPLED_PIXELS) ** 0.5))
+    sample, beside = (pixels[::step, start : pixels.shape[1] - 1 + start : step].reshape(-1, 3) for start in (0, 1))
+    sample = sample.astype(np.int16)
+    lowest, highest = sample.min(axis=1, initial=255), sample.max(axis=1, initial=0)
+    plain = (np.abs(sample - beside) <= _MOST_GRAIN).all(axis=1) & (highest - lowest <= _MOST_TINT)
+    plain &= (lowest >= _DARKEST_GLASS) & (lowest < 255)  # Unscanned areas read as pure white.
+    pink = sample[:, [0, 2]].min(axis=1, initial=255) - sample[:, 1]
+    # Glass can be faintly pink too. It is then most of the scan, and flatter than any tissue.
+    flat = plain & (pink > _MOST_PINK) & (pink <= _MOST_FLAT_PINK) & (np.abs(sample - beside) <= 1).all(axis=1)
+    plain = flat if np.count_nonzero(flat) > len(sample) * _LEAST_PINK_GLASS else plain & (pink <= _MOST_PINK)
+    if np.count_nonzero(plain) <= len(sample) / 50:
+        return pixels
+    return np.asarray(cv2.transform(pixels, np.diag(255 / _glass_among(sample[plain]))), np.uint8)
+
+
+def _glass_among(plain: NDArray[np.int16]) -> NDArray[np.float64]:
+    """The commonest plain colour, unless that is a pool of mucin or counterstain, darker and bluer than the glass."""
+    usual = np.median(plain, axis=0)
+    brighter = plain[(plain[:, :2] >= usual[:2] + _LEAST_POOL_DEPTH).all(axis=1) & (plain.min(axis=1) < _PADDING)]
+    if len(brighter) > len(plain) / 20:
+        red, green, blue = (glass := np.median(brighter, axis=0)) - usual
+        if min(red, green) - blue > _LEAST_POOL_TINT:
+            return np.asarray(glass, np.float64)
+    return np.asarray(usual, np.float64)
+
+
+def tinted_if_grey(pixels: Pixels) -> Pixels:
+    """A grey scan has no saturation, so let its darkness stand for stain."""
+    if (pixels[..., 0] != pixels[..., 1]).any() or (pixels[..., 1] != pixels[..., 2]).any():
+        return pixels
+    return tinted(pixels[..., 1])
+
+
+def tinted(grey: Pixels) -> Pixels:
+    """Return one channel as a pink that is as strong as it is dark."""
+    lighter = np.where(grey < _DARKEST_TISSUE, grey, grey + (255 - grey) // 3)
+    return np.stack([lighter, grey, lighter], axis=-1)
+
+
+def classify(pixels: Pixels) -> NDArray[np.uint16]:
+    """Return each pixel's `Colour` flags. The glass must be white."""
+    colours, levels = np.empty(pixels.shape[:2], np.uint16), 256 // _STEP
+    for top in range(0, len(pixels), _BAND_PX):
+        red, green, blue = cv2.split(pixels[top : top + _BAND_PX] // _STEP)
+        cells = np.asarray((red.astype(np.int32) * levels + green) * levels + blue, np.int32)
+        colours[top : top + _BAND_PX] = _table().take(cells)
+    return colours
+
+
+@cache
+def _table() -> NDArray[np.uint16]:
+    density = -np.log(np.arange(_STEP / 2, 256, _STEP) / 255)
+    red, green, blue = channels = np.array(np.meshgrid(density, density, density, indexing="ij"))
+    least, most = channels.min(axis=0), channels.max(axis=0)
+    # Haematoxylin absorbs about as much red as green, eosin mostly green, and DAB mostly blue.
+    brown = (blue > green) & (green >= red) & (blue - red > 0.2 * blue)
+    rules = {
+        Colour.GREEN_OR_BLUE: (
+            (red > np.where(blue > 0.8 * green, 0.3, 0.9)) & (red > 1.5 * green)  # A counterstain is pale blue.
+            | (np.minimum(red, blue) > 0.12 + 1.2 * green)
+            | (red > 1.4) & (red > green) & (blue < 0.45 * red)
+        ),
+        Colour.GREENISH_OR_BLUISH: (red > 0.02 + 1.15 * green) | (np.minimum(red, blue) > 0.05 + green),
+        Colour.RED: (green > 1.1) & (red < 0.17 * green) & (blue > 0.55 * green),
+        Colour.REDDISH: (green > 0.04) & (red < 0.17 * green) & (blue > 0.5 * green),
+        Colour.BLACK: (least > 1.6) | (least > 1.1) & ~brown & (blue > 0.72 * green),
+        Colour.GREY: (most > 0.15) & (most - least < 0.17 * most),
+        Colour.DULL: (most > 0.15) & (most - least < 0.35 * most),
+        Colour.BROWN: brown,
+        Colour.PINK_OR_PURPLE: (green > 1.1 * blue + 0.01) & (green > red + 0.025),
+        Colour.FAINT: most - least < 0.15,
+        Colour.DARK_RED: (green > 1.7) & (red < 0.4 * green) & (blue > 0.6 * green),  # Red ink over tissue.
+        Colour.SCARLET: (green > 0.04) & (red < 0.25 * green) & (blue > 0.63 * green),  # Eosin lets more blue through.
+        Colour.PALE_BLUE: (np.minimum(red, green) > 0.022 + 1.12 * blue) & (green < 0.75) & (green < 1.5 * red),
+        Colour.STAIN: (green > 1.1 * blue + 0.005) & (red < 1.5 * green),  # Haematoxylin, eosin or both.
+    }
+    return np.asarray(sum(rule * int(flag) for flag, rule in rules.items()), np.uint16)
 
 
 class Appearance:

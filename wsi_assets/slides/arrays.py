@@ -1,18 +1,91 @@
 """A pyramid of chunked arrays with named axes, as TIFF series and OME-Zarr images both are."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.bit_depth import used_bits
-from wsi_assets.slides.channels import Channel, rgb_order
-from wsi_assets.slides.damage import decoding
 from wsi_assets.slides.resolution import square_mpp
-from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid
+from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid, decoding
+
+_CAMERA_BITS = (8, 10, 12, 14)
+_WHITE = 2**16 - 1
+_WINDOW_PX, _WINDOWS_ACROSS, _WHOLE_PX = 256, 5, 4_000_000
+RGB = ["FF0000", "00FF00", "0000FF"]
+_COLOUR = re.compile(r"(?<![a-z])(red|green|blue|[rgb])(?![a-z])", re.IGNORECASE)
+_MARKER = re.compile(
+    r"(?<![a-z])(dna|draq|syto[x]?|cd ?\d+|(?:cyto)?keratin|pan-?ck|ki-?67|foxp3|pd-?l?1|vimentin|a?sma"
+    r"|ha?ematoxylin|eosin|dab|residual)(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+# How many of its 16 bits an image uses. Cameras store 12 or 14 without saying so, which would read as black.
+
+
+def used_bits(level: Any, axes: str) -> int:
+    """Judge by the brightest values of a coarse level, which in brightfield are glass."""
+    sizes = dict(zip(axes, level.shape, strict=True))
+    is_whole = sizes["X"] * sizes["Y"] <= _WHOLE_PX or level.chunks[axes.index("Y")] >= sizes["Y"]
+    windows = product(*([slice(None)] if is_whole else _spans(sizes[axis]) for axis in "YX"))
+    samples = []
+    for rows, columns in windows:
+        spans = {"Y": rows, "X": columns, "S": slice(3), "C": slice(3)}
+        stored = level[tuple(spans.get(axis, sizes[axis] // 2) for axis in axes)].ravel()
+        samples.append(stored[:: 1 + len(stored) // _WHOLE_PX * 3])
+    values = np.concatenate(samples)
+    if not (values := values[(values > 0) & (values < _WHITE)]).size:  # The rest is what was not scanned.
+        return 16
+    typical, brightest = np.percentile(values, [50, 99.9])
+    bits = next((bits for bits in _CAMERA_BITS if brightest < 2**bits), 16)
+    return bits if typical >= 2**bits / 8 else 16  # A dark ground is not brightfield at any depth.
+
+
+def _spans(size: int) -> list[slice]:
+    starts = np.linspace(0, max(0, size - _WINDOW_PX), _WINDOWS_ACROSS).astype(int).tolist()
+    return [slice(start, start + _WINDOW_PX) for start in starts]
+
+
+class Channel(NamedTuple):
+    name: str = ""
+    colour: str = ""
+    """As RRGGBB."""
+
+
+def named_order(channels: Sequence[Channel]) -> list[int] | None:
+    """Return where red, green and blue are stored, if the names say so."""
+    # The last one counts, as a name may begin with that of block B.
+    initials = [(_COLOUR.findall(channel.name) or [" "])[-1][0].lower() for channel in channels]
+    return [initials.index(initial) for initial in "rgb"] if sorted(initials) == sorted("rgb") else None
+
+
+def rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
+    """Return where red, green and blue are stored, and any doubt that they are those."""
+    stored = [0, 1, 2]
+    if len(channels) != len(stored):
+        return stored, {}
+    names, colours = [channel.name for channel in channels], [channel.colour for channel in channels]
+    # A brightfield scan may be named after its one antibody or its two stains, but then every channel is.
+    if len({found[1].lower() for name in names if (found := _MARKER.search(name))}) > 1:
+        reason = f"Its channels, {', '.join(names)}, are markers or separated stains. Only RGB or grey is supported."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    if order := named_order(channels):
+        return order, {}
+    order = [colours.index(colour) for colour in RGB] if sorted(colours) == sorted(RGB) else stored
+    if len({re.sub(r"[\W\d_]", "", name).lower() for name in names} - {""}) > 1:
+        fault = f"named {', '.join(names)}"
+    elif len(set(colours) - {""}) > 1 and colours != RGB:
+        fault = f"shown in the colours {', '.join(colours)}"
+    else:
+        return order, {}
+    read_as = ", ".join(("red", "green", "blue")[order.index(at)] for at in stored)
+    message = f"Its channels are {fault}, and are read as {read_as}. If it is not brightfield, leave it out."
+    return order, {Doubt.CHANNELS_IN_DOUBT: message}
 
 
 class ArrayPyramid(StoredPyramid):

@@ -1,12 +1,15 @@
-"""Which files are slides, and which files belong together as one. Nothing here decodes an image."""
+"""Which files are slides, which belong together as one, and which one a sheet's id names. Nothing here decodes."""
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from wsi_assets.slides.dicom_series import by_series, has_levels, is_dicom, may_be_bare_dicom, series_of, series_uid
+from wsi_assets.digests import digest
+from wsi_assets.errors import some_of
 from wsi_assets.slides.formats import (
     BAG_SUFFIXES,
     CAMERA_SUFFIXES,
@@ -15,6 +18,12 @@ from wsi_assets.slides.formats import (
     READABLE_SUFFIXES,
     SLIDE_SUFFIXES,
     UNREAD_SUFFIXES,
+    by_series,
+    has_levels,
+    is_dicom,
+    may_be_bare_dicom,
+    series_of,
+    series_uid,
     without_suffix,
 )
 
@@ -33,10 +42,13 @@ __all__ = [
     "scans_in",
     "without_suffix",
 ]
-
 _ZARR_MARKS = (".zgroup", "zarr.json")
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
+
+
+# Which files are slides, and which files belong together as one. Nothing here decodes an image.
 
 
 def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, list[Path]]]:
@@ -195,3 +207,55 @@ def _all_below(folder: Path) -> list[Path]:
         above = Path(top)
         found += [above / name for name in sorted(names) if name not in _DESKTOP_LITTER and not name.startswith("._")]
     return found
+
+
+def slide_hash(path: Path, parts: Sequence[Path], hash_of: Callable[[Sequence[Path]], str]) -> str:
+    """Names count only within a Zarr, where they say where each chunk lies."""
+    if parts != [path] and is_zarr(path):
+        return digest(hash_of(parts), [part.relative_to(path).as_posix() for part in parts])
+    return hash_of(parts)
+
+
+class Match(NamedTuple):
+    paths: list[Path]
+    """Empty if no name matches, or several do."""
+    doubt: str | None = None
+    """Why none was chosen, or what was assumed."""
+
+
+def look_up(index: Mapping[str, list[Path]], slide_ids: Iterable[str]) -> dict[str, Match]:
+    """Match each id to its own name in `index`, or else to the only one that it is a barcode or a spelling of."""
+    slide_ids = list(slide_ids)
+    matches = {slide_id: Match(index[slide_id]) for slide_id in slide_ids if slide_id in index}
+    if not (unmatched := [slide_id for slide_id in slide_ids if slide_id not in matches]):
+        return matches
+    names = defaultdict(list)
+    for name in index:
+        for alias in set(_aliases(name)):
+            names[alias].append(name)
+    return matches | {slide_id: _only_one(slide_id, names[_folded(slide_id)], index) for slide_id in unmatched}
+
+
+def _only_one(slide_id: str, names: list[str], index: Mapping[str, list[Path]]) -> Match:
+    if not names:
+        return Match([])
+    if len(names) > 1:
+        return Match([], f"'{slide_id}' could be any of {some_of(sorted(names), 4)}. Give the whole name in the sheet.")
+    # A slide's barcode names its file beyond doubt. A patient's may just be the only one that has been downloaded.
+    is_sure = names[0].startswith(f"{slide_id}.")
+    return Match(
+        index[names[0]], None if is_sure else f"No file is named '{slide_id}', so '{names[0]}' is taken for it."
+    )
+
+
+def _aliases(name: str) -> Iterator[str]:
+    yield (folded := _folded(name))
+    if found := _TCGA_NAME.fullmatch(folded):
+        patient, parts = found[1], found[2].split("-")
+        yield from (patient + "-".join(parts[:count]) for count in range(1, len(parts) + 1))
+        yield patient + found[2][:3]  # The sample without its vial, as cBioPortal gives it.
+
+
+def _folded(name: str) -> str:
+    """macOS stores an accent apart from its letter, and a sheet stores them as one."""
+    return unicodedata.normalize("NFC", name).casefold()

@@ -11,15 +11,12 @@ from typing import Any
 import zarr
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.errors import Status, UnusableSlideError, some_of
-from wsi_assets.plurals import agreeing, counted
-from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
-from wsi_assets.slides.channels import RGB, Channel, named_order
-from wsi_assets.slides.damage import decoding
-from wsi_assets.slides.ome_xml import OmeImage, names_a_dye, ome_images
+from wsi_assets.errors import Status, UnusableSlideError, agreeing, counted, some_of
+from wsi_assets.slides.arrays import RGB, ArrayPyramid, Channel, named_order, not_brightfield
 from wsi_assets.slides.resolution import positive, two_resolutions
-from wsi_assets.slides.scenes import Image, open_scenes
-from wsi_assets.slides.slide import Scale, Slide
+from wsi_assets.slides.scenes import SubImage, open_scenes
+from wsi_assets.slides.slide import Scale, Slide, decoding
+from wsi_assets.slides.tiffs import OmeImage, names_a_dye, ome_images
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
@@ -39,7 +36,7 @@ def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
             stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
             sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
             label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
-            images.append(Image(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
+            images.append(SubImage(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
         if absent and not images:
             raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
         if not images:

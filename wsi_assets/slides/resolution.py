@@ -1,6 +1,7 @@
 """Decide a slide's µm per pixel. It is never guessed, and where it is contradicted only the user can settle it."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
@@ -24,6 +25,10 @@ _MAX_COHORT_RATIO = 3.0
 """Cohorts often mix 20x and 40x."""
 _IN_ITS_ROW = "To settle it, give its true source_mpp in its row of the sheet."
 _FOR_A_SCAN = "For a scan, use --source-mpp, or its inbox's source_mpp with trust_source_mpp = true."
+_NUMBER = r"""["']?\s*[=:>]\s*["']?(\d+(?:[.,]\d+)?(?:e-?\d+)?)"""
+_MPP = re.compile(r"\b(?:MPP|MicronsPerPixel|PixelSizeMicrons)" + _NUMBER, re.IGNORECASE)
+_POWER = re.compile(r"\b(AppMag|Magnification)" + _NUMBER, re.IGNORECASE)
+_IMAGEJ_MICRONS = re.compile(r"^ImageJ=.*^unit=(?:microns?|um|µm|\\u00B5m)$", re.DOTALL | re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,3 +179,12 @@ def _claim(scale: Scale) -> str:
     if _is_printers(mpp):
         return f"{_MICRONS_PER_INCH / mpp:.0f} dpi, which describes a print"
     return f"{mpp:g} µm/px, which no microscope gives"
+
+
+def described_scale(description: str, *, pixels_per_unit: float | None = None) -> Scale:
+    """Read fields such as Aperio's `MPP = 0.5`, or ImageJ's unit for the TIFF's `pixels_per_unit`."""
+    mpp = positive(found[1]) if (found := _MPP.search(description)) else None
+    if not mpp and pixels_per_unit and _IMAGEJ_MICRONS.search(description):
+        mpp = 1 / pixels_per_unit
+    power = _POWER.search(description)
+    return Scale(mpp, mpp, positive(power[2]) if power else None, bool(power and power[1].lower() == "appmag"))

@@ -2,21 +2,21 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
+from io import BytesIO
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image, ImageCms
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.errors import UnusableSlideError, some_of
-from wsi_assets.plurals import agreeing
-from wsi_assets.slides.levels import with_true_levels
-from wsi_assets.slides.likeness import Landmarks, Level, likeness
-from wsi_assets.slides.profiles import in_srgb
+from wsi_assets.errors import UnusableSlideError, agreeing, some_of
+from wsi_assets.slides.levels import Landmarks, Level, likeness, with_true_levels
 from wsi_assets.slides.resolution import believable_mpp
-from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid
+from wsi_assets.slides.slide import Box, Pixels, Slide, SlideView, StoredPyramid
 
 _ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview|mask)([ _]?image)?\W*$", re.IGNORECASE)
 _MAX_SCALE_RATIO = 2.5
@@ -25,7 +25,54 @@ _LEAST_UNSCALED_SHARE = 0.25
 _SAME_PICTURE = 0.85
 
 
-class Image(NamedTuple):
+def in_srgb(slide: Slide, profile: bytes | None) -> Slide:
+    slide.doubts.update(profile_doubts([profile]))
+    return _Converted(slide, profile) if profile else slide
+
+
+def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
+    """Leave the pixels as they are if there is no profile that can be applied."""
+    if not profile or not (transform := _transform(profile)):
+        return pixels
+    converted = np.array(transform.apply(Image.fromarray(pixels).convert(transform.input_mode)))
+    # What was not imaged is pure white, which a scanner's profile would tint.
+    converted[(pixels[..., 0] & pixels[..., 1] & pixels[..., 2]) == 255] = 255
+    return converted
+
+
+def profile_doubts(profiles: Iterable[bytes | None]) -> dict[str, str]:
+    doubts: dict[str, str] = {}
+    for profile in profiles:
+        if not profile:
+            doubts[Doubt.NO_COLOUR_PROFILE] = "An image of it has no ICC profile, so its colours are used as stored."
+        elif not _transform(profile):
+            doubts[Doubt.BAD_COLOUR_PROFILE] = (
+                "Its ICC profile is damaged or not for RGB, so its colours are used as stored."
+            )
+    return doubts
+
+
+@lru_cache(8)  # A scanner's profile can take a second to prepare, and all its slides share it.
+def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(BytesIO(profile))
+        mode = "L" if source.profile.xcolor_space.strip() == "GRAY" else "RGB"
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", intent)
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None
+
+
+class _Converted(SlideView):
+    def __init__(self, slide: Slide, profile: bytes) -> None:
+        super().__init__(slide)
+        self._profile = profile
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        return to_srgb(self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px), self._profile)
+
+
+class SubImage(NamedTuple):
     """One of the images in a file or folder."""
 
     name: str
@@ -36,7 +83,7 @@ class Image(NamedTuple):
     """Whether the format cannot tell another focal plane from another scene."""
 
 
-def open_scenes(images: Sequence[Image], *, colour_profile: bool = False) -> Slide:
+def open_scenes(images: Sequence[SubImage], *, colour_profile: bool = False) -> Slide:
     """Open the largest image, together with every other that shows more of the specimen."""
     with ExitStack() as unless_opened:
         scenes, doubts = choose_scenes(images, unless_opened)
@@ -52,7 +99,7 @@ def checked(stored: StoredPyramid, *, colour_profile: bool) -> Slide:
     return in_srgb(slide, stored.icc_profile()) if colour_profile else slide
 
 
-def choose_scenes(images: Sequence[Image], closing: ExitStack) -> tuple[list[StoredPyramid], dict[str, str]]:
+def choose_scenes(images: Sequence[SubImage], closing: ExitStack) -> tuple[list[StoredPyramid], dict[str, str]]:
     """Return the scenes in their stored order, and a doubt about any other image that is not named as a label is."""
     wanted = [image for image in images if not _ASSOCIATED.search(image.name)] or list(images)
     order = sorted(range(len(wanted)), key=lambda at: -wanted[at].size)

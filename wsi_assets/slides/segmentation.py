@@ -8,19 +8,38 @@ import numpy as np
 from cv2.typing import MatLike
 from numpy.typing import NDArray
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.colours import on_white_glass, tinted, tinted_if_grey
-from wsi_assets.slides.doubts import doubts_of_glass, doubts_of_grey, doubts_of_kept, doubts_of_loss
-from wsi_assets.slides.faint import find_faint, find_fragments
-from wsi_assets.slides.fill import find_fill, is_lit_amid_fill
-from wsi_assets.slides.grey import find_grey
+from wsi_assets.slides.appearance import on_white_glass, tinted, tinted_if_grey
+from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
 from wsi_assets.slides.marks import find_marks
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
-from wsi_assets.slides.morphology import area_mm2, morph, odd_px, pieces_with, whitened
-from wsi_assets.slides.overview import Overview
+from wsi_assets.slides.overview import (
+    Overview,
+    area_mm2,
+    find_fill,
+    is_lit_amid_fill,
+    morph,
+    odd_px,
+    pieces_with,
+    whitened,
+)
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
 from wsi_assets.slides.slide import Pixels
 
+_MUCH_LOST = 0.1
+"""Of the stained area."""
+_MUCH_KEPT = 0.01
+"""Of the tissue."""
+_LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
+_LEAST_GREY_MM2, _ALWAYS_MUCH_GREY_MM2 = 0.25, 3.0
+_LARGEST_PHOTO_MM2, _DARKEST_GLASS = 20, 215
+"""A 4x objective shows about so much."""
+_KEPT = {
+    Doubt.POSSIBLE_INK_KEPT: "looks like ink, as blood and some stains do. If it is pen",
+    Doubt.POSSIBLE_EDGE_KEPT: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
+    Doubt.POSSIBLE_HAZE_KEPT: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
+}
 _BLACK = 50
 """Below this in every channel, saturation is noise."""
 _BRIGHT = 140
@@ -35,6 +54,51 @@ _PALE_SHARE = 0.4
 """Of the preset's least saturation."""
 _LARGE_SPECIMEN_MM2, _MOST_DEBRIS = 50, 0.01
 """Small pieces are left out only beside so much tissue, and only while together they are under this share of it."""
+
+
+def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) -> dict[str, str]:
+    stained_mm2 = tissue_mm2 + discarded_mm2 + removed_mm2
+    doubts: dict[str, str] = {}
+    if removed_mm2 > _MUCH_LOST * stained_mm2:
+        doubts[Doubt.MUCH_REMOVED_AS_MARKS] = (
+            f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
+            "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
+        )
+    if discarded_mm2 > _MUCH_LOST * stained_mm2:
+        doubts[Doubt.MUCH_IN_SMALL_PIECES] = (
+            f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
+            "To keep them, set a lower mask.min_tissue_mm2."
+        )
+    return doubts
+
+
+def doubts_of_glass(field_mm2: float, pixels: Pixels) -> dict[str, str]:
+    """Tell whether a field that is all taken for tissue is really a scanned slide. `pixels` has one row for each."""
+    if field_mm2 <= _LARGEST_PHOTO_MM2 or (share := (pixels.min(axis=1) > _DARKEST_GLASS).mean()) < 0.5:
+        return {}
+    message = f"All its {field_mm2:.0f} mm² count as tissue, as a photograph's do, though {share:.0%} is glass."
+    return {Doubt.GLASS_AS_TISSUE: f"{message} If it is a scanned slide, give it the preset auto."}
+
+
+def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
+    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
+        return {}
+    return {
+        Doubt.GREY_LEFT_OUT: (
+            f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
+            "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
+        )
+    }
+
+
+def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Doubt, float]) -> dict[str, str]:
+    return {
+        kind: (
+            f"{area_mm2:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
+        )
+        for kind, area_mm2 in kept_mm2.items()
+        if area_mm2 > max(_LEAST_KEPT_MM2, min(_MUCH_KEPT * tissue_mm2, _ALWAYS_MUCH_MM2))
+    }
 
 
 class Segmented(NamedTuple):

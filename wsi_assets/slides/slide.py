@@ -1,13 +1,21 @@
 """The one interface through which scans and photographs are read."""
 
+import struct
+import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wsi_assets.errors import Status, UnusableSlideError
+
 Pixels = NDArray[np.uint8]
+MALFORMED = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, SyntaxError, EOFError, struct.error)
+"""What follows from metadata that holds a null, a zero or text where something else belongs."""
 
 
 class Box(NamedTuple):
@@ -100,3 +108,31 @@ class SlideView(Slide):
 
     def close(self) -> None:
         self._slide.close()
+
+
+# Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one.
+
+
+@contextmanager
+def parsing() -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        raise _damaged(error) from error
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """As `parsing`, and for what tifffile, Zarr and their codecs raise besides."""
+    try:
+        yield
+    except (*MALFORMED, RuntimeError, zlib.error) as error:
+        raise _damaged(error) from error
+    except OSError as error:
+        if error.errno:  # That of gzip has no number.
+            raise
+        raise _damaged(error) from error
+
+
+def _damaged(error: Exception) -> UnusableSlideError:
+    return UnusableSlideError(Status.UNREADABLE, f"The image or its metadata is damaged: {error}")

@@ -1,15 +1,37 @@
 """Synthetic H&E-like slides for the demo, the tests and calibrating integers. They resemble no real disease."""
 
+from pathlib import Path
 from typing import Literal, get_args
 
 import cv2
 import numpy as np
+import tifffile
 
 from wsi_assets.slides.slide import Pixels
 
 Pattern = Literal["glands", "sheets"]
-
 _GLASS, _STROMA, _CYTOPLASM, _NUCLEUS = (243, 243, 244), (232, 165, 200), (196, 125, 185), (78, 48, 132)
+
+
+def write_pyramid(path: Path, pixels: Pixels, *, mpp: float | None, compression: str = "jpeg") -> None:
+    """Save a tiled TIFF that OpenSlide opens, each level four times smaller than the last."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(path, bigtiff=pixels.nbytes > 2**31) as tiff:
+        for level in range(8):
+            per_cm = 1e4 / mpp / 4**level if mpp else 1
+            tiff.write(
+                pixels,
+                tile=(256, 256),
+                photometric="rgb",
+                compression=compression,
+                subfiletype=int(level > 0),
+                resolution=(per_cm, per_cm),
+                resolutionunit="CENTIMETER" if mpp else "NONE",
+                metadata=None,
+            )
+            if min(pixels.shape[:2]) < 512:
+                break
+            pixels = np.asarray(cv2.resize(pixels, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA))
 
 
 def draw_slide(

@@ -1,27 +1,91 @@
 """TIFFs that OpenSlide refuses or reads only in part, through tifffile: OME-TIFF, and plain ones of several scenes."""
 
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
+from defusedxml import ElementTree
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, not_brightfield
-from wsi_assets.slides.damage import decoding
-from wsi_assets.slides.ome_xml import OmeImage, ome_images
-from wsi_assets.slides.resolution import believable_mpp, two_resolutions
-from wsi_assets.slides.scenes import Image, checked, choose_scenes, open_scenes
-from wsi_assets.slides.slide import Scale, Slide, SlideView
-from wsi_assets.slides.tiff_scale import page_doubts, page_scale
+from wsi_assets.slides.arrays import ArrayPyramid, Channel, not_brightfield
+from wsi_assets.slides.openslide_file import page_doubts, page_scale
+from wsi_assets.slides.resolution import believable_mpp, positive, two_resolutions
+from wsi_assets.slides.scenes import SubImage, checked, choose_scenes, open_scenes
+from wsi_assets.slides.slide import Scale, Slide, SlideView, decoding
 
+_MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
 _MAX_PIECE_PIXELS = 180e6
 _LEAST_LEVEL_RATIO = 1.2
+
+
+class OmeImage(NamedTuple):
+    name: str = ""
+    scale: Scale = Scale()
+    significant_bits: int | None = None
+    is_fluorescence: bool = False
+    channels: tuple[Channel, ...] = ()
+
+    def bits(self, stored_bytes: int) -> int:
+        return 8 if stored_bytes == 1 else min(16, max(8, self.significant_bits or 16))
+
+
+def ome_images(xml: str | bytes) -> list[OmeImage]:
+    root = ElementTree.fromstring(xml)
+    lenses = root.iterfind("{*}Instrument/{*}Objective")
+    powers = {lens.get("ID"): positive(lens.get("NominalMagnification")) for lens in lenses}
+    return [
+        _described(image, pixels, powers)
+        for image in root.iterfind("{*}Image")
+        for pixels in image.iterfind("{*}Pixels")
+    ]
+
+
+def names_a_dye(channel_name: str) -> bool:
+    return bool(_DYES.search(channel_name))
+
+
+def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) -> OmeImage:
+    lens = image.find("{*}ObjectiveSettings")
+    only_power = next(iter(powers.values())) if len(powers) == 1 else None
+    power = only_power if lens is None else powers.get(lens.get("ID"))
+    return OmeImage(
+        image.get("Name", ""),
+        Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
+        int(positive(pixels.get("SignificantBits")) or 0) or None,
+        any(map(_glows, pixels.iterfind("{*}Channel"))),
+        tuple(Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in pixels.iterfind("{*}Channel")),
+    )
+
+
+def _colour(signed_rgba: str) -> str:
+    return f"{int(signed_rgba) >> 8 & 0xFFFFFF:06X}" if re.fullmatch(r"-?\d{1,10}", signed_rgba) else ""
+
+
+def _physical_size_um(pixels: Any, axis: str) -> float | None:
+    size, unit = positive(pixels.get(f"PhysicalSize{axis}")), pixels.get(f"PhysicalSize{axis}Unit", "µm")
+    return size * _MICRONS[unit] if size and unit in _MICRONS else None
+
+
+def _glows(channel: Any) -> bool:
+    light, contrast, fluor = (channel.get(key, "") for key in ("IlluminationType", "ContrastMethod", "Fluor"))
+    if contrast == "Fluorescence" or light in {"Epifluorescence", "NonLinear"}:
+        return True
+    # A brightfield channel may carry its lamp's wavelength, or its own name as the fluorophore.
+    if light == "Transmitted" or "brightfield" in (contrast + fluor).lower():
+        return False
+    if channel.get("SamplesPerPixel", "1") != "1":  # A colour camera.
+        return bool(fluor)
+    has_wavelength = any(positive(channel.get(f"{kind}Wavelength")) for kind in ("Emission", "Excitation"))
+    return bool(fluor) or has_wavelength or names_a_dye(channel.get("Name", ""))
+
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 
@@ -41,7 +105,7 @@ def open_ome_tiff(path: Path, *, colour_profile: bool) -> Slide:
         # Every file of a set describes the images of all of them, and each file is a slide of its own.
         own = [(stated, series) for stated, series in described if any(page and page.parent is tiff for page in series)]
         images = [
-            Image(
+            SubImage(
                 stated.name or f"image {at + 1}", _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)
             )
             for at, (stated, series) in enumerate(own)
@@ -73,7 +137,7 @@ def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[
                 raise not_brightfield()
             return None, {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
         images = [
-            Image(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
+            SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
             for pages in pyramids
         ]
         scenes, doubts = choose_scenes(images, closing)

@@ -2,10 +2,28 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from wsi_assets.recipes import COVARIATES_ONLY, ClamSettings, NagcnSettings, OperatingPoint, Splits, Training
-from wsi_assets.study.table import SettingsTable
+
+DEFAULT_MODEL = "clam_mb"
+ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+_NOT_FOR_TASK = {
+    "subtyping": ("time", "event"),
+    "detection": ("time", "event"),
+    "ordinal": ("time", "event", "positive"),
+    "regression": ("time", "event", "positive", "classes", "knn", "operating_point"),
+    "survival": ("target", "classes", "knn", "operating_point"),
+}
+
+
+class SettingsTable(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    def refuse_beside(self, key: str, *others: str) -> None:
+        """Refuse keys that `key` would silently override."""
+        if key in self.model_fields_set and (clashing := sorted(self.model_fields_set.intersection(others))):
+            raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
 
 
 def _as_class_table(classes: object) -> object:
@@ -29,17 +47,6 @@ def _auto_unless_designed(splits: object) -> object:
 
 def _flag_as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
-
-
-DEFAULT_MODEL = "clam_mb"
-ColumnNames = Annotated[tuple[str, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
-_NOT_FOR_TASK = {
-    "subtyping": ("time", "event"),
-    "detection": ("time", "event"),
-    "ordinal": ("time", "event", "positive"),
-    "regression": ("time", "event", "positive", "classes", "knn", "operating_point"),
-    "survival": ("target", "classes", "knn", "operating_point"),
-}
 
 
 class ExperimentSettings(SettingsTable):

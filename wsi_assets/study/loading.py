@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, OperatingPoint, Splits, Tiling, Training
+from wsi_assets.study import STUDY_FILE, study_folder
 from wsi_assets.study.experiment_table import ExperimentSettings
-from wsi_assets.study.folder import STUDY_FILE, study_folder
 from wsi_assets.study.schema import (
     CohortColumns,
     CohortSettings,
@@ -19,8 +19,7 @@ from wsi_assets.study.schema import (
     InboxSettings,
     StudySettings,
 )
-from wsi_assets.study.selections import require_deployable
-from wsi_assets.study.sweeps import expand, refuse_too_many
+from wsi_assets.study.sweeps import expand, refuse_too_many, require_deployable
 
 _DERIVED = ("folder", "sweeps")
 _NAMED_TABLES = {

@@ -1,8 +1,10 @@
 """The tables and keys of `study.toml`."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
@@ -13,13 +15,66 @@ from pydantic import (
     model_validator,
 )
 
-from wsi_assets.devices import AUTO, CPU, EVERY_GPU, DeviceChoice
+from wsi_assets.machine import AUTO, CPU, EVERY_GPU, DeviceChoice
 from wsi_assets.recipes import HiDiscSettings, Precision, Storage, Tiling
-from wsi_assets.study.experiment_table import ExperimentSettings
-from wsi_assets.study.table import SettingsTable
-from wsi_assets.study.urls import Url, checked_database, checked_scheduler, checked_url, is_url
+from wsi_assets.study.experiment_table import ExperimentSettings, SettingsTable
 
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+:]+://")
+# A secret key may hold slashes, so a URL parser would miss it.
+_PASSWORD = re.compile(r"://[^/]*:.*@")
+_TOKEN = re.compile(r"^(s3a?|https?)://[^/]*@|\?", re.IGNORECASE)
+_SCHEDULER = re.compile(r"(tcp|tls)://([\w.-]+|\[[\w:.%]+\]):\d{1,5}/?")
+_DATABASE = re.compile(r"postgres(ql)?://[^/]*/[^/?].*")
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
+Name = Annotated[str, Field(pattern=_NAME, max_length=200)]
+Mpp = Annotated[float, Field(ge=0.05, le=50)]
+Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+]
+Pixels = Annotated[int, Field(ge=32, le=4096)]
+
+
+# The URLs that a study may hold. A refusal never repeats one, since it may hold a secret.
+
+
+@dataclass(frozen=True)
+class Url:
+    """Of a folder in object storage."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text))
+
+
+def checked_url(text: str) -> Url:
+    scheme, _, rest = text.partition("://")
+    if _PASSWORD.search(text) or _TOKEN.search(text):
+        raise ValueError(
+            "its URL holds credentials or options. Take them out, and set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
+            "and AWS_ENDPOINT_URL in the environment"
+        )
+    if ":" in scheme or "::" in rest or not rest.strip("/"):
+        raise ValueError("it is not the URL of one folder, such as s3://bucket/slides")
+    return Url(f"{scheme.lower()}://{rest.rstrip('/')}")
+
+
+def checked_scheduler(text: str) -> str:
+    if not _SCHEDULER.fullmatch(text):
+        raise ValueError("it is not the address of a Dask scheduler, such as tcp://head-node:8786")
+    return text
+
+
+def checked_database(text: str) -> str:
+    if _PASSWORD.search(text) or re.search(r"(password|secret|_key)\s*=", unquote(text), re.IGNORECASE):
+        raise ValueError("it holds a password. Take that out, and set PGPASSWORD in the environment")
+    if not _DATABASE.fullmatch(text):
+        raise ValueError("it is not the URL of a database, such as postgresql://user@host:5432/database")
+    return text
 
 
 def _beside_study(path: Path, info: ValidationInfo) -> Path:
@@ -76,12 +131,6 @@ def _case_pattern(pattern: str) -> str:
 
 StudyPath = Annotated[Path, BeforeValidator(_no_url), AfterValidator(_beside_study)]
 FolderOrUrl = Annotated[Path | Url, BeforeValidator(_folder_or_url)]
-Name = Annotated[str, Field(pattern=_NAME, max_length=200)]
-Mpp = Annotated[float, Field(ge=0.05, le=50)]
-Names = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
-]
-Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 
 class ComputeSettings(SettingsTable):

@@ -1,22 +1,85 @@
-"""Turn an experiment whose settings hold lists into one experiment per combination."""
+"""The experiments that one table stands for: a sweep's members, its best and its ensemble, and covariate baselines."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from itertools import product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wsi_assets.errors import StudyError
-from wsi_assets.study.baselines import with_baselines
+from wsi_assets.recipes import COVARIATES_ONLY
 from wsi_assets.study.experiment_table import DEFAULT_MODEL
-from wsi_assets.study.selections import OF_THE_QUESTION, selections
 
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import StudySettings
+
+IMAGE_ONLY = "image_only"
+_OF_COVARIATES = ("covariates", "categorical")
+_OF_THE_NETWORK = ("training", "clam", "nagcn", "knn", "init_from", "select")
+OF_THE_QUESTION = ("target", "label_fraction")
+"""Members that differ in these answer different questions, so each such group has its own best."""
+_WAYS = ("best", "ensemble")
 Tables = dict[str, Any]
 MOST_EXPERIMENTS = 500
 _LISTABLE = ("target", "model", "encoder", "label_fraction")
 _FAMILIES = ("clam", "nagcn")
+
+
+def with_baselines(name: str, table: dict[str, Any], *, in_sweep: bool) -> dict[str, dict[str, Any]]:
+    if not table.get("covariates") or table.get("model") == COVARIATES_ONLY:
+        return {name: table}
+    baselines = {
+        IMAGE_ONLY: {key: value for key, value in table.items() if key not in (*_OF_COVARIATES, "knn")},
+        COVARIATES_ONLY: {key: value for key, value in table.items() if key not in _OF_THE_NETWORK}
+        | {"model": COVARIATES_ONLY},
+    }
+    for suffix, baseline in baselines.items():
+        if isinstance(formerly := table.get("formerly"), str) and formerly and not in_sweep:
+            baseline["formerly"] = f"{formerly}__{suffix}"
+    return {name: table} | {f"{name}__{suffix}": baseline for suffix, baseline in baselines.items()}
+
+
+def baselines_of(experiments: Collection[str], name: str) -> list[str]:
+    return [own for suffix in (IMAGE_ONLY, COVARIATES_ONLY) if (own := f"{name}__{suffix}") in experiments]
+
+
+def selections(name: str, select: object, groups: Mapping[str, list[dict[str, Any]]]) -> Iterator[dict[str, Any]]:
+    """Yield the tables to add, by name. `groups` holds the members' tables, by the start of their names."""
+    ways = select if isinstance(select, list) else [select]
+    if any(way not in _WAYS for way in ways):
+        raise StudyError(
+            f'study.toml: experiments.{name}.select is {select!r}. Write "best", "ensemble" or a list of both.'
+        )
+    for shared, members in groups.items():
+        if len(members) < 2:
+            raise StudyError(
+                f"study.toml: experiments.{name}.select has nothing to choose from. List several models, encoders or "
+                'training settings, as in model = ["abmil", "transmil"].'
+            )
+        yield from (with_baselines(f"{shared}__{way}", members[0] | {"select": way}, in_sweep=True) for way in ways)
+
+
+def members_of(study: "StudySettings", name: str) -> list[str]:
+    """Return the experiments that this one chooses among, or none if it trains."""
+    if not (own := study.experiments[name]).select:
+        return []
+    sweep = {one: study.experiments[one] for one in study.sweeps[str(study.sweep_of(name))]}
+    baselines = {one for member in sweep for one in baselines_of(sweep, member)}
+    return [
+        member
+        for member, other in sweep.items()
+        if not other.select and (member in baselines) == (name in baselines)
+        if all(getattr(own, key) == getattr(other, key) for key in (*OF_THE_QUESTION, "covariates"))
+    ]
+
+
+def require_deployable(study: "StudySettings", name: str) -> None:
+    if name in study.experiments and study.experiments[name].select == "ensemble":
+        raise StudyError(
+            f"'{name}' is only reported, and has no model. Name one of its members, or use select = \"best\"."
+        )
 
 
 def refuse_too_many(experiments: Tables) -> None:

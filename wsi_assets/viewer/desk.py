@@ -1,24 +1,38 @@
-"""The study as the viewer sees it. It is planned again only when something behind the plan has changed."""
+"""The study as the viewer sees it, and finding a cohort's slide or an inbox's scan in it by id."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
+from pydantic import BaseModel
 
 from wsi_assets.digests import stat_signature
+from wsi_assets.engine.database import Row
+from wsi_assets.engine.file_index import FileIndex
+from wsi_assets.engine.layout import DATABASE, store_of
+from wsi_assets.engine.queries import open_results
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import Output
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.plan.reviews import PUBLISHED, Reviews, as_last_published
-from wsi_assets.plan.study import Plan
-from wsi_assets.reports.rows import fetch_rows
+from wsi_assets.operations.slide_rows import absence
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.reviews import PUBLISHED, Reviews, as_last_published
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
+from wsi_assets.reports.wording import fetch_rows
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inventory import as_it_is_now
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.score_log import ScoreLog
-from wsi_assets.store.file_index import FileIndex
-from wsi_assets.store.layout import DATABASE, store_of
-from wsi_assets.store.queries import open_results
-from wsi_assets.store.tables import Row
-from wsi_assets.study.folder import STUDY_FILE
+from wsi_assets.serving.score_log import Score, ScoreLog
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.study import STUDY_FILE
 from wsi_assets.study.loading import load_study
+from wsi_assets.study.schema import is_url
+
+# The study as the viewer sees it. It is planned again only when something behind the plan has changed.
 
 
 class Desk:
@@ -65,3 +79,113 @@ class Desk:
                 LiveStudy(Plan(settings, files=files, reviews=reviews(self.store)), self._scores),
             )
         return self._plans[name][1]
+
+
+# Find a cohort's slide or an inbox's scan by its id. Nothing else leads from a request to a file.
+
+
+class NotFoundError(WsiAssetsError):
+    """The study has nothing of that name."""
+
+
+class Place(BaseModel, frozen=True):
+    """A slide of a cohort, or a scan of an inbox. Dagster's links name an inbox by its id."""
+
+    slide: str
+    cohort: str | None = None
+    inbox: str | None = None
+    inbox_id: str | None = None
+
+    @property
+    def names(self) -> dict[str, str]:
+        return (
+            {"inbox": self.inbox, "slide": self.slide}
+            if self.inbox
+            else {"cohort": str(self.cohort), "slide": self.slide}
+        )
+
+
+class SheetPlace(NamedTuple):
+    cohort: CohortPlan
+    slide_id: str
+
+
+class Scored(NamedTuple):
+    inbox: Inbox
+    """Or its chain."""
+    score: Score
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specimen:
+    """A slide or a scan, with all that the study knows of it."""
+
+    place: Place
+    file: SourceFile
+    given_mpp: GivenMpp
+    mask: Output[TissueMaskStage] | None
+    row: SheetPlace | None
+    """The row that labels it. That of a scan is its first scan's, or that of a cohort's slide with the same content."""
+    first_scan: Place | None
+    annotations: Mapping[str, SourceFile] = field(default_factory=dict)
+    inbox: Inbox | None = None
+    scores: Mapping[str, Scored] = field(default_factory=dict)
+    """A scan's present ones, by the experiment's name."""
+
+
+def find(desk: Desk, place: Place) -> Specimen:
+    study = desk.now
+    inbox = study.identities.name_of("inbox", place.inbox_id) if place.inbox_id else place.inbox
+    if inbox in study.settings.inboxes and place.slide in study.inbox(inbox).known_files:
+        return _scan(study, study.inbox(inbox), place.slide)
+    if place.cohort in study.settings.cohorts and (row := row_in(study.plan.cohort(place.cohort), place.slide)):
+        return _slide(desk, row)
+    raise NotFoundError(f"The study has no slide or scan '{place.slide}' in '{inbox or place.cohort}'.")
+
+
+def row_in(cohort: CohortPlan, slide_id: str) -> SheetPlace | None:
+    """Find a slide's row. That of a combined cohort is in the part whose sheet has it."""
+    return next((SheetPlace(leaf, slide_id) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide), None)
+
+
+def _slide(desk: Desk, row: SheetPlace) -> Specimen:
+    cohort, slide_id = desk.published.plan.cohort(row.cohort.name), row.slide_id
+    if (found := cohort.found.get(slide_id)) is None:
+        raise NotFoundError(f"'{slide_id}' of {cohort.name} has no file. {absence(cohort, slide_id).reason}")
+    first = cohort.settings.rescan_of and row_in(desk.now.plan.cohort(cohort.settings.rescan_of), slide_id)
+    return Specimen(
+        place=Place(cohort=cohort.name, slide=slide_id),
+        file=found.file,
+        given_mpp=found.slide.given_mpp if found.slide else GivenMpp(),
+        mask=found.slide.output(TissueMaskStage.of) if found.slide else None,
+        row=row,
+        first_scan=Place(cohort=first.cohort.name, slide=slide_id) if first else None,
+        annotations=cohort.annotations.get(slide_id, {}),
+    )
+
+
+def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> Specimen:
+    known = as_it_is_now(inbox, scan_id) if is_url(inbox.known_files[scan_id].path) else inbox.known_files[scan_id]
+    scan, first_id = inbox.arrived(scan_id, known), inbox.first_slide_id(scan_id)
+    scores = {
+        study.identities.name_of("experiment", score.experiment_id or score.experiment): Scored(one, score)
+        for one in inbox.with_chains
+        if (score := one.present_score(scan_id)) and score.fingerprint == known.fingerprint
+    }
+    slide = inbox.scope(scan, inbox.model).slide if inbox.can_score and inbox.model else None
+    first = row_in(inbox.first_scans, first_id) if inbox.first_scans and first_id else None
+    return Specimen(
+        place=Place(inbox=inbox.name, slide=scan_id),
+        file=scan.file,
+        given_mpp=GivenMpp(fallback=inbox.settings.source_mpp, settles=inbox.settings.trust_source_mpp),
+        mask=slide.output(TissueMaskStage.of) if slide else None,
+        row=first or _same_content(inbox.plan.cohorts, known.fingerprint),
+        first_scan=first and Place(cohort=first.cohort.name, slide=first.slide_id),
+        inbox=inbox,
+        scores=scores,
+    )
+
+
+def _same_content(cohorts: Iterable[CohortPlan], fingerprint: str) -> SheetPlace | None:
+    files = ((SheetPlace(cohort, name), file) for cohort in cohorts for name, file in cohort.known_files.items())
+    return next((row for row, file in files if file.fingerprint == fingerprint), None)

@@ -2,18 +2,17 @@
 
 import threading
 
+from wsi_assets.engine.layout import in_use
+from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status
-from wsi_assets.execution.workers import Workers
-from wsi_assets.operations.named_heatmaps import Heatmap, heatmap_of_slide
+from wsi_assets.operations.named_files import Heatmap, heatmap_of_slide
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage, require_class
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.scorer import Scorer
-from wsi_assets.stages.experiment.heatmap import HeatmapStage, require_class
-from wsi_assets.store.locks import in_use
-from wsi_assets.viewer.desk import Desk
-from wsi_assets.viewer.overlays import SCORES, HeatLayer, MaskLayer
-from wsi_assets.viewer.specimens import NotFoundError, Specimen
+from wsi_assets.viewer.desk import Desk, NotFoundError, Specimen
+from wsi_assets.viewer.tiles import SCORES, HeatLayer, MaskLayer
 
 _IDLE_S = 60
 
@@ -28,7 +27,7 @@ class Heatmaps:
     def layer(self, heatmap: Heatmap) -> HeatLayer:
         if not heatmap.artifact.metadata():
             self._make(heatmap)
-        heatmap.verdict().require_usable()
+        heatmap.usability().require_usable()
         stage = heatmap.inputs
         within = MaskLayer(stage.mask.path, stage.mask.metadata().output) if isinstance(stage, HeatmapStage) else None
         return HeatLayer(heatmap.artifact, within)

@@ -7,18 +7,16 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints
 
-from wsi_assets.cohorts.corrections import Correction
+from wsi_assets.cohorts.sheet import Correction
+from wsi_assets.engine.layout import prepare
+from wsi_assets.engine.records import signed
+from wsi_assets.engine.small_files import Json
 from wsi_assets.errors import StudyError
-from wsi_assets.plan.reviewed import Reviewed
-from wsi_assets.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature
-from wsi_assets.plan.study import Plan
-from wsi_assets.store.layout import prepare
-from wsi_assets.store.records import signed
-from wsi_assets.store.small_files import Json
-from wsi_assets.viewer.desk import Desk
-from wsi_assets.viewer.labels import LabelForm, fault_of, label_form
-from wsi_assets.viewer.readings import reading_of
-from wsi_assets.viewer.specimens import NotFoundError, Place, find
+from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.viewer.desk import Desk, NotFoundError, Place, find
+from wsi_assets.viewer.labels import LabelForm, fault_of, label_form, reading_of
 from wsi_assets.viewer.tiles import require_as_last_read
 
 _Short = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]

@@ -1,21 +1,40 @@
-"""A slide as square tiles, read on demand. Those of shrink 1 are its own pixels, and each level halves the last."""
+"""A slide, its mask and its heatmap as square tiles, read on demand, and its drawn regions."""
 
 import math
 import weakref
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import h5py
 import numpy as np
+from shapely.geometry import mapping
 
+from wsi_assets.engine.artifacts import Artifact
+from wsi_assets.engine.small_files import Json
+from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.errors import StudyError, WsiAssetsError
+from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
+from wsi_assets.heatmaps.painting import Canvas, Grid, colour, pixel_values
+from wsi_assets.reports.pages import read_about
+from wsi_assets.slides.mask import GLASS, HOLE, MASK_LEGEND, TISSUE, TissueMask
 from wsi_assets.slides.slide import Box, Pixels, Slide
-from wsi_assets.stages.sources import SourceFile, staged
 
 TILE_PX = 256
 _OPEN_SLIDES, _KEPT_TILES = 3, 512
 _MOST_SHRINK_IN_ONE_READ = 2.1
+SCORES = "scores.h5"
+_LINE_PX = 2
+_MASK_COLOURS = np.array([(0, 0, 0, 0), (60, 70, 90, 45), *((*rgb, 255) for _, rgb in MASK_LEGEND)], np.uint8)
+"""Of tissue, of what is left out, and of the tissue's edge along glass and along a hole."""
+_HOTTEST, _APART_PATCHES = 20, 3
+
+
+# A slide as square tiles, read on demand. Those of shrink 1 are its own pixels, and each level halves the last.
 
 
 class Tile(NamedTuple):
@@ -112,3 +131,103 @@ def _read(file: SourceFile, slide: Slide, tile: Tile) -> Pixels:
             side_px = round(TILE_PX * ratio)
             region = slide.read(tile.box.x, tile.box.y, level=level, width_px=side_px, height_px=side_px)
     return np.asarray(cv2.resize(region, (TILE_PX, TILE_PX), interpolation=cv2.INTER_AREA), np.uint8)
+
+
+@dataclass(frozen=True)
+class MaskLayer:
+    path: Path
+    version: str
+
+    @property
+    def mask(self) -> TissueMask:
+        return _load_mask(self)
+
+    def tile(self, tile: Tile) -> Pixels:
+        """Outline the tissue on its inner side, and veil what is left out."""
+        margin, side_px = _LINE_PX * tile.shrink, TILE_PX + 2 * _LINE_PX
+        box = Box(tile.box.x - margin, tile.box.y - margin, side_px * tile.shrink, side_px * tile.shrink)
+        labels = self.mask.on_grid(*Canvas(box, side_px, side_px).centres())
+        brush, inner = np.ones((2 * _LINE_PX + 1,) * 2, np.uint8), np.s_[_LINE_PX:-_LINE_PX, _LINE_PX:-_LINE_PX]
+        shown, is_tissue = np.zeros((TILE_PX, TILE_PX), np.uint8), labels[inner] == TISSUE
+        scanned = tile.part_within(self.mask.bounds)
+        shown[scanned] = ~is_tissue[scanned]
+        for index, beyond in enumerate((GLASS, HOLE), start=2):
+            shown[is_tissue & (cv2.dilate((labels == beyond).view(np.uint8), brush)[inner] > 0)] = index
+        return _MASK_COLOURS.take(shown, axis=0)
+
+    def centre(self) -> list[float] | None:
+        """Return the tissue's centre of mass, by which two scans are laid side by side."""
+        moments = cv2.moments((self.mask.labels == TISSUE).view(np.uint8), binaryImage=True)
+        if not moments["m00"]:
+            return None
+        cell = np.array([moments["m10"], moments["m01"]]) / moments["m00"] + 0.5
+        return list((cell * self.mask.scale + self.mask.bounds[:2]).tolist())
+
+
+@dataclass(frozen=True)
+class HeatLayer:
+    heatmap: Artifact
+    within: MaskLayer | None
+    """None for a bag made elsewhere, whose own patches say where the tissue is."""
+
+    @property
+    def version(self) -> str:
+        return self.heatmap.key
+
+    @cached_property
+    def about(self) -> Json:
+        return read_about(self.heatmap.folder)
+
+    def tile(self, tile: Tile) -> Pixels:
+        whole = TissueMask(np.full((1, 1), TISSUE, np.uint8), tile.box, (), 0)
+        grids, canvas = [_near(grid, tile.box) for grid in self._grids], Canvas(tile.box, TILE_PX, TILE_PX)
+        values = pixel_values(
+            [grid for grid in grids if grid.values.size], canvas, self.within.mask if self.within else whole
+        )
+        return colour(values, words=self._words)
+
+    def hottest(self) -> list[Json]:
+        """Return the best patch of each of the hottest regions, hottest first."""
+        if self._words:
+            return []
+        with h5py.File(self.heatmap.folder / SCORES, locking=False) as file:
+            coords, values = file["coords"][:], file["attention_scores"][:, 0]
+        side_px, left, regions = self.about["patch_side_px"], np.argsort(-values, kind="stable"), list[Json]()
+        while len(left) and len(regions) < _HOTTEST:
+            x, y = coords[left[0]].tolist()
+            regions.append({"x": x, "y": y, "side_px": side_px, "value": float(values[left[0]])})
+            left = left[np.abs(coords[left] - (x, y)).max(axis=1) > (_APART_PATCHES - 0.5) * side_px]
+        return regions
+
+    @cached_property
+    def _grids(self) -> list[Grid]:
+        with h5py.File(self.heatmap.folder / SCORES, locking=False) as file:
+            stored = [(own.attrs, own[:]) for own in file["windows"].values()]
+            return [Grid(tuple(own["origin"]), own["step_px"], own["side_px"], values) for own, values in stored]
+
+    @property
+    def _words(self) -> list[int] | None:
+        legend = self.about["colours"] if self.about["kind"] == "word" else ()
+        return [int(name.removeprefix("word ")) for name, _ in legend if name.startswith("word ")] or None
+
+
+def drawn_regions(files: Mapping[str, SourceFile], bounds: Box) -> Iterator[Json]:
+    """Yield features in level-0 pixels."""
+    for annotator, file in files.items():
+        for group, shape in read_annotations(file.path, bounds):
+            if not shape.is_empty:
+                properties = {"annotator": annotator, "group": group or UNCLASSIFIED}
+                yield {"type": "Feature", "geometry": mapping(shape), "properties": properties}
+
+
+@lru_cache(2)
+def _load_mask(layer: MaskLayer) -> TissueMask:
+    return TissueMask.load(layer.path)
+
+
+def _near(grid: Grid, box: Box) -> Grid:
+    """Keep the windows that can reach the box, so that a tile costs the same on any slide."""
+    first = np.maximum(np.floor((np.subtract(box[:2], grid.origin) - grid.side_px) / grid.step_px), 0).astype(int)
+    last = np.maximum(np.ceil((np.add(box[:2], box[2:]) - grid.origin) / grid.step_px), 0).astype(int)
+    left, top = (grid.origin + first * grid.step_px).tolist()
+    return replace(grid, origin=(left, top), values=grid.values[first[1] : last[1], first[0] : last[0]])

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from wsi_assets.bags.files import read_checked_bag
-from wsi_assets.bags.origins import read_placement, read_provenance
+from wsi_assets.bags.files import read_checked_bag, read_placement, read_provenance
 from wsi_assets.errors import UnusableSlideError
 
 

@@ -2,8 +2,7 @@ import h5py
 import numpy as np
 import pytest
 
-from wsi_assets.bags.files import read_bag
-from wsi_assets.bags.origins import read_placement, read_provenance
+from wsi_assets.bags.files import read_bag, read_placement, read_provenance
 from wsi_assets.slides.files import finished_bags
 
 CELLS = np.array([[2, 1], [3, 1], [5, 1], [2, 2], [3, 2]])

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import torch
 
+from wsi_assets.bags.feature_bag import RowReader
 from wsi_assets.bags.files import read_bag
-from wsi_assets.bags.rows import RowReader
 from wsi_assets.errors import UnusableSlideError
 
 FEATURES = torch.arange(1500.0).view(300, 5)

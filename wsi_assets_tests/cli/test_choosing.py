@@ -10,7 +10,7 @@ from scipy.special import logit
 from sklearn.metrics import roc_auc_score
 
 import wsi_assets
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import SURVIVAL, bag_of, experiment, make_outcome_study, write_rows
 
 DETECTION = 'task = "detection"\ntarget = "died"\npositive = "1"\n'

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 
-from wsi_assets.cli.demo import cohorts
-from wsi_assets.cli.demo.specimens import Specimen
+from wsi_assets.cli import demo as cohorts
+from wsi_assets.cli.demo import Specimen
 from wsi_assets.cli.starting import write_template
 from wsi_assets_tests.support.studies import StudyFolder, cli
 

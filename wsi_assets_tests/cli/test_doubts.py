@@ -7,9 +7,8 @@ import h5py
 import numpy as np
 from PIL import Image, ImageCms
 
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
-from wsi_assets.stages.sources import SourceFile
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 from wsi_assets_tests.support.studies import StudyFolder, write_slide
 
 BARCODE = "TCGA-05-4244-01Z-00-DX"

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.damage import ruin_tile
 from wsi_assets_tests.support.processes import running, wait_for

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from wsi_assets.plan.study import Plan
-from wsi_assets.slides.patch_folders import load_patch
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.slides.photos import load_patch
 from wsi_assets_tests.scoring.test_handing_on import confirmed
 from wsi_assets_tests.support.studies import StudyFolder, cli
 

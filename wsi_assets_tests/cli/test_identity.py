@@ -10,7 +10,7 @@ import tifffile
 import torch
 
 from wsi_assets.digests import sample_hash
-from wsi_assets.operations.opening import opened
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.cli.test_faults import ALL_PROBABILITIES
 from wsi_assets_tests.support.studies import StudyFolder, write_slide
@@ -45,12 +45,12 @@ def test_a_look_reads_a_new_slide_in_full_only_if_another_resembles_it_and_a_kno
     shutil.copy(write_sparse_slide(study / "a.tiff", 0), study / "b.tiff")
     write_sparse_slide(study / "c.tiff", 1)
     assert "identical content: a = b." in study("status").err
-    live = opened(study.folder)
+    live = open_live_study(study.folder)
     live.check()
     live.remember()
     opened_files = []
-    monkeypatch.setattr("wsi_assets.store.file_index.sample_hash", opened_files.append)
-    monkeypatch.setattr("wsi_assets.store.file_index.cached_full_hash", opened_files.append)
+    monkeypatch.setattr("wsi_assets.engine.file_index.sample_hash", opened_files.append)
+    monkeypatch.setattr("wsi_assets.engine.file_index.cached_full_hash", opened_files.append)
     study("status")
     assert opened_files == []
 
@@ -61,7 +61,7 @@ def test_weights_that_differ_between_samples_are_stale(slide_study):
     keys = []
     for value in (0, 1):
         weights.write_bytes(bytes(100_000) + bytes([value]) + bytes(8 << 20))
-        tasks = opened(slide_study.folder).plan.tasks
+        tasks = open_live_study(slide_study.folder).plan.tasks
         keys.append((sample_hash([weights]), {task.artifact.key for task in tasks if task.asset == "features/tiny"}))
     assert keys[0][0] == keys[1][0]
     assert keys[0][1].isdisjoint(keys[1][1])
@@ -107,7 +107,7 @@ def test_mpp_counts_where_nothing_is_resampled(slide_study):
     keys = []
     for mpp in (0.5, 0.6):
         slide_study.append(f"[tiling]\nmpp = {mpp}\n") if not keys else slide_study.replace("mpp = 0.5", "mpp = 0.6")
-        tasks = opened(slide_study.folder).plan.tasks_of(["raw"])
+        tasks = open_live_study(slide_study.folder).plan.tasks_of(["raw"])
         keys.append({task.artifact.key for task in tasks if task.asset == "patch_bag"})
     assert keys[0].isdisjoint(keys[1])
 

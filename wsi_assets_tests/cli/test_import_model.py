@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 from scipy.stats import rankdata
 
 from wsi_assets.errors import StudyError
-from wsi_assets.models.clam_checkpoints import read_clam_checkpoint
+from wsi_assets.models.clam import read_clam_checkpoint
 from wsi_assets_tests.support.studies import cli, write_slide
 
 

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 
-from wsi_assets.serving.outbox import Outbox
+from wsi_assets.serving.inbox_scoring import Outbox
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.studies import draw_bag, write_slide

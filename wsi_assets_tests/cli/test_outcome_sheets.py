@@ -2,7 +2,7 @@
 
 import pytest
 
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import (
     COHORT,
     ORDINAL,

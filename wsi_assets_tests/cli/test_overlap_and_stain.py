@@ -6,12 +6,11 @@ import pytest
 from PIL import Image
 
 import wsi_assets
-from wsi_assets.execution.performing import perform
+from wsi_assets.engine.workers import perform
 from wsi_assets.hidisc import training
-from wsi_assets.plan.study import Plan
-from wsi_assets.slides.magnification import nominal_magnification
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.slides.patches import nominal_magnification
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 from wsi_assets_tests.support.studies import StudyFolder
 
 SIZE = {"mpp": 0.5, "tissue_um": (400, 300), "margin_um": 60}

@@ -2,11 +2,11 @@
 
 import shutil
 
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.experiment.fold_checkpoint import FoldCheckpointStage
-from wsi_assets.stages.scan.scan_score import ScanScoreStage
-from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
-from wsi_assets.store.artifacts import Origin
+from wsi_assets.engine.artifacts import Origin
+from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets_tests.cli.test_faults import ALL_PROBABILITIES
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 

@@ -8,7 +8,7 @@ import h5py
 import torch
 
 import wsi_assets
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets_tests.support.studies import StudyFolder, draw_bag, make_bag_study, write_bag_cohort
 

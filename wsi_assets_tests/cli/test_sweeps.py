@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy import stats
 
-from wsi_assets.plan.study import Plan
-from wsi_assets.store.queries import ready_queries
+from wsi_assets.engine.queries import ready_queries
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.study.sweeps import expand
 from wsi_assets_tests.support.studies import draw_bag, make_bag_study
 from wsi_assets_tests.support.viewer import reviewing

@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from wsi_assets.store.locks import in_use
+from wsi_assets.engine.layout import in_use
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.studies import StudyFolder, make_slide_study
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.cohorts.numbers import numbers_among
+from wsi_assets.cohorts.clinical import numbers_among
 from wsi_assets.errors import StudyError
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from wsi_assets.cohorts.positive_class import positive_of
+from wsi_assets.cohorts.targets import positive_of
 from wsi_assets.errors import StudyError
 from wsi_assets_tests.support.designs import planned
 

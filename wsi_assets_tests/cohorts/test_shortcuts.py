@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from wsi_assets.cohorts.leaks import find_shortcut
 from wsi_assets.cohorts.sheet import read_sheet
-from wsi_assets.cohorts.shortcuts import find_shortcut
-from wsi_assets.plan.shortcuts import explain
+from wsi_assets.pipeline.plan.design_doubts import explain
 from wsi_assets_tests.support.designs import planned
 
 
@@ -48,7 +48,7 @@ def leave_one_out_accuracy(patients):
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.sampled_from([None, "x", "y"]), st.sampled_from("abcde")), min_size=1, max_size=30))
 def test_the_accuracy_is_that_of_leaving_each_patient_out(patients):
-    with patch.multiple("wsi_assets.cohorts.shortcuts", _LEAST_GAIN=-100, _STANDARD_ERRORS=-100):
+    with patch.multiple("wsi_assets.cohorts.leaks", _LEAST_GAIN=-100, _STANDARD_ERRORS=-100):
         found = find_shortcut("site", patients)
     assert found.balanced_accuracy == pytest.approx(float(leave_one_out_accuracy(patients)))
 

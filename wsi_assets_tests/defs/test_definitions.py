@@ -12,8 +12,8 @@ from wsi_assets.defs.definitions import build_definitions
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.partitions import add_partitions
 from wsi_assets.defs.presenting import shown_fields
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.training import input_checks
+from wsi_assets.pipeline.experiment import experiment_inputs as input_checks
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import make_bag_study
 

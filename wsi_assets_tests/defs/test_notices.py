@@ -2,14 +2,14 @@ import torch
 
 from wsi_assets.defs.marks import SCAN_SCORE
 from wsi_assets.defs.notices import notices
-from wsi_assets.operations.opening import checked
-from wsi_assets.operations.status import findings_of
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.operations.status import task_states
 from wsi_assets_tests.support.studies import draw_bag
 
 
 def failing(study):
-    live = checked(study.folder, only_looking=True)
-    results = notices(live, SCAN_SCORE, findings_of(live, [], live.inboxes))
+    live = open_valid_study(study.folder, only_looking=True)
+    results = notices(live, SCAN_SCORE, task_states(live, [], live.inboxes))
     return {result.key.name: result.description for result in results if not result.passed}
 
 

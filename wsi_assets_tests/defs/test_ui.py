@@ -21,8 +21,7 @@ from PIL import Image
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 from wsi_assets_tests.defs.test_daemon import warm_scorers
 from wsi_assets_tests.support.dagster_ui import DagsterUi, key_of
 from wsi_assets_tests.support.mirax import write_mrxs

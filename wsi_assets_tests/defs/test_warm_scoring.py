@@ -8,13 +8,14 @@ import fsspec
 import pytest
 import torch
 
-from wsi_assets.defs import draining, runner
+from wsi_assets.defs import draining
 from wsi_assets.defs.definitions import definitions_of
 from wsi_assets.defs.instance import open_instance
 from wsi_assets.defs.warm_process import WarmProcess
 from wsi_assets.defs.warm_scoring import WarmScorer
+from wsi_assets.engine import runner
 from wsi_assets.operations.publishing import last_publication, publish_scans, publish_scores
-from wsi_assets.serving.lookout import Lookout
+from wsi_assets.serving.watcher import InboxWatcher
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.processes import wait_for
@@ -33,12 +34,12 @@ def recorded_scores(study):
 
 class Desk:
     def __init__(self, study, instance):
-        self.study, self.instance, self.lookout = study, instance, Lookout(study.folder, "incoming")
-        self.scorer = WarmScorer(self.lookout, "incoming", "incoming", instance, runner.Workers())
+        self.study, self.instance, self.watcher = study, instance, InboxWatcher(study.folder, "incoming")
+        self.scorer = WarmScorer(self.watcher, "incoming", "incoming", instance, runner.Workers())
 
     def work(self):
-        self.lookout.has_news()
-        self.scorer.work(self.lookout.study())
+        self.watcher.has_news()
+        self.scorer.work(self.watcher.study())
 
     def tick(self, sensor="incoming", *, keeps_warm=True):
         definition = definitions_of(self.study.folder, keeps_warm=keeps_warm).resolve_sensor_def(sensor)

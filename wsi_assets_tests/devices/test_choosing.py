@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from wsi_assets import devices
-from wsi_assets.devices import Survey, survey
+from wsi_assets import machine as devices
+from wsi_assets.engine.workers import Workers, perform
 from wsi_assets.errors import StudyError, WsiAssetsError
-from wsi_assets.execution.performing import perform
-from wsi_assets.execution.workers import Workers
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.machine import Survey, survey
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
 

@@ -12,9 +12,9 @@ from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
+from wsi_assets.pipeline.slide.features import loaded_encoder, unload_encoder
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.synthetic import draw_patches
-from wsi_assets.stages.common.encoders import loaded_encoder, unload_encoder
 
 AS_IF_GPU = "cpu:0"
 SPEC = EncoderSpec(architecture="test_resnet", input_px=64)

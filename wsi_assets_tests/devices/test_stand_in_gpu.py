@@ -11,16 +11,16 @@ import torch
 from loky import ProcessPoolExecutor
 
 from wsi_assets.bags.files import read_bag
-from wsi_assets.devices import CPU, repeatable
-from wsi_assets.execution import probes
-from wsi_assets.execution.performing import perform
+from wsi_assets.engine.workers import perform
+from wsi_assets.machine import CPU, repeatable
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import MODELS
 from wsi_assets.models.training import train
-from wsi_assets.plan.study import Plan, with_needs
+from wsi_assets.operations import probes
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
+from wsi_assets.pipeline.plan.study import Plan, with_needs
 from wsi_assets.recipes import ClamSettings, HeatmapSettings, ModelRecipe, NagcnSettings
-from wsi_assets.stages.experiment.heatmap import HeatmapStage
 from wsi_assets_tests.support import stand_in_gpu
 from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, draw_bag, write_slide
 

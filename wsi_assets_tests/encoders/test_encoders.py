@@ -5,9 +5,9 @@ import torchvision
 from safetensors.torch import save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
+from wsi_assets.encoders.encoder import encode_patches
 from wsi_assets.encoders.loading import load_encoder
-from wsi_assets.encoders.streaming import encode_patches
-from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError
 from wsi_assets.slides.opening import open_slide

@@ -11,16 +11,15 @@ import wsi_assets
 from wsi_assets.bags.files import read_bag
 from wsi_assets.bags.writing import write_features
 from wsi_assets.encoders.onnx_encoder import OnnxEncoder
+from wsi_assets.engine.workers import perform
 from wsi_assets.errors import StudyError, WsiAssetsError
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan, with_needs
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
+from wsi_assets.pipeline.plan.study import Plan, with_needs
+from wsi_assets.pipeline.shared.applying import scored_slide
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.reports.slide_page import note_on
+from wsi_assets.reports.pages import note_on
 from wsi_assets.slides.mask import TISSUE
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.spreading import spread_sample
-from wsi_assets.stages.experiment.heatmap import HeatmapStage
-from wsi_assets.stages.reporting.drawing import scored_slide
+from wsi_assets.slides.patches import PatchBag, spread_sample
 from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, make_bag_study, write_slide
 
 

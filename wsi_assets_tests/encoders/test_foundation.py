@@ -12,7 +12,7 @@ from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import resolve, spec_of, untrained
 from wsi_assets.errors import StudyError
-from wsi_assets.plan.encoders import feature_space, named_space
+from wsi_assets.pipeline.plan.encoders import feature_space, named_space
 from wsi_assets.recipes import Tiling
 from wsi_assets.study.loading import load_study
 

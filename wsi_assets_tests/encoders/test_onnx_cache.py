@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from wsi_assets.digests import sample_hash
-from wsi_assets.encoders import exports
+from wsi_assets.encoders import onnx_encoder as exports
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.loading import load_encoder
-from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 

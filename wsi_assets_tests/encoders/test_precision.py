@@ -72,8 +72,8 @@ def test_without_integers_it_takes_bfloat16_or_says_why_it_ran_as_exact(transfor
     weights, patches, exact = transformer
     monkeypatch.setattr("platform.machine", lambda: "aarch64" if "x86" in lack else "x86_64")
     if "faithful" in lack:
-        monkeypatch.setattr(pytest.importorskip("wsi_assets.encoders.openvino_encoder"), "processor", lambda: "another")
-        monkeypatch.setattr("wsi_assets.encoders.integers.quantising._LEAST_COSINE", 0.9999999)
+        monkeypatch.setattr(pytest.importorskip("wsi_assets.encoders.int8"), "processor", lambda: "another")
+        monkeypatch.setattr("wsi_assets.encoders.int8._LEAST_COSINE", 0.9999999)
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": True})
     short = load_encoder(TRANSFORMER, weights, cores=1)
     assert (short.runtime, short.doubts) == ("torch cpu mixed bfloat16", {})
@@ -88,7 +88,7 @@ def test_without_integers_it_takes_bfloat16_or_says_why_it_ran_as_exact(transfor
 def test_the_runtimes_load_without_telemetry_or_pytorch():
     code = """
 import os, sys
-import wsi_assets.encoders.loading, wsi_assets.encoders.openvino_encoder
+import wsi_assets.encoders.loading, wsi_assets.encoders.int8
 from openvino.tools.ovc import telemetry
 print(type(telemetry).__module__, os.environ["ORT_DISABLE_TELEMETRY"], "torch" in sys.modules)"""
     # CI keeps a failing test from sending anything: both libraries are silent there.

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.judging import difference
 from wsi_assets.evaluation.metrics import Predictions, class_metrics, overall_metrics
-from wsi_assets.stages.results.stored_predictions import judged, pooled_over_folds, sample_of
+from wsi_assets.pipeline.shared.stored_predictions import judged, pooled_over_folds, sample_of
 from wsi_assets_tests.support.outcomes import c_index_within_folds
 from wsi_assets_tests.support.simulated_folds import TASKS, rows_of, trial_of_image
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc

@@ -3,9 +3,8 @@ import polars as pl
 import pytest
 from scipy.stats import binomtest
 
-from wsi_assets.evaluation.auc import delong, paired_delong
-from wsi_assets.evaluation.bootstrap import holm
-from wsi_assets.evaluation.proportions import proportion, rates
+from wsi_assets.evaluation.judging import holm, proportion, rates
+from wsi_assets.evaluation.metrics import delong, paired_delong
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc
 
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from wsi_assets.evaluation.auc import delong
-from wsi_assets.evaluation.metrics import Predictions, overall_metrics
+from wsi_assets.evaluation.metrics import Predictions, delong, overall_metrics
 from wsi_assets.objectives.classification import Detection, Subtyping
 
 tied_scores = st.lists(st.integers(0, 6), min_size=30, max_size=40)

@@ -9,8 +9,7 @@ from scipy import stats
 from sklearn import metrics
 
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.bootstrap import estimate, p_value, resampling_weights
-from wsi_assets.evaluation.judging import Labelled, Sample
+from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value, resampling_weights
 from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve
 
 OF_CLASSES = {

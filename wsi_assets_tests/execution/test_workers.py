@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from wsi_assets.execution.workers import Workers
-from wsi_assets.plan.study import Plan
-from wsi_assets.stages.slide.tissue_mask import TissueMaskStage
+from wsi_assets.engine.workers import Workers
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets_tests.support.studies import make_slide_study
 
 
@@ -42,7 +42,7 @@ def test_a_dying_worker_costs_one_task_and_only_a_decoders_crash_blames_the_slid
     doomed = replace(doomed, stage=Fatal(**vars(doomed.stage), signal=int(fatal), in_decoder=in_decoder))
     with closing(Workers()) as workers:
         errors = [str(error) for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]
-    assert [task.output.verdict().status for task in others] == ["ok", "ok"]
+    assert [task.output.usability().status for task in others] == ["ok", "ok"]
     stored = doomed.artifact.metadata()
     assert (stored and stored.status) == status
     assert [said in error for error in errors] == ([True] if said else [])

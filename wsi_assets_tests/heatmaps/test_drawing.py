@@ -9,17 +9,14 @@ from timm import create_model
 
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.torch_cpu_encoder import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
 from wsi_assets.encoders.weights import resolve, untrained
-from wsi_assets.heatmaps.agreement import agreement, tidy
-from wsi_assets.heatmaps.grid import Grid, percentiles
-from wsi_assets.heatmaps.painting import SCALE, Canvas, passing, pixel_values
-from wsi_assets.heatmaps.shared_convolution import window_features
+from wsi_assets.heatmaps.painting import SCALE, Canvas, Grid, agreement, passing, percentiles, pixel_values, tidy
+from wsi_assets.heatmaps.scoring import window_features
 from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.pyramids import write_pyramid
 from wsi_assets.slides.slide import Box
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
 BOX = Box(100, 200, 40, 30)
 CANVAS = Canvas(BOX, 40, 30)

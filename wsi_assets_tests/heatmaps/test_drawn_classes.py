@@ -8,8 +8,8 @@ import pytest
 
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.heatmaps import annotations
+from wsi_assets.heatmaps.annotations import Marking
 from wsi_assets.heatmaps.drawn_classes import ClassChoice, mixed_slides
-from wsi_assets.heatmaps.marking import Marking
 from wsi_assets.slides.slide import Box
 from wsi_assets_tests.support.annotations import asap, feature, qupath
 

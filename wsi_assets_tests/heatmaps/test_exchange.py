@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wsi_assets.errors import UnusableSlideError
-from wsi_assets.heatmaps import geojson
-from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps import annotations as geojson
+from wsi_assets.heatmaps.annotations import Marking, read_annotations
 from wsi_assets.heatmaps.drawn_classes import ClassChoice
-from wsi_assets.heatmaps.marking import Marking
 from wsi_assets.heatmaps.painting import Canvas
 from wsi_assets.slides.slide import Box
 

@@ -11,15 +11,12 @@ from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import untrained
 from wsi_assets.evaluation.knn import PatchBank, knn_metrics
-from wsi_assets.hidisc.loss import level_losses
-from wsi_assets.hidisc.patch_reader import DamagedSlideError, PatchReader
-from wsi_assets.hidisc.sampling import Sampler, SlideEntry
-from wsi_assets.hidisc.training import learning_rate, pretrain
+from wsi_assets.hidisc.sampling import DamagedSlideError, PatchReader, Sampler, SlideEntry
+from wsi_assets.hidisc.training import learning_rate, level_losses, pretrain
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.patches import PatchBag
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 from wsi_assets_tests.support.damage import ruin_tile
 
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from wsi_assets.models.aggregator import build_model
+from wsi_assets.models.aggregator import build_model, load_model, save_model
 from wsi_assets.models.catalog import MODELS
-from wsi_assets.models.checkpoints import load_model, save_model
 from wsi_assets.models.training import train
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets_tests.models.test_training import bag_set

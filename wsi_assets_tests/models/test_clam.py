@@ -5,8 +5,7 @@ import pytest
 import torch
 from scipy.special import expit, logsumexp, softmax
 
-from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.checkpoints import load_model, save_model
+from wsi_assets.models.aggregator import build_model, load_model, save_model
 from wsi_assets.models.clam import instance_loss
 from wsi_assets.recipes import ClamSettings, ModelRecipe
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from wsi_assets.errors import StudyError
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.codebook import degrees_vary, fit_codebook, sample_patches, words_for
-from wsi_assets.models.word_graph import sample_nodes
+from wsi_assets.models.nagcn import degrees_vary, fit_codebook, sample_nodes, sample_patches, words_for
 from wsi_assets.recipes import ModelRecipe, NagcnSettings
 
 

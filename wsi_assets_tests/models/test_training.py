@@ -5,8 +5,7 @@ from torch.nn.functional import cross_entropy
 
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
-from wsi_assets.models.batching import draw_epoch
-from wsi_assets.models.training import train
+from wsi_assets.models.training import draw_epoch, train
 from wsi_assets.recipes import ModelRecipe, Training
 from wsi_assets_tests.support.studies import draw_bag
 

@@ -9,7 +9,7 @@ from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import MODELS
 from wsi_assets.models.training import train
-from wsi_assets.models.transmil import nystrom_attention
+from wsi_assets.models.transformers import nystrom_attention
 from wsi_assets.recipes import ModelRecipe
 
 NAMES = ["transmil", "transformer", "dsmil"]

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from wsi_assets.objectives.classification import Subtyping
+from wsi_assets.objectives.classification import Ordinal, Subtyping
 from wsi_assets.objectives.covariate_head import CovariateHead
-from wsi_assets.objectives.ordinal import Ordinal
 from wsi_assets.objectives.regression import Regression
-from wsi_assets.plan.covariate_doubts import covariate_doubts
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.design_doubts import covariate_doubts
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import SURVIVAL, experiment, make_outcome_study, write_rows
 from wsi_assets_tests.support.simulated_folds import TASKS, cohort
 

@@ -4,10 +4,9 @@ import torch
 from lifelines.datasets import load_rossi
 from scipy.special import expit
 
-from wsi_assets.objectives.covariate_head import CovariateHead
-from wsi_assets.objectives.linear_fit import fit_linear
+from wsi_assets.objectives.classification import Ordinal
+from wsi_assets.objectives.covariate_head import CovariateHead, fit_linear
 from wsi_assets.objectives.objective import HeldOut
-from wsi_assets.objectives.ordinal import Ordinal
 from wsi_assets.objectives.regression import Regression
 from wsi_assets.objectives.survival import Survival
 

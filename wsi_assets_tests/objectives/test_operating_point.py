@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit, ndtr
 
-from wsi_assets.objectives.calibration import ClassCalibration
-from wsi_assets.objectives.operating_point import choose_threshold
+from wsi_assets.objectives.calibration import ClassCalibration, choose_threshold
 from wsi_assets.recipes import OperatingPoint
 
 

@@ -15,8 +15,8 @@ import wsi_assets
 from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import resolve
-from wsi_assets.execution.performing import perform
-from wsi_assets.plan.study import Plan
+from wsi_assets.engine.workers import perform
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.slides.synthetic import draw_patches
 from wsi_assets_tests.support.studies import COMMAND, StudyFolder, cli
 
@@ -108,7 +108,7 @@ def test_an_exported_model_names_its_plugin_and_needs_it_handed_over(finished, t
     assert not (tmp_path / "imported").exists()
 
     (tmp_path / "theirs.py").write_text(PLUGINS.replace("[0] for", "[0] * 2 for"))
-    monkeypatch.setattr("wsi_assets.plugins.importing._IMPORTED", {})  # As a new process would start.
+    monkeypatch.setattr("wsi_assets.plugins.finding._IMPORTED", {})  # As a new process would start.
     assert (
         cli(*scan, "--plugin", tmp_path / "theirs.py").out
         == finished(*scan[:2], "--experiment", "exp__small", *scan[4:]).out
@@ -117,7 +117,7 @@ def test_an_exported_model_names_its_plugin_and_needs_it_handed_over(finished, t
 
 
 def test_a_deployed_model_refuses_an_edited_plugin_and_draws_with_its_own(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("wsi_assets.plugins.importing._IMPORTED", {})  # As a new process would start.
+    monkeypatch.setattr("wsi_assets.plugins.finding._IMPORTED", {})  # As a new process would start.
     study = finished.copy_to(tmp_path / "study")
     assert "by the exact method" in study("heatmap", "003", "--experiment", "exp__small").err
     study.replace("ReLU", "Tanh", "mine.py")
@@ -226,7 +226,7 @@ def test_status_imports_neither_pytorch_nor_an_installed_plugin_that_the_study_d
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, tmp_path / "site")))}
     timings = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
-    assert imported & {"torch", "lab_encoders", "wsi_assets.plan.study"} == {"wsi_assets.plan.study"}
+    assert imported & {"torch", "lab_encoders", "wsi_assets.pipeline.plan.study"} == {"wsi_assets.pipeline.plan.study"}
 
 
 def test_the_documented_conch_plugin_calls_its_package_as_the_authors_say(tmp_path, monkeypatch):

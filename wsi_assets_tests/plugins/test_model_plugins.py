@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
-from wsi_assets.models.checkpoints import load_model
-from wsi_assets.plan.study import Plan
+from wsi_assets.models.aggregator import load_model
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import COHORT, SURVIVAL, bag_of, experiment, make_outcome_study
 from wsi_assets_tests.support.studies import COMMAND
 

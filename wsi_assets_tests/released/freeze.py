@@ -12,8 +12,8 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from wsi_assets.engine.layout import STORE_FORMAT
 from wsi_assets.scoring.model_folder import MODEL_FORMAT
-from wsi_assets.store.layout import STORE_FORMAT
 from wsi_assets_tests.support.outcomes import write_outcome_cohort
 from wsi_assets_tests.support.studies import TINY_ENCODER, StudyFolder, write_slide
 from wsi_assets_tests.support.viewer import reviewing

@@ -12,12 +12,12 @@ import typer
 import wsi_assets
 from wsi_assets.cli.main import app
 from wsi_assets.encoders.catalog import ENCODERS
+from wsi_assets.engine.database import schema_scripts
+from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import Status
 from wsi_assets.models.catalog import MODELS
 from wsi_assets.recipes import Training
 from wsi_assets.slides.presets import PRESETS, Segmentation
-from wsi_assets.store.database import schema_scripts
-from wsi_assets.store.queries import ready_queries
 from wsi_assets.study.schema import StudySettings
 
 RECORDED = Path(__file__).with_name("surface.txt")

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import pytest
 
-from wsi_assets.operations.opening import opened
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets_tests.released.test_promises import RESULTS, unpacked
 
 
@@ -38,7 +38,7 @@ def test_a_migration_that_is_killed_again_and_again_ends_with_the_same_results(s
 
         try:
             with patch("os.rename", dying(os.rename)), patch("os.replace", dying(os.replace)):
-                opened(study.folder)
+                open_live_study(study.folder)
         except Killed:
             continue
         break
@@ -93,7 +93,7 @@ def test_a_persons_deployment_is_told_from_a_runs(number, by_hand, tmp_path):
         first, second = (json.loads((study / f"store/deployments/{one}.json").read_bytes()) for one in ("exp", "words"))
         second["versions"] = first["versions"] | second["versions"]
         (study / "store/deployments/words.json").write_text(json.dumps(second))
-    live = opened(study.folder)
+    live = open_live_study(study.folder)
     assert {name for name in live.settings.experiments if live.versions(name).history.by_hand} == by_hand
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import wsi_assets
+from wsi_assets.engine.layout import STORE_FORMAT
 from wsi_assets.scoring.model_folder import MODEL_FORMAT
-from wsi_assets.store.layout import STORE_FORMAT
 from wsi_assets_tests.released.surface import RECORDED, surface
 from wsi_assets_tests.support.studies import StudyFolder
 

@@ -3,8 +3,8 @@ import uuid
 
 import pytest
 
-from wsi_assets.defs import runner
-from wsi_assets.execution.workers import Workers
+from wsi_assets.engine import runner
+from wsi_assets.engine.workers import Workers
 from wsi_assets_tests.support.minio import Minio
 
 

@@ -8,13 +8,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from wsi_assets.digests import full_hash
 from wsi_assets.errors import StudyError, UnreachableError
-from wsi_assets.remote.client import download, list_objects
-from wsi_assets.remote.listing import listed
-from wsi_assets.remote.scratch import Scratch
-from wsi_assets.remote.staging import RemoteFile, on_disk
+from wsi_assets.remote.client import download, list_objects, listed
+from wsi_assets.remote.staging import RemoteFile, Scratch, on_disk
 from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, scans_in
 from wsi_assets.study.loading import load_study
-from wsi_assets.study.urls import Url
+from wsi_assets.study.schema import Url
 from wsi_assets_tests.support.containers import shrunk, specimen, write_dicom, write_ome_zarr
 
 

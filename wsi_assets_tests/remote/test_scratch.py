@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.remote.scratch import Scratch
+from wsi_assets.remote.staging import Scratch
 from wsi_assets_tests.support.processes import wait_for
 
 
@@ -28,7 +28,7 @@ def test_the_oldest_copy_goes_first_unless_it_is_held(tmp_path):
 def test_a_reader_waits_for_room_that_another_holds_but_never_for_itself(tmp_path):
     scratch = Scratch(tmp_path, 15)
     first, second = scratch.place("a", 10), scratch.place("b", 10)
-    with ThreadPoolExecutor(1) as pool, patch("wsi_assets.remote.scratch.time") as clock:
+    with ThreadPoolExecutor(1) as pool, patch("wsi_assets.remote.staging.time") as clock:
         with scratch.holding([first]):
             with pytest.raises(WsiAssetsError, match="scratch_gb"):
                 use(scratch, second)

@@ -10,7 +10,7 @@ import torch
 
 from wsi_assets import open_study
 from wsi_assets.errors import UnreachableError
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.studies import StudyFolder, draw_bag, make_bag_study
@@ -107,7 +107,7 @@ def test_a_dask_worker_fetches_each_slide_for_itself_once(minio, finished_slide_
     on_loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(n_workers=1, threads_per_worker=2, processes=False, **on_loopback) as cluster,
-        patch("wsi_assets.defs.runner.stream", side_effect=AssertionError("The run fetched a slide itself.")),
+        patch("wsi_assets.engine.runner.stream", side_effect=AssertionError("The run fetched a slide itself.")),
     ):
         study.append(f'scheduler = "{cluster.scheduler_address}"\n')
         study("run")

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.reports.discretion import condition_in_words
+from wsi_assets.reports.wording import condition_in_words
 from wsi_assets_tests.support.outcomes import write_rows
 
 PATIENTS = [

@@ -4,9 +4,8 @@ from defusedxml import ElementTree
 
 from wsi_assets.evaluation.metrics import Predictions
 from wsi_assets.evaluation.plots import save_overview
-from wsi_assets.reports.chart import Axis, Chart
-from wsi_assets.reports.charts import as_plotly
-from wsi_assets.reports.paper.drawing import save_chart
+from wsi_assets.reports.charts import Axis, Chart, as_plotly
+from wsi_assets.reports.paper_figures import save_chart
 
 CLASSES = [f"a rather long name of class {number}" for number in range(50)]
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout not applied")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import wsi_assets
-from wsi_assets.scoring.novelty import Novelty
+from wsi_assets.scoring.trust import Novelty
 from wsi_assets_tests.released.test_promises import unpacked
 from wsi_assets_tests.support.studies import draw_bag
 

@@ -4,10 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wsi_assets.scoring.patch_sampling import sample_until_stable
-from wsi_assets.slides.patch_bag import PatchBag
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.spreading import spread_order
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.patches import PatchBag, spread_order
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
 
 def grid(across, down):

@@ -4,8 +4,7 @@ from scipy.special import softmax
 
 from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss
 from wsi_assets.objectives.objective import HeldOut
-from wsi_assets.scoring.novelty import Novelty
-from wsi_assets.scoring.trust import Trust
+from wsi_assets.scoring.trust import Novelty, Trust
 
 
 def overconfident(seed, patients):

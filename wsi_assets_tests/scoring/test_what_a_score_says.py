@@ -51,7 +51,7 @@ def test_a_scans_tissue_is_found_by_the_models_rules_unless_others_are_named(sli
 
 
 def test_rules_for_photographs_are_not_used_on_a_scanned_slide():
-    from wsi_assets.scoring.mask_rules import rules_for, usual_rules
+    from wsi_assets.scoring.model_folder import rules_for, usual_rules
     from wsi_assets.slides.presets import PRESETS
 
     photo = replace(PRESETS["photo"], min_saturation=30)
@@ -78,7 +78,7 @@ def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(finish
 
 
 def test_a_mark_makes_a_sure_score_doubtful_and_a_note_does_not():
-    from wsi_assets.stages.scan.scan_score import Prediction
+    from wsi_assets.pipeline.scan.scan_score import Prediction
 
     sure = Prediction(predicted="A", doubtful=False)
     noted, marked = (sure.with_doubts({kind: "Why."}) for kind in ("several_scenes", "channels_in_doubt"))
@@ -139,7 +139,7 @@ def test_a_bag_is_refused_where_its_file_or_folder_names_another_encoder(tmp_pat
     ],
 )
 def test_a_name_speaks_of_an_encoder_only_in_whole_words(name, encoder):
-    from wsi_assets.bags.encoder_names import encoder_called
+    from wsi_assets.bags.provenance import encoder_called
 
     assert encoder_called(name) == encoder
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from wsi_assets.operations.opening import opened
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.serving.inventory import take_inventory
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
@@ -19,7 +19,7 @@ def inbox(tmp_path, monkeypatch):
 
     def look(seconds):
         clock[0] += seconds
-        found = take_inventory(opened(tmp_path).inbox("incoming"))
+        found = take_inventory(open_live_study(tmp_path).inbox("incoming"))
         return sorted(scan.scan_id for scan in found.new)
 
     look.folder = folder

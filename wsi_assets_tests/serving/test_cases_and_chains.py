@@ -2,7 +2,7 @@ import duckdb
 import pytest
 import torch
 
-from wsi_assets.store.database import schema_scripts
+from wsi_assets.engine.database import schema_scripts
 from wsi_assets_tests.support.studies import draw_bag, write_slide
 
 CASES = r"""case_pattern = '^(S\d+-\d+)'

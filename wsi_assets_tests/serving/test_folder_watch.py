@@ -3,7 +3,7 @@ import shutil
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.serving.folder_watch import FolderWatch, scans_near
+from wsi_assets.serving.inventory import FolderWatch, scans_near
 from wsi_assets.slides.files import scans_in
 
 FILES = [

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import duckdb
 import pytest
 
-from wsi_assets.defs.runner import Runner
+from wsi_assets.engine.runner import Runner
 from wsi_assets_tests.serving.test_versions import retrained, retrained_once, swap_labels  # noqa: F401
 from wsi_assets_tests.support.viewer import reviewing
 

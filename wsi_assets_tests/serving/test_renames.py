@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wsi_assets.errors import StudyError
-from wsi_assets.serving.renames import Known, Named, follow_renames
+from wsi_assets.serving.identities import Known, Named, follow_renames
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 
 VERSIONS = "SELECT experiment, model_version, current, key FROM model_versions ORDER BY ALL"

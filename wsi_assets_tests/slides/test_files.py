@@ -3,8 +3,7 @@ import pytest
 import tifffile
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, scan_id_of, scans_in
-from wsi_assets.slides.lookup import look_up
+from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, look_up, parts_of, scan_id_of, scans_in
 from wsi_assets.slides.opening import open_slide
 from wsi_assets_tests.support.containers import (
     read_fields,

@@ -6,7 +6,7 @@ from PIL import Image
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.files import scans_in
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_bag import PatchBag
+from wsi_assets.slides.patches import PatchBag
 from wsi_assets_tests.support.damage import ruin_tile
 from wsi_assets_tests.support.studies import StudyFolder
 

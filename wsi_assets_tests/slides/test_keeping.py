@@ -6,9 +6,9 @@ import pytest
 
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import read_overview
+from wsi_assets.slides.patches import cut_patches
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.segmentation import segment
-from wsi_assets.slides.tiling import cut_patches
 from wsi_assets_tests.slides.test_lookalikes import BLACK, BLUE, DAB, POOL, RED, SECTION, stained, tissue_in
 from wsi_assets_tests.slides.test_segmentation import GLASS, PINK, glass, segmented
 

@@ -3,7 +3,7 @@ import pytest
 
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.pyramids import write_pyramid
+from wsi_assets.slides.synthetic import write_pyramid
 from wsi_assets_tests.support.containers import padded, read_fields, shrunk, specimen, write_dicom, write_tiff
 from wsi_assets_tests.support.damage import ruin_tile
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.plan.presets import load_preset
+from wsi_assets.pipeline.plan.cohort_files import load_preset
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.overview import Overview, read_overview
 from wsi_assets.slides.presets import PRESETS

@@ -2,14 +2,14 @@
 
 import torch
 
-from wsi_assets.operations.opening import opened
-from wsi_assets.operations.status import findings_of
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.status import task_states
 from wsi_assets_tests.support.studies import draw_bag
 
 
 def reasons(study):
-    live = opened(study.folder, only_looking=True)
-    return {one.why for one in findings_of(live, live.plan.tasks, []) if one.task.asset == "fold_checkpoint"} - {""}
+    live = open_live_study(study.folder, only_looking=True)
+    return {one.why for one in task_states(live, live.plan.tasks, []) if one.task.asset == "fold_checkpoint"} - {""}
 
 
 def test_a_changed_label_is_not_blamed_on_the_bags(bag_study):

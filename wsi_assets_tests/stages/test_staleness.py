@@ -7,19 +7,18 @@ from functools import cache
 
 import pytest
 
-from wsi_assets.operations.opening import opened
-from wsi_assets.plan.scans import scan_scope
-from wsi_assets.plan.study import Plan
-from wsi_assets.plan.task_graph import with_needs
+from wsi_assets.engine.keys import Gate, Tracer, Unkeyed, marks
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.task import Planner
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.plan.feature_folders import scan_scope
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import stages, with_needs
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.stages.inputs import Gate, Tracer, Unkeyed, marks
-from wsi_assets.stages.registry import stages
-from wsi_assets.stages.scan.scan_score import ScanScoreStage
-from wsi_assets.stages.sources import SourceFile
-from wsi_assets.stages.stage import Output, Stage
-from wsi_assets.stages.task import Planner
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import write_slide
 
@@ -70,7 +69,7 @@ def plan_with(finished_slide_study, tmp_path_factory):
     (study / "bags").mkdir()
     (study / "bags/001.h5").write_bytes(b"Planning only hashes it.")
     (study / "drawn/001.geojson").write_text("[]")
-    live = opened(study.folder)
+    live = open_live_study(study.folder)
     model, settings = live.versions("exp").load(), load_study(study.folder)
     scan_file = SourceFile.read("slide file", write_slide(study / "scan.tiff", seed=50))
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import wsi_assets
-from wsi_assets.store.artifacts import Artifact, Origin
-from wsi_assets.store.database import write_database
-from wsi_assets.store.folders import new_folder
-from wsi_assets.store.small_files import write_cache
+from wsi_assets.engine.artifacts import Artifact, Origin
+from wsi_assets.engine.database import write_database
+from wsi_assets.engine.exporting import new_folder
+from wsi_assets.engine.small_files import write_cache
 
 
 def fill(folder):

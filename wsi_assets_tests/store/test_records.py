@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wsi_assets.engine.layout import prepare
+from wsi_assets.engine.records import Record
 from wsi_assets.errors import DamagedRecordError
-from wsi_assets.store.layout import prepare
-from wsi_assets.store.records import Record
 
 ENTRIES = [{"number": number, "text": "a\nb\r "} for number in range(4)]
 

@@ -1,6 +1,6 @@
 """Studies that are only planned, from a sheet and no real file. An external cohort's slide is `t`."""
 
-from wsi_assets.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import COHORT, write_rows
 
 

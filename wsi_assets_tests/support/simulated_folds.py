@@ -8,12 +8,11 @@ import polars as pl
 from wsi_assets.evaluation.judging import difference
 from wsi_assets.evaluation.kaplan_meier import log_rank
 from wsi_assets.evaluation.weighted import OF_CALLS
-from wsi_assets.objectives.classification import Subtyping
+from wsi_assets.objectives.classification import Ordinal, Subtyping
 from wsi_assets.objectives.covariate_head import CovariateHead
-from wsi_assets.objectives.ordinal import Ordinal
 from wsi_assets.objectives.regression import Regression
 from wsi_assets.objectives.survival import Survival
-from wsi_assets.stages.results.stored_predictions import judged, pooled_over_folds, sample_of
+from wsi_assets.pipeline.shared.stored_predictions import judged, pooled_over_folds, sample_of
 
 PATIENTS, SITES, FOLDS, WIDTH = 300, 20, 5, 8
 TASKS = {

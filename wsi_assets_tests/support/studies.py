@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from wsi_assets.cli.main import main
-from wsi_assets.slides.pyramids import write_pyramid
-from wsi_assets.slides.synthetic import draw_slide
+from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
 _DUCKDB = duckdb.connect()  # Starting one takes longer than a test's query.
 COMMAND = [sys.executable, "-m", "wsi_assets"]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from wsi_assets.plan.study import Plan
-from wsi_assets.store.queries import ready_queries
+from wsi_assets.engine.queries import ready_queries
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import (
     ORDINAL,
     REGRESSION,

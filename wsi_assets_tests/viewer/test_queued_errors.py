@@ -2,7 +2,7 @@
 
 import torch
 
-from wsi_assets.store.queries import ask
+from wsi_assets.engine.queries import ask
 from wsi_assets_tests.support.outcomes import REGRESSION, experiment, make_outcome_study, write_rows
 
 

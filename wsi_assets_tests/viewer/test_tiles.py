@@ -6,14 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wsi_assets.engine.sources import SourceFile
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.heatmaps.grid import Grid
-from wsi_assets.heatmaps.painting import SCALE
+from wsi_assets.heatmaps.painting import SCALE, Grid
 from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
 from wsi_assets.slides.slide import Box
-from wsi_assets.stages.sources import SourceFile
-from wsi_assets.viewer.overlays import HeatLayer, MaskLayer
-from wsi_assets.viewer.tiles import SlideLayer, Tile, opened
+from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, opened
 from wsi_assets_tests.support.containers import shrunk, specimen, write_ome_tiff, write_ome_zarr, write_tiff
 from wsi_assets_tests.support.mirax import write_mrxs
 

@@ -1,0 +1,280 @@
+"""The commands and their options. Each imports its work only when it is called, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from wsi_assets.cli.printing import print_answer, say
+
+StudyOption = Annotated[Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")]
+ExperimentOption = Annotated[str | None, typer.Option("--experiment", help="Use this experiment's deployed model.")]
+ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an exported model. Needs no study.")]
+PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: as the model's own slides.")]
+MppOption = Annotated[float | None, typer.Option(min=0.05, max=50, help="µm/px, if absent or contradicted.")]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any slide is unusable.")]
+ReasonOption = Annotated[str | None, typer.Option(help="Why, for audit_log.")]
+PluginOption = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="A file or module that holds a plug-in. Repeat it for several.")
+]
+CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")] = Path("demo")) -> None:
+    """Make a study of synthetic slides, run it and show the results."""
+    from wsi_assets.cli.demo import run_demo
+
+    raise typer.Exit(run_demo(folder))
+
+
+def init(context: typer.Context, study: StudyOption = None) -> None:
+    """Write a commented study.toml to start from."""
+    from wsi_assets.cli.starting import write_template
+
+    say(f"Wrote {write_template(study or context.obj)}. Edit it, then try `wsi-assets run --dry-run`.")
+
+
+def list_(
+    context: typer.Context,
+    kind: Annotated[
+        Literal["models", "encoders", "presets", "queries"] | None, typer.Argument(help="Default: all four.")
+    ] = None,
+    plugin: PluginOption = None,
+    csv: CsvOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Name the models, encoders, presets and ready queries, plug-ins included. Needs no study."""
+    from wsi_assets.cli.starting import print_choices
+
+    raise typer.Exit(print_choices(study or context.obj, kind, plugin or (), csv=csv))
+
+
+def run(
+    context: typer.Context,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="Cohorts, sweeps, experiments or inboxes. With --redo, slides, scans and folds too."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
+    redo: Annotated[str | None, typer.Option(metavar="ASSET", help="Make it again, although it is stored.")] = None,
+    strict: StrictOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Bring the study up to date."""
+    if dry_run:
+        from wsi_assets.cli.status import print_dry_run
+
+        return print_dry_run(study or context.obj, names or [], redo)
+    from wsi_assets.cli.running import run_study
+
+    raise typer.Exit(run_study(study or context.obj, names or [], strict=strict, redo=redo))
+
+
+def status(context: typer.Context, study: StudyOption = None) -> None:
+    """Say what is done, stale or failed, and why."""
+    from wsi_assets.cli.status import print_status
+
+    print_status(study or context.obj)
+
+
+def ui(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3000,
+    viewer_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The slide viewer's. Default: 3001, or else any free one.")
+    ] = None,
+    study: StudyOption = None,
+) -> None:
+    """Serve Dagster's UI and sensors, and the slide viewer."""
+    from wsi_assets.cli.servers import serve_ui
+
+    serve_ui(study or context.obj, port, viewer_port)
+
+
+def doctor(
+    context: typer.Context,
+    salvage: Annotated[bool, typer.Option("--salvage", help="Keep what can be read of a damaged record.")] = False,
+    study: StudyOption = None,
+) -> None:
+    """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
+    from wsi_assets.cli.upkeep import examine, salvage_records
+
+    if salvage:
+        return salvage_records(study or context.obj)
+    raise typer.Exit(examine(study or context.obj))
+
+
+def clean(
+    context: typer.Context,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show it.")] = False,
+    reason: ReasonOption = None,
+    study: StudyOption = None,
+) -> None:
+    """Show, and then remove, what no current result, deployed version or score needs."""
+    from wsi_assets.cli.upkeep import clean_study
+
+    clean_study(study or context.obj, yes=yes, dry_run=dry_run, reason=reason)
+
+
+def view(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3001,
+    study: StudyOption = None,
+) -> None:
+    """Serve the slide viewer and the review queue."""
+    from wsi_assets.cli.servers import serve_viewer
+
+    serve_viewer(study or context.obj, port)
+
+
+def report(context: typer.Context, study: StudyOption = None) -> None:
+    """Write the HTML report, a folder that works offline."""
+    from wsi_assets.cli.running import report_study
+
+    raise typer.Exit(report_study(study or context.obj))
+
+
+def sql(
+    context: typer.Context,
+    query: Annotated[str, typer.Argument(help="SQL, or the name of a ready query such as leaderboard.")],
+    csv: CsvOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Ask the results a question."""
+    from wsi_assets.engine.queries import ask
+    from wsi_assets.operations.results import results_folder
+
+    print_answer(*ask(results_folder(study or context.obj), query), csv=csv)
+
+
+def heatmap(
+    context: typer.Context,
+    slide: Annotated[str, typer.Argument(help="A slide id, a scan id or a file.")],
+    experiment: ExperimentOption = None,
+    model: ModelOption = None,
+    overlap: Annotated[
+        float, typer.Option(min=0, max=0.95, help="Of neighbouring windows. 0 encodes nothing new.")
+    ] = 0.5,
+    class_name: Annotated[str | None, typer.Option("--class", help="Default: the predicted class.")] = None,
+    fold: Annotated[str | None, typer.Option(help="A number, or all. Default: those that did not train on it.")] = None,
+    roi: Annotated[str | None, typer.Option(help="Draw only x,y,width,height, in level-0 pixels.")] = None,
+    method: Annotated[Literal["auto", "shared", "exact"], typer.Option(help="How windows are encoded.")] = "auto",
+    show: Annotated[Literal["auto", "attention", "probability"], typer.Option(help="What the colours mean.")] = "auto",
+    smooth: Annotated[bool, typer.Option("--smooth", help="Blur the map.")] = False,
+    threshold: Annotated[float | None, typer.Option(min=0, max=1, help="Colour only what reaches this.")] = None,
+    top: Annotated[int, typer.Option(min=0, max=1000, help="How many top and bottom patches to save.")] = 15,
+    out: Annotated[Path | None, typer.Option(help="The folder to write. Default: in reports/heatmaps.")] = None,
+    preset: PresetOption = None,
+    source_mpp: MppOption = None,
+    plugin: PluginOption = None,
+    study: StudyOption = None,
+) -> None:
+    """Show where on a slide its prediction came from."""
+    from wsi_assets.cli.exporting import draw_named, parse_roi
+    from wsi_assets.plugins.finding import Plugins
+    from wsi_assets.recipes import HeatmapSettings
+
+    Plugins(plugin or ())
+    settings = HeatmapSettings(
+        overlap=overlap,
+        class_name=class_name,
+        roi=parse_roi(roi),
+        method=method,
+        show=show,
+        smooth=smooth,
+        threshold=threshold,
+        top=top,
+    )
+    draw_named(
+        slide,
+        study or context.obj,
+        experiment,
+        model,
+        settings,
+        fold=fold,
+        preset=preset,
+        source_mpp=source_mpp,
+        out=out,
+    )
+
+
+def export(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    experiment: Annotated[str | None, typer.Option(help="Write this model, to work without its study.")] = None,
+    version: Annotated[int | None, typer.Option(help="Of that model. Default: the one that score uses.")] = None,
+    tables: Annotated[Literal["csv", "xlsx"] | None, typer.Option(help="Write every table of the results.")] = None,
+    features: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its bags as CLAM's folders.")] = None,
+    encoder: Annotated[str | None, typer.Option(help="Of those bags, if the cohort has several.")] = None,
+    outlines: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its masks as QuPath GeoJSON.")] = None,
+    paper: Annotated[bool, typer.Option("--paper", help="Write that experiment's figures and methods.")] = False,
+    study: StudyOption = None,
+) -> None:
+    """Write a model, a paper, the tables, features or tissue outlines for use elsewhere."""
+    from wsi_assets.cli.exporting import export_chosen
+
+    export_chosen(study or context.obj, folder, experiment, version, tables, features, encoder, outlines, paper=paper)
+
+
+def score(
+    context: typer.Context,
+    files: Annotated[
+        list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, bags, or folders of bags.")
+    ],
+    experiment: ExperimentOption = None,
+    version: Annotated[int | None, typer.Option(help="Use this deployed version of the experiment.")] = None,
+    model: ModelOption = None,
+    preset: PresetOption = None,
+    source_mpp: MppOption = None,
+    covariates: Annotated[Path | None, typer.Option(help="A sheet of scan_id and the model's covariates.")] = None,
+    plugin: PluginOption = None,
+    csv: CsvOption = False,
+    strict: StrictOption = False,
+    study: StudyOption = None,
+) -> None:
+    """Score files now, and say how far to trust each score."""
+    from wsi_assets.cli.models import score_files
+    from wsi_assets.operations.named_files import named_files
+
+    chosen = study or context.obj, experiment, model, preset, source_mpp
+    with named_files(*chosen, version=version, paths=files, plugins=plugin or (), covariates=covariates) as named:
+        code = score_files(named, files, csv=csv, strict=strict)
+    raise typer.Exit(code)
+
+
+def deploy(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="The experiment.")],
+    version: Annotated[int | None, typer.Option(help="Go back to this version.")] = None,
+    reason: ReasonOption = None,
+    study: StudyOption = None,
+) -> None:
+    """Make an experiment's latest training the version that inboxes, score, heatmap and export keep to."""
+    from wsi_assets.cli.models import deploy_experiment
+
+    deploy_experiment(study or context.obj, name, version, reason)
+
+
+def import_model(
+    checkpoints: Annotated[list[Path], typer.Argument(help="CLAM's checkpoints. Several make an ensemble.")],
+    classes: Annotated[str, typer.Option(help="Their names, in the order of CLAM's label_dict: A,B.")],
+    encoder: Annotated[str, typer.Option(help="What made the training features, such as resnet50_clam or uni.")],
+    mpp: Annotated[float, typer.Option(min=0.05, max=50, help="µm per pixel of the training patches.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    input_px: Annotated[
+        int | None, typer.Option(min=32, max=4096, help="The encoder's. A script must state it.")
+    ] = None,
+    patch_px: Annotated[int, typer.Option(min=32, max=4096, help="The size at which patches were cut.")] = 256,
+    weights: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="The encoder's, on disk.")] = None,
+    detection: Annotated[bool, typer.Option("--detection", help="It detects its second class.")] = False,
+    plugin: PluginOption = None,
+) -> None:
+    """Turn CLAM checkpoints into a model for score, heatmap and inboxes."""
+    from wsi_assets.cli.importing import import_checkpoints
+    from wsi_assets.recipes import Tiling
+
+    tiling = Tiling(mpp=mpp, patch_px=patch_px)
+    import_checkpoints(
+        checkpoints, classes, encoder, tiling, input_px, weights, out, detection=detection, plugins=plugin or ()
+    )

@@ -1,0 +1,128 @@
+"""What in a sheet would flatter a result: two ids for one patient, or a column that gives the label away."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from heapq import nlargest
+from typing import NamedTuple
+
+from wsi_assets.cohorts.clinical import looks_like_a_number, stated
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import as_number, barcode_in, is_placeholder, is_rewritten, quoted, skeleton
+from wsi_assets.doubts import Doubt, Note
+from wsi_assets.errors import some_of
+
+SITE_COLUMNS = r"(^|_)(site|source|hospital|centre|center|institution|lab|scanner)($|_)"
+_OF_THE_BODY = r"(primary|tumou?r|anatomic\w*|biopsy|disease|metasta\w*)_site|site_of_(resection|biopsy|origin)"
+_OF_THE_DISEASE = (
+    r"(^|_)(death|dead|died|vital|survival|os|dss|pfs|pfi|dfs|dfi|days_to|follow_?up|event|censor\w*|recurrence"
+    r"|relapse|progression|response|stage|staging|ajcc|figo|p?tnm|(y?p|c)?[tnm]|grade|gleason|isup|diagnosis"
+    r"|disease|subtype|histolog\w*|morphology|icd\w*|oncotree|mut|mutation|nodes?|metasta\w*)($|_)"
+)
+_FEWEST_MEASURED = 20
+"""A column with so many different numbers is a measurement."""
+_LEAST_GAIN = 0.25
+"""Of the way from chance to certainty."""
+_STANDARD_ERRORS = 3
+
+
+def twin_patients(rows: Collection[SheetRow]) -> list[list[str]]:
+    """Return the groups of ids such as `7` and `007`, `P-7` and `p7`, or those whose slides bear one barcode."""
+    holders: dict[object, set[str]] = defaultdict(set)
+    for row in rows:
+        for alias in (skeleton(row.case_id), as_number(row.case_id), skeleton(barcode_in(row.slide_id) or row.case_id)):
+            holders[alias].add(row.case_id)
+    for patient in {row.case_id for row in rows}:
+        # 12-345 may be 12345, but is not 123-45.
+        if (unbroken := skeleton("".join(filter(str.isalnum, patient)))) in holders:
+            holders[unbroken].add(patient)
+    return sorted(map(list, {tuple(sorted(group)) for group in holders.values() if len(group) > 1}))
+
+
+def doubts_of_twins(twins: Collection[list[str]]) -> Iterator[Note]:
+    if twins:
+        yield (
+            Doubt.TWIN_PATIENTS,
+            f"The patients {quoted(twins)} may be one person, by their ids or their slides' barcodes, and could then "
+            "be on both sides of a split. Give each person one id.",
+        )
+
+
+def doubts_of_ids(case_ids: Collection[str]) -> Iterator[Note]:
+    if found := sorted(filter(is_placeholder, case_ids)):
+        yield (
+            Doubt.PLACEHOLDER_ID,
+            f"The case_id {quoted([found])} names nobody, so its slides may be any patient's. Find whose they are, or "
+            "delete their rows.",
+        )
+    if found := sorted(filter(is_rewritten, case_ids)):
+        yield (
+            Doubt.REWRITTEN_PATIENT,
+            f"A spreadsheet seems to have rewritten the case_id {some_of(found)}. Format that column as text, and "
+            "enter the ids again.",
+        )
+
+
+class Shortcut(NamedTuple):
+    column: str
+    balanced_accuracy: float
+    chance: float
+
+
+def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
+    """Guess each patient's label from the others that share their value. `patients` holds (value, label)."""
+    sizes = Counter(label for _, label in patients)
+    holders: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for value, label in patients:
+        holders[value][label] += 1
+    right: dict[str, float] = dict.fromkeys(sizes, 0)
+    for counts in holders.values():
+        # Leaving a patient out changes only their own label's share, so the rivals are tallied once.
+        shares = Counter(count / sizes[label] for label, count in counts.items())
+        shares[0] += len(sizes) - len(counts)
+        leading = nlargest(2, shares)
+        for label, count in counts.items():
+            whole, own = count / sizes[label], (count - 1) / max(1, sizes[label] - 1)
+            rivals = {share: shares[share] - (share == whole) for share in leading}
+            if not any(number and share > own for share, number in rivals.items()):
+                right[label] += count / (1 + rivals.get(own, 0))
+    chance = 1 / len(sizes)
+    accuracy = sum(right[label] / size for label, size in sizes.items()) * chance
+    error = chance * sum(chance * (1 - chance) / size for size in sizes.values()) ** 0.5
+    clear = accuracy - chance >= max(_LEAST_GAIN * (1 - chance), _STANDARD_ERRORS * error)
+    return Shortcut(column, accuracy, chance) if clear else None
+
+
+def find_site_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
+    """As `find_shortcut`, but sites that each hold one label count even among too few patients to be sure."""
+    sites, labels = ({pair[side] for pair in patients} for side in (0, 1))
+    is_pure = len(labels) > 1 and len(set(patients)) == len(sites) <= len(patients) / 2
+    return find_shortcut(column, patients) or (Shortcut(column, 1, 1 / len(labels)) if is_pure else None)
+
+
+def gives_label_away(patients: Sequence[tuple[str | None, str]]) -> bool:
+    return len({label for _, label in patients}) > 1 and find_site_shortcut("", patients) is not None
+
+
+def names_a_site(column: str) -> bool:
+    """Tell whether a column's name suggests a hospital or a scanner, and not a site in the body."""
+    return bool(re.search(SITE_COLUMNS, _in_words(column)) and not re.search(_OF_THE_BODY, _in_words(column)))
+
+
+def is_twin_of_label(column: str, patients: Sequence[tuple[str | None, str]]) -> bool:
+    """Tell whether a column that predicts the label describes the disease, as the T of a stage does.
+
+    A model that can tell such a column from the image has read the disease, and taken no shortcut.
+    """
+    known = [(text, label) for value, label in patients if (text := stated(value))]
+    values, labels = {value for value, _ in known}, {label for _, label in known}
+    return bool(
+        re.search(f"{_OF_THE_DISEASE}|{_OF_THE_BODY}", _in_words(column))
+        or len(labels) < 2  # Only one class has it, as only the dead have a date of death.
+        or len(set(known)) == len(values) == len(labels)
+        or (len(values) >= _FEWEST_MEASURED and all(map(looks_like_a_number, values)))
+    )
+
+
+def _in_words(column: str) -> str:
+    return re.sub(r"[\W_]+", "_", column)

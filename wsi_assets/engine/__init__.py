@@ -1,0 +1,1 @@
+"""Stages, keys, freshness, the store, records and workers. It knows no pathology and no Dagster."""

@@ -1,0 +1,116 @@
+"""What is handed to a user: a folder, never over anything of theirs, and tables in which their text stays text."""
+
+import csv
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wsi_assets.digests import full_hash
+from wsi_assets.drafts import replacing
+from wsi_assets.engine.small_files import read_cache, write_cache
+from wsi_assets.errors import StudyError, some_of
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_WRITTEN = ".wsi-assets.json"
+"""Lists the name and hash of each file that we put into its folder."""
+_FORMULA = re.compile(r"[=@\t\r]|[+-].*[\d(|!]", re.DOTALL)
+_NUMBER = re.compile(r"[+-]?[\d.]+")
+_ROWS_PER_WORKSHEET = 1_048_575
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a draft that becomes `target`."""
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise StudyError(f"{target} already holds something. Name a new folder.")
+    with replacing(target.resolve()) as draft:
+        draft.mkdir()
+        yield draft
+
+
+def copy_into(source: Path, target: Path) -> None:
+    """Put the files of `source` in the place of those that the last call left in `target`.
+
+    Any other file stays, as does one of ours that has been edited. If such a file is in the way, nothing is written.
+    """
+    new = {path.relative_to(source).as_posix(): full_hash([path]) for path in source.rglob("*") if path.is_file()}
+    written = read_cache(target / _WRITTEN).get("files", []) if target.is_dir() else []
+    known = [*written, *new.items()]
+    ours = {name: own for name, own in known if (target / name).is_file() and full_hash([target / name]) == own}
+    in_the_way = {target / name for name in new.keys() - ours.keys() if os.path.lexists(target / name)}
+    in_the_way |= {target / folder for name in new for folder in Path(name).parents if (target / folder).is_file()}
+    if in_the_way:
+        raise StudyError(
+            f"That would replace {some_of(sorted(in_the_way), 3)}, which may be yours. "
+            "Move it, or name another folder with --out."
+        )
+    write_cache(target / _WRITTEN, {"files": [*ours.items(), *new.items()]})  # First, in case we are killed.
+    for name in ours.keys() - new.keys():
+        (target / name).unlink()
+    for name in (name for name in new if ours.get(name) != new[name]):
+        with replacing(target / name) as draft:
+            shutil.copyfile(source / name, draft)
+
+
+def defused(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run when it opens a CSV file."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]], *, encoding: str = "utf-8-sig") -> None:
+    """The header is the first of `rows`. Excel needs the default's byte order mark to read the file as UTF-8."""
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file).writerows(map(defused, row) for row in rows)
+
+
+def write_csv_files(database: "DuckDBPyConnection", folder: Path) -> int:
+    """Return the number of tables."""
+    for name in (names := _filled_tables(database)):
+        columns, rows = _read(database, name)
+        write_csv(folder / f"{name}.csv", chain([columns], rows))
+    return len(names)
+
+
+def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
+    """Return the number of tables. One that is too long for a worksheet goes on in the next."""
+    import openpyxl  # Slow to import.
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell
+
+    def as_text(sheet: Any, text: str) -> Cell:
+        cell = Cell(sheet, row=1, column=1, value=ILLEGAL_CHARACTERS_RE.sub("\N{REPLACEMENT CHARACTER}", text))
+        cell.data_type = "s"
+        return cell
+
+    book = openpyxl.Workbook(write_only=True)
+    for name in (names := _filled_tables(database)):
+        columns, rows = _read(database, name)
+        for number, row in enumerate(rows):
+            if number % _ROWS_PER_WORKSHEET == 0:
+                (sheet := book.create_sheet(name)).append(columns)
+            sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
+    book.save(path)
+    return len(names)
+
+
+def _filled_tables(database: "DuckDBPyConnection") -> list[str]:
+    names = [name for (name,) in database.sql("SHOW TABLES").fetchall()]
+    return [name for name in names if database.table(name).limit(1).fetchall()]
+
+
+def _read(database: "DuckDBPyConnection", name: str) -> tuple[list[str], Iterator[list[Any]]]:
+    answer = database.execute(f'FROM "{name}"')
+    batches = iter(lambda: answer.fetchmany(10_000), [])
+    return [column[0] for column in answer.description], (
+        [_flat(cell) for cell in row] for batch in batches for row in batch
+    )
+
+
+def _flat(cell: object) -> object:
+    return "|".join(map(str, cell)) if isinstance(cell, list) else str(cell) if isinstance(cell, dict) else cell

@@ -1,0 +1,196 @@
+"""Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
+from wsi_assets.engine.records import Record
+from wsi_assets.engine.small_files import read_cache, write_cache
+from wsi_assets.remote.client import Listing, RemoteObject, listed
+from wsi_assets.slides.files import parts_of, slide_hash
+from wsi_assets.study.schema import Url, is_url
+
+_READERS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFile:
+    path: str
+    """Relative to the study, where it lies within. For a remote file it is the URL, and each hash is of its ETags."""
+    stat: str
+    sample_hash: str
+    full_hash: str | None
+    """None until it has been read in full."""
+    fingerprint: str
+    """What its results are stored under: its full hash, or its sample's if format 1 knew it by that."""
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    """A folder on this machine, with the same methods as a remote folder's `Listing`."""
+
+    root: Path
+    passed_over: tuple[str, ...] = ()
+
+    def address(self, path: Path) -> str:
+        return str(path)
+
+    def signature(self, path: Path) -> str:
+        return stat_signature(parts_of(path))
+
+
+Folder = LocalFolder | Listing
+
+
+@contextmanager
+def browsing(folder: Path | Url, *, still_filling: bool = False) -> Iterator[Folder]:
+    """Yield a folder whose `root` can be walked. A remote one that cannot be listed raises `UnreachableError`."""
+    if isinstance(folder, Path):
+        yield LocalFolder(folder)
+    else:
+        with listed(folder, still_filling=still_filling) as listing:
+            yield listing
+
+
+class FileIndex:
+    """Files by source and name. A source is a folder that the study names, or an inbox.
+
+    With `provisional`, a new file that resembles no other is not read in full. That serves a look at the study, since
+    nothing can be stored for such a file yet.
+    """
+
+    def __init__(self, store: Path, *, provisional: bool = False) -> None:
+        self._record = Record(store, "files")
+        self._study_folder = store.parent
+        self._provisional = provisional
+        self._unsaved: dict[tuple[str, str], KnownFile | None] = {}
+        self._listed: dict[KnownFile, tuple[RemoteObject, ...]] = {}
+        self._absences = store / "absences"
+
+    @cached_property
+    def sources(self) -> dict[str, dict[str, KnownFile]]:
+        sources: dict[str, dict[str, KnownFile]] = defaultdict(dict)
+        for entry in self._record.entries():
+            if entry["file"]:
+                sources[entry["source"]][entry["name"]] = KnownFile(**entry["file"])
+            else:
+                sources[entry["source"]].pop(entry["name"], None)
+        return sources
+
+    def folder_source(self, kind: str, folder: Path | Url) -> str:
+        return f"{kind}:{self.relative(folder)}"
+
+    def relative(self, path: Path | Url) -> str:
+        return str(path).removeprefix(f"{self._study_folder}/")
+
+    def path_of(self, file: KnownFile) -> Path:
+        return self._study_folder / file.path
+
+    def objects_of(self, file: KnownFile) -> tuple[RemoteObject, ...]:
+        """Return a remote file's parts, or none unless it has been listed as it is known."""
+        return self._listed.get(file, ())
+
+    def is_reachable(self, file: KnownFile) -> bool:
+        return bool(self.objects_of(file)) if is_url(file.path) else self.path_of(file).exists()
+
+    def absent_from(self, source: str) -> set[str]:
+        """Return the names that were sought in vain when a remote source was last listed."""
+        return set(read_cache(self._absences / digest(source)).get("names", ()))
+
+    def note_absent(self, source: str, names: set[str]) -> None:
+        if not self._provisional and names != self.absent_from(source):
+            write_cache(self._absences / digest(source), {"names": sorted(names)})
+
+    def identify(self, source: str, paths: Mapping[str, Path], within: Folder | None = None) -> dict[str, KnownFile]:
+        """Return the files by name, less those that cannot be read now. Only new and changed local ones are opened."""
+        if isinstance(within, Listing):
+            return {name: self._identify_remote(source, name, path, within) for name, path in paths.items()}
+        known, found, changed = self.sources[source], {}, {}
+        for name, path in paths.items():
+            with suppress(OSError):
+                stat, last = stat_signature(parts := parts_of(path)), known.get(name)
+                if last and last.full_hash and (last.path, last.stat) == (self.relative(path), stat):
+                    found[name] = last
+                else:
+                    changed[name] = parts, stat, slide_hash(path, parts, sample_hash)
+        if changed:
+            self._samples.update(sample for _, _, sample in changed.values())
+            with ThreadPoolExecutor(_READERS) as pool:
+                hashes = {
+                    name: pool.submit(self._full_hash, paths[name], parts, sample)
+                    for name, (parts, _, sample) in changed.items()
+                }
+            for name, (_, stat, sample) in changed.items():
+                with suppress(OSError):
+                    full = hashes[name].result()
+                    found[name] = known[name] = self._unsaved[source, name] = KnownFile(
+                        path=self.relative(paths[name]),
+                        stat=stat,
+                        sample_hash=sample,
+                        full_hash=full,
+                        fingerprint=self._fingerprint(name, sample, full),
+                    )
+        return found
+
+    def forget(self, source: str, name: str) -> None:
+        del self.sources[source][name]
+        self._unsaved[source, name] = None
+
+    def save(self) -> None:
+        if self._unsaved and not self._provisional:
+            self._record.append(*(index_entry(*place, file) for place, file in self._unsaved.items()))
+            self._unsaved.clear()
+
+    def _identify_remote(self, source: str, name: str, path: Path, listing: Listing) -> KnownFile:
+        url, own = listing.address(path), listing.signature(path)
+        file = KnownFile(path=url, stat=own, sample_hash=own, full_hash=own, fingerprint=own)
+        self._listed[file] = listing.parts(path)
+        if self.sources[source].get(name) != file:
+            self.sources[source][name] = self._unsaved[source, name] = file
+        return file
+
+    def _full_hash(self, path: Path, parts: list[Path], sample: str) -> str | None:
+        if is_small(parts):
+            return sample
+        return None if self._provisional and self._samples[sample] == 1 else slide_hash(path, parts, cached_full_hash)
+
+    def _fingerprint(self, name: str, sample: str, full: str | None) -> str:
+        if full is None:
+            return sample
+        if full not in self._fingerprints and name in self._unclaimed.get(sample, ()):
+            del self._unclaimed[sample]
+            self._fingerprints[full] = sample
+        return self._fingerprints.get(full, full)
+
+    @cached_property
+    def _ever_known(self) -> list[KnownFile]:
+        return [KnownFile(**entry["file"]) for entry in self._record.entries() if entry["file"]]
+
+    @cached_property
+    def _samples(self) -> Counter[str]:
+        return Counter({file.sample_hash for file in self._ever_known})
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return {file.full_hash: file.fingerprint for file in reversed(self._ever_known) if file.full_hash}
+
+    @cached_property
+    def _unclaimed(self) -> dict[str, set[str]]:
+        """The names of the files that format 1 knew by a sample alone, by that sample's hash.
+
+        The first file that has both such a name and such a sample takes over the stored results.
+        """
+        names, claimed = defaultdict(set), set(self._fingerprints.values())
+        for entry in self._record.entries():
+            if (file := entry["file"]) and not file["full_hash"] and file["sample_hash"] not in claimed:
+                names[file["sample_hash"]].add(entry["name"])
+        return names
+
+
+def index_entry(source: str, name: str, file: KnownFile | None) -> dict[str, object]:
+    return {"source": source, "name": name, "file": file and asdict(file)}

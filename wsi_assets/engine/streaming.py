@@ -1,0 +1,137 @@
+"""Take remote slides through all their stages a few at a time, so that each is downloaded once.
+
+Stage by stage, a cohort that is larger than the scratch would be downloaded for its masks and again for each encoder.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from wsi_assets import machine
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.task import Task
+from wsi_assets.engine.workers import Ended, Workers, ended
+from wsi_assets.errors import WsiAssetsError
+from wsi_assets.remote.client import ServerError
+from wsi_assets.remote.staging import RemoteFile, on_disk
+
+_LEAST_BATCH = 8
+_FAULTS_IN_A_ROW = 3
+"""After so many, the server is taken to be down, and the other slides fail without waiting for it."""
+
+
+class SlideTasks(NamedTuple):
+    """One slide's tasks, each after those that it needs."""
+
+    slide: RemoteFile
+    tasks: list[Task]
+
+
+class _Fetched(NamedTuple):
+    held: ExitStack
+    errors: dict[str, Exception]
+    """By URL."""
+
+
+def tasks_by_remote_slide(tasks: Iterable[Task], is_done: Callable[[Task], bool]) -> list[SlideTasks]:
+    """Return the work that waits for nothing but its remote slide. `tasks` are in order, as `with_needs` gives them."""
+    chains: dict[str, SlideTasks] = {}
+    chained: set[str] = set()
+    for task in tasks:
+        if (slide := _slide_of(task)) is None or task.artifact.key in chained or is_done(task):
+            continue
+        if all(need.artifact.key in chained or is_done(need.task) for need in task.needs):
+            chained.add(task.artifact.key)
+            chains.setdefault(slide[0], SlideTasks(slide[1], [])).tasks.append(task)
+    return [chain for chain in chains.values() if any(task.files for task in chain.tasks)]
+
+
+def stream(chains: Sequence[SlideTasks], workers: Workers) -> Iterator[Ended]:
+    """Yield each task as it ends. The next batch is downloaded while this one is encoded. An error ends its chain."""
+    batches, fetcher = list(_batches(chains)), _Fetcher()
+    upcoming = fetcher.start(batches[0])
+    try:
+        for batch, following in zip(batches, [*batches[1:], []], strict=True):
+            held, errors = upcoming.result()
+            with held:
+                upcoming = fetcher.start(following)
+                yield from (ended(tasks[0], errors[slide.url]) for slide, tasks in batch if slide.url in errors)
+                yield from in_step([tasks for slide, tasks in batch if slide.url not in errors], workers)
+    finally:
+        upcoming.add_done_callback(lambda fetched: fetched.result().held.close())
+
+
+def fetch_ahead(files: Sequence[SourceFile]) -> None:
+    """Start to download the second file while the first is worked on, if the scratch holds both."""
+
+    def fetch(remote: RemoteFile) -> None:
+        with suppress(WsiAssetsError, OSError), on_disk([remote]):  # Its own task meets the fault again.
+            pass
+
+    match [file.remote for file in files[:2]]:
+        case [RemoteFile() as now, RemoteFile() as then] if now.size + then.size <= then.scratch.limit_bytes:
+            threading.Thread(target=fetch, args=[then], daemon=True).start()
+
+
+def _slide_of(task: Task) -> tuple[str, RemoteFile] | None:
+    """Return its fingerprint too: files of the same content share their tasks."""
+    if not task.stage.per.is_one_slide:
+        return None
+    own = ((file.fingerprint, file.remote) for file in task.files if file.remote and file.is_reachable())
+    return next(own, None) or next(filter(None, (_slide_of(read.task) for read in task.reads)), None)
+
+
+def _batches(chains: Iterable[SlideTasks]) -> Iterator[list[SlideTasks]]:
+    """A batch fills half of the scratch at most, which leaves room for the next."""
+    batch: list[SlideTasks] = []
+    for chain in chains:
+        is_full = sum(one.slide.size for one in (*batch, chain)) > chain.slide.scratch.limit_bytes / 2
+        if batch and (is_full or len(batch) >= max(_LEAST_BATCH, machine.cores())):
+            yield batch
+            batch = []
+        batch.append(chain)
+    yield batch
+
+
+def in_step(chains: list[list[Task]], workers: Workers) -> Iterator[Ended]:
+    """Make each chain's first task, then each one's second, and so on."""
+    while chains:
+        failed = set()
+        for task, error in workers.run([tasks[0] for tasks in chains], on_progress=lambda _: None):
+            failed |= {task.artifact.key} if error else set()
+            yield task, error
+        chains = [rest for first, *rest in chains if rest and first.artifact.key not in failed]
+
+
+class _Fetcher:
+    def __init__(self) -> None:
+        self._faults: list[ServerError] = []
+
+    def start(self, batch: Sequence[SlideTasks]) -> Future[_Fetched]:
+        fetched: Future[_Fetched] = Future()
+        slides = [chain.slide for chain in batch]
+        # A daemon, so that Ctrl-C does not wait for a download.
+        threading.Thread(target=lambda: fetched.set_result(self._fetch_all(slides)), daemon=True).start()
+        return fetched
+
+    def _fetch_all(self, slides: Sequence[RemoteFile]) -> _Fetched:
+        held = ExitStack()
+        try:
+            if slides:
+                held.enter_context(slides[0].scratch.holding([slide.place for slide in slides], patient=True))
+            return _Fetched(held, {slide.url: error for slide in slides if (error := self._fetch(slide))})
+        except Exception as error:  # The run waits for this thread's answer, whatever it is.
+            return _Fetched(held, {slide.url: error for slide in slides})
+
+    def _fetch(self, slide: RemoteFile) -> Exception | None:
+        if len(self._faults) >= _FAULTS_IN_A_ROW:
+            return self._faults[-1]
+        try:
+            slide.fetch()
+        except (WsiAssetsError, OSError) as error:
+            self._faults += [error] if isinstance(error, ServerError) else []
+            return error
+        self._faults.clear()
+        return None

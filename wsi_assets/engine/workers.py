@@ -1,0 +1,308 @@
+"""Make artefacts side by side in worker processes, so that a crash costs one task and not the run."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib import import_module
+from typing import Any, TypeVar
+
+from loky import ProcessPoolExecutor
+from loky.process_executor import TerminatedWorkerError
+
+from wsi_assets import machine
+from wsi_assets.doubts import Doubt
+from wsi_assets.engine.artifacts import Draft, Origin, made_from_same_content
+from wsi_assets.engine.sources import staged
+from wsi_assets.engine.stage import Stage, Usability
+from wsi_assets.engine.task import Task, upstream_hash
+from wsi_assets.errors import GpuError, Status, UnreachableError, UnusableSlideError, WsiAssetsError, describe
+from wsi_assets.machine import (
+    AUTO,
+    CPU,
+    WITHOUT_GPUS,
+    DeviceChoice,
+    Survey,
+    as_gpu_error,
+    is_unrepeatable,
+    repeatable,
+    survey,
+    survey_without_trial,
+    without_working_gpu,
+)
+
+Ended = tuple[Task, BaseException | None]
+_KEPT_FROM_EARLIER = "An earlier release made its {}. That is kept until the slide can be reached again."
+_T = TypeVar("_T")
+_CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
+_CRASHES_DECODER = Usability(status=Status.UNREADABLE, reason="It crashes the decoder.")
+_POLL_S = 0.25
+_WORKER_ENV = {
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take a loaded encoder for a leak, and restart the worker.
+    "GOMP_SPINCOUNT": "1000",  # PyTorch's idle threads would spin, which is ruinous once another run shares the cores.
+    # glibc would hand a training step's tensors back to the system, and fault them in again at the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+}
+
+
+def perform(task: Task, verdict: Usability | None = None) -> None:
+    """Store the task's artefact unless it is there. With `verdict`, store that in place of doing the work."""
+    assert isinstance(task.device, str), "Whoever starts a task gives it one device."
+    with task.artifact.drafting(
+        cores=task.cores, device=CPU if task.device == AUTO else task.device, afresh=task.redo
+    ) as draft:
+        read = {output.artifact: output.metadata() for output in task.reads}
+        upstream, stored = upstream_hash(read.values()), task.artifact.metadata()
+        if stored and stored.origin.upstream in {None, upstream} and not (task.redo or task.can_complete(stored)):
+            return
+        reuse_key, *earlier_keys = task.reuse_keys(read)
+        origin = task.origin(read, reuse_key)
+        if not task.redo and _reuse(task, reuse_key, origin, draft):
+            return
+        try:
+            _make(task, origin, draft, verdict)
+        except UnreachableError:
+            # A slide that was archived must not lose its results to a new release.
+            draft.clear()
+            draft.lacking = {file.fingerprint for file in task.files if not file.is_reachable()}
+            draft.warnings = {Doubt.EARLIER_VERSION: _KEPT_FROM_EARLIER.format(task.stage.name)}
+            if task.redo or not any(_reuse(task, key, replace(origin, reuse_key=key), draft) for key in earlier_keys):
+                raise
+
+
+def decode(task: Task) -> None:
+    """A verdict on the slide is no crash, and the stage would have given it too."""
+    with suppress(UnusableSlideError), staged(task.files if task.stage.per.is_one_slide else ()):
+        task.stage.decode()
+
+
+def ended(task: Task, error: BaseException | None) -> Ended:
+    """Note a failure, for `status` and for a sensor's retries."""
+    if error:
+        with suppress(OSError):  # A full disk must not hide the error itself.
+            task.artifact.note_failure(describe(error))
+    return task, error
+
+
+def _make(task: Task, origin: Origin, draft: Draft, verdict: Usability | None) -> None:
+    started, stage = time.monotonic(), task.stage
+    try:
+        # Training reads its bags again in each epoch. A slide is staged only when a stage comes to read it.
+        with staged(file for file in task.files if file.kind == "bag file"):
+            summary: Any = verdict or _on_its_device(stage, draft)
+    except UnusableSlideError as error:
+        draft.clear()
+        summary = Usability(status=error.status, reason=error.reason)
+    for source in task.changeable:
+        source.require_unchanged()
+    for file in draft.folder.glob("*.parquet"):
+        if file.name != stage.main_file and file.stem not in stage.tables:
+            raise TypeError(f"{stage.name} wrote {file.name}, which would never be published. Add it to `tables`.")
+    seconds, now = time.monotonic() - started, datetime.now(UTC).isoformat()
+    draft.commit(asdict(summary), origin, illustrations=stage.illustrations, seconds=seconds, created_at=now)
+
+
+def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True) -> object:
+    try:
+        with repeatable(draft.device, strictly=strictly):
+            return stage.make(draft)
+    except Exception as error:
+        if draft.device != CPU and (fault := as_gpu_error(error, draft.device)):
+            raise fault from None
+        if not (strictly and is_unrepeatable(error)):
+            raise
+    draft.clear()
+    draft.warnings[Doubt.REPEATABILITY] = "A layer of its network cannot give the same numbers twice on a GPU."
+    return _on_its_device(stage, draft, strictly=False)
+
+
+def _reuse(task: Task, reuse_key: str, origin: Origin, draft: Draft) -> bool:
+    """Take the files of an artefact that was given the same content, if there is one."""
+    if not (found := made_from_same_content(task.artifact.store, reuse_key)) or task.can_complete(found[1]):
+        return False
+    artifact, twin = found
+    draft.link(artifact.folder, list(twin.files))
+    draft.warnings |= twin.warnings
+    draft.lacking |= set(twin.lacking)
+    draft.commit(
+        twin.summary,
+        origin,
+        illustrations=task.stage.illustrations,
+        seconds=twin.seconds,
+        created_at=twin.created_at,
+        reused=True,
+    )
+    return True
+
+
+class Workers:
+    """Each worker has a pool of its own, so that a crash names its task. Workers keep their encoder loaded.
+
+    Each GPU has one worker, numbered from -1 down, so it holds one context and one task's memory at a time. The other
+    workers see no GPU.
+    """
+
+    def __init__(self) -> None:
+        self._pools: dict[int, ProcessPoolExecutor] = {}
+        self._running: dict[Future[None], tuple[int, Task]] = {}
+        self._left_out: set[int] = set()
+        self._surveys: dict[DeviceChoice, Survey] = {}
+
+    def start(self) -> None:
+        """Have the first worker import what nearly every task needs, and do not wait for it."""
+        self._submit(0, _import_stages)
+
+    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
+        """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
+        waiting = deque(map(self._with_cores_it_can_use, tasks))
+        running = self._running
+        retried: set[str] = set()
+        self._left_out.clear()
+        count = 0
+        while waiting or running:
+            self._start_what_fits(waiting)
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+                (worker, task), error = running.pop(future), future.exception()
+                if isinstance(error, TerminatedWorkerError):
+                    self._pools.pop(worker).shutdown()
+                    if task.artifact.key not in retried:
+                        retried.add(task.artifact.key)
+                        waiting.appendleft(task)
+                        continue
+                    error = self._after_second_crash(worker, task, error)
+                if isinstance(error, GpuError):
+                    self._pools.pop(worker).shutdown()  # Its context may be useless now.
+                    if task.artifact.key not in retried and len(self._gpu_workers(task)) > 1:
+                        logging.getLogger(__name__).warning("%s The other GPUs take over its work.", error)
+                        retried.add(task.artifact.key)
+                        self._left_out.add(worker)
+                        waiting.appendleft(task)
+                        continue
+                count += 1
+                self._start_what_fits(waiting)  # Workers go on while the caller records this one.
+                yield ended(task, error)
+            on_progress(count + sum(task.artifact.progress() for _, task in running.values()))
+
+    def run_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
+        """Make one slide's tasks, up to the first error. Progress runs from 0 to 1."""
+        for task in tasks:
+            show = on_progress if task.stage.shows_progress else lambda _: on_progress(0)
+            ((_, error),) = self.run([task], on_progress=show)
+            if error:
+                return error
+        on_progress(1)
+        return None
+
+    def call(self, function: Callable[..., _T], *arguments: object, on_gpu: bool = False) -> _T:
+        """Run something short that is no task."""
+        worker = -1 if on_gpu else 0
+        try:
+            return self._submit(worker, function, *arguments).result()
+        except TerminatedWorkerError:
+            self._pools.pop(worker).shutdown()
+            raise WsiAssetsError("It crashes the process that reads it.") from None
+
+    def survey(self, choice: DeviceChoice, *, quietly: bool = False) -> Survey:
+        """Try the GPUs, once."""
+        if choice not in self._surveys:
+            if not (found := survey_without_trial(choice)):
+                found = _survey_apart(choice)
+                if not quietly:
+                    logging.getLogger(__name__).warning(found.account)
+            self._surveys[choice] = found
+        return self._surveys[choice]
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].shutdown(kill_workers=bool(self._running))
+        self._running.clear()
+
+    def _after_second_crash(self, worker: int, task: Task, crash: BaseException) -> BaseException | None:
+        """Blame the slide only if decoding alone crashes too. An encoder's crash, or a kill, says nothing of it."""
+        if not (fatal := _fatal_signal(crash)):
+            return WsiAssetsError("Its worker process died twice, most likely for lack of memory.")
+        if isinstance(again := self._submit(worker, decode, task).exception(), TerminatedWorkerError):
+            self._pools.pop(worker).shutdown()
+            if _fatal_signal(again):
+                return self._submit(worker, perform, replace(task, device=CPU), _CRASHES_DECODER).exception()
+        return WsiAssetsError(
+            f"Its worker process crashed twice with {fatal}, and not in reading a slide. "
+            "Check the libraries and the GPU's driver with `wsi-assets doctor`, and run again."
+        )
+
+    def _start_what_fits(self, waiting: deque[Task]) -> None:
+        while waiting:
+            busy = {worker: task.cores for worker, task in self._running.values()}
+            on_gpus = self._gpu_workers(task := waiting[0])
+            free = [worker for worker in on_gpus or range(len(busy) + 1) if worker not in busy]
+            if not free or (busy and not on_gpus and task.cores + sum(busy.values()) > machine.cores()):
+                return
+            placed = replace(waiting.popleft(), device=on_gpus.get(free[0], CPU))
+            self._running[self._submit(free[0], perform, placed)] = free[0], task
+
+    def _gpu_workers(self, task: Task) -> dict[int, str]:
+        numbered = {-number: gpu for number, gpu in enumerate(self._gpus(task), start=1)}
+        return {worker: gpu for worker, gpu in numbered.items() if worker not in self._left_out}
+
+    def _gpus(self, task: Task) -> tuple[str, ...]:
+        return self.survey(task.device).gpus
+
+    def _with_cores_it_can_use(self, task: Task) -> Task:
+        if gpus := self._gpus(task):
+            return replace(task, cores=max(1, machine.cores() // len(gpus)))
+        return replace(task, cores=task.stage.cores_here(task.cores))
+
+    def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
+        if worker not in self._pools:
+            self._pools[worker] = ProcessPoolExecutor(
+                1,
+                initializer=_follow_parent,
+                initargs=(os.getpid(),),
+                env=_WORKER_ENV | (WITHOUT_GPUS if worker >= 0 else {}),
+            )
+        try:
+            future: Future[_T] = self._pools[worker].submit(function, *arguments)
+        except TerminatedWorkerError:  # It died while idle.
+            self._pools.pop(worker).shutdown()
+            return self._submit(worker, function, *arguments)
+        return future
+
+
+def _survey_apart(choice: DeviceChoice) -> Survey:
+    """Use a process that then ends, and so keeps no memory on them."""
+    with ProcessPoolExecutor(1) as passing:
+        try:
+            found: Survey = passing.submit(survey, choice).result()
+        except TerminatedWorkerError:
+            return without_working_gpu(choice, "Trying the GPUs crashed PyTorch.")
+    return found
+
+
+def _import_stages() -> None:
+    import_module("wsi_assets.pipeline.registry").stages()
+
+
+def _fatal_signal(crash: BaseException) -> str | None:
+    return next((name for name in _CRASH_SIGNALS if name in str(crash)), None)
+
+
+def _follow_parent(parent: int) -> None:
+    """Leave Ctrl-C to the run, and exit when the run is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_S)
+        os._exit(1)
+
+    gc.set_threshold(50_000)  # A task of 10,000 bags is many small objects, none of them garbage.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,1 +1,0 @@
-"""Running tasks, on local workers or on Dask."""

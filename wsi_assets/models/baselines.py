@@ -1,0 +1,112 @@
+"""What an aggregator has to beat: no image at all, the mean feature, and the CLAM paper's MIL, mMIL and SL."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.models.aggregator import Aggregator, Evidence, xavier_linear
+from wsi_assets.models.bag_set import BagSet
+from wsi_assets.objectives.covariate_head import fit_linear
+from wsi_assets.recipes import ModelRecipe
+
+_INVERSE_PENALTIES, _WITHOUT_VALIDATION = (0.001, 0.01, 0.1, 1.0, 10.0), 0.1
+_OUTCOME_PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 3.0)
+"""Outcomes are noisier than subtypes. Without validation, the penalty is the number of features."""
+
+
+class Blind(Aggregator):
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        self.nothing = torch.nn.Parameter(torch.zeros(self.objective.outputs))
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        return self.nothing.detach().clone()
+
+
+class MeanPool(Aggregator):
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        self.classifier = nn.Linear(width, self.objective.outputs)
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        return torch.as_tensor(self.classifier(features.mean(dim=0)))
+
+    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        return self.patch_predictions(self.classifier(features))
+
+    def prepare(self, bags: BagSet, val: BagSet) -> None:
+        """Solve it outright, with the penalty that validates best."""
+        super().prepare(bags, val)
+        means, val_means = (
+            np.array([self.standardised(bag.features).mean(dim=0).tolist() for bag in part]) for part in (bags, val)
+        )
+        solve = self._for_outcome if self.recipe.outcome else self._logistic
+        solution = solve(means, bags.targets, val_means, val.targets)
+        for parameter, solved in zip((self.classifier.weight, self.classifier.bias), solution, strict=True):
+            # With two classes scikit-learn gives the second's row alone.
+            parameter.data.zero_()[-len(solved) :] = torch.from_numpy(solved)
+
+    def _logistic(self, means: Floats, labels: Floats, val_means: Floats, val_labels: Floats) -> tuple[Floats, Floats]:
+        from sklearn.linear_model import LogisticRegression  # Slow to import, and scoring does not need it.
+        from sklearn.metrics import log_loss
+
+        class_weight = "balanced" if self.recipe.training.weighted_sampling else None
+        fits = [
+            LogisticRegression(C=inverse, class_weight=class_weight, max_iter=2000).fit(means, labels)
+            for inverse in (_INVERSE_PENALTIES if len(val_means) else [_WITHOUT_VALIDATION])
+        ]
+        if len(val_means):
+            fits.sort(key=lambda fit: log_loss(val_labels, fit.predict_proba(val_means), labels=fit.classes_))
+        return fits[0].coef_, fits[0].intercept_
+
+    def _for_outcome(
+        self, means: Floats, targets: Floats, val_means: Floats, val_targets: Floats
+    ) -> tuple[Floats, Floats]:
+        objective, can_choose = self.objective, self.objective.can_choose_by(val_targets)
+        fits = [
+            fit_linear(objective, means, objective.for_loss(targets, targets), penalty=penalty)
+            for penalty in (_OUTCOME_PENALTIES if can_choose else [self.width])
+        ]
+        if can_choose:
+            held_out = objective.for_loss(val_targets, targets)
+            fits.sort(key=lambda fit: objective.loss(torch.from_numpy(val_means @ fit[0] + fit[1]), held_out).item())
+        return fits[0][0].T, fits[0][1]
+
+
+class _PatchClassifier(Aggregator):
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        self.embedding = xavier_linear(width, recipe.training.hidden_width)
+        self.classifier = xavier_linear(recipe.training.hidden_width, len(recipe.classes))
+
+    def patch_logits(self, patches: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(self.classifier(self.drop(self.embedding(patches).relu_())))
+
+    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        return Evidence("probability", self.patch_logits(features).softmax(dim=1).T)
+
+
+class Mil(_PatchClassifier):
+    """The slide is its most positive patch."""
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        logits = self.patch_logits(features)
+        return logits[logits.detach().diff().argmax()]
+
+
+class MulticlassMil(_PatchClassifier):
+    """The slide is its most confident patch."""
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        logits = self.patch_logits(features)
+        return logits[logits.detach().log_softmax(dim=1).amax(dim=1).argmax()]
+
+
+class SameLabel(_PatchClassifier):
+    """Every patch learns its slide's label, and the slide is the mean of its patches' probabilities."""
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        return self.patch_logits(features).log_softmax(dim=1).logsumexp(dim=0) - math.log(len(features))

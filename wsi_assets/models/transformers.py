@@ -1,0 +1,170 @@
+"""Two transformers: a small one with a class token (Wagner et al., 2023), and TransMIL (Shao et al., 2021)."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn.functional import adaptive_avg_pool2d, scaled_dot_product_attention
+
+from wsi_assets.models.aggregator import Aggregator, Evidence
+from wsi_assets.recipes import ModelRecipe
+
+HEADS = 8
+_TRAINING_PATCHES, _MOST_KEYS = 512, 4096
+_LANDMARKS, _INVERSE_STEPS = 256, 6
+
+
+def split_heads(tokens: torch.Tensor) -> torch.Tensor:
+    """From [bags, tokens, hidden] to [bags, heads, tokens, hidden / heads]."""
+    return tokens.view(*tokens.shape[:2], HEADS, -1).transpose(1, 2)
+
+
+def join_heads(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens.transpose(1, 2).flatten(2)
+
+
+def class_token_attention(query: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """Return the log of each key's attention from one bag's class token, summed over the heads."""
+    query, keys = split_heads(query), split_heads(keys)
+    return torch.as_tensor(query @ keys.mT / query.shape[-1] ** 0.5).log_softmax(dim=-1).logsumexp(dim=1)[0, 0]
+
+
+class Transformer(Aggregator):
+    reads_whole_bag = True
+
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        hidden = recipe.training.hidden_width
+        self.embedding = nn.Sequential(nn.Linear(width, hidden), nn.GELU())
+        self.class_token = nn.Parameter(torch.randn(1, 1, hidden) * 0.02)
+        self.first, self.second = _Layer(hidden), _Layer(hidden)
+        self.classifier = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, self.objective.outputs))
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        if self.training and self.recipe.task != "detection":  # A sample could miss a small focus.
+            features = features[torch.randperm(len(features))[:_TRAINING_PATCHES]]
+        return self.forward_batch(features[None], [coords])[0]
+
+    def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        tokens = self._mixed(features)
+        return torch.as_tensor(self.classifier(self.second(tokens[:, :1], tokens)[:, 0]))
+
+    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        tokens = self.second.norm(self._mixed(features[None]))
+        attention = class_token_attention(self.second.query(tokens[:, :1]), self.second.key(tokens[:, 1:]))
+        return Evidence("attention", attention.expand(self.maps, -1))
+
+    def _mixed(self, features: torch.Tensor) -> torch.Tensor:
+        """In a large bag each patch attends to an even sample, since all pairs of 100,000 would take minutes."""
+        patches = self.drop(self.embedding(features))
+        tokens = torch.cat([self.class_token.expand(len(patches), -1, -1), patches], dim=1)
+        return torch.as_tensor(self.first(tokens, tokens[:, :: 1 + patches.shape[1] // (_MOST_KEYS + 1)]))
+
+
+class _Layer(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(hidden)
+        self.query, self.key, self.value, self.output = (nn.Linear(hidden, hidden) for _ in range(4))
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(hidden), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, hidden)
+        )
+
+    def forward(self, asking: torch.Tensor, answering: torch.Tensor) -> torch.Tensor:
+        context = self.norm(answering)
+        query, key, value = map(split_heads, (self.query(self.norm(asking)), self.key(context), self.value(context)))
+        tokens = asking + self.output(join_heads(scaled_dot_product_attention(query, key, value)))
+        return torch.as_tensor(tokens + self.feed_forward(tokens))
+
+
+class TransMil(Aggregator):
+    reads_coords = reads_whole_bag = True
+
+    def __init__(self, width: int, recipe: ModelRecipe) -> None:
+        super().__init__(width, recipe)
+        hidden = recipe.training.hidden_width
+        self.embedding = nn.Sequential(nn.Linear(width, hidden), nn.ReLU())
+        self.class_token = nn.Parameter(torch.randn(1, 1, hidden) * 0.02)
+        self.first, self.second = _NystromLayer(hidden), _NystromLayer(hidden)
+        self.positions = nn.ModuleList(nn.Conv2d(hidden, hidden, side, groups=hidden) for side in (7, 5, 3))
+        self.classifier = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, self.objective.outputs))
+
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        return self.forward_batch(features[None], [coords])[0]
+
+    def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        order = torch.stack(list(map(_reading_order, features, coords)))
+        tokens = self._mixed(features.take_along_dim(order[..., None], dim=1))
+        return torch.as_tensor(self.classifier(self.second(tokens, rows=1)[:, 0]))
+
+    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+        order = _reading_order(features, coords)
+        tokens = self.second.norm(self._mixed(features[None, order])[:, : 1 + len(order)])
+        attention = class_token_attention(self.second.query(tokens[:, :1]), self.second.key(tokens[:, 1:]))
+        return Evidence("attention", attention[order.argsort()].expand(self.maps, -1))
+
+    def _mixed(self, features: torch.Tensor) -> torch.Tensor:
+        """The bag is padded to a square by repeating its first rows."""
+        patches, side = self.drop(self.embedding(features)), math.isqrt(features.shape[1] - 1) + 1
+        padding = patches[:, : side**2 - patches.shape[1]]
+        tokens = self.first(torch.cat([self.class_token.expand(len(patches), -1, -1), patches, padding], dim=1))
+        square = tokens[:, 1:].mT.unflatten(2, (side, side))
+        # Convolutions add up, so the three run as one.
+        layers = [(layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in self.positions]
+        kernel = torch.stack([nn.functional.pad(own, [(7 - own.shape[-1]) // 2] * 4) for own, _ in layers]).sum(dim=0)
+        bias = torch.stack([own for _, own in layers]).sum(dim=0)
+        square = square + nn.functional.conv2d(square, kernel, bias, padding=3, groups=len(kernel))
+        return torch.cat([tokens[:, :1], square.flatten(2).mT], dim=1)
+
+
+class _NystromLayer(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(hidden)
+        self.query, self.key, self.value, self.output = (nn.Linear(hidden, hidden) for _ in range(4))
+
+    def forward(self, tokens: torch.Tensor, rows: int | None = None) -> torch.Tensor:
+        """Return only the first `rows` tokens."""
+        normed = self.norm(tokens)
+        query, key, value = (split_heads(layer(normed)) for layer in (self.query, self.key, self.value))
+        attended = nystrom_attention(query, key, value, rows=rows)
+        return torch.as_tensor(tokens[:, :rows] + self.output(join_heads(attended)))
+
+
+def nystrom_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, rows: int | None) -> torch.Tensor:
+    """Route attention through landmarks, the means of runs of tokens. With no more tokens than those, it is exact."""
+    if query.shape[2] <= _LANDMARKS:
+        return scaled_dot_product_attention(query[:, :, :rows], key, value)
+    queries, keys = (_landmarks(own) for own in (query, key))
+    between = torch.as_tensor(queries @ keys.mT / query.shape[-1] ** 0.5).softmax(dim=-1)
+    gathered = _pseudo_inverse(between) @ scaled_dot_product_attention(queries, key, value)
+    return scaled_dot_product_attention(query[:, :, :rows], keys, gathered)
+
+
+def _landmarks(tokens: torch.Tensor) -> torch.Tensor:
+    if tokens.is_cpu:
+        return adaptive_avg_pool2d(tokens, (_LANDMARKS, tokens.shape[-1]))
+    # The same means as a product, since on a GPU that pooling's gradient is not repeatable.
+    count, edges = tokens.shape[2], torch.arange(_LANDMARKS + 1, device=tokens.device)[:, None] * tokens.shape[2]
+    places = torch.arange(count, device=tokens.device) * _LANDMARKS
+    in_run = (places + _LANDMARKS > edges[:-1]) & (places < edges[1:])
+    return (in_run / in_run.sum(dim=1, keepdim=True)) @ tokens
+
+
+def _pseudo_inverse(matrix: torch.Tensor) -> torch.Tensor:
+    """Iterate as Xiong et al. (2021) do. The rows sum to one, and stopping early keeps it from blowing up noise."""
+    one = torch.eye(matrix.shape[-1], device=matrix.device)
+    inverse = matrix.mT / matrix.sum(dim=-2).amax(dim=-1)[..., None, None]
+    for _ in range(_INVERSE_STEPS):
+        product = matrix @ inverse
+        inverse = inverse @ (13 * one - product @ (15 * one - product @ (7 * one - product))) / 4
+    return inverse
+
+
+def _reading_order(features: torch.Tensor, coords: torch.Tensor | None) -> torch.Tensor:
+    """Order matters here, so it must not be the file's. Without coordinates, the features themselves fix it."""
+    if coords is None:
+        return features.sum(dim=1).argsort(stable=True)
+    by_x = coords[:, 0].argsort(stable=True)
+    return by_x[coords[by_x, 1].argsort(stable=True)]

@@ -1,0 +1,401 @@
+"""Bring a study of an earlier format up to this one.
+
+Old files are only read until the stamp changes, so a kill loses nothing.
+"""
+
+import json
+import logging
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+from filelock import FileLock
+
+from wsi_assets.digests import cached_full_hash
+from wsi_assets.drafts import discard, put_in_place
+from wsi_assets.encoders.weights import resolve
+from wsi_assets.engine.artifacts import Artifact, Draft, Metadata, Origin, share
+from wsi_assets.engine.file_index import FileIndex, KnownFile, index_entry
+from wsi_assets.engine.freshness import Freshness, note_made
+from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, alone, format_of, stamp, store_of
+from wsi_assets.engine.queries import is_of_another_release
+from wsi_assets.engine.records import RECORDS, Record, audit, signed
+from wsi_assets.engine.small_files import Json
+from wsi_assets.engine.task import Planner, Task
+from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError, counted
+from wsi_assets.operations.format_1 import RECORD, Format1Keys, has_format_1_files, read_strictly, whole_record
+from wsi_assets.operations.publishing import publish, publish_scores
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
+from wsi_assets.pipeline.experiment.report import ReportStage
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import with_needs
+from wsi_assets.pipeline.scan.scan_score import Prediction
+from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
+from wsi_assets.pipeline.slide.features import FeaturesStage
+from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.deployments import deployment
+from wsi_assets.serving.identities import Kind, Known, Named, named_in
+from wsi_assets.serving.inbox import Inbox, index_source
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.model_versions import keep
+from wsi_assets.serving.score_log import FirstScan, Score, ScoreLog
+from wsi_assets.slides.files import BAG_SUFFIXES, parts_of
+from wsi_assets.study.schema import StudySettings
+
+WAY_BACK = "before_upgrade"
+_NEVER_EDITED = ("store", "reports")
+"""Their files are replaced and not written to, apart from records, so a second name costs nothing and keeps each."""
+_README = f"""These are the study's files as the earlier release left them. `wsi-assets clean` removes them.
+To go back, stop `ui` and every run, and type this in the study's folder. What was done since is then in upgraded/.
+
+    mkdir upgraded && find store reports dagster_home {DATABASE} -prune -exec mv {{}} upgraded/ \\; 2>/dev/null
+    mv upgraded/store/{WAY_BACK}/study/* .
+"""
+_UNSIGNED = {"who": "unknown", "reason": "It was deployed under format 1, which kept no log."}
+
+
+def keep_way_back(study_folder: Path) -> None:
+    """The caller holds the lock of migrations. A way back that is there already leads further, and stays."""
+    if (kept := study_folder / "store" / WAY_BACK).exists():
+        return
+    discard(draft := kept.with_suffix(".draft"))
+    (files := draft / "study").mkdir(parents=True)
+    for name in ("store", "reports", "dagster_home", DATABASE):
+        if (path := study_folder / name).is_dir():
+            copy = _link if name in _NEVER_EDITED else shutil.copy2
+            shutil.copytree(path, files / name, True, shutil.ignore_patterns(draft.name), copy)
+        elif path.exists():
+            shutil.copy2(path, files / name)
+    (draft / "README.txt").write_text(_README, encoding="utf-8")
+    put_in_place(draft, kept)
+    logging.getLogger(__name__).warning("Upgrading the study. Until `clean`, you can go back: see %s/README.txt", kept)
+
+
+def _link(source: str, target: str) -> None:
+    (shutil.copy2 if source.endswith(".jsonl") else share)(Path(source), Path(target))
+
+
+class _Listed(NamedTuple):
+    source: str
+    name: str
+    path: Path
+    stat: str
+    sample_hash: str
+
+
+def migrate_files(study: StudySettings, store: Path) -> None:
+    """Read every reachable file in full, once. It keeps its fingerprint, unless another file had the same."""
+    index = FileIndex(store)
+    listed = list(_listed(study, store, index))
+    shared = _shared_by_different_files(listed)
+
+    def known(file: _Listed) -> KnownFile:
+        # Another scan may take an archived one's name, and there is nothing to compare it with.
+        in_doubt = file.sample_hash in shared or (file.source.startswith("inbox:") and not file.path.exists())
+        sample, path = "" if in_doubt else file.sample_hash, index.relative(file.path)
+        return KnownFile(path=path, stat=file.stat, sample_hash=sample, full_hash=None, fingerprint=file.sample_hash)
+
+    Record(store, "files").begin(index_entry(file.source, file.name, known(file)) for file in listed)
+    for source in dict.fromkeys(file.source for file in listed):
+        index.identify(source, {file.name: file.path for file in listed if file.source == source})
+    index.save()
+
+
+def _listed(study: StudySettings, store: Path, index: FileIndex) -> Iterator[_Listed]:
+    folders = {
+        index.folder_source(kind, folder): folder
+        for cohort in study.cohorts.values()
+        for kind, folder in (("slides", cohort.slides), ("features", next(iter(cohort.features.values()), None)))
+        if isinstance(folder, Path)
+    }
+    for name, path, stat, sample in (
+        file for listing in store.glob("fingerprints/cohorts/*.json") for file in _read(listing)
+    ):
+        kind = "features" if path.suffix.lower() in BAG_SUFFIXES else "slides"
+        places = {source: _within(folder, path, study) for source, folder in folders.items() if source.startswith(kind)}
+        found = {source: place for source, place in places.items() if place}
+        for source, place in (found or {index.folder_source(kind, path.parent): path}).items():
+            yield _Listed(source, name, place, stat, sample)
+    for listing in store.glob("fingerprints/inboxes/*.json"):
+        inbox = study.inboxes.get(listing.stem)
+        for name, path, stat, sample in _read(listing):
+            moved = _within(inbox.folder, path, study) if inbox and isinstance(inbox.folder, Path) else None
+            yield _Listed(index_source(listing.stem), name, moved or path, stat, sample)
+
+
+def _read(listing: Path) -> list[tuple[str, Path, str, str]]:
+    with suppress(ValueError, AttributeError):  # Format 1 took a damaged one as empty too.
+        files = json.loads(listing.read_bytes()).items()
+        return [(name, Path(path), stat, sample) for name, (path, stat, sample) in files]
+    return []
+
+
+def _within(folder: Path, path: Path, study: StudySettings) -> Path | None:
+    """Return where a file of `folder` is now. Its path was absolute, and the study may have moved since."""
+    if path.is_relative_to(folder):
+        return path
+    if not folder.is_relative_to(study.folder) or path.is_relative_to(study.folder):
+        return None
+    if folder == study.folder:
+        return folder / path.name
+    before, found, rest = str(path).rpartition(f"/{folder.relative_to(study.folder)}/")
+    return folder / rest if before and found else None
+
+
+def _shared_by_different_files(listed: list[_Listed]) -> set[str]:
+    paths = defaultdict(set)
+    for file in listed:
+        paths[file.sample_hash].add(file.path)
+    return {sample for sample, own in paths.items() if len(own) > 1 and len(set(map(_content, own))) > 1}
+
+
+def _content(path: Path) -> str:
+    try:
+        return cached_full_hash(parts_of(path))
+    except OSError:  # What cannot be compared is taken to differ.
+        return str(path)
+
+
+def migrate_records(plan: Plan) -> tuple[int, int]:
+    """An experiment's or inbox's id is the name that it had. Return how many versions and scores there are."""
+    store = plan.store
+    deployments = [
+        entry for listing in sorted(store.glob("deployments/*.json")) for entry in _deployments(store, listing)
+    ]
+    identities = {entry["key"]: entry["model"] for entry in deployments}
+    for inbox in plan.study.inboxes.values():
+        with suppress(StudyError):
+            model = inbox.model_folder and ModelFolder.load(inbox.model_folder)
+            identities |= {model.key: model.identity} if model else {}
+    versions = {(entry["experiment"], entry["key"]) for entry in deployments}
+    found = (_score(plan, folder, identities, versions) for folder in store.glob("scan_score/??/*"))
+    scores = sorted(filter(None, found), key=lambda score: score.scored_at)
+    Record(store, "deployments").begin(deployments)
+    Record(store, "scores").begin(map(asdict, scores))
+    Record(store, "names").begin(map(asdict, _names(plan, deployments, scores)))
+    return len(versions), len(scores)
+
+
+def _deployments(store: Path, listing: Path) -> Iterator[Json]:
+    stored = read_strictly(listing, "current", "versions", without_it="delete it to make the latest training version 1")
+    events: dict[str, Json] = {}
+    for number, (key, at) in enumerate(stored["versions"].items(), start=1):
+        identity = key  # A damaged version keeps its number, and is reported.
+        with suppress(DamagedModelError):
+            keep(store, model := ModelFolder.load(Artifact(store, "deployed_model", key).folder))
+            identity = model.identity
+        event = deployment("deploy", listing.stem, identity, key, number, number - 1 or None, by_hand=number > 1)
+        yield events.setdefault(key, event | {"at": at} | _UNSIGNED)
+    if (live := events[stored["current"]])["version"] < len(events):
+        yield live | {"action": "rollback", "before": len(events), "by_hand": True} | signed() | _UNSIGNED
+
+
+def _score(plan: Plan, folder: Path, identities: dict[str, str], versions: set[tuple[str, str]]) -> Score | None:
+    without_it = f"delete {folder} to give that score up. Its scan is scored again if it is still in its inbox"
+    stored = read_strictly(folder / RECORD, "summary", without_it=without_it)["summary"]
+    if not stored["inbox"]:  # It was a file that someone had named.
+        return None
+    has_pixels = Path(stored["path"]).suffix.lower() not in BAG_SUFFIXES
+    copied = ("scan_id", "path", "fingerprint", "settings", "experiment", "model_key", "model_version", "scored_at")
+    return Score(
+        **{name: stored[name] for name in (*copied, "seen_in_training")},
+        key=folder.name,
+        inbox_id=stored["inbox"],
+        experiment_id=stored["experiment"] if (stored["experiment"], stored["model_key"]) in versions else None,
+        model=identities.get(stored["model_key"], stored["model_key"]),
+        stage_versions=dict.fromkeys(
+            ["scan_score", *(("tissue_mask", "patch_bag", "features") if has_pixels else ())], 1
+        ),
+        prediction=Prediction(**{one.name: stored[one.name] for one in fields(Prediction) if one.name in stored}),
+        heatmap_key=_heatmap(plan.store, folder) if stored.get("heatmap") else None,
+        first_scan=_first_scan(plan, stored),
+    )
+
+
+def _heatmap(store: Path, folder: Path) -> str | None:
+    if (record := whole_record(folder)) is None:
+        return None
+    with Artifact(store, "heatmap", folder.name).drafting() as draft:
+        draft.link(folder, list(record["file_bytes"]))
+        origin = Origin(inputs={}, upstream=None, reuse_key=None)
+        draft.commit({}, origin, seconds=record["seconds"], created_at=record["created_at"])
+    return folder.name
+
+
+def _first_scan(plan: Plan, stored: Json) -> FirstScan | None:
+    """Format 1 did not say which file it was, so it is taken to be the present one."""
+    if "first_predicted" not in stored:
+        return None
+    first, name = None, stored["inbox"]
+    if name in plan.study.inboxes:
+        first = Inbox(plan, name, name, None, ScoreLog(plan.store)).first_scan(stored["scan_id"])
+    return FirstScan(
+        fingerprint=first.file.fingerprint if first else None,
+        predicted=stored["first_predicted"],
+        confidence=stored["first_confidence"],
+        probability_change=stored["probability_change"],
+    )
+
+
+def _names(plan: Plan, deployments: list[Json], scores: list[Score]) -> Iterator[Known]:
+    """One that `study.toml` no longer has may have been renamed just now, so it counts as present."""
+    inboxes = {score.inbox_id for score in scores} | {
+        path.stem for path in plan.store.glob("fingerprints/inboxes/*.json")
+    }
+    stored: dict[Kind, set[str]] = {"experiment": {entry["experiment"] for entry in deployments}, "inbox": inboxes}
+    served = {score.experiment_id for score in scores}
+    for kind, now in named_in(plan).items():
+        by_name = {one.name: one for one in now}
+        for name in sorted(stored[kind]):
+            named = by_name.get(name, Named(name=name, definition="", has_inbox=name in served))
+            yield Known(**asdict(replace(named, formerly=None)), kind=kind, id=name)
+
+
+# Give artefacts of format 1 their new keys. Each moves whole, so this can be interrupted and begun again.
+
+
+def adopt_artifacts(study: LiveStudy) -> None:
+    """They were made at every stage's first version, and so get those keys. A later version then reuses what it can."""
+    if not has_format_1_files(store := study.store):
+        return
+    with FileLock(store / "locks" / "adopting.lock"):
+        first = LiveStudy(Plan(study.settings, files=study.plan.files, planner=Planner(store, first_versions=True)))
+        adoption = _Adoption(first.plan)
+        for task in (*first.plan.tasks, *_scans_tasks(first)):
+            adoption.adopt(task)
+        note_made(store, adoption.adopted)
+        for artifact in adoption.to_delete:
+            shutil.rmtree(artifact.folder, ignore_errors=True)
+
+
+class _Adoption:
+    def __init__(self, plan: Plan) -> None:
+        self.adopted: list[Task] = []
+        self.to_delete: list[Artifact] = []
+        self._keys, self._store, self._freshness = Format1Keys(plan), plan.store, Freshness()
+        self._encoders: dict[object, Json | None] = {}
+
+    def adopt(self, task: Task) -> None:
+        if (record := whole_record((old := self._keys.artifact(task)).folder)) is None:
+            return
+        # What was wrong is adopted too, and then deleted: all below it stays, unless it comes out otherwise.
+        is_wrong = self._is_wrong(task, record["summary"])
+        self.to_delete += [task.artifact, old] if is_wrong else [old]
+        if self._freshness.stored(task.artifact):
+            return
+        read = {one.artifact: own for one in task.reads if (own := self._freshness.stored(one.artifact))}
+        with task.artifact.drafting() as draft:
+            draft.link(old.folder, list(record["file_bytes"]))
+            _make_paths_relative(task, old, draft)
+            draft.lacking = _undrawn(task, record)
+            draft.commit(
+                record["summary"],
+                task.origin(read, None if is_wrong else self._reuse_key(task, read, record["summary"])),
+                illustrations=task.stage.illustrations,
+                seconds=record["seconds"],
+                created_at=record["created_at"],
+            )
+        self._freshness.forget(task)
+        self.adopted.append(task)
+
+    def _is_wrong(self, task: Task, summary: Json) -> bool:
+        """Format 1 blamed a slide for any crash, ignored mpp under resample = false, and only sampled weights.
+
+        It also refused bags that can be read now.
+        """
+        if isinstance(task.stage, CohortManifestStage):
+            return bool(task.files and summary["statuses"].get("unreadable"))
+        if summary.get("reason") == "It crashes the decoder.":
+            return True
+        if not isinstance(stage := task.stage, PatchBagStage | FeaturesStage):
+            return False
+        if summary.get("provenance", summary).get("mpp", stage.tiling.mpp) != stage.tiling.mpp:
+            return True
+        if isinstance(stage, FeaturesStage) and stage.weights:
+            used = self._store / "weights" / f"{self._keys.sample_of(stage.weights)}{stage.weights.path.suffix}"
+            return used.exists() and cached_full_hash([used]) != stage.weights.fingerprint
+        return False
+
+    def _reuse_key(self, task: Task, read: dict[Artifact, Metadata], summary: Json) -> str | None:
+        if isinstance(stage := task.stage, FeaturesStage) and "provenance" in summary:
+            if (encoder := (stage.encoder, stage.weights_path)) not in self._encoders:
+                self._encoders[encoder] = None
+                with suppress(WsiAssetsError, OSError):
+                    self._encoders[encoder] = resolve(*encoder)[0].as_json()
+            if self._encoders[encoder] != summary["provenance"]["encoder"]:
+                return None
+        with suppress(WsiAssetsError, OSError, KeyError):  # One of its inputs is no longer stored.
+            return task.reuse_keys(read)[0]
+        return None
+
+
+def _scans_tasks(study: LiveStudy) -> list[Task]:
+    scores = (score for inbox in study.inboxes for score in inbox.known_score_tasks())
+    return with_needs(need.task for score in scores for need in score.needs)
+
+
+def _make_paths_relative(task: Task, old: Artifact, draft: Draft) -> None:
+    for file in list(draft.folder.glob("*.parquet")) if task.stage.path_columns else ():
+        rows = pl.read_parquet(file, glob=False)
+        if paths := [name for name in task.stage.path_columns if name in rows.columns]:
+            file.unlink()  # It is a second name of the old file.
+            rows.with_columns(pl.col(paths).str.strip_prefix(old.path_in_study(""))).write_parquet(file)
+
+
+def _undrawn(task: Task, record: Json) -> set[str]:
+    """Format 1 stored a report or codebook with no pictures as whole, if the slides were away."""
+    has_pictures = any(Path(name).suffix == ".jpg" for name in record["file_bytes"])
+    if has_pictures or not isinstance(task.stage, ReportStage | NagcnCodebookStage):
+        return set()
+    return {file.fingerprint for file in task.files if file.kind == "slide file"}
+
+
+# The order of a migration. Format 1's files are only read until the stamp changes, so a kill loses nothing.
+
+
+def migrate(study: StudySettings, *, only_looking: bool = False) -> None:
+    """A study of this format needs no converting, but it too keeps a way back before a later release writes to it."""
+    unfinished = (store := store_of(study.folder)) / "migrating"
+    if format_of(store) == STORE_FORMAT and not unfinished.exists():
+        if not only_looking and is_of_another_release(study.folder):
+            with FileLock(store / "locks" / "migrating.lock"):
+                keep_way_back(study.folder)
+        return
+    with FileLock(store / "locks" / "migrating.lock"):
+        if format_of(store) < STORE_FORMAT:
+            logging.getLogger(__name__).warning("Migrating the study to format 2. Each of its slides is read once.")
+            with alone(store, otherwise="it cannot be migrated"):
+                keep_way_back(study.folder)
+                stamp(store, 1)
+                for name in RECORDS:
+                    Record(store, name).begin()
+                migrate_files(study, store)
+                versions, scores = migrate_records(Plan(study))
+                detail = "From format 1 to format 2, "
+                detail += f"with {counted(versions, 'deployed version')} and {counted(scores, 'score')}."
+                audit(store, "migrate", study.folder.name, detail, "A later release opened the study.")
+                unfinished.touch()
+                stamp(store)
+        if unfinished.exists():
+            _publish(study)
+            unfinished.unlink()
+
+
+def _publish(study: StudySettings) -> None:
+    """The tables show the same results until a run, even where today's rules split otherwise or refuse the study."""
+    planner = Planner(store_of(study.folder), first_versions=True)
+    with suppress(StudyError):
+        adopt_artifacts(LiveStudy(Plan(study)))
+        first = LiveStudy(Plan(study, planner=planner))
+        trained = (name for name in study.experiments if first.versions(name).history.versions)
+        if all(first.freshness.current(first.plan.experiment(name).output(MetricsStage.of).task) for name in trained):
+            publish(study.folder, planner)
+            return
+    publish_scores(study.folder)

@@ -1,0 +1,212 @@
+"""Score the files that a user names, and plan the heatmap of a named slide, scan or file."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from wsi_assets.engine.layout import in_use
+from wsi_assets.engine.stage import Output
+from wsi_assets.errors import StudyError, suggest
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.experiment.fold_checkpoint import checkpoints_of
+from wsi_assets.pipeline.experiment.heatmap import BagMapStage, HeatmapStage, StatedScore, heatmap_of, require_class
+from wsi_assets.pipeline.experiment.metrics import thresholds_for_heatmaps
+from wsi_assets.pipeline.experiment.scope import SelectedSlide
+from wsi_assets.pipeline.plan.cohort_files import load_preset
+from wsi_assets.pipeline.plan.experiments import bag_file
+from wsi_assets.pipeline.scan.scan_score import Prediction
+from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.shared.stored_predictions import read_thresholds
+from wsi_assets.plugins.finding import Plugins, code_of, stated_plugin
+from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inventory import as_it_is_now
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.scorer import NamedFiles, files_at
+from wsi_assets.slides.files import BAG_SUFFIXES
+from wsi_assets.slides.resolution import GivenMpp
+
+Heatmap = Output[HeatmapStage | BagMapStage]
+Predict = Callable[[ScanScope], Prediction]
+
+
+def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
+    """Return the plug-ins of the model and its encoder.
+
+    Without `encodes` it is given only bags, and needs no encoder.
+    """
+    encoders = (member.provenance["encoder"] for member in model.members if encodes and member.encoder_weights)
+    stated = [model.plugin, *(encoder.get("plugin") for encoder in encoders)]
+    return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
+
+
+def require_plugins(model: ModelFolder, paths: Iterable[Path]) -> None:
+    """Raise before any work if a plug-in that the model needs for these files is not at hand."""
+    if needed_plugins(model):
+        encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for path in paths for file in files_at(path))
+        for plugin in needed_plugins(model, encodes=encodes):
+            code_of(plugin)
+
+
+@contextmanager
+def chosen_model(
+    path: Path,
+    experiment: str | None,
+    folder: Path | None,
+    preset: str | None,
+    source_mpp: float | None,
+    version: int | None = None,
+) -> Iterator[tuple[NamedFiles, LiveStudy | None]]:
+    """Load an experiment's model, which reuses the features in its study's store, or a folder's, with no study."""
+    if (experiment is None) == (folder is None):
+        raise StudyError("Name one model: --experiment NAME from a study, or --model FOLDER.")
+    if folder and version is not None:
+        raise StudyError("--version goes with --experiment.")
+    if folder:
+        with TemporaryDirectory(prefix="wsi-assets-") as store:
+            yield NamedFiles(Path(store), ModelFolder.load(folder.resolve()), preset, source_mpp), None
+    else:
+        study = open_live_study(path)
+        with in_use(study.store):
+            model, stale = study.versions(str(experiment)).meant(study.freshness, version)
+            yield NamedFiles(study.store, model, preset, source_mpp, study=study.settings, stale=stale), study
+
+
+@contextmanager
+def named_files(
+    study: Path,
+    experiment: str | None,
+    model_folder: Path | None,
+    preset: str | None,
+    source_mpp: float | None,
+    *,
+    version: int | None = None,
+    paths: Sequence[Path] = (),
+    plugins: Sequence[str | PathLike[str]] = (),
+    covariates: str | PathLike[str] | None = None,
+) -> Iterator[NamedFiles]:
+    """Prepare to score `paths`: import the plug-ins, load the model, and afterwards note that it has been used."""
+    Plugins(plugins)
+    with chosen_model(study, experiment, model_folder, preset, source_mpp, version) as (files, live):
+        require_plugins(files.model, paths)
+        yield replace(files, covariates=Path(covariates).expanduser() if covariates else None)
+        if live:  # `clean` keeps a model that has scored.
+            live.versions(files.model.experiment).note_use(files.model)
+
+
+def plan_heatmap(
+    name: str, study: LiveStudy | None, files: NamedFiles, settings: HeatmapSettings, fold: str | None, predict: Predict
+) -> Heatmap:
+    """`name` is a slide's or scan's id, `cohort/id`, `inbox/id` or a path. Only a path needs no study."""
+    if not files.model.sees_image:
+        raise StudyError(f"{files.model.experiment} judges by its covariates alone, so it has no heatmap.")
+    if study and (slide := _named_slide(study, files.model.experiment, name)):
+        return _of_slide(study, files, slide, settings, fold)
+    holder = _holder(study, files, name) if study else None
+    scan = _as_read_in(*holder, files) if holder else files.scope(Path(name))
+    require_class(settings, files.model.classes)
+    folds = _chosen_folds(fold, len(files.model.members))
+    scan = replace(scan, score=_score_of(scan, holder, files, predict))
+    if heatmap := scan.heatmap(settings, folds) if scan.slide else scan.bag_map(settings, folds, files.source_mpp):
+        return heatmap
+    raise StudyError("The model was trained on features made elsewhere. Give it a bag made in the same way.")
+
+
+def heatmap_of_slide(
+    study: LiveStudy, name: str, slide: SelectedSlide, settings: HeatmapSettings, folds: list[int] | None = None
+) -> HeatmapStage | BagMapStage | None:
+    """Return the stage by which the experiment `name` draws a cohort's slide, or None if there is nothing to draw."""
+    experiment = study.plan.experiment(name)
+    points = thresholds_for_heatmaps(experiment)
+    if not all(study.freshness.current(output.task) for output in (*checkpoints_of(experiment), points) if output):
+        raise StudyError(f"Experiment '{name}' is not up to date, so it has no heatmap. Run `wsi-assets run {name}`.")
+    require_class(settings, experiment.recipe.classes)
+    stage = heatmap_of(experiment, slide, settings, folds)
+    return replace(stage, thresholds=read_thresholds(points.artifact.folder)) if stage and points else stage
+
+
+def _named_slide(study: LiveStudy, experiment: str, name: str) -> SelectedSlide | None:
+    design, file = study.plan.design(experiment), Path(name).resolve() if Path(name).exists() else None
+    for cohort in (design.cohort, *design.external):
+        by_file = (slide_id for slide_id, own in cohort.located.items() if file and own.file.path.resolve() == file)
+        if row := cohort.sheet.by_slide.get(next(by_file, name.removeprefix(f"{cohort.name}/"))):
+            located, is_external = cohort.located.get(row.slide_id), cohort is not design.cohort
+            bag = bag_file(design.read_as[cohort], row.slide_id)
+            return SelectedSlide(cohort.name, row, design.target.label(row), is_external, located, {}, bag=bag)
+    return None
+
+
+def _of_slide(
+    study: LiveStudy, files: NamedFiles, slide: SelectedSlide, settings: HeatmapSettings, fold: str | None
+) -> Heatmap:
+    experiment = study.plan.experiment(files.model.experiment)
+    stage = heatmap_of_slide(study, experiment.subject, slide, settings, _chosen_folds(fold, len(experiment.folds)))
+    if stage is None:
+        raise StudyError(f"'{slide.row.slide_id}' has no {'bag' if slide.located else 'file'}.")
+    if isinstance(stage, HeatmapStage):
+        return experiment.plan(stage)
+    source_mpp = stage.source_mpp or study.settings.cohorts[slide.cohort].source_mpp or files.source_mpp
+    return experiment.plan(replace(stage, source_mpp=source_mpp))
+
+
+def _holder(study: LiveStudy, files: NamedFiles, name: str) -> tuple[Inbox, str] | None:
+    """Return the inbox that knows a scan or a file, and its id there."""
+    inboxes = sorted(study.inboxes, key=lambda inbox: inbox.settings.experiment != files.model.experiment)
+    if (path := Path(name)).exists():
+        known = ((inbox, *scan) for inbox in inboxes for scan in inbox.known_files.items())
+        paths = ((inbox, scan_id, study.plan.files.path_of(file)) for inbox, scan_id, file in known)
+        alike = ((inbox, scan_id, own) for inbox, scan_id, own in paths if own.name == path.absolute().name)
+        return next(((inbox, scan_id) for inbox, scan_id, own in alike if own.resolve() == path.resolve()), None)
+    scan_ids = ((inbox, name.removeprefix(f"{inbox.name}/")) for inbox in inboxes)
+    if not (holders := [(inbox, scan_id) for inbox, scan_id in scan_ids if scan_id in inbox.known_files]):
+        slides = [row.slide_id for _, row in study.plan.design(files.model.experiment).slides]
+        raise StudyError(
+            f"'{name}' is neither a file, a scan nor a slide of {files.model.experiment}. {suggest(name, slides)}"
+        )
+    if len({inbox.known_files[scan_id].fingerprint for inbox, scan_id in holders}) > 1:
+        spellings = " or ".join(f"{inbox.name}/{scan_id}" for inbox, scan_id in holders)
+        raise StudyError(f"More than one inbox has a scan '{name}'. Name one: {spellings}.")
+    return holders[0]
+
+
+def _score_of(
+    scan: ScanScope, holder: tuple[Inbox, str] | None, files: NamedFiles, predict: Predict
+) -> StatedScore | None:
+    """Return the score for a scan's heatmap to repeat.
+
+    That is the one in its inbox. If that is of another file, version or settings, the scan is scored anew and a note
+    says so.
+    """
+    notes, model = [files.stale] if files.stale else [], scan.model
+    is_read_alike = not (files.preset or files.source_mpp)
+    for inbox in holder[0].with_chains if holder else ():
+        score = inbox.present_score(scan.subject)
+        if score and (score.model == model.identity or inbox.settings.experiment == model.experiment):
+            asked = model.identity, scan.file.fingerprint, inbox.settings_hash(scan.subject)
+            if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
+                return score.prediction.stated(*notes)
+            said = score.prediction.in_words or score.prediction.status
+            said += f", with probability {confidence:.2f}" if (confidence := score.prediction.confidence) else ""
+            notes.append(f"This is not its score in the inbox, where version {score.model_version} gave it {said}.")
+    return predict(scan).stated(*notes) if scan.covariates or not scan.model.covariates else None
+
+
+def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:
+    """Return the scan as its inbox reads it, apart from what the command's options override."""
+    scan = inbox.scope(inbox.arrived(scan_id, as_it_is_now(inbox, scan_id)), files.model)
+    if (slide := scan.slide) and files.preset:
+        slide = replace(slide, segmentation=load_preset(files.preset, Path()))
+    if slide and files.source_mpp:
+        slide = replace(slide, given_mpp=GivenMpp(fallback=files.source_mpp, settles=True))
+    return replace(scan, slide=slide, samples_patches=False)
+
+
+def _chosen_folds(fold: str | None, count: int) -> list[int] | None:
+    if fold not in {None, "all", *map(str, range(count))}:
+        raise StudyError(f"--fold is '{fold}'. Give a number from 0 to {count - 1}, or all.")
+    return None if fold is None else list(range(count)) if fold == "all" else [int(fold)]

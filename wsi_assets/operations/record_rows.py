@@ -1,0 +1,218 @@
+"""The rows of the tables that come from records: scores, model versions, reviews and the audit log."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from wsi_assets.doubts import Doubt, marks_among
+from wsi_assets.engine.database import Row, timestamp
+from wsi_assets.engine.records import Record
+from wsi_assets.errors import Status
+from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
+from wsi_assets.serving.inbox import Chain, Inbox
+from wsi_assets.serving.inbox_labels import InboxLabels
+from wsi_assets.serving.inbox_scoring import finding_of
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.model_versions import kept_folder
+from wsi_assets.serving.score_log import Score, score_columns, unchained
+
+
+def inbox_tables(study: LiveStudy) -> dict[str, list[Row]]:
+    """Return the rows by table. An inbox that has left the study keeps its rows, under its last name."""
+    rows: list[Row] = []
+    metrics: list[Row] = []
+    present = {inbox.id for inbox in study.inboxes}
+    for inbox_id in dict.fromkeys(map(unchained, study.scores.by_inbox())):
+        rows += (own := scan_rows(study, inbox_id, dict.fromkeys(study.scores.changes(inbox_id))))
+        metrics += _metric_rows(own) if inbox_id in present else ()
+    return score_tables(rows) | {"inbox_metrics": metrics, "model_versions": list(_version_rows(study))}
+
+
+def score_tables(rows: list[Row]) -> dict[str, list[Row]]:
+    probabilities = [
+        {"key": row["key"], "class": name, "probability": probability}
+        for row in rows
+        for name, probability in (row.pop("probabilities") or {}).items()
+    ]
+    log = [{name: value for name, value in row.items() if name != "doubts"} for row in rows]
+    return {"score_log": log, "score_log_probabilities": probabilities}
+
+
+def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> list[Row]:
+    """Return every score that these scans have had. Scores by a chain rank after those by the inbox's own model."""
+    present = {one.id: one for inbox in study.inboxes for one in inbox.with_chains}
+    rows: list[Row] = []
+    for id_ in sorted(id_ for id_ in study.scores.by_inbox() if unchained(id_) == inbox_id):
+        scores = [score for scan_id in scan_ids for score in study.scores.of_scan(id_, scan_id)]
+        if id_ in present:
+            rows += _present_rows(study, present[id_], scores)
+        else:
+            newest_first = sorted(scores, key=lambda score: score.scored_at, reverse=True)
+            rows += [_score_row(study, score) | {"outdated": not score.is_of_this_release} for score in newest_first]
+    ranks = Counter[str]()
+    for row in rows:
+        row["rank"] = ranks[row["scan_id"]] = ranks[row["scan_id"]] + 1
+    return rows
+
+
+def _score_row(study: LiveStudy, score: Score) -> Row:
+    name_of = study.identities.name_of
+    row = score_columns(score, study.store, inbox=name_of("inbox", unchained(score.inbox_id)))
+    del row["settings"]
+    return row | {
+        "covariates": row["covariates"] and json.dumps(row["covariates"]),
+        "experiment": name_of("experiment", score.experiment_id) if score.experiment_id else score.experiment,
+        "scored_at": timestamp(score.scored_at),
+    }
+
+
+def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> Iterator[Row]:
+    """Yield the rows of an inbox that is still in the study, with each scan's present score before its others."""
+    labels = InboxLabels(inbox).despite_faults()
+    for score in sorted(scores, key=inbox.precedence, reverse=True):
+        label, patient = labels.of(score.scan_id)
+        now = inbox.as_it_stands(score, patient)
+        # A comparison with a first scan that has been replaced since says nothing of the present one.
+        row = _score_row(study, replace(now, first_scan=None) if inbox.lacks_first_scan(score) else now)
+        if (label or patient) and (model := inbox.model_of(score)):
+            label = label and model.class_of_value.get(label.casefold(), label)
+            row["finding"] = finding_of(model)  # A score of format 1 does not say.
+        elif label:
+            label = next((name for name in row["probabilities"] or () if name.casefold() == label.casefold()), label)
+        yield row | {
+            "label": label,
+            "case_id": patient,
+            "rescan_of": inbox.first_slide_id(score.scan_id) and inbox.settings.rescan_of,
+            "outdated": inbox.is_outdated(score),
+            "sent_as": inbox.sent_as(score) if isinstance(inbox, Chain) else None,
+        }
+
+
+def _metric_rows(scores: list[Row]) -> Iterator[Row]:
+    model_columns = ("inbox", "experiment", "model_version", "model_key")
+    by_model: dict[tuple[object, ...], dict[str, Row]] = defaultdict(dict)
+    for score in sorted(scores, key=lambda score: -score["rank"]):
+        if score["label"]:
+            by_model[tuple(map(score.get, model_columns))][score["scan_id"]] = score
+    for model, by_scan in by_model.items():
+        usable = [score for score in by_scan.values() if score["status"] == Status.OK]
+        if any(score["probabilities"] is None for score in usable):  # The table is of classes.
+            continue
+        unseen = [score for score in usable if not score["seen_in_training"]]
+        judged = [score for score in unseen if score["label"] in score["probabilities"]]
+        yield {
+            **dict(zip(model_columns, model, strict=True)),
+            "slides": len(judged),
+            "excluded": len(by_scan) - len(usable),
+            "seen_in_training": len(usable) - len(unseen),
+            "other_labels": len(unseen) - len(judged),
+            "marks": list(map(str, marks_among(kind for score in judged for kind in _doubts_of(score)))) or None,
+            **(_metrics(judged) if judged else {}),
+        }
+
+
+def _doubts_of(score: Row) -> list[str]:
+    return [*(score["doubts"] or ()), *([Doubt.UNKNOWN_START] if score["seen_in_training"] is None else [])]
+
+
+def _metrics(judged: list[Row]) -> Row:
+    # These take a second to import, which an inbox without labels need not wait for.
+    from wsi_assets.evaluation.metrics import Predictions, overall_metrics
+    from wsi_assets.objectives.calibration import calibration_error
+    from wsi_assets.pipeline.shared.predicting import set_metrics
+
+    predictions = Predictions(
+        classes := list(judged[0]["probabilities"]),
+        [score["case_id"] or score["scan_id"] for score in judged],
+        [score["label"] for score in judged],
+        np.array([list(score["probabilities"].values()) for score in judged]),
+        np.array([classes.index(score["predicted"]) for score in judged]),
+    )
+    labels, probabilities, _ = predictions.labelled()
+    error = calibration_error(probabilities, labels)
+    return overall_metrics(predictions) | set_metrics(judged) | {"calibration_error": error}
+
+
+def _version_rows(study: LiveStudy) -> Iterator[Row]:
+    for id_, history in study.lasting_histories().items():
+        for version in history.versions:
+            yield {
+                "experiment": study.identities.name_of("experiment", id_),
+                "model_version": version.number,
+                "current": version == history.live,
+                "deployed_at": timestamp(version.deployed_at),
+                "path": kept_folder(study.store, version.model).relative_to(study.settings.folder).as_posix(),
+                "key": version.key,
+            }
+
+
+def review_rows(study: LiveStudy) -> list[Row]:
+    return [_review_row(study, review) for review in study.plan.reviews.by_id.values()]
+
+
+def review_events(study: LiveStudy) -> Iterator[Row]:
+    for review in study.plan.reviews.by_id.values():
+        subject, said = f"{review.cohort or _inbox(study, review)}/{review.slide_id}", in_words(review)
+        yield _event(review.signed, said) | {"action": "review", "subject": subject, "reason": review.comment}
+        if review.undone:
+            detail = f"Undid the review by {review.signed.who}. {said}"
+            yield _event(review.undone, detail) | {"action": "undo_review", "subject": subject, "reason": None}
+
+
+def in_words(review: Review) -> str:
+    if review.verdict == "correct":
+        before = _sheet_label(review)
+        return f"Corrected the label to {review.label}{f', where the sheet had {before}' if before else ''}."
+    if review.verdict == "agree":
+        return f"Agreed with {review.label}." if review.label else "Found nothing amiss."
+    return "Marked it unfit."
+
+
+def _review_row(study: LiveStudy, review: Review) -> Row:
+    correction, undone = review.correction, review.undone
+    copied = ("cohort", "slide_id", "verdict", "label", "comment", "experiment", "model_version", "predicted")
+    return {
+        **{name: getattr(review, name) for name in (*copied, "fingerprint")},
+        "at": timestamp(review.signed.at),
+        "who": review.signed.who,
+        "inbox": _inbox(study, review),
+        "target": ", ".join(review.values) or None,
+        "corrects": correction and f"{correction.cohort}/{correction.change.slide_id}",
+        "sheet_label": _sheet_label(review),
+        "undone_at": undone and timestamp(undone.at),
+        "undone_by": undone and undone.who,
+        "review_id": review.id,
+    }
+
+
+def _event(signed: Signature, detail: str) -> Row:
+    given_name = "" if signed.who == signed.login else f" The viewer ran as {signed.login}."
+    return {"at": signed.at, "who": signed.who, "detail": detail + given_name}
+
+
+def _inbox(study: LiveStudy, review: Review) -> str | None:
+    return review.inbox_id and study.identities.name_of("inbox", review.inbox_id)
+
+
+def _sheet_label(review: Review) -> str | None:
+    replaced = review.correction.change.replaces if review.correction else {}
+    return label_in_words({column: value for column, value in replaced.items() if value})
+
+
+# The rows of `audit_log`. A deployment or a review is its own entry, so none can happen unlogged.
+
+
+def audit_rows(study: LiveStudy) -> list[Row]:
+    events = [*Record(study.store, "audit").entries(), *review_events(study)]
+    for event in study.deployments.events():
+        before = f", in place of version {event['before']}" if event["before"] else ""
+        detail = f"Version {event['version']} ({event['key']}) went live{before}."
+        events.append(
+            event | {"subject": study.identities.name_of("experiment", event["experiment"]), "detail": detail}
+        )
+    columns = ("who", "action", "subject", "detail", "reason")
+    rows = [{"at": timestamp(event["at"])} | {name: event[name] for name in columns} for event in events]
+    return sorted(rows, key=lambda row: row["at"])

@@ -1,0 +1,142 @@
+"""Compare one slide's high attention with what each annotator drew."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Self
+
+from wsi_assets.doubts import Doubt
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.database import write_tables
+from wsi_assets.engine.keys import Called
+from wsi_assets.engine.sources import SourceFile, reading
+from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.errors import Status, StudyError, UnusableSlideError
+from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
+from wsi_assets.models.catalog import row_of
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, SelectedSlide
+from wsi_assets.recipes import HeatmapSettings
+
+if TYPE_CHECKING:
+    from wsi_assets.heatmaps.annotations import Marking
+    from wsi_assets.slides.slide import Box
+    from wsi_assets.study.schema import StudySettings
+
+_PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationSummary(Usability):
+    annotators: int
+    drawn_classes: list[str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotationMetricsStage(Stage[AnnotationSummary]):
+    """Dice, IoU and kappa of high attention against each annotator's regions."""
+
+    name, per, group, main_file = "annotation_metrics", ExperimentScope, "reports", "annotation_metrics.parquet"
+    takes_every_core = True
+    version = 2
+    tables = ("annotation_metrics",)
+
+    heatmap: Annotated[HeatmapStage, Called("threshold or class")]
+    annotations: Mapping[str, SourceFile]
+    class_of_value: Annotated[Mapping[str, str], Called("classes")]
+    subtyping: Annotated[bool, Called("task")]
+    annotation_classes: tuple[str, ...] = ()
+
+    @classmethod
+    def wanted(cls, scope: ExperimentScope) -> Iterator[Output[Self]]:
+        if row_of(scope.recipe).draws != "ranking":
+            return
+        for slide in scope.slides:
+            if slide.annotations and (heatmap := HeatmapStage.of(scope, slide, _settings(scope, slide))):
+                stage = cls(
+                    heatmap=heatmap,
+                    annotations=slide.annotations,
+                    class_of_value=scope.class_of_value,
+                    subtyping=scope.recipe.subtyping,
+                    annotation_classes=slide.annotation_classes,
+                )
+                yield scope.plan(stage, slide=(slide.cohort, slide.row.slide_id))
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return any(cohort.annotations for cohort in study.cohorts.values())
+
+    def uses_gpu(self) -> bool:
+        return True
+
+    def make(self, draft: Draft) -> AnnotationSummary:
+        from wsi_assets.heatmaps.painting import Canvas, agreement, passing, pixel_values, tidy
+        from wsi_assets.pipeline.shared.applying import scored_slide
+
+        if self.heatmap.readers[0].features.summary().of_patches:
+            reason = "Only a sample of its patches was encoded, so its attention cannot be compared with a drawing."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        threshold = self.heatmap.settings.threshold or 0
+        scored = scored_slide(self.heatmap, cores=draft.cores, device=draft.device, on_progress=draft.report)
+        with scored as (heat, _, _, bag, mask, about):
+            scale = max(bag.side_px / _PIXELS_PER_PATCH, max(mask.bounds[2:]) / _MAX_SIDE_PX)
+        canvas = Canvas(mask.bounds, *(max(1, round(side / scale)) for side in mask.bounds[2:]))
+        if not (tissue := canvas.tissue(mask)).any():
+            raise UnusableSlideError(Status.NO_TISSUE, "It has too little tissue to compare.")
+        attended = tidy(
+            passing(heat.grids, canvas, mask, threshold),
+            pixel_values(heat.grids, canvas, mask),
+            patch_px=bag.side_px / scale,
+            subtyping=self.subtyping,
+        )
+        shared = {
+            "part": self.heatmap.subject.part,
+            "class": about["class"],
+            "kind": heat.kind,
+            "threshold": threshold,
+            "overlap": heat.overlap,
+            "method": heat.method,
+        }
+        markings = self._markings(mask.bounds, about["class"], draft)
+        rows = [
+            shared | {"annotator": annotator} | agreement(attended[tissue], marking.pixels(*canvas.centres())[tissue])
+            for annotator, marking in markings.items()
+        ]
+        write_tables(draft.folder, {"annotation_metrics": rows})
+        classes = sorted({name for marking in markings.values() for name in marking.classes})
+        return AnnotationSummary(annotators=len(rows), drawn_classes=classes)
+
+    def _markings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "Marking"]:
+        """One annotator's bad file leaves the others' rows."""
+        from wsi_assets.heatmaps.annotations import Marking, read_annotations
+
+        containers = [name for name in ("Tissue", TMA_CORE) if not is_among(name, self.annotation_classes)]
+        other_classes = [value for value, name in self.class_of_value.items() if name != shown]
+        choice, markings, faults = ClassChoice(self.annotation_classes, (*containers, *other_classes)), {}, {}
+        for annotator, file in self.annotations.items():
+            try:
+                with reading(file):
+                    markings[annotator] = marking = Marking(read_annotations(file.path, bounds), choice)
+            except UnusableSlideError as error:
+                faults[annotator] = error
+            else:
+                draft.warnings |= {Doubt.of(f"annotation_{kind}"): message for kind, message in marking.doubts(bounds)}
+        if not markings:
+            raise next(iter(faults.values()))
+        if faults:
+            messages = (f"It has no row for annotator '{annotator}'. {error}" for annotator, error in faults.items())
+            draft.warnings[Doubt.UNREADABLE_ANNOTATION] = " ".join(messages)
+        if empty := [annotator for annotator, marking in markings.items() if not marking.counted]:
+            message = f"No region by {', '.join(empty)} counts, so its attention is compared with an empty drawing."
+            draft.warnings[Doubt.EMPTY_ANNOTATION] = message
+        return markings
+
+
+def _settings(experiment: ExperimentScope, slide: SelectedSlide) -> HeatmapSettings:
+    settings = experiment.settings
+    threshold = (slide.row.get("attention_threshold") or str(settings.attention_threshold)).replace(",", ".")
+    if not (threshold.replace(".", "", 1).isdecimal() and float(threshold) <= 1):
+        raise StudyError(
+            f"[cohorts.{slide.cohort}] '{slide.row.slide_id}' has attention_threshold '{threshold}'. Give 0 to 1."
+        )
+    shown = settings.positive or (str(slide.label) if slide.label else None) if settings.has_classes else None
+    return HeatmapSettings(overlap=0.75, threshold=float(threshold), class_name=shown, show=settings.attention_map)

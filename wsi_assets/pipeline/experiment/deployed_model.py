@@ -1,0 +1,241 @@
+"""Gather an experiment's folds, or a sweep's best member's, into a folder that needs no study."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from wsi_assets.bags.provenance import conflict
+from wsi_assets.doubts import marks_among
+from wsi_assets.encoders.weights import provenance_of, resolve
+from wsi_assets.engine.artifacts import Artifact, Draft, keep_once, share
+from wsi_assets.engine.keys import Called, Unkeyed
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.errors import Status, WsiAssetsError
+from wsi_assets.objectives import objective_of
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
+from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.scope import ExperimentScope
+from wsi_assets.pipeline.experiment.selection import SelectionStage
+from wsi_assets.pipeline.shared.stored_predictions import tested_over_folds
+from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
+from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
+from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, FoldModel, ModelFolder, usual_rules
+from wsi_assets.scoring.seen import UNKNOWN, patient_hashes
+from wsi_assets.slides.presets import Segmentation
+
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import StudySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSummary:
+    classes: list[str]
+    members: int
+    calibration_patients: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployedModelStage(Stage[ModelSummary]):
+    """The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`."""
+
+    name, per, group, main_file = "deployed_model", ExperimentScope, "scoring", MANIFEST
+    version = 2
+    tables = ("model_versions",)
+
+    experiment: Annotated[str, Called("its name")]
+    inputs: Annotated[Output[ExperimentInputsStage], Called("experiment_inputs")]
+    metrics: Output[MetricsStage]
+    checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
+    spaces: Annotated[tuple[FeatureSpace | None, ...], Called("encoder")]
+    recipe: Annotated[ModelRecipe, Called("model settings")]
+    class_of_value: Annotated[Mapping[str, str], Called("classes")]
+    seen_by_encoder: Annotated[tuple[str, ...], Called("encoder")]
+    marks: tuple[str, ...]
+    held_out: Annotated[str, Called("labels or splits")]
+    masks: Annotated[Mapping[str, Segmentation], Called("preset")]
+    of_slides: Annotated[tuple[tuple[Artifact, ...], ...], Unkeyed("The key of `inputs` holds theirs.")]
+    """Each slide's mask and features, for their warnings."""
+    feature_folder: Annotated[str | None, Unkeyed("Names are labels.")] = None
+    encoder_name: Annotated[str | None, Called("encoder")] = None
+    covariates: tuple[str, ...] = ()
+    feature_check: Annotated[Output[FeatureCheckStage] | None, Called("made_by")] = None
+    operating_point: OperatingPoint | None = None
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        examples = [one for fold in experiment.folds for one in fold if one.part != "external"]
+        used = {one.slide_id for one in examples}
+        encoded = {one.bag.artifact: one.slide_id for one in examples if isinstance(one.bag, Output)}
+        own = (one for one in experiment.slides if one.row.slide_id in used and not one.is_external)
+        slides = [slide for one in own if one.located and (slide := one.located.slide)]
+        seen = experiment.seen_by_start.union(
+            *experiment.seen_by_encoders,
+            [UNKNOWN] if experiment.start_has_unknown_patients else (),
+            () if experiment.spaces[0] else (slide.file.fingerprint for slide in slides),  # They lie beside its bags.
+        )
+        masks = {slide.subject: slide.output(TissueMaskStage.of).artifact for slide in slides if experiment.spaces[0]}
+        return cls(
+            experiment=experiment.subject,
+            inputs=experiment.output(ExperimentInputsStage.of),
+            metrics=experiment.output(MetricsStage.of),
+            checkpoints=checkpoints_of(experiment),
+            spaces=tuple(space or experiment.space for space in experiment.spaces),
+            feature_check=next(iter(experiment.feature_checks), None),
+            recipe=experiment.recipe,
+            class_of_value=experiment.class_of_value,
+            seen_by_encoder=tuple(sorted(seen)),
+            marks=experiment.marks,
+            held_out=experiment.held_out,
+            masks=usual_rules((slide.file.path, slide.segmentation) for slide in slides if experiment.space),
+            of_slides=tuple((masks[slide_id], features) for features, slide_id in encoded.items()),
+            feature_folder=experiment.bag_source.folder,
+            encoder_name=experiment.bag_source.encoder,
+            covariates=experiment.covariates,
+            operating_point=experiment.settings.operating_point,
+        )
+
+    @classmethod
+    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)]
+
+    def passed_on(self) -> Mapping[str, str]:
+        """An unusable slide trained nothing, and so marks nothing."""
+        slides = (list(filter(None, map(Artifact.metadata, slide))) for slide in self.of_slides)
+        usable = (one for slide in slides if all(one.status == Status.OK for one in slide) for one in slide)
+        stored = (*usable, *(output.metadata() for output in (self.inputs, self.metrics, *self.checkpoints)))
+        return {mark: mark.message for mark in marks_among({kind for one in stored for kind in one.warnings})}
+
+    def make(self, draft: Draft) -> ModelSummary:
+        objective = objective_of(self.recipe)
+        mean, sd = tested_over_folds(self.metrics.artifact.folder, objective, self.recipe.unit)
+        return self.assemble(draft, tested=(objective.metric, mean, sd))
+
+    def assemble(
+        self,
+        draft: Draft,
+        *,
+        tested: tuple[str, float | None, float | None],
+        member: str | None = None,
+        best_of: int = 0,
+    ) -> ModelSummary:
+        """Write the model's folder.
+
+        `tested` is the metric, mean and standard deviation for its card. `member` and `best_of` are given where a sweep
+        chose the model.
+        """
+        from wsi_assets.scoring.model_card import write_card
+        from wsi_assets.scoring.trust import Trust
+
+        inputs = read_inputs(self.inputs).filter(status=Status.OK.value).remove(part="external")
+        slides, members = inputs.unique("slide_id"), []
+        for fold, (trained, space) in enumerate(zip(self.checkpoints, self.spaces, strict=True)):
+            share(trained.path, checkpoint := draft.folder / f"fold_{fold}.safetensors")
+            shutil.copyfile(trained.path.with_suffix(".json"), checkpoint.with_suffix(".json"))
+            ((commonest, _),) = Counter(inputs.filter(fold=fold)["provenance"]).most_common(1)
+            provenance, trained_on = json.loads(commonest), None
+            if self.feature_check:
+                provenance, trained_on = self.feature_check.summary().provenance, provenance
+            weights = _add_weights(space, provenance, draft).name if space else None
+            members.append(FoldModel(checkpoint.name, provenance, weights, trained_on))
+        for name in TRUST_FILES:
+            share(self.metrics.file(name), draft.folder / name)
+        model = ModelFolder(
+            folder=draft.folder,
+            experiment=self.experiment,
+            task=self.recipe.task,
+            covariates=list(self.covariates),
+            plugin=self.recipe.plugin.as_json() if self.recipe.plugin else None,
+            sees_image=self.recipe.model != COVARIATES_ONLY,
+            classes=list(self.recipe.classes),
+            class_of_value=dict(self.class_of_value),
+            members=members,
+            best_of=best_of,
+            seen=sorted(
+                {*patient_hashes(slides["case_id"]), *slides["fingerprint"], *slides["content"], *self.seen_by_encoder}
+            ),
+            masks={kind: asdict(rules) for kind, rules in self.masks.items()},
+            encoder_name=self.encoder_name,
+            feature_folder=self.feature_folder,
+            marks=list(marks_among([*self.marks, *self.passed_on()])),
+            held_out=self.held_out,
+        ).save()
+        calibration = Trust.load(draft.folder, model.task).calibration
+        write_card(
+            model,
+            self.recipe,
+            calibration,
+            slides_per_class=Counter(slides["label"]),
+            patients=slides["case_id"].n_unique(),
+            tested=tested,
+            member=member,
+            operating_point=self.operating_point,
+        )
+        return ModelSummary(classes=model.classes, members=len(members), calibration_patients=calibration.patients)
+
+
+def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) -> Path:
+    """Put the encoder's weights into the model's folder, and return their path there."""
+    blueprint, weights = resolve(space.encoder, space.weights_path)
+    if conflict(provenance | provenance_of(blueprint, space.tiling), provenance):
+        raise WsiAssetsError(f"{weights} is no longer what made the features. Give the encoder its earlier weights.")
+    # Only provenance with the full hash can vouch for a file that holds part of the original.
+    in_part = blueprint.pooling == "stage3_mean" and "weights_hash" in provenance
+    target = draft.folder / f"encoder_{blueprint.weights_hash}{'.safetensors' if in_part else weights.suffix}"
+    if target.exists():
+        return target
+    if isinstance(space.weights, Output):
+        share(weights, target)
+        return target
+    if in_part:
+        from wsi_assets.encoders.network import save_used_layers
+
+        save_used_layers(blueprint, weights, target)
+    else:
+        shutil.copyfile(weights, target)
+    keep_once(draft.artifact.store, target)
+    return target
+
+
+@dataclass(frozen=True, kw_only=True)
+class BestModelStage(Stage[ModelSummary]):
+    """The model of the sweep's member that is best on validation. It is deployed as `deployed_model` is."""
+
+    name, per, group, main_file = "best_model", ExperimentScope, "scoring", MANIFEST
+    tables = DeployedModelStage.tables
+
+    experiment: Annotated[str, Called("its name")]
+    selection: Output[SelectionStage]
+    candidates: Annotated[Mapping[str, DeployedModelStage], Called("members")]
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        candidates = {member.subject: DeployedModelStage.of(member) for member in experiment.members}
+        return cls(experiment=experiment.subject, selection=experiment.output(SelectionStage.of), candidates=candidates)
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return any(experiment.select == "best" for experiment in study.experiments.values())
+
+    def passed_on(self) -> Mapping[str, str]:
+        return self._winner().passed_on()
+
+    def make(self, draft: Draft) -> ModelSummary:
+        chosen, winner = self.selection.summary(), self._winner()
+        tested = (chosen.metric, chosen.test_mean, chosen.test_sd)
+        return winner.assemble(draft, tested=tested, member=chosen.deployed, best_of=len(self.candidates))
+
+    def _winner(self) -> DeployedModelStage:
+        return replace(self.candidates[str(self.selection.summary().deployed)], experiment=self.experiment)
+
+
+def model_of(experiment: ExperimentScope) -> Output[DeployedModelStage] | Output[BestModelStage] | None:
+    """Return what can be deployed under the experiment's name. An ensemble is only reported."""
+    if not experiment.members:
+        return experiment.output(DeployedModelStage.of)
+    return experiment.output(BestModelStage.of) if experiment.settings.select == "best" else None

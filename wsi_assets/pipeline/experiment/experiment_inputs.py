@@ -1,0 +1,244 @@
+"""List every slide of every fold with whether its bag can be used, and check that list before anything trains on it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
+from typing import Annotated, Any, Self
+
+import numpy as np
+import polars as pl
+
+from wsi_assets.bags.provenance import conflict, other_arithmetic
+from wsi_assets.cohorts.leaks import find_shortcut
+from wsi_assets.cohorts.splits import Part, patients_on_both_sides
+from wsi_assets.doubts import Doubt
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.keys import Called
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.errors import Status, StudyError, counted, some_of
+from wsi_assets.objectives.objective import Label
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds
+from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
+from wsi_assets.pipeline.slide.feature_space import Encoded, FeatureCheckStage
+from wsi_assets.scoring.model_card import describe_features
+from wsi_assets.scoring.model_folder import ModelFolder
+
+_USABLE = pl.col("status") == Status.OK.value
+_TEXT_COLUMNS = (
+    *("cohort", "slide_id", "case_id", "label", "part", "status", "reason"),
+    *("provenance", "fingerprint", "content"),
+)
+_UNFIT = {"status": Status.UNFIT, "reason": "A reviewer marked it unfit.", "patches": None, "provenance": None}
+_SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
+
+
+# The rules that an experiment's stored inputs must meet before anything trains on them. Each check returns what is
+# wrong, or None. Its docstring describes it in Dagster's UI.
+
+
+def no_patient_overlap(inputs: pl.DataFrame) -> str | None:
+    """In each fold, all of a patient's slides are in one part."""
+    for (fold,), rows in inputs.group_by("fold", maintain_order=True):
+        if shared := patients_on_both_sides(rows.select("case_id", "part").iter_rows()):
+            return f"Fold {fold} has patients in more than one part: {some_of(shared)}. Correct the splits."
+    return None
+
+
+def no_shared_content(inputs: pl.DataFrame) -> str | None:
+    """In each fold, no file is in two parts under two names."""
+    copies = inputs.filter(_USABLE, pl.col("part").n_unique().over("fold", "content") > 1)
+    if copies.is_empty():
+        return None
+    twins = copies.filter(fold=copies["fold"][0], content=copies["content"][0])
+    names = (f"{cohort}/{slide_id} ({part})" for cohort, slide_id, part in twins["cohort", "slide_id", "part"].rows())
+    return f"These slides have identical content, in different parts: {some_of(names)}. Keep one of them."
+
+
+def one_feature_space(inputs: pl.DataFrame) -> str | None:
+    """All bags of a fold have the same width, encoder and geometry."""
+    for _, rows in inputs.filter(_USABLE).group_by("fold", maintain_order=True):
+        spaces = sorted(rows.partition_by("provenance"), key=len, reverse=True)
+        for many, few in combinations(spaces, 2):
+            usual, odd = json.loads(many["provenance"][0]), json.loads(few["provenance"][0])
+            if key := conflict(usual, odd):
+                return (
+                    f"The bags of {some_of(few['slide_id'])} have {key} {odd.get(key, 'unknown')}, but "
+                    f"{counted(len(many), 'other has', 'others have')} {usual.get(key, 'unknown')}. "
+                    "Make all bags with one encoder."
+                )
+    return None
+
+
+def no_empty_bag(inputs: pl.DataFrame) -> str | None:
+    """Every bag that will be read holds at least one patch."""
+    empty = inputs.filter(_USABLE, pl.col("patches").fill_null(0) == 0)["slide_id"].unique().sort()
+    return f"The bags of {some_of(empty)} are empty. Remove their rows from the sheet." if len(empty) else None
+
+
+def every_class_trains(inputs: pl.DataFrame) -> str | None:
+    """Each fold has a usable training slide of every class."""
+    classes = set(inputs["label"].drop_nulls())
+    for (fold,), rows in inputs.group_by("fold", maintain_order=True):
+        training = rows.filter(part="train")
+        if absent := sorted(classes - set(training.filter(_USABLE)["label"])):
+            causes = training.filter(label=absent[0])["reason"].unique().sort()
+            why = f" Its slides are unusable: {some_of(causes, 2)}" if len(causes) else " Correct the splits."
+            return f"Fold {fold} has no usable training slide of class '{absent[0]}'.{why}"
+    return None
+
+
+CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
+    no_patient_overlap,
+    no_shared_content,
+    one_feature_space,
+    no_empty_bag,
+    every_class_trains,
+)
+
+
+def require_sound(inputs: pl.DataFrame) -> None:
+    for check in CHECKS:
+        if fault := check(inputs):
+            raise StudyError(fault)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputsSummary:
+    folds: int
+    slides: int
+    excluded: int
+    patients: int
+    patches: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExperimentInputsStage(Stage[InputsSummary]):
+    """Each slide's part in each fold, and its bag. Its checks stop a leak before anything trains."""
+
+    name, per, group, main_file = "experiment_inputs", ExperimentScope, "experiments", "inputs.parquet"
+    version = 2
+    tables = ("splits",)
+
+    folds: Annotated[Folds, Called("labels or splits")]
+    manifests: Annotated[Mapping[str, Output[CohortManifestStage]], Called("cohorts")]
+    feature_checks: Annotated[tuple[Output[FeatureCheckStage], ...], Called("made_by")] = ()
+    start: Annotated[Output[CohortManifestStage] | ModelFolder | None, Called("init_from")] = None
+    """What says which features the model that it starts from takes. Planning has compared the study's own encoders."""
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        manifests = {cohort.cohort: cohort.output(CohortManifestStage.of) for cohort in experiment.cohorts}
+        start: Output[CohortManifestStage] | ModelFolder | None = None
+        if isinstance(source := experiment.start, ModelFolder):
+            start = source
+        elif source and not (source.spaces[0] or experiment.spaces[0]):
+            start = source.cohorts[0].output(CohortManifestStage.of)
+        return cls(folds=experiment.folds, manifests=manifests, feature_checks=experiment.feature_checks, start=start)
+
+    def make(self, draft: Draft) -> InputsSummary:
+        listed = {
+            (cohort, row["slide_id"]): row
+            for cohort, manifest in self.manifests.items()
+            for row in pl.read_parquet(manifest.path, glob=False).iter_rows(named=True)
+        }
+        encoded = cache(_encoded)
+
+        def row_of(example: Example) -> dict[str, object]:
+            row = in_manifest = listed[example.cohort, example.slide_id]
+            if isinstance(example.bag, Output) and in_manifest["status"] != Status.NO_RESOLUTION:
+                row = encoded(example.bag)  # Only the manifest compares a slide's resolution with its cohort's.
+            row = row | vars(example) | {"label": example.label if isinstance(example.label, str) else None}
+            if file := example.file:
+                content = in_manifest.get("hash_of_copy") or file.whole_hash or file.fingerprint
+                row |= {"fingerprint": file.fingerprint, "content": content}
+            return row | (_UNFIT if example.is_unfit and example.part == "train" else {})
+
+        rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
+        inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
+        inputs.write_parquet(draft.folder / self.main_file)
+        spaces = list(map(json.loads, inputs["provenance"].drop_nulls().unique()))
+        self._require_suited_to_start(spaces)
+        if mixed := sorted({name for pair in combinations(spaces, 2) for name in other_arithmetic(*pair) or ()}):
+            told = f"Its bags were computed in different arithmetic: {' and '.join(mixed)}."
+            remedy = "To make them alike, with one encoder: wsi-assets run --redo features"
+            draft.warnings[Doubt.ARITHMETIC] = self._unless_it_follows_the_label(
+                inputs, ("arithmetic", "precision"), told, remedy
+            )
+        if len(budgets := {str(space.get("max_patches", "unset")) for space in spaces}) > 1:
+            told = f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}."
+            remedy = "Make them all with one encoder."
+            draft.warnings[Doubt.MAX_PATCHES] = self._unless_it_follows_the_label(
+                inputs, ("max_patches",), told, remedy
+            )
+        slides = inputs.unique(["cohort", "slide_id"])
+        return InputsSummary(
+            folds=len(self.folds),
+            slides=len(slides),
+            excluded=int((slides["status"] != Status.OK).sum()),
+            patients=slides["case_id"].n_unique(),
+            patches=int(slides["patches"].sum()),
+        )
+
+    def _unless_it_follows_the_label(self, inputs: pl.DataFrame, keys: Sequence[str], told: str, remedy: str) -> str:
+        """Return the warning, or stop if a model could tell any cohort's labels by these keys of the provenance."""
+        labels = {(one.cohort, one.slide_id): one.label for fold in self.folds for one in fold}
+        for (cohort,), rows in inputs.drop_nulls("provenance").group_by("cohort", maintain_order=True):
+            patients = {
+                (patient, str([json.loads(provenance).get(key) for key in keys]), label)
+                for slide_id, patient, provenance in rows["slide_id", "case_id", "provenance"].unique().rows()
+                if (label := labels[cohort, slide_id]) is not None
+            }
+            made = [how for _, how, _ in patients]
+            for classes in _as_classes([label for *_, label in patients]):
+                if len(set(classes)) > 1 and find_shortcut("", list(zip(made, classes, strict=True))):
+                    leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
+                    raise Doubt.FEATURES_GIVE_LABEL.refusal(f"{told} {leak} {remedy}")
+        return f"{told} {remedy}"
+
+    def _require_suited_to_start(self, spaces: list[dict[str, Any]]) -> None:
+        if self.start is None:
+            return
+        if isinstance(self.start, ModelFolder):
+            taken = self.start.takes(self.start.members[0])
+        else:
+            taken = list(
+                map(json.loads, pl.read_parquet(self.start.path, glob=False)["provenance"].drop_nulls().unique())
+            )
+        checked = [check.summary().provenance for check in self.feature_checks]
+        for space in spaces if taken else ():
+            if all(conflict(own, other) for own in (space, *checked) for other in taken):
+                raise StudyError(
+                    f"init_from names a model of features that are {describe_features(taken[0])}. "
+                    f"This experiment's are {describe_features(space)}."
+                )
+
+
+def _as_classes(labels: Sequence[Label]) -> list[list[str]]:
+    """Return the classes, or else the halves of a number, or of a time and of its event."""
+    if all(isinstance(label, str) for label in labels):
+        return [list(map(str, labels))]
+    columns = np.array(labels, float).reshape(len(labels), -1).T
+    return [list(map(str, own > min(np.median(own), np.nextafter(own.max(), -np.inf)))) for own in columns]
+
+
+def _encoded(features: Encoded) -> dict[str, object]:
+    summary = features.metadata().summary
+    if provenance := summary.get("provenance"):
+        provenance.pop("resampled", None)  # Only an external cohort can ask for this mismatch.
+    return summary | {"provenance": provenance and json.dumps(provenance, sort_keys=True)}
+
+
+def read_inputs(inputs: Output[ExperimentInputsStage]) -> pl.DataFrame:
+    return pl.read_parquet(inputs.path, glob=False)
+
+
+def bag_sizes(inputs: pl.DataFrame, fold: int, part: Part) -> dict[str, int]:
+    """Return the patches of each usable slide."""
+    return dict(inputs.filter(fold=fold, part=part, status=Status.OK.value)["slide_id", "patches"].rows())
+
+
+def usable_slides(inputs: pl.DataFrame) -> set[tuple[int, str, str]]:
+    """Return the fold, cohort and slide id of each usable row."""
+    return set(inputs.filter(status=Status.OK.value).select("fold", "cohort", "slide_id").iter_rows())

@@ -1,0 +1,155 @@
+"""Train one fold. Its starting weights and its cross-fitted predictions are trained in the same way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+import polars as pl
+
+from wsi_assets.cohorts.splits import INNER_FOLDS
+from wsi_assets.digests import digest, random_seed
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.keys import Called
+from wsi_assets.engine.sources import SourceFile, reading_bags
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.models.catalog import row_of
+from wsi_assets.objectives import objective_of
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
+from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, FoldScope
+from wsi_assets.pipeline.experiment.training_stage import CURVES, WEIGHTS, FoldSummary, TrainingStage
+from wsi_assets.scoring.model_folder import ModelFolder
+
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import StudySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartingWeightsStage(TrainingStage[FoldSummary]):
+    """The first fold of the experiment that `init_from` names. That experiment's own first fold reuses it."""
+
+    name, per, main_file = "starting_weights", ExperimentScope, CURVES
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        source = experiment.start
+        assert isinstance(source, ExperimentScope)
+        first, inputs = source.fold_scopes[0], source.output(ExperimentInputsStage.of)
+        return cls(inputs=inputs, fold=0, bags=first.bags("train", "val"), recipe=source.recipe, threads=first.threads)
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return any(experiment.init_from in study.experiments for experiment in study.experiments.values())
+
+    def resolved(self) -> Stage[object]:
+        """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
+
+        return FoldCheckpointStage(**vars(self), codebook=None)
+
+    def make(self, draft: Draft) -> FoldSummary:
+        return self.train_and_save(self.trainer(draft), draft)
+
+
+Start = Output[StartingWeightsStage] | SourceFile | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldCheckpointStage(TrainingStage[FoldSummary]):
+    """One fold's trained model, as safetensors, with its training curve."""
+
+    name, per, main_file = "fold_checkpoint", FoldScope, WEIGHTS
+    tables = ("training_curves",)
+
+    codebook: Annotated[Output[NagcnCodebookStage] | None, Called("nagcn_codebook")]
+    start: Annotated[Start, Called("init_from")] = None
+
+    @classmethod
+    def of(cls, fold: FoldScope) -> Self:
+        recipe = fold.experiment.recipe
+        return cls(
+            inputs=fold.experiment.output(ExperimentInputsStage.of),
+            fold=fold.number,
+            bags=fold.bags("train", "val"),
+            recipe=recipe,
+            codebook=fold.output(NagcnCodebookStage.of) if row_of(recipe).family == "nagcn" else None,
+            start=_start_of(fold.experiment),
+            threads=fold.threads,
+        )
+
+    def make(self, draft: Draft) -> FoldSummary:
+        codebook = self.codebook.path if self.codebook else None
+        return self.train_and_save(self.trainer(draft, codebook=codebook, start=weights_of(self.start)), draft)
+
+
+def checkpoints_of(experiment: ExperimentScope) -> tuple[Output[FoldCheckpointStage], ...]:
+    return tuple(fold.output(FoldCheckpointStage.of) for fold in experiment.fold_scopes)
+
+
+def weights_of(start: Start) -> Path | None:
+    return start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None
+
+
+def _start_of(experiment: ExperimentScope) -> Start:
+    if isinstance(model := experiment.start, ModelFolder):
+        first = model.members[0]
+        return SourceFile(
+            "model", model.folder / first.checkpoint, digest([model.file_hashes[name] for name in first.files[:2]])
+        )
+    return experiment.output(StartingWeightsStage.of) if model else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossFitSummary:
+    bags: int
+    networks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossFitStage(TrainingStage[CrossFitSummary]):
+    """Honest predictions of a fold's training patients. They weigh covariates, and set intervals and risk groups."""
+
+    name, per, main_file = "cross_fit", FoldScope, "cross_fit.parquet"
+
+    inner_folds: Annotated[Mapping[str, int], Called("labels or splits")]
+    codebook: Annotated[Output[NagcnCodebookStage] | None, Called("nagcn_codebook")]
+    start: Annotated[Start, Called("init_from")] = None
+
+    @classmethod
+    def of(cls, fold: FoldScope) -> Self:
+        return cls(**vars(FoldCheckpointStage.of(fold)), inner_folds=fold.inner_folds)
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return any(experiment.is_cross_fitted for experiment in study.experiments.values())
+
+    def make(self, draft: Draft) -> CrossFitSummary:
+        codebook = self.codebook.path if self.codebook else None
+        trainer = self.trainer(draft, codebook=codebook, start=weights_of(self.start))
+        groups = trainer.training_bags
+        rows = []
+        for inner in range(INNER_FOLDS):
+            if not (held := [group for group in groups if self.inner_folds.get(group[0].slide_id) == inner]):
+                continue
+            model, _ = trainer.train(
+                [group for group in groups if self.inner_folds.get(group[0].slide_id) != inner],
+                seed=random_seed(self.recipe.training.seed, self.fold, inner),
+                on_progress=partial(_report, draft, inner),
+            )
+            with reading_bags():
+                outputs = [model.scaled(model.predict(bag)).tolist() for bag in trainer.bag_set(held)]
+            rows += [(group[0].slide_id, inner, *own) for group, own in zip(held, outputs, strict=True)]
+        columns = ["slide_id", "inner_fold", *(f"output_{at}" for at in range(objective_of(self.recipe).outputs))]
+        pl.DataFrame(rows, schema=columns, orient="row").write_parquet(draft.folder / self.main_file)
+        return CrossFitSummary(bags=len(rows), networks=len({row[1] for row in rows}))
+
+
+def _report(draft: Draft, networks_done: int, share: float) -> None:
+    draft.report((networks_done + share) / INNER_FOLDS)
+
+
+def cross_fits_of(experiment: ExperimentScope) -> tuple[Output[CrossFitStage], ...]:
+    """Return each fold's cross-fit, or nothing if the experiment needs none."""
+    folds = experiment.fold_scopes if experiment.settings.is_cross_fitted else ()
+    return tuple(fold.output(CrossFitStage.of) for fold in folds)

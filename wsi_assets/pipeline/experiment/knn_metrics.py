@@ -1,0 +1,81 @@
+"""Judge an experiment's encoder by nearest neighbours, fold by fold."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Self
+
+import polars as pl
+
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.database import write_tables
+from wsi_assets.engine.keys import Called, Gate
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.errors import Status
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs, require_sound
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
+from wsi_assets.recipes import COVARIATES_ONLY
+
+if TYPE_CHECKING:
+    from wsi_assets.study.schema import StudySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnnSummary:
+    test_patch_accuracy: float | None = None
+    test_slide_accuracy: float | None = None
+    test_patient_accuracy: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnnMetricsStage(Stage[KnnSummary]):
+    """The encoder judged by nearest neighbours, at patch, slide and patient level."""
+
+    name, per, group, main_file = "knn_metrics", ExperimentScope, "experiments", "knn_metrics.parquet"
+    takes_every_core = True
+    tables = ("knn_metrics", "knn_confusion")
+
+    inputs: Annotated[Output[ExperimentInputsStage], Gate()]
+    folds: Annotated[Folds, Called("labels or splits")]
+    classes: tuple[str, ...]
+    subtyping: Annotated[bool, Called("task")]
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        inputs, recipe = experiment.output(ExperimentInputsStage.of), experiment.recipe
+        return cls(inputs=inputs, folds=experiment.folds, classes=recipe.classes, subtyping=recipe.subtyping)
+
+    @classmethod
+    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
+        is_trained = any(space and isinstance(space.weights, Output) for space in scope.spaces)
+        is_trained &= scope.settings.has_classes and scope.recipe.model != COVARIATES_ONLY
+        return [scope.output(cls.of)] if (is_trained if scope.settings.knn is None else scope.settings.knn) else []
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return any(
+            one.knn or (one.has_classes and one.encoder in study.trained_encoders) for one in study.experiments.values()
+        )
+
+    def uses_gpu(self) -> bool:
+        return True
+
+    def make(self, draft: Draft) -> KnnSummary:
+        import torch
+
+        from wsi_assets.pipeline.shared.feature_views import knn_rows
+
+        require_sound(inputs := read_inputs(self.inputs))
+        torch.set_num_threads(draft.cores)
+        tables, tested = defaultdict(list), defaultdict(list)
+        for fold, examples in enumerate(self.folds):
+            usable: pl.DataFrame = inputs.filter(fold=fold, status=Status.OK.value)["cohort", "slide_id", "patches"]
+            sizes = {(cohort, slide_id): size for cohort, slide_id, size in usable.rows()}
+            for table, row in knn_rows(examples, sizes, self.classes, subtyping=self.subtyping, device=draft.device):
+                tables[table].append({"fold": fold, **row})
+                if table == "knn_metrics" and row["part"] == "test":
+                    tested[f"test_{row['level']}_accuracy"].append(row["accuracy"])
+            draft.report((fold + 1) / len(self.folds))
+        write_tables(draft.folder, tables)
+        return KnnSummary(**{name: fmean(accuracies) for name, accuracies in tested.items()})

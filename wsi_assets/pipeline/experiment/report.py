@@ -1,0 +1,358 @@
+"""Work out what an experiment's pages need beyond its metrics: its methods, its flow, PCA views and heatmaps."""
+
+import json
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import polars as pl
+
+from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.doubts import Doubt
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.database import Row, write_tables
+from wsi_assets.engine.keys import Called
+from wsi_assets.engine.sources import reading_bags
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.models.catalog import read_description
+from wsi_assets.objectives import objective_of
+from wsi_assets.objectives.objective import Objective
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
+from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
+from wsi_assets.pipeline.experiment.heatmap import BagMapStage, HeatmapStage, heatmap_of
+from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide
+from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
+from wsi_assets.pipeline.experiment.training_stage import CURVES
+from wsi_assets.pipeline.shared.stored_predictions import (
+    pooled_over_folds,
+    read_predictions,
+    read_thresholds,
+    with_calls,
+)
+from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.recipes import BRIEF_HEATMAP
+from wsi_assets.reports.facts import Facts, Flow, FlowSlide, FoldRun, Protocol, Selection
+from wsi_assets.reports.methods import methods_text
+from wsi_assets.reports.wording import condition_in_words, listed
+
+_ERRORS, _AT_EACH_END, _MOST_SUCCESSES = 12, 3, 12
+_IS_HELD_OUT = pl.col("part").is_in(["test", "external"])
+_PATIENT = ["cohort", "case_id"]
+Heatmaps = Mapping[tuple[str, str], HeatmapStage | BagMapStage]
+"""Any that a report may choose to draw, by cohort and slide."""
+
+
+def protocol_of(experiment: ExperimentScope) -> Protocol:
+    settings, labelled = experiment.settings, [slide for slide in experiment.slides if slide.label is not None]
+    scopes = [slide.located.slide for slide in labelled if slide.located and slide.located.slide and not slide.bag]
+    values, test_where = defaultdict(set), settings.splits.test_where
+    for slide in labelled if experiment.recipe.classes else ():
+        values[slide.label].add(str(slide.row.get(column_key(settings.target))))
+    return Protocol(
+        target=_target_columns(experiment),
+        values_of_class={name: tuple(sorted(values[name])) for name in experiment.recipe.classes},
+        event_value=settings.positive if settings.event else None,
+        coverage=settings.coverage,
+        operating_point=settings.operating_point,
+        subgroups=tuple(groups.column for groups in experiment.subgroups),
+        encoder=settings.encoder,
+        made_elsewhere=tuple(dict.fromkeys(slide.cohort for slide in labelled if slide.bag)),
+        unresampled_slides=sum(not scope.resample for scope in scopes),
+        masks=tuple(mask for mask, _ in Counter(scope.segmentation for scope in scopes).most_common()),
+        outlined_slides=sum(scope.outline is not None for scope in scopes),
+        encoder_per_fold=len(set(experiment.spaces)) > 1,
+        seen_patients=len(experiment.seen_patients),
+        test_where=test_where and condition_in_words(test_where, experiment.cohorts[0].rows),
+        holds_sites_out=experiment.held_out == "site",
+        has_barcodes=any("TCGA-" in slide.row.case_id + slide.row.slide_id for slide in labelled),
+    )
+
+
+def sheet_rows_of(experiment: ExperimentScope) -> tuple[FlowSlide, ...]:
+    return tuple(one for cohort in range(len(experiment.cohorts)) for one in _sheet_rows(experiment, cohort))
+
+
+def facts_of(
+    protocol: Protocol,
+    planned: Mapping[str, Any],
+    sheet_rows: Sequence[FlowSlide],
+    inputs: pl.DataFrame,
+    checkpoints: Sequence[Output[FoldCheckpointStage]],
+) -> Facts:
+    usable = inputs.filter(status=Status.OK.value)
+    unusable = inputs.join(usable, ["cohort", "slide_id"], "anti", maintain_order="left")  # In every fold.
+    flow = Flow(sheet_rows, objective_of(read_description(checkpoints[0].path)[1]))
+    flow = flow.without({row[:2]: row[2] for row in unusable["cohort", "slide_id", "status"].rows()})
+    analysed = {(one.cohort, one.slide_id) for one in flow.slides if not one.excluded}
+    slides = usable.unique(["cohort", "slide_id"], keep="first", maintain_order=True)
+    own = usable.remove(part="external")
+    return Facts(
+        protocol=protocol,
+        planned=planned,
+        flow=flow,
+        folds=[_fold_run(checkpoint, own.filter(fold=fold), flow) for fold, checkpoint in enumerate(checkpoints)],
+        provenances=[
+            json.loads(row[2]) for row in slides["cohort", "slide_id", "provenance"].rows() if row[:2] in analysed
+        ],
+    )
+
+
+def _target_columns(experiment: ExperimentScope) -> tuple[str, ...]:
+    settings = experiment.settings
+    return (*settings.time, settings.event) if settings.event else (settings.target,)
+
+
+def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[FlowSlide]:
+    """Yield a cohort's rows: those that are left out, in the order of the reasons, and then those that are used."""
+    settings, cohort = experiment.settings, experiment.cohorts[cohort_number]
+    selected = {slide.row.slide_id: slide for slide in experiment.slides if slide.cohort == cohort.cohort}
+    in_folds = {one.slide_id for fold in experiment.folds for one in fold if one.cohort == cohort.cohort}
+    if passed_over := [row for row in cohort.rows if row.slide_id not in selected]:
+        why = f"not meeting {condition_in_words(str(settings.where), cohort.rows)}"
+        yield from (FlowSlide(cohort.cohort, row.slide_id, row.case_id, None, why) for row in passed_over)
+
+    def unused_value(slide: SelectedSlide) -> str | None:
+        return slide.row.get(column_key(settings.target)) if experiment.recipe.classes else None
+
+    unlabelled = [slide for slide in selected.values() if slide.label is None]
+    labelled = [slide for slide in selected.values() if slide.label is not None]
+    unused = some_of(sorted(set(filter(None, map(unused_value, unlabelled)))))
+    ways = ["in no split file"] * bool(settings.splits.folder)
+    ways += ["outside every fold's share of training labels"] * (settings.label_fraction < 1)
+    groups = {
+        f"with no value in {listed(_target_columns(experiment), 'or')}": [
+            slide for slide in unlabelled if not unused_value(slide)
+        ],
+        f"with a value of {settings.target} that no class takes ({unused})": list(filter(unused_value, unlabelled)),
+        " or ".join(ways): [slide for slide in labelled if slide.row.slide_id not in in_folds],
+        None: [slide for slide in labelled if slide.row.slide_id in in_folds],
+    }
+    for reason, slides in groups.items():
+        yield from (FlowSlide(cohort.cohort, one.row.slide_id, one.row.case_id, one.label, reason) for one in slides)
+
+
+def _fold_run(checkpoint: Output[FoldCheckpointStage], usable: pl.DataFrame, flow: Flow) -> FoldRun:
+    from wsi_assets.models.training import patches_to_sample  # Imports PyTorch.
+
+    recipe = read_description(checkpoint.path)[1]
+    bags = usable.group_by("part", pl.col("case_id" if recipe.unit == "patient" else "slide_id").alias("bag")).agg(
+        pl.col("slide_id").first(), pl.col("patches").sum()
+    )
+    labels = {one.slide_id: one.label for one in flow.slides if one.cohort == flow.slides[0].cohort}
+    validation = flow.objective.targets([labels[slide_id] for slide_id in bags.filter(part="val")["slide_id"]])
+    return FoldRun(
+        recipe=recipe,
+        patients={str(part): frozenset(own["case_id"]) for (part,), own in usable.group_by("part")},
+        epochs=len(pl.read_parquet(checkpoint.file(CURVES), glob=False)),
+        could_choose=flow.objective.can_choose_by(validation),
+        sampled_patches=patches_to_sample(recipe, bags.filter(part="train")["patches"].to_list()),
+    )
+
+
+def most_confident(metrics: Path, objective: Objective, unit: str) -> tuple[list[Row], list[Row]]:
+    """Return the most confident errors, one for each patient, and each class's most confident success.
+
+    A patient's bag is shown by the slide that speaks most for what was predicted of them.
+    """
+    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(_IS_HELD_OUT))
+    calls = pl.Series(with_calls(pooled).predicted.argmax(axis=1))
+    pooled = pooled.with_columns(probabilities=pl.concat_list("^predicted_.*$"), call=calls)
+    by_class, names = pl.col("probabilities").list, dict(enumerate(objective.classes))
+    bags = pooled.filter(level=unit).select(
+        *(*_PATIENT, "slide_id", "part"),
+        label=pl.col("target_0").cast(pl.Int64),
+        predicted="call",
+        confidence=by_class.get(pl.col("call")),
+    )
+    if unit == "patient":
+        slides = pooled.filter(level="slide").select(*_PATIENT, "slide_id", "probabilities")
+        bags = bags.drop("slide_id").join(slides, on=_PATIENT, maintain_order="left")
+        bags = bags.sort(by_class.get(pl.col("predicted")), descending=True, maintain_order=True).drop("probabilities")
+    bags = bags.sort("confidence", descending=True, maintain_order=True)
+    bags = bags.with_columns(pl.col("label", "predicted").replace_strict(names, return_dtype=pl.String))
+    is_right = pl.col("predicted") == pl.col("label")
+    errors = bags.remove(is_right).unique(_PATIENT, keep="first", maintain_order=True).head(_ERRORS)
+    successes = bags.filter(is_right).unique("label", keep="first", maintain_order=True).head(_MOST_SUCCESSES)
+    return errors.with_row_index("rank", 1).to_dicts(), successes.to_dicts()
+
+
+def extremes(metrics: Path, usable: pl.DataFrame) -> list[tuple[str, str]]:
+    """Return the cohort and a slide of each of the patients with the highest and the lowest predictions."""
+    tested = pl.read_parquet(metrics / "outcome_predictions.parquet", glob=False).filter(_IS_HELD_OUT)
+    bags = tested.group_by(*_PATIENT, "slide_id", maintain_order=True).agg(pl.col("predicted").mean())
+    ranked = bags.sort("predicted", descending=True, maintain_order=True)[*_PATIENT, "slide_id"].rows()
+    slide_of = {(cohort, patient): slide_id for cohort, patient, slide_id in usable[*_PATIENT, "slide_id"].rows()}
+
+    def first_patients(in_order: list[tuple[str, str, str | None]]) -> list[tuple[str, str]]:
+        slides: dict[tuple[str, str], str] = {}
+        for cohort, patient, slide_id in in_order:
+            slides.setdefault((cohort, patient), slide_id or slide_of[cohort, patient])
+        return [(cohort, slide_id) for (cohort, _), slide_id in slides.items()][:_AT_EACH_END]
+
+    return [*first_patients(ranked), *reversed(first_patients(ranked[::-1]))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSummary:
+    heatmaps: int
+    open: str = "reports/index.html"
+
+
+@dataclass(frozen=True)
+class ReportedMember:
+    """What the report of a sweep's best or ensemble takes from a member."""
+
+    inputs: Output[ExperimentInputsStage]
+    checkpoints: tuple[Output[FoldCheckpointStage], ...]
+    facts: Mapping[str, Any]
+    protocol: Protocol
+    heatmaps: Heatmaps
+    operating_points: Output[MetricsStage] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportStage(Stage[ReportSummary]):
+    """Methods, the flow of slides, PCA views and heatmaps, and the HTML pages in the study's `reports` folder."""
+
+    name, per, group, main_file = "report", ExperimentScope, "reports", "methods.parquet"
+    version = 3
+    tables = ("methods", "flow_counts", "flow_slides", "confident_errors", "pca_slides", "pca_patches", "heatmaps")
+    path_columns = ("path",)
+
+    examples: Annotated[tuple[Example, ...], Called("labels or splits")]
+    """Of the first fold."""
+    sheet_rows: Annotated[tuple[FlowSlide, ...], Called("labels or splits")]
+    checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
+    """Where it has members, the first one's."""
+    metrics: Results
+    heatmaps: Annotated[Heatmaps, Called("its slides")]
+    facts: Annotated[Mapping[str, Any], Called("description")]
+    protocol: Annotated[Protocol, Called("description")]
+    members: Mapping[str, ReportedMember]
+    plugin: Plugin | None = None
+    operating_points: Output[MetricsStage] | None = None
+
+    @classmethod
+    def of(cls, experiment: ExperimentScope) -> Self:
+        members = {member.subject: _reported(member) for member in experiment.members}
+        return cls(
+            examples=experiment.folds[0],
+            sheet_rows=sheet_rows_of(experiment),
+            checkpoints=checkpoints_of(experiment.members[0] if members else experiment),
+            metrics=results_of(experiment),
+            heatmaps={} if members else _heatmaps_of(experiment),
+            facts=experiment.facts,
+            protocol=protocol_of(experiment),
+            members=members,
+            plugin=experiment.recipe.plugin,
+            operating_points=None if members else thresholds_for_heatmaps(experiment),
+        )
+
+    @classmethod
+    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)]
+
+    def make(self, draft: Draft) -> ReportSummary:
+        import torch
+
+        torch.set_num_threads(draft.cores)
+        inputs = counted_inputs(self.metrics)
+        usable, predictions = inputs.filter(status=Status.OK.value), self.metrics.artifact.folder
+        facts = facts_of(self.protocol, self.facts, self.sheet_rows, inputs, self.checkpoints)
+        selection = self._selection() if self.members else None
+        tables = {
+            "methods": [{"text": methods_text(facts, selection)}],
+            "flow_counts": facts.flow.counts(),
+            "flow_slides": facts.flow.by_slide(),
+            **self._pca_views(facts, usable),
+        }
+        if facts.recipe.classes:
+            errors, successes = most_confident(predictions, facts.flow.objective, facts.recipe.unit)
+            tables["confident_errors"] = errors
+            telling = [(row["cohort"], row["slide_id"]) for row in (*errors, *successes)]
+        else:
+            telling = extremes(predictions, usable)
+        drawers = {slide: _member_to_draw(slide, selection, usable) if selection else None for slide in telling}
+        heatmaps = list(self._drawn(drawers, draft))
+        write_tables(draft.folder, tables | {"heatmaps": heatmaps})
+        return ReportSummary(heatmaps=len(heatmaps))
+
+    def _selection(self) -> Selection:
+        rows = pl.read_parquet(self.metrics.file("selections.parquet"), glob=False)
+        return Selection(
+            members={
+                name: facts_of(own.protocol, own.facts, self.sheet_rows, read_inputs(own.inputs), own.checkpoints)
+                for name, own in self.members.items()
+            },
+            chosen=rows.filter("chosen").group_by("fold", maintain_order=True).agg("member")["member"].to_list(),
+            deployed=next(iter(rows.filter("deployed")["member"]), None),
+        )
+
+    def _pca_views(self, facts: Facts, usable: pl.DataFrame) -> dict[str, list[Row]]:
+        from wsi_assets.models.aggregator import load_model
+        from wsi_assets.pipeline.shared.feature_views import pca_views
+
+        if self.members or not (facts.recipe.classes and facts.sees_images):
+            return {}
+        model = load_model(self.checkpoints[0].path, self.plugin)
+        with reading_bags():
+            return pca_views(self.examples, model, usable.filter(fold=0).remove(part="train"))
+
+    def _drawn(self, members: Mapping[tuple[str, str], str | None], draft: Draft) -> Iterator[Row]:
+        """Draw each slide and yield its row of `heatmaps`. `members` says which member of a sweep draws it, if any."""
+        undrawn = []
+        for number, ((cohort, slide_id), member) in enumerate(members.items()):
+            drawer = self.members[member] if member else self
+            heatmap = drawer.heatmaps.get((cohort, slide_id))
+            if heatmap is None or heatmap.slide is None:
+                continue
+            if not heatmap.slide.is_reachable():
+                draft.lacking.add(heatmap.slide.fingerprint)
+                undrawn.append(slide_id)
+                continue
+            if drawer.operating_points:
+                heatmap = replace(heatmap, thresholds=read_thresholds(drawer.operating_points.artifact.folder))
+            (folder := draft.folder / f"heatmap_{number}").mkdir()
+            try:
+                heatmap.draw(folder, cores=draft.cores)
+            except UnusableSlideError:  # Damage to a coarse level must not cost the whole report.
+                shutil.rmtree(folder)
+                undrawn.append(slide_id)
+                continue
+            yield {
+                "cohort": cohort,
+                "slide_id": slide_id,
+                "path": f"{folder.name}/{heatmap.main_file}",
+                "member": member,
+            }
+        if undrawn:
+            draft.warnings[Doubt.NO_HEATMAP] = (
+                f"The report lacks the heatmaps of {some_of(undrawn)}, whose files could not be read or placed."
+            )
+
+
+def _heatmaps_of(experiment: ExperimentScope) -> Heatmaps:
+    return {
+        (slide.cohort, slide.row.slide_id): heatmap
+        for slide in experiment.slides
+        if slide.label is not None and slide.located and slide.located.slide
+        if (heatmap := heatmap_of(experiment, slide, BRIEF_HEATMAP))
+    }
+
+
+def _reported(member: ExperimentScope) -> ReportedMember:
+    report, inputs = member.output(ReportStage.of).inputs, member.output(ExperimentInputsStage.of)
+    return ReportedMember(
+        inputs, report.checkpoints, report.facts, report.protocol, report.heatmaps, report.operating_points
+    )
+
+
+def _member_to_draw(slide: tuple[str, str], selection: Selection, usable: pl.DataFrame) -> str:
+    """Return a member that predicted the slide in the first fold that held it out."""
+    held_out = usable.filter(pl.col("part").is_in(["test", "external"]), cohort=slide[0], slide_id=slide[1])
+    return selection.chosen[int(min(held_out["fold"]))][0]

@@ -1,0 +1,299 @@
+"""A cohort's sheet, and the slide or bag that each of its rows stands for."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from wsi_assets.cohorts.conditions import slides_where
+from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.leaks import doubts_of_ids, doubts_of_twins, twin_patients
+from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
+from wsi_assets.doubts import Note
+from wsi_assets.engine.file_index import FileIndex, KnownFile
+from wsi_assets.engine.sources import Kind, SourceFile
+from wsi_assets.engine.stage import Usability
+from wsi_assets.engine.task import Planner
+from wsi_assets.errors import StudyError, blaming
+from wsi_assets.heatmaps.drawn_classes import canonical
+from wsi_assets.pipeline.plan.cohort_files import (
+    FolderSearch,
+    drawn_files,
+    load_segmentation,
+    search_folder,
+    slug,
+    source_file,
+)
+from wsi_assets.pipeline.plan.reviews import Reviews, SheetCorrection, why_unfit
+from wsi_assets.pipeline.slide.scope import CohortScope, Located, SlideScope
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.study.schema import StudySettings, Url
+
+UNNAMED = ""
+"""The name of a cohort's folder of features, where it has only one and gives it none."""
+
+
+class CohortPlan:
+    """Everything is worked out on first use, so that reading the sheet touches no slide."""
+
+    def __init__(
+        self,
+        study: StudySettings,
+        name: str,
+        sources: Mapping[str, "CohortPlan"],
+        planner: Planner,
+        files: FileIndex,
+        reviews: Reviews,
+    ) -> None:
+        self.name = self.subject = name
+        self.settings = study.cohorts[name]
+        self.sources = sources
+        """The cohorts that it combines, by name."""
+        self.folders_in_use: dict[str, CohortPlan] = {}
+        """What `of_folder` has given so far, by the folder's name."""
+        self._study = study
+        self._planner = planner
+        self._files = files
+        self._reviews = reviews
+        self._whole = self
+        """The cohort itself, where this is one of its folders of features."""
+
+    @cached_property
+    def reviewed_sheet(self) -> Sheet:
+        """The sheet with the reviewers' corrections laid over it."""
+        if self.settings.labels is None:
+            with blaming(f"cohorts.{self.name}"):
+                return combine_sheets({name: source.reviewed_sheet for name, source in self.sources.items()})
+        return corrected(self.sheet, self.corrections.values())
+
+    @cached_property
+    def sheet(self) -> Sheet:
+        """The sheet as its owner wrote it. Reviews change only what trains."""
+        with blaming(f"cohorts.{self.name}"):
+            if self.settings.labels is None:
+                return combine_sheets({name: source.sheet for name, source in self.sources.items()})
+            return read_sheet(
+                self.settings.labels,
+                columns=self.settings.columns.model_dump(exclude_none=True),
+                missing=self.settings.missing,
+                id_prefix=self.settings.id_prefix,
+                patients=self.settings.patients,
+                patient_column=self.settings.patient_column,
+            )
+
+    @cached_property
+    def id_doubts(self) -> list[Note]:
+        """Those of its own sheet, or of joining the sheets that it combines."""
+        parts = [source.sheet.patients for source in self.sources.values()]
+        twins = [group for group in twin_patients(self.sheet.rows) if not any(one >= {*group} for one in parts)]
+        as_typed = {patient.removeprefix(self.settings.id_prefix) for patient in self.sheet.patients if not parts}
+        return [*doubts_of_twins(twins), *doubts_of_ids(as_typed)]
+
+    def require_clear_ids(self) -> None:
+        for source in self.sources.values():
+            source.require_clear_ids()
+        for doubt, particulars in () if self.settings.ids_as_written else self.id_doubts:
+            with blaming(f"cohorts.{self.name}"):
+                raise doubt.refusal(f"{particulars} If the ids are right, set ids_as_written = true.")
+
+    @cached_property
+    def corrections(self) -> dict[str, Correction]:
+        """The standing corrections of its own sheet, by the id of their review."""
+        return {
+            review.id: own.change.respelt(self._label_header_swap, new_prefix=self.settings.id_prefix)
+            for review in self._reviews.standing
+            if (own := review.correction) and (own.cohort == self.name or own.sheet == self._sheet_file)
+        }
+
+    def for_the_record(self, change: Correction) -> SheetCorrection:
+        """Spell a correction as the sheet's file does, so that it outlasts a change of `columns` or `id_prefix`."""
+        as_in_file = change.respelt(self._label_header_swap, old_prefix=self.settings.id_prefix)
+        return SheetCorrection(cohort=self.name, sheet=self._sheet_file, change=as_in_file)
+
+    @cached_property
+    def found(self) -> dict[str, Located]:
+        """The rows that have a file, or once had one in the same folder, by slide id."""
+        if self._folder is None:
+            return {slide_id: own for source in self.sources.values() for slide_id, own in source.found.items()}
+        reachable, known = self._search.reachable, self._files.sources[self._source(self._folder)]
+        with blaming(f"cohorts.{self.name}"):
+            return {
+                row.slide_id: self._located(name, row, known[name])._replace(reachable=name in reachable)
+                for name, row in self._rows_by_file_name.items()
+                if name in known
+            }
+
+    @cached_property
+    def file_doubts(self) -> dict[str, Usability]:
+        """By slide id, what was assumed to find its file, or why a file that is there was not taken."""
+        return {self.settings.id_prefix + name: doubt for name, doubt in self._search.doubts.items()}
+
+    @property
+    def listing_fault(self) -> str | None:
+        return self._search.fault
+
+    @cached_property
+    def unfit(self) -> dict[str, str]:
+        """The slides that a reviewer has ruled out, each with why."""
+        found = self._whole.found if self._reviews.standing else {}
+        return {slide_id: why for slide_id, own in found.items() if (why := why_unfit(self._reviews.of_file(own.file)))}
+
+    @cached_property
+    def located(self) -> dict[str, Located]:
+        """The rows of `found`, less those that a reviewer has ruled out."""
+        return {slide_id: own for slide_id, own in self.found.items() if slide_id not in self.unfit}
+
+    @property
+    def known_files(self) -> dict[str, KnownFile]:
+        """Its own files as the study last saw them, by slide id. It takes no look at their folder."""
+        known = self._files.sources[self._source(self._folder)] if self._folder else {}
+        named = ((self.settings.id_prefix + name, file) for name, file in known.items())
+        return {slide_id: file for slide_id, file in named if slide_id in self.sheet.by_slide}
+
+    @cached_property
+    def scope(self) -> CohortScope:
+        return CohortScope(
+            planner=self._planner,
+            cohort=self.name,
+            subject=self.subject,
+            partition=self.name,
+            rows=self.sheet.rows,
+            located=self.found,
+        )
+
+    @cached_property
+    def outlines(self) -> dict[str, SourceFile]:
+        return drawn_files("outline", self.settings.outlines, self._files) if self.settings.outlines else {}
+
+    @cached_property
+    def annotations(self) -> dict[str, dict[str, SourceFile]]:
+        """Each slide's file from each annotator."""
+        files: dict[str, dict[str, SourceFile]] = defaultdict(dict)
+        for source in self.sources.values():
+            files |= source.annotations
+        with blaming(f"cohorts.{self.name}"):
+            for annotator, folder in self.settings.annotations.items():
+                for name, file in drawn_files("annotations", folder, self._files).items():
+                    files[self.settings.id_prefix + name][annotator] = file
+        return dict(files)
+
+    @property
+    def slides(self) -> list[SlideScope]:
+        return [located.slide for located in self.located.values() if located.slide]
+
+    @property
+    def leaves(self) -> list["CohortPlan"]:
+        """The cohorts with a sheet of their own that this one is made of."""
+        return [leaf for source in self.sources.values() for leaf in source.leaves] or [self]
+
+    @property
+    def has_slides(self) -> bool:
+        return any(leaf.settings.slides for leaf in self.leaves)
+
+    @property
+    def folder_names(self) -> list[str]:
+        """The names of the folders of features that every part of it has."""
+        first, *others = (leaf.settings.features for leaf in self.leaves)
+        shared = [name for name in first if all(name in other for other in others)]
+        return shared or ([UNNAMED] if all(len(own) == 1 for own in (first, *others)) else [])
+
+    def of_folder(self, name: str) -> "CohortPlan":
+        """Return the cohort with the same rows, whose files are the bags in that folder of features."""
+        if name not in self.folders_in_use:
+            sources = {part: source.of_folder(name) for part, source in self.sources.items()}
+            folders = list(self.settings.features.values())
+            folder = self.settings.features.get(name, folders[0]) if folders else None
+            if sources == self.sources and not self.settings.slides and folder == next(iter(folders), None):
+                return self
+            other = CohortPlan(self._study, self.name, sources, self._planner, self._files, self._reviews)
+            self.folders_in_use[name] = other
+            other.sheet, other.subject, other._whole = self.sheet, f"{self.name}/{name or 'features'}", self
+            other.settings = self.settings.model_copy(
+                update={"slides": None, "features": {name: folder} if folder else {}}
+            )
+        return self.folders_in_use[name]
+
+    def twins(self) -> list[list[str]]:
+        """Return the groups of slides whose files are identical."""
+        by_content = defaultdict(list)
+        for slide_id, located in self.located.items():
+            by_content[located.file.fingerprint].append(slide_id)
+        return [group for group in by_content.values() if len(group) > 1]
+
+    def rows_where(self, condition: str | None) -> list[SheetRow]:
+        selected = slides_where(self.sheet, condition) if condition else None
+        if not (rows := [row for row in self.sheet.rows if selected is None or row.slide_id in selected]):
+            raise StudyError(f'where = "{condition}" matches no slide. Values are compared with their case.')
+        return rows
+
+    def partition_of(self, slide_id: str) -> str:
+        return f"{self.name}.{slug(slide_id)}"
+
+    @property
+    def _folder(self) -> Path | Url | None:
+        return self.settings.slides or next(iter(self.settings.features.values()), None)
+
+    @property
+    def _sheet_file(self) -> str:
+        return self._files.relative(self.settings.labels) if self.settings.labels else ""
+
+    @property
+    def _label_header_swap(self) -> dict[str, str]:
+        """Maps `label` to the header that the sheet's file has for it, and that header to `label`."""
+        header = column_key(self.settings.columns.label or "label")
+        return {"label": header, header: "label"}
+
+    def _source(self, folder: Path | Url) -> str:
+        return self._files.folder_source("slides" if self.settings.slides else "features", folder)
+
+    @cached_property
+    def _rows_by_file_name(self) -> dict[str, SheetRow]:
+        return {row.slide_id.removeprefix(self.settings.id_prefix): row for row in self.sheet.rows}
+
+    @cached_property
+    def _search(self) -> FolderSearch:
+        if (folder := self._folder) is None:
+            return FolderSearch()
+        with blaming(f"cohorts.{self.name}"):
+            photos, for_slides = self._usual_segmentation.whole_field, bool(self.settings.slides)
+            names = self._rows_by_file_name.keys()
+            return search_folder(folder, names, self._files, self._source(folder), for_slides=for_slides, photos=photos)
+
+    @cached_property
+    def _usual_segmentation(self) -> Segmentation:
+        return self._segmentation({})
+
+    def _located(self, name: str, row: SheetRow, known: KnownFile) -> Located:
+        if not self.settings.slides:
+            return Located(source_file("bag file", known, self._files, self._study.compute), None)
+        usual = self._usual_segmentation
+        segmentation = self._segmentation_of(row) if row.mask_settings else usual
+        kind: Kind = "patch folder" if segmentation.precut else "slide file"
+        file = source_file(kind, known, self._files, self._study.compute)
+        # Patches that were cut elsewhere are taken to be of the study's geometry.
+        fallback_mpp = self.settings.source_mpp or (self._study.tiling.mpp if usual.precut else None)
+        slide = SlideScope(
+            planner=self._planner,
+            cohort=self.name,
+            subject=row.slide_id,
+            partition=self.partition_of(row.slide_id),
+            file=file,
+            given_mpp=GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=fallback_mpp),
+            segmentation=segmentation,
+            tiling=self._study.tiling,
+            resample=self.settings.resample,
+            outline=self.outlines.get(name),
+            outline_classes=canonical(self.settings.outline_classes),
+        )
+        return Located(file, slide)
+
+    def _segmentation(self, own: Mapping[str, str]) -> Segmentation:
+        settings = {**self.settings.mask, **own}
+        return load_segmentation(str(settings.pop("preset", self.settings.preset)), settings, self._study.folder)
+
+    def _segmentation_of(self, row: SheetRow) -> Segmentation:
+        try:
+            return self._segmentation(row.mask_settings)
+        except StudyError as error:
+            raise StudyError(f"Slide '{row.slide_id}': {error}") from None

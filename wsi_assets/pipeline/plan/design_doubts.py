@@ -1,0 +1,272 @@
+"""What is in doubt about an experiment before any file is read. A refusal that nothing overrides is raised here."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, pairwise
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_assets.cohorts.clinical import Value
+from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, gives_label_away, is_twin_of_label, names_a_site
+from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, Sheet, SheetRow
+from wsi_assets.cohorts.spellings import skeleton
+from wsi_assets.doubts import Doubt, Note
+from wsi_assets.errors import StudyError, counted, some_of
+from wsi_assets.evaluation.weighted import Floats, spearman_r
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.plan.folds import divide, keep_labelled, sites_of
+from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.recipes import COVARIATES_ONLY, Splits
+
+_FOLDS_TO_TRY = (5, 4, 3, 2)
+_TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
+_DISOWN = 'If it does not say which hospital made a slide, set columns = { site = "" } in the cohort.'
+
+
+class OpenShortcut(NamedTuple):
+    column: str
+    balanced_accuracy: float
+    chance: float
+    advice: str
+    is_site: bool
+
+
+def open_shortcuts(design: Design) -> list[OpenShortcut]:
+    """Return the columns that predict the label, do not describe the disease, and are on both sides of a split."""
+    sheet, found = design.cohort.sheet, []
+    others = design.study.experiments.values()
+    targets = (name for other in others for name in (other.target, *other.time, other.event or ""))
+    passed_over = {"case_id", "slide_id", "label", "attention_threshold", SITE}
+    passed_over |= set(map(column_key, (*targets, *design.settings.covariates)))
+    passed_over -= {sheet.site_column} - set(design.target.columns)
+    rows = {row.case_id: row for row in design.labelled_rows}
+    for column in sheet.columns if len(set(design.strata.values())) > 1 else ():
+        is_site = column == sheet.site_column or names_a_site(column)
+        if column in passed_over or design.is_no_shortcut(column) or column.startswith(MASK_PREFIX):
+            continue
+        # Much that a sheet holds foretells an outcome, and rightly so.
+        if (is_site or design.objective.classes) and _is_divided(design, value_of := _values(sheet, column)):
+            find = find_site_shortcut if column == sheet.site_column else find_shortcut
+            patients = [(value_of.get(row.slide_id), design.strata[patient]) for patient, row in rows.items()]
+            if (shortcut := find(column, patients)) and (is_site or not is_twin_of_label(column, patients)):
+                found.append(OpenShortcut(*shortcut, advice=_advice(design, column), is_site=is_site))
+    return found
+
+
+def explain(shortcut: OpenShortcut) -> str:
+    column, is_site = shortcut.column, shortcut.is_site
+    condition = "So" if is_site else "If it tells where or how a slide was made,"
+    return (
+        f"The column '{column}' alone predicts the label (balanced accuracy {shortcut.balanced_accuracy:.2f}, "
+        f"chance {shortcut.chance:.2f}), and the splits do not group by it. "
+        f"{condition} the test result may reward recognising it. "
+        f"{shortcut.advice} If it {'is no shortcut' if is_site else 'describes the disease'}, "
+        f'set not_shortcuts = ["{column}"].'
+    )
+
+
+def _advice(design: Design, column: str) -> str:
+    """Suggest splits that keep the column's values apart, after trying that they can be drawn."""
+    for folds in _FOLDS_TO_TRY:
+        splits = Splits(scheme="kfold", folds=folds, group_by=column)
+        try:
+            parts = divide(
+                splits, design.cohort.sheet, design.rows, design.objective, [design.target], design.study.folder
+            )
+            keep_labelled(design.settings, design.rows, design.objective, design.target, parts)
+        except StudyError as error:
+            fault = str(error).partition(". ")[0].removesuffix(".")
+        else:
+            grouped = f'splits = {{ scheme = "kfold", folds = {folds}, group_by = "{column}" }}'
+            return f"To measure that, add an experiment with {grouped} and compare."
+    return f"No splits can keep its values apart ({fault}), so only an external cohort can measure that."
+
+
+def _values(sheet: Sheet, column: str) -> Mapping[str, str]:
+    return sheet.sites if column == sheet.site_column else {row.slide_id: row.get(column) or "" for row in sheet.rows}
+
+
+def _is_divided(design: Design, value_of: Mapping[str, str]) -> bool:
+    for parts in design.parts:
+        trained, tested = ({value_of.get(one) for one in parts if parts[one] == side} for side in ("train", "test"))
+        if trained & tested:
+            return True
+    return False
+
+
+def covariate_doubts(design: Design) -> Iterator[Note]:
+    if not design.covariates.columns:
+        return
+    rows = {row.case_id: row for row in design.labelled_rows}
+    labels = {patient: design.target.label(row) for patient, row in rows.items()}
+    strata, targets = list(design.objective.strata(labels).values()), design.objective.targets(list(labels.values()))
+    yield from _too_many_terms(design, rows.values(), strata)
+    for at, column in enumerate(design.covariates.columns):
+        values = [design.covariates_of(design.cohort, row)[at] for row in rows.values()]
+        if (
+            _tells_strata(values, strata)
+            or _parts_strata(values, strata)
+            or _tells_rank(values, targets.reshape(len(rows), -1)[:, 0])
+        ):
+            gives = f"The covariate '{column}' alone all but gives the target away."
+            if not design.is_no_shortcut(column):
+                raise Doubt.GIVEAWAY_COVARIATE.refusal(
+                    f"{gives} Remove it from covariates. If it is truly known when a slide is scanned, set "
+                    f'not_shortcuts = ["{column}"], which marks every result.'
+                )
+            yield Doubt.GIVEAWAY_COVARIATE, gives
+        if strange := sorted(_untrained_categories(design, at)):
+            yield (
+                Doubt.UNKNOWN_COVARIATE,
+                f"A fold has no training patient with this {column}, and counts it as missing: {some_of(strange)}. "
+                "Merge rare categories in the sheet.",
+            )
+        lacking = [
+            row.slide_id
+            for cohort, row in design.slides
+            if design.covariates_of(cohort, row)[at] is None
+            and (cohort is not design.cohort or design.target.label(row) is not None)
+        ]
+        if lacking:
+            yield (
+                Doubt.MISSING_COVARIATE,
+                f"{counted(len(lacking), 'slide')} had no {column}, and got the training average: "
+                f"{some_of(lacking, 3)}.",
+            )
+
+
+def _untrained_categories(design: Design, at: int) -> set[str]:
+    own = {row.slide_id: design.covariates_of(design.cohort, row)[at] for row in design.rows}
+    external = {design.covariates_of(cohort, row)[at] for cohort in design.external for row in cohort.sheet.rows}
+    strange: set[Value] = set()
+    for parts in design.parts:
+        trained = {own[slide_id] for slide_id, part in parts.items() if part == "train"}
+        strange |= external.union(map(own.get, parts)) - trained
+    return {value for value in strange if isinstance(value, str)}
+
+
+def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[Note]:
+    """Tell if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
+    by_column = zip(*(design.covariates_of(design.cohort, row) for row in patients), strict=True)
+    terms = int(design.recipe.model != COVARIATES_ONLY)
+    terms += sum(max(1, len({value for value in own if isinstance(value, str)}) - 1) for own in by_column)
+    stratum_of, counts = dict(zip((row.case_id for row in patients), strata, strict=True)), []
+    for parts in design.parts:
+        training = Counter(
+            map(stratum_of.get, {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"})
+        )
+        counts.append(min(training.values()) if design.objective.classes else training["event"] or training.total())
+    if min(counts) < _FEWEST_PER_TERM * terms:
+        what = counted(min(counts), "event" if "event" in strata and not design.objective.classes else "patient")
+        what += " of a class" if design.objective.classes else ""
+        yield (
+            Doubt.FEW_FOR_COVARIATES,
+            f"A fold weighs {counted(terms, 'term')} on only {what}. With fewer than "
+            f"{_FEWEST_PER_TERM} for each, the weights are largely chance. Use fewer covariates, or merge categories.",
+        )
+
+
+def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
+    """Tell whether the values, or only which of them are missing, nearly give each patient's class or event."""
+    numbers = [value for value in values if isinstance(value, float)]
+    can_bin = numbers and min(Counter(strata).values()) >= 2 * _BINS  # Fewer may share a bin by luck.
+    edges = np.quantile(numbers, np.arange(1, _BINS) / _BINS) if can_bin else np.empty(0)
+    few = len(set(numbers)) <= _BINS
+    bins = [str(value if few or not isinstance(value, float) else np.searchsorted(edges, value)) for value in values]
+    ways = (bins, [str(value is None) for value in values]) if len(set(strata)) > 1 else ()
+    found = (find_shortcut("", list(zip(way, strata, strict=True))) for way in ways)
+    return any(one and one.balanced_accuracy >= _TELLING for one in found)
+
+
+def _parts_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
+    """Tell whether each class has a range of numbers to itself, which shows even among few patients."""
+    known = sorted((value, stratum) for value, stratum in zip(values, strata, strict=True) if isinstance(value, float))
+    runs = [list(run) for _, run in groupby(known, key=itemgetter(1))]
+    has_ties = any(lower[-1][0] == higher[0][0] for lower, higher in pairwise(runs))
+    return 1 < len(runs) == len(set(strata)) and min(map(len, runs)) >= _FEWEST_PER_TERM and not has_ties
+
+
+def _tells_rank(values: Sequence[Value], targets: Floats) -> bool:
+    known = [at for at, value in enumerate(values) if isinstance(value, float)]
+    if len(known) < _FEWEST_PATIENTS:
+        return False
+    numbers = np.array([values[at] for at in known], float)
+    return bool(abs(spearman_r(targets[known], numbers[:, None], np.ones((1, len(known))))[0]) >= _TELLING)
+
+
+def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[Note]:
+    return [
+        *_of_sites(design),
+        *((Doubt.SHORTCUT, explain(shortcut)) for shortcut in shortcuts),
+        *covariate_doubts(design),
+        *_of_left_out(design),
+    ]
+
+
+def marks_of_files(design: Design) -> Iterator[Doubt]:
+    """Yield what the warnings of its cohort, and of the slides that it uses, say of its results."""
+    cohort, used = design.read_as[design.cohort], {row.slide_id for row in design.labelled_rows}
+    yield from (doubt for part in (cohort, *cohort.leaves) for doubt, _ in part.id_doubts)
+    if any(not used.isdisjoint(group) for group in cohort.twins()):
+        yield Doubt.IDENTICAL_CONTENT
+    if any(used & leaf.file_doubts.keys() & leaf.found.keys() for leaf in cohort.leaves):
+        yield Doubt.DOUBTFUL_FILE
+
+
+def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[Note]:
+    """An external cohort rewards recognising the site, too, if it is from the training sites."""
+    own = set(map(skeleton, sites_of(design.cohort.sheet, design.labelled_rows)))
+    shared = sorted(site for site in {*cohort.sheet.sites.values()} if skeleton(site) in own)
+    if cohort is not design.cohort and shared and _site_gives_label_away(design):
+        message = f"The external cohort '{cohort.name}' shares sites with training, where the site predicts the label"
+        yield Doubt.SHARED_EXTERNAL_SITES, f"{message}: {some_of(shared)}."
+
+
+def _of_sites(design: Design) -> Iterator[Note]:
+    sheet, rows = design.cohort.sheet, design.labelled_rows
+    sites = f"{counted(len(sites_of(sheet, rows)), 'site')} in '{sheet.site_column}'"
+    if design.why_shared:
+        why = f"The {sites} cannot be held out: {design.why_shared}."
+        if _site_gives_label_away(design):
+            raise Doubt.SITE_GIVES_LABEL.refusal(
+                f"{why} The site alone predicts the label, so a model could pass by recognising it. To accept a marked "
+                'result, write splits = { scheme = "kfold", folds = 5 }, and test on an external cohort. '
+                f"With two sites or more of each class, group_by in those splits and fewer folds will do. {_DISOWN}"
+            )
+        yield Doubt.SHARED_SITES, f"{why} The folds divide patients, so it may do worse at a new site. {_DISOWN}"
+    elif design.has_default_splits and design.settings.splits.group_by:
+        yield Doubt.SITES_HELD_OUT, f"Its five folds hold out whole sites, of the {sites}. {_DISOWN}"
+        if unplaced := sorted(row.slide_id for row in rows if row.slide_id not in sheet.sites):
+            slides_have = counted(len(unplaced), "slide has", "slides have")
+            yield Doubt.UNKNOWN_SITE, f"{slides_have} no site, and may be of any: {some_of(unplaced, 3)}. Fill it in."
+
+
+def _site_gives_label_away(design: Design) -> bool:
+    sheet = design.cohort.sheet
+    if design.is_no_shortcut(str(sheet.site_column)) or sheet.site_column in design.target.columns:
+        return False
+    site_of = {row.case_id: sheet.sites.get(row.slide_id) for row in design.labelled_rows}
+    return gives_label_away([(site_of[patient], stratum) for patient, stratum in design.strata.items()])
+
+
+def _of_left_out(design: Design) -> Iterator[Note]:
+    target, reviewed = design.target, Reviewed(design)
+    unlabelled = (row for row in design.rows if target.label(row) is None)
+    if left_out := [row.slide_id for row in unlabelled if reviewed.label(design.cohort, row) is None]:
+        lack = "no class" if target.classes else f"no {' or no '.join(target.columns[-2:])}"
+        yield (
+            Doubt.LEFT_OUT,
+            f"{counted(len(left_out), 'slide')} had {lack}, and so no part in any figure: {some_of(left_out)}.",
+        )
+    external = (row for cohort in design.external for row in cohort.sheet.rows if target.classes)
+    if strange := sorted(
+        {value for row in external if (value := row.get(target.columns[0])) and not target.label(row)}
+    ):
+        yield Doubt.LEFT_OUT, f"External slides with these labels have no class, and are left out: {some_of(strange)}."
+    if unnamed := design.unsplit_slides:
+        slides_are = counted(len(unnamed), "labelled slide is", "labelled slides are")
+        yield Doubt.NOT_IN_SPLITS, f"{slides_are} in no split file, and left out: {some_of(unnamed, 3)}."

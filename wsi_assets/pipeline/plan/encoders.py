@@ -1,0 +1,138 @@
+"""Resolve the encoders that a study names, and plan the HiDisc runs of those that it trains."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.encoders.catalog import ENCODER, ENCODERS, FIRST_ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.task import Planner
+from wsi_assets.errors import StudyError, blaming, suggest
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.registry import wanted_in
+from wsi_assets.pipeline.slide.feature_space import FeatureSpace
+from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
+from wsi_assets.pipeline.slide.scope import PretrainingScope
+from wsi_assets.plugins.finding import Plugins
+from wsi_assets.recipes import HiDiscSettings, Tiling
+from wsi_assets.scoring.seen import seen_by_weights
+from wsi_assets.study.schema import EncoderSettings, StudySettings
+
+_NETWORK_KEYS = ("architecture", "pooling", "input_px", "mean", "std")
+_SPEC_KEYS = (*_NETWORK_KEYS, "precision", "colour_profile", "stain", "max_patches", "storage")
+
+
+def feature_space(
+    study: StudySettings, name: str, plugins: Plugins | None = None, *, _within: tuple[str, ...] = ()
+) -> FeatureSpace:
+    """Resolve an entry of `[encoders]`, a built-in name, a plug-in's name or a timm model's hub id."""
+    plugins = plugins or Plugins(study.plugins, study.folder)
+    if name in study.encoders and name not in _within:
+        with blaming(f"encoders.{name}"):
+            return _from_table(study, name, plugins, (*_within, name))
+    return named_space(name, study.tiling, plugins, others=[own for own in study.encoders if own not in _within])
+
+
+def named_space(
+    name: str, tiling: Tiling, plugins: Plugins | None = None, *, others: Sequence[str] = ()
+) -> FeatureSpace:
+    """An encoder's own geometry applies wherever the study keeps the default."""
+    spec = _named_spec(name, plugins or Plugins(), others)
+    own = {key: getattr(spec, key) for key in ("mpp", "patch_px") if getattr(tiling, key) == getattr(Tiling(), key)}
+    tiling = replace(tiling, **{key: value for key, value in own.items() if value})
+    return FeatureSpace(name=name, encoder=spec, weights=None, tiling=tiling)
+
+
+def seen_by(space: FeatureSpace) -> frozenset[str]:
+    """Return the hashes of patients and files that a HiDisc encoder's weights carry, from this study or another."""
+    return seen_by_weights(space.weights.path) if space.weights else frozenset()
+
+
+def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSpec:
+    if name in ENCODERS:
+        return ENCODERS[name]
+    if "/" in name:
+        rows = (spec for spec in FIRST_ENCODERS.values() if spec.hub_id == name and spec.pooling != "stage3_mean")
+        return next(rows, EncoderSpec(hub_id=name))
+    if found := plugins.find(ENCODER, name):
+        return spec_of_plugin(found)
+    raise StudyError(
+        f"There is no encoder '{name}'. {suggest(name, [*plugins.names(ENCODER), *ENCODERS, *others])} "
+        "A timm model goes by its hub id, such as 'timm/resnet18.a1_in1k', and a plug-in's file goes in plugins."
+    )
+
+
+def _adjusts_its_namesake(name: str, table: EncoderSettings, plugins: Plugins) -> bool:
+    if name in FIRST_ENCODERS or name in plugins.names(ENCODER):
+        return True
+    stands_alone = table.architecture if table.weights else table.method
+    return not stands_alone and (name in ENCODERS or plugins.find(ENCODER, name) is not None)
+
+
+def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple[str, ...]) -> FeatureSpace:
+    table = study.encoders[name]
+    if (parent := study.encoders.get(table.base or "")) and parent.method:
+        raise StudyError(f"'{table.base}' is trained by this study, so it cannot be a base. Name its weights file.")
+    if table.base or _adjusts_its_namesake(name, table, plugins):
+        base = feature_space(study, table.base or name, plugins, _within=within)
+    elif table.method and not table.weights:
+        input_px = table.patch_px or study.tiling.patch_px
+        from_scratch = EncoderSpec(architecture="resnet50", input_px=input_px, mean=(0, 0, 0), std=(1, 1, 1))
+        base = FeatureSpace(name=name, encoder=from_scratch, weights=None, tiling=study.tiling)
+    elif table.architecture and table.weights:
+        base = FeatureSpace(name=name, encoder=EncoderSpec(), weights=None, tiling=study.tiling)
+    else:
+        raise StudyError("It needs a base encoder, or else a timm architecture and its weights.")
+    if base.encoder.plugin and (stray := sorted(table.model_fields_set & {"architecture", "pooling"})):
+        raise StudyError(f"{stray[0]} has no effect on a plug-in, whose code decides that. Remove it.")
+    if table.weights and not table.weights.is_file():
+        raise StudyError(f"The weights {table.weights} do not exist. Correct the path.")
+
+    def given(*keys: str) -> dict[str, Any]:
+        return table.model_dump(include=set(keys), exclude_none=True)
+
+    return FeatureSpace(
+        name=name,
+        encoder=replace(base.encoder, **given(*_SPEC_KEYS)),
+        weights=SourceFile.read("weights", table.weights) if table.weights else base.weights,
+        tiling=replace(base.tiling, **given("mpp", "patch_px", "overlap")),
+    )
+
+
+class EncoderPlan(NamedTuple):
+    space: FeatureSpace
+    seen: frozenset[str]
+    """Hashes of the patients and files that trained it."""
+    hidisc: HiDiscSettings | None = None
+    outputs: Sequence[AnyOutput] = ()
+    """What the study makes to train it."""
+
+
+def plan_hidisc(
+    start: FeatureSpace,
+    settings: HiDiscSettings,
+    cohort: CohortPlan,
+    rows: Sequence[SheetRow],
+    *,
+    planner: Planner,
+    run: str,
+) -> EncoderPlan:
+    if not all(leaf.settings.slides for leaf in cohort.leaves):
+        raise StudyError(f"HiDisc needs pixels, and cohort '{cohort.name}' brings features.")
+    scope = PretrainingScope(
+        planner=planner,
+        cohort=cohort.name,
+        subject=run,
+        partition=run,
+        slides=[(row, own.slide) for row in rows if (own := cohort.located.get(row.slide_id)) and own.slide],
+        balance_column=cohort.sheet.column(settings.balance_by) if settings.balance_by else None,
+        encoder=start.encoder,
+        start=start.weights if isinstance(start.weights, SourceFile) else None,
+        tiling=replace(start.tiling, overlap=0.0),  # Two patches that share pixels would be too easy a pair.
+        settings=settings,
+        seen_by_start=seen_by(start),
+    )
+    trained = scope.output(HidiscEncoderStage.of)
+    return EncoderPlan(replace(start, weights=trained), trained.inputs.hashes, settings, [*wanted_in(scope)])

@@ -1,0 +1,292 @@
+"""Join an experiment's design to its files, its encoders, its subgroups and the model that it starts from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import plain
+from wsi_assets.cohorts.splits import Part
+from wsi_assets.doubts import Doubt, Note, marks_among
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import Output
+from wsi_assets.engine.task import Planner
+from wsi_assets.errors import StudyError, blaming, some_of
+from wsi_assets.heatmaps.drawn_classes import canonical
+from wsi_assets.models.catalog import read_description, row_of
+from wsi_assets.pipeline.experiment.deployed_model import model_of
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
+from wsi_assets.pipeline.experiment.report import ReportStage
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds, SelectedSlide, Subgroups
+from wsi_assets.pipeline.experiment.statistics import StatisticsStage
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.plan.encoders import EncoderPlan
+from wsi_assets.pipeline.plan.feature_folders import bag_source
+from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.registry import wanted_in
+from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
+from wsi_assets.recipes import ModelRecipe
+from wsi_assets.scoring.model_folder import ModelFolder
+
+_MOST_GROUPS, _MOST_NUMBERS_AS_GROUPS = 200, 10
+Start = ExperimentScope | ModelFolder
+_OF_THE_NETWORK = ("hidden_width", "standardise")
+
+
+def subgroups_of(design: Design) -> tuple[Subgroups, ...]:
+    """Return the groups of each column. `leave_one_out` adds its own column, since each group's result is its point."""
+    settings, sheet = design.settings, design.cohort.sheet
+    held_out = [str(settings.splits.group_by)] if settings.splits.scheme == "leave_one_out" else []
+    categorical = set(map(sheet.column, (*settings.categorical, *filter(None, [settings.splits.group_by]))))
+    found = []
+    for column in dict.fromkeys(map(sheet.column, (*settings.subgroups, *held_out))):
+        texts = {text for row in design.rows if (text := stated(row.get(column)))}
+        if not texts:
+            raise StudyError(f"The column '{column}' has no value in these rows. Remove it from subgroups.")
+        is_numeric = len(texts) > _MOST_NUMBERS_AS_GROUPS and sum(map(looks_like_a_number, texts)) > 0.9 * len(texts)
+        group_of = (_thirds if is_numeric and column not in categorical else _categories)(design, column)
+        slides = (
+            (cohort.name, row.case_id, row.slide_id, group_of(text) if (text := stated(row.get(column))) else None)
+            for cohort, row in design.slides
+        )
+        found.append(Subgroups(column, tuple(slides)))
+    return tuple(found)
+
+
+def _categories(design: Design, column: str) -> Callable[[str], str]:
+    texts = [text for _, row in design.slides if (text := stated(row.get(column)))]
+    first_spelling = {plain(text): text for text in reversed(texts)}
+    if len(first_spelling) > _MOST_GROUPS:
+        raise StudyError(
+            f"The column '{column}' has {len(first_spelling)} different values, and the limit for subgroups is "
+            f"{_MOST_GROUPS}. Merge some in a column of their own."
+        )
+    return lambda text: first_spelling[plain(text)]
+
+
+def _thirds(design: Design, column: str) -> Callable[[str], str]:
+    """Cut at the thirds of the experiment's own patients."""
+    cohorts: list[Sequence[SheetRow]] = [design.rows, *(other.sheet.rows for other in design.external)]
+    remedy = f' If it holds categories, set categorical = ["{column}"].'
+    numbers = {text: own for rows in cohorts for text, own in read_numbers(rows, column, remedy=remedy).items()}
+    by_patient = {row.case_id: numbers[text] for row in design.rows if (text := stated(row.get(column)))}
+    low, high = np.quantile(list(by_patient.values()), [1 / 3, 2 / 3], method="lower").tolist()
+    names = (f"up to {low:.10g}", f"over {low:.10g}, up to {high:.10g}", f"over {high:.10g}")
+    return lambda text: names[(numbers[text] > low) + (numbers[text] > high)]
+
+
+def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
+    """Return the experiment with its start's network, and with the patients that the start has seen."""
+    name = experiment.settings.init_from
+    if isinstance(start, ModelFolder):
+        theirs, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
+    else:
+        first = (one.hashes for one in start.folds[0] if one.part in {"train", "val"})
+        theirs, seen = start.recipe, start.seen_by_encoders[0].union(*first)
+        if (start.spaces[0] or experiment.spaces[0]) and {start.space} != {
+            *filter(None, experiment.spaces),
+            experiment.space,
+        }:
+            raise StudyError(
+                f"init_from needs the same features, and '{name}' has another encoder. Give both the same."
+            )
+    named = start.encoder_name if isinstance(start, ModelFolder) else start.bag_source.encoder
+    if named and (ours := experiment.bag_source.encoder) not in {None, named}:
+        raise StudyError(f"init_from needs the same features, and '{name}' takes those by {named}, not {ours}.")
+    started = replace(
+        experiment,
+        start=start,
+        recipe=_shaped_like(experiment, theirs),
+        seen_by_start=seen,
+    )
+    if (tested := started.patients_seen_by_start("test", "external")) and not experiment.settings.allow_seen_patients:
+        raise Doubt.SEEN_PATIENTS.refusal(
+            f"init_from names '{name}', which trained on {len(tested)} of the tested patients: {some_of(tested)}. "
+            "It knows them by their id, or by a file's content. Start from a model of other patients. If only the ids "
+            "are the same, give this cohort an id_prefix."
+        )
+    return started
+
+
+def doubts_of_seen(experiment: ExperimentScope) -> Iterator[Note]:
+    """Yield what its start or its encoder has seen, or may have, of the patients that it holds out."""
+    start = f"'{experiment.settings.init_from}'"
+    if seen := experiment.seen_patients:
+        who = start if experiment.patients_seen_by_start("test", "external") else "Its encoder"
+        yield Doubt.SEEN_PATIENTS, f"{who} trained on {len(seen)} of the tested patients."
+    if experiment.start_has_unknown_patients or experiment.encoder_has_unknown_patients:
+        who = start if experiment.start_has_unknown_patients else "its encoder"
+        unknown = f"It is not known on which patients {who} trained, and they may be tested here."
+        if not experiment.settings.allow_seen_patients:
+            raise Doubt.UNKNOWN_START.refusal(
+                f"{unknown} If your own lab exported it, set WSI_ASSETS_SECRET_FILE to the secret of that export. "
+                "Otherwise set allow_seen_patients = true, which marks every result."
+            )
+        yield Doubt.UNKNOWN_START, unknown
+    held_out = ("val", "train") if experiment.settings.is_cross_fitted else ("val",)
+    if seen := experiment.patients_seen_by_start(*held_out):
+        what = "validation, intervals, risk groups and covariates' weights" if len(held_out) > 1 else "validation"
+        yield (
+            Doubt.SEEN_BY_START,
+            f"{start} trained on {len(seen)} of its patients, which flatters {what}: {some_of(seen)}.",
+        )
+
+
+def _shaped_like(experiment: ExperimentScope, theirs: ModelRecipe) -> ModelRecipe:
+    ours, chosen, name = experiment.recipe, experiment.settings.training, experiment.settings.init_from
+    if unsuited := [one.model for one in (ours, theirs) if row_of(one).batching in {"solved", "graphs"}]:
+        raise StudyError(
+            f"{unsuited[0]} has no layers that carry over to other data, so init_from does not work with it."
+        )
+    if len({one.plugin or row_of(one).network.partition(":")[0] for one in (ours, theirs)}) > 1:
+        raise StudyError(
+            f"init_from needs the same network, and '{name}' is {theirs.model}"
+            + (
+                ", from another version of the plug-in."
+                if ours.model == theirs.model
+                else f'. Set model = "{theirs.model}".'
+            )
+        )
+    shape = {key: getattr(theirs.training, key) for key in _OF_THE_NETWORK}
+    if clashing := [key for key, value in shape.items() if chosen.get(key, value) != value]:
+        raise StudyError(f"training.{clashing[0]} follows '{name}', where it is {shape[clashing[0]]}. Remove it.")
+    return replace(ours, training=replace(ours.training, **shape), clam=replace(ours.clam, size=theirs.clam.size))
+
+
+def experiment_scope(
+    design: Design, encoders: Sequence[EncoderPlan], made_by: FeatureSpace | None, planner: Planner
+) -> ExperimentScope:
+    """`encoders` has one entry per fold, or none where the cohort brings its features."""
+    spaces = tuple(encoders[fold].space if encoders else None for fold in range(len(design.parts)))
+    sampling = [space.name for space in (*spaces, made_by) if space and space.encoder.max_patches]
+    if sampling and design.recipe.task == "detection":
+        raise StudyError(
+            f"Encoder '{sampling[0]}' has max_patches, and a sample could miss the small focus that detection looks "
+            "for. Name an encoder without it."
+        )
+    reviewed = Reviewed(design)
+    slides = [
+        SelectedSlide(
+            cohort=cohort.name,
+            row=row,
+            label=design.target.label(row),
+            is_external=cohort is not design.cohort,
+            located=cohort.found.get(row.slide_id),
+            bag=bag_file(design.read_as[cohort], row.slide_id),
+            annotations=cohort.annotations.get(row.slide_id, {}),
+            annotation_classes=_annotation_classes(cohort, row.slide_id),
+        )
+        for cohort, row in design.slides
+    ]
+    return ExperimentScope(
+        planner=planner,
+        cohort=design.cohort.name,
+        subject=design.name,
+        partition=design.name,
+        settings=design.settings,
+        recipe=design.recipe,
+        class_of_value=design.target.class_of_value,
+        covariates=design.covariates.columns,
+        cohorts=[cohort.scope for cohort in design.read_as.values()],
+        feature_checks=_feature_checks(design, made_by) if made_by else (),
+        slides=slides,
+        folds=_folds(design, reviewed, spaces),
+        spaces=spaces,
+        seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
+        marks=tuple(marks_among(kind for kind, _ in reviewed.doubts())),
+        groups=design.held_out_groups,
+        bag_source=bag_source(design.read_as, design.folder),
+        subgroups=subgroups_of(design),
+        facts=_facts(design, reviewed, encoders[0] if encoders else None),
+    )
+
+
+def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
+    if experiment.members:
+        yield from (experiment.output(ExperimentInputsStage.of), experiment.output(StatisticsStage.of))
+        yield experiment.output(ReportStage.of)
+        yield from filter(None, [model_of(experiment)])
+        return
+    spaces = list(dict.fromkeys(filter(None, experiment.spaces)))
+    if (seen := experiment.seen_patients) and not experiment.settings.allow_seen_patients:
+        with blaming(f"experiments.{experiment.subject}"):
+            raise Doubt.SEEN_PATIENTS.refusal(
+                f"Encoder '{spaces[0].name}' trained on {len(seen)} of the tested patients: {some_of(seen)}. "
+                'Train it on another cohort or with fit_on = "fold", or set allow_seen_patients = true, '
+                "which marks every result."
+            )
+    # Unlabelled slides are encoded too, so that a label that comes later costs no encoding.
+    scopes = [slide.located.slide for slide in experiment.slides if slide.located and slide.located.slide]
+    yield from (space.features(slide) for space in spaces for slide in scopes)
+    for scope in (*experiment.fold_scopes, experiment):
+        yield from wanted_in(scope)
+
+
+def bag_file(cohort: CohortPlan, slide_id: str) -> SourceFile | None:
+    return located.file if (located := cohort.found.get(slide_id)) and not located.slide else None
+
+
+def _feature_checks(design: Design, space: FeatureSpace) -> tuple[Output[FeatureCheckStage], ...]:
+    pairs = zip(design.read_as[design.cohort].leaves, design.cohort.leaves, strict=True)
+    return tuple(bags.scope.output(FeatureCheckStage.of, slides.scope, space) for bags, slides in pairs)
+
+
+def _annotation_classes(cohort: CohortPlan, slide_id: str) -> tuple[str, ...]:
+    return next(
+        canonical(leaf.settings.annotation_classes) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide
+    )
+
+
+def _folds(design: Design, reviewed: Reviewed, spaces: Sequence[FeatureSpace | None]) -> Folds:
+    @cache
+    def example(cohort: CohortPlan, slide_id: str, part: Part, space_index: int) -> Example:
+        row, space = cohort.sheet.by_slide[slide_id], spaces[space_index]
+        files = design.read_as[cohort].located if part == "train" else design.read_as[cohort].found
+        file, slide, _ = files.get(slide_id) or (None, None, False)
+        return Example(
+            cohort.name,
+            slide_id,
+            row.case_id,
+            label=reviewed.label(cohort, row) if part == "train" else design.target.label(row),
+            part=part,
+            bag=space.features(slide) if space and slide else file,
+            file=file,
+            covariates=design.covariates_of(cohort, row),
+            is_unfit=part != "external" and slide_id in cohort.unfit,
+            reviewed_label=reviewed.corrected.get((cohort.name, slide_id)) if part == "val" else None,
+        )
+
+    external = [(cohort, row.slide_id) for cohort in design.external for row in cohort.sheet.rows]
+    return tuple(
+        (
+            *(example(design.cohort, slide_id, part, space_index) for slide_id, part in parts.items()),
+            *(example(cohort, slide_id, "external", space_index) for cohort, slide_id in external),
+        )
+        for parts, space_index in zip(reviewed.parts, map(spaces.index, spaces), strict=True)
+    )
+
+
+def _facts(design: Design, reviewed: Reviewed, encoder: EncoderPlan | None) -> dict[str, object]:
+    predicted = {"target": design.target.columns} if design.recipe.outcome else {}
+    return {
+        **predicted,
+        **({"init_from": design.settings.init_from} if design.settings.init_from else {}),
+        **({"covariates": design.covariates.columns} if design.covariates.columns else {}),
+        **({"stratified_by": design.stratified_by} if design.stratified_by != design.target.columns[0] else {}),
+        **({"corrected_labels": len(reviewed.corrected)} if reviewed.corrected else {}),
+        **({"unfit_slides": len(reviewed.unfit)} if reviewed.unfit else {}),
+        "folds": len(design.parts),
+        "splits": design.settings.splits,
+        "label_fraction": design.settings.label_fraction,
+        "external": [cohort.name for cohort in design.external],
+        "presets": sorted(
+            {leaf.settings.preset for leaf in design.cohort.leaves if leaf.settings.slides and design.folder is None}
+        ),
+        "weights": encoder.space.encoder.hub_id if encoder and not encoder.space.weights else None,
+        "hidisc": encoder.hidisc if encoder else None,
+    }

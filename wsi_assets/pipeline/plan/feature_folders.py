@@ -1,0 +1,166 @@
+"""Which of a cohort's folders of features an experiment reads, and how a file of no cohort is set before a model."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+
+from wsi_assets.bags.provenance import encoder_called, encoder_of_folder
+from wsi_assets.engine.sources import Kind, SourceFile
+from wsi_assets.engine.task import Planner
+from wsi_assets.errors import StudyError, some_of, suggest
+from wsi_assets.pipeline.experiment.scope import BagSource
+from wsi_assets.pipeline.plan.cohort_files import load_segmentation
+from wsi_assets.pipeline.plan.cohorts import UNNAMED, CohortPlan
+from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.recipes import Tiling
+from wsi_assets.scoring.model_folder import ModelFolder, rules_for
+from wsi_assets.slides.files import BAG_SUFFIXES
+from wsi_assets.slides.presets import Segmentation, adjusted
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.study.schema import CohortSettings, InboxSettings, StudySettings
+
+
+def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
+    """Return the folder of features that `encoder` means, or None if slides are to be encoded.
+
+    Where a folder and an encoder have the same name, the folder is meant.
+    """
+    names = cohort.folder_names
+    if encoder in names:
+        return encoder
+    if cohort.has_slides and (encoder or not names):
+        return None
+    if encoder and names == [UNNAMED]:
+        raise StudyError(f"Cohort '{cohort.name}' brings its own features. Remove encoder.")
+    if encoder:
+        raise StudyError(
+            f"Cohort '{cohort.name}' has no slides, and no features '{encoder}'. {suggest(encoder, names)}"
+        )
+    if len(names) != 1:
+        choice = f"Name one with encoder: {some_of(names)}" if names else "Its parts share no folder's name"
+        raise StudyError(f"Cohort '{cohort.name}' has several folders of features. {choice}.")
+    return names[0]
+
+
+def read_as(external: CohortPlan, own: CohortPlan, folder: str | None, encoder: str | None) -> CohortPlan:
+    """Return the external cohort as the experiment reads it: its slides, or its matching folder."""
+    names = external.folder_names
+    if folder is None and external.has_slides:
+        return external
+    if (wanted := encoder if folder is None else folder) in names or (
+        len(names) == 1 and not _is_another(names[0], own)
+    ):
+        return external.of_folder(wanted if wanted in names else names[0])
+    remedy = f"Name its folder '{wanted}'." if names else "It has only slides."
+    raise StudyError(f"'{external.name}' needs features made like those of '{own.name}'. {remedy}")
+
+
+def encoder_that_made(cohort: CohortPlan, folder: str | None) -> str | None:
+    """Return the encoder that `made_by` names for this folder of features, if it names one."""
+    names = {_made_by(leaf.settings, folder) for leaf in cohort.leaves if folder is not None}
+    if len(names) > 1:
+        raise StudyError(f"The parts of '{cohort.name}' differ in made_by. Name one encoder in all of them.")
+    return next(iter(names), None)
+
+
+def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, theirs: str | None) -> None:
+    """Refuse to start from a model of another folder. Bags often state only their width, so the names must decide."""
+    if folder and theirs and folder != theirs and (_is_another(theirs, own) or _is_another(folder, start)):
+        raise StudyError(
+            f"init_from needs the same features, and it names a model of '{theirs}', where this "
+            f"experiment reads '{folder}'. Give both the same encoder."
+        )
+
+
+def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
+    """Refuse bags whose folders name different encoders. `read` is as a design's `read_as`."""
+    own, *external = (dict(_encoders_named_in(cohort)) for cohort in read.values())
+    if len(named := own | {name: where for other in external for name, where in other.items()}) > 1:
+        found = " and ".join(f"{name} ({where})" for name, where in sorted(named.items()))
+        raise StudyError(
+            f"Going by their folders, its bags are by {found}. Make all with one encoder. If they are, say which in "
+            'each cohort, as in features = { uni = "FOLDER" }.'
+        )
+    return BagSource(folder or None, next(iter(own), None))
+
+
+def filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> str | None:
+    """Return the encoder that a bag's folder is of, if that is another than the model's."""
+    path, found = bag.path.resolve(), []
+    for cohort in study.cohorts.values() if study else ():
+        folders = ((name, own.resolve()) for name, own in cohort.features.items() if name and isinstance(own, Path))
+        found += [(len(own.parts), name, cohort) for name, own in folders if path.is_relative_to(own)]
+    _, name, holder = max(found, key=lambda one: (one[0], one[1] == model.feature_folder), default=(0, "", None))
+    if holder and model.feature_folder in holder.features:
+        return None if name == model.feature_folder else name
+    encoder = encoder_called(name) or encoder_of_folder(PurePath(bag.address).parent) or encoder_of_folder(path.parent)
+    return encoder if model.encoder_name not in {None, encoder} else None
+
+
+def _encoders_named_in(cohort: CohortPlan) -> Iterator[tuple[str, str]]:
+    """Yield each encoder with the cohort that has its bags. The study's name for a folder outranks its path."""
+    for leaf in (leaf for leaf in cohort.leaves if not leaf.settings.slides):
+        name = next(iter(leaf.settings.features))
+        stated = encoder_called(name) or encoder_called(leaf.settings.made_by.get(name, ""))
+        folders = {PurePath(one.file.address).parent for one in leaf.found.values() if not stated}
+        yield from ((encoder, leaf.name) for encoder in (stated, *map(encoder_of_folder, folders)) if encoder)
+
+
+def _is_another(name: str | None, cohort: CohortPlan) -> bool:
+    """Tell whether the cohort has a folder of this name. The caller knows that it reads a different one."""
+    return bool(name) and name in cohort.folder_names
+
+
+def _made_by(settings: CohortSettings, folder: str) -> str | None:
+    """Parts that call their only folder by different names are read together as `UNNAMED`."""
+    is_the_only = folder == UNNAMED and len(settings.features) == 1
+    return settings.made_by.get(next(iter(settings.features)) if is_the_only else folder)
+
+
+def kind_of(path: Path, segmentation: Segmentation) -> Kind:
+    return (
+        "bag file" if path.suffix.lower() in BAG_SUFFIXES else "patch folder" if segmentation.precut else "slide file"
+    )
+
+
+def rules_in(inbox: InboxSettings, study: StudySettings, path: Path, model: ModelFolder) -> Segmentation:
+    """An inbox's `mask` adjusts the preset that it names, or else its model's own rules."""
+    if "preset" in inbox.model_fields_set:
+        return load_segmentation(inbox.preset, inbox.mask, study.folder)
+    try:
+        return adjusted(rules_for(path, model), inbox.mask)
+    except ValueError as error:
+        raise StudyError(str(error)) from None
+
+
+def scan_scope(
+    planner: Planner,
+    file: SourceFile,
+    model: ModelFolder,
+    segmentation: Segmentation,
+    given_mpp: GivenMpp,
+    *,
+    name: str,
+    study: StudySettings | None = None,
+) -> ScanScope:
+    slide = SlideScope(
+        planner=planner,
+        cohort="",
+        subject=name,
+        partition="",
+        file=file,
+        given_mpp=given_mpp,
+        segmentation=segmentation,
+        tiling=Tiling(),
+    )
+    is_bag = file.kind == "bag file"
+    return ScanScope(
+        planner=planner,
+        cohort="",
+        subject=name,
+        partition="",
+        file=file,
+        slide=None if is_bag else slide,
+        model=model,
+        filed_as=filed_as(file, model, study) if is_bag else None,
+    )

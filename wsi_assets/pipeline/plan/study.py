@@ -1,0 +1,287 @@
+"""The plan of a whole study."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from wsi_assets.doubts import Note, marks_among
+from wsi_assets.encoders.catalog import DEFAULT_ENCODER, require_working
+from wsi_assets.engine.file_index import FileIndex
+from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.layout import store_of
+from wsi_assets.engine.task import Planner, Task
+from wsi_assets.errors import StudyError, blaming, some_of, suggest
+from wsi_assets.pipeline.experiment.scope import ExperimentScope
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.design_doubts import OpenShortcut, design_doubts, marks_of_files, open_shortcuts
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
+from wsi_assets.pipeline.plan.experiments import (
+    Start,
+    doubts_of_seen,
+    experiment_outputs,
+    experiment_scope,
+    starting_from,
+)
+from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
+from wsi_assets.pipeline.plan.reviews import Reviews
+from wsi_assets.pipeline.registry import wanted_in, with_needs
+from wsi_assets.plugins.finding import Plugins
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.study.loading import load_study
+from wsi_assets.study.schema import StudySettings
+from wsi_assets.study.sweeps import members_of
+
+
+class Plan:
+    """What a study wants now. It reads each file once, when first needed, so one run sees one study."""
+
+    def __init__(
+        self,
+        study: StudySettings,
+        *,
+        files: FileIndex | None = None,
+        planner: Planner | None = None,
+        reviews: Reviews | None = None,
+    ) -> None:
+        self.study = study
+        self.store = store_of(study.folder)
+        self.files = files or FileIndex(self.store)
+        self.planner = planner or Planner(self.store, device=study.compute.local_device)
+        self.reviews = reviews or Reviews(self.store)
+        self.plugins = Plugins(study.plugins, study.folder)
+        self._cohorts: dict[str, CohortPlan] = {}
+        self._designs: dict[str, Design] = {}
+        self._doubts: dict[str, list[Note]] = {}
+        self._shortcuts: dict[str, list[OpenShortcut]] = {}
+        self._encoders: dict[str, EncoderPlan] = {}
+        self._experiments: dict[str, ExperimentScope] = {}
+        self._outputs: dict[str, list[AnyOutput]] = {}
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(load_study(path))
+
+    def cohort(self, name: str, *, _within: tuple[str, ...] = ()) -> CohortPlan:
+        if name not in self.study.cohorts:
+            raise StudyError(f"There is no cohort '{name}'. {suggest(name, self.study.cohorts)}")
+        if name in _within:
+            raise StudyError(f"Cohort '{name}' combines itself. Remove it from combine.")
+        if name not in self._cohorts:
+            settings = self.study.cohorts[name]
+            with blaming(f"cohorts.{name}"):
+                sources = {part: self.cohort(part, _within=(*_within, name)) for part in settings.combine}
+                if settings.rescan_of and settings.rescan_of not in self.study.cohorts:
+                    raise StudyError(f"rescan_of names no cohort. {suggest(settings.rescan_of, self.study.cohorts)}")
+            self._cohorts[name] = CohortPlan(self.study, name, sources, self.planner, self.files, self.reviews)
+        return self._cohorts[name]
+
+    def known_experiment(self, name: str) -> str:
+        """Check an experiment's name without reading its sheet."""
+        if name in self.study.sweeps:
+            raise StudyError(f"'{name}' is a sweep. Name one of its experiments: {some_of(self.study.sweeps[name])}.")
+        if name not in self.study.experiments:
+            raise StudyError(f"There is no experiment '{name}'. {suggest(name, self.study.experiments)}")
+        return name
+
+    def design(self, name: str) -> Design:
+        if self.known_experiment(name) not in self._designs:
+            settings = self.study.experiments[name]
+            with self._blaming_experiment(name):
+                external = [self.cohort(other) for other in dict.fromkeys(settings.external)]
+                for cohort in (self.cohort(settings.cohort), *external):
+                    cohort.require_clear_ids()
+                self._designs[name] = Design(self.study, name, self.cohort(settings.cohort), external, self.plugins)
+        return self._designs[name]
+
+    def experiment(self, name: str) -> ExperimentScope:
+        if name not in self._experiments:
+            design = self.design(name)
+            with self._blaming_experiment(name):
+                encoders, made_by = self._encoders_by_fold(design), encoder_that_made(design.cohort, design.folder)
+                scope = experiment_scope(
+                    design, encoders, self.encoder(made_by).space if made_by else None, self.planner
+                )
+                if start := design.settings.init_from:
+                    scope = starting_from(scope, self._start(start))
+                    if source := start in self.study.experiments and self.design(start):
+                        require_same_folder(design.cohort, design.folder, source.cohort, source.folder)
+                members = tuple(map(self.experiment, members_of(self.study, name)))
+                scope = replace(scope, members=members, held_out=design.held_out(design.cohort))
+                self._doubts[name] = [*design_doubts(design, self.shortcuts(name)), *doubts_of_seen(scope)]
+            kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in (scope, *members) for kind in one.marks]
+            self._experiments[name] = replace(
+                scope, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)])))
+            )
+        return self._experiments[name]
+
+    def doubts(self, experiment: str) -> list[Note]:
+        self.experiment(experiment)
+        return self._doubts[experiment]
+
+    def shortcuts(self, experiment: str) -> list[OpenShortcut]:
+        if experiment not in self._shortcuts:
+            self._shortcuts[experiment] = open_shortcuts(self.design(experiment))
+        return self._shortcuts[experiment]
+
+    def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
+        """Plan an encoder by its name. One that is fitted per fold needs the design and the fold."""
+        if (run := self.hidisc_run(name, design, fold)) not in self._encoders:
+            start, table = feature_space(self.study, name, self.plugins), self.study.encoders.get(name)
+            with blaming(f"encoders.{name}"):
+                require_working(start.encoder, start.weights_path)
+                if table is None or table.method is None:
+                    self._encoders[run] = EncoderPlan(start, seen=seen_by(start))
+                    return self._encoders[run]
+                if table.cohort:
+                    cohort, rows = self.cohort(table.cohort), self.cohort(table.cohort).rows_where(table.where)
+                elif design:
+                    cohort, rows = design.cohort, design.training_rows(fold)
+                else:
+                    raise StudyError("It is fitted per fold, so only an experiment can use it.")
+                self._encoders[run] = plan_hidisc(start, table.hidisc, cohort, rows, planner=self.planner, run=run)
+        return self._encoders[run]
+
+    def hidisc_run(self, encoder: str, design: Design | None, fold: int) -> str:
+        """Name one training of an encoder. Unless it is fitted per fold, that is the encoder's own name."""
+        per_fold = encoder in self.study.encoders and self.study.encoders[encoder].fit_on == "fold"
+        return f"{encoder}.{design.sweep or design.name}.{fold}" if design and per_fold else encoder
+
+    @property
+    def cohorts(self) -> list[CohortPlan]:
+        return [self.cohort(name) for name in self.study.cohorts]
+
+    @property
+    def experiments(self) -> list[ExperimentScope]:
+        return [self.experiment(name) for name in self.study.experiments]
+
+    @property
+    def names(self) -> list[str]:
+        """All that can be asked for by name."""
+        return [*self.study.cohorts, *self.cohort_trained_encoders, *self.study.sweeps, *self.study.experiments]
+
+    def encoder_of(self, experiment: str) -> str | None:
+        """Return the name of the experiment's encoder, or None if it reads features made elsewhere."""
+        settings = self.study.experiments[experiment]
+        with self._blaming_experiment(experiment):
+            folder = chosen_folder(self.cohort(settings.cohort), settings.encoder)
+        return settings.encoder or DEFAULT_ENCODER if folder is None else None
+
+    def fixed_encoders(self) -> list[str]:
+        """Return the encoders in use that the study does not train, from `study.toml` alone."""
+        names = [name for cohort in self.study.cohorts.values() for name in cohort.encoders]
+        return sorted(
+            {*names, *filter(None, map(self.encoder_of, self.study.experiments))} - self.study.trained_encoders
+        )
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """Everything but scans, which are planned as they arrive. Each task comes after those that it needs."""
+        return self.tasks_of(self.names)
+
+    def tasks_of(self, names: Collection[str]) -> list[Task]:
+        """Return the tasks of these cohorts, encoders, sweeps and experiments."""
+        wanted = {*names, *(member for name in names for member in self.study.sweeps.get(name, ()))}
+        outputs = [
+            output
+            for cohort in self.cohorts
+            if cohort.name in wanted
+            for output in self._cohort_outputs_with_features(cohort)
+        ]
+        outputs += [
+            one for name in self.cohort_trained_encoders if name in wanted for one in self.encoder(name).outputs
+        ]
+        outputs += [
+            output for name in self.study.experiments if name in wanted for output in self._experiment_outputs(name)
+        ]
+        return with_needs(output.task for output in outputs)
+
+    @cached_property
+    def tasks_by_partition(self) -> dict[tuple[str, str], list[Task]]:
+        """Keyed by asset and partition. A slide has one patch bag for each geometry in use."""
+        grouped = defaultdict(list)
+        for task in self.tasks:
+            grouped[task.asset, task.partition].append(task)
+        return dict(grouped)
+
+    @property
+    def cohort_trained_encoders(self) -> list[str]:
+        """The encoders that the study trains once, on a cohort, and not per fold."""
+        return [name for name, table in self.study.encoders.items() if table.cohort]
+
+    def _blaming_experiment(self, name: str) -> AbstractContextManager[None]:
+        """A sweep's member has no table of its own in `study.toml`."""
+        return blaming(f"experiments.{self.study.sweep_of(name) or name}")
+
+    def _encoders_by_fold(self, design: Design) -> list[EncoderPlan]:
+        encoder = self.encoder_of(design.name)
+        return [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
+
+    def _start(self, name: str) -> Start:
+        if name in self.study.experiments or name in self.study.sweeps:
+            if self.study.experiments[self.known_experiment(name)].init_from:
+                raise StudyError(f"'{name}' has an init_from of its own. Export it, and name that folder.")
+            return self.experiment(name)
+        if not (folder := self.study.folder / Path(name).expanduser()).is_dir():
+            raise StudyError(
+                f"init_from names neither an experiment nor a folder. {suggest(name, self.study.experiments)}"
+            )
+        return ModelFolder.load(folder)
+
+    def _cohort_outputs(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        cohort.require_clear_ids()
+        for source in cohort.sources.values():
+            yield from self._cohort_outputs(source)
+        for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
+            yield from wanted_in(scope)
+
+    def _cohort_outputs_with_features(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
+        yield from self._cohort_outputs(cohort)
+        for name in cohort.settings.encoders:
+            with blaming(f"cohorts.{cohort.name}"):
+                encoder = self.encoder(name)
+            yield from (*encoder.outputs, *map(encoder.space.features, cohort.slides))
+
+    def _experiment_outputs(self, name: str) -> list[AnyOutput]:
+        if name not in self._outputs:
+            design, scope = self.design(name), self.experiment(name)
+            self._outputs[name] = [
+                *(output for cohort in (design.cohort, *design.external) for output in self._cohort_outputs(cohort)),
+                *(output for encoder in self._encoders_by_fold(design) for output in encoder.outputs),
+                *(output for member in scope.members for output in self._experiment_outputs(member.subject)),
+                *experiment_outputs(scope),
+            ]
+        return self._outputs[name]
+
+
+# The partition keys of a study's assets. They follow from the sheets alone, with no look at a slide.
+
+
+class Partitions(NamedTuple):
+    slides: list[str]
+    cohorts: list[str]
+    hidisc_runs: list[str]
+    experiments: list[str]
+    folds: list[str]
+
+
+def wanted_partitions(plan: Plan) -> Partitions:
+    with_slides = [cohort for cohort in plan.cohorts if cohort.settings.slides]
+    designs = [plan.design(name) for name in plan.study.experiments]
+    per_fold = (
+        plan.hidisc_run(encoder, design, fold)
+        for design in designs
+        if (encoder := plan.encoder_of(design.name) or "") in plan.study.trained_encoders
+        for fold in range(len(design.parts))
+    )
+    return Partitions(
+        slides=[cohort.partition_of(row.slide_id) for cohort in with_slides for row in cohort.sheet.rows],
+        cohorts=list(plan.study.cohorts),
+        hidisc_runs=list(dict.fromkeys([*plan.cohort_trained_encoders, *per_fold])),
+        experiments=list(plan.study.experiments),
+        folds=[str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
+    )

@@ -1,0 +1,195 @@
+"""One file and the model that is to read it, as their stages see them."""
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from wsi_assets.digests import digest
+from wsi_assets.encoders.encoder import Encoder, Features
+from wsi_assets.encoders.weights import spec_of, tiling_of
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import Output
+from wsi_assets.engine.task import Scope
+from wsi_assets.pipeline.experiment.heatmap import (
+    BagMapStage,
+    Checkpoint,
+    FoldReader,
+    HeatmapStage,
+    HeatmapSubject,
+    StatedScore,
+)
+from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureSpace, encoding
+from wsi_assets.pipeline.slide.features import FeaturesStage
+from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
+from wsi_assets.plugins.finding import stated_plugin
+from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.recipes import HeatmapSettings
+from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
+
+if TYPE_CHECKING:
+    from wsi_assets.bags.writing import Rows
+    from wsi_assets.pipeline.slide.features import EarlierSample
+    from wsi_assets.slides.patches import PatchBag
+    from wsi_assets.slides.slide import Slide
+    from wsi_assets.study.schema import StudySettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledFeaturesStage(FeaturesStage):
+    """The features of an evenly spread sample of a scan's patches."""
+
+    name = "sampled_features"
+    is_asset = asset_per_encoder = False
+
+    model: ModelFolder
+
+    def encode(
+        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, earlier: "EarlierSample | None", draft: Draft
+    ) -> tuple["PatchBag", Generator["Rows"]]:
+        import torch
+
+        from wsi_assets.encoders.encoder import encode_patches
+        from wsi_assets.models.aggregator import cached_model
+        from wsi_assets.objectives.calibration import ClassCalibration
+        from wsi_assets.scoring.patch_sampling import sample_until_stable
+        from wsi_assets.scoring.trust import Trust
+        from wsi_assets.slides.patches import Indices
+
+        torch.set_num_threads(draft.cores)
+        networks = [cached_model(self.model.folder / member.checkpoint, None) for member in self.model.members]
+        calibration, encoded = Trust.load(self.model.folder, self.model.task).calibration, 0
+        assert isinstance(calibration, ClassCalibration), "An inbox refuses early_stop for a number."
+
+        def encode(indices: Indices) -> Features:
+            nonlocal encoded
+            features = []
+            some = replace(bag, coords=bag.coords[indices])
+            with closing(encode_patches(slide, some, encoder, cores=draft.cores)) as batches:
+                for batch in batches:
+                    features.append(batch)
+                    draft.report((encoded := encoded + len(batch)) / len(bag))
+            return np.concatenate(features)
+
+        def classify(features: Features) -> int:
+            return calibration.call(np.array([one.probabilities(torch.from_numpy(features)) for one in networks]))
+
+        chosen, features = sample_until_stable(bag, encode, classify)
+        return replace(bag, coords=bag.coords[chosen]), (rows for rows in [(np.arange(len(chosen)), features)])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ScanScope(Scope):
+    partitioned_by = ("scans",)
+
+    file: SourceFile
+    slide: SlideScope | None
+    """None for a bag made elsewhere."""
+    model: ModelFolder
+    filed_as: str | None = None
+    """Another encoder than the model's, if the bag lies in a folder of that one's features."""
+    samples_patches: bool = False
+    covariates: Mapping[str, str] = field(default_factory=dict)
+    score: StatedScore | None = None
+    """Once it is known, for the heatmap."""
+
+    @classmethod
+    def occurs_in(cls, study: "StudySettings") -> bool:
+        return bool(study.inboxes)
+
+    @cached_property
+    def bags(self) -> tuple[BagFile, ...]:
+        """One for each of the model's members, or none if the model cannot encode."""
+        if self.slide is None:
+            return (self.file,) * len(self.model.members)
+        if self.samples_patches and self._spaces:
+            sample = SampledFeaturesStage(**vars(encoding(self.slide, self._spaces[0])), model=self.model)
+            return (self.slide.plan(sample),) * len(self._spaces)
+        return tuple(space.features(self.slide) for space in self._spaces)
+
+    @property
+    def plugin(self) -> Plugin | None:
+        return stated_plugin(self.model.plugin) if self.model.plugin else None
+
+    @property
+    def is_seen_by_model(self) -> bool | None:
+        """A remote slide is known for a copy of one on a disk only once its mask has been made."""
+        mask = self.file.remote and self.slide and self.slide.output(TissueMaskStage.of).artifact.metadata()
+        of_copy = mask.summary.get("hash_of_copy") if mask else None
+        return self.model.has_seen(hashes=[*self.file.hashes, *filter(None, [of_copy])])
+
+    def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
+        """Return None where there are no pixels, no encoder or nothing to show."""
+        if not (self.slide and self.bags and self.model.sees_image):
+            return None
+        readers = tuple(
+            FoldReader(fold, checkpoint, bag, self._spaces[fold])
+            for fold, checkpoint in self._checkpoints(folds).items()
+            if isinstance(bag := self.bags[fold], Output)
+        )
+        mask = self.slide.output(TissueMaskStage.of)
+        return self.plan(
+            HeatmapStage(
+                slide=self.file,
+                mask=mask,
+                readers=readers,
+                settings=self._for_its_class(settings),
+                subject=self._subject,
+                plugin=self.plugin,
+            )
+        )
+
+    def bag_map(
+        self, settings: HeatmapSettings, folds: list[int] | None, source_mpp: float | None
+    ) -> Output[BagMapStage]:
+        stage = BagMapStage(
+            bag=self.file,
+            source_mpp=source_mpp,
+            checkpoints=self._checkpoints(folds),
+            model=self.model,
+            filed_as=self.filed_as,
+            settings=self._for_its_class(settings),
+            subject=self._subject,
+            plugin=self.plugin,
+        )
+        return self.plan(stage)
+
+    def _for_its_class(self, settings: HeatmapSettings) -> HeatmapSettings:
+        """The class that it was given need not be the folds' likeliest: covariates or a threshold may decide."""
+        given = self.score.predicted if self.score and self.model.classes else None
+        return replace(settings, class_name=settings.class_name or given)
+
+    @property
+    def _subject(self) -> HeatmapSubject:
+        return HeatmapSubject(name=self.subject, seen_in_training=self.is_seen_by_model, score=self.score)
+
+    @cached_property
+    def _spaces(self) -> list[FeatureSpace]:
+        return [_space_of(member, self.model) for member in self.model.members if member.encoder_weights]
+
+    def _checkpoints(self, folds: list[int] | None) -> dict[int, Checkpoint]:
+        model = self.model
+        return {
+            fold: SourceFile("model", model.folder / model.members[fold].checkpoint, digest(model.identity, fold))
+            for fold in folds or range(len(model.members))
+        }
+
+
+def _space_of(member: FoldModel, model: ModelFolder) -> FeatureSpace:
+    provenance, weights = member.provenance, str(member.encoder_weights)
+    return FeatureSpace(
+        name=provenance["encoder"]["architecture"],
+        encoder=spec_of(provenance),
+        weights=_weights_of(model, weights),
+        tiling=tiling_of(provenance),
+    )
+
+
+def _weights_of(model: ModelFolder, name: str) -> SourceFile:
+    # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
+    return SourceFile("weights", model.folder / name, own := model.file_hashes[name], frozenset([own]), stat="")

@@ -1,0 +1,111 @@
+"""Train a network on some of a fold's bags."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
+
+from wsi_assets import machine
+from wsi_assets.bags.files import read_places_um
+from wsi_assets.engine.sources import reading_bags
+from wsi_assets.errors import StudyError
+from wsi_assets.machine import CPU
+from wsi_assets.models.aggregator import Aggregator, build_model, network_of, start_from
+from wsi_assets.models.bag_set import BagSet
+from wsi_assets.models.nagcn import degrees_vary
+from wsi_assets.models.training import Epoch, History, train
+from wsi_assets.objectives import objective_of
+from wsi_assets.pipeline.experiment.scope import LabelledBag
+from wsi_assets.pipeline.slide.features import unload_encoder
+from wsi_assets.recipes import ModelRecipe
+
+Group = Sequence[LabelledBag]
+"""The slides that make one bag."""
+_MEMORY_FOR_TRAINING, _MEMORY_FOR_VALIDATION = 0.3, 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldTraining:
+    recipe: ModelRecipe
+    fold: int
+    slides: Sequence[LabelledBag]
+    training_sizes: Mapping[str, int]
+    """The patches of each usable training slide."""
+    val_sizes: Mapping[str, int]
+    codebook: Path | None
+    start: Path | None
+    cores: int
+    device: str = CPU
+
+    @property
+    def training_bags(self) -> list[Group]:
+        return _grouped(self.slides, self.training_sizes)
+
+    def train(
+        self, training: Sequence[Group], *, seed: int, on_progress: Callable[[float], None]
+    ) -> tuple[Aggregator, History]:
+        settings, val = self.recipe.training, _grouped(self.slides, self.val_sizes)
+        if lack := objective_of(self.recipe).cannot_train([group[0].label for group in training]):
+            raise StudyError(f"Without its unusable slides, fold {self.fold} has {lack}.")
+
+        def report(epoch: Epoch) -> None:
+            likely_epochs = min(settings.max_epochs, max(settings.min_epochs, epoch.epoch) + settings.patience)
+            on_progress((epoch.epoch + 1) / likely_epochs)
+
+        if self.device != CPU:
+            unload_encoder()
+        torch.set_num_threads(self.cores)
+        threadpool_limits(self.cores, "blas")
+        torch.set_flush_denormal(True)  # Decaying weights become denormal, which CPUs multiply very slowly.
+        torch.manual_seed(seed)
+        try:
+            with reading_bags():
+                bags, val_bags = self.bag_set(training, _MEMORY_FOR_TRAINING), self.bag_set(val, _MEMORY_FOR_VALIDATION)
+                model = self._untrained(bags[0].features.shape[1]).to(self.device)
+                return model, train(model, bags, val_bags, rng=np.random.default_rng(seed), on_epoch=report)
+        finally:
+            torch.set_flush_denormal(False)  # The worker's next task must not depend on this one.
+
+    def bag_set(self, groups: Sequence[Group], memory_share: float = 0) -> BagSet:
+        return BagSet(
+            [[one.bag.path for one in group if one.bag] for group in groups],
+            objective_of(self.recipe).targets([group[0].label for group in groups]),
+            budget_bytes=int(machine.memory_bytes() * min(1, self.cores / machine.cores()) * memory_share),
+            with_coords=network_of(self.recipe).reads_coords,
+        )
+
+    @cached_property
+    def _lacks_coords(self) -> bool:
+        """If only some bags had them, having them could tell the label."""
+        used = (one for group in (*self.training_bags, *_grouped(self.slides, self.val_sizes)) for one in group)
+        return network_of(self.recipe).reads_coords and any(
+            one.bag and not read_places_um(one.bag.path) for one in used
+        )
+
+    def _untrained(self, width: int) -> Aggregator:
+        if self.codebook is None:
+            model = build_model(width, replace(self.recipe, without_coords=self._lacks_coords))
+            if self.start:
+                start_from(model, self.start)
+            return model
+        codebook = load_file(self.codebook)
+        settings, words = self.recipe.nagcn, len(codebook["codebook"])
+        if (averaged := settings.averaged) is None:
+            averaged = degrees_vary(settings, words, list(self.training_sizes.values()))
+        model = build_model(width, replace(self.recipe, nagcn=replace(settings, words=words, averaged=averaged)))
+        model.load_state_dict(codebook, strict=False)  # The checkpoint carries it from here on.
+        return model
+
+
+def _grouped(slides: Iterable[LabelledBag], usable: Mapping[str, int]) -> list[Group]:
+    groups = defaultdict(list)
+    for slide in slides:
+        if slide.slide_id in usable:
+            groups[slide.patient or slide.slide_id].append(slide)
+    return list(groups.values())

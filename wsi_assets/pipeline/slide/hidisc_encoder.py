@@ -1,0 +1,238 @@
+"""Train a HiDisc encoder on stored patch bags, and encode slides with it."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Self
+
+import polars as pl
+
+from wsi_assets import machine
+from wsi_assets.doubts import Doubt
+from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.weights import resolve, untrained
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.keys import Called, Unkeyed
+from wsi_assets.engine.sources import SourceFile, staged
+from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.task import Scope
+from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, counted, some_of
+from wsi_assets.pipeline.slide.features import FeaturesStage, unload_encoder
+from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
+from wsi_assets.pipeline.slide.scope import PretrainingScope
+from wsi_assets.recipes import HiDiscSettings
+from wsi_assets.scoring.seen import patient_hash, patient_hashes, sealed
+
+if TYPE_CHECKING:
+    from wsi_assets.encoders.network import PatchNetwork
+    from wsi_assets.slides.patches import PatchBag
+    from wsi_assets.slides.stains import StainFit
+    from wsi_assets.study.schema import StudySettings
+
+_MEMORY_SHARE_FOR_PATCHES = 0.25
+_LEVELS = ("patch_loss", "slide_loss", "patient_loss")
+
+
+@dataclass(frozen=True)
+class PretrainingSlide:
+    case_id: str
+    file: SourceFile
+    patch_bag: Output[PatchBagStage]
+    group: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainingSummary:
+    patients: int
+    slides: int
+    excluded: int
+    damaged_patches: int
+    iterations: int
+    patch_loss: float | None = None
+    slide_loss: float | None = None
+    patient_loss: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HidiscEncoderStage(Stage[PretrainingSummary]):
+    """An encoder trained without labels, on a cohort or on one fold's training patients."""
+
+    name, per, group, main_file = "hidisc_encoder", PretrainingScope, "hidisc", "encoder.safetensors"
+    takes_every_core = True
+    tables = ("hidisc_curves", "encoder_patients")
+    runs_on_cluster = True
+
+    slides: Annotated[tuple[PretrainingSlide, ...], Called("patients")]
+    encoder: Annotated[EncoderSpec, Called("backbone")]
+    start: Annotated[SourceFile | None, Called("backbone")]
+    settings: Annotated[HiDiscSettings, Called("hidisc settings")]
+    seen: Annotated[tuple[str, ...], Called("patients")]
+    """Hashes of the patients and files that trained it, or its starting weights."""
+    sealed: Annotated[str, Unkeyed("Whose secret seals them must not retrain it.")]
+    """The same, as its weights carry them. They are sealed in planning, so that no worker needs the secret."""
+
+    @classmethod
+    def of(cls, run: PretrainingScope) -> Self:
+        slides = tuple(
+            PretrainingSlide(
+                row.case_id,
+                slide.file,
+                slide.output(PatchBagStage.of, run.tiling),
+                row.get(run.balance_column) if run.balance_column else None,
+            )
+            for row, slide in run.slides
+        )
+        seen = run.seen_by_start.union(*((patient_hash(slide.case_id), slide.file.fingerprint) for slide in slides))
+        # These concern encoding, and must not retrain it.
+        backbone = replace(run.encoder, precision="exact", max_patches=None, storage="float32")
+        return cls(
+            slides=slides,
+            encoder=backbone,
+            start=run.start,
+            settings=run.settings,
+            seen=tuple(sorted(seen)),
+            sealed=" ".join(sealed(_in_every_form(seen, slides))),
+        )
+
+    @property
+    def hashes(self) -> frozenset[str]:
+        return _in_every_form(self.seen, self.slides)
+
+    @classmethod
+    def wanted(cls, scope: PretrainingScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)]
+
+    def uses_gpu(self) -> bool:
+        return True
+
+    def make(self, draft: Draft) -> PretrainingSummary:
+        from safetensors.torch import save_file
+
+        slides = [slide for slide in self.slides if slide.patch_bag.usability().status == Status.OK]
+        if len(patients := sorted({slide.case_id for slide in slides})) < 2:
+            raise StudyError(f"HiDisc needs usable slides of two patients or more, and has {len(patients)}.")
+        for slide in slides:
+            slide.file.require_reachable()
+        unload_encoder()
+        network = self._starting_network(draft.cores)
+        with staged(slide.file for slide in slides):
+            curve, damaged = self._train(network, slides, draft)
+        if damaged:
+            draft.warnings[Doubt.DAMAGED_PATCHES] = f"It left out {counted(damaged, 'patch')} that could not be read."
+
+        state = {name: value.contiguous() for name, value in network.backbone.state_dict().items()}
+        save_file(state, draft.folder / self.main_file, metadata={"seen": self.sealed})
+        steps = pl.DataFrame(curve, schema=dict.fromkeys(_LEVELS, pl.Float64), orient="row").with_row_index("step")
+        steps.write_parquet(draft.folder / "hidisc_curves.parquet")
+        pl.DataFrame({"case_id": patients}).write_parquet(draft.folder / "encoder_patients.parquet")
+        return PretrainingSummary(
+            patients=len(patients),
+            slides=len(slides),
+            excluded=len(self.slides) - len(slides),
+            damaged_patches=damaged,
+            iterations=len(curve),
+            **dict(zip(_LEVELS, curve[-1] if curve else (), strict=False)),
+        )
+
+    def _starting_network(self, cores: int) -> "PatchNetwork":
+        import torch
+
+        from wsi_assets.encoders.network import PatchNetwork
+
+        torch.set_num_threads(cores)
+        torch.manual_seed(self.settings.seed)
+        if self.encoder.hub_id or self.start:
+            return PatchNetwork(*resolve(self.encoder, self.start.path if self.start else None))
+        return PatchNetwork(untrained(self.encoder), None)
+
+    def _train(
+        self, network: "PatchNetwork", slides: Sequence[PretrainingSlide], draft: Draft
+    ) -> tuple[Sequence[Sequence[float]], int]:
+        """Return the losses at each step, and how many patches could not be read."""
+        from wsi_assets.hidisc.sampling import DamagedSlideError, PatchReader, Sampler, SlideEntry
+        from wsi_assets.hidisc.training import pretrain
+        from wsi_assets.slides.patches import PatchBag
+        from wsi_assets.slides.stains import normalised
+
+        bags = [PatchBag.load(slide.patch_bag.path) for slide in slides]
+        entries = [SlideEntry(slide.case_id, len(bag), slide.group) for slide, bag in zip(slides, bags, strict=True)]
+        fits = self._stain_fits(slides, bags, draft)
+        reader = PatchReader(
+            lambda index: normalised(slides[index].file.open(colour_profile=self.encoder.colour_profile), fits[index]),
+            bags,
+            size_px=network.input_px,
+            budget_bytes=int(machine.memory_bytes() * _MEMORY_SHARE_FOR_PATCHES),
+        )
+        try:
+            curve = pretrain(
+                network,
+                Sampler(entries, self.settings),
+                reader.read,
+                self.settings,
+                checkpoint=draft.checkpoint,
+                device=draft.device,
+                readers=min(draft.cores, 8),
+                on_step=lambda step: draft.report(step / self.settings.iterations),
+            )
+        except DamagedSlideError as error:
+            damaged = slides[error.slide].file.address
+            raise WsiAssetsError(f"No patch of {damaged} can be read. Restore or remove it.") from None
+        return curve, len(reader.damaged)
+
+    def _stain_fits(
+        self, slides: Sequence[PretrainingSlide], bags: Sequence["PatchBag"], draft: Draft
+    ) -> list["StainFit | None"]:
+        """The encoder must learn from the colours that it will be given."""
+        from wsi_assets.slides.stains import NoFitError, fit_stain
+
+        def fit(slide: PretrainingSlide, bag: "PatchBag") -> "StainFit | None":
+            patch_px = slide.patch_bag.summary().patch_px
+            with (
+                suppress(NoFitError, UnusableSlideError),
+                slide.file.open(colour_profile=self.encoder.colour_profile) as opened,
+            ):
+                return fit_stain(self.encoder.stain, opened, bag, patch_px=patch_px, threads=draft.cores)
+            return None
+
+        if self.encoder.stain == "none":
+            return [None] * len(slides)
+        fits = list(map(fit, slides, bags))
+        if unfitted := [slide.file.path.name for slide, own in zip(slides, fits, strict=True) if own is None]:
+            draft.warnings[Doubt.STAIN] = f"No stain could be fitted to {some_of(unfitted)}, which it took as is."
+        return fits
+
+
+def _in_every_form(seen: Iterable[str], slides: Sequence[PretrainingSlide]) -> frozenset[str]:
+    """The further spellings and hashes follow from the stage's inputs, and so need not enter its key."""
+    return frozenset(seen).union(patient_hashes(one.case_id for one in slides), *(one.file.hashes for one in slides))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HidiscEmbeddingsStage(FeaturesStage):
+    """One vector per patch from a HiDisc encoder, as HDF5."""
+
+    name, group = "hidisc_embeddings", "hidisc"
+    asset_per_encoder = False
+
+    trained: Annotated[Output[HidiscEncoderStage], Called("hidisc_encoder")]
+
+    @classmethod
+    def is_used(cls, study: "StudySettings") -> bool:
+        return PretrainingScope.occurs_in(study)
+
+    @classmethod
+    def partitioned_by(cls) -> tuple[str, ...]:
+        return (*PretrainingScope.partitioned_by, *super().partitioned_by())
+
+    @property
+    def weights_path(self) -> Path:
+        return self.trained.path
+
+    def partition(self, scope: Scope) -> str:
+        return f"{self.trained.task.partition}|{scope.partition}"
+
+    def resolved(self) -> FeaturesStage:
+        """Once trained, it is an encoder like any other."""
+        settled = super().resolved()
+        return FeaturesStage(**{field.name: getattr(settled, field.name) for field in fields(FeaturesStage)})

@@ -1,0 +1,151 @@
+"""Segment a slide, and save its mask with a preview."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Self
+
+from wsi_assets.doubts import Doubt
+from wsi_assets.engine.artifacts import Draft
+from wsi_assets.engine.keys import Called
+from wsi_assets.engine.sources import SourceFile, reading
+from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.errors import Status
+from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
+
+if TYPE_CHECKING:
+    from wsi_assets.slides.segmentation import Segmented
+
+PREVIEW = "preview.jpg"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskSummary(Usability):
+    tissue_mm2: float
+    discarded_mm2: float
+    source_mpp: float
+    mpp_confirmed: bool = False
+    pen_mm2: float | None
+    edge_mm2: float | None
+    haze_mm2: float | None = None
+    fill_mm2: float | None = None
+    removed_mm2: float | None = None
+    blur: float | None
+    outlined: bool
+    read_otherwise: list[str] | None = None
+    """The kinds of doubt that opening it gave. Its pixels may then differ from an earlier release's."""
+    drawn_classes: list[str] | None = None
+    hash_of_copy: str | None = None
+    """Of a file in object storage, so that it is known for the same as its twin on disk."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TissueMaskStage(Stage[MaskSummary]):
+    """Where a slide's tissue is, with a preview for checking by eye."""
+
+    name, per, group, main_file = "tissue_mask", SlideScope, "slides", "mask.png"
+    version = 3
+    tables = ("slides",)
+    illustrations = (PREVIEW,)
+    runs_on_cluster = True
+
+    slide: Annotated[SourceFile, Called("slide file")]
+    given_mpp: Annotated[GivenMpp, Called("source_mpp")]
+    segmentation: Annotated[Segmentation, Called("preset")]
+    outline: SourceFile | None = None
+    outline_classes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, slide: SlideScope) -> Self:
+        return cls(
+            slide=slide.file,
+            given_mpp=slide.given_mpp,
+            segmentation=slide.segmentation,
+            outline=slide.outline,
+            outline_classes=slide.outline_classes if slide.outline else (),
+        )
+
+    def make(self, draft: Draft) -> MaskSummary:
+        from wsi_assets.slides.mask import save_preview
+        from wsi_assets.slides.overview import read_overview
+        from wsi_assets.slides.patches import blurred_share
+        from wsi_assets.slides.photos import PatchFolder
+        from wsi_assets.slides.segmentation import Segmented, segment
+
+        drawn_classes = None
+        with reading(self.slide), self.slide.open() as slide:
+            source_mpp = self.given_mpp.for_slide(slide)
+            if isinstance(slide, PatchFolder):
+                found = Segmented(slide.mask(source_mpp))
+                if self.outline:
+                    draft.warnings[Doubt.OUTLINE_IGNORED] = "Its patches were cut elsewhere, so its outline is unused."
+                overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
+            else:
+                overview = read_overview(slide, source_mpp)
+                if self.outline:
+                    from wsi_assets.pipeline.slide.outlining import outlined  # Slow to import.
+
+                    found, drawn_classes = outlined(
+                        overview, self.outline, self.outline_classes, min_saturation=self.segmentation.min_saturation
+                    )
+                else:
+                    found = segment(overview, self.segmentation)
+            blur, hash_of_copy = blurred_share(slide, mask := found.mask), self.slide.hash_of_copy()
+        draft.warnings |= {
+            **slide.doubts,
+            **self.given_mpp.doubts(slide),
+            **(found.doubts if mask.tissue_mm2 or self.outline else {}),
+        }
+        draft.warnings.pop(Doubt.TWO_RESOLUTIONS, None)  # The user has settled it.
+        mask.save(draft.folder / self.main_file)
+        save_preview(overview.pixels, mask, draft.folder / PREVIEW)
+        return MaskSummary(
+            status=Status.OK if mask.tissue_mm2 else Status.NO_TISSUE,
+            reason=None if mask.tissue_mm2 else self._why_empty(found),
+            source_mpp=source_mpp,
+            mpp_confirmed=self.given_mpp.is_confirmed(slide),
+            tissue_mm2=mask.tissue_mm2,
+            discarded_mm2=found.discarded_mm2,
+            pen_mm2=found.pen_mm2,
+            edge_mm2=found.edge_mm2,
+            haze_mm2=found.haze_mm2,
+            fill_mm2=found.fill_mm2,
+            removed_mm2=found.removed_mm2,
+            blur=blur,
+            outlined=bool(self.outline),
+            read_otherwise=sorted(slide.doubts) or None,
+            drawn_classes=drawn_classes,
+            hash_of_copy=hash_of_copy,
+        )
+
+    def decode(self) -> None:
+        from wsi_assets.slides.overview import read_overview
+
+        with self.slide.open() as slide:
+            read_overview(slide, self.given_mpp.for_slide(slide))
+
+    def _why_empty(self, found: "Segmented") -> str:
+        if grey := found.doubts.get(Doubt.GREY_LEFT_OUT):
+            return grey
+        if found.discarded_mm2 > (found.removed_mm2 or 0):
+            return (
+                "All that is stained on it is in pieces too small for its preset. "
+                "To keep them, lower mask.min_tissue_mm2. For single fields, use the preset photo."
+            )
+        if found.removed_mm2 or found.pen_mm2:
+            return "All that is on it looks like pen. If that is a stain, set mask.remove_marks to false."
+        if self.outline_classes:
+            return f"Its outline encloses nothing of outline_classes: {', '.join(self.outline_classes)}."
+        return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
+
+
+def odd_resolutions(masks: Mapping[str, Output[TissueMaskStage]]) -> dict[str, Usability]:
+    """Rule out the slides of one cohort whose resolution is far from the others', and has nothing to bear it out."""
+    measured = {slide_id: summary for slide_id, mask in masks.items() if (summary := mask.measured())}
+    odd = at_odds_with_cohort({slide_id: summary.source_mpp for slide_id, summary in measured.items()})
+    return {
+        slide_id: Usability(status=Status.NO_RESOLUTION, reason=reason)
+        for slide_id, reason in odd.items()
+        if not measured[slide_id].mpp_confirmed
+    }

@@ -1,0 +1,344 @@
+"""An experiment's methods in plain prose. Each sentence comes from what the study asked for, or from what ran."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
+
+from wsi_assets.cohorts.splits import INNER_FOLDS
+from wsi_assets.errors import counted
+from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, RESAMPLES
+from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
+from wsi_assets.reports.citations import cite
+from wsi_assets.reports.facts import Facts, Selection
+from wsi_assets.reports.methods_data import flow, images, outcome, splits
+from wsi_assets.reports.wording import listed, metric_name, percent, ranging
+
+_MODELS = {
+    "clam_mb": "CLAM with an attention branch for each class",
+    "clam_sb": "CLAM with a single attention branch",
+    "abmil": "multiple-instance learning with gated attention",
+    "transmil": "TransMIL",
+    "transformer": "a two-layer transformer",
+    "dsmil": "DSMIL",
+    "mil": "a patch classifier, whose most positive patch spoke for the bag",
+    "mmil": "a patch classifier, whose most confident patch spoke for the bag",
+    "sl": "a patch classifier that learnt each bag's label for all its patches, and whose probabilities were averaged",
+    "mean_pool": "a linear model of the bag's mean feature",
+    "nagcn": "NAGCN",
+}
+_LOSSES = {
+    **dict.fromkeys(("subtyping", "detection"), "the cross-entropy"),
+    "ordinal": "the negative log-likelihood of cumulative logits",
+    "regression": "the squared error of the standardised outcome",
+    "survival": f"Cox's negative partial log-likelihood{cite('cox')}, with Efron's rule for ties{cite('efron')}",
+}
+_SCHEDULES = {
+    "constant": "The learning rate was {}",
+    "cosine": "The learning rate fell from {} towards a tenth of that along a cosine",
+    "steps": "The learning rate began at {} and fell tenfold at 30% and at 70% of the epochs allowed",
+    "one_cycle": "The learning rate warmed up to at most {} and then fell along a cosine",
+}
+_LINEAR_MODELS = {
+    **dict.fromkeys(("subtyping", "detection"), "A logistic"),
+    "ordinal": "A proportional-odds",
+    "regression": "A linear",
+    "survival": "A Cox",
+}
+"""Neither this nor `_LOSSES` has a default, so that a new task is never described as another."""
+_MOST_VARIANTS = 6
+
+
+def model(facts: Facts) -> Iterator[str]:
+    recipe, row = facts.recipe, row_of(facts.recipe)
+    if not facts.sees_images:
+        return
+    slides = "all of a patient's slides" if recipe.unit == "patient" else "each slide"
+    yield f"The patches of {slides} made one bag."
+    if recipe.plugin:
+        yield f"The model was the plug-in {recipe.model} (source checksum {recipe.plugin.fingerprint[:8]})."
+    else:
+        name = "clam_sb" if row.family == "clam" and recipe.outcome else recipe.model  # Branches need classes.
+        has_width = row.batching != "solved"
+        width = f" Its hidden layer was {recipe.training.hidden_width} wide." if has_width else ""
+        yield f"The model was {_MODELS.get(name, name)}{cite(row.family or name)}.{width}"
+    if row.family == "nagcn":
+        yield from _graphs(facts)
+    if start := facts.planned.get("init_from"):
+        yield f"All its layers but the last started from the first fold of {start}."
+    if recipe.training.standardise:
+        whose = f"as in {start}" if start else "on each fold's training slides"
+        yield f"Features were standardised {whose}."
+    if seen := facts.protocol.seen_patients:
+        yield f"Its encoder or its start had trained on {seen:,} of the tested patients, which flatters every result."
+
+
+def training(facts: Facts) -> Iterator[str]:
+    recipe, row, settings = facts.recipe, row_of(facts.recipe), facts.recipe.training
+    if not facts.sees_images:
+        return
+    yield f"The loss was {_LOSSES[recipe.task]}."
+    if row.batching == "solved":
+        yield from _solved(facts)
+        return
+    if row.family == "clam" and recipe.clam.clustering:
+        clam, loss = recipe.clam, "a smooth SVM loss" if recipe.clam.instance_loss == "svm" else "a cross-entropy"
+        yield (
+            f"It had a weight of {clam.bag_weight:g}, and the rest went to {loss} that clustered up to "
+            f"{clam.cluster_patches} each of the most and the least attended patches."
+        )
+    elif row.family == "clam":
+        yield "CLAM's clustering of patches was not used."
+    optimiser = "Adam" if settings.recipe == "paper" else "AdamW"
+    dropout = f", and a dropout of {settings.dropout:g}" if settings.dropout and not recipe.plugin else ""
+    yield f"We used {optimiser}{cite(optimiser.lower())} with a weight decay of {settings.weight_decay:g}{dropout}."
+    yield _SCHEDULES[settings.schedule].format(f"{settings.learning_rate:g}") + "."
+    yield _steps(facts)
+    if row.batching != "patches" and settings.weighted_sampling:
+        yield "Bags were drawn with replacement, so that each class was equally likely."
+    if row.batching != "patches" and settings.mean_mixing:
+        way = percent(settings.mean_mixing)
+        yield f"Each bag's mean was shifted at random, up to {way} of the way to that of a bag of the same class."
+    yield from _stopping(facts)
+    yield f"The seed of training was {settings.seed}."
+
+
+def covariates(facts: Facts) -> Iterator[str]:
+    if not facts.covariates:
+        return
+    linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.covariates, most=100)
+    if facts.sees_images:
+        yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
+        yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."
+        yield "Where its weight came out negative, the image was left out."
+    else:
+        yield f"{linear} model, fitted on each fold's training patients, used {names} and no image."
+    yield "That model had a ridge penalty, fixed beforehand, of 1 on standardised coefficients."
+    yield "A rare category was penalised as a common one."
+    yield "Numbers entered linearly, and categories against the commonest. A missing value took the training average."
+    if facts.sees_images:
+        yield "The covariates alone and the image alone were fitted on the same folds, for comparison."
+
+
+def _graphs(facts: Facts) -> Iterator[str]:
+    settings = facts.recipe.nagcn
+    words = ranging((fold.recipe.nagcn.words or 0 for fold in facts.folds), "visual word")
+    joins = sorted({"averaged" if fold.recipe.nagcn.averaged else "summed" for fold in facts.folds})
+    yield f"Each fold found {words} among its own training patches."
+    yield (
+        f"Up to {counted(settings.slots, 'patch')} of each word became nodes"
+        f"{', or a random number in training' if settings.sampling == 'random' else ''}. A node was joined to those of "
+        f"its word and to its {settings.neighbours} nearest in other words, and {listed(joins, 'or')} over them."
+    )
+
+
+def _solved(facts: Facts) -> Iterator[str]:
+    if not facts.recipe.outcome and facts.recipe.training.weighted_sampling:
+        yield "Classes were weighted equally."
+    yield "It was minimised directly, with a ridge penalty."
+    if unable := _unable_to_choose(facts):
+        yield f"The penalty was fixed beforehand {unable}."
+    if any(fold.could_choose for fold in facts.folds):
+        yield f"{'Elsewhere it' if unable else 'The penalty'} was the one with the lowest validation loss."
+
+
+def _steps(facts: Facts) -> str:
+    recipe, batching = facts.recipe, row_of(facts.recipe).batching
+    if batching == "patches":
+        return "Each step took a batch of single patches."
+    if batching == "graphs":
+        return f"Each step took the graphs of up to {counted(recipe.nagcn.batch_slides, 'bag')}."
+    if recipe.training.recipe != "batched":
+        return "Each step took one whole bag."
+    if not (sampled := [fold.sampled_patches for fold in facts.folds if fold.sampled_patches]):
+        return f"Each step took up to {WHOLE_BAGS_AT_ONCE} whole bags."
+    return (
+        f"Each step took up to {counted(recipe.training.batch_bags, 'bag')}, "
+        f"each sampled to {ranging(sampled, 'patch')}. "
+        "Predictions used whole bags."
+    )
+
+
+def _stopping(facts: Facts) -> Iterator[str]:
+    settings = facts.recipe.training
+    yield f"Training ran for {ranging((fold.epochs for fold in facts.folds), 'epoch')}."
+    if settings.average_weights and settings.max_epochs > 1:
+        yield "The final weights were the mean over the last two thirds of them, with no early stopping."
+    elif settings.average_weights or not settings.early_stopping:
+        yield "The last was kept, with no early stopping."
+    else:
+        if unable := _unable_to_choose(facts):
+            yield f"The last was kept {unable}."
+        if any(fold.could_choose for fold in facts.folds):
+            yield f"{'Elsewhere, the' if unable else 'The'} epoch with the lowest validation loss was kept."
+        if stopped := sum(fold.epochs < settings.max_epochs for fold in facts.folds):
+            yield (
+                f"Training stopped early in {counted(stopped, 'fold')}, once that loss had not improved for "
+                f"{counted(settings.patience, 'epoch')} and after more than {settings.min_epochs} "
+                f"of at most {settings.max_epochs}."
+            )
+
+
+def _unable_to_choose(facts: Facts) -> str | None:
+    unable = sum(not fold.could_choose for fold in facts.folds)
+    where = "every fold" if unable == len(facts.folds) else counted(unable, "fold")
+    lack = "too few events" if facts.quantity == "risk" else "no patients"
+    return f"in {where}, which had {lack} in validation" if unable else None
+
+
+def selection_paragraphs(
+    facts: Facts, selection: Selection, of_a_model: Mapping[str, Callable[[Facts], Iterable[str]]]
+) -> dict[str, Iterable[str]]:
+    """Return the paragraphs by heading. One that is the same for several members is given once."""
+    found: dict[str, Iterable[str]] = {"Selection": _choice(facts, selection)}
+    for heading, write in of_a_model.items():
+        variants = defaultdict(list)
+        for name, member in selection.members.items():
+            variants[" ".join(write(member))].append(name)
+        if len(variants) == 1:
+            found[heading] = variants
+        elif len(variants) > _MOST_VARIANTS:
+            found[heading] = [f"This took {len(variants)} forms among the candidates. Each one's own methods give its."]
+        else:
+            found |= {f"{heading} of {listed(names)}": [text] for text, names in variants.items()}
+    return found
+
+
+def _choice(facts: Facts, selection: Selection) -> Iterator[str]:
+    yield f"We trained {counted(len(selection.members), 'candidate')} on the same folds: {listed(selection.members)}."
+    if selection.deployed is None:
+        yield "In each fold we averaged the predictions of all of them, with equal weights, and chose none."
+        return
+    measure, wins = metric_name(facts.flow.objective.metric), Counter(name for (name,) in selection.chosen)
+    yield (
+        f"Each fold chose the one with the highest {measure} on its own validation {facts.recipe.unit}s, or with the "
+        "lowest loss there where that tied or could not be measured."
+    )
+    winners = listed(f"{name} in {counted(folds, 'fold')}" for name, folds in wins.most_common())
+    yield f"The choice fell on {winners}."
+    yield "The test results are those of this whole procedure. No fold's test patients had a say in its choice."
+    yield f"Over all folds' validation, the best was {selection.deployed}. Its folds alone score new scans."
+
+
+def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
+    recipe = facts.recipe
+    cross_fitted = f"the fold's training patients, each predicted by one of {INNER_FOLDS} models that had not seen them"
+    if point := facts.protocol.operating_point:
+        yield f"The model gave a probability of {recipe.classes[1]}, which was its prediction from a threshold upwards."
+        yield (
+            f"Each fold set that threshold on its validation {recipe.unit}s, aiming at a {point.aim} of "
+            f"{percent(point.target)} for {recipe.classes[1]}, and applied it unchanged to those that it tested."
+        )
+    elif recipe.classes:
+        yield "The model gave a probability for each class, and the likeliest was its prediction."
+    elif facts.quantity == "value":
+        coverage = percent(facts.protocol.coverage)
+        yield f"The model gave a number, with a conformal interval that aimed to cover {coverage} of patients."
+        yield f"Its width came from {cross_fitted}."
+    else:
+        yield "The model gave a risk, which was centred and scaled on its fold's training patients."
+        yield f"High risk was above the median of {cross_fitted}."
+    if recipe.unit == "slide":
+        pooling = "that of their most suspicious slide" if recipe.task == "detection" else "the mean over their slides"
+        yield f"A patient's prediction was {pooling}."
+    tested = facts.patients_in("test")
+    if facts.folds[1:] and (facts.flow.cohorts[1:] or sum(map(len, tested)) > len(frozenset().union(*tested))):
+        yield "Where several folds held a patient out, their predictions were averaged."
+        if point:
+            yield "The class then followed the mean of their log odds, each less its own fold's threshold."
+    if recipe.classes and facts.flow.cohorts[1:] and not is_ensemble:
+        yield (
+            "The model for new scans, whose calibration we judged on external patients, averaged the folds' logits. "
+            f"Its temperature, and prediction sets that aimed to cover {percent(facts.protocol.coverage)}, were fitted "
+            "on the internal test predictions."
+        )
+
+
+def statistics(facts: Facts) -> Iterator[str]:
+    recipe, (headline, *others) = facts.recipe, facts.flow.objective.metrics
+    yield f"The main measure was {_named(headline)} by {recipe.unit}. We also give {listed(map(_named, others))}."
+    if recipe.task == "ordinal":
+        yield "Errors were counted in steps between classes."
+    if len(recipe.classes) > 2:
+        yield "The AUC was the mean of each class against the rest."
+    yield f"Results pool the held-out predictions of all folds, and count each {recipe.unit} once."
+    if facts.quantity == "risk" and facts.folds[1:]:
+        yield "For the C-index, two test patients were compared only if one fold had tested both."
+    yield from _intervals(facts)
+    if len(recipe.classes) == 2:
+        widened = ", widened where a patient's slides agree" if recipe.unit == "slide" else ""
+        yield f"Sensitivity, specificity and predictive values have Wilson's interval{cite('wilson')}{widened}."
+        clustered = f", extended to a patient's several slides{cite('obuchowski')}" if recipe.unit == "slide" else ""
+        yield f"The interval of a single fold's AUC is by DeLong's method{cite('delong')}{clustered}."
+    yield (
+        f"No interval is given where it has no width, resamples fewer than {FEWEST_PATIENTS} patients, or rests on "
+        f"fewer than {FEWEST_CASES} events or patients of a class."
+    )
+    if facts.folds[1:]:
+        yield "Intervals hold the trained models fixed, so we give the standard deviation over folds beside them."
+    if subgroups := facts.protocol.subgroups:
+        yield f"We also give results in subgroups by {listed(subgroups, most=100)}."
+    if facts.quantity == "risk":
+        yield "Uno's C took the whole of follow-up, with no horizon."
+        curves = f"Kaplan\N{EN DASH}Meier curves{cite('kaplan_meier')}"
+        yield f"The risk groups were compared by {curves} and the log-rank test."
+        yield "Its p-value allowed for the folds and any held-out groups as the intervals did."
+    on_one_set = f", or on a single test set by DeLong's test{cite('delong')}" * (
+        headline == "auc" and len(recipe.classes) == 2
+    )
+    yield (
+        f"Any comparison with another model was on the patients that both tested, within each fold, by a paired "
+        f"bootstrap{on_one_set}. Its p-value is also given adjusted by Holm's method{cite('holm')}."
+    )
+
+
+def _intervals(facts: Facts) -> Iterator[str]:
+    yield (
+        f"The 95% confidence intervals (CI) are percentiles of {RESAMPLES:,} bootstrap resamples of patients, widened "
+        "by Student's t for the number of events or of patients in the rarest class."
+    )
+    if len(set(facts.patients_in("test"))) > 1:
+        yield "Near chance they were widened by up to √2, since folds train on each other's test patients."
+        yield "They were extended upwards to chance and to the result within folds, which pooling can lower."
+    if column := facts.planned["splits"].group_by:
+        yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
+
+
+def _named(metric: str) -> str:
+    name = "area under the ROC curve (AUC)" if metric == "auc" else metric_name(metric)
+    return f"{name}{cite(metric)}" if name[0].isupper() else f"the {name}"
+
+
+_OF_A_MODEL = {
+    "Images": images,
+    "Model": model,
+    "Training": training,
+    "Covariates": covariates,
+}
+
+
+def methods_text(facts: Facts, selection: Selection | None = None) -> str:
+    """Each paragraph is one line, and its first words, up to a full stop, are its heading."""
+    paragraphs: dict[str, Iterable[str]] = {
+        "Patients and slides": flow(facts),
+        "Outcome": outcome(facts),
+        "Splits": splits(facts),
+        **(selection_paragraphs(facts, selection, _OF_A_MODEL) if selection else {}),
+        **({} if selection else {heading: write(facts) for heading, write in _OF_A_MODEL.items()}),
+        "Predictions": predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
+        "Statistics": statistics(facts),
+        "Software": _software(facts),
+    }
+    texts = {heading: " ".join(" ".join(sentences).split()) for heading, sentences in paragraphs.items()}
+    return "\n\n".join(f"{heading}. {text}" for heading, text in texts.items() if text)
+
+
+def paragraphs_of(text: str) -> dict[str, str]:
+    return {heading: body for heading, _, body in (line.partition(". ") for line in text.split("\n\n"))}
+
+
+def _software(facts: Facts) -> Iterator[str]:
+    libraries = {"torch": "PyTorch", "scikit-learn": "scikit-learn", "numpy": "NumPy", "scipy": "SciPy"}
+    if facts.protocol.masks and facts.sees_images:
+        libraries |= {"timm": "timm", "onnxruntime": "ONNX Runtime", "openslide-python": "OpenSlide Python"}
+    installed = listed(f"{name} {version(package)}{cite(package)}" for package, name in libraries.items())
+    yield f"We used wsi-assets {version('wsi-assets')}, installed with {installed}."

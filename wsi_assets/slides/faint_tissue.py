@@ -1,0 +1,153 @@
+"""Find the tissue that a threshold on colour loses: a faint counterstain, small pieces, and grey stains."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_assets.slides.appearance import SMUDGE_UM, Colour, classify
+from wsi_assets.slides.overview import morph, pieces_with
+from wsi_assets.slides.slide import Pixels
+
+_GRAIN_UM, _AROUND_PX = 24, 5
+_LEAST_GRAIN, _GRAIN_OF_DEPTH, _GRAIN_OF_NOISE = 0.4, 0.04, 4
+_MOST_NOISE = 2
+"""Any more grain on the glass is dust."""
+_ROUGH_SHARE = 0.4
+_MOST_BLUE, _MOST_RED = 0.82, 1.6
+"""How much of them a stain absorbs, beside green. A shadow absorbs all alike, and blue ink mostly red."""
+_SOLID_UM = 300
+_SMALLEST_MM2, _SMALLEST_BROWN_MM2 = 0.008, 0.05
+"""The first is half a patch. Dust can be brown too, but is seldom as large as the second."""
+_GREY_GRAIN_UM, _CELL_PX = 24, 3
+"""Grain is measured on pixels of this size, and judged in cells of this many a side, which is cheap."""
+_LIGHTEST = 240
+_LEAST_GREY_GRAIN, _MOST_INK_GRAIN = 2, 1 / 50
+"""In levels, and of the darkness."""
+_SOME_GRAIN, _FAIR_GRAIN, _SURE_GRAIN = 0.25, 0.35, 0.6
+"""Shares of the pixels. Dry ink and the dirt beside a coverslip reach about a half, but are not broad."""
+_BROAD_UM = 1000
+_SMALLEST_GREY_MM2 = 0.2
+_AROUND = np.ones((3, 3), np.uint8)
+
+
+def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixels, marks: Pixels) -> Pixels:
+    """Return what is barely darker than white glass, but has a stain's cast and grain, unlike smears and shadows."""
+    step = max(1, round(_GRAIN_UM / mpp))
+    size, mpp = [max(1, side // step) for side in stained.shape[::-1]], mpp * step
+    # What each channel absorbs, in floats, since all of this lies within a few levels of white.
+    red, green, blue = (
+        255 - cv2.resize(channel.astype(np.float32), size, interpolation=cv2.INTER_AREA)
+        for channel in cv2.split(pixels)
+    )
+    depth, grain = cv2.medianBlur(green, _AROUND_PX), np.abs(green - cv2.medianBlur(green, 3))
+    glass = depth <= least_depth
+    noise = float(np.minimum(grain[glass], _MOST_NOISE).mean()) if glass.any() else 0
+    rough = grain > np.maximum(max(_LEAST_GRAIN, _GRAIN_OF_NOISE * noise), _GRAIN_OF_DEPTH * depth)
+    cast = cv2.medianBlur(green - blue, _AROUND_PX) > (1 - _MOST_BLUE) * depth
+    cast &= cv2.medianBlur(red, _AROUND_PX) < _MOST_RED * depth
+
+    dark = (~glass).view(np.uint8) & ~morph(_resized(marks, size), cv2.MORPH_DILATE, 2 * SMUDGE_UM, mpp)
+    # What is well stained must not vouch for the smear beside it.
+    rest = morph(dark & ~_resized(stained, size), cv2.MORPH_OPEN, 3 * _GRAIN_UM, mpp)
+    found = pieces_with(rest, rough.view(np.uint8), share=_ROUGH_SHARE)
+    found = pieces_with(found, cast.view(np.uint8), share=0.5)
+    found &= pieces_with(dark, morph(dark, cv2.MORPH_OPEN, _SOLID_UM, mpp), share=0.4)
+    return _resized(morph(found, cv2.MORPH_DILATE, 3 * _GRAIN_UM, mpp) & dark, stained.shape[::-1])
+
+
+def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool) -> Pixels:
+    """Return those of the small pieces that have a stain's colour, as dust and flecks of ink do not."""
+    if not (inside := pieces > 0).any():
+        return pieces
+    colours = classify(pixels[inside][None])[0]
+    labels = np.asarray(cv2.connectedComponents(pieces)[1], np.int32)
+    piece = labels[inside]
+    areas = np.bincount(piece).clip(1)
+
+    def share(colour: Colour, but: Colour) -> NDArray[np.floating]:
+        return np.asarray(np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0)) / areas)
+
+    ink = Colour.BLACK | Colour.GREY | (Colour.SCARLET | Colour.GREENISH_OR_BLUISH if pen_used else Colour.RED)
+    areas_mm2 = areas * (mpp / 1000) ** 2
+    real = (share(Colour.STAIN, ink) > 0.4) & (areas_mm2 > _SMALLEST_MM2)
+    real |= (share(Colour.BROWN | Colour.STAIN, ink | Colour.FAINT) > 0.4) & (areas_mm2 > _SMALLEST_BROWN_MM2)
+    return np.asarray(pieces & real.take(labels), np.uint8)
+
+
+def _resized(mask: Pixels, size: Sequence[int]) -> Pixels:
+    return np.asarray(cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT), np.uint8)
+
+
+# Find tissue that has no colour, such as a silver stain. It is darker than glass and has grain, as shadows do not.
+
+
+class Grey(NamedTuple):
+    """Masks of 0 and 1, or None where there is nothing."""
+
+    sure: Pixels | None = None
+    """Tissue, with a margin that holds its rim."""
+    possible: Pixels | None = None
+    """All that may be tissue, be it sure or not."""
+
+
+def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> Grey:
+    """Look outside `tissue`. The glass must be white. What is `stained` is too small to keep, and counted as that."""
+    step = max(1, round(_GREY_GRAIN_UM / mpp))
+    side = step * _CELL_PX
+    if min(tissue.shape) < len(_AROUND) * side:
+        return Grey()
+    grey = _means(np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8), step)
+    least = np.maximum(_LEAST_GREY_GRAIN, (255 - np.arange(256)) * _MOST_INK_GRAIN).astype(np.uint8)
+    rough = cv2.compare(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.LUT(grey, least), cv2.CMP_GT)
+    grain = cv2.blur(_means(np.asarray(rough, np.uint8), _CELL_PX), _AROUND.shape)
+    rows, columns = grain.shape
+
+    def cells(mask: Pixels) -> Pixels:
+        return np.ascontiguousarray(mask[side // 2 :: side, side // 2 :: side][:rows, :columns])
+
+    def spread(mask: Pixels) -> Pixels | None:
+        if not mask.any():
+            return None
+        spare = [(0, length % side) for length in tissue.shape]
+        return np.pad(mask.repeat(side, axis=1).repeat(side, axis=0), spare, mode="edge")
+
+    dark = ((_means(grey, _CELL_PX) < _LIGHTEST) & (grain > 255 * _SOME_GRAIN)).view(np.uint8) & ~cells(tissue)
+    grainy, marked = (grain > 255 * _SURE_GRAIN).view(np.uint8), cells(marks)
+    free = pieces_with(_wide(dark & ~marked), 1 - cells(stained), share=0.5)
+    # Dark grey can be wiped as black pen, and a thin grey core as a coverslip's edge.
+    wiped = pieces_with(_wide(dark & marked), grainy, share=0.7)
+    broad = morph(free, cv2.MORPH_OPEN, _BROAD_UM, side * mpp)
+    textured = pieces_with(free, grainy | broad & (grain > 255 * _FAIR_GRAIN), share=0.5)
+    sure = _clear_of_artefacts(textured, broad, marked, side * mpp)
+    return Grey(spread(np.asarray(cv2.dilate(sure, _AROUND, iterations=2), np.uint8)), spread(free | wiped))
+
+
+def _clear_of_artefacts(mask: Pixels, broad: Pixels, marks: Pixels, mpp: float) -> Pixels:
+    """Drop specks, lines, smudges along a mark, and what lines the scan's border, as a frosted end does."""
+    if not mask.any():
+        return mask
+    mask = pieces_with(mask, np.asarray(cv2.erode(mask, _AROUND, iterations=2), np.uint8), share=0.1)
+    mask &= ~pieces_with(mask, np.asarray(cv2.dilate(marks, _AROUND, iterations=3), np.uint8), share=0.5)
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask)
+    pieces = np.asarray(labels, np.int32)
+    areas = stats[:, cv2.CC_STAT_AREA]
+    on_border = np.bincount(np.concatenate([*pieces[[0, -1]], *pieces.T[[0, -1]]]), minlength=len(areas))
+    broad_areas = np.bincount(pieces[broad > 0], minlength=len(areas))
+    chosen = (areas * (mpp / 1000) ** 2 > _SMALLEST_GREY_MM2) & (on_border**2 <= broad_areas / 2)
+    return mask & chosen.take(pieces).view(np.uint8)
+
+
+def _wide(mask: Pixels) -> Pixels:
+    return np.asarray(cv2.morphologyEx(mask, cv2.MORPH_OPEN, _AROUND, borderValue=0), np.uint8)
+
+
+def _means(picture: Pixels, side: int) -> Pixels:
+    """Return the mean of each whole square. A box filter is faster at this than a resize."""
+    if side == 1:
+        return picture
+    rows, columns = (length - length % side for length in picture.shape)
+    means = cv2.blur(picture, (side, side))[side // 2 : rows : side, side // 2 : columns : side]
+    return np.ascontiguousarray(means, np.uint8)

@@ -1,0 +1,181 @@
+"""A slide's patches: laid over its tissue, stored as coordinates, sampled evenly, and read only when needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import cv2
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.recipes import Tiling
+from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
+from wsi_assets.slides.presets import InsideRule, Segmentation
+from wsi_assets.slides.slide import Box, Pixels, Slide
+
+_MAX_ENLARGEMENT = 2.5
+_SAME_SCALE = 0.01
+_QUARTERS = ((0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75))
+_PROBES: dict[InsideRule, tuple[tuple[float, float], ...]] = {
+    "four_pt": _QUARTERS,
+    "four_pt_hard": _QUARTERS,
+    "center": ((0.5, 0.5),),
+    "basic": ((0.0, 0.0),),
+}
+Indices = NDArray[np.intp]
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_BELOW_MPP = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))
+_SPOTS, _SPOT_PX, _SPOT_MPP = 24, 128, 1.0
+_LEAST_CONTRAST = 4
+_BLURRED_BELOW = 0.25
+"""Sharp tissue scores 0.4 to 0.7, and about 0.2 once blurred by 2 µm."""
+
+
+@dataclass(frozen=True)
+class PatchBag:
+    coords: NDArray[np.int64]
+    """Top-left corners in level-0 pixels, shaped [n, 2]."""
+    side_px: float
+    """A patch's side in level-0 pixels."""
+    source_mpp: float
+    overlap: float = 0.0
+
+    @property
+    def step_px(self) -> float:
+        return self.side_px * (1 - self.overlap)
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    def read(self, slide: Slide, index: int, *, size_px: int) -> Pixels:
+        """Read one patch from the nearest finer level, resampled to `size_px`."""
+        x, y = self.coords[index].tolist()
+        level = slide.level_for(self.side_px / size_px)
+        read_px = round(self.side_px / slide.downsamples[level])
+        pixels = slide.read(x, y, level=level, width_px=read_px, height_px=read_px)
+        if read_px != size_px:
+            interpolation = cv2.INTER_AREA if read_px > size_px else cv2.INTER_CUBIC
+            pixels = np.asarray(cv2.resize(pixels, (size_px, size_px), interpolation=interpolation), np.uint8)
+        return slide.recolour(pixels)
+
+    def write_into(self, file: h5py.File) -> None:
+        """Add `coords`, with the attributes by which CLAM finds the same pixels."""
+        file.create_dataset("coords", data=self.coords).attrs.update(
+            patch_level=0,
+            patch_size=round(self.side_px),
+            patch_size_level0=round(self.side_px),
+            side_px=self.side_px,
+            source_mpp=self.source_mpp,
+            **({"overlap_share": self.overlap} if self.overlap else {}),
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with open_hdf5(path) as file:
+            coords, stated = file["coords"], file["coords"].attrs
+            overlap = float(stated.get("overlap_share", 0))
+            return cls(coords[()], float(stated["side_px"]), float(stated["source_mpp"]), overlap)
+
+
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Read without HDF5's locks, which fail on some shares, and clash with a notebook that has the file open."""
+    with path.open("rb") as stored, h5py.File(stored, "r") as file:
+        yield file
+
+
+def footprint_px(tiling: Tiling, source_mpp: float) -> float:
+    """Return a patch's side in level-0 pixels."""
+    if source_mpp > tiling.mpp * _MAX_ENLARGEMENT:
+        reason = f"At {source_mpp:g} µm/px it is too coarse for patches at {tiling.mpp:g} µm/px."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    ratio = tiling.mpp / source_mpp
+    # Resampling 257 pixels to 256 would only blur them.
+    return tiling.patch_px * (1.0 if abs(ratio - 1) <= _SAME_SCALE else ratio)
+
+
+def cut_patches(mask: TissueMask, settings: Segmentation, *, side_px: float, overlap: float = 0.0) -> PatchBag:
+    """Return the patches that lie on tissue, field by field and row by row."""
+    kept = []
+    for field in mask.fields:
+        corners = _grid(mask, field, side_px * (1 - overlap))
+        probes = [mask.at(corners + np.multiply(probe, side_px)) != GLASS for probe in _PROBES[settings.inside]]
+        on_tissue = np.all(probes, axis=0) if settings.inside == "four_pt_hard" else np.any(probes, axis=0)
+        on_tissue &= mask.at(corners + side_px / 2) != HOLE
+        if not settings.pad_edges:
+            on_tissue &= (np.round(corners + side_px) <= np.add(field[:2], field[2:])).all(axis=1)
+        kept.append(corners[on_tissue])
+    coords = np.round(np.concatenate(kept)).astype(np.int64)
+    if len(coords) == 0:
+        reason = f"Its {mask.tissue_mm2:.3f} mm² of tissue cannot hold one patch."
+        raise UnusableSlideError(Status.NO_TISSUE, reason)
+    return PatchBag(coords, side_px, mask.source_mpp, overlap)
+
+
+def _grid(mask: TissueMask, field: Box, step_px: float) -> NDArray[np.float64]:
+    """Start at the tissue's corner, not the canvas's, so that a rescan gets much the same patches."""
+    tissue = mask.labels[mask.window(field)] == TISSUE
+    if not tissue.any():
+        return np.empty((0, 2))
+    axes = []
+    for axis in (0, 1):
+        used = np.flatnonzero(tissue.any(axis=axis))
+        start, stop = field[axis] + np.array([used[0], used[-1] + 1]) * mask.scale[axis]
+        axes.append(np.arange(np.floor(start), stop, step_px))
+    return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
+
+
+# Samples of a slide's patches that cover its tissue evenly. A larger sample holds every smaller one.
+
+
+def spread_sample(bag: PatchBag, most: int | None) -> PatchBag:
+    """The patches keep their order."""
+    return replace(bag, coords=bag.coords[np.sort(spread_order(bag)[:most])]) if most and most < len(bag) else bag
+
+
+def spread_order(bag: PatchBag) -> Indices:
+    """Order the patches so that any stretch of them covers the tissue evenly."""
+    cells = np.round((bag.coords - bag.coords.min(axis=0)) / bag.side_px).astype(np.int64)
+    along_z_curve = np.lexsort([cells[:, axis] >> bit & 1 for bit in range(20) for axis in (0, 1)])
+    golden_steps = np.arange(len(bag)) * _GOLDEN_RATIO % 1
+    return along_z_curve[golden_steps.argsort().argsort()]
+
+
+def nominal_magnification(mpp: float) -> int:
+    return next((power for limit, power in _BELOW_MPP if mpp < limit), max(1, round(10 / mpp)))
+
+
+def add_magnifications(path: Path) -> None:
+    """TRIDENT reads `patch_size` at the target magnification, and CLAM at level 0. So the target is level 0's own."""
+    with h5py.File(path, "r+", locking=False) as file:
+        stated = file["coords"].attrs
+        stated["level0_magnification"] = stated["target_magnification"] = nominal_magnification(stated["source_mpp"])
+
+
+def blurred_share(slide: Slide, mask: TissueMask) -> float | None:
+    """Return None where the scan is too coarse to tell, or has nothing to focus on."""
+    cells = np.flatnonzero(mask.labels == TISSUE)
+    if mask.source_mpp > 1.25 * _SPOT_MPP or len(cells) == 0:
+        return None
+    count = min(_SPOTS, 1 + int(mask.tissue_mm2 / (_SPOT_PX * _SPOT_MPP / 1000) ** 2))
+    rows, columns = np.unravel_index(np.random.default_rng(0).choice(cells, count), mask.labels.shape)
+    side_px = _SPOT_PX * _SPOT_MPP / mask.source_mpp
+    centres = (np.stack([columns, rows], axis=1) + 0.5) * mask.scale
+    corners = np.clip(centres - side_px / 2, 0, np.maximum(np.subtract(mask.bounds[2:], side_px), 0)) + mask.bounds[:2]
+    spots = PatchBag(corners.astype(np.int64), side_px, mask.source_mpp)
+    scores = [sharpness(spots.read(slide, index, size_px=_SPOT_PX)) for index in range(count)]
+    judged = [score < _BLURRED_BELOW for score in scores if score is not None]
+    return float(np.mean(judged)) if judged else None
+
+
+def sharpness(pixels: Pixels) -> float | None:
+    """Return the share of edge strength that a slight blur takes away. What is blurred already loses little."""
+    grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    if grey.std() < _LEAST_CONTRAST:
+        return None
+    before, after = (np.abs(np.gradient(image)).mean() for image in (grey, cv2.GaussianBlur(grey, (0, 0), 1.5)))
+    return float(1 - after / before)

@@ -1,1 +1,0 @@
-"""Stain normalisation: one fit for each slide, which then recolours every patch alike."""

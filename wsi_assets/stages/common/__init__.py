@@ -1,1 +1,0 @@
-"""What the stages of slides, experiments and scans share: feature spaces, loaded encoders and drawn outlines."""

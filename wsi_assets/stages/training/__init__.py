@@ -1,1 +1,0 @@
-"""What the stages that train networks share."""
