@@ -3,15 +3,14 @@
 from collections import Counter
 
 from wsi_assets.encoders.catalog import ENCODERS
-from wsi_assets.encoders.int8 import openvino, processor
-from wsi_assets.encoders.onnx_encoder import in_integers
+from wsi_assets.encoders.int8 import openvino, quantised
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 
 for name in ("resnet50_a1", "dinov2_small"):
     blueprint, weights = resolve(ENCODERS[name])
     settings = {"PERF_COUNT": True, "INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.Core().compile_model(in_integers(blueprint, weights, processor()), "CPU", settings)
+    compiled = openvino.Core().compile_model(quantised(blueprint, weights), "CPU", settings)
     request, seconds = compiled.create_infer_request(), Counter()
     for patch in draw_patches(16, blueprint.input_px):
         request.infer([patch[None]])

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal
 
-from wsi_assets.digests import cached_full_hash
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import Found
-from wsi_assets.plugins.plugin import Plugin, Target, registering, try_once
+from wsi_assets.plugins.plugin import Plugin, Target, registering
 from wsi_assets.recipes import Precision, Storage
 
 Pooling = Literal["stage3_mean", "class_and_mean", "default"]
@@ -23,9 +21,8 @@ _HALF = (0.5, 0.5, 0.5)
 _SWIGLU = {"mlp_layer": "swiglu", "act_layer": "silu", "init_values": 1e-5}
 DEFAULT_ENCODER = "resnet50_a1"
 ENCODER = "encoder"
-
-
-# The built-in encoders. A new one is a new row.
+TRANSFORMERS = "transformers/"
+"""Goes before the architectures that this library builds, and not timm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +59,28 @@ class EncoderSpec:
     """The tiling that it was made for, where that is not the usual one."""
     original_hashes: tuple[str, str] | None = None
     """Of the sample and the whole of its original weights, where a model's folder holds only the layers in use."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """An encoder with nothing left open. Equal blueprints give equal features."""
+
+    architecture: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weights_fingerprint: str
+    """Of a sample of the file. Features and models of format 1 state nothing more."""
+    weights_hash: str = ""
+    pooling: Pooling
+    input_px: int
+    crop_px: int | None = None
+    mean: Rgb
+    std: Rgb
+    plugin: Plugin | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        stated = {name: value for name, value in asdict(self).items() if name not in {"weights_hash", "plugin"}}
+        stated |= {"plugin": self.plugin.as_json()} if self.plugin else {}
+        return {**stated, "mean": list(self.mean), "std": list(self.std)}
 
 
 def _truncated_resnet50(hub_id: str) -> EncoderSpec:
@@ -171,9 +190,6 @@ ENCODERS = FIRST_ENCODERS | {
 }
 
 
-# `wsi_assets.register_encoder`. Importing this costs no PyTorch.
-
-
 def register_encoder(
     name: str,
     *,
@@ -217,15 +233,3 @@ def _rgb(key: str, given: Sequence[float], *, above: float) -> Rgb:
         raise StudyError(f"{key} is {given!r}. Give three numbers{' above 0' if above == 0 else ''}: red, green, blue.")
     red, green, blue = map(float, values)
     return red, green, blue
-
-
-def require_working(spec: EncoderSpec, weights: Path | None) -> None:
-    if (plugin := spec.plugin) is None or (input_px := spec.input_px) is None:
-        return
-
-    def build() -> None:
-        from wsi_assets.encoders.network import build_plugin  # Imports PyTorch.
-
-        build_plugin(plugin, input_px, weights)
-
-    try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.slides.patches import PatchBag
 from wsi_assets.slides.slide import Pixels, Slide
 

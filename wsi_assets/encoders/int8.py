@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 from onnx.numpy_helper import from_array, to_array
 
 from wsi_assets.bags.provenance import INTEGERS
+from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.encoders.encoder import Features, centred_cosine
-from wsi_assets.encoders.onnx_encoder import OnnxEncoder
-from wsi_assets.encoders.weights import Blueprint
+from wsi_assets.encoders.onnx_encoder import OnnxEncoder, cached_export, exported
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -305,8 +306,15 @@ def _joined_tensors(nodes: Iterable[onnx.NodeProto]) -> set[frozenset[str]]:
     return set(group_of.values())
 
 
-def quantise(blueprint: Blueprint, exact: Path, target: Path) -> None:
+def quantised(blueprint: Blueprint, weights: Path) -> Path | None:
+    """Return None where the network has no faithful 8-bit form. Processors differ in how their sums overflow."""
+    model = cached_export(partial(_quantise, blueprint, weights), blueprint, INTEGERS, processor())
+    return model if model.exists() else None
+
+
+def _quantise(blueprint: Blueprint, weights: Path, target: Path) -> None:
     """Calibrate on synthetic patches, so that features never depend on a cohort, and check on others."""
+    exact = exported(blueprint, weights)
     graph = Graph(exact)
     if not (is_resnet(graph) or has_linear_layers(graph)):
         return

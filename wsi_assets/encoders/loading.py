@@ -4,10 +4,10 @@ import platform
 from pathlib import Path
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.catalog import Blueprint, EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
-from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, exported, in_integers
-from wsi_assets.encoders.weights import Blueprint, resolve
+from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, exported
+from wsi_assets.encoders.weights import resolve
 from wsi_assets.machine import CPU
 from wsi_assets.plugins.finding import code_of
 
@@ -57,10 +57,10 @@ def _in_integers(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder 
         return "8-bit integers need an x86 CPU"
     if blueprint.plugin:
         return "a plug-in has no 8-bit form"
-    from wsi_assets.encoders.int8 import OpenVinoEncoder, processor
+    from wsi_assets.encoders.int8 import OpenVinoEncoder, quantised
 
     try:
-        model = in_integers(blueprint, weights, processor())
+        model = quantised(blueprint, weights)
     except NoExportError:
         model = None
     if model is None:

@@ -16,8 +16,8 @@ from torch import nn
 
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.drafts import replace_bytes
+from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint
 from wsi_assets.encoders.encoder import REGION_PX
-from wsi_assets.encoders.weights import TRANSFORMERS, Blueprint
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.plugins.finding import blaming_plugin, code_of
 from wsi_assets.plugins.plugin import Plugin

@@ -14,11 +14,10 @@ import numpy as np
 import onnxruntime
 from filelock import FileLock
 
-from wsi_assets.bags.provenance import INTEGERS
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.drafts import discard, put_in_place
+from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.encoders.encoder import REGION_PX, Features
-from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.errors import is_full_disk
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.slide import Pixels
@@ -56,9 +55,6 @@ class OnnxEncoder:
         return np.asarray(self._session.run(None, {"pixels": pixels})[0])
 
 
-# An encoder as an ONNX file, in float or in integers. Each is made once per user, and cached.
-
-
 class NoExportError(Exception):
     """The network works, but not in ONNX Runtime."""
 
@@ -66,27 +62,16 @@ class NoExportError(Exception):
 def exported(blueprint: Blueprint, weights: Path, *, maps: bool = False) -> Path:
     """A failure is not cached, since the machine may be to blame."""
     plugin = blueprint.plugin and replace(blueprint.plugin, origin=None)
-    key = digest(replace(blueprint, plugin=plugin), maps, _EXPORT_VERSION)
-    return _cached(key, partial(_export, blueprint, weights, maps))
+    return cached_export(partial(_export, blueprint, weights, maps), replace(blueprint, plugin=plugin), maps)
 
 
-def in_integers(blueprint: Blueprint, weights: Path, processor: str) -> Path | None:
-    """Return None where the network has no faithful 8-bit form. Processors differ in how their sums overflow."""
-
-    def write(target: Path) -> None:
-        from wsi_assets.encoders.int8 import quantise  # Slow to import.
-
-        quantise(blueprint, exported(blueprint, weights), target)
-
-    model = _cached(digest(blueprint, INTEGERS, processor, _EXPORT_VERSION), write)
-    return model if model.exists() else None
-
-
-def _cached(key: str, write: Callable[[Path], None]) -> Path:
-    folder = cache_folder("onnx") / key
+def cached_export(write: Callable[[Path], None], *key: object) -> Path:
+    """Return the model's path in the user's cache, after calling `write` unless a whole one lies there."""
+    folder = cache_folder("onnx") / digest(*key, _EXPORT_VERSION)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            discard(draft := folder.with_suffix(".draft"))
+            draft = folder.with_suffix(".draft")
+            discard(draft)
             draft.mkdir()
             write(draft / _MODEL)
             put_in_place(draft, folder, over_folder=True)

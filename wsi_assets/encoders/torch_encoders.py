@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from wsi_assets.encoders.catalog import FloatType
+from wsi_assets.encoders.catalog import Blueprint, FloatType
 from wsi_assets.encoders.encoder import OVERFLOW, Features
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.weights import Blueprint
 from wsi_assets.machine import is_out_of_memory, make_current
 from wsi_assets.slides.slide import Pixels
 

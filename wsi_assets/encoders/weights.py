@@ -2,43 +2,19 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from wsi_assets.digests import cached_full_hash, sample_hash
-from wsi_assets.encoders.catalog import EncoderSpec, FloatType, Pooling, Rgb
+from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint, EncoderSpec, FloatType
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import stated_plugin
-from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import Tiling
 
-TRANSFORMERS = "transformers/"
-"""Goes before the architectures that this library builds, and not timm."""
 _CONFIG, _WEIGHT_FILES = "config.json", ("model.safetensors", "pytorch_model.bin")
 _LOCAL_HINT = 'Give the encoder a local file: weights = "path/to/model.safetensors".'
-
-
-@dataclass(frozen=True, kw_only=True)
-class Blueprint:
-    """An encoder with nothing left open. Equal blueprints give equal features."""
-
-    architecture: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    weights_fingerprint: str
-    """Of a sample of the file. Features and models of format 1 state nothing more."""
-    weights_hash: str = ""
-    pooling: Pooling
-    input_px: int
-    crop_px: int | None = None
-    mean: Rgb
-    std: Rgb
-    plugin: Plugin | None = None
-
-    def as_json(self) -> dict[str, Any]:
-        stated = {name: value for name, value in asdict(self).items() if name not in {"weights_hash", "plugin"}}
-        stated |= {"plugin": self.plugin.as_json()} if self.plugin else {}
-        return {**stated, "mean": list(self.mean), "std": list(self.std)}
 
 
 def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Blueprint, Path]:
@@ -119,6 +95,18 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
         plugin=stated_plugin(stated["plugin"]) if "plugin" in stated else None,
         original_hashes=hashes if all(hashes) else None,
     )
+
+
+def require_working(spec: EncoderSpec, weights: Path | None) -> None:
+    if (plugin := spec.plugin) is None or (input_px := spec.input_px) is None:
+        return
+
+    def build() -> None:
+        from wsi_assets.encoders.network import build_plugin  # Imports PyTorch.
+
+        build_plugin(plugin, input_px, weights)
+
+    try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)
 
 
 def _usual_weights(spec: EncoderSpec, blueprint: Blueprint) -> Path:

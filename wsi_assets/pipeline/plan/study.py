@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from wsi_assets.doubts import Note, marks_among
-from wsi_assets.encoders.catalog import DEFAULT_ENCODER, require_working
+from wsi_assets.encoders.catalog import DEFAULT_ENCODER
+from wsi_assets.encoders.weights import require_working
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
