@@ -68,30 +68,30 @@ MODELS = {
     "clam_sb": ModelRow("clam:SingleBranchClam", "CLAM, with a single attention branch.", family="clam"),
     "abmil": ModelRow("clam:AttentionMil", "Gated attention alone."),
     "transmil": _of_whole_bags(
-        "transmil:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
+        "transformers:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
     ),
     "transformer": _of_whole_bags(
-        "transformer:Transformer", "A small transformer with a class token.", learning_rate=2e-5
+        "transformers:Transformer", "A small transformer with a class token.", learning_rate=2e-5
     ),
     "dsmil": _of_whole_bags(
         "dsmil:Dsmil", "Attention to the patches that resemble the most telling one.", learning_rate=1e-4
     ),
     "mil": ModelRow(
-        "patch_models:Mil",
+        "baselines:Mil",
         "The likeliest positive patch decides between two classes.",
         only_classes=True,
         most_classes=2,
     ),
-    "mmil": ModelRow("patch_models:MulticlassMil", "The patch that is surest of any class decides.", only_classes=True),
+    "mmil": ModelRow("baselines:MulticlassMil", "The patch that is surest of any class decides.", only_classes=True),
     "sl": ModelRow(
-        "patch_models:SameLabel",
+        "baselines:SameLabel",
         "Every patch takes its slide's class.",
         paper=Training(min_epochs=0, weighted_sampling=False),
         batching="patches",
         only_classes=True,
     ),
     "mean_pool": ModelRow(
-        "mean_pool:MeanPool",
+        "baselines:MeanPool",
         "A linear model on the mean feature.",
         paper=Training(max_epochs=1, standardise=True),
         batching="solved",
@@ -105,14 +105,14 @@ MODELS = {
         draws="words",
     ),
     COVARIATES_ONLY: ModelRow(
-        "blind:Blind",
+        "baselines:Blind",
         "A linear model on the covariates, which sees no image.",
         paper=Training(max_epochs=1),
         batching="solved",
         draws="nothing",
     ),
 }
-OF_PLUGINS = ModelRow("plugged_in:PluggedIn", "A plug-in.")
+OF_PLUGINS = ModelRow("aggregator:PluggedIn", "A plug-in.")
 
 
 def row_of(recipe: ModelRecipe) -> ModelRow:
