@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.shipped import cache_folder
 
 _LENGTH = 32
@@ -56,14 +57,12 @@ def cached_full_hash(files: Sequence[Path]) -> str:
         return full_hash(files)
     before = stat_signature(files)
     name = digest([str(path.absolute()) for path in files], before)
-    with suppress(OSError, ValueError):
-        known, check = (cache_folder("hashes") / name).read_text(encoding="ascii").split()
-        if check == digest(name, known):
-            return known
+    with suppress(OSError, KeyError):
+        return str(read_cache(cache_folder("hashes") / name)[name])
     found = full_hash(files)
     with suppress(OSError):  # A full or read-only cache only costs time.
         if stat_signature(files) == before:
-            (cache_folder("hashes") / name).write_text(f"{found} {digest(name, found)}", encoding="ascii")
+            write_cache(cache_folder("hashes") / name, {name: found}, flush=False)
     return found
 
 

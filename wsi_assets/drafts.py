@@ -1,28 +1,50 @@
-"""Put a file or a folder in place whole or not at all, even if the power is cut. Every such write comes here."""
+"""Write a file or a folder whole or not at all, even if the power is cut. Every such write comes here.
+
+It is made as a draft under another name, flushed to the disk, and renamed. Small JSON files carry a checksum too.
+"""
 
 import errno
+import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+_HEAD, _TAIL = b'{"crc":"%08x","data":', b"}\n"
+_HEAD_BYTES = len(_HEAD % 0)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield where to write a file or make a folder. That becomes `path`, unless the writing fails."""
+def replacing(path: Path, *, over_folder: bool = False) -> Iterator[Path]:
+    """Yield where to write a file or make a folder. That becomes `path`, unless the writing fails.
+
+    With `over_folder` the draft is an empty folder, which replaces whatever folder is there. The caller must then hold
+    a lock, and so the draft can have a fixed name, under which the next writer clears what a killed one left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    draft = path.with_suffix(".draft") if over_folder else path.with_name(f".{uuid.uuid4().hex}.draft")
+    if over_folder:
+        discard(draft)
+        draft.mkdir()
     try:
         yield draft
-        put_in_place(draft, path)
+        put_in_place(draft, path, over_folder=over_folder)
     finally:
         discard(draft)
 
 
+def replace_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
+
+
 def put_in_place(draft: Path, path: Path, *, over_folder: bool = False) -> None:
-    """Flush a draft to the disk, and only then rename it. A folder that holds anything needs `over_folder`."""
+    """End `replacing`, or a draft that had to be made elsewhere: flush it to the disk, and only then rename it."""
     for part in (*draft.rglob("*"), draft):
         if not part.is_symlink():
             sync(part)
@@ -51,9 +73,36 @@ def sync(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
-def replace_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+def write_cache(path: Path, content: Json, *, flush: bool = True) -> None:
+    """Leave out the `flush` where there are thousands of such files, and a torn one only costs work."""
+    if flush:
+        replace_bytes(path, with_checksum(content))
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(with_checksum(content))
+
+
+def read_cache(path: Path) -> Json:
+    """Return what `write_cache` wrote. An absent or damaged file reads as empty, so keep no record this way."""
+    try:
+        return verified(path.read_bytes()) or {}
+    except FileNotFoundError:
+        return {}
+
+
+def with_checksum(content: Json) -> bytes:
+    """Return one line of JSON."""
+    data = json.dumps(content, separators=(",", ":")).encode()
+    return _HEAD % zlib.crc32(data) + data + _TAIL
+
+
+def verified(line: bytes) -> Json | None:
+    """Undo `with_checksum`. Return None if any byte has changed."""
+    data = line[_HEAD_BYTES : -len(_TAIL)]
+    return dict(json.loads(data)) if data and line == _HEAD % zlib.crc32(data) + data + _TAIL else None

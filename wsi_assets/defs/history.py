@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from wsi_assets.digests import stat_signature
-from wsi_assets.engine.small_files import read_cache, write_cache
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.errors import WsiAssetsError, some_of
 
 _TREES = ("history", "schedules")

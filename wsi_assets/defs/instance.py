@@ -17,7 +17,7 @@ from wsi_assets.defs.instance_settings import faulting_settings, read_settings
 from wsi_assets.defs.sharing import require_writable, share_own
 from wsi_assets.defs.sqlite_instance import StudyInstance
 from wsi_assets.digests import digest
-from wsi_assets.engine.small_files import replace_text
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import WsiAssetsError, missing_extra
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import StudySettings
@@ -52,7 +52,7 @@ def open_instance(study: StudySettings) -> dg.DagsterInstance:
         share_own(files)
         require_writable([home, *home.glob("*.lock"), *files], study.folder)
         if not own.exists():
-            replace_text(own, DAGSTER_YAML.read_text(encoding="utf-8"))
+            replace_bytes(own, DAGSTER_YAML.read_bytes())
         settings = read_settings(own)
         settings.setdefault("instance_class", _named(CorrectedInstance))
         if url := study.compute.postgres:
@@ -64,7 +64,8 @@ def open_instance(study: StudySettings) -> dg.DagsterInstance:
                 settings["instance_class"] = _named(StudyInstance)
             if _STORAGE_KEYS.isdisjoint(settings):
                 set_aside_damage(folder)
-        replace_text(home / own.name, f"# Derived from ../{own.name}. Edit that one.\n{yaml.safe_dump(settings)}")
+        derived = f"# Derived from ../{own.name}. Edit that one.\n{yaml.safe_dump(settings)}"
+        replace_bytes(home / own.name, derived.encode())
         with faulting_settings(own):
             instance = dg.DagsterInstance.from_config(str(home))
             # Dagster would load these, and find their faults, in the middle of a run.

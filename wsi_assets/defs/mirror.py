@@ -19,10 +19,10 @@ from wsi_assets.defs.notices import notices
 from wsi_assets.defs.partitions import partition_keys, sync_partitions, sync_scans
 from wsi_assets.defs.score_events import score_events, shown_versions
 from wsi_assets.digests import digest
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.freshness import TaskState
 from wsi_assets.engine.layout import is_held, store_of
 from wsi_assets.engine.runner import Outcome
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import PatientOverlapError, WsiAssetsError
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.status import present_scores, task_states

@@ -15,7 +15,7 @@ import onnxruntime
 from filelock import FileLock
 
 from wsi_assets.digests import cached_full_hash, digest
-from wsi_assets.drafts import discard, put_in_place
+from wsi_assets.drafts import replacing
 from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.encoders.encoder import REGION_PX, Features
 from wsi_assets.errors import is_full_disk
@@ -70,11 +70,8 @@ def cached_export(write: Callable[[Path], None], *key: object) -> Path:
     folder = cache_folder("onnx") / digest(*key, _EXPORT_VERSION)
     with FileLock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
-            draft = folder.with_suffix(".draft")
-            discard(draft)
-            draft.mkdir()
-            write(draft / _MODEL)
-            put_in_place(draft, folder, over_folder=True)
+            with replacing(folder, over_folder=True) as draft:
+                write(draft / _MODEL)
             (folder / _SEAL).write_bytes(_seal_of(folder))
     return folder / _MODEL
 
@@ -111,7 +108,6 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
         cause = error.__cause__ or error
         if isinstance(cause, OSError | MemoryError) or is_full_disk(cause):
             raise cause from None
-        discard(path.parent)
         raise NoExportError(f"{str(cause).strip().partition(chr(10))[0][:200].rstrip('.')}.") from error
 
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from wsi_assets.digests import cached_full_hash, digest, full_hash
-from wsi_assets.drafts import put_in_place
-from wsi_assets.engine.small_files import Json, read_cache, with_checksum, write_cache
+from wsi_assets.drafts import Json, put_in_place, read_cache, replacing, write_cache
 from wsi_assets.errors import Status
 from wsi_assets.machine import CPU
 
@@ -37,11 +36,12 @@ def keep_once(store: Path, weights: Path) -> None:
     If there is none, this file becomes that copy.
     """
     weights.chmod(weights.parent.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read.
-    kept = store / "weights" / (content := full_hash([weights]))
+    content = full_hash([weights])
+    kept = store / "weights" / content
     with FileLock(store / "locks" / "weights.lock"), suppress(OSError):  # Without hard links each has its own.
         if kept.exists() and full_hash([kept]) == content:
-            (link := weights.with_suffix(".link")).hardlink_to(kept)
-            link.replace(weights)
+            with replacing(weights) as link:
+                link.hardlink_to(kept)
         else:
             kept.parent.mkdir(exist_ok=True)
             kept.unlink(missing_ok=True)
@@ -145,13 +145,12 @@ class Artifact:
         return Failure(**noted) if noted else None
 
     def note_failure(self, message: str) -> None:
-        attempts = earlier.attempts + 1 if (earlier := self.failure()) else 1
+        earlier = self.failure()
+        attempts = earlier.attempts + 1 if earlier else 1
         write_cache(self._failure_file, asdict(Failure(message, attempts, time.time())))
 
     def note_for_reuse(self, reuse_key: str) -> None:
-        """There is one for each artefact, and a torn one only costs work, so it is not flushed to the disk."""
-        (note := reuse_note(self.store, reuse_key)).parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(with_checksum({"stage": self.stage, "key": self.key}))
+        write_cache(_reuse_note(self.store, reuse_key), {"stage": self.stage, "key": self.key}, flush=False)
 
     @property
     def _draft_folder(self) -> Path:
@@ -168,11 +167,14 @@ def made_from_same_content(store: Path, reuse_key: str) -> tuple[Artifact, Metad
 
 
 def noted_for_reuse(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
-    noted = read_cache(reuse_note(store, reuse_key))
-    return (artifact, metadata) if noted and (metadata := (artifact := Artifact(store, **noted)).metadata()) else None
+    if not (noted := read_cache(_reuse_note(store, reuse_key))):
+        return None
+    artifact = Artifact(store, **noted)
+    metadata = artifact.metadata()
+    return (artifact, metadata) if metadata else None
 
 
-def reuse_note(store: Path, reuse_key: str) -> Path:
+def _reuse_note(store: Path, reuse_key: str) -> Path:
     return store / "reuse" / reuse_key[:2] / f"{reuse_key}.json"
 
 
@@ -253,7 +255,7 @@ class Draft:
             created_at=created_at,
             reused=reused,
         )
-        (self.folder / METADATA).write_bytes(with_checksum(asdict(metadata)))
+        write_cache(self.folder / METADATA, asdict(metadata), flush=False)  # It is flushed with its folder.
         put_in_place(self.folder, self.artifact.folder, over_folder=True)
         if origin.reuse_key:
             self.artifact.note_for_reuse(origin.reuse_key)

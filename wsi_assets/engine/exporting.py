@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wsi_assets.digests import full_hash
-from wsi_assets.drafts import replacing
-from wsi_assets.engine.small_files import read_cache, write_cache
+from wsi_assets.drafts import read_cache, replacing, write_cache
 from wsi_assets.errors import StudyError, some_of
 
 if TYPE_CHECKING:

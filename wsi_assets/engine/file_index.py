@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.records import Record
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.remote.client import Listing, RemoteObject, listed
 from wsi_assets.slides.files import parts_of, slide_hash
 from wsi_assets.study.schema import Url, is_url

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.artifacts import Artifact, Metadata
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.engine.task import Task, upstream_hash
 from wsi_assets.errors import some_of
 

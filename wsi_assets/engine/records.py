@@ -15,8 +15,7 @@ from typing import Literal, NamedTuple, get_args
 from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
-from wsi_assets.drafts import replace_bytes, sync
-from wsi_assets.engine.small_files import Json, read_cache, verified, with_checksum, write_cache
+from wsi_assets.drafts import Json, read_cache, replace_bytes, sync, verified, with_checksum, write_cache
 from wsi_assets.errors import DamagedRecordError
 
 RecordName = Literal["files", "names", "deployments", "scores", "reviews", "audit"]

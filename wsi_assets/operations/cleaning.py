@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from wsi_assets.drafts import read_cache
 from wsi_assets.engine.artifacts import METADATA, Artifact
 from wsi_assets.engine.freshness import of_earlier_versions
 from wsi_assets.engine.layout import alone
 from wsi_assets.engine.records import audit
-from wsi_assets.engine.small_files import read_cache
 from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
 from wsi_assets.operations.migration import WAY_BACK

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.database import Row
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.engine.task import Task
 from wsi_assets.evaluation.judging import Estimate, Labelled, Sample, difference, holm
 from wsi_assets.evaluation.weighted import OF_CALLS

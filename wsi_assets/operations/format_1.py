@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.digests import digest, sample_hash
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.keys import AnyOutput
-from wsi_assets.engine.small_files import Json
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Task

@@ -17,7 +17,7 @@ import polars as pl
 from filelock import FileLock
 
 from wsi_assets.digests import cached_full_hash
-from wsi_assets.drafts import discard, put_in_place
+from wsi_assets.drafts import Json, replacing
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.artifacts import Artifact, Draft, Metadata, Origin, share
 from wsi_assets.engine.file_index import FileIndex, KnownFile, index_entry
@@ -25,7 +25,6 @@ from wsi_assets.engine.freshness import Freshness, note_made
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, alone, format_of, stamp, store_of
 from wsi_assets.engine.queries import is_of_another_release
 from wsi_assets.engine.records import RECORDS, Record, audit, signed
-from wsi_assets.engine.small_files import Json
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError, counted
 from wsi_assets.operations.format_1 import RECORD, Format1Keys, has_format_1_files, read_strictly, whole_record
@@ -65,16 +64,15 @@ def keep_way_back(study_folder: Path) -> None:
     """The caller holds the lock of migrations. A way back that is there already leads further, and stays."""
     if (kept := study_folder / "store" / WAY_BACK).exists():
         return
-    discard(draft := kept.with_suffix(".draft"))
-    (files := draft / "study").mkdir(parents=True)
-    for name in ("store", "reports", "dagster_home", DATABASE):
-        if (path := study_folder / name).is_dir():
-            copy = _link if name in _NEVER_EDITED else shutil.copy2
-            shutil.copytree(path, files / name, True, shutil.ignore_patterns(draft.name), copy)
-        elif path.exists():
-            shutil.copy2(path, files / name)
-    (draft / "README.txt").write_text(_README, encoding="utf-8")
-    put_in_place(draft, kept)
+    with replacing(kept, over_folder=True) as draft:
+        for name in ("store", "reports", "dagster_home", DATABASE):
+            path, copy = study_folder / name, draft / "study" / name
+            if path.is_dir():
+                copy_file = _link if name in _NEVER_EDITED else shutil.copy2
+                shutil.copytree(path, copy, True, shutil.ignore_patterns(draft.name), copy_file)
+            elif path.exists():
+                shutil.copy2(path, copy)
+        (draft / "README.txt").write_text(_README, encoding="utf-8")
     logging.getLogger(__name__).warning("Upgrading the study. Until `clean`, you can go back: see %s/README.txt", kept)
 
 

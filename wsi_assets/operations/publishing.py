@@ -8,11 +8,11 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from wsi_assets.digests import digest, stat_signature
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.database import Tables, frame, replace_tables, write_database
 from wsi_assets.engine.freshness import note_made
 from wsi_assets.engine.layout import DATABASE, store_of
 from wsi_assets.engine.queries import Stamps, open_results, quoted, read_stamps
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError
 from wsi_assets.operations.record_rows import audit_rows, inbox_tables, review_rows, scan_rows, score_tables

@@ -11,7 +11,7 @@ from typing import Any
 import duckdb
 import jinja2
 
-from wsi_assets.drafts import replacing
+from wsi_assets.drafts import replace_bytes, replacing
 from wsi_assets.errors import counted
 from wsi_assets.reports.charts import as_plotly
 from wsi_assets.reports.wording import Row, fetch_rows, filled_columns, number
@@ -56,8 +56,7 @@ class ReportFolder:
     def _write(self, name: str, content: bytes) -> None:
         self._wanted.add(target := self.folder / name)
         if not (target.exists() and target.read_bytes() == content):
-            with replacing(target) as draft:
-                draft.write_bytes(content)
+            replace_bytes(target, content)
 
 
 def page_of(kind: str, *names: str) -> str:

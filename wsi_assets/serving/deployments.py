@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.records import Record, signed
-from wsi_assets.engine.small_files import Json
 from wsi_assets.scoring.model_folder import ModelFolder
 
 

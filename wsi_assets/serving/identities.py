@@ -7,8 +7,8 @@ from itertools import count
 from typing import Literal
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import Json
 from wsi_assets.engine.records import Record, audit
-from wsi_assets.engine.small_files import Json
 from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.score_log import CHAIN_MARK

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.file_index import Folder, KnownFile, browsing
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import DamagedModelError, Status, UnreachableError
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox

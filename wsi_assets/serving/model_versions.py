@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
 from wsi_assets.doubts import Doubt
-from wsi_assets.drafts import put_in_place, replacing
+from wsi_assets.drafts import replacing
 from wsi_assets.engine.artifacts import share
 from wsi_assets.engine.freshness import Freshness, last_made_of, of_earlier_versions
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
@@ -50,7 +50,12 @@ def keep(store: Path, model: ModelFolder) -> None:
     """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
     with FileLock(store / "locks" / "models.lock"):
         if not is_sound(store, model.identity):
-            _write(store, model)
+            with replacing(kept_folder(store, model.identity), over_folder=True) as draft:
+                for name in model.file_hashes:
+                    _place(model.folder / name, draft / name)
+                with suppress(FileNotFoundError):
+                    _place(model.folder / CARD, draft / CARD)
+                replace(model, folder=draft).save()
 
 
 def mend(store: Path, identity: str) -> None:
@@ -68,18 +73,6 @@ def mend(store: Path, identity: str) -> None:
             if own in by_hash:
                 with replacing(folder / name) as draft:
                     _place(by_hash[own], draft)
-
-
-def _write(store: Path, model: ModelFolder) -> None:
-    target = kept_folder(store, model.identity)
-    shutil.rmtree(draft := target.with_suffix(".draft"), ignore_errors=True)
-    draft.mkdir(parents=True)
-    for name in model.file_hashes:
-        _place(model.folder / name, draft / name)
-    with suppress(FileNotFoundError):
-        _place(model.folder / CARD, draft / CARD)
-    replace(model, folder=draft).save()
-    put_in_place(draft, target, over_folder=True)
 
 
 def _place(source: Path, target: Path) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.records import Record
-from wsi_assets.engine.small_files import Json
 from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.registry import stages
 from wsi_assets.pipeline.scan.scan_score import Prediction

@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.encoders.weights import tiling_of
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.layout import store_of
-from wsi_assets.engine.small_files import read_cache, write_cache
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.recipes import BRIEF_HEATMAP

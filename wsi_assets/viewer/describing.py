@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from wsi_assets.doubts import marks_among
+from wsi_assets.drafts import Json
 from wsi_assets.engine.queries import ready_queries
-from wsi_assets.engine.small_files import Json
 from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, describe
 from wsi_assets.operations.record_rows import in_words
 from wsi_assets.operations.warnings import why_lapsed

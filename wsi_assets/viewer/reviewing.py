@@ -8,9 +8,9 @@ from typing import Annotated
 from pydantic import BaseModel, Field, StringConstraints
 
 from wsi_assets.cohorts.sheet import Correction
+from wsi_assets.drafts import Json
 from wsi_assets.engine.layout import prepare
 from wsi_assets.engine.records import signed
-from wsi_assets.engine.small_files import Json
 from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.plan.reviewed import Reviewed
 from wsi_assets.pipeline.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature

@@ -27,9 +27,9 @@ from starlette.staticfiles import StaticFiles
 from xstatic.pkg import leaflet
 
 from wsi_assets.access import Guard, token_of
+from wsi_assets.drafts import Json
 from wsi_assets.engine.layout import DATABASE
 from wsi_assets.engine.records import signed
-from wsi_assets.engine.small_files import Json
 from wsi_assets.errors import WsiAssetsError, describe
 from wsi_assets.operations.publishing import publish_scores
 from wsi_assets.pipeline.plan.reviews import Reviews

@@ -13,8 +13,8 @@ import h5py
 import numpy as np
 from shapely.geometry import mapping
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
-from wsi_assets.engine.small_files import Json
 from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.heatmaps.annotations import read_annotations

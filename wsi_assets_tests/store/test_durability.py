@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import wsi_assets
+from wsi_assets.drafts import replacing, write_cache
 from wsi_assets.engine.artifacts import Artifact, Origin
 from wsi_assets.engine.database import write_database
 from wsi_assets.engine.exporting import new_folder
-from wsi_assets.engine.small_files import write_cache
 
 
 def fill(folder):
@@ -52,7 +52,19 @@ def test_every_part_is_flushed_before_the_rename(write, tmp_path, monkeypatch):
     assert path.parent.stat().st_ino in events[renamed:]
 
 
+def test_a_folder_is_replaced_whole_and_a_killed_writers_draft_is_cleared(tmp_path):
+    for name in ("model", "model.draft"):
+        (tmp_path / name).mkdir()
+        fill(tmp_path / name)
+    with pytest.raises(KeyError), replacing(tmp_path / "model", over_folder=True):
+        raise KeyError
+    assert (tmp_path / "model/features.h5").exists()
+    with replacing(tmp_path / "model", over_folder=True) as draft:
+        (draft / "new").touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "new"]
+
+
 def test_only_one_module_renames_drafts():
-    renaming = re.compile(r"draft\S*\.(rename|replace)\(|os\.(rename|replace)\(|shutil\.move\(")
+    renaming = re.compile(r"(draft|link)\S*\.(rename|replace)\(|os\.(rename|replace)\(|shutil\.move\(")
     sources = Path(wsi_assets.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if renaming.search(path.read_text())] == ["drafts.py"]

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal, Self
 
 from wsi_assets.cohorts.sheet import Correction
+from wsi_assets.drafts import Json, read_cache, write_cache
 from wsi_assets.engine.records import Record
-from wsi_assets.engine.small_files import Json, read_cache, write_cache
 from wsi_assets.engine.sources import SourceFile
 
 ReviewVerdict = Literal["agree", "correct", "unfit"]
