@@ -7,7 +7,8 @@ import typer
 
 from wsi_assets.cli.printing import print_answer, say
 
-StudyOption = Annotated[Path | None, typer.Option("--study", help="The study's folder. Default: the current one.")]
+HERE = Path()
+StudyOption = Annotated[Path, typer.Option("--study", help="The study's folder.")]
 ExperimentOption = Annotated[str | None, typer.Option("--experiment", help="Use this experiment's deployed model.")]
 ModelOption = Annotated[Path | None, typer.Option("--model", help="Use an exported model. Needs no study.")]
 PresetOption = Annotated[str | None, typer.Option(help="How to find tissue. Default: as the model's own slides.")]
@@ -18,8 +19,32 @@ PluginOption = Annotated[
     list[str] | None, typer.Option(metavar="FILE", help="A file or module that holds a plug-in. Repeat it for several.")
 ]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+_STARTING, _RUNNING, _RESULTS, _MODELS = "Getting started", "Running a study", "Results", "Using a model"
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"wsi-assets {version('wsi-assets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    study: StudyOption = HERE,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """From whole-slide images to cross-validated models and scores. For research only: not a diagnosis."""
+    context.default_map = {str(context.invoked_subcommand): {"study": study}}
+
+
+@app.command(rich_help_panel=_STARTING)
 def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")] = Path("demo")) -> None:
     """Make a study of synthetic slides, run it and show the results."""
     from wsi_assets.cli.demo import run_demo
@@ -27,30 +52,31 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to make the study.")
     raise typer.Exit(run_demo(folder))
 
 
-def init(context: typer.Context, study: StudyOption = None) -> None:
+@app.command(rich_help_panel=_STARTING)
+def init(study: StudyOption = HERE) -> None:
     """Write a commented study.toml to start from."""
     from wsi_assets.cli.starting import write_template
 
-    say(f"Wrote {write_template(study or context.obj)}. Edit it, then try `wsi-assets run --dry-run`.")
+    say(f"Wrote {write_template(study)}. Edit it, then try `wsi-assets run --dry-run`.")
 
 
+@app.command("list", rich_help_panel=_STARTING)
 def list_(
-    context: typer.Context,
     kind: Annotated[
         Literal["models", "encoders", "presets", "queries"] | None, typer.Argument(help="Default: all four.")
     ] = None,
     plugin: PluginOption = None,
     csv: CsvOption = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Name the models, encoders, presets and ready queries, plug-ins included. Needs no study."""
     from wsi_assets.cli.starting import print_choices
 
-    raise typer.Exit(print_choices(study or context.obj, kind, plugin or (), csv=csv))
+    raise typer.Exit(print_choices(study, kind, plugin or (), csv=csv))
 
 
+@app.command(rich_help_panel=_RUNNING)
 def run(
-    context: typer.Context,
     names: Annotated[
         list[str] | None,
         typer.Argument(help="Cohorts, sweeps, experiments or inboxes. With --redo, slides, scans and folds too."),
@@ -58,98 +84,100 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run, and why.")] = False,
     redo: Annotated[str | None, typer.Option(metavar="ASSET", help="Make it again, although it is stored.")] = None,
     strict: StrictOption = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Bring the study up to date."""
     if dry_run:
         from wsi_assets.cli.status import print_dry_run
 
-        return print_dry_run(study or context.obj, names or [], redo)
+        return print_dry_run(study, names or [], redo)
     from wsi_assets.cli.running import run_study
 
-    raise typer.Exit(run_study(study or context.obj, names or [], strict=strict, redo=redo))
+    raise typer.Exit(run_study(study, names or [], strict=strict, redo=redo))
 
 
-def status(context: typer.Context, study: StudyOption = None) -> None:
+@app.command(rich_help_panel=_RUNNING)
+def status(study: StudyOption = HERE) -> None:
     """Say what is done, stale or failed, and why."""
     from wsi_assets.cli.status import print_status
 
-    print_status(study or context.obj)
+    print_status(study)
 
 
+@app.command(rich_help_panel=_RUNNING)
 def ui(
-    context: typer.Context,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3000,
     viewer_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The slide viewer's. Default: 3001, or else any free one.")
     ] = None,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Serve Dagster's UI and sensors, and the slide viewer."""
     from wsi_assets.cli.servers import serve_ui
 
-    serve_ui(study or context.obj, port, viewer_port)
+    serve_ui(study, port, viewer_port)
 
 
+@app.command(rich_help_panel=_RUNNING)
 def doctor(
-    context: typer.Context,
     salvage: Annotated[bool, typer.Option("--salvage", help="Keep what can be read of a damaged record.")] = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
     from wsi_assets.cli.upkeep import examine, salvage_records
 
     if salvage:
-        return salvage_records(study or context.obj)
-    raise typer.Exit(examine(study or context.obj))
+        return salvage_records(study)
+    raise typer.Exit(examine(study))
 
 
+@app.command(rich_help_panel=_RUNNING)
 def clean(
-    context: typer.Context,
     yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show it.")] = False,
     reason: ReasonOption = None,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Show, and then remove, what no current result, deployed version or score needs."""
     from wsi_assets.cli.upkeep import clean_study
 
-    clean_study(study or context.obj, yes=yes, dry_run=dry_run, reason=reason)
+    clean_study(study, yes=yes, dry_run=dry_run, reason=reason)
 
 
+@app.command(rich_help_panel=_RESULTS)
 def view(
-    context: typer.Context,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3001,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Serve the slide viewer and the review queue."""
     from wsi_assets.cli.servers import serve_viewer
 
-    serve_viewer(study or context.obj, port)
+    serve_viewer(study, port)
 
 
-def report(context: typer.Context, study: StudyOption = None) -> None:
+@app.command(rich_help_panel=_RESULTS)
+def report(study: StudyOption = HERE) -> None:
     """Write the HTML report, a folder that works offline."""
     from wsi_assets.cli.running import report_study
 
-    raise typer.Exit(report_study(study or context.obj))
+    raise typer.Exit(report_study(study))
 
 
+@app.command(rich_help_panel=_RESULTS)
 def sql(
-    context: typer.Context,
     query: Annotated[str, typer.Argument(help="SQL, or the name of a ready query such as leaderboard.")],
     csv: CsvOption = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Ask the results a question."""
     from wsi_assets.engine.queries import ask
     from wsi_assets.operations.results import results_folder
 
-    print_answer(*ask(results_folder(study or context.obj), query), csv=csv)
+    print_answer(*ask(results_folder(study), query), csv=csv)
 
 
+@app.command(rich_help_panel=_RESULTS)
 def heatmap(
-    context: typer.Context,
     slide: Annotated[str, typer.Argument(help="A slide id, a scan id or a file.")],
     experiment: ExperimentOption = None,
     model: ModelOption = None,
@@ -168,7 +196,7 @@ def heatmap(
     preset: PresetOption = None,
     source_mpp: MppOption = None,
     plugin: PluginOption = None,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Show where on a slide its prediction came from."""
     from wsi_assets.cli.exporting import draw_named, parse_roi
@@ -188,7 +216,7 @@ def heatmap(
     )
     draw_named(
         slide,
-        study or context.obj,
+        study,
         experiment,
         model,
         settings,
@@ -199,8 +227,8 @@ def heatmap(
     )
 
 
+@app.command(rich_help_panel=_RESULTS)
 def export(
-    context: typer.Context,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     experiment: Annotated[str | None, typer.Option(help="Write this model, to work without its study.")] = None,
     version: Annotated[int | None, typer.Option(help="Of that model. Default: the one that score uses.")] = None,
@@ -209,16 +237,16 @@ def export(
     encoder: Annotated[str | None, typer.Option(help="Of those bags, if the cohort has several.")] = None,
     outlines: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its masks as QuPath GeoJSON.")] = None,
     paper: Annotated[bool, typer.Option("--paper", help="Write that experiment's figures and methods.")] = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Write a model, a paper, the tables, features or tissue outlines for use elsewhere."""
     from wsi_assets.cli.exporting import export_chosen
 
-    export_chosen(study or context.obj, folder, experiment, version, tables, features, encoder, outlines, paper=paper)
+    export_chosen(study, folder, experiment, version, tables, features, encoder, outlines, paper=paper)
 
 
+@app.command(rich_help_panel=_MODELS)
 def score(
-    context: typer.Context,
     files: Annotated[
         list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, bags, or folders of bags.")
     ],
@@ -231,31 +259,32 @@ def score(
     plugin: PluginOption = None,
     csv: CsvOption = False,
     strict: StrictOption = False,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Score files now, and say how far to trust each score."""
     from wsi_assets.cli.models import score_files
     from wsi_assets.operations.named_files import named_files
 
-    chosen = study or context.obj, experiment, model, preset, source_mpp
+    chosen = study, experiment, model, preset, source_mpp
     with named_files(*chosen, version=version, paths=files, plugins=plugin or (), covariates=covariates) as named:
         code = score_files(named, files, csv=csv, strict=strict)
     raise typer.Exit(code)
 
 
+@app.command(rich_help_panel=_MODELS)
 def deploy(
-    context: typer.Context,
     name: Annotated[str, typer.Argument(help="The experiment.")],
     version: Annotated[int | None, typer.Option(help="Go back to this version.")] = None,
     reason: ReasonOption = None,
-    study: StudyOption = None,
+    study: StudyOption = HERE,
 ) -> None:
     """Make an experiment's latest training the version that inboxes, score, heatmap and export keep to."""
     from wsi_assets.cli.models import deploy_experiment
 
-    deploy_experiment(study or context.obj, name, version, reason)
+    deploy_experiment(study, name, version, reason)
 
 
+@app.command(rich_help_panel=_MODELS)
 def import_model(
     checkpoints: Annotated[list[Path], typer.Argument(help="CLAM's checkpoints. Several make an ensemble.")],
     classes: Annotated[str, typer.Option(help="Their names, in the order of CLAM's label_dict: A,B.")],

@@ -38,6 +38,12 @@ def test_the_version_is_the_installed_one():
     assert cli("--version") == (0, f"wsi-assets {version('wsi-assets')}\n", "")
 
 
+def test_the_study_may_be_named_before_the_command_or_after_it(tmp_path):
+    cli("--study", "before", "init")
+    cli("--study", "before", "init", "--study", "after")
+    assert sorted(path.parent.name for path in tmp_path.rglob("study.toml")) == ["after", "before"]
+
+
 def test_list_needs_no_study_and_no_slow_library():
     script = (
         "import sys\nfrom wsi_assets.cli.main import app\napp(['list'], standalone_mode=False)\n"
