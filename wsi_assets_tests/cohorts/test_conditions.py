@@ -98,6 +98,22 @@ def test_a_broken_condition_is_explained(sheet, condition):
         slides_where(sheet, condition)
 
 
+@pytest.mark.parametrize("table", ["'{}'", "read_csv('{}')"])
+def test_a_condition_reads_no_file(sheet, tmp_path, table):
+    with pytest.raises(StudyError, match=r"disabled|uses read_csv"):
+        slides_where(sheet, f"age IN (SELECT age FROM {table.format(tmp_path / 'labels.csv')})")
+
+
+def test_a_condition_may_look_at_other_rows(sheet):
+    assert slides_where(sheet, "age = (SELECT max(age) FROM sheet)") == {"b"}
+
+
+def test_the_same_condition_follows_an_edit_of_the_sheet(sheet, tmp_path):
+    assert slides_where(sheet, "age > 10") == {"b"}
+    (tmp_path / "labels.csv").write_text(SHEET.replace(",9,", ",19,"))
+    assert slides_where(read_sheet(tmp_path / "labels.csv"), "age > 10") == {"a", "b"}
+
+
 def test_threads_get_their_own_answers(sheet):
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda age: slides_where(sheet, f"age = {age}"), [9, 70] * 10))
