@@ -1,4 +1,7 @@
-"""Find a plug-in by its name or its reference, and import it afresh once its source has changed."""
+"""Find a plug-in by its name or its reference, and import it afresh once its source has changed.
+
+Sensors, notebooks and Dask workers outlive many edits, and must never run old code under a new fingerprint.
+"""
 
 import importlib
 import sys
@@ -20,11 +23,6 @@ from wsi_assets.plugins.plugin import Origin, Plugin, Registration, registered_i
 
 _ADDED_TO_PATH: set[str] = set()
 _LOCK = threading.RLock()
-ENTRY_POINT_GROUP = "wsi_assets.plugins"
-
-
-# Import a file or module of plug-ins, and import it afresh once its source has changed. Sensors, notebooks and Dask
-# workers outlive many edits, and must never run old code under a new fingerprint.
 
 
 class Found(NamedTuple):
@@ -41,18 +39,13 @@ class _Imported(NamedTuple):
 _IMPORTED: dict[Origin, _Imported] = {}
 
 
-def plugins_in(origin: Origin) -> list[Found]:
+def _plugins_in(origin: Origin) -> list[Found]:
     with _LOCK:
         last = _IMPORTED.get(origin)
         if last is None or last.hashes != _hashes(last.hashes):
             with blaming_plugin(f"The plug-in {origin} cannot be loaded", origin):
                 _IMPORTED[origin] = _import(origin)
         return _IMPORTED[origin].found
-
-
-def imported_so_far() -> list[Found]:
-    with _LOCK:
-        return [found for imported in _IMPORTED.values() for found in imported.found]
 
 
 @contextmanager
@@ -74,8 +67,12 @@ def _import(origin: Origin) -> _Imported:
     own = OwnModules(origin.folder, origin.package)
     for name in _outdated_modules(origin):
         sys.modules.pop(name, None)
-    with _without_bytecode():
+    # Python would trust bytecode after an edit within the same second that keeps the file's size.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
         module = _run_file(Path(str(origin))) if origin.is_file else importlib.import_module(origin.name)
+    finally:
+        sys.dont_write_bytecode = before
     modules = own.imported() | {module.__name__: module}
     registrations = [one for own_module in modules.values() for one in registered_in(own_module)]
     sources = Sources(own, registrations)
@@ -83,9 +80,8 @@ def _import(origin: Origin) -> _Imported:
     if not found:
         raise StudyError("it registers nothing. Put a decorator such as @wsi_assets.register_encoder(NAME) in it")
     files = [Path(file) for one in modules.values() if (file := getattr(one, "__file__", None))]
-    return _Imported(
-        found, _hashes([*files, *sources.files, *(p for one in registrations for p in one.reads)]), {*modules}
-    )
+    files += [*sources.files, *(path for one in registrations for path in one.reads)]
+    return _Imported(found, _hashes(files), set(modules))
 
 
 def _outdated_modules(origin: Origin) -> set[str]:
@@ -112,16 +108,6 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-@contextmanager
-def _without_bytecode() -> Iterator[None]:
-    """Write no bytecode. Python would trust it after an edit within the same second that keeps the file's size."""
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = before
-
-
 def _hashes(files: Iterable[Path]) -> dict[Path, str | None]:
     return {file: cached_full_hash([file]) if file.is_file() else None for file in files}
 
@@ -136,17 +122,11 @@ def _place_of(error: BaseException, origin: Origin | None) -> str:
     return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
-class Installed(NamedTuple):
-    found: list[Found]
-    faults: list[StudyError]
-    """One broken package must not stop a study that uses another."""
-
-
 class Plugins:
     """The files and modules that a user has named, imported at once, and behind them the installed packages."""
 
     def __init__(self, sources: Iterable[str | PathLike[str]] = (), folder: Path = Path()) -> None:
-        self.named = [found for source in sources for found in plugins_in(_origin_of(source, folder))]
+        self.named = [found for source in sources for found in _plugins_in(_origin_of(source, folder))]
         for plugin, _ in self.named:
             _only(self.named, plugin.kind, plugin.name)
 
@@ -154,41 +134,41 @@ class Plugins:
         return list(dict.fromkeys(plugin.name for plugin, _ in self.named if plugin.kind == kind))
 
     def find(self, kind: str, name: str) -> Found | None:
-        """Find a plug-in.
-
-        Ask only for a name that is not built in, since importing installed packages may take seconds.
-        """
+        """Ask only for a name that is not built in, since importing installed packages may take seconds."""
         if found := _only(self.named, kind, name):
             return found
         offered, faults = installed()
-        if (found := _only(offered, kind, name)) is None and faults:
+        found = _only(offered, kind, name)
+        if not found and faults:
             raise StudyError(
                 f"There is no {kind} '{name}', unless it is in an installed package that fails. {faults[0]}"
             )
         return found
 
 
-def installed() -> Installed:
-    result = Installed([], [])
-    for module in sorted({point.module for point in entry_points(group=ENTRY_POINT_GROUP)}):
+def installed() -> tuple[list[Found], list[StudyError]]:
+    """Return the plug-ins of installed packages, and their faults. A broken one must not stop users of another."""
+    found, faults = [], []
+    for module in sorted({point.module for point in entry_points(group="wsi_assets.plugins")}):
         try:
-            result.found.extend(plugins_in(Origin(module)))
+            found += _plugins_in(Origin(module))
         except StudyError as fault:
-            result.faults.append(fault)
-    return result
+            faults.append(fault)
+    return found, faults
 
 
 def stated_plugin(stated: Mapping[str, str]) -> Plugin:
     """Read `Plugin.as_json`. This imports nothing: it gets an origin only from what the user has had imported."""
     plugin = Plugin(stated["kind"], stated["name"], stated["fingerprint"])
-    rivals = _rivals(imported_so_far(), plugin.kind, plugin.name)
+    with _LOCK:
+        rivals = _rivals((found for one in _IMPORTED.values() for found in one.found), plugin.kind, plugin.name)
     best = next((one for one in rivals if one.plugin == plugin), rivals[-1] if rivals else None)
     return replace(plugin, origin=best.plugin.origin if best else None)
 
 
 def code_of(plugin: Plugin) -> Found:
     """Import a plug-in in this process, and refuse it unless its source is the one that was fingerprinted."""
-    offered, faults = (plugins_in(plugin.origin), []) if plugin.origin else installed()
+    offered, faults = (_plugins_in(plugin.origin), []) if plugin.origin else installed()
     rivals = _rivals(offered, plugin.kind, plugin.name)
     if same := [found for found in rivals if found.plugin == plugin]:
         return same[0]
@@ -206,7 +186,8 @@ def code_of(plugin: Plugin) -> Found:
 
 
 def _origin_of(source: str | PathLike[str], folder: Path) -> Origin:
-    if not (text := fspath(source)).endswith(".py") and all(part.isidentifier() for part in text.split(".")):
+    text = fspath(source)
+    if not text.endswith(".py") and all(part.isidentifier() for part in text.split(".")):
         return Origin(text, folder.resolve())
     path = (folder / Path(text).expanduser()).resolve()
     if path.suffix != ".py" or not path.is_file():

@@ -1,20 +1,17 @@
 """Hash the source that one plug-in uses, and no other, so that two in one file go stale apart.
 
 That is its own definition, whatever that names, and so on, through the owner's other modules too. Where it cannot be
-told whom a statement concerns, it counts for all.
+told whom a statement concerns, it counts for all. Exported models hold these hashes, so their values must never change.
 """
 
 import ast
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from copy import deepcopy
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.errors import StudyError
@@ -34,9 +31,8 @@ class OwnModules:
 
     def file_of(self, module: str) -> Path | None:
         top, *below = module.split(".")
-        if (base := self._base_of(top)) is None:
-            return None
-        return module_file(base.joinpath(*below))
+        base = self._base_of(top)
+        return _module_file(base.joinpath(*below)) if base else None
 
     def imported(self) -> dict[str, ModuleType]:
         modules = dict(sys.modules)
@@ -48,7 +44,8 @@ class OwnModules:
         """Return where a top-level module lies, less any suffix. A library of the same name comes first."""
         if top in {"wsi_assets", "__main__", *sys.stdlib_module_names}:
             return None
-        if (spec := PathFinder.find_spec(top)) is None and top == self._package:
+        spec = PathFinder.find_spec(top)
+        if spec is None and top == self._package:
             spec = find_spec(top)  # An editable install has a finder of its own.
         if spec is None or not (place := next(iter(spec.submodule_search_locations or ()), spec.origin)):
             return None
@@ -56,66 +53,113 @@ class OwnModules:
         return base if top == self._package or base.parent.resolve() == self._folder else None
 
 
-def module_file(path: Path) -> Path | None:
+def _module_file(path: Path) -> Path | None:
     """Return the source of the package or module that lies at `path`, given without a suffix."""
     return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
 
 
-class Import(NamedTuple):
-    module: str
-    level: int
-    name: str | None
-    """What is taken from the module. None for all of it."""
-
-
 @dataclass(frozen=True, eq=False)
-class Statement:
+class _Statement:
     text: str
     """The same whatever the layout, the comments, the docstrings and Python's version."""
     lines: range
-    gives: frozenset[str]
-    uses: frozenset[str]
-    imports: tuple[Import, ...]
+    gives: set[str]
+    uses: set[str]
+    imports: list[tuple[Path, str | None]]
+    """The owner's files that it imports from, each with the name that it takes, or None for all."""
     is_import: bool
     has_effects: bool
     """Whether it may change more than the names that it gives, as a call does."""
 
 
-def statements_of(source: bytes) -> list[Statement]:
-    body = [one for node in _without_docstring(ast.parse(source).body) for one in _split(node) if not _is_script(one)]
-    containers = {name for node in body if _holds_container(node) for name in _given(node)}
-    return [_statement(node, containers) for node in body]
+class Sources:
+    """The files of one origin, each read once."""
+
+    def __init__(self, modules: OwnModules, registrations: Collection[Registration]) -> None:
+        self._modules, self._registrations = modules, registrations
+        self.files: dict[Path, list[_Statement]] = {}
+
+    def fingerprint(self, plugin: Registration) -> str:
+        if absent := [path for path in plugin.reads if not path.is_file()]:
+            raise StudyError(f"'{plugin.name}' reads {absent[0]}, which is not a file. Correct the path.")
+        used: dict[Path, set[_Statement]] = {}
+        self._take(plugin.file, [one for one in self._of(plugin.file) if plugin.line in one.lines], used)
+        texts = [
+            sorted({one.text for one in own if one.is_import})
+            + [one.text for one in self.files[file] if one in own and not one.is_import]
+            for file, own in used.items()
+            if own
+        ]
+        return digest(sorted(texts), [cached_full_hash([path]) for path in plugin.reads])
+
+    def _take(self, file: Path, waiting: list[_Statement], used: dict[Path, set[_Statement]]) -> None:
+        """Add to `used` these statements of the file, and all that they use."""
+        statements = self._of(file)
+        if file not in used:  # Take what merely importing the file may do to any plug-in.
+            used[file] = set()
+            registering = {one.line for one in self._registrations if one.file == file}
+            waiting += (one for one in statements if one.has_effects and registering.isdisjoint(one.lines))
+            for other, _ in (imported for one in statements if one.is_import for imported in one.imports):
+                self._take(other, [], used)
+        while waiting:
+            statement = waiting.pop()
+            if statement not in used[file]:
+                used[file].add(statement)
+                takes_all = statement.uses & _LOOKS_UP_BY_TEXT
+                waiting += (one for one in statements if takes_all or one.gives & statement.uses)
+                for other, name in statement.imports:
+                    self._take(other, [one for one in self._of(other) if name is None or name in one.gives], used)
+
+    def _of(self, file: Path) -> list[_Statement]:
+        if file not in self.files:
+            self.files[file] = list(self._read(file))
+        return self.files[file]
+
+    def _read(self, file: Path) -> Iterator[_Statement]:
+        body = list(_top_level(ast.parse(file.read_bytes())))
+        assignments = (node for node in body if isinstance(node, ast.Assign | ast.AnnAssign))
+        containers = {name for node in assignments if isinstance(node.value, _CONTAINERS) for name in _given(node)}
+        for node in body:
+            filled = containers & {_changed_in_place(node)}
+            first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+            is_bare = isinstance(node, ast.Import) and not node.names[0].asname  # `import torch.nn` gives `torch`.
+            yield _Statement(
+                text=_text(ast.Import([ast.alias(*_given(node))]) if is_bare else node),
+                lines=range(first, (node.end_lineno or first) + 1),
+                gives={*_given(node), *filled},
+                uses={one.id for one in ast.walk(node) if isinstance(one, ast.Name)},
+                imports=[(other, name) for other, name in self._imports(node, file) if other],
+                is_import=isinstance(node, ast.Import | ast.ImportFrom),
+                has_effects=not filled and _has_effects(node),
+            )
+
+    def _imports(self, statement: ast.stmt, importer: Path) -> Iterator[tuple[Path | None, str | None]]:
+        def file_of(level: int, *parts: str) -> Path | None:
+            if level:
+                return _module_file(importer.parents[level - 1].joinpath(*parts))
+            return self._modules.file_of(".".join(parts))
+
+        def whole(level: int, parts: list[str]) -> Iterator[tuple[Path | None, None]]:
+            """`import a.b` gives a as well."""
+            return ((file_of(level, *parts[:end]), None) for end in range(bool(parts), len(parts) + 1))
+
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import):
+                yield from (one for alias in node.names for one in whole(0, alias.name.split(".")))
+            elif isinstance(node, ast.ImportFrom):
+                parts = node.module.split(".") if node.module else []
+                for name in (alias.name for alias in node.names):
+                    named = [(file_of(node.level, *parts), name), (file_of(node.level, *parts, name), None)]
+                    yield from whole(node.level, parts) if name == "*" else named
 
 
-def _statement(node: ast.stmt, containers: set[str]) -> Statement:
-    filled = {name} & containers if (name := _changed_in_place(node)) else set()
-    first = min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
-    return Statement(
-        text=_text(_bare_import(node)),
-        lines=range(first, (node.end_lineno or first) + 1),
-        gives=frozenset(_given(node)) | filled,
-        uses=frozenset(one.id for one in ast.walk(node) if isinstance(one, ast.Name)),
-        imports=tuple(_imports(node)),
-        is_import=isinstance(node, ast.Import | ast.ImportFrom),
-        has_effects=not filled and _has_effects(node),
-    )
-
-
-def _split(node: ast.stmt) -> Iterator[ast.stmt]:
-    """One import for each name, so that adding a name for one plug-in leaves the others alone."""
-    if not isinstance(node, ast.Import | ast.ImportFrom):
-        yield node
-        return
-    for alias in node.names:
-        (single := deepcopy(node)).names = [alias]
-        yield single
-
-
-def _bare_import(node: ast.stmt) -> ast.stmt:
-    """`import torch.nn` gives the same name as `import torch`."""
-    if isinstance(node, ast.Import) and not node.names[0].asname:
-        return ast.Import([ast.alias(node.names[0].name.partition(".")[0])])
-    return node
+def _top_level(module: ast.Module) -> Iterator[ast.stmt]:
+    """Yield one import for each name, so that adding a name for one plug-in leaves the others alone."""
+    for node in _without_docstring(module.body):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (type(node)(**vars(node) | {"names": [alias]}) for alias in node.names)
+        elif not (isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"):
+            yield node
 
 
 def _given(node: ast.AST) -> Iterator[str]:
@@ -127,14 +171,6 @@ def _given(node: ast.AST) -> Iterator[str]:
         yield node.id
     else:
         yield from (name for child in ast.iter_child_nodes(node) for name in _given(child))
-
-
-def _imports(node: ast.stmt) -> Iterator[Import]:
-    for one in ast.walk(node):
-        if isinstance(one, ast.Import):
-            yield from (Import(alias.name, 0, None) for alias in one.names)
-        elif isinstance(one, ast.ImportFrom):
-            yield from (Import(one.module or "", one.level, None if own.name == "*" else own.name) for own in one.names)
 
 
 def _has_effects(node: ast.stmt) -> bool:
@@ -170,14 +206,6 @@ def _changed_in_place(node: ast.stmt) -> str | None:
     return ""
 
 
-def _holds_container(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, _CONTAINERS)
-
-
-def _is_script(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"
-
-
 def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
     match body:
         case [ast.Expr(value=ast.Constant(value=str())), *rest]:
@@ -196,72 +224,3 @@ def _text(value: object) -> str:
         stated["body"] = _without_docstring(value.body)
     kept = (f"{name}={_text(own)}" for name, own in sorted(stated.items()) if own is not None and own != [])
     return f"{type(value).__name__}({','.join(kept)})"
-
-
-class Sources:
-    """The files of one origin, each read once."""
-
-    def __init__(self, modules: OwnModules, registrations: Collection[Registration]) -> None:
-        self._modules, self._registrations = modules, registrations
-        self._statements: dict[Path, list[Statement]] = {}
-
-    @property
-    def files(self) -> list[Path]:
-        return list(self._statements)
-
-    def fingerprint(self, plugin: Registration) -> str:
-        used: dict[Path, set[Statement]] = defaultdict(set)
-        self._enter(plugin.file, used)
-        self._take(plugin.file, (one for one in self._of(plugin.file) if plugin.line in one.lines), used)
-        if absent := [path for path in plugin.reads if not path.is_file()]:
-            raise StudyError(f"'{plugin.name}' reads {absent[0]}, which is not a file. Correct the path.")
-        texts = sorted(self._text(file, own) for file, own in used.items() if own)
-        return digest(texts, [cached_full_hash([path]) for path in plugin.reads])
-
-    def _of(self, file: Path) -> list[Statement]:
-        if file not in self._statements:
-            self._statements[file] = statements_of(file.read_bytes())
-        return self._statements[file]
-
-    def _text(self, file: Path, used: set[Statement]) -> list[str]:
-        imports = {one.text for one in used if one.is_import}
-        return [*sorted(imports), *(one.text for one in self._of(file) if one in used and not one.is_import)]
-
-    def _enter(self, file: Path, used: dict[Path, set[Statement]]) -> None:
-        """Take what merely importing the file may do to any plug-in."""
-        if file in used:
-            return
-        used[file] = set()
-        lines = {one.line for one in self._registrations if one.file == file}
-        self._take(file, (one for one in self._of(file) if one.has_effects and lines.isdisjoint(one.lines)), used)
-        for imported in (own for one in self._of(file) if one.is_import for own in one.imports):
-            for other, _ in self._files_of(imported, file):
-                self._enter(other, used)
-
-    def _take(self, file: Path, statements: Iterable[Statement], used: dict[Path, set[Statement]]) -> None:
-        waiting = list(statements)
-        while waiting:
-            if (statement := waiting.pop()) in used[file]:
-                continue
-            used[file].add(statement)
-            takes_all = statement.uses & _LOOKS_UP_BY_TEXT
-            waiting += (one for one in self._of(file) if takes_all or one.gives & statement.uses)
-            for other, name in (found for own in statement.imports for found in self._files_of(own, file)):
-                self._enter(other, used)
-                self._take(other, (one for one in self._of(other) if name is None or name in one.gives), used)
-
-    def _files_of(self, imported: Import, importer: Path) -> list[tuple[Path, str | None]]:
-        """Return the owner's files that it reads, each with the name that it takes, or None for all."""
-
-        def file_of(*parts: str) -> Path | None:
-            if not imported.level:
-                return self._modules.file_of(".".join(parts))
-            return module_file(importer.parents[imported.level - 1].joinpath(*parts))
-
-        parts = imported.module.split(".") if imported.module else []
-        found: list[tuple[Path | None, str | None]]
-        if imported.name is None:  # `import a.b` gives a as well.
-            found = [(file_of(*parts[:end]), None) for end in range(bool(parts), len(parts) + 1)]
-        else:
-            found = [(file_of(*parts), imported.name), (file_of(*parts, imported.name), None)]
-        return [(file, name) for file, name in found if file]

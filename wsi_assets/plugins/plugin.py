@@ -58,9 +58,6 @@ class Plugin:
         return f"{self.kind} plug-in '{self.name}'"
 
 
-# What every `register_…` decorator does. It only leaves a note in the module, so importing one changes nothing.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Registration:
     kind: str
@@ -82,7 +79,7 @@ def registering(
     options: object = None,
     reads: Sequence[str | PathLike[str]] = (),
 ) -> Callable[[Target], Target]:
-    """Return the decorator for one plug-in."""
+    """Return the decorator for one plug-in. It only leaves a note in the module, so importing one changes nothing."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise StudyError(f"register_{kind} takes a name of letters, digits, '_' and '-', as in (\"my_{kind}\").")
     if name in built_in:

@@ -90,6 +90,11 @@ def test_an_edit_changes_only_the_plugins_that_use_it(tmp_path, file, old, new, 
     assert [name for name in before if before[name] != after[name]] == changed.split()
 
 
+def test_the_hashes_that_exported_models_hold_never_change(tmp_path):
+    released = {"first": "ed215dfc95b8f223c5f856ecab790f1f", "second": "b84122de074f0da62f41af8d2cfb9670"}
+    assert fingerprints(write(tmp_path)) == released
+
+
 def test_neither_its_folder_nor_its_files_name_counts(tmp_path):
     (write(tmp_path / "b") / "two.py").rename(tmp_path / "b/renamed.py")
     assert fingerprints(write(tmp_path / "a")) == fingerprints(tmp_path / "b", "renamed.py")
