@@ -123,7 +123,7 @@ def doctor(
     salvage: Annotated[bool, typer.Option("--salvage", help="Keep what can be read of a damaged record.")] = False,
     study: StudyOption = HERE,
 ) -> None:
-    """Check the study, libraries, device, weights, slides and disk, and estimate the next run."""
+    """Check the study, libraries, device, weights, slides and disk."""
     from wsi_assets.cli.upkeep import examine, salvage_records
 
     if salvage:

@@ -1,17 +1,13 @@
 """`wsi-assets doctor` and `clean`."""
 
+import math
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import astuple
-from datetime import timedelta
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import TypeVar
 
 import typer
 from rich.filesize import decimal
@@ -20,28 +16,38 @@ from wsi_assets import machine
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_warnings
 from wsi_assets.defs.instance import require_database
+from wsi_assets.doubts import Doubt
 from wsi_assets.engine.cluster import Cluster
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, format_of, store_of
 from wsi_assets.engine.records import RECORDS, Record, audit
 from wsi_assets.engine.workers import Workers
-from wsi_assets.errors import Status, StudyError, WsiAssetsError, agreeing, counted, is_full_disk, some_of
+from wsi_assets.errors import (
+    StudyError,
+    UnusableSlideError,
+    WsiAssetsError,
+    agreeing,
+    counted,
+    is_full_disk,
+    some_of,
+)
 from wsi_assets.operations import probes
 from wsi_assets.operations.cleaning import bytes_freed, remove, unneeded
-from wsi_assets.operations.forecast import Forecast, sample_remote
 from wsi_assets.operations.migration import WAY_BACK
 from wsi_assets.operations.opening import open_live_study, open_valid_study
-from wsi_assets.operations.probes import EncoderTrial
 from wsi_assets.operations.publishing import publish, publish_scores
 from wsi_assets.operations.slide_rows import absence
-from wsi_assets.operations.warnings import UNUSABLE, study_warnings
+from wsi_assets.operations.warnings import study_warnings
 from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import installed
 from wsi_assets.study import study_folder
 from wsi_assets.study.schema import ComputeSettings
 
 _LIBRARIES = ("dagster", "duckdb", "torch", "timm", "onnxruntime", "openslide-bin")
-_SPARE_BYTES = 200e6
+_T = TypeVar("_T")
+_SAMPLED_SLIDES = 6
+_LEAST_FREE_BYTES = 200e6
 _MOST_STEP_ERROR, _LEAST_COSINE = 1e-2, 0.95
 
 
@@ -51,8 +57,8 @@ def examine(path: Path) -> int:
         print(f"Libraries: {', '.join(f'{name} {version(name)}' for name in _LIBRARIES)}.")
         workers.call(probes.import_native_libraries)
         print(f"Machine: {counted(machine.cores(), 'core')}, and {decimal(machine.memory_bytes())} of memory.")
-        plan = (live := open_valid_study(path, only_looking=True)).plan
-        study = plan.study
+        live = open_valid_study(path, only_looking=True)
+        plan, study = live.plan, live.settings
         print(
             f"Study: {counted(len(study.cohorts), 'cohort')}, {counted(len(study.experiments), 'experiment')}, "
             f"{counted(len(study.inboxes), 'inbox')}."
@@ -62,42 +68,41 @@ def examine(path: Path) -> int:
         checks = [_trains_as_the_cpu(gpu, workers) for gpu in dict.fromkeys(gpus)]
         _list_plugins(plan)
         _reach_services(study.compute, workers)
-        forecast = Forecast(
-            plan.tasks, _read_headers(plan, workers.call), partial(workers.call, on_gpu=bool(gpus)), gpus
-        )
-        print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != UNUSABLE)
-        checks += [_encodes_as_the_cpu(name, trial) for name, trial in forecast.encoders().items()]
-        costs = list(forecast.costs())
-    if costs:
-        rows = [(asset, tasks, _duration(seconds), decimal(int(size))) for asset, tasks, seconds, size in costs]
-        print_answer(("to make", "tasks", "time", "space"), rows)
-    needed, free = int(sum(cost.bytes for cost in costs)), shutil.disk_usage(study.folder).free
-    seconds = sum(cost.seconds for cost in costs)
-    print(f"The next run: roughly {_duration(seconds)}, and {decimal(needed)} of the {decimal(free)} that are free.")
-    if costs:
-        print("That is for masks, encoding and training. Metrics and reports add to it, and reused work is quicker.")
-    if short := needed + _SPARE_BYTES > free:
+        masks = _spread(_read_headers(plan, workers))
+        print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != Doubt.UNUSABLE)
+        for name, stage in _encoders(plan).items():
+            trial = workers.call(probes.try_encoder, stage, masks, gpus[0] if gpus else machine.CPU, on_gpu=bool(gpus))
+            checks.append(_encodes_as_the_cpu(name, trial))
+    free = shutil.disk_usage(study.folder).free
+    print(f"Disk: {decimal(free)} is free.")
+    if free < _LEAST_FREE_BYTES:
         complain("That is too little room. Free some space, perhaps with `wsi-assets clean`, or move the study.")
-    return int(short or not all(checks))
+    return int(free < _LEAST_FREE_BYTES or not all(checks))
 
 
 def _trains_as_the_cpu(gpu: str, workers: Workers) -> bool:
     error = workers.call(probes.training_step_error, gpu, on_gpu=True)
     print(f"Training on {gpu}: one step differs from the CPU's by {error:.1e} of its size.")
-    if not (agrees := error <= _MOST_STEP_ERROR):
+    agrees = error <= _MOST_STEP_ERROR
+    if not agrees:
         complain(f"That is more than rounding explains. Check the driver, or leave {gpu} out of compute.device.")
     return agrees
 
 
-def _encodes_as_the_cpu(name: str, trial: EncoderTrial) -> bool:
-    print(
-        f"Encoder {name}: it loads, and gives {trial.width} features at {1 / trial.seconds:.1f} patches a second, "
-        f"reading included ({trial.runtime})."
-    )
+def _encoders(plan: Plan) -> dict[str, FeaturesStage]:
+    """Return a stage of each encoder that the study does not train. Only those have an asset of their own."""
+    stages = {task.asset.partition("/")[2]: task.stage for task in plan.tasks}
+    return {name: stage for name, stage in stages.items() if name and isinstance(stage, FeaturesStage)}
+
+
+def _encodes_as_the_cpu(name: str, trial: probes.EncoderTrial) -> bool:
+    encoded = f"gives {trial.width} features" if trial.width else "had no tissue to be tried on"
+    print(f"Encoder {name}: it loads, and {encoded} ({trial.runtime}).")
     if trial.cosine is None:
         return True
     print(f"  On a few patches, they have a centred cosine of {trial.cosine:.4f} to the CPU's exact features.")
-    if not (agrees := trial.cosine >= _LEAST_COSINE):
+    agrees = trial.cosine >= _LEAST_COSINE
+    if not agrees:
         remedy = 'Give it precision = "exact".' if " cpu " in trial.runtime else "Check the GPU's driver and PyTorch."
         complain(f"That is under {_LEAST_COSINE}, so {name}'s features here are too far from the exact ones. {remedy}")
     return agrees
@@ -117,51 +122,55 @@ def _reach_services(compute: ComputeSettings, workers: Workers) -> None:
         print("PostgreSQL: it answers.")
     if compute.scheduler:
         with closing(Cluster(compute.scheduler, workers)) as cluster:
-            print(f"Dask: {counted(cluster.workers(), 'worker')}. The times below are for this machine alone.")
+            print(f"Dask: {counted(cluster.workers(), 'worker')}.")
 
 
-def _read_headers(plan: Plan, call: Callable[..., Any]) -> dict[str, float]:
-    """Name each slide that cannot be used. Return the others' scanned areas, by fingerprint."""
-    areas_mm2, faults = {}, defaultdict(list)
-    rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
+def _read_headers(plan: Plan, workers: Workers) -> list[TissueMaskStage]:
+    """Name each slide that cannot be used, and return the masks of the others."""
     for cohort in plan.cohorts:
         if cohort.located and cohort.listing_fault:
             complain(f"{cohort.name}: {cohort.listing_fault}")
-    rows, unopened = sample_remote(rows)
+    rows = [(cohort, row.slide_id) for cohort in plan.cohorts if not cohort.sources for row in cohort.sheet.rows]
+    files = {(cohort, name): cohort.located[name].file for cohort, name in rows if name in cohort.located}
+    remote = [row for row, file in files.items() if file.remote and file.is_reachable()]
+    unopened = set(remote).difference(_spread(remote))  # A remote header costs a whole download.
+    rows = [row for row in rows if row not in unopened]
+    masks, faults = [], defaultdict(list)
     with progress_bars() as show:
         for done, (cohort, slide_id) in enumerate(rows, start=1):
-            header = probes.Header(*astuple(absence(cohort, slide_id)))
-            if found := cohort.located.get(slide_id):
-                try:
-                    source = TissueMaskStage.of(found.slide) if found.slide else found.file
-                    header = call(probes.read_header, source, plan.study.tiling)
-                except (WsiAssetsError, OSError) as error:
-                    header = probes.Header("cannot be read now", str(error))
-            if found and header.status == Status.OK:
-                areas_mm2[found.file.fingerprint] = header.area_mm2
+            found = cohort.located.get(slide_id)
+            mask = TissueMaskStage.of(found.slide) if found and found.slide else None
+            try:
+                if found:
+                    workers.call(probes.read_header, found.file, mask, plan.study.tiling)
+                else:
+                    absence(cohort, slide_id).require_usable()
+            except (WsiAssetsError, OSError) as error:
+                status = error.status if isinstance(error, UnusableSlideError) else "cannot be read now"
+                faults[f"({status}). {error}"].append(f"{cohort.name}/{slide_id}")
             else:
-                faults[f"({header.status}). {header.reason}"].append(f"{cohort.name}/{slide_id}")
+                masks.append(mask)
             show("headers", done, len(rows))
-    sound = len(rows) - sum(map(len, faults.values()))
-    print(f"Slides: {sound} of {len(rows)} {agreeing(sound, 'has', 'have')} a sound header.")
+    print(f"Slides: {len(masks)} of {len(rows)} {agreeing(len(masks), 'has', 'have')} a sound header.")
     for fault, names in faults.items():
         print(f"  {some_of(names)} {fault}")
     if unopened:
         print(f"  {counted(len(unopened), 'more is', 'more are')} listed in object storage, and not downloaded.")
-        areas_mm2 |= dict.fromkeys(unopened, fmean(areas_mm2.values() or [0]))
-    if rows and not areas_mm2:
+    elif rows and not masks:
         raise StudyError("No slide can be used. Correct what is said of them above.")
-    return areas_mm2
+    return [mask for mask in masks if mask]
 
 
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def _spread(items: list[_T]) -> list[_T]:
+    return items[:: math.ceil(len(items) / _SAMPLED_SLIDES) or 1]
 
 
 def salvage_records(path: Path) -> None:
-    store = store_of(folder := study_folder(path))
+    folder = study_folder(path)
+    store = store_of(folder)
     names = RECORDS if format_of(store) == STORE_FORMAT else ()
-    if not (salvaged := {name: counts for name in names if (counts := Record(store, name).salvage())}):
+    salvaged = {name: counts for name in names if (counts := Record(store, name).salvage())}
+    if not salvaged:
         say("Every record has a sound copy, so there is nothing to salvage.")
         return
     for name, (kept, lost) in salvaged.items():

@@ -16,12 +16,12 @@ from wsi_assets_tests.support.studies import StudyFolder, make_slide_study
 FORMULA = '=HYPERLINK("x")'
 
 
-def test_doctor_names_bad_headers_and_counts_the_work_without_doing_any(tmp_path, tiny_weights):
+def test_doctor_names_bad_headers_and_tries_the_encoder_without_storing_anything(tmp_path, tiny_weights):
     study = make_slide_study(tmp_path, tiny_weights)
     out = study("doctor").out
     assert "13 of 16 have a sound header" in out
     assert all(fault in out for fault in ("absent (missing)", "corrupt (unreadable)", "no_mpp (no_resolution)"))
-    assert ["features/tiny", "15"] in [line.split()[:2] for line in out.splitlines()]
+    assert "Encoder tiny: it loads, and gives 96 features" in out
     assert not study.stored()
     (study / "tiny.safetensors").write_bytes(b"cut")
     assert "tiny.safetensors is damaged" in study("doctor", code=2).err
