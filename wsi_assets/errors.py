@@ -15,9 +15,6 @@ _SECRETS = re.compile(r"(?<=/)[^/]*:.*(?=@)|(?<=://)[^/]+(?=@)|(?<=\?).*[^.,:;)'
 _FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
 
 
-# The errors that users are meant to read. Each names its subject, the fault and the remedy.
-
-
 class Status(StrEnum):
     """Whether a slide can be used, as the `status` columns spell it."""
 

@@ -78,19 +78,22 @@ def _through_library(path: Path, rows: Integers) -> torch.Tensor:
     if path.suffix.lower() == ".pt":  # PyTorch cannot map its oldest format.
         return (mapped_features(path) if zipfile.is_zipfile(path) else read_bag(path))[rows].float()
     with open_hdf5(path) as file:
-        patches, width = unpadded((dataset := features_dataset(file)).shape)
+        dataset = features_dataset(file)
+        patches, width = unpadded(dataset.shape)
         if patches == 1:
             return read_bag(path)[rows]
-        before, (distinct, places) = (slice(None),) * dataset.shape.index(patches), np.unique(rows, return_inverse=True)
+        before = (slice(None),) * dataset.shape.index(patches)
+        distinct, places = np.unique(rows, return_inverse=True)
         return torch.from_numpy(dataset[*before, distinct].astype(np.float32, copy=False).reshape(-1, width)[places])
 
 
 def _runs_of_tensor(path: Path) -> _Runs | None:
-    if not zipfile.is_zipfile(path) or not (features := mapped_features(path)).is_contiguous():
+    if not zipfile.is_zipfile(path):
         return None
+    features = mapped_features(path)
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         entries = [one for one in archive.infolist() if one.file_size == one.compress_size == features.nbytes]
-        if len(entries) != 1 or features.untyped_storage().nbytes() != features.nbytes:
+        if len(entries) != 1 or not features.is_contiguous() or features.untyped_storage().nbytes() != features.nbytes:
             return None
         file.seek(entries[0].header_offset)
         skipped = sum(_ZIP_ENTRY_HEADER.unpack(file.read(_ZIP_ENTRY_HEADER.size)))
@@ -100,7 +103,8 @@ def _runs_of_tensor(path: Path) -> _Runs | None:
 def _runs_of_hdf5(path: Path) -> _Runs | None:
     with open_hdf5(path) as file:
         dataset = features_dataset(file)
-        if not (dtype := _HDF5_TYPES.get(dataset.dtype.str)) or dataset.file != file:
+        dtype = _HDF5_TYPES.get(dataset.dtype.str)
+        if not dtype or dataset.file != file:
             return None
         if (offset := dataset.id.get_offset()) is not None:
             return _Runs(np.array([0]), np.array([offset]), dtype)
@@ -141,15 +145,12 @@ class FeatureBag:
         places = [own for path in placed_by if (own := read_places_um(path))]
         coords_um, patch_um = None, None
         if len(places) == len(by_slide):
-            coords_um, patch_um = (
-                _side_by_side([torch.from_numpy(coords).float() for coords, _ in places]),
-                places[0][1],
-            )
+            coords_um = _side_by_side([torch.from_numpy(coords).float() for coords, _ in places])
+            patch_um = places[0][1]
         if len(by_slide) == 1:
             return cls(by_slide[0], coords_um, patch_um)
-        return cls(
-            torch.cat([*by_slide]), coords_um, patch_um, torch.repeat_interleave(torch.tensor(list(map(len, by_slide))))
-        )
+        slides = torch.repeat_interleave(torch.tensor(list(map(len, by_slide))))
+        return cls(torch.cat([*by_slide]), coords_um, patch_um, slides)
 
     def __len__(self) -> int:
         return len(self.features)

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
@@ -27,7 +27,7 @@ _MPP_AT_1X = 10
 _NAMING_AN_ENCODER = ("encoder", "encoder_name", "model_name")
 
 
-def features_name(shapes: Mapping[str, Shape]) -> str:
+def _features_name(shapes: Mapping[str, Shape]) -> str:
     """Go by the usual names, or else take the only matrix that is too wide to be coordinates."""
     if name := next((name for name in _NAMES if name in shapes), None):
         return name
@@ -55,10 +55,11 @@ def unpadded(shape: Shape) -> Shape:
 
 def read_bag(path: Path) -> torch.Tensor:
     """Return float32 features, shaped [patches, width]."""
-    features = _features_among(read_tensors(path)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
+    features = _features_among(_read_tensors(path)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
     if features.numel() == 0:
         raise UnusableSlideError(Status.NO_TISSUE, "Its bag is empty.")
-    if len(shape := unpadded(tuple(features.shape))) != 2:
+    shape = unpadded(tuple(features.shape))
+    if len(shape) != 2:
         reason = f"Its features' shape is {len(shape)}-dimensional, and not one row of features per patch."
         raise UnusableSlideError(Status.UNREADABLE, reason)
     return features.detach().reshape(shape).float()
@@ -77,7 +78,8 @@ def read_checked_bag(path: Path) -> torch.Tensor:
         raise UnusableSlideError(Status.UNREADABLE, "Its features hold NaN or infinite values.")
     if not features.any():
         raise UnusableSlideError(Status.UNREADABLE, "Its features are all zero.")
-    if not _POSSIBLE_SCALES[0] <= (scale := scale_of(features)) <= _POSSIBLE_SCALES[1]:
+    scale = scale_of(features)
+    if not _POSSIBLE_SCALES[0] <= scale <= _POSSIBLE_SCALES[1]:
         raise UnusableSlideError(Status.UNREADABLE, f"Its features' scale is {scale:.2g}, which no encoder gives.")
     return features
 
@@ -107,7 +109,7 @@ def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
     return bag.mean(dim=0).double().numpy()
 
 
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     """Return the tensors of a `.pt` file by name. A bare one is `features`."""
     with path.open("rb") as file:
         try:
@@ -130,12 +132,12 @@ def _named(content: object) -> dict[str, torch.Tensor]:
 def features_dataset(file: h5py.File) -> h5py.Dataset:
     members = ((name, file.get(name)) for name in file)
     numeric = {name: one for name, one in members if isinstance(one, h5py.Dataset) and one.dtype.kind in "fiub"}
-    return numeric[features_name({name: one.shape for name, one in numeric.items() if one.shape})]
+    return numeric[_features_name({name: one.shape for name, one in numeric.items() if one.shape})]
 
 
 def _features_among(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
     plain = {name: one for name, one in tensors.items() if _is_plain(one)}
-    return plain[features_name({name: tuple(one.shape) for name, one in plain.items()})]
+    return plain[_features_name({name: tuple(one.shape) for name, one in plain.items()})]
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -179,8 +181,18 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
 
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
-    coords, patches, stated, in_um = _of_tensors(path) if path.suffix.lower() == ".pt" else _of_hdf5(path)
-    if coords is None or unpadded(coords.shape) != (patches, 2):
+    if path.suffix.lower() == ".pt":  # It states no unit, and only whole numbers are surely pixels.
+        tensor = _read_tensors(path).get("coords")
+        if tensor is None or not tensor.double().frac().eq(0).all():
+            return None
+        coords, patches, stated, in_um = tensor.detach().double().numpy(), len(read_bag(path)), {}, False
+    else:
+        with open_hdf5(path) as file:
+            dataset, patches = file.get("coords"), unpadded(features_dataset(file).shape)[0]
+            if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "fiu":
+                return None
+            coords, stated, in_um = dataset[...], _attributes(file), "feats" in file
+    if unpadded(coords.shape) != (patches, 2):
         return None
     coords = coords.reshape(patches, 2).astype(float)
     side = stated.get("side_px") or stated.get("patch_size_level0") or _stride(coords)
@@ -194,47 +206,22 @@ def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     if not side or not np.isfinite(coords).all():
         return None
     mpp = stated.get("source_mpp") or source_mpp or 0
-    of_trident = (
-        stated.get("overlap", 0) / stated["patch_size"]
-        if {"target_magnification", "patch_size"} <= stated.keys()
-        else 0.0
-    )
-    return PatchBag(np.round(coords).astype(np.int64), float(side), mpp, stated.get("overlap_share", of_trident))
+    is_of_trident = {"target_magnification", "patch_size"} <= stated.keys()
+    overlap = stated.get("overlap", 0) / stated["patch_size"] if is_of_trident else 0.0
+    return PatchBag(np.round(coords).astype(np.int64), float(side), mpp, stated.get("overlap_share", overlap))
 
 
 def read_places_um(path: Path) -> tuple[np.ndarray, float] | None:
     """Return the patches' corners and their side in µm, or None if the file alone does not tell."""
     if path.suffix.lower() == ".pt":
         return None
-    _, _, stated, in_um = _of_hdf5(path)
+    with open_hdf5(path) as file:
+        stated, in_um = _attributes(file), "feats" in file
     nominal = _MPP_AT_1X / stated["level0_magnification"] if stated.get("level0_magnification") else None
     placed = read_placement(path, source_mpp=1.0 if in_um else nominal)
-    return (
-        (placed.coords * placed.source_mpp, placed.side_px * placed.source_mpp)
-        if placed and placed.source_mpp
-        else None
-    )
-
-
-class _Placed(NamedTuple):
-    coords: np.ndarray | None
-    patches: int
-    stated: dict[str, Any]
-    in_um: bool
-
-
-def _of_tensors(path: Path) -> _Placed:
-    """Such a file states no unit, and only whole numbers are surely pixels."""
-    if (coords := read_tensors(path).get("coords")) is None or not coords.double().frac().eq(0).all():
-        return _Placed(None, 0, {}, False)
-    return _Placed(coords.detach().double().numpy(), len(read_bag(path)), {}, False)
-
-
-def _of_hdf5(path: Path) -> _Placed:
-    with open_hdf5(path) as file:
-        coords = file.get("coords")
-        values = coords[...] if isinstance(coords, h5py.Dataset) and coords.dtype.kind in "fiu" else None
-        return _Placed(values, unpadded(features_dataset(file).shape)[0], _attributes(file), "feats" in file)
+    if not placed or not placed.source_mpp:
+        return None
+    return placed.coords * placed.source_mpp, placed.side_px * placed.source_mpp
 
 
 def _attributes(file: h5py.File) -> dict[str, Any]:

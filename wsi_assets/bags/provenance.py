@@ -44,9 +44,6 @@ _OF_ONE_SLIDE = ("stain_fitted",)
 """It has a warning of its own, and must not keep the slide from its cohort or its model."""
 
 
-# Tell which encoder a name or a path speaks of. Many bags say nothing themselves, and only their folder does.
-
-
 def encoder_called(name: str) -> str | None:
     """Return the one encoder whose name is among the words of `name`, as in `features_uni_v2` or `UNI2-h`."""
     words, found = re.findall(r"[a-z0-9]+", name.casefold()), set()
@@ -55,7 +52,8 @@ def encoder_called(name: str) -> str | None:
         count, letters = next((run for run in runs if run[1] in _BY_LETTERS), (1, ""))
         found.add(_BY_LETTERS.get(letters))
         del words[:count]
-    return next(iter(known)) if len(known := found - {None}) == 1 else None
+    found.discard(None)
+    return found.pop() if len(found) == 1 else None
 
 
 @lru_cache(maxsize=1024)
@@ -63,7 +61,8 @@ def encoder_of_folder(folder: PurePath) -> str | None:
     """Go by the bags' own folder. One further up counts only if it is named as TRIDENT and STAMP name theirs."""
     own, *above = [name for name in reversed(folder.parts) if name not in _OF_CLAM] or [""]
     known = filter(None, map(encoder_called, [own, *filter(_OF_TRIDENT_OR_STAMP.fullmatch, above)]))
-    return next(known, found[1] if (found := _IN_TRIDENTS_JOB.fullmatch(folder.as_posix())) else None)
+    in_job = _IN_TRIDENTS_JOB.fullmatch(folder.as_posix())
+    return next(known, in_job[1] if in_job else None)
 
 
 def conflict(one: Provenance, other: Provenance) -> str | None:

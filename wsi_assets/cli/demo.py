@@ -44,12 +44,9 @@ _PIECE_UM, _CORE_UM, _LARGE_UM = (840, 640), (1400, 390), (1400, 1050)
 _SUBTYPES: tuple[Pattern, ...] = get_args(Pattern)
 
 
-# Draw the demo's synthetic specimens: a tumour in stroma, among lymphocytes. They resemble no real disease.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
-    """It is the same at every resolution, so it can be scanned twice."""
+    """A tumour in stroma, of no real disease. It is the same at every resolution, so it can be scanned twice."""
 
     seed: int
     subtype: Pattern
@@ -259,7 +256,8 @@ def run_demo(folder: Path) -> int:
         say(f"Drawing synthetic slides in {folder}, then running their study. That takes a few minutes.")
         with progress_bars() as on_progress:
             write_cohorts(folder, on_progress)
-    if not (code := run_study(folder, [])):
+    code = run_study(folder, [])
+    if not code:
         print(_next_steps(folder))
     return code
 

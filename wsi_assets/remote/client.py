@@ -1,4 +1,7 @@
-"""List and download objects through fsspec, and mirror a remote folder as a skeleton of empty files."""
+"""List and download objects through fsspec. Whatever goes wrong on the way is raised as `UnreachableError`.
+
+A listing is laid out as a skeleton of empty files, so that it is searched like a local folder.
+"""
 
 import os
 import re
@@ -29,9 +32,6 @@ _STAMPS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime
 _DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
 _LONGEST_NAME_BYTES = 255
 _STREAMS = 8
-
-
-# List and download objects through fsspec. Whatever goes wrong on the way is raised as `UnreachableError`.
 
 
 class ServerError(UnreachableError):
@@ -194,16 +194,16 @@ def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_fill
     }
     sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == "Slidedat.ini"}
     with ThreadPoolExecutor(_STREAMS) as pool:
-        for path, head in zip(
-            sizes, pool.map(_head_of, [objects[path] for path in sizes], sizes.values()), strict=True
-        ):
+        heads = pool.map(_head_of, [objects[path] for path in sizes], sizes.values())
+        for path, head in zip(sizes, heads, strict=True):
             path.unlink()
             path.symlink_to(head)
 
 
 def _head_of(listed: RemoteObject, size: int) -> Path:
     """Return a file with the object's first bytes, which are downloaded once."""
-    if not (kept := cache_folder("headers") / listed.version).exists():
+    kept = cache_folder("headers") / listed.version
+    if not kept.exists():
         with replacing(kept) as draft:
             download(listed, draft, first_bytes=size)
     return kept

@@ -1,5 +1,6 @@
 """A remote slide or bag, and its copy in a bounded scratch folder that all of one user's processes share."""
 
+import fcntl
 import os
 import shutil
 import threading
@@ -13,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from wsi_assets.digests import digest, stat_signature
 from wsi_assets.errors import WsiAssetsError
@@ -26,12 +27,10 @@ _T = TypeVar("_T")
 _STREAMS = 8
 
 
-# A bounded folder of local copies, shared by every process of one user. The copy that was used longest ago goes first.
-# A copy's folder is named with its size and made before the download, so the names alone say how full the scratch is.
-
-
 @dataclass(frozen=True)
 class Scratch:
+    """A copy's folder is named with its size and made before the download, so names alone say how full it is."""
+
     folder: Path
     limit_bytes: int
 
@@ -54,15 +53,15 @@ class Scratch:
         lease = self.folder / "leases" / f"{thread}.{uuid.uuid4().hex}.txt"
         self._prepare()
         with ExitStack() as held:
-            held.callback(_remove_lease, lease)
+            held.callback(lease.unlink, missing_ok=True)
             while True:
                 with FileLock(self.folder / "room.lock"):
                     leases = self._live_leases()
                     own = (names for path, names in leases.items() if path.name.startswith(f"{thread}."))
                     self._require_room(wanted if patient else wanted.union(*own))
                     if self._make_room(wanted, keeping=wanted.union(*leases.values())):
-                        held.enter_context(FileLock(lease.with_suffix(".lock"), thread_local=False))
                         lease.write_text("\n".join(wanted), encoding="ascii")
+                        fcntl.flock(held.enter_context(lease.open("r+b")), fcntl.LOCK_EX)
                         break
                 time.sleep(_POLL_S)
             yield
@@ -88,10 +87,12 @@ class Scratch:
         present = set(os.listdir(copies))  # noqa: PTH208 - There may be 100,000.
         if not wanted <= present and _bytes_of(keeping) > self.limit_bytes:
             return False
-        if (excess := _bytes_of(present | wanted) - self.limit_bytes) > 0:
+        excess = _bytes_of(present | wanted) - self.limit_bytes
+        if excess > 0:  # The copy that was used longest ago goes first.
             for name in sorted(present - keeping, key=lambda name: (copies / name).stat().st_mtime_ns):
                 shutil.rmtree(copies / name)
-                if (excess := excess - _bytes_of([name])) <= 0:
+                excess -= _bytes_of([name])
+                if excess <= 0:
                     break
         for name in wanted:
             (copies / name).mkdir(exist_ok=True)
@@ -102,24 +103,13 @@ class Scratch:
         """Return the places that each lease holds, and remove the leases of dead processes, whose locks are free."""
         live = {}
         for lease in (self.folder / "leases").glob("*.txt"):
-            try:
-                with FileLock(lease.with_suffix(".lock"), blocking=False):
-                    _remove_lease(lease)
-            except Timeout:
-                live[lease] = set(_text_of(lease).split())
+            with suppress(FileNotFoundError), lease.open("r+", encoding="ascii") as file:  # Its holder may let go now.
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    lease.unlink()
+                except BlockingIOError:
+                    live[lease] = set(file.read().split())
         return live
-
-
-def _text_of(lease: Path) -> str:
-    try:
-        return lease.read_text(encoding="ascii")
-    except FileNotFoundError:  # Its holder has just let go.
-        return ""
-
-
-def _remove_lease(lease: Path) -> None:
-    lease.unlink(missing_ok=True)
-    lease.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def _bytes_of(names: Collection[str]) -> int:

@@ -29,7 +29,7 @@ from wsi_assets.serving.score_log import CHAIN_MARK, Score, ScoreLog, unchained
 from wsi_assets.serving.scorer import Cells, covariates_among, read_scan_sheet, row_of
 from wsi_assets.slides.presets import Segmentation, adjusted
 from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.study.experiment_table import ExperimentSettings
+from wsi_assets.study.schema import ExperimentSettings
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 10, 600
 

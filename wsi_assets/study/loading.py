@@ -1,44 +1,20 @@
 """Read `study.toml`, and turn whatever is wrong with it into one plain message."""
 
+import inspect
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic import ValidationError
 
 from wsi_assets.errors import StudyError, blaming, suggest
-from wsi_assets.recipes import ClamSettings, HiDiscSettings, NagcnSettings, OperatingPoint, Splits, Tiling, Training
+from wsi_assets.recipes import Training
 from wsi_assets.study import STUDY_FILE, study_folder
-from wsi_assets.study.experiment_table import ExperimentSettings
-from wsi_assets.study.schema import (
-    CohortColumns,
-    CohortSettings,
-    ComputeSettings,
-    EncoderSettings,
-    InboxSettings,
-    StudySettings,
-)
-from wsi_assets.study.sweeps import expand, refuse_too_many, require_deployable
+from wsi_assets.study.schema import StudySettings
+from wsi_assets.study.sweeps import expand_sweeps, require_deployable
 
 _DERIVED = ("folder", "sweeps")
-_NAMED_TABLES = {
-    "cohorts": CohortSettings,
-    "encoders": EncoderSettings,
-    "experiments": ExperimentSettings,
-    "inboxes": InboxSettings,
-}
-_INNER_TABLES = {
-    "tiling": Tiling,
-    "compute": ComputeSettings,
-    "columns": CohortColumns,
-    "splits": Splits,
-    "operating_point": OperatingPoint,
-    "training": Training,
-    "clam": ClamSettings,
-    "nagcn": NagcnSettings,
-    "hidisc": HiDiscSettings,
-}
 
 
 def load_study(path: Path) -> StudySettings:
@@ -52,7 +28,9 @@ def load_study(path: Path) -> StudySettings:
         raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {hint}") from None
     if stray := [key for key in _DERIVED if key in tables]:
         raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
-    sweeps = _expand_sweeps(tables)
+    sweeps: dict[str, list[str]] = {}
+    if isinstance(tables.get("experiments"), dict):
+        tables["experiments"], sweeps = expand_sweeps(tables["experiments"])
     try:
         study = StudySettings.model_validate({**tables, "folder": folder, "sweeps": sweeps}, context={"folder": folder})
     except ValidationError as error:
@@ -65,22 +43,6 @@ def load_study(path: Path) -> StudySettings:
         with blaming(f"inboxes.{name}"):
             require_deployable(study, inbox.experiment or "")
     return study
-
-
-def _expand_sweeps(tables: dict[str, Any]) -> dict[str, list[str]]:
-    """Put each sweep's experiments in its place, and return their names."""
-    if not isinstance(written := tables.get("experiments"), dict):
-        return {}
-    refuse_too_many(written)
-    sweeps, tables["experiments"] = {}, {}
-    for name, table in written.items():
-        members = expand(name, table) if isinstance(table, dict) else {name: table}
-        if taken := sorted(members.keys() & tables["experiments"].keys()):
-            raise StudyError(f"{STUDY_FILE}: two experiments are named {taken[0]}. Rename one.")
-        tables["experiments"] |= members
-        if name not in members:
-            sweeps[name] = list(members)
-    return sweeps
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
@@ -106,8 +68,13 @@ def _explain(fault: Mapping[str, Any]) -> str:
     return f"{where} is {given}. {fault['msg'].replace('Input', 'It')}."
 
 
-def _keys_of(table: list[str]) -> list[str]:
-    if not table:
-        return [key for key in StudySettings.model_fields if key not in _DERIVED]
-    named = len(table) == 2 and table[0] in _NAMED_TABLES
-    return list((_NAMED_TABLES[table[0]] if named else _INNER_TABLES[table[-1]]).__annotations__)
+def _keys_of(path: list[str]) -> list[str]:
+    """Return the keys that the table at this path takes."""
+    table: Any = StudySettings
+    for key in path:
+        if get_origin(table) is dict:  # The key is a name that the user chose.
+            table = get_args(table)[1]
+        else:
+            hint = Training if key == "training" else get_type_hints(table)[key]
+            table = get_args(hint)[0] if type(None) in get_args(hint) else hint
+    return [key for key in inspect.signature(table).parameters if path or key not in _DERIVED]

@@ -1,24 +1,38 @@
-"""The tables and keys of `study.toml`."""
+"""The tables and keys of `study.toml`. A refusal never repeats a URL, since that may hold a secret."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     HttpUrl,
+    TypeAdapter,
     ValidationInfo,
     model_validator,
 )
 
 from wsi_assets.machine import AUTO, CPU, EVERY_GPU, DeviceChoice
-from wsi_assets.recipes import HiDiscSettings, Precision, Storage, Tiling
-from wsi_assets.study.experiment_table import ExperimentSettings, SettingsTable
+from wsi_assets.recipes import (
+    COVARIATES_ONLY,
+    ClamSettings,
+    HiDiscSettings,
+    NagcnSettings,
+    OperatingPoint,
+    Precision,
+    Splits,
+    Storage,
+    Tiling,
+    Training,
+)
 
+DEFAULT_MODEL = "clam_mb"
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+:]+://")
 # A secret key may hold slashes, so a URL parser would miss it.
 _PASSWORD = re.compile(r"://[^/]*:.*@")
@@ -28,13 +42,17 @@ _DATABASE = re.compile(r"postgres(ql)?://[^/]*/[^/?].*")
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
 Name = Annotated[str, Field(pattern=_NAME, max_length=200)]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
-Names = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
-]
+_ONE_OR_SEVERAL = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_SEVERAL]
+ColumnNames = Annotated[tuple[str, ...], _ONE_OR_SEVERAL]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
-
-
-# The URLs that a study may hold. A refusal never repeats one, since it may hold a secret.
+_NOT_FOR_TASK = {
+    "subtyping": ("time", "event"),
+    "detection": ("time", "event"),
+    "ordinal": ("time", "event", "positive"),
+    "regression": ("time", "event", "positive", "classes", "knn", "operating_point"),
+    "survival": ("target", "classes", "knn", "operating_point"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,7 @@ def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text))
 
 
-def checked_url(text: str) -> Url:
+def _storage_url(text: str) -> Url:
     scheme, _, rest = text.partition("://")
     if _PASSWORD.search(text) or _TOKEN.search(text):
         raise ValueError(
@@ -63,13 +81,13 @@ def checked_url(text: str) -> Url:
     return Url(f"{scheme.lower()}://{rest.rstrip('/')}")
 
 
-def checked_scheduler(text: str) -> str:
+def _scheduler_address(text: str) -> str:
     if not _SCHEDULER.fullmatch(text):
         raise ValueError("it is not the address of a Dask scheduler, such as tcp://head-node:8786")
     return text
 
 
-def checked_database(text: str) -> str:
+def _database_url(text: str) -> str:
     if _PASSWORD.search(text) or re.search(r"(password|secret|_key)\s*=", unquote(text), re.IGNORECASE):
         raise ValueError("it holds a password. Take that out, and set PGPASSWORD in the environment")
     if not _DATABASE.fullmatch(text):
@@ -91,7 +109,7 @@ def _folder_or_url(text: object, info: ValidationInfo) -> Path | Url:
     if not isinstance(text, str):
         raise ValueError("it should be a path or a URL, in quotes")
     local = text.removeprefix("file://")
-    return checked_url(text) if is_url(local) else _beside_study(Path(local), info)
+    return _storage_url(text) if is_url(local) else _beside_study(Path(local), info)
 
 
 def _as_folder_table(folders: object, info: ValidationInfo) -> dict[str, Path | Url]:
@@ -105,7 +123,8 @@ def _as_annotator_table(folders: object) -> object:
     listed = [folders] if isinstance(folders, str) else folders
     if not isinstance(listed, list):
         return folders
-    if len(named := {Path(str(folder)).name: folder for folder in listed}) < len(listed):
+    named = {Path(str(folder)).name: folder for folder in listed}
+    if len(named) < len(listed):
         raise ValueError('two folders have one name. Name each annotator, as in { first = "a/xml", second = "b/xml" }')
     return named
 
@@ -133,10 +152,19 @@ StudyPath = Annotated[Path, BeforeValidator(_no_url), AfterValidator(_beside_stu
 FolderOrUrl = Annotated[Path | Url, BeforeValidator(_folder_or_url)]
 
 
+class SettingsTable(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    def refuse_beside(self, key: str, *others: str) -> None:
+        """Refuse keys that `key` would silently override."""
+        if key in self.model_fields_set and (clashing := sorted(self.model_fields_set.intersection(others))):
+            raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
+
+
 class ComputeSettings(SettingsTable):
     device: Annotated[DeviceChoice, BeforeValidator(_device_choice)] = AUTO
-    scheduler: Annotated[str, AfterValidator(checked_scheduler)] | None = None
-    postgres: Annotated[str, AfterValidator(checked_database)] | None = None
+    scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
+    postgres: Annotated[str, AfterValidator(_database_url)] | None = None
     scratch: StudyPath | None = None
     scratch_gb: Annotated[float, Field(gt=0)] = 50
 
@@ -182,7 +210,7 @@ class CohortSettings(SettingsTable):
     encoders: tuple[str, ...] = ()
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _names_its_files(self) -> Self:
         self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders", "ids_as_written"})
         if not self.slides:
             self.refuse_beside("features", "preset", "mask", "outlines", "resample", "annotations", "encoders")
@@ -195,10 +223,6 @@ class CohortSettings(SettingsTable):
             )
         if not self.combine and not (self.labels and (self.slides or self.features)):
             raise ValueError("it needs labels, and slides or features; or else combine")
-        return self
-
-    @model_validator(mode="after")
-    def _has_outlines_or_annotations_to_choose_from(self) -> Self:
         for key in ("outline", "annotation"):
             if getattr(self, f"{key}_classes") and not getattr(self, f"{key}s"):
                 raise ValueError(f"{key}_classes has no effect without {key}s. Name their folder, or remove it")
@@ -235,6 +259,119 @@ class EncoderSettings(SettingsTable):
             raise ValueError('HiDisc needs either a cohort to train on, or fit_on = "fold"')
         if self.where and not self.cohort:
             raise ValueError("where selects from the encoder's cohort, and it has none")
+        return self
+
+
+def _as_class_table(classes: object) -> object:
+    if isinstance(classes, list):
+        return {str(name): [str(name)] for name in classes}
+    if isinstance(classes, dict):
+        listed = {name: values if isinstance(values, list) else [values] for name, values in classes.items()}
+        return {name: [str(value) for value in values] for name, values in listed.items()}
+    return classes
+
+
+def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
+    (training,) = TypeAdapter(tuple[Training], config=ConfigDict(extra="forbid")).validate_python((given,))
+    return {key: getattr(training, key) for key in given}
+
+
+def _auto_unless_designed(splits: object) -> object:
+    """A seed alone asks for another draw of the default splits."""
+    return {"scheme": "auto", **splits} if isinstance(splits, dict) and splits.keys() <= {"seed"} else splits
+
+
+def _flag_as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+class ExperimentSettings(SettingsTable):
+    formerly: str | None = None
+    cohort: str
+    where: str | None = None
+    target: str = "label"
+    classes: Annotated[dict[str, list[str]] | None, BeforeValidator(_as_class_table)] = None
+    task: Literal["subtyping", "detection", "ordinal", "regression", "survival"] = "subtyping"
+    positive: Annotated[str | None, BeforeValidator(_flag_as_text)] = None
+    time: ColumnNames = ()
+    event: str | None = None
+    unit: Literal["slide", "patient"] | None = None
+    """None follows the task."""
+    covariates: ColumnNames = ()
+    categorical: ColumnNames = ()
+    subgroups: ColumnNames = ()
+    encoder: str | None = None
+    model: str = DEFAULT_MODEL
+    init_from: str | None = None
+    select: Literal["best", "ensemble"] | None = None
+    """Only the experiments that it adds to a sweep keep it."""
+    operating_point: OperatingPoint | None = None
+    splits: Annotated[Splits, BeforeValidator(_auto_unless_designed)] = Splits(scheme="auto")
+    label_fraction: float = Field(1.0, gt=0, le=1)
+    external: tuple[str, ...] = ()
+    coverage: float = Field(0.9, ge=0.5, lt=1)
+    training: Annotated[dict[str, Any], AfterValidator(_training_overrides)] = {}
+    """Only what the study sets: the defaults depend on the model."""
+    clam: ClamSettings = ClamSettings()
+    nagcn: NagcnSettings = NagcnSettings()
+    knn: bool | None = None
+    """None: only for a HiDisc encoder."""
+    allow_seen_patients: bool = False
+    attention_threshold: float = Field(0.5, ge=0, le=1)
+    attention_map: Literal["auto", "attention", "probability"] = "auto"
+    not_shortcuts: ColumnNames = ()
+
+    @property
+    def bag_unit(self) -> Literal["slide", "patient"]:
+        return self.unit or ("patient" if self.task == "survival" else "slide")
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task not in {"regression", "survival"}
+
+    @property
+    def is_cross_fitted(self) -> bool:
+        return bool(self.covariates) or not self.has_classes
+
+    @model_validator(mode="after")
+    def _suits_its_task(self) -> Self:
+        if stray := [key for key in _NOT_FOR_TASK[self.task] if key in self.model_fields_set and getattr(self, key)]:
+            raise ValueError(f'{stray[0]} has no effect with task = "{self.task}". Remove it, or change the task')
+        if self.task == "detection" and self.positive is None:
+            raise ValueError('a detection task needs the class to detect, as in positive = "tumor"')
+        if self.task == "survival" and not (self.time and self.event):
+            raise ValueError('survival needs two columns, as in time = "os_days" and event = "os_event"')
+        if self.model == COVARIATES_ONLY and not self.covariates:
+            raise ValueError(f'{COVARIATES_ONLY} needs covariates, as in covariates = ["age", "stage"]')
+        if stray := [name for name in self.categorical if name not in (*self.covariates, *self.subgroups)]:
+            raise ValueError(f"categorical names '{stray[0]}', which is no covariate or subgroup. Add it to those")
+        point = self.operating_point
+        if point and bool(point.sensitivity) == bool(point.specificity):
+            raise ValueError(
+                "operating_point takes either a sensitivity or a specificity, as in { sensitivity = 0.95 }"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_consistent_splits(self) -> Self:
+        splits, default = self.splits, Splits()
+        chosen = [key for key in vars(default) if getattr(splits, key) != getattr(default, key)]
+        overridden = {
+            "folder": (splits.folder, {"scheme", "folds", "val", "test", "group_by", "test_where"}),
+            "test_where": (splits.test_where, {"scheme", "test"}),
+            'scheme = "auto"': (splits.scheme == "auto", {"folds", "test", "group_by"}),
+            "kfold": (splits.scheme == "kfold", {"test"}),
+            "leave_one_out": (splits.scheme == "leave_one_out", {"folds", "test"}),
+        }
+        for way, (used, keys) in overridden.items():
+            if used and (clashing := keys.intersection(chosen)):
+                raise ValueError(f"splits.{min(clashing)} has no effect with {way}. Remove one of them")
+        if splits.scheme == "kfold" and splits.folds < 2:
+            raise ValueError("kfold needs splits.folds of 2 or more")
+        if splits.scheme == "leave_one_out" and not splits.group_by:
+            raise ValueError('leave_one_out needs the column whose values it holds out, as in group_by = "site"')
+        if splits.val + splits.test >= 1:
+            raise ValueError("splits.val and splits.test leave nothing to train on. Lower them")
         return self
 
 

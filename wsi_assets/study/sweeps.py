@@ -6,49 +6,109 @@ from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import COVARIATES_ONLY
-from wsi_assets.study.experiment_table import DEFAULT_MODEL
+from wsi_assets.study.schema import DEFAULT_MODEL, StudySettings
 
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
-
-IMAGE_ONLY = "image_only"
-_OF_COVARIATES = ("covariates", "categorical")
-_OF_THE_NETWORK = ("training", "clam", "nagcn", "knn", "init_from", "select")
-OF_THE_QUESTION = ("target", "label_fraction")
-"""Members that differ in these answer different questions, so each such group has its own best."""
-_WAYS = ("best", "ensemble")
-Tables = dict[str, Any]
-MOST_EXPERIMENTS = 500
+Table = dict[str, Any]
+_MOST_EXPERIMENTS = 500
 _LISTABLE = ("target", "model", "encoder", "label_fraction")
 _FAMILIES = ("clam", "nagcn")
+_OF_THE_QUESTION = ("target", "label_fraction")
+"""Members that differ in these answer different questions, so each such group has its own best."""
+_BASELINES = {
+    "image_only": ("covariates", "categorical", "knn"),
+    COVARIATES_ONLY: ("training", "clam", "nagcn", "knn", "init_from", "select"),
+}
+"""The experiments that covariates add, each with the keys that it leaves out."""
 
 
-def with_baselines(name: str, table: dict[str, Any], *, in_sweep: bool) -> dict[str, dict[str, Any]]:
-    if not table.get("covariates") or table.get("model") == COVARIATES_ONLY:
-        return {name: table}
-    baselines = {
-        IMAGE_ONLY: {key: value for key, value in table.items() if key not in (*_OF_COVARIATES, "knn")},
-        COVARIATES_ONLY: {key: value for key, value in table.items() if key not in _OF_THE_NETWORK}
-        | {"model": COVARIATES_ONLY},
-    }
-    for suffix, baseline in baselines.items():
-        if isinstance(formerly := table.get("formerly"), str) and formerly and not in_sweep:
-            baseline["formerly"] = f"{formerly}__{suffix}"
-    return {name: table} | {f"{name}__{suffix}": baseline for suffix, baseline in baselines.items()}
+def expand_sweeps(written: Table) -> tuple[Table, dict[str, list[str]]]:
+    """Return the tables with each sweep's experiments in its place, and the names of those."""
+    _refuse_too_many(written)
+    experiments: Table = {}
+    sweeps = {}
+    for name, table in written.items():
+        members = expand(name, table) if isinstance(table, dict) else {name: table}
+        if taken := sorted(members.keys() & experiments.keys()):
+            raise StudyError(f"study.toml: two experiments are named {taken[0]}. Rename one.")
+        experiments |= members
+        if name not in members:
+            sweeps[name] = list(members)
+    return experiments, sweeps
+
+
+def expand(name: str, table: Table) -> dict[str, Table]:
+    """Return the experiments by name. One without lists is itself."""
+    axes = _axes(table)
+    for path, values in axes.items():
+        if not values or len({_name_part(path[-1], value) for value in values}) < len(values):
+            raise StudyError(f"study.toml: experiments.{name}.{'.'.join(path)} is {values}. List each value once.")
+    combinations = [one for choices in _choices_by_model(table) for one in product(*choices)]
+    if ("target",) in axes:  # The first axis varies slowest.
+        combinations.sort(key=lambda combination: table["target"].index(combination[0]))
+    experiments: dict[str, Table] = {}
+    by_question = defaultdict(list)
+    for combination in combinations:
+        one, parts = deepcopy({key: value for key, value in table.items() if key != "select"}), {}
+        for path, value in zip(axes, combination, strict=True):
+            (one[path[0]] if len(path) == 2 else one)[path[-1]] = value
+            if _applies(path, one.get("model", DEFAULT_MODEL)):
+                parts[path] = _name_part(path[-1], value)
+        experiments |= _with_baselines("__".join([name, *parts.values()]), one, in_sweep=bool(axes))
+        by_question["__".join([name, *(own for path, own in parts.items() if path[0] in _OF_THE_QUESTION)])].append(one)
+    for added in _selections(name, table["select"], by_question) if "select" in table else ():
+        if taken := sorted(added.keys() & experiments.keys()):
+            raise StudyError(f"study.toml: select adds {taken[0]}, which is a member's name. Rename that member.")
+        experiments |= added
+    return experiments
 
 
 def baselines_of(experiments: Collection[str], name: str) -> list[str]:
-    return [own for suffix in (IMAGE_ONLY, COVARIATES_ONLY) if (own := f"{name}__{suffix}") in experiments]
+    return [own for suffix in _BASELINES if (own := f"{name}__{suffix}") in experiments]
 
 
-def selections(name: str, select: object, groups: Mapping[str, list[dict[str, Any]]]) -> Iterator[dict[str, Any]]:
+def members_of(study: StudySettings, name: str) -> list[str]:
+    """Return the experiments that this one chooses among, or none if it trains."""
+    own = study.experiments[name]
+    if not own.select:
+        return []
+    sweep = {one: study.experiments[one] for one in study.sweeps[str(study.sweep_of(name))]}
+    baselines = {one for member in sweep for one in baselines_of(sweep, member)}
+    return [
+        member
+        for member, other in sweep.items()
+        if not other.select and (member in baselines) == (name in baselines)
+        if all(getattr(own, key) == getattr(other, key) for key in (*_OF_THE_QUESTION, "covariates"))
+    ]
+
+
+def require_deployable(study: StudySettings, name: str) -> None:
+    if name in study.experiments and study.experiments[name].select == "ensemble":
+        raise StudyError(
+            f"'{name}' is only reported, and has no model. Name one of its members, or use select = \"best\"."
+        )
+
+
+def _with_baselines(name: str, table: Table, *, in_sweep: bool) -> dict[str, Table]:
+    experiments = {name: table}
+    if table.get("covariates") and table.get("model") != COVARIATES_ONLY:
+        for suffix, left_out in _BASELINES.items():
+            baseline = {key: value for key, value in table.items() if key not in left_out}
+            if suffix == COVARIATES_ONLY:
+                baseline["model"] = COVARIATES_ONLY
+            if table.get("formerly") and not in_sweep:
+                baseline["formerly"] = f"{table['formerly']}__{suffix}"
+            experiments[f"{name}__{suffix}"] = baseline
+    return experiments
+
+
+def _selections(name: str, select: object, groups: Mapping[str, list[Table]]) -> Iterator[Table]:
     """Yield the tables to add, by name. `groups` holds the members' tables, by the start of their names."""
     ways = select if isinstance(select, list) else [select]
-    if any(way not in _WAYS for way in ways):
+    if any(way not in ("best", "ensemble") for way in ways):
         raise StudyError(
             f'study.toml: experiments.{name}.select is {select!r}. Write "best", "ensemble" or a list of both.'
         )
@@ -58,80 +118,29 @@ def selections(name: str, select: object, groups: Mapping[str, list[dict[str, An
                 f"study.toml: experiments.{name}.select has nothing to choose from. List several models, encoders or "
                 'training settings, as in model = ["abmil", "transmil"].'
             )
-        yield from (with_baselines(f"{shared}__{way}", members[0] | {"select": way}, in_sweep=True) for way in ways)
+        yield from (_with_baselines(f"{shared}__{way}", members[0] | {"select": way}, in_sweep=True) for way in ways)
 
 
-def members_of(study: "StudySettings", name: str) -> list[str]:
-    """Return the experiments that this one chooses among, or none if it trains."""
-    if not (own := study.experiments[name]).select:
-        return []
-    sweep = {one: study.experiments[one] for one in study.sweeps[str(study.sweep_of(name))]}
-    baselines = {one for member in sweep for one in baselines_of(sweep, member)}
-    return [
-        member
-        for member, other in sweep.items()
-        if not other.select and (member in baselines) == (name in baselines)
-        if all(getattr(own, key) == getattr(other, key) for key in (*OF_THE_QUESTION, "covariates"))
-    ]
-
-
-def require_deployable(study: "StudySettings", name: str) -> None:
-    if name in study.experiments and study.experiments[name].select == "ensemble":
-        raise StudyError(
-            f"'{name}' is only reported, and has no model. Name one of its members, or use select = \"best\"."
-        )
-
-
-def refuse_too_many(experiments: Tables) -> None:
+def _refuse_too_many(experiments: Table) -> None:
     """Count without expanding, since a few lists can multiply to billions."""
     counts = {name: _count(table) if isinstance(table, dict) else 1 for name, table in experiments.items()}
-    if (total := sum(counts.values())) > MOST_EXPERIMENTS:
+    total = sum(counts.values())
+    if total > _MOST_EXPERIMENTS:
         largest = max(counts, key=counts.__getitem__)
         remedy = f"Shorten the lists of experiments.{largest}, which gives {counts[largest]:,}, or split"
         raise StudyError(
-            f"study.toml has {total:,} experiments, and the limit is {MOST_EXPERIMENTS}. "
+            f"study.toml has {total:,} experiments, and the limit is {_MOST_EXPERIMENTS}. "
             f"{remedy if counts[largest] > 1 else 'Split'} the study."
         )
 
 
-def expand(name: str, table: Tables) -> dict[str, Tables]:
-    """Return the experiments by name. One without lists is itself."""
-    axes = list(_axes(table))
-    for path, values in axes:
-        if not values or len({_name_part(path[-1], value) for value in values}) < len(values):
-            raise StudyError(f"study.toml: experiments.{name}.{'.'.join(path)} is {values}. List each value once.")
-    select, table = table.get("select"), {key: value for key, value in table.items() if key != "select"}
-    experiments: dict[str, Tables] = {}
-    by_question = defaultdict(list)
-    for combination in _combinations(table):
-        one, parts = deepcopy(table), {}
-        for (path, _), value in zip(axes, combination, strict=True):
-            (one[path[0]] if len(path) == 2 else one)[path[-1]] = value
-            if _applies(path, one.get("model", DEFAULT_MODEL)):
-                parts[path] = _name_part(path[-1], value)
-        experiments |= with_baselines("__".join([name, *parts.values()]), one, in_sweep=bool(axes))
-        by_question["__".join([name, *(own for path, own in parts.items() if path[0] in OF_THE_QUESTION)])].append(one)
-    for added in selections(name, select, by_question) if select is not None else ():
-        if taken := sorted(added.keys() & experiments.keys()):
-            raise StudyError(f"study.toml: select adds {taken[0]}, which is a member's name. Rename that member.")
-        experiments |= added
-    return experiments
-
-
-def _count(table: Tables) -> int:
+def _count(table: Table) -> int:
     return sum(prod(map(len, choices)) for choices in _choices_by_model(table)) * (3 if table.get("covariates") else 1)
 
 
-def _combinations(table: Tables) -> list[tuple[Any, ...]]:
-    combinations = [one for choices in _choices_by_model(table) for one in product(*choices)]
-    if isinstance(targets := table.get("target"), list):  # The first axis varies slowest.
-        combinations.sort(key=lambda combination: targets.index(combination[0]))
-    return combinations
-
-
-def _choices_by_model(table: Tables) -> Iterator[list[list[Any]]]:
+def _choices_by_model(table: Table) -> Iterator[list[list[Any]]]:
     """Yield, for each model, the values that each axis takes with it."""
-    axes = dict(_axes(table))
+    axes = _axes(table)
     for model in axes.get(("model",), [table.get("model", DEFAULT_MODEL)]):
         yield [
             [model] if path == ("model",) else values if _applies(path, model) else values[-1:]
@@ -144,11 +153,13 @@ def _applies(path: tuple[str, ...], model: object) -> bool:
     return path[0] not in _FAMILIES or str(model).startswith(path[0])
 
 
-def _axes(table: Tables) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
-    yield from (((key,), table[key]) for key in _LISTABLE if isinstance(table.get(key), list))
+def _axes(table: Table) -> dict[tuple[str, ...], list[Any]]:
+    """Return each list of values by the path of its key."""
+    values: dict[tuple[str, ...], Any] = {(key,): table.get(key) for key in _LISTABLE}
     for inner in ("training", *_FAMILIES):
         if isinstance(table.get(inner), dict):
-            yield from (((inner, key), values) for key, values in table[inner].items() if isinstance(values, list))
+            values |= {(inner, key): value for key, value in table[inner].items()}
+    return {path: value for path, value in values.items() if isinstance(value, list)}
 
 
 def _name_part(key: str, value: object) -> str:

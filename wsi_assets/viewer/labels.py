@@ -15,7 +15,7 @@ from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.score_log import Score
-from wsi_assets.study.experiment_table import ExperimentSettings
+from wsi_assets.study.schema import ExperimentSettings
 from wsi_assets.viewer.desk import Desk, SheetPlace, Specimen
 
 _PARTS = {

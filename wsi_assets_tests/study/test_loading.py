@@ -14,6 +14,8 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*/study.toml"))
     [
         ("max_epochs", "max_epoch", "training.max_epoch is not a known key. Did you mean 'max_epochs'?"),
         ("[experiments.", "[experiment.", "Did you mean 'experiments'?"),
+        ('features = "bags"', 'features = "bags"\ncolumns.case = "patient"', "Did you mean 'case_id'?"),
+        ('cohort = "main"', 'cohort = "main"\noperating_point.sensitive = 0.9', "Did you mean 'sensitivity'?"),
         ("folds = 2", "folds = 0", "splits.folds is 0"),
         ('cohort = "main"', 'cohort = "mian"', "no cohort 'mian'. Did you mean 'main'?"),
         ('cohort = "main"', "cohort = main", "not valid TOML"),

@@ -24,7 +24,7 @@ from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.scoring.seen import Seen, patient_hashes
 
 if TYPE_CHECKING:
-    from wsi_assets.study.experiment_table import ExperimentSettings
+    from wsi_assets.study.schema import ExperimentSettings
 
 
 _FOLD_MEMORY_BYTES = 4 << 30

@@ -34,8 +34,7 @@ from wsi_assets.pipeline.plan.folds import (
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import ModelRecipe, Splits, Training
-from wsi_assets.study.experiment_table import ExperimentSettings
-from wsi_assets.study.schema import StudySettings
+from wsi_assets.study.schema import ExperimentSettings, StudySettings
 
 _NEED_CLASSES = {"weighted_sampling": False, "mean_mixing": 0.0}
 

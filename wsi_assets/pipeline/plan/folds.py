@@ -14,7 +14,7 @@ from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_side
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
 from wsi_assets.objectives.objective import Objective, Target
 from wsi_assets.recipes import Splits
-from wsi_assets.study.experiment_table import ExperimentSettings
+from wsi_assets.study.schema import ExperimentSettings
 
 Fold = dict[str, Part]
 """Keyed by slide id. A slide that the fold does not use has no entry."""
