@@ -81,7 +81,7 @@ def halved(codestream):
 
 def half_size():
     from wsi_assets.encoders.catalog import DEFAULT_ENCODER, ENCODERS
-    from wsi_assets.encoders.loading import load_encoder
+    from wsi_assets.encoders.running import load_encoder
 
     def decoded(decode):
         return timed(lambda: np.vstack([np.hstack([decode(one) for one in row]) for row in real_tiles()]))

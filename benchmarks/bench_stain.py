@@ -6,9 +6,10 @@ from statistics import median
 from common import DATA, fresh_study, timed
 from glas_layouts import big_slide
 
+from wsi_assets.encoders.running import loaded_encoder
 from wsi_assets.engine.workers import perform
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.pipeline.slide.features import FeaturesStage, loaded_encoder
+from wsi_assets.pipeline.slide.features import FeaturesStage
 
 STAINS, ROUNDS = ("none", "macenko", "reinhard"), 5
 

@@ -65,7 +65,7 @@ def encoder_alone():
     """Return the default encoder's patches per second, on tensors that are ready."""
     from wsi_assets import machine
     from wsi_assets.encoders.catalog import ENCODERS
-    from wsi_assets.encoders.loading import load_encoder
+    from wsi_assets.encoders.running import load_encoder
 
     encoder = load_encoder(ENCODERS["resnet50_a1"], None, cores=machine.cores())
     batch = np.random.default_rng(0).integers(0, 256, (encoder.batch_size, 256, 256, 3), np.uint8)

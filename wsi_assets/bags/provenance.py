@@ -34,8 +34,8 @@ _OF_CLAM = ("h5_files", "pt_files")
 _OF_TRIDENT_OR_STAMP = re.compile(r"features_.+|.+-[0-9a-f]{8}")
 _IN_TRIDENTS_JOB = re.compile(r".*/[\d.]+x_\d+px_\d+px_overlap/(?:slide_)?features_([^/]+)")
 Provenance = Mapping[str, Any]
-INTEGERS = "int8v2"
-"""The arithmetic of today's 8-bit encoders. The first release's, `int8`, rounded otherwise."""
+INT8 = "int8v2"
+"""The dtype of today's 8-bit encoders. The first release's, `int8`, rounded otherwise."""
 _NUMERICS = ("arithmetic", "precision")
 """They change features a little, and depend on the machine."""
 _OF_THE_FILE = ("max_patches", "storage")
@@ -74,11 +74,11 @@ def conflict(one: Provenance, other: Provenance) -> str | None:
     return "width" if "width" in differing else next(iter(differing), None)
 
 
-def other_arithmetic(one: Provenance, other: Provenance) -> tuple[str, str] | None:
-    """Return each one's arithmetic, if they differ. Features of format 1 state only what was asked for."""
+def differing_dtypes(one: Provenance, other: Provenance) -> tuple[str, str] | None:
+    """Return each one's dtype, if they differ. Features of format 1 state only what was asked for."""
     if one.get("precision") == other.get("precision") == "fast":
         kinds = [own.get("arithmetic", "the first release's fast kind") for own in (one, other)]
-        if INTEGERS in kinds and kinds[0] != kinds[1]:
+        if INT8 in kinds and kinds[0] != kinds[1]:
             return kinds[0], kinds[1]
     name = next((name for name in _NUMERICS if name in one and name in other), None)
     return (one[name], other[name]) if name and one[name] != other[name] else None

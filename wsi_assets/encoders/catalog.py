@@ -47,7 +47,7 @@ class EncoderSpec:
     mean: Rgb | None = None
     std: Rgb | None = None
     precision: Precision = "exact"
-    gpu_arithmetic: FloatType = field(default="float32", compare=False)
+    gpu_dtype: FloatType = field(default="float32", compare=False)
     """What it is meant to run in there. Like the device, it enters no key: features record what really ran."""
     max_patches: int | None = None
     storage: Storage = "float32"
@@ -101,7 +101,7 @@ def _vit(hub_id: str | None, architecture: str | None = None, arguments: Any = N
 
 
 def _half_vit(hub_id: str, architecture: str | None = None, arguments: Any = None, **own: Any) -> EncoderSpec:
-    return _vit(hub_id, architecture, arguments, gpu_arithmetic="float16", **own)
+    return _vit(hub_id, architecture, arguments, gpu_dtype="float16", **own)
 
 
 def _kaiko(architecture: str) -> EncoderSpec:
@@ -118,7 +118,7 @@ def _bioptimus(model: str, architecture: str, arguments: Any = None) -> EncoderS
     return _half_vit(f"bioptimus/{model}", architecture, arguments, mean=mean, std=std, patch_px=224)
 
 
-FIRST_ENCODERS = {
+ENCODERS = {
     "resnet50_a1": _truncated_resnet50("timm/resnet50.a1_in1k"),
     "resnet50_clam": _truncated_resnet50("timm/resnet50.tv_in1k"),
     "dinov2_small": _vit("facebook/dinov2-small"),
@@ -135,7 +135,7 @@ FIRST_ENCODERS = {
             "reg_tokens": 8,
             "no_embed_class": True,
         },
-        gpu_arithmetic="bfloat16",
+        gpu_dtype="bfloat16",
     ),
     "virchow2": _half_vit(
         "paige-ai/Virchow2",
@@ -163,9 +163,6 @@ FIRST_ENCODERS = {
     "lunit_s8": _lunit("vit_small_patch8_224"),
     "lunit_s16": _lunit("vit_small_patch16_224"),
     "ctranspath": _vit(None, "swin_tiny_patch4_window7_224", {"embed_layer": "convolutional_stem"}, mpp=1.0),
-}
-"""The rows of the first release. A study may have given a later row's name or hub id a meaning of its own."""
-ENCODERS = FIRST_ENCODERS | {
     "virchow": _half_vit(
         "paige-ai/Virchow",
         "vit_huge_patch14_224",

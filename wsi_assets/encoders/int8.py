@@ -1,4 +1,4 @@
-"""Write a network's 8-bit form, if it has a faithful one, and run it on an x86 CPU with OpenVINO."""
+"""Quantise a network to int8, if its features stay faithful, and run it on an x86 CPU with OpenVINO."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,10 +14,10 @@ import openvino
 from numpy.typing import ArrayLike, NDArray
 from onnx.numpy_helper import from_array, to_array
 
-from wsi_assets.bags.provenance import INTEGERS
+from wsi_assets.bags.provenance import INT8
 from wsi_assets.encoders.catalog import Blueprint
-from wsi_assets.encoders.encoder import Features, centred_cosine
-from wsi_assets.encoders.onnx_encoder import OnnxEncoder, cached_export, exported
+from wsi_assets.encoders.encoder import Encoder, Features, centred_cosine
+from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, cached_export, exported
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -29,16 +29,11 @@ _PATCHES = 32
 _LEAST_COSINE = 0.98
 
 
-class OpenVinoEncoder:
+class OpenVinoEncoder(Encoder):
     """One patch per call and one call per core, as in ONNX Runtime."""
 
-    batch_size = 1
-    runtime = f"openvino cpu {INTEGERS}"
-
     def __init__(self, blueprint: Blueprint, model: Path, *, cores: int) -> None:
-        self.blueprint = blueprint
-        self.streams = cores
-        self.doubts: dict[str, str] = {}
+        super().__init__(blueprint, "openvino cpu", INT8, streams=cores)
         settings = {
             "NUM_STREAMS": cores,
             "INFERENCE_NUM_THREADS": cores,
@@ -63,20 +58,45 @@ class OpenVinoEncoder:
             self._free_requests.put(request)
 
 
+def quantised(blueprint: Blueprint, weights: Path) -> Path | None:
+    """Return None where the network has no faithful 8-bit form. Processors differ in how their sums overflow."""
+    try:
+        model = cached_export(partial(_quantise, blueprint, weights), blueprint, INT8, processor())
+    except NoExportError:
+        return None
+    return model if model.exists() else None
+
+
+def _quantise(blueprint: Blueprint, weights: Path, target: Path) -> None:
+    """Calibrate on synthetic patches, so that features never depend on a cohort, and check on others."""
+    exact = exported(blueprint, weights)
+    graph = _Graph(exact)
+    calibrating, checking = np.array_split(draw_patches(_PATCHES, blueprint.input_px), 2)
+    if _is_resnet(graph):
+        _rewrite_resnet(graph, calibrating)
+    elif any(_is_linear(graph, node) for node in graph.nodes):
+        _rewrite_linear_layers(graph, calibrating)
+    else:
+        return
+    graph.save(target)
+    expected = np.concatenate(list(map(OnnxEncoder(blueprint, exact, cores=1), checking[:, None])))
+    found = np.concatenate(list(map(OpenVinoEncoder(blueprint, target, cores=1), checking[:, None])))
+    if not centred_cosine(found, expected) >= _LEAST_COSINE:
+        for file in target.parent.glob(f"{target.name}*"):
+            file.unlink()
+
+
 def processor() -> str:
     return str(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME"))
 
 
-class Channels(NamedTuple):
+class _Channels(NamedTuple):
     low: Floats
     high: Floats
     mean: Floats
 
-    def divided(self, scales: Floats) -> "Channels":
-        return Channels(self.low / scales, self.high / scales, self.mean / scales)
 
-
-class Graph:
+class _Graph:
     """Nodes are taken from `nodes` in their order, and given back to `keep` with whatever they need before them."""
 
     def __init__(self, path: Path) -> None:
@@ -104,13 +124,13 @@ class Graph:
         session = onnxruntime.InferenceSession(probed.SerializeToString(), options, providers=["CPUExecutionProvider"])
         return (session.run(names, {"pixels": patch[None]}) for patch in patches)
 
-    def measure(self, names: Iterable[str], patches: Pixels, *, axis: int) -> dict[str, Channels]:
+    def measure(self, names: Iterable[str], patches: Pixels, *, axis: int) -> dict[str, _Channels]:
         """Return the values that each tensor's channels, which lie along `axis`, take on these patches."""
         names = list(dict.fromkeys(names))
         by_patch = [[_channels(own, axis) for own in tensors] for tensors in self.run(names, patches)]
         by_name = (np.array(own) for own in zip(*by_patch, strict=True))
         return {
-            name: Channels(own[:, 0].min(axis=0), own[:, 1].max(axis=0), own[:, 2].mean(axis=0))
+            name: _Channels(own[:, 0].min(axis=0), own[:, 1].max(axis=0), own[:, 2].mean(axis=0))
             for name, own in zip(names, by_name, strict=True)
         }
 
@@ -130,7 +150,7 @@ class Graph:
         self._stored[name] = from_array(np.asarray(values), name)
         return name
 
-    def as_integers(self, name: str, low: float, high: float) -> str:
+    def in_8_bits(self, name: str, low: float, high: float) -> str:
         """Round a tensor to 256 steps from `low` to `high`, one of which is zero."""
         step = np.float32((max(high, 0) - min(low, 0)) / 255 + 1e-12)
         zero = np.uint8(round(-min(low, 0) / step))
@@ -139,56 +159,53 @@ class Graph:
     def rounded(self, weight: Floats, steps: NDArray[np.floating], *, outputs_axis: int) -> tuple[str, Floats]:
         """Round each output's weights to its own steps. Return their name, and the errors."""
         by_output = np.moveaxis(weight, outputs_axis, 0)
-        integers = np.moveaxis(whole := np.round(by_output / steps), 0, outputs_axis).astype(np.int8)
-        name = self.add("DequantizeLinear", integers, steps.ravel(), np.zeros(steps.size, np.int8), axis=outputs_axis)
+        whole = np.round(by_output / steps)
+        in_int8 = np.moveaxis(whole, 0, outputs_axis).astype(np.int8)
+        name = self.add("DequantizeLinear", in_int8, steps.ravel(), np.zeros(steps.size, np.int8), axis=outputs_axis)
         return name, np.asarray(np.moveaxis(whole * steps, 0, outputs_axis) - weight, np.float32)
 
     def save(self, target: Path) -> None:
         used = dict.fromkeys(name for node in self._kept for name in node.input if name in self._stored)
         tensors = [from_array(self.constant(name), name) for name in used]
         result = onnx.ValueInfoProto(name=self.output, type=self._model.graph.output[0].type)
-        graph = onnx.helper.make_graph(self._kept, "integers", self._model.graph.input, [result], tensors)
+        graph = onnx.helper.make_graph(self._kept, "int8", self._model.graph.input, [result], tensors)
         model = onnx.helper.make_model(graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version)
         onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
-def evening_scales(peaks: Floats, weights: Iterable[Floats]) -> Floats:
+def _evening_scales(peaks: Floats, weights: Iterable[Floats]) -> Floats:
     """Return what to divide channels by, so that their values and the weights that read them share their loudness.
 
     Each of `weights` is shaped [outputs, channels, ...].
     """
     peaks = np.maximum(peaks, peaks.mean() / 4 + 1e-6)  # A channel that is quiet here may not be on real tissue.
-    shares = [(np.abs(own) / largest_by_output(own)).swapaxes(0, 1).reshape(len(peaks), -1) for own in weights]
+    shares = [(np.abs(own) / _largest_by_output(own)).swapaxes(0, 1).reshape(len(peaks), -1) for own in weights]
     reliance = np.max([own.mean(axis=1) for own in shares] or [peaks * 0], axis=0) + 1e-4
     return np.asarray(np.sqrt(peaks / reliance), np.float32)
 
 
-def largest_by_output(weight: Floats) -> Floats:
+def _largest_by_output(weight: Floats) -> Floats:
     return np.asarray(np.abs(weight).max(axis=tuple(range(1, weight.ndim)), keepdims=True) + 1e-12)
 
 
-def _channels(tensor: Floats, axis: int) -> Channels:
+def _channels(tensor: Floats, axis: int) -> _Channels:
     rows = np.moveaxis(tensor, axis, -1).reshape(-1, tensor.shape[axis])
-    return Channels(rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0))
-
-
-# A transformer's linear layers in integers. Its attention, norms and residual stream stay in float. Each token gets its
-# own scale as it runs. Tokens differ widely, and real tissue goes beyond synthetic patches.
+    return _Channels(rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0))
 
 
 class _Tokens(NamedTuple):
-    integers: str
+    name: str
     peaks: str
     """What each token was divided by."""
     scales: Floats
     """What each channel was divided by."""
 
 
-def has_linear_layers(graph: Graph) -> bool:
-    return any(_is_linear(graph, node) for node in graph.nodes)
+def _rewrite_linear_layers(graph: _Graph, patches: Pixels) -> None:
+    """A transformer's attention, norms and residual stream stay in float.
 
-
-def rewrite_linear_layers(graph: Graph, patches: Pixels) -> None:
+    Each token gets its own scale as it runs. Tokens differ widely, and real tissue goes beyond synthetic patches.
+    """
     weights_of = defaultdict(list)
     for node in graph.nodes:
         if _is_linear(graph, node):
@@ -201,7 +218,8 @@ def rewrite_linear_layers(graph: Graph, patches: Pixels) -> None:
     for node in graph.nodes:
         inputs = list(node.input)
         if _is_linear(graph, node):
-            if (read := inputs[0]) not in rounded:
+            read = inputs[0]
+            if read not in rounded:
                 rounded[read] = _round_tokens(graph, read, measured[read], weights_of[read])
             tokens, peaks, scales = rounded[read]
             weight = graph.constant(inputs[1]) * scales[:, None]
@@ -213,24 +231,24 @@ def rewrite_linear_layers(graph: Graph, patches: Pixels) -> None:
         graph.keep(node, inputs)
 
 
-def _round_tokens(graph: Graph, name: str, channels: Channels, weights: list[str]) -> _Tokens:
-    scales = evening_scales(np.maximum(channels.high, -channels.low), (graph.constant(own).T for own in weights))
+def _round_tokens(graph: _Graph, name: str, channels: _Channels, weights: list[str]) -> _Tokens:
+    scales = _evening_scales(np.maximum(channels.high, -channels.low), (graph.constant(own).T for own in weights))
     evened = graph.add("Mul", name, 1 / scales)
     peaks = graph.add("Max", graph.add("ReduceMax", graph.add("Abs", evened), np.array([-1])), np.float32(1e-12))
-    return _Tokens(graph.as_integers(graph.add("Div", evened, peaks), -128 / 127, 1), peaks, scales)
+    return _Tokens(graph.in_8_bits(graph.add("Div", evened, peaks), -128 / 127, 1), peaks, scales)
 
 
-def _is_linear(graph: Graph, node: onnx.NodeProto) -> bool:
+def _is_linear(graph: _Graph, node: onnx.NodeProto) -> bool:
     return node.op_type == "MatMul" and graph.rank_of(node.input[1]) == 2
 
 
 def _steps(weight: Floats) -> Floats:
     """Without VNNI, a CPU adds two neighbouring products in 16 bits. These steps keep that sum from overflowing."""
     pairs = weight[:, :-1:2] + weight[:, 1::2]
-    return np.asarray(np.maximum(largest_by_output(weight), largest_by_output(pairs)) / 127, np.float32)
+    return np.asarray(np.maximum(_largest_by_output(weight), _largest_by_output(pairs)) / 127, np.float32)
 
 
-def _drop_guards_of_attention(graph: Graph) -> None:
+def _drop_guards_of_attention(graph: _Graph) -> None:
     """The export guards against a token that may attend to nothing. No patch has one, and the guard is slow."""
     writers = {node.output[0]: node for node in graph.nodes}
     for node in graph.nodes:
@@ -238,7 +256,7 @@ def _drop_guards_of_attention(graph: Graph) -> None:
             node.op_type, node.input[:] = "Identity", node.input[2:]
 
 
-def _resize_positions_once(graph: Graph, patch: Pixels) -> None:
+def _resize_positions_once(graph: _Graph, patch: Pixels) -> None:
     """DINOv2 fits its position embedding to the patch, which would take OpenVINO seconds at every start."""
     varying = {"pixels"}
     for node in graph.nodes:
@@ -250,24 +268,24 @@ def _resize_positions_once(graph: Graph, patch: Pixels) -> None:
             del node.attribute[:]
 
 
-# A ResNet in integers. Its first convolution stays in float, since rounding it ruins the features.
-
-
-def is_resnet(graph: Graph) -> bool:
+def _is_resnet(graph: _Graph) -> bool:
     kinds = [node.op_type for node in graph.nodes]
     grouped = any(stated.name == "group" and stated.i > 1 for node in graph.nodes for stated in node.attribute)
     after_normalising = kinds[next(index for index, kind in enumerate(kinds) if kind not in _NORMALISING) :]
     return not grouped and "Conv" in kinds and set(after_normalising) <= {"Conv", *_SCALE_KEEPING}
 
 
-def rewrite_resnet(graph: Graph, patches: Pixels) -> None:
-    """The scales that even out the channels go into the weights on both sides, so they cost nothing."""
+def _rewrite_resnet(graph: _Graph, patches: Pixels) -> None:
+    """The first convolution stays in float, since rounding it ruins the features.
+
+    The scales that even out the channels go into the weights on both sides, so they cost nothing.
+    """
     first, *convolutions = (node for node in graph.nodes if node.op_type == "Conv")
     measured = graph.measure((node.input[0] for node in convolutions), patches, axis=1)
     scales = _scales(graph, convolutions, measured)
-    in_integers: dict[str, str] = {}
+    rounded_as: dict[str, str] = {}
     for node in graph.nodes:
-        inputs = [in_integers.get(name, name) for name in node.input]
+        inputs = [rounded_as.get(name, name) for name in node.input]
         if node.op_type == "Conv":
             weight, *given = map(graph.constant, node.input[1:])
             written = scales.get(node.output[0], np.ones(len(weight), np.float32))
@@ -277,22 +295,22 @@ def rewrite_resnet(graph: Graph, patches: Pixels) -> None:
             else:
                 read = scales[node.input[0]]
                 weight *= read[:, None, None]
-                name, errors = graph.rounded(weight, largest_by_output(weight) / 127, outputs_axis=0)
+                name, errors = graph.rounded(weight, _largest_by_output(weight) / 127, outputs_axis=0)
                 inputs[1:] = name, graph.store(bias - errors.sum(axis=(2, 3)) @ (measured[node.input[0]].mean / read))
         graph.keep(node, inputs)
         if (name := node.output[0]) in measured:
-            low, high, _ = measured[name].divided(scales[name])
-            in_integers[name] = graph.as_integers(name, low.min(), high.max())
+            low, high = measured[name].low / scales[name], measured[name].high / scales[name]
+            rounded_as[name] = graph.in_8_bits(name, low.min(), high.max())
     if graph.output in scales:
         graph.output = graph.add("Mul", graph.output, scales[graph.output])
 
 
-def _scales(graph: Graph, convolutions: list[onnx.NodeProto], measured: Mapping[str, Channels]) -> dict[str, Floats]:
+def _scales(graph: _Graph, convolutions: list[onnx.NodeProto], measured: Mapping[str, _Channels]) -> dict[str, Floats]:
     scales: dict[str, Floats] = {}
     for joined in _joined_tensors(graph.nodes):
         if readers := [node for node in convolutions if node.input[0] in joined]:
             peaks = np.max([measured[node.input[0]].high for node in readers], axis=0)
-            scales |= dict.fromkeys(joined, evening_scales(peaks, (graph.constant(node.input[1]) for node in readers)))
+            scales |= dict.fromkeys(joined, _evening_scales(peaks, (graph.constant(node.input[1]) for node in readers)))
     return scales
 
 
@@ -304,25 +322,3 @@ def _joined_tensors(nodes: Iterable[onnx.NodeProto]) -> set[frozenset[str]]:
         group = frozenset(node.output).union(*(group_of.get(name, ()) for name in inputs))
         group_of |= dict.fromkeys(group, group)
     return set(group_of.values())
-
-
-def quantised(blueprint: Blueprint, weights: Path) -> Path | None:
-    """Return None where the network has no faithful 8-bit form. Processors differ in how their sums overflow."""
-    model = cached_export(partial(_quantise, blueprint, weights), blueprint, INTEGERS, processor())
-    return model if model.exists() else None
-
-
-def _quantise(blueprint: Blueprint, weights: Path, target: Path) -> None:
-    """Calibrate on synthetic patches, so that features never depend on a cohort, and check on others."""
-    exact = exported(blueprint, weights)
-    graph = Graph(exact)
-    if not (is_resnet(graph) or has_linear_layers(graph)):
-        return
-    calibrating, checking = np.array_split(draw_patches(_PATCHES, blueprint.input_px), 2)
-    (rewrite_resnet if is_resnet(graph) else rewrite_linear_layers)(graph, calibrating)
-    graph.save(target)
-    expected = np.concatenate(list(map(OnnxEncoder(blueprint, exact, cores=1), checking[:, None])))
-    found = np.concatenate(list(map(OpenVinoEncoder(blueprint, target, cores=1), checking[:, None])))
-    if not centred_cosine(found, expected) >= _LEAST_COSINE:
-        for file in target.parent.glob(f"{target.name}*"):
-            file.unlink()

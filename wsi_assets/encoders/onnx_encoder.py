@@ -8,7 +8,6 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -17,14 +16,11 @@ from filelock import FileLock
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.drafts import replacing
 from wsi_assets.encoders.catalog import Blueprint
-from wsi_assets.encoders.encoder import REGION_PX, Features
+from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
 from wsi_assets.errors import is_full_disk
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
-
-if TYPE_CHECKING:
-    import torch
 
 _EXPORT_VERSION = 1
 _MODEL = "model.onnx"
@@ -32,19 +28,14 @@ _SEAL = "contents.hash"
 _TOLERANCE = 1e-3
 
 
-class OnnxEncoder:
+class OnnxEncoder(Encoder):
     """One patch per call and one call per core.
 
     That keeps activations in the CPU's cache, and makes features the same for any number of cores.
     """
 
-    batch_size = 1
-    runtime = "onnxruntime cpu float32"
-
     def __init__(self, blueprint: Blueprint, model: Path, *, cores: int, maps: bool = False) -> None:
-        self.blueprint = blueprint
-        self.streams = 1 if maps else cores
-        self.doubts: dict[str, str] = {}
+        super().__init__(blueprint, "onnxruntime cpu", "float32", streams=1 if maps else cores)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = cores if maps else 1
         options.add_session_config_entry("session.force_spinning_stop", "1")  # PyTorch needs the cores next.
@@ -103,23 +94,19 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
         with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), _without_logging():
             torch.onnx.export(network, (example,), path, input_names=["pixels"], verbose=False)
         if blueprint.plugin:
-            _require_faithful(OnnxEncoder(blueprint, path, cores=1), network, side_px)
+            # An export follows one path through the code, and may have frozen what should depend on the pixels.
+            export = OnnxEncoder(blueprint, path, cores=1)
+            for pixels in draw_patches(2, side_px)[:, None]:
+                with torch.no_grad():
+                    expected = network(torch.from_numpy(pixels)).numpy()
+                if np.linalg.norm(export(pixels) - expected) > _TOLERANCE * np.linalg.norm(expected):
+                    raise NoExportError("the export gives other features")
     except Exception as error:  # The exporter and the runtime have many of their own.
         cause = error.__cause__ or error
         if isinstance(cause, OSError | MemoryError) or is_full_disk(cause):
             raise cause from None
-        raise NoExportError(f"{str(cause).strip().partition(chr(10))[0][:200].rstrip('.')}.") from error
-
-
-def _require_faithful(export: OnnxEncoder, network: "torch.nn.Module", side_px: int) -> None:
-    """An export follows one path through the code, and may have frozen what should depend on the pixels."""
-    import torch
-
-    for pixels in draw_patches(2, side_px)[:, None]:
-        with torch.no_grad():
-            expected = network(torch.from_numpy(pixels)).numpy()
-        if np.linalg.norm(export(pixels) - expected) > _TOLERANCE * np.linalg.norm(expected):
-            raise NoExportError("the export gives other features")
+        first_line = str(cause).strip().partition("\n")[0]
+        raise NoExportError(f"{first_line[:200].rstrip('.')}.") from error
 
 
 @contextmanager

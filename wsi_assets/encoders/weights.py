@@ -82,12 +82,13 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
     """Return the spec that gives features of this provenance, given the same weights, with no network."""
     stated = {name: value for name, value in provenance["encoder"].items() if name != "weights_fingerprint"}
     hashes = provenance["encoder"]["weights_fingerprint"], provenance.get("weights_hash", "")
+    ran_in = provenance.get("arithmetic", "")
     return replace(
         EncoderSpec(**stated),
         mean=tuple(stated["mean"]),
         std=tuple(stated["std"]),
         precision=provenance["precision"],
-        gpu_arithmetic=ran_in if (ran_in := provenance.get("arithmetic", "")) in get_args(FloatType) else "float32",
+        gpu_dtype=ran_in if ran_in in get_args(FloatType) else "float32",
         max_patches=provenance.get("max_patches"),
         storage=provenance.get("storage", "float32"),
         colour_profile=provenance.get("colour_profile", False),
@@ -98,7 +99,9 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
 
 
 def require_working(spec: EncoderSpec, weights: Path | None) -> None:
-    if (plugin := spec.plugin) is None or (input_px := spec.input_px) is None:
+    """Try a plug-in's network once, so that its faults stop the plan and not each slide."""
+    plugin, input_px = spec.plugin, spec.input_px
+    if plugin is None or input_px is None:
         return
 
     def build() -> None:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features, encode_patches
+from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
+from wsi_assets.encoders.running import encode_patches
 from wsi_assets.errors import StudyError
 from wsi_assets.heatmaps.painting import Coords, Grid, Values, percentiles
 from wsi_assets.models.aggregator import Aggregator

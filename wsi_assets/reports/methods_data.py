@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from wsi_assets.bags.provenance import INTEGERS
+from wsi_assets.bags.provenance import INT8
 from wsi_assets.cohorts.sheet import SITE
 from wsi_assets.errors import counted
 from wsi_assets.recipes import HiDiscSettings, Splits
@@ -228,7 +228,7 @@ def _encoder(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
         named = f", {facts.planned['weights']}," if facts.planned["weights"] else ""
         yield f"Its weights{named} were not trained further (checksum {checksum})."
     if arithmetic := sorted({one["arithmetic"] for one in facts.provenances if "arithmetic" in one}):
-        yield f"Features were computed in {listed([name.replace(INTEGERS, '8-bit integers') for name in arithmetic])}."
+        yield f"Features were computed in {listed([name.replace(INT8, '8-bit integers') for name in arithmetic])}."
     if "storage" in provenance:
         yield f"They were stored as {provenance['storage']}."
 

@@ -51,6 +51,9 @@ class PatchBag:
     def __len__(self) -> int:
         return len(self.coords)
 
+    def select(self, indices: Indices) -> Self:
+        return replace(self, coords=self.coords[indices])
+
     def read(self, slide: Slide, index: int, *, size_px: int) -> Pixels:
         """Read one patch from the nearest finer level, resampled to `size_px`."""
         x, y = self.coords[index].tolist()
@@ -134,7 +137,7 @@ def _grid(mask: TissueMask, field: Box, step_px: float) -> NDArray[np.float64]:
 
 def spread_sample(bag: PatchBag, most: int | None) -> PatchBag:
     """The patches keep their order."""
-    return replace(bag, coords=bag.coords[np.sort(spread_order(bag)[:most])]) if most and most < len(bag) else bag
+    return bag.select(np.sort(spread_order(bag)[:most])) if most and most < len(bag) else bag
 
 
 def spread_order(bag: PatchBag) -> Indices:

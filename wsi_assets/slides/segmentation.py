@@ -45,6 +45,7 @@ _BLACK = 50
 _BRIGHT = 140
 _MIN_BRIGHT_SHARE = 0.05
 _BLANK_CONTRAST = 3.0
+_LEAST_STAINED_IN_OUTLINE = 0.05
 _WELL_STAINED = 25
 _LARGEST_SPECK_MM2 = 0.5
 _EYEPIECE_MARGIN_UM = 48
@@ -136,6 +137,16 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
             mask, fill_mm2=fill_mm2, doubts=doubts_of_glass(mask.tissue_mm2, overview.pixels[labels == TISSUE])
         )
     return _find_tissue(mask, overview, settings)
+
+
+def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: Segmentation) -> Segmented:
+    """Take what was drawn for tissue, unless it is plainly of another slide."""
+    depths = 255 - on_white_glass(overview.pixels)[inside].min(axis=1)
+    if inside.any() and (depths >= settings.min_saturation).mean() < _LEAST_STAINED_IN_OUTLINE:
+        reason = "Its outline holds almost only glass. If it was drawn on this slide, set mask.min_saturation to 0."
+        raise UnusableSlideError(Status.NO_TISSUE, reason)
+    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
+    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp))
 
 
 def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:

@@ -36,7 +36,7 @@ _REFERENCE_STD = np.array([0.6135447, 0.10989545, 0.0286032])
 # One is added to each value, since black has no logarithm, and taken away again.
 _FORTH = np.column_stack([_TO_CONES, _TO_CONES.sum(axis=1)]).astype(np.float32)
 _BACK = np.linalg.inv(_TO_CONES).astype(np.float32)
-FIT_ATTRIBUTE = "stain_fit"
+_FIT_ATTRIBUTE = "stain_fit"
 """Of a file of features, whose heatmap must see the same colours."""
 _MOST_PATCHES, _PIXELS_ALONG = 64, 32
 
@@ -157,8 +157,10 @@ def normalised(slide: Slide, fit: StainFit | None) -> Slide:
     return _Normalised(slide, fit) if fit else slide
 
 
-def fit_stain(method: str, slide: Slide, bag: PatchBag, *, patch_px: int, threads: int = 1) -> StainFit:
+def fit_stain(method: str, slide: Slide, bag: PatchBag, *, patch_px: int, threads: int = 1) -> StainFit | None:
     """Fit on patches from all over the tissue, or raise `NoFitError`. An overview would blend nuclei with stroma."""
+    if method == "none":
+        return None
 
     def some_pixels(index: int) -> Pixels:
         step = max(1, patch_px // _PIXELS_ALONG)
@@ -169,11 +171,11 @@ def fit_stain(method: str, slide: Slide, bag: PatchBag, *, patch_px: int, thread
         return _METHODS[method].fitted(np.concatenate(list(pool.map(some_pixels, indices))))
 
 
-def fit_as_json(fit: StainFit) -> str:
-    return json.dumps({type(fit).__name__.lower(): asdict(fit)})
+def fit_attribute(fit: StainFit | None) -> dict[str, str]:
+    return {_FIT_ATTRIBUTE: json.dumps({type(fit).__name__.lower(): asdict(fit)})} if fit else {}
 
 
 def stored_fit(features: Path) -> StainFit | None:
     with open_hdf5(features) as file:
-        stated = json.loads(file.attrs.get(FIT_ATTRIBUTE, "{}"))
+        stated = json.loads(file.attrs.get(_FIT_ATTRIBUTE, "{}"))
     return next((_METHODS[method](**numbers) for method, numbers in stated.items()), None)

@@ -1,4 +1,4 @@
-"""The GPU's encoder is plain PyTorch, so its arithmetic and its handling of memory can be tried on a CPU."""
+"""The GPU's encoder is plain PyTorch, so its dtype and its handling of memory can be tried on a CPU."""
 
 import weakref
 from dataclasses import replace
@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
-from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.running import load_encoder, loaded_encoder, unload_encoder
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
-from wsi_assets.pipeline.slide.features import loaded_encoder, unload_encoder
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -21,7 +20,7 @@ SPEC = EncoderSpec(architecture="test_resnet", input_px=64)
 
 
 @pytest.mark.parametrize(
-    ("row", "precision", "has_bfloat16", "arithmetic", "warns"),
+    ("row", "precision", "has_bfloat16", "dtype", "warns"),
     [
         ("resnet50_a1", "exact", True, "float32", False),
         ("resnet50_a1", "fast", True, "float16", False),
@@ -30,17 +29,15 @@ SPEC = EncoderSpec(architecture="test_resnet", input_px=64)
         ("uni2_h", "exact", False, "float32", True),
     ],
 )
-def test_each_encoder_runs_in_its_own_arithmetic(
-    tiny_weights, monkeypatch, row, precision, has_bfloat16, arithmetic, warns
-):
+def test_each_encoder_runs_in_its_own_dtype(tiny_weights, monkeypatch, row, precision, has_bfloat16, dtype, warns):
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": has_bfloat16})
-    spec = replace(SPEC, precision=precision, gpu_arithmetic=ENCODERS[row].gpu_arithmetic)
+    spec = replace(SPEC, precision=precision, gpu_dtype=ENCODERS[row].gpu_dtype)
     encoder, used = load_encoder(spec, tiny_weights, cores=1, device=AS_IF_GPU), []
     encoder._network.backbone.conv1.register_forward_hook(lambda *call: used.append(call[-1].dtype))
     encoder(draw_patches(1, 64))
-    assert (encoder.runtime.split()[-1], used, bool(encoder.doubts)) == (
-        arithmetic,
-        [getattr(torch, arithmetic)],
+    assert (encoder.dtype, used, bool(encoder.doubts)) == (
+        dtype,
+        [getattr(torch, dtype)],
         warns,
     )
 
@@ -48,9 +45,9 @@ def test_each_encoder_runs_in_its_own_arithmetic(
 @pytest.mark.parametrize(
     ("trained_on", "scans"), [("bfloat16", "bfloat16"), ("float32", "float32"), ("int8", "float32")]
 )
-def test_a_scan_follows_its_models_arithmetic(tiny_weights, trained_on, scans):
+def test_a_scan_follows_its_models_dtype(tiny_weights, trained_on, scans):
     provenance = provenance_of(resolve(SPEC, tiny_weights)[0], Tiling()) | {"arithmetic": trained_on}
-    assert spec_of(provenance).gpu_arithmetic == scans
+    assert spec_of(provenance).gpu_dtype == scans
 
 
 def test_patches_that_overflow_are_encoded_again_in_float32(tiny_weights, tmp_path):
@@ -90,6 +87,6 @@ def test_a_batch_that_does_not_fit_is_halved_until_it_does(tiny_weights, monkeyp
 def test_one_encoder_is_gone_before_the_next_is_built(tiny_weights, monkeypatch):
     first, alive, build = weakref.ref(loaded_encoder(SPEC, tiny_weights, 1, AS_IF_GPU)), [], PatchNetwork.__init__
     monkeypatch.setattr(PatchNetwork, "__init__", lambda *given, **more: alive.append(first()) or build(*given, **more))
-    loaded_encoder(replace(SPEC, gpu_arithmetic="float16"), tiny_weights, 1, AS_IF_GPU)
+    loaded_encoder(replace(SPEC, gpu_dtype="float16"), tiny_weights, 1, AS_IF_GPU)
     unload_encoder()
     assert alive == [None]

@@ -1,4 +1,5 @@
 import re
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from wsi_assets.encoders.catalog import ENCODERS
-from wsi_assets.encoders.loading import load_encoder
+from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.encoders.weights import resolve, spec_of, untrained
 from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.plan.encoders import feature_space, named_space
@@ -112,12 +113,20 @@ def test_a_checkpoint_in_dinov2s_layout_gives_what_transformers_makes_of_it(tmp_
     assert features.allclose(model(IMAGENET).last_hidden_state[:, 0], atol=1e-4)
 
 
-def test_a_table_or_hub_id_that_predates_a_row_of_its_name_keeps_its_meaning(tmp_path, tiny_weights):
-    own = f'{{ architecture = "test_resnet", weights = "{tiny_weights}" }}'
-    (tmp_path / "study.toml").write_text(f"[encoders]\nvirchow = {own}\nmine = {own}\ngpfm.weights = '{tiny_weights}'")
-    virchow, mine, gpfm = (feature_space(load_study(tmp_path), name) for name in ("virchow", "mine", "gpfm"))
-    assert (replace(virchow, name="mine"), gpfm.encoder) == (mine, ENCODERS["gpfm"])
-    assert named_space("bioptimus/H-optimus-1", Tiling()).tiling == Tiling()
+@pytest.mark.parametrize("name", ["uni", "h_optimus_1"])
+def test_a_table_of_a_rows_name_adjusts_it_and_its_hub_id_names_it(tmp_path, tiny_weights, name):
+    (tmp_path / "study.toml").write_text(f"encoders.{name}.weights = '{tiny_weights}'")
+    row = ENCODERS[name]
+    assert feature_space(load_study(tmp_path), name).encoder == named_space(row.hub_id, Tiling()).encoder == row
+    plain = named_space(f"hf-hub:{row.hub_id}", Tiling())
+    assert (plain.encoder, plain.tiling) == (EncoderSpec(hub_id=row.hub_id), Tiling())
+
+
+def test_without_transformers_its_rows_name_the_extra(tmp_path, monkeypatch):
+    transformers.ViTConfig().save_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(StudyError, match=r'transformers/vit needs the extra .* "\.\[transformers\]"'):
+        PatchNetwork(untrained(ENCODERS["phikon"], tmp_path / "model.safetensors"), None)
 
 
 def test_ctranspath_loads_from_its_old_layout_and_is_cut_at_10x(tmp_path):

@@ -11,13 +11,14 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from wsi_assets.bags.provenance import other_arithmetic
+from wsi_assets.bags.provenance import differing_dtypes
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import centred_cosine
-from wsi_assets.encoders.loading import load_encoder
+from wsi_assets.encoders.running import load_encoder
+from wsi_assets.errors import StudyError
 from wsi_assets.slides.synthetic import draw_patches
 
-needs_x86 = pytest.mark.skipif(platform.machine() not in {"x86_64", "AMD64"}, reason="Integers need an x86 CPU.")
+needs_x86 = pytest.mark.skipif(platform.machine() not in {"x86_64", "AMD64"}, reason="int8 needs an x86 CPU.")
 TRANSFORMER = EncoderSpec(
     architecture="test_vit",
     arguments={"img_size": 64, "depth": 2},
@@ -34,7 +35,7 @@ def features_of(encoder, patches):
 
 @needs_x86
 @pytest.mark.real_data
-def test_integers_keep_what_tells_real_patches_apart(data):
+def test_int8_keeps_what_tells_real_patches_apart(data):
     spec = EncoderSpec(hub_id="timm/resnet18.a1_in1k", input_px=128)
     paths = sorted((data / "glas/images").iterdir())[::5]
     patches = [np.asarray(Image.open(path).crop((0, 0, 206, 206)).resize((128, 128))) for path in paths]
@@ -59,7 +60,7 @@ def transformer(tmp_path_factory):
 
 
 @needs_x86
-def test_a_transformer_runs_in_integers_and_alike_on_any_number_of_cores(transformer):
+def test_a_transformer_runs_in_int8_and_alike_on_any_number_of_cores(transformer):
     weights, patches, exact = transformer
     one, three = (load_encoder(TRANSFORMER, weights, cores=cores) for cores in (1, 3))
     assert (one.runtime, one.doubts) == ("openvino cpu int8v2", {})
@@ -68,7 +69,7 @@ def test_a_transformer_runs_in_integers_and_alike_on_any_number_of_cores(transfo
 
 
 @pytest.mark.parametrize("lack", ["an x86 CPU", "no faithful 8-bit form"])
-def test_without_integers_it_takes_bfloat16_or_says_why_it_ran_as_exact(transformer, monkeypatch, lack):
+def test_without_int8_it_takes_bfloat16_or_says_why_it_ran_as_exact(transformer, monkeypatch, lack):
     weights, patches, exact = transformer
     monkeypatch.setattr("platform.machine", lambda: "aarch64" if "x86" in lack else "x86_64")
     if "faithful" in lack:
@@ -85,10 +86,20 @@ def test_without_integers_it_takes_bfloat16_or_says_why_it_ran_as_exact(transfor
 
 
 @needs_x86
+def test_without_the_extras_exact_precision_runs_and_fast_names_its_own(tiny_weights, monkeypatch):
+    for extra in ("openvino", "transformers"):
+        monkeypatch.setitem(sys.modules, extra, None)
+    spec = EncoderSpec(architecture="test_resnet", input_px=64)
+    assert load_encoder(spec, tiny_weights, cores=1).runtime == "onnxruntime cpu float32"
+    with pytest.raises(StudyError, match=r'precision = "fast" needs the extra .* "\.\[openvino\]"'):
+        load_encoder(replace(spec, precision="fast"), tiny_weights, cores=1)
+
+
+@needs_x86
 def test_the_runtimes_load_without_telemetry_or_pytorch():
     code = """
 import os, sys
-import wsi_assets.encoders.loading, wsi_assets.encoders.int8
+import wsi_assets.encoders.running, wsi_assets.encoders.int8
 from openvino.tools.ovc import telemetry
 print(type(telemetry).__module__, os.environ["ORT_DISABLE_TELEMETRY"], "torch" in sys.modules)"""
     # CI keeps a failing test from sending anything: both libraries are silent there.
@@ -104,7 +115,7 @@ print(type(telemetry).__module__, os.environ["ORT_DISABLE_TELEMETRY"], "torch" i
 )
 def test_the_first_releases_fast_features_are_another_kind(stored, differs):
     today, stored = {"precision": "fast", "arithmetic": "int8v2"}, {"precision": "fast"} | stored
-    assert bool(other_arithmetic(today, stored)) == bool(other_arithmetic(stored, today)) == differs
+    assert bool(differing_dtypes(today, stored)) == bool(differing_dtypes(stored, today)) == differs
 
 
 @needs_x86

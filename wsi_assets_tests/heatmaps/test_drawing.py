@@ -69,7 +69,7 @@ def test_regions_meet_without_a_seam(tmp_path):
     resolved = resolve(
         EncoderSpec(architecture="test_resnet", pooling="stage3_mean", input_px=256), tmp_path / "w.safetensors"
     )
-    encoder = TorchCpuEncoder(*resolved, cores=1, bfloat16=False, maps=True)
+    encoder = TorchCpuEncoder(*resolved, "float32", cores=1, maps=True)
     pixels = draw_slide("glands", seed=0, tissue_um=(1024, 1024), margin_um=0)
     write_pyramid(tmp_path / "a.tiff", pixels, mpp=0.5, compression="zlib")
     grid = Grid((128, 128), 16, 256, np.zeros((97, 97), np.float32))

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 import wsi_assets
-from wsi_assets.encoders.loading import load_encoder
 from wsi_assets.encoders.network import PatchNetwork
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.workers import perform
 from wsi_assets.pipeline.plan.study import Plan

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.scoring.patch_sampling import sample_until_stable
+from wsi_assets.pipeline.scan.sampled_features import sample_until_stable
 from wsi_assets.slides.patches import PatchBag, spread_order
 from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 

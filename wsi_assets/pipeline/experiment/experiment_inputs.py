@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import polars as pl
 
-from wsi_assets.bags.provenance import conflict, other_arithmetic
+from wsi_assets.bags.provenance import conflict, differing_dtypes
 from wsi_assets.cohorts.leaks import find_shortcut
 from wsi_assets.cohorts.splits import Part, patients_on_both_sides
 from wsi_assets.doubts import Doubt
@@ -160,7 +160,7 @@ class ExperimentInputsStage(Stage[InputsSummary]):
         inputs.write_parquet(draft.folder / self.main_file)
         spaces = list(map(json.loads, inputs["provenance"].drop_nulls().unique()))
         self._require_suited_to_start(spaces)
-        if mixed := sorted({name for pair in combinations(spaces, 2) for name in other_arithmetic(*pair) or ()}):
+        if mixed := sorted({name for pair in combinations(spaces, 2) for name in differing_dtypes(*pair) or ()}):
             told = f"Its bags were computed in different arithmetic: {' and '.join(mixed)}."
             remedy = "To make them alike, with one encoder: wsi-assets run --redo features"
             draft.warnings[Doubt.ARITHMETIC] = self._unless_it_follows_the_label(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.encoders.catalog import ENCODER, ENCODERS, FIRST_ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.encoders.catalog import ENCODER, ENCODERS, EncoderSpec, spec_of_plugin
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Planner
@@ -54,8 +54,8 @@ def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSp
     if name in ENCODERS:
         return ENCODERS[name]
     if "/" in name:
-        rows = (spec for spec in FIRST_ENCODERS.values() if spec.hub_id == name and spec.pooling != "stage3_mean")
-        return next(rows, EncoderSpec(hub_id=name))
+        rows = (spec for spec in ENCODERS.values() if spec.hub_id == name and spec.pooling != "stage3_mean")
+        return next(rows, EncoderSpec(hub_id=name.removeprefix("hf-hub:")))
     if found := plugins.find(ENCODER, name):
         return spec_of_plugin(found)
     raise StudyError(
@@ -65,10 +65,10 @@ def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSp
 
 
 def _adjusts_its_namesake(name: str, table: EncoderSettings, plugins: Plugins) -> bool:
-    if name in FIRST_ENCODERS or name in plugins.names(ENCODER):
+    if name in ENCODERS or name in plugins.names(ENCODER):
         return True
     stands_alone = table.architecture if table.weights else table.method
-    return not stands_alone and (name in ENCODERS or plugins.find(ENCODER, name) is not None)
+    return not stands_alone and plugins.find(ENCODER, name) is not None
 
 
 def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple[str, ...]) -> FeatureSpace:

@@ -1,17 +1,12 @@
 """One file and the model that is to read it, as their stages see them."""
 
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from wsi_assets.digests import digest
-from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.encoders.weights import spec_of, tiling_of
-from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
@@ -23,8 +18,8 @@ from wsi_assets.pipeline.experiment.heatmap import (
     HeatmapSubject,
     StatedScore,
 )
+from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
 from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureSpace, encoding
-from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import stated_plugin
@@ -33,54 +28,7 @@ from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 
 if TYPE_CHECKING:
-    from wsi_assets.bags.writing import Rows
-    from wsi_assets.pipeline.slide.features import EarlierSample
-    from wsi_assets.slides.patches import PatchBag
-    from wsi_assets.slides.slide import Slide
     from wsi_assets.study.schema import StudySettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class SampledFeaturesStage(FeaturesStage):
-    """The features of an evenly spread sample of a scan's patches."""
-
-    name = "sampled_features"
-    is_asset = asset_per_encoder = False
-
-    model: ModelFolder
-
-    def encode(
-        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, earlier: "EarlierSample | None", draft: Draft
-    ) -> tuple["PatchBag", Generator["Rows"]]:
-        import torch
-
-        from wsi_assets.encoders.encoder import encode_patches
-        from wsi_assets.models.aggregator import cached_model
-        from wsi_assets.objectives.calibration import ClassCalibration
-        from wsi_assets.scoring.patch_sampling import sample_until_stable
-        from wsi_assets.scoring.trust import Trust
-        from wsi_assets.slides.patches import Indices
-
-        torch.set_num_threads(draft.cores)
-        networks = [cached_model(self.model.folder / member.checkpoint, None) for member in self.model.members]
-        calibration, encoded = Trust.load(self.model.folder, self.model.task).calibration, 0
-        assert isinstance(calibration, ClassCalibration), "An inbox refuses early_stop for a number."
-
-        def encode(indices: Indices) -> Features:
-            nonlocal encoded
-            features = []
-            some = replace(bag, coords=bag.coords[indices])
-            with closing(encode_patches(slide, some, encoder, cores=draft.cores)) as batches:
-                for batch in batches:
-                    features.append(batch)
-                    draft.report((encoded := encoded + len(batch)) / len(bag))
-            return np.concatenate(features)
-
-        def classify(features: Features) -> int:
-            return calibration.call(np.array([one.probabilities(torch.from_numpy(features)) for one in networks]))
-
-        chosen, features = sample_until_stable(bag, encode, classify)
-        return replace(bag, coords=bag.coords[chosen]), (rows for rows in [(np.arange(len(chosen)), features)])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -182,14 +130,11 @@ class ScanScope(Scope):
 
 def _space_of(member: FoldModel, model: ModelFolder) -> FeatureSpace:
     provenance, weights = member.provenance, str(member.encoder_weights)
+    saved_hash = model.file_hashes[weights]
     return FeatureSpace(
         name=provenance["encoder"]["architecture"],
         encoder=spec_of(provenance),
-        weights=_weights_of(model, weights),
+        # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
+        weights=SourceFile("weights", model.folder / weights, saved_hash, frozenset([saved_hash]), stat=""),
         tiling=tiling_of(provenance),
     )
-
-
-def _weights_of(model: ModelFolder, name: str) -> SourceFile:
-    # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
-    return SourceFile("weights", model.folder / name, own := model.file_hashes[name], frozenset([own]), stat="")

@@ -13,9 +13,10 @@ import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.bags.files import mean_feature, odd_scale, read_provenance, scale_of
-from wsi_assets.bags.provenance import conflict, encoder_called, other_arithmetic
+from wsi_assets.bags.provenance import conflict, differing_dtypes, encoder_called
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.running import loaded_encoder, unload_encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.sources import reading
 from wsi_assets.errors import Status, UnusableSlideError
@@ -25,7 +26,6 @@ from wsi_assets.heatmaps.scoring import Encoding, FoldGroup, Heat, PatchScorer, 
 from wsi_assets.models.aggregator import Aggregator, cached_model
 from wsi_assets.models.catalog import row_of
 from wsi_assets.pipeline.slide.feature_space import Encoded, FeatureSpace
-from wsi_assets.pipeline.slide.features import loaded_encoder, unload_encoder
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
@@ -56,7 +56,7 @@ def require_suited(
         raise _of_another_encoder(f"Its folder is one of features by {filed_as}", model)
     if not conflict(provenance, member.provenance):
         doubts = _of_sampling(provenance.get("max_patches"), member.provenance.get("max_patches"), model)
-        if differing := other_arithmetic(provenance, member.provenance):
+        if differing := differing_dtypes(provenance, member.provenance):
             doubts[Doubt.ARITHMETIC] = "Its features' arithmetic is {}, and the model's was {}.".format(*differing)
         return doubts
     if provenance in model.takes(member):

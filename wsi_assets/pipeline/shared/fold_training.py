@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from wsi_assets import machine
 from wsi_assets.bags.files import read_places_um
+from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.errors import StudyError
 from wsi_assets.machine import CPU
@@ -22,7 +23,6 @@ from wsi_assets.models.nagcn import degrees_vary
 from wsi_assets.models.training import Epoch, History, train
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.scope import LabelledBag
-from wsi_assets.pipeline.slide.features import unload_encoder
 from wsi_assets.recipes import ModelRecipe
 
 Group = Sequence[LabelledBag]

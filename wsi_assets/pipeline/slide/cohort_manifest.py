@@ -72,7 +72,7 @@ class CohortManifestStage(Stage[ManifestSummary]):
         return [scope.output(cls.of)]
 
     def make(self, draft: Draft) -> ManifestSummary:
-        odd = {slide_id: verdict for masks in self.masks for slide_id, verdict in odd_resolutions(masks).items()}
+        odd = {slide_id: status for masks in self.masks for slide_id, status in odd_resolutions(masks).items()}
         masks = {slide_id: mask for masks in self.masks for slide_id, mask in masks.items()}
         rows = []
         for row in self.rows:

@@ -1,7 +1,7 @@
 """What an encoder's name means in a study, and a check that this encoder made a folder of features."""
 
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -10,7 +10,8 @@ import numpy as np
 from wsi_assets import machine
 from wsi_assets.digests import in_digest_order
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import Encoder, Features, arithmetic_of
+from wsi_assets.encoders.encoder import Encoder, Features
+from wsi_assets.encoders.running import encode_patches, loaded_encoder
 from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.engine.artifacts import METADATA, Draft
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -67,7 +68,7 @@ def encoding(slide: SlideScope, space: FeatureSpace) -> FeaturesStage:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class BagAndSlide:
     bag: SourceFile
     slide: SourceFile
     mask: Output[TissueMaskStage]
@@ -89,7 +90,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     name, per, group, main_file = "feature_check", CohortScope, "cohorts", METADATA
     takes_every_core = True
 
-    samples: Annotated[tuple[Sampled, ...], Called("slide or bag files")]
+    samples: Annotated[tuple[BagAndSlide, ...], Called("slide or bag files")]
     space: Annotated[FeatureSpace, Called("encoder")]
     about: Annotated[str, Unkeyed("It only names the folder in a message.")]
 
@@ -97,7 +98,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     def of(cls, bags: CohortScope, slides: CohortScope, space: FeatureSpace) -> Self:
         both = in_digest_order(bags.located.keys() & slides.located.keys(), "made_by")[:_SLIDES]
         samples = tuple(
-            Sampled(bags.located[name].file, slide.file, slide.output(TissueMaskStage.of))
+            BagAndSlide(bags.located[name].file, slide.file, slide.output(TissueMaskStage.of))
             for name in both
             if (slide := slides.located[name].slide)
         )
@@ -113,8 +114,6 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
         return True
 
     def make(self, draft: Draft) -> FeatureCheckSummary:
-        from wsi_assets.pipeline.slide.features import loaded_encoder
-
         encoder, pairs = loaded_encoder(self.space.encoder, self.space.weights_path, machine.cores(), draft.device), []
         for sample in self.samples:
             with suppress(UnusableSlideError):  # The cohort's own warnings name it.
@@ -127,27 +126,25 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
                 f"{self.about}, but that gives {ours.shape[1]} features, and the bags have {theirs.shape[1]}."
             )
         variance = float(theirs.var(axis=0).mean()) + 1e-12
-        if (error := max(float(np.square(own - stored).mean()) for stored, own in pairs) / variance) > _MOST_ERROR:
+        error = max(float(np.square(own - stored).mean()) for stored, own in pairs) / variance
+        if error > _MOST_ERROR:
             raise StudyError(
                 f"{self.about}, but it gives other features: the difference is {error:.0%} of their variance, and may "
                 f"be {_MOST_ERROR:.0%}. Check its weights, pooling, input_px, mean, std and stain, and that these are "
                 "the slides that the bags were made from."
             )
         provenance = provenance_of(encoder.blueprint, self.space.tiling, self.space.encoder)
-        provenance |= {"arithmetic": arithmetic_of(encoder.runtime), "width": ours.shape[1]}
+        provenance |= {"arithmetic": encoder.dtype, "width": ours.shape[1]}
         return FeatureCheckSummary(error=error, slides=len(pairs), patches=len(ours), provenance=provenance)
 
-    def _both_ways(self, sample: Sampled, encoder: Encoder, cores: int) -> tuple[Features, Features]:
+    def _both_ways(self, sample: BagAndSlide, encoder: Encoder, cores: int) -> tuple[Features, Features]:
         from wsi_assets.bags.files import read_checked_bag, read_placement
-        from wsi_assets.encoders.encoder import encode_patches
         from wsi_assets.slides.stains import NoFitError, fit_stain, normalised
 
         source_mpp, tiling = (sample.mask.measured() or sample.mask.summary()).source_mpp, self.space.tiling
         with reading(sample.bag):
-            features, bag = (
-                read_checked_bag(sample.bag.path).numpy(),
-                read_placement(sample.bag.path, source_mpp=source_mpp),
-            )
+            features = read_checked_bag(sample.bag.path).numpy()
+            bag = read_placement(sample.bag.path, source_mpp=source_mpp)
         if bag is None:
             raise StudyError(
                 f"{self.about}, but {sample.bag.address} has no coordinates to check that by. Use .h5 files."
@@ -162,7 +159,6 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
         spec, fit = self.space.encoder, None
         with reading(sample.slide), sample.slide.open(colour_profile=spec.colour_profile) as slide:
             with suppress(NoFitError):
-                fit = None if spec.stain == "none" else fit_stain(spec.stain, slide, bag, patch_px=tiling.patch_px)
-            some = replace(bag, coords=bag.coords[rows])
-            with closing(encode_patches(normalised(slide, fit), some, encoder, cores=cores)) as batches:
-                return features[rows], np.concatenate(list(batches))
+                fit = fit_stain(spec.stain, slide, bag, patch_px=tiling.patch_px)
+            batches = list(encode_patches(normalised(slide, fit), bag.select(rows), encoder, cores=cores))
+        return features[rows], np.concatenate(batches)

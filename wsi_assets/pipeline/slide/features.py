@@ -1,115 +1,41 @@
 """Encode a slide's patches, and save the features with their coordinates and provenance."""
 
-import gc
 import json
 import re
-import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 
 from wsi_assets import machine
-from wsi_assets.digests import digest, stat_signature
+from wsi_assets.bags.provenance import Provenance
+from wsi_assets.digests import digest
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.encoder import OVERFLOW, Encoder, arithmetic_of
+from wsi_assets.encoders.encoder import Encoder
+from wsi_assets.encoders.running import encode_patches, loaded_encoder
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
 from wsi_assets.engine.artifacts import Draft, noted_for_reuse
 from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage, Usability
 from wsi_assets.errors import Status
-from wsi_assets.machine import CPU
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.recipes import Tiling
+from wsi_assets.slides.slide import Slide
 
 if TYPE_CHECKING:
     from wsi_assets.bags.writing import Rows
     from wsi_assets.slides.patches import PatchBag
-    from wsi_assets.slides.slide import Slide
-    from wsi_assets.slides.stains import StainFit
 
-_LOADED: dict[object, Encoder] = {}
 _ROWS_AT_ONCE = 4096
 _OF_COLOUR = (Doubt.NO_COLOUR_PROFILE, Doubt.BAD_COLOUR_PROFILE)
-
-
-def loaded_encoder(
-    spec: EncoderSpec, weights: Path | None, cores: int, device: str = CPU, maps: bool = False
-) -> Encoder:
-    from wsi_assets.encoders.loading import load_encoder  # Slow to import, and unloading does not need it.
-
-    name = spec, spec.gpu_arithmetic, weights, stat_signature([weights] if weights else []), cores, device, maps
-    if name not in _LOADED:
-        unload_encoder()  # First, since two may not fit.
-        _LOADED[name] = load_encoder(spec, weights, cores=cores, device=device, maps=maps)
-    return _LOADED[name]
-
-
-def unload_encoder() -> None:
-    if _LOADED:
-        _LOADED.clear()
-        gc.collect()
-        if torch := sys.modules.get("torch"):  # Importing it would take seconds.
-            torch.cuda.empty_cache()
-
-
-@dataclass(frozen=True)
-class EarlierSample:
-    path: Path
-    patches: int
-    warnings: Mapping[str, str]
-
-    def rows_of(self, bag: "PatchBag") -> Iterator["Rows"]:
-        """Yield the features of those patches of `bag` that it has."""
-        from wsi_assets.slides.patches import open_hdf5
-
-        place_of = {corner: place for place, corner in enumerate(map(tuple, bag.coords.tolist()))}
-        with open_hdf5(self.path) as file:
-            places = np.array([place_of.get(corner, -1) for corner in map(tuple, file["coords"][()].tolist())])
-            for start in range(0, len(places), _ROWS_AT_ONCE):
-                if (wanted := (some := places[start : start + _ROWS_AT_ONCE]) >= 0).any():
-                    yield some[wanted], file["features"][start : start + _ROWS_AT_ONCE][wanted].astype(np.float32)
-
-
-class Samples:
-    """All that was encoded from the same pixels in the same way. The store notes which is the largest."""
-
-    def __init__(self, draft: Draft, file_name: str, pixels: object, provenance: Mapping[str, Any]) -> None:
-        self._draft, self._file_name = draft, file_name
-        self._pixels, self._way = pixels, _without_budget(provenance)
-
-    def largest(self) -> EarlierSample | None:
-        """One in float32 serves for float16 too."""
-        in_float32 = {name: value for name, value in self._way.items() if name != "storage"}
-        ways = [self._way, in_float32] if "storage" in self._way else [self._way]
-        return max(filter(None, map(self._noted, ways)), key=attrgetter("patches"), default=None)
-
-    def note(self, patches: int) -> None:
-        if self._draft.afresh or not (largest := self._noted(self._way)) or largest.patches < patches:
-            self._draft.artifact.note_for_reuse(self._key(self._way))
-
-    def _noted(self, way: Mapping[str, Any]) -> EarlierSample | None:
-        if not (found := noted_for_reuse(self._draft.artifact.store, self._key(way))):
-            return None
-        artifact, stored = found
-        if _without_budget(stored.summary.get("provenance", {})) != way:  # It was redone on another machine.
-            return None
-        return EarlierSample(artifact.folder / self._file_name, stored.summary["patches"], stored.warnings)
-
-    def _key(self, way: Mapping[str, Any]) -> str:
-        return digest("samples", self._pixels, way)
-
-
-def _without_budget(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in provenance.items() if name not in {"max_patches", "width"}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,25 +92,31 @@ class FeaturesStage(Stage[FeaturesSummary]):
     def make(self, draft: Draft) -> FeaturesSummary:
         from wsi_assets.bags.writing import write_features
         from wsi_assets.slides.patches import PatchBag, spread_sample
-        from wsi_assets.slides.stains import FIT_ATTRIBUTE, fit_as_json, normalised
+        from wsi_assets.slides.stains import NoFitError, fit_attribute, fit_stain, normalised
 
-        cut = self.patch_bag.summary()
-        encoder = loaded_encoder(self.encoder, self.weights_path, machine.cores(), draft.device)
-        encoder.doubts.pop(OVERFLOW, None)  # It was an earlier slide's.
-        provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder)
-        provenance |= {"arithmetic": arithmetic_of(encoder.runtime)} | ({} if cut.resampled else {"resampled": False})
-        with reading(self.slide), self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
+        spec, cut, bag = self.encoder, self.patch_bag.summary(), PatchBag.load(self.patch_bag.path)
+        encoder = loaded_encoder(spec, self.weights_path, machine.cores(), draft.device)
+        encoder.doubts.pop(Doubt.OVERFLOW, None)  # It was an earlier slide's.
+        provenance = provenance_of(encoder.blueprint, self.tiling, spec) | {"arithmetic": encoder.dtype}
+        if not cut.resampled:
+            provenance["resampled"] = False
+        with reading(self.slide), self.slide.open(colour_profile=spec.colour_profile) as slide:
             draft.warnings |= {kind: text for kind, text in slide.doubts.items() if kind in _OF_COLOUR}
-            fit = self._stain_fit(slide, bag := PatchBag.load(self.patch_bag.path), draft)
-            provenance |= {"stain_fitted": False} if "stain" in provenance and not fit else {}
-            notes = {"provenance": json.dumps(provenance)} | ({FIT_ATTRIBUTE: fit_as_json(fit)} if fit else {})
-            pixels = self.slide.fingerprint, self.patch_bag.metadata().output, FeaturesStage.version
-            samples = Samples(draft, self.main_file, pixels, provenance)
-            bag, earlier = spread_sample(bag, self.encoder.max_patches), None if draft.afresh else samples.largest()
-            bag, rows = self.encode(normalised(slide, fit), bag, encoder, earlier, draft)
+            try:
+                fit = fit_stain(spec.stain, slide, bag, patch_px=self.tiling.patch_px, threads=draft.cores)
+            except NoFitError as error:
+                draft.warnings[Doubt.STAIN] = str(error)
+                fit, provenance["stain_fitted"] = None, False
+            method = _without_budget(provenance)
+            bag, rows = self.encode(
+                normalised(slide, fit), spread_sample(bag, spec.max_patches), encoder, method, draft
+            )
             with closing(rows):
-                width = write_features(draft.folder / self.main_file, bag, rows, notes, self.encoder.storage)
-        samples.note(len(bag))
+                notes = {"provenance": json.dumps(provenance)} | fit_attribute(fit)
+                width = write_features(draft.folder / self.main_file, bag, rows, notes, spec.storage)
+        largest = None if draft.afresh else self._largest_sample(method, draft)
+        if not largest or largest.patches < len(bag):
+            draft.artifact.note_for_reuse(self._key_of_samples(method))
         draft.warnings |= encoder.doubts
         return FeaturesSummary(
             patches=len(bag),
@@ -194,10 +126,12 @@ class FeaturesStage(Stage[FeaturesSummary]):
         )
 
     def encode(
-        self, slide: "Slide", bag: "PatchBag", encoder: Encoder, earlier: "EarlierSample | None", draft: Draft
+        self, slide: Slide, bag: "PatchBag", encoder: Encoder, method: Provenance, draft: Draft
     ) -> tuple["PatchBag", Generator["Rows"]]:
-        """Return the patches to store, and their features a few at a time."""
-        from wsi_assets.encoders.encoder import encode_patches
+        """Return the patches to store, and their features a few at a time. What an earlier sample has is copied."""
+        in_float32 = {name: value for name, value in method.items() if name != "storage"}  # It serves for float16 too.
+        samples = () if draft.afresh else (self._largest_sample(one, draft) for one in (method, in_float32))
+        earlier = max(filter(None, samples), key=attrgetter("patches"), default=None)
 
         def rows() -> Generator["Rows"]:
             is_new = np.ones(len(bag), bool)
@@ -207,11 +141,11 @@ class FeaturesStage(Stage[FeaturesSummary]):
                     is_new[places] = False
                     yield places, features
             new, done = np.flatnonzero(is_new), 0
-            unseen = replace(bag, coords=bag.coords[new])
-            with closing(encode_patches(slide, unseen, encoder, cores=draft.cores)) as batches:
+            with closing(encode_patches(slide, bag.select(new), encoder, cores=draft.cores)) as batches:
                 for batch in batches:
                     yield new[done : done + len(batch)], batch
-                    draft.report((done := done + len(batch)) / len(new))
+                    done += len(batch)
+                    draft.report(done / len(new))
 
         return bag, rows()
 
@@ -223,16 +157,41 @@ class FeaturesStage(Stage[FeaturesSummary]):
             for index in range(len(bag)):
                 bag.read(slide, index, size_px=self.encoder.input_px or self.tiling.patch_px)
 
-    def _stain_fit(self, slide: "Slide", bag: "PatchBag", draft: Draft) -> "StainFit | None":
-        from wsi_assets.slides.stains import NoFitError, fit_stain
+    def _largest_sample(self, method: Provenance, draft: Draft) -> "_StoredFeatures | None":
+        """Of all that was encoded from the same pixels by this method, the store notes which is the largest."""
+        if not (found := noted_for_reuse(draft.artifact.store, self._key_of_samples(method))):
+            return None
+        artifact, stored = found
+        if _without_budget(stored.summary.get("provenance", {})) != method:  # It was redone on another machine.
+            return None
+        return _StoredFeatures(artifact.folder / self.main_file, stored.summary["patches"], stored.warnings)
 
-        if self.encoder.stain == "none":
-            return None
-        try:
-            return fit_stain(self.encoder.stain, slide, bag, patch_px=self.tiling.patch_px, threads=draft.cores)
-        except NoFitError as error:
-            draft.warnings[Doubt.STAIN] = str(error)
-            return None
+    def _key_of_samples(self, method: Provenance) -> str:
+        pixels = self.slide.fingerprint, self.patch_bag.metadata().output, FeaturesStage.version
+        return digest("samples", pixels, method)
+
+
+class _StoredFeatures(NamedTuple):
+    path: Path
+    patches: int
+    warnings: Mapping[str, str]
+
+    def rows_of(self, bag: "PatchBag") -> Iterator["Rows"]:
+        """Yield the features of those patches of `bag` that it has."""
+        from wsi_assets.slides.patches import open_hdf5
+
+        place_of = {corner: place for place, corner in enumerate(map(tuple, bag.coords.tolist()))}
+        with open_hdf5(self.path) as file:
+            places = np.array([place_of.get(corner, -1) for corner in map(tuple, file["coords"][()].tolist())])
+            for start in range(0, len(places), _ROWS_AT_ONCE):
+                block = slice(start, start + _ROWS_AT_ONCE)
+                wanted = places[block] >= 0
+                if wanted.any():
+                    yield places[block][wanted], file["features"][block][wanted].astype(np.float32)
+
+
+def _without_budget(provenance: Provenance) -> Provenance:
+    return {name: value for name, value in provenance.items() if name not in {"max_patches", "width"}}
 
 
 def features_asset(encoder: str) -> str:

@@ -11,6 +11,7 @@ import polars as pl
 from wsi_assets import machine
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -18,11 +19,12 @@ from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.engine.task import Scope
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, counted, some_of
-from wsi_assets.pipeline.slide.features import FeaturesStage, unload_encoder
+from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.scoring.seen import patient_hash, patient_hashes, sealed
+from wsi_assets.slides.slide import Slide
 
 if TYPE_CHECKING:
     from wsi_assets.encoders.network import PatchNetwork
@@ -110,7 +112,8 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         from safetensors.torch import save_file
 
         slides = [slide for slide in self.slides if slide.patch_bag.usability().status == Status.OK]
-        if len(patients := sorted({slide.case_id for slide in slides})) < 2:
+        patients = sorted({slide.case_id for slide in slides})
+        if len(patients) < 2:
             raise StudyError(f"HiDisc needs usable slides of two patients or more, and has {len(patients)}.")
         for slide in slides:
             slide.file.require_reachable()
@@ -159,7 +162,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         entries = [SlideEntry(slide.case_id, len(bag), slide.group) for slide, bag in zip(slides, bags, strict=True)]
         fits = self._stain_fits(slides, bags, draft)
         reader = PatchReader(
-            lambda index: normalised(slides[index].file.open(colour_profile=self.encoder.colour_profile), fits[index]),
+            lambda index: normalised(self._open(slides[index]), fits[index]),
             bags,
             size_px=network.input_px,
             budget_bytes=int(machine.memory_bytes() * _MEMORY_SHARE_FOR_PATCHES),
@@ -186,21 +189,19 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         """The encoder must learn from the colours that it will be given."""
         from wsi_assets.slides.stains import NoFitError, fit_stain
 
-        def fit(slide: PretrainingSlide, bag: "PatchBag") -> "StainFit | None":
-            patch_px = slide.patch_bag.summary().patch_px
-            with (
-                suppress(NoFitError, UnusableSlideError),
-                slide.file.open(colour_profile=self.encoder.colour_profile) as opened,
-            ):
-                return fit_stain(self.encoder.stain, opened, bag, patch_px=patch_px, threads=draft.cores)
-            return None
-
+        fits: list[StainFit | None] = [None] * len(slides)
         if self.encoder.stain == "none":
-            return [None] * len(slides)
-        fits = list(map(fit, slides, bags))
-        if unfitted := [slide.file.path.name for slide, own in zip(slides, fits, strict=True) if own is None]:
+            return fits
+        for index, slide in enumerate(slides):
+            patch_px = slide.patch_bag.summary().patch_px
+            with suppress(NoFitError, UnusableSlideError), self._open(slide) as pixels:
+                fits[index] = fit_stain(self.encoder.stain, pixels, bags[index], patch_px=patch_px, threads=draft.cores)
+        if unfitted := [slide.file.path.name for slide, fit in zip(slides, fits, strict=True) if fit is None]:
             draft.warnings[Doubt.STAIN] = f"No stain could be fitted to {some_of(unfitted)}, which it took as is."
         return fits
+
+    def _open(self, slide: PretrainingSlide) -> Slide:
+        return slide.file.open(colour_profile=self.encoder.colour_profile)
 
 
 def _in_every_form(seen: Iterable[str], slides: Sequence[PretrainingSlide]) -> frozenset[str]:

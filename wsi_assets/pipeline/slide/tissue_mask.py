@@ -1,4 +1,4 @@
-"""Segment a slide, and save its mask with a preview."""
+"""Segment a slide or take the outline that was drawn on it, and save its mask with a preview."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage, Usability
-from wsi_assets.errors import Status
+from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
 
 if TYPE_CHECKING:
+    from wsi_assets.slides.overview import Overview
     from wsi_assets.slides.segmentation import Segmented
 
 PREVIEW = "preview.jpg"
@@ -77,26 +78,21 @@ class TissueMaskStage(Stage[MaskSummary]):
         with reading(self.slide), self.slide.open() as slide:
             source_mpp = self.given_mpp.for_slide(slide)
             if isinstance(slide, PatchFolder):
+                overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
                 found = Segmented(slide.mask(source_mpp))
                 if self.outline:
                     draft.warnings[Doubt.OUTLINE_IGNORED] = "Its patches were cut elsewhere, so its outline is unused."
-                overview = read_overview(slide, source_mpp, mpp=source_mpp * max(1, slide.bounds.width / 1024))
+            elif self.outline:
+                overview = read_overview(slide, source_mpp)
+                found, drawn_classes = self._outlined(overview, self.outline)
             else:
                 overview = read_overview(slide, source_mpp)
-                if self.outline:
-                    from wsi_assets.pipeline.slide.outlining import outlined  # Slow to import.
-
-                    found, drawn_classes = outlined(
-                        overview, self.outline, self.outline_classes, min_saturation=self.segmentation.min_saturation
-                    )
-                else:
-                    found = segment(overview, self.segmentation)
-            blur, hash_of_copy = blurred_share(slide, mask := found.mask), self.slide.hash_of_copy()
-        draft.warnings |= {
-            **slide.doubts,
-            **self.given_mpp.doubts(slide),
-            **(found.doubts if mask.tissue_mm2 or self.outline else {}),
-        }
+                found = segment(overview, self.segmentation)
+            mask = found.mask
+            blur, hash_of_copy = blurred_share(slide, mask), self.slide.hash_of_copy()
+        draft.warnings |= slide.doubts | self.given_mpp.doubts(slide)
+        if mask.tissue_mm2 or self.outline:
+            draft.warnings |= found.doubts
         draft.warnings.pop(Doubt.TWO_RESOLUTIONS, None)  # The user has settled it.
         mask.save(draft.folder / self.main_file)
         save_preview(overview.pixels, mask, draft.folder / PREVIEW)
@@ -124,6 +120,22 @@ class TissueMaskStage(Stage[MaskSummary]):
 
         with self.slide.open() as slide:
             read_overview(slide, self.given_mpp.for_slide(slide))
+
+    def _outlined(self, overview: "Overview", outline: SourceFile) -> tuple["Segmented", list[str]]:
+        """Return the mask that was drawn, and its classes. An outline that does not fit the slide rules it out."""
+        from wsi_assets.heatmaps.annotations import Marking, read_annotations
+        from wsi_assets.heatmaps.drawn_classes import ClassChoice
+        from wsi_assets.heatmaps.painting import Canvas
+        from wsi_assets.slides.segmentation import segment_by_outline
+
+        height, width, _ = overview.pixels.shape
+        with reading(outline):
+            marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(self.outline_classes))
+        doubts: dict[str, str] = {Doubt.of(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
+        if off_slide := doubts.get(Doubt.OUTLINE_OFF_SLIDE):
+            raise UnusableSlideError(Status.UNSUPPORTED, f"{off_slide} Correct or remove its file in outlines.")
+        inside = marking.pixels(*Canvas(overview.bounds, width, height).centres())
+        return segment_by_outline(overview, inside, self.segmentation)._replace(doubts=doubts), marking.classes
 
     def _why_empty(self, found: "Segmented") -> str:
         if grey := found.doubts.get(Doubt.GREY_LEFT_OUT):
