@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
@@ -27,7 +26,8 @@ from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.reports.pages import ATTENTION_NOTE, CONTRARY_NOTE, note_on_sample, write_standalone_page
+from wsi_assets.reports.pages import write_standalone_page
+from wsi_assets.reports.wording import heatmap_note, read_heatmap
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.scorer import Scorer
@@ -76,11 +76,13 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
         features = (need for need in heatmap.task.needs if issubclass(need.stage, FeaturesStage))
         _make(features, lambda share: show("features", share, 1))
         _make([heatmap], lambda share: show("heatmap", share, 1))
-    if (verdict := heatmap.usability()).status != Status.OK:
-        raise WsiAssetsError(f"The slide is unusable ({verdict.status}). {verdict.reason}")
+    usability = heatmap.usability()
+    if usability.status != Status.OK:
+        raise WsiAssetsError(f"The slide is unusable ({usability.status}). {usability.reason}")
     with TemporaryDirectory(prefix="wsi-assets-") as scratch:
-        shutil.copytree(heatmap.artifact.folder, page := Path(scratch, "page"), ignore=shutil.ignore_patterns(METADATA))
-        described = json.loads((page / "heatmap.json").read_bytes()) | {"experiment": experiment}
+        page = Path(scratch, "page")
+        shutil.copytree(heatmap.artifact.folder, page, ignore=shutil.ignore_patterns(METADATA))
+        described = read_heatmap(page) | {"experiment": experiment}
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
@@ -93,11 +95,9 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
     )
     for doubt in filter(None, (score.warning, *score.notes)) if score else ():
         say(doubt)
-    if sampled := note_on_sample(described):
-        say(sampled)
-    if drawn.contrary_attention:
-        say(f"{CONTRARY_NOTE} For the attention itself: --show attention")
-    say(f"{ATTENTION_NOTE} {NOTICE}" if drawn.kind == "attention" else NOTICE)
+    if note := heatmap_note(described):
+        say(note + (" For the attention itself: --show attention" if drawn.contrary_attention else ""))
+    say(NOTICE)
     print(folder / "heatmap.png", folder / "index.html", sep="\n")
 
 
@@ -163,8 +163,8 @@ def _export_paper(plan: Plan, name: str, target: Path) -> None:
     from wsi_assets.operations.paper import write_paper  # Matplotlib is slow to import.
 
     with new_folder(target) as draft:
-        kinds = Counter(Path(exhibit.stem).parent.name for exhibit in write_paper(plan, name, draft))
-    figures, tables = counted(kinds["figures"], "figure"), counted(kinds["tables"], "table")
+        is_figure = [bool(exhibit.figure) for exhibit in write_paper(plan, name, draft)]
+    figures, tables = counted(is_figure.count(True), "figure"), counted(is_figure.count(False), "table")
     say(f"Wrote the methods, the results, {figures} and {tables} to {target}.")
     say(f"{target / 'tripod_ai.md'} lists what is left for you to write.")
 

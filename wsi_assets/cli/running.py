@@ -20,7 +20,7 @@ from wsi_assets.operations.status import audit_redo, choose_redo, has_changed
 from wsi_assets.pipeline.experiment.report import ReportStage
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
-from wsi_assets.reports.experiment import AGAINST_COVARIATES, verdict
+from wsi_assets.reports.experiment import AGAINST_COVARIATES, against_covariates
 from wsi_assets.reports.wording import capitalised, metric_name
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.inbox import Inbox
@@ -52,7 +52,7 @@ def print_leaderboard(study_folder: Path, experiments: Collection[str]) -> None:
     for row in chosen:
         say(f"{row['experiment']}: its model is {row['member']}, the best on validation over all folds.")
     for row in compared:
-        say(f"{row['experiment']}: {verdict(row)}")
+        say(f"{row['experiment']}: {against_covariates(row)}")
 
 
 def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:

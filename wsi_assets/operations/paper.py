@@ -19,9 +19,9 @@ from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.reports.experiment import Experiment
-from wsi_assets.reports.folder import ReportFolder, Results
-from wsi_assets.reports.paper import Exhibit, write_manuscript
+from wsi_assets.reports.charts import Exhibit
+from wsi_assets.reports.experiment import Experiment, Results
+from wsi_assets.reports.paper import csv_rows, write_manuscript
 from wsi_assets.reports.wording import singles_out
 from wsi_assets.study.sweeps import baselines_of
 
@@ -38,16 +38,15 @@ def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
         and column not in design.target.columns
     ]
     with open_results(plan.study.folder) as database:
-        results = Results(database, plan.study.folder, ReportFolder(folder))
+        results = Results(database, plan.study.folder)
         has_its_sheets = all(_is_sheet_current(one, results) for one in (design.cohort, *design.external))
         if not (has_its_sheets and _are_results_current(plan, name, results)):
             raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
         experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0], withheld)
         exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
+    (folder / "tables").mkdir()
     for exhibit in exhibits:
-        (path := folder / f"{exhibit.stem}.csv").parent.mkdir(exist_ok=True)
-        rows = exhibit.data
-        write_csv(path, [*map(dict.keys, rows[:1]), *map(dict.values, rows)])
+        write_csv(folder / f"{exhibit.stem}.csv", csv_rows(exhibit))
     return exhibits
 
 
@@ -70,8 +69,9 @@ def _pseudonym(plan: Plan, cohort: str, slide_id: str) -> str:
         rows = list(csv.reader(text.splitlines(keepends=True)))
         if known := [row[0] for row in rows[1:] if row[1:] == slide]:
             return known[0]
+        pseudonym = f"slide-{secrets.token_hex(5)}"
         with replacing(path) as draft:
-            write_csv(draft, [*rows, [pseudonym := f"slide-{secrets.token_hex(5)}", *slide]])
+            write_csv(draft, [*rows, [pseudonym, *slide]])
     return pseudonym
 
 

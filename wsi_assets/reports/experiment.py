@@ -1,16 +1,18 @@
-"""One experiment's results, as its page and its paper both read them, and its findings in sentences."""
+"""One experiment's results, as its page and its paper both read them, and those results in sentences."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from pathlib import Path
 
-from wsi_assets.doubts import Doubt, marks_among
+import duckdb
+
+from wsi_assets.doubts import marks_among
 from wsi_assets.errors import agreeing, counted
-from wsi_assets.evaluation.colours import OKABE_ITO
 from wsi_assets.evaluation.judging import RATES
 from wsi_assets.objectives import quantity_of
-from wsi_assets.reports.folder import Results
-from wsi_assets.reports.wording import Row, listed, metric_name, number, p_is, with_interval
+from wsi_assets.reports.charts import OKABE_ITO, Exhibit
+from wsi_assets.reports.wording import Row, fetch_rows, interval_of, listed, metric_name, number, p_is
 
 _HELD_OUT: dict[object, str] = {
     "site": "Whole sites were held out.",
@@ -19,6 +21,15 @@ _HELD_OUT: dict[object, str] = {
 AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
     ORDER BY experiment, part DESC, cohort"""
 _MOST_IN_A_SENTENCE = 8
+_HEADLINES = "FROM headline_metrics WHERE experiment = $1 AND part IN ('test', 'external') ORDER BY part DESC, cohort"
+_POOLED = """FROM pooled_metrics LEFT JOIN (
+        SELECT cohort, part, level, metric, count(value) AS folds, avg(value) AS fold_mean,
+            stddev_samp(value) AS fold_sd
+        FROM metric_values WHERE experiment = $1 GROUP BY ALL
+    ) USING (cohort, part, level, metric)
+    WHERE experiment = $1 AND cohort = $2 AND part = $3
+    ORDER BY metric <> $4, NOT starts_with(metric, 'auc'), list_position($5::VARCHAR[], metric[5:]) NULLS FIRST, metric,
+        subgroup, starts_with(subgroup_value, '('), NOT starts_with(subgroup_value, 'up to '), subgroup_value"""
 _SEVERAL_CHOSEN = "SELECT 1 FROM selections WHERE experiment = $1 AND chosen HAVING count(DISTINCT member) > 1"
 _AS_REVIEWED = """FROM reviewed_metrics WHERE value NOT NULL AND corrected + unfit > 0
     AND experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND metric = $5"""
@@ -26,23 +37,13 @@ _COVERED = """SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM
     WHERE experiment = $1 AND cohort = $2 AND part = $3 HAVING share NOT NULL"""
 
 
-class Place(NamedTuple):
-    """Held-out patients: the test sets of the experiment's own cohort, or an external cohort."""
+@dataclass(frozen=True)
+class Results:
+    database: duckdb.DuckDBPyConnection
+    study_folder: Path
 
-    cohort: str
-    part: str
-
-    def __str__(self) -> str:
-        return f"{self.cohort} ({self.part})"
-
-    @property
-    def in_words(self) -> str:
-        return f"the test sets of {self.cohort}" if self.part == "test" else f"the external cohort {self.cohort}"
-
-    @property
-    def suffix(self) -> str:
-        """For the names of files."""
-        return "test" if self.part == "test" else f"external_{self.cohort}"
+    def rows(self, query: str, *parameters: object) -> list[Row]:
+        return fetch_rows(self.database.execute(query, parameters))
 
 
 class Experiment:
@@ -54,22 +55,12 @@ class Experiment:
         self.unit: str = row["unit"]
         self.metric: str = row["metric"]
         self.classes: list[str] = row["classes"]
+        self.test_sets = [TestSet(self, headline) for headline in self.rows(_HEADLINES)]
+        self.marks = marks_among(mark for test_set in self.test_sets for mark in test_set.marks)
 
     def rows(self, query: str, *parameters: object) -> list[Row]:
         """In the query, `$1` is the experiment's name."""
         return self.results.rows(query, self.name, *parameters)
-
-    @cached_property
-    def places(self) -> list[Place]:
-        return list(dict.fromkeys(Place(row["cohort"], row["part"]) for row in self._pooled))
-
-    def marks(self, *places: Place) -> list[Doubt]:
-        """Return the doubts that touch the results of any of these places."""
-        return marks_among(kind for place in places for kind in self._headlines.get(place, {}).get("marks") or ())
-
-    def held_out(self, place: Place) -> str:
-        """Say what its patients shared with those who trained."""
-        return _HELD_OUT.get(self._headlines.get(place, {}).get("held_out"), "")
 
     @cached_property
     def by_fold(self) -> list[Row]:
@@ -119,60 +110,66 @@ class Experiment:
         names = {row["label"] for row in labels}
         return sorted(names if names.issuperset(self.classes) and len(names) <= len(OKABE_ITO) else self.classes)
 
-    def pooled(self, place: Place, level: str | None = None) -> dict[str, Row]:
+
+class TestSet:
+    """Held-out patients: the test sets of the experiment's own cohort, or an external cohort."""
+
+    def __init__(self, experiment: Experiment, headline: Row) -> None:
+        """`headline` is its row of `headline_metrics`."""
+        self.experiment, self.cohort, self.part = experiment, headline["cohort"], headline["part"]
+        self.marks = marks_among(headline["marks"] or ())
+        self.held_out = _HELD_OUT.get(headline["held_out"], "")
+        self.in_words = f"the {'test sets of' if self.part == 'test' else 'external cohort'} {self.cohort}"
+        self._pooled = self.rows(_POOLED, experiment.metric, experiment.classes)
+        self.headline = self.pooled()[experiment.metric]
+        self.subgroups = [
+            row
+            for row in self._pooled
+            if (row["level"], row["metric"]) == (experiment.unit, experiment.metric)
+            and row["subgroup"] not in {None, *experiment.withheld}
+        ]
+
+    def rows(self, query: str, *parameters: object) -> list[Row]:
+        """In the query, `$1`, `$2` and `$3` are the experiment, the cohort and the part."""
+        return self.experiment.rows(query, self.cohort, self.part, *parameters)
+
+    def among(self, rows: Sequence[Row]) -> list[Row]:
+        return [row for row in rows if (row["cohort"], row["part"]) == (self.cohort, self.part)]
+
+    def pooled(self, level: str | None = None) -> dict[str, Row]:
         """Return each metric of everyone there, the headline first. The level is by default that of a bag."""
-        own = self._at(place, level or self.unit)
-        return {row["metric"]: row for row in own if row["subgroup"] is None}
+        level = level or self.experiment.unit
+        return {row["metric"]: row for row in self._pooled if row["level"] == level and row["subgroup"] is None}
 
-    def subgroups(self, place: Place) -> list[Row]:
-        """Return the headline metric in each subgroup."""
-        shown = (row for row in self._at(place, self.unit) if row["subgroup"] not in {None, *self.withheld})
-        return [row for row in shown if row["metric"] == self.metric]
+    def whose(self, count: int, unit: str) -> str:
+        return f"{counted(count, unit)} in {self.in_words}, each counted once"
 
-    def _at(self, place: Place, level: str) -> list[Row]:
-        return [row for row in self._pooled if (row["cohort"], row["part"], row["level"]) == (*place, level)]
-
-    @cached_property
-    def _headlines(self) -> dict[Place, Row]:
-        return {
-            Place(row["cohort"], row["part"]): row for row in self.rows("FROM headline_metrics WHERE experiment = $1")
-        }
-
-    @cached_property
-    def _pooled(self) -> list[Row]:
-        return self.rows(
-            """FROM pooled_metrics LEFT JOIN (
-                SELECT cohort, part, level, metric, count(value) AS folds, avg(value) AS fold_mean,
-                    stddev_samp(value) AS fold_sd
-                FROM metric_values WHERE experiment = $1 GROUP BY ALL
-            ) USING (cohort, part, level, metric)
-            WHERE experiment = $1 AND part IN ('test', 'external')
-            ORDER BY part DESC, cohort, metric <> $2, NOT starts_with(metric, 'auc'),
-                list_position($3::VARCHAR[], metric[5:]) NULLS FIRST, metric,
-                subgroup, starts_with(subgroup_value, '('),
-                NOT starts_with(subgroup_value, 'up to '), subgroup_value""",
-            *(self.metric, self.classes),
+    def labelled(self, exhibit: Exhibit) -> Exhibit:
+        """Say which test set the exhibit is of, what was held out, and what marks it."""
+        return replace(
+            exhibit,
+            name=f"{exhibit.name}_{'test' if self.part == 'test' else f'external_{self.cohort}'}",
+            title=f"{exhibit.title}: {self.cohort} ({self.part})",
+            caption=f"{exhibit.caption} {self.held_out}",
+            marks=self.marks,
         )
 
 
-def verdict(row: Mapping[str, Any]) -> str:
-    """`row` is from `AGAINST_COVARIATES`."""
+def against_covariates(row: Row) -> str:
+    """Say whether the image adds to the covariates. `row` is from `AGAINST_COVARIATES`."""
     patients = counted(row["patients"], f"{row['part']} patient")
-    where = f"On {patients} of {row['cohort']}"
+    where, metric = f"On {patients} of {row['cohort']}", metric_name(row["metric"])
     if row["difference"] == 0:
-        return (
-            f"{where}, the image is not shown to add to the covariates: {metric_name(row['metric'])} does not change."
-        )
+        return f"{where}, the image is not shown to add to the covariates: {metric} does not change."
     if row["low"] is None:
         return f"{where}, whether the image adds to the covariates cannot be judged. {row['note']}"
-    finding = "adds to" if row["low"] > 0 else "takes from" if row["high"] < 0 else "is not shown to add to"
-    change = with_interval(row["difference"], row["low"], row["high"], signed=True)
-    return f"{where}, the image {finding} the covariates: {metric_name(row['metric'])} changes by {change}."
+    effect = "adds to" if row["low"] > 0 else "takes from" if row["high"] < 0 else "is not shown to add to"
+    change = interval_of(row, "difference", signed=True)
+    return f"{where}, the image {effect} the covariates: {metric} changes by {change}."
 
 
-def findings(experiment: Experiment) -> list[str]:
-    """Return a paragraph for the test sets, and one for each external cohort."""
-    return [" ".join(_at(experiment, place)) for place in experiment.places]
+def result_paragraphs(experiment: Experiment) -> list[str]:
+    return [" ".join(_results(test_set)) for test_set in experiment.test_sets]
 
 
 def cautions(experiment: Experiment) -> Iterator[str]:
@@ -188,39 +185,43 @@ def cautions(experiment: Experiment) -> Iterator[str]:
         )
 
 
-def _at(experiment: Experiment, place: Place) -> Iterator[str]:
-    metrics, unit = experiment.pooled(place), experiment.unit
-    headline = metrics[experiment.metric]
-    where = f"Among {counted(headline['patients'], 'patient')} in {place.in_words}"
+def _results(test_set: TestSet) -> Iterator[str]:
+    experiment, headline, unit = test_set.experiment, test_set.headline, test_set.experiment.unit
+    where = f"Among {counted(headline['patients'], 'patient')} in {test_set.in_words}"
     if headline["value"] is None:
         yield f"{where}, {_the(experiment.metric)} could not be measured. {headline['note']}"
         return
-    yield f"{where}, {_the(experiment.metric)} by {unit} was {_estimate(headline)}."
+    yield f"{where}, {_the(experiment.metric)} by {unit} was {interval_of(headline)}."
     if headline["low"] is None and headline["note"]:
         yield headline["note"]
-    for row in experiment.rows(_AS_REVIEWED, *place, unit, experiment.metric):
+    for row in test_set.rows(_AS_REVIEWED, unit, experiment.metric):
         yield (
             f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
-            f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {_estimate(row)}."
+            f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {interval_of(row)}."
         )
     if headline["fold_sd"] is not None:
         mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
         yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."
-    if unit == "slide" and (by_patient := experiment.pooled(place, "patient")[experiment.metric])["value"] is not None:
-        yield f"By patient it was {_estimate(by_patient)}."
-    yield experiment.held_out(place)
-    if marks := experiment.marks(place):
+    by_patient = test_set.pooled("patient")
+    if unit == "slide" and by_patient[experiment.metric]["value"] is not None:
+        yield f"By patient it was {interval_of(by_patient[experiment.metric])}."
+    yield test_set.held_out
+    if marks := test_set.marks:
         yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
-    others = {name: row for name, row in metrics.items() if row is not headline and row["value"] is not None}
+    others = {name: row for name, row in test_set.pooled().items() if row is not headline and row["value"] is not None}
     if rates := {name: others.pop(name) for name in RATES if name in others}:
         rule = "At the operating point" if experiment.operating_points else "With the likelier class as the prediction"
         yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
     yield from _other_metrics(others, unit)
-    for row in experiment.rows(_COVERED, *place):
+    for row in test_set.rows(_COVERED):
         yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
-    if test := experiment.pooled(place, "patient").get("log_rank_p"):
+    if test := by_patient.get("log_rank_p"):
         yield f"The log-rank test of high against low risk gave {p_is(test['value'])}."
-    yield from _comparisons(experiment, place)
+    compared = test_set.among(experiment.comparisons)
+    yield from (against_covariates(row) for row in compared if row["baseline"] == f"{experiment.name}__covariates_only")
+    pairs = max((row["comparisons"] or 0 for row in compared), default=0)
+    if pairs > 1:
+        yield f"The study tested {pairs:,} pairs of experiments here, so the table of them adjusts its p-values."
 
 
 def _other_metrics(metrics: dict[str, Row], unit: str) -> Iterator[str]:
@@ -232,25 +233,14 @@ def _other_metrics(metrics: dict[str, Row], unit: str) -> Iterator[str]:
         values = [row["value"] for row in of_classes.values()]
         yield f"Against the rest, the classes' AUCs ran from {number(min(values))} to {number(max(values))}."
     elif of_classes:
-        aucs = listed(f"{_estimate(row)} for {name}" for name, row in of_classes.items())
+        aucs = listed(f"{interval_of(row)} for {name}" for name, row in of_classes.items())
         yield f"Against the rest, the AUC was {aucs}."
 
 
-def _comparisons(experiment: Experiment, place: Place) -> Iterator[str]:
-    rows = [row for row in experiment.comparisons if (row["cohort"], row["part"]) == place]
-    yield from (verdict(row) for row in rows if row["baseline"] == f"{experiment.name}__covariates_only")
-    if (made := max((row["comparisons"] or 0 for row in rows), default=0)) > 1:
-        yield f"The study tested {made:,} pairs of experiments here, so the table of them adjusts its p-values."
-
-
 def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:
-    return listed(f"{_the(name, classes)} was {_estimate(row)}" for name, row in metrics.items())
+    return listed(f"{_the(name, classes)} was {interval_of(row)}" for name, row in metrics.items())
 
 
 def _the(metric: str, classes: Sequence[str] = ()) -> str:
     name = metric_name(metric, classes)
     return name if name.partition(" ")[0].endswith("'s") or metric == "r2" else f"the {name}"
-
-
-def _estimate(row: Row) -> str:
-    return with_interval(row["value"], row["low"], row["high"])

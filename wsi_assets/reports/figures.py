@@ -1,327 +1,286 @@
-"""The charts of an experiment, for its page and its paper."""
+"""The charts of an experiment, for its page, its paper and the picture of its `metrics`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from wsi_assets.errors import counted
-from wsi_assets.evaluation.colours import MOST_IN_LEGEND
-from wsi_assets.evaluation.weighted import Floats, calls_by_margin, margins
-from wsi_assets.reports.charts import Axis, Chart, intervals, metric_axis
-from wsi_assets.reports.experiment import Experiment, Place
-from wsi_assets.reports.wording import Row, capitalised, metric_name, p_is, round_ticks, with_interval
+from wsi_assets.reports.charts import (
+    MOST_IN_LEGEND,
+    Exhibit,
+    Json,
+    annotation,
+    axis,
+    diagonal,
+    figure,
+    intervals,
+    matrix,
+    round_step,
+    series,
+)
+from wsi_assets.reports.experiment import Experiment, TestSet
+from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name, p_is
 
 _MOST_BINS, _FEWEST_IN_A_BIN = 10, 15
-_SHARE = (0, 1)
-_THERE = "experiment = $1 AND cohort = $2 AND part = $3"
 _MOST_CURVE_POINTS = 100
 
 
-class _Predicted(NamedTuple):
-    labels: np.ndarray
-    probabilities: Floats
+def performance_charts(experiment: Experiment) -> list[Exhibit]:
+    of_the_task = _of_classes if experiment.classes else _of_survival if experiment.quantity == "risk" else _of_numbers
+    return [
+        test_set.labelled(chart)
+        for test_set in experiment.test_sets
+        for chart in (*of_the_task(test_set), *_by_fold(test_set), *_by_subgroup(test_set))
+        if chart
+    ]
 
-    @classmethod
-    def of(cls, rows: list[Row], classes: list[str]) -> Self:
-        probabilities = np.reshape([row["probabilities"] for row in rows], (len(rows), len(classes)))
-        return cls(np.array([classes.index(row["label"]) for row in rows]), probabilities)
+
+def learning_charts(experiment: Experiment) -> list[Exhibit]:
+    curves = losses(experiment.rows("FROM training_curves WHERE experiment = $1 ORDER BY fold, epoch"))
+    return [chart for chart in (curves, *_principal_components(experiment), _hidisc_losses(experiment)) if chart]
 
 
-def class_charts(experiment: Experiment, place: Place) -> Iterator[Chart]:
+def roc(
+    predictions: Sequence[Row],
+    classes: Sequence[str],
+    whose: str,
+    colour_order: Sequence[str],
+    legend: Mapping[str, str] | None = None,
+) -> Exhibit:
+    """Predictions of no `fold` are the pooled ones. For two classes, each of several folds gets a line too."""
+    folds = {row["fold"] for row in predictions} - {None}
+    faint = sorted(folds) if len(classes) == 2 and len(folds) > 1 else []
+    rows = [
+        {"series": name} | ({"fold": fold} if len(classes) == 2 else {}) | point
+        for name in (classes[1:] if len(classes) == 2 else classes)
+        for fold in (None, *faint)
+        for point in _roc_points([row for row in predictions if row["fold"] == fold], name, classes.index(name))
+    ]
+    sought = f"Finding {classes[1]}" if len(classes) == 2 else "Each class against the rest,"
+    caption = f"{sought} among {whose}.{' Faint lines are single folds.' if faint else ''}"
+    lines = series(rows, "lines", classes=colour_order, legend=legend)
+    x, y = axis("1 - specificity", range=(-0.01, 1)), axis("Sensitivity", range=(0, 1.01))
+    return Exhibit("roc", "ROC", caption, rows, figure(lines, x, y, shapes=[diagonal()]))
+
+
+def confusion(pooled: Sequence[Row], classes: Sequence[str], caption: str) -> Exhibit:
+    counts = Counter((row["label"], row["predicted"]) for row in pooled)
+    rows = [{"y": y, "x": x, "count": counts[y, x]} for y in classes for x in classes if counts[y, x]]
+    cells = matrix([[counts[y, x] for x in classes] for y in classes], classes, "Predicted", "Label")
+    return Exhibit("confusion", "Confusion", caption, rows, cells)
+
+
+def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit:
+    """`steps` are rows of `survival_curves`, in the order of time."""
+    last = max((step["time"] for step in steps), default=0) or 1
+    ticks, rows, at_risk = _ticks(last), [], {}
+    for group in sorted({step["risk_group"] for step in steps}):
+        own = [step for step in steps if step["risk_group"] == group]
+        start = {"time": 0.0, "survival": 1.0, "at_risk": own[0]["at_risk"], "events": 0, "censored": 0}
+        rows += [
+            {"series": f"{group} risk", "x": step["time"], "y": step["survival"]}
+            | {name: step[name] for name in ("at_risk", "events", "censored")}
+            for step in (start, *own)
+        ]
+        at_risk[f"{group} risk"] = [next((one["at_risk"] for one in own if one["time"] >= tick), 0) for tick in ticks]
+    lines = series(rows, "lines", classes=("low risk", "high risk"))
+    censored = series([row for row in rows if row["censored"]], "markers", classes=("low risk", "high risk"))
+    for trace in lines:
+        trace["line"]["shape"] = "hv"
+    for trace in censored:
+        trace |= {"showlegend": False, "marker": trace["marker"] | {"symbol": "line-ns-open", "size": 6}}
+    x, y = axis(time_title, range=(0, 1.02 * last), tickvals=ticks), axis("Share without the event", range=(0, 1.02))
+    numbers = list(_numbers_at_risk(lines, ticks, at_risk))
+    curves = figure(lines + censored, x, y, annotations=numbers, margin={"r": 20, "b": 100, "l": 80})
+    return Exhibit("kaplan_meier", "Kaplan\N{EN DASH}Meier", f"{caption} Ticks mark censoring.", rows, curves)
+
+
+def against_observed(points: Sequence[Row], target: str, caption: str) -> Exhibit:
+    values = [point[name] for point in points for name in "xy"] or [0]
+    margin = 0.03 * (max(values) - min(values)) or 1
+    span = min(values) - margin, max(values) + margin
+    x, y = axis(f"Observed {target}", range=span), axis(f"Predicted {target}", range=span)
+    scatter = figure(series(points, "markers"), x, y, shapes=[diagonal(*span)])
+    return Exhibit("predicted_against_observed", "Predicted against observed", caption, points, scatter)
+
+
+def losses(epochs: Sequence[Row]) -> Exhibit:
+    """`epochs` are rows of `training_curves`. A single epoch makes no curve."""
+    last = max((row["epoch"] + 1 for row in epochs), default=1)
+    rows = [
+        {"fold": row["fold"], "x": row["epoch"] + 1, "series": name, "y": row[column]}
+        for row in (epochs if last > 1 else ())
+        for name, column in (("training", "train_loss"), ("validation", "val_loss"))
+        if row[column] is not None
+    ]
+    x = axis("Epoch", tickvals=[tick for tick in _ticks(last) if tick and tick.is_integer()])
+    lines = figure(series(rows, "lines"), x, axis("Loss"))
+    return Exhibit("loss", "Loss by epoch", "One line for each fold.", rows, lines)
+
+
+def _of_classes(test_set: TestSet) -> Iterator[Exhibit]:
+    experiment, classes = test_set.experiment, test_set.experiment.classes
     prefix, bag = ("patient_", "case_id") if experiment.unit == "patient" else ("", "slide_id")
-    rows = experiment.rows(
-        f"""SELECT fold, {bag} AS bag, label, list(probability ORDER BY list_position($4, class)) AS probabilities
-        FROM {prefix}probabilities JOIN {prefix}predictions USING (experiment, fold, cohort, part, {bag})
-        WHERE experiment = $1 AND cohort = $2 AND part = $3 AND label NOT NULL GROUP BY ALL ORDER BY bag, fold""",
-        *(*place, experiment.classes),
+    predictions = test_set.rows(
+        f"""WITH by_class AS (
+            SELECT fold, {bag} AS bag, label, class, avg(probability) AS probability,
+                avg(CASE WHEN positive IS NULL THEN probability
+                    ELSE ln(greatest(probability, 1e-300)) - if(class = positive, log_odds, 0) END) AS support
+            FROM {prefix}probabilities JOIN {prefix}predictions USING (experiment, fold, cohort, part, {bag})
+            LEFT JOIN operating_points USING (experiment, fold)
+            WHERE experiment = $1 AND cohort = $2 AND part = $3 AND label NOT NULL
+            GROUP BY bag, label, class, ROLLUP (fold))
+        SELECT fold, label, arg_max(class, support) AS predicted,
+            list(probability ORDER BY list_position($4, class)) AS probabilities
+        FROM by_class GROUP BY fold, bag, label ORDER BY bag""",
+        classes,
     )
-    if not rows:
+    if not (pooled := [row for row in predictions if row["fold"] is None]):
         return
-    each = _Predicted.of(rows, experiment.classes)
-    starts = np.sort(np.unique([row["bag"] for row in rows], return_index=True)[1])
-    times, folds = np.diff(starts, append=len(rows)), np.array([row["fold"] for row in rows])
-    pooled = _Predicted(each.labels[starts], np.add.reduceat(each.probabilities, starts) / times[:, None])
-    calls = pooled.probabilities.argmax(axis=1)
-    if thresholds := [point["log_odds"] for point in experiment.operating_points]:
-        by_row = margins(each.probabilities, np.take(thresholds, folds))
-        calls = calls_by_margin(np.add.reduceat(by_row, starts) / times)
-    whose = f"{counted(len(starts), experiment.unit)} in {place.in_words}, each counted once"
-    if len(experiment.classes) > MOST_IN_LEGEND:
-        yield _auc_by_class(experiment, place, whose)
+    whose, metrics = test_set.whose(len(pooled), experiment.unit), test_set.pooled()
+    names = {classes[1]: "auc"} if len(classes) == 2 else {name: f"auc:{name}" for name in classes}
+    aucs = {name: metrics[auc] for name, auc in names.items() if metrics.get(auc, {}).get("value") is not None}
+    if len(classes) > MOST_IN_LEGEND:  # Their curves could not be told apart.
+        rows = [_estimate(name, auc) for name, auc in aucs.items()]
+        caption = f"Each class against the rest, with 95% intervals, among {whose}."
+        yield Exhibit("auc_by_class", "AUC by class", caption, rows, intervals(rows, "auc"))
     else:
-        yield _roc(experiment, place, whose, pooled, each, folds)
-    yield _confusion(experiment, place, whose, pooled.labels, calls)
-    yield _calibration(experiment, place, whose, pooled)
+        legend = {name: f"{name}: AUC {interval_of(auc)}" for name, auc in aucs.items()}
+        yield roc(predictions, classes, whose, experiment.colour_order, legend)
+    rule = "class at the operating point" if experiment.operating_points else "likeliest class"
+    yield confusion(pooled, classes, f"The {rule} against the label, for {whose}.")
+    yield _calibration(test_set, pooled, whose)
 
 
-def _roc(
-    experiment: Experiment, place: Place, whose: str, pooled: _Predicted, each: _Predicted, folds: np.ndarray
-) -> Chart:
-    classes, metrics = experiment.classes, experiment.pooled(place)
-    if len(classes) == 2:
-        rows = [{"series": classes[1], "fold": None} | point for point in _roc_points(pooled, 1)]
-        for fold in np.unique(folds).tolist() if np.ptp(folds) else ():
-            own = _Predicted(each.labels[folds == fold], each.probabilities[folds == fold])
-            rows += [{"series": classes[1], "fold": fold} | point for point in _roc_points(own, 1)]
-        aucs = {classes[1]: metrics.get("auc")}
-        caption = f"Finding {classes[1]} among {whose}.{' Faint lines are single folds.' if np.ptp(folds) else ''}"
-    else:
-        rows = [{"series": name} | point for at, name in enumerate(classes) for point in _roc_points(pooled, at)]
-        aucs = {name: metrics.get(f"auc:{name}") for name in classes}
-        caption = f"Each class against the rest, among {whose}."
-    return Chart(
-        name=f"roc_{place.suffix}",
-        title=f"ROC: {place}",
-        caption=caption,
-        mark="lines",
-        x=Axis("1 - specificity", (-0.01, 1)),
-        y=Axis("Sensitivity", (0, 1.01)),
-        rows=rows,
-        classes=experiment.colour_order,
-        legend={
-            name: f"{name}: AUC {with_interval(auc['value'], auc['low'], auc['high'])}"
-            for name, auc in aucs.items()
-            if auc and auc["value"] is not None
-        },
-        has_diagonal=True,
-    )
-
-
-def _roc_points(predicted: _Predicted, positive: int) -> list[Row]:
+def _roc_points(predictions: Sequence[Row], positive: str, index: int) -> list[Row]:
     """Return the curve's corners. scikit-learn would do the same, but is too slow to import for every report."""
-    order = np.argsort(-predicted.probabilities[:, positive], kind="stable")
-    truths, scores = predicted.labels[order] == positive, predicted.probabilities[order, positive]
+    ranked = sorted(predictions, key=lambda row: -row["probabilities"][index])
+    truths = np.array([row["label"] == positive for row in ranked])
     if truths.all() or not truths.any():
         return []
-    last_of_tie = np.append(np.diff(scores) != 0, True)
+    last_of_tie = np.append(np.diff([row["probabilities"][index] for row in ranked]) != 0, True)
     counts = np.array([np.append(0, side.cumsum()[last_of_tie]) for side in (~truths, truths)])
     is_corner = np.concatenate([[True], np.diff(counts, 2).any(axis=0), [True]])
     return [{"x": x, "y": y} for x, y in (counts / counts[:, -1:]).T[is_corner].round(6).tolist()]
 
 
-def _auc_by_class(experiment: Experiment, place: Place, whose: str) -> Chart:
-    """Chart each class's AUC, where the classes are too many to tell their ROC curves apart."""
-    metrics = experiment.pooled(place)
-    aucs = ((name, metrics.get(f"auc:{name}")) for name in experiment.classes)
-    rows = [{"y": name, "x": auc["value"], "low": auc["low"], "high": auc["high"]} for name, auc in aucs if auc]
-    caption = f"Each class against the rest, with 95% intervals, among {whose}."
-    about = {"name": f"auc_by_class_{place.suffix}", "title": f"AUC by class: {place}", "caption": caption}
-    return intervals(rows, metric_axis("auc", rows), **about)
-
-
-def _confusion(experiment: Experiment, place: Place, whose: str, labels: np.ndarray, calls: np.ndarray) -> Chart:
-    classes = experiment.classes
-    counts = Counter(zip(labels.tolist(), calls.tolist(), strict=True))
-    rule = "class at the operating point" if experiment.operating_points else "likeliest class"
-    return Chart(
-        name=f"confusion_{place.suffix}",
-        title=f"Confusion: {place}",
-        caption=f"The {rule} against the label, for {whose}.",
-        mark="matrix",
-        x=Axis("Predicted", categories=classes),
-        y=Axis("Label", categories=classes),
-        rows=[{"y": classes[y], "x": classes[x], "count": count} for (y, x), count in sorted(counts.items())],
-    )
-
-
-def _calibration(experiment: Experiment, place: Place, whose: str, pooled: _Predicted) -> Chart:
-    classes, rows = experiment.classes, list(_bins("uncalibrated", pooled))
+def _calibration(test_set: TestSet, pooled: Sequence[Row], whose: str) -> Exhibit:
+    experiment, classes = test_set.experiment, test_set.experiment.classes
+    rows = list(_bins("uncalibrated", pooled, classes))
     caption = f"The model's own probabilities for {whose}, in groups of equal size."
-    if place.part == "external" and experiment.unit == "slide":
+    if test_set.part == "external" and experiment.unit == "slide":
         calibrated = experiment.rows(
             """SELECT label, list(probability ORDER BY list_position($3, class)) AS probabilities
             FROM external_probabilities JOIN external_scores USING (experiment, cohort, slide_id)
             WHERE experiment = $1 AND cohort = $2 AND label NOT NULL GROUP BY slide_id, label ORDER BY slide_id""",
-            *(place.cohort, classes),
+            *(test_set.cohort, classes),
         )
-        rows += _bins("calibrated ensemble", _Predicted.of(calibrated, classes))
-        caption += f" The calibrated ensemble, which scores new scans, is {experiment.scoring_model}." * bool(
-            calibrated
-        )
+        rows += _bins("calibrated ensemble", calibrated, classes)
+        if calibrated:
+            caption += f" The calibrated ensemble, which scores new scans, is {experiment.scoring_model}."
     titles = (
         (f"Predicted probability of {classes[1]}", f"Observed share of {classes[1]}")
         if len(classes) == 2
         else ("Probability of the likeliest class", "Share right")
     )
-    return Chart(
-        name=f"calibration_{place.suffix}",
-        title=f"Calibration: {place}",
-        caption=caption,
-        mark="lines+points",
-        x=Axis(titles[0], _SHARE),
-        y=Axis(titles[1], _SHARE),
-        rows=rows,
-        has_diagonal=True,
-    )
+    x, y = (axis(title, range=(0, 1)) for title in titles)
+    curves = figure(series(rows, "lines+markers"), x, y, shapes=[diagonal()])
+    return Exhibit("calibration", "Calibration", caption, rows, curves)
 
 
-def _bins(series: str, predicted: _Predicted) -> Iterator[Row]:
+def _bins(name: str, predictions: Sequence[Row], classes: Sequence[str]) -> Iterator[Row]:
     """Yield the points of a calibration curve, or none if the rows are too few for two bins."""
-    labels, probabilities = predicted
-    if (count := min(_MOST_BINS, len(labels) // _FEWEST_IN_A_BIN)) < 2:
+    count = min(_MOST_BINS, len(predictions) // _FEWEST_IN_A_BIN)
+    if count < 2:
         return
-    if probabilities.shape[1] == 2:
+    labels = np.array([classes.index(row["label"]) for row in predictions])
+    probabilities = np.array([row["probabilities"] for row in predictions])
+    if len(classes) == 2:
         claimed, happened = probabilities[:, 1], labels == 1
     else:
         claimed, happened = probabilities.max(axis=1), labels == probabilities.argmax(axis=1)
     for own in np.array_split(np.argsort(claimed, kind="stable"), count):
-        yield {"series": series, "x": float(claimed[own].mean()), "y": float(happened[own].mean()), "count": len(own)}
+        yield {"series": name, "x": float(claimed[own].mean()), "y": float(happened[own].mean()), "count": len(own)}
 
 
-def kaplan_meier(experiment: Experiment, place: Place) -> Chart:
-    steps = experiment.rows(
-        f"""SELECT risk_group || ' risk' AS series, time AS x, survival AS y, at_risk, events, censored
-        FROM survival_curves WHERE {_THERE} ORDER BY series, x""",
-        *place,
-    )
-    last = max((step["x"] for step in steps), default=0) or 1
-    ticks = round_ticks(last)
-    at_risk = {
-        group: [
-            max((step["at_risk"] for step in steps if step["series"] == group and step["x"] >= time), default=0)
-            for time in ticks
-        ]
-        for group in dict.fromkeys(step["series"] for step in steps)
-    }
-    starts = [
-        {"series": group, "x": 0.0, "y": 1.0, "at_risk": counts[0], "events": 0, "censored": 0}
-        for group, counts in at_risk.items()
-    ]
-    test = experiment.pooled(place, "patient").get("log_rank_p")
+def _of_survival(test_set: TestSet) -> Iterator[Exhibit]:
+    steps = test_set.rows("FROM survival_curves WHERE experiment = $1 AND cohort = $2 AND part = $3 ORDER BY time")
+    patients = sum(step["events"] + step["censored"] for step in steps)
+    test = test_set.pooled("patient").get("log_rank_p")
     log_rank = f" Log-rank {p_is(test['value'])}." if test else ""
-    patients = counted(sum(start["at_risk"] for start in starts), "patient")
-    return Chart(
-        name=f"kaplan_meier_{place.suffix}",
-        title=f"Kaplan\N{EN DASH}Meier: {place}",
-        caption=f"{patients} in {place.in_words}, each counted once, cut at the training median.{log_rank}",
-        mark="steps",
-        x=Axis(f"Time ({experiment.row['target']})", (0, 1.02 * last), ticks=ticks),
-        y=Axis("Share without the event", (0, 1.02)),
-        rows=sorted(starts + steps, key=lambda step: step["series"]),
-        classes=("low risk", "high risk"),
-        at_risk=at_risk,
+    caption = f"{test_set.whose(patients, 'patient')}, cut at the training median.{log_rank}"
+    yield kaplan_meier(steps, f"Time ({test_set.experiment.row['target']})", caption)
+
+
+def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], at_risk: Mapping[str, list[int]]) -> Iterator[Json]:
+    below, aside = {"yref": "paper", "yanchor": "top"}, {"xref": "paper", "xanchor": "right", "xshift": -14}
+    yield annotation("At risk", 0, 0, yshift=-38, **below, **aside)
+    for number, line in enumerate(lines):
+        own = below | {"yshift": -54 - 16 * number, "font": {"color": line["line"]["color"]}}
+        yield annotation(line["name"], 0, 0, **own, **aside)
+        for tick, count in zip(ticks, at_risk[line["name"]], strict=True):
+            yield annotation(str(count), tick, 0, **own)
+
+
+def _of_numbers(test_set: TestSet) -> Iterator[Exhibit]:
+    points = test_set.rows(
+        """SELECT any_value(observed) AS x, avg(predicted) AS y, coalesce(slide_id, case_id) AS text
+        FROM outcome_predictions WHERE experiment = $1 AND cohort = $2 AND part = $3 AND observed NOT NULL
+        GROUP BY case_id, slide_id ORDER BY x, y"""
     )
+    experiment = test_set.experiment
+    yield against_observed(points, experiment.row["target"], f"{test_set.whose(len(points), experiment.unit)}.")
 
 
-def against_observed(experiment: Experiment, place: Place) -> Chart:
-    points = experiment.rows(
-        f"""SELECT any_value(observed) AS x, avg(predicted) AS y, coalesce(slide_id, case_id) AS text
-        FROM outcome_predictions WHERE {_THERE} AND observed NOT NULL GROUP BY case_id, slide_id ORDER BY x, y""",
-        *place,
+def _by_fold(test_set: TestSet) -> Iterator[Exhibit]:
+    folds = test_set.among(test_set.experiment.by_fold)
+    if len(folds) > 1:
+        named = [*((f"Fold {row['fold']}", row) for row in folds), ("Pooled", test_set.headline)]
+        yield _estimates(test_set, named, "fold", "")
+
+
+def _by_subgroup(test_set: TestSet) -> Iterator[Exhibit]:
+    if groups := [row for row in test_set.subgroups if row["value"] is not None]:
+        named = [(f"{row['subgroup']}: {row['subgroup_value']}{' *' if row['note'] else ''}", row) for row in groups]
+        star = " A star marks a group whose note in the table urges caution." * any(row["note"] for row in groups)
+        lack = " Groups without a result are left out." * (len(groups) < len(test_set.subgroups))
+        yield _estimates(test_set, [("Everyone", test_set.headline), *named], "subgroup", star + lack)
+
+
+def _estimates(test_set: TestSet, named: Sequence[tuple[str, Row]], kind: str, more: str) -> Exhibit:
+    metric, unit = test_set.experiment.metric, test_set.experiment.unit
+    rows = [_estimate(f"{name} ({row['patients']:,})", row) for name, row in named if row["value"] is not None]
+    title = f"{capitalised(metric_name(metric))} by {kind}"
+    caption = (
+        f"By {unit}, in {test_set.in_words}. Bars are 95% intervals where one can be given, and brackets count "
+        f"patients.{more}"
     )
-    values = [point[axis] for point in points for axis in "xy"] or [0]
-    margin = 0.03 * (max(values) - min(values)) or 1
-    span, target = (min(values) - margin, max(values) + margin), experiment.row["target"]
-    return Chart(
-        name=f"predicted_against_observed_{place.suffix}",
-        title=f"Predicted against observed: {place}",
-        caption=f"{counted(len(points), experiment.unit)} in {place.in_words}, each counted once.",
-        mark="points",
-        x=Axis(f"Observed {target}", span),
-        y=Axis(f"Predicted {target}", span),
-        rows=points,
-        has_diagonal=True,
-    )
+    return Exhibit(f"by_{kind}", title, caption, rows, intervals(rows, metric))
 
 
-def performance_charts(experiment: Experiment) -> list[Chart]:
-    return [
-        replace(chart, caption=f"{chart.caption} {experiment.held_out(place)}", marks=experiment.marks(place))
-        for place in experiment.places
-        for chart in (*_of_the_task(experiment, place), _by_fold(experiment, place), _by_subgroup(experiment, place))
-        if chart
-    ]
+def _estimate(name: str, row: Row) -> Row:
+    return {"y": name, "x": row["value"], "low": row["low"], "high": row["high"]}
 
 
-def learning_charts(experiment: Experiment) -> list[Chart]:
-    return list(filter(None, [_losses(experiment), *_principal_components(experiment), _hidisc_losses(experiment)]))
-
-
-def _of_the_task(experiment: Experiment, place: Place) -> Iterable[Chart]:
-    if experiment.classes:
-        return class_charts(experiment, place)
-    return [(kaplan_meier if experiment.quantity == "risk" else against_observed)(experiment, place)]
-
-
-def _by_fold(experiment: Experiment, place: Place) -> Chart:
-    folds = [row for row in experiment.by_fold if (row["cohort"], row["part"]) == place]
-    rows = [_estimate(row, f"Fold {row['fold']}") for row in folds]
-    rows = [*rows, _estimate(experiment.pooled(place)[experiment.metric], "Pooled")] if folds[1:] else []
-    return _estimates(experiment, place, rows, "fold", "")
-
-
-def _by_subgroup(experiment: Experiment, place: Place) -> Chart:
-    groups = [row for row in experiment.subgroups(place) if row["value"] is not None]
-    rows = [
-        _estimate(row, f"{row['subgroup']}: {row['subgroup_value']}{' *' if row['note'] else ''}") for row in groups
-    ]
-    rows = [_estimate(experiment.pooled(place)[experiment.metric], "Everyone"), *rows] if groups else []
-    mark = " A star marks a group whose note in the table urges caution." if any(row["note"] for row in groups) else ""
-    lack = " Groups without a result are left out." * (len(groups) < len(experiment.subgroups(place)))
-    return _estimates(experiment, place, rows, "subgroup", mark + lack)
-
-
-def _estimate(row: Row, name: str) -> Row:
-    return {"y": f"{name} ({row['patients']:,})", "x": row["value"], "low": row["low"], "high": row["high"]}
-
-
-def _estimates(experiment: Experiment, place: Place, rows: list[Row], kind: str, more: str) -> Chart:
-    measure = capitalised(metric_name(experiment.metric))
-    return intervals(
-        rows,
-        metric_axis(experiment.metric, rows),
-        name=f"by_{kind}_{place.suffix}",
-        title=f"{measure} by {kind}: {place}",
-        caption=f"By {experiment.unit}, in {place.in_words}. Bars are 95% intervals where one can be given, and "
-        f"brackets count patients.{more}",
-    )
-
-
-def _losses(experiment: Experiment) -> Chart:
-    rows = experiment.rows(
-        """UNPIVOT (SELECT fold, epoch + 1 AS x, train_loss AS training, val_loss AS validation
-        FROM training_curves WHERE experiment = $1) ON training, validation INTO NAME series VALUE y ORDER BY ALL"""
-    )
-    last = max((row["x"] for row in rows), default=1)
-    return Chart(
-        name="loss",
-        title="Loss by epoch",
-        caption="One line for each fold.",
-        mark="lines",
-        x=Axis("Epoch", ticks=[tick for tick in round_ticks(last, whole=True) if tick]),
-        y=Axis("Loss"),
-        rows=rows if last > 1 else [],
-    )
-
-
-def _principal_components(experiment: Experiment) -> Iterator[Chart]:
+def _principal_components(experiment: Experiment) -> Iterator[Exhibit]:
     is_called = experiment.rows("FROM pca_patches WHERE experiment = $1 AND called NOT NULL LIMIT 1")
     of_patches = "as the model calls them" if is_called else "by their slide's label"
     many = " The classes are too many for a legend." * (len(experiment.classes) > MOST_IN_LEGEND)
-    for name, series, which, colours in (
+    x, y = axis("First principal component"), axis("Second principal component")
+    for name, column, which, colours in (
         ("slides", "coalesce(label, 'no label')", "The slides", "by their label"),
         ("patches", "coalesce(called, label, 'no label')", "A sample of the patches", of_patches),
     ):
         rows = experiment.rows(
-            f"""SELECT {series} AS series, CASE part WHEN 'external' THEN cohort END AS cohort, x, y, slide_id AS text
+            f"""SELECT {column} AS series, CASE part WHEN 'external' THEN cohort END AS cohort, x, y, slide_id AS text
             FROM pca_{name} WHERE experiment = $1 ORDER BY x, y"""  # The stored order is that of the ids.
         )
-        yield Chart(
-            name=f"pca_{name}",
-            title=f"Held-out {name}",
-            caption=f"{which} that fold 0 did not train on, in its model's own space, coloured {colours}.{many}",
-            mark="points",
-            x=Axis("First principal component"),
-            y=Axis("Second principal component"),
-            rows=rows,
-            classes=experiment.colour_order,
-        )
+        caption = f"{which} that fold 0 did not train on, in its model's own space, coloured {colours}.{many}"
+        points = series(rows, "markers", classes=experiment.colour_order)
+        yield Exhibit(f"pca_{name}", f"Held-out {name}", caption, rows, figure(points, x, y))
 
 
-def _hidisc_losses(experiment: Experiment) -> Chart:
+def _hidisc_losses(experiment: Experiment) -> Exhibit:
     rows = experiment.results.rows(
         """UNPIVOT (
             SELECT run AS fold, avg(step) AS x, avg(patch_loss) AS patch, avg(slide_loss) AS slide,
@@ -332,12 +291,10 @@ def _hidisc_losses(experiment: Experiment) -> Chart:
         ) ON patch, slide, patient INTO NAME series VALUE y ORDER BY ALL""",
         *(experiment.row["encoder"] or "", experiment.row["sweep"] or experiment.name, _MOST_CURVE_POINTS),
     )
-    return Chart(
-        name="hidisc_loss",
-        title="HiDisc loss by level",
-        caption="One line for each training of the encoder.",
-        mark="lines",
-        x=Axis("Step"),
-        y=Axis("Loss"),
-        rows=rows,
-    )
+    lines = figure(series(rows, "lines"), axis("Step"), axis("Loss"))
+    return Exhibit("hidisc_loss", "HiDisc loss by level", "One line for each training of the encoder.", rows, lines)
+
+
+def _ticks(last: float) -> list[float]:
+    step = round_step(last / 6)
+    return [round(step * number, 12) for number in range(int(last / step) + 1)]

@@ -8,13 +8,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import jinja2
 
 from wsi_assets.drafts import replace_bytes, replacing
 from wsi_assets.errors import counted
-from wsi_assets.reports.charts import as_plotly
-from wsi_assets.reports.wording import Row, fetch_rows, filled_columns, number
+from wsi_assets.reports.wording import filled_columns, number
 from wsi_assets.scoring import NOTICE
 
 _OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
@@ -39,6 +37,8 @@ class ReportFolder:
 
     def picture(self, source: Path) -> str:
         """Return the copy's path in the report. A picture is copied once, unless it is made again."""
+        if source.is_relative_to(self.folder):
+            return source.relative_to(self.folder).as_posix()
         stored = source.parts[-4:], source.exists() and source.stat().st_mtime_ns
         name = f"pictures/{hashlib.sha256(repr(stored).encode()).hexdigest()[:24]}{source.suffix}"
         self._wanted.add(target := self.folder / name)
@@ -71,23 +71,5 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader("wsi_assets.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals["page_of"] = page_of
-    environment.filters |= {
-        "as_plotly": as_plotly,
-        "counted": counted,
-        "figures": number,
-        "filled_columns": filled_columns,
-    }
+    environment.filters |= {"counted": counted, "figures": number, "filled_columns": filled_columns}
     return environment
-
-
-class Results:
-    def __init__(self, database: duckdb.DuckDBPyConnection, study_folder: Path, report: ReportFolder) -> None:
-        self._database = database
-        self.study_folder = study_folder
-        self.report = report
-
-    def rows(self, query: str, *parameters: object) -> list[Row]:
-        return fetch_rows(self._database.execute(query, parameters))
-
-    def picture(self, path_in_study: str) -> str:
-        return self.report.picture(self.study_folder / path_in_study)

@@ -1,33 +1,29 @@
 """The whole report: its front page, and a page for each cohort, experiment, sweep and inbox."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import duckdb
 
 from wsi_assets.cohorts.leaks import SITE_COLUMNS
 from wsi_assets.doubts import Doubt, marks_among
-from wsi_assets.reports import charts
-from wsi_assets.reports.charts import Axis, Chart, intervals, metric_axis
-from wsi_assets.reports.experiment import Experiment, Place, cautions, findings
+from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
+from wsi_assets.reports.experiment import Experiment, Results, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
-from wsi_assets.reports.folder import ReportFolder, Results, page_of
+from wsi_assets.reports.folder import ReportFolder, page_of
 from wsi_assets.reports.methods import paragraphs_of
 from wsi_assets.reports.tables import flow_table, result_tables
-from wsi_assets.reports.wording import Row, metric_name
+from wsi_assets.reports.wording import Row, heatmap_note, metric_name, read_heatmap
 
-ATTENTION_NOTE = (
-    "Attention is relative within this slide: every slide has a highest tenth. It is not a tumour probability."
-)
-CONTRARY_NOTE = (
-    "On this slide the attention for that class goes to the patches that speak against it, "
-    "so the map shows what the model would call each patch on its own."
-)
 _NEWEST = 500
-_TABLES = {
+_RANKED = """SELECT experiments.*, validation, pooled, low, high, mean, sd, patients, note, held_out, marks
+    FROM experiments LEFT JOIN (FROM headline_metrics WHERE part = 'test') USING (experiment)
+    ORDER BY coalesce(experiments.sweep, experiment), target, experiments.selection NULLS LAST,
+        validation DESC NULLS LAST, experiment"""
+"""The experiments with their headline results: by name, and within a sweep by validation."""
+_INBOX_TABLES = {
     "By week": "SELECT * EXCLUDE (inbox, predicted) FROM inbox_drift WHERE inbox = ? ORDER BY week DESC",
     "Against labels": """SELECT experiment, model_version, slides, excluded, seen_in_training, auc, auc_low, auc_high,
         accuracy, coverage, array_to_string(marks, ', ') AS marks FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
@@ -36,83 +32,47 @@ _TABLES = {
 }
 
 
-def read_about(heatmap_folder: Path) -> Row:
-    """Return what its `heatmap.json` says."""
-    return dict(json.loads((heatmap_folder / "heatmap.json").read_bytes()))
-
-
-def note_on(about: Row) -> str:
-    """Return what a reader must know so as not to misread this heatmap. It is empty for most that show no attention."""
-    of_kind = CONTRARY_NOTE if about.get("contrary_attention") else ATTENTION_NOTE * (about["kind"] == "attention")
-    return f"{note_on_sample(about)} {of_kind}".strip()
-
-
-def note_on_sample(about: Row) -> str:
-    if "sample" not in about:
-        return ""
-    unseen = " Tissue without colour was not seen." if about["method"] == "plain" else ""
-    return "The prediction is from a sample of {:,} of its {:,} patches.".format(*about["sample"]) + unseen
-
-
-def write_slide_page(
-    results: Results, picture_in_study: str, *names: str, experiment: str, score: Row | None = None
-) -> Row | None:
-    """Write the page, and return what a link to it needs. Return None if the heatmap's files are gone."""
-    source = (results.study_folder / picture_in_study).parent
-    if not (source / "heatmap.json").exists():
-        return None
-    page = page_of("slide", *names)
-    heatmap = _write(
-        results.report, page, source, lambda name: results.report.picture(source / name), experiment, score
-    )
-    return heatmap | {"page": page, "thumbnail": results.report.picture(source / "thumbnail.jpg")}
-
-
 def write_standalone_page(folder: Path, experiment: str) -> None:
     """Add `index.html` to a heatmap's own folder."""
     report = ReportFolder(folder)
     report.write_static()
-    _write(report, "index.html", folder, str, experiment, None)
+    _write_slide_page(report, "index.html", folder, experiment)
 
 
-def _write(
-    report: ReportFolder, page: str, source: Path, link: Callable[[str], str], experiment: str, score: Row | None
-) -> Row:
-    heatmap: Row = read_about(source) | {"experiment": experiment}
+def _write_slide_page(
+    report: ReportFolder, page: str, source: Path, experiment: str, score: Row | None = None
+) -> Row | None:
+    """Write the page of the heatmap in `source`, and return what a link to it needs, or None if its files are gone."""
+    if not (source / "heatmap.json").exists():
+        return None
+
+    def picture(name: str) -> str:
+        return report.picture(source / name)
+
+    heatmap = read_heatmap(source) | {"experiment": experiment, "page": page, "thumbnail": picture("thumbnail.jpg")}
+    note = heatmap_note(heatmap)
     report.write_page(
-        page,
-        "slide.html",
-        title=heatmap["name"],
-        heatmap=heatmap,
-        score=score,
-        note=note_on(heatmap),
-        layers={name: link(file) for name, file in (("tissue", "tissue.jpg"), ("overlay", "overlay.png"))},
-        patches={
-            end: [patch | {"file": link(patch["file"])} for patch in heatmap.get(end, [])] for end in ("top", "bottom")
-        },
+        page, "slide.html", title=heatmap["name"], heatmap=heatmap, score=score, note=note, picture=picture
     )
     return heatmap
 
 
-def write_cohort_page(results: Results, cohort: str) -> None:
+def _write_cohort_page(report: ReportFolder, results: Results, cohort: str) -> None:
     slides = results.rows("FROM slides WHERE cohort = ? ORDER BY slide_id", cohort)
-    by_class = results.rows(
-        """SELECT coalesce(label, 'no label') AS x, coalesce(status, 'not looked at') AS series, count(*) AS y
-        FROM slides WHERE cohort = ? GROUP BY ALL ORDER BY ALL""",
-        cohort,
-    )
-    by_site = results.rows(
-        """SELECT name, value AS x, coalesce(label, 'no label') AS series, count(*) AS y
+    counts = results.rows(
+        """SELECT 'class' AS name, coalesce(label, 'no label') AS x, coalesce(status, 'not looked at') AS series,
+            count(*) AS y
+        FROM slides WHERE cohort = $1 GROUP BY ALL
+        UNION ALL SELECT name, value, coalesce(label, 'no label'), count(*)
         FROM slide_attributes JOIN slides USING (cohort, slide_id)
-        WHERE cohort = ? AND name <> 'source_mpp' AND regexp_matches(name, ?) GROUP BY ALL ORDER BY ALL""",
-        cohort,
-        SITE_COLUMNS,
+        WHERE cohort = $1 AND name <> 'source_mpp' AND regexp_matches(name, $2) GROUP BY ALL ORDER BY ALL""",
+        *(cohort, SITE_COLUMNS),
     )
-    figures = [charts.bars("Slides by class", "", by_class)] + [
-        charts.bars(f"Slides by {name}", name, [row for row in by_site if row["name"] == name])
-        for name in sorted({row["name"] for row in by_site})
-    ]
-    results.report.write_page(
+    figures = []
+    for name in dict.fromkeys(["class", *(row["name"] for row in counts)]):
+        rows = [row for row in counts if row["name"] == name]
+        figures.append(Exhibit(name, f"Slides by {name}", "", rows, bars(rows, name)))
+    report.write_page(
         page_of("cohort", cohort),
         "cohort.html",
         title=cohort,
@@ -120,11 +80,12 @@ def write_cohort_page(results: Results, cohort: str) -> None:
         patients=len({slide["case_id"] for slide in slides}),
         figures=figures,
         unusable=[{key: slide[key] for key in ("slide_id", "status", "reason")} for slide in slides if slide["reason"]],
-        gallery=[slide | {"picture": results.picture(slide["preview"])} for slide in slides if slide["preview"]],
+        gallery=[slide for slide in slides if slide["preview"]],
+        picture=lambda path: report.picture(results.study_folder / path),
     )
 
 
-def write_inbox_page(results: Results, inbox: str) -> Row:
+def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row:
     """Write the page, and return the inbox's counts for the front page."""
     (counts,) = results.rows(
         """SELECT $1 AS inbox, count(*) AS scans, count(*) FILTER (doubtful) AS doubtful,
@@ -142,11 +103,11 @@ def write_inbox_page(results: Results, inbox: str) -> Row:
     notes_of = {row["subject"].removeprefix(f"{inbox}/"): row["texts"] for row in notes}
     for score in (*scans, *sent_on):
         score["notes"] = [text for text in notes_of.get(score["scan_id"], ()) if text not in (score["warning"] or "")]
-        page = (inbox, score["scan_id"], *([score["experiment"]] if score["chained"] else []))
-        score["drawn"] = score["heatmap"] and write_slide_page(
-            results, score["heatmap"], *page, experiment=score["experiment"], score=score
-        )
-    results.report.write_page(
+        if score["heatmap"]:
+            page = page_of("slide", inbox, score["scan_id"], *([score["experiment"]] if score["chained"] else []))
+            source = (results.study_folder / score["heatmap"]).parent
+            score["drawn"] = _write_slide_page(report, page, source, score["experiment"], score)
+    report.write_page(
         page_of("inbox", inbox),
         "inbox.html",
         title=inbox,
@@ -154,26 +115,16 @@ def write_inbox_page(results: Results, inbox: str) -> Row:
         sent_on={score["scan_id"]: score for score in sent_on},
         total=counts["scans"],
         cases=results.rows("FROM case_scores WHERE inbox = ? ORDER BY scored_at DESC LIMIT ?", inbox, _NEWEST),
-        tables={title: results.rows(query, inbox) for title, query in _TABLES.items()},
+        tables={title: results.rows(query, inbox) for title, query in _INBOX_TABLES.items()},
     )
     return counts
 
 
-def ranked(results: Results) -> list[Row]:
-    """Return the rows of `experiments`, by name, and within a sweep by validation. Each has its headline results."""
-    return results.rows(
-        """SELECT experiments.*, validation, pooled, low, high, mean, sd, patients, note, held_out, marks
-        FROM experiments LEFT JOIN (FROM headline_metrics WHERE part = 'test') USING (experiment)
-        ORDER BY coalesce(experiments.sweep, experiment), target, experiments.selection NULLS LAST,
-            validation DESC NULLS LAST, experiment"""
-    )
-
-
-def marks_of(headlines: Sequence[Row]) -> list[Doubt]:
+def _marks_of(headlines: Sequence[Row]) -> list[Doubt]:
     return marks_among(kind for row in headlines for kind in row["marks"] or ())
 
 
-def ranking_rows(experiments: Sequence[Row]) -> list[Row]:
+def _ranking_rows(experiments: Sequence[Row]) -> list[Row]:
     return [
         {
             "experiment": one["experiment"],
@@ -187,26 +138,25 @@ def ranking_rows(experiments: Sequence[Row]) -> list[Row]:
             "SD of folds": one["sd"],
             "test patients": one["patients"],
             "held out": one["held_out"],
-            "marks": marks_of([one]) or None,
+            "marks": _marks_of([one]) or None,
             "note": one["note"],
         }
         for one in experiments
     ]
 
 
-def write_sweep_page(results: Results, sweep: str, members: Sequence[Row]) -> None:
-    """`members` are from `ranked`."""
-    results.report.write_page(
+def _write_sweep_page(report: ReportFolder, results: Results, sweep: str, members: Sequence[Row]) -> None:
+    report.write_page(
         page_of("sweep", sweep),
         "sweep.html",
         title=sweep,
         figures=[*_data_efficiency(results, sweep, members), _side_by_side(sweep, members)],
-        rows=ranking_rows(members),
-        marks=marks_of(members),
+        rows=_ranking_rows(members),
+        marks=_marks_of(members),
     )
 
 
-def _side_by_side(sweep: str, members: Sequence[Row]) -> Chart:
+def _side_by_side(sweep: str, members: Sequence[Row]) -> Exhibit:
     rows = [
         {"y": one["experiment"].removeprefix(f"{sweep}__")} | point
         for one in members
@@ -214,65 +164,61 @@ def _side_by_side(sweep: str, members: Sequence[Row]) -> Chart:
             {"series": "validation set", "x": one["validation"], "low": None, "high": None},
             {"series": "test set", "x": one["pooled"], "low": one["low"], "high": one["high"]},
         )
+        if point["x"] is not None
     ]
     caption = f"By {members[0]['unit']}. Validation is a mean over folds. Test is pooled, with its 95% interval."
-    measure = metric_axis(members[0]["metric"], rows)
-    return intervals(rows, measure, title="Validation and test", caption=caption, marks=marks_of(members))
+    chart = intervals(rows, members[0]["metric"])
+    return Exhibit("members", "Validation and test", caption, rows, chart, _marks_of(members))
 
 
-def _data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> Iterator[Chart]:
+def _data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> Iterator[Exhibit]:
     fractions = sorted({100 * one["label_fraction"] for one in members})
+    if len(fractions) < 2:
+        return
     points = results.rows(
-        """SELECT experiment, model, cohort, part, 100 * label_fraction AS x, pooled AS y, low, high, marks
+        """SELECT experiment, model, format('{} ({})', cohort, part) AS test_set, 100 * label_fraction AS x,
+            pooled AS y, low, high, marks
         FROM headline_metrics JOIN (SELECT experiment, sweep, model, label_fraction FROM experiments) USING (experiment)
         WHERE sweep = ? AND part IN ('test', 'external') AND pooled NOT NULL ORDER BY part DESC, cohort, x""",
         sweep,
     )
-    for place in dict.fromkeys(Place(point["cohort"], point["part"]) for point in points) if fractions[1:] else ():
-        there = [point for point in points if (point["cohort"], point["part"]) == place]
-        rows = [
-            {"series": re.sub(r"__f[\d_]*\d", "", point["experiment"].removeprefix(sweep))[2:] or point["model"]}
-            | {name: point[name] for name in ("x", "y", "low", "high")}
-            for point in there
-        ]
-        yield Chart(
-            title=f"Data efficiency: {place}",
-            caption=f"By {members[0]['unit']}, pooled over folds, with 95% intervals.",
-            marks=marks_of(there),
-            mark="lines+points",
-            x=Axis("Training labels, %", (0, 102), ticks=fractions),
-            y=metric_axis(members[0]["metric"], rows, "y"),
-            rows=rows,
-        )
+    for point in points:
+        point["series"] = re.sub(r"__f[\d_]*\d", "", point["experiment"].removeprefix(sweep))[2:] or point["model"]
+    caption = f"By {members[0]['unit']}, pooled over folds, with 95% intervals."
+    x = axis("Training labels, %", range=(0, 102), tickvals=fractions)
+    for test_set in dict.fromkeys(point["test_set"] for point in points):
+        rows = [point for point in points if point["test_set"] == test_set]
+        lines = figure(series(rows, "lines+markers"), x, metric_axis(members[0]["metric"], rows, "y"))
+        yield Exhibit("data_efficiency", f"Data efficiency: {test_set}", caption, rows, lines, _marks_of(rows))
 
 
-def write_experiment_page(experiment: Experiment) -> None:
+def _write_experiment_page(report: ReportFolder, experiment: Experiment) -> None:
     results, name = experiment.results, experiment.name
-    drawn = {
-        slide: heatmap
-        for row in experiment.rows("FROM heatmaps WHERE experiment = $1")
-        if (slide := (row["cohort"], row["slide_id"]))
-        if (heatmap := write_slide_page(results, row["path"], name, *slide, experiment=row["member"] or name))
-    }
+    drawn = {}
+    for row in experiment.rows("FROM heatmaps WHERE experiment = $1"):
+        slide, source = (row["cohort"], row["slide_id"]), (results.study_folder / row["path"]).parent
+        if heatmap := _write_slide_page(report, page_of("slide", name, *slide), source, row["member"] or name):
+            drawn[slide] = heatmap
     errors = experiment.rows(
         """SELECT cohort, case_id AS patient, slide_id, label, predicted, confidence
         FROM confident_errors WHERE experiment = $1 ORDER BY rank"""
     )
-    results.report.write_page(
+    report.write_page(
         page_of("experiment", name),
         "experiment.html",
         title=name,
         experiment=experiment.row,
         cautions=list(cautions(experiment)),
-        marks=experiment.marks(*experiment.places),
+        marks=experiment.marks,
         warnings=experiment.warnings,
-        findings=findings(experiment),
+        paragraphs=result_paragraphs(experiment),
         tables=result_tables(experiment),
         performance=performance_charts(experiment),
         learning=learning_charts(experiment),
         errors=[error | {"page": drawn.get((error["cohort"], error["slide_id"]), {}).get("page")} for error in errors],
         heatmaps=list(drawn.values()),
         codebooks=list(_codebooks(experiment, list(drawn.values()))),
+        picture=lambda path: report.picture(results.study_folder / path),
         flow=flow_table(experiment),
         methods=paragraphs_of(experiment.methods) if experiment.methods else {},
     )
@@ -289,14 +235,14 @@ def _codebooks(experiment: Experiment, heatmaps: Sequence[Row]) -> Iterator[Row]
             yield {
                 "name": f"Fold {fold}" if name == experiment.name else f"Fold {fold} of {name}",
                 "slides": slides[name, fold],
-                "examples": [one | {"picture": experiment.results.picture(one["picture"])} for one in examples],
+                "examples": examples,
             }
 
 
 def write_site(
     database: duckdb.DuckDBPyConnection, study_folder: Path, folder: Path, *, inboxes: Sequence[str]
 ) -> None:
-    results = Results(database, study_folder, report := ReportFolder(folder))
+    results, report = Results(database, study_folder), ReportFolder(folder)
     report.write_static()
     cohorts = results.rows(
         """SELECT cohort, count(*) AS slides, count(DISTINCT case_id) AS patients,
@@ -304,21 +250,21 @@ def write_site(
         FROM slides GROUP BY ALL ORDER BY ALL"""
     )
     for cohort in cohorts:
-        write_cohort_page(results, cohort["cohort"])
-    experiments = ranked(results)
+        _write_cohort_page(report, results, cohort["cohort"])
+    experiments = results.rows(_RANKED)
     for experiment in experiments:
-        write_experiment_page(Experiment(results, experiment))
+        _write_experiment_page(report, Experiment(results, experiment))
     sweeps = sorted({experiment["sweep"] for experiment in experiments} - {None})
     for sweep in sweeps:
-        write_sweep_page(results, sweep, [one for one in experiments if one["sweep"] == sweep])
-    counts = [write_inbox_page(results, inbox) for inbox in inboxes]
+        _write_sweep_page(report, results, sweep, [one for one in experiments if one["sweep"] == sweep])
+    counts = [_write_inbox_page(report, results, inbox) for inbox in inboxes]
     report.write_page(
         "index.html",
         "index.html",
         title=study_folder.name,
         cohorts=cohorts,
-        experiments=ranking_rows(experiments),
-        marks=marks_of(experiments),
+        experiments=_ranking_rows(experiments),
+        marks=_marks_of(experiments),
         sweeps=sweeps,
         inboxes=counts,
         warnings=results.rows("SELECT kind, effect, subject, cohort, message FROM warnings ORDER BY ALL"),

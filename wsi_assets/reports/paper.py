@@ -1,17 +1,20 @@
 """Write the paper's figures and texts, and hand over the rows behind them."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from html import unescape
 from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.doubts import Doubt, Effect
+from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import SOURCES, cite, cited_in
-from wsi_assets.reports.experiment import Experiment, cautions, findings
+from wsi_assets.reports.experiment import Experiment, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
 from wsi_assets.reports.methods import paragraphs_of
-from wsi_assets.reports.paper_figures import HeatmapFigure, save_chart, save_flow_diagram
-from wsi_assets.reports.tables import Table, patient_table, result_tables
+from wsi_assets.reports.paper_figures import flow_diagram, heatmap_exhibit
+from wsi_assets.reports.printing import print_figures
+from wsi_assets.reports.tables import FLOW_CAPTION, FLOW_TITLE, patient_table, result_tables
 from wsi_assets.reports.wording import Row, filled_columns, number
 from wsi_assets.scoring import NOTICE
 
@@ -19,22 +22,18 @@ _MARKUP = re.compile(r"[\\`*\[\]|$~^@]|<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<!\w)_+|_+
 """An underscore within a word, as in os_days, is no markup."""
 
 
-def escaped(text: str) -> str:
+def _escaped(text: str) -> str:
     return _MARKUP.sub(lambda found: "".join(f"\\{sign}" for sign in found[0]), " ".join(text.split()))
 
 
-def document(blocks: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def markdown_table(rows: Sequence[Row]) -> str:
+def _markdown_table(rows: Sequence[Row]) -> str:
     columns = filled_columns(rows)
-    lines = [map(escaped, columns), ["---"] * len(columns), *([_cell(row[name]) for name in columns] for row in rows)]
+    lines = [map(_escaped, columns), ["---"] * len(columns), *([_cell(row[name]) for name in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else number(value) if isinstance(value, float) else escaped(str(value))
+    return "" if value is None else number(value) if isinstance(value, float) else _escaped(str(value))
 
 
 class _Item(NamedTuple):
@@ -109,7 +108,7 @@ _ITEMS = (
 )
 
 
-def checklist(headings: Collection[str], files: Collection[str]) -> list[Row]:
+def _checklist(headings: Collection[str], files: Collection[str]) -> list[Row]:
     """Take the headings of the methods, and the paths of the figures and tables."""
     rows = []
     for item in _ITEMS:
@@ -124,94 +123,80 @@ def checklist(headings: Collection[str], files: Collection[str]) -> list[Row]:
     return rows
 
 
-class Exhibit(NamedTuple):
-    """A figure or a table."""
-
-    stem: str
-    """The path of its files in the paper, without their suffix."""
-    title: str
-    caption: str
-    rows: Sequence[Row]
-    marks: Sequence[Doubt] = ()
-
-    @property
-    def legend(self) -> str:
-        text = " ".join([self.caption, *(f"Mark {mark}: {mark.message}" for mark in self.marks)])
-        return f"**{escaped(self.title)}.** {escaped(text)}"
-
-    @property
-    def data(self) -> list[Row]:
-        """Its rows with their marks, for a file that has no legend."""
-        return [row | ({"marks": " ".join(self.marks)} if self.marks else {}) for row in self.rows]
-
-
 def write_manuscript(
     experiment: Experiment, folder: Path, *, columns: Mapping[str, bool], pseudonym_of: Callable[[str, str], str]
 ) -> list[Exhibit]:
-    """`columns` are those of the table of patients. `pseudonym_of` takes a cohort and a slide's id."""
+    """Write all but the CSV files. `columns` are for the table of patients. `pseudonym_of` takes a cohort and an id."""
+    figures = list(_figures(experiment, pseudonym_of))
+    tables = [patient_table(experiment, columns), *result_tables(experiment)]
     (folder / "figures").mkdir()
-    figures = list(_saved_figures(experiment, folder, pseudonym_of))
-    tables = list(map(_exhibit, [patient_table(experiment, columns), *result_tables(experiment)]))
+    for one in figures:
+        assert one.figure
+        footnote = f"Marks: {', '.join(one.marks)}" if one.marks else ""  # It is often passed on without its legend.
+        print_figures([one.figure], folder / f"{one.stem}.svg", folder / f"{one.stem}.pdf", footnote=footnote)
     paragraphs = paragraphs_of(experiment.methods)
-    items = checklist(paragraphs, [f"{one.stem}.csv" for one in tables] + [f"{one.stem}.pdf" for one in figures])
+    items = _checklist(paragraphs, [f"{one.stem}.csv" for one in tables] + [f"{one.stem}.pdf" for one in figures])
     texts = {
-        "methods.md": ["# Methods", *(f"**{heading}.** {escaped(text)}" for heading, text in paragraphs.items())],
+        "methods.md": ["# Methods", *(f"**{heading}.** {_escaped(text)}" for heading, text in paragraphs.items())],
         "results.md": list(_results(experiment, figures, tables)),
         "tripod_ai.md": [
             "# TRIPOD+AI",
             f"The numbers are those of the checklist{cite('tripod')}. Read its own words before you submit.",
-            markdown_table(items),
+            _markdown_table(items),
         ],
     }
     cited = {name: cited_in(" ".join(blocks)) for name, blocks in texts.items()}
     for name, blocks in texts.items():
         references = ["## References", "\n".join(f"- {source}" for source in cited[name])] if cited[name] else []
-        (folder / name).write_text(document([*blocks, *references]), encoding="utf-8")
+        (folder / name).write_text("\n\n".join([*blocks, *references]) + "\n", encoding="utf-8")
     sources = (source for source in SOURCES.values() if any(source in own for own in cited.values()))
     (folder / "references.bib").write_text("\n".join(source.bibtex() for source in sources), encoding="utf-8")
     return [*figures, *tables]
 
 
-def _exhibit(table: Table) -> Exhibit:
-    return Exhibit(f"tables/{table.name}", table.title, table.caption, table.rows, table.marks)
+def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
+    """Yield a header and the rows, under the axes' own names, with their marks and with nothing that names a slide."""
+    layout = exhibit.figure["layout"] if exhibit.figure else {}
+    titles = {name: unescape(layout[f"{name}axis"]["title"]["text"]) or "group" for name in "xy" if layout}
+    columns = [column for column in exhibit.rows[0] if column != "text"]
+    marks = {"marks": " ".join(exhibit.marks)} if exhibit.marks else {}
+    yield [*(titles.get(column, column) for column in columns), *marks]
+    for row in exhibit.rows:
+        yield [*(row[column] for column in columns), *marks.values()]
 
 
-def _saved_figures(experiment: Experiment, folder: Path, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
+def _figures(experiment: Experiment, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
     for cohort in dict.fromkeys(step["cohort"] for step in experiment.flow):
-        stem = "figures/flow" if cohort == experiment.row["cohort"] else f"figures/flow_external_{cohort}"
+        name = "flow" if cohort == experiment.row["cohort"] else f"flow_external_{cohort}"
         steps = [step for step in experiment.flow if step["cohort"] == cohort]
-        save_flow_diagram(steps, folder / stem)
-        yield Exhibit(
-            stem, f"Flow of slides and patients: {cohort}", "A patient is left out with their last slide.", steps
-        )
-    for chart in (*performance_charts(experiment), *learning_charts(experiment)):
-        save_chart(chart, folder / (stem := f"figures/{chart.name}"))
-        ticks = " Ticks mark censoring." if chart.at_risk else ""
-        yield Exhibit(stem, chart.title, chart.caption + ticks, chart.data(), chart.marks)
+        yield Exhibit(name, f"{FLOW_TITLE}: {cohort}", FLOW_CAPTION, steps, flow_diagram(steps))
+    yield from (*performance_charts(experiment), *learning_charts(experiment))
     for position, row in enumerate(experiment.rows("FROM heatmaps WHERE experiment = $1"), start=1):
-        heatmap = HeatmapFigure((experiment.results.study_folder / row["path"]).parent)
-        heatmap.save(folder / (stem := f"figures/heatmap_{position:02}"))
         slide = pseudonym_of(row["cohort"], row["slide_id"])
         title = f"Heatmap of {slide} of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
-        yield Exhibit(stem, title, heatmap.caption, list(heatmap.data(slide)))
+        source = (experiment.results.study_folder / row["path"]).parent
+        yield heatmap_exhibit(f"heatmap_{position:02}", title, source, slide)
+
+
+def _legend(exhibit: Exhibit) -> str:
+    text = " ".join([exhibit.caption, *(f"Mark {mark}: {mark.message}" for mark in exhibit.marks)])
+    return f"**{_escaped(exhibit.title)}.** {_escaped(text)}"
 
 
 def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:
-    yield from ("# Results", f"Of the experiment {escaped(experiment.name)}. {NOTICE}")
-    yield from map(escaped, findings(experiment))
+    yield from ("# Results", f"Of the experiment {_escaped(experiment.name)}. {NOTICE}")
+    yield from map(_escaped, result_paragraphs(experiment))
     # A warning's own message names slides and patients.
-    doubts = dict.fromkeys(
-        [*experiment.marks(*experiment.places), *(Doubt.of(row["kind"]) for row in experiment.warnings)]
-    )
+    doubts = dict.fromkeys([*experiment.marks, *(Doubt.of(row["kind"]) for row in experiment.warnings)])
     if warnings := [*(one.message for one in doubts if one.outcome is not Effect.INFORM), *cautions(experiment)]:
         yield "## Cautions"
         yield "Settle each, or report it as a limitation. The study's report gives the particulars."
-        yield "\n".join(f"- {escaped(warning)}" for warning in warnings)
+        yield "\n".join(f"- {_escaped(warning)}" for warning in warnings)
     yield "## Tables"
     for table in tables:
-        yield f"{table.legend} (`{table.stem}.csv`)"
-        yield markdown_table(table.rows)
+        yield f"{_legend(table)} (`{table.stem}.csv`)"
+        yield _markdown_table(table.rows)
     yield "## Figures"
     for figure in figures:
         yield f"![]({figure.stem}.svg)"
-        yield f"{figure.legend} (`{figure.stem}.pdf`)"
+        yield f"{_legend(figure)} (`{figure.stem}.pdf`)"

@@ -2,21 +2,23 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 
 from wsi_assets.cohorts.clinical import numbers_among, stated
-from wsi_assets.doubts import Doubt
+from wsi_assets.doubts import marks_among
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.judging import RESAMPLES
+from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
-from wsi_assets.reports.experiment import Experiment
+from wsi_assets.reports.experiment import Experiment, TestSet
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
+FLOW_TITLE, FLOW_CAPTION = "Flow of slides and patients", "A patient is left out with their last slide."
 _OF_A_POINT = ("fold", "aim", "target", "threshold", "positives", "negatives")
 _TESTS = {"bootstrap": "paired bootstrap", "delong": "paired DeLong"}
 _COVERAGE = {
@@ -32,88 +34,69 @@ _MOST_CATEGORIES, _MOST_OUTCOMES = 12, 5
 _MIXED = "differs between slides"
 
 
-@dataclass(frozen=True)
-class Table:
-    name: str
-    """Of its file in the paper."""
-    title: str
-    caption: str
-    rows: Sequence[Row]
-    marks: Sequence[Doubt] = ()
-    """Those of any cohort whose results it holds."""
-
-    def __bool__(self) -> bool:
-        return bool(self.rows)
+def result_tables(experiment: Experiment) -> list[Exhibit]:
+    others = [_by_fold(experiment), _subgroups(experiment), _comparisons(experiment), *_queried(experiment)]
+    return [*map(_performance, experiment.test_sets), *(_marked(experiment, table) for table in others if table)]
 
 
-def result_tables(experiment: Experiment) -> list[Table]:
-    tables = [*_pooled(experiment), _by_fold(experiment), _subgroups(experiment), _comparisons(experiment)]
-    return [_marked(experiment, table) for table in (*tables, *_queried(experiment)) if table]
-
-
-def flow_table(experiment: Experiment) -> Table:
+def flow_table(experiment: Experiment) -> Exhibit:
     words = {"excluded": "left out, {}", "outcome": "analysed: {}"}
     rows = [
         {"cohort": step["cohort"], "step": words.get(step["kind"], "{}").format(step["reason"])}
         | {name: step[name] for name in ("slides", "patients")}
         for step in experiment.flow
     ]
-    return Table("flow", "Flow of slides and patients", "A patient is left out with their last slide.", rows)
+    return Exhibit("flow", FLOW_TITLE, FLOW_CAPTION, rows)
 
 
-def _marked(experiment: Experiment, table: Table) -> Table:
-    """A table that names no cohort is of the experiment's own. That of an external one is named after it."""
+def _marked(experiment: Experiment, table: Exhibit) -> Exhibit:
+    """Give it the marks of each cohort whose results it holds. One that names no cohort is of the experiment's own."""
     cohorts = {row.get("cohort", experiment.row["cohort"]) for row in table.rows}
-    places = [place for place in experiment.places if table.name == f"performance_{place.suffix}"]
-    return replace(
-        table, marks=experiment.marks(*places or (one for one in experiment.places if one.cohort in cohorts))
-    )
+    marks = (mark for test_set in experiment.test_sets if test_set.cohort in cohorts for mark in test_set.marks)
+    return replace(table, marks=marks_among(marks))
 
 
 def _estimate(row: Row, value: str = "value") -> Row:
     return {"patients": row["patients"], value: row[value], "CI low": row["low"], "CI high": row["high"]}
 
 
-def _pooled(experiment: Experiment) -> Iterator[Table]:
-    for place in experiment.places:
-        rows = [
-            {"measure": capitalised(metric_name(metric, experiment.classes)), "by": level}
-            | _estimate(row)
-            | {"mean of folds": row["fold_mean"], "SD of folds": row["fold_sd"], "note": row["note"]}
-            for level in dict.fromkeys((experiment.unit, "patient"))
-            for metric, row in experiment.pooled(place, level).items()
-            if not metric.startswith("log_rank")
-        ]
-        excluded = experiment.pooled(place)[experiment.metric]["excluded"]
-        unusable = f" Unusable slides, which are left out: {excluded:,}." if excluded else ""
-        caption = f"All folds' predictions for {place.in_words}, pooled, with 95% intervals. "
-        caption += experiment.held_out(place) + unusable
-        yield Table(f"performance_{place.suffix}", f"Performance: {place}", caption, rows)
+def _performance(test_set: TestSet) -> Exhibit:
+    rows = [
+        {"measure": capitalised(metric_name(metric, test_set.experiment.classes)), "by": level}
+        | _estimate(row)
+        | {"mean of folds": row["fold_mean"], "SD of folds": row["fold_sd"], "note": row["note"]}
+        for level in dict.fromkeys((test_set.experiment.unit, "patient"))
+        for metric, row in test_set.pooled(level).items()
+        if not metric.startswith("log_rank")
+    ]
+    caption = f"All folds' predictions for {test_set.in_words}, pooled, with 95% intervals."
+    if excluded := test_set.headline["excluded"]:
+        caption += f" Unusable slides, which are left out: {excluded:,}."
+    return test_set.labelled(Exhibit("performance", "Performance", caption, rows))
 
 
-def _by_fold(experiment: Experiment) -> Table:
+def _by_fold(experiment: Experiment) -> Exhibit:
     rows = [
         {name: row[name] for name in ("cohort", "part", "fold")} | _estimate(row) | {"note": row["note"]}
         for row in experiment.by_fold
     ]
     title = f"{capitalised(metric_name(experiment.metric))} of each fold"
-    return Table("folds", title, f"By {experiment.unit}, with 95% intervals.", rows)
+    return Exhibit("folds", title, f"By {experiment.unit}, with 95% intervals.", rows)
 
 
-def _subgroups(experiment: Experiment) -> Table:
+def _subgroups(experiment: Experiment) -> Exhibit:
     rows = [
-        place._asdict()
-        | {"column": row["subgroup"], "group": row["subgroup_value"]}
+        {"cohort": row["cohort"], "part": row["part"], "column": row["subgroup"], "group": row["subgroup_value"]}
         | _estimate(row)
         | {"note": row["note"]}
-        for place in experiment.places
-        for row in experiment.subgroups(place)
+        for test_set in experiment.test_sets
+        for row in test_set.subgroups
     ]
     caption = f"By {experiment.unit}, with 95% intervals, which do not allow for the number of groups."
-    return Table("subgroups", f"{capitalised(metric_name(experiment.metric))} in subgroups", caption, rows)
+    return Exhibit("subgroups", f"{capitalised(metric_name(experiment.metric))} in subgroups", caption, rows)
 
 
-def _comparisons(experiment: Experiment) -> Table:
+def _comparisons(experiment: Experiment) -> Exhibit:
     rows = [
         {"against": row["baseline"], "cohort": row["cohort"], "part": row["part"]}
         | _estimate(row, "difference")
@@ -131,10 +114,10 @@ def _comparisons(experiment: Experiment) -> Table:
         f"adjusted by Holm's method{cite('holm')} for all comparisons of this outcome in that cohort. "
         f"A bootstrap's p cannot fall below {2 / RESAMPLES:g}."
     )
-    return Table("comparisons", "Against other experiments", caption, rows)
+    return Exhibit("comparisons", "Against other experiments", caption, rows)
 
 
-def _queried(experiment: Experiment) -> Iterator[Table]:
+def _queried(experiment: Experiment) -> Iterator[Exhibit]:
     reviewed = experiment.rows(
         """SELECT cohort, part, level AS "by", metric AS measure, patients, corrected, unfit, value,
             low AS "CI low", high AS "CI high", note
@@ -143,21 +126,21 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
         experiment.unit,
         experiment.metric,
     )
-    yield Table(
+    yield Exhibit(
         "reviewed",
         "Performance as reviewed",
         "The same predictions, with the labels that reviewers corrected and without the slides that they ruled out. "
         "They saw the predictions, so this flatters the model.",
         [row | {"measure": capitalised(metric_name(row["measure"], experiment.classes))} for row in reviewed],
     )
-    yield Table(
+    yield Exhibit(
         "operating_points",
         "Operating points",
         f"Each fold's threshold on its probability of {''.join(experiment.classes[1:])}, which is the positive class, "
         "and the validation patients that it had for setting it.",
         [{name: point[name] for name in _OF_A_POINT} for point in experiment.operating_points],
     )
-    yield Table(
+    yield Exhibit(
         "selection",
         "Choice within each fold",
         f"Each member's {metric_name(experiment.metric)} and loss on the fold's validation {experiment.unit}s.",
@@ -166,7 +149,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
             FROM selections WHERE experiment = $1 AND validation_loss NOT NULL ORDER BY fold, validation DESC, loss"""
         ),
     )
-    yield Table(
+    yield Exhibit(
         "coefficients",
         "Coefficients of the covariates' model",
         f"{_COEFFICIENTS[experiment.quantity]}, for one unit of a number, or for a category "
@@ -180,7 +163,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
             experiment.withheld,
         ),
     )
-    yield Table(
+    yield Exhibit(
         "trust",
         f"{'Calibration and novelty' if experiment.classes else 'Novelty'} in external cohorts",
         f"By slide, of the model that scores new scans: {experiment.scoring_model}." + _COVERAGE[experiment.quantity],
@@ -188,7 +171,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
             "SELECT * EXCLUDE (experiment, seen_patients, key) FROM trust_metrics WHERE experiment = $1 ORDER BY cohort"
         ),
     )
-    yield Table(
+    yield Exhibit(
         "nearest_neighbours",
         "Nearest neighbours",
         "The features alone, by a vote of training patches. Each figure is a mean over folds.",
@@ -199,7 +182,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
             GROUP BY cohort, part, level ORDER BY cohort, part, level = 'patient', level"""
         ),
     )
-    yield Table(
+    yield Exhibit(
         "annotations",
         "Heatmaps against annotations",
         "Each figure is a mean over slides.",
@@ -211,7 +194,7 @@ def _queried(experiment: Experiment) -> Iterator[Table]:
     )
 
 
-def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Table:
+def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibit:
     """`columns` says of each whether it holds codes."""
     slides = experiment.rows("FROM flow_slides WHERE experiment = $1 AND excluded IS NULL")
     groups = _groups(experiment, slides)
@@ -226,7 +209,7 @@ def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Table:
         "Those who were analysed. A category has its patients and their share, and a number its median and quartiles. "
         "Where a patient's slides differ in a number, their mean counts."
     )
-    return Table("patients", "Patients", caption, rows)
+    return Exhibit("patients", "Patients", caption, rows)
 
 
 def _groups(experiment: Experiment, slides: list[Row]) -> Groups:

@@ -1,8 +1,10 @@
-"""How the report and the paper write counts, lists, metrics and intervals, and what they leave unsaid."""
+"""How the report and the paper write counts, metrics, intervals and heatmaps, and what they leave unsaid."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wsi_assets.cohorts.clinical import looks_like_a_number, stated
@@ -89,21 +91,40 @@ def number(value: float, *, signed: bool = False) -> str:
     return f"{value:{'+' if signed else ''}z.3{'g' if is_tiny else 'f'}}"
 
 
-def with_interval(value: float, low: float | None, high: float | None, *, signed: bool = False) -> str:
-    if low is None or high is None:
-        return number(value, signed=signed)
-    value_text, low_text, high_text = (number(one, signed=signed) for one in (value, low, high))
-    return f"{value_text} (95% CI {low_text} to {high_text})"
+def interval_of(row: Row, column: str = "value", *, signed: bool = False) -> str:
+    """Write the row's estimate, with its interval if it has a `low` and a `high`."""
+    if row["low"] is None or row["high"] is None:
+        return number(row[column], signed=signed)
+    value, low, high = (number(row[name], signed=signed) for name in (column, "low", "high"))
+    return f"{value} (95% CI {low} to {high})"
 
 
 def p_is(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}" if p < 0.1 else f"p = {p:.2f}"
 
 
-def round_ticks(last: float, *, whole: bool = False) -> list[float]:
-    from matplotlib.ticker import MaxNLocator  # Slow to import, and many runs draw no chart.
+def read_heatmap(folder: Path) -> Row:
+    """Return what its `heatmap.json` says."""
+    return dict(json.loads((folder / "heatmap.json").read_bytes()))
 
-    return [tick for tick in map(float, MaxNLocator(5, integer=whole).tick_values(0, last)) if 0 <= tick <= last]
+
+def heatmap_note(about: Row) -> str:
+    """Return what a reader must know so as not to misread this heatmap. It is empty for most that show no attention."""
+    notes = []
+    if "sample" in about:
+        notes.append("The prediction is from a sample of {:,} of its {:,} patches.".format(*about["sample"]))
+        if about["method"] == "plain":
+            notes.append("Tissue without colour was not seen.")
+    if about.get("contrary_attention"):
+        notes.append(
+            "On this slide the attention for that class goes to the patches that speak against it, "
+            "so the map shows what the model would call each patch on its own."
+        )
+    elif about["kind"] == "attention":
+        notes.append(
+            "Attention is relative within this slide: every slide has a highest tenth. It is not a tumour probability."
+        )
+    return " ".join(notes)
 
 
 def singles_out(rows: Sequence[SheetRow], column: str, *, is_a_code: bool) -> bool:

@@ -11,7 +11,7 @@ from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError, descri
 from wsi_assets.operations.record_rows import in_words
 from wsi_assets.operations.warnings import why_lapsed
 from wsi_assets.pipeline.plan.reviews import Review, label_in_words
-from wsi_assets.reports.pages import note_on
+from wsi_assets.reports.wording import heatmap_note
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.viewer.desk import Desk, NotFoundError, Place, Specimen, row_in
@@ -90,7 +90,7 @@ def described_heat(layer: HeatLayer) -> Json:
     return {
         "version": layer.version,
         **{name: about[name] for name in ("kind", "class", "colours")},
-        "note": note_on(about),
+        "note": heatmap_note(about),
         "hottest": layer.hottest(),
     }
 

@@ -20,7 +20,7 @@ from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.heatmaps.annotations import read_annotations
 from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
 from wsi_assets.heatmaps.painting import Canvas, Grid, colour, pixel_values
-from wsi_assets.reports.pages import read_about
+from wsi_assets.reports.wording import read_heatmap
 from wsi_assets.slides.mask import GLASS, HOLE, MASK_LEGEND, TISSUE, TissueMask
 from wsi_assets.slides.slide import Box, Pixels, Slide
 
@@ -176,7 +176,7 @@ class HeatLayer:
 
     @cached_property
     def about(self) -> Json:
-        return read_about(self.heatmap.folder)
+        return read_heatmap(self.heatmap.folder)
 
     def tile(self, tile: Tile) -> Pixels:
         whole = TissueMask(np.full((1, 1), TISSUE, np.uint8), tile.box, (), 0)

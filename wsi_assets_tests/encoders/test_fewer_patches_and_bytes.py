@@ -17,7 +17,7 @@ from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.plan.study import Plan, with_needs
 from wsi_assets.pipeline.shared.applying import scored_slide
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.reports.pages import note_on
+from wsi_assets.reports.wording import heatmap_note
 from wsi_assets.slides.mask import TISSUE
 from wsi_assets.slides.patches import PatchBag, spread_sample
 from wsi_assets_tests.support.studies import SLIDE_STUDY, StudyFolder, make_bag_study, write_slide
@@ -104,7 +104,7 @@ def test_a_model_of_small_half_bags_treats_scans_alike(slide_study):
             scored_px = grid.corners(axis)[np.isfinite(grid.values).any(axis=axis)]
             assert scored_px.min() - 128 < tissue_px.min() < tissue_px.max() < scored_px.max() + 384
         assert len(sample) == 3
-    assert "from a sample of 3 of its" in note_on(about | {"kind": heat.kind, "method": heat.method})
+    assert "from a sample of 3 of its" in heatmap_note(about | {"kind": heat.kind, "method": heat.method})
     assert "are samples" in slide_study("export", "--features", "main", slide_study / "exported").err
 
     study = wsi_assets.open_study(slide_study.folder)

@@ -1,29 +1,30 @@
 import numpy as np
 import pytest
 from defusedxml import ElementTree
+from PIL import Image
 
-from wsi_assets.evaluation.metrics import Predictions
-from wsi_assets.evaluation.plots import save_overview
-from wsi_assets.reports.charts import Axis, Chart, as_plotly
-from wsi_assets.reports.paper_figures import save_chart
+from wsi_assets.reports.charts import series
+from wsi_assets.reports.figures import confusion, roc
+from wsi_assets.reports.printing import print_figures
 
 CLASSES = [f"a rather long name of class {number}" for number in range(50)]
+PREDICTIONS = [
+    {"fold": None, "label": label, "predicted": CLASSES[own.argmax()], "probabilities": own}
+    for label, own in zip(CLASSES * 2, np.random.default_rng(0).dirichlet(np.ones(50), 100), strict=True)
+]
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout not applied")
 
 
 def test_fifty_classes_do_not_collapse_the_overview(tmp_path):
-    probabilities = np.random.default_rng(0).dirichlet(np.ones(50), 100)
-    tested = Predictions(CLASSES, list(map(str, range(100))), CLASSES * 2, probabilities)
-    save_overview([tested], [], tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").exists()
+    charts = [roc(PREDICTIONS, CLASSES, "", CLASSES), confusion(PREDICTIONS, CLASSES, "")]
+    print_figures([chart.figure for chart in charts], tmp_path / "plot.png", dpi=110)
+    assert Image.open(tmp_path / "plot.png").width > 1000
 
 
 def test_fifty_classes_get_room_and_no_legend(tmp_path):
     points = [{"series": name, "x": at, "y": at} for at, name in enumerate(CLASSES)]
-    scatter = as_plotly(Chart(title="", mark="points", x=Axis("x"), y=Axis("y"), rows=points, classes=CLASSES))
-    assert not any(trace["showlegend"] for trace in scatter["data"])
-    axis, cells = Axis("class", categories=CLASSES), [{"x": name, "y": name, "count": 1} for name in CLASSES]
-    matrix = Chart(title="", mark="matrix", x=axis, y=axis, rows=cells)
-    assert as_plotly(matrix)["layout"]["height"] > 50 * 16
-    save_chart(matrix, tmp_path / "matrix")
+    assert not any(trace["showlegend"] for trace in series(points, "markers", classes=CLASSES))
+    matrix = confusion(PREDICTIONS, CLASSES, "").figure
+    assert matrix["layout"]["height"] > 50 * 16
+    print_figures([matrix], tmp_path / "matrix.svg")
     assert float(ElementTree.parse(tmp_path / "matrix.svg").getroot().get("width")[:-2]) > 500

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 import polars as pl
 
@@ -97,6 +97,7 @@ class MetricsStage(Stage[MetricsSummary]):
         import torch
 
         from wsi_assets.models.aggregator import load_model
+        from wsi_assets.pipeline.shared.overview import draw_overview
         from wsi_assets.pipeline.shared.predicting import CrossFitted, fit_trust, judge_trust, predict
         from wsi_assets.pipeline.shared.result_tables import ResultTables
         from wsi_assets.scoring.trust import Trust
@@ -143,15 +144,15 @@ class MetricsStage(Stage[MetricsSummary]):
         further = {"word_counts": predicted.word_counts, "covariate_effects": effects}
         sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())
         write_tables(draft.folder, {**further, **judge_trust(trust, external, objective.classes, sent)})
+        draw_overview(draft.folder, objective, self.recipe.unit, [fold.file(CURVES) for fold in self.checkpoints])
         mean, sd = tested_over_folds(draft.folder, objective, self.recipe.unit)
         return MetricsSummary(metric=objective.metric, test_mean=mean, test_sd=sd, folds=len(self.folds))
 
     def _write_classes(self, tables: "ResultTables") -> Calibration:
-        from wsi_assets.evaluation.plots import save_overview
         from wsi_assets.pipeline.shared.predicting import calibrate, in_part
 
         thresholds = tables.write_thresholds(self.operating_point)
-        save_overview(tables.write_classes(thresholds), self._curves(), tables.draft.folder / "plot.png")
+        tables.write_classes(thresholds)
         tested, validated = (in_part((own.slides for own in tables.predicted), part) for part in ("test", "val"))
         calibration = calibrate(tables.objective, tested, self.coverage, validated=validated, folds=len(self.folds))
         return replace(calibration, thresholds=thresholds)
@@ -161,18 +162,13 @@ class MetricsStage(Stage[MetricsSummary]):
 
         Its intervals and risk groups come from all patients, each as predicted by a network that never saw them.
         """
-        from wsi_assets.evaluation.plots import save_outcome_overview
         from wsi_assets.pipeline.shared.predicting import calibrate, in_part
 
         training = [own.predictions(tables.objective, self.covariates) for own in cross_fitted]
-        tested = tables.write_outcomes(training, unit=self.recipe.unit, coverage=self.coverage)
-        save_outcome_overview(tested, self._curves(), tables.draft.folder / "plot.png")
+        tables.write_outcomes(training, unit=self.recipe.unit, coverage=self.coverage)
         # The tested come last, so that the sheet's label counts and not a reviewer's.
         unseen = in_part(training, "train") + in_part((own.bags for own in tables.predicted), "test")
         return calibrate(tables.objective, unseen, self.coverage)
-
-    def _curves(self) -> list[dict[str, list[Any]]]:
-        return [pl.read_parquet(fold.file(CURVES), glob=False).to_dict(as_series=False) for fold in self.checkpoints]
 
 
 def _without(inputs: pl.DataFrame, unpredicted: Mapping[tuple[str, str], str], draft: Draft) -> pl.DataFrame:

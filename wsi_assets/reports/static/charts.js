@@ -1,5 +1,19 @@
-// Each .chart holds its figure as JSON.
+// Each .chart holds its figure as JSON. None can be dragged or zoomed, so that a swipe across one scrolls the page.
+const axis = { automargin: true, zeroline: false, fixedrange: true, title: { standoff: 6 } };
+const template = {
+  data: { scatter: [{ cliponaxis: false }] },
+  layout: {
+    xaxis: axis,
+    yaxis: axis,
+    margin: { t: 10, r: 15, b: 45, l: 55 },
+    font: { family: "system-ui" },
+    legend: { orientation: "h", yanchor: "bottom", y: 1.02 },
+    showlegend: true,
+    dragmode: false,
+  },
+};
 for (const chart of document.querySelectorAll(".chart")) {
   const { data, layout } = JSON.parse(chart.firstElementChild.textContent);
-  Plotly.newPlot(chart, data, layout, { responsive: true, displayModeBar: false });
+  const height = Math.max(layout.height ?? 0, 340);
+  Plotly.newPlot(chart, data, { ...layout, template, height }, { responsive: true, displayModeBar: false });
 }

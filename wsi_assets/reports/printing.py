@@ -1,0 +1,197 @@
+"""Print Plotly figures to SVG, PDF or PNG. Plotly's own export needs a browser, so Matplotlib draws them.
+
+This knows no chart of ours: only scatter and heatmap traces, and a layout's axes, shapes, annotations and images.
+"""
+
+from collections.abc import Sequence
+from html import unescape
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.patches import Rectangle
+from PIL import Image
+
+from wsi_assets.reports.charts import DASHES, SYMBOLS, Json
+
+_PT_PER_PX = 7 / 12
+"""Plotly's 12-pixel text is printed at 7 points, and all else in proportion."""
+_PX_PER_MM = 72 / 25.4 / _PT_PER_PX
+COLUMN_PX, _TWO_COLUMNS_PX, LINE_PX = 89 * _PX_PER_MM, 183 * _PX_PER_MM, 15
+_MOST_CATEGORIES_IN_A_COLUMN, _LONGEST_CATEGORY = 20, 30
+_MARKERS = dict(zip(SYMBOLS, "oDs^PX*vp", strict=True)) | {"line-ns": "|"}
+_LINES = dict(zip(DASHES, ("-", "--", "-.", ":"), strict=True))
+_STYLE: Any = {
+    "font.size": 12 * _PT_PER_PX,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # Journals refuse Type 3.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "",
+    "text.parse_math": False,  # A class may be called "$5".
+}
+_UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+
+
+def print_figures(figures: Sequence[Json], *paths: Path, footnote: str = "", dpi: int = 600) -> None:
+    """Print them side by side, each as wide as a journal's column. The same figures give the same files."""
+    widths, heights = zip(*(_size_px(figure["layout"]) for figure in figures), strict=True)
+    footnote = fill(footnote, 70 * len(figures))
+    size_px = np.array([sum(widths), max(heights) + LINE_PX * len(footnote.splitlines())])
+    with rc_context(_STYLE):
+        page = Figure(figsize=tuple(size_px * _PT_PER_PX / 72), layout="constrained")
+        panels = page.subfigures(1, len(figures), width_ratios=widths, squeeze=False)
+        for panel, figure in zip(panels.flat, figures, strict=True):
+            _draw(panel, figure["data"], figure["layout"])
+        if footnote:
+            page.supxlabel(footnote, x=0.01, ha="left", fontsize="small")
+        for path in paths:
+            page.savefig(path, dpi=dpi, metadata=_UNDATED.get(path.suffix))
+
+
+def _size_px(layout: Json) -> tuple[float, float]:
+    if len(_categories(layout["xaxis"])) > _MOST_CATEGORIES_IN_A_COLUMN:
+        return _TWO_COLUMNS_PX, 0.9 * _TWO_COLUMNS_PX
+    wrapped_lines = sum(name.count("\n") for name in _categories(layout["yaxis"]))
+    return COLUMN_PX, layout.get("height", 0.9 * COLUMN_PX) + LINE_PX * wrapped_lines
+
+
+def _draw(panel: SubFigure, traces: Sequence[Json], layout: Json) -> None:
+    axes, named = panel.subplots(), {}
+    for image in layout.get("images", ()):
+        with Image.open(image["source"]) as picture:
+            left, top = image["x"], image["y"]
+            axes.imshow(picture, extent=(left, left + image["sizex"], top + image["sizey"], top))
+    for shape in layout.get("shapes", ()):
+        _draw_shape(axes, shape)
+    if layout.get("coloraxis", {}).get("showscale"):
+        _draw_colour_bar(panel, axes, layout["coloraxis"])
+    for trace in traces:
+        if trace.get("type") == "heatmap":
+            _draw_cells(axes, trace, layout["coloraxis"])
+            continue
+        handle = _draw_scatter(axes, trace, layout)
+        if trace["showlegend"]:
+            named[fill(_plain(trace["name"]), 60)] = handle
+    if named:
+        columns = 1 if max(map(len, named)) > 20 else min(len(named), 3)
+        title = _title(layout.get("legend", {}))
+        panel.legend(named.values(), named.keys(), loc="outside upper center", ncols=columns, title=title)
+    for annotation in layout.get("annotations", ()):
+        _draw_annotation(axes, annotation)
+    _draw_axis(axes.xaxis, layout["xaxis"])
+    _draw_axis(axes.yaxis, layout["yaxis"])
+    axes.set(xlim=layout["xaxis"].get("range"), ylim=layout["yaxis"].get("range"))
+    if layout["yaxis"].get("autorange") == "reversed":
+        axes.set_ylim(len(layout["yaxis"]["categoryarray"]) - 0.5, -0.5)
+    axes.axison = layout["xaxis"].get("visible", True)
+
+
+def _draw_scatter(axes: Axes, trace: Json, layout: Json) -> Any:
+    marker, line = trace["marker"], trace.get("line", {})
+    is_hollow = marker["symbol"].endswith("-open")
+    errors: Json = {
+        f"{along}err": np.array([bars["arrayminus"], bars["array"]], float)
+        for along in "xy"
+        if (bars := trace.get(f"error_{along}"))
+    }
+    return axes.errorbar(
+        _positions(trace["x"], layout["xaxis"]),
+        _positions(trace["y"], layout["yaxis"]),
+        **errors,
+        color=marker["color"],
+        alpha=trace.get("opacity"),
+        linewidth=line.get("width", 1) * _PT_PER_PX,
+        linestyle=_LINES[line["dash"]] if "lines" in trace["mode"] else "",
+        drawstyle="steps-post" if line.get("shape") == "hv" else "default",
+        marker=_MARKERS[marker["symbol"].removesuffix("-open")] if "markers" in trace["mode"] else "",
+        markersize=marker["size"] * _PT_PER_PX,
+        markeredgewidth=0.5 if is_hollow else 0,
+        fillstyle="none" if is_hollow else "full",
+        clip_on=False,
+    )
+
+
+def _draw_colour_bar(panel: SubFigure, axes: Axes, scale: Json) -> None:
+    colours = ScalarMappable(Normalize(scale["cmin"], scale["cmax"]), _colour_map(scale))
+    side = "bottom" if scale["colorbar"].get("orientation") == "h" else "right"
+    panel.colorbar(colours, ax=axes, location=side, label=_title(scale["colorbar"]), aspect=30, pad=0.03)
+
+
+def _colour_map(scale: Json) -> LinearSegmentedColormap:
+    return LinearSegmentedColormap.from_list("", scale["colorscale"])
+
+
+def _draw_cells(axes: Axes, trace: Json, scale: Json) -> None:
+    values, top = np.array(trace["z"]), scale["cmax"]
+    axes.pcolormesh(
+        range(len(trace["x"])), range(len(trace["y"])), values, cmap=_colour_map(scale), vmin=scale["cmin"], vmax=top
+    )
+    axes.spines[:].set_visible(False)
+    for (row, column), value in np.ndenumerate(values) if "texttemplate" in trace else ():
+        axes.text(column, row, str(value), ha="center", va="center", c="w" if value > top / 2 else "k")
+
+
+def _draw_shape(axes: Axes, shape: Json) -> None:
+    x0, y0, x1, y1, line = (shape[name] for name in ("x0", "y0", "x1", "y1", "line"))
+    style = {"linewidth": line["width"] * _PT_PER_PX, "linestyle": _LINES[line.get("dash", "solid")], "clip_on": False}
+    if shape["type"] == "line":
+        axes.plot([x0, x1], [y0, y1], color=line["color"], **style)
+    else:
+        inside = shape.get("fillcolor", "none")
+        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, edgecolor=line["color"], facecolor=inside, **style))
+
+
+def _draw_annotation(axes: Axes, annotation: Json) -> None:
+    point, font = (annotation["x"], annotation["y"]), annotation.get("font", {})
+    if annotation["showarrow"]:
+        arrow = {"arrowstyle": "-|>", "color": "black", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
+        axes.annotate("", point, (annotation["ax"], annotation["ay"]), arrowprops=arrow)
+        return
+    across, up = ("axes fraction" if annotation.get(name) == "paper" else "data" for name in ("xref", "yref"))
+    axes.annotate(
+        _plain(annotation["text"]),
+        point,
+        (annotation.get("xshift", 0) * _PT_PER_PX, annotation.get("yshift", 0) * _PT_PER_PX),
+        xycoords=(across, up),
+        textcoords="offset points",
+        ha=annotation.get("xanchor", "center"),
+        va=annotation["yanchor"],
+        color=font.get("color"),
+        weight=font.get("weight"),
+        bbox={"facecolor": annotation.get("bgcolor", "none"), "linewidth": 0, "pad": 0.8},
+    )
+
+
+def _draw_axis(axis: Axis, settings: Json) -> None:
+    axis.set_label_text(_title(settings))
+    if "tickvals" in settings:
+        axis.set_ticks(settings["tickvals"])
+    if names := _categories(settings):
+        is_crowded = axis is axis.axes.xaxis and len(names) * max(map(len, names)) > 40
+        axis.set_ticks(range(len(names)), names, rotation=90 if is_crowded else 0)
+
+
+def _positions(values: Sequence[object], axis: Json) -> np.ndarray:
+    return np.array(list(map(axis["categoryarray"].index, values)) if "categoryarray" in axis else values, float)
+
+
+def _categories(axis: Json) -> list[str]:
+    return [fill(_plain(name), _LONGEST_CATEGORY) for name in axis.get("categoryarray", ())]
+
+
+def _title(settings: Json) -> str:
+    return fill(_plain(settings.get("title", {}).get("text", "")), 55)
+
+
+def _plain(markup: str) -> str:
+    return unescape(markup.replace("<br>", "\n"))
