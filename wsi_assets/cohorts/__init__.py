@@ -1,1 +1,1 @@
-"""From label sheets to the slides, classes and patient-level splits of an experiment; and feature bags."""
+"""From label sheets to the slides, classes and patient-level splits of an experiment."""

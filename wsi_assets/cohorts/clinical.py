@@ -47,6 +47,12 @@ def read_numbers(rows: Iterable[SheetRow], column: str, *, remedy: str = "") -> 
     return numbers_among(cells, column, remedy=remedy)
 
 
+def read_measurements(cohorts: Iterable[Sequence[SheetRow]], column: str) -> dict[str, float]:
+    """Read a covariate or a subgroup that seems to hold numbers. Each cohort may have its own decimal mark."""
+    remedy = f' If it holds categories, set categorical = ["{column}"].'
+    return {text: number for rows in cohorts for text, number in read_numbers(rows, column, remedy=remedy).items()}
+
+
 def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") -> dict[str, float]:
     """`cells` is keyed by the name of each row. The whole column decides what a comma or a point means."""
 
@@ -58,7 +64,8 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
     not_numbers = f"cannot be read as a number. Correct that, or list that text under the cohort's `missing`.{remedy}"
     refuse(lambda text: not looks_like_a_number(text), not_numbers)
     texts = {text: _with_minus(text) for text in cells.values()}
-    if (mark := _decimal_mark(set(texts.values()))) is None:
+    mark = _decimal_mark(set(texts.values()))
+    if mark is None:
         fault = "could hold decimals or thousands. Save numbers with no mark for thousands, or with four decimals."
         refuse(lambda text: {".", ","} & set(text), fault)
     numbers = {text: _parsed(own, mark or ".") for text, own in texts.items()}
@@ -126,7 +133,8 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
         raise StudyError(f"positive names the event, such as death, and '{positive}' is its absence. Name the other.")
     if positive is None and counts.keys() <= _HAPPENED | _CENSORED:
         happened = {slide_id: plain(text) in _HAPPENED for slide_id, text in cells.items()}
-        if why := not counts.keys() <= _DEAD | _ALIVE and _why_direction_is_unclear(rows, column, happened):
+        why = None if counts.keys() <= _DEAD | _ALIVE else _why_direction_is_unclear(rows, column, happened)
+        if why:
             yes, no = (min(counts.keys() & own - _DEAD - _ALIVE, default=usual) for own, usual in _USUAL_CODES)
             raise Doubt.CENSORSHIP.refusal(
                 f"Column '{column}' may be read either way round: {why}. Name the value that means that the event "
@@ -161,11 +169,10 @@ def _why_direction_is_unclear(rows: Sequence[SheetRow], column: str, happened: M
     return next((f"column '{other}' says the opposite" for other in opposed), None)
 
 
-# Read clinical covariates from a sheet. Each is a number or a category, and any value may be missing.
-
-
 @dataclass(frozen=True)
 class Covariates:
+    """Each is a number or a category, and any value may be missing."""
+
     columns: tuple[str, ...]
     numbers: Mapping[str, Mapping[str, float]]
     """For each numeric column, the number that each of its texts stands for."""
@@ -189,9 +196,7 @@ def read_covariates(
         if not texts:
             raise StudyError(f"The covariate '{column}' has no value in these rows. Remove it from covariates.")
         if column not in categorical and sum(map(looks_like_a_number, texts)) > len(texts) / 2:
-            remedy = f' If it holds categories, set categorical = ["{column}"].'
-            read = (read_numbers(rows, column, remedy=remedy) for rows in cohorts)
-            numbers[column] = {text: number for own in read for text, number in own.items()}
+            numbers[column] = read_measurements(cohorts, column)
         elif (count := len(set(map(plain, texts)))) > _MOST_CATEGORIES:
             raise StudyError(
                 f"The covariate '{column}' has {count} different values, such as '{texts[0]}', and the limit for "

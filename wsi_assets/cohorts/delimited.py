@@ -14,51 +14,9 @@ from typing import Any, NamedTuple
 
 from wsi_assets.errors import StudyError, suggest
 
-_MAX_UNPACKED_BYTES = 200 << 20
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
 _MAX_BYTES = 200 << 20
-
-
-def worksheets_as_csv(path: Path) -> dict[str, str]:
-    """Return the visible worksheets by name. A formula gives its saved result."""
-    import openpyxl  # Slow, and most sheets are text.
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MAX_UNPACKED_BYTES:
-                limit = _MAX_UNPACKED_BYTES >> 20
-                raise StudyError(f"{path} unpacks to over the limit of {limit} MB. Keep only the columns you need.")
-        with (
-            warnings.catch_warnings(action="ignore"),  # Of styles and extensions that do not matter here.
-            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
-        ):
-            return {sheet.title: _as_csv(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        detail = str(error.__cause__ or error)[:200]
-        raise StudyError(f"{path} is not a workbook that can be read ({detail}). Save it again as .xlsx.") from None
-
-
-def _as_csv(sheet: Any) -> str:
-    sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be lost.
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_shown, row) for row in sheet.iter_rows())
-    return text.getvalue()
-
-
-def _shown(cell: Any) -> str:
-    match cell.value:
-        case None:
-            return ""
-        case bool(flag):
-            return str(flag).upper()
-        case int(number) | float(number) if number == int(number):
-            padded = re.fullmatch("0+", cell.number_format)  # 7 in the format 000 is the id 007.
-            return str(int(number)).zfill(len(padded[0]) if padded else 0)
-        case datetime() as moment:
-            return str(moment).removesuffix(" 00:00:00")
-        case value:
-            return " ".join(str(value).splitlines())
 
 
 class AbsentColumnError(StudyError):
@@ -121,19 +79,6 @@ def _read_text(path: Path, wanted: set[str]) -> str:
         raise StudyError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def _worksheet_with(path: Path, wanted: set[str]) -> str:
-
-    sheets = worksheets_as_csv(path)
-
-    def has_header(text: str) -> bool:
-        rows = islice(csv.reader(io.StringIO(text)), _HEADER_WITHIN_ROWS)
-        return any(wanted <= set(map(column_key, row)) for row in rows)
-
-    if len(fitting := [name for name, text in sheets.items() if has_header(text)]) > 1:
-        raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
-    return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
-
-
 def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, list[str]]:
     lines = text.split("\n", _HEADER_WITHIN_ROWS)[:_HEADER_WITHIN_ROWS]
     candidates = [
@@ -151,3 +96,53 @@ def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, l
     if repeated := sorted({column for column in named if named.count(column) > 1}):
         raise StudyError(f"{path} has two columns named '{repeated[0]}'. Rename one.")
     return best
+
+
+def _worksheet_with(path: Path, wanted: set[str]) -> str:
+    """Return as CSV the visible worksheet that has these columns. A formula gives its saved result."""
+    import openpyxl  # Slow, and most sheets are text.
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
+                limit = _MAX_BYTES >> 20
+                raise StudyError(f"{path} unpacks to over the limit of {limit} MB. Keep only the columns you need.")
+        with (
+            warnings.catch_warnings(action="ignore"),  # Of styles and extensions that do not matter here.
+            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+        ):
+            sheets = {sheet.title: _as_csv(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        detail = str(error.__cause__ or error)[:200]
+        raise StudyError(f"{path} is not a workbook that can be read ({detail}). Save it again as .xlsx.") from None
+
+    def has_header(text: str) -> bool:
+        rows = islice(csv.reader(io.StringIO(text)), _HEADER_WITHIN_ROWS)
+        return any(wanted <= set(map(column_key, row)) for row in rows)
+
+    fitting = [name for name, text in sheets.items() if has_header(text)]
+    if len(fitting) > 1:
+        raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
+    return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
+
+
+def _as_csv(sheet: Any) -> str:
+    sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be lost.
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_shown, row) for row in sheet.iter_rows())
+    return text.getvalue()
+
+
+def _shown(cell: Any) -> str:
+    match cell.value:
+        case None:
+            return ""
+        case bool(flag):
+            return str(flag).upper()
+        case int(number) | float(number) if number == int(number):
+            padded = re.fullmatch("0+", cell.number_format)  # 7 in the format 000 is the id 007.
+            return str(int(number)).zfill(len(padded[0]) if padded else 0)
+        case datetime() as moment:
+            return str(moment).removesuffix(" 00:00:00")
+        case value:
+            return " ".join(str(value).splitlines())

@@ -34,21 +34,19 @@ def twin_patients(rows: Collection[SheetRow]) -> list[list[str]]:
             holders[alias].add(row.case_id)
     for patient in {row.case_id for row in rows}:
         # 12-345 may be 12345, but is not 123-45.
-        if (unbroken := skeleton("".join(filter(str.isalnum, patient)))) in holders:
+        unbroken = skeleton("".join(filter(str.isalnum, patient)))
+        if unbroken in holders:
             holders[unbroken].add(patient)
     return sorted(map(list, {tuple(sorted(group)) for group in holders.values() if len(group) > 1}))
 
 
-def doubts_of_twins(twins: Collection[list[str]]) -> Iterator[Note]:
+def doubts_of_ids(twins: Collection[list[str]], case_ids: Collection[str]) -> Iterator[Note]:
     if twins:
         yield (
             Doubt.TWIN_PATIENTS,
             f"The patients {quoted(twins)} may be one person, by their ids or their slides' barcodes, and could then "
             "be on both sides of a split. Give each person one id.",
         )
-
-
-def doubts_of_ids(case_ids: Collection[str]) -> Iterator[Note]:
     if found := sorted(filter(is_placeholder, case_ids)):
         yield (
             Doubt.PLACEHOLDER_ID,
@@ -64,12 +62,11 @@ def doubts_of_ids(case_ids: Collection[str]) -> Iterator[Note]:
 
 
 class Shortcut(NamedTuple):
-    column: str
     balanced_accuracy: float
     chance: float
 
 
-def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
+def find_shortcut(patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
     """Guess each patient's label from the others that share their value. `patients` holds (value, label)."""
     sizes = Counter(label for _, label in patients)
     holders: dict[str | None, Counter[str]] = defaultdict(Counter)
@@ -90,18 +87,14 @@ def find_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Sh
     accuracy = sum(right[label] / size for label, size in sizes.items()) * chance
     error = chance * sum(chance * (1 - chance) / size for size in sizes.values()) ** 0.5
     clear = accuracy - chance >= max(_LEAST_GAIN * (1 - chance), _STANDARD_ERRORS * error)
-    return Shortcut(column, accuracy, chance) if clear else None
+    return Shortcut(accuracy, chance) if clear else None
 
 
-def find_site_shortcut(column: str, patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
+def find_site_shortcut(patients: Sequence[tuple[str | None, str]]) -> Shortcut | None:
     """As `find_shortcut`, but sites that each hold one label count even among too few patients to be sure."""
     sites, labels = ({pair[side] for pair in patients} for side in (0, 1))
     is_pure = len(labels) > 1 and len(set(patients)) == len(sites) <= len(patients) / 2
-    return find_shortcut(column, patients) or (Shortcut(column, 1, 1 / len(labels)) if is_pure else None)
-
-
-def gives_label_away(patients: Sequence[tuple[str | None, str]]) -> bool:
-    return len({label for _, label in patients}) > 1 and find_site_shortcut("", patients) is not None
+    return find_shortcut(patients) or (Shortcut(1, 1 / len(labels)) if is_pure else None)
 
 
 def names_a_site(column: str) -> bool:

@@ -31,7 +31,8 @@ _BARCODE = re.compile(
 
 def barcode_in(id_: str) -> str | None:
     """Return the patient that a slide's, sample's or patient's barcode names."""
-    return "-".join(filter(None, found.groups())).upper() if (found := _BARCODE.search(id_)) else None
+    found = _BARCODE.search(id_)
+    return "-".join(filter(None, found.groups())).upper() if found else None
 
 
 def patient_of(case_id: str) -> str:
@@ -128,7 +129,8 @@ def _as_it_looks(value: str) -> str:
 
 @lru_cache(maxsize=1 << 17)  # Every cohort and experiment asks about the same patients.
 def as_number(value: str) -> Hashable:
-    found = _ENDS_IN_NUMBER.fullmatch(text := plain(value))
+    text = plain(value)
+    found = _ENDS_IN_NUMBER.fullmatch(text)
     if _THOUSANDS.fullmatch(text):
         return "", Decimal(text.replace(",", ""))
     return (found[1], Decimal(found[2].replace(",", "."))) if found else text

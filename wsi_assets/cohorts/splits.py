@@ -1,4 +1,7 @@
-"""Divide patients into train, val and test, class by class, or read CLAM's split files."""
+"""Divide patients into train, val and test, class by class, or read CLAM's split files.
+
+Patients are taken in the order of a hash of their id, so a cohort that grows moves few of them.
+"""
 
 import math
 import re
@@ -21,11 +24,7 @@ _MOST_LEFT_OUT = 100
 Units = dict[str, Counter[str]]
 """What moves as a whole, a patient or a group of them, with its patients per class."""
 _PARTS: tuple[Part, ...] = ("train", "val", "test")
-_NAME = re.compile(r"splits_(\d+)(_bool)?\.csv", re.IGNORECASE)
-
-
-# Divide patients into train, val and test, class by class. Patients are taken in the order of a hash of their id, so a
-# cohort that grows moves few of them.
+_SPLIT_FILE = re.compile(r"splits_(\d+)(_bool)?\.csv", re.IGNORECASE)
 
 
 def split_patients(
@@ -102,16 +101,13 @@ def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mapping[str, str]) -> list[dict[str, Part]]:
-    """Test on each group in turn.
-
-    Validation draws patients from all other groups: a whole group would cost too many.
-    """
-    if not 2 <= len(names := sorted(set(groups.values()))) <= _MOST_LEFT_OUT:
+    """Test on each group in turn. Validation draws patients from all others: a whole group would cost too many."""
+    names = sorted(set(groups.values()))
+    if not 2 <= len(names) <= _MOST_LEFT_OUT:
+        remedy = ' Use scheme = "kfold", which holds several out at once.' if len(names) > 1 else ""
         raise StudyError(
             f"leave_one_out needs from 2 to {_MOST_LEFT_OUT} values of {splits.group_by}, and there "
-            f"{agreeing(len(names), 'is', 'are')} {len(names)}."
-            + ' Use scheme = "kfold", which holds several out at once.'
-            * (len(names) > 1)
+            f"{agreeing(len(names), 'is', 'are')} {len(names)}.{remedy}"
         )
     folds = []
     for name in names:
@@ -185,13 +181,13 @@ def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[
     """Return each slide's part in each fold. `patient_of` holds every slide of the cohort."""
     files: dict[int, Path] = {}
     for path in sorted(folder.glob("*")):
-        if named := _NAME.fullmatch(path.name):
+        if named := _SPLIT_FILE.fullmatch(path.name):
             files.setdefault(int(named[1]), path)  # The list form sorts before its `_bool` twin.
     if not files:
         raise StudyError(f"{folder} holds no splits_0.csv. Correct splits.folder.")
     if absent := [fold for fold in range(len(files)) if fold not in files]:
         raise StudyError(f"{folder} has no splits_{absent[0]}.csv. Number the files from 0, without gaps.")
-    return [_checked(files[fold], _read_pairs(files[fold]), patient_of) for fold in range(len(files))]
+    return [_read_fold(files[fold], patient_of) for fold in range(len(files))]
 
 
 def _read_pairs(path: Path) -> list[tuple[str, Part]]:
@@ -204,8 +200,8 @@ def _read_pairs(path: Path) -> list[tuple[str, Part]]:
     return [(cells[part], part) for _, cells in rows for part in parts if cells[part]]
 
 
-def _checked(path: Path, pairs: list[tuple[str, Part]], patient_of: Mapping[str, str]) -> dict[str, Part]:
-    pairs = [(without_suffix(slide_id), part) for slide_id, part in pairs]
+def _read_fold(path: Path, patient_of: Mapping[str, str]) -> dict[str, Part]:
+    pairs = [(without_suffix(slide_id), part) for slide_id, part in _read_pairs(path)]
     faults = []
     known = [(patient_of[slide_id], part) for slide_id, part in pairs if slide_id in patient_of]
     if shared := patients_on_both_sides(known):

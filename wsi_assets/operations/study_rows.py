@@ -20,8 +20,7 @@ from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import SelectionStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import shared_with_training
-from wsi_assets.pipeline.plan.designs import Design
-from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.designs import Design, Reviewed
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.shared.stored_predictions import PLACE, judged, pooled_over_folds, read_predictions
 from wsi_assets.serving.live_study import LiveStudy
@@ -80,7 +79,8 @@ class Marks:
 def reviewed_metric_rows(plan: Plan, made: Iterable[Task]) -> Iterator[Row]:
     for task in made if plan.reviews.standing else ():
         if isinstance(task.stage, MetricsStage | SelectionStage):
-            reviewed = Reviewed(design := plan.design(task.subject))
+            design = plan.design(task.subject)
+            reviewed = design.reviewed
             if reviewed.corrected or reviewed.unfit:
                 whose = {name: task.columns[name] for name in ("experiment", "seen_patients")}
                 yield from (whose | row for row in _as_reviewed(design, reviewed, task))

@@ -20,7 +20,6 @@ from wsi_assets.pipeline.experiment.annotation_metrics import AnnotationMetricsS
 from wsi_assets.pipeline.plan.cohort_files import as_text, files_by_slide, slide_of
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import shared_with_training
-from wsi_assets.pipeline.plan.reviewed import Reviewed
 from wsi_assets.pipeline.plan.reviews import Review
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
@@ -296,7 +295,7 @@ def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
     design = study.plan.design(name)
-    notes = [*study.plan.doubts(name), *Reviewed(design).doubts()]
+    notes = list(study.plan.doubts(name))
     notes += [note for cohort in design.external for note in shared_with_training(design, cohort)]
     notes += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
     for kind, message in notes:

@@ -14,9 +14,6 @@ from wsi_assets.engine.task import Scope, Task
 _GROUPS = ("slide", "experiment", "scan")
 
 
-# Every stage, found by importing the files of the three groups. Plans, Dagster's graph and SQL all start here.
-
-
 @cache
 def stages() -> dict[str, type[Stage[object]]]:
     """Return them by name, each after those that it depends on."""
@@ -47,7 +44,8 @@ def with_needs(tasks: Iterable[Task], *, unless: Callable[[Task], bool] = lambda
     found: dict[tuple[str, str, str, str], Task] = {}
 
     def visit(task: Task) -> None:
-        if (place := (task.asset, task.partition, task.subject, task.artifact.key)) not in found and not unless(task):
+        place = task.asset, task.partition, task.subject, task.artifact.key
+        if place not in found and not unless(task):
             found[place] = task
             for need in task.needs:
                 visit(need.task)

@@ -7,6 +7,7 @@ told whom a statement concerns, it counts for all. Exported models hold these ha
 import ast
 import sys
 from collections.abc import Collection, Iterator
+from copy import copy
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -157,7 +158,10 @@ def _top_level(module: ast.Module) -> Iterator[ast.stmt]:
     """Yield one import for each name, so that adding a name for one plug-in leaves the others alone."""
     for node in _without_docstring(module.body):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (type(node)(**vars(node) | {"names": [alias]}) for alias in node.names)
+            for alias in node.names:
+                single = copy(node)
+                single.names = [alias]
+                yield single
         elif not (isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"):
             yield node
 

@@ -17,8 +17,8 @@ from wsi_assets.engine.task import Task
 from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import load_segmentation, slug, source_file
-from wsi_assets.pipeline.plan.feature_folders import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.plan.reviews import why_unfit
+from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope

@@ -22,7 +22,7 @@ from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some
 from wsi_assets.machine import AUTO
 from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import as_text, load_preset
-from wsi_assets.pipeline.plan.feature_folders import kind_of, rules_in, scan_scope
+from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope

@@ -12,7 +12,7 @@ from wsi_assets.drafts import Json
 from wsi_assets.engine.layout import prepare
 from wsi_assets.engine.records import signed
 from wsi_assets.errors import StudyError
-from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.designs import Reviewed
 from wsi_assets.pipeline.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.viewer.desk import Desk, NotFoundError, Place, find

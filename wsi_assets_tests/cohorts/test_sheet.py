@@ -71,6 +71,13 @@ def test_a_wrong_sheet_names_its_fault(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "utf-16"])
+def test_a_sheet_in_another_encoding_is_refused_with_the_way_to_save_it(tmp_path, encoding):
+    (tmp_path / "labels.csv").write_text(CLEAN + "3,9,négatif\n", encoding=encoding)
+    with pytest.raises(StudyError, match="Save it as 'CSV UTF-8'"):
+        read_sheet(tmp_path / "labels.csv")
+
+
 def test_combined_cohorts_need_distinct_slides(read):
     with pytest.raises(StudyError, match="id_prefix"):
         combine_sheets({"a": read(CLEAN), "b": read(CLEAN)})

@@ -15,20 +15,20 @@ from wsi_assets_tests.support.designs import planned
 
 def test_a_column_that_gives_the_label_away_is_found():
     patients = [("x", "a")] * 40 + [("x", "b")] * 2 + [("y", "b")] * 18
-    assert find_shortcut("site", patients) == ("site", pytest.approx(0.95), 0.5)
+    assert find_shortcut(patients) == (pytest.approx(0.95), 0.5)
 
 
 @pytest.mark.parametrize("values", [2, 10, 10_000])
 def test_unrelated_columns_raise_few_false_alarms(values):
     rng = np.random.default_rng(0)
     cohorts = [list(zip(rng.integers(values, size=60), rng.choice(list("aab"), 60), strict=True)) for _ in range(100)]
-    assert sum(find_shortcut("age", patients) is not None for patients in cohorts) <= 2
+    assert sum(find_shortcut(patients) is not None for patients in cohorts) <= 2
 
 
 @pytest.mark.real_data
 def test_the_site_gives_away_the_lung_subtype(data):
     rows = read_sheet(data / "tcga-lung/labels.csv").rows
-    assert find_shortcut("site", [(row.get("site"), row.get("label")) for row in rows]).balanced_accuracy > 0.98
+    assert find_shortcut([(row.get("site"), row.get("label")) for row in rows]).balanced_accuracy > 0.98
 
 
 def leave_one_out_accuracy(patients):
@@ -49,13 +49,13 @@ def leave_one_out_accuracy(patients):
 @given(st.lists(st.tuples(st.sampled_from([None, "x", "y"]), st.sampled_from("abcde")), min_size=1, max_size=30))
 def test_the_accuracy_is_that_of_leaving_each_patient_out(patients):
     with patch.multiple("wsi_assets.cohorts.leaks", _LEAST_GAIN=-100, _STANDARD_ERRORS=-100):
-        found = find_shortcut("site", patients)
+        found = find_shortcut(patients)
     assert found.balanced_accuracy == pytest.approx(float(leave_one_out_accuracy(patients)))
 
 
 def test_a_shortcut_is_found_among_500_classes():
     patients = [(str(number % 500 // 2), str(number % 500)) for number in range(10_000)]  # Two classes share a site.
-    assert find_shortcut("site", patients) == ("site", pytest.approx(0.5), 0.002)
+    assert find_shortcut(patients) == (pytest.approx(0.5), 0.002)
 
 
 def warnings_of(folder, columns, splits='splits = { scheme = "monte_carlo" }'):

@@ -12,7 +12,7 @@ from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.engine.task import Planner
 from wsi_assets.operations.opening import open_live_study
-from wsi_assets.pipeline.plan.feature_folders import scan_scope
+from wsi_assets.pipeline.plan.scans import scan_scope
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.registry import stages, with_needs
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage

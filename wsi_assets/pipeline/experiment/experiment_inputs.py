@@ -192,7 +192,7 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             }
             made = [how for _, how, _ in patients]
             for classes in _as_classes([label for *_, label in patients]):
-                if len(set(classes)) > 1 and find_shortcut("", list(zip(made, classes, strict=True))):
+                if len(set(classes)) > 1 and find_shortcut(list(zip(made, classes, strict=True))):
                     leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
                     raise Doubt.FEATURES_GIVE_LABEL.refusal(f"{told} {leak} {remedy}")
         return f"{told} {remedy}"

@@ -23,8 +23,8 @@ from wsi_assets.study.schema import ComputeSettings, Url, is_url
 
 _MAX_SLUG = 100
 _NEVER_PIXELS = {"xml", "json", "geojson", "csv", "txt", "md5", "lock", "part", "ndpa", "qpdata"}
-_SUFFIXES = {".xml", ".geojson", ".json", ".gz", ".zip"}
-_READABLE = re.compile(r"(.+)\.(?:xml|geojson|json)(?:\.gz|\.zip)?", re.IGNORECASE)
+_DRAWN_SUFFIXES = {".xml", ".geojson", ".json", ".gz", ".zip"}
+_DRAWN_NAME = re.compile(r"(.+)\.(?:xml|geojson|json)(?:\.gz|\.zip)?", re.IGNORECASE)
 
 
 def slug(text: str) -> str:
@@ -38,7 +38,7 @@ def as_text(name: str | os.PathLike[str]) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def near_misses(root: Path, absent: Collection[str], listed: Collection[str]) -> dict[str, Usability]:
+def _near_misses(root: Path, absent: Collection[str], listed: Collection[str]) -> dict[str, Usability]:
     """`listed` are the names of the files that can be read."""
     wanted = set(absent)
     found: dict[str, Usability] = {}
@@ -66,12 +66,13 @@ def source_file(kind: Kind, file: KnownFile, index: FileIndex, compute: ComputeS
 
 def slide_of(path: Path) -> str | None:
     """Return the slide that a file is named after, or None if it is in a form that is not read."""
-    return without_suffix(named[1]) if (named := _READABLE.fullmatch(path.name)) else None
+    named = _DRAWN_NAME.fullmatch(path.name)
+    return without_suffix(named[1]) if named else None
 
 
 def files_by_slide(folder: Path) -> dict[str, list[Path]]:
     paths = defaultdict(list)
-    for path in (path for _, own in files_by_folder(folder, _SUFFIXES) for path in own):
+    for path in (path for _, own in files_by_folder(folder, _DRAWN_SUFFIXES) for path in own):
         if name := slide_of(path):
             paths[name].append(path)
     return dict(paths)
@@ -82,11 +83,13 @@ def drawn_files(kind: Kind, folder: Path, index: FileIndex) -> dict[str, SourceF
 
     A file that goes while others stay was deleted. If all go at once, their share is away and they still count.
     """
-    known = index.sources[source := index.folder_source("annotations", folder)]
+    source = index.folder_source("annotations", folder)
+    known = index.sources[source]
     if not (known or folder.is_dir()):
         raise StudyError(f"The folder {folder} does not exist. Correct its path.")
     listed = files_by_slide(folder)
-    index.identify(source, paths := {name: own[0] for name, own in listed.items() if len(own) == 1})
+    paths = {name: own[0] for name, own in listed.items() if len(own) == 1}
+    index.identify(source, paths)
     for name in known.keys() - paths.keys() if listed else ():
         index.forget(source, name)
     return {name: source_file(kind, file, index) for name, file in known.items()}
@@ -159,7 +162,8 @@ def _search(
     listed = index_by_name(within.root, SLIDE_SUFFIXES if for_slides else BAG_SUFFIXES, photos=photos)
     matches, paths = look_up(listed, names), {}
     for name, match in matches.items():
-        if len(files := match.paths if for_slides else finished_bags(match.paths)) > 1:
+        files = match.paths if for_slides else finished_bags(match.paths)
+        if len(files) > 1:
             first, second = map(within.address, files[:2])
             raise StudyError(f"Slide '{name}' is both {first} and {second}. Move or rename one.")
         if files:
@@ -169,7 +173,7 @@ def _search(
     reachable = set(index.identify(source, paths, within))
     reasons = {name: match.doubt for name, match in matches.items() if match.doubt}
     reasons |= dict.fromkeys(paths.keys() - reachable, "Its file cannot be opened. Check its permissions.")
-    doubts = near_misses(within.root, set(names) - {*listed, *paths, *index.sources[source]}, listed)
+    doubts = _near_misses(within.root, set(names) - {*listed, *paths, *index.sources[source]}, listed)
     doubts |= {name: Usability(status=Status.UNREADABLE, reason=reason) for name, reason in reasons.items()}
     misnamed = f"No file can be named as these objects are: {some_of(within.passed_over)}. Rename them."
     return FolderSearch(list(listed), reachable, doubts, misnamed if within.passed_over else None)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.leaks import doubts_of_ids, doubts_of_twins, twin_patients
+from wsi_assets.cohorts.leaks import doubts_of_ids, twin_patients
 from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
 from wsi_assets.doubts import Note
 from wsi_assets.engine.file_index import FileIndex, KnownFile
@@ -88,7 +88,7 @@ class CohortPlan:
         parts = [source.sheet.patients for source in self.sources.values()]
         twins = [group for group in twin_patients(self.sheet.rows) if not any(one >= {*group} for one in parts)]
         as_typed = {patient.removeprefix(self.settings.id_prefix) for patient in self.sheet.patients if not parts}
-        return [*doubts_of_twins(twins), *doubts_of_ids(as_typed)]
+        return list(doubts_of_ids(twins, as_typed))
 
     def require_clear_ids(self) -> None:
         for source in self.sources.values():
@@ -223,7 +223,8 @@ class CohortPlan:
 
     def rows_where(self, condition: str | None) -> list[SheetRow]:
         selected = slides_where(self.sheet, condition) if condition else None
-        if not (rows := [row for row in self.sheet.rows if selected is None or row.slide_id in selected]):
+        rows = [row for row in self.sheet.rows if selected is None or row.slide_id in selected]
+        if not rows:
             raise StudyError(f'where = "{condition}" matches no slide. Values are compared with their case.')
         return rows
 
@@ -268,7 +269,10 @@ class CohortPlan:
         if not self.settings.slides:
             return Located(source_file("bag file", known, self._files, self._study.compute), None)
         usual = self._usual_segmentation
-        segmentation = self._segmentation_of(row) if row.mask_settings else usual
+        try:
+            segmentation = self._segmentation(row.mask_settings) if row.mask_settings else usual
+        except StudyError as error:
+            raise StudyError(f"Slide '{row.slide_id}': {error}") from None
         kind: Kind = "patch folder" if segmentation.precut else "slide file"
         file = source_file(kind, known, self._files, self._study.compute)
         # Patches that were cut elsewhere are taken to be of the study's geometry.
@@ -291,9 +295,3 @@ class CohortPlan:
     def _segmentation(self, own: Mapping[str, str]) -> Segmentation:
         settings = {**self.settings.mask, **own}
         return load_segmentation(str(settings.pop("preset", self.settings.preset)), settings, self._study.folder)
-
-    def _segmentation_of(self, row: SheetRow) -> Segmentation:
-        try:
-            return self._segmentation(row.mask_settings)
-        except StudyError as error:
-            raise StudyError(f"Slide '{row.slide_id}': {error}") from None

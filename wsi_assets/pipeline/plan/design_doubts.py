@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -10,16 +11,15 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import Value
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, gives_label_away, is_twin_of_label, names_a_site
-from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, Sheet, SheetRow
+from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, is_twin_of_label, names_a_site
+from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, SheetRow
 from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.doubts import Doubt, Note
 from wsi_assets.errors import StudyError, counted, some_of
 from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
-from wsi_assets.pipeline.plan.folds import divide, keep_labelled, sites_of
-from wsi_assets.pipeline.plan.reviewed import Reviewed
+from wsi_assets.pipeline.plan.folds import sites_of
 from wsi_assets.recipes import COVARIATES_ONLY, Splits
 
 _FOLDS_TO_TRY = (5, 4, 3, 2)
@@ -33,6 +33,34 @@ class OpenShortcut(NamedTuple):
     chance: float
     advice: str
     is_site: bool
+
+
+def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[Note]:
+    return [
+        *_of_sites(design),
+        *((Doubt.SHORTCUT, explain(shortcut)) for shortcut in shortcuts),
+        *covariate_doubts(design),
+        *_of_left_out(design),
+    ]
+
+
+def marks_of_files(design: Design) -> Iterator[Doubt]:
+    """Yield what the warnings of its cohort, and of the slides that it uses, say of its results."""
+    cohort, used = design.read_as[design.cohort], {row.slide_id for row in design.labelled_rows}
+    yield from (doubt for part in (cohort, *cohort.leaves) for doubt, _ in part.id_doubts)
+    if any(not used.isdisjoint(group) for group in cohort.twins()):
+        yield Doubt.IDENTICAL_CONTENT
+    if any(used & leaf.file_doubts.keys() & leaf.found.keys() for leaf in cohort.leaves):
+        yield Doubt.DOUBTFUL_FILE
+
+
+def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[Note]:
+    """An external cohort rewards recognising the site, too, if it is from the training sites."""
+    own = set(map(skeleton, sites_of(design.cohort.sheet, design.labelled_rows)))
+    shared = sorted(site for site in {*cohort.sheet.sites.values()} if skeleton(site) in own)
+    if cohort is not design.cohort and shared and _site_gives_label_away(design):
+        message = f"The external cohort '{cohort.name}' shares sites with training, where the site predicts the label"
+        yield Doubt.SHARED_EXTERNAL_SITES, f"{message}: {some_of(shared)}."
 
 
 def open_shortcuts(design: Design) -> list[OpenShortcut]:
@@ -49,11 +77,15 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
         if column in passed_over or design.is_no_shortcut(column) or column.startswith(MASK_PREFIX):
             continue
         # Much that a sheet holds foretells an outcome, and rightly so.
-        if (is_site or design.objective.classes) and _is_divided(design, value_of := _values(sheet, column)):
-            find = find_site_shortcut if column == sheet.site_column else find_shortcut
+        if not (is_site or design.objective.classes):
+            continue
+        is_the_site = column == sheet.site_column
+        value_of = sheet.sites if is_the_site else {row.slide_id: row.get(column) or "" for row in sheet.rows}
+        if _is_divided(design, value_of):
             patients = [(value_of.get(row.slide_id), design.strata[patient]) for patient, row in rows.items()]
-            if (shortcut := find(column, patients)) and (is_site or not is_twin_of_label(column, patients)):
-                found.append(OpenShortcut(*shortcut, advice=_advice(design, column), is_site=is_site))
+            shortcut = find_site_shortcut(patients) if is_the_site else find_shortcut(patients)
+            if shortcut and (is_site or not is_twin_of_label(column, patients)):
+                found.append(OpenShortcut(column, *shortcut, advice=_advice(design, column), is_site=is_site))
     return found
 
 
@@ -71,23 +103,16 @@ def explain(shortcut: OpenShortcut) -> str:
 
 def _advice(design: Design, column: str) -> str:
     """Suggest splits that keep the column's values apart, after trying that they can be drawn."""
+    splitter = replace(design.splitter, targets=[design.target])
     for folds in _FOLDS_TO_TRY:
-        splits = Splits(scheme="kfold", folds=folds, group_by=column)
         try:
-            parts = divide(
-                splits, design.cohort.sheet, design.rows, design.objective, [design.target], design.study.folder
-            )
-            keep_labelled(design.settings, design.rows, design.objective, design.target, parts)
+            splitter.keep_labelled(design.target, splitter.divide(Splits(scheme="kfold", folds=folds, group_by=column)))
         except StudyError as error:
             fault = str(error).partition(". ")[0].removesuffix(".")
         else:
             grouped = f'splits = {{ scheme = "kfold", folds = {folds}, group_by = "{column}" }}'
             return f"To measure that, add an experiment with {grouped} and compare."
     return f"No splits can keep its values apart ({fault}), so only an external cohort can measure that."
-
-
-def _values(sheet: Sheet, column: str) -> Mapping[str, str]:
-    return sheet.sites if column == sheet.site_column else {row.slide_id: row.get(column) or "" for row in sheet.rows}
 
 
 def _is_divided(design: Design, value_of: Mapping[str, str]) -> bool:
@@ -156,9 +181,8 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
     terms += sum(max(1, len({value for value in own if isinstance(value, str)}) - 1) for own in by_column)
     stratum_of, counts = dict(zip((row.case_id for row in patients), strata, strict=True)), []
     for parts in design.parts:
-        training = Counter(
-            map(stratum_of.get, {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"})
-        )
+        trained = {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"}
+        training = Counter(map(stratum_of.get, trained))
         counts.append(min(training.values()) if design.objective.classes else training["event"] or training.total())
     if min(counts) < _FEWEST_PER_TERM * terms:
         what = counted(min(counts), "event" if "event" in strata and not design.objective.classes else "patient")
@@ -178,7 +202,7 @@ def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
     few = len(set(numbers)) <= _BINS
     bins = [str(value if few or not isinstance(value, float) else np.searchsorted(edges, value)) for value in values]
     ways = (bins, [str(value is None) for value in values]) if len(set(strata)) > 1 else ()
-    found = (find_shortcut("", list(zip(way, strata, strict=True))) for way in ways)
+    found = (find_shortcut(list(zip(way, strata, strict=True))) for way in ways)
     return any(one and one.balanced_accuracy >= _TELLING for one in found)
 
 
@@ -196,34 +220,6 @@ def _tells_rank(values: Sequence[Value], targets: Floats) -> bool:
         return False
     numbers = np.array([values[at] for at in known], float)
     return bool(abs(spearman_r(targets[known], numbers[:, None], np.ones((1, len(known))))[0]) >= _TELLING)
-
-
-def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[Note]:
-    return [
-        *_of_sites(design),
-        *((Doubt.SHORTCUT, explain(shortcut)) for shortcut in shortcuts),
-        *covariate_doubts(design),
-        *_of_left_out(design),
-    ]
-
-
-def marks_of_files(design: Design) -> Iterator[Doubt]:
-    """Yield what the warnings of its cohort, and of the slides that it uses, say of its results."""
-    cohort, used = design.read_as[design.cohort], {row.slide_id for row in design.labelled_rows}
-    yield from (doubt for part in (cohort, *cohort.leaves) for doubt, _ in part.id_doubts)
-    if any(not used.isdisjoint(group) for group in cohort.twins()):
-        yield Doubt.IDENTICAL_CONTENT
-    if any(used & leaf.file_doubts.keys() & leaf.found.keys() for leaf in cohort.leaves):
-        yield Doubt.DOUBTFUL_FILE
-
-
-def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[Note]:
-    """An external cohort rewards recognising the site, too, if it is from the training sites."""
-    own = set(map(skeleton, sites_of(design.cohort.sheet, design.labelled_rows)))
-    shared = sorted(site for site in {*cohort.sheet.sites.values()} if skeleton(site) in own)
-    if cohort is not design.cohort and shared and _site_gives_label_away(design):
-        message = f"The external cohort '{cohort.name}' shares sites with training, where the site predicts the label"
-        yield Doubt.SHARED_EXTERNAL_SITES, f"{message}: {some_of(shared)}."
 
 
 def _of_sites(design: Design) -> Iterator[Note]:
@@ -250,11 +246,12 @@ def _site_gives_label_away(design: Design) -> bool:
     if design.is_no_shortcut(str(sheet.site_column)) or sheet.site_column in design.target.columns:
         return False
     site_of = {row.case_id: sheet.sites.get(row.slide_id) for row in design.labelled_rows}
-    return gives_label_away([(site_of[patient], stratum) for patient, stratum in design.strata.items()])
+    patients = [(site_of[patient], stratum) for patient, stratum in design.strata.items()]
+    return len(set(design.strata.values())) > 1 and find_site_shortcut(patients) is not None
 
 
 def _of_left_out(design: Design) -> Iterator[Note]:
-    target, reviewed = design.target, Reviewed(design)
+    target, reviewed = design.target, design.reviewed
     unlabelled = (row for row in design.rows if target.label(row) is None)
     if left_out := [row.slide_id for row in unlabelled if reviewed.label(design.cohort, row) is None]:
         lack = "no class" if target.classes else f"no {' or no '.join(target.columns[-2:])}"
@@ -263,9 +260,7 @@ def _of_left_out(design: Design) -> Iterator[Note]:
             f"{counted(len(left_out), 'slide')} had {lack}, and so no part in any figure: {some_of(left_out)}.",
         )
     external = (row for cohort in design.external for row in cohort.sheet.rows if target.classes)
-    if strange := sorted(
-        {value for row in external if (value := row.get(target.columns[0])) and not target.label(row)}
-    ):
+    if strange := sorted(filter(None, {row.get(target.columns[0]) for row in external if not target.label(row)})):
         yield Doubt.LEFT_OUT, f"External slides with these labels have no class, and are left out: {some_of(strange)}."
     if unnamed := design.unsplit_slides:
         slides_are = counted(len(unnamed), "labelled slide is", "labelled slides are")

@@ -1,7 +1,7 @@
 """An experiment's design: its slides, labels, model and splits. Working it out reads sheets and no slide."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -13,90 +13,18 @@ from wsi_assets.cohorts.leaks import twin_patients
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import quoted, skeleton
 from wsi_assets.cohorts.targets import positive_of, require_one_label
-from wsi_assets.doubts import Doubt
+from wsi_assets.doubts import Doubt, Note
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of, suggest
 from wsi_assets.models.catalog import BATCH_KEYS, MODEL, MODELS, OF_PLUGINS, ModelRow
 from wsi_assets.objectives import OBJECTIVES
-from wsi_assets.objectives.objective import Objective, Question, Target
+from wsi_assets.objectives.objective import Label, Objective, Question, Target
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
-from wsi_assets.pipeline.plan.folds import (
-    Division,
-    Fold,
-    default_division,
-    divide,
-    groups_by_column,
-    keep_labelled,
-    patient_strata,
-    site_of_patients,
-    sites_of,
-)
+from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients, sites_of
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
-from wsi_assets.recipes import ModelRecipe, Splits, Training
+from wsi_assets.recipes import ModelRecipe, Training
 from wsi_assets.study.schema import ExperimentSettings, StudySettings
-
-_NEED_CLASSES = {"weighted_sampling": False, "mean_mixing": 0.0}
-
-
-def model_recipe(
-    settings: ExperimentSettings, objective: Objective, plugins: Plugins, *, in_sweep: bool
-) -> ModelRecipe:
-    found = None if (model := settings.model) in MODELS else plugins.find(MODEL, model)
-    if not (found or model in MODELS):
-        hint = suggest(model, [*plugins.names(MODEL), *MODELS])
-        raise StudyError(f"There is no model '{model}'. {hint} A plug-in's file goes in plugins.")
-    row, is_plain = MODELS.get(model, OF_PLUGINS), settings.task in {"subtyping", "detection"}
-    if row.only_classes and not is_plain:
-        suited = (name for name, other in MODELS.items() if not other.only_classes and other.draws != "nothing")
-        raise StudyError(f"{model} only tells classes apart, so it cannot do {settings.task}. Use {some_of(suited)}.")
-    if row.most_classes and len(objective.classes) > row.most_classes:
-        raise StudyError(f"{model} takes two classes, not {some_of(objective.classes)}. Use mmil.")
-    family = {row.family: getattr(settings, row.family)} if row.family else {}
-    if "clam" in family and not is_plain:  # Instance clustering needs a class for each patch.
-        family["clam"] = replace(settings.clam, clustering=False)
-    recipe = ModelRecipe(
-        model=model,
-        plugin=found.plugin if found else None,
-        classes=objective.classes,
-        subtyping=settings.task != "detection",
-        outcome=None if is_plain else settings.task,
-        unit=settings.bag_unit,
-        training=_training(
-            row, {**({} if is_plain else {"recipe": "batched"}), **settings.training}, objective, in_sweep
-        ),
-        **family,
-    )
-    if recipe.plugin:
-        try_once(recipe.plugin, objective.outputs, lambda: _try_out(recipe))
-    return recipe
-
-
-def _try_out(recipe: ModelRecipe) -> None:
-    from wsi_assets.models.aggregator import try_out  # Imports PyTorch.
-
-    try_out(recipe)
-
-
-def _training(row: ModelRow, chosen: dict[str, Any], objective: Objective, in_sweep: bool) -> Training:
-    training = row.training(chosen)
-    if (
-        training.recipe != "batched"
-        and not in_sweep
-        and (stray := chosen.keys() & BATCH_KEYS)
-        and row.batching == "bags"
-    ):
-        raise StudyError(f'training.{min(stray)} has no effect without recipe = "batched". Add that, or remove it.')
-    if objective.compares_patients and row.batching == "bags" and training.recipe != "batched":
-        raise StudyError(
-            f"Cox's loss compares patients, and the {training.recipe} recipe takes one at a time. "
-            'Use recipe = "batched", which is the default for survival.'
-        )
-    if objective.classes:
-        return training
-    if stray := {key for key in _NEED_CLASSES if chosen.get(key)}:
-        raise StudyError(f"training.{min(stray)} needs classes, and a {objective.quantity} has none. Remove it.")
-    return replace(training, weighted_sampling=False, mean_mixing=0.0)
 
 
 class Design:
@@ -114,9 +42,10 @@ class Design:
         self.rows = cohort.rows_where(settings.where)
         self.question = Question(settings.target, settings.classes, settings.positive, settings.time, settings.event)
         siblings = study.sweeps[self.sweep] if self.sweep else [name]
-        kind, self._cohort_rows = OBJECTIVES[settings.task], [self.rows, *(other.sheet.rows for other in external)]
+        self.rows_by_cohort = [self.rows, *(other.sheet.rows for other in external)]
+        kind = OBJECTIVES[settings.task]
         targets = {
-            column: kind.read_target(self.question._replace(target=column), cohort.sheet, self._cohort_rows)
+            column: kind.read_target(self.question._replace(target=column), cohort.sheet, self.rows_by_cohort)
             for column in dict.fromkeys(study.experiments[sibling].target for sibling in siblings)
         }
         self.target = targets[settings.target]
@@ -124,11 +53,12 @@ class Design:
         self.objective = kind(self.target.classes)
         self._check_rows()
         self.covariates = self._read_covariates()
-        self.recipe = model_recipe(settings, self.objective, plugins, in_sweep=bool(self.sweep))
+        self.recipe = _model_recipe(settings, self.objective, plugins, in_sweep=bool(self.sweep))
         self.has_default_splits = settings.splits.scheme == "auto"
-        splits, self._whole_parts, self.why_shared = self._divide(list(targets.values()))
+        self.splitter = Splitter(settings, cohort.sheet, self.rows, list(targets.values()), study.folder)
+        splits, self._whole_parts, self.why_shared = self.splitter.chosen()
         self.settings = settings.model_copy(update={"splits": splits})
-        self.parts = keep_labelled(settings, self.rows, self.objective, self.target, self._whole_parts)
+        self.parts = self.splitter.keep_labelled(self.target, self._whole_parts)
         self._check_cohorts()
         self._check_validation()
         self.folder = chosen_folder(cohort, settings.encoder)
@@ -148,8 +78,11 @@ class Design:
 
     @cached_property
     def strata(self) -> dict[str, str]:
-        """Each labelled patient's class, or what stands for one."""
-        return patient_strata(self.objective, self.rows, self.target)
+        return self.splitter.strata(self.target)
+
+    @cached_property
+    def reviewed(self) -> "Reviewed":
+        return Reviewed(self)
 
     def held_out(self, cohort: CohortPlan) -> str:
         """Tell whether the sites of the cohort's tested patients are known to be new to the model, or only they are."""
@@ -186,10 +119,7 @@ class Design:
         return [row for row in self.rows if row.case_id in patients]
 
     def covariates_of(self, cohort: CohortPlan, row: SheetRow) -> Values:
-        """Return a row's covariates.
-
-        Where a bag is a patient, a value on any of their slides counts for all of them.
-        """
+        """Where a bag is a patient, a value on any of their slides counts for all of them."""
         if not self.covariates.columns or self.recipe.unit == "slide":
             return self.covariates.of(row)
         by_slide = map(self.covariates.of, self._rows_of_patient[cohort, row.case_id])
@@ -202,22 +132,6 @@ class Design:
             rows[cohort, row.case_id].append(row)
         return rows
 
-    def _divide(self, targets: Sequence[Target]) -> Division:
-        """The first of a sweep's targets is the one to stratify by, and all its members get the same splits."""
-        sheet, kind = self.cohort.sheet, type(self.objective)
-
-        def draw(splits: Splits, groups: Mapping[str, str] | None = None) -> list[Fold]:
-            folds = divide(splits, sheet, self.rows, kind(targets[0].classes), targets, self.study.folder, groups)
-            for target in targets if groups else ():
-                keep_labelled(self.settings, self.rows, kind(target.classes), target, folds)
-            return folds
-
-        if not self.has_default_splits:
-            return Division(self.settings.splits, draw(self.settings.splits))
-        rows = [row for row in self.rows if any(target.label(row) is not None for target in targets)]
-        classes = [patient_strata(kind(target.classes), rows, target) for target in targets if target.classes]
-        return default_division(self.settings.splits, sheet, rows, classes, draw)
-
     def _read_covariates(self) -> Covariates:
         settings, sheet = self.settings, self.cohort.sheet
         columns = list(dict.fromkeys(map(sheet.column, settings.covariates)))
@@ -228,17 +142,16 @@ class Design:
                 raise StudyError(
                     f"The external cohort '{cohort.name}' lacks the covariate '{absent[0]}'. Add that column."
                 )
-        covariates = read_covariates(
-            self._cohort_rows, columns, categorical=list(map(sheet.column, settings.categorical))
-        )
-        for rows, column in product(self._cohort_rows if settings.bag_unit == "patient" else (), columns):
+        categorical = list(map(sheet.column, settings.categorical))
+        covariates = read_covariates(self.rows_by_cohort, columns, categorical=categorical)
+        for rows, column in product(self.rows_by_cohort if settings.bag_unit == "patient" else (), columns):
             require_one_label(rows, partial(covariates.value, column), column)
         return covariates
 
     def _check_rows(self) -> None:
         if not self.labelled_rows:
             raise StudyError(f"No row has a value in {' and '.join(map(repr, self.target.columns))}.")
-        for rows in self._cohort_rows if self.settings.bag_unit == "patient" else ():
+        for rows in self.rows_by_cohort if self.settings.bag_unit == "patient" else ():
             require_one_label(rows, self.target.label, f'{self.target.columns[0]} with unit = "patient"')
 
     def _check_validation(self) -> None:
@@ -279,3 +192,146 @@ class Design:
                 )
             if (first := cohort.settings.rescan_of) and first not in self.settings.external:
                 raise StudyError(f"'{cohort.name}' is a rescan of '{first}'. List both under external.")
+
+
+class Reviewed:
+    """What reviews change in a design: what its networks learn from, and nothing else.
+
+    A reviewer checks a model's errors and not its lucky hits. So the sheet alone says who is held out, and with what
+    label. Creating one raises whatever is wrong with the corrections.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.corrected = self._corrected_labels()
+        """By cohort and slide id. None is a value that no class takes."""
+        self.parts = [self._with_reviewed_training(number, parts) for number, parts in enumerate(design.parts)]
+
+    @cached_property
+    def unfit(self) -> list[tuple[str, str]]:
+        return [(cohort.name, row.slide_id) for cohort, row in self._design.slides if row.slide_id in cohort.unfit]
+
+    def label(self, cohort: CohortPlan, row: SheetRow) -> Label | None:
+        return self.corrected.get((cohort.name, row.slide_id), self._design.target.label(row))
+
+    def doubts(self) -> Iterator[Note]:
+        """Training on a review marks the result: the folds that the reviewer saw had learnt from tested patients."""
+        own, folds = self._design.cohort.name, (*self._design.parts, *self.parts)
+        trains = {(own, slide_id) for parts in folds for slide_id, part in parts.items() if part != "test"}
+        for kind, slides, done in (
+            (Doubt.REVIEWED_LABELS, self.corrected, "changed the labels of"),
+            (Doubt.REVIEWED_UNFIT, self.unfit, "ruled out"),
+        ):
+            if not slides:
+                continue
+            said = (
+                f"Reviews have {done} {counted(len(slides), 'slide')}: {some_of(name for _, name in slides)}. "
+                "Held-out slides are judged by the sheet. The figure as reviewed flatters the model, and is in "
+                "reviewed_metrics."
+            )
+            if trains.isdisjoint(slides):
+                yield Doubt.REVIEWED_HELD_OUT, said
+            else:
+                yield kind, f"{said} Training follows the reviews, which flatters the test folds even so."
+
+    def _corrected_labels(self) -> dict[tuple[str, str], Label | None]:
+        design = self._design
+        pairs = [(cohort, row, cohort.reviewed_sheet.by_slide[row.slide_id]) for cohort, row in design.slides]
+        if all(row == now for _, row, now in pairs):
+            return {}
+        by_cohort = [[now for of, _, now in pairs if of is cohort] for cohort in (design.cohort, *design.external)]
+        target: Target = design.target
+        if not target.classes:  # It knows numbers by their text, and so only the sheet's.
+            target = design.objective.read_target(design.question, design.cohort.sheet, by_cohort)
+        for rows in by_cohort if design.settings.bag_unit == "patient" else ():
+            require_one_label(rows, target.label, f"{target.columns[0]} after reviews")
+        changed = [(cohort, row, now) for cohort, row, now in pairs if target.label(now) != design.target.label(row)]
+        if any(row == now for _, row, now in changed):
+            raise StudyError("A review changes how the column's other numbers are read. Use the sheet's decimal mark.")
+        return {(cohort.name, row.slide_id): target.label(now) for cohort, row, now in changed}
+
+    def _with_reviewed_training(self, number: int, parts: Fold) -> Fold:
+        if not self.corrected:
+            return parts
+        design = self._design
+        labels = {row.slide_id: self.label(design.cohort, row) for row in design.rows}
+        parts = parts | dict.fromkeys(self._newly_training(parts), "train")
+        parts = {name: part for name, part in parts.items() if part != "train" or labels[name] is not None}
+        if lack := design.objective.cannot_train([labels[name] for name, part in parts.items() if part == "train"]):
+            raise StudyError(f"With its reviews, fold {number} has {lack}.")
+        return parts
+
+    def _newly_training(self, parts: Fold) -> Iterator[str]:
+        """Yield the slides that only a review has labelled, and that are apart from all that the fold holds out."""
+        design, settings = self._design, self._design.settings
+        part_of = {row.case_id: parts[row.slide_id] for row in design.rows if row.slide_id in parts}
+        tested = {self._group_of(row) for row in design.rows if parts.get(row.slide_id) == "test"}
+        takes_anyone = not (settings.splits.folder or settings.splits.test_where or settings.label_fraction < 1)
+        for row in design.rows:
+            if design.target.label(row) is None and (design.cohort.name, row.slide_id) in self.corrected:
+                is_apart = takes_anyone and row.case_id not in part_of and self._group_of(row) not in {"", *tested}
+                if is_apart or part_of.get(row.case_id) == "train":
+                    yield row.slide_id
+
+    def _group_of(self, row: SheetRow) -> str:
+        sheet, column = self._design.cohort.sheet, self._design.settings.splits.group_by
+        if column and (self._design.has_default_splits or sheet.column(column) == sheet.site_column):
+            return sheet.sites.get(row.slide_id, "")
+        return skeleton(row.get(sheet.column(column or "case_id")) or "")
+
+
+def _model_recipe(
+    settings: ExperimentSettings, objective: Objective, plugins: Plugins, *, in_sweep: bool
+) -> ModelRecipe:
+    model = settings.model
+    found = None if model in MODELS else plugins.find(MODEL, model)
+    if not (found or model in MODELS):
+        hint = suggest(model, [*plugins.names(MODEL), *MODELS])
+        raise StudyError(f"There is no model '{model}'. {hint} A plug-in's file goes in plugins.")
+    row, is_plain = MODELS.get(model, OF_PLUGINS), settings.task in {"subtyping", "detection"}
+    if row.only_classes and not is_plain:
+        suited = (name for name, other in MODELS.items() if not other.only_classes and other.draws != "nothing")
+        raise StudyError(f"{model} only tells classes apart, so it cannot do {settings.task}. Use {some_of(suited)}.")
+    if row.most_classes and len(objective.classes) > row.most_classes:
+        raise StudyError(f"{model} takes two classes, not {some_of(objective.classes)}. Use mmil.")
+    family = {row.family: getattr(settings, row.family)} if row.family else {}
+    if "clam" in family and not is_plain:  # Instance clustering needs a class for each patch.
+        family["clam"] = replace(settings.clam, clustering=False)
+    chosen = settings.training if is_plain else {"recipe": "batched", **settings.training}
+    recipe = ModelRecipe(
+        model=model,
+        plugin=found.plugin if found else None,
+        classes=objective.classes,
+        subtyping=settings.task != "detection",
+        outcome=None if is_plain else settings.task,
+        unit=settings.bag_unit,
+        training=_training(row, chosen, objective, in_sweep),
+        **family,
+    )
+    if recipe.plugin:
+        try_once(recipe.plugin, objective.outputs, lambda: _try_out(recipe))
+    return recipe
+
+
+def _try_out(recipe: ModelRecipe) -> None:
+    from wsi_assets.models.aggregator import try_out  # Imports PyTorch.
+
+    try_out(recipe)
+
+
+def _training(row: ModelRow, chosen: dict[str, Any], objective: Objective, in_sweep: bool) -> Training:
+    training = row.training(chosen)
+    takes_one_bag = row.batching == "bags" and training.recipe != "batched"
+    stray = chosen.keys() & BATCH_KEYS
+    if takes_one_bag and stray and not in_sweep:
+        raise StudyError(f'training.{min(stray)} has no effect without recipe = "batched". Add that, or remove it.')
+    if takes_one_bag and objective.compares_patients:
+        raise StudyError(
+            f"Cox's loss compares patients, and the {training.recipe} recipe takes one at a time. "
+            'Use recipe = "batched", which is the default for survival.'
+        )
+    if objective.classes:
+        return training
+    if stray := {key for key in ("weighted_sampling", "mean_mixing") if chosen.get(key)}:
+        raise StudyError(f"training.{min(stray)} needs classes, and a {objective.quantity} has none. Remove it.")
+    return replace(training, weighted_sampling=False, mean_mixing=0.0)

@@ -6,11 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated
-from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.clinical import looks_like_a_number, read_measurements, stated
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
-from wsi_assets.doubts import Doubt, Note, marks_among
+from wsi_assets.doubts import Doubt, Note
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
@@ -27,18 +26,16 @@ from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan
 from wsi_assets.pipeline.plan.feature_folders import bag_source
-from wsi_assets.pipeline.plan.reviewed import Reviewed
 from wsi_assets.pipeline.registry import wanted_in
 from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 
 _MOST_GROUPS, _MOST_NUMBERS_AS_GROUPS = 200, 10
-Start = ExperimentScope | ModelFolder
 _OF_THE_NETWORK = ("hidden_width", "standardise")
 
 
-def subgroups_of(design: Design) -> tuple[Subgroups, ...]:
+def _subgroups(design: Design) -> tuple[Subgroups, ...]:
     """Return the groups of each column. `leave_one_out` adds its own column, since each group's result is its point."""
     settings, sheet = design.settings, design.cohort.sheet
     held_out = [str(settings.splits.group_by)] if settings.splits.scheme == "leave_one_out" else []
@@ -71,16 +68,14 @@ def _categories(design: Design, column: str) -> Callable[[str], str]:
 
 def _thirds(design: Design, column: str) -> Callable[[str], str]:
     """Cut at the thirds of the experiment's own patients."""
-    cohorts: list[Sequence[SheetRow]] = [design.rows, *(other.sheet.rows for other in design.external)]
-    remedy = f' If it holds categories, set categorical = ["{column}"].'
-    numbers = {text: own for rows in cohorts for text, own in read_numbers(rows, column, remedy=remedy).items()}
+    numbers = read_measurements(design.rows_by_cohort, column)
     by_patient = {row.case_id: numbers[text] for row in design.rows if (text := stated(row.get(column)))}
     low, high = np.quantile(list(by_patient.values()), [1 / 3, 2 / 3], method="lower").tolist()
     names = (f"up to {low:.10g}", f"over {low:.10g}, up to {high:.10g}", f"over {high:.10g}")
     return lambda text: names[(numbers[text] > low) + (numbers[text] > high)]
 
 
-def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
+def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFolder) -> ExperimentScope:
     """Return the experiment with its start's network, and with the patients that the start has seen."""
     name = experiment.settings.init_from
     if isinstance(start, ModelFolder):
@@ -88,23 +83,18 @@ def starting_from(experiment: ExperimentScope, start: Start) -> ExperimentScope:
     else:
         first = (one.hashes for one in start.folds[0] if one.part in {"train", "val"})
         theirs, seen = start.recipe, start.seen_by_encoders[0].union(*first)
-        if (start.spaces[0] or experiment.spaces[0]) and {start.space} != {
-            *filter(None, experiment.spaces),
-            experiment.space,
-        }:
+        spaces = {*filter(None, experiment.spaces), experiment.space}
+        if (start.spaces[0] or experiment.spaces[0]) and spaces != {start.space}:
             raise StudyError(
                 f"init_from needs the same features, and '{name}' has another encoder. Give both the same."
             )
     named = start.encoder_name if isinstance(start, ModelFolder) else start.bag_source.encoder
-    if named and (ours := experiment.bag_source.encoder) not in {None, named}:
+    ours = experiment.bag_source.encoder
+    if named and ours not in {None, named}:
         raise StudyError(f"init_from needs the same features, and '{name}' takes those by {named}, not {ours}.")
-    started = replace(
-        experiment,
-        start=start,
-        recipe=_shaped_like(experiment, theirs),
-        seen_by_start=seen,
-    )
-    if (tested := started.patients_seen_by_start("test", "external")) and not experiment.settings.allow_seen_patients:
+    started = replace(experiment, start=start, recipe=_shaped_like(experiment, theirs), seen_by_start=seen)
+    tested = started.patients_seen_by_start("test", "external")
+    if tested and not experiment.settings.allow_seen_patients:
         raise Doubt.SEEN_PATIENTS.refusal(
             f"init_from names '{name}', which trained on {len(tested)} of the tested patients: {some_of(tested)}. "
             "It knows them by their id, or by a file's content. Start from a model of other patients. If only the ids "
@@ -144,14 +134,9 @@ def _shaped_like(experiment: ExperimentScope, theirs: ModelRecipe) -> ModelRecip
             f"{unsuited[0]} has no layers that carry over to other data, so init_from does not work with it."
         )
     if len({one.plugin or row_of(one).network.partition(":")[0] for one in (ours, theirs)}) > 1:
-        raise StudyError(
-            f"init_from needs the same network, and '{name}' is {theirs.model}"
-            + (
-                ", from another version of the plug-in."
-                if ours.model == theirs.model
-                else f'. Set model = "{theirs.model}".'
-            )
-        )
+        is_other_version = ours.model == theirs.model
+        remedy = ", from another version of the plug-in." if is_other_version else f'. Set model = "{theirs.model}".'
+        raise StudyError(f"init_from needs the same network, and '{name}' is {theirs.model}{remedy}")
     shape = {key: getattr(theirs.training, key) for key in _OF_THE_NETWORK}
     if clashing := [key for key, value in shape.items() if chosen.get(key, value) != value]:
         raise StudyError(f"training.{clashing[0]} follows '{name}', where it is {shape[clashing[0]]}. Remove it.")
@@ -169,7 +154,6 @@ def experiment_scope(
             f"Encoder '{sampling[0]}' has max_patches, and a sample could miss the small focus that detection looks "
             "for. Name an encoder without it."
         )
-    reviewed = Reviewed(design)
     slides = [
         SelectedSlide(
             cohort=cohort.name,
@@ -195,14 +179,14 @@ def experiment_scope(
         cohorts=[cohort.scope for cohort in design.read_as.values()],
         feature_checks=_feature_checks(design, made_by) if made_by else (),
         slides=slides,
-        folds=_folds(design, reviewed, spaces),
+        folds=_folds(design, spaces),
         spaces=spaces,
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
-        marks=tuple(marks_among(kind for kind, _ in reviewed.doubts())),
+        held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
         bag_source=bag_source(design.read_as, design.folder),
-        subgroups=subgroups_of(design),
-        facts=_facts(design, reviewed, encoders[0] if encoders else None),
+        subgroups=_subgroups(design),
+        facts=_facts(design, encoders[0] if encoders else None),
     )
 
 
@@ -213,7 +197,8 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
         yield from filter(None, [model_of(experiment)])
         return
     spaces = list(dict.fromkeys(filter(None, experiment.spaces)))
-    if (seen := experiment.seen_patients) and not experiment.settings.allow_seen_patients:
+    seen = experiment.seen_patients
+    if seen and not experiment.settings.allow_seen_patients:
         with blaming(f"experiments.{experiment.subject}"):
             raise Doubt.SEEN_PATIENTS.refusal(
                 f"Encoder '{spaces[0].name}' trained on {len(seen)} of the tested patients: {some_of(seen)}. "
@@ -228,7 +213,8 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
 
 
 def bag_file(cohort: CohortPlan, slide_id: str) -> SourceFile | None:
-    return located.file if (located := cohort.found.get(slide_id)) and not located.slide else None
+    located = cohort.found.get(slide_id)
+    return located.file if located and not located.slide else None
 
 
 def _feature_checks(design: Design, space: FeatureSpace) -> tuple[Output[FeatureCheckStage], ...]:
@@ -242,7 +228,9 @@ def _annotation_classes(cohort: CohortPlan, slide_id: str) -> tuple[str, ...]:
     )
 
 
-def _folds(design: Design, reviewed: Reviewed, spaces: Sequence[FeatureSpace | None]) -> Folds:
+def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:
+    reviewed = design.reviewed
+
     @cache
     def example(cohort: CohortPlan, slide_id: str, part: Part, space_index: int) -> Example:
         row, space = cohort.sheet.by_slide[slide_id], spaces[space_index]
@@ -271,22 +259,23 @@ def _folds(design: Design, reviewed: Reviewed, spaces: Sequence[FeatureSpace | N
     )
 
 
-def _facts(design: Design, reviewed: Reviewed, encoder: EncoderPlan | None) -> dict[str, object]:
-    predicted = {"target": design.target.columns} if design.recipe.outcome else {}
+def _facts(design: Design, encoder: EncoderPlan | None) -> dict[str, object]:
+    where_given = {
+        "target": design.recipe.outcome and design.target.columns,
+        "init_from": design.settings.init_from,
+        "covariates": design.covariates.columns,
+        "stratified_by": design.stratified_by != design.target.columns[0] and design.stratified_by,
+        "corrected_labels": len(design.reviewed.corrected),
+        "unfit_slides": len(design.reviewed.unfit),
+    }
+    of_slides = (leaf for leaf in design.cohort.leaves if leaf.settings.slides and design.folder is None)
     return {
-        **predicted,
-        **({"init_from": design.settings.init_from} if design.settings.init_from else {}),
-        **({"covariates": design.covariates.columns} if design.covariates.columns else {}),
-        **({"stratified_by": design.stratified_by} if design.stratified_by != design.target.columns[0] else {}),
-        **({"corrected_labels": len(reviewed.corrected)} if reviewed.corrected else {}),
-        **({"unfit_slides": len(reviewed.unfit)} if reviewed.unfit else {}),
+        **{name: fact for name, fact in where_given.items() if fact},
         "folds": len(design.parts),
         "splits": design.settings.splits,
         "label_fraction": design.settings.label_fraction,
         "external": [cohort.name for cohort in design.external],
-        "presets": sorted(
-            {leaf.settings.preset for leaf in design.cohort.leaves if leaf.settings.slides and design.folder is None}
-        ),
+        "presets": sorted({leaf.settings.preset for leaf in of_slides}),
         "weights": encoder.space.encoder.hub_id if encoder and not encoder.space.weights else None,
         "hidisc": encoder.hidisc if encoder else None,
     }

@@ -1,23 +1,13 @@
-"""Which of a cohort's folders of features an experiment reads, and how a file of no cohort is set before a model."""
+"""Which of a cohort's folders of features an experiment reads, and which encoder made them."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from wsi_assets.bags.provenance import encoder_called, encoder_of_folder
-from wsi_assets.engine.sources import Kind, SourceFile
-from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.pipeline.experiment.scope import BagSource
-from wsi_assets.pipeline.plan.cohort_files import load_segmentation
 from wsi_assets.pipeline.plan.cohorts import UNNAMED, CohortPlan
-from wsi_assets.pipeline.scan.scope import ScanScope
-from wsi_assets.pipeline.slide.scope import SlideScope
-from wsi_assets.recipes import Tiling
-from wsi_assets.scoring.model_folder import ModelFolder, rules_for
-from wsi_assets.slides.files import BAG_SUFFIXES
-from wsi_assets.slides.presets import Segmentation, adjusted
-from wsi_assets.slides.resolution import GivenMpp
-from wsi_assets.study.schema import CohortSettings, InboxSettings, StudySettings
+from wsi_assets.study.schema import CohortSettings
 
 
 def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
@@ -47,10 +37,11 @@ def read_as(external: CohortPlan, own: CohortPlan, folder: str | None, encoder: 
     names = external.folder_names
     if folder is None and external.has_slides:
         return external
-    if (wanted := encoder if folder is None else folder) in names or (
-        len(names) == 1 and not _is_another(names[0], own)
-    ):
-        return external.of_folder(wanted if wanted in names else names[0])
+    wanted = encoder if folder is None else folder
+    if wanted in names:
+        return external.of_folder(wanted)
+    if len(names) == 1 and not _is_another(names[0], own):
+        return external.of_folder(names[0])
     remedy = f"Name its folder '{wanted}'." if names else "It has only slides."
     raise StudyError(f"'{external.name}' needs features made like those of '{own.name}'. {remedy}")
 
@@ -75,26 +66,14 @@ def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, 
 def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
     """Refuse bags whose folders name different encoders. `read` is as a design's `read_as`."""
     own, *external = (dict(_encoders_named_in(cohort)) for cohort in read.values())
-    if len(named := own | {name: where for other in external for name, where in other.items()}) > 1:
+    named = own | {name: where for other in external for name, where in other.items()}
+    if len(named) > 1:
         found = " and ".join(f"{name} ({where})" for name, where in sorted(named.items()))
         raise StudyError(
             f"Going by their folders, its bags are by {found}. Make all with one encoder. If they are, say which in "
             'each cohort, as in features = { uni = "FOLDER" }.'
         )
     return BagSource(folder or None, next(iter(own), None))
-
-
-def filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> str | None:
-    """Return the encoder that a bag's folder is of, if that is another than the model's."""
-    path, found = bag.path.resolve(), []
-    for cohort in study.cohorts.values() if study else ():
-        folders = ((name, own.resolve()) for name, own in cohort.features.items() if name and isinstance(own, Path))
-        found += [(len(own.parts), name, cohort) for name, own in folders if path.is_relative_to(own)]
-    _, name, holder = max(found, key=lambda one: (one[0], one[1] == model.feature_folder), default=(0, "", None))
-    if holder and model.feature_folder in holder.features:
-        return None if name == model.feature_folder else name
-    encoder = encoder_called(name) or encoder_of_folder(PurePath(bag.address).parent) or encoder_of_folder(path.parent)
-    return encoder if model.encoder_name not in {None, encoder} else None
 
 
 def _encoders_named_in(cohort: CohortPlan) -> Iterator[tuple[str, str]]:
@@ -115,52 +94,3 @@ def _made_by(settings: CohortSettings, folder: str) -> str | None:
     """Parts that call their only folder by different names are read together as `UNNAMED`."""
     is_the_only = folder == UNNAMED and len(settings.features) == 1
     return settings.made_by.get(next(iter(settings.features)) if is_the_only else folder)
-
-
-def kind_of(path: Path, segmentation: Segmentation) -> Kind:
-    return (
-        "bag file" if path.suffix.lower() in BAG_SUFFIXES else "patch folder" if segmentation.precut else "slide file"
-    )
-
-
-def rules_in(inbox: InboxSettings, study: StudySettings, path: Path, model: ModelFolder) -> Segmentation:
-    """An inbox's `mask` adjusts the preset that it names, or else its model's own rules."""
-    if "preset" in inbox.model_fields_set:
-        return load_segmentation(inbox.preset, inbox.mask, study.folder)
-    try:
-        return adjusted(rules_for(path, model), inbox.mask)
-    except ValueError as error:
-        raise StudyError(str(error)) from None
-
-
-def scan_scope(
-    planner: Planner,
-    file: SourceFile,
-    model: ModelFolder,
-    segmentation: Segmentation,
-    given_mpp: GivenMpp,
-    *,
-    name: str,
-    study: StudySettings | None = None,
-) -> ScanScope:
-    slide = SlideScope(
-        planner=planner,
-        cohort="",
-        subject=name,
-        partition="",
-        file=file,
-        given_mpp=given_mpp,
-        segmentation=segmentation,
-        tiling=Tiling(),
-    )
-    is_bag = file.kind == "bag file"
-    return ScanScope(
-        planner=planner,
-        cohort="",
-        subject=name,
-        partition="",
-        file=file,
-        slide=None if is_bag else slide,
-        model=model,
-        filed_as=filed_as(file, model, study) if is_bag else None,
-    )

@@ -27,10 +27,7 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class SheetCorrection:
-    """A correction with the ids and headers of the sheet's file.
-
-    It holds while the cohort keeps its name or that file.
-    """
+    """A correction with the ids and headers of the sheet's file. It holds while the cohort keeps its name or file."""
 
     cohort: str
     sheet: str
@@ -129,7 +126,8 @@ def label_in_words(values: dict[str, str]) -> str | None:
 
 
 def why_unfit(reviews: Sequence[Review]) -> str | None:
-    if (review := next((review for review in reviews if review.verdict == "unfit"), None)) is None:
+    review = next((review for review in reviews if review.verdict == "unfit"), None)
+    if review is None:
         return None
     return f"{review.signed.who} marked it unfit{f': {review.comment}' if review.comment else '.'}"
 

@@ -21,13 +21,7 @@ from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import OpenShortcut, design_doubts, marks_of_files, open_shortcuts
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
-from wsi_assets.pipeline.plan.experiments import (
-    Start,
-    doubts_of_seen,
-    experiment_outputs,
-    experiment_scope,
-    starting_from,
-)
+from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.pipeline.registry import wanted_in, with_needs
@@ -104,20 +98,16 @@ class Plan:
             design = self.design(name)
             with self._blaming_experiment(name):
                 encoders, made_by = self._encoders_by_fold(design), encoder_that_made(design.cohort, design.folder)
-                scope = experiment_scope(
-                    design, encoders, self.encoder(made_by).space if made_by else None, self.planner
-                )
-                if start := design.settings.init_from:
-                    scope = starting_from(scope, self._start(start))
-                    if source := start in self.study.experiments and self.design(start):
-                        require_same_folder(design.cohort, design.folder, source.cohort, source.folder)
-                members = tuple(map(self.experiment, members_of(self.study, name)))
-                scope = replace(scope, members=members, held_out=design.held_out(design.cohort))
-                self._doubts[name] = [*design_doubts(design, self.shortcuts(name)), *doubts_of_seen(scope)]
-            kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in (scope, *members) for kind in one.marks]
-            self._experiments[name] = replace(
-                scope, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)])))
-            )
+                their_space = self.encoder(made_by).space if made_by else None
+                scope = experiment_scope(design, encoders, their_space, self.planner)
+                if design.settings.init_from:
+                    scope = self._started(design, scope, design.settings.init_from)
+                scope = replace(scope, members=tuple(map(self.experiment, members_of(self.study, name))))
+                doubts = design_doubts(design, self.shortcuts(name))
+                self._doubts[name] = [*doubts, *doubts_of_seen(scope), *design.reviewed.doubts()]
+            kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in scope.members for kind in one.marks]
+            marks = marks_among([*kinds, *marks_of_files(design)])
+            self._experiments[name] = replace(scope, marks=tuple(map(str, marks)))
         return self._experiments[name]
 
     def doubts(self, experiment: str) -> list[Note]:
@@ -131,7 +121,8 @@ class Plan:
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
         """Plan an encoder by its name. One that is fitted per fold needs the design and the fold."""
-        if (run := self.hidisc_run(name, design, fold)) not in self._encoders:
+        run = self.hidisc_run(name, design, fold)
+        if run not in self._encoders:
             start, table = feature_space(self.study, name, self.plugins), self.study.encoders.get(name)
             with blaming(f"encoders.{name}"):
                 require_working(start.encoder, start.weights_path)
@@ -175,9 +166,8 @@ class Plan:
     def fixed_encoders(self) -> list[str]:
         """Return the encoders in use that the study does not train, from `study.toml` alone."""
         names = [name for cohort in self.study.cohorts.values() for name in cohort.encoders]
-        return sorted(
-            {*names, *filter(None, map(self.encoder_of, self.study.experiments))} - self.study.trained_encoders
-        )
+        names += filter(None, map(self.encoder_of, self.study.experiments))
+        return sorted(set(names) - self.study.trained_encoders)
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -187,18 +177,17 @@ class Plan:
     def tasks_of(self, names: Collection[str]) -> list[Task]:
         """Return the tasks of these cohorts, encoders, sweeps and experiments."""
         wanted = {*names, *(member for name in names for member in self.study.sweeps.get(name, ()))}
-        outputs = [
-            output
-            for cohort in self.cohorts
-            if cohort.name in wanted
-            for output in self._cohort_outputs_with_features(cohort)
-        ]
-        outputs += [
-            one for name in self.cohort_trained_encoders if name in wanted for one in self.encoder(name).outputs
-        ]
-        outputs += [
-            output for name in self.study.experiments if name in wanted for output in self._experiment_outputs(name)
-        ]
+        outputs: list[AnyOutput] = []
+        for cohort in (cohort for cohort in self.cohorts if cohort.name in wanted):
+            outputs += _cohort_outputs(cohort)
+            for name in cohort.settings.encoders:
+                with blaming(f"cohorts.{cohort.name}"):
+                    encoder = self.encoder(name)
+                outputs += (*encoder.outputs, *map(encoder.space.features, cohort.slides))
+        for name in (name for name in self.cohort_trained_encoders if name in wanted):
+            outputs += self.encoder(name).outputs
+        for name in (name for name in self.study.experiments if name in wanted):
+            outputs += self._experiment_outputs(name)
         return with_needs(output.task for output in outputs)
 
     @cached_property
@@ -222,36 +211,24 @@ class Plan:
         encoder = self.encoder_of(design.name)
         return [self.encoder(encoder, design, fold) for fold in range(len(design.parts))] if encoder else []
 
-    def _start(self, name: str) -> Start:
-        if name in self.study.experiments or name in self.study.sweeps:
-            if self.study.experiments[self.known_experiment(name)].init_from:
-                raise StudyError(f"'{name}' has an init_from of its own. Export it, and name that folder.")
-            return self.experiment(name)
-        if not (folder := self.study.folder / Path(name).expanduser()).is_dir():
-            raise StudyError(
-                f"init_from names neither an experiment nor a folder. {suggest(name, self.study.experiments)}"
-            )
-        return ModelFolder.load(folder)
-
-    def _cohort_outputs(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
-        cohort.require_clear_ids()
-        for source in cohort.sources.values():
-            yield from self._cohort_outputs(source)
-        for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
-            yield from wanted_in(scope)
-
-    def _cohort_outputs_with_features(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
-        yield from self._cohort_outputs(cohort)
-        for name in cohort.settings.encoders:
-            with blaming(f"cohorts.{cohort.name}"):
-                encoder = self.encoder(name)
-            yield from (*encoder.outputs, *map(encoder.space.features, cohort.slides))
+    def _started(self, design: Design, scope: ExperimentScope, init_from: str) -> ExperimentScope:
+        if init_from in self.study.experiments or init_from in self.study.sweeps:
+            if self.study.experiments[self.known_experiment(init_from)].init_from:
+                raise StudyError(f"'{init_from}' has an init_from of its own. Export it, and name that folder.")
+            started, source = starting_from(scope, self.experiment(init_from)), self.design(init_from)
+            require_same_folder(design.cohort, design.folder, source.cohort, source.folder)
+            return started
+        folder = self.study.folder / Path(init_from).expanduser()
+        if not folder.is_dir():
+            hint = suggest(init_from, self.study.experiments)
+            raise StudyError(f"init_from names neither an experiment nor a folder. {hint}")
+        return starting_from(scope, ModelFolder.load(folder))
 
     def _experiment_outputs(self, name: str) -> list[AnyOutput]:
         if name not in self._outputs:
             design, scope = self.design(name), self.experiment(name)
             self._outputs[name] = [
-                *(output for cohort in (design.cohort, *design.external) for output in self._cohort_outputs(cohort)),
+                *(output for cohort in (design.cohort, *design.external) for output in _cohort_outputs(cohort)),
                 *(output for encoder in self._encoders_by_fold(design) for output in encoder.outputs),
                 *(output for member in scope.members for output in self._experiment_outputs(member.subject)),
                 *experiment_outputs(scope),
@@ -259,10 +236,17 @@ class Plan:
         return self._outputs[name]
 
 
-# The partition keys of a study's assets. They follow from the sheets alone, with no look at a slide.
+def _cohort_outputs(cohort: CohortPlan) -> Iterator[AnyOutput]:
+    cohort.require_clear_ids()
+    for source in cohort.sources.values():
+        yield from _cohort_outputs(source)
+    for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
+        yield from wanted_in(scope)
 
 
 class Partitions(NamedTuple):
+    """The partition keys of a study's assets. They follow from the sheets alone, with no look at a slide."""
+
     slides: list[str]
     cohorts: list[str]
     hidisc_runs: list[str]

@@ -1,0 +1,79 @@
+"""Set a file of no cohort before a model: an inbox's scan, or one that a command names."""
+
+from pathlib import Path, PurePath
+
+from wsi_assets.bags.provenance import encoder_called, encoder_of_folder
+from wsi_assets.engine.sources import Kind, SourceFile
+from wsi_assets.engine.task import Planner
+from wsi_assets.errors import StudyError
+from wsi_assets.pipeline.plan.cohort_files import load_segmentation
+from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.recipes import Tiling
+from wsi_assets.scoring.model_folder import ModelFolder, rules_for
+from wsi_assets.slides.files import BAG_SUFFIXES
+from wsi_assets.slides.presets import Segmentation, adjusted
+from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.study.schema import InboxSettings, StudySettings
+
+
+def kind_of(path: Path, segmentation: Segmentation) -> Kind:
+    if path.suffix.lower() in BAG_SUFFIXES:
+        return "bag file"
+    return "patch folder" if segmentation.precut else "slide file"
+
+
+def rules_in(inbox: InboxSettings, study: StudySettings, path: Path, model: ModelFolder) -> Segmentation:
+    """An inbox's `mask` adjusts the preset that it names, or else its model's own rules."""
+    if "preset" in inbox.model_fields_set:
+        return load_segmentation(inbox.preset, inbox.mask, study.folder)
+    try:
+        return adjusted(rules_for(path, model), inbox.mask)
+    except ValueError as error:
+        raise StudyError(str(error)) from None
+
+
+def scan_scope(
+    planner: Planner,
+    file: SourceFile,
+    model: ModelFolder,
+    segmentation: Segmentation,
+    given_mpp: GivenMpp,
+    *,
+    name: str,
+    study: StudySettings | None = None,
+) -> ScanScope:
+    slide = SlideScope(
+        planner=planner,
+        cohort="",
+        subject=name,
+        partition="",
+        file=file,
+        given_mpp=given_mpp,
+        segmentation=segmentation,
+        tiling=Tiling(),
+    )
+    is_bag = file.kind == "bag file"
+    return ScanScope(
+        planner=planner,
+        cohort="",
+        subject=name,
+        partition="",
+        file=file,
+        slide=None if is_bag else slide,
+        model=model,
+        filed_as=_filed_as(file, model, study) if is_bag else None,
+    )
+
+
+def _filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> str | None:
+    """Return the encoder that a bag's folder is of, if that is another than the model's."""
+    path, found = bag.path.resolve(), []
+    for cohort in study.cohorts.values() if study else ():
+        folders = ((name, own.resolve()) for name, own in cohort.features.items() if name and isinstance(own, Path))
+        found += [(len(own.parts), name, cohort) for name, own in folders if path.is_relative_to(own)]
+    _, name, holder = max(found, key=lambda one: (one[0], one[1] == model.feature_folder), default=(0, "", None))
+    if holder and model.feature_folder in holder.features:
+        return None if name == model.feature_folder else name
+    encoder = encoder_called(name) or encoder_of_folder(PurePath(bag.address).parent) or encoder_of_folder(path.parent)
+    return encoder if model.encoder_name not in {None, encoder} else None
