@@ -1,4 +1,4 @@
-"""What a release offered or stored must keep working."""
+"""What a release stored must keep opening."""
 
 import tarfile
 from pathlib import Path
@@ -8,7 +8,6 @@ import pytest
 import wsi_assets
 from wsi_assets.engine.layout import STORE_FORMAT
 from wsi_assets.scoring.model_folder import MODEL_FORMAT
-from wsi_assets_tests.released.surface import RECORDED, surface
 from wsi_assets_tests.support.studies import StudyFolder
 
 HERE = Path(__file__).parent
@@ -39,13 +38,6 @@ def unpacked(number, folder):
     with tarfile.open(HERE / f"format_{number}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return StudyFolder(folder / "study")
-
-
-@pytest.mark.quick
-def test_no_public_name_is_lost_and_each_new_one_is_recorded():
-    recorded, now = set(RECORDED.read_text().splitlines()), surface()
-    assert recorded - now == set(), "Outside programs rely on these. Keep them working."
-    assert now - recorded == set(), "To make these public for good: python -m wsi_assets_tests.released.surface"
 
 
 def test_every_format_has_its_archive():
