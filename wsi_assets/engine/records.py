@@ -1,6 +1,6 @@
 """A record holds what cannot be made again. It is only ever appended to, and damage never reads as absence.
 
-Each is kept twice, as lines of JSON with a checksum, so that either copy can mend the other.
+Each is kept twice, the second time in `mirror/`, as lines of JSON with a checksum, so that either can mend the other.
 """
 
 import getpass
@@ -50,7 +50,8 @@ class Record:
         stat, (last_stat, entries) = self._stat(), _sound.get(self._copies[0], ("", []))
         if stat and stat == last_stat:
             return entries
-        if not (lines := self._best(self._least_entries(), texts := self._read())):
+        least_entries, texts = self._least_entries(), self._read()
+        if not (lines := self._best(least_entries, texts)):
             with FileLock(self._lock):  # A writer may have been between the two copies.
                 lines = self._require(self._read())
         elif texts == [lines.text] * 2:
@@ -64,21 +65,23 @@ class Record:
     def append(self, *entries: Json) -> None:
         self.extend(lambda _: entries)
 
-    def extend(self, new_entries: Callable[[Sequence[Json]], Iterable[Json]]) -> None:
-        """Append what `new_entries` makes of the present ones. No other writer comes between."""
+    def extend(self, new_entries: Callable[[Sequence[Json]], Iterable[Json]]) -> list[Json]:
+        """Append what `new_entries` makes of the present ones, and return it. No other writer comes between."""
         with FileLock(self._lock):
             last_stat, entries = _sound.get(self._copies[0], ("", []))
             if not last_stat or last_stat != self._stat():
                 entries = self._mended_entries()
-            added = list(map(with_checksum, new_entries(entries)))
-            for copy in self._copies if added else ():
-                with copy.open("ab") as file:
-                    file.write(b"".join(added))
-                sync(copy)
-            _sound[self._copies[0]] = self._stat(), [*entries, *filter(None, map(verified, added))]
+            text = b"".join(map(with_checksum, new_entries(entries)))
+            added = _readable(text)  # As a reader will get them, with lists for tuples.
             if added:
+                for copy in self._copies:
+                    with copy.open("ab") as file:
+                        file.write(text)
+                    sync(copy)
                 with suppress(OSError):  # The entries are safe, so a full disk must not deny them.
                     write_cache(self._length, {"entries": len(entries) + len(added)})
+            _sound[self._copies[0]] = self._stat(), [*entries, *added]
+            return added
 
     def mend(self) -> None:
         """Restore a copy that is absent or damaged from the other."""
@@ -99,20 +102,14 @@ class Record:
         Return how many entries are kept, and how many are known to be lost.
         """
         with FileLock(self._lock):
-            if self._best(known := self._least_entries(), texts := self._read()):
+            known, texts = self._least_entries(), self._read()
+            if self._best(known, texts):
                 return None
-            readable = [
-                [
-                    entry
-                    for line in (text or b"").splitlines(keepends=True)
-                    if line != self._header and (entry := verified(line))
-                ]
-                for text in texts
-            ]
             for copy, text in zip(self._copies, texts, strict=True):
                 if text:
                     replace_bytes(copy.with_suffix(f".{datetime.now(UTC):%Y%m%dT%H%M%S}.damaged"), text)
-            self.begin(kept := _merged(*readable))
+            kept = _merged(*(_readable((text or b"").replace(self._header, b"")) for text in texts))
+            self.begin(kept)
             return len(kept), max(0, known - len(kept))
 
     def _mended_entries(self) -> list[Json]:
@@ -120,7 +117,8 @@ class Record:
 
         That comes before any append, so that one copy is always sound.
         """
-        lines = self._require(texts := self._read())
+        texts = self._read()
+        lines = self._require(texts)
         for copy, text in zip(self._copies, texts, strict=True):
             if text != lines.text:
                 replace_bytes(copy, lines.text)
@@ -165,6 +163,10 @@ class Record:
             entries.append(entry)
         _parsed[self._copies[0]] = lines = _Lines(text[:length], entries)
         return lines
+
+
+def _readable(text: bytes) -> list[Json]:
+    return [entry for line in text.splitlines(keepends=True) if (entry := verified(line))]
 
 
 def _merged(first: list[Json], second: list[Json]) -> list[Json]:

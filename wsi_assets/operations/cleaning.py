@@ -36,7 +36,7 @@ def unneeded(study: LiveStudy) -> list[Path]:
     drafts = _named_by_key(store / "drafts")
     unfinished = [path for path in drafts if not (path.suffix == ".resume" and path.stem in needed)]
     kept_models = {version.model for history in study.lasting_histories().values() for version in history.versions}
-    kept_models |= {score.model for scores in study.scores.by_inbox().values() for score in scores.values()}
+    kept_models |= {score.model for score in study.scores}
     models = [folder for folder in _named_by_key(store / "models") if folder.name not in kept_models]
     found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived), *store.glob(f"{WAY_BACK}*")]
     links = _links(found)
@@ -83,15 +83,15 @@ def _named_by_key(folder: Path) -> list[Path]:
 
 
 def _forget_models(study: LiveStudy) -> None:
+    """Take their versions out of the record, before their files are removed."""
     for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
-        study.deployments.retire(id_)
+        study.deployments.add(id_, lambda _: {"action": "retire"})
 
 
 def _needed_keys(study: LiveStudy) -> Iterator[str]:
     yield from (task.artifact.key for task in study.plan.tasks)
     yield from (artifact.key for artifact in of_earlier_versions(study.store, study.plan.tasks, study.freshness))
-    for scores in study.scores.by_inbox().values():
-        yield from (score.heatmap_key for score in scores.values() if score.heatmap_key)
+    yield from (score.heatmap_key for score in study.scores if score.heatmap_key)
     for inbox in study.inboxes:  # Rescoring and finer heatmaps reuse a scan's features.
         yield from (task.artifact.key for task in with_needs(inbox.known_score_tasks()))
 
@@ -104,7 +104,8 @@ def _archived(study: LiveStudy) -> set[str]:
 
 
 def _leads_somewhere(store: Path, reuse_note: Path) -> bool:
-    return bool(noted := read_cache(reuse_note)) and Artifact(store, **noted).folder.exists()
+    noted = read_cache(reuse_note)
+    return bool(noted) and Artifact(store, **noted).folder.exists()
 
 
 def _delete(paths: Iterable[Path]) -> None:

@@ -4,14 +4,15 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_assets.digests import digest, sample_hash
+from wsi_assets.digests import cached_full_hash, digest, sample_hash
 from wsi_assets.drafts import Json
+from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.keys import AnyOutput
-from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import DamagedRecordError
@@ -37,9 +38,6 @@ from wsi_assets.slides.presets import CLAM_TISSUE_MM2
 RECORD = "record.json"
 _FOLDERS = ("deployments", "encoded", "fingerprints")
 Ingredients = Mapping[str, object]
-
-
-# What a store of format 1 holds. Nothing here may change: it describes files that exist.
 
 
 def has_format_1_files(store: Path) -> bool:
@@ -79,9 +77,6 @@ def unneeded_of_format_1(store: Path, archived: Collection[str]) -> Iterator[Pat
     yield from (store / name for name in _FOLDERS if (store / name).exists() and not any_kept)
 
 
-# The key that format 1 gave each task. Nothing here may change: it describes files that exist.
-
-
 class _Keyed(NamedTuple):
     stage: str
     key: str
@@ -92,23 +87,33 @@ class Format1Keys:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._keyed: dict[str, _Keyed] = {}
-        self._samples: dict[SourceFile, str] = {}
+        self._sample_of = cache(lambda weights: sample_hash([weights.path]))
+        self._encoder_of = cache(lambda spec, weights: resolve(spec, weights)[0].as_json())
 
     def artifact(self, task: Task) -> Artifact:
         keyed = self._of(task.output)
         return Artifact(self._plan.store, keyed.stage, keyed.key)
 
-    def sample_of(self, weights: SourceFile) -> str:
-        if weights not in self._samples:
-            self._samples[weights] = sample_hash([weights.path])
-        return self._samples[weights]
+    def is_reusable(self, task: Task, summary: Json) -> bool:
+        """Format 1 blamed a slide for any crash, ignored mpp under resample = false, and only sampled weights."""
+        stage, made = task.stage, summary.get("provenance", summary)
+        if not isinstance(stage, PatchBagStage | FeaturesStage):
+            return True
+        if summary.get("reason") == "It crashes the decoder." or made.get("mpp", stage.tiling.mpp) != stage.tiling.mpp:
+            return False
+        if isinstance(stage, PatchBagStage) or "encoder" not in made:
+            return True
+        if stage.weights:
+            used = self._plan.store / "weights" / f"{self._sample_of(stage.weights)}{stage.weights.path.suffix}"
+            if used.exists() and cached_full_hash([used]) != stage.weights.fingerprint:
+                return False
+        return bool(made["encoder"] == self._encoder_of(stage.encoder, stage.weights_path))
 
     def _of(self, output: AnyOutput) -> _Keyed:
         if output.artifact.key not in self._keyed:
             name = FeaturesStage.name if output.stage is HidiscEmbeddingsStage else output.stage.name
-            self._keyed[output.artifact.key] = _key(
-                name, self._of_slide(output.task) or self._of_experiment(output.task)
-            )
+            ingredients = self._of_slide(output.task) or self._of_experiment(output.task)
+            self._keyed[output.artifact.key] = _key(name, ingredients)
         return self._keyed[output.artifact.key]
 
     def _of_slide(self, task: Task) -> Ingredients:
@@ -132,14 +137,14 @@ class Format1Keys:
             case HidiscEncoderStage():
                 return {
                     "patients or patches": [(one.case_id, self._bag(one.patch_bag), one.group) for one in stage.slides],
-                    "backbone": (stage.encoder, stage.start and self.sample_of(stage.start)),
+                    "backbone": (stage.encoder, stage.start and self._sample_of(stage.start)),
                     "hidisc settings": stage.settings,
                 }
         return {}
 
     def _of_features(self, stage: FeaturesStage) -> Ingredients:
         trained = self._of(stage.trained).key if isinstance(stage, HidiscEmbeddingsStage) else None
-        weights = self.sample_of(stage.weights) if stage.weights else trained
+        weights = self._sample_of(stage.weights) if stage.weights else trained
         return {**self._of(stage.patch_bag).hashes, "patch version": 1, "encoder": (stage.encoder, weights)}
 
     def _of_experiment(self, task: Task) -> Ingredients:

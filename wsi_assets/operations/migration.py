@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,7 @@ from filelock import FileLock
 
 from wsi_assets.digests import cached_full_hash
 from wsi_assets.drafts import Json, replacing
-from wsi_assets.encoders.weights import resolve
-from wsi_assets.engine.artifacts import Artifact, Draft, Metadata, Origin, share
+from wsi_assets.engine.artifacts import Artifact, Draft, Origin, share
 from wsi_assets.engine.file_index import FileIndex, KnownFile, index_entry
 from wsi_assets.engine.freshness import Freshness, note_made
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, alone, format_of, stamp, store_of
@@ -30,17 +30,11 @@ from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError, cou
 from wsi_assets.operations.format_1 import RECORD, Format1Keys, has_format_1_files, read_strictly, whole_record
 from wsi_assets.operations.publishing import publish, publish_scores
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
-from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
-from wsi_assets.pipeline.experiment.report import ReportStage
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import Prediction
-from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
-from wsi_assets.pipeline.slide.features import FeaturesStage
-from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.deployments import deployment
-from wsi_assets.serving.identities import Kind, Known, Named, named_in
+from wsi_assets.serving.identities import Identity, Kind, experiments_of, inboxes_of
 from wsi_assets.serving.inbox import Inbox, index_source
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.model_versions import keep
@@ -60,9 +54,44 @@ To go back, stop `ui` and every run, and type this in the study's folder. What w
 _UNSIGNED = {"who": "unknown", "reason": "It was deployed under format 1, which kept no log."}
 
 
-def keep_way_back(study_folder: Path) -> None:
+def migrate(study: StudySettings, *, only_looking: bool = False) -> None:
+    """A study of this format needs no converting, but it too keeps a way back before a later release writes to it."""
+    store = store_of(study.folder)
+    if format_of(store) == STORE_FORMAT and (only_looking or not is_of_another_release(study.folder)):
+        return
+    with FileLock(store / "locks" / "migrating.lock"):
+        if format_of(store) == STORE_FORMAT:
+            _keep_way_back(study.folder)
+            return
+        logging.getLogger(__name__).warning("Migrating the study to format 2. Each of its slides is read once.")
+        with alone(store, otherwise="it cannot be migrated"):
+            _keep_way_back(study.folder)
+            stamp(store, 1)
+            for name in RECORDS:
+                Record(store, name).begin()
+            _migrate_files(study, store)
+            _migrate_records(Plan(study))
+        _publish(study)
+        stamp(store)
+
+
+def _publish(study: StudySettings) -> None:
+    """The tables show the same results until a run, even where today's rules split otherwise or refuse the study."""
+    planner = Planner(store_of(study.folder), first_versions=True)
+    with suppress(StudyError):
+        adopt_artifacts(LiveStudy(Plan(study)))
+        first = LiveStudy(Plan(study, planner=planner))
+        trained = (name for name in study.experiments if first.versions(name).history.versions)
+        if all(first.freshness.current(first.plan.experiment(name).output(MetricsStage.of).task) for name in trained):
+            publish(study.folder, planner)
+            return
+    publish_scores(study.folder)
+
+
+def _keep_way_back(study_folder: Path) -> None:
     """The caller holds the lock of migrations. A way back that is there already leads further, and stays."""
-    if (kept := study_folder / "store" / WAY_BACK).exists():
+    kept = study_folder / "store" / WAY_BACK
+    if kept.exists():
         return
     with replacing(kept, over_folder=True) as draft:
         for name in ("store", "reports", "dagster_home", DATABASE):
@@ -88,7 +117,7 @@ class _Listed(NamedTuple):
     sample_hash: str
 
 
-def migrate_files(study: StudySettings, store: Path) -> None:
+def _migrate_files(study: StudySettings, store: Path) -> None:
     """Read every reachable file in full, once. It keeps its fingerprint, unless another file had the same."""
     index = FileIndex(store)
     listed = list(_listed(study, store, index))
@@ -113,9 +142,7 @@ def _listed(study: StudySettings, store: Path, index: FileIndex) -> Iterator[_Li
         for kind, folder in (("slides", cohort.slides), ("features", next(iter(cohort.features.values()), None)))
         if isinstance(folder, Path)
     }
-    for name, path, stat, sample in (
-        file for listing in store.glob("fingerprints/cohorts/*.json") for file in _read(listing)
-    ):
+    for name, path, stat, sample in chain.from_iterable(map(_read, store.glob("fingerprints/cohorts/*.json"))):
         kind = "features" if path.suffix.lower() in BAG_SUFFIXES else "slides"
         places = {source: _within(folder, path, study) for source, folder in folders.items() if source.startswith(kind)}
         found = {source: place for source, place in places.items() if place}
@@ -161,8 +188,8 @@ def _content(path: Path) -> str:
         return str(path)
 
 
-def migrate_records(plan: Plan) -> tuple[int, int]:
-    """An experiment's or inbox's id is the name that it had. Return how many versions and scores there are."""
+def _migrate_records(plan: Plan) -> None:
+    """An experiment's or inbox's id is the name that it had."""
     store = plan.store
     deployments = [
         entry for listing in sorted(store.glob("deployments/*.json")) for entry in _deployments(store, listing)
@@ -178,7 +205,9 @@ def migrate_records(plan: Plan) -> tuple[int, int]:
     Record(store, "deployments").begin(deployments)
     Record(store, "scores").begin(map(asdict, scores))
     Record(store, "names").begin(map(asdict, _names(plan, deployments, scores)))
-    return len(versions), len(scores)
+    detail = f"with {counted(len(versions), 'deployed version')} and {counted(len(scores), 'score')}."
+    reason = "A later release opened the study."
+    audit(store, "migrate", plan.study.folder.name, f"From format 1 to format 2, {detail}", reason)
 
 
 def _deployments(store: Path, listing: Path) -> Iterator[Json]:
@@ -187,11 +216,14 @@ def _deployments(store: Path, listing: Path) -> Iterator[Json]:
     for number, (key, at) in enumerate(stored["versions"].items(), start=1):
         identity = key  # A damaged version keeps its number, and is reported.
         with suppress(DamagedModelError):
-            keep(store, model := ModelFolder.load(Artifact(store, "deployed_model", key).folder))
+            model = ModelFolder.load(Artifact(store, "deployed_model", key).folder)
+            keep(store, model)
             identity = model.identity
-        event = deployment("deploy", listing.stem, identity, key, number, number - 1 or None, by_hand=number > 1)
-        yield events.setdefault(key, event | {"at": at} | _UNSIGNED)
-    if (live := events[stored["current"]])["version"] < len(events):
+        version = {"version": number, "before": number - 1 or None, "model": identity, "key": key}
+        events[key] = {"action": "deploy", "experiment": listing.stem, **version, "by_hand": number > 1, "at": at}
+        yield events[key] | _UNSIGNED
+    live = events[stored["current"]]
+    if live["version"] < len(events):
         yield live | {"action": "rollback", "before": len(events), "by_hand": True} | signed() | _UNSIGNED
 
 
@@ -242,101 +274,55 @@ def _first_scan(plan: Plan, stored: Json) -> FirstScan | None:
     )
 
 
-def _names(plan: Plan, deployments: list[Json], scores: list[Score]) -> Iterator[Known]:
+def _names(plan: Plan, deployments: list[Json], scores: list[Score]) -> Iterator[Identity]:
     """One that `study.toml` no longer has may have been renamed just now, so it counts as present."""
-    inboxes = {score.inbox_id for score in scores} | {
-        path.stem for path in plan.store.glob("fingerprints/inboxes/*.json")
-    }
-    stored: dict[Kind, set[str]] = {"experiment": {entry["experiment"] for entry in deployments}, "inbox": inboxes}
+    now = {(one.kind, one.name): one for one in (*experiments_of(plan.study), *inboxes_of(plan))}
     served = {score.experiment_id for score in scores}
-    for kind, now in named_in(plan).items():
-        by_name = {one.name: one for one in now}
-        for name in sorted(stored[kind]):
-            named = by_name.get(name, Named(name=name, definition="", has_inbox=name in served))
-            yield Known(**asdict(replace(named, formerly=None)), kind=kind, id=name)
-
-
-# Give artefacts of format 1 their new keys. Each moves whole, so this can be interrupted and begun again.
+    stored: set[tuple[Kind, str]] = {("experiment", entry["experiment"]) for entry in deployments}
+    stored.update(("inbox", score.inbox_id) for score in scores)
+    stored.update(("inbox", path.stem) for path in plan.store.glob("fingerprints/inboxes/*.json"))
+    for kind, name in sorted(stored):
+        gone = Identity(kind=kind, name=name, definition="", has_inbox=kind == "experiment" and name in served)
+        yield replace(now.get((kind, name), gone), id=name, formerly=None)
 
 
 def adopt_artifacts(study: LiveStudy) -> None:
-    """They were made at every stage's first version, and so get those keys. A later version then reuses what it can."""
-    if not has_format_1_files(store := study.store):
+    """Give the artefacts of format 1 today's keys for each stage's first version. A run then reuses what it can.
+
+    Their old folders stay until `clean`, and each is adopted whole, so this can be interrupted and begun again.
+    """
+    if not has_format_1_files(study.store):
         return
-    with FileLock(store / "locks" / "adopting.lock"):
-        first = LiveStudy(Plan(study.settings, files=study.plan.files, planner=Planner(store, first_versions=True)))
-        adoption = _Adoption(first.plan)
-        for task in (*first.plan.tasks, *_scans_tasks(first)):
-            adoption.adopt(task)
-        note_made(store, adoption.adopted)
-        for artifact in adoption.to_delete:
-            shutil.rmtree(artifact.folder, ignore_errors=True)
+    planner = Planner(study.store, first_versions=True)
+    with FileLock(study.store / "locks" / "adopting.lock"):
+        first = LiveStudy(Plan(study.settings, files=study.plan.files, planner=planner))
+        scores = (score for inbox in first.inboxes for score in inbox.known_score_tasks())
+        tasks = [*first.plan.tasks, *with_needs(need.task for score in scores for need in score.needs)]
+        keys, freshness = Format1Keys(first.plan), Freshness()
+        note_made(study.store, [task for task in tasks if _adopt(task, keys, freshness)])
 
 
-class _Adoption:
-    def __init__(self, plan: Plan) -> None:
-        self.adopted: list[Task] = []
-        self.to_delete: list[Artifact] = []
-        self._keys, self._store, self._freshness = Format1Keys(plan), plan.store, Freshness()
-        self._encoders: dict[object, Json | None] = {}
-
-    def adopt(self, task: Task) -> None:
-        if (record := whole_record((old := self._keys.artifact(task)).folder)) is None:
-            return
-        # What was wrong is adopted too, and then deleted: all below it stays, unless it comes out otherwise.
-        is_wrong = self._is_wrong(task, record["summary"])
-        self.to_delete += [task.artifact, old] if is_wrong else [old]
-        if self._freshness.stored(task.artifact):
-            return
-        read = {one.artifact: own for one in task.reads if (own := self._freshness.stored(one.artifact))}
-        with task.artifact.drafting() as draft:
-            draft.link(old.folder, list(record["file_bytes"]))
-            _make_paths_relative(task, old, draft)
-            draft.lacking = _undrawn(task, record)
-            draft.commit(
-                record["summary"],
-                task.origin(read, None if is_wrong else self._reuse_key(task, read, record["summary"])),
-                illustrations=task.stage.illustrations,
-                seconds=record["seconds"],
-                created_at=record["created_at"],
-            )
-        self._freshness.forget(task)
-        self.adopted.append(task)
-
-    def _is_wrong(self, task: Task, summary: Json) -> bool:
-        """Format 1 blamed a slide for any crash, ignored mpp under resample = false, and only sampled weights.
-
-        It also refused bags that can be read now.
-        """
-        if isinstance(task.stage, CohortManifestStage):
-            return bool(task.files and summary["statuses"].get("unreadable"))
-        if summary.get("reason") == "It crashes the decoder.":
-            return True
-        if not isinstance(stage := task.stage, PatchBagStage | FeaturesStage):
-            return False
-        if summary.get("provenance", summary).get("mpp", stage.tiling.mpp) != stage.tiling.mpp:
-            return True
-        if isinstance(stage, FeaturesStage) and stage.weights:
-            used = self._store / "weights" / f"{self._keys.sample_of(stage.weights)}{stage.weights.path.suffix}"
-            return used.exists() and cached_full_hash([used]) != stage.weights.fingerprint
+def _adopt(task: Task, keys: Format1Keys, freshness: Freshness) -> bool:
+    """Return whether the task has gained an artefact."""
+    old = keys.artifact(task)
+    if freshness.stored(task.artifact) or not (record := whole_record(old.folder)):
         return False
-
-    def _reuse_key(self, task: Task, read: dict[Artifact, Metadata], summary: Json) -> str | None:
-        if isinstance(stage := task.stage, FeaturesStage) and "provenance" in summary:
-            if (encoder := (stage.encoder, stage.weights_path)) not in self._encoders:
-                self._encoders[encoder] = None
-                with suppress(WsiAssetsError, OSError):
-                    self._encoders[encoder] = resolve(*encoder)[0].as_json()
-            if self._encoders[encoder] != summary["provenance"]["encoder"]:
-                return None
-        with suppress(WsiAssetsError, OSError, KeyError):  # One of its inputs is no longer stored.
-            return task.reuse_keys(read)[0]
-        return None
-
-
-def _scans_tasks(study: LiveStudy) -> list[Task]:
-    scores = (score for inbox in study.inboxes for score in inbox.known_score_tasks())
-    return with_needs(need.task for score in scores for need in score.needs)
+    read = {one.artifact: own for one in task.reads if (own := freshness.stored(one.artifact))}
+    reuse_key = None
+    with suppress(WsiAssetsError, OSError, KeyError):  # Its weights, or one of its inputs, may be gone.
+        reuse_key = task.reuse_keys(read)[0] if keys.is_reusable(task, record["summary"]) else None
+    with task.artifact.drafting() as draft:
+        draft.link(old.folder, list(record["file_bytes"]))
+        _make_paths_relative(task, old, draft)
+        draft.commit(
+            record["summary"],
+            task.origin(read, reuse_key),
+            illustrations=task.stage.illustrations,
+            seconds=record["seconds"],
+            created_at=record["created_at"],
+        )
+    freshness.forget(task)
+    return True
 
 
 def _make_paths_relative(task: Task, old: Artifact, draft: Draft) -> None:
@@ -345,55 +331,3 @@ def _make_paths_relative(task: Task, old: Artifact, draft: Draft) -> None:
         if paths := [name for name in task.stage.path_columns if name in rows.columns]:
             file.unlink()  # It is a second name of the old file.
             rows.with_columns(pl.col(paths).str.strip_prefix(old.path_in_study(""))).write_parquet(file)
-
-
-def _undrawn(task: Task, record: Json) -> set[str]:
-    """Format 1 stored a report or codebook with no pictures as whole, if the slides were away."""
-    has_pictures = any(Path(name).suffix == ".jpg" for name in record["file_bytes"])
-    if has_pictures or not isinstance(task.stage, ReportStage | NagcnCodebookStage):
-        return set()
-    return {file.fingerprint for file in task.files if file.kind == "slide file"}
-
-
-# The order of a migration. Format 1's files are only read until the stamp changes, so a kill loses nothing.
-
-
-def migrate(study: StudySettings, *, only_looking: bool = False) -> None:
-    """A study of this format needs no converting, but it too keeps a way back before a later release writes to it."""
-    unfinished = (store := store_of(study.folder)) / "migrating"
-    if format_of(store) == STORE_FORMAT and not unfinished.exists():
-        if not only_looking and is_of_another_release(study.folder):
-            with FileLock(store / "locks" / "migrating.lock"):
-                keep_way_back(study.folder)
-        return
-    with FileLock(store / "locks" / "migrating.lock"):
-        if format_of(store) < STORE_FORMAT:
-            logging.getLogger(__name__).warning("Migrating the study to format 2. Each of its slides is read once.")
-            with alone(store, otherwise="it cannot be migrated"):
-                keep_way_back(study.folder)
-                stamp(store, 1)
-                for name in RECORDS:
-                    Record(store, name).begin()
-                migrate_files(study, store)
-                versions, scores = migrate_records(Plan(study))
-                detail = "From format 1 to format 2, "
-                detail += f"with {counted(versions, 'deployed version')} and {counted(scores, 'score')}."
-                audit(store, "migrate", study.folder.name, detail, "A later release opened the study.")
-                unfinished.touch()
-                stamp(store)
-        if unfinished.exists():
-            _publish(study)
-            unfinished.unlink()
-
-
-def _publish(study: StudySettings) -> None:
-    """The tables show the same results until a run, even where today's rules split otherwise or refuse the study."""
-    planner = Planner(store_of(study.folder), first_versions=True)
-    with suppress(StudyError):
-        adopt_artifacts(LiveStudy(Plan(study)))
-        first = LiveStudy(Plan(study, planner=planner))
-        trained = (name for name in study.experiments if first.versions(name).history.versions)
-        if all(first.freshness.current(first.plan.experiment(name).output(MetricsStage.of).task) for name in trained):
-            publish(study.folder, planner)
-            return
-    publish_scores(study.folder)

@@ -1,9 +1,9 @@
 """The ids of a study's experiments and inboxes, and the record of the names that they have had."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import count, product
+from operator import attrgetter
 from typing import Literal
 
 from wsi_assets.digests import digest
@@ -20,103 +20,79 @@ _RECORDS = {"experiment": "deployed versions", "inbox": "scores"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Named:
-    """An experiment or an inbox, as `study.toml` has it."""
-
-    name: str
-    definition: str
-    """A hash that a rename leaves as it is."""
-    purpose: str = ""
-    """A hash that most edits leave as it is too."""
-    formerly: str | None = None
-    has_inbox: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Known(Named):
-    """An experiment or an inbox that a run has seen, with the id that it was given."""
+class Identity:
+    """An experiment or an inbox, as the record of names holds it."""
 
     kind: Kind
-    id: str
+    name: str
+    definition: str
+    """A hash that a rename leaves as it is: of an experiment's settings, or an inbox's folder."""
+    formerly: str | None = None
+    has_inbox: bool = False
+    id: str = ""
     present: bool = True
 
 
 def follow_renames(
-    kind: Kind, now: Sequence[Named], known: Mapping[str, Known], matters: Callable[[Known], bool]
+    now: Sequence[Identity], known: Mapping[str, Identity], has_records: Callable[[Identity], bool]
 ) -> dict[str, str]:
-    """Return each name's id. Refuse to guess where one that `matters` could be given to the wrong name, or to none."""
+    """Return each name's id: the one that `formerly` names, or else that of the same name, or the same definition.
+
+    Refuse to guess where one that `has_records` could go to the wrong name, or to none.
+    """
     ids: dict[str, str] = {}
-    free, definitions = dict(known), {one.name: one.definition for one in now}
-    by_name = {old.name: old for old in sorted(known.values(), key=lambda old: old.present)}
+    free = dict(known)
+    by_name = {old.name: old for old in sorted(known.values(), key=attrgetter("present"))}
 
-    def unsettled() -> list[Named]:
-        return [one for one in now if one.name not in ids]
-
-    def is_new(one: Named) -> bool:
-        return one.name not in by_name or by_name[one.name].definition != one.definition
-
-    def take(one: Named, old: Known | None) -> None:
-        if old and old.id in free:
+    def take(one: Identity, old: Identity | None) -> None:
+        if old and old.id in free and one.name not in ids:
             ids[one.name] = free.pop(old.id).id
 
-    def begin(one: Named) -> None:
-        spellings = (f"{one.name}~{number}" if number else one.name for number in count())
-        ids[one.name] = next(id_ for id_ in spellings if id_ not in known)
-
-    def refuse_if_any(one: Named, rivals: Sequence[Known]) -> None:
-        if rival := next(filter(matters, rivals), None):
+    for one in now:
+        if one.formerly is not None:
             same = by_name.get(one.name)
-            own = one.name if same and same.present and same.id in free else ""
+            is_followed = same and same.formerly == one.formerly  # The key may stay, and its name be used again.
+            take(one, same if is_followed else by_name.get(one.formerly))
+    for one in now:
+        same = by_name.get(one.name)
+        if same and same.present and same.definition == one.definition and one.formerly != "":
+            take(one, same)
+    changed = [one for one in now if one.name not in ids and one.formerly != ""]
+    at_stake = [old for old in free.values() if old.present and has_records(old)]
+    for present, trait in product((True, False), (attrgetter("name"), attrgetter("definition"))):
+        for one in changed:
+            alike = (old for old in reversed(free.values()) if old.present == present and trait(old) == trait(one))
+            take(one, next(alike, None))
+    for one, old in product(changed, at_stake):
+        own = next((own for own in known.values() if own.present and own.id == ids.get(one.name)), None)
+        # An experiment with no inbox and the earlier settings of one that keeps its name is a copy, for comparison.
+        is_copy = one.kind == "experiment" and not (own or one.has_inbox) and ids.get(old.name) == old.id
+        has_its_definition = own is not old and one.definition == old.definition and not is_copy
+        if has_its_definition or (own is None and old.id in free):
             raise StudyError(
-                f"[{_TABLES[kind]}.{one.name}] Is this the {kind} that was named '{rival.name}'? If so, add "
-                f'formerly = "{rival.name}" to it, and it keeps those {_RECORDS[kind]}. If not, add formerly = "{own}".'
+                f"[{_TABLES[one.kind]}.{one.name}] Is this the {one.kind} that was named '{old.name}'? If so, add "
+                f'formerly = "{old.name}" to it, and it keeps those {_RECORDS[one.kind]}. '
+                f'If not, add formerly = "{own.name if own else ""}".'
             )
-
-    def left_behind(definition: str) -> list[Known]:
-        alike = [old for old in free.values() if old.definition == definition != definitions.get(old.name)]
-        return [old for old in alike if old.present] or alike
-
-    for one in (one for one in now if one.formerly is not None):
-        if (same := by_name.get(one.name)) and same.formerly == one.formerly:  # That has been followed already.
-            take(one, same)
-        elif one.formerly:
-            take(one, by_name.get(one.formerly))
-        else:
-            begin(one)
-    for one in unsettled():
-        if (same := by_name.get(one.name)) and same.present and same.id in free:
-            if same.definition != one.definition:
-                refuse_if_any(one, [old for old in left_behind(one.definition) if old.present])
-                # Its settings may have gone to a new name, and taken its inbox along.
-                for heir in (other for other in unsettled() if other.definition == same.definition and is_new(other)):
-                    refuse_if_any(heir, [same] if kind == "inbox" or heir.has_inbox else [])
-            take(one, same)
-    for one in (remaining := unsettled()):
-        alike = left_behind(one.definition)
-        if len(alike) == 1 == sum(other.definition == one.definition for other in remaining):
-            take(one, alike[0] if alike[0].present or one.name not in by_name else None)
-        else:
-            refuse_if_any(one, [old for old in alike if old.present])
-    for one in unsettled():
-        gone = [old for old in free.values() if old.present]
-        refuse_if_any(one, [old for old in gone if old.purpose == one.purpose or (old.has_inbox and one.has_inbox)])
-        take(one, by_name.get(one.name))  # It was removed, and is back.
-        if one.name not in ids:
-            begin(one)
+    for one in now:
+        spellings = (f"{one.name}~{number}" if number else one.name for number in count())
+        ids.setdefault(one.name, next(id_ for id_ in spellings if id_ not in known))
     return ids
 
 
 class Identities:
-    def __init__(
-        self, plan: Plan, *, has_scores: Callable[[str], bool], is_deployed_by_hand: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, plan: Plan, has_records: Callable[[Identity], bool]) -> None:
         self._store = plan.store
         self._record = Record(plan.store, "names")
-        self._now = named_in(plan)
-        self._served: set[str] = set()
         self._known = _latest(self._record.entries())
-        self.experiments = self._follow("experiment", lambda old: old.has_inbox or is_deployed_by_hand(old.id))
-        self.inboxes = self._follow("inbox", lambda old: has_scores(old.id))
+        self._now: dict[tuple[Kind, str], Identity] = {}
+        """By kind and id: those of the study, and those that have left it."""
+        self.experiments = self._follow("experiment", experiments_of(plan.study), has_records)
+        self.inboxes = self._follow("inbox", inboxes_of(plan), has_records)
+        self.newly_served = [
+            self._now[key].name for key, old in self._known.items() if self._now[key].has_inbox and not old.has_inbox
+        ]
+        """The experiments that have an inbox now, and had none when last recorded."""
 
     def name_of(self, kind: Kind, id_: str) -> str:
         """Return an id's present name.
@@ -126,81 +102,53 @@ class Identities:
         if CHAIN_MARK in id_:
             inbox, experiment = id_.split(CHAIN_MARK)
             return f"{self.name_of('inbox', inbox)}{CHAIN_MARK}{self.name_of('experiment', experiment)}"
-        return self._names[kind].get(id_, id_)
-
-    def take_newly_served(self) -> list[str]:
-        """Return the experiments that have an inbox now, and had none when last recorded. Each is returned once."""
-        now, known = self._now["experiment"], self._known["experiment"]
-        served = {one.name: known.get(self.experiments[one.name]) for one in now if one.has_inbox}
-        new = [name for name, old in served.items() if old and not old.has_inbox and name not in self._served]
-        self._served.update(new)
-        return new
+        if (one := self._now.get((kind, id_))) is None:
+            return id_
+        taken = self.experiments if kind == "experiment" else self.inboxes
+        return f"{one.name} (removed: {id_})" if one.name in taken and not one.present else one.name
 
     def save(self) -> None:
-        """Record the new names.
-
-        What another process has recorded meanwhile stays, so a long run never undoes a rename.
-        """
-        changed = [new for new in self._as_known() if new != self._known[new.kind].get(new.id)]
-        renamed: list[tuple[Known, Known]] = []
+        """Record the new names. What another process has recorded meanwhile stays, so no long run undoes a rename."""
+        changed = {key: new for key, new in self._now.items() if new != self._known.get(key)}
 
         def unrecorded(entries: Sequence[Json]) -> Iterator[Json]:
             recorded = _latest(entries)
-            for new in changed:
-                if (old := recorded[new.kind].get(new.id)) == self._known[new.kind].get(new.id):
-                    renamed.extend([(old, new)] if old and old.name != new.name else [])
-                    yield asdict(new)
+            return (asdict(new) for key, new in changed.items() if recorded.get(key) == self._known.get(key))
 
-        if changed:
-            self._record.extend(unrecorded)
-        for old, new in renamed:
-            audit(self._store, "rename", new.name, f"The {new.kind} was named {old.name}.")
+        for entry in self._record.extend(unrecorded) if changed else ():
+            old = self._known.get((entry["kind"], entry["id"]))
+            if old and old.name != entry["name"]:
+                audit(self._store, "rename", entry["name"], f"The {old.kind} was named {old.name}.")
 
-    def _follow(self, kind: Kind, matters: Callable[[Known], bool]) -> dict[str, str]:
-        return follow_renames(kind, self._now[kind], self._known[kind], matters)
-
-    def _as_known(self) -> Iterator[Known]:
-        for kind, named in self._now.items():
-            ids = self.experiments if kind == "experiment" else self.inboxes
-            yield from (Known(**asdict(one), kind=kind, id=ids[one.name]) for one in named)
-            kept = set(ids.values())
-            yield from (replace(old, present=False) for old in self._known[kind].values() if old.id not in kept)
-
-    @cached_property
-    def _names(self) -> dict[Kind, dict[str, str]]:
-        names: dict[Kind, dict[str, str]] = {"experiment": {}, "inbox": {}}
-        taken = set()
-        for one in self._as_known():
-            names[one.kind][one.id] = f"{one.name} (removed: {one.id})" if (one.kind, one.name) in taken else one.name
-            taken.add((one.kind, one.name))
-        return names
+    def _follow(self, kind: Kind, named: Iterable[Identity], has_records: Callable[[Identity], bool]) -> dict[str, str]:
+        now, known = list(named), {old.id: old for old in self._known.values() if old.kind == kind}
+        ids = follow_renames(now, known, has_records)
+        self._now |= {(kind, id_): replace(old, present=False) for id_, old in known.items()}
+        self._now |= {(kind, ids[one.name]): replace(one, id=ids[one.name]) for one in now}
+        return ids
 
 
-def named_in(plan: Plan) -> dict[Kind, list[Named]]:
-    return {"experiment": list(_experiments(plan.study)), "inbox": list(_inboxes(plan))}
+def _latest(entries: Sequence[Json]) -> dict[tuple[Kind, str], Identity]:
+    """An entry of an earlier release has a field more."""
+    names = [field.name for field in fields(Identity)]
+    return {(entry["kind"], entry["id"]): Identity(**{name: entry[name] for name in names}) for entry in entries}
 
 
-def _latest(entries: Sequence[Json]) -> dict[Kind, dict[str, Known]]:
-    known: dict[Kind, dict[str, Known]] = {"experiment": {}, "inbox": {}}
-    for entry in entries:
-        known[entry["kind"]][entry["id"]] = Known(**entry)
-    return known
-
-
-def _experiments(study: StudySettings) -> Iterator[Named]:
-    """Yield each with hashes of its settings. They hold its cohort's sheet and not its name, which may change too."""
+def experiments_of(study: StudySettings) -> Iterator[Identity]:
+    """A definition holds its cohort's sheet and not its name, which may change too."""
     sweep_of = {member: sweep for sweep, members in study.sweeps.items() for member in members}
     served = {name for inbox in study.inboxes.values() for name in (inbox.experiment, *inbox.then.values())}
     for name, settings in study.experiments.items():
-        labels = cohort.labels if (cohort := study.cohorts.get(settings.cohort)) else None
-        purpose = digest(labels and str(labels).removeprefix(str(study.folder)), settings.target)
+        labels = study.cohorts[settings.cohort].labels if settings.cohort in study.cohorts else None
+        target = digest(labels and str(labels).removeprefix(str(study.folder)), settings.target)
         chosen = settings.model_dump(mode="json", exclude_defaults=True, exclude={"cohort", "external", "formerly"})
         formerly = settings.formerly and settings.formerly + name.removeprefix(sweep_of.get(name, name))
-        yield Named(
-            name=name, definition=digest(purpose, chosen), purpose=purpose, formerly=formerly, has_inbox=name in served
+        yield Identity(
+            kind="experiment", name=name, definition=digest(target, chosen), formerly=formerly, has_inbox=name in served
         )
 
 
-def _inboxes(plan: Plan) -> Iterator[Named]:
+def inboxes_of(plan: Plan) -> Iterator[Identity]:
     for name, settings in plan.study.inboxes.items():
-        yield Named(name=name, definition=digest(plan.files.relative(settings.folder)), formerly=settings.formerly)
+        definition = digest(plan.files.relative(settings.folder))
+        yield Identity(kind="inbox", name=name, definition=definition, formerly=settings.formerly)

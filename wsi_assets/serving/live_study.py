@@ -9,12 +9,11 @@ from wsi_assets.engine.layout import prepare
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.serving.deployments import Deployments, VersionHistory
-from wsi_assets.serving.identities import Identities
+from wsi_assets.serving.identities import Identities, Identity
 from wsi_assets.serving.inbox import Chain, Inbox
 from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
-from wsi_assets.serving.model_versions import ModelVersions
+from wsi_assets.serving.model_versions import Deployments, ModelVersions, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.study.sweeps import baselines_of
 
@@ -33,11 +32,12 @@ class LiveStudy:
 
     @cached_property
     def identities(self) -> Identities:
-        return Identities(
-            self.plan,
-            has_scores=lambda inbox_id: bool(self.scores.of(inbox_id)),
-            is_deployed_by_hand=lambda id_: self.deployments.of(id_).by_hand or self.deployments.of(id_).used,
-        )
+        def has_records(one: Identity) -> bool:
+            if one.kind == "inbox":
+                return bool(self.scores.of(one.id))
+            return one.has_inbox or self.deployments.of(one.id).is_relied_on
+
+        return Identities(self.plan, has_records)
 
     def versions(self, experiment: str) -> ModelVersions:
         id_ = self.identities.experiments[self.plan.known_experiment(experiment)]
@@ -98,10 +98,9 @@ class LiveStudy:
 
     def lasting_histories(self) -> dict[str, VersionHistory]:
         """Return the versions, by id, of each experiment that is in the study, has scored or was deployed by hand."""
-        lasting = {score.experiment_id for scores in self.scores.by_inbox().values() for score in scores.values()}
-        lasting.update(self.identities.experiments.values())
+        lasting = {*self.identities.experiments.values(), *(score.experiment_id for score in self.scores)}
         histories = self.deployments.histories.items()
-        return {id_: history for id_, history in histories if id_ in lasting or history.by_hand or history.used}
+        return {id_: history for id_, history in histories if id_ in lasting or history.is_relied_on}
 
     def deploy_first_models(self) -> None:
         self.freshness.refresh()
@@ -111,6 +110,7 @@ class LiveStudy:
 
     def start_new_inboxes(self) -> None:
         """An experiment's first inbox has no version to keep, so it begins with the latest training."""
-        for versions in map(self.versions, self.identities.take_newly_served()):
+        while self.identities.newly_served:
+            versions = self.versions(self.identities.newly_served.pop(0))
             if versions.history.versions and not versions.has_scored:
                 versions.deploy_unasked(self.freshness, "Its first inbox begins with the latest training.")

@@ -1,45 +1,127 @@
-"""One experiment's models: which a user means, which is live for its inboxes, and changing that."""
+"""An experiment's model versions: the record of which is live, their folders, and which one a user means."""
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock
 
 from wsi_assets.digests import stat_signature
 from wsi_assets.doubts import Doubt
-from wsi_assets.drafts import replacing
+from wsi_assets.drafts import Json, replacing
 from wsi_assets.engine.artifacts import share
 from wsi_assets.engine.freshness import Freshness, last_made_of, of_earlier_versions
+from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
 from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage, model_of
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
-from wsi_assets.serving.deployments import Deployments, Version, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.study.sweeps import require_deployable
 
-# The folders of deployed versions. They are no cache: only `clean` removes one, once nothing refers to it.
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    model: str
+    """The model's identity."""
+    key: str
+    deployed_at: str
+
+
+@dataclass
+class VersionHistory:
+    versions: list[Version] = field(default_factory=list)
+    live: Version | None = None
+    by_hand: bool = False
+    """Whether anyone has deployed or rolled back, beyond what a run does unasked."""
+    used: bool = False
+    """Whether one of its models has been used outside any inbox."""
+    rolled_back: bool = False
+    """Whether the live version is one that someone went back to."""
+    numbers: dict[str, int] = field(default_factory=dict)
+    """By identity. A training that is used before it is deployed has its number too, which no other then gets."""
+
+    @property
+    def is_relied_on(self) -> bool:
+        return self.by_hand or self.used
+
+    def number_for(self, model: str, scored: Mapping[str, int]) -> int:
+        """`scored` has the versions that scores name, by model. No other gets their numbers, even after a salvage."""
+        numbers = {**scored, **self.numbers}
+        return numbers.get(model, max(numbers.values(), default=0) + 1)
+
+    def version_of(self, model: str) -> Version | None:
+        return next((version for version in self.versions if version.model == model), None)
+
+
+class Deployments:
+    """The record of deployments. It knows an experiment by its id, and not by its name."""
+
+    def __init__(self, store: Path) -> None:
+        self._record = Record(store, "deployments")
+
+    @cached_property
+    def histories(self) -> dict[str, VersionHistory]:
+        return _replay(self._record.entries())
+
+    def of(self, experiment: str) -> VersionHistory:
+        return self.histories.get(experiment) or VersionHistory()
+
+    def add(self, experiment: str, event_after: Callable[[VersionHistory], Json | None]) -> None:
+        """Record an event, if there is one, that follows from the experiment's history as it is by then."""
+
+        def new_entries(entries: Sequence[Json]) -> list[Json]:
+            event = event_after(_replay(entries)[experiment])
+            return [{"experiment": experiment, **signed(), **event}] if event else []
+
+        self._record.extend(new_entries)
+        vars(self).pop("histories", None)
+
+    def events(self) -> list[Json]:
+        return [entry for entry in self._record.entries() if entry["action"] in {"deploy", "rollback"}]
+
+
+def _replay(entries: Sequence[Json]) -> dict[str, VersionHistory]:
+    histories: dict[str, VersionHistory] = defaultdict(VersionHistory)
+    for entry in entries:
+        history = histories[entry["experiment"]]
+        if "model" in entry:
+            history.numbers[entry["model"]] = entry["version"]
+        if entry["action"] == "retire":
+            del histories[entry["experiment"]]
+        elif entry["action"] == "use":
+            history.used = True
+        else:
+            history.live = next((one for one in history.versions if one.number == entry["version"]), None)
+            if history.live is None:
+                history.live = Version(entry["version"], entry["model"], entry["key"], entry["at"])
+                history.versions.append(history.live)
+            history.by_hand |= entry["by_hand"]
+            history.rolled_back = entry["action"] == "rollback" and entry["by_hand"]
+    return histories
 
 
 def kept_folder(store: Path, identity: str) -> Path:
+    """A deployed version's folder is no cache: only `clean` removes it, once nothing refers to it."""
     return store / "models" / identity
 
 
 def load_kept(store: Path, identity: str) -> ModelFolder:
-    model = ModelFolder.load(folder := kept_folder(store, identity))
+    folder = kept_folder(store, identity)
+    model = ModelFolder.load(folder)
     if model.identity != identity:
         raise DamagedModelError(f"The model in {folder} is not the one that was deployed.", "another model is")
     return model
 
 
-def is_sound(store: Path, identity: str) -> bool:
+def _is_sound(store: Path, identity: str) -> bool:
     """Tell whether the model loads. A run asks several times, so it is loaded again only once a file has changed."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return _loads(store, identity, stat_signature(sorted(kept_folder(store, identity).iterdir())))
@@ -49,7 +131,7 @@ def is_sound(store: Path, identity: str) -> bool:
 def keep(store: Path, model: ModelFolder) -> None:
     """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
     with FileLock(store / "locks" / "models.lock"):
-        if not is_sound(store, model.identity):
+        if not _is_sound(store, model.identity):
             with replacing(kept_folder(store, model.identity), over_folder=True) as draft:
                 for name in model.file_hashes:
                     _place(model.folder / name, draft / name)
@@ -58,9 +140,9 @@ def keep(store: Path, model: ModelFolder) -> None:
                 replace(model, folder=draft).save()
 
 
-def mend(store: Path, identity: str) -> None:
+def _mend(store: Path, identity: str) -> None:
     """Restore a damaged folder from whatever else in the store has its files."""
-    if is_sound(store, identity):
+    if _is_sound(store, identity):
         return
     others = list(_sound_models(store))
     if same := next((model for model in others if model.identity == identity), None):
@@ -93,12 +175,6 @@ def _sound_models(store: Path) -> Iterator[ModelFolder]:
             yield ModelFolder.load(folder)
 
 
-class Meant(NamedTuple):
-    model: ModelFolder
-    stale: str | None = None
-    """What to say of it, if the study has changed since it was trained."""
-
-
 class ModelVersions:
     def __init__(self, plan: Plan, deployments: Deployments, log: ScoreLog, name: str, id_: str) -> None:
         self.name = name
@@ -121,28 +197,35 @@ class ModelVersions:
         try:
             model = load_kept(self._plan.store, version.model)
         except DamagedModelError as error:
-            raise DamagedModelError(self._way_out(version, error)) from None
+            raise DamagedModelError(
+                f"Version {version.number} of {self.name} is damaged: {error.fault} in "
+                f"{kept_folder(self._plan.store, version.model)}. `wsi-assets run` mends it where training gives the "
+                "same model again. Otherwise copy a backup or an export of that version into the folder, or put the "
+                f"latest training in its place: wsi-assets deploy {self.name}"
+            ) from None
         return replace(model, experiment=self.name, version=version.number, key=version.key)
 
     def deploy(self, freshness: Freshness, number: int | None = None, *, reason: str | None = None) -> None:
         """Put the latest training to use, or go back to an earlier version."""
         require_deployable(self._plan.study, self.name)
         if number is not None:
-            mend(self._plan.store, self._version(number).model)
-        if (model := self.latest_training(freshness) if number is None else self.load(number)) is None:
+            _mend(self._plan.store, self._version(number).model)
+        model = self.latest_training(freshness) if number is None else self.load(number)
+        if model is None:
             raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
-        keep(self._plan.store, model)
-        self._deployments.deploy(self.id, model, self._scored(), by_hand=True, reason=reason)
+        self._go_live(model, reason, by_hand=True)
 
     def deploy_unasked(self, freshness: Freshness, reason: str) -> None:
         if not self.history.by_hand and (model := self.latest_training(freshness)):
-            keep(self._plan.store, model)
-            self._deployments.deploy(self.id, model, self._scored(), by_hand=False, reason=reason)
+            self._go_live(model, reason, by_hand=False)
 
-    def meant(self, freshness: Freshness, number: int | None = None) -> Meant:
-        """Return the model for a user who names the experiment: the one that someone deployed, or else the latest."""
+    def meant(self, freshness: Freshness, number: int | None = None) -> tuple[ModelFolder, str | None]:
+        """Return the model for a user who names the experiment: the one that someone deployed, or else the latest.
+
+        With it comes a warning, if the study has changed since it was trained.
+        """
         if number is not None or self.history.by_hand:
-            return Meant(self.load(number))
+            return self.load(number), None
         require_deployable(self._plan.study, self.name)
         try:
             model, stale = self.latest_training(freshness), None
@@ -153,10 +236,14 @@ class ModelVersions:
             stale = f"{Doubt.STALE_MODEL.message} Run `wsi-assets run {self.name}`."
         known = self.history.version_of(model.identity)
         number = self.history.numbers.get(model.identity) or self.note_use(model)
-        return Meant(replace(model, experiment=self.name, version=number, key=known.key if known else model.key), stale)
+        return replace(model, experiment=self.name, version=number, key=known.key if known else model.key), stale
 
     def note_use(self, model: ModelFolder) -> int:
-        return self._deployments.note_use(self.id, model.identity, self._scored())
+        """Return the model's number, which it keeps from now on."""
+        if not (self.history.used and model.identity in self.history.numbers):
+            use, scored = {"action": "use", "model": model.identity}, self._scored()
+            self._deployments.add(self.id, lambda now: use | {"version": now.number_for(model.identity, scored)})
+        return self.history.numbers[model.identity]
 
     def latest_training(self, freshness: Freshness) -> ModelFolder | None:
         """Return None unless it is of the study as that is now."""
@@ -177,18 +264,33 @@ class ModelVersions:
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
         for version in self.history.versions:
-            mend(self._plan.store, version.model)
+            _mend(self._plan.store, version.model)
         return self.damage()
 
     def damage(self) -> dict[Version, str]:
         """Say what is wrong with each version that does not load."""
         faults = {}
-        for version in (one for one in self.history.versions if not is_sound(self._plan.store, one.model)):
+        for version in (one for one in self.history.versions if not _is_sound(self._plan.store, one.model)):
             try:
                 self.load(version.number)
             except DamagedModelError as error:
                 faults[version] = str(error)
         return faults
+
+    def _go_live(self, model: ModelFolder, reason: str | None, *, by_hand: bool) -> None:
+        """It becomes the next version, unless it has been one. A run never overrules a person."""
+        keep(self._plan.store, model)
+        scored = self._scored()
+
+        def event(history: VersionHistory) -> Json | None:
+            number, before = history.number_for(model.identity, scored), history.live.number if history.live else None
+            if not by_hand and (history.by_hand or number == before):
+                return None
+            action = "rollback" if before and number < before and history.version_of(model.identity) else "deploy"
+            version = {"version": number, "before": before, "model": model.identity, "key": model.key}
+            return {"action": action, **version, "by_hand": by_hand, "reason": reason}
+
+        self._deployments.add(self.id, event)
 
     def _last_training(self) -> ModelFolder:
         stage = BestModelStage if self._plan.study.experiments[self.name].select else DeployedModelStage
@@ -200,8 +302,7 @@ class ModelVersions:
         )
 
     def _scored(self) -> dict[str, int]:
-        scores = (score for own in self._log.by_inbox().values() for score in own.values())
-        return {score.model: score.model_version for score in scores if score.experiment_id == self.id}
+        return {score.model: score.model_version for score in self._log if score.experiment_id == self.id}
 
     def _version(self, number: int | None) -> Version:
         if (live := self.history.live) is None:
@@ -211,11 +312,3 @@ class ModelVersions:
         if number is not None and number not in by_number:
             raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {some_of(by_number)}.")
         return live if number is None else by_number[number]
-
-    def _way_out(self, version: Version, error: DamagedModelError) -> str:
-        return (
-            f"Version {version.number} of {self.name} is damaged: {error.fault} in "
-            f"{kept_folder(self._plan.store, version.model)}. `wsi-assets run` mends it where training gives the same "
-            "model again. Otherwise copy a backup or an export of that version into the folder, or put the latest "
-            f"training in its place: wsi-assets deploy {self.name}"
-        )

@@ -1,7 +1,7 @@
 """The record of every score that an inbox has had. A score outlives its file, its model and its inbox."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -56,10 +56,6 @@ class Score:
     """The class that its model detects, if that is its task."""
 
     @property
-    def is_chained(self) -> bool:
-        return CHAIN_MARK in self.inbox_id
-
-    @property
     def is_of_this_release(self) -> bool:
         """Whether every stage behind it would still do the same."""
         return all(name in stages() and stages()[name].version == own for name, own in self.stage_versions.items())
@@ -93,6 +89,9 @@ class ScoreLog:
     def __init__(self, store: Path) -> None:
         self._record = Record(store, "scores")
         self._index = _Index()
+
+    def __iter__(self) -> Iterator[Score]:
+        return (score for scores in self.by_inbox().values() for score in scores.values())
 
     def by_inbox(self) -> dict[str, dict[str, Score]]:
         """Return the scores by key, under the id of each inbox and chain."""
@@ -137,7 +136,7 @@ def score_columns(score: Score, store: Path, *, inbox: str) -> Row:
     return {
         "inbox": inbox,
         **{name: getattr(score, name) for name in (*copied, "seen_in_training", "scored_at", "finding")},
-        "chained": score.is_chained,
+        "chained": CHAIN_MARK in score.inbox_id,
         **asdict(score.prediction),
         "heatmap": heatmap.path_in_study(HeatmapStage.main_file) if heatmap and is_drawn else None,
         "first_predicted": first.predicted,

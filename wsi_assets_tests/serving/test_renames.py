@@ -4,13 +4,14 @@ import os
 import shutil
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from wsi_assets.errors import StudyError
-from wsi_assets.serving.identities import Known, Named, follow_renames
+from wsi_assets.serving.identities import Identity, follow_renames
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 
 VERSIONS = "SELECT experiment, model_version, current, key FROM model_versions ORDER BY ALL"
@@ -92,24 +93,48 @@ def test_two_models_in_one_folder_are_told_apart_and_times_are_utc(served, tmp_p
         assert 0 < age.total_seconds() < 3600
 
 
+def followed(kind, before, after, *, has_inbox=False, **formerly):
+    """`before` and `after` give each name's definition. All that there was has records."""
+    now = [
+        Identity(kind=kind, name=name, definition=own, has_inbox=has_inbox, formerly=formerly.get(name))
+        for name, own in after.items()
+    ]
+    known = {name: Identity(kind=kind, id=name, name=name, definition=own) for name, own in before.items()}
+    return follow_renames(now, known, bool)
+
+
 @pytest.mark.parametrize(("kind", "has_inbox"), [("experiment", True), ("inbox", False)])
 def test_a_name_that_is_reused_while_its_settings_move_on_is_asked_about(kind, has_inbox):
-    known = {"old": Known(kind=kind, id="old", name="old", definition="same", has_inbox=has_inbox)}
-
-    def followed(formerly):
-        moved = Named(name="new", definition="same", has_inbox=has_inbox, formerly=formerly)
-        return follow_renames(kind, [Named(name="old", definition="other"), moved], known, bool)
-
+    edit = partial(followed, kind, {"old": "same"}, {"old": "other", "new": "same"}, has_inbox=has_inbox)
     with pytest.raises(StudyError, match='add formerly = "old"'):
-        followed(None)
-    assert (followed("old")["new"], followed("")["old"]) == ("old", "old")
+        edit()
+    assert (edit(new="old")["new"], edit(new="")["old"]) == ("old", "old")
+
+
+def test_a_copy_of_an_experiments_earlier_settings_is_a_new_experiment():
+    assert followed("experiment", {"a": "1"}, {"copy": "1", "a": "2"}) == {"a": "a", "copy": "copy"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"a": "1", "b": "2"}, {"a": "2", "b": "1"}),
+        ({"a": "1", "b": "2"}, {"a": "2"}),
+        ({"a": "1", "b": "1"}, {"c": "1", "d": "1"}),
+        ({"a": "1"}, {"c": "1", "d": "1"}),
+    ],
+    ids=["swapped", "renamed over another", "twins", "doubled"],
+)
+@pytest.mark.parametrize("kind", ["experiment", "inbox"])
+def test_an_edit_that_can_be_read_in_two_ways_is_asked_about(kind, before, after):
+    with pytest.raises(StudyError, match="add formerly"):
+        followed(kind, before, after)
 
 
 @given(st.dictionaries(*[st.sampled_from("abcd")] * 2), st.dictionaries(*[st.sampled_from("abcd")] * 2))
 def test_an_id_goes_to_one_name_and_only_by_its_name_or_its_definition(before, after):
-    known = {name: Known(kind="inbox", id=name, name=name, definition=own) for name, own in before.items()}
     try:
-        ids = follow_renames("inbox", [Named(name=name, definition=own) for name, own in after.items()], known, bool)
+        ids = followed("inbox", before, after)
     except StudyError:
         assert before != after
         return
