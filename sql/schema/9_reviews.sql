@@ -36,40 +36,11 @@ FROM (
 )
 GROUP BY ALL;
 
--- One row per experiment, cohort, part and slide: the mean of the folds in which the slide has that part.
-CREATE VIEW slide_predictions AS
-WITH by_class AS (
-    SELECT experiment, cohort, part, slide_id, class, count(*) AS folds, avg(probability) AS probability,
-        -- An operating point calls a slide by how far its log odds pass the folds' thresholds.
-        avg(CASE WHEN positive IS NULL THEN probability
-            ELSE ln(greatest(probability, 1e-300)) - if(class = positive, log_odds, 0) END) AS support
-    FROM probabilities LEFT JOIN operating_points USING (experiment, fold)
-    GROUP BY experiment, cohort, part, slide_id, class
-)
-SELECT experiment, cohort, part, slide_id, max(folds) AS folds,
-    arg_max(class, support) AS predicted,
-    arg_max(probability, support) AS confidence,
-    map(list(class), list(probability)) AS probabilities
-FROM by_class
-GROUP BY experiment, cohort, part, slide_id;
-
 -- One row per experiment with a corrected or unfit slide, cohort, tested part, level and metric.
 -- It holds the predictions of pooled_metrics, judged as the reviewers would have it. That flatters the model.
-CREATE TABLE reviewed_metrics (
-    experiment VARCHAR NOT NULL,
-    cohort VARCHAR NOT NULL,
-    part VARCHAR NOT NULL,       -- test or external
-    level VARCHAR NOT NULL,      -- slide or patient
-    metric VARCHAR NOT NULL,
-    patients INTEGER NOT NULL,
-    value DOUBLE,
-    low DOUBLE,                  -- 95%
-    high DOUBLE,
-    note VARCHAR,
-    corrected INTEGER NOT NULL,  -- of its slides or patients, those whose label a review changed
-    unfit INTEGER NOT NULL,      -- and those that are left out; a patient is, once all their slides are unfit
-    seen_patients BOOLEAN NOT NULL
-);
+CREATE VIEW reviewed_metrics AS
+SELECT experiment, cohort, part, level, metric, patients, value, low, high, note, corrected, unfit, seen_patients
+FROM all_metrics WHERE kind = 'reviewed';
 
 -- The same rows, as pooled_metrics has them: judged by the sheet.
 CREATE VIEW sheet_label_metrics AS

@@ -99,21 +99,37 @@ def _created(path: Path) -> duckdb.DuckDBPyConnection:
 def _carry_over(old: Path, draft: Path) -> None:
     """Put another release's rows into today's tables. Its results are stale, so only a run could write them anew."""
     with _created(draft) as database:
-        tables = {name for (name,) in database.sql("SELECT table_name FROM duckdb_tables()").fetchall()}
+        views = _views(database)
         database.commit().execute(f"ATTACH {quoted(str(old))} AS old (READ_ONLY)")
-        listed = "SELECT table_name, list(column_name) FROM duckdb_columns() WHERE database_name = 'old' GROUP BY 1"
+        # slide_predictions was a view then too, but of tables that are views now.
+        listed = """SELECT table_name, list(column_name) FROM duckdb_columns() WHERE database_name = 'old'
+            AND (table_oid IN (SELECT table_oid FROM duckdb_tables()) OR table_name = 'slide_predictions') GROUP BY 1"""
         for table, columns in database.sql(listed).fetchall():
-            if table in tables:
-                shared = ", ".join(f'"{name}"' for name in columns if name in table_columns()[table])
+            if table in views:
+                _make_table(database, table)
+            if shared := ", ".join(f'"{name}"' for name in columns if name in table_columns().get(table, ())):
                 with suppress(duckdb.ConstraintException):  # It needs a new column, and waits for the run.
                     database.execute(f"INSERT INTO {table} BY NAME SELECT {shared} FROM old.{table}")
         database.checkpoint()
 
 
+def _views(database: duckdb.DuckDBPyConnection) -> set[str]:
+    return {name for (name,) in database.sql("SELECT view_name FROM duckdb_views() WHERE NOT internal").fetchall()}
+
+
+def _make_table(database: duckdb.DuckDBPyConnection, view: str) -> None:
+    """Let a view take rows from a release in which it was a table. It keeps those that it has."""
+    database.execute(f"CREATE TABLE _rows AS FROM {view}; DROP VIEW {view}; ALTER TABLE _rows RENAME TO {view}")
+
+
 def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, stamps: Stamps, scratch: Path) -> None:
-    for name, pieces in tables.items():
-        if pieces and not (table := pl.concat(pieces, how="diagonal_relaxed").collect()).is_empty():
-            table.write_parquet(rows := scratch / f"{name}.parquet", compression="lz4")
+    views = _views(database)
+    for name in sorted(tables, key=views.__contains__):  # The tables first, since the views rest on them.
+        if name in views:
+            _make_table(database, name)
+        if tables[name] and not (table := pl.concat(tables[name], how="diagonal_relaxed").collect()).is_empty():
+            rows = scratch / f"{name}.parquet"
+            table.write_parquet(rows, compression="lz4")
             database.execute(f"INSERT INTO {name} BY NAME FROM read_parquet(?)", [str(rows)])
     for name, stamp in stamps.items():
         database.execute(f"COMMENT ON TABLE {name} IS {quoted(stamp)}")

@@ -189,6 +189,15 @@ class Labelled(NamedTuple):
     patients: Sequence[str]
     targets: Floats
     predicted: Floats
+    calls: Floats | None = None
+    """Each row's predicted class, where an operating point may have decided that."""
+
+    @property
+    def called(self) -> np.ndarray:
+        return self.predicted.argmax(axis=1) if self.calls is None else self.calls.astype(int)
+
+    def read_by(self, metric: Metric) -> Floats:
+        return np.eye(self.predicted.shape[1])[self.called] if metric in weighted.OF_CALLS else self.predicted
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,7 +247,7 @@ class Sample:
 
     def _weighted(self, metric: Metric, weights: Floats, within_folds: bool) -> Floats:
         def of(rows: Labelled) -> Floats:
-            return metric(rows.targets, rows.predicted, weights[:, self.patients.searchsorted(rows.patients)])
+            return metric(rows.targets, rows.read_by(metric), weights[:, self.patients.searchsorted(rows.patients)])
 
         if not (within_folds and self.folds):
             return of(self.rows)
@@ -318,7 +327,7 @@ def _pairs(targets: Floats) -> int:
 def _chance(kind: object, rows: Labelled) -> float | None:
     """Return what the metric would be if the predictions had nothing to do with the labels."""
     if kind is weighted.accuracy:
-        called = np.bincount(rows.predicted.argmax(axis=1), minlength=rows.predicted.shape[1])
+        called = np.bincount(rows.called, minlength=rows.predicted.shape[1])
         return float(called[rows.targets.astype(int)].mean() / len(rows.targets))
     if kind is weighted.balanced_accuracy:
         return 1 / len(np.unique(rows.targets))

@@ -1,12 +1,12 @@
 """Judge an encoder with no training: each patch takes the vote of its nearest training patches."""
 
+from functools import partial
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.nn.functional import normalize
 
-from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.evaluation.weighted import Floats, accuracy, balanced_accuracy, class_auc, class_auprc, unweighted
 
 _NEIGHBOURS, _TEMPERATURE = 200, 0.07
 _SIMILARITIES_AT_ONCE = 32 << 20
@@ -30,17 +30,16 @@ class PatchBank:
         return torch.cat(shares).double().cpu().numpy()
 
 
-def knn_metrics(labels: NDArray[np.int64], votes: Floats) -> dict[str, float | None]:
-    present = np.unique(labels)
+def knn_metrics(labels: Floats, votes: Floats) -> dict[str, float | None]:
     rank = (np.argsort(-votes, axis=1, kind="stable") == labels[:, None]).argmax(axis=1)
-    metrics: dict[str, float | None] = {
+    metrics = {
         "count": len(labels),
-        "accuracy": float(np.mean(rank < 1)),
+        "accuracy": unweighted(accuracy, labels, votes),
         "top2_accuracy": float(np.mean(rank < 2)),
         "top3_accuracy": float(np.mean(rank < 3)),
-        "balanced_accuracy": float(np.mean([np.mean(rank[labels == label] == 0) for label in present])),
+        "balanced_accuracy": unweighted(balanced_accuracy, labels, votes),
     }
-    for name, judge in (("auprc", average_precision_score), ("auc", roc_auc_score)):
-        per_class = [judge(labels == label, votes[:, label]) for label in present if len(present) > 1]
-        metrics[name] = float(np.mean(per_class)) if per_class else None
+    for name, metric in (("auprc", class_auprc), ("auc", class_auc)):
+        by_class = [unweighted(partial(metric, int(label)), labels, votes) for label in np.unique(labels)]
+        metrics[name] = None if None in by_class else float(np.mean(np.array(by_class)))
     return metrics

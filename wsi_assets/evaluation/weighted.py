@@ -14,6 +14,12 @@ Metric = Callable[[Floats, Floats, Floats], Floats]
 _PAIRS_AT_ONCE = 8 << 20
 
 
+def unweighted(metric: Metric, targets: Floats, predicted: Floats) -> float | None:
+    """Return the metric of the rows as they are, or None where it is undefined."""
+    value = metric(targets, predicted, np.ones((1, len(targets)))).item() if len(targets) else np.nan
+    return value if np.isfinite(value) else None
+
+
 def auc(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """The second of two classes, or the mean of each class present against the rest."""
     judged = [1] if probabilities.shape[1] == 2 else np.unique(labels).astype(int).tolist()
@@ -22,7 +28,16 @@ def auc(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
 
 def class_auc(index: int, labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """One class against the rest."""
-    return _auc(labels == index, probabilities[:, index], weights)
+    positives, negatives = _sides(labels == index, probabilities[:, index], weights)
+    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+    return ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
+
+
+def class_auprc(index: int, labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
+    """The average precision of one class against the rest."""
+    positives, negatives = _sides(labels == index, -probabilities[:, index], weights)
+    precision = ratio(positives.cumsum(axis=1), (positives + negatives).cumsum(axis=1))
+    return ratio(np.nansum(positives * precision, axis=1), positives.sum(axis=1) * negatives.any(axis=1))
 
 
 def accuracy(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
@@ -97,10 +112,8 @@ def _concordance(follow_up: Floats, risks: Floats, weights: Floats, of_event: Fl
     return ratio(agreeing, comparable)
 
 
-def _auc(positive: NDArray[np.bool_], scores: Floats, weights: Floats) -> Floats:
-    positives, negatives = (_by_value(scores, weights * side) for side in (positive, ~positive))
-    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
-    return ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
+def _sides(positive: NDArray[np.bool_], scores: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    return _by_value(scores, weights * positive), _by_value(scores, weights * ~positive)
 
 
 def _by_value(values: Floats, weights: Floats) -> Floats:
@@ -131,7 +144,7 @@ def _mean(values: np.ndarray, weights: Floats) -> Floats:
 
 
 def ratio(above: Floats, below: Floats) -> Floats:
-    return np.asarray(np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0))
+    return np.asarray(np.divide(above, below, out=np.full(above.shape, np.nan), where=below > 0))
 
 
 def logits(probabilities: Floats) -> Floats:
@@ -151,10 +164,7 @@ def margins(probabilities: Floats, thresholds: Floats | float) -> Floats:
 
 
 def calls_by_margin(mean_margins: Floats) -> NDArray[np.int64]:
-    """Call the second class where a bag's margin, as the mean over its folds, is not below zero.
-
-    The view `slide_predictions` states the same rule in SQL.
-    """
+    """Call the second class where a bag's margin, as the mean over its folds, is not below zero."""
     return np.asarray(mean_margins >= 0, np.int64)
 
 

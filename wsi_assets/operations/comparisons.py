@@ -14,13 +14,13 @@ from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.task import Task
 from wsi_assets.evaluation.judging import Estimate, Labelled, Sample, difference, holm
-from wsi_assets.evaluation.weighted import OF_CALLS
+from wsi_assets.evaluation.metrics import paired_delong
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import SelectionStage
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.pipeline.shared.stored_predictions import pooled_over_folds, read_predictions, sample_of
+from wsi_assets.pipeline.shared.predictions import IS_LABELLED, IS_TESTED, read_predictions, sample_of
 from wsi_assets.study.sweeps import baselines_of
 
 _CACHE, _CACHE_VERSION = "comparisons.json", 4
@@ -73,7 +73,7 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
     def sample(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective, sites: str) -> Sample:
         """Return its predictions as the metric of `judge` takes them, with the groups that `sites` held out."""
         rows = held_out[one.name][place].filter(pl.col("case_id").is_in(patients))
-        own = sample_of(rows, of_calls=judge.metrics[judge.metric] in OF_CALLS)
+        own = sample_of(rows, one.objective)
         pooled, *folds = (_in_order(each, one.objective.classes, judge.classes) for each in (own.rows, *own.folds))
         return Sample(pooled, folds, groups[sites] if place[1] == "test" else {})
 
@@ -110,8 +110,6 @@ def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
 
 
 def _by_delong(own: Labelled, theirs: Labelled) -> Row:
-    from wsi_assets.evaluation.metrics import paired_delong  # SciPy is slow to import.
-
     found = paired_delong(own.targets == 1, own.predicted[:, 1], theirs.predicted[:, 1], np.array(own.patients))
     return _as_difference(*found) | {"method": "delong"}
 
@@ -138,9 +136,7 @@ def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], pl.DataFrame]:
     A test set is named by its sheet, since two cohorts may hold the same patients with other features.
     """
     sheet = str(plan.study.cohorts[one.task.cohort].labels or one.task.cohort)
-    rows = pooled_over_folds(
-        read_predictions(one.task.artifact.folder, one.objective).filter(level="patient").remove(part="val")
-    )
+    rows = read_predictions(one.task.artifact.folder, one.objective).filter(IS_LABELLED, IS_TESTED, level="patient")
     return {(sheet if part == "test" else cohort, part): own for (cohort, part), own in rows.group_by("cohort", "part")}
 
 
@@ -148,5 +144,7 @@ def _in_order(rows: Labelled, own: Sequence[str], wanted: Sequence[str]) -> Labe
     """Put the classes into the `wanted` order, since two experiments may list the same classes differently."""
     if own == wanted:
         return rows
-    targets = np.array([wanted.index(name) for name in own], float)[rows.targets.astype(int)]
-    return Labelled(rows.patients, targets, rows.predicted[:, [own.index(name) for name in wanted]])
+    places = np.array([wanted.index(name) for name in own], float)
+    return Labelled(
+        rows.patients, places[rows.targets.astype(int)], rows.predicted[:, places.argsort()], places[rows.called]
+    )

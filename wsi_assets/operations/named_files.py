@@ -19,7 +19,7 @@ from wsi_assets.pipeline.plan.cohort_files import load_preset
 from wsi_assets.pipeline.plan.experiments import bag_file
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
-from wsi_assets.pipeline.shared.stored_predictions import read_thresholds
+from wsi_assets.pipeline.shared.predictions import read_thresholds
 from wsi_assets.plugins.finding import Plugins, code_of, stated_plugin
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import HeatmapSettings

@@ -11,7 +11,12 @@ from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.engine.database import Row, timestamp
 from wsi_assets.engine.records import Record
 from wsi_assets.errors import Status
+from wsi_assets.evaluation.judging import Labelled, Sample
+from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.objectives.calibration import calibration_error
+from wsi_assets.objectives.classification import Subtyping
 from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
+from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.serving.inbox import Chain, Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.inbox_scoring import finding_of
@@ -119,21 +124,23 @@ def _doubts_of(score: Row) -> list[str]:
 
 
 def _metrics(judged: list[Row]) -> Row:
-    # These take a second to import, which an inbox without labels need not wait for.
-    from wsi_assets.evaluation.metrics import Predictions, overall_metrics
-    from wsi_assets.objectives.calibration import calibration_error
-    from wsi_assets.pipeline.shared.predicting import set_metrics
+    from wsi_assets.pipeline.shared.predicting import set_metrics  # PyTorch is slow to import.
 
-    predictions = Predictions(
-        classes := list(judged[0]["probabilities"]),
+    objective = Subtyping(tuple(judged[0]["probabilities"]))
+    rows = Labelled(
         [score["case_id"] or score["scan_id"] for score in judged],
-        [score["label"] for score in judged],
+        objective.targets([score["label"] for score in judged]),
         np.array([list(score["probabilities"].values()) for score in judged]),
-        np.array([classes.index(score["predicted"]) for score in judged]),
+        objective.targets([score["predicted"] for score in judged]),
     )
-    labels, probabilities, _ = predictions.labelled()
-    error = calibration_error(probabilities, labels)
-    return overall_metrics(predictions) | set_metrics(judged) | {"calibration_error": error}
+    found = estimates(Sample(rows), objective, objective.metrics, with_intervals=False)
+    found |= class_estimates(rows, objective.classes)
+    return {
+        **{name: estimate.value for name, estimate in found.items() if ":" not in name},
+        **{"auc_low": found["auc"].low, "auc_high": found["auc"].high, "note": found["auc"].note},
+        **set_metrics(judged),
+        "calibration_error": calibration_error(rows.predicted, rows.targets.astype(np.int64)),
+    }
 
 
 def _version_rows(study: LiveStudy) -> Iterator[Row]:

@@ -18,11 +18,22 @@ from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.warnings import StudyWarning, one_per_subject, study_warnings
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import SelectionStage
+from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import shared_with_training
 from wsi_assets.pipeline.plan.designs import Design, Reviewed
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.pipeline.shared.stored_predictions import PLACE, judged, pooled_over_folds, read_predictions
+from wsi_assets.pipeline.shared.metric_rows import estimate_rows, estimates
+from wsi_assets.pipeline.shared.predictions import (
+    IS_LABELLED,
+    IS_TESTED,
+    LABEL,
+    PLACE,
+    label_columns,
+    predictions_from,
+    read_predictions,
+    sample_of,
+)
 from wsi_assets.serving.live_study import LiveStudy
 
 _OF_THE_FOLDS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE, Doubt.REVIEWED_LABELS, Doubt.REVIEWED_UNFIT}
@@ -30,7 +41,7 @@ _OF_THE_FOLDS = {Doubt.SHORTCUT, Doubt.SHARED_SITES, Doubt.UNKNOWN_SITE, Doubt.R
 Piece = tuple[str, pl.LazyFrame]
 
 
-class Marks:
+class _ExperimentMarks:
     def __init__(self, plan: Plan, experiment: str, warnings: Iterable[StudyWarning]) -> None:
         self._design, self._planned = plan.design(experiment), set(plan.experiment(experiment).marks)
         marked = [one for one in warnings if one.effect is Effect.MARK and not one.is_of_design]
@@ -73,24 +84,21 @@ class Marks:
         return [one for one in self._warnings if one.cohort in names and (one.subject in slides or not one.is_of_file)]
 
 
-# The rows of `reviewed_metrics`. No stage makes them: a held-out slide's review can change while no key does.
-
-
-def reviewed_metric_rows(plan: Plan, made: Iterable[Task]) -> Iterator[Row]:
+def _reviewed_metrics(plan: Plan, made: Iterable[Task]) -> Iterator[Row]:
+    """No stage makes these rows: a held-out slide's review can change while no key does."""
     for task in made if plan.reviews.standing else ():
         if isinstance(task.stage, MetricsStage | SelectionStage):
             design = plan.design(task.subject)
             reviewed = design.reviewed
             if reviewed.corrected or reviewed.unfit:
-                whose = {name: task.columns[name] for name in ("experiment", "seen_patients")}
+                whose = {**task.columns, "kind": "reviewed", "key": task.artifact.key}
                 yield from (whose | row for row in _as_reviewed(design, reviewed, task))
 
 
 def _as_reviewed(design: Design, reviewed: Reviewed, task: Task) -> Iterator[Row]:
     objective, ruled_out = design.objective, set(reviewed.unfit)
-    predictions = read_predictions(task.artifact.folder, objective).remove(part="val")
-    held_out = pooled_over_folds(predictions, design.held_out_groups)
-    predicted_slides = set(held_out.filter(level="slide")["cohort", "slide_id"].rows())
+    tested = read_predictions(task.artifact.folder, objective).filter(IS_TESTED, IS_LABELLED)
+    predicted_slides = set(tested.filter(level="slide")["cohort", "slide_id"].rows())
     slides = defaultdict(list)  # Of each predicted row: a slide itself, or all of a patient's.
     for cohort, row in design.slides:
         if (cohort.name, row.slide_id) in predicted_slides or not predicted_slides:
@@ -101,20 +109,17 @@ def _as_reviewed(design: Design, reviewed: Reviewed, task: Task) -> Iterator[Row
         known = [label for label in labels if label is not None]
         return objective.patient_label(known) if known else None
 
-    for place, rows in held_out.group_by(PLACE, maintain_order=True):
-        labels, corrected, unfit = [], 0, 0
-        for own in map(slides.__getitem__, rows["cohort", "case_id", "slide_id"].rows()):
-            fit = [(cohort, row) for cohort, row in own if (cohort.name, row.slide_id) not in ruled_out]
-            labels.append(label_of(reviewed.label(*one) for one in fit))
-            corrected += labels[-1] != label_of(design.target.label(row) for _, row in fit)
+    for place, rows in tested.group_by(PLACE, maintain_order=True):
+        bags, labels, corrected, unfit = rows["cohort", "case_id", "slide_id"].rows(), {}, 0, 0
+        for bag in set(bags):
+            fit = [(cohort, row) for cohort, row in slides[bag] if (cohort.name, row.slide_id) not in ruled_out]
+            labels[bag] = label_of(reviewed.label(*one) for one in fit)
+            corrected += labels[bag] != label_of(design.target.label(row) for _, row in fit)
             unfit += not fit
-        kept, columns = rows.filter(pl.Series([one is not None for one in labels])), rows.select("^target_.*$").columns
-        targets = objective.targets([label for label in labels if label is not None]).reshape(-1, len(columns))
-        kept = kept.with_columns(pl.Series(name, values) for name, values in zip(columns, targets.T, strict=True))
-        where: Row = dict(zip(PLACE, place, strict=True))
-        where |= {"patients": kept["case_id"].n_unique(), "corrected": corrected, "unfit": unfit}
-        for metric, found in judged(kept, objective, objective.metrics, with_intervals=True).items():
-            yield where | {"metric": metric} | found._asdict()
+        relabelled = rows.with_columns(predictions_from(label_columns(labels[bag]) for bag in bags)[LABEL])
+        sample = sample_of(relabelled.filter(IS_LABELLED), objective, design.held_out_groups)
+        where = dict(zip(PLACE, place, strict=True), corrected=corrected, unfit=unfit)
+        yield from (where | row for row in estimate_rows(sample, estimates(sample, objective, objective.metrics)))
 
 
 def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
@@ -126,20 +131,24 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
         yield from _cohort_pieces(cohort)
     warnings = list(study_warnings(study, study.plan.tasks))
     yield "warnings", frame(map(StudyWarning.as_row, one_per_subject(warnings)))
-    marks = {name: Marks(study.plan, name, warnings) for name in study.settings.experiments}
+    marks = {name: _ExperimentMarks(study.plan, name, warnings) for name in study.settings.experiments}
     for name in study.settings.experiments:
         yield from _experiment_pieces(study.plan, name)
         yield "experiment_cohorts", frame(marks[name].cohort_rows())
+    with_statistics = {task.subject for task in made if isinstance(task.stage, StatisticsStage)}
     for task, metadata in stored:
-        for table, rows in _stored_tables(task, metadata):
+        tables: Iterable[str] = task.stage.tables
+        if isinstance(task.stage, MetricsStage | SelectionStage) and task.subject not in with_statistics:
+            tables = table_columns()  # Earlier releases stored a file for each view, which stands in until then.
+        for table, rows in _stored_tables(task, (table for table in tables if f"{table}.parquet" in metadata.files)):
             yield table, marks[task.subject].on_external_scores(rows) if table == "external_scores" else rows
     yield "model_comparisons", frame(comparison_rows(study.plan, made))
-    yield "reviewed_metrics", frame(reviewed_metric_rows(study.plan, made))
+    yield "all_metrics", frame(_reviewed_metrics(study.plan, made))
 
 
 def _artifact_row(task: Task, metadata: Metadata) -> Row | None:
     """Return a row of `artifacts`, or None for an unusable slide, whose artefact has no file."""
-    files = (task.stage.main_file, *(f"{table}.parquet" for table in task.stage.tables))
+    files = (task.stage.main_file, *(name for name in metadata.files if name.endswith(".parquet")))
     if (main_file := next((name for name in files if name in metadata.files), None)) is None:
         return None
     return {
@@ -154,8 +163,8 @@ def _artifact_row(task: Task, metadata: Metadata) -> Row | None:
     }
 
 
-def _stored_tables(task: Task, metadata: Metadata) -> Iterator[Piece]:
-    for table in (table for table in task.stage.tables if f"{table}.parquet" in metadata.files):
+def _stored_tables(task: Task, tables: Iterable[str]) -> Iterator[Piece]:
+    for table in tables:
         rows = pl.scan_parquet(task.artifact.folder / f"{table}.parquet", glob=False)
         whose = {**task.columns, "key": task.artifact.key}
         added = {name: pl.lit(value) for name, value in whose.items() if name in table_columns()[table]}

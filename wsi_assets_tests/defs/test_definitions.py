@@ -152,7 +152,7 @@ def test_an_asset_lists_the_columns_of_its_table(finished_slide_study):
         .get_asset_spec(dg.AssetKey("metrics"))
     )
     columns = {column.name: column.description for column in spec.metadata["dagster/column_schema"].columns}
-    assert list(columns) == [name for name, *_ in finished_slide_study.sql("DESCRIBE fold_metrics")]
+    assert list(columns) == [name for name, *_ in finished_slide_study.sql("DESCRIBE all_metrics")]
     assert columns["excluded"] == "unusable slides"
 
 

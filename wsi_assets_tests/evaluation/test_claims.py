@@ -7,22 +7,24 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.judging import difference
-from wsi_assets.evaluation.metrics import Predictions, class_metrics, overall_metrics
-from wsi_assets.pipeline.shared.stored_predictions import judged, pooled_over_folds, sample_of
+from wsi_assets.evaluation.judging import Labelled, difference
+from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.pipeline.shared import metric_rows
+from wsi_assets.pipeline.shared.predictions import sample_of
 from wsi_assets_tests.support.outcomes import c_index_within_folds
 from wsi_assets_tests.support.simulated_folds import TASKS, rows_of, trial_of_image
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc
 
 
-def pooled(folds, targets, predicted, groups=None):
-    each = (rows_of(fold, np.flatnonzero(own := folds == fold), targets[own], predicted[own]) for fold in set(folds))
-    return pooled_over_folds(pl.concat(each), groups)
+def pooled(task, folds, targets, predicted, groups=None):
+    each = ((fold, np.flatnonzero(folds == fold)) for fold in set(folds))
+    rows = pl.concat(rows_of(TASKS[task], fold, own, targets[own], predicted[own]) for fold, own in each)
+    return sample_of(rows, TASKS[task], groups)
 
 
-def estimates(task, rows):
+def estimates(task, sample):
     objective = TASKS[task]
-    return judged(rows, objective, {**objective.metrics, **objective.metrics_by_class}, with_intervals=True)
+    return metric_rows.estimates(sample, objective, {**objective.metrics, **objective.metrics_by_class})
 
 
 def two_classes(log_odds):
@@ -52,22 +54,22 @@ def test_two_positives_among_430_give_no_interval_and_no_comparison(task):
         "classes": lambda own: two_classes(own - 2),
         "grades": lambda own: np.pad(two_classes(own - 2), ((0, 0), (0, 1))),
     }.get(task, lambda own: own[:, None])
-    own, worse = (pooled(folds, targets, predicted(one)) for one in (score[0], score[1] - 3 * rare))
+    own, worse = (pooled(task, folds, targets, predicted(one)) for one in (score[0], score[1] - 3 * rare))
     found = estimates(task, own)
     assert {one.low for one in found.values()} == {None}
     assert "rare" in found[TASKS[task].metric].note
-    gain, p_value = difference(sample_of(own), sample_of(worse), TASKS[task].metrics[TASKS[task].metric])
+    gain, p_value = difference(own, worse, TASKS[task].metrics[TASKS[task].metric])
     assert (gain.value > 0, gain.low, p_value) == (True, None, None)
 
 
 def test_a_fold_or_an_inbox_gives_a_rare_class_no_interval_or_a_wide_one():
     for positives, lowest in ((2, None), (6, 0.85)):
         scores = np.linspace(3, -3, 430)
-        labels = ["b" if 0 < at <= positives else "a" for at in range(430)]
-        predictions = Predictions("ab", list(map(str, range(430))), labels, two_classes(scores))
-        for found in (overall_metrics(predictions), *class_metrics(predictions)):
-            assert found["auc"] > 0.99
-            assert found["auc_low"] < lowest if lowest else found["auc_low"] is None
+        labels = np.array([0 < at <= positives for at in range(430)], float)
+        found = class_estimates(Labelled(list(map(str, range(430))), labels, two_classes(scores)), "ab")
+        for auc in (found["auc"], found["auc:a"], found["auc:b"]):
+            assert auc.value > 0.99
+            assert auc.low < lowest if lowest else auc.low is None
 
 
 @pytest.mark.slow
@@ -83,10 +85,10 @@ def test_risks_are_compared_only_within_a_fold():
     times = np.ceil(rng.exponential(5 * np.exp(-risks)))  # Many ties.
     expected = c_index_within_folds(zip(folds, times, risks, events, strict=True))
     follow_up, rescaled = np.column_stack([times, events]), risks * 10.0**-folds + folds
-    own, other = (pooled(folds, follow_up, one[:, None]) for one in (risks, rescaled))
+    own, other = (pooled("survival", folds, follow_up, one[:, None]) for one in (risks, rescaled))
     assert estimates("survival", own) == estimates("survival", other)
     assert estimates("survival", own)["c_index"].value == pytest.approx(expected)
-    assert difference(sample_of(own), sample_of(other), weighted.harrell_c)[0].value == 0
+    assert difference(own, other, weighted.harrell_c)[0].value == 0
 
 
 def test_folds_with_skewed_classes_favour_no_model_and_put_none_below_chance():
@@ -95,14 +97,14 @@ def test_folds_with_skewed_classes_favour_no_model_and_put_none_below_chance():
     labels = (rng.random(500) < np.array([0, 0.2, 0.5, 0.8, 0.9])[folds]).astype(float)
     lean = np.array([labels[folds != fold].mean() - 0.5 for fold in folds])
     noise = rng.normal(size=500)
-    flat, noisy = (pooled(folds, labels, two_classes(lean + size * noise)) for size in (0.01, 5))
+    flat, noisy = (pooled("classes", folds, labels, two_classes(lean + size * noise)) for size in (0.01, 5))
     found = estimates("classes", flat)["auc"]
     assert found.value == pytest.approx(roc_auc_score(labels, lean + 0.01 * noise))
     assert found.value < 0.2
     assert found.high >= 0.5
-    assert difference(sample_of(noisy), sample_of(flat), weighted.auc)[0].value == 0
-    apart = pooled(labels.astype(int), labels, two_classes(noise))
-    assert "no fold" in difference(sample_of(apart), sample_of(apart), weighted.auc)[0].note
+    assert difference(noisy, flat, weighted.auc)[0].value == 0
+    apart = pooled("classes", labels.astype(int), labels, two_classes(noise))
+    assert "no fold" in difference(apart, apart, weighted.auc)[0].note
 
 
 @pytest.mark.slow
@@ -110,6 +112,6 @@ def test_a_model_that_reads_only_the_site_is_not_shown_to_beat_chance():
     sites, claims = np.arange(100) % 20, 0
     groups = {f"p{at:03}": str(own) for at, own in enumerate(sites)}
     for rng in map(np.random.default_rng, range(100)):
-        rows = pooled(sites % 5, sites % 2.0, two_classes(rng.normal(size=20)[sites]), groups)
-        claims += judged(rows, TASKS["classes"], {"auc": weighted.auc}, with_intervals=True)["auc"].low > 0.5
+        sample = pooled("classes", sites % 5, sites % 2.0, two_classes(rng.normal(size=20)[sites]), groups)
+        claims += metric_rows.estimates(sample, TASKS["classes"], {"auc": weighted.auc})["auc"].low > 0.5
     assert claims <= 5

@@ -1,5 +1,7 @@
 """A weighted metric must equal the library's own on the rows repeated that often."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from lifelines import KaplanMeierFitter
@@ -12,7 +14,10 @@ from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value, resampling_weights
 from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve
 
+AUPRC_OF_SECOND = partial(weighted.class_auprc, 1)
+AUPRC_OF_SECOND.__name__ = "class_auprc"
 OF_CLASSES = {
+    AUPRC_OF_SECOND: lambda labels, shares: metrics.average_precision_score(labels == 1, shares[:, 1]),
     weighted.auc: lambda labels, shares: metrics.roc_auc_score(labels, shares, multi_class="ovr"),
     weighted.balanced_accuracy: lambda labels, shares: metrics.balanced_accuracy_score(labels, shares.argmax(1)),
     weighted.weighted_kappa: lambda labels, shares: metrics.cohen_kappa_score(

@@ -7,12 +7,12 @@ import polars as pl
 
 from wsi_assets.evaluation.judging import difference
 from wsi_assets.evaluation.kaplan_meier import log_rank
-from wsi_assets.evaluation.weighted import OF_CALLS
 from wsi_assets.objectives.classification import Ordinal, Subtyping
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.regression import Regression
 from wsi_assets.objectives.survival import Survival
-from wsi_assets.pipeline.shared.stored_predictions import judged, pooled_over_folds, sample_of
+from wsi_assets.pipeline.shared.metric_rows import estimates
+from wsi_assets.pipeline.shared.predictions import predictions_from, sample_of, with_calls
 
 PATIENTS, SITES, FOLDS, WIDTH = 300, 20, 5, 8
 TASKS = {
@@ -80,16 +80,24 @@ def cross_validated(objective, values, image, targets, group):
             outputs[name] = head(test, sees * outputs["image"])
         heads.append(head)
         for name, own in outputs.items():
-            rows[name].append(rows_of(fold, np.flatnonzero(tested), targets[tested], objective.decode(own)))
+            rows[name].append(rows_of(objective, fold, np.flatnonzero(tested), targets[tested], objective.decode(own)))
     return {name: pl.concat(own) for name, own in rows.items()}, heads
 
 
-def rows_of(fold, patients, targets, predicted):
+def rows_of(objective, fold, patients, targets, predicted):
     """Lay one fold's test patients out as `read_predictions` does."""
-    columns = {f"target_{at}": own for at, own in enumerate(targets.reshape(len(patients), -1).T)}
-    columns |= {f"predicted_{at}": own for at, own in enumerate(predicted.T)}
-    where = {"fold": fold, "cohort": "main", "part": "test", "level": "patient", "slide_id": ""}
-    return pl.DataFrame({**where, "case_id": [f"p{one:03}" for one in patients], **columns})
+
+    def columns(target, own):
+        if objective.classes:
+            return {"label": objective.classes[int(target)], "probabilities": own.tolist()}
+        observed, event = (target[0], bool(target[1])) if targets.ndim == 2 else (target, None)
+        return {"observed": float(observed), "event": event, "value": own.item()}
+
+    where = {"fold": int(fold), "cohort": "main", "part": "test", "level": "patient"}
+    each = zip(patients, targets, predicted, strict=True)
+    return with_calls(
+        predictions_from(where | {"case_id": f"p{one:03}"} | columns(*own) for one, *own in each), objective
+    )
 
 
 def trial_of_image(seed, task, signal=0, by_site=False):
@@ -97,10 +105,9 @@ def trial_of_image(seed, task, signal=0, by_site=False):
     objective, (*_, group) = TASKS[task], (drawn := cohort(np.random.default_rng(seed), task, signal, by_site))
     rows, heads = cross_validated(objective, *drawn)
     sites = {f"p{at:03}": str(site) for at, site in enumerate(group)} if by_site else {}
-    pooled = {name: pooled_over_folds(own, sites) for name, own in rows.items()}
+    samples = {name: sample_of(own, objective, sites) for name, own in rows.items()}
     metric = objective.metrics[objective.metric]
-    alone = judged(pooled["image"], objective, {"it": metric}, with_intervals=True)["it"]
-    samples = {name: sample_of(own, of_calls=metric in OF_CALLS) for name, own in pooled.items()}
+    alone = estimates(samples["image"], objective, {"it": metric})["it"]
     gain, p = difference(samples["both"], samples["covariates"], metric)
     _, p_of_images = difference(samples["image"], samples["shuffled"], metric)
     claims = {
@@ -113,6 +120,6 @@ def trial_of_image(seed, task, signal=0, by_site=False):
         ),
     }
     if task == "survival":
-        test = log_rank(samples["image"], pooled["image"]["predicted_0"].to_numpy() > 0)
+        test = log_rank(samples["image"], samples["image"].rows.predicted[:, 0] > 0)
         claims["the log-rank test is significant"] = test[1] < 0.05
     return claims

@@ -15,13 +15,11 @@ from wsi_assets.engine.artifacts import Artifact, Draft, keep_once, share
 from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, WsiAssetsError
-from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
-from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.metrics import MetricsStage, MetricsSummary
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
 from wsi_assets.pipeline.experiment.selection import SelectionStage
-from wsi_assets.pipeline.shared.stored_predictions import tested_over_folds
 from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
@@ -112,23 +110,12 @@ class DeployedModelStage(Stage[ModelSummary]):
         return {mark: mark.message for mark in marks_among({kind for one in stored for kind in one.warnings})}
 
     def make(self, draft: Draft) -> ModelSummary:
-        objective = objective_of(self.recipe)
-        mean, sd = tested_over_folds(self.metrics.artifact.folder, objective, self.recipe.unit)
-        return self.assemble(draft, tested=(objective.metric, mean, sd))
+        return self.assemble(draft, self.metrics.summary())
 
     def assemble(
-        self,
-        draft: Draft,
-        *,
-        tested: tuple[str, float | None, float | None],
-        member: str | None = None,
-        best_of: int = 0,
+        self, draft: Draft, tested: MetricsSummary, *, member: str | None = None, best_of: int = 0
     ) -> ModelSummary:
-        """Write the model's folder.
-
-        `tested` is the metric, mean and standard deviation for its card. `member` and `best_of` are given where a sweep
-        chose the model.
-        """
+        """Write the model's folder. `member` and `best_of` are given where a sweep chose the model."""
         from wsi_assets.scoring.model_card import write_card
         from wsi_assets.scoring.trust import Trust
 
@@ -172,7 +159,7 @@ class DeployedModelStage(Stage[ModelSummary]):
             calibration,
             slides_per_class=Counter(slides["label"]),
             patients=slides["case_id"].n_unique(),
-            tested=tested,
+            tested=(tested.metric, tested.test_mean, tested.test_sd),
             member=member,
             operating_point=self.operating_point,
         )
@@ -226,9 +213,8 @@ class BestModelStage(Stage[ModelSummary]):
         return self._winner().passed_on()
 
     def make(self, draft: Draft) -> ModelSummary:
-        chosen, winner = self.selection.summary(), self._winner()
-        tested = (chosen.metric, chosen.test_mean, chosen.test_sd)
-        return winner.assemble(draft, tested=tested, member=chosen.deployed, best_of=len(self.candidates))
+        chosen = self.selection.summary()
+        return self._winner().assemble(draft, chosen, member=chosen.deployed, best_of=len(self.candidates))
 
     def _winner(self) -> DeployedModelStage:
         return replace(self.candidates[str(self.selection.summary().deployed)], experiment=self.experiment)

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Self
+from statistics import fmean, stdev
+from typing import Annotated, Self
 
 import polars as pl
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.database import write_tables
+from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.engine.stage import Output, Stage
-from wsi_assets.errors import Status, some_of
+from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.objectives import objective_of
+from wsi_assets.objectives.calibration import FEWEST_FOR_A_THRESHOLD, choose_threshold
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.pipeline.experiment.experiment_inputs import (
     ExperimentInputsStage,
@@ -29,19 +31,19 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import (
 )
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 from wsi_assets.pipeline.experiment.training_stage import CURVES
-from wsi_assets.pipeline.shared.stored_predictions import tested_over_folds
+from wsi_assets.pipeline.shared.metric_rows import Evaluation
+from wsi_assets.pipeline.shared.predictions import (
+    PREDICTIONS,
+    probabilities_of,
+    read_thresholds,
+    with_calibration,
+    with_calls,
+    with_margins,
+    with_patients,
+)
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
 
-if TYPE_CHECKING:
-    from wsi_assets.pipeline.shared.predicting import CrossFitted
-    from wsi_assets.pipeline.shared.result_tables import ResultTables
-
-PREDICTION_TABLES = (
-    *("fold_metrics", "class_metrics", "predictions", "probabilities"),
-    *("patient_metrics", "patient_predictions", "patient_probabilities"),
-    *("ensemble_metrics", "ensemble_predictions", "ensemble_probabilities"),
-    *("outcome_predictions", "operating_points"),
-)
+RESULT_TABLES = ("all_metrics", "all_predictions", "operating_points")
 OF_THE_DEPLOYED_MODEL = ("trust_metrics", "external_scores", "external_probabilities")
 COUNTED_INPUTS = "inputs.arrow"
 """It is no table of the database, as a Parquet file would be."""
@@ -59,10 +61,10 @@ class MetricsSummary:
 class MetricsStage(Stage[MetricsSummary]):
     """Predictions and metrics by slide and by patient, as published in `results.duckdb`."""
 
-    name, per, group, main_file = "metrics", ExperimentScope, "experiments", "fold_metrics.parquet"
+    name, per, group, main_file = "metrics", ExperimentScope, "experiments", "all_metrics.parquet"
     takes_every_core = True
     version = 3
-    tables = (*PREDICTION_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
+    tables = (*RESULT_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
     illustrations = ("plot.png",)
 
     inputs: Annotated[Output[ExperimentInputsStage], Gate()]
@@ -98,8 +100,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
         from wsi_assets.models.aggregator import load_model
         from wsi_assets.pipeline.shared.overview import draw_overview
-        from wsi_assets.pipeline.shared.predicting import CrossFitted, fit_trust, judge_trust, predict
-        from wsi_assets.pipeline.shared.result_tables import ResultTables
+        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, fit_trust, judge_trust, predict
         from wsi_assets.scoring.trust import Trust
 
         require_sound(inputs := read_inputs(self.inputs))
@@ -125,8 +126,12 @@ class MetricsStage(Stage[MetricsSummary]):
             )
         inputs = _without(inputs, predicted.unpredicted, draft)
         inputs.write_ipc(draft.folder / COUNTED_INPUTS)
-        tables = ResultTables(draft, objective, self.folds, predicted.folds)
-        calibration = self._write_classes(tables) if objective.classes else self._write_outcomes(tables, cross_fitted)
+        training = [own.predictions(objective, self.covariates) for own in cross_fitted if objective.quantity]
+        by_fold = [calibrate(objective, own.items(), self.coverage) for own in training]
+        summary = write_results(draft, self.recipe, predicted.rows(self.recipe), inputs, self.operating_point, by_fold)
+        calibration = predicted.calibration(objective, training, self.coverage)
+        if objective.classes:
+            calibration = replace(calibration, thresholds=read_thresholds(draft.folder))
 
         own, external = (
             [one for one in predicted.slides if (one.example.part == "external") == side] for side in (False, True)
@@ -145,30 +150,77 @@ class MetricsStage(Stage[MetricsSummary]):
         sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())
         write_tables(draft.folder, {**further, **judge_trust(trust, external, objective.classes, sent)})
         draw_overview(draft.folder, objective, self.recipe.unit, [fold.file(CURVES) for fold in self.checkpoints])
-        mean, sd = tested_over_folds(draft.folder, objective, self.recipe.unit)
-        return MetricsSummary(metric=objective.metric, test_mean=mean, test_sd=sd, folds=len(self.folds))
+        return summary
 
-    def _write_classes(self, tables: "ResultTables") -> Calibration:
-        from wsi_assets.pipeline.shared.predicting import calibrate, in_part
 
-        thresholds = tables.write_thresholds(self.operating_point)
-        tables.write_classes(thresholds)
-        tested, validated = (in_part((own.slides for own in tables.predicted), part) for part in ("test", "val"))
-        calibration = calibrate(tables.objective, tested, self.coverage, validated=validated, folds=len(self.folds))
-        return replace(calibration, thresholds=thresholds)
+def write_results(
+    draft: Draft,
+    recipe: ModelRecipe,
+    bags: pl.DataFrame,
+    inputs: pl.DataFrame,
+    point: OperatingPoint | None,
+    calibrations: Sequence[Calibration],
+    *,
+    is_choice: bool = False,
+) -> MetricsSummary:
+    """Write each fold's predictions and metrics, given what it predicts of each bag.
 
-    def _write_outcomes(self, tables: "ResultTables", cross_fitted: Sequence["CrossFitted"]) -> Calibration:
-        """Write the tables of numbers or risks, and return the ensemble's calibration.
+    For a number or a risk, `calibrations` has each fold's, from its own training patients. `is_choice` says that
+    validation patients chose the models.
+    """
+    objective = objective_of(recipe)
+    rows = with_calibration(bags, calibrations) if calibrations else bags
+    if recipe.unit == "slide":
+        rows = with_patients(rows, objective)
+    if point:
+        rows = with_margins(rows, _write_thresholds(draft, recipe, rows, point))
+    rows = with_calls(rows, objective).with_columns(kind=pl.lit("fold"), folds=1)
+    rows.write_parquet(draft.folder / PREDICTIONS)
+    metrics = Evaluation(objective, rows, inputs, chosen_on_validation=is_choice or point is not None).by_fold()
+    write_tables(draft.folder, {"all_metrics": metrics})
+    values = [row["value"] for row in headline_rows(metrics, recipe) if row["value"] is not None]
+    return MetricsSummary(
+        metric=objective.metric,
+        test_mean=fmean(values) if values else None,
+        test_sd=stdev(values) if len(values) > 1 else None,
+        folds=rows["fold"].n_unique(),
+    )
 
-        Its intervals and risk groups come from all patients, each as predicted by a network that never saw them.
-        """
-        from wsi_assets.pipeline.shared.predicting import calibrate, in_part
 
-        training = [own.predictions(tables.objective, self.covariates) for own in cross_fitted]
-        tables.write_outcomes(training, unit=self.recipe.unit, coverage=self.coverage)
-        # The tested come last, so that the sheet's label counts and not a reviewer's.
-        unseen = in_part(training, "train") + in_part((own.bags for own in tables.predicted), "test")
-        return calibrate(tables.objective, unseen, self.coverage)
+def headline_rows(metrics: Iterable[Row], recipe: ModelRecipe) -> list[Row]:
+    wanted = {"part": "test", "level": recipe.unit, "metric": objective_of(recipe).metric, "class": None}
+    return [row for row in metrics if wanted.items() <= row.items()]
+
+
+def _write_thresholds(draft: Draft, recipe: ModelRecipe, rows: pl.DataFrame, point: OperatingPoint) -> list[float]:
+    """Choose each fold's operating point on its validation bags, write them, and return them in log odds."""
+    from scipy.special import expit
+
+    positive = recipe.classes[1]
+    chosen: list[Row] = []
+    for fold in range(rows["fold"].n_unique()):
+        bags = rows.filter(fold=fold, part="val", level=recipe.unit)
+        is_positive = bags["label"] == positive
+        counts = {
+            "positives": bags.filter(is_positive)["case_id"].n_unique(),
+            "negatives": bags.filter(~is_positive)["case_id"].n_unique(),
+        }
+        if not counts[point.set_by]:
+            raise StudyError(
+                f"Fold {fold} has no usable validation {point.set_by} to set its threshold. Raise splits.val."
+            )
+        log_odds = choose_threshold(point, probabilities_of(bags, 2), is_positive.to_numpy())
+        aimed = {"fold": fold, "positive": positive, "aim": point.aim, "target": point.target}
+        chosen.append(aimed | {"threshold": float(expit(log_odds)), "log_odds": log_odds} | counts)
+    write_tables(draft.folder, {"operating_points": chosen})
+    if (fewest := min(row[point.set_by] for row in chosen)) < FEWEST_FOR_A_THRESHOLD:
+        cases = counted(fewest, f"validation {point.set_by.removesuffix('s')}")
+        draft.warnings[Doubt.FEW_FOR_OPERATING_POINT] = (
+            f"A fold has only {cases} to set its threshold by, and {FEWEST_FOR_A_THRESHOLD} are advised. "
+            f"Its {point.aim} may fall well short of {point.target:.0%}: see the test result in pooled_metrics, "
+            "and raise splits.val."
+        )
+    return [row["log_odds"] for row in chosen]
 
 
 def _without(inputs: pl.DataFrame, unpredicted: Mapping[tuple[str, str], str], draft: Draft) -> pl.DataFrame:

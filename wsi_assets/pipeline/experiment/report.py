@@ -28,11 +28,12 @@ from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
 from wsi_assets.pipeline.experiment.training_stage import CURVES
-from wsi_assets.pipeline.shared.stored_predictions import (
+from wsi_assets.pipeline.shared.predictions import (
+    IS_LABELLED,
+    IS_TESTED,
     pooled_over_folds,
     read_predictions,
     read_thresholds,
-    with_calls,
 )
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import BRIEF_HEATMAP
@@ -41,7 +42,6 @@ from wsi_assets.reports.methods import methods_text
 from wsi_assets.reports.wording import condition_in_words, listed
 
 _ERRORS, _AT_EACH_END, _MOST_SUCCESSES = 12, 3, 12
-_IS_HELD_OUT = pl.col("part").is_in(["test", "external"])
 _PATIENT = ["cohort", "case_id"]
 Heatmaps = Mapping[tuple[str, str], HeatmapStage | BagMapStage]
 """Any that a report may choose to draw, by cohort and slide."""
@@ -159,33 +159,24 @@ def most_confident(metrics: Path, objective: Objective, unit: str) -> tuple[list
 
     A patient's bag is shown by the slide that speaks most for what was predicted of them.
     """
-    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(_IS_HELD_OUT))
-    calls = pl.Series(with_calls(pooled).predicted.argmax(axis=1))
-    pooled = pooled.with_columns(probabilities=pl.concat_list("^predicted_.*$"), call=calls)
-    by_class, names = pl.col("probabilities").list, dict(enumerate(objective.classes))
-    bags = pooled.filter(level=unit).select(
-        *(*_PATIENT, "slide_id", "part"),
-        label=pl.col("target_0").cast(pl.Int64),
-        predicted="call",
-        confidence=by_class.get(pl.col("call")),
-    )
+    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(IS_TESTED, IS_LABELLED), objective)
+    bags = pooled.filter(level=unit)[*_PATIENT, "slide_id", "part", "label", "predicted", "confidence"]
     if unit == "patient":
-        slides = pooled.filter(level="slide").select(*_PATIENT, "slide_id", "probabilities")
+        slides = pooled.filter(level="slide")[*_PATIENT, "slide_id", "probabilities"]
         bags = bags.drop("slide_id").join(slides, on=_PATIENT, maintain_order="left")
-        bags = bags.sort(by_class.get(pl.col("predicted")), descending=True, maintain_order=True).drop("probabilities")
-    bags = bags.sort("confidence", descending=True, maintain_order=True)
-    bags = bags.with_columns(pl.col("label", "predicted").replace_strict(names, return_dtype=pl.String))
+        called = pl.col("predicted").cast(pl.Enum(objective.classes)).to_physical()
+        bags = bags.sort(pl.col("probabilities").list.get(called), descending=True, maintain_order=True)
+    bags = bags.sort("confidence", descending=True, maintain_order=True).drop("probabilities", strict=False)
     is_right = pl.col("predicted") == pl.col("label")
     errors = bags.remove(is_right).unique(_PATIENT, keep="first", maintain_order=True).head(_ERRORS)
     successes = bags.filter(is_right).unique("label", keep="first", maintain_order=True).head(_MOST_SUCCESSES)
     return errors.with_row_index("rank", 1).to_dicts(), successes.to_dicts()
 
 
-def extremes(metrics: Path, usable: pl.DataFrame) -> list[tuple[str, str]]:
+def extremes(metrics: Path, objective: Objective, unit: str, usable: pl.DataFrame) -> list[tuple[str, str]]:
     """Return the cohort and a slide of each of the patients with the highest and the lowest predictions."""
-    tested = pl.read_parquet(metrics / "outcome_predictions.parquet", glob=False).filter(_IS_HELD_OUT)
-    bags = tested.group_by(*_PATIENT, "slide_id", maintain_order=True).agg(pl.col("predicted").mean())
-    ranked = bags.sort("predicted", descending=True, maintain_order=True)[*_PATIENT, "slide_id"].rows()
+    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(IS_TESTED, level=unit), objective)
+    ranked = pooled.sort("value", descending=True, maintain_order=True)[*_PATIENT, "slide_id"].rows()
     slide_of = {(cohort, patient): slide_id for cohort, patient, slide_id in usable[*_PATIENT, "slide_id"].rows()}
 
     def first_patients(in_order: list[tuple[str, str, str | None]]) -> list[tuple[str, str]]:
@@ -276,7 +267,7 @@ class ReportStage(Stage[ReportSummary]):
             tables["confident_errors"] = errors
             telling = [(row["cohort"], row["slide_id"]) for row in (*errors, *successes)]
         else:
-            telling = extremes(predictions, usable)
+            telling = extremes(predictions, facts.flow.objective, facts.recipe.unit, usable)
         drawers = {slide: _member_to_draw(slide, selection, usable) if selection else None for slide in telling}
         heatmaps = list(self._drawn(drawers, draft))
         write_tables(draft.folder, tables | {"heatmaps": heatmaps})

@@ -1,8 +1,9 @@
 """Give a sweep one result: that of each fold's best member on validation, or that of their mean."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Self
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -12,20 +13,22 @@ from wsi_assets.engine.artifacts import Draft, share
 from wsi_assets.engine.database import write_tables
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Output, Stage
-from wsi_assets.errors import Status, counted
+from wsi_assets.errors import Status, StudyError, counted
 from wsi_assets.objectives import objective_of
-from wsi_assets.objectives.objective import Objective
+from wsi_assets.objectives.objective import Calibration, Objective
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.pipeline.experiment.fold_checkpoint import CrossFitStage, cross_fits_of
 from wsi_assets.pipeline.experiment.metrics import (
     COUNTED_INPUTS,
     OF_THE_DEPLOYED_MODEL,
-    PREDICTION_TABLES,
+    RESULT_TABLES,
     MetricsStage,
     MetricsSummary,
+    write_results,
 )
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
-from wsi_assets.pipeline.shared.stored_predictions import tested_over_folds
+from wsi_assets.pipeline.shared.metric_rows import estimates
+from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, averaged, read_predictions, sample_of
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 
 if TYPE_CHECKING:
@@ -36,6 +39,12 @@ if TYPE_CHECKING:
 class SweepMember:
     metrics: Output[MetricsStage]
     cross_fits: tuple[Output[CrossFitStage], ...]
+
+
+class _Validation(NamedTuple):
+    value: float | None
+    """Of the headline metric. None where the validation patients are too few for it."""
+    loss: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +58,7 @@ class SelectionStage(Stage[SelectionSummary]):
     """The predictions and metrics of a sweep's best or its ensemble. No test patient has a say in the choice."""
 
     name, per, group, main_file = "selection", ExperimentScope, "experiments", ExperimentInputsStage.main_file
-    tables = ("selections", *PREDICTION_TABLES, *OF_THE_DEPLOYED_MODEL)
+    tables = ("selections", *RESULT_TABLES, *OF_THE_DEPLOYED_MODEL)
 
     select: str
     members: Mapping[str, SweepMember]
@@ -81,81 +90,101 @@ class SelectionStage(Stage[SelectionSummary]):
 
     def make(self, draft: Draft) -> SelectionSummary:
         objective = objective_of(self.recipe)
-        chosen, deployed = self._choose(draft, objective)
-        self._write_inputs(draft, chosen)
-        self._write_predictions(draft, objective, chosen)
-        for file in (
-            self.members[deployed].metrics.file(f"{name}.parquet") for name in OF_THE_DEPLOYED_MODEL if deployed
-        ):
-            if file.exists():
-                share(file, draft.folder / file.name)
-        mean, sd = tested_over_folds(draft.folder, objective, self.recipe.unit)
-        return SelectionSummary(
-            metric=objective.metric, test_mean=mean, test_sd=sd, folds=len(self.folds), deployed=deployed
+        members = {
+            name: read_predictions(self.members[name].metrics.artifact.folder, objective)
+            for name in sorted(self.members)
+        }
+        chosen, deployed = self._choose(draft, objective, members)
+        inputs = self._inputs(chosen)
+        inputs.write_parquet(draft.folder / self.main_file)
+        folds, calibrations = [], []
+        for fold, names in enumerate(chosen):
+            bags, factor = self._mean([members[name].filter(fold=fold) for name in names], objective)
+            folds.append(bags)
+            if objective.quantity:
+                calibrations.append(self._calibration(fold, names, factor, objective))
+        summary = write_results(
+            draft, self.recipe, pl.concat(folds), inputs, self.operating_point, calibrations, is_choice=bool(deployed)
         )
+        for table in OF_THE_DEPLOYED_MODEL if deployed else ():
+            if (file := self.members[str(deployed)].metrics.file(f"{table}.parquet")).exists():
+                share(file, draft.folder / file.name)
+        return SelectionSummary(**asdict(summary), deployed=deployed)
 
-    def _choose(self, draft: Draft, objective: Objective) -> tuple[list[list[str]], str | None]:
+    def _choose(
+        self, draft: Draft, objective: Objective, members: Mapping[str, pl.DataFrame]
+    ) -> tuple[list[list[str]], str | None]:
         """Return the members that each fold uses, and the one to deploy."""
-        from wsi_assets.pipeline.shared.stored_predictions import best_of, validate
-
-        names = sorted(self.members)
         if self.select == "ensemble":
-            rows = [{"fold": fold, "member": name} for fold in range(len(self.folds)) for name in names]
+            rows = [{"fold": fold, "member": name} for fold in range(len(self.folds)) for name in members]
             write_tables(draft.folder, {"selections": [row | {"chosen": True, "deployed": False} for row in rows]})
-            return [names] * len(self.folds), None
-        folders = {name: self.members[name].metrics.artifact.folder for name in names}
-        folds = validate(folders, objective, self.recipe.unit, len(self.folds))
-        best, deployed = [best_of([fold]) for fold in folds], best_of(folds)
+            return [list(members)] * len(self.folds), None
+        folds = [self._validate(members, fold, objective) for fold in range(len(self.folds))]
+        best, deployed = [_best_of([fold]) for fold in folds], _best_of(folds)
         selections = [
             {"fold": fold, "member": name, "validation": own.value, "validation_loss": own.loss}
             | {"chosen": name == best[fold], "deployed": name == deployed}
-            for fold, members in enumerate(folds)
-            for name, own in members.items()
+            for fold, validations in enumerate(folds)
+            for name, own in validations.items()
         ]
         write_tables(draft.folder, {"selections": selections})
         if by_loss := sum(all(own.value is None for own in fold.values()) for fold in folds):
             draft.warnings[Doubt.CHOSEN_BY_LOSS] = (
                 f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
-                f"for {objective.metric}, "
-                "so the lowest loss chose, which is close to chance. Raise splits.val."
+                f"for {objective.metric}, so the lowest loss chose, which is close to chance. Raise splits.val."
             )
         return [[name] for name in best], deployed
 
-    def _write_inputs(self, draft: Draft, chosen: Sequence[Sequence[str]]) -> None:
+    def _validate(self, members: Mapping[str, pl.DataFrame], fold: int, objective: Objective) -> dict[str, _Validation]:
+        """Judge each member on the fold's validation bags that all of them could read. No other row is used."""
+        bag = "slide_id" if self.recipe.unit == "slide" else "case_id"
+        where = {"fold": fold, "part": "val", "level": self.recipe.unit}
+        validated = {name: rows.filter(IS_LABELLED, **where) for name, rows in members.items()}
+        if not (shared := set.intersection(*(set(rows[bag]) for rows in validated.values()))):
+            raise StudyError(f"Fold {fold} has no usable validation patient to choose by. Raise splits.val.")
+        found, headline = {}, {"headline": objective.metrics[objective.metric]}
+        for name, rows in validated.items():
+            sample = sample_of(rows.filter(pl.col(bag).is_in(shared)), objective)
+            value = estimates(sample, objective, headline, with_intervals=False)["headline"].value
+            found[name] = _Validation(value, objective.held_out_loss(sample.rows.predicted, sample.rows.targets))
+        return found
+
+    def _inputs(self, chosen: Sequence[Sequence[str]]) -> pl.DataFrame:
         """Merge the members' inputs. A slide is unusable in a fold if it is so for any member that the fold uses."""
         inputs = {name: counted_inputs(own.metrics) for name, own in self.members.items()}
         rows = pl.concat(inputs[name].filter(fold=fold) for fold, names in enumerate(chosen) for name in names)
         worst_first = rows.sort(pl.col("status") == Status.OK.value, maintain_order=True)
         merged = worst_first.unique(["fold", "cohort", "slide_id"], keep="first", maintain_order=True)
-        merged.sort("fold", maintain_order=True).write_parquet(draft.folder / self.main_file)
+        return merged.sort("fold", maintain_order=True)
 
-    def _write_predictions(self, draft: Draft, objective: Objective, chosen: Sequence[Sequence[str]]) -> None:
-        from wsi_assets.pipeline.shared.predicting import CrossFitted, FoldPredictions, stored_folds
-        from wsi_assets.pipeline.shared.result_tables import ResultTables
-        from wsi_assets.pipeline.shared.stored_predictions import averaged
+    def _mean(self, members: Sequence[pl.DataFrame], objective: Objective) -> tuple[pl.DataFrame, float]:
+        """Average one fold's predictions of the bags that every member could read. Return their new scale too."""
+        rows = pl.concat(members, how="diagonal")
+        bags = rows.filter(level="slide") if self.recipe.unit == "slide" else rows
+        mean = averaged(bags, objective, ("fold", *BAG)).filter(folds=len(members))
+        factor = objective.scale_of_mean(mean.filter(part="train")["value"].to_numpy()) if len(members) > 1 else 1.0
+        return mean.with_columns(pl.col("value") * factor), factor
 
-        stored = {
-            name: stored_folds(self.members[name].metrics.artifact.folder, self.folds, objective, self.recipe.unit)
-            for name in {name for names in chosen for name in names}
-        }
-        predicted, cross_fitted = [], []
-        for fold, names in enumerate(chosen):
-            used = [stored[name][fold] for name in names]
-            mean = FoldPredictions(averaged([own.slides for own in used]), averaged([own.patients for own in used]))
-            training = np.array([own for one, own in mean.bags.items() if one.part == "train"])
-            factor = objective.scale_of_mean(training) if len(names) > 1 else 1.0
-            predicted.append(mean.times(factor))
-            if not objective.classes:
-                paths = (self.members[name].cross_fits[fold].path for name in names)
-                each = [
-                    CrossFitted.read(one, self.folds[fold]).predictions(objective, self.covariates) for one in paths
-                ]
-                cross_fitted.append({one: own * factor for one, own in averaged(each).items()})
-        tables = ResultTables(draft, objective, self.folds, predicted)
-        if objective.classes:
-            tables.write_classes(tables.write_thresholds(self.operating_point))
-        else:
-            tables.write_outcomes(cross_fitted, unit=self.recipe.unit, coverage=self.coverage)
+    def _calibration(self, fold: int, names: Sequence[str], factor: float, objective: Objective) -> Calibration:
+        """A fold's intervals and risk groups come from the same mean of its members' cross-fitted predictions."""
+        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate
+
+        paths = (self.members[name].cross_fits[fold].path for name in names)
+        each = [CrossFitted.read(path, self.folds[fold]).predictions(objective, self.covariates) for path in paths]
+        shared = (one for one in each[0] if all(one in member for member in each))
+        means = ((one, factor * np.mean([member[one] for member in each], axis=0)) for one in shared)
+        return calibrate(objective, means, self.coverage)
+
+
+def _best_of(folds: Sequence[Mapping[str, _Validation]]) -> str:
+    """Return the member with the highest mean headline metric. Small sets often tie: then the loss decides."""
+    judged_folds = [fold for fold in folds if any(own.value is not None for own in fold.values())]
+
+    def merit(name: str) -> tuple[float, float]:
+        values = [-1.0 if (value := fold[name].value) is None else value for fold in judged_folds]
+        return round(fmean(values or [0]), 12), -fmean(fold[name].loss for fold in folds)
+
+    return max(folds[0], key=merit)
 
 
 Results = Output[MetricsStage] | Output[SelectionStage]

@@ -1,6 +1,6 @@
 """Give every metric its interval, fold by fold and over all held-out patients together."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -13,21 +13,18 @@ from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.evaluation.judging import Estimate
 from wsi_assets.objectives import objective_of
-from wsi_assets.objectives.survival import risk_group
+from wsi_assets.pipeline.experiment.metrics import headline_rows
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
-from wsi_assets.pipeline.shared.stored_predictions import (
-    Place,
-    fold_rows,
+from wsi_assets.pipeline.shared.metric_rows import Evaluation, estimate_rows
+from wsi_assets.pipeline.shared.predictions import (
+    IS_LABELLED,
+    PREDICTIONS,
     pooled_over_folds,
-    pooled_rows,
     read_predictions,
     sample_of,
-    subgroup_rows,
 )
 from wsi_assets.recipes import ModelRecipe
-
-_CHOSEN_HERE = "These patients made the choice, so it flatters."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +38,11 @@ class StatisticsSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class StatisticsStage(Stage[StatisticsSummary]):
-    """Each metric by fold, and pooled over the held-out patients and their subgroups, with 95% intervals."""
+    """Predictions and metrics over all folds, for the held-out patients and their subgroups, with 95% intervals."""
 
-    name, per, group, main_file = "statistics", ExperimentScope, "experiments", "metric_values.parquet"
-    version = 2
-    tables = ("metric_values", "pooled_metrics", "survival_curves")
+    name, per, group, main_file = "statistics", ExperimentScope, "experiments", "all_metrics.parquet"
+    version = 3
+    tables = ("all_metrics", "all_predictions", "survival_curves")
 
     metrics: Results
     recipe: Annotated[ModelRecipe, Called("model settings")]
@@ -71,59 +68,42 @@ class StatisticsStage(Stage[StatisticsSummary]):
     def make(self, draft: Draft) -> StatisticsSummary:
         objective = objective_of(self.recipe)
         predictions = read_predictions(self.metrics.artifact.folder, objective)
-        pooled = pooled_over_folds(predictions, self.groups)
         inputs = counted_inputs(self.metrics)
-        inputs = inputs.join(pl.DataFrame({"level": predictions["level"].unique().sort()}), how="cross")
-        stored = dict(self._stored_estimates()) if objective.classes else {}
-        by_fold = list(fold_rows(objective, predictions, inputs, stored))
-        overall = list(pooled_rows(objective, pooled, inputs.remove(part="train")))
-        for row in (*by_fold, *overall) if self.chosen_on_validation else ():
-            row["note"] = row["note"] or (_CHOSEN_HERE if row["part"] == "val" else None)
-        by_group = [row for one in self.subgroups for row in subgroup_rows(objective, pooled, inputs, one)]
-        curves, log_ranks = _by_risk_group(pooled) if objective.quantity == "risk" else ([], [])
-        write_tables(
-            draft.folder,
-            {"metric_values": by_fold, "pooled_metrics": overall + log_ranks + by_group, "survival_curves": curves},
-        )
-        headline = {"part": "test", "level": self.recipe.unit, "metric": objective.metric}
-        test = next((row for row in overall if headline.items() <= row.items()), {})
+        evaluation = Evaluation(objective, predictions, inputs, self.chosen_on_validation, self.groups)
+        by_kind = [pooled_over_folds(predictions, objective).with_columns(kind=pl.lit("pooled"))]
+        metrics = evaluation.pooled()
+        test = next(iter(headline_rows(metrics, self.recipe)), {})
+        metrics += [row for subgroups in self.subgroups for row in evaluation.of_subgroups(subgroups)]
+        if objective.classes:
+            shared, of_ensemble = evaluation.of_ensemble()
+            by_kind.append(pooled_over_folds(shared, objective).with_columns(kind=pl.lit("ensemble")))
+            metrics += of_ensemble
+        if not self.metrics.file(PREDICTIONS).exists():  # An earlier release made it, and fed neither table.
+            by_kind.append(predictions.with_columns(kind=pl.lit("fold"), folds=1))
+            metrics += evaluation.by_fold()
+        curves, log_ranks = self._by_risk_group(predictions) if objective.quantity == "risk" else ([], [])
+        pl.concat(by_kind, how="diagonal_relaxed").write_parquet(draft.folder / PREDICTIONS)
+        write_tables(draft.folder, {"all_metrics": metrics + log_ranks, "survival_curves": curves})
         return StatisticsSummary(
             metric=objective.metric,
             **{f"test_{name}": test[name] for name in ("value", "low", "high", "patients") if test},
         )
 
-    def _stored_estimates(self) -> Iterator[tuple[Place, dict[str, Estimate]]]:
-        """Yield the estimates that `fold_metrics` and `patient_metrics` hold.
+    def _by_risk_group(self, predictions: pl.DataFrame) -> tuple[list[Row], list[Row]]:
+        """Return the rows of `survival_curves`, and those of `all_metrics` for the log-rank test."""
+        from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve  # SciPy is slow to import.
 
-        They are copied, so that the tables agree.
-        """
-        means = ("auprc",) if len(self.recipe.classes) == 2 else ("auprc", "sensitivity", "specificity")
-        for level, table in (("slide", "fold_metrics"), ("patient", "patient_metrics")):
-            for row in pl.read_parquet(self.metrics.file(f"{table}.parquet"), glob=False).iter_rows(named=True):
-                known = {name: Estimate(row[name], note=row["note"] if row[name] is None else None) for name in means}
-                known["auc"] = Estimate(row["auc"], row["auc_low"], row["auc_high"], row["note"])
-                yield (row["fold"], row["cohort"], row["part"], level), known
-
-
-def _by_risk_group(pooled: pl.DataFrame) -> tuple[list[Row], list[Row]]:
-    """Return the rows of `survival_curves`, and those of `pooled_metrics` for the log-rank test."""
-    from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve  # SciPy is slow to import.
-
-    curves: list[Row] = []
-    tests: list[Row] = []
-    for (cohort, part), rows in pooled.filter(level="patient").group_by("cohort", "part", maintain_order=True):
-        where, sample = {"cohort": cohort, "part": part}, sample_of(rows)
-        names = np.array(list(map(risk_group, rows["risk_percentile"])))
-        groups = {name: sample.rows.targets[names == name] for name in sorted(set(names.tolist()))}
-        curves += [
-            where | {"risk_group": name} | step._asdict()
-            for name, own in groups.items()
-            for step in survival_curve(own)
-        ]
-        if found := log_rank(sample, names == "high"):
-            where |= {"level": "patient", "patients": len(rows)}
-            tests += [
-                where | {"metric": name, "value": own}
-                for name, own in zip(("log_rank", "log_rank_p"), found, strict=True)
-            ]
-    return curves, tests
+        objective = objective_of(self.recipe)
+        curves: list[Row] = []
+        tests: list[Row] = []
+        held_out = predictions.filter(IS_LABELLED, level="patient").remove(part="train")
+        for (cohort, part), rows in held_out.group_by("cohort", "part", maintain_order=True):
+            where, sample = {"cohort": cohort, "part": part}, sample_of(rows, objective, self.groups)
+            names = pooled_over_folds(rows, objective)["risk_group"].to_numpy()
+            for name in np.unique(names):
+                steps = survival_curve(sample.rows.targets[names == name])
+                curves += [where | {"risk_group": name} | step._asdict() for step in steps]
+            if test := log_rank(sample, names == "high"):
+                found = {"log_rank": Estimate(test[0]), "log_rank_p": Estimate(test[1])}
+                tests += [where | {"kind": "pooled", "level": "patient"} | row for row in estimate_rows(sample, found)]
+        return curves, tests

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
-from wsi_assets.engine.database import Row
 from wsi_assets.evaluation.kaplan_meier import survival_curve
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.objectives.survival import risk_group
-from wsi_assets.pipeline.shared.stored_predictions import pooled_over_folds, read_predictions, with_calls
+from wsi_assets.pipeline.shared.predictions import IS_LABELLED, labelled, pooled_over_folds, read_predictions
 from wsi_assets.reports import figures
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.printing import print_figures
@@ -18,7 +16,7 @@ from wsi_assets.reports.printing import print_figures
 def draw_overview(folder: Path, objective: Objective, unit: str, curves: Sequence[Path]) -> None:
     """Write `plot.png` beside the folder's predictions. `curves` are the folds' files of losses."""
     level = "patient" if objective.quantity == "risk" else unit
-    by_fold = read_predictions(folder, objective).filter(part="test", level=level)
+    by_fold = read_predictions(folder, objective).filter(IS_LABELLED, part="test", level=level)
     whose = f"the test {level}s of all folds, each counted once"
     charts = _of_the_task(by_fold, objective, whose) if len(by_fold) else []
     epochs = [
@@ -30,25 +28,16 @@ def draw_overview(folder: Path, objective: Objective, unit: str, curves: Sequenc
 
 
 def _of_the_task(by_fold: pl.DataFrame, objective: Objective, whose: str) -> list[Exhibit]:
-    pooled = pooled_over_folds(by_fold)
+    pooled = pooled_over_folds(by_fold, objective)
     if classes := objective.classes:
-        rows = [*_with_classes(pooled.with_columns(fold=None), classes), *_with_classes(by_fold, classes)]
+        rows = [*pooled.with_columns(fold=None).to_dicts(), *by_fold.to_dicts()]
         return [figures.roc(rows, classes, whose, sorted(classes)), figures.confusion(rows[: len(pooled)], classes, "")]
     if objective.quantity == "value":
-        points = pooled.select(x="target_0", y="predicted_0").to_dicts()
+        points = pooled.select(x="observed", y="value").to_dicts()
         return [figures.against_observed(points, "value", f"Of {whose}.")]
-    groups = pooled.group_by(pl.Series("risk_group", map(risk_group, pooled["risk_percentile"])))
     steps = [
         {"risk_group": group} | step._asdict()
-        for (group,), own in groups
-        for step in survival_curve(own["target_0", "target_1"].to_numpy())
+        for (group,), own in pooled.group_by("risk_group")
+        for step in survival_curve(labelled(own, objective).targets)
     ]
     return [figures.kaplan_meier(steps, "Time", f"Of {whose}.")]
-
-
-def _with_classes(rows: pl.DataFrame, classes: Sequence[str]) -> list[Row]:
-    calls = with_calls(rows).predicted.argmax(axis=1)
-    rows = rows.select("fold", "target_0", probabilities=pl.concat_list("^predicted_.*$"), call=pl.Series(calls))
-    return [
-        row | {"label": classes[int(row["target_0"])], "predicted": classes[row["call"]]} for row in rows.to_dicts()
-    ]

@@ -21,13 +21,13 @@ from wsi_assets.objectives.calibration import ClassCalibration, calibration_erro
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.pipeline.experiment.scope import Example, Folds
+from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
+from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.trust import Novelty, Trust, few_patches
 
 Unpredicted = dict[tuple[str, str], str]
 """Why a slide has no prediction, by its cohort and id."""
 _NOT_A_NUMBER = "The model's prediction for it is not a number."
-_Stored = dict[tuple[int, str, str], Floats]
-"""By fold, cohort and the id of a slide or patient."""
 Unseen = Iterable[tuple[Example, Floats]]
 
 
@@ -42,9 +42,6 @@ class FoldPredictions:
     def bags(self) -> dict[Example, Floats]:
         """The predictions of slides or of patients, whichever the model trained on."""
         return self.patients or self.slides
-
-    def times(self, factor: float) -> "FoldPredictions":
-        return FoldPredictions(*({one: own * factor for one, own in bags.items()} for bags in vars(self).values()))
 
 
 class Described(NamedTuple):
@@ -65,6 +62,32 @@ class Predicted(NamedTuple):
     unpredicted: Unpredicted
     usual_scales: Sequence[float] = ()
     """Of the experiment's own bags. Empty where each fold has an encoder of its own."""
+
+    def rows(self, recipe: ModelRecipe) -> pl.DataFrame:
+        """Return them in the columns of `all_predictions`. A number or a risk is kept only for a whole bag."""
+        return predictions_from(
+            {"fold": number, "cohort": one.cohort, "part": one.part, "level": level, "case_id": one.case_id}
+            | {"slide_id": one.slide_id if level == "slide" else None, **label_columns(one.label)}
+            | ({"probabilities": own.tolist()} if recipe.classes else {"value": own.item()})
+            for number, fold in enumerate(self.folds)
+            for level, bags in (("slide", fold.slides), ("patient", fold.patients))
+            if recipe.classes or level == recipe.unit
+            for one, own in bags.items()
+        )
+
+    def calibration(
+        self, objective: Objective, cross_fitted: Sequence[Mapping[Example, Floats]], coverage: float
+    ) -> Calibration:
+        """Calibrate the mean of all folds.
+
+        Its intervals and risk groups come from all patients, each as predicted by a network that never saw them.
+        """
+        if objective.classes:
+            tested, validated = (_in_part((own.slides for own in self.folds), part) for part in ("test", "val"))
+            return calibrate(objective, tested, coverage, validated=validated, folds=len(self.folds))
+        # The tested come last, so that the sheet's label counts and not a reviewer's.
+        unseen = _in_part(cross_fitted, "train") + _in_part((own.bags for own in self.folds), "test")
+        return calibrate(objective, unseen, coverage)
 
 
 def predict(
@@ -98,8 +121,8 @@ def _predict(
         own = [one for one in examples if (fold, one.cohort, one.slide_id) in usable]
         for example in own:
             readers[_paths([example])].append((fold, example, False))
-        for slides in by_patient(own) if models[fold].recipe.unit == "patient" else ():
-            readers[_paths(slides)].append((fold, as_patient(slides), True))
+        for slides in _by_patient(own) if models[fold].recipe.unit == "patient" else ():
+            readers[_paths(slides)].append((fold, _as_patient(slides), True))
     found = Predicted([FoldPredictions() for _ in models], [], [], set(), {})
     described: dict[tuple[str, str], Described] = {}
     scales: dict[tuple[str, str], float] = {}
@@ -143,25 +166,18 @@ def _of_unpredicted_patients(folds: Sequence[FoldPredictions]) -> Unpredicted:
     return {(one.cohort, one.slide_id): _NOT_A_NUMBER for one in slides}
 
 
-def in_part(folds: Iterable[Mapping[Example, Floats]], part: str) -> list[tuple[Example, Floats]]:
+def _in_part(folds: Iterable[Mapping[Example, Floats]], part: str) -> list[tuple[Example, Floats]]:
     return [(example, own) for fold in folds for example, own in fold.items() if example.part == part]
 
 
-def by_cohort_and_part(examples: Iterable[Example]) -> dict[tuple[str, str], list[Example]]:
-    groups = defaultdict(list)
-    for example in examples:
-        groups[example.cohort, str(example.part)].append(example)
-    return groups
-
-
-def by_patient(examples: Sequence[Example]) -> Iterable[list[Example]]:
+def _by_patient(examples: Sequence[Example]) -> Iterable[list[Example]]:
     groups = defaultdict(list)
     for example in examples:
         groups[example.cohort, example.case_id].append(example)
     return groups.values()
 
 
-def as_patient(slides: Sequence[Example]) -> Example:
+def _as_patient(slides: Sequence[Example]) -> Example:
     """Return the example that stands for a patient's bag: their first slide, with the first label that they have."""
     return replace(slides[0], label=next((one.label for one in slides if one.label is not None), None))
 
@@ -176,30 +192,6 @@ def _word_counts(model: Aggregator, bag: FeatureBag, fold: int, example: Example
     where = {"fold": fold, "cohort": example.cohort, "slide_id": example.slide_id}
     counts = enumerate(np.bincount(model.explain(bag.features).values[0].numpy()).tolist())
     return [where | {"word": word, "patches": count} for word, count in counts if count]
-
-
-def stored_folds(folder: Path, folds: Folds, objective: Objective, unit: str) -> list[FoldPredictions]:
-    slides = _stored(folder, objective, "slide_id")
-    patients = _stored(folder, objective, "case_id") if unit == "patient" else {}
-    found = []
-    for fold, examples in enumerate(folds):
-        firsts = map(as_patient, by_patient(examples))
-        found.append(
-            FoldPredictions(
-                {one: slides[key] for one in examples if (key := (fold, one.cohort, one.slide_id)) in slides},
-                {one: patients[key] for one in firsts if (key := (fold, one.cohort, one.case_id)) in patients},
-            )
-        )
-    return found
-
-
-def _stored(folder: Path, objective: Objective, id_: str) -> _Stored:
-    table, column = "outcome_predictions", "predicted"
-    if objective.classes:
-        table, column = "probabilities" if id_ == "slide_id" else "patient_probabilities", "probability"
-    rows = pl.read_parquet(folder / f"{table}.parquet", glob=False).drop_nulls(id_)
-    by_bag = rows.group_by("fold", "cohort", id_).agg(column)
-    return {(fold, cohort, name): np.array(own) for fold, cohort, name, own in by_bag.iter_rows()}
 
 
 class CrossFitted(NamedTuple):

@@ -1,0 +1,119 @@
+"""Judge an experiment's predictions, and return the rows of `all_metrics`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from wsi_assets.engine.database import Row
+from wsi_assets.errors import Status
+from wsi_assets.evaluation.judging import RATES, Estimate, Sample, judge, rates
+from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.evaluation.weighted import Metric
+from wsi_assets.objectives.objective import Objective
+from wsi_assets.pipeline.experiment.scope import Subgroups
+from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, PLACE, sample_of
+
+SMALL_GROUP = 30
+"""A subgroup of fewer patients than this gets a note."""
+_CHOSEN_HERE = "These patients made the choice, so it flatters."
+
+
+def estimates(
+    sample: Sample, objective: Objective, metrics: Mapping[str, Metric], *, with_intervals: bool = True
+) -> dict[str, Estimate]:
+    """Estimate each metric, or give each a note if the patients are too few."""
+    _, one_each = np.unique(sample.rows.patients, return_index=True)
+    if note := objective.cannot_judge(sample.rows.targets[one_each]):
+        return dict.fromkeys(metrics, Estimate(note=note))
+    return {name: judge(sample, metric, with_interval=with_intervals) for name, metric in metrics.items()}
+
+
+def estimate_rows(sample: Sample, found: Mapping[str, Estimate]) -> Iterator[Row]:
+    """A name such as `auc:NAME` is that of a metric and a class."""
+    counts = {"judged": len(sample.rows.patients), "patients": len(sample.patients)}
+    for name, estimate in found.items():
+        metric, _, of_class = name.partition(":")
+        yield counts | {"metric": metric, "class": of_class or None} | estimate._asdict()
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    objective: Objective
+    predictions: pl.DataFrame
+    """Of each fold."""
+    inputs: pl.DataFrame
+    """Every slide of every fold, usable or not. Each group of them gets its rows, even with nothing to judge."""
+    chosen_on_validation: bool
+    """Whether validation patients chose a threshold or a sweep's member."""
+    groups: Mapping[str, str] = field(default_factory=dict)
+    """Each patient's site or other group, where the folds hold whole groups out."""
+
+    def by_fold(self) -> list[Row]:
+        return list(replace(self, groups={})._rows("fold", self.predictions, self._by_level, "fold"))
+
+    def pooled(self) -> list[Row]:
+        return list(self._rows("pooled", self.predictions, self._by_level.remove(part="train")))
+
+    def of_ensemble(self) -> tuple[pl.DataFrame, list[Row]]:
+        """Judge the mean of all folds where they test the same slides. Return those predictions too."""
+        folds = self.inputs["fold"].n_unique()
+        is_shared = pl.len().over(PLACE) == folds * pl.col("slide_id").n_unique().over(PLACE)
+        inputs = self._by_level.filter(IS_TESTED, is_shared, level="slide")
+        predictions = self.predictions.filter(pl.len().over(BAG) == folds).join(inputs, PLACE, "semi")
+        return predictions, list(replace(self, groups={})._rows("ensemble", predictions, inputs))
+
+    def of_subgroups(self, subgroups: Subgroups) -> Iterator[Row]:
+        """Each slide and each patient is in exactly one of a column's subgroups."""
+        value = pl.col("subgroup_value")
+        schema = dict.fromkeys(("cohort", "case_id", "slide_id", "subgroup_value"), pl.String)
+        slides = pl.DataFrame(subgroups.slides, schema, orient="row")
+        known = value.drop_nulls()
+        of_patient = pl.when(known.n_unique() > 1).then(pl.lit("(mixed)")).otherwise(known.first())
+        patients = slides.with_columns(subgroup_value=of_patient.over("cohort", "case_id"))
+        for level, own, id_ in (("slide", slides, "slide_id"), ("patient", patients, "case_id")):
+            values = own.select("cohort", id_, value.fill_null("(missing)")).unique()
+            predictions, inputs = (
+                rows.filter(IS_TESTED, level=level).join(values, ["cohort", id_], maintain_order="left")
+                for rows in (self.predictions, self._by_level)
+            )
+            for row in self._rows("pooled", predictions, inputs.sort(value), "subgroup_value"):
+                small = f"A small group: {row['patients']} of the {SMALL_GROUP} patients advised."
+                notes = (small if row["patients"] < SMALL_GROUP else None, row["note"])
+                yield row | {"subgroup": subgroups.column, "note": " ".join(filter(None, notes)) or None}
+
+    @property
+    def _by_level(self) -> pl.DataFrame:
+        return self.inputs.join(self.predictions.select(pl.col("level").unique().sort()), how="cross")
+
+    def _rows(self, kind: str, predictions: pl.DataFrame, inputs: pl.DataFrame, *also_by: str) -> Iterator[Row]:
+        columns = (*also_by, *PLACE)
+        by_place = predictions.filter(IS_LABELLED).partition_by(columns, as_dict=True)
+        for place, slides in inputs.group_by(columns, maintain_order=True):
+            where: Row = {"kind": kind, **dict(zip(columns, place, strict=True))}
+            sample = sample_of(by_place.get(place, predictions.clear()), self.objective, self.groups)
+            where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
+            if self.objective.classes:
+                where["excluded_patients"] = slides.drop_nulls("label")["case_id"].n_unique() - len(sample.patients)
+            caution = _CHOSEN_HERE if self.chosen_on_validation and where["part"] == "val" else None
+            found = self._estimates(sample, is_pooled=kind == "pooled", with_intervals=where["part"] != "train")
+            yield from (where | row | {"note": row["note"] or caution} for row in estimate_rows(sample, found))
+
+    def _estimates(self, sample: Sample, *, is_pooled: bool, with_intervals: bool) -> dict[str, Estimate]:
+        """DeLong's intervals hold only for one test set, so a pooled AUC is resampled like any other metric."""
+        objective, classes = self.objective, self.objective.classes
+        found = class_estimates(sample.rows, classes) if classes and not is_pooled else {}
+        metrics = {**objective.metrics, **objective.metrics_by_class}
+        wanted = {name: metric for name, metric in metrics.items() if name not in found}
+        found |= estimates(sample, objective, wanted, with_intervals=with_intervals)
+        return found | (_rates(sample) if len(classes) == 2 else {})
+
+
+def _rates(sample: Sample) -> dict[str, Estimate]:
+    """Where sites were held out, a site's patients may agree as a patient's slides do. The wider interval stands."""
+    rows, units = sample.rows, [sample.rows.patients]
+    if len(sample.without_each_group):
+        units.append([sample.groups.get(one, one) for one in rows.patients])
+    each = [rates(rows.targets == 1, rows.called == 1, own) for own in units]
+    return {name: max((own[name] for own in each), key=lambda one: (one.high or 0) - (one.low or 0)) for name in RATES}

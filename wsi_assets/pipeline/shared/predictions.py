@@ -1,0 +1,157 @@
+"""An experiment's predictions, as one frame with the columns of `all_predictions`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from wsi_assets.engine.database import Row
+from wsi_assets.evaluation.judging import Labelled, Sample
+from wsi_assets.evaluation.weighted import Floats, calls_by_margin, margins
+from wsi_assets.objectives.objective import Calibration, FollowUp, Label, Objective
+from wsi_assets.objectives.survival import risk_group
+
+PREDICTIONS = "all_predictions.parquet"
+PLACE = ("cohort", "part", "level")
+BAG = (*PLACE, "case_id", "slide_id")
+LABEL = ("label", "observed", "event")
+IS_LABELLED = pl.col("label").is_not_null() | pl.col("observed").is_not_null()
+IS_TESTED = pl.col("part").is_in(["test", "external"])
+_NUMBERS = ("margin", "value", "low", "high", "risk_percentile")
+_SCHEMA = pl.Schema(
+    {
+        "fold": pl.Int64(),
+        **dict.fromkeys((*BAG, "label", "predicted", "risk_group"), pl.String()),
+        **dict.fromkeys((*_NUMBERS, "observed", "confidence"), pl.Float64()),
+        "event": pl.Boolean(),
+        "probabilities": pl.List(pl.Float64),
+    }
+)
+
+
+def predictions_from(rows: Iterable[Row]) -> pl.DataFrame:
+    """A column that a row lacks is null."""
+    return pl.DataFrame(list(rows), _SCHEMA)
+
+
+def label_columns(label: Label | None) -> Row:
+    if isinstance(label, FollowUp):
+        return {"observed": label.time, "event": label.event}
+    return {"label" if isinstance(label, str) else "observed": label}
+
+
+def with_patients(slides: pl.DataFrame, objective: Objective) -> pl.DataFrame:
+    """Add each patient's prediction in each fold, where the model predicts slides."""
+    patient = ("fold", "cohort", "part", "case_id")
+    if objective.classes:
+        grouped = slides.group_by(patient, maintain_order=True).agg(pl.col("label").drop_nulls(), "probabilities")
+        rows = grouped.to_dicts()
+        for row in rows:
+            row["label"] = objective.patient_label(row["label"]) if row["label"] else None
+            row["probabilities"] = objective.pool(np.array(row["probabilities"])).tolist()
+        patients = predictions_from(rows)
+    else:
+        numbers = pl.col("observed", *_NUMBERS)
+        # The mean of equal times must stay equal to other patients' times.
+        same_or_mean = pl.when(numbers.n_unique() == 1).then(numbers.first()).otherwise(numbers.mean())
+        counted = slides.filter(IS_LABELLED | ~IS_LABELLED.any().over(patient))
+        patients = counted.group_by(patient, maintain_order=True).agg(same_or_mean, pl.col("event").first())
+    return pl.concat([slides, patients.with_columns(level=pl.lit("patient"))], how="diagonal")
+
+
+def with_margins(rows: pl.DataFrame, thresholds: Sequence[float]) -> pl.DataFrame:
+    """`thresholds` holds each fold's operating point in log odds, or nothing."""
+    if not thresholds:
+        return rows
+    return rows.with_columns(margin=margins(probabilities_of(rows, 2), np.take(thresholds, rows["fold"])))
+
+
+def with_calibration(bags: pl.DataFrame, calibrations: Sequence[Calibration]) -> pl.DataFrame:
+    """Give each number its interval and each risk its percentile, by its own fold's calibration."""
+    described = [
+        calibrations[fold].describe(np.array([[value]]), ())[0] for fold, value in bags["fold", "value"].rows()
+    ]
+    columns = {"low": "interval_low", "high": "interval_high", "risk_percentile": "risk_percentile"}
+    return bags.with_columns(
+        pl.Series(column, [one.get(name) for one in described], pl.Float64) for column, name in columns.items()
+    )
+
+
+def with_calls(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
+    """Say which class or risk group each row's numbers come to."""
+    if not objective.classes:
+        groups = [None if one is None else risk_group(one) for one in rows["risk_percentile"]]
+        return rows.with_columns(risk_group=pl.Series(groups, dtype=pl.String))
+    probabilities = probabilities_of(rows, len(objective.classes))
+    calls = calls_by_margin(rows["margin"].to_numpy()) if rows["margin"].count() else probabilities.argmax(axis=1)
+    return rows.with_columns(
+        predicted=pl.Series(objective.classes).gather(calls), confidence=probabilities[np.arange(len(rows)), calls]
+    )
+
+
+def averaged(rows: pl.DataFrame, objective: Objective, by: Sequence[str]) -> pl.DataFrame:
+    """Return the mean of the predictions that agree in these columns. `folds` counts them."""
+    by_class = [pl.col("probabilities").list.get(index).mean() for index in range(len(objective.classes))]
+    means = [pl.col(_NUMBERS).mean(), pl.concat_list(by_class) if by_class else pl.col("probabilities").first()]
+    return with_calls(
+        rows.group_by(by, maintain_order=True).agg(pl.col(LABEL).first(), *means, folds=pl.len()), objective
+    )
+
+
+def pooled_over_folds(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
+    """Count each slide or patient once, by the mean of the folds that have it in that part."""
+    return averaged(rows, objective, BAG).sort(BAG)
+
+
+def labelled(rows: pl.DataFrame, objective: Objective) -> Labelled:
+    """Each of the rows has a label."""
+    patients = rows["case_id"].to_list()
+    if classes := objective.classes:
+        targets, calls = (objective.targets(rows[column].to_list()) for column in ("label", "predicted"))
+        return Labelled(patients, targets, probabilities_of(rows, len(classes)), calls)
+    observed = rows["observed", "event"] if objective.quantity == "risk" else rows["observed"]
+    return Labelled(patients, observed.to_numpy().astype(float), rows.select("value").to_numpy())
+
+
+def sample_of(rows: pl.DataFrame, objective: Objective, groups: Mapping[str, str] | None = None) -> Sample:
+    """The rows are labelled, and of one place. `groups` has each patient's site, if sites were held out."""
+    pooled, folds = pooled_over_folds(rows, objective), rows.partition_by("fold")
+    folds_differ = any(len(fold) < len(pooled) for fold in folds)
+    by_fold = [labelled(fold, objective) for fold in folds if folds_differ]
+    return Sample(labelled(pooled, objective), by_fold, groups if groups and "external" not in rows["part"] else {})
+
+
+def read_predictions(folder: Path, objective: Objective) -> pl.DataFrame:
+    """Return each fold's predictions, from the artefact of an experiment's metrics or a sweep's selection."""
+    if (folder / PREDICTIONS).exists():
+        return pl.read_parquet(folder / PREDICTIONS, glob=False)
+    return with_calls(_from_separate_tables(folder, objective), objective)
+
+
+def read_thresholds(folder: Path) -> tuple[float, ...]:
+    """Return each fold's operating point in log odds, or nothing if the experiment has none."""
+    path = folder / "operating_points.parquet"
+    return tuple(pl.read_parquet(path, glob=False)["log_odds"]) if path.exists() else ()
+
+
+def _from_separate_tables(folder: Path, objective: Objective) -> pl.DataFrame:
+    """Earlier releases stored a file for each of today's views. Reading those spares predicting every bag again."""
+
+    def read(table: str) -> pl.DataFrame:
+        return pl.read_parquet(folder / f"{table}.parquet", glob=False)
+
+    if not objective.classes:
+        rows = read("outcome_predictions").rename({"predicted": "value"})
+        unit = "slide" if rows["slide_id"].count() else "patient"
+        bags = predictions_from(rows.with_columns(level=pl.lit(unit)).to_dicts())
+        return with_patients(bags, objective) if unit == "slide" else bags
+    levels = []
+    for level, prefix in (("slide", ""), ("patient", "patient_")):
+        by_class = read(f"{prefix}probabilities")["probability"].reshape((-1, len(objective.classes))).arr.to_list()
+        levels += read(f"{prefix}predictions").with_columns(level=pl.lit(level), probabilities=by_class).to_dicts()
+    return with_margins(predictions_from(levels), read_thresholds(folder))
+
+
+def probabilities_of(rows: pl.DataFrame, classes: int) -> Floats:
+    return rows["probabilities"].list.to_array(classes).to_numpy()

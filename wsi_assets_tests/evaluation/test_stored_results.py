@@ -1,0 +1,35 @@
+"""Results that were stored as one file for each of today's views."""
+
+import pytest
+
+from wsi_assets_tests.released.test_promises import unpacked
+
+QUERIES = (
+    "SELECT experiment, fold, cohort, part, slides, excluded, round(auc, 9), round(auprc, 9), note FROM fold_metrics",
+    "SELECT experiment, fold, cohort, part, slides, patients, excluded, round(accuracy, 9) FROM patient_metrics",
+    "SELECT experiment, cohort, part, slides, round(balanced_accuracy, 9) FROM ensemble_metrics",
+    "SELECT experiment, fold, cohort, part, level, class, support, round(specificity, 9) FROM class_metrics",
+    "SELECT experiment, fold, cohort, part, level, metric, round(value, 9), round(low, 9), note FROM metric_values",
+    "SELECT experiment, cohort, part, level, metric, round(value, 9), round(high, 9) FROM pooled_metrics",
+    "SELECT experiment, fold, case_id, label, predicted, confidence FROM patient_predictions",
+    "SELECT experiment, slide_id, class, round(probability, 9) FROM ensemble_probabilities",
+    "SELECT experiment, part, slide_id, folds, predicted, round(confidence, 9) FROM slide_predictions",
+    "SELECT * EXCLUDE (key) FROM outcome_predictions",
+)
+
+
+@pytest.mark.slow
+def test_the_views_hold_what_the_tables_held_and_nothing_is_predicted_again(tmp_path):
+    study = unpacked(3, tmp_path)
+
+    def results():
+        return [study.sql(f"{query} ORDER BY ALL") for query in QUERIES]
+
+    before, stored = results(), study.stored()
+    assert all(before)
+    study("sql", "leaderboard")  # It carries the old rows over.
+    assert results() == before
+    study("run")
+    assert results() == before
+    assert study.value("SELECT count(DISTINCT kind) FROM all_metrics") >= 3
+    assert {"statistics"} <= set(study.stages_made_since(stored)) <= {"statistics", "report"}
