@@ -9,9 +9,8 @@ import cv2
 import numpy as np
 from common import DATA
 
-from wsi_assets.slides.mask import TISSUE
+from wsi_assets.slides.mask import TISSUE, Overview, read_overview
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.overview import Overview, read_overview
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.slide import Box

@@ -15,8 +15,7 @@ import numpy as np
 from common import DATA
 from PIL import Image
 
-from wsi_assets.slides.mask import TISSUE
-from wsi_assets.slides.overview import Overview
+from wsi_assets.slides.mask import TISSUE, Overview
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.slide import Box

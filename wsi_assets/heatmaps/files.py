@@ -15,10 +15,9 @@ from wsi_assets.heatmaps.annotations import regions, tiles, tissue_outlines, wri
 from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, passing, pixel_values
 from wsi_assets.heatmaps.scoring import Heat
 from wsi_assets.recipes import HeatmapSettings
-from wsi_assets.slides.mask import TISSUE, TissueMask
-from wsi_assets.slides.overview import read_overview
+from wsi_assets.slides.mask import TISSUE, TissueMask, read_overview
 from wsi_assets.slides.patches import PatchBag
-from wsi_assets.slides.slide import Box, Pixels, Slide
+from wsi_assets.slides.slide import Box, Pixels, Scale, Slide
 from wsi_assets.slides.synthetic import write_pyramid
 
 _MASK_PX = 4096
@@ -28,14 +27,10 @@ _LARGEST_PATCH_PX, _THUMBNAIL_PX = 2048, 400
 
 class BareGlass(Slide):
     def __init__(self, bounds: Box) -> None:
-        self.bounds, self.fields, self.stated_mpp = bounds, (bounds,), None
-        self.downsamples = tuple(2.0**level for level in range(10))
+        super().__init__(bounds, [2.0**level for level in range(10)], Scale())
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         return np.full((height_px, width_px, 3), 255, np.uint8)
-
-    def close(self) -> None:
-        """No file is open."""
 
 
 def covered_by(bag: PatchBag, bounds: Box | None = None) -> TissueMask:

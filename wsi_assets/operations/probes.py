@@ -17,7 +17,7 @@ from wsi_assets.machine import CPU, repeatable
 from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.recipes import ModelRecipe, Tiling, Training
-from wsi_assets.slides.overview import read_overview
+from wsi_assets.slides.mask import read_overview
 from wsi_assets.slides.patches import PatchBag, cut_patches, footprint_px, spread_sample
 from wsi_assets.slides.photos import PatchFolder
 from wsi_assets.slides.segmentation import segment

@@ -19,8 +19,8 @@ from wsi_assets.digests import digest
 from wsi_assets.drafts import replacing
 from wsi_assets.errors import StudyError, UnreachableError, WsiAssetsError, is_full_disk, missing_extra
 from wsi_assets.shipped import cache_folder
-from wsi_assets.slides.files import files_by_folder, parts_of
-from wsi_assets.slides.formats import DICOM_SUFFIXES, SLIDE_SUFFIXES, may_be_bare_dicom
+from wsi_assets.slides.dicom import DICOM_SUFFIXES, may_be_bare_dicom
+from wsi_assets.slides.files import SLIDE_SUFFIXES, files_by_folder, parts_of
 from wsi_assets.study.schema import Url
 
 _S3 = ("s3://", "s3a://")

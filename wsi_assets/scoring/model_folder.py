@@ -15,8 +15,7 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.errors import DamagedModelError, Status, StudyError, UnusableSlideError, WsiAssetsError, some_of
 from wsi_assets.objectives.covariate_head import Coding, CovariateHead
 from wsi_assets.scoring.seen import UNKNOWN, Seen
-from wsi_assets.slides.files import parts_of
-from wsi_assets.slides.formats import CAMERA_SUFFIXES, PHOTO_SUFFIXES, READABLE_SUFFIXES
+from wsi_assets.slides.files import CAMERA_SUFFIXES, PHOTO_SUFFIXES, READABLE_SUFFIXES, parts_of
 from wsi_assets.slides.presets import PRESETS, Segmentation
 
 MODEL_FORMAT = 3

@@ -15,14 +15,19 @@ from wsi_assets.errors import DamagedModelError, Status, UnreachableError
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.score_log import Score
-from wsi_assets.slides.files import files_by_folder, is_zarr, lacks_parts, parts_of, scan_id_of, scans_in
-from wsi_assets.slides.formats import (
+from wsi_assets.slides.dicom import is_dicom
+from wsi_assets.slides.files import (
     BAG_SUFFIXES,
     PHOTO_SUFFIXES,
     READABLE_SUFFIXES,
     SLIDE_SUFFIXES,
     UNREAD_SUFFIXES,
-    is_dicom,
+    files_by_folder,
+    is_zarr,
+    lacks_parts,
+    parts_of,
+    scan_id_of,
+    scans_in,
 )
 
 _SECOND_LOOK_S = 1.0

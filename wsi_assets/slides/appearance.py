@@ -1,13 +1,14 @@
-"""How each pixel of an overview looks, and what that can be. Rules are on optical density."""
+"""How each pixel of an overview looks, and operations on its masks with sizes in µm."""
 
+from collections.abc import Callable, Sequence
 from enum import IntFlag, auto
 from functools import cache, cached_property
 
 import cv2
 import numpy as np
+from cv2.typing import MatLike
 from numpy.typing import NDArray
 
-from wsi_assets.slides.overview import morph
 from wsi_assets.slides.slide import Pixels
 
 _SAMPLED_PIXELS = 250_000
@@ -17,6 +18,7 @@ _LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
 _PADDING = 252
 """White padding reads as this or more after compression."""
 _DARKEST_TISSUE = 50
+_LARGEST_DISC_PX = 27
 _STEP = 4
 _BAND_PX = 64
 """Rows to look up at once, so that their indices stay in the cache."""
@@ -29,10 +31,9 @@ _COARSE_MPP = 24
 """Tissue has grain at this scale even in a scan that is soft or enlarged."""
 
 
-# What a colour on an overview can be. Rules are on optical density, so they hold for thick and thin layers alike.
-
-
 class Colour(IntFlag):
+    """Its rules are on optical density, so they hold for thick and thin layers alike."""
+
     GREEN_OR_BLUE = auto()
     GREENISH_OR_BLUISH = auto()
     RED = auto()
@@ -71,7 +72,8 @@ def _glass_among(plain: NDArray[np.int16]) -> NDArray[np.float64]:
     usual = np.median(plain, axis=0)
     brighter = plain[(plain[:, :2] >= usual[:2] + _LEAST_POOL_DEPTH).all(axis=1) & (plain.min(axis=1) < _PADDING)]
     if len(brighter) > len(plain) / 20:
-        red, green, blue = (glass := np.median(brighter, axis=0)) - usual
+        glass = np.median(brighter, axis=0)
+        red, green, blue = glass - usual
         if min(red, green) - blue > _LEAST_POOL_TINT:
             return np.asarray(glass, np.float64)
     return np.asarray(usual, np.float64)
@@ -160,7 +162,7 @@ class Appearance:
 
     def fitted(self, mask: Pixels) -> Pixels:
         """Bring a mask from another scale to this one."""
-        return np.asarray(cv2.resize(mask, self.glass.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT), np.uint8)
+        return resized(mask, self.glass.shape[::-1])
 
     def near(self, mask: Pixels, reach_um: float) -> Pixels:
         return morph(mask, cv2.MORPH_DILATE, 2 * reach_um, self.mpp)
@@ -179,3 +181,51 @@ def _without_grain(grey: Pixels) -> tuple[Pixels, Pixels]:
     even = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
     grain /= _MOST_INK_GRAIN
     return (grain <= 255 - grey).view(np.uint8), even
+
+
+def odd_px(length_um: float, mpp: float) -> int:
+    return 2 * int(length_um / mpp / 2 + 0.01) + 1
+
+
+def morph(mask: MatLike, operation: int, width_um: float, mpp: float) -> Pixels:
+    """Apply one of OpenCV's operations with a disc, or with a square where a disc would be slow."""
+    if not mask.any():
+        return np.zeros(mask.shape, np.uint8)
+    pad = odd_px(width_um, mpp)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE if pad <= _LARGEST_DISC_PX else cv2.MORPH_RECT, (pad, pad))
+    # Without padding, closing would join every piece near the border to the border.
+    padded = cv2.copyMakeBorder(mask, pad, pad, pad, pad, cv2.BORDER_REPLICATE)
+    return np.ascontiguousarray(cv2.morphologyEx(padded, operation, disc)[pad:-pad, pad:-pad], np.uint8)
+
+
+def pieces_with(mask: Pixels, evidence: Pixels, *, share: float) -> Pixels:
+    """Return the connected pieces of `mask` that `evidence` covers by more than this share."""
+    kept = np.zeros_like(mask)
+    if not (mask & evidence).any():
+        return kept
+    count, pieces = cv2.connectedComponents(mask)
+    inside = mask > 0
+    piece = np.asarray(pieces, np.int32)[inside]
+    covered = np.bincount(piece[evidence[inside] > 0], minlength=count)
+    kept[inside] = (covered > share * np.bincount(piece, minlength=count))[piece]
+    return kept
+
+
+def pieces_shaped(mask: Pixels, fits: Callable[[MatLike], bool]) -> Pixels:
+    """Return the connected pieces of `mask` whose outline fits."""
+    outlines, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    chosen = cv2.drawContours(np.zeros_like(mask), list(filter(fits, outlines)), -1, 1, cv2.FILLED)
+    return np.asarray(chosen, np.uint8) & mask
+
+
+def area_mm2(mask: Pixels, mpp: float) -> float:
+    return float(np.count_nonzero(mask) * (mpp / 1000) ** 2)
+
+
+def whitened(pixels: Pixels, mask: Pixels) -> Pixels:
+    """Return the picture with white in place of the mask."""
+    return np.asarray(cv2.max(pixels, cv2.cvtColor(mask * np.uint8(255), cv2.COLOR_GRAY2RGB)), np.uint8)
+
+
+def resized(mask: Pixels, size: Sequence[int]) -> Pixels:
+    return np.asarray(cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT), np.uint8)

@@ -1,4 +1,4 @@
-"""A pyramid of chunked arrays with named axes, as TIFF series and OME-Zarr images both are."""
+"""What TIFF series and OME-Zarr images share: OME's metadata, and a pyramid of chunked arrays with named axes."""
 
 import re
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from defusedxml import ElementTree
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.resolution import square_mpp
+from wsi_assets.slides.resolution import positive
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid, decoding
 
+_MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
 _CAMERA_BITS = (8, 10, 12, 14)
 _WHITE = 2**16 - 1
 _WINDOW_PX, _WINDOWS_ACROSS, _WHOLE_PX = 256, 5, 4_000_000
@@ -25,36 +28,71 @@ _MARKER = re.compile(
 )
 
 
-# How many of its 16 bits an image uses. Cameras store 12 or 14 without saying so, which would read as black.
-
-
-def used_bits(level: Any, axes: str) -> int:
-    """Judge by the brightest values of a coarse level, which in brightfield are glass."""
-    sizes = dict(zip(axes, level.shape, strict=True))
-    is_whole = sizes["X"] * sizes["Y"] <= _WHOLE_PX or level.chunks[axes.index("Y")] >= sizes["Y"]
-    windows = product(*([slice(None)] if is_whole else _spans(sizes[axis]) for axis in "YX"))
-    samples = []
-    for rows, columns in windows:
-        spans = {"Y": rows, "X": columns, "S": slice(3), "C": slice(3)}
-        stored = level[tuple(spans.get(axis, sizes[axis] // 2) for axis in axes)].ravel()
-        samples.append(stored[:: 1 + len(stored) // _WHOLE_PX * 3])
-    values = np.concatenate(samples)
-    if not (values := values[(values > 0) & (values < _WHITE)]).size:  # The rest is what was not scanned.
-        return 16
-    typical, brightest = np.percentile(values, [50, 99.9])
-    bits = next((bits for bits in _CAMERA_BITS if brightest < 2**bits), 16)
-    return bits if typical >= 2**bits / 8 else 16  # A dark ground is not brightfield at any depth.
-
-
-def _spans(size: int) -> list[slice]:
-    starts = np.linspace(0, max(0, size - _WINDOW_PX), _WINDOWS_ACROSS).astype(int).tolist()
-    return [slice(start, start + _WINDOW_PX) for start in starts]
-
-
 class Channel(NamedTuple):
     name: str = ""
     colour: str = ""
     """As RRGGBB."""
+
+
+class OmeImage(NamedTuple):
+    name: str = ""
+    scale: Scale = Scale()
+    significant_bits: int | None = None
+    is_fluorescence: bool = False
+    channels: tuple[Channel, ...] = ()
+
+    def bits(self, stored_bytes: int) -> int:
+        return 8 if stored_bytes == 1 else min(16, max(8, self.significant_bits or 16))
+
+
+def ome_images(xml: str | bytes) -> list[OmeImage]:
+    root = ElementTree.fromstring(xml)
+    lenses = root.iterfind("{*}Instrument/{*}Objective")
+    powers = {lens.get("ID"): positive(lens.get("NominalMagnification")) for lens in lenses}
+    return [
+        _described(image, pixels, powers)
+        for image in root.iterfind("{*}Image")
+        for pixels in image.iterfind("{*}Pixels")
+    ]
+
+
+def names_a_dye(channel_name: str) -> bool:
+    return bool(_DYES.search(channel_name))
+
+
+def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) -> OmeImage:
+    lens = image.find("{*}ObjectiveSettings")
+    only_power = next(iter(powers.values())) if len(powers) == 1 else None
+    power = only_power if lens is None else powers.get(lens.get("ID"))
+    return OmeImage(
+        image.get("Name", ""),
+        Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
+        int(positive(pixels.get("SignificantBits")) or 0) or None,
+        any(map(_glows, pixels.iterfind("{*}Channel"))),
+        tuple(Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in pixels.iterfind("{*}Channel")),
+    )
+
+
+def _colour(signed_rgba: str) -> str:
+    return f"{int(signed_rgba) >> 8 & 0xFFFFFF:06X}" if re.fullmatch(r"-?\d{1,10}", signed_rgba) else ""
+
+
+def _physical_size_um(pixels: Any, axis: str) -> float | None:
+    size, unit = positive(pixels.get(f"PhysicalSize{axis}")), pixels.get(f"PhysicalSize{axis}Unit", "µm")
+    return size * _MICRONS[unit] if size and unit in _MICRONS else None
+
+
+def _glows(channel: Any) -> bool:
+    light, contrast, fluor = (channel.get(key, "") for key in ("IlluminationType", "ContrastMethod", "Fluor"))
+    if contrast == "Fluorescence" or light in {"Epifluorescence", "NonLinear"}:
+        return True
+    # A brightfield channel may carry its lamp's wavelength, or its own name as the fluorophore.
+    if light == "Transmitted" or "brightfield" in (contrast + fluor).lower():
+        return False
+    if channel.get("SamplesPerPixel", "1") != "1":  # A colour camera.
+        return bool(fluor)
+    has_wavelength = any(positive(channel.get(f"{kind}Wavelength")) for kind in ("Emission", "Excitation"))
+    return bool(fluor) or has_wavelength or names_a_dye(channel.get("Name", ""))
 
 
 def named_order(channels: Sequence[Channel]) -> list[int] | None:
@@ -64,7 +102,7 @@ def named_order(channels: Sequence[Channel]) -> list[int] | None:
     return [initials.index(initial) for initial in "rgb"] if sorted(initials) == sorted("rgb") else None
 
 
-def rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
+def _rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
     """Return where red, green and blue are stored, and any doubt that they are those."""
     stored = [0, 1, 2]
     if len(channels) != len(stored):
@@ -98,22 +136,21 @@ class ArrayPyramid(StoredPyramid):
         sizes = dict(zip(axes, levels[0].shape, strict=True))
         if sizes.get("C", 1) not in {1, 3} or levels[0].dtype.kind != "u" or levels[0].dtype.itemsize > 2:
             raise not_brightfield()
+        self.level_sizes = tuple((level.shape[axes.index("X")], level.shape[axes.index("Y")]) for level in levels)
+        super().__init__(
+            Box(0, 0, sizes["X"], sizes["Y"]), [sizes["X"] / width for width, _ in self.level_sizes], scale
+        )
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
-        self._order, doubts = rgb_order(channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
+        self._order, doubts = _rgb_order(channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
         self.doubts.update(doubts)
         if bits == 16:
             with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
-                self._bits = used_bits(levels[-1], axes)
+                self._bits = _used_bits(levels[-1], axes)
         if self._bits != bits:
             self.doubts[Doubt.BIT_DEPTH_INFERRED] = (
                 f"It stores 16 bits, but its values fit {self._bits}, so {2**self._bits - 1} is taken for white."
             )
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
-        self.bounds = Box(0, 0, sizes["X"], sizes["Y"])
-        self.fields = (self.bounds,)
-        self.level_sizes = tuple((level.shape[axes.index("X")], level.shape[axes.index("Y")]) for level in levels)
-        self.downsamples = tuple(sizes["X"] / width for width, _ in self.level_sizes)
-        self.scale, self.stated_mpp = scale, square_mpp(scale)
         planes = np.prod([size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)])
         if planes > 1:
             self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = f"It is a stack of {planes} planes. The middle one is read."
@@ -133,10 +170,34 @@ class ArrayPyramid(StoredPyramid):
         within[:] = np.minimum(stored[..., : 3 if stored.shape[2] == 3 else 1] >> (self._bits - 8), 255)
         return region
 
-    def close(self) -> None:
-        """Whoever opened the file closes it."""
-
 
 def not_brightfield() -> UnusableSlideError:
     reason = "It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported."
     return UnusableSlideError(Status.UNSUPPORTED, reason)
+
+
+def _used_bits(level: Any, axes: str) -> int:
+    """Cameras store 12 or 14 bits in 16 without saying so, which would read as black.
+
+    Judge by the brightest values of a coarse level, which in brightfield are glass.
+    """
+    sizes = dict(zip(axes, level.shape, strict=True))
+    is_whole = sizes["X"] * sizes["Y"] <= _WHOLE_PX or level.chunks[axes.index("Y")] >= sizes["Y"]
+    windows = product(*([slice(None)] if is_whole else _spans(sizes[axis]) for axis in "YX"))
+    samples = []
+    for rows, columns in windows:
+        spans = {"Y": rows, "X": columns, "S": slice(3), "C": slice(3)}
+        stored = level[tuple(spans.get(axis, sizes[axis] // 2) for axis in axes)].ravel()
+        samples.append(stored[:: 1 + len(stored) // _WHOLE_PX * 3])
+    values = np.concatenate(samples)
+    values = values[(values > 0) & (values < _WHITE)]  # The rest is what was not scanned.
+    if not values.size:
+        return 16
+    typical, brightest = np.percentile(values, [50, 99.9])
+    bits = next((bits for bits in _CAMERA_BITS if brightest < 2**bits), 16)
+    return bits if typical >= 2**bits / 8 else 16  # A dark ground is not brightfield at any depth.
+
+
+def _spans(size: int) -> list[slice]:
+    starts = np.linspace(0, max(0, size - _WINDOW_PX), _WINDOWS_ACROSS).astype(int).tolist()
+    return [slice(start, start + _WINDOW_PX) for start in starts]

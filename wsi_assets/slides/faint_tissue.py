@@ -1,14 +1,12 @@
 """Find the tissue that a threshold on colour loses: a faint counterstain, small pieces, and grey stains."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.slides.appearance import SMUDGE_UM, Colour, classify
-from wsi_assets.slides.overview import morph, pieces_with
+from wsi_assets.slides.appearance import SMUDGE_UM, Colour, classify, morph, pieces_with, resized
 from wsi_assets.slides.slide import Pixels
 
 _GRAIN_UM, _AROUND_PX = 24, 5
@@ -49,18 +47,19 @@ def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixel
     cast = cv2.medianBlur(green - blue, _AROUND_PX) > (1 - _MOST_BLUE) * depth
     cast &= cv2.medianBlur(red, _AROUND_PX) < _MOST_RED * depth
 
-    dark = (~glass).view(np.uint8) & ~morph(_resized(marks, size), cv2.MORPH_DILATE, 2 * SMUDGE_UM, mpp)
+    dark = (~glass).view(np.uint8) & ~morph(resized(marks, size), cv2.MORPH_DILATE, 2 * SMUDGE_UM, mpp)
     # What is well stained must not vouch for the smear beside it.
-    rest = morph(dark & ~_resized(stained, size), cv2.MORPH_OPEN, 3 * _GRAIN_UM, mpp)
+    rest = morph(dark & ~resized(stained, size), cv2.MORPH_OPEN, 3 * _GRAIN_UM, mpp)
     found = pieces_with(rest, rough.view(np.uint8), share=_ROUGH_SHARE)
     found = pieces_with(found, cast.view(np.uint8), share=0.5)
     found &= pieces_with(dark, morph(dark, cv2.MORPH_OPEN, _SOLID_UM, mpp), share=0.4)
-    return _resized(morph(found, cv2.MORPH_DILATE, 3 * _GRAIN_UM, mpp) & dark, stained.shape[::-1])
+    return resized(morph(found, cv2.MORPH_DILATE, 3 * _GRAIN_UM, mpp) & dark, stained.shape[::-1])
 
 
 def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool) -> Pixels:
     """Return those of the small pieces that have a stain's colour, as dust and flecks of ink do not."""
-    if not (inside := pieces > 0).any():
+    inside = pieces > 0
+    if not inside.any():
         return pieces
     colours = classify(pixels[inside][None])[0]
     labels = np.asarray(cv2.connectedComponents(pieces)[1], np.int32)
@@ -77,13 +76,6 @@ def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool
     return np.asarray(pieces & real.take(labels), np.uint8)
 
 
-def _resized(mask: Pixels, size: Sequence[int]) -> Pixels:
-    return np.asarray(cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT), np.uint8)
-
-
-# Find tissue that has no colour, such as a silver stain. It is darker than glass and has grain, as shadows do not.
-
-
 class Grey(NamedTuple):
     """Masks of 0 and 1, or None where there is nothing."""
 
@@ -94,7 +86,10 @@ class Grey(NamedTuple):
 
 
 def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> Grey:
-    """Look outside `tissue`. The glass must be white. What is `stained` is too small to keep, and counted as that."""
+    """Find tissue that has no colour, such as a silver stain. It is darker than glass, and has grain as no shadow does.
+
+    Look outside `tissue`. The glass must be white. What is `stained` is too small to keep, and counted as that.
+    """
     step = max(1, round(_GREY_GRAIN_UM / mpp))
     side = step * _CELL_PX
     if min(tissue.shape) < len(_AROUND) * side:

@@ -9,46 +9,69 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.digests import digest
-from wsi_assets.errors import some_of
-from wsi_assets.slides.formats import (
-    BAG_SUFFIXES,
-    CAMERA_SUFFIXES,
+from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides.dicom import (
     DICOM_SUFFIXES,
-    PHOTO_SUFFIXES,
-    READABLE_SUFFIXES,
-    SLIDE_SUFFIXES,
-    UNREAD_SUFFIXES,
     by_series,
     has_levels,
     is_dicom,
     may_be_bare_dicom,
     series_of,
     series_uid,
-    without_suffix,
 )
 
-__all__ = [
-    "BAG_SUFFIXES",
-    "PHOTO_SUFFIXES",
-    "SLIDE_SUFFIXES",
-    "files_by_folder",
-    "finished_bags",
-    "index_by_name",
-    "is_one_slide",
-    "is_zarr",
-    "lacks_parts",
-    "parts_of",
-    "scan_id_of",
-    "scans_in",
-    "without_suffix",
-]
+TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".ptif"})
+CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp"})
+PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
+_SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
+READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
+BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
+BY_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF"
+_BY_ITS_MAKER = "Export it from the scanner's own software as SVS, DICOM or a tiled TIFF"
+_UNREAD = {
+    ".vsi": ("Olympus VSI", BY_BIO_FORMATS),
+    ".oir": ("Olympus OIR", BY_BIO_FORMATS),
+    ".oib": ("Olympus OIB", BY_BIO_FORMATS),
+    ".nd2": ("Nikon ND2", BY_BIO_FORMATS),
+    ".lif": ("Leica LIF", BY_BIO_FORMATS),
+    ".ims": ("Imaris IMS", BY_BIO_FORMATS),
+    ".zvi": ("Zeiss ZVI", BY_BIO_FORMATS),
+    ".afi": ("Aperio AFI", BY_BIO_FORMATS),
+    ".ndpis": ("Hamamatsu NDPIS", BY_BIO_FORMATS),
+    ".jp2": ("plain JPEG 2000", BY_BIO_FORMATS),
+    ".jpx": ("plain JPEG 2000", BY_BIO_FORMATS),
+    ".isyntax": ("Philips iSyntax", "Convert it to OME-Zarr with isyntax2raw, or export it as a Philips TIFF"),
+    ".i2syntax": ("Philips iSyntax", _BY_ITS_MAKER),
+    ".kfb": ("KFBIO", _BY_ITS_MAKER),
+    ".sdpc": ("Sqray SDPC", _BY_ITS_MAKER),
+    ".mds": ("Motic MDS", _BY_ITS_MAKER),
+    ".mdsx": ("Motic MDSX", _BY_ITS_MAKER),
+    ".tmap": ("UNIC TMAP", _BY_ITS_MAKER),
+    ".zif": ("Zoomify ZIF", _BY_ITS_MAKER),
+}
+UNREAD_SUFFIXES = frozenset(_UNREAD)
+"""Known formats that nothing here reads. They are found all the same, so that they get a status."""
+SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
+_KNOWN_SUFFIXES = SLIDE_SUFFIXES | BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
 
 
-# Which files are slides, and which files belong together as one. Nothing here decodes an image.
+def without_suffix(name: str) -> str:
+    """Strip a known extension only: TCGA's names hold dots of their own."""
+    stem, dot, suffix = name.rpartition(".")
+    if not stem or (dot + suffix).lower() not in _KNOWN_SUFFIXES:
+        return name
+    return stem[:-4] if stem.lower().endswith(".ome") else stem
+
+
+def require_readable_format(path: Path) -> None:
+    if known := _UNREAD.get(path.suffix.lower()):
+        name, remedy = known
+        reason = f"Its format, {name} ({path.suffix.lower()}), cannot be read. {remedy}."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
 def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, list[Path]]]:
@@ -152,7 +175,8 @@ def lacks_parts(path: Path) -> bool:
         return not any((path / mark).exists() for mark in _ZARR_MARKS)
     if path.suffix.lower() != ".mrxs":
         return False
-    if not (settings := path.with_suffix("") / "Slidedat.ini").is_file():
+    settings = path.with_suffix("") / "Slidedat.ini"
+    if not settings.is_file():
         return True
     named = re.findall(rb"^(?:INDEXFILE|FILE_\d+) *= *(\S+)", settings.read_bytes(), re.MULTILINE)
     return len(named) < 2 or not all((settings.parent / os.fsdecode(name)).exists() for name in named)
@@ -179,7 +203,8 @@ def _converted_if_any(paths: list[Path]) -> list[Path]:
 
 
 def _suffix(name: str) -> str:
-    return name[dot:].lower() if (dot := name.rfind(".")) > 0 else ""
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > 0 else ""
 
 
 def _data_folder(name: str) -> str | None:
@@ -249,7 +274,8 @@ def _only_one(slide_id: str, names: list[str], index: Mapping[str, list[Path]]) 
 
 
 def _aliases(name: str) -> Iterator[str]:
-    yield (folded := _folded(name))
+    folded = _folded(name)
+    yield folded
     if found := _TCGA_NAME.fullmatch(folded):
         patient, parts = found[1], found[2].split("-")
         yield from (patient + "-".join(parts[:count]) for count in range(1, len(parts) + 1))

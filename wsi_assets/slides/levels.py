@@ -19,7 +19,7 @@ from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.resolution import two_resolutions
 from wsi_assets.slides.slide import Box, Pixels, Slide, SlideView, StoredPyramid
 
-ALIKE = 0.7
+_ALIKE = 0.7
 """The least correlation of one picture with itself, once scanners have shrunk, sharpened and compressed it."""
 _WINDOW_PX, _LEAST_WINDOW_PX, _SCOUT_PX = 48, 16, 128
 _MAX_READ_PX = 2048
@@ -144,7 +144,7 @@ def with_true_levels(slide: StoredPyramid) -> Slide:
     """Return `slide` itself if its levels are sound."""
     stored = slide.downsamples
     last = len(stored) - 1
-    coarsest = stored[last] if _is_even(slide, last) else slide.stated_downsamples().get(last, stored[last])
+    coarsest = stored[last] if _is_even(slide, last) else slide.stated_downsamples.get(last, stored[last])
     next_finer = Level(slide, last - 1, stored[last - 1]) if last else None
     landmarks = Landmarks(Level(slide, last, coarsest), slide.bounds, next_finer=next_finer)
     kept = [Level(slide, 0, 1.0)]
@@ -157,7 +157,7 @@ def with_true_levels(slide: StoredPyramid) -> Slide:
 
 def _resolution_doubts(slide: StoredPyramid, levels: list[Level]) -> dict[str, str]:
     """Compare level 0's resolution with what the other levels' own imply for it."""
-    stated = slide.stated_downsamples()
+    stated = slide.stated_downsamples
     # Some converters give every level that of level 0.
     if not slide.states_each_spacing or not slide.stated_mpp or set(stated.values()) <= {1}:
         return {}
@@ -184,9 +184,11 @@ def _true_downsample(slide: StoredPyramid, number: int, finer: Level, landmarks:
 
     may_be_padded = any(size % _TILE_MULTIPLE == 0 for size in slide.level_sizes[number])
     is_whole = _misfit_px(slide, number, max(1, round(stored))) <= _ROUNDING_PX
-    if (is_whole or (is_even and not may_be_padded)) and ((first := score(stored, 2)) is None or first >= ALIKE):
-        return stored
-    stated = slide.stated_downsamples().get(number)
+    if is_whole or (is_even and not may_be_padded):
+        first = score(stored, 2)
+        if first is None or first >= _ALIKE:
+            return stored
+    stated = slide.stated_downsamples.get(number)
     others = [
         other
         for other in _candidates(slide, number, finer.downsample, stated)
@@ -202,7 +204,7 @@ def _true_downsample(slide: StoredPyramid, number: int, finer: Level, landmarks:
             break
     if best_score is None:
         return stated if stated in others else stored if is_even else None
-    return best if best_score >= (ALIKE if best in (stored, stated) else _SURELY_ALIKE) else None
+    return best if best_score >= (_ALIKE if best in (stored, stated) else _SURELY_ALIKE) else None
 
 
 def _candidates(slide: StoredPyramid, number: int, finer: float, stated: float | None) -> list[float]:
@@ -238,7 +240,7 @@ class _Corrected(SlideView):
                 f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
                 "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
             )
-        stated = slide.stated_downsamples()
+        stated = slide.stated_downsamples
         if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
             sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
             self.doubts[Doubt.SCENE_LEFT_OUT] = (

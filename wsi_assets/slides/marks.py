@@ -1,4 +1,4 @@
-"""Find what lies on a slide and is not tissue: pen, coverslip edges and smears of mountant. What is in doubt stays."""
+"""Find what lies on a slide and is not tissue: pen, coverslip edges, smears and black fill. What is in doubt stays."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,8 +8,7 @@ import numpy as np
 from cv2.typing import MatLike
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.slides.appearance import FRINGE_UM, SMUDGE_UM, Appearance, Colour
-from wsi_assets.slides.overview import morph, pieces_shaped, pieces_with
+from wsi_assets.slides.appearance import FRINGE_UM, SMUDGE_UM, Appearance, Colour, morph, pieces_shaped, pieces_with
 from wsi_assets.slides.slide import Pixels
 
 _THINNEST_PEN_UM, _WIDEST_PEN_UM = 60, 2000
@@ -29,12 +28,33 @@ _SHORTEST_EDGE_UM = 2000
 _EDGE_STRAIGHTNESS, _EDGE_THINNESS = 10, 50
 _THINNEST_CORE_UM, _SMALLEST_POOL_UM = 150, 220
 _CLEAR_POOL_UM, _MOST_SPECKS = 400, 0.01
+_LIGHTEST_FILL, _SHORTEST_SIDE_PX = 40, 12
+_DARKEST_LIT, _LEAST_LIT_SHARE = 120, 0.25
 
 
-# Find the strokes of a marker pen. Ink is followed from where it is unmistakable, and what may be tissue stays.
+class PenEdgesAndHaze(NamedTuple):
+    """Masks of 0 and 1."""
+
+    pen: Pixels
+    edges: Pixels
+    haze: Pixels
+    spared: Mapping[Doubt, Pixels]
+    """What looks like a mark, but may be tissue."""
 
 
-def find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
+def find_marks(pixels: Pixels, mpp: float) -> PenEdgesAndHaze:
+    """The glass must be white."""
+    look = Appearance(pixels, mpp)
+    far = look.from_afar()
+    pools = _pools(far)
+    pen, inky = _find_pen(look, far, pools)
+    edges, cores = _edges(look, far)
+    haze, pale = _haze(look, far, pools & ~far.fitted(pen))
+    spared = {Doubt.POSSIBLE_INK_KEPT: inky, Doubt.POSSIBLE_EDGE_KEPT: cores, Doubt.POSSIBLE_HAZE_KEPT: pale}
+    return PenEdgesAndHaze(pen, edges, haze, spared)
+
+
+def _find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
     """Return the pen with its fringe, and what looks like ink but may be tissue. `pools` are pale blue, from afar."""
     smooth, even, stain = map(look.fitted, (far.smooth, far.even, _blue_stain(far, pools)))
     blue, bluish = look.of(Colour.GREEN_OR_BLUE) & ~stain, look.of(Colour.GREENISH_OR_BLUISH) & ~stain
@@ -43,7 +63,8 @@ def find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, 
     pen |= look.fitted(_red_pen(far, far.fitted(pen)))
     pen |= look.near(pen, SMUDGE_UM) & (smooth | even) & ~(look.of(Colour.PINK_OR_PURPLE) | stain)
     inky = look.fitted(_inky(far, pen_found=bool(pen.any())))
-    if (pen := pen & ~look.glass).any():
+    pen = pen & ~look.glass
+    if pen.any():
         far_pen = far.fitted(pen)
         either = look.fitted(_like_the_tissue(far, far_pen) | _blue_sections(far, far_pen))
         either = pen & (either | _specks_in_tissue(look, pen))
@@ -119,7 +140,8 @@ def _red_pen(look: Appearance, other_pens: Pixels) -> Pixels:
     sure = look.opened(ink & look.smooth, 2 * FRINGE_UM)
     if not sure.any():
         return sure
-    ink &= (dark := _dark_as_a_stroke(look))
+    dark = _dark_as_a_stroke(look)
+    ink &= dark
     sure = look.closed(look.near(sure & ink, 2 * FRINGE_UM) & ink, 2 * FRINGE_UM)
     red = pieces_with(_elongated(look, sure, _SHORTEST_STROKE_UM), look.beside_glass, share=0.25)
     red |= _elongated(look, sure, _SHORTEST_ON_TISSUE_UM)
@@ -144,7 +166,8 @@ def _chained(look: Appearance, strokes: Pixels, parts: Pixels, other_pens: Pixel
 
 def _dark_as_a_stroke(look: Appearance) -> Pixels:
     """Return what lets through less blue than its surroundings, out to half the density of the darkest nearby."""
-    blurred = cv2.blur(blue := look.pixels[..., 2], (3, 3))
+    blue = look.pixels[..., 2]
+    blurred = cv2.blur(blue, (3, 3))
     beside = morph(blurred, cv2.MORPH_CLOSE, _WIDEST_PEN_UM, look.mpp)
     darkest = morph(blurred, cv2.MORPH_ERODE, SMUDGE_UM, look.mpp)
     half_density = np.sqrt(np.maximum(np.arange(256), _OPAQUE) * 255).astype(np.uint8)
@@ -183,27 +206,6 @@ def _dry_red(look: Appearance, strokes: Pixels) -> Pixels:
     return dry & _elongated(look, look.closed(dry, 3 * FRINGE_UM), _SHORTEST_STREAK_UM)
 
 
-class Marks(NamedTuple):
-    """Masks of 0 and 1."""
-
-    pen: Pixels
-    edges: Pixels
-    haze: Pixels
-    spared: Mapping[Doubt, Pixels]
-    """What looks like a mark, but may be tissue."""
-
-
-def find_marks(pixels: Pixels, mpp: float) -> Marks:
-    """The glass must be white."""
-    look = Appearance(pixels, mpp)
-    pools = _pools(far := look.from_afar())
-    pen, inky = find_pen(look, far, pools)
-    edges, cores = _edges(look, far)
-    haze, pale = _haze(look, far, pools & ~far.fitted(pen))
-    spared = {Doubt.POSSIBLE_INK_KEPT: inky, Doubt.POSSIBLE_EDGE_KEPT: cores, Doubt.POSSIBLE_HAZE_KEPT: pale}
-    return Marks(pen, edges, haze, spared)
-
-
 def _pools(look: Appearance) -> Pixels:
     """Return unbroken pale blue: mucin, cartilage, or tissue with only its counterstain. Mountant is grey or yellow."""
     return look.opened(look.closed(look.of(Colour.PALE_BLUE), FRINGE_UM), _SMALLEST_POOL_UM)
@@ -238,3 +240,32 @@ def _haze(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pix
         return haze, np.zeros_like(haze)
     pale = haze & look.fitted(pools) & ~look.glass
     return np.asarray(haze & ~pale, np.uint8), pale
+
+
+def find_fill(pixels: Pixels) -> Pixels:
+    """Return black that is bounded mostly by the scan's border or by tiles. A pen does not follow rows and columns."""
+    black = _black(pixels)
+    outlines, _ = cv2.findContours(black, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    ruled = cv2.drawContours(np.zeros_like(black), list(filter(_is_ruled, outlines)), -1, 1)
+    return pieces_with(black, np.asarray(ruled, np.uint8), share=0)
+
+
+def is_lit_amid_fill(pixels: Pixels) -> bool:
+    """Whether what is not black looks lit from behind: tinted, yet bright in every channel, as fluorescence is not."""
+    scanned = pixels[_black(pixels) == 0]
+    lowest, highest = scanned.min(axis=1), scanned.max(axis=1)
+    lit = lowest > _DARKEST_LIT
+    return bool((highest > lowest)[lit].any() and lit.mean() > _LEAST_LIT_SHARE)
+
+
+def _black(pixels: Pixels) -> Pixels:
+    return (cv2.inRange(pixels, np.full(3, 0), np.full(3, _LIGHTEST_FILL)) > 0).view(np.uint8)
+
+
+def _is_ruled(outline: MatLike) -> bool:
+    perimeter = cv2.arcLength(outline, closed=True)
+    if len(outline) < 3 or perimeter < 3 * _SHORTEST_SIDE_PX:
+        return False
+    steps = np.abs(np.diff(outline[:, 0], axis=0, append=outline[0]))
+    sides = steps.max(axis=1)[steps.min(axis=1) == 0]
+    return bool(sides[sides >= _SHORTEST_SIDE_PX].sum() > perimeter / 2)

@@ -1,4 +1,4 @@
-"""Where a slide's tissue is, as a small picture tied to level-0 coordinates, and a preview to judge it by."""
+"""A slide's small pictures, tied to level-0 coordinates: its overview, its tissue mask, and a preview of both."""
 
 import io
 import json
@@ -12,14 +12,65 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from wsi_assets.slides.slide import Box, Pixels
+from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.slide import Box, Pixels, Slide
 
 GLASS, HOLE, TISSUE = 0, 128, 255
-_SIDE_PX = 1024
+_OVERVIEW_MPP = 8.0
+_MAX_SIDE_MM = 160
+_BLOCK_PX = 2048
+_PREVIEW_PX = 1024
 _TISSUE_OUTLINE, _HOLE_OUTLINE = (0, 158, 115), (0, 90, 255)
 _SMALL_PX, _LINE_PX = 320, 20
 Legend = Sequence[tuple[str, Sequence[int]]]
 MASK_LEGEND: Legend = [("tissue", _TISSUE_OUTLINE), ("hole, left out", _HOLE_OUTLINE)]
+
+
+@dataclass(frozen=True)
+class Overview:
+    """The imaged area of a slide, whose `bounds` its pixels span exactly."""
+
+    pixels: Pixels
+    bounds: Box
+    fields: tuple[Box, ...]
+    source_mpp: float
+
+    @property
+    def mpp(self) -> float:
+        return float(self.source_mpp * self.bounds.width / self.pixels.shape[1])
+
+    def mask(self, labels: Pixels) -> "TissueMask":
+        return TissueMask(labels, self.bounds, self.fields, self.source_mpp)
+
+
+def read_overview(slide: Slide, source_mpp: float, *, mpp: float = _OVERVIEW_MPP, box: Box | None = None) -> Overview:
+    """Shrink block by block, so that a huge slide with no pyramid needs little memory."""
+    bounds = box or slide.bounds
+    side_mm = max(bounds.width, bounds.height) * source_mpp / 1000
+    if side_mm > _MAX_SIDE_MM * len(slide.fields):
+        reason = f"At {source_mpp:g} µm/px it would be {side_mm:.0f} mm long. Set the true source_mpp."
+        raise UnusableSlideError(Status.NO_RESOLUTION, reason)
+    shrink = max(1.0, mpp / source_mpp)
+    level = slide.level_for(shrink)
+    width, height = max(1, round(bounds.width / shrink)), max(1, round(bounds.height / shrink))
+    scale_x, scale_y = bounds.width / width, bounds.height / height
+    downsample = slide.downsamples[level]
+    step = max(1, int(_BLOCK_PX * downsample / shrink))
+
+    pixels = np.empty((height, width, 3), np.uint8)
+    for top in range(0, height, step):
+        for left in range(0, width, step):
+            block = pixels[top : top + step, left : left + step]
+            rows, columns, _ = block.shape
+            region = slide.read(
+                bounds.x + round(left * scale_x),
+                bounds.y + round(top * scale_y),
+                level=level,
+                width_px=max(1, round(columns * scale_x / downsample)),
+                height_px=max(1, round(rows * scale_y / downsample)),
+            )
+            block[:] = cv2.resize(region, (columns, rows), interpolation=cv2.INTER_AREA)
+    return Overview(pixels, bounds, slide.fields, source_mpp)
 
 
 @dataclass(frozen=True)
@@ -82,7 +133,7 @@ class TissueMask:
 
 def save_preview(pixels: Pixels, mask: TissueMask, path: Path) -> None:
     """Outline tissue in green and holes in blue."""
-    zoom = _SIDE_PX / max(mask.labels.shape)
+    zoom = _PREVIEW_PX / max(mask.labels.shape)
     size = (max(1, round(mask.labels.shape[1] * zoom)), max(1, round(mask.labels.shape[0] * zoom)))
     picture = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
     labels = cv2.resize(mask.labels, size, interpolation=cv2.INTER_NEAREST_EXACT)
@@ -103,5 +154,6 @@ def small_with_legend(path: Path, legend: Legend) -> bytes:
         left, top = 4 + position % 2 * _SMALL_PX // 2, picture.height + 6 + position // 2 * _LINE_PX
         pen.rectangle((left, top, left + 12, top + 12), fill=tuple(colour))
         pen.text((left + 18, top - 2), meaning, fill="black", font=font)
-    page.save(content := io.BytesIO(), "WEBP", quality=60, method=1)
+    content = io.BytesIO()
+    page.save(content, "WEBP", quality=60, method=1)
     return content.getvalue()

@@ -12,40 +12,47 @@ import zarr
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, agreeing, counted, some_of
-from wsi_assets.slides.arrays import RGB, ArrayPyramid, Channel, named_order, not_brightfield
+from wsi_assets.slides.arrays import (
+    RGB,
+    ArrayPyramid,
+    Channel,
+    OmeImage,
+    named_order,
+    names_a_dye,
+    not_brightfield,
+    ome_images,
+)
 from wsi_assets.slides.resolution import positive, two_resolutions
-from wsi_assets.slides.scenes import SubImage, open_scenes
-from wsi_assets.slides.slide import Scale, Slide, decoding
-from wsi_assets.slides.tiffs import OmeImage, names_a_dye, ome_images
+from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
+from wsi_assets.slides.slide import Scale
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
 
 
-def open_ome_zarr(path: Path, *, colour_profile: bool) -> Slide:
-    with decoding():
-        root = zarr.open_group(path, mode="r")
-        xml = path / "OME" / "METADATA.ome.xml"
-        described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
-        images, names = [], _image_groups(root, path)
-        absent = [name for name in names if name and name not in root]
-        for at, name in enumerate(names):
-            if name in absent:
-                continue
-            group: Any = root[name] if name else root
-            stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
-            sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
-            label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
-            images.append(SubImage(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
-        if absent and not images:
-            raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
-        if not images:
-            reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
-            raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        slide = open_scenes(images, colour_profile=colour_profile)
+def zarr_scenes(path: Path) -> Scenes:
+    root = zarr.open_group(path, mode="r")
+    xml = path / "OME" / "METADATA.ome.xml"
+    described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
+    images, absent = [], []
+    for at, name in enumerate(_image_groups(root, path)):
+        if name and name not in root:
+            absent.append(name)
+            continue
+        group: Any = root[name] if name else root
+        stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
+        sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
+        label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
+        images.append(SubImage(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
+    if absent and not images:
+        raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
+    if not images:
+        reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    scenes, doubts = choose_scenes(images)
     if absent:
-        slide.doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
-    return slide
+        doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
+    return scenes, doubts
 
 
 def _image_groups(root: zarr.Group, path: Path) -> list[str]:
@@ -115,19 +122,14 @@ class _ZarrImage(ArrayPyramid):
         levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
         super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale, channels=channels)
         self.doubts.update(two_resolutions(("Zarr metadata", scale.x_mpp), ("OME-XML", stated.scale.x_mpp)))
-        self._factors = [_factor(dataset, x_axis) for dataset in datasets]
+        factors = [_factor(dataset, x_axis) for dataset in datasets]
+        self.stated_downsamples = {level: factor / factors[0] for level, factor in enumerate(factors) if factors[0]}
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.
         if not arrays[0].fill_value and (absent := _absent_chunks(folder / datasets[0]["path"], arrays[0])):
             self.doubts[Doubt.CHUNKS_ABSENT] = (
                 f"{counted(absent, 'chunk')} of its finest level {agreeing(absent, 'is', 'are')} absent, "
                 "and read as glass. Was it copied whole?"
             )
-
-    def stated_downsamples(self) -> dict[int, float]:
-        return {level: factor / self._factors[0] for level, factor in enumerate(self._factors) if self._factors[0]}
-
-    def icc_profile(self) -> None:
-        """The format has no place for one."""
 
 
 def _white_where_absent(array: Any, white: int) -> Any:

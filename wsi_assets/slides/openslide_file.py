@@ -1,25 +1,26 @@
-"""Scanner formats, read through OpenSlide, and the resolution that a TIFF states in its tags or its text."""
+"""Scanner formats and DICOM series, read through OpenSlide."""
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
 import openslide
-import tifffile
 from PIL import Image
 
-from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.formats import BY_BIO_FORMATS
-from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, square_mpp, two_resolutions
-from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid, decoding
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides import dicom
+from wsi_assets.slides.arrays import not_brightfield
+from wsi_assets.slides.files import BY_BIO_FORMATS
+from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, two_resolutions
+from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
+from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid
 from wsi_assets.slides.stored_tiles import StoredTiles
+from wsi_assets.slides.tiffs import file_scale
 
-_MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: 25_400, tifffile.RESUNIT.CENTIMETER: 10_000}
-_MAX_FLATBED_DPI = 9600
 _NO_DECODER = re.compile(
     r"JPEG ?XR|(compression|pixel type|main images).* not supported|Unrecognized subblock dimension"
     r"|Unsupported (TIFF compression|compression|transfer syntax|photometric)",
@@ -28,52 +29,6 @@ _NO_DECODER = re.compile(
 _NOMINAL_POWERS = {"aperio", "hamamatsu"}
 _PLAINLY_TILED = {"aperio", "generic-tiff"}
 _COMPARED_PX = 64
-
-
-def page_scale(page: tifffile.TiffPage) -> Scale:
-    """Take the tags, or else the description. What an untiled page says counts only if a microscope could give it."""
-    tagged, described = _tagged(page), _described(page)
-    if described.x_mpp and not believable_mpp(tagged):
-        scale = described
-    else:
-        scale = described._replace(x_mpp=tagged.x_mpp, y_mpp=tagged.y_mpp)
-    is_believable = all(believable_mpp(Scale(side)) for side in scale[:2])
-    return scale if page.is_tiled or is_believable else Scale()
-
-
-def page_doubts(page: tifffile.TiffPage) -> dict[str, str]:
-    return two_resolutions(("tags", _tagged(page).x_mpp), ("description", _described(page).x_mpp))
-
-
-def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:
-    """Return that of the first page, and none for a file that is no sound TIFF."""
-    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
-        return page_scale(tiff.pages.first), page_doubts(tiff.pages.first)
-    return Scale(), {}
-
-
-def _described(page: tifffile.TiffPage) -> Scale:
-    return described_scale("" if page.is_ome else page.description, pixels_per_unit=_pixels_per_unit(page)[0])
-
-
-def _tagged(page: tifffile.TiffPage) -> Scale:
-    if not (microns := _MICRONS.get(page.resolutionunit)):
-        return Scale()
-    x_mpp, y_mpp = (microns / count if count else None for count in _pixels_per_unit(page))
-    return Scale() if x_mpp and not page.is_tiled and _is_round_dpi(x_mpp) else Scale(x_mpp, y_mpp)
-
-
-def _pixels_per_unit(page: tifffile.TiffPage) -> list[float | None]:
-    with suppress(*MALFORMED):
-        if "XResolution" in page.tags:
-            return [positive(count) for count in page.resolution]
-    return [None, None]
-
-
-def _is_round_dpi(mpp: float) -> bool:
-    """Cameras and editors write whatever dpi was set for a print, such as 1000."""
-    dpi = _MICRONS[tifffile.RESUNIT.INCH] / mpp
-    return round(dpi) <= _MAX_FLATBED_DPI and math.isclose(dpi, round(dpi, -2), abs_tol=1)
 
 
 def openslide_vendor(path: Path) -> str | None:
@@ -89,16 +44,14 @@ class OpenSlideFile(StoredPyramid):
             raise _refusal(error, "OpenSlide cannot open it") from error
         stated = self._slide.properties
         width, height = self._slide.dimensions
-        self.bounds = Box(
+        bounds = Box(
             int(stated.get("openslide.bounds-x", 0)),
             int(stated.get("openslide.bounds-y", 0)),
             int(stated.get("openslide.bounds-width", width)),
             int(stated.get("openslide.bounds-height", height)),
         )
-        self.fields = (self.bounds,)
-        self.downsamples, self.level_sizes = self._slide.level_downsamples, self._slide.level_dimensions
-        self.scale = _scale(stated)
-        self.stated_mpp = square_mpp(self.scale)
+        super().__init__(bounds, self._slide.level_downsamples, _scale(stated))
+        self.level_sizes = self._slide.level_dimensions
         described_mpp = described_scale(stated.get("tiff.ImageDescription", "")).x_mpp
         if stated["openslide.vendor"] == "generic-tiff":
             self.doubts.update(two_resolutions(("tags", self.stated_mpp), ("description", described_mpp)))
@@ -163,3 +116,45 @@ def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:
         reason = f"OpenSlide cannot decode it: {error}. {BY_BIO_FORMATS}, and move the original out of the folder."
         return UnusableSlideError(Status.UNSUPPORTED, reason)
     return UnusableSlideError(Status.UNREADABLE, f"{fault}: {error}")
+
+
+def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> Scenes:
+    """All the series among `files` make one bag."""
+    groups = dicom.by_series(files)
+    if not (scans := [series for series in groups if dicom.has_levels(series)]):
+        if not all(map(dicom.series_uid, files)):
+            raise UnusableSlideError(Status.UNREADABLE, "Its DICOM header is damaged, or it is not DICOM.")
+        remedy = "Copy the whole series, or export it as a TIFF."
+        raise UnusableSlideError(
+            Status.UNSUPPORTED, f"It is DICOM, but holds no level of a whole-slide image. {remedy}"
+        )
+    if len({dicom.header_of(series[0]).patient_id for series in scans} - {""}) > 1:
+        fault = f"The folder holds {len(scans)} DICOM series of several patients."
+        raise UnusableSlideError(Status.UNSUPPORTED, f"{fault} Give each series a folder of its own.")
+
+    def image_of(series: list[Path]) -> SubImage:
+        size = sum(file.stat().st_size for file in series)
+        return SubImage(f"the series of {series[0].name}", size, lambda: open_files.enter_context(_DicomSeries(series)))
+
+    scenes, doubts = choose_scenes(list(map(image_of, scans)))
+    unread = [file for series in groups if series not in scans for file in series]
+    if others := [file.name for file in (*unread, *dicom.lost_beside(files))]:
+        doubts[Doubt.FILES_LEFT_OUT] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
+    return scenes, doubts
+
+
+class _DicomSeries(OpenSlideFile):
+    states_each_spacing = True
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        levels = [file for file in files if dicom.header_of(file).is_level]
+        if dicom.is_fluorescence(levels[0]):
+            raise not_brightfield()
+        super().__init__(levels[0])
+        spacings = dicom.pixel_spacings(levels)
+        if finest := spacings.get(self.level_sizes[0]):
+            self.stated_downsamples = {
+                level: round(spacings[size] / finest, 6)
+                for level, size in enumerate(self.level_sizes)
+                if size in spacings
+            }

@@ -132,11 +132,8 @@ def _grid(mask: TissueMask, field: Box, step_px: float) -> NDArray[np.float64]:
     return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
 
 
-# Samples of a slide's patches that cover its tissue evenly. A larger sample holds every smaller one.
-
-
 def spread_sample(bag: PatchBag, most: int | None) -> PatchBag:
-    """The patches keep their order."""
+    """Return a sample that covers the tissue evenly, in the bag's order. A larger one holds every smaller one."""
     return bag.select(np.sort(spread_order(bag)[:most])) if most and most < len(bag) else bag
 
 

@@ -14,41 +14,36 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
-from wsi_assets.slides.formats import TIFF_SUFFIXES
+from wsi_assets.slides.colour import profile_doubts, to_srgb
+from wsi_assets.slides.files import TIFF_SUFFIXES
 from wsi_assets.slides.mask import TISSUE, TissueMask
-from wsi_assets.slides.openslide_file import file_scale
-from wsi_assets.slides.resolution import square_mpp
-from wsi_assets.slides.scenes import lay_out, profile_doubts, to_srgb
+from wsi_assets.slides.scenes import lay_out
 from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, Slide
+from wsi_assets.slides.tiffs import file_scale
 
 _SRH_OFFSET = 5000
 
 
-# Plain photographs as a slide. Several lie side by side, so that they make one bag.
-
-
 class Photographs(Slide):
+    """Several lie side by side, so that they make one bag."""
+
     def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
-        self._images = [load_rgb(path) for path in paths]
+        self._images = [_load_rgb(path) for path in paths]
+        fields, bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
+        # In other formats, the dpi describes a print and not the specimen.
+        scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {}) for path in paths]
+        sides = [scale.x_mpp or 0 for scale, _ in scales]
+        agree = math.isclose(min(sides), max(sides), rel_tol=0.01)
+        super().__init__(bounds, [1.0], scales[0][0] if agree else Scale(), fields)
         if colour_profile:
-            profiles = [profile_of(path) for path in paths]
+            profiles = [_profile_of(path) for path in paths]
             self._images = list(map(to_srgb, self._images, profiles))
             self.doubts.update(profile_doubts(profiles))
-        self.fields, self.bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
-        self.downsamples = (1.0,)
-        # In other formats, the dpi describes a print and not the specimen.
-        scales = []
-        for path in paths:
-            scale, doubts = file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {})
-            scales.append(scale)
+        for _, doubts in scales:
             self.doubts.update(doubts)
-        sides = [scale.x_mpp or 0 for scale in scales]
-        if math.isclose(min(sides), max(sides), rel_tol=0.01):
-            self.scale = scales[0]
-        else:
+        if not agree:
             stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
             self.doubts[Doubt.TWO_RESOLUTIONS] = f"Its images state different µm/px ({stated})."
-        self.stated_mpp = square_mpp(self.scale)
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         region = np.full((height_px, width_px, 3), 255, np.uint8)
@@ -60,17 +55,62 @@ class Photographs(Slide):
                 region[top - y : bottom - y, left - x : right - x] = seen
         return region
 
-    def close(self) -> None:
-        self._images.clear()
+
+class PatchFolder(Slide):
+    """Its files fill a square of cells, row by row."""
+
+    def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
+        self._paths, self._colour_profile = paths, colour_profile
+        self._across = math.ceil(math.sqrt(len(paths)))
+        self.side_px = len(load_patch(paths[0]))
+        bounds = Box(0, 0, self._across * self.side_px, math.ceil(len(paths) / self._across) * self.side_px)
+        super().__init__(bounds, [1.0], Scale())
+        if colour_profile:  # One tool cut them all, so the first speaks for the rest.
+            self.doubts.update(profile_doubts([_profile_of(paths[0])]))
+
+    def mask(self, source_mpp: float) -> TissueMask:
+        """Return one mask pixel per cell, which is tissue wherever there is a file."""
+        cells = np.arange(self._across * self.bounds.height // self.side_px).reshape(-1, self._across)
+        labels = np.where(cells < len(self._paths), TISSUE, 0).astype(np.uint8)
+        return TissueMask(labels, self.bounds, self.fields, source_mpp)
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        side = self.side_px
+        rows, columns = (range(at // side, (at + size - 1) // side + 1) for at, size in ((y, height_px), (x, width_px)))
+        canvas = np.full((len(rows), side, len(columns), side, 3), 255, np.uint8)
+        for row, column in product(rows, columns):
+            index = row * self._across + column
+            if 0 <= column < self._across and 0 <= index < len(self._paths):
+                patch = cv2.resize(self._patch(self._paths[index]), (side, side), interpolation=cv2.INTER_AREA)
+                canvas[row - rows[0], :, column - columns[0]] = patch
+        return canvas.reshape(len(rows) * side, -1, 3)[y % side :, x % side :][:height_px, :width_px]
+
+    def _patch(self, path: Path) -> Pixels:
+        return to_srgb(load_patch(path), _profile_of(path) if self._colour_profile else None)
 
 
-def profile_of(path: Path) -> bytes | None:
+def load_patch(path: Path) -> Pixels:
+    """Read an ordinary image, or the two 16-bit channels of stimulated Raman histology as the HiDisc paper does."""
+    if path.suffix.lower() not in {".tif", ".tiff"}:
+        return _load_rgb(path)
+    try:
+        stored = tifffile.imread(path)
+    except (*MALFORMED, RuntimeError) as error:  # What tifffile and its codecs raise for damage.
+        raise UnusableSlideError(Status.UNREADABLE, f"{path.name} is damaged: {error}") from error
+    if stored.dtype != np.uint16 or stored.ndim != 3 or 2 not in (stored.shape[0], stored.shape[2]):
+        return _load_rgb(path)
+    first, second = np.moveaxis(stored, stored.shape.index(2), 0).astype(float)
+    channels = np.stack([second - first + _SRH_OFFSET, first, second], axis=-1) / 65536
+    return np.asarray(np.round(255 * channels.clip(0, 1)), np.uint8)
+
+
+def _profile_of(path: Path) -> bytes | None:
     with suppress(UnidentifiedImageError), warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
         return stored.info.get("icc_profile")
     return None
 
 
-def load_rgb(path: Path) -> Pixels:
+def _load_rgb(path: Path) -> Pixels:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -90,54 +130,3 @@ def load_rgb(path: Path) -> Pixels:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB"))
-
-
-class PatchFolder(Slide):
-    def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
-        self._paths, self._colour_profile = paths, colour_profile
-        self._across = math.ceil(math.sqrt(len(paths)))
-        self.side_px = len(load_patch(paths[0]))
-        self.bounds = Box(0, 0, self._across * self.side_px, math.ceil(len(paths) / self._across) * self.side_px)
-        self.fields = (self.bounds,)
-        self.downsamples = (1.0,)
-        self.stated_mpp = None
-        if colour_profile:  # One tool cut them all, so the first speaks for the rest.
-            self.doubts.update(profile_doubts([profile_of(paths[0])]))
-
-    def mask(self, source_mpp: float) -> TissueMask:
-        """Return one mask pixel per cell, which is tissue wherever there is a file."""
-        cells = np.arange(self._across * self.bounds.height // self.side_px).reshape(-1, self._across)
-        return TissueMask(
-            np.where(cells < len(self._paths), TISSUE, 0).astype(np.uint8), self.bounds, self.fields, source_mpp
-        )
-
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        side = self.side_px
-        rows, columns = (range(at // side, (at + size - 1) // side + 1) for at, size in ((y, height_px), (x, width_px)))
-        canvas = np.full((len(rows), side, len(columns), side, 3), 255, np.uint8)
-        for row, column in product(rows, columns):
-            if 0 <= column < self._across and 0 <= (index := row * self._across + column) < len(self._paths):
-                patch = cv2.resize(self._patch(self._paths[index]), (side, side), interpolation=cv2.INTER_AREA)
-                canvas[row - rows[0], :, column - columns[0]] = patch
-        return canvas.reshape(len(rows) * side, -1, 3)[y % side :, x % side :][:height_px, :width_px]
-
-    def close(self) -> None:
-        """No file stays open."""
-
-    def _patch(self, path: Path) -> Pixels:
-        return to_srgb(load_patch(path), profile_of(path) if self._colour_profile else None)
-
-
-def load_patch(path: Path) -> Pixels:
-    """Read an ordinary image, or the two 16-bit channels of stimulated Raman histology as the HiDisc paper does."""
-    if path.suffix.lower() not in {".tif", ".tiff"}:
-        return load_rgb(path)
-    try:
-        stored = tifffile.imread(path)
-    except (*MALFORMED, RuntimeError) as error:  # What tifffile and its codecs raise for damage.
-        raise UnusableSlideError(Status.UNREADABLE, f"{path.name} is damaged: {error}") from error
-    if stored.dtype != np.uint16 or stored.ndim != 3 or 2 not in (stored.shape[0], stored.shape[2]):
-        return load_rgb(path)
-    first, second = np.moveaxis(stored, stored.shape.index(2), 0).astype(float)
-    channels = np.stack([second - first + _SRH_OFFSET, first, second], axis=-1) / 65536
-    return np.asarray(np.round(255 * channels.clip(0, 1)), np.uint8)

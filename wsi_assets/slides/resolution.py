@@ -8,15 +8,11 @@ from statistics import median
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.slide import Scale, Slide
+from wsi_assets.slides.slide import MICRONS_PER_INCH, Scale, Slide, is_printers_dpi
 
 FINEST_MPP, COARSEST_MPP = 0.05, 50.0
 _FINEST_SCANNER_MPP = 0.08
 """A 100x oil objective gives about 0.1."""
-_MAX_PIXEL_ASPECT = 1.05
-_MICRONS_PER_INCH = 25_400
-_PRINTERS_DPI = (600, 720, 800, 1200, 1440, 2400, 4800)
-"""Lower ones are coarser than COARSEST_MPP anyway."""
 _MPP_AT_1X = 10.0
 _NOMINAL_RANGE, _LENS_RANGE = (0.65, 1.5), (0.3, 1.5)
 """Of the µm/px that a power suggests. Cameras with small pixels give 0.17 to 0.27 µm/px behind a 20x lens."""
@@ -49,7 +45,7 @@ class GivenMpp:
     def for_slide(self, slide: Slide) -> float:
         """As `resolve`, but it refuses a resolution that is contradicted, and pixels that may truly be oblong."""
         scale = slide.scale
-        if not self.override and _is_oblong(scale) and not _is_junk(scale):
+        if not self.override and scale.is_oblong and not _is_junk(scale):
             reason = f"Its pixels are not square: {_sides(scale)}. If they are, set source_mpp in its row of the sheet."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         if not (self.override or self.fallback) and _is_junk(scale):
@@ -72,7 +68,7 @@ class GivenMpp:
             return {Doubt.RESOLUTION_IGNORED: f"The file's {stated:g} µm/px is contradicted, {used}"}
         if stated:
             return {Doubt.RESOLUTION_OVERRIDDEN: f"It is read at {mpp:g} µm/px as asked, but it states {stated:g}."}
-        if _is_junk(scale) or _is_oblong(scale):
+        if _is_junk(scale) or scale.is_oblong:
             return {Doubt.RESOLUTION_IGNORED: f"The file claims {_claim(scale)}, {used}"}
         return {}
 
@@ -128,15 +124,8 @@ def two_resolutions(used: tuple[str, float | None], other: tuple[str, float | No
     return {Doubt.TWO_RESOLUTIONS: f"It states {mpp:g} µm/px in its {used[0]}, but {other_mpp:g} in its {other[0]}."}
 
 
-def square_mpp(scale: Scale) -> float | None:
-    """Return the side of a pixel, unless it has two or is a printer's."""
-    if scale.x_mpp is None or _is_oblong(scale) or _is_printers(scale.x_mpp):
-        return None
-    return (scale.x_mpp + (scale.y_mpp or scale.x_mpp)) / 2
-
-
 def believable_mpp(scale: Scale) -> float | None:
-    return _believable(square_mpp(scale))
+    return _believable(scale.mpp)
 
 
 def positive(stated: object) -> float | None:
@@ -156,16 +145,8 @@ def _ratio(first: float, second: float) -> float:
     return max(first / second, second / first)
 
 
-def _is_oblong(scale: Scale) -> bool:
-    return bool(scale.x_mpp and scale.y_mpp and _ratio(scale.x_mpp, scale.y_mpp) > _MAX_PIXEL_ASPECT)
-
-
-def _is_printers(mpp: float) -> bool:
-    return any(math.isclose(_MICRONS_PER_INCH / mpp, dpi, rel_tol=0.002) for dpi in _PRINTERS_DPI)
-
-
 def _is_junk(scale: Scale) -> bool:
-    return any(mpp and (_is_printers(mpp) or not _believable(mpp)) for mpp in (scale.x_mpp, scale.y_mpp))
+    return any(mpp and (is_printers_dpi(mpp) or not _believable(mpp)) for mpp in (scale.x_mpp, scale.y_mpp))
 
 
 def _sides(scale: Scale) -> str:
@@ -174,17 +155,17 @@ def _sides(scale: Scale) -> str:
 
 def _claim(scale: Scale) -> str:
     mpp = scale.x_mpp or scale.y_mpp or 0
-    if _is_oblong(scale):
+    if scale.is_oblong:
         return f"pixels of {_sides(scale)}"
-    if _is_printers(mpp):
-        return f"{_MICRONS_PER_INCH / mpp:.0f} dpi, which describes a print"
+    if is_printers_dpi(mpp):
+        return f"{MICRONS_PER_INCH / mpp:.0f} dpi, which describes a print"
     return f"{mpp:g} µm/px, which no microscope gives"
 
 
 def described_scale(description: str, *, pixels_per_unit: float | None = None) -> Scale:
     """Read fields such as Aperio's `MPP = 0.5`, or ImageJ's unit for the TIFF's `pixels_per_unit`."""
-    mpp = positive(found[1]) if (found := _MPP.search(description)) else None
+    stated, power = _MPP.search(description), _POWER.search(description)
+    mpp = positive(stated[1]) if stated else None
     if not mpp and pixels_per_unit and _IMAGEJ_MICRONS.search(description):
         mpp = 1 / pixels_per_unit
-    power = _POWER.search(description)
     return Scale(mpp, mpp, positive(power[2]) if power else None, bool(power and power[1].lower() == "appmag"))

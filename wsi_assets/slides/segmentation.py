@@ -10,20 +10,19 @@ from numpy.typing import NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.appearance import on_white_glass, tinted, tinted_if_grey
-from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
-from wsi_assets.slides.marks import find_marks
-from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
-from wsi_assets.slides.overview import (
-    Overview,
+from wsi_assets.slides.appearance import (
     area_mm2,
-    find_fill,
-    is_lit_amid_fill,
     morph,
     odd_px,
+    on_white_glass,
     pieces_with,
+    tinted,
+    tinted_if_grey,
     whitened,
 )
+from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
+from wsi_assets.slides.marks import find_fill, find_marks, is_lit_amid_fill
+from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, Overview, TissueMask
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
 from wsi_assets.slides.slide import Pixels
 
@@ -57,51 +56,6 @@ _LARGE_SPECIMEN_MM2, _MOST_DEBRIS = 50, 0.01
 """Small pieces are left out only beside so much tissue, and only while together they are under this share of it."""
 
 
-def doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) -> dict[str, str]:
-    stained_mm2 = tissue_mm2 + discarded_mm2 + removed_mm2
-    doubts: dict[str, str] = {}
-    if removed_mm2 > _MUCH_LOST * stained_mm2:
-        doubts[Doubt.MUCH_REMOVED_AS_MARKS] = (
-            f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
-            "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
-        )
-    if discarded_mm2 > _MUCH_LOST * stained_mm2:
-        doubts[Doubt.MUCH_IN_SMALL_PIECES] = (
-            f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
-            "To keep them, set a lower mask.min_tissue_mm2."
-        )
-    return doubts
-
-
-def doubts_of_glass(field_mm2: float, pixels: Pixels) -> dict[str, str]:
-    """Tell whether a field that is all taken for tissue is really a scanned slide. `pixels` has one row for each."""
-    if field_mm2 <= _LARGEST_PHOTO_MM2 or (share := (pixels.min(axis=1) > _DARKEST_GLASS).mean()) < 0.5:
-        return {}
-    message = f"All its {field_mm2:.0f} mm² count as tissue, as a photograph's do, though {share:.0%} is glass."
-    return {Doubt.GLASS_AS_TISSUE: f"{message} If it is a scanned slide, give it the preset auto."}
-
-
-def doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
-    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
-        return {}
-    return {
-        Doubt.GREY_LEFT_OUT: (
-            f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
-            "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
-        )
-    }
-
-
-def doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Doubt, float]) -> dict[str, str]:
-    return {
-        kind: (
-            f"{area_mm2:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
-        )
-        for kind, area_mm2 in kept_mm2.items()
-        if area_mm2 > max(_LEAST_KEPT_MM2, min(_MUCH_KEPT * tissue_mm2, _ALWAYS_MUCH_MM2))
-    }
-
-
 class Segmented(NamedTuple):
     """An area is None where its kind was not looked for."""
 
@@ -124,19 +78,18 @@ class Segmented(NamedTuple):
 
 def segment(overview: Overview, settings: Segmentation) -> Segmented:
     labels, mpp = np.zeros(overview.pixels.shape[:2], np.uint8), overview.mpp
-    mask = TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp)
+    mask = overview.mask(labels)
     windows = [mask.window(field) for field in overview.fields]
     _require_brightfield([overview.pixels[window] for window in windows])
-    if settings.whole_field:
-        fill_mm2 = 0.0
-        for window in windows:
-            ring = _eyepiece_ring(overview.pixels[window], mpp)
-            labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
-            fill_mm2 += area_mm2(ring, mpp)
-        return Segmented(
-            mask, fill_mm2=fill_mm2, doubts=doubts_of_glass(mask.tissue_mm2, overview.pixels[labels == TISSUE])
-        )
-    return _find_tissue(mask, overview, settings)
+    if not settings.whole_field:
+        return _find_tissue(mask, overview, settings)
+    fill_mm2 = 0.0
+    for window in windows:
+        ring = _eyepiece_ring(overview.pixels[window], mpp)
+        labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
+        fill_mm2 += area_mm2(ring, mpp)
+    doubts = _doubts_of_glass(mask.tissue_mm2, overview.pixels[labels == TISSUE])
+    return Segmented(mask, fill_mm2=fill_mm2, doubts=doubts)
 
 
 def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: Segmentation) -> Segmented:
@@ -145,8 +98,7 @@ def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: 
     if inside.any() and (depths >= settings.min_saturation).mean() < _LEAST_STAINED_IN_OUTLINE:
         reason = "Its outline holds almost only glass. If it was drawn on this slide, set mask.min_saturation to 0."
         raise UnusableSlideError(Status.NO_TISSUE, reason)
-    labels = np.where(inside, TISSUE, GLASS).astype(np.uint8)
-    return Segmented(TissueMask(labels, overview.bounds, overview.fields, overview.source_mpp))
+    return Segmented(overview.mask(np.where(inside, TISSUE, GLASS).astype(np.uint8)))
 
 
 def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
@@ -154,12 +106,15 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
     fill = find_fill(overview.pixels) if settings.remove_marks else nothing
     pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
     pen, edges, haze, spared = find_marks(pixels, mpp) if settings.remove_marks else (nothing, nothing, nothing, {})
-    stained = _stained(wiped := whitened(pixels, pen | edges | haze), settings, mpp)
+    wiped = whitened(pixels, pen | edges | haze)
+    stained = _stained(wiped, settings, mpp)
     if settings.keep_pale:
         least_depth = settings.min_saturation * _PALE_SHARE
         stained |= find_faint(pixels, mpp, least_depth=least_depth, stained=stained, marks=pen | edges)
     grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
-    if pen_used := (pen_mm2 := area_mm2(pen, mpp)) > _LARGEST_SPECK_MM2:
+    pen_mm2 = area_mm2(pen, mpp)
+    pen_used = pen_mm2 > _LARGEST_SPECK_MM2
+    if pen_used:
         _mend(labels, stained, pixels, settings, mpp)
     vivid = (_saturation(wiped) > _WELL_STAINED).view(np.uint8)
     if settings.min_tissue_mm2 is None:
@@ -173,7 +128,7 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
     removed_mm2 = area_mm2(removed, mpp)
     kept_mm2 = {kind: area_mm2(area & tissue, mpp) for kind, area in spared.items()}
     grey_mm2 = 0.0 if grey is None else area_mm2(grey & ~(tissue | stained | removed), mpp)
-    doubts = doubts_of_loss(tissue_mm2, discarded_mm2, removed_mm2) | doubts_of_grey(tissue_mm2, grey_mm2)
+    doubts = _doubts_of_loss(tissue_mm2, discarded_mm2, removed_mm2) | _doubts_of_grey(tissue_mm2, grey_mm2)
     if not settings.remove_marks:
         return Segmented(mask, discarded_mm2, doubts=doubts)
     return Segmented(
@@ -184,7 +139,7 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
         haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
         fill_mm2=area_mm2(fill, mpp),
         removed_mm2=removed_mm2,
-        doubts=doubts | doubts_of_kept(tissue_mm2, kept_mm2),
+        doubts=doubts | _doubts_of_kept(tissue_mm2, kept_mm2),
     )
 
 
@@ -252,7 +207,8 @@ def _saturation(pixels: Pixels) -> Pixels:
 
 
 def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
-    saturation = cv2.medianBlur(unfiltered := _saturation(pixels), min(odd_px(settings.median_um, mpp), 255))
+    unfiltered = _saturation(pixels)
+    saturation = cv2.medianBlur(unfiltered, min(odd_px(settings.median_um, mpp), 255))
     mode = cv2.THRESH_BINARY | (cv2.THRESH_OTSU if settings.otsu else 0)
     threshold, stained = cv2.threshold(saturation, settings.min_saturation, 1, mode)
     if settings.keep_pale:
@@ -309,3 +265,49 @@ def _lit_field(pixels: Pixels, lit: NDArray[np.bool_], settings: Segmentation) -
         return np.zeros(lit.shape, np.uint8)
     blank = saturation[lit].max() <= settings.min_saturation and np.std(value[lit]) < _BLANK_CONTRAST
     return np.where(lit & ~blank, TISSUE, 0).astype(np.uint8)
+
+
+def _doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) -> dict[str, str]:
+    stained_mm2 = tissue_mm2 + discarded_mm2 + removed_mm2
+    doubts: dict[str, str] = {}
+    if removed_mm2 > _MUCH_LOST * stained_mm2:
+        doubts[Doubt.MUCH_REMOVED_AS_MARKS] = (
+            f"{removed_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out as pen, coverslip edge or "
+            "haze. If its preview shows that to be tissue, set mask.remove_marks to false for this slide."
+        )
+    if discarded_mm2 > _MUCH_LOST * stained_mm2:
+        doubts[Doubt.MUCH_IN_SMALL_PIECES] = (
+            f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
+            "To keep them, set a lower mask.min_tissue_mm2."
+        )
+    return doubts
+
+
+def _doubts_of_glass(field_mm2: float, pixels: Pixels) -> dict[str, str]:
+    """Tell whether a field that is all taken for tissue is really a scanned slide. `pixels` has one row for each."""
+    if field_mm2 <= _LARGEST_PHOTO_MM2:
+        return {}
+    share = (pixels.min(axis=1) > _DARKEST_GLASS).mean()
+    if share < 0.5:
+        return {}
+    message = f"All its {field_mm2:.0f} mm² count as tissue, as a photograph's do, though {share:.0%} is glass."
+    return {Doubt.GLASS_AS_TISSUE: f"{message} If it is a scanned slide, give it the preset auto."}
+
+
+def _doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
+    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
+        return {}
+    return {
+        Doubt.GREY_LEFT_OUT: (
+            f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
+            "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
+        )
+    }
+
+
+def _doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Doubt, float]) -> dict[str, str]:
+    return {
+        kind: f"{area:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
+        for kind, area in kept_mm2.items()
+        if area > max(_LEAST_KEPT_MM2, min(_MUCH_KEPT * tissue_mm2, _ALWAYS_MUCH_MM2))
+    }

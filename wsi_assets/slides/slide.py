@@ -1,11 +1,12 @@
 """The one interface through which scans and photographs are read."""
 
+import math
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,10 @@ from wsi_assets.errors import Status, UnusableSlideError
 Pixels = NDArray[np.uint8]
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, SyntaxError, EOFError, struct.error)
 """What follows from metadata that holds a null, a zero or text where something else belongs."""
+MICRONS_PER_INCH = 25_400
+_PRINTERS_DPI = (600, 720, 800, 1200, 1440, 2400, 4800)
+"""Lower ones are coarser than any microscope anyway."""
+_MAX_ASPECT = 1.05
 
 
 class Box(NamedTuple):
@@ -36,30 +41,40 @@ class Scale(NamedTuple):
     is_nominal: bool = False
     """Whether its maker calls every scan of about 0.5 µm/px 20x. Others name the lens, whatever camera is behind it."""
 
+    @property
+    def mpp(self) -> float | None:
+        """The side of a pixel, unless it has two or is a printer's."""
+        if self.x_mpp is None or self.is_oblong or is_printers_dpi(self.x_mpp):
+            return None
+        return (self.x_mpp + (self.y_mpp or self.x_mpp)) / 2
+
+    @property
+    def is_oblong(self) -> bool:
+        return bool(self.x_mpp and self.y_mpp and max(self.x_mpp / self.y_mpp, self.y_mpp / self.x_mpp) > _MAX_ASPECT)
+
+
+def is_printers_dpi(mpp: float) -> bool:
+    return any(math.isclose(MICRONS_PER_INCH / mpp, dpi, rel_tol=0.002) for dpi in _PRINTERS_DPI)
+
 
 class Slide(ABC):
     """An image pyramid that several threads may read at once."""
 
-    bounds: Box
-    """The area that was imaged."""
-    fields: tuple[Box, ...]
-    """Areas that were imaged apart from each other: one per scene or photograph."""
-    downsamples: tuple[float, ...]
-    stated_mpp: float | None
-    """None also where `scale` gives oblong pixels or a printer's dpi."""
-    scale: Scale = Scale()
-
-    @cached_property
-    def doubts(self) -> dict[str, str]:
+    def __init__(self, bounds: Box, downsamples: Sequence[float], scale: Scale, fields: Sequence[Box] = ()) -> None:
+        self.bounds = bounds
+        """The area that was imaged."""
+        self.fields = tuple(fields) or (bounds,)
+        """Areas that were imaged apart from each other: one per scene or photograph."""
+        self.downsamples, self.scale, self.stated_mpp = tuple(downsamples), scale, scale.mpp
+        self.doubts: dict[str, str] = {}
         """What opening skipped, corrected or doubts: a message for each kind."""
-        return {}
 
     @abstractmethod
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         """Return RGB pixels of `level` from the level-0 point (x, y). What was not imaged is white."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027 (most kinds hold no file of their own)
+        pass
 
     def recolour(self, patch: Pixels) -> Pixels:
         """The last step in reading a patch. It comes after resampling, so that its cost is the same for any scanner."""
@@ -83,24 +98,21 @@ class StoredPyramid(Slide):
 
     level_sizes: tuple[tuple[int, int], ...]
     """Each level's width and height, padding included."""
+    stated_downsamples: Mapping[int, float] = MappingProxyType({})
+    """Those that the file states apart from its sizes, by level."""
     states_each_spacing = False
     """Whether each level states a resolution of its own. Those of OME-Zarr are often assumed to double."""
 
-    def stated_downsamples(self) -> dict[int, float]:
-        """Return the downsamples that the file states apart from its sizes, by level."""
-        return {}
-
-    @abstractmethod
-    def icc_profile(self) -> bytes | None: ...
+    def icc_profile(self) -> bytes | None:
+        return None
 
 
 class SlideView(Slide):
     """Another slide, of which a subclass changes something."""
 
     def __init__(self, slide: Slide) -> None:
+        super().__init__(slide.bounds, slide.downsamples, slide.scale, slide.fields)
         self._slide = slide
-        self.bounds, self.fields, self.downsamples = slide.bounds, slide.fields, slide.downsamples
-        self.stated_mpp, self.scale = slide.stated_mpp, slide.scale
         self.doubts.update(slide.doubts)
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -110,29 +122,12 @@ class SlideView(Slide):
         self._slide.close()
 
 
-# Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one.
-
-
-@contextmanager
-def parsing() -> Iterator[None]:
-    try:
-        yield
-    except MALFORMED as error:
-        raise _damaged(error) from error
-
-
 @contextmanager
 def decoding() -> Iterator[None]:
-    """As `parsing`, and for what tifffile, Zarr and their codecs raise besides."""
+    """Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one."""
     try:
         yield
-    except (*MALFORMED, RuntimeError, zlib.error) as error:
-        raise _damaged(error) from error
-    except OSError as error:
-        if error.errno:  # That of gzip has no number.
+    except (*MALFORMED, RuntimeError, zlib.error, OSError) as error:
+        if getattr(error, "errno", None):  # Those of gzip and Pillow have no number.
             raise
-        raise _damaged(error) from error
-
-
-def _damaged(error: Exception) -> UnusableSlideError:
-    return UnusableSlideError(Status.UNREADABLE, f"The image or its metadata is damaged: {error}")
+        raise UnusableSlideError(Status.UNREADABLE, f"The image or its metadata is damaged: {error}") from error

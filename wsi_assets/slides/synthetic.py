@@ -1,4 +1,4 @@
-"""Synthetic H&E-like slides for the demo, the tests and calibrating integers. They resemble no real disease."""
+"""Synthetic H&E-like slides for the demo, the tests and calibrating int8. They resemble no real disease."""
 
 from pathlib import Path
 from typing import Literal, get_args

@@ -1,93 +1,31 @@
-"""TIFFs that OpenSlide refuses or reads only in part, through tifffile: OME-TIFF, and plain ones of several scenes."""
+"""TIFFs through tifffile: the resolution that one states, and the pixels of those that OpenSlide cannot read whole.
+
+Those are OME-TIFF, and plain ones of several scenes or of unused bits.
+"""
 
 import logging
-import re
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tifffile
-from defusedxml import ElementTree
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import ArrayPyramid, Channel, not_brightfield
-from wsi_assets.slides.openslide_file import page_doubts, page_scale
-from wsi_assets.slides.resolution import believable_mpp, positive, two_resolutions
-from wsi_assets.slides.scenes import SubImage, checked, choose_scenes, open_scenes
-from wsi_assets.slides.slide import Scale, Slide, SlideView, decoding
-
-_MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-_DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
-_MAX_PIECE_PIXELS = 180e6
-_LEAST_LEVEL_RATIO = 1.2
-
-
-class OmeImage(NamedTuple):
-    name: str = ""
-    scale: Scale = Scale()
-    significant_bits: int | None = None
-    is_fluorescence: bool = False
-    channels: tuple[Channel, ...] = ()
-
-    def bits(self, stored_bytes: int) -> int:
-        return 8 if stored_bytes == 1 else min(16, max(8, self.significant_bits or 16))
-
-
-def ome_images(xml: str | bytes) -> list[OmeImage]:
-    root = ElementTree.fromstring(xml)
-    lenses = root.iterfind("{*}Instrument/{*}Objective")
-    powers = {lens.get("ID"): positive(lens.get("NominalMagnification")) for lens in lenses}
-    return [
-        _described(image, pixels, powers)
-        for image in root.iterfind("{*}Image")
-        for pixels in image.iterfind("{*}Pixels")
-    ]
-
-
-def names_a_dye(channel_name: str) -> bool:
-    return bool(_DYES.search(channel_name))
-
-
-def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) -> OmeImage:
-    lens = image.find("{*}ObjectiveSettings")
-    only_power = next(iter(powers.values())) if len(powers) == 1 else None
-    power = only_power if lens is None else powers.get(lens.get("ID"))
-    return OmeImage(
-        image.get("Name", ""),
-        Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
-        int(positive(pixels.get("SignificantBits")) or 0) or None,
-        any(map(_glows, pixels.iterfind("{*}Channel"))),
-        tuple(Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in pixels.iterfind("{*}Channel")),
-    )
-
-
-def _colour(signed_rgba: str) -> str:
-    return f"{int(signed_rgba) >> 8 & 0xFFFFFF:06X}" if re.fullmatch(r"-?\d{1,10}", signed_rgba) else ""
-
-
-def _physical_size_um(pixels: Any, axis: str) -> float | None:
-    size, unit = positive(pixels.get(f"PhysicalSize{axis}")), pixels.get(f"PhysicalSize{axis}Unit", "µm")
-    return size * _MICRONS[unit] if size and unit in _MICRONS else None
-
-
-def _glows(channel: Any) -> bool:
-    light, contrast, fluor = (channel.get(key, "") for key in ("IlluminationType", "ContrastMethod", "Fluor"))
-    if contrast == "Fluorescence" or light in {"Epifluorescence", "NonLinear"}:
-        return True
-    # A brightfield channel may carry its lamp's wavelength, or its own name as the fluorophore.
-    if light == "Transmitted" or "brightfield" in (contrast + fluor).lower():
-        return False
-    if channel.get("SamplesPerPixel", "1") != "1":  # A colour camera.
-        return bool(fluor)
-    has_wavelength = any(positive(channel.get(f"{kind}Wavelength")) for kind in ("Emission", "Excitation"))
-    return bool(fluor) or has_wavelength or names_a_dye(channel.get("Name", ""))
-
+from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield, ome_images
+from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, two_resolutions
+from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
+from wsi_assets.slides.slide import MALFORMED, MICRONS_PER_INCH, Scale, decoding
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
+_MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: MICRONS_PER_INCH, tifffile.RESUNIT.CENTIMETER: 10_000}
+_MAX_FLATBED_DPI = 9600
+_MAX_PIECE_PIXELS = 180e6
+_LEAST_LEVEL_RATIO = 1.2
 
 
 def is_ome(path: Path) -> bool:
@@ -98,56 +36,42 @@ def is_ome(path: Path) -> bool:
         return False  # The next reader says what is wrong.
 
 
-def open_ome_tiff(path: Path, *, colour_profile: bool) -> Slide:
-    with decoding(), ExitStack() as unless_opened:
-        tiff = unless_opened.enter_context(tifffile.TiffFile(path))
-        described = zip(ome_images(tiff.ome_metadata or ""), tiff.series, strict=False)
-        # Every file of a set describes the images of all of them, and each file is a slide of its own.
-        own = [(stated, series) for stated, series in described if any(page and page.parent is tiff for page in series)]
-        images = [
-            SubImage(
-                stated.name or f"image {at + 1}", _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)
-            )
-            for at, (stated, series) in enumerate(own)
-        ]
-        if not images:
-            reason = "Its OME metadata is in another file. Convert the whole set to one OME-TIFF with bfconvert."
-            raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
-        unless_opened.pop_all()
-    return slide
+def ome_tiff_scenes(path: Path, open_files: ExitStack) -> Scenes:
+    tiff = open_files.enter_context(tifffile.TiffFile(path))
+    described = zip(ome_images(tiff.ome_metadata or ""), tiff.series, strict=False)
+    # Every file of a set describes the images of all of them, and each file is a slide of its own.
+    own = [(stated, series) for stated, series in described if any(page and page.parent is tiff for page in series)]
+    if not own:
+        reason = "Its OME metadata is in another file. Convert the whole set to one OME-TIFF with bfconvert."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    images = [
+        SubImage(
+            stated.name or f"image {number}", _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)
+        )
+        for number, (stated, series) in enumerate(own, start=1)
+    ]
+    return choose_scenes(images)
 
 
-def open_pages(path: Path, *, colour_profile: bool) -> tuple[Slide | None, dict[str, str]]:
-    """Open a plain TIFF of several scenes, or of unused bits. Otherwise return the doubts about reading its first."""
-    with ExitStack() as closing:
-        pyramids: list[list[tifffile.TiffPage]] = []
-        with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
-            tiff = closing.enter_context(tifffile.TiffFile(path))
-            pyramids = _pyramids(tiff)
-        if len(pyramids) == 1 and _is_shallow(pyramids[0]):
-            slide = _InFile(checked(_from_pages(pyramids[0]), colour_profile=colour_profile), tiff)
-            closing.pop_all()
-            return slide, {}
-        if len(pyramids) < 2:
-            return None, {}
-        first = pyramids[0][0]
-        if any(pages[0].samplesperpixel < 3 for pages in pyramids):
-            if first.is_qpi:
-                raise not_brightfield()
-            return None, {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
-        images = [
-            SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
-            for pages in pyramids
-        ]
-        scenes, doubts = choose_scenes(images, closing)
-        if [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)] and not _is_shallow(
-            pyramids[0]
-        ):
-            return None, doubts
-        slide = _InFile(open_scenes(images, colour_profile=colour_profile), tiff)
-        closing.pop_all()
-    return slide, {}
+def plain_tiff_scenes(path: Path, open_files: ExitStack) -> Scenes:
+    """Return no scene where OpenSlide or Pillow reads it rightly: its first image is all, and uses all its bits."""
+    pyramids: list[list[tifffile.TiffPage]] = []
+    with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
+        pyramids = _pyramids(open_files.enter_context(tifffile.TiffFile(path)))
+    if len(pyramids) < 2:
+        return [_from_pages(pages) for pages in pyramids if _is_shallow(pages)], {}
+    first = pyramids[0][0]
+    if any(pages[0].samplesperpixel < 3 for pages in pyramids):
+        if first.is_qpi:
+            raise not_brightfield()
+        return [], {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
+    images = [
+        SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
+        for pages in pyramids
+    ]
+    scenes, doubts = choose_scenes(images)
+    is_only_first = [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]
+    return ([] if is_only_first and not _is_shallow(pyramids[0]) else scenes), doubts
 
 
 def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
@@ -173,7 +97,7 @@ def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
     """Judge a page that is stored as labels and levels are: unlike the first, or marked as reduced."""
     if first.is_qpi or page.samplesperpixel < 3:
         return False
-    mpp, first_mpp = (believable_mpp(page_scale(one)) for one in (page, first))
+    mpp, first_mpp = (believable_mpp(_page_scale(one)) for one in (page, first))
     if mpp and first_mpp:
         return mpp < first_mpp * _LEAST_LEVEL_RATIO or not page.is_reduced
     return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
@@ -188,10 +112,8 @@ def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
 
 
 def _page_name(page: tifffile.TiffPage) -> str:
-    kind = next(
-        (kind for kind in ("label", "macro", "thumbnail") if f"\n{kind} " in f"\n{page.description} ".lower()), ""
-    )
-    return f"page {page.index + 1} {kind}".strip()
+    kinds = [kind for kind in ("label", "macro", "thumbnail") if f"\n{kind} " in f"\n{page.description} ".lower()]
+    return " ".join([f"page {page.index + 1}", *kinds[:1]])
 
 
 def _from_pages(pages: list[tifffile.TiffPage]) -> ArrayPyramid:
@@ -216,23 +138,60 @@ class _TiffImage(ArrayPyramid):
         bits = stated.bits(levels[0].dtype.itemsize)
         # Unscanned tiles are white.
         arrays = [zarr.open(level.aszarr(level=0, fillvalue=2**bits - 1), mode="r") for level in levels]
-        scale, own = stated.scale, page_scale(self._page)
+        scale, own = stated.scale, _page_scale(self._page)
         if not self._page.parent.is_ome:
             scale = own
         elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
             scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
         super().__init__(arrays, levels[0].axes, bits=bits, scale=scale, channels=stated.channels)
-        self.doubts.update(page_doubts(self._page))
+        self.doubts.update(_page_doubts(self._page))
         self.doubts.update(two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp)))
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None
 
 
-class _InFile(SlideView):
-    def __init__(self, slide: Slide, tiff: tifffile.TiffFile) -> None:
-        super().__init__(slide)
-        self._tiff = tiff
+def _page_scale(page: tifffile.TiffPage) -> Scale:
+    """Take the tags, or else the description. What an untiled page says counts only if a microscope could give it."""
+    tagged, described = _tagged(page), _described(page)
+    if described.x_mpp and not believable_mpp(tagged):
+        scale = described
+    else:
+        scale = described._replace(x_mpp=tagged.x_mpp, y_mpp=tagged.y_mpp)
+    is_believable = all(believable_mpp(Scale(side)) for side in scale[:2])
+    return scale if page.is_tiled or is_believable else Scale()
 
-    def close(self) -> None:
-        self._tiff.close()
+
+def _page_doubts(page: tifffile.TiffPage) -> dict[str, str]:
+    return two_resolutions(("tags", _tagged(page).x_mpp), ("description", _described(page).x_mpp))
+
+
+def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:
+    """Return that of the first page, and none for a file that is no sound TIFF."""
+    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
+        return _page_scale(tiff.pages.first), _page_doubts(tiff.pages.first)
+    return Scale(), {}
+
+
+def _described(page: tifffile.TiffPage) -> Scale:
+    return described_scale("" if page.is_ome else page.description, pixels_per_unit=_pixels_per_unit(page)[0])
+
+
+def _tagged(page: tifffile.TiffPage) -> Scale:
+    if not (microns := _MICRONS.get(page.resolutionunit)):
+        return Scale()
+    x_mpp, y_mpp = (microns / count if count else None for count in _pixels_per_unit(page))
+    return Scale() if x_mpp and not page.is_tiled and _is_round_dpi(x_mpp) else Scale(x_mpp, y_mpp)
+
+
+def _pixels_per_unit(page: tifffile.TiffPage) -> list[float | None]:
+    with suppress(*MALFORMED):
+        if "XResolution" in page.tags:
+            return [positive(count) for count in page.resolution]
+    return [None, None]
+
+
+def _is_round_dpi(mpp: float) -> bool:
+    """Cameras and editors write whatever dpi was set for a print, such as 1000."""
+    dpi = MICRONS_PER_INCH / mpp
+    return round(dpi) <= _MAX_FLATBED_DPI and math.isclose(dpi, round(dpi, -2), abs_tol=1)

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.painting import Grid
 from wsi_assets.recipes import Tiling
-from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
+from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask, read_overview
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.patches import cut_patches, footprint_px
 from wsi_assets.slides.presets import PRESETS, Segmentation
 from wsi_assets.slides.segmentation import segment

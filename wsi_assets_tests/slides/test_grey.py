@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from wsi_assets.slides.overview import Overview
+from wsi_assets.slides.mask import Overview
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.segmentation import segment
 from wsi_assets.slides.slide import Box

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
+from wsi_assets.slides.mask import read_overview
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.patches import cut_patches
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.segmentation import segment

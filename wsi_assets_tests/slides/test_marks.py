@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from wsi_assets.slides.mask import TISSUE
+from wsi_assets.slides.mask import TISSUE, read_overview
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.overview import read_overview
 from wsi_assets.slides.patches import blurred_share
 from wsi_assets.slides.presets import PRESETS, adjusted
 from wsi_assets.slides.segmentation import segment

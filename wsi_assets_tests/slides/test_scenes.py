@@ -1,4 +1,5 @@
 import numpy as np
+import psutil
 import pydicom
 import pytest
 import tifffile
@@ -60,6 +61,14 @@ def test_scenes_lie_side_by_side(tmp_path, write, second):
         row = slide.read(-10, -10, level=0, width_px=slide.bounds.width + 10, height_px=100)
     np.testing.assert_array_equal(row[10:, -second.shape[1] :], second[:90])
     assert row[:10].min() == row[:, 1050:1570].min() == 255
+
+
+@pytest.mark.parametrize("write", [as_ome_tiff, as_dicom, as_plain_tiff])
+@pytest.mark.parametrize("scenes", [[FIRST], [FIRST, SECOND]], ids=["one", "two"])
+def test_closing_a_slide_closes_every_file_of_it(tmp_path, write, scenes):
+    with open_slide(write(tmp_path, scenes)) as slide:
+        slide.read(0, 0, level=0, width_px=slide.bounds.width, height_px=8)
+    assert [file.path for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))] == []
 
 
 def test_a_scene_at_another_magnification_is_resampled(tmp_path):

@@ -5,8 +5,8 @@ from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.plan.cohort_files import load_preset
+from wsi_assets.slides.mask import Overview, read_overview
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.overview import Overview, read_overview
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.slides.segmentation import segment

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from wsi_assets.slides.stains import Macenko, NoFitError, Reinhard
+from wsi_assets.slides.colour import Macenko, NoFitError, Reinhard
 from wsi_assets.slides.synthetic import draw_slide
 
 # Ruifrok and Johnston's densities.

@@ -144,7 +144,7 @@ class HeatmapStage(Stage[HeatmapSummary]):
         return HeatmapSummary.of(draw(self, folder, cores=cores, device=device, on_progress=on_progress))
 
     def decode(self) -> None:
-        from wsi_assets.slides.overview import read_overview
+        from wsi_assets.slides.mask import read_overview
 
         with self.slide.open() as slide:
             read_overview(slide, self.mask.summary().source_mpp)

@@ -16,8 +16,15 @@ from wsi_assets.engine.stage import Usability
 from wsi_assets.errors import Status, StudyError, UnreachableError, some_of, suggest
 from wsi_assets.remote.client import Listing
 from wsi_assets.remote.staging import RemoteFile, Scratch
-from wsi_assets.slides.files import files_by_folder, finished_bags, index_by_name, look_up, without_suffix
-from wsi_assets.slides.formats import BAG_SUFFIXES, SLIDE_SUFFIXES
+from wsi_assets.slides.files import (
+    BAG_SUFFIXES,
+    SLIDE_SUFFIXES,
+    files_by_folder,
+    finished_bags,
+    index_by_name,
+    look_up,
+    without_suffix,
+)
 from wsi_assets.slides.presets import PRESETS, Segmentation, adjusted, from_clam
 from wsi_assets.study.schema import ComputeSettings, Url, is_url
 

@@ -30,10 +30,10 @@ from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.scoring.trust import Trust
+from wsi_assets.slides.colour import normalised, stored_fit
 from wsi_assets.slides.mask import TissueMask
 from wsi_assets.slides.patches import PatchBag
 from wsi_assets.slides.slide import Slide
-from wsi_assets.slides.stains import normalised, stored_fit
 
 if TYPE_CHECKING:
     from wsi_assets.pipeline.experiment.heatmap import HeatmapStage

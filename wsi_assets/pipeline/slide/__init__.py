@@ -1,1 +1,9 @@
-"""The stages that take slides to features."""
+"""The stages that take slides to features.
+
+A slide's way, in reading order:
+
+- `tissue_mask.py` opens (`slides/opening.py`, `slides/openslide_file.py`) and segments it (`slides/segmentation.py`).
+- `patch_bag.py` lays patches over the mask (`slides/patches.py`).
+- `features.py` streams them (`encoders/running.py`) through the export (`encoders/onnx_encoder.py`) of a network
+  (`encoders/network.py`).
+"""

@@ -139,7 +139,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
 
     def _both_ways(self, sample: BagAndSlide, encoder: Encoder, cores: int) -> tuple[Features, Features]:
         from wsi_assets.bags.files import read_checked_bag, read_placement
-        from wsi_assets.slides.stains import NoFitError, fit_stain, normalised
+        from wsi_assets.slides.colour import NoFitError, fit_stain, normalised
 
         source_mpp, tiling = (sample.mask.measured() or sample.mask.summary()).source_mpp, self.space.tiling
         with reading(sample.bag):

@@ -91,8 +91,8 @@ class FeaturesStage(Stage[FeaturesSummary]):
 
     def make(self, draft: Draft) -> FeaturesSummary:
         from wsi_assets.bags.writing import write_features
+        from wsi_assets.slides.colour import NoFitError, fit_attribute, fit_stain, normalised
         from wsi_assets.slides.patches import PatchBag, spread_sample
-        from wsi_assets.slides.stains import NoFitError, fit_attribute, fit_stain, normalised
 
         spec, cut, bag = self.encoder, self.patch_bag.summary(), PatchBag.load(self.patch_bag.path)
         encoder = loaded_encoder(spec, self.weights_path, machine.cores(), draft.device)

@@ -28,8 +28,8 @@ from wsi_assets.slides.slide import Slide
 
 if TYPE_CHECKING:
     from wsi_assets.encoders.network import PatchNetwork
+    from wsi_assets.slides.colour import StainFit
     from wsi_assets.slides.patches import PatchBag
-    from wsi_assets.slides.stains import StainFit
     from wsi_assets.study.schema import StudySettings
 
 _MEMORY_SHARE_FOR_PATCHES = 0.25
@@ -155,8 +155,8 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         """Return the losses at each step, and how many patches could not be read."""
         from wsi_assets.hidisc.sampling import DamagedSlideError, PatchReader, Sampler, SlideEntry
         from wsi_assets.hidisc.training import pretrain
+        from wsi_assets.slides.colour import normalised
         from wsi_assets.slides.patches import PatchBag
-        from wsi_assets.slides.stains import normalised
 
         bags = [PatchBag.load(slide.patch_bag.path) for slide in slides]
         entries = [SlideEntry(slide.case_id, len(bag), slide.group) for slide, bag in zip(slides, bags, strict=True)]
@@ -187,7 +187,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         self, slides: Sequence[PretrainingSlide], bags: Sequence["PatchBag"], draft: Draft
     ) -> list["StainFit | None"]:
         """The encoder must learn from the colours that it will be given."""
-        from wsi_assets.slides.stains import NoFitError, fit_stain
+        from wsi_assets.slides.colour import NoFitError, fit_stain
 
         fits: list[StainFit | None] = [None] * len(slides)
         if self.encoder.stain == "none":

@@ -15,7 +15,7 @@ from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
 
 if TYPE_CHECKING:
-    from wsi_assets.slides.overview import Overview
+    from wsi_assets.slides.mask import Overview
     from wsi_assets.slides.segmentation import Segmented
 
 PREVIEW = "preview.jpg"
@@ -68,8 +68,7 @@ class TissueMaskStage(Stage[MaskSummary]):
         )
 
     def make(self, draft: Draft) -> MaskSummary:
-        from wsi_assets.slides.mask import save_preview
-        from wsi_assets.slides.overview import read_overview
+        from wsi_assets.slides.mask import read_overview, save_preview
         from wsi_assets.slides.patches import blurred_share
         from wsi_assets.slides.photos import PatchFolder
         from wsi_assets.slides.segmentation import Segmented, segment
@@ -116,7 +115,7 @@ class TissueMaskStage(Stage[MaskSummary]):
         )
 
     def decode(self) -> None:
-        from wsi_assets.slides.overview import read_overview
+        from wsi_assets.slides.mask import read_overview
 
         with self.slide.open() as slide:
             read_overview(slide, self.given_mpp.for_slide(slide))

@@ -1,21 +1,25 @@
-"""Stain normalisation, by Macenko's method or Reinhard's, fitted on a slide's own patches."""
+"""Change a slide's colours: to sRGB by its ICC profile, or to a reference stain by Macenko's method or Reinhard's."""
 
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from io import BytesIO
 from pathlib import Path
 from typing import Self
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageCms
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.slides.patches import PatchBag, open_hdf5
 from wsi_assets.slides.slide import Pixels, Slide, SlideView
 
 Floats = NDArray[np.float64]
-DENSITY = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
+_DENSITY = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
 """The optical density of each pixel value. White has none."""
 _LEAST_DENSITY, _LEAST_SHARE_OF_DARKEST = 0.1, 0.15
 _FEWEST_PIXELS, _LEAST_STAINED_SHARE = 500, 0.02
@@ -41,6 +45,53 @@ _FIT_ATTRIBUTE = "stain_fit"
 _MOST_PATCHES, _PIXELS_ALONG = 64, 32
 
 
+def in_srgb(slide: Slide, profile: bytes | None) -> Slide:
+    slide.doubts.update(profile_doubts([profile]))
+    return _Converted(slide, profile) if profile else slide
+
+
+def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
+    """Leave the pixels as they are if there is no profile that can be applied."""
+    if not profile or not (transform := _transform(profile)):
+        return pixels
+    converted = np.array(transform.apply(Image.fromarray(pixels).convert(transform.input_mode)))
+    # What was not imaged is pure white, which a scanner's profile would tint.
+    converted[(pixels[..., 0] & pixels[..., 1] & pixels[..., 2]) == 255] = 255
+    return converted
+
+
+def profile_doubts(profiles: Iterable[bytes | None]) -> dict[str, str]:
+    doubts: dict[str, str] = {}
+    for profile in profiles:
+        if not profile:
+            doubts[Doubt.NO_COLOUR_PROFILE] = "An image of it has no ICC profile, so its colours are used as stored."
+        elif not _transform(profile):
+            doubts[Doubt.BAD_COLOUR_PROFILE] = (
+                "Its ICC profile is damaged or not for RGB, so its colours are used as stored."
+            )
+    return doubts
+
+
+@lru_cache(8)  # A scanner's profile can take a second to prepare, and all its slides share it.
+def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(BytesIO(profile))
+        mode = "L" if source.profile.xcolor_space.strip() == "GRAY" else "RGB"
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", intent)
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None
+
+
+class _Converted(SlideView):
+    def __init__(self, slide: Slide, profile: bytes) -> None:
+        super().__init__(slide)
+        self._profile = profile
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        return to_srgb(self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px), self._profile)
+
+
 class NoFitError(Exception):
     """Takes the reason, as a clause."""
 
@@ -48,18 +99,19 @@ class NoFitError(Exception):
         return f"Its stain could not be fitted, because {self.args[0]}. Its colours were used as they are."
 
 
-def stained(pixels: Pixels) -> tuple[Pixels, float]:
+def _stained(pixels: Pixels) -> tuple[Pixels, float]:
     """Return those of [n, 3] pixels that are not glass, and the mean density that divides the two.
 
     That limit follows the stain, so a paler copy keeps the same pixels.
     """
     pixels = pixels[pixels @ np.ones(3, np.float32) > 0]  # Pure black is a scanner's fill.
-    density = DENSITY[pixels] @ np.full(3, 1 / 3, np.float32)
+    density = _DENSITY[pixels] @ np.full(3, 1 / 3, np.float32)
     darkest = float(np.percentile(density, 99)) if len(density) else 0
-    kept = pixels[density > (limit := max(_LEAST_DENSITY, _LEAST_SHARE_OF_DARKEST * darkest))]
+    limit = max(_LEAST_DENSITY, _LEAST_SHARE_OF_DARKEST * darkest)
+    kept = pixels[density > limit]
     if len(kept) < max(_FEWEST_PIXELS, _LEAST_STAINED_SHARE * len(pixels)):
         raise NoFitError("too few of its pixels are stained")
-    red, green, blue = DENSITY[kept].T
+    red, green, blue = _DENSITY[kept].T
     if np.mean(np.abs(green - red) + np.abs(green - blue)) < _LEAST_COLOUR:
         raise NoFitError("it is grey")
     return kept, limit
@@ -74,7 +126,7 @@ class Macenko:
 
     @classmethod
     def fitted(cls, pixels: Pixels) -> Self:
-        density = DENSITY[stained(pixels)[0]].astype(float)
+        density = _DENSITY[_stained(pixels)[0]].astype(float)
         stains = _extreme_colours(density)
         if np.degrees(np.arccos(min(1, stains[0] @ stains[1]))) < _LEAST_DEGREES:
             raise NoFitError("it shows only one stain")
@@ -86,7 +138,7 @@ class Macenko:
         return cls(stains.tolist(), strengths.tolist())
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        light = cv2.exp(cv2.transform(cv2.LUT(pixels, DENSITY), self._to_log_light))
+        light = cv2.exp(cv2.transform(cv2.LUT(pixels, _DENSITY), self._to_log_light))
         return np.asarray(cv2.addWeighted(light, 256, light, 0, -1, dtype=cv2.CV_8U), np.uint8)
 
     @cached_property
@@ -114,7 +166,7 @@ class Reinhard:
 
     @classmethod
     def fitted(cls, pixels: Pixels) -> Self:
-        tissue, glass_density = stained(pixels)
+        tissue, glass_density = _stained(pixels)
         axes = _TO_AXES @ np.log(_TO_CONES @ (tissue.T + 1.0))
         if (axes.std(axis=1) * _MOST_GAIN < _REFERENCE_STD).any():
             raise NoFitError("its colour hardly varies")
@@ -130,7 +182,7 @@ class Reinhard:
     @cached_property
     def _tissue_share(self) -> Pixels:
         """From 0 to 255, for each grey value."""
-        return np.asarray(np.interp(DENSITY / self.glass_density, (0.75, 1.25), (0, 255)).round(), np.uint8)
+        return np.asarray(np.interp(_DENSITY / self.glass_density, (0.75, 1.25), (0, 255)).round(), np.uint8)
 
     @cached_property
     def _recolouring(self) -> NDArray[np.float32]:
