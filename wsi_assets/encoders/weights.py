@@ -133,7 +133,8 @@ def _download(hub_id: str, *names: str) -> Path:
 
     try:
         for name in names:
-            if isinstance(cached := try_to_load_from_cache(hub_id, name), str):
+            cached = try_to_load_from_cache(hub_id, name)
+            if isinstance(cached, str):
                 return Path(cached)
         for name in names[:-1]:
             with suppress(errors.RemoteEntryNotFoundError):

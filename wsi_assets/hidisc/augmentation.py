@@ -14,8 +14,8 @@ from wsi_assets.recipes import HiDiscSettings
 Step = Callable[[Tensor], Tensor]
 """Takes and gives square images in [0, 1], shaped [n, 3, side, side]."""
 
-Chain = Sequence[tuple[Step, float]]
-"""Steps, each with the probability that an image takes it."""
+Steps = Sequence[tuple[Step, float]]
+"""Each with the probability that an image takes it."""
 
 _FLIPS = (transforms.horizontal_flip, transforms.vertical_flip)
 _STAIN_JITTER = 0.4
@@ -24,25 +24,27 @@ _RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.2
 
 def augmenter(settings: HiDiscSettings) -> Step:
     """The result draws on PyTorch's random state."""
-    chain = {"weak": _weak, "strong": _strong, "histology": _histology}[settings.augmentation](settings)
+    steps = {"weak": _weak, "strong": _strong, "histology": _histology}[settings.augmentation](settings)
 
     def augment(images: Tensor) -> Tensor:
         images = images.clone(memory_format=torch.contiguous_format)
-        for step, probability in chain:
+        for step, probability in steps:
             if probability == 1:
                 images = step(images)
-            elif len(chosen := (torch.rand(len(images)) < probability).nonzero()[:, 0].to(images.device)):
+                continue
+            chosen = (torch.rand(len(images)) < probability).nonzero()[:, 0].to(images.device)
+            if len(chosen):
                 images.index_copy_(0, chosen, step(images.index_select(0, chosen)))
         return images
 
     return augment
 
 
-def _weak(_: HiDiscSettings) -> Chain:
+def _weak(_: HiDiscSettings) -> Steps:
     return [(flip, 0.5) for flip in _FLIPS]
 
 
-def _strong(settings: HiDiscSettings) -> Chain:
+def _strong(settings: HiDiscSettings) -> Steps:
     steps = [
         *_FLIPS,
         add_noise,
@@ -58,7 +60,7 @@ def _strong(settings: HiDiscSettings) -> Chain:
     return [(step, settings.augmentation_probability) for step in steps]
 
 
-def _histology(settings: HiDiscSettings) -> Chain:
+def _histology(settings: HiDiscSettings) -> Steps:
     """Vary what a laboratory does: how the section lies, and its stain. Views still look like tissue."""
     strength = _STAIN_JITTER if settings.colour_jitter is None else settings.colour_jitter
     return [

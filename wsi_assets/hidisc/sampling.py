@@ -18,9 +18,6 @@ _OPEN_SLIDES = 32
 _ATTEMPTS = 8
 
 
-# Which patches make each batch. A batch follows from its step alone, so training can resume anywhere.
-
-
 class SlideEntry(NamedTuple):
     patient: str
     patches: int

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,16 +63,15 @@ def pretrain(
 
     with ThreadPoolExecutor(readers) as pool:
 
-        def start_reading(step: int) -> tuple[list[Pick], Callable[[], list[Pixels]]]:
+        def start_reading(step: int) -> tuple[list[Pick], Iterator[Pixels]]:
             picks = sampler.batch(step) if step < settings.iterations else []
-            pixels = pool.map(lambda pick: read(pick.slide, pick.patch), picks)
-            return picks, lambda: list(pixels)
+            return picks, pool.map(lambda pick: read(pick.slide, pick.patch), picks)
 
         upcoming = start_reading(len(curve))
         for step in range(len(curve), settings.iterations):
             (picks, pixels), upcoming = upcoming, start_reading(step + 1)
             torch.manual_seed(settings.seed * 1_000_003 + step)
-            images = torch.from_numpy(np.stack(pixels())).to(device).repeat_interleave(views, dim=0)
+            images = torch.from_numpy(np.stack(list(pixels))).to(device).repeat_interleave(views, dim=0)
             images = augment(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1).contiguous() * 255
             with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=has_bfloat16(device)):
                 embeddings = model(images)

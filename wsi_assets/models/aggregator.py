@@ -1,6 +1,5 @@
 """What every model offers, how a trained one is stored, and the wrapper of a plug-in's module."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -18,7 +17,7 @@ from wsi_assets.digests import stat_signature
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.bag_set import BagSet
-from wsi_assets.models.catalog import description_of, read_description, row_of
+from wsi_assets.models.catalog import read_description, row_of, write_description
 from wsi_assets.objectives import objective_of
 from wsi_assets.plugins.finding import blaming_plugin, code_of
 from wsi_assets.plugins.plugin import Plugin
@@ -191,9 +190,7 @@ def network_of(recipe: ModelRecipe) -> type[Aggregator]:
 def save_model(model: Aggregator, path: Path) -> None:
     # A plug-in's layers may share a tensor, which safetensors refuses.
     save_file({name: tensor.cpu().contiguous().clone() for name, tensor in model.state_dict().items()}, path)
-    path.with_suffix(".json").write_text(
-        json.dumps(description_of(model.width, model.recipe), indent=2), encoding="utf-8"
-    )
+    write_description(path, model.width, model.recipe)
 
 
 def load_model(path: Path, plugin: Plugin | None = None) -> Aggregator:
@@ -210,6 +207,11 @@ def cached_model(path: Path, plugin: Plugin | None) -> Aggregator:
     return _cached_model(path, plugin, stat_signature([path, path.with_suffix(".json")]))
 
 
+@lru_cache(maxsize=16)
+def _cached_model(path: Path, plugin: Plugin | None, _stat: str) -> Aggregator:
+    return load_model(path, plugin)
+
+
 def start_from(model: Aggregator, path: Path) -> None:
     """Take a checkpoint's weights and feature scaling, but no layer whose shape follows the number of outputs."""
     more_classes = tuple(map(str, range(model.objective.outputs + 2)))
@@ -221,11 +223,6 @@ def start_from(model: Aggregator, path: Path) -> None:
     }
     model.load_state_dict(kept, strict=False)
     model.has_its_scaling = True
-
-
-@lru_cache(maxsize=16)
-def _cached_model(path: Path, plugin: Plugin | None, _stat: str) -> Aggregator:
-    return load_model(path, plugin)
 
 
 class PluggedIn(Aggregator):
@@ -246,9 +243,8 @@ class PluggedIn(Aggregator):
     def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         if not hasattr(self.network, "attention"):
             return self.votes(features, coords)
-        return Evidence(
-            "attention", self._call("attention", features, coords, len(features), "patches").expand(self.maps, -1)
-        )
+        attention = self._call("attention", features, coords, len(features), "patches")
+        return Evidence("attention", attention.expand(self.maps, -1))
 
     def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         """Each patch is given to it as a bag of one."""
@@ -260,20 +256,18 @@ class PluggedIn(Aggregator):
     ) -> torch.Tensor:
         without = " with coords = None, since a file does not give them in µm" if coords is None else ""
         with blaming_plugin(f"The {self._plugin} fails in {method}{without}", self._plugin.origin):
+            call = self.network if method == "forward" else getattr(self.network, method)
             # It may change its arguments in place, and a kept bag is used again.
-            given = (self.network if method == "forward" else getattr(self.network, method))(
-                features.clone(), coords if coords is None else coords.clone()
-            )
-        if not (isinstance(given, torch.Tensor) and given.shape == (length,) and given.is_floating_point()):
-            found = (
-                f"{given.dtype} shaped {list(given.shape)}"
-                if isinstance(given, torch.Tensor)
-                else f"a {type(given).__name__}"
-            )
-            raise StudyError(
-                f"The {self._plugin} gives {found} from {method}. It must give floats shaped [{of}], here [{length}]."
-            )
-        return given
+            given = call(features.clone(), coords if coords is None else coords.clone())
+        if not isinstance(given, torch.Tensor):
+            found = f"a {type(given).__name__}"
+        elif given.shape != (length,) or not given.is_floating_point():
+            found = f"{given.dtype} shaped {list(given.shape)}"
+        else:
+            return given
+        raise StudyError(
+            f"The {self._plugin} gives {found} from {method}. It must give floats shaped [{of}], here [{length}]."
+        )
 
 
 def try_out(recipe: ModelRecipe) -> None:

@@ -19,9 +19,6 @@ _NAGCN_PAPER = Training(
 MODEL = "model"
 
 
-# The aggregators by name. A new one is one file and one row here.
-
-
 @dataclass(frozen=True)
 class ModelRow:
     network: str
@@ -65,7 +62,7 @@ def _of_whole_bags(network: str, about: str, *, learning_rate: float) -> ModelRo
 
 MODELS = {
     "clam_mb": ModelRow("clam:MultiBranchClam", "CLAM, with one attention branch for each class.", family="clam"),
-    "clam_sb": ModelRow("clam:SingleBranchClam", "CLAM, with a single attention branch.", family="clam"),
+    "clam_sb": ModelRow("clam:Clam", "CLAM, with a single attention branch.", family="clam"),
     "abmil": ModelRow("clam:AttentionMil", "Gated attention alone."),
     "transmil": _of_whole_bags(
         "transformers:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
@@ -119,9 +116,6 @@ def row_of(recipe: ModelRecipe) -> ModelRow:
     return OF_PLUGINS if recipe.plugin else MODELS[recipe.model]
 
 
-# `wsi_assets.register_model`. Importing this costs no PyTorch.
-
-
 def register_model(name: str, *, reads: Sequence[str | PathLike[str]] = ()) -> Callable[[Target], Target]:
     """Offer a module that is built from `(feature_dim, outputs)`.
 
@@ -131,12 +125,10 @@ def register_model(name: str, *, reads: Sequence[str | PathLike[str]] = ()) -> C
     return registering(MODEL, name, built_in=MODELS, reads=reads)
 
 
-# The JSON beside a checkpoint. Reading it needs no PyTorch, and imports no plug-in.
-
-
-def description_of(width: int, recipe: ModelRecipe) -> dict[str, Any]:
+def write_description(checkpoint: Path, width: int, recipe: ModelRecipe) -> None:
     stated = asdict(replace(recipe, plugin=None)) | {"plugin": recipe.plugin and recipe.plugin.as_json()}
-    return {"width": width, "recipe": stated}
+    text = json.dumps({"width": width, "recipe": stated}, indent=2)
+    checkpoint.with_suffix(".json").write_text(text, encoding="utf-8")
 
 
 def read_description(checkpoint: Path) -> tuple[int, ModelRecipe]:
@@ -149,6 +141,5 @@ def read_description(checkpoint: Path) -> tuple[int, ModelRecipe]:
         if is_dataclass(table) and callable(table) and name in stored
     }
     plugin = stated_plugin(stored["plugin"]) if stored.get("plugin") else None
-    return description["width"], ModelRecipe(
-        **(stored | tables | {"classes": tuple(stored["classes"]), "plugin": plugin})
-    )
+    recipe = ModelRecipe(**(stored | tables | {"classes": tuple(stored["classes"]), "plugin": plugin}))
+    return description["width"], recipe

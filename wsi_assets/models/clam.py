@@ -50,9 +50,11 @@ def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[torch.Tensor, to
     return signs, weights / (classes if subtyping else 1)
 
 
-class _Clam(Aggregator):
+class Clam(Aggregator):
+    """With a single attention branch."""
+
     most_dropout_masks = 512
-    multi_branch: ClassVar[bool]
+    multi_branch: ClassVar[bool] = False
     term_signs: torch.Tensor
     term_weights: torch.Tensor
 
@@ -148,15 +150,11 @@ class _Clam(Aggregator):
         return (terms * self.term_weights[labels]).sum() / (count * len(labels))
 
 
-class MultiBranchClam(_Clam):
+class MultiBranchClam(Clam):
     multi_branch = True
 
 
-class SingleBranchClam(_Clam):
-    multi_branch = False
-
-
-class AttentionMil(SingleBranchClam):
+class AttentionMil(Clam):
     """Gated attention alone (Ilse et al., 2018)."""
 
     @property
@@ -164,12 +162,11 @@ class AttentionMil(SingleBranchClam):
         return False
 
 
-# Read the checkpoints that CLAM's own code saves, old or new. Their keys and shapes tell the model.
-
-
 def read_clam_checkpoint(path: Path, classes: tuple[str, ...], *, subtyping: bool) -> Aggregator:
+    """Read what CLAM's own code saves, old or new. Its keys and shapes tell the model."""
     state = _in_our_layout(path, _tensors(path))
-    if (count := len(state["classifier.weight"])) != len(classes):
+    count = len(state["classifier.weight"])
+    if count != len(classes):
         raise StudyError(f"{path} has {count} classes, and --classes names {len(classes)}.")
     if "scores.weight" in state:
         branches, attention_width = state["scores.weight"].shape

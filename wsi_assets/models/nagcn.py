@@ -24,7 +24,7 @@ _POOLED_WIDTH = 16
 _VALUES_PER_PASS = 8 << 20
 
 
-class Sample(NamedTuple):
+class PatchSample(NamedTuple):
     features: torch.Tensor
     origins: NDArray[np.int64]
     """Each row's bag, and its row in that bag."""
@@ -46,7 +46,7 @@ def sample_patches(
     rng: np.random.Generator,
     *,
     max_bytes: int = 512 << 20,
-) -> Sample:
+) -> PatchSample:
     """Take the same share of every bag, holding one bag at a time."""
     rows, origins = [], []
     for index in range(len(bag_sizes)):
@@ -55,7 +55,7 @@ def sample_patches(
         chosen = rng.permutation(len(bag))[: math.ceil(share * len(bag))]
         rows.append(bag[torch.from_numpy(chosen)])
         origins.append(np.stack([np.full(len(chosen), index), chosen], axis=1))
-    return Sample(torch.cat(rows), np.concatenate(origins))
+    return PatchSample(torch.cat(rows), np.concatenate(origins))
 
 
 def fit_codebook(patches: torch.Tensor, words: int, *, seed: int) -> torch.Tensor:
@@ -116,7 +116,7 @@ def connect(nodes: torch.Tensor, words: torch.Tensor, neighbours: int) -> tuple[
     return senders[nearest.isfinite()], nearest.isfinite().sum(dim=1)
 
 
-def batch_graphs(graphs: Sequence[WordGraph], words: int) -> WordGraph:
+def _batch_graphs(graphs: Sequence[WordGraph], words: int) -> WordGraph:
     starts = np.cumsum([0, *(len(graph.nodes) for graph in graphs)]).tolist()
     return WordGraph(
         torch.cat([graph.nodes for graph in graphs]),
@@ -163,7 +163,7 @@ class Nagcn(Aggregator):
 
     def pool(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
         """Return one row per slide: each sub-bag's maximum, in word order. An empty sub-bag is zero."""
-        graph = batch_graphs(graphs, self.words)
+        graph = _batch_graphs(graphs, self.words)
         first, second, third = self.layers
         hidden = self.drop(first(graph.propagate(graph.nodes, averaged=self._averaged)).relu_())
         hidden = second(graph.propagate(hidden, averaged=self._averaged)).relu_()
@@ -180,7 +180,8 @@ class Nagcn(Aggregator):
         """Without `slots` a bag is sampled once, and from then on only its nodes are held."""
         if slots:
             return self.graph(self.standardised(bags[index].features), slots, rng)[1]
-        if (name := (id(bags), index)) not in self._sampled:
+        name = id(bags), index
+        if name not in self._sampled:
             rows, graph = self.graph(self.standardised(bags[index].features), self.settings.slots, rng)
             bags.narrow(index, rows)
             self._sampled[name] = graph[1:]

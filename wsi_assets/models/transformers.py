@@ -10,24 +10,22 @@ from torch.nn.functional import adaptive_avg_pool2d, scaled_dot_product_attentio
 from wsi_assets.models.aggregator import Aggregator, Evidence
 from wsi_assets.recipes import ModelRecipe
 
-HEADS = 8
+_HEADS = 8
 _TRAINING_PATCHES, _MOST_KEYS = 512, 4096
 _LANDMARKS, _INVERSE_STEPS = 256, 6
 
 
-def split_heads(tokens: torch.Tensor) -> torch.Tensor:
-    """From [bags, tokens, hidden] to [bags, heads, tokens, hidden / heads]."""
-    return tokens.view(*tokens.shape[:2], HEADS, -1).transpose(1, 2)
+class _Attention(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(hidden)
+        self.query, self.key, self.value, self.output = (nn.Linear(hidden, hidden) for _ in range(4))
 
-
-def join_heads(tokens: torch.Tensor) -> torch.Tensor:
-    return tokens.transpose(1, 2).flatten(2)
-
-
-def class_token_attention(query: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """Return the log of each key's attention from one bag's class token, summed over the heads."""
-    query, keys = split_heads(query), split_heads(keys)
-    return torch.as_tensor(query @ keys.mT / query.shape[-1] ** 0.5).log_softmax(dim=-1).logsumexp(dim=1)[0, 0]
+    def of_class_token(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the log of each patch's attention from one bag's class token, summed over the heads."""
+        tokens = self.norm(tokens)
+        query, keys = _split_heads(self.query(tokens[:, :1])), _split_heads(self.key(tokens[:, 1:]))
+        return torch.as_tensor(query @ keys.mT / query.shape[-1] ** 0.5).log_softmax(dim=-1).logsumexp(dim=1)[0, 0]
 
 
 class Transformer(Aggregator):
@@ -51,8 +49,7 @@ class Transformer(Aggregator):
         return torch.as_tensor(self.classifier(self.second(tokens[:, :1], tokens)[:, 0]))
 
     def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
-        tokens = self.second.norm(self._mixed(features[None]))
-        attention = class_token_attention(self.second.query(tokens[:, :1]), self.second.key(tokens[:, 1:]))
+        attention = self.second.of_class_token(self._mixed(features[None]))
         return Evidence("attention", attention.expand(self.maps, -1))
 
     def _mixed(self, features: torch.Tensor) -> torch.Tensor:
@@ -62,19 +59,17 @@ class Transformer(Aggregator):
         return torch.as_tensor(self.first(tokens, tokens[:, :: 1 + patches.shape[1] // (_MOST_KEYS + 1)]))
 
 
-class _Layer(nn.Module):
+class _Layer(_Attention):
     def __init__(self, hidden: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(hidden)
-        self.query, self.key, self.value, self.output = (nn.Linear(hidden, hidden) for _ in range(4))
+        super().__init__(hidden)
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(hidden), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, hidden)
         )
 
     def forward(self, asking: torch.Tensor, answering: torch.Tensor) -> torch.Tensor:
         context = self.norm(answering)
-        query, key, value = map(split_heads, (self.query(self.norm(asking)), self.key(context), self.value(context)))
-        tokens = asking + self.output(join_heads(scaled_dot_product_attention(query, key, value)))
+        query, key, value = map(_split_heads, (self.query(self.norm(asking)), self.key(context), self.value(context)))
+        tokens = asking + self.output(_join_heads(scaled_dot_product_attention(query, key, value)))
         return torch.as_tensor(tokens + self.feed_forward(tokens))
 
 
@@ -100,8 +95,7 @@ class TransMil(Aggregator):
 
     def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         order = _reading_order(features, coords)
-        tokens = self.second.norm(self._mixed(features[None, order])[:, : 1 + len(order)])
-        attention = class_token_attention(self.second.query(tokens[:, :1]), self.second.key(tokens[:, 1:]))
+        attention = self.second.of_class_token(self._mixed(features[None, order])[:, : 1 + len(order)])
         return Evidence("attention", attention[order.argsort()].expand(self.maps, -1))
 
     def _mixed(self, features: torch.Tensor) -> torch.Tensor:
@@ -118,18 +112,13 @@ class TransMil(Aggregator):
         return torch.cat([tokens[:, :1], square.flatten(2).mT], dim=1)
 
 
-class _NystromLayer(nn.Module):
-    def __init__(self, hidden: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(hidden)
-        self.query, self.key, self.value, self.output = (nn.Linear(hidden, hidden) for _ in range(4))
-
+class _NystromLayer(_Attention):
     def forward(self, tokens: torch.Tensor, rows: int | None = None) -> torch.Tensor:
         """Return only the first `rows` tokens."""
         normed = self.norm(tokens)
-        query, key, value = (split_heads(layer(normed)) for layer in (self.query, self.key, self.value))
+        query, key, value = (_split_heads(layer(normed)) for layer in (self.query, self.key, self.value))
         attended = nystrom_attention(query, key, value, rows=rows)
-        return torch.as_tensor(tokens[:, :rows] + self.output(join_heads(attended)))
+        return torch.as_tensor(tokens[:, :rows] + self.output(_join_heads(attended)))
 
 
 def nystrom_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, rows: int | None) -> torch.Tensor:
@@ -168,3 +157,12 @@ def _reading_order(features: torch.Tensor, coords: torch.Tensor | None) -> torch
         return features.sum(dim=1).argsort(stable=True)
     by_x = coords[:, 0].argsort(stable=True)
     return by_x[coords[by_x, 1].argsort(stable=True)]
+
+
+def _split_heads(tokens: torch.Tensor) -> torch.Tensor:
+    """From [bags, tokens, hidden] to [bags, heads, tokens, hidden / heads]."""
+    return tokens.view(*tokens.shape[:2], _HEADS, -1).transpose(1, 2)
+
+
+def _join_heads(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens.transpose(1, 2).flatten(2)

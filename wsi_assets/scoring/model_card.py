@@ -1,6 +1,6 @@
 """The page that tells a model's recipient what it is and where it stops."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -32,8 +32,7 @@ def write_card(
     """`tested` is a metric's name, and its mean and standard deviation over the folds' test sets."""
     counts = ", ".join(f"{slides_per_class.get(name, 0)} `{name}`" for name in model.classes)
     result = " ± ".join(f"{number:.3f}" for number in tested[1:] if number is not None) or "not measured"
-    marks = [f"- `{mark}`: {mark.message}" for mark in marks_among(model.marks)]
-    result += ". Read it with the marks below" if marks else ""
+    result += ". Read it with the marks below" if marks_among(model.marks) else ""
     facts = {
         "Model": f"The mean of {counted(len(model.members), f'`{recipe.model}` fold')}, "
         f"made by wsi-assets {version('wsi-assets')}",
@@ -47,7 +46,7 @@ def write_card(
         "Features": describe_features(model.members[0].provenance),
         "Plug-in": model.plugin
         and f"`--plugin FILE` must give `{model.plugin['name']}` (source {model.plugin['fingerprint'][:8]})",
-        "Covariates": ", ".join(f"`{name}`" for name in model.covariates),
+        "Covariates": _as_code(model.covariates),
         f"Test {tested[0].replace('auc', 'AUC')} of single folds": result,
         "Held out": _HELD_OUT[str(model.held_out)],
         "Calibration": f"{calibration}, from {counted(calibration.patients, 'held-out patient')}",
@@ -63,11 +62,39 @@ def write_card(
         "Every slide counted above trained or calibrated this model, so none of them can test it.",
         "Any encoder weights in this folder keep their own licence.",
     ]
+    _write(model, facts, limits)
+
+
+def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: list[str]) -> None:
+    provenance = model.members[0].provenance
+    facts = {
+        "Model": f"`{recipe.model}`, imported from {_as_code(checkpoints)}",
+        "Classes, in order": _as_code(model.classes),
+        "Features": describe_features(provenance),
+        "Encoder input": f"{provenance['encoder']['input_px']} px",
+    }
+    limits = [
+        "A checkpoint states neither its classes nor its features. Those above were given at import, and only their "
+        "number and width could be checked. If they are wrong, so is every score.",
+        "Its training slides are unknown. It is not calibrated, and cannot mark foreign scans or patients that it has "
+        "seen.",
+        "The checkpoints and the encoder's weights keep their own licences.",
+    ]
+    _write(model, facts, limits)
+
+
+def _write(model: ModelFolder, facts: Mapping[str, object], limits: Sequence[object]) -> None:
+    """A fact or a limit that is empty is left out."""
+    usage = f"Score with `wsi-assets score FILE... --model FOLDER{' --covariates SHEET' if model.covariates else ''}`."
+    encoder = model.members[0].provenance.get("encoder")
+    if isinstance(encoder, dict) and (plugin := encoder.get("plugin")):
+        source = plugin["fingerprint"][:8]
+        usage += f" Slides need `--plugin FILE`, with the encoder `{plugin['name']}` (source {source})."
+    marks = [f"- `{mark}`: {mark.message}" for mark in marks_among(model.marks)]
     lines = [
         f"# {model.experiment}\n\n**{NOTICE}**\n\n| | |\n|---|---|",
         *(f"| {name} | {text} |" for name, text in facts.items() if text),
-        f"\nScore with `wsi-assets score FILE... --model FOLDER{' --covariates SHEET' if model.covariates else ''}`."
-        + _plugin_note(model.members[0].provenance),
+        f"\n{usage}",
         *(["\n## Marks", *marks] if marks else []),
         "\n## Limits",
         *(f"- {limit}" for limit in limits if limit),
@@ -75,11 +102,17 @@ def write_card(
     (model.folder / CARD).write_text("\n".join([*lines, ""]), encoding="utf-8")
 
 
+def _as_code(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def describe_features(provenance: Mapping[str, Any]) -> str:
-    if not isinstance(encoder := provenance.get("encoder"), dict):
+    encoder = provenance.get("encoder")
+    if not isinstance(encoder, dict):
         stated = ", ".join(f"{name} {value}" for name, value in provenance.items() if name != "width")
         return f"{provenance['width']} wide, made elsewhere" + (f" ({stated})" if stated else "")
     weights = provenance.get("weights_hash") or encoder["weights_fingerprint"]
+    asked = ", at fast precision" if provenance.get("precision") == "fast" else ""  # All that format 1 recorded.
     return (
         f"{provenance['width']} wide, from {encoder['architecture']} (weights {weights[:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
@@ -87,37 +120,4 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
         + (f", overlapping by {provenance['overlap']:.0%}" if "overlap" in provenance else "")
         + (f", at most {provenance['max_patches']:,} for a slide" if "max_patches" in provenance else "")
         + (f", stain-normalised by {provenance['stain'].title()}'s method" if "stain" in provenance else "")
-    ) + (f", computed in {provenance['arithmetic']}" if "arithmetic" in provenance else _asked_precision(provenance))
-
-
-def _plugin_note(provenance: Mapping[str, Any]) -> str:
-    if not (isinstance(encoder := provenance.get("encoder"), dict) and (plugin := encoder.get("plugin"))):
-        return ""
-    return f" Slides need `--plugin FILE`, with the encoder `{plugin['name']}` (source {plugin['fingerprint'][:8]})."
-
-
-def _asked_precision(provenance: Mapping[str, Any]) -> str:
-    return ", at fast precision" if provenance["precision"] == "fast" else ""
-
-
-def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: list[str]) -> None:
-    text = f"""# {model.experiment}
-
-**{NOTICE}**
-
-| | |
-|---|---|
-| Model | `{recipe.model}`, imported from {", ".join(f"`{name}`" for name in checkpoints)} |
-| Classes, in order | {", ".join(f"`{name}`" for name in model.classes)} |
-| Features | {describe_features(model.members[0].provenance)} |
-| Encoder input | {model.members[0].provenance["encoder"]["input_px"]} px |
-
-Score with `wsi-assets score FILE... --model FOLDER`.{_plugin_note(model.members[0].provenance)}
-
-## Limits
-- A checkpoint states neither its classes nor its features. Those above were given at import, and only their number and
-  width could be checked. If they are wrong, so is every score.
-- Its training slides are unknown. It is not calibrated, and cannot mark foreign scans or patients that it has seen.
-- The checkpoints and the encoder's weights keep their own licences.
-"""
-    (model.folder / CARD).write_text(text, encoding="utf-8")
+    ) + (f", computed in {provenance['arithmetic']}" if "arithmetic" in provenance else asked)

@@ -139,7 +139,8 @@ class ModelFolder:
             )
         try:
             stated = json.loads((folder / MANIFEST).read_bytes())
-            if (found := stated.pop("format")) > MODEL_FORMAT:
+            found = stated.pop("format")
+            if found > MODEL_FORMAT:
                 raise StudyError(
                     f"{folder} has format {found}, and this release reads {MODEL_FORMAT}. Upgrade wsi-assets."
                 )
@@ -169,12 +170,11 @@ def _damaged(folder: Path, fault: str) -> DamagedModelError:
     return DamagedModelError(f"The model in {folder} is damaged: {fault}. Copy it again.", fault)
 
 
-# The rules by which a model's training tissue was found, and which of them suit a new file. Rules for photographs take
-# the whole field as tissue. On a scanned slide they would take its glass too, so a model keeps the two kinds apart.
-
-
 def usual_rules(files: Iterable[tuple[Path, Segmentation]]) -> dict[str, Segmentation]:
-    """Return the commonest rules for each kind of file. The files need not be reachable."""
+    """Return the commonest rules for each kind of file. The files need not be reachable.
+
+    Rules for photographs take the whole field as tissue, and would take a scanned slide's glass too.
+    """
 
     def kind(suffix: str, rules: Segmentation) -> str:
         is_folder_of_photos = rules.whole_field and suffix not in READABLE_SUFFIXES
@@ -186,7 +186,8 @@ def usual_rules(files: Iterable[tuple[Path, Segmentation]]) -> dict[str, Segment
 
 def rules_for(path: Path, model: ModelFolder) -> Segmentation:
     """Return the model's rules for this kind of file. For a kind that it did not train on, return the default."""
-    parts = parts_of(path) if (is_folder := path.is_dir()) else [path]
+    is_folder = path.is_dir()
+    parts = parts_of(path) if is_folder else [path]
     suffixes = {part.suffix.lower() for part in parts}
     is_photo = suffixes <= (PHOTO_SUFFIXES if len(parts) > 1 else CAMERA_SUFFIXES)
     default = PRESETS["photo"] if is_photo else Segmentation()

@@ -56,8 +56,9 @@ def patient_hashes(patients: Iterable[str]) -> set[str]:
 
 def sealed(hashes: Iterable[str]) -> list[str]:
     """Seal those that are still plain. The first use makes the secret."""
-    done = (given := set(hashes)) - (plain := {one for one in given if ":" not in one})
-    return sorted([*done, *(_sealed(plain, _secret() or _new_secret()) if plain else ())])
+    given = set(hashes)
+    plain = {one for one in given if ":" not in one}
+    return sorted([*(given - plain), *(_sealed(plain, _secret() or _new_secret()) if plain else ())])
 
 
 def seen_by_weights(weights: Path) -> frozenset[str]:
@@ -73,7 +74,9 @@ def seen_by_weights(weights: Path) -> frozenset[str]:
 
 def seal_weights(copy: Path) -> None:
     """Rewrite a copy of weights that an earlier release trained, and so gave plain hashes."""
-    if (hashes := sealed(found := seen_by_weights(copy))) != sorted(found):
+    found = seen_by_weights(copy)
+    hashes = sealed(found)
+    if hashes != sorted(found):
         from safetensors.torch import load, save  # Imports PyTorch.
 
         copy.write_bytes(save(load(copy.read_bytes()), metadata={"seen": " ".join(hashes)}))
@@ -94,8 +97,9 @@ def _secret_file() -> Path:
 
 
 def _secret() -> bytes | None:
+    file = _secret_file()
     try:
-        secret = (file := _secret_file()).read_bytes().strip()
+        secret = file.read_bytes().strip()
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -107,8 +111,9 @@ def _secret() -> bytes | None:
 
 def _new_secret() -> bytes:
     """Of two processes that make one at the same time, the first to link its own wins."""
+    file = _secret_file()
     try:
-        (file := _secret_file()).parent.mkdir(parents=True, exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=file.parent, buffering=0) as draft, suppress(FileExistsError):
             draft.write(f"{secrets.token_hex(_SHORTEST_SECRET)}\n".encode())
             os.fsync(draft.fileno())

@@ -24,13 +24,14 @@ _PATIENTS_PER_AXIS = 10
 _NUMBERS, _ARRAYS = TRUST_FILES
 
 
-# How unlike the training slides a slide is: the Mahalanobis distance of its mean feature. A full covariance of fewer
-# slides than features spans exactly those slides, and so confirms any one of them to whoever holds the model. Only a
-# few of its axes are kept, as in probabilistic PCA.
-
-
 @dataclass(frozen=True)
 class Novelty:
+    """How unlike the training slides a slide is: the Mahalanobis distance of its mean feature.
+
+    A full covariance of fewer slides than features spans exactly those slides, and so confirms any one of them to
+    whoever holds the model. Only a few of its axes are kept, as in probabilistic PCA.
+    """
+
     centre: Floats
     spread: Floats
     """A lower-triangular root of the covariance."""
@@ -40,7 +41,8 @@ class Novelty:
         """Scale distances so that 95% of unseen patients' slides lie within 1. None if slides are too few."""
         from sklearn.model_selection import GroupKFold  # Slow to import, and scoring does not need it.
 
-        if (count := len(set(patients))) < _MIN_PATIENTS:
+        count = len(set(patients))
+        if count < _MIN_PATIENTS:
             return None
         # A slide lies nearer to a Gaussian that was fitted on it, so the limit comes from held-out patients.
         folds, axes = GroupKFold(min(_FOLDS, count)).split(means, groups=patients), count // _PATIENTS_PER_AXIS
@@ -59,9 +61,10 @@ class Novelty:
 
     @classmethod
     def _gaussian(cls, means: Floats, axes: int) -> Self:
-        width = (centred := means - means.mean(axis=0)).shape[1]
+        centred, width = means - means.mean(axis=0), means.shape[1]
+        axes = min(axes, width - 1)
         _, sizes, directions = np.linalg.svd(centred / np.sqrt(len(means)), full_matrices=False)
-        variances, kept = sizes**2, directions[: (axes := min(axes, width - 1))]
+        variances, kept = sizes**2, directions[:axes]
         rest = variances[axes:].sum() / (width - axes) + 1e-6 * variances.sum() / width + 1e-12
         covariance = (kept.T * np.maximum(variances[:axes] - rest, 0)) @ kept + rest * np.eye(width)
         return cls(means.mean(axis=0), cholesky(covariance, lower=True))

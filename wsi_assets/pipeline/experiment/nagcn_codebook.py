@@ -26,7 +26,7 @@ from wsi_assets.pipeline.slide.feature_space import BagFile
 if TYPE_CHECKING:
     import torch
 
-    from wsi_assets.models.nagcn import Sample
+    from wsi_assets.models.nagcn import PatchSample
     from wsi_assets.study.schema import StudySettings
 
 _EXAMPLES, _EXAMPLE_PX = 4, 128
@@ -131,7 +131,7 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
         return where | {"picture": name}
 
 
-def _examples(sample: "Sample", codebook: "torch.Tensor", slide_ids: list[str]) -> Iterator[dict[str, Any]]:
+def _examples(sample: "PatchSample", codebook: "torch.Tensor", slide_ids: list[str]) -> Iterator[dict[str, Any]]:
     """Yield the patches nearest to each word, each from another slide."""
     from wsi_assets.models.nagcn import nearest_words
 

@@ -170,7 +170,8 @@ class ScanScoreStage(Stage[Prediction]):
         for member, bag in zip(model.members, self.bags, strict=True):
             network = cached_model(model.folder / member.checkpoint, self.plugin)
             if bag != last:
-                read = FeatureBag.of_slides([features := _read(bag)], [bag.path] if network.reads_coords else [])
+                features = _read(bag)
+                read = FeatureBag.of_slides([features], [bag.path] if network.reads_coords else [])
                 doubts = require_suited(bag.path, features.shape[1], member, model, self.filed_as)
                 if isinstance(bag, SourceFile):
                     require_usual_scale(features, trust)

@@ -80,17 +80,15 @@ class ScanScope(Scope):
             for fold, checkpoint in self._checkpoints(folds).items()
             if isinstance(bag := self.bags[fold], Output)
         )
-        mask = self.slide.output(TissueMaskStage.of)
-        return self.plan(
-            HeatmapStage(
-                slide=self.file,
-                mask=mask,
-                readers=readers,
-                settings=self._for_its_class(settings),
-                subject=self._subject,
-                plugin=self.plugin,
-            )
+        stage = HeatmapStage(
+            slide=self.file,
+            mask=self.slide.output(TissueMaskStage.of),
+            readers=readers,
+            settings=self._for_its_class(settings),
+            subject=self._subject,
+            plugin=self.plugin,
         )
+        return self.plan(stage)
 
     def bag_map(
         self, settings: HeatmapSettings, folds: list[int] | None, source_mpp: float | None
