@@ -1,19 +1,22 @@
 """What is known of each slide of a cohort, as the rows of `slides`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 
 import polars as pl
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
-from wsi_assets.engine.stage import Usability
+from wsi_assets.engine.stage import Output, Usability
 from wsi_assets.engine.task import Task
-from wsi_assets.errors import Status
+from wsi_assets.errors import Status, some_of
+from wsi_assets.pipeline.experiment.metrics import MetricsStage
+from wsi_assets.pipeline.experiment.selection import counted_inputs
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.slide.cohort_manifest import MISSING, CohortManifestStage
@@ -31,8 +34,9 @@ def absence(cohort: CohortPlan, slide_id: str) -> Usability:
 
 
 class SlideRows:
-    def __init__(self, tasks: Iterable[Task], freshness: Freshness) -> None:
+    def __init__(self, tasks: Sequence[Task], freshness: Freshness) -> None:
         self._freshness = freshness
+        self._unpredicted = _unpredicted(tasks, freshness)
         # A mask is read from a coarse level, so a damaged tile may show only in encoding.
         self._damaged = {
             task.stage.slide.fingerprint: stored.summary
@@ -53,6 +57,8 @@ class SlideRows:
             known = listed | (self._measured(located) if located else asdict(absence(cohort, row.slide_id)))
             if located and listed.get("status") == Status.NO_RESOLUTION:  # Only the manifest compares slides.
                 known |= listed
+            if located and known.get("status") == Status.OK:
+                known |= self._unpredicted.get(located.file.fingerprint, {})
             known |= {
                 "cohort": cohort.name,
                 "slide_id": row.slide_id,
@@ -72,6 +78,24 @@ class SlideRows:
 
     def _summary(self, output: AnyOutput) -> Row:
         return stored.summary if (stored := self._freshness.current(output.task)) else {}
+
+
+def _unpredicted(tasks: Sequence[Task], freshness: Freshness) -> dict[str, Row]:
+    """Say, by fingerprint, which files a model could not predict. One that another experiment predicts stays usable."""
+    stored = {task: own for task in tasks if isinstance(task.stage, MetricsStage) and (own := freshness.current(task))}
+    if not any(Doubt.NO_PREDICTION in own.warnings for own in stored.values()):
+        return {}
+    inputs = pl.concat(
+        counted_inputs(Output(MetricsStage, task.artifact)).with_columns(experiment=pl.lit(task.subject))
+        for task in stored
+    )
+    predicted, found = set(inputs.filter(status=Status.OK.value)["fingerprint"]), {}
+    for (fingerprint,), rows in inputs.filter(status=Status.UNSUPPORTED.value).group_by("fingerprint"):
+        found[fingerprint] = {
+            "status": Status.OK if fingerprint in predicted else Status.UNSUPPORTED,
+            "reason": f"It is left out of {some_of(sorted(set(rows['experiment'])))}. {rows['reason'][0]}",
+        }
+    return found
 
 
 @lru_cache(maxsize=16)

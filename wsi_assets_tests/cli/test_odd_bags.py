@@ -33,6 +33,7 @@ class Fragile(torch.nn.Module):
         return self.linear(features.mean(dim=0)) * (len(features) - 37) / (len(features) - 37)
 '''
 EXTERNAL = "".join(f'[cohorts.{name}]\nlabels = "{name}.csv"\nfeatures = "bags"\n' for name in ("other", "huge"))
+UNUSABLE = "SELECT cohort, slide_id, status, reason FROM slides WHERE status <> 'ok'"
 
 
 def rescale(study, slide_id, factor):
@@ -55,7 +56,7 @@ def test_a_bag_out_of_scale_or_without_a_prediction_is_excluded_and_counted(tmp_
         torch.save(torch.randn(37, 6), study / f"bags/{slide_id}.pt")
     study("run")
 
-    unusable = dict(study.sql("SELECT slide_id, reason FROM slides WHERE status <> 'ok'"))
+    unusable = dict(study.sql("SELECT slide_id, reason FROM slides WHERE status <> 'ok' AND cohort = 'main'"))
     assert sorted(unusable) == ["s1a", "s2a", "s3a", "s4a", "s6a", "s7a"]
     assert "all zero" in unusable.pop("s7a")
     assert all("scale" in reason for reason in unusable.values())
@@ -76,6 +77,14 @@ def test_a_bag_out_of_scale_or_without_a_prediction_is_excluded_and_counted(tmp_
     told = dict(study.sql("SELECT subject, message FROM warnings WHERE kind = 'no_prediction'"))
     assert "other/s501a (The model's prediction for it is not a number)" in told["os"]
     assert "huge/s701a (Its features' scale" in told["level"]
+    left_out = {slide_id: why for cohort, slide_id, _, why in study.sql(UNUSABLE) if cohort != "main"}
+    assert sorted(left_out) == ["s500b", "s501a", "s701a", "s702a", "s703a", "s704a"]
+    assert left_out["s701a"].startswith("It is left out of level. Its features' scale")
+    assert study.value("SELECT effect FROM warnings WHERE (subject, kind) = ('s701a', 'unusable')") == "exclude"
+
+    study.append(experiment("sound", REGRESSION, 'external = ["other"]', model="mean_pool", training=""))
+    study("run")
+    assert study.sql("SELECT status, reason FROM slides WHERE slide_id = 's501a'") == [("ok", left_out["s501a"])]
 
 
 @pytest.mark.parametrize(
