@@ -15,7 +15,13 @@ from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.queries import open_results, read_stamps
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, counted
-from wsi_assets.operations.exports import export_model, only_encoder, write_clam_folders, write_outlines
+from wsi_assets.operations.exports import (
+    export_model,
+    only_encoder,
+    require_no_rare_category,
+    write_clam_folders,
+    write_outlines,
+)
 from wsi_assets.operations.named_files import Heatmap, chosen_model, needed_plugins, plan_heatmap
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published
@@ -173,6 +179,7 @@ def _export_experiment(study: LiveStudy, name: str, version: int | None, target:
     model, stale = (versions := study.versions(name)).meant(study.freshness, version)
     if stale and not versions.was_trained_by_earlier_release(study.freshness):  # Whoever gets it could not know.
         raise StudyError(f"{stale} Or choose a deployed version with --version.")
+    require_no_rare_category(model, study.plan.cohort(study.settings.experiments[name].cohort).sheet.rows)
     for note in export_model(model, target):
         say(note)
     say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")

@@ -1,7 +1,7 @@
 """Join covariates to what the image says, by a linear model under the experiment's own objective."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -14,6 +14,24 @@ from wsi_assets.objectives.objective import Objective
 
 _PENALTY = 1.0
 """As if each effect, for a standard deviation of its covariate, were known beforehand to be 0, give or take 1."""
+FEWEST_IN_CATEGORY, RARE = 5, "(rare)"
+"""A model is handed on, so it names no category that fewer patients have. Such a text may tell who they are."""
+
+
+def common_categories(values: Iterable[tuple[str, Value]]) -> set[str]:
+    """Return those that a model may name, given pairs of a patient and a value."""
+    counts = Counter(value for _, value in set(values) if isinstance(value, str))
+    return {name for name, count in counts.items() if count >= FEWEST_IN_CATEGORY}
+
+
+def with_rare_pooled(values: Sequence[Values], patients: Sequence[str]) -> list[Values]:
+    common = [common_categories(zip(patients, column, strict=True)) for column in zip(*values, strict=True)]
+    return [
+        tuple(
+            RARE if isinstance(one, str) and one not in named else one for one, named in zip(own, common, strict=True)
+        )
+        for own in values
+    ]
 
 
 def fit_linear(
@@ -39,9 +57,8 @@ def fit_linear(
 
     def penalised_loss() -> torch.Tensor:
         optimiser.zero_grad()
-        loss = objective.loss(rows @ (weights * acts) + bias, targets) + penalty * weights.square().sum() / (
-            2 * len(rows)
-        )
+        ridge = penalty * weights.square().sum() / (2 * len(rows))
+        loss = objective.loss(rows @ (weights * acts) + bias, targets) + ridge
         loss.backward()
         return loss
 
@@ -51,7 +68,10 @@ def fit_linear(
 
 @dataclass(frozen=True)
 class Coding:
-    """How one covariate becomes inputs. What is missing or unknown counts as the training patients' average."""
+    """How one covariate becomes inputs.
+
+    What is missing counts as the training patients' average. So does an unknown category, unless there were rare ones.
+    """
 
     column: str
     mean: float | None = None
@@ -79,18 +99,17 @@ class Coding:
             yield from ((f"{self.column} = {name}", own - base) for name, own in of.items())
 
     def has_seen(self, value: Value) -> bool:
-        return (
-            bool(self.span) and self.span[0] <= value <= self.span[1]
-            if isinstance(value, float)
-            else value in self.categories
-        )
+        if isinstance(value, float):
+            return bool(self.span) and self.span[0] <= value <= self.span[1]
+        return value in self.categories
 
     def inputs(self, value: Value) -> list[float]:
         if self.mean is not None:
             return [value if isinstance(value, float) else self.mean]
-        return (
-            [float(value == name) for name in self.categories[1:]] if value in self.categories else [*self.shares[1:]]
-        )
+        category = RARE if value is not None and value not in self.categories else value
+        if category not in self.categories:
+            return [*self.shares[1:]]
+        return [float(category == name) for name in self.categories[1:]]
 
 
 @dataclass(frozen=True)
@@ -176,9 +195,8 @@ def _basis(coding: Coding, values: Sequence[Value]) -> Floats:
 
 def _solve(objective: Objective, inputs: Floats, basis: Floats, targets: Floats) -> tuple[Floats, Floats]:
     centre = inputs.mean(axis=0)
-    fit = partial(
-        fit_linear, objective, quantities := (inputs - centre) @ basis, targets, acting_on=objective.effect_outputs
-    )
+    quantities = (inputs - centre) @ basis
+    fit = partial(fit_linear, objective, quantities, targets, acting_on=objective.effect_outputs)
     weights, bias = fit(penalty=_PENALTY)
     if objective.quantity == "value":  # Its loss takes all of the target's variance for noise. Only what is left is.
         weights, bias = fit(penalty=_PENALTY * float(np.var(targets - (quantities @ weights)[:, 0])))

@@ -1,16 +1,19 @@
 """Models, features and masks, for use elsewhere: in CLAM, QuPath or a notebook."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import plain
 from wsi_assets.engine.exporting import defused, new_folder, write_csv
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import reading
 from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
+from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY, RARE, common_categories
 from wsi_assets.pipeline.plan.cohort_files import slug
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder
@@ -26,6 +29,19 @@ _NO_NOVELTY = (
     "This copy cannot tell a scan that is unlike its training slides. An earlier release measured that in a way which "
     "would let anyone confirm those slides. A later training of the experiment can."
 )
+
+
+def require_no_rare_category(model: ModelFolder, rows: Sequence[SheetRow]) -> None:
+    """Refuse a model that names a covariate's category which few of its cohort have, as earlier releases' could."""
+    codings = [coding for head in Trust.load(model.folder, model.task).heads for coding in head.codings]
+    for coding in codings:
+        common = common_categories((row.case_id, plain(row.get(coding.column) or "")) for row in rows)
+        if rare := set(coding.categories) - common - {RARE}:
+            raise StudyError(
+                f"The model holds values of {coding.column} that fewer than {FEWEST_IN_CATEGORY} patients of the sheet "
+                f"have, and which could name them: {some_of(sorted(rare), 3)}. Run `wsi-assets run`, which pools "
+                "those, then deploy and export that model."
+            )
 
 
 def export_model(model: ModelFolder, target: Path) -> list[str]:

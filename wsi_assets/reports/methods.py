@@ -8,6 +8,7 @@ from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, RESAMPLES
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
+from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts, Selection
 from wsi_assets.reports.methods_data import flow, images, outcome, splits
@@ -113,6 +114,7 @@ def covariates(facts: Facts) -> Iterator[str]:
     else:
         yield f"{linear} model, fitted on each fold's training patients, used {names} and no image."
     yield "That model had a ridge penalty, fixed beforehand, of 1 on standardised coefficients."
+    yield f"Categories with under {FEWEST_IN_CATEGORY} training patients were pooled into one."
     yield "A rare category was penalised as a common one."
     yield "Numbers entered linearly, and categories against the commonest. A missing value took the training average."
     if facts.sees_images:

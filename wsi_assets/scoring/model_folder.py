@@ -210,11 +210,12 @@ def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) ->
         raise UnusableSlideError(Status.MISSING, reason)
     values = tuple(_value(codings, texts.get(codings[0].column)) for codings in by_covariate)
     doubts = [
-        f"Its {column} is " + ("missing" if value is None else f"'{texts[column]}', unlike any training patient's")
+        f"Its {column} is "
+        + ("missing" if value is None else f"'{texts[column]}', which few or no training patients had")
         for column, codings, value in zip(columns, by_covariate, values, strict=True)
         if not any(coding.has_seen(value) for coding in codings)
     ]
-    note = "What is missing or of an unknown category counts as the training patients' average."
+    note = "What is missing counts as the training patients' average, and an unknown category as that or as a rare one."
     return values, {Doubt.COVARIATES: f"{'. '.join(doubts)}. {note}"} if doubts else {}
 
 

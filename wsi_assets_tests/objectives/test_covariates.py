@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
+import wsi_assets
 from wsi_assets.objectives.classification import Ordinal, Subtyping
-from wsi_assets.objectives.covariate_head import CovariateHead
+from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.regression import Regression
 from wsi_assets.pipeline.plan.design_doubts import covariate_doubts
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets_tests.support.outcomes import SURVIVAL, experiment, make_outcome_study, write_rows
+from wsi_assets_tests.support.outcomes import REGRESSION, SURVIVAL, experiment, make_outcome_study, write_rows
 from wsi_assets_tests.support.simulated_folds import TASKS, cohort
 
 
@@ -60,3 +61,35 @@ def test_a_category_that_only_test_patients_have_and_too_few_events_draw_warning
     doubts = dict(covariate_doubts(Plan.of(study.folder).design("os")))
     assert "missing: iv." in doubts["unknown_covariate"]
     assert "3 terms" in doubts["few_for_covariates"]
+
+
+def test_categories_of_few_patients_become_one_however_many_slides_they_have():
+    kinds, patients = ["a"] * 20 + ["b"] * 6 + ["c", None], [*map(str, range(20)), *"bbbbbb", "c", "d"]
+    values, targets = with_rare_pooled(list(zip(kinds)), patients), np.array([0.0] * 20 + [5.0] * 7 + [1.0])
+    head = CovariateHead.fit(Regression(), ["kind"], values, 0 * targets[:, None], targets)
+    assert head.codings[0].categories == ["a", "(rare)"]
+    common, rare, new, missing = head([("a",), ("b",), ("z",), (None,)], np.zeros((4, 1)))[:, 0]
+    assert common < missing < rare == new
+
+
+@pytest.mark.slow
+def test_nothing_handed_on_names_a_rare_category(tmp_path):
+    table = experiment("e", REGRESSION, 'covariates = ["note"]', model="covariates_only", training="")
+    study = make_outcome_study(tmp_path / "study", table, patients=40)
+
+    def write_notes(odd):
+        notes = (f"Mrs Clarke {row['case_id']}" if row["case_id"] in odd else row["sex"] * 2 for row in study.rows)
+        write_rows(study / "labels.csv", [row | {"note": note} for row, note in zip(study.rows, notes, strict=True)])
+
+    write_notes({"p5", "p6", "p7"})
+    study("run")
+    study("export", "--experiment", "e", model := tmp_path / "model")
+    assert not any(b"clarke" in file.read_bytes().lower() for file in model.iterdir())
+    assert study.sql("SELECT DISTINCT term FROM covariate_effects WHERE term NOT IN ('note = ff', 'note = mm')") == [
+        ("note = (rare)",)
+    ]
+    (tmp_path / "notes.csv").write_text("slide_id,note\ns1a,Mr Other\n")
+    assert wsi_assets.score(study / "bags/s1a.pt", model=model, covariates=tmp_path / "notes.csv")["doubtful"].item()
+
+    write_notes({f"p{number}" for number in range(3, 40, 2)})  # The deployed model's mm is now one patient's.
+    assert "could name them: mm" in study("export", "--experiment", "e", "--version", 1, tmp_path / "old", code=2).err

@@ -76,6 +76,8 @@ class MetricsStage(Stage[MetricsSummary]):
     covariates: tuple[str, ...] = ()
     cross_fits: Annotated[tuple[Output[CrossFitStage], ...], Called("cross_fit")] = ()
     operating_point: OperatingPoint | None = None
+    pools_rare_categories: Annotated[bool, Called("rare categories")] = False
+    """True wherever a covariate has categories. Raising the version instead would predict every experiment again."""
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -89,6 +91,9 @@ class MetricsStage(Stage[MetricsSummary]):
             covariates=experiment.covariates,
             cross_fits=cross_fits_of(experiment),
             operating_point=experiment.settings.operating_point,
+            pools_rare_categories=any(
+                isinstance(value, str) for one in experiment.folds[0] for value in one.covariates
+            ),
         )
 
     @classmethod

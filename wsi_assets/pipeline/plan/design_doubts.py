@@ -147,8 +147,8 @@ def covariate_doubts(design: Design) -> Iterator[Note]:
         if strange := sorted(_untrained_categories(design, at)):
             yield (
                 Doubt.UNKNOWN_COVARIATE,
-                f"A fold has no training patient with this {column}, and counts it as missing: {some_of(strange)}. "
-                "Merge rare categories in the sheet.",
+                f"A fold has no training patient with this {column}, and counts it as rare or else as missing: "
+                f"{some_of(strange)}. Merge rare categories in the sheet.",
             )
         lacking = [
             row.slide_id

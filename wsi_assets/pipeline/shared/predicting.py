@@ -18,7 +18,7 @@ from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss
-from wsi_assets.objectives.covariate_head import CovariateHead
+from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.pipeline.experiment.scope import Example, Folds
 from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
@@ -214,15 +214,15 @@ class CrossFitted(NamedTuple):
 
     def head(self, objective: Objective, covariates: Sequence[str]) -> CovariateHead:
         targets = objective.targets([one.label for one in self.examples])
-        return CovariateHead.fit(
-            objective, covariates, [one.covariates for one in self.examples], self.outputs, targets
-        )
+        values = with_rare_pooled([one.covariates for one in self.examples], [one.case_id for one in self.examples])
+        return CovariateHead.fit(objective, covariates, values, self.outputs, targets)
 
     def predictions(self, objective: Objective, covariates: Sequence[str]) -> dict[Example, Floats]:
         """Decode the outputs. Any covariates are joined by weights that were fitted without that patient too."""
         outputs = self.outputs.copy()
         for inner in np.unique(self.inner_folds) if covariates else ():
-            held = self._where(is_held := self.inner_folds == inner)
+            is_held = self.inner_folds == inner
+            held = self._where(is_held)
             head = self._where(~is_held).head(objective, covariates)
             outputs[is_held] = head([one.covariates for one in held.examples], held.outputs)
         return dict(zip(self.examples, objective.decode(outputs), strict=True))
