@@ -13,14 +13,10 @@ import torch
 from common import HERE, WORK, call
 from glas_layouts import big_slide, layouts_study
 
-from wsi_assets.defs.events import materialisation
-from wsi_assets.defs.instance import open_instance
-from wsi_assets.defs.marks import SCAN_SCORE
-from wsi_assets.defs.partitions import add_partitions
+from wsi_assets.defs.instance import record_in_own_instance
 from wsi_assets.digests import digest
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.records import Record
-from wsi_assets.engine.runner import Outcome
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import last_publication, publish
 from wsi_assets.serving.inventory import inventory_when_settled
@@ -99,11 +95,7 @@ def fill_up(study, count):
     ]
     Record(live.store, "scores").append(*map(asdict, scores))
     publish(study.folder)
-    outcomes = [Outcome(inbox.partition_of(score.scan_id), [], score=score) for score in scores]
-    with open_instance(live.settings) as instance:
-        add_partitions(instance, "scans", [outcome.partition for outcome in outcomes])
-        for outcome in outcomes:
-            instance.report_runless_asset_event(materialisation(SCAN_SCORE, outcome, live.store))
+    record_in_own_instance(open_live_study(study.folder), within_s=float("inf"))
 
 
 def growth():

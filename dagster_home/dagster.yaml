@@ -5,11 +5,6 @@ telemetry:
 nux:
   enabled: false
 
-# It lets the UI's "unsynced" marks follow the study, and backfills go on without waiting.
-instance_class:
-  module: wsi_assets.defs.corrected_instance
-  class: CorrectedInstance
-
 run_coordinator:
   module: dagster.core.run_coordinator
   class: QueuedRunCoordinator
@@ -25,7 +20,7 @@ run_monitoring:
   enabled: true
   poll_interval_seconds: 30
 
-# Capturing standard error would hide the progress bars. Messages go to the event log.
+# Messages go to the event log, and no worker's output is kept.
 compute_logs:
   module: dagster._core.storage.noop_compute_log_manager
   class: NoOpComputeLogManager

@@ -9,7 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from wsi_assets.defs.definitions import build_definitions
+    from wsi_assets.defs.definitions import StudyComponent, build_definitions
+    from wsi_assets.defs.resources import StudyResource
     from wsi_assets.encoders.catalog import register_encoder
     from wsi_assets.errors import StudyError, WsiAssetsError
     from wsi_assets.models.catalog import register_model
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Bag",
     "Study",
+    "StudyComponent",
     "StudyError",
+    "StudyResource",
     "WsiAssetsError",
     "build_definitions",
     "open_study",
@@ -29,6 +32,8 @@ __all__ = [
 
 _HOMES = {
     "build_definitions": "defs.definitions",
+    "StudyComponent": "defs.definitions",
+    "StudyResource": "defs.resources",
     "StudyError": "errors",
     "WsiAssetsError": "errors",
     "register_encoder": "encoders.catalog",

@@ -1,9 +1,11 @@
 """A study's results, bags and models from Python."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -15,6 +17,7 @@ from wsi_assets.operations.exports import stored_bag
 from wsi_assets.operations.named_files import named_files
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.results import results_folder
+from wsi_assets.operations.updating import Update
 from wsi_assets.serving.scorer import NamedFiles
 from wsi_assets.study import study_folder
 
@@ -28,12 +31,26 @@ class Bag:
     coords: NDArray[np.int64] | None
     """Each patch's top-left corner in level-0 pixels, x then y. None if a bag made elsewhere does not say."""
 
+    @classmethod
+    def read(cls, path: Path, source_mpp: float | None = None) -> Self:
+        from wsi_assets.bags.files import read_bag, read_placement  # PyTorch takes seconds to import.
+
+        placed = read_placement(path, source_mpp=source_mpp)
+        return cls(read_bag(path).numpy(), placed.coords if placed else None)
+
 
 @dataclass(frozen=True)
 class Study:
     """It holds nothing open, and each call sees the latest results."""
 
     folder: Path
+
+    def run(self, *names: str) -> None:
+        """Bring the study up to date, or only what is named, as `wsi-assets run` does."""
+        update = Update.of(self.folder, names, redo=None)
+        deque(update.run(), maxlen=0)
+        if update.failures:
+            raise WsiAssetsError("\n".join(update.failures))
 
     def tables(self) -> list[str]:
         return [name for (name,) in ask(results_folder(self.folder), "SHOW TABLES").rows]
@@ -50,17 +67,9 @@ class Study:
 
     def bag(self, cohort: str, slide_id: str, encoder: str | None = None) -> Bag:
         """`encoder` is needed only where the cohort has several."""
-        from wsi_assets.bags.files import (
-            read_bag,  # PyTorch takes seconds to import.
-            read_placement,
-        )
-
-        with stored_bag(open_live_study(self.folder, only_looking=True).plan, cohort, slide_id, encoder) as (
-            path,
-            source_mpp,
-        ):
-            features, placed = read_bag(path).numpy(), read_placement(path, source_mpp=source_mpp)
-        return Bag(features, placed.coords if placed else None)
+        plan = open_live_study(self.folder, only_looking=True).plan
+        with stored_bag(plan, cohort, slide_id, encoder) as (path, source_mpp):
+            return Bag.read(path, source_mpp)
 
     def score(
         self,

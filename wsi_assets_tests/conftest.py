@@ -20,7 +20,7 @@ os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests a
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 gc.set_threshold(500_000)  # As the command line does. PyTorch and Dagster are millions of objects to look through.
 
-_STARTING_WORKERS = ("engine.runner", "cli.exporting", "serving.scorer", "viewer.heat")
+_STARTING_WORKERS = ("operations.updating", "cli.exporting", "serving.scorer", "viewer.heat")
 _SLOW_FOLDERS = (
     "defs",
     "cli",

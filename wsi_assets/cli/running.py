@@ -1,8 +1,8 @@
 """`wsi-assets run`: do the work, publish, and sum up the results."""
 
-from collections import Counter, defaultdict
+import signal
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
-from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,20 +10,18 @@ from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import nothing_to_do, print_notes
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
-from wsi_assets.engine.queries import ask, open_results, require_own_database
-from wsi_assets.engine.runner import Runner
-from wsi_assets.engine.task import Task
+from wsi_assets.engine.queries import ask, open_results
 from wsi_assets.errors import Status, WsiAssetsError, counted, some_of
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.publishing import front_page
-from wsi_assets.operations.status import audit_redo, choose_redo, has_changed
+from wsi_assets.operations.status import has_changed
+from wsi_assets.operations.updating import Update
 from wsi_assets.pipeline.experiment.report import ReportStage
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.reports.experiment import AGAINST_COVARIATES, against_covariates
 from wsi_assets.reports.wording import capitalised, metric_name
 from wsi_assets.scoring import NOTICE
-from wsi_assets.serving.inbox import Inbox
 
 _CHOSEN = "SELECT DISTINCT experiment, member FROM selections WHERE deployed ORDER BY ALL"
 _REVIEWED = """FROM reviewed_metrics SEMI JOIN headline_metrics USING (experiment, cohort, part, level, metric)
@@ -84,33 +82,33 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
     """Return the exit code."""
     started = datetime.now(UTC).isoformat()
-    study = open_valid_study(path)  # Everything is published, so everything must be right before any work.
-    chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
-    if redo:
-        audit_redo(study, redo, names)
     with progress_bars() as on_progress:
-        runner = Runner(study, publishes=False, on_progress=on_progress, redo=chosen)
-        report = _make(runner, tasks, inboxes)
+        update = Update.of(path, names, redo, on_progress)
+        _run(update)
 
-    undone = [task for task in tasks if not runner.is_done(task)]
-    is_edited = has_changed(study)
-    _print_work(runner, started, is_complete=not (undone or runner.failures or is_edited))
-    print_leaderboard(study.settings.folder, {task.subject for task in tasks if task.asset == StatisticsStage.name})
-    _print_new_scores(runner)
-    unusable = print_notes(study, tasks, inboxes) + sum(score.prediction.status != Status.OK for score in runner.scores)
-    for note in runner.notes:
+    study, undone, is_edited = update.study, update.undone, has_changed(update.study)
+    _print_work(update, started, is_complete=not (undone or update.failures or is_edited))
+    print_leaderboard(study.settings.folder, {one.subject for one in update.tasks if one.asset == StatisticsStage.name})
+    _print_new_scores(update)
+    unusable = print_notes(study, update.tasks, update.inboxes)
+    unusable += sum(score.prediction.status != Status.OK for score in update.scores)
+    for note in update.notes:
         say(note)
-    for inbox in (inbox for inbox in inboxes if inbox.redo):
+    for inbox in (inbox for inbox in update.inboxes if inbox.redo):
         gone = counted(len(inbox.redo), "scan is", "scans are")
         say(f"{inbox.name}: {gone} gone or failed, and not scored again: {some_of(sorted(inbox.redo))}.")
-    say(f"Report: {report}")
+    say(f"Report: {front_page(study.plan)}")
     if is_edited:
         complain("The study changed during the run, whose results are of the study as it was before. Run again.")
-    for failure in runner.failures:
+    for failure in update.failures:
         complain(f"Failed: {failure}")
     if undone:
         complain(f"{counted(len(undone), 'task is', 'tasks are')} not done. What is done is kept: run again to go on.")
-    return 1 if undone or runner.failures or (strict and unusable) else 0
+    if not is_edited:  # Dagster shows the study as it is now.
+        from wsi_assets.defs.instance import record_in_own_instance  # Dagster takes seconds to import.
+
+        record_in_own_instance(study)
+    return 1 if undone or update.failures or (strict and unusable) else 0
 
 
 def report_study(path: Path) -> int:
@@ -118,51 +116,52 @@ def report_study(path: Path) -> int:
     study = open_valid_study(path)
     reports = [task for task in study.plan.tasks if isinstance(task.stage, ReportStage | StatisticsStage)]
     with progress_bars() as on_progress:
-        runner = Runner(study, publishes=False, on_progress=on_progress)
-        print(_make(runner, reports, []))
-    if behind := dict.fromkeys(task.subject for task in reports if not runner.is_done(task)):
+        update = Update(study, reports, on_progress=on_progress)
+        _run(update)
+    print(front_page(study.plan))
+    if behind := dict.fromkeys(task.subject for task in update.undone):
         say(f"The pages of {some_of(behind)} are incomplete until `wsi-assets run`.")
-    for failure in runner.failures:
+    for failure in update.failures:
         complain(f"Failed: {failure}")
-    return int(bool(runner.failures))
+    return int(bool(update.failures))
 
 
-def _make(runner: Runner, tasks: Sequence[Task], inboxes: Sequence[Inbox]) -> Path:
-    """The first worker starts while Dagster does, since each takes seconds."""
-    front_page(runner.plan)  # These may refuse, and should before the work.
-    require_own_database(runner.study.settings.folder)
-    with closing(runner):
-        if undone := [task for task in tasks if not runner.is_done(task)]:
-            runner.workers.start()
-        for choice in {task.device for task in undone}:
-            runner.workers.survey(choice)  # A GPU that was asked for must work, before any work is done.
-        from wsi_assets.defs.in_process import Terminated, make_and_publish
-        from wsi_assets.defs.instance import open_instance
-
-        with open_instance(runner.study.settings) as instance:
-            try:
-                return make_and_publish(runner, tasks, inboxes, instance)
-            except Terminated:
-                raise WsiAssetsError("The run was stopped. What is done is kept: run again to go on.") from None
+class _Terminated(BaseException):
+    """No handler of one task's or one scan's failure may take it for that."""
 
 
-def _print_work(runner: Runner, started: str, *, is_complete: bool) -> None:
+def _run(update: Update) -> None:
+    """A scheduler's SIGTERM ends it as Ctrl-C does, so that what is done is published."""
+
+    def stop(*_: object) -> None:
+        raise _Terminated
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        deque(update.run(), maxlen=0)
+    except _Terminated:
+        raise WsiAssetsError("The run was stopped. What is done is kept: run again to go on.") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _print_work(update: Update, started: str, *, is_complete: bool) -> None:
     made, reused = Counter[str](), Counter[str]()
-    for task in runner.made:
-        stored = runner.study.freshness.stored(task.artifact)
+    for task in update.runner.made:
+        stored = update.study.freshness.stored(task.artifact)
         (reused if stored and stored.reused and stored.created_at < started else made)[task.asset] += 1
-    made.update(ScanScoreStage.name for _ in runner.scores)
+    made.update(ScanScoreStage.name for _ in update.scores)
     for sentence, counts in (("Made {}.", made), ("Reused {}, whose inputs came out the same.", reused)):
         if counts:
             say(sentence.format(", ".join(f"{count} {asset}" for asset, count in counts.items())))
     if is_complete and not (made or reused):
-        say(nothing_to_do(runner.study))
+        say(nothing_to_do(update.study))
 
 
-def _print_new_scores(runner: Runner) -> None:
+def _print_new_scores(update: Update) -> None:
     rows = []
-    for score in runner.scores:
-        inbox, own = runner.study.identities.name_of("inbox", score.inbox_id), score.prediction
+    for score in update.scores:
+        inbox, own = update.study.identities.name_of("inbox", score.inbox_id), score.prediction
         rows.append((inbox, score.scan_id, own.status, own.in_words, own.confidence, own.reason or own.warning))
     if rows:
         print()

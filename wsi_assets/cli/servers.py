@@ -10,9 +10,11 @@ from pathlib import Path
 from wsi_assets.access import HOST, address, listening
 from wsi_assets.cli.printing import say
 from wsi_assets.errors import StudyError
-from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.opening import open_live_study, open_valid_study
+from wsi_assets.serving.live_study import note_valid
 
 _USUAL_PORT = 3001
+_RECORDING_S = 15
 
 
 def start_beside(study_folder: Path, port: int | None, *, taken: int) -> int:
@@ -42,12 +44,17 @@ def serve_viewer(path: Path, port: int) -> None:
 
 
 def serve_ui(path: Path, port: int, viewer_port: int | None) -> None:
-    from wsi_assets.defs.web_server import prepare, serve  # Dagster takes seconds to import.
+    from wsi_assets.defs.instance import home_of, open_instance, record_in_own_instance  # Dagster is slow to import.
+    from wsi_assets.defs.ui import serve
 
     plan = open_live_study(path).plan
-    prepare(plan, port)
+    listening(port).close()  # These fail now, in plain words, on what would fail in Dagster's log.
+    with open_instance(plan.study), suppress(StudyError):  # The page shows what is wrong with the study.
+        study = open_valid_study(path, only_looking=True)
+        note_valid(study.settings)
+        record_in_own_instance(study, within_s=_RECORDING_S)
     viewer_port = start_beside(plan.study.folder, viewer_port, taken=port)
     say("Dagster will be at this address in a few seconds. Whoever has it can launch runs. Ctrl-C stops it.")
     print(address(plan.study.folder, port), flush=True)
     say(f"Once you have opened it, the slide viewer is at http://{HOST}:{viewer_port}.")
-    serve(plan, port, viewer_port)
+    serve(plan.study.folder, home_of(plan.study), port, viewer_port)

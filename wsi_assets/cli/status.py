@@ -13,7 +13,7 @@ from wsi_assets.engine.task import Task
 from wsi_assets.errors import some_of
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.status import (
-    choose_redo,
+    choose_tasks,
     due_tasks,
     inbox_notes,
     lag_of_database,
@@ -47,9 +47,11 @@ def print_status(path: Path) -> None:
     study = open_valid_study(path, only_looking=True)
     states = task_states(study, study.plan.tasks, study.inboxes)
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for task, state, _ in states:
-        owner = task.partition.partition(".")[0].partition("|")[0]
-        counts[owner, task.asset][state] += 1
+    for asset, partition, _, state in dict.fromkeys(
+        (one.asset, one.partition, one.subject, state) for one, state, _ in states
+    ):
+        owner = partition.partition(".")[0].partition("|")[0]
+        counts[owner, asset][state] += 1
     shown = [state for state in get_args(State) if state != "outdated" or any(own[state] for own in counts.values())]
     print_answer(
         ("of", "asset", *shown), [(*of, *(own[state] or None for state in shown)) for of, own in counts.items()]
@@ -61,7 +63,7 @@ def print_status(path: Path) -> None:
 
 def print_dry_run(path: Path, names: Collection[str], redo: str | None) -> None:
     study = open_valid_study(path, only_looking=True)
-    chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
+    chosen, tasks, inboxes = choose_tasks(study, names, redo)
     _print_due(study, task_states(study, tasks, inboxes, redo=chosen))
     print_notes(study, tasks, inboxes)
 

@@ -33,7 +33,7 @@ from wsi_assets.errors import (
 from wsi_assets.operations import probes
 from wsi_assets.operations.cleaning import bytes_freed, remove, unneeded
 from wsi_assets.operations.migration import WAY_BACK
-from wsi_assets.operations.opening import open_live_study, open_valid_study
+from wsi_assets.operations.opening import open_for_scoring, open_valid_study
 from wsi_assets.operations.publishing import publish, publish_scores
 from wsi_assets.operations.slide_rows import absence
 from wsi_assets.operations.warnings import study_warnings
@@ -178,7 +178,7 @@ def salvage_records(path: Path) -> None:
         detail += f" and {counted(lost, 'is', 'are')} lost."
         audit(store, "salvage", name, detail)
         say(f"{detail} The damaged files are beside it, in {store / 'records'}.")
-    study = open_live_study(folder, catches_up=False)
+    study = open_for_scoring(folder)
     for versions in map(study.versions, study.settings.experiments if "deployments" in salvaged else ()):
         if live := versions.history.live:
             say(f"{versions.name} is now at version {live.number}. To change that, use `wsi-assets deploy`.")

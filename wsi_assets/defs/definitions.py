@@ -1,45 +1,52 @@
-"""A study as Dagster definitions."""
+"""A study as Dagster definitions, and as a component of a `dg` project."""
 
-from collections.abc import Iterator
-from contextlib import closing
+import re
 from os import PathLike
 from pathlib import Path
 
 import dagster as dg
 
-from wsi_assets.defs.assets import build_step
-from wsi_assets.defs.graph import assets_of
-from wsi_assets.defs.inbox_sensors import inbox_sensor
+from wsi_assets.defs.assets import build_assets
 from wsi_assets.defs.jobs import build_jobs
-from wsi_assets.defs.liveness import alive
-from wsi_assets.defs.sensors import study_sensor
-from wsi_assets.engine.layout import in_use
-from wsi_assets.engine.runner import Runner
-from wsi_assets.operations.opening import open_live_study
+from wsi_assets.defs.resources import ResultsLoader, StudyResource
+from wsi_assets.defs.sensors import build_sensors
+from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.serving.live_study import load_for_scoring
+from wsi_assets.study import study_folder
+
+_POOL = "gpu"
 
 
-def build_definitions(study: str | PathLike[str]) -> dg.Definitions:
-    """Return the definitions of the study in this folder. Only its `study.toml` is read."""
-    return definitions_of(Path(study), keeps_warm=False)
+def build_definitions(study: str | PathLike[str], *, prefix: str = "", pool: str = _POOL) -> dg.Definitions:
+    """Return the definitions of the study in this folder. Only its `study.toml` is read.
+
+    `prefix` lets several studies share an instance. Every step that may use a GPU takes a slot of `pool`.
+    """
+    if prefix and not re.fullmatch(r"\w+", prefix, re.ASCII):
+        raise StudyError(f"The prefix '{prefix}' may hold only letters, digits and underscores.")
+    folder = study_folder(Path(study).expanduser())
+    return definitions_of(StudyResource(folder=str(folder), prefix=prefix), pool)
 
 
-def definitions_of(study: Path, *, keeps_warm: bool) -> dg.Definitions:
-    """With `keeps_warm`, each inbox's sensor keeps a process of its own on this machine, and launches no runs."""
-    plan = Plan.of(study)
-    folder, assets = plan.study.folder, assets_of(plan)
-
-    @dg.resource(description="The study's plan, made afresh for each run, and the worker processes.")
-    def runner(context: dg.InitResourceContext) -> Iterator[Runner]:
-        fresh = Runner(open_live_study(folder), publishes=True)
-        with in_use(plan.store), alive(plan.store, context.run.run_id if context.run else ""), closing(fresh):
-            yield fresh
-
-    of_inboxes = [inbox_sensor(folder, name, keeps_warm=keeps_warm) for name in plan.study.inboxes]
+def definitions_of(resource: StudyResource, pool: str = _POOL) -> dg.Definitions:
+    plan = Plan(load_for_scoring(resource.path))
     return dg.Definitions(
-        assets=[build_step(assets, for_the_ui=True)] if assets else [],
-        jobs=list(build_jobs(folder, assets)),
-        sensors=[study_sensor(plan, assets), *of_inboxes],
-        resources={"runner": runner},
-        executor=dg.in_process_executor,
+        assets=[build_assets(resource, plan, pool)] if plan.assets else [],
+        jobs=list(build_jobs(resource, plan, pool)),
+        sensors=list(build_sensors(resource, plan)),
+        resources={resource.key: resource, resource.unique_name("results"): ResultsLoader(resource)},
     )
+
+
+class StudyComponent(dg.Component, dg.Model, dg.Resolvable):
+    """A wsi-assets study: its assets, checks, jobs and sensors."""
+
+    folder: str
+    """The folder that holds its study.toml. A relative path starts at the project's root."""
+    prefix: str = ""
+    pool: str = _POOL
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        folder = context.project_root / Path(self.folder).expanduser()
+        return build_definitions(folder, prefix=self.prefix, pool=self.pool)

@@ -1,8 +1,12 @@
-"""Find damage in Dagster's SQLite history and set it aside. A run records again whatever is stored."""
+"""The files of Dagster's SQLite history: setting damaged ones aside, and letting a Unix group share them."""
 
 import logging
+import os
+import shlex
 import sqlite3
+import stat
 import uuid
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
@@ -13,8 +17,7 @@ from wsi_assets.errors import WsiAssetsError, some_of
 
 _TREES = ("history", "schedules")
 _RUNS = "history/runs"
-RUNS_FILE, INDEX_FILE, SCHEDULES_FILE = "history/runs.db", f"{_RUNS}/index.db", "schedules/schedules.db"
-_CORE = (RUNS_FILE, INDEX_FILE, SCHEDULES_FILE)
+_CORE = ("history/runs.db", f"{_RUNS}/index.db", "schedules/schedules.db")
 """These refer to each other, so they go together. Each other database holds one run's log."""
 _SOUND = "history/sound.json"
 _NOTE = "-damaged"
@@ -27,20 +30,16 @@ def history_files(home: Path) -> list[Path]:
     return [path for tree in _TREES for path in (home / tree, *(home / tree).rglob("*"))]
 
 
-def home_holding(database: Path) -> Path | None:
-    """Return the study's `dagster_home` if this is one of its databases."""
-    if database.suffix == ".db" and database.parent.name in {*_TREES, "runs"}:
-        return next((home for home in database.parents[1:3] if (home / "opening.lock").exists()), None)
-    return None
+def note_damage(home: Path, error: BaseException) -> None:
+    """Have the next opening set the history aside, if this error shows that it is damaged."""
+    if _is_damage(getattr(error, "orig", error)):
+        _beside(home / _CORE[0], _NOTE).touch()
+        raise WsiAssetsError(f"{home} is damaged. Run again, which sets it aside: no result is lost.") from None
 
 
-def is_damage(error: BaseException) -> bool:
+def _is_damage(error: BaseException) -> bool:
     """A lock, a full disk and a missing permission have other codes."""
     return _code_of(error) in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
-
-
-def note_damage(database: Path) -> None:
-    _beside(database, _NOTE).touch()
 
 
 def set_aside_damage(home: Path) -> None:
@@ -51,7 +50,7 @@ def set_aside_damage(home: Path) -> None:
     if damaged := [path for path in core if not path.exists() or _is_damaged(path, core=True)]:
         moving = trees
     elif damaged := _damaged_logs(home):
-        moving = [_beside(path, ending) for path in damaged for ending in ("-wal", "-shm", "-journal", _NOTE, "")]
+        moving = [_beside(path, ending) for path in damaged for ending in ("-wal", "-shm", "-journal", "")]
     else:
         return
     (aside := home / f"damaged-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}").mkdir()
@@ -70,11 +69,10 @@ def _damaged_logs(home: Path) -> list[Path]:
     """Open only those that have changed since they were found sound, as there may be thousands."""
     known = set(read_cache(home / _SOUND).get("signatures", ()))
     sound, damaged = set(), []
-    noted = {path.name.removesuffix(_NOTE) for path in (home / _RUNS).glob(f"*{_NOTE}")}
     for path in (home / _RUNS).glob("*.db"):
         with suppress(FileNotFoundError):  # The UI can delete a run.
             signature = stat_signature([path])
-            if (signature in known and path.name not in noted) or path.name == "index.db":
+            if signature in known or path.name == "index.db":
                 sound.add(signature)
             elif verdict := _is_damaged(path, core=False):
                 damaged.append(path)
@@ -102,7 +100,7 @@ def _is_damaged(path: Path, *, core: bool) -> bool | None:
     except UnicodeDecodeError:  # SQLite's message quotes the garbage.
         return True
     except sqlite3.Error as error:
-        if is_damage(error) or _code_of(error) == sqlite3.SQLITE_ERROR:  # As "no such table", or an unknown format.
+        if _is_damage(error) or _code_of(error) == sqlite3.SQLITE_ERROR:  # As "no such table", or an unknown format.
             return True
         if _code_of(error) == sqlite3.SQLITE_BUSY or not path.exists():
             return None
@@ -115,3 +113,29 @@ def _code_of(error: BaseException) -> int:
 
 def _beside(database: Path, ending: str) -> Path:
     return database.with_name(database.name + ending)
+
+
+def share_own(paths: Iterable[Path]) -> None:
+    """SQLite ignores the umask. Let the group write these where it may write their folder, and so replace them."""
+    for path in paths:
+        with suppress(OSError):  # It is another's, or a run has just removed it.
+            mode = path.stat().st_mode
+            if stat.S_ISREG(mode) and not mode & stat.S_IWGRP and path.parent.stat().st_mode & stat.S_IWGRP:
+                path.chmod(mode | stat.S_IWGRP)
+
+
+def require_writable(paths: Iterable[Path], study_folder: Path) -> None:
+    for path in paths:
+        if not os.access(path, os.R_OK | os.W_OK) and path.exists():
+            folder = shlex.quote(str(study_folder))
+            raise WsiAssetsError(
+                f"You may not write {path}. Have {_owner(path)}, who owns it, run: chmod -R ug+rwX {folder}\n"
+                "To share a study, all must be in its folder's group, the folder setgid, and each umask 002."
+            )
+
+
+def _owner(path: Path) -> str:
+    try:
+        return path.owner()
+    except KeyError:
+        return f"user {path.stat().st_uid}"

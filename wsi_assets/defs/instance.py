@@ -1,24 +1,28 @@
-"""A study's own Dagster instance: in its `dagster_home` folder, or in PostgreSQL."""
+"""A study's own Dagster instance, in its `dagster_home` folder or in PostgreSQL, and recording a `run` in it."""
 
 import errno
+import logging
 import os
 import shutil
-from contextlib import closing, suppress
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, ClassVar
 
 import dagster as dg
 import yaml
 from filelock import FileLock
+from sqlalchemy.exc import SQLAlchemyError
 
-from wsi_assets.defs.corrected_instance import CorrectedInstance
-from wsi_assets.defs.history import history_files, set_aside_damage
-from wsi_assets.defs.instance_settings import faulting_settings, read_settings
-from wsi_assets.defs.sharing import require_writable, share_own
-from wsi_assets.defs.sqlite_instance import StudyInstance
+from wsi_assets.defs.history import history_files, note_damage, require_writable, set_aside_damage, share_own
+from wsi_assets.defs.recording import Recorder
+from wsi_assets.defs.resources import StudyResource
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replace_bytes
-from wsi_assets.errors import WsiAssetsError, missing_extra
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, missing_extra
+from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import StudySettings
 
@@ -26,6 +30,21 @@ _HOME = "dagster_home"
 _STORAGE_KEYS = {"storage", "run_storage", "event_log_storage", "schedule_storage"}
 _CONNECT_S = 10
 _LEAST_FREE_BYTES = 128 << 10
+_REASON_LETTERS = 300
+
+
+class OwnStudy(StudyResource):
+    is_own_ui: ClassVar[bool] = True
+
+
+def record_in_own_instance(study: LiveStudy, *, within_s: float = 60) -> None:
+    """Show Dagster what is stored. No result depends on that, and `ui` records whatever is left."""
+    try:
+        with open_instance(study.settings) as instance:
+            Recorder(OwnStudy(folder=str(study.settings.folder)), instance, study).record_all(within_s=within_s)
+    except (WsiAssetsError, OSError, SQLAlchemyError, sqlite3.Error, dg.DagsterError) as error:
+        reason = describe(getattr(error, "orig", error))
+        logging.getLogger(__name__).warning("Dagster's history was not written, and no result is lost. %s", reason)
 
 
 def home_of(study: StudySettings) -> Path:
@@ -35,46 +54,78 @@ def home_of(study: StudySettings) -> Path:
     if set(str(home)).isdisjoint("[%"):
         return home / storage
     # Dagster reads the path as a glob, and would lose the settings; and as a URL, and would lose the history.
+    alias = cache_folder("homes") / digest(str(home))
     with suppress(FileExistsError):
-        (alias := cache_folder("homes") / digest(str(home))).symlink_to(home)
+        alias.symlink_to(home)
     return alias / storage
 
 
-def open_instance(study: StudySettings) -> dg.DagsterInstance:
+@contextmanager
+def open_instance(study: StudySettings) -> Iterator[dg.DagsterInstance]:
     if shutil.disk_usage(study.folder).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     folder = study.folder / _HOME
-    own, lock = folder / DAGSTER_YAML.name, folder / "opening.lock"
-    require_writable([folder if folder.exists() else study.folder, lock], study.folder)
+    require_writable([folder if folder.exists() else study.folder, folder / "opening.lock"], study.folder)
     home = home_of(study)
-    with FileLock(lock):  # Two first runs would both create Dagster's tables.
-        files = history_files(folder)
-        share_own(files)
-        require_writable([home, *home.glob("*.lock"), *files], study.folder)
-        if not own.exists():
-            replace_bytes(own, DAGSTER_YAML.read_bytes())
-        settings = read_settings(own)
-        settings.setdefault("instance_class", _named(CorrectedInstance))
-        if url := study.compute.postgres:
-            require_database(url)
-            # SQLAlchemy's default driver is one that dagster-postgres does not install.
-            settings["storage"] = {"postgres": {"postgres_url": f"postgresql+psycopg2:{url.partition(':')[2]}"}}
-        else:
-            if settings["instance_class"] == _named(CorrectedInstance):
-                settings["instance_class"] = _named(StudyInstance)
-            if _STORAGE_KEYS.isdisjoint(settings):
-                set_aside_damage(folder)
-        derived = f"# Derived from ../{own.name}. Edit that one.\n{yaml.safe_dump(settings)}"
-        replace_bytes(home / own.name, derived.encode())
-        with faulting_settings(own):
-            instance = dg.DagsterInstance.from_config(str(home))
-            # Dagster would load these, and find their faults, in the middle of a run.
-            _ = instance.run_coordinator, instance.run_launcher, instance.compute_log_manager
-        return instance
+    try:
+        with FileLock(folder / "opening.lock"):  # Two first runs would both create Dagster's tables.
+            share_own(history_files(folder))
+            require_writable([home, *history_files(folder)], study.folder)
+            instance = _load_instance(study, folder / DAGSTER_YAML.name, home)
+        with instance:
+            yield instance
+    except SQLAlchemyError as error:
+        note_damage(folder, error)  # Damage deep in a large database shows only when a query reaches it.
+        raise
+    finally:
+        share_own(history_files(folder))
 
 
-def _named(kind: type) -> dict[str, str]:
-    return {"module": kind.__module__, "class": kind.__name__}
+def _load_instance(study: StudySettings, own: Path, home: Path) -> dg.DagsterInstance:
+    if not own.exists():
+        replace_bytes(own, DAGSTER_YAML.read_bytes())
+    settings = _read_settings(own)
+    if url := study.compute.postgres:
+        require_database(url)
+        # SQLAlchemy's default driver is one that dagster-postgres does not install.
+        settings["storage"] = {"postgres": {"postgres_url": f"postgresql+psycopg2:{url.partition(':')[2]}"}}
+    elif _STORAGE_KEYS.isdisjoint(settings):
+        set_aside_damage(own.parent)
+        settings["storage"] = {"sqlite": {"base_dir": str(home.parent)}}
+    derived = f"# Derived from ../{own.name}. Edit that one.\n{yaml.safe_dump(settings)}"
+    replace_bytes(home / own.name, derived.encode())
+    with _faulting_settings(own):
+        instance = dg.DagsterInstance.from_config(str(home))
+        # Dagster would load these, and find their faults, in the middle of a run.
+        _ = instance.run_coordinator, instance.run_launcher, instance.compute_log_manager
+    return instance
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """Telemetry is off unless the file turns it on. Dagster's default is the opposite."""
+    with _faulting_settings(path):
+        settings = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+        if not (settings and isinstance(settings, dict)):
+            raise ValueError("It holds no settings")
+        if settings.get("instance_class", {}).get("module", "").startswith("wsi_assets."):
+            del settings["instance_class"]  # A study of format 2 names a class that it no longer needs.
+        return settings | {"telemetry": {"enabled": False, **(settings.get("telemetry") or {})}}
+
+
+@contextmanager
+def _faulting_settings(path: Path) -> Iterator[None]:
+    """The settings name classes to import and call, so a wrong one can raise anything."""
+    try:
+        yield
+    except (OSError, SQLAlchemyError, sqlite3.Error, WsiAssetsError):
+        raise
+    except Exception as error:
+        faults = error.errors if isinstance(error, dg.DagsterInvalidConfigError) else None
+        reason = " ".join((faults[0].message if faults else str(error)).split()).partition(" Expected: ")[0]
+        raise StudyError(
+            f"{path} cannot be used: {reason[:_REASON_LETTERS].rstrip('.')}. "
+            "Correct it, or delete it to get the default settings."
+        ) from None
 
 
 def require_database(url: str) -> None:

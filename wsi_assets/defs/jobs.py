@@ -1,29 +1,30 @@
 """Jobs: one that does what `wsi-assets run` does, one that scores inboxes, and one for each usual backfill."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
-from wsi_assets.defs.events import Event, raise_if_any
-from wsi_assets.defs.graph import Asset
-from wsi_assets.defs.in_process import make_and_publish
-from wsi_assets.defs.liveness import alive
-from wsi_assets.defs.making import Making
-from wsi_assets.defs.marks import SCAN_SCORE, mark_spec
-from wsi_assets.defs.mirror import mirror
-from wsi_assets.defs.notices import notice_specs
-from wsi_assets.defs.plain_errors import plain_errors
-from wsi_assets.engine.runner import Runner
-from wsi_assets.errors import WsiAssetsError
-from wsi_assets.operations.opening import open_valid_study
-from wsi_assets.operations.status import audit_redo, choose_redo
+from wsi_assets.defs.checks import results_despite
+from wsi_assets.defs.recording import Event, Recorder, report_new
+from wsi_assets.defs.resources import StudyResource
+from wsi_assets.engine.layout import in_use
+from wsi_assets.errors import StudyError, WsiAssetsError, some_of
+from wsi_assets.operations.opening import open_for_scoring
+from wsi_assets.operations.publishing import catch_up_with_inbox, write_report
+from wsi_assets.operations.updating import Update
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.serving.inbox import Arrived
+from wsi_assets.serving.inbox_scoring import tell_webhook
 
 SCORING_JOB = "score_inbox"
+INBOX_TAG = "wsi-assets/inbox"
+"""A run of the scoring job takes the inbox of this tag, or else all inboxes."""
+_RECORDING_S = 60
 _BACKFILLS = {
     "segment_slides": (["tissue_mask", "patch_bag"], "Find the chosen slides' tissue, and lay their patches."),
     "train_folds": (["fold_checkpoint"], "Train the chosen folds of experiments whose inputs are made."),
@@ -31,69 +32,104 @@ _BACKFILLS = {
 }
 
 
-class Wanted(dg.Config):
+class UpdateConfig(dg.Config):
     names: list[str] = Field(
         [], description="Cohorts, sweeps, experiments or inboxes; with redo also slides, scans or folds. Empty is all."
     )
     redo: str = Field("", description="An asset to make again although it is stored, as `run --redo` does.")
 
 
-def build_jobs(study_folder: Path, assets: Sequence[Asset]) -> Iterator[Any]:
-    yield _update_job(study_folder, assets)
-    keys = {asset.name: asset.spec.key for asset in assets}
-    if SCAN_SCORE in keys.values():
-        yield scoring_job(assets, marks=True)
-    for name, (selected, description) in _BACKFILLS.items():
-        if keys.keys() >= set(selected):
-            yield dg.define_asset_job(name, [keys[asset] for asset in selected], description=description)
-    for stage, spec in assets:
-        if stage.asset_per_encoder:
-            name = re.sub(r"\W", "_", f"encode_{spec.key.path[-1]}")
-            yield dg.define_asset_job(name, [spec.key], description="Encode the chosen segmented slides.")
+def build_jobs(resource: StudyResource, plan: Plan, pool: str) -> Iterator[Any]:
+    assets = plan.assets
+    yield _update_job(resource, list(assets), pool)
+    if ScanScoreStage.name in assets:
+        yield scoring_job(resource, _score_what_is_due, pool)
+    backfills = dict(_BACKFILLS)
+    for asset in (asset for asset, stage in assets.items() if stage.asset_per_encoder):
+        name = unused_name(f"encode_{asset.partition('/')[2]}", backfills)
+        backfills[name] = [asset], "Encode the chosen segmented slides."
+    for name, (selected, description) in backfills.items():
+        if assets.keys() >= set(selected):
+            yield dg.define_asset_job(
+                resource.prefixed(name),
+                list(map(resource.asset_key, selected)),
+                description=description,
+                executor_def=dg.in_process_executor,
+            )
 
 
-def scoring_job(assets: Sequence[Asset], *, marks: bool) -> dg.JobDefinition:
-    """A run of the asset itself would have to bear the name of one scan. Its marks need a look at every scan."""
-    checks = [spec.key for spec in (mark_spec(SCAN_SCORE), *notice_specs(SCAN_SCORE)) if marks]
+def unused_name(name: str, taken: Any) -> str:
+    """Dagster takes no hyphens, so `a-b` and `a_b` would share a name."""
+    name = re.sub(r"\W", "_", name)
+    while name in taken:
+        name += "_"
+    return name
 
-    @dg.op(out={})
-    def score_what_waits(context: dg.OpExecutionContext, runner: dg.ResourceParam[Runner]) -> Iterator[Event]:
-        with plain_errors():
-            yield from Making(context, runner, assets, [SCAN_SCORE, *checks]).events()
 
-    @dg.job(name=SCORING_JOB, description="Score the scans that wait. An inbox's sensor launches it for that inbox.")
+def scoring_job(
+    resource: StudyResource,
+    score: Callable[[dg.OpExecutionContext, StudyResource], Iterator[Event]],
+    pool: str | None = None,
+) -> dg.JobDefinition:
+    """A run of the asset itself would have to bear the name of one scan."""
+
+    @dg.op(name=resource.prefixed("score_what_waits"), out={}, required_resource_keys={resource.key}, pool=pool)
+    def score_what_waits(context: dg.OpExecutionContext) -> Iterator[Event]:
+        study: StudyResource = getattr(context.resources, resource.key)
+        with study.running(context.run.run_id):
+            yield from score(context, study)
+
+    @dg.job(name=resource.prefixed(SCORING_JOB), executor_def=dg.in_process_executor)
     def score_inbox() -> None:
+        """Score the scans that wait. An inbox's sensor launches it for that inbox."""
         score_what_waits()
 
     return score_inbox
 
 
-def _update_job(study_folder: Path, assets: Sequence[Asset]) -> dg.JobDefinition:
-    @dg.op
-    def make_what_is_stale(context: dg.OpExecutionContext, config: Wanted) -> None:
-        with plain_errors():
-            try:
-                runner = _update(context, study_folder, config)
-            finally:
-                with suppress(WsiAssetsError):  # A fault of the study is on its way up already.
-                    mirror(study_folder, context.instance, assets)
-            for note in runner.notes:
-                context.log.warning(note)
-            raise_if_any(runner.failures)
+def raise_failures(update: Update) -> None:
+    if update.failures:
+        raise WsiAssetsError(f"{len(update.failures)} failed. {some_of(update.failures, 3)}")
 
-    @dg.job(description="Make whatever is new or stale, as `wsi-assets run` does. Each asset gets a run of its own.")
+
+def _score_what_is_due(context: dg.OpExecutionContext, resource: StudyResource) -> Iterator[Event]:
+    study = open_for_scoring(resource.path)
+    study.remember()
+    update, recorder = Update(study), Recorder(resource, context.instance, study)
+    with in_use(study.store), closing(update.runner):
+        for inbox in study.inboxes:
+            if inbox.model and context.run.tags.get(INBOX_TAG) in {inbox.name, None}:
+                for outcome in update.score(inbox, Arrived.is_due):
+                    yield from recorder.news(outcome)
+                catch_up_with_inbox(inbox)
+                tell_webhook(inbox)
+                write_report(study.plan)
+    raise_failures(update)
+
+
+def _update_job(resource: StudyResource, assets: list[str], pool: str) -> dg.JobDefinition:
+    @dg.op(name=resource.prefixed("make_what_is_stale"), out={}, required_resource_keys={resource.key}, pool=pool)
+    def make_what_is_stale(context: dg.OpExecutionContext, config: UpdateConfig) -> Iterator[Event]:
+        study: StudyResource = getattr(context.resources, resource.key)
+        with study.running(context.run.run_id):
+            try:
+                update = Update.of(study.path, config.names, config.redo)
+                recorder = Recorder(study, context.instance, update.study)
+                recorder.set_partitions()
+                for outcome in update.run():
+                    yield from recorder.news(outcome)
+            except StudyError as fault:
+                if not (config.names or config.redo):  # Otherwise it may be those that are wrong.
+                    report_new(context.instance, results_despite(study, assets, fault))
+                raise
+            Recorder(study, context.instance, update.study).record_all(within_s=_RECORDING_S, is_in_a_run=True)
+            for note in update.notes:
+                context.log.warning(note)
+            raise_failures(update)
+
+    @dg.job(name=resource.prefixed("update_study"), executor_def=dg.in_process_executor)
     def update_study() -> None:
+        """Make whatever is new or stale, as `wsi-assets run` does."""
         make_what_is_stale()
 
     return update_study
-
-
-def _update(context: dg.OpExecutionContext, study_folder: Path, wanted: Wanted) -> Runner:
-    study, redo, names = open_valid_study(study_folder), wanted.redo, wanted.names
-    chosen, tasks, inboxes = choose_redo(study, redo, names) if redo else ([], *study.named(names))
-    if redo:
-        audit_redo(study, redo, names)
-    runner = Runner(study, publishes=False, redo=chosen)
-    with alive(study.store, context.run.run_id):
-        make_and_publish(runner, tasks, inboxes, context.instance)
-    return runner

@@ -1,10 +1,36 @@
 """The code location that `wsi-assets ui` serves: the study that WSI_ASSETS_STUDY names."""
 
+import logging
 import os
-from pathlib import Path
+
+import dagster as dg
+from dagster._core.errors import DagsterUserCodeProcessError
+from dagster_shared.error import SerializableErrorInfo
 
 from wsi_assets.defs.definitions import definitions_of
-from wsi_assets.defs.plain_errors import plain_errors
+from wsi_assets.defs.instance import OwnStudy
+from wsi_assets.errors import WsiAssetsError, describe
 
-with plain_errors():
-    defs = definitions_of(Path(os.environ["WSI_ASSETS_STUDY"]), keeps_warm=True)
+
+class ServedStudy(OwnStudy):
+    """A wsi-assets study."""
+
+    def failure_of(self, error: WsiAssetsError) -> Exception:
+        """Dagster takes this for an error of another process, and so shows the message with no traceback."""
+        described = SerializableErrorInfo(message=describe(error), stack=[], cls_name=type(error).__name__)
+        return DagsterUserCodeProcessError.from_error_info(described)  # type: ignore[no-any-return, no-untyped-call]
+
+
+@dg.logger
+def quiet(_context: dg.InitLoggerContext) -> logging.Logger:
+    """Prints nothing, since each run's page has its events."""
+    logger = logging.Logger("wsi_assets.runs")
+    logger.addHandler(logging.NullHandler())
+    return logger
+
+
+_study = ServedStudy(folder=os.environ["WSI_ASSETS_STUDY"])
+with _study.plain_errors():
+    defs = dg.Definitions.merge(
+        definitions_of(_study), dg.Definitions(executor=dg.in_process_executor, loggers={"console": quiet})
+    )

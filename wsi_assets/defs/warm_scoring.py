@@ -5,26 +5,25 @@ Each spell of work is a `score_inbox` run within this process, so Dagster's reco
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
-import uuid
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 import dagster as dg
 from filelock import FileLock
 
-from wsi_assets.defs.events import QUIET
-from wsi_assets.defs.graph import assets_of
-from wsi_assets.defs.instance import open_instance
-from wsi_assets.defs.jobs import scoring_job
-from wsi_assets.defs.liveness import alive, cancel_if_unfinished
-from wsi_assets.defs.scan_asset import INBOX_TAG
+from wsi_assets.defs.instance import OwnStudy, open_instance
+from wsi_assets.defs.jobs import INBOX_TAG, raise_failures, scoring_job
+from wsi_assets.defs.recording import Event, Recorder
+from wsi_assets.defs.resources import StudyResource
 from wsi_assets.engine.layout import in_use, is_held
-from wsi_assets.engine.runner import Runner
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import StudyError, WsiAssetsError
+from wsi_assets.operations.updating import Update
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
@@ -34,14 +33,35 @@ from wsi_assets.serving.watcher import InboxWatcher, warm_up
 _GLANCE_S, _WHILE_COPYING_S, _WHILE_IDLE_S = 0.1, 0.4, 3
 _REST = 20
 """Between glances it rests for at least so many times what one took. Only thousands of subfolders make that count."""
-_TIME_TO_STOP_S = 10
+_TIME_TO_STOP_S, _AFTER_A_CRASH_S = 10, 60
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+"""A run's events then go to the event log alone."""
+
+
+class WarmProcess:
+    """A sensor's hold on the process. It ends with Dagster's code server: when `ui` stops, or at a reload."""
+
+    def __init__(self, study_folder: Path, inbox: str) -> None:
+        self._command = [sys.executable, "-m", "wsi_assets.defs.warm_scoring", str(study_folder), inbox]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started = 0.0
+
+    def keep_running(self, sensor: str) -> bool:
+        """Return False for a while if it has crashed soon after its start. The sensor then launches runs itself."""
+        if self._process and (code := self._process.poll()) != 0:
+            if code is None:
+                return True
+            if time.monotonic() - self._started < _AFTER_A_CRASH_S:
+                return False
+        self._process = subprocess.Popen([*self._command, sensor, str(os.getpid())], stdin=subprocess.DEVNULL)
+        self._started = time.monotonic()
+        return True
 
 
 class WarmScorer:
     def __init__(self, watcher: InboxWatcher, inbox: str, sensor: str, instance: dg.DagsterInstance, workers: Workers):
         self._watcher, self._inbox, self._sensor = watcher, inbox, sensor
         self._instance, self._workers = instance, workers
-        self._job = scoring_job(assets_of(watcher.study().plan), marks=False)
         self._warmed_up: set[str] = set()
 
     def serve(self) -> None:
@@ -79,18 +99,20 @@ class WarmScorer:
             left_over.update(self._watcher.paths)
             return Inventory()
 
-        left_over: set[Path] = set()
+        def score(context: dg.OpExecutionContext, resource: StudyResource) -> Iterator[Event]:
+            study.remember(mending=False)
+            update, recorder = Update(study, workers=self._workers), Recorder(resource, context.instance, study)
+            with in_use(study.store):
+                for outcome in update.score(study.inbox(self._inbox), lambda _: True, look):
+                    yield from recorder.news(outcome)
+            raise_failures(update)
 
-        runner, run_id = Runner(study, publishes=False, workers=self._workers, look=look), str(uuid.uuid4())
+        left_over: set[Path] = set()
+        resource = OwnStudy(folder=str(study.settings.folder))
         tags = {INBOX_TAG: self._inbox, "dagster/sensor_name": self._sensor}
-        try:
-            with in_use(study.store), alive(study.store, run_id):
-                self._job.execute_in_process(
-                    QUIET, self._instance, raise_on_error=False, tags=tags, run_id=run_id, resources={"runner": runner}
-                )
-        except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
-            cancel_if_unfinished(self._instance, run_id)
-            raise
+        scoring_job(resource, score).execute_in_process(
+            _QUIET, self._instance, raise_on_error=False, tags=tags, resources={resource.key: resource}
+        )
         self._watcher.paths = self._watcher.copying | left_over  # What has failed waits for the sensor's word.
 
     def _is_wanted(self, study: LiveStudy) -> bool:
@@ -116,7 +138,8 @@ def main(study_folder: str, inbox: str, sensor: str, parent: str) -> None:
         signal.signal(stop, signal.default_int_handler)
     threading.Thread(target=_stop_with, args=(int(parent),), daemon=True).start()
     try:
-        study = (watcher := InboxWatcher(Path(study_folder), inbox)).study()
+        watcher = InboxWatcher(Path(study_folder), inbox)
+        study = watcher.study()
         only_one = FileLock(study.store / "locks" / f"warm.{study.inbox(inbox).id}.lock")
         with only_one, open_instance(study.settings) as instance, closing(Workers()) as workers:
             WarmScorer(watcher, inbox, sensor, instance, workers).serve()

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import cache, cached_property
@@ -39,13 +39,13 @@ class Cluster:
         self.address = address
         self._local, self._device = local, device
 
-    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
+    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Generator[Ended, None, None]:
         """As `Workers.run`. Dask gives a dead worker's task to another."""
         return self._run([(None, [task]) for task in tasks], on_progress)
 
-    def stream(self, chains: Iterable[SlideTasks]) -> Iterator[Ended]:
+    def stream(self, slides: Iterable[SlideTasks]) -> Iterator[Ended]:
         """As `streaming.stream`. All of a slide's tasks go to one worker, which fetches it for itself."""
-        return self._run(chains, lambda _: None)
+        return self._run(slides, lambda _: None)
 
     def workers(self) -> int:
         try:
@@ -68,7 +68,9 @@ class Cluster:
         except OSError:
             raise self._lost() from None
 
-    def _run(self, assignments: Iterable[_Assignment], on_progress: Callable[[float], None]) -> Iterator[Ended]:
+    def _run(
+        self, assignments: Iterable[_Assignment], on_progress: Callable[[float], None]
+    ) -> Generator[Ended, None, None]:
         if not (waiting := deque(assignments)):
             return
         executor, release = self._client.get_executor(pure=False), version("wsi-assets")

@@ -59,6 +59,10 @@ def is_held(lock: Path) -> bool:
         return True
 
 
+def is_in_use(store: Path) -> bool:
+    return any(map(is_held, (store / "locks" / "users").glob("*.lock")))
+
+
 @contextmanager
 def in_use(store: Path) -> Iterator[None]:
     """Keep `clean` away while work reads and writes the store. Any number may hold this at once."""

@@ -37,20 +37,20 @@ class _Fetched(NamedTuple):
 
 def tasks_by_remote_slide(tasks: Iterable[Task], is_done: Callable[[Task], bool]) -> list[SlideTasks]:
     """Return the work that waits for nothing but its remote slide. `tasks` are in order, as `with_needs` gives them."""
-    chains: dict[str, SlideTasks] = {}
-    chained: set[str] = set()
+    by_slide: dict[str, SlideTasks] = {}
+    taken: set[str] = set()
     for task in tasks:
-        if (slide := _slide_of(task)) is None or task.artifact.key in chained or is_done(task):
+        if (slide := _slide_of(task)) is None or task.artifact.key in taken or is_done(task):
             continue
-        if all(need.artifact.key in chained or is_done(need.task) for need in task.needs):
-            chained.add(task.artifact.key)
-            chains.setdefault(slide[0], SlideTasks(slide[1], [])).tasks.append(task)
-    return [chain for chain in chains.values() if any(task.files for task in chain.tasks)]
+        if all(need.artifact.key in taken or is_done(need.task) for need in task.needs):
+            taken.add(task.artifact.key)
+            by_slide.setdefault(slide[0], SlideTasks(slide[1], [])).tasks.append(task)
+    return [work for work in by_slide.values() if any(task.files for task in work.tasks)]
 
 
-def stream(chains: Sequence[SlideTasks], workers: Workers) -> Iterator[Ended]:
-    """Yield each task as it ends. The next batch is downloaded while this one is encoded. An error ends its chain."""
-    batches, fetcher = list(_batches(chains)), _Fetcher()
+def stream(by_slide: Sequence[SlideTasks], workers: Workers) -> Iterator[Ended]:
+    """Yield each task as it ends. The next batch is downloaded while this one is encoded. An error ends its slide."""
+    batches, fetcher = list(_batches(by_slide)), _Fetcher()
     upcoming = fetcher.start(batches[0])
     try:
         for batch, following in zip(batches, [*batches[1:], []], strict=True):
@@ -83,26 +83,26 @@ def _slide_of(task: Task) -> tuple[str, RemoteFile] | None:
     return next(own, None) or next(filter(None, (_slide_of(read.task) for read in task.reads)), None)
 
 
-def _batches(chains: Iterable[SlideTasks]) -> Iterator[list[SlideTasks]]:
+def _batches(by_slide: Iterable[SlideTasks]) -> Iterator[list[SlideTasks]]:
     """A batch fills half of the scratch at most, which leaves room for the next."""
     batch: list[SlideTasks] = []
-    for chain in chains:
-        is_full = sum(one.slide.size for one in (*batch, chain)) > chain.slide.scratch.limit_bytes / 2
+    for work in by_slide:
+        is_full = sum(one.slide.size for one in (*batch, work)) > work.slide.scratch.limit_bytes / 2
         if batch and (is_full or len(batch) >= max(_LEAST_BATCH, machine.cores())):
             yield batch
             batch = []
-        batch.append(chain)
+        batch.append(work)
     yield batch
 
 
-def in_step(chains: list[list[Task]], workers: Workers) -> Iterator[Ended]:
-    """Make each chain's first task, then each one's second, and so on."""
-    while chains:
+def in_step(by_slide: list[list[Task]], workers: Workers) -> Iterator[Ended]:
+    """Make each slide's first task, then each one's second, and so on."""
+    while by_slide:
         failed = set()
-        for task, error in workers.run([tasks[0] for tasks in chains], on_progress=lambda _: None):
+        for task, error in workers.run([tasks[0] for tasks in by_slide], on_progress=lambda _: None):
             failed |= {task.artifact.key} if error else set()
             yield task, error
-        chains = [rest for first, *rest in chains if rest and first.artifact.key not in failed]
+        by_slide = [rest for first, *rest in by_slide if rest and first.artifact.key not in failed]
 
 
 class _Fetcher:
@@ -111,7 +111,7 @@ class _Fetcher:
 
     def start(self, batch: Sequence[SlideTasks]) -> Future[_Fetched]:
         fetched: Future[_Fetched] = Future()
-        slides = [chain.slide for chain in batch]
+        slides = [work.slide for work in batch]
         # A daemon, so that Ctrl-C does not wait for a download.
         threading.Thread(target=lambda: fetched.set_result(self._fetch_all(slides)), daemon=True).start()
         return fetched

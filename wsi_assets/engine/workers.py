@@ -7,12 +7,11 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from importlib import import_module
 from typing import Any, TypeVar
 
 from loky import ProcessPoolExecutor
@@ -157,12 +156,15 @@ class Workers:
         self._left_out: set[int] = set()
         self._surveys: dict[DeviceChoice, Survey] = {}
 
-    def start(self) -> None:
-        """Have the first worker import what nearly every task needs, and do not wait for it."""
-        self._submit(0, _import_stages)
-
-    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Iterator[Ended]:
+    def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Generator[Ended, None, None]:
         """Yield each task as it ends, with its error if it failed. Progress is counted in tasks."""
+        try:
+            yield from self._run(tasks, on_progress)
+        finally:
+            if self._running:  # The caller has given up.
+                self.close()
+
+    def _run(self, tasks: Iterable[Task], on_progress: Callable[[float], None]) -> Iterator[Ended]:
         waiting = deque(map(self._with_cores_it_can_use, tasks))
         running = self._running
         retried: set[str] = set()
@@ -191,16 +193,6 @@ class Workers:
                 self._start_what_fits(waiting)  # Workers go on while the caller records this one.
                 yield ended(task, error)
             on_progress(count + sum(task.artifact.progress() for _, task in running.values()))
-
-    def run_in_turn(self, tasks: Sequence[Task], on_progress: Callable[[float], None]) -> BaseException | None:
-        """Make one slide's tasks, up to the first error. Progress runs from 0 to 1."""
-        for task in tasks:
-            show = on_progress if task.stage.shows_progress else lambda _: on_progress(0)
-            ((_, error),) = self.run([task], on_progress=show)
-            if error:
-                return error
-        on_progress(1)
-        return None
 
     def call(self, function: Callable[..., _T], *arguments: object, on_gpu: bool = False) -> _T:
         """Run something short that is no task."""
@@ -285,10 +277,6 @@ def _survey_apart(choice: DeviceChoice) -> Survey:
         except TerminatedWorkerError:
             return without_working_gpu(choice, "Trying the GPUs crashed PyTorch.")
     return found
-
-
-def _import_stages() -> None:
-    import_module("wsi_assets.pipeline.registry").stages()
 
 
 def _fatal_signal(crash: BaseException) -> str | None:

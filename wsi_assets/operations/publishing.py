@@ -23,7 +23,7 @@ from wsi_assets.pipeline.plan.reviews import note_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.pages import write_site
 from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 from wsi_assets.study.loading import load_study
 
 _SIGNATURE = b"<span>wsi-assets</span>"
@@ -133,7 +133,8 @@ def publish_planned(study: LiveStudy) -> None:
 def publish_scores(study_folder: Path) -> None:
     """Renew only what comes from the records, which needs no look at the experiments."""
     with FileLock(store_of(study_folder) / _LOCK):
-        (study := LiveStudy(Plan.of(study_folder))).remember()
+        study = LiveStudy(Plan(load_for_scoring(study_folder)))
+        study.remember()
         states, tables, stamps = _from_records(study)
         if replace_tables(study_folder, tables, stamps, only_where={"warnings": SCAN_WARNINGS}):
             write_cache(study.store / _INBOX_STATES, states)
@@ -159,6 +160,12 @@ def catch_up(plan: Plan) -> None:
         has_new_events = before["audit_log"] != read_stamps(folder).get("audit_log")
         if has_new_events and before["artifacts"] and (folder / "reports").exists():
             write_report(plan)
+
+
+def catch_up_with_inbox(inbox: Inbox) -> None:
+    """Publish what changed with no new score: new labels, a file that came back, or a run that was killed."""
+    if not scores_are_published(inbox):
+        publish_scores(inbox.plan.study.folder)
 
 
 def last_publication(study_folder: Path) -> str:
@@ -211,7 +218,7 @@ def _from_records(planned: LiveStudy) -> tuple[dict[str, str], Tables, Stamps]:
     """Read the records as they are now, with today's names and inboxes unless an edit has broken the study."""
     stamps = stamps_of_records(planned.store)  # First, so that no later entry is missed.
     try:
-        return *_record_tables(LiveStudy(Plan.of(planned.settings.folder), planned.scores)), stamps
+        return *_record_tables(LiveStudy(Plan(load_for_scoring(planned.settings.folder)), planned.scores)), stamps
     except StudyError:
         return *_record_tables(planned), dict.fromkeys(stamps, "unknown")
 

@@ -49,11 +49,13 @@ def task_states(
 
 
 def due_tasks(states: Iterable[TaskState]) -> list[Due]:
-    grouped = defaultdict(list)
+    """A slide counts once, however many geometries it is cut in."""
+    grouped: dict[tuple[str, State, str], dict[tuple[str, str], Task]] = defaultdict(dict)
     for task_state in states:
         if task_state.is_due:
-            grouped[task_state.task.asset, task_state.state, task_state.why].append(task_state.task)
-    return [Due(*reason, tasks) for reason, tasks in grouped.items()]
+            task, state, why = task_state
+            grouped[task.asset, state, why][task.partition, task.subject] = task
+    return [Due(*reason, list(tasks.values())) for reason, tasks in grouped.items()]
 
 
 def present_scores(inbox: Inbox) -> dict[str, Score]:
@@ -136,17 +138,21 @@ def _of_scans(found: Inventory) -> Iterator[TaskState]:
         yield TaskState(scan.task, "outdated" if scan.score and scan.inbox.is_outdated(scan.score) else "done")
 
 
-class Redo(NamedTuple):
-    chosen: list[Task]
+class Chosen(NamedTuple):
+    redo: list[Task]
     tasks: list[Task]
     """Those, what they need, and what follows from them."""
     inboxes: list[Inbox]
 
 
-def choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Redo:
+def choose_tasks(study: LiveStudy, names: Collection[str], redo: str | None) -> Chosen:
+    return _choose_redo(study, redo, names) if redo else Chosen([], *study.named(names))
+
+
+def _choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Chosen:
     """A name is anything that `run` takes, a slide or scan, `cohort/slide`, `inbox/scan` or `experiment/fold`."""
     if asset == ScanScoreStage.name:
-        return Redo([], [], _mark_scans(study, names))
+        return Chosen([], [], _mark_scans(study, names))
     every = study.plan.tasks
     if not (of_asset := [task for task in every if asset in {task.asset, task.stage.name}]):
         assets = dict.fromkeys([*(task.asset for task in every), ScanScoreStage.name])
@@ -164,7 +170,7 @@ def choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Redo:
             known = dict.fromkeys(task.subject for task in of_asset)
             raise StudyError(f"'{name}' has no {asset}. {suggest(name, known)}")
         chosen += named
-    return Redo(chosen, with_needs(with_dependants(chosen, every)), [])
+    return Chosen(chosen, with_needs(with_dependants(chosen, every)), [])
 
 
 def audit_redo(study: LiveStudy, asset: str, names: Collection[str]) -> None:

@@ -1,11 +1,15 @@
 """A study's plan, joined to its records."""
 
+import tomllib
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.layout import prepare
+from wsi_assets.engine.layout import prepare, store_of
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.study import Plan
@@ -15,7 +19,29 @@ from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.model_versions import Deployments, ModelVersions, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
+from wsi_assets.study import STUDY_FILE, study_folder
+from wsi_assets.study.loading import load_study
+from wsi_assets.study.schema import StudySettings
 from wsi_assets.study.sweeps import baselines_of
+
+_LAST_VALID = "last_valid_study.toml"
+
+
+def load_for_scoring(path: Path) -> StudySettings:
+    """Load a study for its inboxes. A mistake in what trains is passed over, by taking that as it last was valid."""
+    try:
+        return load_study(path)
+    except StudyError:
+        with suppress(OSError, ValueError, StudyError):
+            last = tomllib.loads((store_of(study_folder(path)) / _LAST_VALID).read_text(encoding="utf-8-sig"))
+            return load_study(path, instead={key: last.get(key, {}) for key in ("cohorts", "encoders", "experiments")})
+        raise
+
+
+def note_valid(study: StudySettings) -> None:
+    kept, text = store_of(study.folder) / _LAST_VALID, (study.folder / STUDY_FILE).read_bytes()
+    if not kept.exists() or kept.read_bytes() != text:
+        replace_bytes(kept, text)
 
 
 class LiveStudy:

@@ -15,6 +15,7 @@ from wsi_assets.digests import full_hash
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.runner import Runner
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Planner
 from wsi_assets.engine.workers import Workers
@@ -58,12 +59,19 @@ class Scorer:
 
     def make(self, output: AnyOutput, on_progress: Progress = lambda _: None, *, redo: bool = False) -> None:
         """Make whatever of the output and its inputs is lacking, or raise the first failure."""
-        task, is_done = output.task, Freshness().is_done
-        if is_done(task) and not redo:
+        task, freshness = output.task, Freshness()
+        if freshness.is_done(task) and not redo:
             return
-        lacking = with_needs((need.task for need in task.needs), unless=is_done)
-        if error := self._workers.run_in_turn([*lacking, replace(task, redo=redo)], on_progress):
-            raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+        tasks = [*with_needs((need.task for need in task.needs), unless=freshness.is_done), task]
+        longest = {one.asset for one in tasks if one.stage.shows_progress}
+
+        def show(asset: str, done: float, total: int) -> None:
+            on_progress(done / total if asset in longest else 0)
+
+        for _, error in Runner(self._workers, freshness, show, redo=[task] if redo else []).make(tasks):
+            if error:
+                raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+        on_progress(1)
 
 
 class NamedBag(NamedTuple):

@@ -17,10 +17,9 @@ from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import FolderWatch, Inventory, take_inventory
-from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.serving.scorer import NamedFiles, Scorer
-from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import StudySettings
 
 
@@ -68,7 +67,7 @@ class InboxWatcher:
 
     def study(self) -> LiveStudy:
         """Load the study as it is now. Of the records, only new entries are read."""
-        study = LiveStudy(Plan(load_study(self._folder), files=self._files), self._scores)
+        study = LiveStudy(Plan(load_for_scoring(self._folder), files=self._files), self._scores)
         folder = settings.folder if (settings := study.settings.inboxes.get(self._name)) else None
         if not isinstance(folder, Path):
             self._watch = None

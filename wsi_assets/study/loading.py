@@ -17,7 +17,8 @@ from wsi_assets.study.sweeps import expand_sweeps, require_deployable
 _DERIVED = ("folder", "sweeps")
 
 
-def load_study(path: Path) -> StudySettings:
+def load_study(path: Path, *, instead: Mapping[str, Any] | None = None) -> StudySettings:
+    """`instead` holds tables that take the place of the file's own."""
     folder = study_folder(path)
     try:
         tables = tomllib.loads((folder / STUDY_FILE).read_text(encoding="utf-8-sig"))
@@ -26,6 +27,7 @@ def load_study(path: Path) -> StudySettings:
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and a path with backslashes needs single ones."
         raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {hint}") from None
+    tables |= instead or {}
     if stray := [key for key in _DERIVED if key in tables]:
         raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
     sweeps: dict[str, list[str]] = {}

@@ -1,21 +1,28 @@
+import re
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dagster as dg
 import polars as pl
 import pytest
 
-from wsi_assets.defs.checks import overlap_results
+import wsi_assets
 from wsi_assets.defs.definitions import build_definitions
 from wsi_assets.defs.instance import open_instance
-from wsi_assets.defs.partitions import add_partitions
-from wsi_assets.defs.presenting import shown_fields
+from wsi_assets.defs.metadata import shown_fields
+from wsi_assets.defs.recording import Recorder
+from wsi_assets.defs.resources import StudyResource
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.updating import Outcome
 from wsi_assets.pipeline.experiment import experiment_inputs as input_checks
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.study.loading import load_study
-from wsi_assets_tests.support.studies import make_bag_study
+from wsi_assets_tests.cli.test_inboxes import drop_bags
+from wsi_assets_tests.support.host import check_of, tick
+from wsi_assets_tests.support.studies import make_bag_study, write_slide
 
 
 def test_what_run_did_is_materialised_in_dagster(finished_slide_study):
@@ -47,9 +54,11 @@ def test_the_sensor_says_what_is_to_make_and_when_to_reload_and_repeats_no_event
 )
 def test_every_way_to_put_a_patient_on_both_sides_fails_the_check(slide_study, setting, patient):
     slide_study.replace('splits = { scheme = "kfold",', setting)
-    (result,) = overlap_results(Plan.of(slide_study.folder))
-    assert (result.key.name, result.partition, result.passed) == ("no_patient_overlap", "exp", False)
-    assert patient in result.description
+    with open_instance(load_study(slide_study.folder)) as instance:
+        with pytest.raises(dg.Failure, match=patient):
+            tick(build_definitions(slide_study.folder), "study_partitions", instance)
+        result = check_of(instance, "experiment_inputs", "no_patient_overlap")
+    assert (result.passed, result.description.startswith("exp: "), patient in result.description) == (False, True, True)
 
 
 def test_inputs_that_fail_a_check_stop_their_run_and_are_never_recorded_as_made(bag_study):
@@ -159,10 +168,12 @@ def test_an_asset_lists_the_columns_of_its_table(finished_slide_study):
 def test_two_runs_can_add_the_same_partitions_at_once(bag_study):
     def add_one_by_one(_):
         with open_instance(load_study(bag_study.folder)) as instance:
+            recorder = Recorder(StudyResource(folder=str(bag_study.folder)), instance, study)
             for number in range(20):
-                add_partitions(instance, "scans", [str(number)])
-            return len(instance.get_dynamic_partitions("scans"))
+                assert not list(recorder.news(Outcome("scan_score", str(number), OSError())))
+            return len(instance.get_dynamic_partitions("wsi_assets_scans"))
 
+    study = open_live_study(bag_study.folder)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(add_one_by_one, range(3))) == [20] * 3
 
@@ -175,3 +186,61 @@ def test_a_study_whose_path_looks_like_a_pattern_keeps_its_settings_and_history(
     with open_instance(load_study(study.copy_to(tmp_path / "copy [3]").folder)) as instance:
         assert not instance.telemetry_enabled
         assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
+
+
+def test_a_slide_that_is_cut_in_two_ways_counts_once(slide_study):
+    slide_study.replace("input_px = 64", "input_px = 64\npatch_px = 128")
+    write_slide(slide_study / "slides/099.tiff", seed=99)
+    slide_study.append("p99,099,glands\n", "labels.csv")
+    assert len(Plan.of(slide_study.folder).tasks_of_partition("patch_bag", "main.099")) == 2
+    with open_instance(load_study(slide_study.folder)) as instance:
+        said = tick(build_definitions(slide_study.folder), "study_partitions", instance).skip_message
+        rows = check_of(instance, "patch_bag", "up_to_date").metadata["to make"].records
+    assert "To make: 1 tissue_mask, 16 patch_bag" in said  # The 15 that had a file, and the new one.
+    assert sum(row.data["tasks"] for row in rows) == 16
+
+
+@pytest.mark.parametrize("spoilt", ["dagster_home", "dagster_home/dagster.yaml"])
+def test_a_run_works_when_dagsters_history_cannot_be_written(bag_study, spoilt, caplog):
+    shutil.rmtree(bag_study / "dagster_home")
+    (bag_study / spoilt).parent.mkdir(exist_ok=True)
+    (bag_study / spoilt).write_text("words")
+    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    bag_study("run")
+    assert bag_study.value("SELECT max(epoch) FROM training_curves") == 1
+    assert "history was not written" in caplog.text
+    (bag_study / spoilt).unlink()
+    bag_study("run")
+    with open_instance(load_study(bag_study.folder)) as instance:
+        assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
+        assert instance.get_runs() == []
+
+
+def test_the_settings_of_an_earlier_release_still_open(bag_study):
+    named = "instance_class: {module: wsi_assets.defs.corrected_instance, class: CorrectedInstance}\n"
+    bag_study.append(named, "dagster_home/dagster.yaml")
+    with open_instance(load_study(bag_study.folder)) as instance:
+        assert type(instance) is dg.DagsterInstance
+        assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
+
+
+@pytest.mark.quick
+def test_dagsters_private_modules_are_named_in_two_files():
+    source = Path(wsi_assets.__file__).parent
+    naming = {
+        path.name
+        for path in source.rglob("*.py")
+        if re.search(r"dagster\._|dagster_(shared|webserver|graphql)", path.read_text())
+    }
+    assert naming == {"location.py", "ui.py"}
+
+
+def test_scores_are_marked_as_outdated_once_another_version_is_deployed(bag_study):
+    drop_bags(bag_study.add_inbox(), [100])
+    bag_study.replace("max_epochs = 4", "max_epochs = 1")
+    bag_study("run")
+    with open_instance(load_study(bag_study.folder)) as instance:
+        assert check_of(instance, "scan_score", "current_scores").passed
+        bag_study("deploy", "exp")
+        tick(build_definitions(bag_study.folder), "study_partitions", instance)
+        assert "1 score is outdated: n100" in check_of(instance, "scan_score", "current_scores").description

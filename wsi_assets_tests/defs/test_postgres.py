@@ -35,7 +35,7 @@ def url():
         call("pg_ctl", "stop", "--mode=immediate")
 
 
-def test_run_and_the_daemon_share_an_instance_in_postgres(bag_study, url, monkeypatch):
+def test_run_and_the_daemon_share_an_instance_in_postgres(bag_study, url, monkeypatch, caplog):
     def column(query):
         with closing(psycopg2.connect(url)) as connection, connection.cursor() as cursor:
             cursor.execute(query)
@@ -44,7 +44,9 @@ def test_run_and_the_daemon_share_an_instance_in_postgres(bag_study, url, monkey
     before = bag_study.stored()
     bag_study.append(f'[compute]\npostgres = "{url}"\n')
     monkeypatch.setenv("PGPASSWORD", "wrong")
-    assert "password authentication failed" in bag_study("run", code=1).err
+    bag_study("run")
+    assert "password authentication failed" in caplog.text
+    assert "password authentication failed" in bag_study("ui", "--port", free_port(), code=1).err
     monkeypatch.setenv("PGPASSWORD", PASSWORD)
     bag_study("run")
     assert bag_study.stored() == before

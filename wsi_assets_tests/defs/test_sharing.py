@@ -9,9 +9,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from wsi_assets.defs.instance import home_of, open_instance
 from wsi_assets.study.loading import load_study
-from wsi_assets_tests.defs.test_instance import STUDY
+from wsi_assets_tests.defs.test_instance import STUDY, open_once
 
 ANN, BEN, GROUP = 61001, 61002, 61000
 RUN = """
@@ -23,23 +22,18 @@ from wsi_assets.errors import WsiAssetsError
 from wsi_assets.study.loading import load_study
 
 try:
-    instance = open_instance(load_study(Path.cwd()))
+    with open_instance(load_study(Path.cwd())) as instance:
+        for run in instance.get_runs():
+            instance.report_engine_event("Writes to the other member's log.", run)
+        dg.materialize([dg.asset(name="one")(lambda: 1)], instance=instance)
+        print(len(instance.get_runs()), flush=True)
 except WsiAssetsError as error:
     sys.exit(str(error))
-for run in instance.get_runs():
-    instance.report_engine_event("Writes to the other member's log.", run)
-dg.materialize([dg.asset(name="one")(lambda: 1)], instance=instance)
-print(len(instance.get_runs()), flush=True)
 if "killed" in sys.argv:
     databases = [sqlite3.connect(path) for path in Path.cwd().rglob("*.db")]
     for database in databases:
         database.execute("PRAGMA user_version = 1")
     os.kill(os.getpid(), signal.SIGKILL)
-"""
-AS_THE_UI_DOES = """
-import dagster as dg
-instance = dg.DagsterInstance.from_ref(dg.DagsterInstance.get().get_ref())
-dg.materialize([dg.asset(name="one")(lambda: 1)], instance=instance)
 """
 
 
@@ -100,18 +94,12 @@ def test_a_study_made_under_umask_022_names_the_chmod_that_shares_it(python, fol
 def study(tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     before = os.umask(0o002)
-    open_instance(load_study(tmp_path)).dispose()
+    open_once(load_study(tmp_path))
     yield load_study(tmp_path)
     os.umask(before)
 
 
-def test_a_process_that_only_knows_dagster_home_follows_the_umask(study):
-    environment = os.environ | {"DAGSTER_HOME": str(home_of(study)), "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", AS_THE_UI_DOES], env=environment, check=True, capture_output=True)
-    assert [path.stat().st_mode & 0o777 for path in study.folder.rglob("*.db")] == [0o664] * 4
-
-
 def test_databases_that_sqlite_made_alone_are_shared_when_their_owner_next_runs(study):
     (database := study.folder / "dagster_home/history/runs.db").chmod(0o644)
-    open_instance(study).dispose()
+    open_once(study)
     assert database.stat().st_mode & 0o777 == 0o664

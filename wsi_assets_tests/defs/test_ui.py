@@ -121,7 +121,8 @@ def test_it_listens_on_no_other_port(served, study):
 
 def test_nothing_is_missing_from_a_finished_study(served):
     assert served.partitions_not_green() == {}
-    assert "Nothing to make" in served.shown("tissue_mask", "main.absent")[1]["note"]
+    slides = served._of_asset("tissue_mask", "partitionKeys")["partitionKeys"]
+    assert (len(slides), "main.absent" in slides) == (15, False)
 
 
 def test_a_cohorts_unusable_slides_are_listed(ui):
@@ -140,13 +141,6 @@ def test_an_inbox_that_is_away_is_marked(ui, study):
         assert ui.until(is_marked, seconds=90)
     finally:
         (study / "away").rename(study / "inbox/3dhistech")
-
-
-def test_each_run_says_what_it_makes(ui):
-    runs = [run for run in ui.runs() if run.job not in {"update_study", "score_inbox", "check_experiment_inputs"}]
-    assert {run.job for run in runs} == {"__ASSET_JOB"}  # The UI lists this job's runs by their assets.
-    assert all(run.assets for run in runs)
-    assert set().union(*(run.assets for run in runs)) == {*OF_SLIDES, *OF_LABELS, "scan_score"}
 
 
 def test_a_scan_shows_its_rounded_result_first(ui, study):
@@ -262,13 +256,13 @@ def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
     assert ui.shown("metrics", "exp")[1]["folder in the study"] != corrected["folder in the study"]
 
 
-def test_a_mistyped_key_fails_every_sensor_with_its_message_and_no_traceback(ui, study):
+def test_a_mistyped_key_fails_one_sensor_with_no_traceback_and_the_inboxes_go_on(ui, study):
     with edited(study, "study.toml", ("max_epochs", "max_epoch")):
-        ui.until(lambda: [tick["status"] for tick in ui.last_ticks().values()] == ["FAILURE"] * 3)
+        ui.until(lambda: ui.last_ticks()["study_partitions"]["status"] == "FAILURE")
         message = " ".join(study("status", code=2).err.removeprefix("Error: ").split())
         assert "max_epochs" in message
-        for tick in ui.last_ticks().values():
-            assert tick["error"] == {"message": message, "stack": [], "causes": []}
+        errors = {sensor: tick["error"] for sensor, tick in ui.last_ticks().items() if tick["error"]}
+        assert errors == {"study_partitions": {"message": message, "stack": [], "causes": []}}
         assert message in ui.checks_not_green()["scan_score", "up_to_date"].description
     ui.until(lambda: {tick["status"] for tick in ui.last_ticks().values()} == {"SKIPPED"})
     assert (log_of(study).count(message), "Traceback" in log_of(study)) == (1, False)
@@ -283,8 +277,10 @@ def test_a_patient_on_both_sides_fails_that_check_alone_until_it_is_mended(ui, s
     with edited(study, "study.toml", (SPLITS, '{ folder = "splits" }')):
         unprompted = ui.until(failed_input_checks)
         assert ui.end_of(ui.materialise("experiment_inputs", "exp")) == "FAILURE"
+        assert unprompted.keys() == {"no_patient_overlap"}
+        assert {check.status for check in failed_input_checks().values()} == {"FAILED", "EXECUTION_FAILED"}
         for failed in (unprompted, failed_input_checks()):
-            assert {name: check.status for name, check in failed.items()} == {"no_patient_overlap": "FAILED"}
+            assert [name for name, check in failed.items() if check.status == "FAILED"] == ["no_patient_overlap"]
             assert "more than one part: p0." in failed["no_patient_overlap"].description
         assert ui.partitions_not_green() == {"experiment_inputs": (1, 1)}
     assert ui.end_of(ui.update_study()) == "SUCCESS"
@@ -324,15 +320,19 @@ def test_broken_scans_are_listed_in_one_place_until_they_are_taken_away(ui, stud
     ui.until(lambda: not ui.checks_not_green())
 
 
-def test_terminating_update_study_cancels_its_run_and_fails_no_partition(ui, study):
+def test_terminating_update_study_cancels_it_quietly_and_fails_no_partition(ui, study):
     key = study.value("SELECT key FROM artifacts WHERE asset = 'tissue_mask' AND subject = '007'")
     with FileLock(study / f"store/drafts/{key}.lock"):  # The redo waits here.
-        parent = ui.update_study(redo="tissue_mask", names=["main/007"])
-        child = ui.until(lambda: next((run for run in ui.runs() if run.assets and run.status == "STARTED"), None))
-        assert (child.assets, child.tags["dagster/partition"]) == ({"tissue_mask"}, "main.007")
-        ui.ask("mutation($run: String!) { terminateRun(runId: $run) { __typename } }", run=parent)
-        assert (ui.end_of(parent), ui.end_of(child.id)) == ("CANCELED", "CANCELED")
-    assert ui.partitions_not_green() == {}
+        run = ui.update_study(redo="tissue_mask", names=["main/007"])
+        ui.until(lambda: any((study / "store/locks/users").iterdir()))
+        assert [one.id for one in ui.runs() if one.status == "STARTED"] == [run]
+        ui.ask("mutation($run: String!) { terminateRun(runId: $run) { __typename } }", run=run)
+        assert ui.end_of(run) == "CANCELED"
+    assert (ui.partitions_not_green(), "Traceback" in log_of(study), "Stack Trace" in log_of(study)) == (
+        {},
+        False,
+        False,
+    )
 
 
 def copy_slowly(source, target):

@@ -8,12 +8,11 @@ import fsspec
 import pytest
 import torch
 
-from wsi_assets.defs import draining
+from wsi_assets import build_definitions
 from wsi_assets.defs.definitions import definitions_of
-from wsi_assets.defs.instance import open_instance
-from wsi_assets.defs.warm_process import WarmProcess
-from wsi_assets.defs.warm_scoring import WarmScorer
-from wsi_assets.engine import runner
+from wsi_assets.defs.instance import OwnStudy, open_instance
+from wsi_assets.defs.warm_scoring import WarmProcess, WarmScorer
+from wsi_assets.operations import updating
 from wsi_assets.operations.publishing import last_publication, publish_scans, publish_scores
 from wsi_assets.serving.watcher import InboxWatcher
 from wsi_assets.study.loading import load_study
@@ -32,17 +31,21 @@ def recorded_scores(study):
     return [record.asset_materialization.tags["dagster/data_version"].partition(".")[0] for record in records]
 
 
+def definitions_for(study, is_own_ui):
+    return definitions_of(OwnStudy(folder=str(study.folder))) if is_own_ui else build_definitions(study.folder)
+
+
 class Desk:
     def __init__(self, study, instance):
         self.study, self.instance, self.watcher = study, instance, InboxWatcher(study.folder, "incoming")
-        self.scorer = WarmScorer(self.watcher, "incoming", "incoming", instance, runner.Workers())
+        self.scorer = WarmScorer(self.watcher, "incoming", "incoming", instance, updating.Workers())
 
     def work(self):
         self.watcher.has_news()
         self.scorer.work(self.watcher.study())
 
     def tick(self, sensor="incoming", *, keeps_warm=True):
-        definition = definitions_of(self.study.folder, keeps_warm=keeps_warm).resolve_sensor_def(sensor)
+        definition = definitions_for(self.study, keeps_warm).resolve_sensor_def(sensor)
         with patch.object(WarmProcess, "keep_running", return_value=True):
             return definition(dg.build_sensor_context(instance=self.instance, sensor_name=sensor))
 
@@ -100,7 +103,7 @@ def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollb
     study.replace("max_epochs = 4", "max_epochs = 1")
     study("run")
     drop_bags(study / "inbox/incoming", [100])
-    with patch("wsi_assets.defs.making.score_events", side_effect=SystemError("Killed before Dagster heard.")):
+    with patch("wsi_assets.defs.recording.Recorder.news", side_effect=SystemError("Killed before Dagster heard.")):
         desk.work()
     assert recorded_scores(study) == []
     study("deploy", "exp")
@@ -125,7 +128,7 @@ def test_a_deployment_in_a_burst_ends_the_run_and_the_next_scores_the_rest(desk)
     desk.study.replace("rescore = true", "")
     desk.study("run")
     drop_bags(desk.study / "inbox/incoming", [100, 101, 102])
-    with patch.multiple(draining, _LOOK_AGAIN_S=0, _WORK_PER_LOOK=0, publish_scans=deploy_after_the_first):
+    with patch.multiple(updating, _LOOK_AGAIN_S=0, _WORK_PER_LOOK=0, publish_scans=deploy_after_the_first):
         desk.work()
     desk.work()
     versions = desk.study.sql("SELECT scan_id, model_version FROM score_log ORDER BY 1")
@@ -147,7 +150,7 @@ def test_without_a_warm_scorer_the_sensor_launches_a_run(desk, keeps_warm, setti
     desk.study.append(setting)
     drop_bags(desk.study / "inbox/incoming", [100])
     request = desk.tick(keeps_warm=keeps_warm)
-    job = definitions_of(desk.study.folder, keeps_warm=keeps_warm).resolve_job_def("score_inbox")
+    job = definitions_for(desk.study, keeps_warm).resolve_job_def("score_inbox")
     assert job.execute_in_process(instance=desk.instance, tags=request.tags).success
     assert recorded_scores(desk.study) == [desk.study.value("SELECT key FROM scores")]
 

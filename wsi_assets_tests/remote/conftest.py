@@ -3,8 +3,8 @@ import uuid
 
 import pytest
 
-from wsi_assets.engine import runner
 from wsi_assets.engine.workers import Workers
+from wsi_assets.operations import updating
 from wsi_assets_tests.support.minio import Minio
 
 
@@ -17,7 +17,7 @@ def _server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)
-        Workers.close(runner.Workers())  # Those that earlier tests left warm lack the credentials.
+        Workers.close(updating.Workers())  # Those that earlier tests left warm lack the credentials.
         yield server
     server.close()
 

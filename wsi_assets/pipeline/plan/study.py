@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from wsi_assets.doubts import Note, marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
@@ -14,6 +14,7 @@ from wsi_assets.encoders.weights import require_working
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
+from wsi_assets.engine.stage import Stage
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
@@ -24,7 +25,9 @@ from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_h
 from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
 from wsi_assets.pipeline.plan.reviews import Reviews
-from wsi_assets.pipeline.registry import wanted_in, with_needs
+from wsi_assets.pipeline.registry import stages, wanted_in, with_needs
+from wsi_assets.pipeline.slide.features import features_asset
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.study.loading import load_study
@@ -191,8 +194,36 @@ class Plan:
         return with_needs(output.task for output in outputs)
 
     @cached_property
-    def tasks_by_partition(self) -> dict[tuple[str, str], list[Task]]:
-        """Keyed by asset and partition. A slide has one patch bag for each geometry in use."""
+    def assets(self) -> dict[str, type[Stage[object]]]:
+        """The stage of each asset that the study has a use for, each after those that it depends on."""
+        used = [stage for stage in stages().values() if stage.is_asset and stage.is_used(self.study)]
+        per_encoder = list(map(features_asset, self.fixed_encoders()))
+        return {name: stage for stage in used for name in (per_encoder if stage.asset_per_encoder else [stage.name])}
+
+    @cached_property
+    def partitions(self) -> dict[str, list[str]]:
+        """The keys of each dimension but the scans. A row with no file has none, since nothing is made of it."""
+        designs = list(map(self.design, self.study.experiments))
+        per_fold = (
+            self.hidisc_run(encoder, design, fold)
+            for design in designs
+            if (encoder := self.encoder_of(design.name) or "") in self.study.trained_encoders
+            for fold in range(len(design.parts))
+        )
+        return {
+            "slides": list(dict.fromkeys(task.partition for task in self.tasks if task.asset == TissueMaskStage.name)),
+            "cohorts": list(self.study.cohorts),
+            "hidisc_runs": list(dict.fromkeys([*self.cohort_trained_encoders, *per_fold])),
+            "experiments": list(self.study.experiments),
+            "folds": [str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
+        }
+
+    def tasks_of_partition(self, asset: str, partition: str) -> list[Task]:
+        """A slide has one patch bag for each geometry in use."""
+        return self._tasks_by_partition.get((asset, partition), [])
+
+    @cached_property
+    def _tasks_by_partition(self) -> dict[tuple[str, str], list[Task]]:
         grouped = defaultdict(list)
         for task in self.tasks:
             grouped[task.asset, task.partition].append(task)
@@ -242,31 +273,3 @@ def _cohort_outputs(cohort: CohortPlan) -> Iterator[AnyOutput]:
         yield from _cohort_outputs(source)
     for scope in (cohort.scope, *([] if cohort.sources else cohort.slides)):
         yield from wanted_in(scope)
-
-
-class Partitions(NamedTuple):
-    """The partition keys of a study's assets. They follow from the sheets alone, with no look at a slide."""
-
-    slides: list[str]
-    cohorts: list[str]
-    hidisc_runs: list[str]
-    experiments: list[str]
-    folds: list[str]
-
-
-def wanted_partitions(plan: Plan) -> Partitions:
-    with_slides = [cohort for cohort in plan.cohorts if cohort.settings.slides]
-    designs = [plan.design(name) for name in plan.study.experiments]
-    per_fold = (
-        plan.hidisc_run(encoder, design, fold)
-        for design in designs
-        if (encoder := plan.encoder_of(design.name) or "") in plan.study.trained_encoders
-        for fold in range(len(design.parts))
-    )
-    return Partitions(
-        slides=[cohort.partition_of(row.slide_id) for cohort in with_slides for row in cohort.sheet.rows],
-        cohorts=list(plan.study.cohorts),
-        hidisc_runs=list(dict.fromkeys([*plan.cohort_trained_encoders, *per_fold])),
-        experiments=list(plan.study.experiments),
-        folds=[str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
-    )

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import dagster as dg
 import polars as pl
 
-from wsi_assets.defs.viewer_link import viewer_link
 from wsi_assets.engine.artifacts import Artifact, Metadata
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import Status
@@ -25,20 +25,20 @@ _DIGITS = 3
 _RESULT_FIELDS = 3
 _FIRST_ROWS = 8
 _NOT_ASKED_FOR = (
-    "Nothing to make: the study does not ask for it, or its slide has no file. "
+    "Nothing to make: the study does not ask for it. "
     "A sweep's best or ensemble has its results under selection and best_model."
 )
 
 
-def shown_tasks(tasks: Sequence[Task]) -> Shown:
+def shown_tasks(tasks: Sequence[Task], *, with_viewer: bool) -> Shown:
     if not tasks:
         return {"note": _NOT_ASKED_FOR}
     artifact, main_file = tasks[0].artifact, tasks[0].stage.main_file
     if (stored := artifact.metadata()) is None:
         return {}
     pictures = _pictures(artifact, stored)
-    if slide_id := tasks[0].columns.get("slide_id"):
-        pictures["viewer"] = viewer_link(cohort=tasks[0].cohort, slide=str(slide_id))
+    if with_viewer and (slide_id := tasks[0].columns.get("slide_id")):
+        pictures["viewer"] = _viewer_link(cohort=tasks[0].cohort, slide=str(slide_id))
     shown = _led_by_result(shown_fields({**stored.summary, "warnings": stored.warnings}), pictures)
     if main_file.endswith(".parquet") and main_file in stored.files:
         rows = pl.read_parquet(artifact.folder / main_file, n_rows=_FIRST_ROWS, glob=False).iter_rows(named=True)
@@ -46,10 +46,10 @@ def shown_tasks(tasks: Sequence[Task]) -> Shown:
     return shown | {"seconds": round(stored.seconds, 3), "folder in the study": _folder(artifact)}
 
 
-def shown_score(score: Score, store: Path) -> Shown:
+def shown_score(score: Score, store: Path, *, with_viewer: bool) -> Shown:
     """It comes from the record, which outlasts the scan's file and its artefacts."""
-    link = {"viewer": viewer_link(inbox_id=unchained(score.inbox_id), slide=score.scan_id, experiment=score.experiment)}
-    shown = _led_by_result(shown_fields(asdict(score.prediction)), link)
+    link = _viewer_link(inbox_id=unchained(score.inbox_id), slide=score.scan_id, experiment=score.experiment)
+    shown = _led_by_result(shown_fields(asdict(score.prediction)), {"viewer": link} if with_viewer else {})
     if (heatmap := score.heatmap(store)) and (stored := heatmap.metadata()):
         shown = _led_by_result(shown, _pictures(heatmap, stored)) | {"heatmap in the study": _folder(heatmap)}
     first = asdict(score.first_scan) if score.first_scan else {}
@@ -71,6 +71,11 @@ def shown_fields(summary: Mapping[str, Any]) -> Shown:
     if shown.get("status") == Status.OK:
         shown["status"] = shown.pop("status")
     return {name: value for name, value in shown.items() if value is not None}
+
+
+def _viewer_link(**place: str) -> dg.MetadataValue[str]:
+    """A link is stored for good, where others may read it. So it holds no port or token: `ui` sends it on."""
+    return dg.MetadataValue.url(f"/viewer#{urlencode(place)}")
 
 
 def _led_by_result(fields: Shown, pictures: Shown) -> Shown:

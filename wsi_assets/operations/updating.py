@@ -1,0 +1,209 @@
+"""Bring a study up to date. The command line, the notebook and Dagster all call this, and only show what it yields."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from filelock import FileLock
+
+from wsi_assets.engine.cluster import Cluster
+from wsi_assets.engine.layout import in_use
+from wsi_assets.engine.queries import require_own_database
+from wsi_assets.engine.runner import Progress, Runner
+from wsi_assets.engine.stage import Output
+from wsi_assets.engine.streaming import fetch_ahead
+from wsi_assets.engine.task import Task
+from wsi_assets.engine.workers import Workers, ended
+from wsi_assets.errors import StudyError, WsiAssetsError, describe
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.operations.publishing import front_page, publish_planned, publish_scans, write_report
+from wsi_assets.operations.status import audit_redo, choose_tasks
+from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentInputsStage, read_inputs
+from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_webhook
+from wsi_assets.serving.inventory import Inventory, inventory_when_settled, take_inventory
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.score_log import Score
+from wsi_assets.serving.scorer import Scorer
+
+_LOOK_AGAIN_S = 3
+_WORK_PER_LOOK = 4
+"""Where thousands wait, a look takes long. It then scores for so many times as long before the next."""
+
+
+class Outcome(NamedTuple):
+    """What became of one partition of an asset."""
+
+    asset: str
+    partition: str
+    error: BaseException | None = None
+    score: Score | None = None
+
+
+def _no_progress(_asset: str, _done: float, _total: int) -> None:
+    return
+
+
+class Update:
+    """Some of a study's tasks and inboxes, and the workers that bring them up to date."""
+
+    def __init__(
+        self,
+        study: LiveStudy,
+        tasks: Sequence[Task] = (),
+        inboxes: Sequence[Inbox] = (),
+        *,
+        redo: Collection[Task] = (),
+        on_progress: Progress = _no_progress,
+        workers: Workers | None = None,
+    ) -> None:
+        self.study, self.tasks, self.inboxes = study, tasks, inboxes
+        self._workers, self._show = workers or Workers(), on_progress
+        compute = study.settings.compute
+        cluster = Cluster(compute.scheduler, self._workers, compute.device) if compute.scheduler else None
+        self.runner = Runner(self._workers, study.freshness, on_progress, redo=redo, cluster=cluster)
+        self.scores: list[Score] = []
+        self.notes: list[str] = []
+        self._faults_of_inboxes: list[str] = []
+
+    @classmethod
+    def of(cls, path: Path, names: Collection[str], redo: str | None, on_progress: Progress = _no_progress) -> Self:
+        """Plan what `run` would do. Everything is published, so everything must be right before any work."""
+        study = open_valid_study(path)
+        chosen, tasks, inboxes = choose_tasks(study, names, redo)
+        if redo:
+            audit_redo(study, redo, names)
+        return cls(study, tasks, inboxes, redo=chosen, on_progress=on_progress)
+
+    @property
+    def undone(self) -> list[Task]:
+        return [task for task in self.tasks if not self.runner.is_done(task)]
+
+    @property
+    def failures(self) -> list[str]:
+        of_tasks = [f"{task.asset} of {task.subject}. {describe(error)}" for task, error in self.runner.failed]
+        return [*of_tasks, *self._faults_of_inboxes]
+
+    def run(self) -> Iterator[Outcome]:
+        """Make the tasks, score the inboxes and write the report. What is done is published even after an error."""
+        front_page(self.study.plan)  # These may refuse, and should before the work.
+        require_own_database(self.study.settings.folder)
+        for choice in {task.device for task in self.undone}:
+            self._workers.survey(choice)  # So may a GPU that was asked for.
+        try:
+            with in_use(self.study.store), closing(self.runner):
+                yield from self.make()
+                self.study.deploy_first_models()
+                yield from self._score_inboxes()
+        finally:
+            publish_planned(self.study)
+        write_report(self.study.plan)
+
+    def make(self) -> Iterator[Outcome]:
+        """Make the tasks, and yield each partition as soon as it is settled. Unsound inputs stop all that follows."""
+        self.study.remember()
+        is_inputs = [isinstance(task.stage, ExperimentInputsStage) for task in self.tasks]
+        checked_after = len(is_inputs) - is_inputs[::-1].index(True) if any(is_inputs) else 0
+        refusals = []
+        for outcome in self._by_partition(self.tasks[:checked_after]):
+            is_checked = outcome.asset == ExperimentInputsStage.name and not outcome.error
+            if is_checked and (faults := input_faults(self.study.plan, outcome.partition)):
+                refusals.append(StudyError(f"[experiments.{outcome.partition}] {next(iter(faults.values()))}"))
+                yield outcome._replace(error=refusals[-1])
+            else:
+                yield outcome
+        if refusals:
+            raise refusals[0]
+        yield from self._by_partition(self.tasks[checked_after:])
+
+    def score(
+        self, inbox: Inbox, is_wanted: Callable[[Arrived], bool], look: Callable[[Inbox], Inventory] = take_inventory
+    ) -> Iterator[Outcome]:
+        """Try each wanted scan once, until nothing waits: new ones first, and each published as it is done."""
+        tried: set[tuple[str, str]] = set()
+        is_listening = True
+
+        def show(total: int, share: float) -> None:
+            self._show(f"scores in {inbox.name}", len(tried) + share, total)
+
+        with FileLock(inbox.lock):
+            while True:
+                started, found = time.monotonic(), look(inbox)
+                untried = (scan for scan in found.pending if (scan.partition, scan.file.fingerprint) not in tried)
+                if not (waiting := list(filter(is_wanted, untried))):
+                    return
+                self.study.remember(mending=False)  # The first scans' files too.
+                next_look = time.monotonic() + max(_LOOK_AGAIN_S, _WORK_PER_LOOK * (time.monotonic() - started))
+                on_progress = partial(show, len(tried) + len(waiting))
+                incomplete = {scan.partition for scan in found.incomplete}
+                for position, scan in enumerate(waiting):
+                    fetch_ahead([one.file for one in waiting[position : position + 2]])
+                    outcome = self._score_scan(scan, on_progress, is_scored=scan.partition in incomplete)
+                    tried.add((scan.partition, scan.file.fingerprint))
+                    yield outcome
+                    if time.monotonic() > next_look:
+                        break
+                publish_scans(self.study, inbox)
+                is_listening = is_listening and tell_webhook(inbox)  # A dead one must not slow every scan.
+
+    def _by_partition(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
+        left = Counter((task.asset, task.partition) for task in tasks)
+        for task, error in self.runner.make(tasks):
+            place = task.asset, task.partition
+            left[place] -= 1
+            if left[place] == 0 or (error and left[place] > 0):
+                left[place] = 0
+                yield Outcome(*place, error)
+
+    def _score_inboxes(self) -> Iterator[Outcome]:
+        damaged = self._mend_models()
+        for inbox in (inbox for inbox in self.inboxes if inbox.settings.experiment not in damaged):
+            found = inventory_when_settled(inbox) if inbox.model else Inventory()
+            if found.fault:
+                self._faults_of_inboxes.append(f"{inbox.name}: {found.fault}")
+            if found.pending:
+                yield from self.score(inbox, lambda _: True)  # Someone who asks for a run wants any retry now.
+            else:
+                tell_webhook(inbox)
+
+    def _mend_models(self) -> list[str]:
+        """Return the experiments whose live model is damaged beyond mending."""
+        damaged = []
+        for versions in map(self.study.versions, self.study.settings.experiments):
+            if (live := versions.history.live) and (fault := versions.mend().get(live)):
+                self._faults_of_inboxes.append(fault)
+                damaged.append(versions.name)
+        return damaged
+
+    def _score_scan(self, scan: Arrived, on_progress: Callable[[float], None], *, is_scored: bool) -> Outcome:
+        scorer, score, failure = Scorer(self._workers), scan.score, None
+        try:
+            if is_scored:
+                complete_score(scan, scorer)
+                self.notes.append(f"{scan.inbox.name}: made the heatmap or comparison that {scan.scan_id} lacked.")
+            else:
+                score = score_scan(scan, scorer, on_progress)
+                self.scores.append(score)
+        except WsiAssetsError as error:
+            failure = error
+            self.runner.failed.append((scan.task, error))
+            ended(scan.task, error)
+        recorded = scan.inbox.log.of(scan.inbox.id)[score.key] if score else None  # With what it has just gained.
+        return Outcome(scan.task.asset, scan.partition, failure, recorded)
+
+
+def input_faults(plan: Plan, experiment: str) -> dict[str, str]:
+    """Return, by check, why nothing may train on the experiment's inputs. They must be stored."""
+    inputs = plan.experiment(experiment).output(ExperimentInputsStage.of)
+    return _faults_of(Output(inputs.stage, inputs.artifact), inputs.metadata().output)
+
+
+@lru_cache(maxsize=1024)  # A sensor asks at every tick.
+def _faults_of(inputs: Output[ExperimentInputsStage], _content: str) -> dict[str, str]:
+    rows = read_inputs(inputs)
+    return {check.__name__: fault for check in CHECKS if (fault := check(rows))}
