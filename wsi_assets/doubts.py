@@ -175,7 +175,7 @@ class Doubt(StrEnum):
     ARITHMETIC = _mark("Features that are used together were computed at different precisions.")
     MAX_PATCHES = _mark("Bags that are used together were sampled to different sizes.", "max_patches")
     NO_COORDINATES = _mark("A model that trained with coordinates was given a bag without them.")
-    UNKNOWN_ENCODER = _mark("A bag, or the model, does not say which encoder made its features.")
+    UNKNOWN_ENCODER = _mark("Of a bag and its model, only one says which encoder made its features.")
     CHOSEN_BY_LOSS = _inform("A sweep's best was chosen by its validation loss, for want of events.")
     FEW_FOR_OPERATING_POINT = _inform("A threshold was chosen on few patients. The test set measures what it does.")
     NO_HEATMAP = _inform("A heatmap could not be drawn.")

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wsi_assets.bags.provenance import encoder_called
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import PatchBag, open_hdf5
 
@@ -149,6 +151,7 @@ def _read_hdf5(path: Path) -> torch.Tensor:
     try:
         with open_hdf5(path) as file:
             stored = features_dataset(file)[...]
+        with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
             # PyTorch widens float16 several times as quickly as NumPy.
             return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))
     except (OSError, KeyError, RuntimeError) as error:
@@ -160,11 +163,15 @@ def _read_hdf5(path: Path) -> torch.Tensor:
 def read_provenance(path: Path, width: int) -> dict[str, Any]:
     """Return what tells one feature space from another. Of CLAM's bags only the width is known."""
     if path.suffix.lower() == ".pt":
-        return {"width": width}
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        encoder = _first_name(content, _NAMING_AN_ENCODER) if isinstance(content, dict) else None
+        return ({"encoder": encoder} if encoder else {}) | {"width": width}
     with open_hdf5(path) as file:
         with suppress(KeyError, TypeError, ValueError):  # Another tool's attribute of that name is free text.
             return {**json.loads(file.attrs["provenance"]), "width": width}
         stated = _attributes(file)
+        by_holder = [_scalars(holder) for holder in (features_dataset(file), file, file.get("coords")) if holder]
+    names = [name for own in by_holder if (name := _first_name(own, (*_NAMING_AN_ENCODER, "extractor")))]
     if stated.get("feat_type", "tile") != "tile":
         found = {"tool": "STAMP", "encoder": stated.get("encoder"), "level": stated["feat_type"]}
     elif "extractor" in stated:
@@ -175,8 +182,15 @@ def read_provenance(path: Path, width: int) -> dict[str, Any]:
         found = {"tool": "TRIDENT", "encoder": stated.get("encoder"), "patch_px": stated.get("patch_size")}
         found["magnification"] = stated["target_magnification"]
     else:
-        found = {"encoder": next((stated[name] for name in _NAMING_AN_ENCODER if name in stated), None)}
+        found = {"encoder": _first_name(stated, _NAMING_AN_ENCODER) or next(iter(names), None)}
+    known = sorted({encoder for name in names if (encoder := encoder_called(name))})
+    if len(known) > 1 and "level" not in found:  # A slide encoder's file may name its patches' encoder too.
+        found["encoder"] = " and ".join(known)  # It contradicts itself, and so is like no other bag.
     return {name: value for name, value in found.items() if value is not None} | {"width": width}
+
+
+def _first_name(stated: Mapping[str, object], keys: Sequence[str]) -> str | None:
+    return next((name for name in map(stated.get, keys) if isinstance(name, str)), None)
 
 
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
@@ -227,8 +241,11 @@ def read_places_um(path: Path) -> tuple[np.ndarray, float] | None:
 def _attributes(file: h5py.File) -> dict[str, Any]:
     """STAMP puts them on the file, and TRIDENT on the datasets."""
     holders = (file, *(file[name] for name in ("coords", "features") if name in file))
-    scalars = {name: value for holder in holders for name, value in holder.attrs.items() if np.ndim(value) == 0}
-    plain = {name: np.asarray(value).item() for name, value in scalars.items()}
+    return {name: value for holder in holders for name, value in _scalars(holder).items()}
+
+
+def _scalars(holder: h5py.HLObject) -> dict[str, Any]:
+    plain = {name: np.asarray(value).item() for name, value in holder.attrs.items() if np.ndim(value) == 0}
     texts = {name: value.decode(errors="replace") for name, value in plain.items() if isinstance(value, bytes)}
     return {name: value for name, value in (plain | texts).items() if value != "None"}
 

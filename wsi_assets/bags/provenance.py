@@ -1,10 +1,11 @@
 """Which encoder made a bag, as its file or its folder says, and whether two bags were made alike."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from pathlib import PurePath
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 _ALSO_CALLED = {
     "uni": "uni1 univ1",
@@ -32,7 +33,8 @@ _BY_LETTERS = {
 }
 _OF_CLAM = ("h5_files", "pt_files")
 _OF_TRIDENT_OR_STAMP = re.compile(r"features_.+|.+-[0-9a-f]{8}")
-_IN_TRIDENTS_JOB = re.compile(r".*/[\d.]+x_\d+px_\d+px_overlap/(?:slide_)?features_([^/]+)")
+_TRIDENTS_JOB = re.compile(r"(\d+(?:\.\d+)?)x_(\d+)px_\d+px_overlap")
+_TRIDENTS_FEATURES = re.compile(r"(?:slide_)?features_(.+)")
 Provenance = Mapping[str, Any]
 INT8 = "int8v2"
 """The dtype of today's 8-bit encoders. The first release's, `int8`, rounded otherwise."""
@@ -56,13 +58,34 @@ def encoder_called(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+class Filing(NamedTuple):
+    """What the folders that a bag lies in say of it. Many bags say nothing themselves."""
+
+    encoder: str | None = None
+    geometry: str | None = None
+    """As in `256 px at 20x`."""
+    is_another_folder: bool = False
+    """Whether the study lists it under `features`, beside the folder that a model trained on."""
+
+
 @lru_cache(maxsize=1024)
-def encoder_of_folder(folder: PurePath) -> str | None:
-    """Go by the bags' own folder. One further up counts only if it is named as TRIDENT and STAMP name theirs."""
-    own, *above = [name for name in reversed(folder.parts) if name not in _OF_CLAM] or [""]
-    known = filter(None, map(encoder_called, [own, *filter(_OF_TRIDENT_OR_STAMP.fullmatch, above)]))
-    in_job = _IN_TRIDENTS_JOB.fullmatch(folder.as_posix())
-    return next(known, in_job[1] if in_job else None)
+def filing_of(folder: PurePath, study: Path, unrelated: tuple[str, ...] = ()) -> Filing:
+    """Go by the nearest folder that names an encoder, and by TRIDENT's job folder.
+
+    A university may be called `uni` too. So further up, a folder does not count if it holds the study or the user's
+    home, or if its name is among `unrelated`, unless it is named as TRIDENT and STAMP name theirs.
+    """
+    places = [place for place in (folder, *folder.parents) if place.name not in _OF_CLAM]
+    encoders, home = [], Path(os.path.expanduser("~"))  # noqa: PTH111 - `Path.home` raises for a user who has none.
+    for place in places:
+        encoder = encoder_called(place.name)
+        in_job = _TRIDENTS_JOB.fullmatch(place.parent.name) and _TRIDENTS_FEATURES.fullmatch(place.name)
+        is_unrelated = encoder in unrelated or study.is_relative_to(place) or home.is_relative_to(place)
+        if place == places[0] or _OF_TRIDENT_OR_STAMP.fullmatch(place.name) or in_job or not is_unrelated:
+            encoders.append(encoder or (in_job[1] if in_job else None))
+    jobs = filter(None, (_TRIDENTS_JOB.fullmatch(place.name) for place in places))
+    geometries = (f"{job[2]} px at {float(job[1]):g}x" for job in jobs)
+    return Filing(next(filter(None, encoders), None), next(geometries, None))
 
 
 def conflict(one: Provenance, other: Provenance) -> str | None:

@@ -67,8 +67,12 @@ class ModelFolder:
     """The rules by which most of its training files' tissue was found, for each kind of file: `slide` or `photo`."""
     encoder_name: str | None = None
     """Which encoder made the bags that it takes from elsewhere, if anything said so."""
+    geometry: str | None = None
+    """The patches of those bags, where only their folder said so."""
     feature_folder: str | None = None
     """What its cohort called the folder of those bags. Like any name of the study's, it is no part of its identity."""
+    unrelated_folders: list[str] = field(default_factory=list)
+    """Other encoders that folders above those bags were named like. Such a folder says nothing of a new bag."""
     marks: list[str] = field(default_factory=list)
     """The kinds of doubt that mark its training and its test."""
     held_out: str | None = None
@@ -96,7 +100,7 @@ class ModelFolder:
             self.plugin,
             self.best_of,
             *(one.trained_on for one in self.members),
-            *(self.masks, self.encoder_name, self.marks, self.held_out, self.export_of),
+            *(self.masks, self.encoder_name, self.marks, self.held_out, self.export_of, self.geometry),
         ]
         return digest(
             members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported, *filter(None, later)

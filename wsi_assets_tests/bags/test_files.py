@@ -36,6 +36,12 @@ def test_a_bad_bag_gets_its_reason(tmp_path, content, reason):
         read_checked_bag(tmp_path / "a.pt")
 
 
+@pytest.mark.filterwarnings("error")
+def test_values_beyond_float32_are_refused_without_a_warning(tmp_path):
+    with pytest.raises(UnusableSlideError, match="infinite"):
+        read_checked_bag(save_hdf5(tmp_path / "a.h5", {"features": np.full((3, 8), 1e300)}))
+
+
 def test_a_pickle_that_carries_code_is_not_run(tmp_path):
     class MakesFolder:
         def __reduce__(self):

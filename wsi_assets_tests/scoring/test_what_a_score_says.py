@@ -1,6 +1,7 @@
 """A model reads a scan as it read its own slides, and a score says all that is wrong with it."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import wsi_assets
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_bag_cohort, write_slide
@@ -112,11 +114,20 @@ def test_a_bag_is_refused_where_its_file_or_folder_names_another_encoder(tmp_pat
         saved(tmp_path / "conch-0a1b2c3d/batch 2/a.pt", bag): "unsupported",
         saved(tmp_path / "20x_256px_0px_overlap/features_homemade/a.pt", bag): "unsupported",
         saved(study / "others/a.pt", bag): "unsupported",
+        saved(tmp_path / "conch/batch1/a.pt", bag): "unsupported",
+        saved(tmp_path / "virchow2/20x/pt_files/a.pt", bag): "unsupported",
+        saved(tmp_path / "conch/uni/batch1/a.pt", bag): "ok",
+        saved(tmp_path / "named.pt", {"features": bag, "encoder": "virchow2"}): "unsupported",
+        saved(tmp_path / "conch/named.pt", {"features": bag, "encoder": "UNI"}): "ok",
     }
     for encoder, status in [("uni_v1", "ok"), ("phikon", "unsupported")]:
         with h5py.File(path := tmp_path / f"{encoder}.h5", "w") as file:
             file.create_dataset("features", data=bag).attrs["encoder"] = encoder
         expected[path] = status
+    for name in ("features", "embeddings"):
+        with h5py.File(path := tmp_path / f"two_names_{name}.h5", "w") as file:
+            file.attrs["encoder"], file.create_dataset(name, data=bag).attrs["encoder"] = "virchow2", "uni"
+        expected[path] = "unsupported"
     scores = wsi_assets.Study(study.folder).score(*expected, experiment="exp")
     assert scores["status"].to_list() == list(expected.values())
 
@@ -125,6 +136,62 @@ def test_a_bag_is_refused_where_its_file_or_folder_names_another_encoder(tmp_pat
     assert "by conch (far) and uni (main)" in study("run", code=2).err
     study.replace('features = "far"', 'features = { uni = "far" }')
     study("run", "--dry-run")
+
+
+def outcomes(model, *paths):
+    """Score one bag under each path."""
+    scores = wsi_assets.score(*(saved(path, draw_bag(0, 500)) for path in paths), model=model)
+    return [
+        status if status != "ok" else "marked" if "encoder" in (warning or "") else "ok"
+        for status, warning in scores["status", "warning"].rows()
+    ]
+
+
+def test_a_model_knows_the_encoder_and_geometry_of_its_folders_and_which_name_is_chance(tmp_path):
+    share, bags = tmp_path / "uni", "../uni/20x_256px_0px_overlap/features_conch_v1/lung"
+    study = make_bag_study(tmp_path / "study", bags=bags)
+    study.replace('"bags"', f'"{bags}"')
+    study("run")
+    study("export", "--experiment", "exp", model := tmp_path / "model")
+    expected = {
+        share / "20.0x_256px_64px_overlap/features_conch_v1/a.pt": "ok",
+        share / "5x_512px_0px_overlap/features_conch_v1/a.pt": "unsupported",
+        share / "new/a.pt": "marked",
+        share / "a.pt": "unsupported",
+        tmp_path / "new/a.pt": "marked",
+    }
+    assert outcomes(model, *expected) == list(expected.values())
+
+
+def test_a_model_of_an_unknown_encoder_marks_only_a_bag_that_names_one(finished_bag_study, tmp_path):
+    finished_bag_study("export", "--experiment", "exp", model := tmp_path / "model")
+    assert outcomes(model, tmp_path / "features_conch_v15/a.pt", tmp_path / "new/a.pt") == ["marked", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "external", "refusal"),
+    [
+        (["uni/train"], "conch/test", r"by conch \(far\) and uni \(main\)"),
+        (["all/uni/lung", "all/conch/lung"], "new", r"by conch \(main\) and uni \(main\)"),
+        (["20x_256px_0px_overlap/bags"], "5x_256px_0px_overlap/bags", "256 px at 20x .* and 256 px at 5x"),
+        (["uni/conch/train"], "uni/test", None),
+        (["phikon/train"], "test", None),
+    ],
+)
+def test_an_experiments_bags_must_be_filed_alike(tmp_path, folders, external, refusal):
+    study = tmp_path / "virchow" / "study"
+    rows = [f"p{number},s{number},{'AB'[number % 2]}" for number in range(21)]
+    for number in range(21):
+        saved(study / (folders[number % len(folders)] if number else external) / f"s{number}.pt", draw_bag(0, number))
+    for name, own in {"main": rows[1:], "far": rows[:1]}.items():
+        (study / f"{name}.csv").write_text("\n".join(["case_id,slide_id,label", *own]))
+    (study / "study.toml").write_text(
+        f'cohorts.main = {{ labels = "main.csv", features = "{folders[0].partition("/")[0]}" }}\n'
+        f'cohorts.far = {{ labels = "far.csv", features = "{external}" }}\n'
+        'experiments.exp = { cohort = "main", external = ["far"] }'
+    )
+    with pytest.raises(wsi_assets.StudyError, match=refusal) if refusal else nullcontext():
+        Plan.of(study).experiment("exp")
 
 
 @pytest.mark.parametrize(

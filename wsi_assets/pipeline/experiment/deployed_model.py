@@ -60,7 +60,9 @@ class DeployedModelStage(Stage[ModelSummary]):
     of_slides: Annotated[tuple[tuple[Artifact, ...], ...], Unkeyed("The key of `inputs` holds theirs.")]
     """Each slide's mask and features, for their warnings."""
     feature_folder: Annotated[str | None, Unkeyed("Names are labels.")] = None
+    unrelated_folders: Annotated[tuple[str, ...], Unkeyed("Names are labels.")] = ()
     encoder_name: Annotated[str | None, Called("encoder")] = None
+    geometry: Annotated[str | None, Called("encoder")] = None
     covariates: tuple[str, ...] = ()
     feature_check: Annotated[Output[FeatureCheckStage] | None, Called("made_by")] = None
     operating_point: OperatingPoint | None = None
@@ -93,7 +95,9 @@ class DeployedModelStage(Stage[ModelSummary]):
             masks=usual_rules((slide.file.path, slide.segmentation) for slide in slides if experiment.space),
             of_slides=tuple((masks[slide_id], features) for features, slide_id in encoded.items()),
             feature_folder=experiment.bag_source.folder,
+            unrelated_folders=experiment.bag_source.unrelated,
             encoder_name=experiment.bag_source.encoder,
+            geometry=experiment.bag_source.geometry,
             covariates=experiment.covariates,
             operating_point=experiment.settings.operating_point,
         )
@@ -148,7 +152,9 @@ class DeployedModelStage(Stage[ModelSummary]):
             ),
             masks={kind: asdict(rules) for kind, rules in self.masks.items()},
             encoder_name=self.encoder_name,
+            geometry=None if "magnification" in (trained_on or provenance) else self.geometry,
             feature_folder=self.feature_folder,
+            unrelated_folders=list(self.unrelated_folders),
             marks=list(marks_among([*self.marks, *self.passed_on()])),
             held_out=self.held_out,
         ).save()

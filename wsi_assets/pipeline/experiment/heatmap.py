@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
+from wsi_assets.bags.provenance import Filing
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
@@ -183,7 +184,7 @@ class BagMapStage(Stage[HeatmapSummary]):
     checkpoints: dict[int, Checkpoint]
     model: ModelFolder | None
     """Says which bags it takes. A cohort's own have been checked."""
-    filed_as: str | None = None
+    filed_as: Filing | None = None
     settings: HeatmapSettings
     subject: HeatmapSubject
     plugin: Plugin | None = None

@@ -89,6 +89,9 @@ class BagSource(NamedTuple):
     folder: str | None = None
     """Its name among a cohort's `features`."""
     encoder: str | None = None
+    geometry: str | None = None
+    unrelated: tuple[str, ...] = ()
+    """Other encoders that folders above the bags are named like, and so only by chance."""
 
 
 class SelectedSlide(NamedTuple):

@@ -92,6 +92,9 @@ def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFol
     ours = experiment.bag_source.encoder
     if named and ours not in {None, named}:
         raise StudyError(f"init_from needs the same features, and '{name}' takes those by {named}, not {ours}.")
+    cut_as = start.geometry if isinstance(start, ModelFolder) else start.bag_source.geometry
+    if cut_as and experiment.bag_source.geometry not in {None, cut_as}:
+        raise StudyError(f"init_from needs the same features, and '{name}' takes those of patches of {cut_as}.")
     started = replace(experiment, start=start, recipe=_shaped_like(experiment, theirs), seen_by_start=seen)
     tested = started.patients_seen_by_start("test", "external")
     if tested and not experiment.settings.allow_seen_patients:
@@ -184,7 +187,7 @@ def experiment_scope(
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
         held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
-        bag_source=bag_source(design.read_as, design.folder),
+        bag_source=bag_source(design.read_as, design.folder, design.study.folder),
         subgroups=_subgroups(design),
         facts=_facts(design, encoders[0] if encoders else None),
     )

@@ -1,9 +1,9 @@
 """Which of a cohort's folders of features an experiment reads, and which encoder made them."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from wsi_assets.bags.provenance import encoder_called, encoder_of_folder
+from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.pipeline.experiment.scope import BagSource
 from wsi_assets.pipeline.plan.cohorts import UNNAMED, CohortPlan
@@ -63,26 +63,40 @@ def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, 
         )
 
 
-def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
-    """Refuse bags whose folders name different encoders. `read` is as a design's `read_as`."""
-    own, *external = (dict(_encoders_named_in(cohort)) for cohort in read.values())
-    named = own | {name: where for other in external for name, where in other.items()}
-    if len(named) > 1:
-        found = " and ".join(f"{name} ({where})" for name, where in sorted(named.items()))
+def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None, study: Path) -> BagSource:
+    """Refuse bags whose folders name different encoders or geometries. `read` is as a design's `read_as`."""
+    own, *external = read.values()
+    filed = list(_filings(own, study))
+    encoder = next((filing.encoder for _, _, filing in filed if filing.encoder), None)
+    geometry = next((filing.geometry for _, _, filing in filed if filing.geometry), None)
+    on_the_way = {encoder_called(name) for _, place, _ in filed for name in place.parts}
+    unrelated = tuple(sorted(filter(None, on_the_way - {encoder})))
+    filed += (one for cohort in external for one in _filings(cohort, study, unrelated))
+    if several := _several({filing.encoder: cohort for cohort, _, filing in filed}):
         raise StudyError(
-            f"Going by their folders, its bags are by {found}. Make all with one encoder. If they are, say which in "
+            f"Going by their folders, its bags are by {several}. Make all with one encoder. If they are, say which in "
             'each cohort, as in features = { uni = "FOLDER" }.'
         )
-    return BagSource(folder or None, next(iter(own), None))
+    if several := _several({filing.geometry: cohort for cohort, _, filing in filed}):
+        raise StudyError(f"Going by their folders, its bags are of patches of {several}. Make all with one geometry.")
+    return BagSource(folder or None, encoder, geometry, unrelated)
 
 
-def _encoders_named_in(cohort: CohortPlan) -> Iterator[tuple[str, str]]:
-    """Yield each encoder with the cohort that has its bags. The study's name for a folder outranks its path."""
+def _filings(
+    cohort: CohortPlan, study: Path, unrelated: tuple[str, ...] = ()
+) -> Iterator[tuple[str, PurePath, Filing]]:
+    """Yield each folder that holds bags, after its cohort's name. The study's name for it outranks its path."""
     for leaf in (leaf for leaf in cohort.leaves if not leaf.settings.slides):
         name = next(iter(leaf.settings.features))
         stated = encoder_called(name) or encoder_called(leaf.settings.made_by.get(name, ""))
-        folders = {PurePath(one.file.address).parent for one in leaf.found.values() if not stated}
-        yield from ((encoder, leaf.name) for encoder in (stated, *map(encoder_of_folder, folders)) if encoder)
+        for place in map(PurePath, {one.file.address.rpartition("/")[0] for one in leaf.found.values()}):
+            filing = filing_of(place, study, unrelated)
+            yield leaf.name, place, filing._replace(encoder=stated or filing.encoder)
+
+
+def _several(cohort_of: Mapping[str | None, str]) -> str | None:
+    named = sorted(f"{name} ({cohort})" for name, cohort in cohort_of.items() if name)
+    return " and ".join(named) if len(named) > 1 else None
 
 
 def _is_another(name: str | None, cohort: CohortPlan) -> bool:

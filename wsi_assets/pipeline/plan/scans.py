@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePath
 
-from wsi_assets.bags.provenance import encoder_called, encoder_of_folder
+from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError
@@ -66,14 +66,18 @@ def scan_scope(
     )
 
 
-def _filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> str | None:
-    """Return the encoder that a bag's folder is of, if that is another than the model's."""
+def _filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> Filing | None:
+    """Return what a bag's folders say of it, or None if that is just what the model knows of its own bags."""
     path, found = bag.path.resolve(), []
     for cohort in study.cohorts.values() if study else ():
         folders = ((name, own.resolve()) for name, own in cohort.features.items() if name and isinstance(own, Path))
         found += [(len(own.parts), name, cohort) for name, own in folders if path.is_relative_to(own)]
     _, name, holder = max(found, key=lambda one: (one[0], one[1] == model.feature_folder), default=(0, "", None))
     if holder and model.feature_folder in holder.features:
-        return None if name == model.feature_folder else name
-    encoder = encoder_called(name) or encoder_of_folder(PurePath(bag.address).parent) or encoder_of_folder(path.parent)
-    return encoder if model.encoder_name not in {None, encoder} else None
+        return None if name == model.feature_folder else Filing(name, is_another_folder=True)
+    addresses = [PurePath(bag.address)] if bag.remote else [bag.path.absolute(), path]  # A link has two.
+    beside = study.folder if study else model.folder.resolve()
+    filings = [filing_of(one.parent, beside, tuple(model.unrelated_folders)) for one in addresses]
+    encoder = encoder_called(name) or next((one.encoder for one in filings if one.encoder), None)
+    geometry = next((one.geometry for one in filings if one.geometry), None) if model.geometry else None
+    return None if encoder == model.encoder_name and geometry in {None, model.geometry} else Filing(encoder, geometry)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 import numpy as np
 
+from wsi_assets.bags.provenance import Filing
 from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.engine.artifacts import METADATA, Draft
 from wsi_assets.engine.keys import Called, MadeBy
@@ -123,7 +124,7 @@ class ScanScoreStage(Stage[Prediction]):
     model: Annotated[ModelFolder, MadeBy(DeployedModelStage)]
     plugin: Plugin | None = None
     covariates: tuple[tuple[str, str], ...] = ()
-    filed_as: Annotated[str | None, Called("its folder")] = None
+    filed_as: Annotated[Filing | None, Called("its folder")] = None
 
     @classmethod
     def of(cls, scan: ScanScope) -> Self:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from wsi_assets.bags.provenance import Filing
 from wsi_assets.digests import digest
 from wsi_assets.encoders.weights import spec_of, tiling_of
 from wsi_assets.engine.sources import SourceFile
@@ -39,8 +40,8 @@ class ScanScope(Scope):
     slide: SlideScope | None
     """None for a bag made elsewhere."""
     model: ModelFolder
-    filed_as: str | None = None
-    """Another encoder than the model's, if the bag lies in a folder of that one's features."""
+    filed_as: Filing | None = None
+    """What a bag's folders say of it, unless that is just what the model knows of its own bags."""
     samples_patches: bool = False
     covariates: Mapping[str, str] = field(default_factory=dict)
     score: StatedScore | None = None

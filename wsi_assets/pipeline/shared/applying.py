@@ -13,7 +13,7 @@ import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.bags.files import mean_feature, odd_scale, read_provenance, scale_of
-from wsi_assets.bags.provenance import conflict, differing_dtypes, encoder_called
+from wsi_assets.bags.provenance import Filing, conflict, differing_dtypes, encoder_called
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.running import loaded_encoder, unload_encoder
@@ -40,29 +40,29 @@ if TYPE_CHECKING:
 
 _ABSURD_NOVELTY = 1000
 """Serves a model that does not know its bags' scale. Kidney slides stay under 2 for a model of lung."""
+_UNNAMED = "The bag does not say which encoder made it."
 Description = dict[str, Any]
 """What `heatmap.json` holds."""
 
 
 def require_suited(
-    bag: Path, width: int, member: FoldModel, model: ModelFolder, filed_as: str | None
+    bag: Path, width: int, member: FoldModel, model: ModelFolder, filed_as: Filing | None
 ) -> dict[str, str]:
     """Refuse other weights or geometry. Return any lesser doubt, by its kind.
 
-    `filed_as` is another encoder than the model's, if the bag's folder names one. What the file says outranks it.
+    `filed_as` is what the bag's folders say, if that is not just what the model knows. The file itself outranks it.
     """
     provenance = read_provenance(bag, width)
-    if filed_as and "encoder" not in provenance:
-        raise _of_another_encoder(f"Its folder is one of features by {filed_as}", model)
+    doubts = _of_folders(filed_as, provenance, model) if filed_as else {}
     if not conflict(provenance, member.provenance):
-        doubts = _of_sampling(provenance.get("max_patches"), member.provenance.get("max_patches"), model)
+        doubts |= _of_sampling(provenance.get("max_patches"), member.provenance.get("max_patches"), model)
         if differing := differing_dtypes(provenance, member.provenance):
             doubts[Doubt.ARITHMETIC] = "Its features' arithmetic is {}, and the model's was {}.".format(*differing)
         return doubts
     if provenance in model.takes(member):
-        return {Doubt.UNKNOWN_ENCODER: "The bag does not say which encoder made it."} if model.imported else {}
+        return {Doubt.UNKNOWN_ENCODER: _UNNAMED} if model.imported else doubts
     if provenance.keys() == {"encoder", "width"} and {"width": width} in model.takes(member):
-        return _of_bare_name(str(provenance["encoder"]), model)
+        return _of_bare_name(str(provenance["encoder"]), "Its features are", model)
     reason = (
         f"Its features are {describe_features(provenance)}. "
         f"The model takes only those that are {describe_features(member.provenance)}."
@@ -77,12 +77,25 @@ def require_usual_scale(features: torch.Tensor, trust: Trust) -> None:
         raise UnusableSlideError(Status.UNREADABLE, "Its features are on another scale than the training slides'.")
 
 
-def _of_bare_name(stated: str, model: ModelFolder) -> dict[str, str]:
-    """The bag names its encoder and nothing more, and the model's own bags named none."""
+def _of_folders(filed_as: Filing, provenance: dict[str, Any], model: ModelFolder) -> dict[str, str]:
+    if filed_as.geometry not in {None, model.geometry} and "patch_px" not in provenance:
+        reason = f"Its folder is one of patches of {filed_as.geometry}, and the model takes only {model.geometry}."
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    if "encoder" in provenance:
+        return {}
+    if filed_as.is_another_folder:
+        raise _of_another_encoder(f"Its folder is one of features by {filed_as.encoder}", model)
+    if filed_as.encoder:
+        return _of_bare_name(filed_as.encoder, "Its folder is one of features", model)
+    return {Doubt.UNKNOWN_ENCODER: _UNNAMED} if model.encoder_name else {}
+
+
+def _of_bare_name(stated: str, subject: str, model: ModelFolder) -> dict[str, str]:
+    """The bag or its folder names an encoder, and the files of the model's own bags named none."""
     if model.encoder_name is None:
-        return {Doubt.UNKNOWN_ENCODER: f"Its features are by {stated}, and the model does not know its own encoder."}
+        return {Doubt.UNKNOWN_ENCODER: f"{subject} by {stated}, and the model does not know its own encoder."}
     if (encoder_called(stated) or stated) != model.encoder_name:
-        raise _of_another_encoder(f"Its features are by {stated}", model)
+        raise _of_another_encoder(f"{subject} by {stated}", model)
     return {}
 
 
