@@ -43,7 +43,8 @@ def cgroup_memory_limits(root: Path) -> Iterator[int]:
         _, controller, group = line.split(":", 2)
         for folder in (Path(group), *Path(group).parents) if controller in _LIMIT_FILES else ():
             file = root / "sys/fs/cgroup" / controller / folder.relative_to("/") / _LIMIT_FILES[controller]
-            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+            limit = file.read_text().strip() if file.exists() else ""
+            if limit.isdecimal():
                 yield int(limit)
 
 

@@ -96,7 +96,6 @@ class PatchReader:
                 return self._cached(slide, other)
             except UnusableSlideError:
                 self.damaged.add((slide, other))
-                self._own.opened.cache_clear()  # After one error, an OpenSlide handle fails for good.
         raise DamagedSlideError(slide)
 
     def _decode(self, slide: int, patch: int) -> Pixels:

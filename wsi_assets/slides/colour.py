@@ -196,17 +196,10 @@ StainFit = Macenko | Reinhard
 _METHODS: dict[str, type[StainFit]] = {"macenko": Macenko, "reinhard": Reinhard}
 
 
-class _Normalised(SlideView):
-    def __init__(self, slide: Slide, fit: StainFit) -> None:
-        super().__init__(slide)
-        self._fit = fit
-
-    def recolour(self, patch: Pixels) -> Pixels:
-        return self._fit(patch)
-
-
 def normalised(slide: Slide, fit: StainFit | None) -> Slide:
-    return _Normalised(slide, fit) if fit else slide
+    view = SlideView(slide)
+    view.recolour = fit
+    return view
 
 
 def fit_stain(method: str, slide: Slide, bag: PatchBag, *, patch_px: int, threads: int = 1) -> StainFit | None:

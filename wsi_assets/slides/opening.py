@@ -41,7 +41,7 @@ def open_slide(path: Path, *, precut: bool = False, colour_profile: bool = False
             scenes = [Photographs(parts_of(path), colour_profile=colour_profile)]
         slide = SideBySide(scenes) if len(scenes) > 1 else scenes[0]
         slide.doubts.update(doubts)
-        return _WithFiles(slide, open_files.pop_all())
+        return SlideView(slide, close=open_files.pop_all().close)
 
 
 def _scenes_of(path: Path, open_files: ExitStack) -> Scenes:
@@ -75,12 +75,3 @@ def _readable_parts(path: Path) -> list[Path]:
         raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
     require_readable_format(parts[0])
     return parts
-
-
-class _WithFiles(SlideView):
-    def __init__(self, slide: Slide, open_files: ExitStack) -> None:
-        super().__init__(slide)
-        self._open_files = open_files
-
-    def close(self) -> None:
-        self._open_files.close()

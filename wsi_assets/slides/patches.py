@@ -1,4 +1,4 @@
-"""A slide's patches: laid over its tissue, stored as coordinates, sampled evenly, and read only when needed."""
+"""A slide's patches: laid over its tissue, stored as coordinates, sampled evenly, read, and judged for blur."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,7 +63,7 @@ class PatchBag:
         if read_px != size_px:
             interpolation = cv2.INTER_AREA if read_px > size_px else cv2.INTER_CUBIC
             pixels = np.asarray(cv2.resize(pixels, (size_px, size_px), interpolation=interpolation), np.uint8)
-        return slide.recolour(pixels)
+        return slide.recolour(pixels) if slide.recolour else pixels
 
     def write_into(self, file: h5py.File) -> None:
         """Add `coords`, with the attributes by which CLAM finds the same pixels."""
@@ -167,12 +167,12 @@ def blurred_share(slide: Slide, mask: TissueMask) -> float | None:
     centres = (np.stack([columns, rows], axis=1) + 0.5) * mask.scale
     corners = np.clip(centres - side_px / 2, 0, np.maximum(np.subtract(mask.bounds[2:], side_px), 0)) + mask.bounds[:2]
     spots = PatchBag(corners.astype(np.int64), side_px, mask.source_mpp)
-    scores = [sharpness(spots.read(slide, index, size_px=_SPOT_PX)) for index in range(count)]
+    scores = [_sharpness(spots.read(slide, index, size_px=_SPOT_PX)) for index in range(count)]
     judged = [score < _BLURRED_BELOW for score in scores if score is not None]
     return float(np.mean(judged)) if judged else None
 
 
-def sharpness(pixels: Pixels) -> float | None:
+def _sharpness(pixels: Pixels) -> float | None:
     """Return the share of edge strength that a slight blur takes away. What is blurred already loses little."""
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float32)
     if grey.std() < _LEAST_CONTRAST:

@@ -4,7 +4,7 @@ import math
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import NamedTuple, Self
@@ -68,6 +68,8 @@ class Slide(ABC):
         self.downsamples, self.scale, self.stated_mpp = tuple(downsamples), scale, scale.mpp
         self.doubts: dict[str, str] = {}
         """What opening skipped, corrected or doubts: a message for each kind."""
+        self.recolour: Callable[[Pixels], Pixels] | None = None
+        """The last step in reading a patch. It comes after resampling, so that its cost is the same for any scanner."""
 
     @abstractmethod
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -75,10 +77,6 @@ class Slide(ABC):
 
     def close(self) -> None:  # noqa: B027 (most kinds hold no file of their own)
         pass
-
-    def recolour(self, patch: Pixels) -> Pixels:
-        """The last step in reading a patch. It comes after resampling, so that its cost is the same for any scanner."""
-        return patch
 
     def level_for(self, downsample: float) -> int:
         """Return the coarsest level that is at least as fine as asked."""
@@ -108,18 +106,18 @@ class StoredPyramid(Slide):
 
 
 class SlideView(Slide):
-    """Another slide, of which a subclass changes something."""
+    """Another slide, of which something can be changed without changing that one."""
 
-    def __init__(self, slide: Slide) -> None:
+    def __init__(self, slide: Slide, close: Callable[[], None] | None = None) -> None:
         super().__init__(slide.bounds, slide.downsamples, slide.scale, slide.fields)
-        self._slide = slide
+        self._slide, self._close = slide, close or slide.close
         self.doubts.update(slide.doubts)
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
 
     def close(self) -> None:
-        self._slide.close()
+        self._close()
 
 
 @contextmanager

@@ -220,13 +220,14 @@ def test_an_installed_package_offers_encoders_and_a_broken_one_spoils_no_other(t
         Plan.of(tmp_path).encoder("lost")
 
 
-def test_status_imports_neither_pytorch_nor_an_installed_plugin_that_the_study_does_not_use(slide_study, tmp_path):
+def test_status_imports_no_runtime_and_no_installed_plugin_that_the_study_does_not_use(slide_study, tmp_path):
     install(tmp_path / "site", "lab_encoders", PLUGINS)
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "status", "--study", slide_study.folder]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, tmp_path / "site")))}
     timings = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in timings.splitlines()}
-    assert imported & {"torch", "lab_encoders", "wsi_assets.pipeline.plan.study"} == {"wsi_assets.pipeline.plan.study"}
+    assert "wsi_assets.pipeline.slide.features" in imported
+    assert imported & {"torch", "cv2", "h5py", "onnxruntime", "lab_encoders"} == set()
 
 
 def test_the_documented_conch_plugin_calls_its_package_as_the_authors_say(tmp_path, monkeypatch):
