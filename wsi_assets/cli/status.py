@@ -20,7 +20,7 @@ from wsi_assets.operations.status import (
     task_states,
     undeployed_notes,
 )
-from wsi_assets.operations.warnings import UNUSABLE, StudyWarning, scan_warnings, study_warnings
+from wsi_assets.operations.warnings import StudyWarning, scan_warnings, study_warnings
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy
 
@@ -34,13 +34,13 @@ def print_warnings(warnings: Iterable[StudyWarning]) -> int:
     for one in warnings:
         subjects[one.kind][one.message][f"{one.cohort}/{one.subject}" if one.is_of_file else one.subject] = None
     for kind, by_message in subjects.items():
-        lead = "Unusable:" if kind.endswith(UNUSABLE) else _LEADS[Doubt.of(kind).outcome]
+        lead = "Unusable:" if kind.endswith(Doubt.UNUSABLE) else _LEADS[Doubt.of(kind).outcome]
         for message, own in list(by_message.items())[:_LINES_PER_KIND]:
-            say(f"{lead} {some_of(own)}{'' if kind.endswith(UNUSABLE) else '.'} {message}")
+            say(f"{lead} {some_of(own)}{'' if kind.endswith(Doubt.UNUSABLE) else '.'} {message}")
         if len(by_message) > _LINES_PER_KIND:
             query = f"FROM warnings WHERE kind = '{kind}'"
             say(f'{lead} {len(by_message) - _LINES_PER_KIND} more of this kind. For all: wsi-assets sql "{query}"')
-    return sum(map(len, subjects[UNUSABLE].values()))
+    return sum(map(len, subjects[Doubt.UNUSABLE].values()))
 
 
 def print_status(path: Path) -> None:

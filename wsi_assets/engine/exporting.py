@@ -6,7 +6,6 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,9 +70,9 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]], *, encoding: str = "
 
 def write_csv_files(database: "DuckDBPyConnection", folder: Path) -> int:
     """Return the number of tables."""
-    for name in (names := _filled_tables(database)):
-        columns, rows = _read(database, name)
-        write_csv(folder / f"{name}.csv", chain([columns], rows))
+    names = _filled_tables(database)
+    for name in names:
+        write_csv(folder / f"{name}.csv", _header_and_rows(database, name))
     return len(names)
 
 
@@ -87,12 +86,14 @@ def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
         cell.data_type = "s"
         return cell
 
-    book = openpyxl.Workbook(write_only=True)
-    for name in (names := _filled_tables(database)):
-        columns, rows = _read(database, name)
+    book, names = openpyxl.Workbook(write_only=True), _filled_tables(database)
+    for name in names:
+        rows = _header_and_rows(database, name)
+        header = next(rows)
         for number, row in enumerate(rows):
             if number % _ROWS_PER_WORKSHEET == 0:
-                (sheet := book.create_sheet(name)).append(columns)
+                sheet = book.create_sheet(name)
+                sheet.append(header)
             sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
     book.save(path)
     return len(names)
@@ -103,12 +104,11 @@ def _filled_tables(database: "DuckDBPyConnection") -> list[str]:
     return [name for name in names if database.table(name).limit(1).fetchall()]
 
 
-def _read(database: "DuckDBPyConnection", name: str) -> tuple[list[str], Iterator[list[Any]]]:
+def _header_and_rows(database: "DuckDBPyConnection", name: str) -> Iterator[list[Any]]:
     answer = database.execute(f'FROM "{name}"')
-    batches = iter(lambda: answer.fetchmany(10_000), [])
-    return [column[0] for column in answer.description], (
-        [_flat(cell) for cell in row] for batch in batches for row in batch
-    )
+    yield [column[0] for column in answer.description]
+    while rows := answer.fetchmany(10_000):
+        yield from ([_flat(cell) for cell in row] for row in rows)
 
 
 def _flat(cell: object) -> object:

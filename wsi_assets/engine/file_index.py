@@ -113,7 +113,8 @@ class FileIndex:
         known, found, changed = self.sources[source], {}, {}
         for name, path in paths.items():
             with suppress(OSError):
-                stat, last = stat_signature(parts := parts_of(path)), known.get(name)
+                parts = parts_of(path)
+                stat, last = stat_signature(parts), known.get(name)
                 if last and last.full_hash and (last.path, last.stat) == (self.relative(path), stat):
                     found[name] = last
                 else:

@@ -18,14 +18,17 @@ DATABASE = "results.duckdb"
 
 def store_of(study_folder: Path) -> Path:
     """Return the study's store, after checking that it is not of a later release."""
-    if (stored := format_of(store := study_folder / "store")) > STORE_FORMAT:
+    store = study_folder / "store"
+    if (stored := format_of(store)) > STORE_FORMAT:
         raise StudyError(f"{store} has format {stored}, and this release reads {STORE_FORMAT}. Upgrade wsi-assets.")
     return store
 
 
 def format_of(store: Path) -> int:
     """Return the store's format. If `format.json` is lost, tell it by what the store holds."""
-    return _stamped_format(store) or (1 if _looks_like_format_1(store) else STORE_FORMAT)
+    if stamped := _stamped_format(store):
+        return stamped
+    return 1 if (store / "fingerprints").exists() and not (store / "records").exists() else STORE_FORMAT
 
 
 def prepare(store: Path) -> None:
@@ -45,10 +48,6 @@ def _stamped_format(store: Path) -> int | None:
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         return int(json.loads((store / FORMAT_FILE).read_bytes())["format"])
     return None
-
-
-def _looks_like_format_1(store: Path) -> bool:
-    return (store / "fingerprints").exists() and not (store / "records").exists()
 
 
 def is_held(lock: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from wsi_assets.drafts import read_cache
 from wsi_assets.engine.artifacts import METADATA, Artifact
 from wsi_assets.engine.freshness import of_earlier_versions
-from wsi_assets.engine.layout import alone
+from wsi_assets.engine.layout import alone, store_of
 from wsi_assets.engine.records import audit
 from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
@@ -55,7 +55,7 @@ def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
 
 def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> int:
     """Remove those of `shown` that are still unneeded, and return how many. It works on a full disk."""
-    store = open_live_study(study_folder, only_looking=True).store
+    store = store_of(study_folder)
     with alone(store, otherwise="nothing was removed"):
         study = open_live_study(study_folder, only_looking=True)  # It may have changed while the question stood.
         removed = set(shown).intersection(unneeded(study))

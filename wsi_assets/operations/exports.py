@@ -113,18 +113,18 @@ def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> i
 def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Iterator[tuple[Path, float | None]]:
     """Yield the file of one slide's features, and the resolution that the study gives it."""
     cohort = plan.cohort(name)
-    if (
-        folder := chosen_folder(cohort, encoder if cohort.has_slides or encoder in cohort.folder_names else None)
-    ) is not None:
+    folder = chosen_folder(cohort, encoder if cohort.has_slides or encoder in cohort.folder_names else None)
+    if folder is not None:
         cohort = cohort.of_folder(folder)
     if slide_id not in cohort.located:
         raise StudyError(f"Cohort '{name}' has no file for '{slide_id}'. {suggest(slide_id, cohort.located)}")
     source_mpp = cohort.sheet.by_slide[slide_id].source_mpp or cohort.settings.source_mpp
-    if (slide := cohort.located[slide_id].slide) is None:
-        with reading(file := cohort.located[slide_id].file):
-            yield file.path, source_mpp
+    found = cohort.located[slide_id]
+    if found.slide is None:
+        with reading(found.file):
+            yield found.file.path, source_mpp
         return
-    features = plan.encoder(encoder or only_encoder(plan, cohort)).space.features(slide)
+    features = plan.encoder(encoder or only_encoder(plan, cohort)).space.features(found.slide)
     if not Freshness().current(features.task):
         raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
     features.usability().require_usable()

@@ -1,6 +1,6 @@
 """Score the files that a user names, and plan the heatmap of a named slide, scan or file."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -36,21 +36,10 @@ Predict = Callable[[ScanScope], Prediction]
 
 
 def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
-    """Return the plug-ins of the model and its encoder.
-
-    Without `encodes` it is given only bags, and needs no encoder.
-    """
+    """Return the plug-ins of the model, and of its encoder unless it is given only bags."""
     encoders = (member.provenance["encoder"] for member in model.members if encodes and member.encoder_weights)
     stated = [model.plugin, *(encoder.get("plugin") for encoder in encoders)]
     return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
-
-
-def require_plugins(model: ModelFolder, paths: Iterable[Path]) -> None:
-    """Raise before any work if a plug-in that the model needs for these files is not at hand."""
-    if needed_plugins(model):
-        encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for path in paths for file in files_at(path))
-        for plugin in needed_plugins(model, encodes=encodes):
-            code_of(plugin)
 
 
 @contextmanager
@@ -93,7 +82,10 @@ def named_files(
     """Prepare to score `paths`: import the plug-ins, load the model, and afterwards note that it has been used."""
     Plugins(plugins)
     with chosen_model(study, experiment, model_folder, preset, source_mpp, version) as (files, live):
-        require_plugins(files.model, paths)
+        if needed_plugins(files.model):
+            encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for path in paths for file in files_at(path))
+            for plugin in needed_plugins(files.model, encodes=encodes):
+                code_of(plugin)  # It raises, before any work, if that is not at hand.
         yield replace(files, covariates=Path(covariates).expanduser() if covariates else None)
         if live:  # `clean` keeps a model that has scored.
             live.versions(files.model.experiment).note_use(files.model)
@@ -112,7 +104,8 @@ def plan_heatmap(
     require_class(settings, files.model.classes)
     folds = _chosen_folds(fold, len(files.model.members))
     scan = replace(scan, score=_score_of(scan, holder, files, predict))
-    if heatmap := scan.heatmap(settings, folds) if scan.slide else scan.bag_map(settings, folds, files.source_mpp):
+    heatmap = scan.heatmap(settings, folds) if scan.slide else scan.bag_map(settings, folds, files.source_mpp)
+    if heatmap:
         return heatmap
     raise StudyError("The model was trained on features made elsewhere. Give it a bag made in the same way.")
 
@@ -191,7 +184,8 @@ def _score_of(
             if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
                 return score.prediction.stated(*notes)
             said = score.prediction.in_words or score.prediction.status
-            said += f", with probability {confidence:.2f}" if (confidence := score.prediction.confidence) else ""
+            if confidence := score.prediction.confidence:
+                said += f", with probability {confidence:.2f}"
             notes.append(f"This is not its score in the inbox, where version {score.model_version} gave it {said}.")
     return predict(scan).stated(*notes) if scan.covariates or not scan.model.covariates else None
 
@@ -199,7 +193,8 @@ def _score_of(
 def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:
     """Return the scan as its inbox reads it, apart from what the command's options override."""
     scan = inbox.scope(inbox.arrived(scan_id, as_it_is_now(inbox, scan_id)), files.model)
-    if (slide := scan.slide) and files.preset:
+    slide = scan.slide
+    if slide and files.preset:
         slide = replace(slide, segmentation=load_preset(files.preset, Path()))
     if slide and files.source_mpp:
         slide = replace(slide, given_mpp=GivenMpp(fallback=files.source_mpp, settles=True))

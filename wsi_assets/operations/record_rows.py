@@ -31,7 +31,8 @@ def inbox_tables(study: LiveStudy) -> dict[str, list[Row]]:
     metrics: list[Row] = []
     present = {inbox.id for inbox in study.inboxes}
     for inbox_id in dict.fromkeys(map(unchained, study.scores.by_inbox())):
-        rows += (own := scan_rows(study, inbox_id, dict.fromkeys(study.scores.changes(inbox_id))))
+        own = scan_rows(study, inbox_id, dict.fromkeys(study.scores.changes(inbox_id)))
+        rows += own
         metrics += _metric_rows(own) if inbox_id in present else ()
     return score_tables(rows) | {"inbox_metrics": metrics, "model_versions": list(_version_rows(study))}
 
@@ -90,7 +91,7 @@ def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> It
         yield row | {
             "label": label,
             "case_id": patient,
-            "rescan_of": inbox.first_slide_id(score.scan_id) and inbox.settings.rescan_of,
+            "rescan_of": inbox.settings.rescan_of if inbox.first_row(score.scan_id) else None,
             "outdated": inbox.is_outdated(score),
             "sent_as": inbox.sent_as(score) if isinstance(inbox, Chain) else None,
         }
@@ -160,7 +161,7 @@ def review_rows(study: LiveStudy) -> list[Row]:
     return [_review_row(study, review) for review in study.plan.reviews.by_id.values()]
 
 
-def review_events(study: LiveStudy) -> Iterator[Row]:
+def _review_events(study: LiveStudy) -> Iterator[Row]:
     for review in study.plan.reviews.by_id.values():
         subject, said = f"{review.cohort or _inbox(study, review)}/{review.slide_id}", in_words(review)
         yield _event(review.signed, said) | {"action": "review", "subject": subject, "reason": review.comment}
@@ -209,11 +210,9 @@ def _sheet_label(review: Review) -> str | None:
     return label_in_words({column: value for column, value in replaced.items() if value})
 
 
-# The rows of `audit_log`. A deployment or a review is its own entry, so none can happen unlogged.
-
-
 def audit_rows(study: LiveStudy) -> list[Row]:
-    events = [*Record(study.store, "audit").entries(), *review_events(study)]
+    """A deployment or a review is its own entry, so none can happen unlogged."""
+    events = [*Record(study.store, "audit").entries(), *_review_events(study)]
     for event in study.deployments.events():
         before = f", in place of version {event['before']}" if event["before"] else ""
         detail = f"Version {event['version']} ({event['key']}) went live{before}."

@@ -28,7 +28,6 @@ from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
 
-_COLUMNS = ("subject", "kind", "cohort", "message", "effect")
 _OF_OTHER_VIEWERS = {".ndpa", ".qpdata", ".annotations", ".roi", ".zip", ".gz"}
 _LEFT_BY_WINDOWS = {"thumbs.db", "desktop.ini"}
 _UNUSED = {
@@ -41,13 +40,14 @@ _REWRITTEN = (
     "A spreadsheet seems to have rewritten its id, as it does to give 2.02301E+11 or 3-Jan. Format that column as "
     "text, and enter the ids again."
 )
-UNUSABLE = Doubt.UNUSABLE
 SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 """The rows that change with each score."""
 
 
 @dataclass(frozen=True)
 class StudyWarning:
+    """One doubt about one subject: a row of `warnings`."""
+
     subject: str
     kind: str
     """A `Doubt`, after any prefix that says that it is a scan's."""
@@ -65,10 +65,124 @@ class StudyWarning:
         return Doubt.of(self.kind).outcome
 
     def as_row(self) -> Row:
-        return {name: str(own) if (own := getattr(self, name)) else None for name in _COLUMNS}
+        row = {"subject": self.subject, "kind": str(self.kind), "cohort": self.cohort or None}
+        return row | {"message": self.message, "effect": str(self.effect)}
 
 
-def annotation_warnings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
+def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
+    """Yield the warnings of the cohorts and experiments that these tasks belong to."""
+    cohorts, partitions = {task.cohort for task in tasks}, {task.partition for task in tasks}
+    slides = SlideRows(tasks, study.freshness)
+    for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):
+        yield from _of_twins(cohort)
+        yield from () if cohort.sources else _of_cohort(cohort, slides)
+        for bags in () if cohort.sources else cohort.folders_in_use.values():
+            of_bags = (
+                one for one in (*_of_twins(bags), *_of_cohort(bags, slides)) if one.kind != Doubt.UNKNOWN_PATIENTS
+            )
+            yield from (replace(one, message=f"{one.message} That is in {bags.subject}.") for one in of_bags)
+        yield from _of_sheet(cohort)
+        yield from _of_drawings(study, cohort, tasks)
+    yield from (one for one in _of_reviews(study.plan) if one.cohort is None or one.cohort in cohorts)
+    for name, settings in study.settings.experiments.items():
+        if (name if settings.select else f"{name}|0") in partitions:  # A sweep's best has no folds of its own.
+            yield from _of_experiment(study, name)
+    for task in tasks:
+        if stored := study.freshness.current(task):
+            for kind, text in stored.warnings.items():
+                yield StudyWarning(
+                    task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns, task=task
+                )
+            if stored.status != Status.OK and "experiment" in task.columns:
+                message = f"It is left out of {task.asset}. {stored.summary['reason']}"
+                yield StudyWarning(task.subject, f"no_{task.asset}", task.cohort, message)
+
+
+def scan_warnings(inboxes: Iterable[Inbox]) -> Iterator[StudyWarning]:
+    for inbox in inboxes:
+        yield from _of_inbox_sheet(inbox)
+        yield from score_warnings(inbox, dict.fromkeys(inbox.log.changes(inbox.id)))
+
+
+def score_warnings(inbox: Inbox, scan_ids: Collection[str]) -> Iterator[StudyWarning]:
+    labels = InboxLabels(inbox).despite_faults()
+    for scan_id in scan_ids:
+        score = inbox.present_score(scan_id)
+        doubts = dict(_of_score(inbox, score)) if score else {}
+        if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
+            doubts |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if doubts.get(kind) != text}
+        if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
+            doubts[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
+        yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in doubts.items())
+
+
+def one_per_subject(warnings: Iterable[StudyWarning]) -> Iterator[StudyWarning]:
+    """Join the messages of one subject and kind. Slides of two cohorts that share an id are told apart."""
+    messages: dict[tuple[str, str], dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
+    for one in warnings:
+        messages[one.subject, one.kind][one.cohort][one.message] = None
+    for (subject, kind), by_cohort in messages.items():
+        for cohort, own in by_cohort.items():
+            joined = StudyWarning(subject, kind, cohort, " ".join(own))
+            yield joined if len(by_cohort) == 1 or not cohort else replace(joined, subject=f"{cohort}/{subject}")
+
+
+def why_lapsed(plan: Plan, review: Review) -> str | None:
+    if not review.correction:
+        return None
+    changes = ((cohort, change) for cohort in plan.cohorts if (change := cohort.corrections.get(review.id)))
+    rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.sheet)]
+    if any(change.lies_over(row) or change.is_taken_into(row) for change, row in rows):
+        return None
+    return "its row of the sheet has been edited since" if rows else "no cohort has that row now"
+
+
+def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
+    within_a_source = [sorted(group) for source in cohort.sources.values() for group in source.twins()]
+    for group in (group for group in cohort.twins() if sorted(group) not in within_a_source):
+        message = f"These slides have identical content: {some_of(group).replace(', ', ' = ')}."
+        yield from (StudyWarning(slide_id, Doubt.IDENTICAL_CONTENT, cohort.name, message) for slide_id in group)
+
+
+def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
+    name, rows = cohort.name, list(slides.of(cohort))
+    for row in rows:
+        if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
+            yield StudyWarning(row["slide_id"], Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
+        if row["status"] not in {None, Status.OK}:
+            still = " It does not train, and is still judged where it is held out." * (row["status"] == Status.UNFIT)
+            yield StudyWarning(row["slide_id"], Doubt.UNUSABLE, name, f"({row['status']}). {row['reason']}{still}")
+        if row["reachable"] is False:
+            yield StudyWarning(
+                row["slide_id"], Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results."
+            )
+    if cohort.listing_fault:
+        yield StudyWarning(name, Doubt.NOT_LISTED, name, cohort.listing_fault, is_of_file=False)
+    if unknown := cohort.sheet.unknown_patients:
+        message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
+        yield StudyWarning(name, Doubt.UNKNOWN_PATIENTS, name, message, is_of_file=False)
+
+
+def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
+    design = study.plan.design(name)
+    doubts = list(study.plan.doubts(name))
+    doubts += [one for cohort in design.external for one in shared_with_training(design, cohort)]
+    doubts += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
+    for kind, message in doubts:
+        yield StudyWarning(name, kind, design.cohort.name, message, is_of_file=False, is_of_design=True)
+
+
+def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
+    prediction = score.prediction
+    if prediction.status != Status.OK:
+        yield Doubt.UNUSABLE, f"({prediction.status}). {prediction.reason}"
+    elif inbox.lacks_first_scan(score):
+        yield Doubt.NOT_COMPARED, "It has not been compared with its first scan as that is now. Both must be reachable."
+    yield from (prediction.doubts or {}).items()
+    yield from inbox.later_doubts(score).items()
+
+
+def _of_drawings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
     settings = cohort.settings
     if settings.outlines:
         yield from _of_files(study, cohort, "outline", settings.outlines, cohort.outlines.values())
@@ -151,7 +265,7 @@ def _classes(drawn: Mapping[str, Collection[str]]) -> list[str]:
     return sorted({name for own in drawn.values() for name in own})
 
 
-def review_warnings(plan: Plan) -> Iterator[StudyWarning]:
+def _of_reviews(plan: Plan) -> Iterator[StudyWarning]:
     latest = {
         (own.sheet, own.change.slide_id, *own.change.values): (review, own.cohort)
         for review in plan.reviews.standing
@@ -170,17 +284,7 @@ def review_warnings(plan: Plan) -> Iterator[StudyWarning]:
         yield StudyWarning(last.slide_id, Doubt.REVIEW_DISPUTED, last.cohort or last.inbox_id, message)
 
 
-def why_lapsed(plan: Plan, review: Review) -> str | None:
-    if not review.correction:
-        return None
-    changes = ((cohort, change) for cohort in plan.cohorts if (change := cohort.corrections.get(review.id)))
-    rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.sheet)]
-    if any(change.lies_over(row) or change.is_taken_into(row) for change, row in rows):
-        return None
-    return "its row of the sheet has been edited since" if rows else "no cohort has that row now"
-
-
-def sheet_warnings(cohort: CohortPlan) -> Iterator[StudyWarning]:
+def _of_sheet(cohort: CohortPlan) -> Iterator[StudyWarning]:
     name = cohort.name
     yield from (StudyWarning(name, kind, name, message, is_of_file=False) for kind, message in cohort.id_doubts)
     for slide_id in () if cohort.sources else cohort.sheet.by_slide.keys() - cohort.found.keys():
@@ -188,11 +292,12 @@ def sheet_warnings(cohort: CohortPlan) -> Iterator[StudyWarning]:
             yield StudyWarning(slide_id, Doubt.REWRITTEN_ID, name, _REWRITTEN)
 
 
-def inbox_sheet_warnings(inbox: Inbox) -> Iterator[StudyWarning]:
+def _of_inbox_sheet(inbox: Inbox) -> Iterator[StudyWarning]:
     if not inbox.settings.labels:
         return
     with suppress(StudyError):  # Scores must not wait for a sheet. `run` and the sensor report its fault.
-        (labels := InboxLabels(inbox)).check()
+        labels = InboxLabels(inbox)
+        labels.check()
         if column := labels.unused_label_column():
             message = f"No row of `labels` has a value in '{column}', so it has no inbox_metrics."
             yield StudyWarning(inbox.name, Doubt.NO_LABELS.of_scan, inbox.name, message, is_of_file=False)
@@ -208,104 +313,3 @@ def inbox_sheet_warnings(inbox: Inbox) -> Iterator[StudyWarning]:
             for scan_id in inbox.known_files:
                 if (label := labels.row_of(scan_id).label) and label.casefold() not in known:
                     yield StudyWarning(scan_id, Doubt.OTHER_LABEL.of_scan, inbox.name, message)
-
-
-def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
-    """Yield the warnings of the cohorts and experiments that these tasks belong to."""
-    cohorts, partitions = {task.cohort for task in tasks}, {task.partition for task in tasks}
-    slides = SlideRows(tasks, study.freshness)
-    for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):
-        yield from _of_twins(cohort)
-        yield from () if cohort.sources else _of_cohort(cohort, slides)
-        for bags in () if cohort.sources else cohort.folders_in_use.values():
-            of_bags = (
-                one for one in (*_of_twins(bags), *_of_cohort(bags, slides)) if one.kind != Doubt.UNKNOWN_PATIENTS
-            )
-            yield from (replace(one, message=f"{one.message} That is in {bags.subject}.") for one in of_bags)
-        yield from sheet_warnings(cohort)
-        yield from annotation_warnings(study, cohort, tasks)
-    yield from (one for one in review_warnings(study.plan) if one.cohort is None or one.cohort in cohorts)
-    for name, settings in study.settings.experiments.items():
-        if (name if settings.select else f"{name}|0") in partitions:  # A sweep's best has no folds of its own.
-            yield from _of_experiment(study, name)
-    for task in tasks:
-        if stored := study.freshness.current(task):
-            for kind, text in stored.warnings.items():
-                yield StudyWarning(
-                    task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns, task=task
-                )
-            if stored.status != Status.OK and "experiment" in task.columns:
-                message = f"It is left out of {task.asset}. {stored.summary['reason']}"
-                yield StudyWarning(task.subject, f"no_{task.asset}", task.cohort, message)
-
-
-def scan_warnings(inboxes: Iterable[Inbox]) -> Iterator[StudyWarning]:
-    for inbox in inboxes:
-        yield from inbox_sheet_warnings(inbox)
-        yield from score_warnings(inbox, dict.fromkeys(inbox.log.changes(inbox.id)))
-
-
-def score_warnings(inbox: Inbox, scan_ids: Collection[str]) -> Iterator[StudyWarning]:
-    labels = InboxLabels(inbox).despite_faults()
-    for scan_id in scan_ids:
-        notes = dict(_of_score(inbox, score)) if (score := inbox.present_score(scan_id)) else {}
-        if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
-            notes |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if notes.get(kind) != text}
-        if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
-            notes[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
-        yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in notes.items())
-
-
-def one_per_subject(warnings: Iterable[StudyWarning]) -> Iterator[StudyWarning]:
-    """Join the messages of one subject and kind. Slides of two cohorts that share an id are told apart."""
-    messages: dict[tuple[str, str], dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
-    for one in warnings:
-        messages[one.subject, one.kind][one.cohort][one.message] = None
-    for (subject, kind), by_cohort in messages.items():
-        for cohort, own in by_cohort.items():
-            joined = StudyWarning(subject, kind, cohort, " ".join(own))
-            yield joined if len(by_cohort) == 1 or not cohort else replace(joined, subject=f"{cohort}/{subject}")
-
-
-def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
-    within_a_source = [sorted(group) for source in cohort.sources.values() for group in source.twins()]
-    for group in (group for group in cohort.twins() if sorted(group) not in within_a_source):
-        message = f"These slides have identical content: {some_of(group).replace(', ', ' = ')}."
-        yield from (StudyWarning(slide_id, Doubt.IDENTICAL_CONTENT, cohort.name, message) for slide_id in group)
-
-
-def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
-    name, rows = cohort.name, list(slides.of(cohort))
-    for row in rows:
-        if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
-            yield StudyWarning(row["slide_id"], Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
-        if row["status"] not in {None, Status.OK}:
-            still = " It does not train, and is still judged where it is held out." * (row["status"] == Status.UNFIT)
-            yield StudyWarning(row["slide_id"], UNUSABLE, name, f"({row['status']}). {row['reason']}{still}")
-        if row["reachable"] is False:
-            yield StudyWarning(
-                row["slide_id"], Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results."
-            )
-    if cohort.listing_fault:
-        yield StudyWarning(name, Doubt.NOT_LISTED, name, cohort.listing_fault, is_of_file=False)
-    if unknown := cohort.sheet.unknown_patients:
-        message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
-        yield StudyWarning(name, Doubt.UNKNOWN_PATIENTS, name, message, is_of_file=False)
-
-
-def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
-    design = study.plan.design(name)
-    notes = list(study.plan.doubts(name))
-    notes += [note for cohort in design.external for note in shared_with_training(design, cohort)]
-    notes += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
-    for kind, message in notes:
-        yield StudyWarning(name, kind, design.cohort.name, message, is_of_file=False, is_of_design=True)
-
-
-def _of_score(inbox: Inbox, score: Score) -> Iterator[tuple[str, str]]:
-    if (prediction := score.prediction).status != Status.OK:
-        yield UNUSABLE, f"({prediction.status}). {prediction.reason}"
-    elif inbox.lacks_first_scan(score):
-        yield Doubt.NOT_COMPARED, "It has not been compared with its first scan as that is now. Both must be reachable."
-    yield from (prediction.doubts or {}).items()
-    yield from inbox.later_doubts(score).items()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.digests import digest
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.file_index import KnownFile
@@ -128,7 +129,8 @@ class Inbox:
     def model_identity(self) -> str | None:
         """The identity of its model. That of a deployed version is known even while its folder is damaged."""
         if self.versions and not self._model:
-            return live.model if (live := self.versions.history.live) else None
+            live = self.versions.history.live
+            return live.model if live else None
         return self.model.identity if self.model else None
 
     @cached_property
@@ -172,12 +174,8 @@ class Inbox:
             self._covariate_rows[model.identity] = {}
             with suppress(StudyError):  # Its scans wait. `run` and the sensor report the sheet's fault.
                 self._covariate_rows[model.identity] = self.sheet_rows(model.covariates)
-        first = (
-            self.first_scans.sheet.by_slide[name].values
-            if self.first_scans and (name := self.first_slide_id(scan_id))
-            else {}
-        )
-        return covariates_among({**first, **row_of(self._covariate_rows[model.identity], scan_id)}, model.covariates)
+        own, first = row_of(self._covariate_rows[model.identity], scan_id), self.first_row(scan_id)
+        return covariates_among({**first.values, **own} if first else own, model.covariates)
 
     def sheet_rows(self, required: Collection[str], *, also: Collection[str] = ()) -> Mapping[str, Cells]:
         if (path := self.settings.labels) is None or not path.exists():
@@ -218,7 +216,8 @@ class Inbox:
 
     def later_doubts(self, score: Score) -> dict[str, str]:
         """Return the doubts that have arisen since a score was given, by kind."""
-        doubts: dict[str, str] = {Doubt.UNFIT: why} if (why := self.why_unfit(score)) else {}
+        why = self.why_unfit(score)
+        doubts: dict[str, str] = {Doubt.UNFIT: why} if why else {}
         if self.is_outdated(score):
             cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
             remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"
@@ -255,19 +254,19 @@ class Inbox:
     def partition_of(self, scan_id: str) -> str:
         return f"{self.name}.{slug(scan_id)}"
 
-    def first_slide_id(self, scan_id: str) -> str | None:
-        """Return the slide of the `rescan_of` cohort that has this scan's name."""
-        if self.first_scans is None:
-            return None
-        slide_id = self.first_scans.settings.id_prefix + scan_id.rpartition("/")[2]
-        return slide_id if slide_id in self.first_scans.sheet.by_slide else None
+    def first_row(self, scan_id: str) -> SheetRow | None:
+        """Return the row of the `rescan_of` cohort that has this scan's name."""
+        cohort = self.first_scans
+        return cohort.sheet.by_slide.get(cohort.settings.id_prefix + scan_id.rpartition("/")[2]) if cohort else None
 
     def first_scan(self, scan_id: str) -> Located | None:
-        slide_id = self.first_slide_id(scan_id)
-        return self.first_scans.found.get(slide_id) if self.first_scans and slide_id else None
+        row = self.first_row(scan_id)
+        return self.first_scans.found.get(row.slide_id) if self.first_scans and row else None
 
     def settings_hash(self, scan_id: str) -> str:
-        if (first := self.first_slide_id(scan_id)) not in self._settings_hashes:
+        row = self.first_row(scan_id)
+        first = row.slide_id if row else None
+        if first not in self._settings_hashes:
             settings = self.settings
             later = {
                 "preset": self._names_a_preset and self.segmentation == adjusted(Segmentation(), settings.mask),
@@ -281,7 +280,8 @@ class Inbox:
         heatmap = score.heatmap(self.plan.store)
         if scan.file.kind == "bag file" or (heatmap and heatmap.metadata()):
             return False
-        return not (model := self.model_of(score)) or model.sees_image
+        model = self.model_of(score)
+        return model is None or model.sees_image
 
     def lacks_first_scan(self, score: Score) -> bool:
         first, compared = self.first_scan(score.scan_id), score.first_scan and score.first_scan.fingerprint

@@ -80,8 +80,7 @@ class InboxLabels:
 
     def of(self, scan_id: str) -> Truth:
         own = self.row_of(scan_id)
-        if self._inbox.first_scans and (slide_id := self._inbox.first_slide_id(scan_id)):
-            first = self._inbox.first_scans.sheet.by_slide[slide_id]  # Reviews are no random sample.
+        if first := self._inbox.first_row(scan_id):  # As the sheet has it, since reviews are no random sample.
             return Truth(own.label or first.get(self._target), first.case_id)
         return Truth(own.label, own.case_id or self._case_within(scan_id))
 
@@ -98,10 +97,8 @@ class InboxLabels:
 
 
 def check_inbox(inbox: Inbox) -> None:
-    _ = (
-        inbox.settings_hash(""),
-        inbox.model_identity,
-    )  # These read the preset, the first scans' sheet and any model folder.
+    # These read the preset, the first scans' sheet and any model folder.
+    _ = inbox.settings_hash(""), inbox.model_identity
     with blaming(inbox.table):
         if inbox.settings.early_stop:
             require_safe_to_sample(None, inbox.experiment)

@@ -32,10 +32,7 @@ _MOST_REFUSALS = 10
 """After so many in a row, the webhook is taken to refuse everything for now."""
 
 
-# Tell a webhook of each score. A message waits here until it is accepted, whatever the answer was.
-
-
-class Waiting(NamedTuple):
+class Message(NamedTuple):
     tried_ns: int
     key: str
     fault: str
@@ -43,37 +40,40 @@ class Waiting(NamedTuple):
 
 
 class Outbox:
+    """A file for each score that the webhook has yet to accept, whatever it has answered."""
+
     def __init__(self, store: Path, inbox_id: str) -> None:
-        self._folder = store / "outbox" / inbox_id
+        self.folder = store / "outbox" / inbox_id
 
     def expect(self, key: str) -> None:
         """Call before the score is recorded, so that a kill just afterwards loses no message."""
-        replace_bytes(self._folder / key, b"")
+        replace_bytes(self.folder / key, b"")
 
-    def waiting(self, recorded: Container[str]) -> list[Waiting]:
+    def waiting(self, recorded: Container[str]) -> list[Message]:
         """Return the new messages, and then the others as they were last tried, so that none blocks the rest."""
         found = []
-        for path in (path for path in self._folder.glob("*") if path.name in recorded):
+        for path in (path for path in self.folder.glob("*") if path.name in recorded):
             with suppress(FileNotFoundError):  # It has just been delivered.
-                found.append(Waiting(path.stat().st_mtime_ns, path.name, path.read_text("utf-8", "replace")))
+                found.append(Message(path.stat().st_mtime_ns, path.name, path.read_text("utf-8", "replace")))
         return sorted(found, key=lambda one: (bool(one.fault), one))
 
     def deliver(self, url: str, recorded: Container[str], message_of: Callable[[str], Mapping[str, object]]) -> bool:
         """Offer what waits, and return whether the webhook seems to be listening."""
         refusals = 0
-        with FileLock(self._folder.with_name(f"{self._folder.name}.lock")):
+        with FileLock(self.folder.with_name(f"{self.folder.name}.lock")):
             for _, key, _ in self.waiting(recorded):
                 try:
                     code = _post(url, message_of(key))
                 except requests.RequestException as error:
-                    replace_bytes(self._folder / key, f"failed ({type(error).__name__})".encode())
+                    replace_bytes(self.folder / key, f"failed ({type(error).__name__})".encode())
                     return False
                 if code < 300:
-                    (self._folder / key).unlink()
+                    (self.folder / key).unlink()
                     refusals = 0
                     continue
-                replace_bytes(self._folder / key, f"answered {code}".encode())
-                if (refusals := refusals + 1) == _MOST_REFUSALS:
+                replace_bytes(self.folder / key, f"answered {code}".encode())
+                refusals += 1
+                if refusals == _MOST_REFUSALS:
                     return False
         return True
 
@@ -142,15 +142,15 @@ def tell_webhook(inbox: Inbox) -> bool:
 
 def undelivered(inbox: Inbox) -> str | None:
     """Say which scores the webhook has not accepted, and why. Its address may hold a secret beyond its host."""
-    if not (webhook := inbox.settings.webhook):
+    webhook, scores, outbox = inbox.settings.webhook, _all_scores(inbox), Outbox(inbox.plan.store, inbox.id)
+    if not (waiting := outbox.waiting(scores)):
         return None
-    waiting = Outbox(inbox.plan.store, inbox.id).waiting(scores := _all_scores(inbox))
-    if not (waiting and waiting[-1].fault):
-        return None
-    return (
-        f"its webhook at {webhook.host} {waiting[-1].fault}. {counted(len(waiting), 'score is', 'scores are')} kept, "
-        f"to be sent again by `run` or the sensor: {some_of(scores[one.key].scan_id for one in waiting)}."
-    )
+    kept = f"{counted(len(waiting), 'score is', 'scores are')} kept"
+    scan_ids, fault = some_of(scores[one.key].scan_id for one in waiting), waiting[-1].fault
+    if not webhook:
+        return f"its webhook was removed, and {kept} for the next: {scan_ids}. To send none, delete {outbox.folder}."
+    again = f"{kept}, to be sent again by `run` or the sensor: {scan_ids}."
+    return f"its webhook at {webhook.host} {fault}. {again}" if fault else None
 
 
 def _all_scores(inbox: Inbox) -> Mapping[str, Score]:

@@ -49,7 +49,8 @@ class Arrivals:
     def has_arrived(self, name: str, path: Path, stat: str) -> bool:
         now = time.time()
         last_stat, since = self._earlier.get(name, (None, now))
-        self._watched[name] = stat, (since := since if last_stat == stat else now)
+        since = since if last_stat == stat else now
+        self._watched[name] = stat, since
         watched_s = now - since
         # A file server's clock may be off, so a file's own age counts only once a second look agrees.
         age_s = now - max((part.stat().st_ctime for part in parts_of(path)), default=now)
@@ -88,7 +89,8 @@ class FolderWatch:
         new: set[Path] = set()
         for folder, last in list(self._listings.items()):
             try:
-                if not (is_same := folder.stat().st_mtime_ns == last.modified_ns) or not last.is_confirmed:
+                is_same = folder.stat().st_mtime_ns == last.modified_ns
+                if not (is_same and last.is_confirmed):
                     self._listings[folder] = now = _listed(folder)._replace(is_confirmed=is_same)
                     new.update(folder / name for name, _ in now.entries - last.entries if not name.startswith("."))
             except OSError:
@@ -178,7 +180,7 @@ def take_inventory(
     """
     try:
         with browsing(inbox.settings.folder, still_filling=True) as within:
-            return _sorted(inbox, within, _files(inbox, within.root, near), waits=waits, admits=admits)
+            return _classify(inbox, within, _files(inbox, within.root, near), waits=waits, admits=admits)
     except UnreachableError as error:
         return Inventory(fault=str(error))
 
@@ -191,7 +193,7 @@ def as_it_is_now(inbox: Inbox, scan_id: str) -> KnownFile:
     return inbox.known_files[scan_id]
 
 
-def _sorted(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bool, admits: bool) -> Inventory:
+def _classify(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bool, admits: bool) -> Inventory:
     found, files = Inventory(unreachable=list(within.passed_over)), inbox.plan.files
     arrivals = Arrivals(
         inbox.plan.store / "arrivals" / f"{inbox.id}.json", settle_seconds=inbox.settings.settle_seconds
@@ -229,7 +231,8 @@ def _enter(scan: Arrived, found: Inventory) -> None:
     inbox, score = scan.inbox, scan.inbox.present_score(scan.scan_id)
     if score and (score.fingerprint, score.settings) == (scan.file.fingerprint, inbox.settings_hash(scan.scan_id)):
         scan = scan._replace(score=score)
-    (group := _group_of(scan, found)).append(scan)
+    group = _group_of(scan, found)
+    group.append(scan)
     if group is not found.to_rescore and (chain := inbox.chain_after(scan.score)):
         _enter(Arrived(chain, scan.scan_id, scan.file), found)
 
@@ -271,7 +274,8 @@ def _files(inbox: Inbox, root: Path, near: Collection[Path] | None = None) -> di
         named[as_text(scan_id_of(root, path))].append((within, path))
     files = {}
     for scan_id, rivals in named.items():
-        owner = Path(last.path).name if (last := inbox.known_files.get(scan_id)) else None
+        last = inbox.known_files.get(scan_id)
+        owner = Path(last.path).name if last else None
         if near and (len(rivals) > 1 or owner not in {None, rivals[0][1].name}):
             return _files(inbox, root)  # Which of them is the scan depends on what else lies there.
         for within, path in sorted(rivals, key=lambda rival: rival[1].name != owner):

@@ -166,14 +166,14 @@ def _slide(desk: Desk, row: SheetPlace) -> Specimen:
 
 def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> Specimen:
     known = as_it_is_now(inbox, scan_id) if is_url(inbox.known_files[scan_id].path) else inbox.known_files[scan_id]
-    scan, first_id = inbox.arrived(scan_id, known), inbox.first_slide_id(scan_id)
+    scan, row = inbox.arrived(scan_id, known), inbox.first_row(scan_id)
     scores = {
         study.identities.name_of("experiment", score.experiment_id or score.experiment): Scored(one, score)
         for one in inbox.with_chains
         if (score := one.present_score(scan_id)) and score.fingerprint == known.fingerprint
     }
     slide = inbox.scope(scan, inbox.model).slide if inbox.can_score and inbox.model else None
-    first = row_in(inbox.first_scans, first_id) if inbox.first_scans and first_id else None
+    first = row_in(inbox.first_scans, row.slide_id) if inbox.first_scans and row else None
     return Specimen(
         place=Place(inbox=inbox.name, slide=scan_id),
         file=scan.file,

@@ -137,6 +137,9 @@ def test_a_refusing_webhook_loses_no_message_and_a_bad_one_blocks_no_other(bag_s
     assert not any(b"secret" in path.read_bytes() for path in bag_study.folder.glob("store/outbox/*/*"))
     webhook.codes = {"n101": 500}
     assert "1 score is kept" in bag_study("run").err
+    bag_study.replace("webhook =", "# webhook =")
+    assert "its webhook was removed, and 1 score is kept" in bag_study("status").err
+    bag_study.replace("# webhook =", "webhook =")
     webhook.codes = {}
     assert "its webhook" not in bag_study("run").err
     assert [message["scan_id"] for message in webhook.accepted] == [f"n{one}" for one in (100, *range(102, 107), 101)]

@@ -61,6 +61,15 @@ def test_a_study_whose_slides_and_scans_are_archived_migrates_whole_and_survives
     assert [study.sql(query) for query in RESULTS] == results
 
 
+def test_features_that_format_1_made_at_another_resolution_are_not_reused(study):
+    made = "SELECT subject, created_at FROM artifacts WHERE asset = 'features/tiny' ORDER BY 1"
+    before = study.sql(made)
+    key = study.value("SELECT key FROM artifacts WHERE asset = 'features/tiny' AND subject = '003'")
+    study.replace('"mpp": 0.5', '"mpp": 1.0', f"store/features/{key[:2]}/{key}/record.json")
+    study("run", "exp")
+    assert [subject for subject, _ in set(study.sql(made)) - set(before)] == ["003"]
+
+
 def contents(folder):
     """An empty lock file is nothing."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
