@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A file's tests stay in one process, which then builds their study once.
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo dev lint check test quick-tests all-tests bench
+.PHONY: install demo dev lint check test quick-tests all-tests demo-test bench
 
 install: .venv/installed
 
@@ -36,7 +36,10 @@ quick-tests: install
 
 all-tests: install
 	$(BIN)/python -m compileall -q wsi_assets  # Where Python may not cache it, each of the tests' processes would.
-	$(PYTEST) --numprocesses 3  # One more than two cores, since many tests wait for a server.
+	$(PYTEST) --numprocesses 3 -m "not real_demo"  # One more than two cores, since many tests wait for a server.
+
+demo-test: install
+	$(BIN)/pytest -m real_demo wsi_assets_tests/cli/test_demo.py
 
 bench: install
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done

@@ -44,3 +44,12 @@ def test_a_study_and_its_exported_model_give_the_same_scores(bag_study, tmp_path
 def test_a_bags_encoder_may_be_given_by_position(finished_slide_study):
     study = wsi_assets.open_study(finished_slide_study.folder)
     assert np.array_equal(study.bag("main", "007", "tiny").features, study.bag("main", "007").features)
+
+
+def test_a_notebook_runs_what_is_stale_and_raises_what_fails(bag_study):
+    study = wsi_assets.open_study(bag_study.folder)
+    bag_study.replace("max_epochs = 4", "max_epochs = 2")
+    study.run("exp")
+    assert study.sql("SELECT max(epoch) FROM training_curves").item() == 1
+    with pytest.raises(wsi_assets.StudyError, match="Did you mean 'exp'"):
+        study.run("expo")

@@ -1,8 +1,10 @@
-"""The demo, with fewer and coarser slides, and an untrained encoder that cannot be expected to be right."""
+"""The demo as it is, and a small one whose untrained encoder cannot be expected to be right."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,7 +14,7 @@ import pytest
 from wsi_assets.cli import demo as cohorts
 from wsi_assets.cli.demo import Specimen
 from wsi_assets.cli.starting import write_template
-from wsi_assets_tests.support.studies import StudyFolder, cli
+from wsi_assets_tests.support.studies import COMMAND, StudyFolder, cli
 
 SMALL = {"_PATIENTS": 14, "_EXTERNAL_PATIENTS": 2, "_MPP": 1.0, "_OTHER_SCANNERS_MPP": 0.8, "_LARGE_UM": (900, 700)}
 
@@ -52,6 +54,17 @@ def test_a_small_demo_shows_subtypes_survival_and_both_inboxes(tmp_path, tiny_we
     (study / "study.toml").write_text(whole)
     planned = study("run", "--dry-run").out
     assert all(name in planned for name in ("rivals__nagcn", "survival__covariates_only"))
+
+
+@pytest.mark.real_demo
+def test_the_real_demo_learns_its_synthetic_subtypes_and_scores_its_scans(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "LOKY_"))}
+    subprocess.run([*COMMAND, "demo", tmp_path / "demo"], env=environment, check=True)
+    study = StudyFolder(tmp_path / "demo")
+    aucs = study.sql("SELECT pooled FROM headline_metrics WHERE part = 'test' AND metric = 'auc'")
+    assert min(aucs) > (0.8,)
+    assert study.sql("SELECT status, count(*) FROM scores GROUP BY ALL") == [("ok", 3)]
+    assert "Nothing to do" in study("status").out
 
 
 def test_the_demo_leaves_a_folder_of_other_files_alone(tmp_path):

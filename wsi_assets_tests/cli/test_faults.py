@@ -13,10 +13,10 @@ from wsi_assets_tests.support.studies import StudyFolder, make_bag_study, make_s
 ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilities ORDER BY ALL"
 
 
-def test_a_run_killed_again_and_again_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
+def test_a_run_killed_in_each_stage_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
     study = make_slide_study(tmp_path / "study", tiny_weights)
     tasks = Plan.of(study.folder).tasks
-    for stage in ("tissue_mask", "features", "fold_checkpoint", "report"):
+    for stage in ("tissue_mask", "patch_bag", "features", "fold_checkpoint", "metrics", "report"):
         drafts = [study / "store/drafts" / task.artifact.key for task in tasks if task.stage.name == stage]
         with running(study, "run"):
             wait_for(lambda stage=stage, drafts=drafts: any(map(os.path.exists, drafts)) or study.stored(stage))
@@ -28,14 +28,23 @@ def test_a_run_killed_again_and_again_resumes_to_the_same_results(tmp_path, tiny
 
 def test_two_runs_at_once_agree_with_one_and_score_each_waiting_scan_once(tmp_path, finished_bag_study):
     study = make_bag_study(tmp_path / "study")
-    drop_bags(study.add_inbox(), range(100, 112))
-    assert "12 scans wait for a model of exp" in study("status").err
-    with running(study, "run", "incoming") as other:
-        wait_for(lambda: study.stored("experiment_inputs"))  # Its workers are then as ready as this process's.
-        study("run")
-        assert other.wait() == 0, (tmp_path / "command.log").read_text()
+    drop_bags(study.add_inbox(), range(100, 130))
+    assert "30 scans wait for a model of exp" in study("status").err
+    with running(study, "run", "incoming") as one, running(study, "run") as other:
+        assert (one.wait(), other.wait()) == (0, 0), (tmp_path / "command.log").read_text()
     assert study.sql(ALL_PROBABILITIES) == finished_bag_study.sql(ALL_PROBABILITIES)
-    assert study.sql("SELECT count(*), count(DISTINCT scan_id) FROM score_log WHERE status = 'ok'") == [(12, 12)]
+    assert study.sql("SELECT count(*), count(DISTINCT scan_id) FROM score_log WHERE status = 'ok'") == [(30, 30)]
+
+
+def test_a_run_that_is_terminated_says_so_and_publishes_what_is_done(bag_study, tmp_path):
+    bag_study.replace("max_epochs = 4", "max_epochs = 100000, min_epochs = 100000")
+    with running(bag_study, "run") as process:
+        wait_for(lambda: any(path.is_dir() for path in (bag_study / "store/drafts").iterdir()))
+        process.terminate()
+        assert process.wait(60) == 1
+    said = (tmp_path / "command.log").read_text()
+    assert ("The run was stopped" in said, "Traceback" in said) == (True, False)
+    assert bag_study.sql("SELECT count(*) FROM slides UNION ALL SELECT count(*) FROM predictions") == [(48,), (0,)]
 
 
 @pytest.fixture

@@ -39,7 +39,8 @@ SPLITS = '{ scheme = "kfold", folds = 2, val = 0.2 }'
 def study(finished_slide_study, tmp_path_factory):
     study = finished_slide_study.copy_to(tmp_path_factory.mktemp("ui") / "study")
     write_slide(study.add_inbox() / "first.tiff", "sheets", seed=50)
-    study.add_inbox("3dhistech", settle_seconds=4)
+    for name in ("bwh_biopsy", "3dhistech"):
+        study.add_inbox(name, settle_seconds=4)
     study("run")
     return study
 
@@ -346,20 +347,22 @@ def copy_slowly(source, target):
 
 
 def test_slow_copies_are_scored_exactly_once(ui, study, tmp_path):
-    write_pyramid(tmp_path / "one_file/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
-    write_mrxs(tmp_path / "many_files/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
+    inboxes = ["bwh_biopsy", "3dhistech"]
+    write_pyramid(tmp_path / "bwh_biopsy/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
+    write_mrxs(tmp_path / "3dhistech/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(copy_slowly, tmp_path.glob("*_file*"), [study / "inbox/3dhistech"] * 2))
-    ui.until(lambda: ui.last_ticks()["3dhistech"]["skipReason"] == "2 scans are scored.")
-    ends = [ui.end_of(run.id) for run in ui.runs() if run.tags.get("dagster/sensor_name") == "3dhistech"]
-    assert ends in (["SUCCESS"], ["SUCCESS"] * 2)
-    scored = "SELECT scan_id, status FROM score_log WHERE inbox = '3dhistech' ORDER BY 1"
-    assert study.sql(scored) == [("core", "ok"), ("rescan", "ok")]
+        list(pool.map(lambda name: copy_slowly(tmp_path / name, study / "inbox" / name), inboxes))
+    ui.until(lambda: all(ui.last_ticks()[name]["skipReason"] == "1 scan is scored." for name in inboxes))
+    runs = [run for run in ui.runs() if run.tags.get("dagster/sensor_name") in inboxes]
+    assert [ui.end_of(run.id) for run in runs] == ["SUCCESS"] * 2
+    assert {run.tags["dagster/sensor_name"] for run in runs} == set(inboxes)
+    scored = "SELECT inbox, scan_id, status FROM score_log WHERE inbox <> 'incoming' ORDER BY 1"
+    assert study.sql(scored) == [("3dhistech", "rescan", "ok"), ("bwh_biopsy", "core", "ok")]
 
 
 def test_each_inbox_has_one_process_which_ends_when_its_sensor_is_stopped(ui, study):
-    ui.until(lambda: len(warm_scorers(study)) == 2)
+    ui.until(lambda: len(warm_scorers(study)) == 3)
     ui.switch_sensor("3dhistech", on=False)
-    ui.until(lambda: len(warm_scorers(study)) == 1)
+    ui.until(lambda: len(warm_scorers(study)) == 2)
     assert all("3dhistech" not in process.cmdline() for process in warm_scorers(study))
     ui.switch_sensor("3dhistech", on=True)
