@@ -127,7 +127,8 @@ def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, stamps: Stamps, s
     for name in sorted(tables, key=views.__contains__):  # The tables first, since the views rest on them.
         if name in views:
             _make_table(database, name)
-        if tables[name] and not (table := pl.concat(tables[name], how="diagonal_relaxed").collect()).is_empty():
+        table = pl.concat(tables[name], how="diagonal_relaxed").collect() if tables[name] else pl.DataFrame()
+        if not table.is_empty():
             rows = scratch / f"{name}.parquet"
             table.write_parquet(rows, compression="lz4")
             database.execute(f"INSERT INTO {name} BY NAME FROM read_parquet(?)", [str(rows)])
@@ -145,7 +146,8 @@ def _replacing(study_folder: Path) -> Iterator[Path]:
         shutil.rmtree(abandoned, ignore_errors=True)
     with TemporaryDirectory(prefix=".publishing-", dir=study_folder) as scratch:
         shutil.copymode(study_folder, scratch)  # After a kill, the rest of the group must be able to remove it.
-        yield (draft := Path(scratch, DATABASE))
+        draft = Path(scratch, DATABASE)
+        yield draft
         # An analyst who wrote to the old file left a log that does not fit the new one.
         target.with_suffix(".duckdb.wal").unlink(missing_ok=True)
         put_in_place(draft, target)

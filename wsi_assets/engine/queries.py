@@ -1,4 +1,4 @@
-"""Ask `results.duckdb` a question, or what it says of itself. This is apart from writing it, so that it is quick."""
+"""Ask `results.duckdb` a question, or what it says of itself. Unlike writing it, this needs no polars."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,9 +15,6 @@ from wsi_assets.shipped import SQL_QUERIES, SQL_SCHEMA
 
 Stamps = Mapping[str, str]
 """What the database was written from. Each is its table's comment, and so changes at the same moment as the rows."""
-
-
-# What `results.duckdb` says of itself. This is apart from writing it, so that a query starts without polars.
 
 
 def read_stamps(study_folder: Path) -> Stamps:

@@ -1,4 +1,7 @@
-"""Judge held-out predictions, or compare two sets of them, with intervals that claim no more than the patients show."""
+"""Judge held-out predictions, or compare two sets of them, with intervals that claim no more than the patients show.
+
+Patients are resampled, and the models are held fixed.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,9 +37,6 @@ _RANGES: Mapping[object, tuple[float, float]] = {
 }
 
 
-# Intervals and paired tests from resampling patients. The models are held fixed.
-
-
 class Estimate(NamedTuple):
     """The interval is a 95% one. `note` says why anything is None."""
 
@@ -46,10 +46,11 @@ class Estimate(NamedTuple):
     note: str | None = None
 
 
-def resampling_weights(patients: Sequence[str]) -> Floats:
-    """Return how often each row is drawn, given its patient. The first weighting is the sample itself."""
-    names, patient_of = np.unique(patients, return_inverse=True)
-    return _draws(len(names))[:, patient_of]
+@lru_cache(maxsize=2)
+def resampling_weights(patients: int) -> Floats:
+    """Return how often each patient is drawn in each resample. The first weighting is the sample itself."""
+    draws = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
+    return np.vstack([np.ones(patients), draws])
 
 
 def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estimate:
@@ -57,7 +58,8 @@ def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estim
 
     `values` holds a metric under each of `resampling_weights`, or just the first.
     """
-    if not np.isfinite(value := float(values[0])):
+    value = float(values[0])
+    if not np.isfinite(value):
         return Estimate(note="It is undefined: the labels or the predictions do not vary.")
     if len(values) == 1:
         return Estimate(value)
@@ -99,12 +101,6 @@ def p_value(differences: Floats) -> float:
     return min(1.0, 2 * (beyond_zero + 1) / (len(resampled) + 1))
 
 
-@lru_cache(maxsize=2)
-def _draws(patients: int) -> Floats:
-    draws = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
-    return np.vstack([np.ones(patients), draws])
-
-
 # How much wider an interval must be than resampling patients makes it. Each function returns a factor of 1 or more.
 
 
@@ -136,10 +132,8 @@ def _student(freedom: float) -> float:
     return float(stdtrit(freedom, 0.975)) / Z_95
 
 
-# Sensitivity, specificity and predictive values. Wilson's interval holds near 100%, where resampling does not.
-
-
 def rates(positive: NDArray[np.bool_], called: NDArray[np.bool_], patients: Sequence[str]) -> dict[str, Estimate]:
+    """Return each of `RATES`. Wilson's interval holds near 100%, where resampling does not."""
     right, whose = positive == called, np.array(patients, str)
     among = {
         "is positive": positive,
@@ -210,7 +204,7 @@ class Sample:
     """Each fold's own predictions, unless all folds tested the same patients."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """Each patient's site or other group, where whole groups were held out."""
-    _kept: dict[Metric, Floats] = field(default_factory=dict, init=False)
+    _kept: dict[tuple[Metric, bool], Floats] = field(default_factory=dict, init=False)
 
     @cached_property
     def patients(self) -> np.ndarray:
@@ -225,14 +219,10 @@ class Sample:
 
     def resampled(self, metric: Metric, *, within_folds: bool) -> Floats:
         """Return the metric, its value in each resample, and then without each group. Equal patients resample alike."""
-        weights = np.vstack([resampling_weights(self.patients.tolist()), self.without_each_group])
-        return self._weighted(metric, weights, within_folds)
-
-    def within_folds(self, metric: Metric) -> Floats:
-        """Like `resampled`, and kept for the sample's many comparisons."""
-        if metric not in self._kept:
-            self._kept[metric] = self.resampled(metric, within_folds=True)
-        return self._kept[metric]
+        if (metric, within_folds) not in self._kept:  # One sample serves many comparisons.
+            weights = np.vstack([resampling_weights(len(self.patients)), self.without_each_group])
+            self._kept[metric, within_folds] = self._weighted(metric, weights, within_folds)
+        return self._kept[metric, within_folds]
 
     def value(self, metric: Metric, *, within_folds: bool) -> Floats:
         return self._weighted(metric, np.ones((1, len(self.patients))), within_folds)
@@ -278,7 +268,8 @@ def difference(own: Sample, theirs: Sample, metric: Metric) -> tuple[Estimate, f
 
     Each is judged within its folds, since pooling costs a weak model more than a noisy one.
     """
-    if np.isnan((differences := own.within_folds(metric) - theirs.within_folds(metric))[0]):
+    differences = own.resampled(metric, within_folds=True) - theirs.resampled(metric, within_folds=True)
+    if np.isnan(differences[0]):
         return Estimate(note=_NO_PAIRS), None
     cases = min(side.cases(metric, within_folds=True) for side in (own, theirs))
     if cases < FEWEST_TO_COMPARE:
@@ -291,7 +282,9 @@ def difference(own: Sample, theirs: Sample, metric: Metric) -> tuple[Estimate, f
 def _widened(values: Floats, cases: int, chance: float | None) -> Floats:
     """Spread the resamples about the value. `chance` is given where folds trained on each other's test patients."""
     value, resampled, without_each = values[0], values[1 : 1 + RESAMPLES], values[1 + RESAMPLES :]
-    if not (finite := resampled[np.isfinite(resampled)]).size or not (error := float(finite.std())):
+    finite = resampled[np.isfinite(resampled)]
+    error = float(finite.std()) if finite.size else 0.0
+    if not error:
         return values[: 1 + RESAMPLES]
     if np.isnan(without_each).any():  # One group holds a whole class, and so nothing shows how groups differ.
         return np.append(value, resampled * np.nan)

@@ -1,7 +1,7 @@
 """Probabilities that mean what they say, sets of classes that hold the truth at a stated rate, and thresholds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -96,6 +96,14 @@ def calibration_error(probabilities: Floats, labels: NDArray[np.int64]) -> float
     bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
     gaps = np.bincount(bins, weights=confidence - (probabilities.argmax(axis=1) == labels))
     return float(np.abs(gaps).sum() / len(labels))
+
+
+def set_metrics(scores: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Return how often the scores' prediction sets hold their label, and the sets' mean size."""
+    return {
+        "coverage": float(np.mean([score["label"] in score["prediction_set"] for score in scores])),
+        "mean_set_size": float(np.mean([len(score["prediction_set"]) for score in scores])),
+    }
 
 
 def log_loss(probabilities: Floats, labels: NDArray[np.int64]) -> float:

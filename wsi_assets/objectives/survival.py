@@ -113,7 +113,8 @@ class Survival(Objective):
             return values.new_zeros(len(times)).index_add(0, torch.as_tensor(own, device=values.device), values)
 
         risks = outputs[:, 0].double()
-        hazards = (risks := risks - risks.detach().max()).exp()
+        risks = risks - risks.detach().max()
+        hazards = risks.exp()
         at_risk = by_moment(hazards, moment_of).flip(0).cumsum(0).flip(0)[moments]
         left = at_risk - hazards.new_tensor(tied_before) * by_moment(hazards[with_event], moments)[moments]
         return ((left + 1e-300).log() - risks[with_event]).sum().to(outputs.dtype) / len(targets)

@@ -15,7 +15,6 @@ from wsi_assets.engine.database import Row
 from wsi_assets.engine.task import Task
 from wsi_assets.evaluation.judging import Estimate, Labelled, Sample, difference, holm
 from wsi_assets.evaluation.metrics import paired_delong
-from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import SelectionStage
@@ -39,7 +38,7 @@ def comparison_rows(plan: Plan, made: Iterable[Task]) -> list[Row]:
     groups = defaultdict(list)
     for task in (task for task in made if isinstance(task.stage, MetricsStage | SelectionStage)):
         design = plan.design(task.subject)
-        objective = objective_of(design.recipe)
+        objective = design.objective
         kind = (design.target.columns, objective.quantity, *sorted(objective.classes))
         groups[kind].append(_Tested(task.subject, objective, task))
     before, now = read_cache(plan.store / _CACHE), {}

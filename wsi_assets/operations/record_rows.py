@@ -13,7 +13,7 @@ from wsi_assets.engine.records import Record
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.judging import Labelled, Sample
 from wsi_assets.evaluation.metrics import class_estimates
-from wsi_assets.objectives.calibration import calibration_error
+from wsi_assets.objectives.calibration import calibration_error, set_metrics
 from wsi_assets.objectives.classification import Subtyping
 from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
 from wsi_assets.pipeline.shared.metric_rows import estimates
@@ -125,8 +125,6 @@ def _doubts_of(score: Row) -> list[str]:
 
 
 def _metrics(judged: list[Row]) -> Row:
-    from wsi_assets.pipeline.shared.predicting import set_metrics  # PyTorch is slow to import.
-
     objective = Subtyping(tuple(judged[0]["probabilities"]))
     rows = Labelled(
         [score["case_id"] or score["scan_id"] for score in judged],

@@ -11,7 +11,7 @@ from scipy import stats
 from sklearn import metrics
 
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value, resampling_weights
+from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value
 from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve
 
 AUPRC_OF_SECOND = partial(weighted.class_auprc, 1)
@@ -70,7 +70,8 @@ def test_rossis_curves_and_log_rank():
 
 
 def test_a_patients_slides_are_drawn_together():
-    weights = resampling_weights(["b", "a", "b", "c"])
+    sample = Sample(Labelled(["b", "a", "b", "c"], np.zeros(4), np.zeros((4, 1))))
+    weights = sample.resampled(lambda _targets, _predicted, weights: weights, within_folds=False)
     assert (weights[0] == 1).all()
     assert (weights[:, 0] == weights[:, 2]).all()
     assert (weights[:, 1:].sum(axis=1) == 3).all()

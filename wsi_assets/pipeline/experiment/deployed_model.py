@@ -126,7 +126,8 @@ class DeployedModelStage(Stage[ModelSummary]):
         inputs = read_inputs(self.inputs).filter(status=Status.OK.value).remove(part="external")
         slides, members = inputs.unique("slide_id"), []
         for fold, (trained, space) in enumerate(zip(self.checkpoints, self.spaces, strict=True)):
-            share(trained.path, checkpoint := draft.folder / f"fold_{fold}.safetensors")
+            checkpoint = draft.folder / f"fold_{fold}.safetensors"
+            share(trained.path, checkpoint)
             shutil.copyfile(trained.path.with_suffix(".json"), checkpoint.with_suffix(".json"))
             ((commonest, _),) = Counter(inputs.filter(fold=fold)["provenance"]).most_common(1)
             provenance, trained_on = json.loads(commonest), None

@@ -34,8 +34,7 @@ _UNFIT = {"status": Status.UNFIT, "reason": "A reviewer marked it unfit.", "patc
 _SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
 
 
-# The rules that an experiment's stored inputs must meet before anything trains on them. Each check returns what is
-# wrong, or None. Its docstring describes it in Dagster's UI.
+# Each check returns what is wrong, or None. Its docstring describes it in Dagster's UI.
 
 
 def no_patient_overlap(inputs: pl.DataFrame) -> str | None:
@@ -98,12 +97,6 @@ CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
 )
 
 
-def require_sound(inputs: pl.DataFrame) -> None:
-    for check in CHECKS:
-        if fault := check(inputs):
-            raise StudyError(fault)
-
-
 @dataclass(frozen=True, kw_only=True)
 class InputsSummary:
     folds: int
@@ -131,7 +124,8 @@ class ExperimentInputsStage(Stage[InputsSummary]):
     def of(cls, experiment: ExperimentScope) -> Self:
         manifests = {cohort.cohort: cohort.output(CohortManifestStage.of) for cohort in experiment.cohorts}
         start: Output[CohortManifestStage] | ModelFolder | None = None
-        if isinstance(source := experiment.start, ModelFolder):
+        source = experiment.start
+        if isinstance(source, ModelFolder):
             start = source
         elif source and not (source.spaces[0] or experiment.spaces[0]):
             start = source.cohorts[0].output(CohortManifestStage.of)
@@ -166,7 +160,8 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             draft.warnings[Doubt.ARITHMETIC] = self._unless_it_follows_the_label(
                 inputs, ("arithmetic", "precision"), told, remedy
             )
-        if len(budgets := {str(space.get("max_patches", "unset")) for space in spaces}) > 1:
+        budgets = {str(space.get("max_patches", "unset")) for space in spaces}
+        if len(budgets) > 1:
             told = f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}."
             remedy = "Make them all with one encoder."
             draft.warnings[Doubt.MAX_PATCHES] = self._unless_it_follows_the_label(
@@ -234,11 +229,15 @@ def read_inputs(inputs: Output[ExperimentInputsStage]) -> pl.DataFrame:
     return pl.read_parquet(inputs.path, glob=False)
 
 
+def sound_inputs(inputs: Output[ExperimentInputsStage]) -> pl.DataFrame:
+    """Read them, and stop at the first check that they fail."""
+    rows = read_inputs(inputs)
+    for check in CHECKS:
+        if fault := check(rows):
+            raise StudyError(fault)
+    return rows
+
+
 def bag_sizes(inputs: pl.DataFrame, fold: int, part: Part) -> dict[str, int]:
     """Return the patches of each usable slide."""
     return dict(inputs.filter(fold=fold, part=part, status=Status.OK.value)["slide_id", "patches"].rows())
-
-
-def usable_slides(inputs: pl.DataFrame) -> set[tuple[int, str, str]]:
-    """Return the fold, cohort and slide id of each usable row."""
-    return set(inputs.filter(status=Status.OK.value).select("fold", "cohort", "slide_id").iter_rows())

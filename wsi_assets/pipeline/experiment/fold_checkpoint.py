@@ -1,29 +1,110 @@
 """Train one fold. Its starting weights and its cross-fitted predictions are trained in the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self, TypeVar
 
 import polars as pl
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.digests import digest, random_seed
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
+from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags
 from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives import objective_of
-from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
+from wsi_assets.pipeline.experiment.experiment_inputs import (
+    ExperimentInputsStage,
+    bag_sizes,
+    read_inputs,
+    sound_inputs,
+)
 from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, FoldScope
-from wsi_assets.pipeline.experiment.training_stage import CURVES, WEIGHTS, FoldSummary, TrainingStage
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, FoldScope, LabelledBag
+from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 
 if TYPE_CHECKING:
+    from wsi_assets.pipeline.shared.fold_training import FoldTraining
     from wsi_assets.study.schema import StudySettings
+
+WEIGHTS, CURVES = "model.safetensors", "training_curves.parquet"
+_Summary = TypeVar("_Summary")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldSummary:
+    train_slides: int
+    val_slides: int
+    epochs: int
+    kept_epoch: int
+    val_loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingStage(Stage[_Summary]):
+    """What the stages that train networks have in common."""
+
+    group = "experiments"
+    runs_on_cluster = True
+
+    inputs: Annotated[Output[ExperimentInputsStage], Gate()]
+    fold: int
+    bags: Annotated[tuple[LabelledBag, ...], Called("labels or splits")]
+    recipe: Annotated[ModelRecipe, Called("model settings")]
+    threads: Annotated[int, Unkeyed("A study keeps its results on another machine.")]
+
+    def cores(self) -> int:
+        return self.threads
+
+    def uses_gpu(self) -> bool:
+        return row_of(self.recipe).batching != "solved"
+
+    def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
+        inputs = read_inputs(self.inputs)
+        return bag_sizes(inputs, self.fold, "train"), bag_sizes(inputs, self.fold, "val")
+
+    def trainer(
+        self, draft: Draft, codebook: Output[NagcnCodebookStage] | None = None, start: "Start" = None
+    ) -> "FoldTraining":
+        from wsi_assets.pipeline.shared.fold_training import FoldTraining
+
+        inputs = sound_inputs(self.inputs)
+        if self.recipe.task == "detection" and inputs["provenance"].str.contains('"max_patches"', literal=True).any():
+            raise StudyError(
+                "A detection experiment has bags that were made with max_patches, and a sample could miss a small "
+                "focus. Make them again with every patch."
+            )
+        return FoldTraining(
+            recipe=self.recipe,
+            fold=self.fold,
+            slides=self.bags,
+            training_sizes=bag_sizes(inputs, self.fold, "train"),
+            val_sizes=bag_sizes(inputs, self.fold, "val"),
+            codebook=codebook.path if codebook else None,
+            start=start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None,
+            cores=draft.cores,
+            device=draft.device,
+        )
+
+    def train_and_save(self, trainer: "FoldTraining", draft: Draft) -> FoldSummary:
+        from wsi_assets.models.aggregator import save_model
+
+        seed = random_seed(self.recipe.training.seed, self.fold)
+        model, history = trainer.train(trainer.training_bags, seed=seed, on_progress=draft.report)
+        save_model(model, draft.folder / WEIGHTS)
+        curve = pl.DataFrame(history.epochs).with_columns(kept=pl.col("epoch") == history.kept_epoch)
+        curve.write_parquet(draft.folder / CURVES)
+        return FoldSummary(
+            train_slides=len(trainer.training_sizes),
+            val_slides=len(trainer.val_sizes),
+            epochs=len(history.epochs),
+            kept_epoch=history.kept_epoch,
+            val_loss=history.epochs[history.kept_epoch].val_loss,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +126,6 @@ class StartingWeightsStage(TrainingStage[FoldSummary]):
 
     def resolved(self) -> Stage[object]:
         """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
-
         return FoldCheckpointStage(**vars(self), codebook=None)
 
     def make(self, draft: Draft) -> FoldSummary:
@@ -79,20 +159,16 @@ class FoldCheckpointStage(TrainingStage[FoldSummary]):
         )
 
     def make(self, draft: Draft) -> FoldSummary:
-        codebook = self.codebook.path if self.codebook else None
-        return self.train_and_save(self.trainer(draft, codebook=codebook, start=weights_of(self.start)), draft)
+        return self.train_and_save(self.trainer(draft, self.codebook, self.start), draft)
 
 
 def checkpoints_of(experiment: ExperimentScope) -> tuple[Output[FoldCheckpointStage], ...]:
     return tuple(fold.output(FoldCheckpointStage.of) for fold in experiment.fold_scopes)
 
 
-def weights_of(start: Start) -> Path | None:
-    return start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None
-
-
 def _start_of(experiment: ExperimentScope) -> Start:
-    if isinstance(model := experiment.start, ModelFolder):
+    model = experiment.start
+    if isinstance(model, ModelFolder):
         first = model.members[0]
         return SourceFile(
             "model", model.folder / first.checkpoint, digest([model.file_hashes[name] for name in first.files[:2]])
@@ -125,8 +201,7 @@ class CrossFitStage(TrainingStage[CrossFitSummary]):
         return any(experiment.is_cross_fitted for experiment in study.experiments.values())
 
     def make(self, draft: Draft) -> CrossFitSummary:
-        codebook = self.codebook.path if self.codebook else None
-        trainer = self.trainer(draft, codebook=codebook, start=weights_of(self.start))
+        trainer = self.trainer(draft, self.codebook, self.start)
         groups = trainer.training_bags
         rows = []
         for inner in range(INNER_FOLDS):

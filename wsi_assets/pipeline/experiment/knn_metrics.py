@@ -13,7 +13,7 @@ from wsi_assets.engine.database import write_tables
 from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status
-from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs, require_sound
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, sound_inputs
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 from wsi_assets.recipes import COVARIATES_ONLY
 
@@ -66,7 +66,7 @@ class KnnMetricsStage(Stage[KnnSummary]):
 
         from wsi_assets.pipeline.shared.feature_views import knn_rows
 
-        require_sound(inputs := read_inputs(self.inputs))
+        inputs = sound_inputs(self.inputs)
         torch.set_num_threads(draft.cores)
         tables, tested = defaultdict(list), defaultdict(list)
         for fold, examples in enumerate(self.folds):

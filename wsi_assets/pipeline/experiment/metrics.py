@@ -19,18 +19,16 @@ from wsi_assets.objectives.calibration import FEWEST_FOR_A_THRESHOLD, choose_thr
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.pipeline.experiment.experiment_inputs import (
     ExperimentInputsStage,
-    read_inputs,
-    require_sound,
-    usable_slides,
+    sound_inputs,
 )
 from wsi_assets.pipeline.experiment.fold_checkpoint import (
+    CURVES,
     CrossFitStage,
     FoldCheckpointStage,
     checkpoints_of,
     cross_fits_of,
 )
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
-from wsi_assets.pipeline.experiment.training_stage import CURVES
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
 from wsi_assets.pipeline.shared.predictions import (
     PREDICTIONS,
@@ -108,7 +106,7 @@ class MetricsStage(Stage[MetricsSummary]):
         from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, fit_trust, judge_trust, predict
         from wsi_assets.scoring.trust import Trust
 
-        require_sound(inputs := read_inputs(self.inputs))
+        inputs = sound_inputs(self.inputs)
         torch.set_num_threads(draft.cores)
         objective = objective_of(self.recipe)
         cross_fitted = [
@@ -120,7 +118,7 @@ class MetricsStage(Stage[MetricsSummary]):
                 [load_model(checkpoint.path, self.recipe.plugin) for checkpoint in self.checkpoints],
                 heads,
                 self.folds,
-                usable_slides(inputs),
+                set(inputs.filter(status=Status.OK.value)["fold", "cohort", "slide_id"].rows()),
                 encoder_per_fold=self.encoder_per_fold,
                 on_progress=draft.report,
             )

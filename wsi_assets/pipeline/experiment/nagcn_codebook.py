@@ -18,7 +18,7 @@ from wsi_assets.pipeline.experiment.experiment_inputs import (
     ExperimentInputsStage,
     bag_sizes,
     read_inputs,
-    require_sound,
+    sound_inputs,
 )
 from wsi_assets.pipeline.experiment.scope import FoldScope, LabelledBag
 from wsi_assets.pipeline.slide.feature_space import BagFile
@@ -89,7 +89,7 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
         from wsi_assets.bags.files import read_bag
         from wsi_assets.models.nagcn import fit_codebook, sample_patches, words_for
 
-        require_sound(inputs := read_inputs(self.inputs))
+        inputs = sound_inputs(self.inputs)
         sizes = bag_sizes(inputs, self.fold, "train")
         bags = {one.slide_id: one.bag for one in self.bags if one.bag and one.slide_id in sizes}
         slide_ids, seed = list(bags), random_seed(self.seed, self.fold)

@@ -22,12 +22,11 @@ from wsi_assets.models.catalog import read_description
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
-from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
+from wsi_assets.pipeline.experiment.fold_checkpoint import CURVES, FoldCheckpointStage, checkpoints_of
 from wsi_assets.pipeline.experiment.heatmap import BagMapStage, HeatmapStage, heatmap_of
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
-from wsi_assets.pipeline.experiment.training_stage import CURVES
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
     IS_TESTED,

@@ -1,1 +1,1 @@
-"""What several stages do with PyTorch and the other slow libraries. Planning does not import it."""
+"""What several stages do: training, predicting and judging. Planning imports only `predictions` and `metric_rows`."""

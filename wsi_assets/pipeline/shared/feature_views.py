@@ -32,14 +32,15 @@ def knn_rows(
     device: str,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each row with its table. `sizes` has the patches of each usable slide, by cohort and id."""
-    groups = defaultdict(list)
+    held_out = defaultdict(list)
     for example in examples:
-        if example.label is not None:
-            groups[example.cohort, str(example.part)].append(example)
+        if example.label is not None and example.part != "train":
+            held_out[example.cohort, str(example.part)].append(example)
     training = [one for one in examples if one.part == "train" and (one.cohort, one.slide_id) in sizes]
     bank = _bank(training, [sizes[one.cohort, one.slide_id] for one in training], classes, device)
-    for (cohort, part), group in groups.items():
-        if part == "train" or not (queries := [one for one in group if (cohort, one.slide_id) in sizes]):
+    for (cohort, part), group in held_out.items():
+        queries = [one for one in group if (cohort, one.slide_id) in sizes]
+        if not queries:
             continue
         for level, labels, votes in _levels(queries, [bank.votes(_read(one)) for one in queries], classes, subtyping):
             where = {"cohort": cohort, "part": part, "level": level}

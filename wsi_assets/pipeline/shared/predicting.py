@@ -17,7 +17,7 @@ from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.catalog import row_of
-from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss
+from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss, set_metrics
 from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.pipeline.experiment.scope import Example, Folds
@@ -99,23 +99,10 @@ def predict(
     encoder_per_fold: bool,
     on_progress: Callable[[float], None],
 ) -> Predicted:
-    """Leave out of every fold a slide that one of them cannot predict. `heads` is empty without covariates."""
-    left_out: Unpredicted = {}
-    while (found := _predict(models, heads, folds, usable, encoder_per_fold, on_progress)).unpredicted:
-        left_out |= found.unpredicted  # Its patient's bag is then predicted again, without it.
-        usable = {one for one in usable if one[1:] not in left_out}
-    return found._replace(unpredicted=left_out)
+    """Read each bag once, for all folds. `heads` is empty without covariates.
 
-
-def _predict(
-    models: Sequence[Aggregator],
-    heads: Sequence[CovariateHead],
-    folds: Folds,
-    usable: Collection[tuple[int, str, str]],
-    encoder_per_fold: bool,
-    on_progress: Callable[[float], None],
-) -> Predicted:
-    """Read each bag once, for all folds."""
+    A slide that one fold cannot predict is left out of all, and its patient's bag is then predicted again without it.
+    """
     readers: dict[tuple[Path, ...], list[tuple[int, Example, bool]]] = defaultdict(list)
     for fold, examples in enumerate(folds):
         own = [one for one in examples if (fold, one.cohort, one.slide_id) in usable]
@@ -151,12 +138,15 @@ def _predict(
     if not (own_slides := described.keys() - {*external, *found.unpredicted}):
         raise StudyError("The model predicts no number for any slide. Check its bags, and its learning rate.")
     # An exported model holds these, and all their digits would confirm two training slides.
-    usual = (
-        [] if encoder_per_fold else [float(f"{end:.2g}") for end in usual_scales([scales[name] for name in own_slides])]
-    )
+    ends = () if encoder_per_fold else usual_scales([scales[name] for name in own_slides])
+    usual = [float(f"{end:.2g}") for end in ends]
     found.unpredicted.update({name: why for name in external if usual and (why := odd_scale(scales[name], usual))})
-    unpredicted = found.unpredicted or _of_unpredicted_patients(found.folds)
-    return found._replace(slides=list(described.values()), unpredicted=unpredicted, usual_scales=usual)
+    left_out = found.unpredicted or _of_unpredicted_patients(found.folds)
+    if not left_out:
+        return found._replace(slides=list(described.values()), usual_scales=usual)
+    rest = {one for one in usable if one[1:] not in left_out}
+    again = predict(models, heads, folds, rest, encoder_per_fold=encoder_per_fold, on_progress=on_progress)
+    return again._replace(unpredicted=left_out | again.unpredicted)
 
 
 def _of_unpredicted_patients(folds: Sequence[FoldPredictions]) -> Unpredicted:
@@ -309,11 +299,3 @@ def judge_trust(
             metrics["coverage"] = float(np.mean(within))
         tables["trust_metrics"].append(metrics | {"labelled": len(labelled)})
     return tables
-
-
-def set_metrics(labelled: Sequence[Row]) -> Row:
-    """Return how often the prediction sets hold the label, and their mean size."""
-    return {
-        "coverage": float(np.mean([row["label"] in row["prediction_set"] for row in labelled])),
-        "mean_set_size": float(np.mean([len(row["prediction_set"]) for row in labelled])),
-    }
