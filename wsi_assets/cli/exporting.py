@@ -55,7 +55,7 @@ def draw_named(
         heatmap = plan_heatmap(slide, live, files, settings, fold, _predict)
         within = live.settings.folder / "reports" if live else Path()
         folder = out or within / "heatmaps" / _folder_name(heatmap, files.model.experiment, settings)
-        _draw(heatmap, folder, files.model.experiment)
+        _draw(heatmap, folder, files.model.experiment, files.stale)
 
 
 def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
@@ -77,7 +77,8 @@ def _predict(scan: ScanScope) -> Prediction:
         return Scorer(workers).predict(scan, lambda share: show("features", share, 1))
 
 
-def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
+def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) -> None:
+    """`stale` says why the model may not be the one that the study asks for now."""
     with progress_bars() as show:
         features = (need for need in heatmap.task.needs if issubclass(need.stage, FeaturesStage))
         _make(features, lambda share: show("features", share, 1))
@@ -89,6 +90,7 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
         page = Path(scratch, "page")
         shutil.copytree(heatmap.artifact.folder, page, ignore=shutil.ignore_patterns(METADATA))
         described = read_heatmap(page) | {"experiment": experiment}
+        described["warning"] = described.get("warning") or stale  # A model with covariates gives it no score.
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
@@ -99,7 +101,7 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str) -> None:
         f"{subject.name}: predicted {drawn.predicted}{probability}. The map is by folds {drawn.folds}{seen}. It shows "
         f"{drawn.kind} for {drawn.shown_class}, at {100 * drawn.overlap:g}% overlap by the {drawn.method} method."
     )
-    for doubt in filter(None, (score.warning, *score.notes)) if score else ():
+    for doubt in filter(None, (described["warning"], *described.get("notes", ()))):
         say(doubt)
     if note := heatmap_note(described):
         say(note + (" For the attention itself: --show attention" if drawn.contrary_attention else ""))

@@ -175,19 +175,19 @@ def _score_of(
     That is the one in its inbox. If that is of another file, version or settings, the scan is scored anew and a note
     says so.
     """
-    notes, model = [files.stale] if files.stale else [], scan.model
+    stale, notes, model = [files.stale] if files.stale else [], [], scan.model
     is_read_alike = not (files.preset or files.source_mpp)
     for inbox in holder[0].with_chains if holder else ():
         score = inbox.present_score(scan.subject)
         if score and (score.model == model.identity or inbox.settings.experiment == model.experiment):
             asked = model.identity, scan.file.fingerprint, inbox.settings_hash(scan.subject)
             if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
-                return score.prediction.stated(*notes)
+                return score.prediction.doubted(stale).stated(*notes)
             said = score.prediction.in_words or score.prediction.status
             if confidence := score.prediction.confidence:
                 said += f", with probability {confidence:.2f}"
             notes.append(f"This is not its score in the inbox, where version {score.model_version} gave it {said}.")
-    return predict(scan).stated(*notes) if scan.covariates or not scan.model.covariates else None
+    return predict(scan).doubted(stale).stated(*notes) if scan.covariates or not scan.model.covariates else None
 
 
 def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from wsi_assets.cohorts.leaks import SITE_COLUMNS
+from wsi_assets.cohorts.spellings import plain
 from wsi_assets.drafts import replacing
 from wsi_assets.engine.exporting import defused, write_csv
 from wsi_assets.engine.freshness import Freshness
@@ -20,9 +21,9 @@ from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.charts import Exhibit
+from wsi_assets.reports.disclosure import ID_COLUMNS, public_values
 from wsi_assets.reports.experiment import Experiment, Results
 from wsi_assets.reports.paper import csv_rows, write_manuscript
-from wsi_assets.reports.wording import singles_out
 from wsi_assets.study.sweeps import baselines_of
 
 _PSEUDONYMS, _HEADER = "paper_pseudonyms.csv", "pseudonym,cohort,slide_id"
@@ -31,18 +32,15 @@ _PSEUDONYMS, _HEADER = "paper_pseudonyms.csv", "pseudonym,cohort,slide_id"
 def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
     design = plan.design(name)
     columns = _named_columns(design)
-    withheld = [
-        column
-        for column, is_a_code in columns.items()
-        if any(singles_out(one.sheet.rows, column, is_a_code=is_a_code) for one in (design.cohort, *design.external))
-        and column not in design.target.columns
-    ]
+    rows = [row for cohort in (design.cohort, *design.external) for row in cohort.sheet.rows]
+    public = {column: public_values(rows, column) for column in columns}
+    public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns}
     with open_results(plan.study.folder) as database:
         results = Results(database, plan.study.folder)
         has_its_sheets = all(_is_sheet_current(one, results) for one in (design.cohort, *design.external))
         if not (has_its_sheets and _are_results_current(plan, name, results)):
             raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
-        experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0], withheld)
+        experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0], public)
         exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
     (folder / "tables").mkdir()
     for exhibit in exhibits:
@@ -53,10 +51,11 @@ def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
 def _named_columns(design: Design) -> dict[str, bool]:
     """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
     settings, sheet = design.settings, design.cohort.sheet
-    groups = [sheet.column(name) for name in (settings.splits.group_by, sheet.site_column) if name]
-    named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *groups]
-    codes = {*map(sheet.column, settings.categorical), *groups}
-    return {column: column in codes or bool(re.search(SITE_COLUMNS, column)) for column in named}
+    sites = [sheet.column(sheet.site_column)] if sheet.site_column else []
+    named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
+    codes = {*map(sheet.column, settings.categorical), *sites}
+    unnamed = {*ID_COLUMNS, settings.splits.group_by and sheet.column(settings.splits.group_by)} - {*sites}
+    return {name: name in codes or bool(re.search(SITE_COLUMNS, name)) for name in named if name not in unnamed}
 
 
 def _pseudonym(plan: Plan, cohort: str, slide_id: str) -> str:

@@ -1,6 +1,6 @@
 """One experiment's results, as its page and its paper both read them, and those results in sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from wsi_assets.errors import agreeing, counted
 from wsi_assets.evaluation.judging import RATES
 from wsi_assets.objectives import quantity_of
 from wsi_assets.reports.charts import OKABE_ITO, Exhibit
+from wsi_assets.reports.disclosure import public_group
 from wsi_assets.reports.wording import Row, fetch_rows, interval_of, listed, metric_name, number, p_is
 
 _HELD_OUT: dict[object, str] = {
@@ -47,9 +48,9 @@ class Results:
 
 
 class Experiment:
-    def __init__(self, results: Results, row: Row, withheld: Sequence[str] = ()) -> None:
-        """`row` is from the table `experiments`. No value of the `withheld` columns is shown."""
-        self.results, self.row, self.withheld = results, row, withheld
+    def __init__(self, results: Results, row: Row, public: Mapping[str, set[str]] | None = None) -> None:
+        """`row` is from the table `experiments`. For a paper, `public` has the columns and values that it may print."""
+        self.results, self.row, self._public = results, row, public
         self.name: str = row["experiment"]
         self.quantity = quantity_of(row["task"])
         self.unit: str = row["unit"]
@@ -61,6 +62,12 @@ class Experiment:
     def rows(self, query: str, *parameters: object) -> list[Row]:
         """In the query, `$1` is the experiment's name."""
         return self.results.rows(query, self.name, *parameters)
+
+    def printable(self, column: str, value: str) -> str | None:
+        """Return what a category or subgroup of the sheet's column is called, or None if it is left out."""
+        if self._public is None:
+            return value
+        return public_group(value, self._public[column]) if column in self._public else None
 
     @cached_property
     def by_fold(self) -> list[Row]:
@@ -123,10 +130,10 @@ class TestSet:
         self._pooled = self.rows(_POOLED, experiment.metric, experiment.classes)
         self.headline = self.pooled()[experiment.metric]
         self.subgroups = [
-            row
+            row | {"subgroup_value": name}
             for row in self._pooled
-            if (row["level"], row["metric"]) == (experiment.unit, experiment.metric)
-            and row["subgroup"] not in {None, *experiment.withheld}
+            if row["subgroup"] and (row["level"], row["metric"]) == (experiment.unit, experiment.metric)
+            if (name := experiment.printable(row["subgroup"], row["subgroup_value"]))
         ]
 
     def rows(self, query: str, *parameters: object) -> list[Row]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wsi_assets.doubts import Doubt, Effect
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import SOURCES, cite, cited_in
+from wsi_assets.reports.disclosure import FEWEST_HOLDERS
 from wsi_assets.reports.experiment import Experiment, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
 from wsi_assets.reports.methods import paragraphs_of
@@ -193,6 +194,7 @@ def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequenc
         yield "Settle each, or report it as a limitation. The study's report gives the particulars."
         yield "\n".join(f"- {_escaped(warning)}" for warning in warnings)
     yield "## Tables"
+    yield f"Tables and figures name no category that under {FEWEST_HOLDERS} patients have, apart from the outcome's."
     for table in tables:
         yield f"{_legend(table)} (`{table.stem}.csv`)"
         yield _markdown_table(table.rows)

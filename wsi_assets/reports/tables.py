@@ -15,6 +15,7 @@ from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
+from wsi_assets.reports.disclosure import rounded
 from wsi_assets.reports.experiment import Experiment, TestSet
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
@@ -29,9 +30,11 @@ _COVERAGE = {
 _COEFFICIENTS = {None: "Changes in the logit", "value": "Changes in the outcome", "risk": "Log hazard ratios"}
 Patient = tuple[str, str]
 """A cohort, and an id."""
+Texts = Mapping[Patient, list[str]]
+"""One column's cells, for each of a patient's slides."""
 Groups = Mapping[str, Collection[Patient]]
 _MOST_CATEGORIES, _MOST_OUTCOMES = 12, 5
-_MIXED = "differs between slides"
+_MIXED, _WITHHELD = "differs between slides", "other values"
 
 
 def result_tables(experiment: Experiment) -> list[Exhibit]:
@@ -149,19 +152,19 @@ def _queried(experiment: Experiment) -> Iterator[Exhibit]:
             FROM selections WHERE experiment = $1 AND validation_loss NOT NULL ORDER BY fold, validation DESC, loss"""
         ),
     )
+    terms = experiment.rows(
+        """SELECT term, output, count(*) AS folds, avg(coefficient) AS mean, stddev_samp(coefficient) AS "SD",
+            min(coefficient) AS lowest, max(coefficient) AS highest
+        FROM covariate_effects WHERE experiment = $1
+        GROUP BY term, output ORDER BY starts_with(term, 'image'), term, output"""
+    )
     yield Exhibit(
         "coefficients",
         "Coefficients of the covariates' model",
         f"{_COEFFICIENTS[experiment.quantity]}, for one unit of a number, or for a category "
         "against the commonest, which has no row. The image's unit is that of its own prediction, and 0 means that a "
         "fold left it out. The figures are over folds, which share patients, and give no interval.",
-        experiment.rows(
-            """SELECT term, output, count(*) AS folds, avg(coefficient) AS mean, stddev_samp(coefficient) AS "SD",
-                min(coefficient) AS lowest, max(coefficient) AS highest
-            FROM covariate_effects WHERE experiment = $1 AND NOT list_contains($2, split_part(term, ' = ', 1))
-            GROUP BY term, output ORDER BY starts_with(term, 'image'), term, output""",
-            experiment.withheld,
-        ),
+        [row for row in terms if " = " not in row["term"] or experiment.printable(*row["term"].split(" = ", 1))],
     )
     yield Exhibit(
         "trust",
@@ -203,8 +206,8 @@ def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibi
         _row("Patients", None, {name: f"{len(own):,}" for name, own in groups.items()}),
         _row("Slides", None, {name: f"{sum(map(slides_of.__getitem__, own)):,}" for name, own in groups.items()}),
     ]
-    for column, texts in _columns(experiment, [name for name in columns if name not in experiment.withheld]).items():
-        rows += _described(column, texts, {} if columns[column] else _numbers(column, texts), groups)
+    for column, texts in _columns(experiment, list(columns)).items():
+        rows += _described(experiment, column, texts, {} if columns[column] else _numbers(column, texts), groups)
     caption = (
         "Those who were analysed. A category has its patients and their share, and a number its median and quartiles. "
         "Where a patient's slides differ in a number, their mean counts."
@@ -243,7 +246,7 @@ def _columns(experiment: Experiment, names: list[str]) -> dict[str, dict[Patient
     return columns
 
 
-def _numbers(column: str, texts: Mapping[Patient, list[str]]) -> dict[Patient, float]:
+def _numbers(column: str, texts: Texts) -> dict[Patient, float]:
     """Return nothing unless the column holds numbers, and too many to list."""
     distinct = {text: text for own in texts.values() for text in own}
     with suppress(StudyError):
@@ -253,18 +256,20 @@ def _numbers(column: str, texts: Mapping[Patient, list[str]]) -> dict[Patient, f
 
 
 def _described(
-    column: str, texts: Mapping[Patient, list[str]], numbers: Mapping[Patient, float], groups: Groups
+    experiment: Experiment, column: str, texts: Texts, numbers: Mapping[Patient, float], groups: Groups
 ) -> Iterator[Row]:
     def shares(value: str, patients: Collection[Patient]) -> Row:
         return _row(column, value, {name: _share(own, patients) for name, own in groups.items()})
 
     holders = defaultdict(set)
     for patient, own in texts.items():
-        holders[own[0] if len(set(own)) == 1 else _MIXED].add(patient)
+        holders[_MIXED if len(set(own)) > 1 else experiment.printable(column, own[0]) or _WITHHELD].add(patient)
     if numbers:
         values = {name: [numbers[one] for one in own if one in numbers] for name, own in groups.items()}
         yield _row(column, "median (quartiles)", {name: _quartiles(own) for name, own in values.items()})
-    elif len(holders.keys() - {_MIXED}) > _MOST_CATEGORIES:
+    elif holders.keys() <= {_MIXED, _WITHHELD}:
+        return
+    elif len(holders.keys() - {_MIXED, _WITHHELD}) > _MOST_CATEGORIES:
         counts = {name: len({text for one in own for text in texts.get(one, ())}) for name, own in groups.items()}
         yield _row(column, "different values", {name: f"{count:,}" for name, count in counts.items()})
     else:
@@ -285,11 +290,9 @@ def _share(group: Collection[Patient], patients: Collection[Patient]) -> str:
 def _quartiles(values: list[float]) -> str:
     if not values:
         return ""
-    low, median, high = (
-        np.format_float_positional(one, 4, fractional=False, trim="-") for one in np.quantile(values, [0.25, 0.5, 0.75])
-    )
+    low, median, high = map(rounded, np.quantile(values, [0.25, 0.5, 0.75]))
     return f"{median} ({low} to {high})"
 
 
 def _as_people_sort(value: str) -> tuple[bool, str]:
-    return value == _MIXED, re.sub(r"\d+", lambda digits: digits[0].zfill(9), value)
+    return value in {_MIXED, _WITHHELD}, re.sub(r"\d+", lambda digits: digits[0].zfill(9), value)

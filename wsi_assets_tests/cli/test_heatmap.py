@@ -108,6 +108,13 @@ def test_a_scan_has_one_probability_and_one_warning_and_its_patches_every_pixel(
     assert f"where version 1 gave it {predicted}, with probability {confidence:.2f}" in said
 
 
+def test_a_files_heatmap_by_a_stale_model_is_doubtful(slide_study, tmp_path):
+    scan = write_slide(tmp_path / "a.tiff", seed=62)
+    slide_study.replace("p1,001,sheets", "p1,001,glands", "labels.csv")
+    about = heatmap(slide_study, scan, tmp_path / "out", "--overlap", "0", "--preset", "bwh_biopsy")
+    assert (about["doubtful"], "wsi-assets run" in about["warning"], about["notes"]) == (True, True, [])
+
+
 def test_a_heatmap_replaces_only_its_own_files(slide_study, tmp_path):
     def drawn(slide, code=0):
         return slide_study("heatmap", slide, "--experiment", "exp", "--overlap", "0", "--out", out, code=code)

@@ -8,8 +8,8 @@ import duckdb
 import pytest
 
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.reports.wording import condition_in_words
-from wsi_assets_tests.support.outcomes import write_rows
+from wsi_assets.reports.disclosure import condition_in_words
+from wsi_assets_tests.support.outcomes import experiment, make_outcome_study, write_rows
 
 PATIENTS = [
     {
@@ -84,12 +84,51 @@ def test_only_the_study_tells_which_slide_a_pseudonym_is(study, paper, tmp_path)
     assert pseudonym_in(tmp_path / "guessed") != pseudonym_in(paper)
 
 
+def test_no_column_that_the_study_names_gives_a_patient_away(tmp_path):
+    named = """covariates = ["note"]
+    subgroups = ["note", "kin", "mrn"]
+    classes = { low = ["G8", "G9"], high = ["G10"] }
+    splits = { scheme = "kfold", folds = 2, group_by = "family" }"""
+    toml = experiment("exp", 'target = "grade"\n', named, model="mean_pool", training="")
+    study = make_outcome_study(tmp_path / "study", toml, patients=60)
+    for row in study.rows:
+        number = int(row["case_id"][1:])
+        row |= {
+            "case_id": f"ZqPatient{number}",
+            "family": f"ZqName{number // 6}",
+            "note": "see Mrs ZqNameC" if number < 2 else ("routine", "urgent")[number % 2],
+            "kin": "kin of ZQPATIENT7" if number < 9 else "nobody",
+            "mrn": 7700001 + 37 * number,
+            "grade": "ask ZqDoctor" if number == 59 else row["grade"],
+        }
+    write_rows(study / "labels.csv", study.rows)
+    study("run")
+    study("export", "--paper", tmp_path / "paper", "--experiment", "exp")
+
+    numbers = re.compile("|".join(str(row["mrn"]) for row in study.rows).encode())
+    for path in tmp_path.glob("paper/**/*.*"):
+        assert not PLANTED.findall(path.read_bytes()), path
+        assert path.suffix in {".pdf", ".svg"} or not numbers.findall(path.read_bytes()), path
+    notes = [row["value"] for row in read(tmp_path / "paper/tables/patients.csv") if row["characteristic"] == "note"]
+    assert notes == ["routine", "urgent", "other values"]
+    groups = {row["group"] for row in read(tmp_path / "paper/tables/subgroups.csv")}
+    assert {"routine", "nobody", "up to 7700000"} <= groups
+    assert {row["term"] for row in read(tmp_path / "paper/tables/coefficients.csv") if "note" in row["term"]} == {
+        "note = urgent"
+    }
+    assert "ZqNameC" in next(study.folder.glob("reports/pages/experiment-exp-*")).read_text()
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("condition", "columns"),
     [
         ("sex = 'f' AND age >= 45", None),
-        ("age BETWEEN 41 AND 47.5 OR born < DATE '1931-07-12'", None),
+        ("age BETWEEN 41 AND 47.5 OR born < DATE '1931-07-01'", None),
+        ("born < DATE '1931-07-12'", "born"),
+        ("mrn BETWEEN 7700037 AND 8000000", "mrn"),
+        ("mrn < 8000000", None),
+        ("kin = 'of zqpatienta'", "kin"),
         ("sex IS NOT NULL AND surname <> ''", None),
         ("case_id > 7", "case_id"),
         ("\"Slide ID\" LIKE 'Zq%' AND sex = 'f'", "sex and slide_id"),
@@ -102,8 +141,11 @@ def test_only_the_study_tells_which_slide_a_pseudonym_is(study, paper, tmp_path)
     ],
 )
 def test_a_condition_is_quoted_only_if_it_singles_nobody_out(condition, columns):
+    def more(number):
+        return {"mrn": str(7700000 + 37 * number), "kin": "of zqpatienta"}
+
     rows = [
-        SheetRow(one["slide_id"], one["case_id"], one | {"age": str(40 + number)})
+        SheetRow(one["slide_id"], one["case_id"], one | {"age": str(40 + number)} | more(number))
         for number, one in enumerate(PATIENTS)
     ]
     assert condition_in_words(condition, rows) == (

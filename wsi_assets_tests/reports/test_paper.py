@@ -107,7 +107,7 @@ def test_the_flow_gives_each_slide_one_reason_and_adds_up(study):
         ("sheet", 144, 120, "in the sheet"),
         ("excluded", *counts(young), "not meeting the condition age >= 45"),
         ("excluded", 1, 1, "with no value in grade"),
-        ("excluded", 2, 2, "with a value of grade that no class takes (GX)"),
+        ("excluded", 2, 2, "with a value of grade that no class takes"),
         ("excluded", 1, 1, "with no file"),
         ("excluded", 1, 0, "with an unreadable file"),
         ("analysed", *counts(kept), "analysed"),

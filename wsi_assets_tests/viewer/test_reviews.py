@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.reports.folder import page_of
+from wsi_assets.reports.pages import page_of
 from wsi_assets_tests.support.studies import draw_bag, write_bag_cohort
 from wsi_assets_tests.support.viewer import reviewing
 

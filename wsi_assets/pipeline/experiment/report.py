@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 import polars as pl
 
 from wsi_assets.cohorts.delimited import column_key
+from wsi_assets.cohorts.spellings import plain
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
@@ -36,9 +37,10 @@ from wsi_assets.pipeline.shared.predictions import (
 )
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import BRIEF_HEATMAP
+from wsi_assets.reports.disclosure import condition_in_words, public_values
 from wsi_assets.reports.facts import Facts, Flow, FlowSlide, FoldRun, Protocol, Selection
 from wsi_assets.reports.methods import methods_text
-from wsi_assets.reports.wording import condition_in_words, listed
+from wsi_assets.reports.wording import listed
 
 _ERRORS, _AT_EACH_END, _MOST_SUCCESSES = 12, 3, 12
 _PATIENT = ["cohort", "case_id"]
@@ -120,14 +122,16 @@ def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[Flo
 
     unlabelled = [slide for slide in selected.values() if slide.label is None]
     labelled = [slide for slide in selected.values() if slide.label is not None]
-    unused = some_of(sorted(set(filter(None, map(unused_value, unlabelled)))))
+    unused = sorted(set(filter(None, map(unused_value, unlabelled))))
+    public = public_values(cohort.rows, column_key(settings.target)) if unused else set()
+    named = f" ({some_of(unused)})" if public.issuperset(map(plain, unused)) else ""
     ways = ["in no split file"] * bool(settings.splits.folder)
     ways += ["outside every fold's share of training labels"] * (settings.label_fraction < 1)
     groups = {
         f"with no value in {listed(_target_columns(experiment), 'or')}": [
             slide for slide in unlabelled if not unused_value(slide)
         ],
-        f"with a value of {settings.target} that no class takes ({unused})": list(filter(unused_value, unlabelled)),
+        f"with a value of {settings.target} that no class takes{named}": list(filter(unused_value, unlabelled)),
         " or ".join(ways): [slide for slide in labelled if slide.row.slide_id not in in_folds],
         None: [slide for slide in labelled if slide.row.slide_id in in_folds],
     }
