@@ -14,7 +14,6 @@ from wsi_assets.engine.workers import perform
 from wsi_assets.heatmaps.scoring import fine_heat
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.pipeline.registry import with_needs
-from wsi_assets.pipeline.shared.applying import scored_slide
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.scorer import NamedFiles
 from wsi_assets.slides.patches import PatchBag
@@ -29,7 +28,7 @@ heatmap = NamedFiles(study / "store", model).scope(big_slide(8, 10)).heatmap(Hea
 for step in encoding:
     perform(step)
 
-with scored_slide(heatmap.inputs, cores=cores, on_progress=id) as (_, scorer, slide, bag, mask, _):
+with heatmap.inputs.scored(cores=cores) as (_, scorer, slide, bag, mask, _):
     (group,) = scorer.groups
     group.encoder.load(True), group.encoder.stride_px()  # Neither side is timed while it loads.
     started = time.perf_counter()

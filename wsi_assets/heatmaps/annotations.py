@@ -45,7 +45,7 @@ Feature = dict[str, Any]
 _BAND_ROWS = 512
 
 
-def asap_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
+def _asap_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
     """Yield each annotation's class and shape. Dots and measurements have an empty one."""
     root = ElementTree.fromstring(content)
     if root.tag != "ASAP_Annotations":
@@ -78,7 +78,7 @@ def _curve(points: np.ndarray) -> np.ndarray:
     return np.asarray(spline(np.arange(0, len(points), 1 / _POINTS_PER_CURVE)))
 
 
-def qupath_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
+def _qupath_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
     """Yield each object's class and shape, however deep in the hierarchy. A detection has an empty one."""
     return _within(json.loads(content))
 
@@ -135,8 +135,8 @@ def read_annotations(path: Path, bounds: Box) -> list[Region]:
     try:  # The disk is done with, so an OSError here is damage.
         content = _within_limit(_unpacked(packed))
         if content.lstrip(_BEFORE_TEXT).startswith(b"<"):
-            return [Region(group, _repaired(shape, 0, 0)) for group, shape in asap_shapes(content)]
-        return [Region(group, _repaired(shape, bounds.x, bounds.y)) for group, shape in qupath_shapes(content)]
+            return [Region(group, _repaired(shape, 0, 0)) for group, shape in _asap_shapes(content)]
+        return [Region(group, _repaired(shape, bounds.x, bounds.y)) for group, shape in _qupath_shapes(content)]
     except (*_OF_UNPACKING, *_OF_PARSING) as error:
         reason = "Its file of drawn regions is damaged, or is neither ASAP XML nor QuPath GeoJSON. Export it again."
         raise UnusableSlideError(Status.UNREADABLE, reason) from error

@@ -72,7 +72,8 @@ def write_heatmap(
     blended = blend(tissue, overlay, settings.opacity)
     Image.fromarray(tissue).save(folder / "tissue.jpg", quality=88)
     Image.fromarray(overlay).save(folder / "overlay.png", compress_level=3)
-    (picture := Image.fromarray(blended)).save(folder / "heatmap.png", compress_level=1)
+    picture = Image.fromarray(blended)
+    picture.save(folder / "heatmap.png", compress_level=1)
     picture.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
     picture.save(folder / "thumbnail.jpg")
     _write_scores(folder, heat, bag)
@@ -140,9 +141,8 @@ def _write_patches(
 
 def _within(bag: PatchBag, box: Box) -> NDArray[np.bool_]:
     """Take the patches whose centres lie in the box. Of a box that holds no centre, take those that it touches."""
-    beyond_px = (np.abs(bag.coords + bag.side_px / 2 - box[:2] - np.divide(box[2:], 2)) - np.divide(box[2:], 2)).max(
-        axis=1
-    )
+    half = np.divide(box[2:], 2)
+    beyond_px = (np.abs(bag.coords + bag.side_px / 2 - box[:2] - half) - half).max(axis=1)
     return np.asarray(beyond_px <= 0 if (beyond_px <= 0).any() else beyond_px < bag.side_px / 2)
 
 

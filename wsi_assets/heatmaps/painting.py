@@ -18,16 +18,13 @@ SCALE = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_VIRIDIS).
 WORD_COLOURS = ((230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0), (0, 0, 0))
 """Okabe and Ito's, for a slide's commonest words. Their pink would vanish on eosin."""
 OTHER_WORDS = (170, 170, 170)
-Marked = NDArray[np.bool_]
+Binary = NDArray[np.bool_]
 _ISLAND_PEAK = 0.95
-
-
-# Windows on a regular grid, each with a value. A fine map has millions, so none has a record of its own.
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Lengths are level-0 pixels. A window that is not scored holds NaN."""
+    """Windows, each with a value, or NaN if it is not scored. Lengths are level-0 pixels."""
 
     origin: tuple[float, float]
     step_px: float
@@ -35,17 +32,8 @@ class Grid:
     values: Values
 
     @classmethod
-    def around(cls, coords: Coords, *, side_px: float, step_px: float) -> Self:
-        """Return an unscored grid that lines up with these patches and reaches one patch beyond them."""
-        return cls._reaching(side_px, coords, side_px, step_px)
-
-    @classmethod
-    def under(cls, coords: Coords, *, side_px: float, step_px: float) -> Self:
-        """Return an unscored grid that has a window at each of these patches, which lie whole steps apart."""
-        return cls._reaching(step_px, coords, side_px, step_px)
-
-    @classmethod
-    def _reaching(cls, margin_px: float, coords: Coords, side_px: float, step_px: float) -> Self:
+    def around(cls, coords: Coords, *, side_px: float, step_px: float, margin_px: float) -> Self:
+        """Return an unscored grid that lines up with these patches and reaches `margin_px` beyond them."""
         left, top = (coords.min(axis=0) - margin_px).tolist()
         columns, rows = np.round((np.ptp(coords, axis=0) + 2 * margin_px) / step_px).astype(int) + 1
         return cls((left, top), step_px, side_px, np.full((rows, columns), np.nan, np.float32))
@@ -156,7 +144,7 @@ def blend(tissue: Pixels, overlay: Pixels, opacity: float) -> Pixels:
     return np.asarray(np.where(overlay[..., 3:] > 0, mixed, tissue), np.uint8)
 
 
-def tidy(attended: Marked, values: Values, *, patch_px: float, subtyping: bool) -> Marked:
+def tidy(attended: Binary, values: Values, *, patch_px: float, subtyping: bool) -> Binary:
     """Close and open by half a patch. In detection, widen by an eighth, and drop islands with no high value."""
     side = 2 * int(patch_px / (4 if subtyping else 8)) + 1
     disc, marked = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side)), attended.astype(np.uint8)
@@ -166,7 +154,7 @@ def tidy(attended: Marked, values: Values, *, patch_px: float, subtyping: bool) 
     return np.isin(islands, np.unique(islands[attended & (values >= _ISLAND_PEAK)]))
 
 
-def agreement(attended: Marked, drawn: Marked) -> dict[str, float | None]:
+def agreement(attended: Binary, drawn: Binary) -> dict[str, float | None]:
     """Compare two markings of the tissue's pixels, with no glass among them. A figure is None where it is undefined."""
     both, either = np.mean(attended & drawn), np.mean(attended | drawn)
     by_chance = attended.mean() * drawn.mean() + (1 - attended.mean()) * (1 - drawn.mean())

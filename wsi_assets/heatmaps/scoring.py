@@ -5,17 +5,20 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
 from wsi_assets.encoders.running import encode_patches
 from wsi_assets.errors import StudyError
+from wsi_assets.evaluation.weighted import calls_of_folds
 from wsi_assets.heatmaps.painting import Coords, Grid, Values, percentiles
 from wsi_assets.models.aggregator import Aggregator
+from wsi_assets.models.catalog import row_of
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TissueMask
 from wsi_assets.slides.patches import PatchBag
@@ -63,7 +66,8 @@ def window_features(
             cells = feature_map(row + top // core, column + left // core)[: height - top, : width - left]
             canvas[1 + top : 1 + top + core, 1 + left : 1 + left + core] = cells
         yield row * core + rows, column * core + columns, _box_means(canvas, span)[rows, columns]
-        on_progress((done := done + len(rows)) / total)
+        done += len(rows)
+        on_progress(done / total)
 
 
 def _box_means(canvas: Features, span: int) -> Features:
@@ -143,6 +147,49 @@ class PatchScorer:
         return total / np.float32(sum(len(group.networks) for group in self.groups))
 
 
+class ScoredSlide(NamedTuple):
+    heat: Heat
+    scorer: PatchScorer
+    slide: Slide
+    bag: PatchBag
+    mask: TissueMask
+    about: dict[str, Any]
+    """For `heatmap.json`."""
+
+
+def predict_and_score(
+    groups: list[FoldGroup], folds: list[int], settings: HeatmapSettings, thresholds: Sequence[float]
+) -> tuple[PatchScorer, dict[str, Any]]:
+    """Predict the slide, and return a scorer of its patches for the class to show, with what the heatmap will say."""
+    recipe = groups[0].networks[0].recipe
+    by_fold = np.array(
+        [
+            network.prediction(FeatureBag(group.features, group.coords_um))
+            for group in groups
+            for network in group.networks
+        ]
+    )
+    mean = by_fold.mean(axis=0)
+    if classes := recipe.classes:
+        called = calls_of_folds(by_fold, [thresholds[fold] for fold in folds]) if thresholds else mean.argmax()
+        predicted, probabilities = classes[int(called)], dict(zip(classes, mean.tolist(), strict=True))
+        shown = settings.class_name or predicted
+    else:
+        shown, probabilities = str(groups[0].networks[0].objective.quantity), {}
+        predicted = f"{shown} {mean.item():.3g}"
+    if row_of(recipe).draws == "words":  # Each fold numbers its words in its own way.
+        groups, folds = [groups[0]._replace(networks=groups[0].networks[:1])], folds[:1]
+    scorer, contrary = choose_scorer(groups, classes.index(shown) if classes else 0, settings.show)
+    return scorer, {
+        "predicted": predicted,
+        "probabilities": probabilities,
+        "class": shown,
+        "folds": folds,
+        "contrary_attention": bool(contrary),
+        **({"at_operating_point": True} if thresholds else {}),
+    }
+
+
 def choose_scorer(groups: Sequence[FoldGroup], class_index: int, show: str) -> tuple[PatchScorer, bool]:
     """Return the scorer, and whether it gives probabilities because attention proved contrary.
 
@@ -161,12 +208,12 @@ def choose_scorer(groups: Sequence[FoldGroup], class_index: int, show: str) -> t
 
 def plain_heat(scorer: PatchScorer, bag: PatchBag, mask: TissueMask) -> Heat:
     grids, patches = [], scorer.patches.copy()
-    for own in _by_field(bag, mask):
+    for _, own in _by_field(bag, mask):
         if scorer.kind in _AS_PERCENTILES:
             patches[own] = percentiles(patches[own], patches[own])
-        grids.append(grid := Grid.under(bag.coords[own], side_px=bag.side_px, step_px=bag.step_px))
+        grid = Grid.around(bag.coords[own], side_px=bag.side_px, step_px=bag.step_px, margin_px=bag.step_px)
         grid.values[grid.cells_of(bag.coords[own])] = patches[own]
-    grids = [grid.apart() for grid in grids] if scorer.kind == "word" else grids
+        grids.append(grid.apart() if scorer.kind == "word" else grid)
     return Heat(scorer.kind, grids, patches, overlap=bag.overlap)
 
 
@@ -187,11 +234,9 @@ def fine_heat(
     if stride_px:
         step_px = stride_px * max(1, round(step_px / stride_px))
     overlap, scale, grids = 1 - step_px / group.encoder.input_px, bag.side_px / group.encoder.input_px, []
-    for field, own in zip(mask.fields, _by_field(bag, mask, keep_empty=True), strict=True):
-        if not own.any():
-            continue
+    for field, own in _by_field(bag, mask):
         reached = _with_corners_of(field, bag.coords[own], bag.side_px) if is_sample else bag.coords[own]
-        grid = Grid.around(reached, side_px=bag.side_px, step_px=(stride_px or step_px) * scale)
+        grid = Grid.around(reached, side_px=bag.side_px, step_px=(stride_px or step_px) * scale, margin_px=bag.side_px)
         nth = step_px // (stride_px or step_px)
         shown = grid.every(nth).on_tissue(mask, overlap=overlap, within=Box(*settings.roi) if settings.roi else field)
         if not shown.any():
@@ -203,8 +248,10 @@ def fine_heat(
             reference = scorer.patches[own]
         grid = grid.every(nth)
         grid.values[~shown] = np.nan
-        for row in grid.values if scorer.kind in _AS_PERCENTILES else ():
-            row[:] = percentiles(row, reference := np.sort(reference, kind="stable"))
+        if scorer.kind in _AS_PERCENTILES:
+            reference = np.sort(reference)  # Once, so that sorting it for each row is quick.
+            for row in grid.values:
+                row[:] = percentiles(row, reference)
         grids.append(grid)
     plain = plain_heat(scorer, bag, mask)
     return replace(plain, grids=grids, method="shared" if stride_px else "exact", overlap=overlap) if grids else plain
@@ -272,7 +319,7 @@ def _score_exact(
             on_progress(float(row + 1) / len(shown))
 
 
-def _by_field(bag: PatchBag, mask: TissueMask, *, keep_empty: bool = False) -> list[NDArray[np.bool_]]:
-    """Mark the patches of each field. Photographs lie side by side, so a patch's x tells its field."""
+def _by_field(bag: PatchBag, mask: TissueMask) -> list[tuple[Box, NDArray[np.bool_]]]:
+    """Pair each field that has patches with those. Photographs lie side by side, so a patch's x tells its field."""
     fields = np.searchsorted([field.x for field in mask.fields[1:]], bag.coords[:, 0], side="right")
-    return [own for index in range(len(mask.fields)) if (own := fields == index).any() or keep_empty]
+    return [(mask.fields[index], fields == index) for index in np.unique(fields)]

@@ -12,7 +12,7 @@ from wsi_assets.engine.stage import Output
 from wsi_assets.errors import StudyError, suggest
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.pipeline.experiment.fold_checkpoint import checkpoints_of
-from wsi_assets.pipeline.experiment.heatmap import BagMapStage, HeatmapStage, StatedScore, heatmap_of, require_class
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage, StatedScore, require_class
 from wsi_assets.pipeline.experiment.metrics import thresholds_for_heatmaps
 from wsi_assets.pipeline.experiment.scope import SelectedSlide
 from wsi_assets.pipeline.plan.cohort_files import load_preset
@@ -31,7 +31,7 @@ from wsi_assets.serving.scorer import NamedFiles, files_at
 from wsi_assets.slides.files import BAG_SUFFIXES
 from wsi_assets.slides.resolution import GivenMpp
 
-Heatmap = Output[HeatmapStage | BagMapStage]
+Heatmap = Output[HeatmapStage]
 Predict = Callable[[ScanScope], Prediction]
 
 
@@ -112,14 +112,14 @@ def plan_heatmap(
 
 def heatmap_of_slide(
     study: LiveStudy, name: str, slide: SelectedSlide, settings: HeatmapSettings, folds: list[int] | None = None
-) -> HeatmapStage | BagMapStage | None:
+) -> HeatmapStage | None:
     """Return the stage by which the experiment `name` draws a cohort's slide, or None if there is nothing to draw."""
     experiment = study.plan.experiment(name)
     points = thresholds_for_heatmaps(experiment)
     if not all(study.freshness.current(output.task) for output in (*checkpoints_of(experiment), points) if output):
         raise StudyError(f"Experiment '{name}' is not up to date, so it has no heatmap. Run `wsi-assets run {name}`.")
     require_class(settings, experiment.recipe.classes)
-    stage = heatmap_of(experiment, slide, settings, folds)
+    stage = HeatmapStage.of(experiment, slide, settings, folds)
     return replace(stage, thresholds=read_thresholds(points.artifact.folder)) if stage and points else stage
 
 
@@ -141,7 +141,7 @@ def _of_slide(
     stage = heatmap_of_slide(study, experiment.subject, slide, settings, _chosen_folds(fold, len(experiment.folds)))
     if stage is None:
         raise StudyError(f"'{slide.row.slide_id}' has no {'bag' if slide.located else 'file'}.")
-    if isinstance(stage, HeatmapStage):
+    if stage.is_encoded_here:
         return experiment.plan(stage)
     source_mpp = stage.source_mpp or study.settings.cohorts[slide.cohort].source_mpp or files.source_mpp
     return experiment.plan(replace(stage, source_mpp=source_mpp))

@@ -6,7 +6,7 @@ from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status
 from wsi_assets.operations.named_files import Heatmap, heatmap_of_slide
-from wsi_assets.pipeline.experiment.heatmap import HeatmapStage, require_class
+from wsi_assets.pipeline.experiment.heatmap import require_class
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
@@ -28,8 +28,8 @@ class Heatmaps:
         if not heatmap.artifact.metadata():
             self._make(heatmap)
         heatmap.usability().require_usable()
-        stage = heatmap.inputs
-        within = MaskLayer(stage.mask.path, stage.mask.metadata().output) if isinstance(stage, HeatmapStage) else None
+        mask = heatmap.inputs.mask if heatmap.inputs.is_encoded_here else None
+        within = MaskLayer(mask.path, mask.metadata().output) if mask else None
         return HeatLayer(heatmap.artifact, within)
 
     def close(self) -> None:

@@ -15,7 +15,6 @@ from wsi_assets.engine.workers import perform
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.plan.study import Plan, with_needs
-from wsi_assets.pipeline.shared.applying import scored_slide
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.reports.wording import heatmap_note
 from wsi_assets.slides.mask import TISSUE
@@ -98,7 +97,7 @@ def test_a_model_of_small_half_bags_treats_scans_alike(slide_study):
 
     experiment = Plan.of(slide_study.folder).experiment("exp")
     fine = HeatmapStage.of(experiment, experiment.slides[0], HeatmapSettings(overlap=0.5))
-    with scored_slide(fine, cores=1, device="cpu", on_progress=id) as (heat, _, _, sample, mask, about):
+    with fine.scored(cores=1) as (heat, _, _, sample, mask, about):
         (grid,), (tissue_y, tissue_x) = heat.grids, np.nonzero(mask.labels == TISSUE)
         for axis, tissue_px in enumerate((tissue_x * mask.scale[0], tissue_y * mask.scale[1])):
             scored_px = grid.corners(axis)[np.isfinite(grid.values).any(axis=axis)]

@@ -91,7 +91,7 @@ def test_overlapping_patches_share_that_much_and_each_has_its_own_window_in_a_he
         starts = np.unique(bag.coords[:, axis])
         assert np.abs(starts[:-1] + side_px - starts[1:] - overlap * side_px).max() <= 1
         assert (starts[0], starts[-1] + 1.25 * side_px >= origin[axis] + length_px - 1) == (origin[axis], True)
-    grid = Grid.under(bag.coords, side_px=side_px, step_px=bag.step_px)
+    grid = Grid.around(bag.coords, side_px=side_px, step_px=bag.step_px, margin_px=bag.step_px)
     rows, columns = grid.cells_of(bag.coords)
     assert np.abs(np.stack([grid.corners(0)[columns], grid.corners(1)[rows]], axis=1) - bag.coords).max() <= 1
     grid.values[rows, columns] = np.arange(len(bag))

@@ -1,7 +1,7 @@
 """Compare one slide's high attention with what each annotator drew."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.doubts import Doubt
@@ -51,7 +51,8 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
         if row_of(scope.recipe).draws != "ranking":
             return
         for slide in scope.slides:
-            if slide.annotations and (heatmap := HeatmapStage.of(scope, slide, _settings(scope, slide))):
+            from_pixels = replace(slide, bag=None)  # A bag made elsewhere has no windows between its patches.
+            if slide.annotations and (heatmap := HeatmapStage.of(scope, from_pixels, _settings(scope, slide))):
                 stage = cls(
                     heatmap=heatmap,
                     annotations=slide.annotations,
@@ -70,17 +71,18 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
 
     def make(self, draft: Draft) -> AnnotationSummary:
         from wsi_assets.heatmaps.painting import Canvas, agreement, passing, pixel_values, tidy
-        from wsi_assets.pipeline.shared.applying import scored_slide
 
-        if self.heatmap.readers[0].features.summary().of_patches:
+        features = self.heatmap.readers[0].features
+        if isinstance(features, Output) and features.summary().of_patches:
             reason = "Only a sample of its patches was encoded, so its attention cannot be compared with a drawing."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         threshold = self.heatmap.settings.threshold or 0
-        scored = scored_slide(self.heatmap, cores=draft.cores, device=draft.device, on_progress=draft.report)
+        scored = self.heatmap.scored(cores=draft.cores, device=draft.device, on_progress=draft.report)
         with scored as (heat, _, _, bag, mask, about):
             scale = max(bag.side_px / _PIXELS_PER_PATCH, max(mask.bounds[2:]) / _MAX_SIDE_PX)
         canvas = Canvas(mask.bounds, *(max(1, round(side / scale)) for side in mask.bounds[2:]))
-        if not (tissue := canvas.tissue(mask)).any():
+        tissue = canvas.tissue(mask)
+        if not tissue.any():
             raise UnusableSlideError(Status.NO_TISSUE, "It has too little tissue to compare.")
         attended = tidy(
             passing(heat.grids, canvas, mask, threshold),

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -22,9 +22,8 @@ from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.models.catalog import read_description
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Objective
-from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.experiment.fold_checkpoint import CURVES, FoldCheckpointStage, checkpoints_of
-from wsi_assets.pipeline.experiment.heatmap import BagMapStage, HeatmapStage, heatmap_of
+from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
@@ -35,6 +34,7 @@ from wsi_assets.pipeline.shared.predictions import (
     read_predictions,
     read_thresholds,
 )
+from wsi_assets.pipeline.slide.scope import CohortScope
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.reports.disclosure import condition_in_words, public_values
@@ -44,11 +44,9 @@ from wsi_assets.reports.wording import listed
 
 _ERRORS, _AT_EACH_END, _MOST_SUCCESSES = 12, 3, 12
 _PATIENT = ["cohort", "case_id"]
-Heatmaps = Mapping[tuple[str, str], HeatmapStage | BagMapStage]
-"""Any that a report may choose to draw, by cohort and slide."""
 
 
-def protocol_of(experiment: ExperimentScope) -> Protocol:
+def _protocol_of(experiment: ExperimentScope) -> Protocol:
     settings, labelled = experiment.settings, [slide for slide in experiment.slides if slide.label is not None]
     scopes = [slide.located.slide for slide in labelled if slide.located and slide.located.slide and not slide.bag]
     values, test_where = defaultdict(set), settings.splits.test_where
@@ -74,43 +72,14 @@ def protocol_of(experiment: ExperimentScope) -> Protocol:
     )
 
 
-def sheet_rows_of(experiment: ExperimentScope) -> tuple[FlowSlide, ...]:
-    return tuple(one for cohort in range(len(experiment.cohorts)) for one in _sheet_rows(experiment, cohort))
-
-
-def facts_of(
-    protocol: Protocol,
-    planned: Mapping[str, Any],
-    sheet_rows: Sequence[FlowSlide],
-    inputs: pl.DataFrame,
-    checkpoints: Sequence[Output[FoldCheckpointStage]],
-) -> Facts:
-    usable = inputs.filter(status=Status.OK.value)
-    unusable = inputs.join(usable, ["cohort", "slide_id"], "anti", maintain_order="left")  # In every fold.
-    flow = Flow(sheet_rows, objective_of(read_description(checkpoints[0].path)[1]))
-    flow = flow.without({row[:2]: row[2] for row in unusable["cohort", "slide_id", "status"].rows()})
-    analysed = {(one.cohort, one.slide_id) for one in flow.slides if not one.excluded}
-    slides = usable.unique(["cohort", "slide_id"], keep="first", maintain_order=True)
-    own = usable.remove(part="external")
-    return Facts(
-        protocol=protocol,
-        planned=planned,
-        flow=flow,
-        folds=[_fold_run(checkpoint, own.filter(fold=fold), flow) for fold, checkpoint in enumerate(checkpoints)],
-        provenances=[
-            json.loads(row[2]) for row in slides["cohort", "slide_id", "provenance"].rows() if row[:2] in analysed
-        ],
-    )
-
-
 def _target_columns(experiment: ExperimentScope) -> tuple[str, ...]:
     settings = experiment.settings
     return (*settings.time, settings.event) if settings.event else (settings.target,)
 
 
-def _sheet_rows(experiment: ExperimentScope, cohort_number: int) -> Iterator[FlowSlide]:
+def _sheet_rows(experiment: ExperimentScope, cohort: CohortScope) -> Iterator[FlowSlide]:
     """Yield a cohort's rows: those that are left out, in the order of the reasons, and then those that are used."""
-    settings, cohort = experiment.settings, experiment.cohorts[cohort_number]
+    settings = experiment.settings
     selected = {slide.row.slide_id: slide for slide in experiment.slides if slide.cohort == cohort.cohort}
     in_folds = {one.slide_id for fold in experiment.folds for one in fold if one.cohort == cohort.cohort}
     if passed_over := [row for row in cohort.rows if row.slide_id not in selected]:
@@ -197,18 +166,6 @@ class ReportSummary:
     open: str = "reports/index.html"
 
 
-@dataclass(frozen=True)
-class ReportedMember:
-    """What the report of a sweep's best or ensemble takes from a member."""
-
-    inputs: Output[ExperimentInputsStage]
-    checkpoints: tuple[Output[FoldCheckpointStage], ...]
-    facts: Mapping[str, Any]
-    protocol: Protocol
-    heatmaps: Heatmaps
-    operating_points: Output[MetricsStage] | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class ReportStage(Stage[ReportSummary]):
     """Methods, the flow of slides, PCA views and heatmaps, and the HTML pages in the study's `reports` folder."""
@@ -224,24 +181,26 @@ class ReportStage(Stage[ReportSummary]):
     checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
     """Where it has members, the first one's."""
     metrics: Results
-    heatmaps: Annotated[Heatmaps, Called("its slides")]
+    heatmaps: Annotated[Mapping[tuple[str, str], HeatmapStage], Called("its slides")]
+    """Any that it may choose to draw, by cohort and slide."""
     facts: Annotated[Mapping[str, Any], Called("description")]
     protocol: Annotated[Protocol, Called("description")]
-    members: Mapping[str, ReportedMember]
+    members: Mapping[str, "ReportStage"]
+    """For a sweep's best or ensemble."""
     plugin: Plugin | None = None
     operating_points: Output[MetricsStage] | None = None
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
-        members = {member.subject: _reported(member) for member in experiment.members}
+        members = {member.subject: member.output(cls.of).inputs for member in experiment.members}
         return cls(
             examples=experiment.folds[0],
-            sheet_rows=sheet_rows_of(experiment),
+            sheet_rows=tuple(row for cohort in experiment.cohorts for row in _sheet_rows(experiment, cohort)),
             checkpoints=checkpoints_of(experiment.members[0] if members else experiment),
             metrics=results_of(experiment),
             heatmaps={} if members else _heatmaps_of(experiment),
             facts=experiment.facts,
-            protocol=protocol_of(experiment),
+            protocol=_protocol_of(experiment),
             members=members,
             plugin=experiment.recipe.plugin,
             operating_points=None if members else thresholds_for_heatmaps(experiment),
@@ -257,7 +216,7 @@ class ReportStage(Stage[ReportSummary]):
         torch.set_num_threads(draft.cores)
         inputs = counted_inputs(self.metrics)
         usable, predictions = inputs.filter(status=Status.OK.value), self.metrics.artifact.folder
-        facts = facts_of(self.protocol, self.facts, self.sheet_rows, inputs, self.checkpoints)
+        facts = self._facts(inputs)
         selection = self._selection() if self.members else None
         tables = {
             "methods": [{"text": methods_text(facts, selection)}],
@@ -276,13 +235,28 @@ class ReportStage(Stage[ReportSummary]):
         write_tables(draft.folder, tables | {"heatmaps": heatmaps})
         return ReportSummary(heatmaps=len(heatmaps))
 
+    def _facts(self, inputs: pl.DataFrame) -> Facts:
+        usable = inputs.filter(status=Status.OK.value)
+        unusable = inputs.join(usable, ["cohort", "slide_id"], "anti", maintain_order="left")  # In every fold.
+        flow = Flow(self.sheet_rows, objective_of(read_description(self.checkpoints[0].path)[1]))
+        flow = flow.without({row[:2]: row[2] for row in unusable["cohort", "slide_id", "status"].rows()})
+        analysed = {(one.cohort, one.slide_id) for one in flow.slides if not one.excluded}
+        slides = usable["cohort", "slide_id", "provenance"].unique(
+            ["cohort", "slide_id"], keep="first", maintain_order=True
+        )
+        own = usable.remove(part="external")
+        return Facts(
+            protocol=self.protocol,
+            planned=self.facts,
+            flow=flow,
+            folds=[_fold_run(one, own.filter(fold=fold), flow) for fold, one in enumerate(self.checkpoints)],
+            provenances=[json.loads(row[2]) for row in slides.rows() if row[:2] in analysed],
+        )
+
     def _selection(self) -> Selection:
         rows = pl.read_parquet(self.metrics.file("selections.parquet"), glob=False)
         return Selection(
-            members={
-                name: facts_of(own.protocol, own.facts, self.sheet_rows, read_inputs(own.inputs), own.checkpoints)
-                for name, own in self.members.items()
-            },
+            members={name: member._facts(counted_inputs(member.metrics)) for name, member in self.members.items()},
             chosen=rows.filter("chosen").group_by("fold", maintain_order=True).agg("member")["member"].to_list(),
             deployed=next(iter(rows.filter("deployed")["member"]), None),
         )
@@ -311,42 +285,32 @@ class ReportStage(Stage[ReportSummary]):
                 continue
             if drawer.operating_points:
                 heatmap = replace(heatmap, thresholds=read_thresholds(drawer.operating_points.artifact.folder))
-            (folder := draft.folder / f"heatmap_{number}").mkdir()
+            folder = draft.folder / f"heatmap_{number}"
+            folder.mkdir()
             try:
                 heatmap.draw(folder, cores=draft.cores)
             except UnusableSlideError:  # Damage to a coarse level must not cost the whole report.
                 shutil.rmtree(folder)
                 undrawn.append(slide_id)
                 continue
-            yield {
-                "cohort": cohort,
-                "slide_id": slide_id,
-                "path": f"{folder.name}/{heatmap.main_file}",
-                "member": member,
-            }
+            path = f"{folder.name}/{heatmap.main_file}"
+            yield {"cohort": cohort, "slide_id": slide_id, "path": path, "member": member}
         if undrawn:
             draft.warnings[Doubt.NO_HEATMAP] = (
                 f"The report lacks the heatmaps of {some_of(undrawn)}, whose files could not be read or placed."
             )
 
 
-def _heatmaps_of(experiment: ExperimentScope) -> Heatmaps:
+def _heatmaps_of(experiment: ExperimentScope) -> dict[tuple[str, str], HeatmapStage]:
     return {
         (slide.cohort, slide.row.slide_id): heatmap
         for slide in experiment.slides
         if slide.label is not None and slide.located and slide.located.slide
-        if (heatmap := heatmap_of(experiment, slide, BRIEF_HEATMAP))
+        if (heatmap := HeatmapStage.of(experiment, slide, BRIEF_HEATMAP))
     }
-
-
-def _reported(member: ExperimentScope) -> ReportedMember:
-    report, inputs = member.output(ReportStage.of).inputs, member.output(ExperimentInputsStage.of)
-    return ReportedMember(
-        inputs, report.checkpoints, report.facts, report.protocol, report.heatmaps, report.operating_points
-    )
 
 
 def _member_to_draw(slide: tuple[str, str], selection: Selection, usable: pl.DataFrame) -> str:
     """Return a member that predicted the slide in the first fold that held it out."""
-    held_out = usable.filter(pl.col("part").is_in(["test", "external"]), cohort=slide[0], slide_id=slide[1])
+    held_out = usable.filter(_IS_HELD_OUT, cohort=slide[0], slide_id=slide[1])
     return selection.chosen[int(min(held_out["fold"]))][0]

@@ -11,14 +11,7 @@ from wsi_assets.encoders.weights import spec_of, tiling_of
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
-from wsi_assets.pipeline.experiment.heatmap import (
-    BagMapStage,
-    Checkpoint,
-    FoldReader,
-    HeatmapStage,
-    HeatmapSubject,
-    StatedScore,
-)
+from wsi_assets.pipeline.experiment.heatmap import Checkpoint, FoldReader, HeatmapStage, HeatmapSubject, StatedScore
 from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
 from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureSpace, encoding
 from wsi_assets.pipeline.slide.scope import SlideScope
@@ -74,46 +67,32 @@ class ScanScope(Scope):
 
     def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
         """Return None where there are no pixels, no encoder or nothing to show."""
-        if not (self.slide and self.bags and self.model.sees_image):
-            return None
-        readers = tuple(
-            FoldReader(fold, checkpoint, bag, self._spaces[fold])
-            for fold, checkpoint in self._checkpoints(folds).items()
-            if isinstance(bag := self.bags[fold], Output)
-        )
-        stage = HeatmapStage(
-            slide=self.file,
-            mask=self.slide.output(TissueMaskStage.of),
-            readers=readers,
-            settings=self._for_its_class(settings),
-            subject=self._subject,
-            plugin=self.plugin,
-        )
-        return self.plan(stage)
+        can_be_drawn = self.slide and self.bags and self.model.sees_image
+        return self.plan(self._heatmap(settings, folds)) if can_be_drawn else None
 
     def bag_map(
         self, settings: HeatmapSettings, folds: list[int] | None, source_mpp: float | None
-    ) -> Output[BagMapStage]:
-        stage = BagMapStage(
-            bag=self.file,
-            source_mpp=source_mpp,
-            checkpoints=self._checkpoints(folds),
-            model=self.model,
-            filed_as=self.filed_as,
+    ) -> Output[HeatmapStage]:
+        stage = self._heatmap(settings, folds)
+        return self.plan(replace(stage, source_mpp=source_mpp, model=self.model, filed_as=self.filed_as))
+
+    def _heatmap(self, settings: HeatmapSettings, folds: list[int] | None) -> HeatmapStage:
+        return HeatmapStage(
+            slide=self.file if self.slide else None,
+            mask=self.slide.output(TissueMaskStage.of) if self.slide else None,
+            readers=tuple(
+                FoldReader(fold, checkpoint, self.bags[fold], self._spaces[fold] if self.slide else None)
+                for fold, checkpoint in self._checkpoints(folds).items()
+            ),
             settings=self._for_its_class(settings),
-            subject=self._subject,
+            subject=HeatmapSubject(name=self.subject, seen_in_training=self.is_seen_by_model, score=self.score),
             plugin=self.plugin,
         )
-        return self.plan(stage)
 
     def _for_its_class(self, settings: HeatmapSettings) -> HeatmapSettings:
         """The class that it was given need not be the folds' likeliest: covariates or a threshold may decide."""
         given = self.score.predicted if self.score and self.model.classes else None
         return replace(settings, class_name=settings.class_name or given)
-
-    @property
-    def _subject(self) -> HeatmapSubject:
-        return HeatmapSubject(name=self.subject, seen_in_training=self.is_seen_by_model, score=self.score)
 
     @cached_property
     def _spaces(self) -> list[FeatureSpace]:
