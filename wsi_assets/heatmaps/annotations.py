@@ -170,7 +170,7 @@ def _repaired(shape: BaseGeometry, x: int, y: int) -> BaseGeometry:
     return valid if valid.area > 0 else shapely.Polygon()
 
 
-class Marking:
+class DrawnRegions:
     def __init__(self, regions: Sequence[Region], choice: ClassChoice = _EVERY_CLASS) -> None:
         named = [(group or UNCLASSIFIED, shape) for group, shape in regions]
         areas = [(name, shape) for name, shape in named if not shape.is_empty]

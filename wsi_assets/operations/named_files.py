@@ -175,7 +175,8 @@ def _score_of(
     That is the one in its inbox. If that is of another file, version or settings, the scan is scored anew and a note
     says so.
     """
-    stale, notes, model = [files.stale] if files.stale else [], [], scan.model
+    stale, model = [files.stale] if files.stale else [], scan.model
+    notes: list[str] = []
     is_read_alike = not (files.preset or files.source_mpp)
     for inbox in holder[0].with_chains if holder else ():
         score = inbox.present_score(scan.subject)

@@ -140,6 +140,14 @@ class TestSet:
         """In the query, `$1`, `$2` and `$3` are the experiment, the cohort and the part."""
         return self.experiment.rows(query, self.cohort, self.part, *parameters)
 
+    def predictions(self, *kinds: str) -> list[Row]:
+        """Return those of the bags whose outcome is known, in an order that says nothing of their ids."""
+        return self.rows(
+            """FROM all_predictions WHERE experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND kind IN $5
+            AND (label NOT NULL OR observed NOT NULL) ORDER BY observed, value, probabilities, label""",
+            *(self.experiment.unit, kinds),
+        )
+
     def among(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if (row["cohort"], row["part"]) == (self.cohort, self.part)]
 

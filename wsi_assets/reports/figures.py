@@ -95,7 +95,8 @@ def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit
     return Exhibit("kaplan_meier", "Kaplan\N{EN DASH}Meier", f"{caption} Ticks mark censoring.", rows, curves)
 
 
-def against_observed(points: Sequence[Row], target: str, caption: str) -> Exhibit:
+def against_observed(pooled: Sequence[Row], target: str, caption: str) -> Exhibit:
+    points = [{"x": row["observed"], "y": row["value"], "text": row["slide_id"] or row["case_id"]} for row in pooled]
     values = [point[name] for point in points for name in "xy"] or [0]
     margin = 0.03 * (max(values) - min(values)) or 1
     span = min(values) - margin, max(values) + margin
@@ -120,22 +121,9 @@ def losses(epochs: Sequence[Row]) -> Exhibit:
 
 def _of_classes(test_set: TestSet) -> Iterator[Exhibit]:
     experiment, classes = test_set.experiment, test_set.experiment.classes
-    prefix, bag = ("patient_", "case_id") if experiment.unit == "patient" else ("", "slide_id")
-    predictions = test_set.rows(
-        f"""WITH by_class AS (
-            SELECT fold, {bag} AS bag, label, class, avg(probability) AS probability,
-                avg(CASE WHEN positive IS NULL THEN probability
-                    ELSE ln(greatest(probability, 1e-300)) - if(class = positive, log_odds, 0) END) AS support
-            FROM {prefix}probabilities JOIN {prefix}predictions USING (experiment, fold, cohort, part, {bag})
-            LEFT JOIN operating_points USING (experiment, fold)
-            WHERE experiment = $1 AND cohort = $2 AND part = $3 AND label NOT NULL
-            GROUP BY bag, label, class, ROLLUP (fold))
-        SELECT fold, label, arg_max(class, support) AS predicted,
-            list(probability ORDER BY list_position($4, class)) AS probabilities
-        FROM by_class GROUP BY fold, bag, label ORDER BY bag""",
-        classes,
-    )
-    if not (pooled := [row for row in predictions if row["fold"] is None]):
+    predictions = test_set.predictions("pooled", "fold")
+    pooled = [row for row in predictions if row["fold"] is None]
+    if not pooled:
         return
     whose, metrics = test_set.whose(len(pooled), experiment.unit), test_set.pooled()
     names = {classes[1]: "auc"} if len(classes) == 2 else {name: f"auc:{name}" for name in classes}
@@ -223,13 +211,8 @@ def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], at_risk: Map
 
 
 def _of_numbers(test_set: TestSet) -> Iterator[Exhibit]:
-    points = test_set.rows(
-        """SELECT any_value(observed) AS x, avg(predicted) AS y, coalesce(slide_id, case_id) AS text
-        FROM outcome_predictions WHERE experiment = $1 AND cohort = $2 AND part = $3 AND observed NOT NULL
-        GROUP BY case_id, slide_id ORDER BY x, y"""
-    )
-    experiment = test_set.experiment
-    yield against_observed(points, experiment.row["target"], f"{test_set.whose(len(points), experiment.unit)}.")
+    experiment, pooled = test_set.experiment, test_set.predictions("pooled")
+    yield against_observed(pooled, experiment.row["target"], f"{test_set.whose(len(pooled), experiment.unit)}.")
 
 
 def _by_fold(test_set: TestSet) -> Iterator[Exhibit]:

@@ -11,7 +11,7 @@ from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.scorer import Scorer
-from wsi_assets.viewer.desk import Desk, NotFoundError, Specimen
+from wsi_assets.viewer.lookup import NotFoundError, StudyCache, ViewedSlide
 from wsi_assets.viewer.tiles import SCORES, HeatLayer, MaskLayer
 
 _IDLE_S = 60
@@ -21,7 +21,7 @@ class Heatmaps:
     """Makes heatmaps in a worker process, which ends when idle, since PyTorch takes more memory than all the rest."""
 
     def __init__(self) -> None:
-        self._workers, self._turn = Workers(), threading.Lock()
+        self._workers, self._lock = Workers(), threading.Lock()
         self._idle: threading.Timer | None = None
 
     def layer(self, heatmap: Heatmap) -> HeatLayer:
@@ -36,57 +36,59 @@ class Heatmaps:
         self._workers.close()
 
     def _make(self, heatmap: Heatmap) -> None:
-        with self._turn, in_use(heatmap.artifact.store):
+        with self._lock, in_use(heatmap.artifact.store):
             if self._idle:
                 self._idle.cancel()
             try:
                 Scorer(self._workers).make(heatmap)
             finally:
-                self._idle = threading.Timer(_IDLE_S, self._close_in_turn)
+                self._idle = threading.Timer(_IDLE_S, self._close_when_free)
                 self._idle.daemon = True
                 self._idle.start()
 
-    def _close_in_turn(self) -> None:
-        with self._turn:
+    def _close_when_free(self) -> None:
+        with self._lock:
             self.close()
 
 
-def recorded(specimen: Specimen, experiment: str, class_name: str | None, mask: MaskLayer | None) -> HeatLayer | None:
+def recorded(viewed: ViewedSlide, experiment: str, class_name: str | None) -> HeatLayer | None:
     """Return the heatmap that was made with a scan's score, if it is of this class and of today's mask."""
-    inbox, score = specimen.scores.get(experiment, (None, None))
+    (inbox, score), mask = viewed.scores.get(experiment, (None, None)), viewed.mask_layer()
     if not (inbox and score and mask) or score.settings != inbox.settings_hash(score.scan_id):
         return None
-    if (heatmap := score.heatmap(inbox.plan.store)) and (stored := heatmap.metadata()) and SCORES in stored.files:
-        return HeatLayer(heatmap, mask) if class_name in {None, stored.summary["shown_class"]} else None
+    heatmap = score.heatmap(inbox.plan.store)
+    stored = heatmap and heatmap.metadata()
+    if heatmap and stored and SCORES in stored.files and class_name in {None, stored.summary["shown_class"]}:
+        return HeatLayer(heatmap, mask)
     return None
 
 
-def planned(desk: Desk, specimen: Specimen, experiment: str, class_name: str | None) -> Heatmap:
+def planned(cache: StudyCache, viewed: ViewedSlide, experiment: str, class_name: str | None) -> Heatmap:
     settings = HeatmapSettings(class_name=class_name, top=0, max_px=64, for_viewers=False)  # Only its numbers are used.
-    if specimen.inbox:
-        heatmap = _of_scan(specimen, experiment, settings)
+    if viewed.inbox:
+        heatmap = _of_scan(viewed, experiment, settings)
     else:
-        heatmap = _of_slide(specimen, desk.published, experiment, settings)
+        heatmap = _of_slide(viewed, cache.published, experiment, settings)
     if heatmap is None:
         raise NotFoundError(f"{experiment} has no heatmap of it.")
     return heatmap
 
 
-def _of_scan(specimen: Specimen, experiment: str, settings: HeatmapSettings) -> Heatmap | None:
-    if experiment not in specimen.scores:
+def _of_scan(viewed: ViewedSlide, experiment: str, settings: HeatmapSettings) -> Heatmap | None:
+    if experiment not in viewed.scores:
         return None
-    inbox, score = specimen.scores[experiment]
+    inbox, score = viewed.scores[experiment]
     if score.prediction.status != Status.OK or (model := inbox.model_of(score)) is None:
         return None
     require_class(settings, model.classes)
-    return inbox.scope(Arrived(inbox, score.scan_id, specimen.file), model).heatmap(settings)
+    return inbox.scope(Arrived(inbox, score.scan_id, viewed.file), model).heatmap(settings)
 
 
-def _of_slide(specimen: Specimen, study: LiveStudy, name: str, settings: HeatmapSettings) -> Heatmap | None:
+def _of_slide(viewed: ViewedSlide, study: LiveStudy, name: str, settings: HeatmapSettings) -> Heatmap | None:
     experiment = study.plan.experiment(name)
     study.freshness.refresh()
     for slide in experiment.slides:
-        is_it = slide.row.slide_id == specimen.place.slide and slide.located and slide.located.file == specimen.file
+        is_it = slide.row.slide_id == viewed.ref.slide and slide.located and slide.located.file == viewed.file
         if is_it and (stage := heatmap_of_slide(study, name, slide, settings)):
             return experiment.plan(stage)
     return None

@@ -1,22 +1,21 @@
 """What a model says of a slide, what its label is as it stands, and what a reviewer may change that to."""
 
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from wsi_assets.cohorts.clinical import looks_like_a_number, stated
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.errors import Status, some_of
 from wsi_assets.objectives import quantity_of
 from wsi_assets.objectives.objective import Quantity
-from wsi_assets.objectives.survival import risk_group
 from wsi_assets.pipeline.plan.reviews import label_in_words
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.score_log import Score
 from wsi_assets.study.schema import ExperimentSettings
-from wsi_assets.viewer.desk import Desk, SheetPlace, Specimen
+from wsi_assets.viewer.lookup import RowRef, StudyCache, ViewedSlide
 
 _PARTS = {
     "external": "that never saw this cohort",
@@ -24,12 +23,13 @@ _PARTS = {
     "val": "that validated on it, so it may flatter the model",
     "train": "that trained on it, so it flatters the model",
 }
-_OF_SLIDE = "experiment = $experiment AND cohort IN $cohorts"
-_CLASSES = f"FROM slide_predictions WHERE {_OF_SLIDE} AND slide_id = $slide"
-_MARKS = f"SELECT unnest(marks) AS kind FROM headline_metrics WHERE {_OF_SLIDE}"
-_NUMBERS = f"""
-    SELECT part, predicted, low, high, risk_percentile, slide_id IS NULL AS is_of_patient FROM outcome_predictions
-    WHERE {_OF_SLIDE} AND (slide_id = $slide OR slide_id IS NULL AND case_id = $patient)"""
+_POOLED = """
+    FROM all_predictions JOIN (SELECT experiment, classes, unit FROM experiments) USING (experiment)
+    WHERE experiment = $experiment AND cohort IN $cohorts AND kind = 'pooled'
+        AND (slide_id = $slide OR level = 'patient' AND unit = 'patient' AND predicted IS NULL AND case_id = $patient)
+    ORDER BY list_position($parts, part) LIMIT 1"""
+"""A slide has a class of its own, and a number or a risk only if it is a bag."""
+_MARKS = "SELECT unnest(marks) AS kind FROM headline_metrics WHERE experiment = $experiment AND cohort IN $cohorts"
 _Cells = dict[str, str | None]
 _Choices = dict[str, list[str] | None]
 """By column. None takes a number."""
@@ -37,7 +37,7 @@ _COLUMNS_WITHOUT_EXPERIMENT = {None: ["label"], "risk": ["time", "event"], "valu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ShownPrediction:
     experiment: str
     task: str
     classes: list[str] = field(default_factory=list)
@@ -51,28 +51,29 @@ class Reading:
     """The kinds that touch the prediction."""
 
 
-def experiments_of(desk: Desk, specimen: Specimen) -> list[str]:
-    if specimen.inbox:
-        return list(specimen.scores)
-    cohorts = set(holders_of(desk, specimen))
-    experiments = desk.now.settings.experiments.items()
+def experiments_of(cache: StudyCache, viewed: ViewedSlide) -> list[str]:
+    if viewed.inbox:
+        return list(viewed.scores)
+    cohorts = set(_cohorts_of(cache, viewed))
+    experiments = cache.now.settings.experiments.items()
     return [name for name, own in experiments if cohorts.intersection((own.cohort, *own.external))]
 
 
-def holders_of(desk: Desk, specimen: Specimen) -> list[str]:
+def _cohorts_of(cache: StudyCache, viewed: ViewedSlide) -> list[str]:
     """Return a slide's cohort, and those that combine it."""
-    return [one.name for one in desk.now.plan.cohorts if specimen.place.cohort in [leaf.name for leaf in one.leaves]]
+    return [one.name for one in cache.now.plan.cohorts if viewed.ref.cohort in [leaf.name for leaf in one.leaves]]
 
 
-def reading_of(desk: Desk, specimen: Specimen, experiment: str | None) -> Reading | None:
-    """Return what the named experiment says of the specimen. If it has none of that name, take its first."""
-    if not (names := experiments_of(desk, specimen)):
+def prediction_of(cache: StudyCache, viewed: ViewedSlide, experiment: str | None) -> ShownPrediction | None:
+    """Return what the named experiment says of the slide. If it has none of that name, take its first."""
+    names = experiments_of(cache, viewed)
+    if not names:
         return None
     name = experiment if experiment and experiment in names else names[0]
-    return _of_score(name, *specimen.scores[name]) if specimen.inbox else _of_slide(desk, specimen, name)
+    return _of_score(name, *viewed.scores[name]) if viewed.inbox else _of_slide(cache, viewed, name)
 
 
-def _of_score(name: str, inbox: Inbox, score: Score) -> Reading:
+def _of_score(name: str, inbox: Inbox, score: Score) -> ShownPrediction:
     own, model = score.prediction, inbox.model_of(score)
     task = "survival" if own.risk is not None else "subtyping" if own.predicted_value is None else "regression"
     notes = {
@@ -81,7 +82,7 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> Reading:
         "The score is outdated.": inbox.is_outdated(score),
     }
     from_records = {Doubt.OUTDATED: inbox.is_outdated(score), Doubt.UNFIT: inbox.why_unfit(score)}
-    return Reading(
+    return ShownPrediction(
         experiment=name,
         task=model.task if model else task,
         classes=list(model.classes if model else own.probabilities or ()),
@@ -94,41 +95,30 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> Reading:
     )
 
 
-def _of_slide(desk: Desk, specimen: Specimen, name: str) -> Reading:
-    assert specimen.row is not None
-    settings, slide_id = desk.now.settings.experiments[name], specimen.place.slide
-    classes = list(desk.published.plan.design(name).target.classes)
-    place = {"experiment": name, "cohorts": holders_of(desk, specimen), "slide": slide_id}
-    patient = specimen.row.cohort.sheet.by_slide[slide_id].case_id
-    rows = desk.rows(_CLASSES, **place) if classes else desk.rows(_NUMBERS, **place, patient=patient)
-    if (part := next((part for part in _PARTS if any(row["part"] == part for row in rows)), None)) is None:
+def _of_slide(cache: StudyCache, viewed: ViewedSlide, name: str) -> ShownPrediction:
+    assert viewed.row is not None
+    settings, slide_id = cache.now.settings.experiments[name], viewed.ref.slide
+    classes = list(cache.published.plan.design(name).target.classes)
+    where = {"experiment": name, "cohorts": _cohorts_of(cache, viewed)}
+    rows = cache.rows(_POOLED, **where, slide=slide_id, patient=viewed.row.cells.case_id, parts=list(_PARTS))
+    if not rows:
         basis = "It has no prediction: it is in no fold, is unusable, or has not run since the study changed."
-        return Reading(experiment=name, task=settings.task, classes=classes, basis=basis)
-    rows = [row for row in rows if row["part"] == part]
-
-    def mean(column: str) -> float | None:
-        return None if any(row[column] is None for row in rows) else fmean(row[column] for row in rows)
-
-    if classes:
-        by_class = rows[0]["probabilities"]
-        probabilities = {own: by_class[own] for own in dict.fromkeys([*classes, *by_class]) if own in by_class}
-        own = Prediction(predicted=rows[0]["predicted"], probabilities=probabilities)
-    elif (percentile := mean("risk_percentile")) is not None:
-        own = Prediction(risk_percentile=percentile, risk_group=risk_group(percentile))
-    else:
-        own = Prediction(predicted_value=mean("predicted"), interval_low=mean("low"), interval_high=mean("high"))
-    folds = rows[0].get("folds", len(rows))
-    basis = f"{f'The mean of {folds} folds' if folds > 1 else 'By the fold'} {_PARTS[part]}."
-    basis += " It is of all the patient's slides together." if rows[0].get("is_of_patient") else ""
+        return ShownPrediction(experiment=name, task=settings.task, classes=classes, basis=basis)
+    (row,) = rows
+    basis = f"The mean of {row['folds']} folds" if row["folds"] > 1 else "By the fold"
+    basis += f" {_PARTS[row['part']]}."
+    basis += " It is of all the patient's slides together." if row["level"] == "patient" else ""
     basis += " The class is that of its operating point." if settings.operating_point else ""
-    return Reading(
+    numbers = {"predicted_value": row["value"], "interval_low": row["low"], "interval_high": row["high"]}
+    own = Prediction(**numbers, **{column: row[column] for column in ("predicted", "risk_group", "risk_percentile")})
+    return ShownPrediction(
         experiment=name,
         task=settings.task,
         classes=classes,
         predicted=own.in_words,
-        probabilities=own.probabilities,
+        probabilities=row["probabilities"] and dict(zip(row["classes"], row["probabilities"], strict=True)),
         basis=basis,
-        doubts=[row["kind"] for row in desk.rows(_MARKS, experiment=name, cohorts=place["cohorts"])],
+        doubts=[mark["kind"] for mark in cache.rows(_MARKS, **where)],
     )
 
 
@@ -138,43 +128,46 @@ class LabelForm:
     now: dict[str, str]
     own: _Cells
     """As the sheet has it."""
-    row: SheetPlace | None
+    row: RowRef | None
     """Where a correction will lie."""
     is_of_patient: bool
     predicted_class: str | None
 
-    @property
-    def agreed(self) -> dict[str, str]:
-        """What agreeing confirms: the label, or else the predicted class."""
-        return self.now or (dict.fromkeys(self.choices, self.predicted_class) if self.predicted_class else {})
+    def as_json(self) -> Json:
+        """Agreeing confirms the label, or else the predicted class."""
+        return {
+            "fields": [{"column": column, "choices": choices} for column, choices in self.choices.items()],
+            "now": self.now,
+            "in_words": label_in_words(self.now),
+            "in_sheet": label_in_words({column: value for column, value in self.own.items() if value}),
+            "agreed": self.now or (dict.fromkeys(self.choices, self.predicted_class) if self.predicted_class else {}),
+            "row": self.row and self.row.ref.names,
+            "is_of_patient": self.is_of_patient,
+        }
 
-    @property
-    def own_label(self) -> str | None:
-        return label_in_words({column: value for column, value in self.own.items() if value})
 
-
-def label_form(desk: Desk, specimen: Specimen, reading: Reading | None) -> LabelForm:
-    quantity = quantity_of(reading.task) if reading else None
-    settings = desk.now.settings.experiments.get(reading.experiment) if reading else None
-    columns, row = _columns(settings, quantity, specimen.row), specimen.row
-    values = _class_values(reading, settings)
-    if row and specimen.inbox and not _labels_by(row, columns, values):
+def label_form(cache: StudyCache, viewed: ViewedSlide, prediction: ShownPrediction | None) -> LabelForm:
+    quantity = quantity_of(prediction.task) if prediction else None
+    settings = cache.now.settings.experiments.get(prediction.experiment) if prediction else None
+    columns, row = _columns(settings, quantity, viewed.row), viewed.row
+    values = _class_values(prediction, settings)
+    if row and viewed.inbox and not _labels_by(row, columns, values):
         row = None
 
     present, choices = _values(row, columns[-1]), _Choices.fromkeys(columns)
     if quantity == "risk":
         choices[columns[-1]] = present if len(present) > 1 else list(dict.fromkeys([*present, "1", "0"]))
     elif quantity is None:
-        names = values if row or not reading else reading.classes
+        names = values if row or not prediction else prediction.classes
         choices[columns[-1]] = list({value.casefold(): value for value in (*names, *present)}.values())
-    own, now = _of_row(row, columns) if row else _of_scan(desk, specimen, reading, choices)
+    own, now = _of_row(row, columns) if row else _of_scan(cache, viewed, prediction, choices)
     return LabelForm(
         choices=choices,
         now={column: value for column, value in now.items() if value},
         own=own,
         row=row,
-        is_of_patient=quantity == "risk" or bool(row and _is_predicted_by_patient(desk, row, columns)),
-        predicted_class=reading.predicted if reading and reading.classes else None,
+        is_of_patient=quantity == "risk" or bool(row and _is_predicted_by_patient(cache, row, columns)),
+        predicted_class=prediction.predicted if prediction and prediction.classes else None,
     )
 
 
@@ -190,23 +183,23 @@ def fault_of(values: dict[str, str], choices: _Choices) -> str | None:
     return None
 
 
-def _columns(settings: ExperimentSettings | None, quantity: Quantity | None, row: SheetPlace | None) -> list[str]:
+def _columns(settings: ExperimentSettings | None, quantity: Quantity | None, row: RowRef | None) -> list[str]:
     if settings is None:
         return _COLUMNS_WITHOUT_EXPERIMENT[quantity]
     if not settings.event:
         return [column_key(settings.target)]
     times = list(map(column_key, settings.time))
-    values = row.cohort.sheet.by_slide[row.slide_id].values if row else {}
+    values = row.cells.values if row else {}
     return [next((time for time in times if stated(values.get(time))), times[0]), column_key(settings.event)]
 
 
-def _class_values(reading: Reading | None, settings: ExperimentSettings | None) -> list[str]:
+def _class_values(prediction: ShownPrediction | None, settings: ExperimentSettings | None) -> list[str]:
     """Return the values that a sheet's cell may take. An experiment may merge several of them into one class."""
     merged = settings.classes if settings and settings.classes else {}
-    return [value for name in (reading.classes if reading else ()) for value in merged.get(name, [name])]
+    return [value for name in (prediction.classes if prediction else ()) for value in merged.get(name, [name])]
 
 
-def _labels_by(row: SheetPlace, columns: list[str], class_values: list[str]) -> bool:
+def _labels_by(row: RowRef, columns: list[str], class_values: list[str]) -> bool:
     """Tell whether this row holds the label that the model predicts.
 
     In another cohort a header may mean something else.
@@ -216,38 +209,40 @@ def _labels_by(row: SheetPlace, columns: list[str], class_values: list[str]) -> 
     return shares_a_class and set(columns) <= set(row.cohort.reviewed_sheet.columns)
 
 
-def _values(row: SheetPlace | None, column: str) -> list[str]:
+def _values(row: RowRef | None, column: str) -> list[str]:
     rows = (*row.cohort.sheet.rows, *row.cohort.reviewed_sheet.rows) if row else ()
     return sorted(filter(stated, {one.get(column) or "" for one in rows}))
 
 
-def _of_row(row: SheetPlace, columns: list[str]) -> tuple[_Cells, _Cells]:
+def _of_row(row: RowRef, columns: list[str]) -> tuple[_Cells, _Cells]:
     """Return the label as the sheet has it, and as it stands after corrections."""
     own, now = (sheet.by_slide[row.slide_id] for sheet in (row.cohort.sheet, row.cohort.reviewed_sheet))
     return {column: own.get(column) for column in columns}, {column: now.get(column) for column in columns}
 
 
-def _of_scan(desk: Desk, specimen: Specimen, reading: Reading | None, choices: _Choices) -> tuple[_Cells, _Cells]:
+def _of_scan(
+    cache: StudyCache, viewed: ViewedSlide, prediction: ShownPrediction | None, choices: _Choices
+) -> tuple[_Cells, _Cells]:
     """Return the label as the inbox's sheet has it, and as it stands after corrections.
 
     That sheet holds no follow-up.
     """
-    inbox, own = specimen.scores[reading.experiment].inbox if reading else specimen.inbox, _Cells.fromkeys(choices)
+    inbox, own = viewed.scores[prediction.experiment].inbox if prediction else viewed.inbox, _Cells.fromkeys(choices)
     if inbox and len(choices) == 1:
-        own = dict.fromkeys(choices, InboxLabels(inbox).despite_faults().row_of(specimen.place.slide).label)
-    for review in reversed(desk.now.plan.reviews.of_file(specimen.file)):
+        own = dict.fromkeys(choices, InboxLabels(inbox).despite_faults().row_of(viewed.ref.slide).label)
+    for review in reversed(cache.now.plan.reviews.of_file(viewed.file)):
         if review.verdict == "correct" and not fault_of(review.values, choices):
             return own, {**review.values}
     return own, own
 
 
-def _is_predicted_by_patient(desk: Desk, row: SheetPlace, columns: list[str]) -> bool:
+def _is_predicted_by_patient(cache: StudyCache, row: RowRef, columns: list[str]) -> bool:
     """Tell whether an experiment with one bag per patient predicts these columns of this row.
 
     A patient then needs one value.
     """
-    experiments = desk.now.settings.experiments.items()
-    designs = (desk.now.plan.design(name) for name, own in experiments if own.bag_unit == "patient")
+    experiments = cache.now.settings.experiments.items()
+    designs = (cache.now.plan.design(name) for name, own in experiments if own.bag_unit == "patient")
     return any(
         own.slide_id == row.slide_id and row.cohort in cohort.leaves
         for design in designs

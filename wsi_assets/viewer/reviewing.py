@@ -15,14 +15,14 @@ from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.plan.designs import Reviewed
 from wsi_assets.pipeline.plan.reviews import Review, Reviews, ReviewVerdict, SheetCorrection, Signature
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.viewer.desk import Desk, NotFoundError, Place, find
-from wsi_assets.viewer.labels import LabelForm, fault_of, label_form, reading_of
+from wsi_assets.viewer.labels import LabelForm, fault_of, label_form, prediction_of
+from wsi_assets.viewer.lookup import NotFoundError, SlideRef, StudyCache, find
 from wsi_assets.viewer.tiles import require_as_last_read
 
 _Short = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
 
-class NewReview(Place, frozen=True):
+class ReviewRequest(SlideRef, frozen=True):
     version: str
     """Of the file that the reviewer saw."""
     experiment: str | None = None
@@ -35,58 +35,61 @@ class NewReview(Place, frozen=True):
     who: _Short = ""
 
 
-class Undoing(BaseModel, frozen=True):
+class UndoRequest(BaseModel, frozen=True):
     review: str
     who: _Short = ""
 
 
-def add_review(desk: Desk, new: NewReview) -> str:
+def add_review(cache: StudyCache, new: ReviewRequest) -> str:
     """Record a review, and return its id."""
-    specimen = find(desk, new)
-    if new.version != specimen.file.fingerprint:
+    viewed = find(cache, new)
+    if new.version != viewed.file.fingerprint:
         raise StudyError("Its file has been replaced since you opened it. Open it again.")
-    require_as_last_read(specimen.file)
-    reading = reading_of(desk, specimen, new.experiment)
-    if new.predicted and (new.model_version, new.predicted) != (reading and (reading.model_version, reading.predicted)):
+    require_as_last_read(viewed.file)
+    prediction = prediction_of(cache, viewed, new.experiment)
+    if new.predicted and (new.model_version, new.predicted) != (
+        prediction and (prediction.model_version, prediction.predicted)
+    ):
         raise StudyError("Its prediction has changed since you opened it. Open it again.")
-    form = label_form(desk, specimen, reading)
+    form = label_form(cache, viewed, prediction)
     if new.verdict == "correct" and (fault := fault_of(new.values, form.choices)):
         raise StudyError(fault)
     review = Review(
         id=uuid.uuid4().hex,
         signed=_signature(new.who),
-        cohort=specimen.place.cohort,
-        inbox_id=specimen.inbox.id if specimen.inbox else None,
-        slide_id=specimen.place.slide,
-        fingerprint=specimen.file.fingerprint,
+        cohort=viewed.ref.cohort,
+        inbox_id=viewed.inbox.id if viewed.inbox else None,
+        slide_id=viewed.ref.slide,
+        fingerprint=viewed.file.fingerprint,
         verdict=new.verdict,
         values={name: new.values[name] for name in form.choices if name in new.values and new.verdict != "unfit"},
         comment=new.comment or None,
-        experiment=reading.experiment if reading else None,
-        model_version=reading.model_version if reading else None,
-        predicted=reading.predicted if reading else None,
+        experiment=prediction.experiment if prediction else None,
+        model_version=prediction.model_version if prediction else None,
+        predicted=prediction.predicted if prediction else None,
         correction=_correction(new.values, form) if new.verdict == "correct" else None,
     )
-    plan, entry = desk.now.plan, asdict(review)
+    plan, entry = cache.now.plan, asdict(review)
 
     def if_sound(entries: Sequence[Json]) -> Iterator[Json]:
         if review.correction:
             _require_sound(Plan(plan.study, reviews=Reviews(plan.store, [*entries, entry])))
         yield entry
 
-    prepare(desk.store)
+    prepare(cache.store)
     plan.reviews.record.extend(if_sound)
     return review.id
 
 
-def undo_review(desk: Desk, undoing: Undoing) -> None:
+def undo_review(cache: StudyCache, request: UndoRequest) -> None:
     def unless_undone(entries: Sequence[Json]) -> Iterator[Json]:
-        if (review := Reviews(desk.store, entries).by_id.get(undoing.review)) is None:
+        review = Reviews(cache.store, entries).by_id.get(request.review)
+        if review is None:
             raise NotFoundError("There is no such review.")
         if not review.undone:
-            yield {"undoes": review.id, "signed": asdict(_signature(undoing.who))}
+            yield {"undoes": review.id, "signed": asdict(_signature(request.who))}
 
-    Reviews(desk.store).record.extend(unless_undone)
+    Reviews(cache.store).record.extend(unless_undone)
 
 
 def _signature(who: str) -> Signature:
@@ -97,9 +100,8 @@ def _signature(who: str) -> Signature:
 def _correction(values: dict[str, str], form: LabelForm) -> SheetCorrection | None:
     if form.row is None:
         return None
-    cohort, slide_id = form.row
-    case_id = cohort.sheet.by_slide[slide_id].case_id
-    return cohort.for_the_record(
+    slide_id, case_id = form.row.slide_id, form.row.cells.case_id
+    return form.row.cohort.for_the_record(
         Correction(slide_id=slide_id, case_id=case_id, of_patient=form.is_of_patient, values=values, replaces=form.own)
     )
 

@@ -34,97 +34,96 @@ from wsi_assets.errors import WsiAssetsError, describe
 from wsi_assets.operations.publishing import publish_scores
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.scoring import NOTICE
-from wsi_assets.viewer import describing, heat, reviewing
-from wsi_assets.viewer.describing import review_queue, search
-from wsi_assets.viewer.desk import Desk, NotFoundError, Place, Specimen, find
-from wsi_assets.viewer.reviewing import NewReview, Undoing
-from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, drawn_regions, opened
+from wsi_assets.viewer import heat
+from wsi_assets.viewer.describing import describe_image, describe_slide, review_queue, search
+from wsi_assets.viewer.lookup import NotFoundError, SlideRef, StudyCache, ViewedSlide, find
+from wsi_assets.viewer.reviewing import ReviewRequest, UndoRequest, add_review, undo_review
+from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, cached_slide, drawn_regions
 
 _KEPT_LAYERS = 16
-_Asked = TypeVar("_Asked", bound=BaseModel)
+_Query = TypeVar("_Query", bound=BaseModel)
 _AT_ONCE = 4
 _MOST_POSTED_BYTES = 1 << 16
 _STOPPING_S = 5
 _POLL_S = 0.5
 
 
-# What each of the viewer's requests does. They run in threads, and hold the desk only while they plan.
-
-
-class Search(BaseModel):
+class SearchQuery(BaseModel):
     text: str = ""
 
 
-class Shown(Place, frozen=True):
+class SlideQuery(SlideRef, frozen=True):
     experiment: str | None = None
     class_name: str | None = None
 
 
-class LayerName(Shown, frozen=True):
+class LayerQuery(SlideQuery, frozen=True):
     layer: Literal["slide", "mask", "heat"]
     version: str
     """A page never mixes the tiles of two files, masks or models."""
 
 
-class TileName(LayerName, frozen=True):
+class TileQuery(LayerQuery, frozen=True):
     level: int = Field(ge=0, le=20)
     column: int = Field(ge=0, lt=1 << 20)
     row: int = Field(ge=0, lt=1 << 20)
 
 
-class Answers:
+class Endpoints:
+    """What each request does. They run in threads, and hold the study's lock only while they plan."""
+
     def __init__(self, study_folder: Path) -> None:
-        self._desk, self._heatmaps, self._publishing = Desk(study_folder), heat.Heatmaps(), threading.Lock()
+        self._cache, self._heatmaps, self._publishing = StudyCache(study_folder), heat.Heatmaps(), threading.Lock()
         self._layer = lru_cache(_KEPT_LAYERS)(self._find_layer)
 
-    def queue(self, _: Search) -> Json:
-        with self._desk.turn:
-            groups = review_queue(self._desk)
-        return {"study": self._desk.folder.name, "login": signed()["who"], "notice": NOTICE, "groups": groups}
+    def queue(self, _: SearchQuery) -> Json:
+        with self._cache.lock:
+            groups = review_queue(self._cache)
+        return {"study": self._cache.folder.name, "login": signed()["who"], "notice": NOTICE, "groups": groups}
 
-    def search(self, asked: Search) -> Json:
-        with self._desk.turn:
-            return search(self._desk, asked.text)
+    def search(self, query: SearchQuery) -> Json:
+        with self._cache.lock:
+            return search(self._cache, query.text)
 
-    def slide(self, asked: Shown) -> Json:
-        with self._desk.turn:
-            specimen = find(self._desk, asked)
-            described = describing.described(self._desk, specimen, asked.experiment)
-        return described | {"image": describing.described_image(specimen)}
+    def slide(self, query: SlideQuery) -> Json:
+        with self._cache.lock:
+            viewed = find(self._cache, query)
+            described = describe_slide(self._cache, viewed, query.experiment)
+        return described | {"image": describe_image(viewed)}
 
-    def centre(self, place: Place) -> Json:
-        mask = describing.mask_layer(self._find(place))
+    def centre(self, ref: SlideRef) -> Json:
+        mask = self._find(ref).mask_layer()
         return {"centre": mask and mask.centre()}
 
-    def annotations(self, place: Place) -> Json:
-        specimen = self._find(place)
-        bounds = opened(describing.slide_layer(specimen).file).slide.bounds
-        return {"type": "FeatureCollection", "features": list(drawn_regions(specimen.annotations, bounds))}
+    def annotations(self, ref: SlideRef) -> Json:
+        viewed = self._find(ref)
+        bounds = cached_slide(viewed.slide_layer().file).slide.bounds
+        return {"type": "FeatureCollection", "features": list(drawn_regions(viewed.annotations, bounds))}
 
-    def heat(self, asked: Shown) -> Json:
-        return describing.described_heat(self._heat_layer(asked))
+    def heat(self, query: SlideQuery) -> Json:
+        return self._heat_layer(query).as_json()
 
-    def tile(self, asked: TileName) -> bytes:
+    def tile(self, query: TileQuery) -> bytes:
         """PNG loses nothing, so a reviewer sees the pixels that the model did."""
-        layer = self._layer(LayerName(**asked.model_dump()))
-        pixels = layer.tile(Tile(asked.level, asked.column, asked.row))
+        layer = self._layer(LayerQuery(**query.model_dump()))
+        pixels = layer.tile(Tile(query.level, query.column, query.row))
         order = cv2.COLOR_RGB2BGR if pixels.shape[2] == 3 else cv2.COLOR_RGBA2BGRA
         return cv2.imencode(".png", cv2.cvtColor(pixels, order))[1].tobytes()
 
-    def review(self, new: reviewing.NewReview) -> Json:
-        with self._desk.turn:
-            return {"review": reviewing.add_review(self._desk, new)}
+    def review(self, new: ReviewRequest) -> Json:
+        with self._cache.lock:
+            return {"review": add_review(self._cache, new)}
 
-    def undo(self, undoing: reviewing.Undoing) -> Json:
-        reviewing.undo_review(self._desk, undoing)
-        return {"review": undoing.review}
+    def undo(self, request: UndoRequest) -> Json:
+        undo_review(self._cache, request)
+        return {"review": request.review}
 
     def publish(self) -> None:
         """Bring the reviews in SQL up to date. They are safe already, so a fault is only told."""
         try:
             with self._publishing:
                 if self._is_unpublished():
-                    publish_scores(self._desk.folder)
+                    publish_scores(self._cache.folder)
         except (WsiAssetsError, OSError) as error:
             logging.getLogger(__name__).warning("The latest reviews are not in %s yet. %s", DATABASE, describe(error))
 
@@ -132,28 +131,28 @@ class Answers:
         self._heatmaps.close()
 
     def _is_unpublished(self) -> bool:
-        with self._desk.turn:
-            counted = self._desk.rows("SELECT count(*) + count(undone_at) AS entries FROM reviews")
-        return any(row["entries"] != len(Reviews(self._desk.store).entries) for row in counted)
+        with self._cache.lock:
+            counted = self._cache.rows("SELECT count(*) + count(undone_at) AS entries FROM reviews")
+        return any(row["entries"] != len(Reviews(self._cache.store).entries) for row in counted)
 
-    def _find(self, place: Place) -> Specimen:
-        with self._desk.turn:
-            return find(self._desk, place)
+    def _find(self, ref: SlideRef) -> ViewedSlide:
+        with self._cache.lock:
+            return find(self._cache, ref)
 
-    def _heat_layer(self, asked: Shown) -> HeatLayer:
-        with self._desk.turn:
-            wanted = (specimen := find(self._desk, asked)), asked.experiment or "", asked.class_name
-            if layer := heat.recorded(*wanted, describing.mask_layer(specimen)):
+    def _heat_layer(self, query: SlideQuery) -> HeatLayer:
+        with self._cache.lock:
+            wanted = find(self._cache, query), query.experiment or "", query.class_name
+            if layer := heat.recorded(*wanted):
                 return layer
-            heatmap = heat.planned(self._desk, *wanted)
+            heatmap = heat.planned(self._cache, *wanted)
         return self._heatmaps.layer(heatmap)
 
-    def _find_layer(self, name: LayerName) -> SlideLayer | MaskLayer | HeatLayer:
+    def _find_layer(self, name: LayerQuery) -> SlideLayer | MaskLayer | HeatLayer:
         layer: SlideLayer | MaskLayer | HeatLayer | None
         if name.layer == "heat":
             layer = self._heat_layer(name)
         else:
-            layer = (describing.slide_layer if name.layer == "slide" else describing.mask_layer)(self._find(name))
+            layer = self._find(name).slide_layer() if name.layer == "slide" else self._find(name).mask_layer()
         if layer is None or layer.version != name.version:
             raise NotFoundError("That layer has changed since the page was loaded. Load it again.")
         return layer
@@ -169,24 +168,24 @@ def serve(study_folder: Path, listener: socket.socket) -> None:
 
 
 def build_app(study_folder: Path) -> Starlette:
-    answers = Answers(study_folder)
+    endpoints = Endpoints(study_folder)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        threading.Thread(target=answers.publish, daemon=True).start()  # The last viewer may have been killed first.
+        threading.Thread(target=endpoints.publish, daemon=True).start()  # The last viewer may have been killed first.
         yield
-        answers.close()
+        endpoints.close()
 
     routes = [
-        _getting("/api/queue", Search, answers.queue),
-        _getting("/api/slides", Search, answers.search),
-        _getting("/api/slide", Shown, answers.slide),
-        _getting("/api/centre", Place, answers.centre),
-        _getting("/api/annotations", Place, answers.annotations),
-        _getting("/api/heat", Shown, answers.heat, at_once=1),
-        _getting("/tiles/{layer}/{level}/{column}/{row}.png", TileName, answers.tile),
-        _posting("/api/reviews", NewReview, answers.review, then=answers.publish),
-        _posting("/api/undo", Undoing, answers.undo, then=answers.publish),
+        _get_route("/api/queue", SearchQuery, endpoints.queue),
+        _get_route("/api/slides", SearchQuery, endpoints.search),
+        _get_route("/api/slide", SlideQuery, endpoints.slide),
+        _get_route("/api/centre", SlideRef, endpoints.centre),
+        _get_route("/api/annotations", SlideRef, endpoints.annotations),
+        _get_route("/api/heat", SlideQuery, endpoints.heat, at_once=1),
+        _get_route("/tiles/{layer}/{level}/{column}/{row}.png", TileQuery, endpoints.tile),
+        _post_route("/api/reviews", ReviewRequest, endpoints.review, then=endpoints.publish),
+        _post_route("/api/undo", UndoRequest, endpoints.undo, then=endpoints.publish),
         Mount("/leaflet", StaticFiles(directory=leaflet.BASE_DIR)),
         Mount("/", StaticFiles(packages=[(__package__, "static")], html=True)),
     ]
@@ -198,23 +197,23 @@ def build_app(study_folder: Path) -> Starlette:
     )
 
 
-def _getting(
-    path: str, kind: type[_Asked], answer: Callable[[_Asked], Json | bytes], *, at_once: int = _AT_ONCE
+def _get_route(
+    path: str, kind: type[_Query], answer: Callable[[_Query], Json | bytes], *, at_once: int = _AT_ONCE
 ) -> Route:
     turns = Semaphore(at_once)
 
     async def respond(request: Request) -> Response:
-        asked = kind.model_validate({**request.query_params, **request.path_params})
+        query = kind.model_validate({**request.query_params, **request.path_params})
         async with turns:
             if await request.is_disconnected():  # The reviewer has panned on, or gone to the next slide.
                 return Response(status_code=204)
-            content = await to_thread.run_sync(answer, asked, abandon_on_cancel=True)
+            content = await to_thread.run_sync(answer, query, abandon_on_cancel=True)
         return Response(content, media_type="image/png") if isinstance(content, bytes) else JSONResponse(content)
 
     return Route(path, respond)
 
 
-def _posting(path: str, kind: type[_Asked], answer: Callable[[_Asked], Json], *, then: Callable[[], None]) -> Route:
+def _post_route(path: str, kind: type[_Query], answer: Callable[[_Query], Json], *, then: Callable[[], None]) -> Route:
     async def respond(request: Request) -> Response:
         if request.headers.get("content-type") != "application/json":  # No form on another site can send that.
             return PlainTextResponse("Send JSON.", 415)
@@ -233,10 +232,8 @@ def _in_plain_words(_: Request, error: Exception) -> Response:
     return PlainTextResponse(describe(error), 404 if isinstance(error, NotFoundError) else 409)
 
 
-# The viewer that `ui` starts. It is given a study and a listening socket, and ends when `ui` does.
-
-
 def _follow(parent: int) -> None:
+    """End when `ui` does, which starts this module with a study and a listening socket."""
     while os.getppid() == parent:
         time.sleep(_POLL_S)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -20,7 +20,7 @@ from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.heatmaps.annotations import read_annotations
 from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
 from wsi_assets.heatmaps.painting import Canvas, Grid, colour, pixel_values
-from wsi_assets.reports.wording import read_heatmap
+from wsi_assets.reports.wording import heatmap_note, read_heatmap
 from wsi_assets.slides.mask import GLASS, HOLE, MASK_LEGEND, TISSUE, TissueMask
 from wsi_assets.slides.slide import Box, Pixels, Slide
 
@@ -34,11 +34,11 @@ _MASK_COLOURS = np.array([(0, 0, 0, 0), (60, 70, 90, 45), *((*rgb, 255) for _, r
 _HOTTEST, _APART_PATCHES = 20, 3
 
 
-# A slide as square tiles, read on demand. Those of shrink 1 are its own pixels, and each level halves the last.
-
-
 class Tile(NamedTuple):
-    """One square of the pyramid. The grid starts at the level-0 origin, even where the scanned area does not."""
+    """One square of the pyramid. Level 0 is the slide's own pixels, and each level halves the last.
+
+    The grid starts at the level-0 origin, even where the scanned area does not.
+    """
 
     level: int
     column: int
@@ -95,7 +95,7 @@ def require_as_last_read(file: SourceFile) -> None:
         raise StudyError("Its file has changed since the study last read it. Run `wsi-assets run`.") from None
 
 
-def opened(file: SourceFile) -> HeldSlide:
+def cached_slide(file: SourceFile) -> HeldSlide:
     """Return the open slide, after checking each time that its file is still there and has not been replaced."""
     if not file.is_reachable():
         raise WsiAssetsError(f"Its file, {file.address}, is unreachable.")
@@ -111,11 +111,13 @@ def _held(file: SourceFile) -> HeldSlide:
 
 @lru_cache(_KEPT_TILES)
 def _tile(file: SourceFile, tile: Tile) -> Pixels:
-    slide = (_kept_open := opened(file)).slide
+    held = cached_slide(file)
+    slide = held.slide
     if tile.level > coarsest_level(slide.bounds):
         raise WsiAssetsError(f"The slide has no level {tile.level}.")
     pixels = np.full((TILE_PX, TILE_PX, 3), 255, np.uint8)
-    if pixels[scanned := tile.part_within(slide.bounds)].size:
+    scanned = tile.part_within(slide.bounds)
+    if pixels[scanned].size:
         pixels[scanned] = _read(file, slide, tile)[scanned]
     return pixels
 
@@ -123,7 +125,8 @@ def _tile(file: SourceFile, tile: Tile) -> Pixels:
 def _read(file: SourceFile, slide: Slide, tile: Tile) -> Pixels:
     """Where the file has no level near enough, a tile is made of four finer ones, so that memory stays bounded."""
     level = slide.level_for(tile.shrink)
-    if (ratio := tile.shrink / slide.downsamples[level]) > _MOST_SHRINK_IN_ONE_READ:
+    ratio = tile.shrink / slide.downsamples[level]
+    if ratio > _MOST_SHRINK_IN_ONE_READ:
         finer = [[Tile(tile.level - 1, 2 * tile.column + x, 2 * tile.row + y) for x in (0, 1)] for y in (0, 1)]
         region = np.vstack([np.hstack([_tile(file, one) for one in row]) for row in finer])
     else:
@@ -186,7 +189,11 @@ class HeatLayer:
         )
         return colour(values, words=self._words)
 
-    def hottest(self) -> list[Json]:
+    def as_json(self) -> Json:
+        legend = {name: self.about[name] for name in ("kind", "class", "colours")}
+        return {"version": self.version, **legend, "note": heatmap_note(self.about), "hottest": self._hottest()}
+
+    def _hottest(self) -> list[Json]:
         """Return the best patch of each of the hottest regions, hottest first."""
         if self._words:
             return []

@@ -163,7 +163,7 @@ def test_a_slide_and_a_scan_link_to_the_viewer_that_ui_started(ui, study):
         ):
             path, _, asked = ui.shown(asset, partition)[1]["viewer"].partition("#")
             assert browser.get(ui.address + path).url == f"{viewer}/"
-            assert browser.get(f"{viewer}/api/slide?{asked}").json()["place"] == place
+            assert browser.get(f"{viewer}/api/slide?{asked}").json()["ref"] == place
 
 
 def test_a_mask_shows_a_picture_with_its_legend_and_no_path_of_the_original_study(ui, study):

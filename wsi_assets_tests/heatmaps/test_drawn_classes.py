@@ -8,7 +8,7 @@ import pytest
 
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.heatmaps import annotations
-from wsi_assets.heatmaps.annotations import Marking
+from wsi_assets.heatmaps.annotations import DrawnRegions
 from wsi_assets.heatmaps.drawn_classes import ClassChoice, mixed_slides
 from wsi_assets.slides.slide import Box
 from wsi_assets_tests.support.annotations import asap, feature, qupath
@@ -23,7 +23,7 @@ TUMOUR = feature(SQUARE, "Tumor")
 def mark(tmp_path):
     def mark(content, *wanted, passed_over=()):
         (tmp_path / "drawn").write_bytes(content)
-        return Marking(annotations.read_annotations(tmp_path / "drawn", BOUNDS), ClassChoice(wanted, passed_over))
+        return DrawnRegions(annotations.read_annotations(tmp_path / "drawn", BOUNDS), ClassChoice(wanted, passed_over))
 
     return mark
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.heatmaps import annotations as geojson
-from wsi_assets.heatmaps.annotations import Marking, read_annotations
+from wsi_assets.heatmaps.annotations import DrawnRegions, read_annotations
 from wsi_assets.heatmaps.drawn_classes import ClassChoice
 from wsi_assets.heatmaps.painting import Canvas
 from wsi_assets.slides.slide import Box
@@ -45,7 +45,7 @@ def test_regions_come_back_to_the_same_pixels_on_a_slide_with_offsets(read, seed
     canvas, inside = Canvas(Box(5030, 7010, 200, 150), 23, 17), np.random.default_rng(seed).random((17, 23)) < share
     features = list(geojson.regions(inside, canvas, BOUNDS, name="High", rgb=(1, 2, 3)))
     assert np.max(features[0]["geometry"]["coordinates"][0]) <= 231  # QuPath counts from the scanned area.
-    assert np.array_equal(Marking(read(json.dumps(features), ".geojson")).pixels(*canvas.centres()), inside)
+    assert np.array_equal(DrawnRegions(read(json.dumps(features), ".geojson")).pixels(*canvas.centres()), inside)
 
 
 @pytest.mark.parametrize("content", [SQUARE, [SQUARE], {"type": "FeatureCollection", "features": [SQUARE]}])
@@ -58,7 +58,7 @@ def test_asap_decimal_commas_crossed_outlines_and_cut_outs(read):
     regions = read(asap(cut_out, tumour, ("benign", [(10, 10), (20, 20), (20, 10), (10, 20)])), ".xml")
     assert regions[2].shape.area == 50
     centres = np.arange(20) + 0.5
-    assert Marking(regions, ClassChoice(passed_over={"benign"})).pixels(centres, centres).sum() == 96
+    assert DrawnRegions(regions, ClassChoice(passed_over={"benign"})).pixels(centres, centres).sum() == 96
 
 
 @pytest.mark.parametrize(

@@ -58,10 +58,10 @@ def test_each_task_has_its_own_errors_and_its_own_form(study, viewer):
         "life": [("days", None), ("died", ["0", "1"])],
     }
     tested = f"{TESTED} AND coalesce(slide_id, case_id) IN ('s0b', 'p0')"
-    assert shown["level"]["reading"]["predicted"].startswith(
+    assert shown["level"]["prediction"]["predicted"].startswith(
         f"{study.value(f'SELECT predicted {tested}', 'level'):.3g}"
     )
-    assert shown["life"]["reading"]["predicted"].endswith(
+    assert shown["life"]["prediction"]["predicted"].endswith(
         f"percentile {study.value(f'SELECT risk_percentile {tested}', 'life'):.0f}"
     )
 
@@ -71,7 +71,7 @@ def test_a_slide_is_shown_with_the_class_that_its_operating_point_gave_it(study,
     called = study.sql(tested.format("predictions"))
     assert study.sql(tested.format("slide_predictions")) == called
     slide_id, predicted, confidence = called[0]
-    reading = viewer.slide(f"main/{slide_id}", experiment="sex")["reading"]
+    reading = viewer.slide(f"main/{slide_id}", experiment="sex")["prediction"]
     assert (reading["predicted"], reading["probabilities"][predicted]) == (predicted, confidence)
     assert confidence < 0.5
 

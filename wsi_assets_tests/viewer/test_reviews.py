@@ -190,7 +190,7 @@ def test_two_reviewers_at_once_lose_nothing_and_their_disagreement_is_queued(bag
         "SELECT arg_max(label, \"at\") FROM reviews WHERE slide_id = 's0'"
     )
     viewer.undo(first[0])
-    assert sorted(item["place"]["slide"] for item in viewer.queue()["disputed"]) == ["s1", "s2", "s3"]
+    assert sorted(item["ref"]["slide"] for item in viewer.queue()["disputed"]) == ["s1", "s2", "s3"]
     assert "Its reviewers disagree" in str(bag_study("status"))
 
 
@@ -207,12 +207,12 @@ def test_reviews_of_scans_are_counted_apart_and_make_a_sheet(bag_study, viewer):
         torch.save(bag, bag_study / f"inbox/{name}.pt")
     shutil.copy(bag_study / "bags/s3.pt", bag_study / "inbox/copy.pt")
     bag_study("run")
-    queue = {reason: {item["place"]["slide"] for item in items} for reason, items in viewer.queue().items()}
+    queue = {reason: {item["ref"]["slide"] for item in items} for reason, items in viewer.queue().items()}
     assert "odd" in queue["doubtful"]
     assert queue["discordant"] == {"case1_a", "case1_b"}
     chained = viewer.slide("inbox:incoming/case1_b", experiment="site")
     assert (chained["experiments"], chained["label"]["fields"][0]["column"]) == (["exp", "site"], "site")
-    assert chained["reading"]["predicted"] == bag_study.value(
+    assert chained["prediction"]["predicted"] == bag_study.value(
         "SELECT predicted FROM chained_scores WHERE scan_id = 'case1_b'"
     )
     metrics = bag_study.sql("FROM inbox_metrics")

@@ -11,7 +11,7 @@ from wsi_assets.errors import WsiAssetsError
 from wsi_assets.heatmaps.painting import SCALE, Grid
 from wsi_assets.slides.mask import HOLE, TISSUE, TissueMask
 from wsi_assets.slides.slide import Box
-from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, opened
+from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, cached_slide
 from wsi_assets_tests.support.containers import shrunk, specimen, write_ome_tiff, write_ome_zarr, write_tiff
 from wsi_assets_tests.support.mirax import write_mrxs
 
@@ -69,7 +69,7 @@ def test_no_tile_holds_anything_of_the_label(tmp_path):
 
 def test_a_file_that_was_replaced_is_not_shown_under_the_old_results(tmp_path):
     layer = layer_of(path := write_tiff(tmp_path / "slide.tiff", [PIXELS[:300]]))
-    opened(layer.file)
+    cached_slide(layer.file)
     write_tiff(path, [PIXELS[300:600]])
     with pytest.raises(WsiAssetsError, match="has changed"):
         layer.tile(Tile(0, 0, 0))

@@ -1,7 +1,7 @@
 """Compare one slide's high attention with what each annotator drew."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.doubts import Doubt
@@ -18,7 +18,7 @@ from wsi_assets.pipeline.experiment.scope import ExperimentScope, SelectedSlide
 from wsi_assets.recipes import HeatmapSettings
 
 if TYPE_CHECKING:
-    from wsi_assets.heatmaps.annotations import Marking
+    from wsi_assets.heatmaps.annotations import DrawnRegions
     from wsi_assets.slides.slide import Box
     from wsi_assets.study.schema import StudySettings
 
@@ -51,7 +51,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
         if row_of(scope.recipe).draws != "ranking":
             return
         for slide in scope.slides:
-            from_pixels = replace(slide, bag=None)  # A bag made elsewhere has no windows between its patches.
+            from_pixels = slide._replace(bag=None)  # A bag made elsewhere has no windows between its patches.
             if slide.annotations and (heatmap := HeatmapStage.of(scope, from_pixels, _settings(scope, slide))):
                 stage = cls(
                     heatmap=heatmap,
@@ -98,39 +98,39 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
             "overlap": heat.overlap,
             "method": heat.method,
         }
-        markings = self._markings(mask.bounds, about["class"], draft)
+        drawings = self._drawings(mask.bounds, about["class"], draft)
         rows = [
-            shared | {"annotator": annotator} | agreement(attended[tissue], marking.pixels(*canvas.centres())[tissue])
-            for annotator, marking in markings.items()
+            shared | {"annotator": annotator} | agreement(attended[tissue], drawing.pixels(*canvas.centres())[tissue])
+            for annotator, drawing in drawings.items()
         ]
         write_tables(draft.folder, {"annotation_metrics": rows})
-        classes = sorted({name for marking in markings.values() for name in marking.classes})
+        classes = sorted({name for drawing in drawings.values() for name in drawing.classes})
         return AnnotationSummary(annotators=len(rows), drawn_classes=classes)
 
-    def _markings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "Marking"]:
+    def _drawings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "DrawnRegions"]:
         """One annotator's bad file leaves the others' rows."""
-        from wsi_assets.heatmaps.annotations import Marking, read_annotations
+        from wsi_assets.heatmaps.annotations import DrawnRegions, read_annotations
 
         containers = [name for name in ("Tissue", TMA_CORE) if not is_among(name, self.annotation_classes)]
         other_classes = [value for value, name in self.class_of_value.items() if name != shown]
-        choice, markings, faults = ClassChoice(self.annotation_classes, (*containers, *other_classes)), {}, {}
+        choice, drawings, faults = ClassChoice(self.annotation_classes, (*containers, *other_classes)), {}, {}
         for annotator, file in self.annotations.items():
             try:
                 with reading(file):
-                    markings[annotator] = marking = Marking(read_annotations(file.path, bounds), choice)
+                    drawings[annotator] = drawing = DrawnRegions(read_annotations(file.path, bounds), choice)
             except UnusableSlideError as error:
                 faults[annotator] = error
             else:
-                draft.warnings |= {Doubt.of(f"annotation_{kind}"): message for kind, message in marking.doubts(bounds)}
-        if not markings:
+                draft.warnings |= {Doubt.of(f"annotation_{kind}"): message for kind, message in drawing.doubts(bounds)}
+        if not drawings:
             raise next(iter(faults.values()))
         if faults:
             messages = (f"It has no row for annotator '{annotator}'. {error}" for annotator, error in faults.items())
             draft.warnings[Doubt.UNREADABLE_ANNOTATION] = " ".join(messages)
-        if empty := [annotator for annotator, marking in markings.items() if not marking.counted]:
+        if empty := [annotator for annotator, drawing in drawings.items() if not drawing.counted]:
             message = f"No region by {', '.join(empty)} counts, so its attention is compared with an empty drawing."
             draft.warnings[Doubt.EMPTY_ANNOTATION] = message
-        return markings
+        return drawings
 
 
 def _settings(experiment: ExperimentScope, slide: SelectedSlide) -> HeatmapSettings:

@@ -169,8 +169,8 @@ class HeatmapStage(Stage[HeatmapSummary]):
         """Score the slide's windows, and yield them with the open slide. The prediction comes from stored features."""
         from wsi_assets.heatmaps.files import BareGlass, covered_by, visible_box
         from wsi_assets.heatmaps.scoring import ScoredSlide, fine_heat, plain_heat, predict_and_score
-        from wsi_assets.slides.mask import TissueMask
         from wsi_assets.slides.colour import normalised, stored_fit
+        from wsi_assets.slides.mask import TissueMask
 
         first, settings, folds = self.readers[0], self.settings, [reader.fold for reader in self.readers]
         scorer, about = predict_and_score(self._fold_groups(cores, device), folds, settings, self.thresholds)

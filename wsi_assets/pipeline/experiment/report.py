@@ -3,9 +3,8 @@
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import polars as pl
@@ -21,7 +20,6 @@ from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.models.catalog import read_description
 from wsi_assets.objectives import objective_of
-from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.fold_checkpoint import CURVES, FoldCheckpointStage, checkpoints_of
 from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
@@ -126,17 +124,17 @@ def _fold_run(checkpoint: Output[FoldCheckpointStage], usable: pl.DataFrame, flo
     )
 
 
-def most_confident(metrics: Path, objective: Objective, unit: str) -> tuple[list[Row], list[Row]]:
+def _most_confident(pooled: pl.DataFrame, classes: Sequence[str], unit: str) -> tuple[list[Row], list[Row]]:
     """Return the most confident errors, one for each patient, and each class's most confident success.
 
     A patient's bag is shown by the slide that speaks most for what was predicted of them.
     """
-    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(IS_TESTED, IS_LABELLED), objective)
+    pooled = pooled.filter(IS_LABELLED)
     bags = pooled.filter(level=unit)[*_PATIENT, "slide_id", "part", "label", "predicted", "confidence"]
     if unit == "patient":
         slides = pooled.filter(level="slide")[*_PATIENT, "slide_id", "probabilities"]
         bags = bags.drop("slide_id").join(slides, on=_PATIENT, maintain_order="left")
-        called = pl.col("predicted").cast(pl.Enum(objective.classes)).to_physical()
+        called = pl.col("predicted").cast(pl.Enum(classes)).to_physical()
         bags = bags.sort(pl.col("probabilities").list.get(called), descending=True, maintain_order=True)
     bags = bags.sort("confidence", descending=True, maintain_order=True).drop("probabilities", strict=False)
     is_right = pl.col("predicted") == pl.col("label")
@@ -145,19 +143,16 @@ def most_confident(metrics: Path, objective: Objective, unit: str) -> tuple[list
     return errors.with_row_index("rank", 1).to_dicts(), successes.to_dicts()
 
 
-def extremes(metrics: Path, objective: Objective, unit: str, usable: pl.DataFrame) -> list[tuple[str, str]]:
+def _extremes(pooled: pl.DataFrame, unit: str, usable: pl.DataFrame) -> list[tuple[str, str]]:
     """Return the cohort and a slide of each of the patients with the highest and the lowest predictions."""
-    pooled = pooled_over_folds(read_predictions(metrics, objective).filter(IS_TESTED, level=unit), objective)
-    ranked = pooled.sort("value", descending=True, maintain_order=True)[*_PATIENT, "slide_id"].rows()
-    slide_of = {(cohort, patient): slide_id for cohort, patient, slide_id in usable[*_PATIENT, "slide_id"].rows()}
-
-    def first_patients(in_order: list[tuple[str, str, str | None]]) -> list[tuple[str, str]]:
-        slides: dict[tuple[str, str], str] = {}
-        for cohort, patient, slide_id in in_order:
-            slides.setdefault((cohort, patient), slide_id or slide_of[cohort, patient])
-        return [(cohort, slide_id) for (cohort, _), slide_id in slides.items()][:_AT_EACH_END]
-
-    return [*first_patients(ranked), *reversed(first_patients(ranked[::-1]))]
+    bags = pooled.filter(level=unit)
+    if unit == "patient":
+        slides = usable[*_PATIENT, "slide_id"].unique(_PATIENT, keep="last")
+        bags = bags.drop("slide_id").join(slides, on=_PATIENT, maintain_order="left")
+    ranked = bags.sort("value", descending=True, maintain_order=True)
+    highest = ranked.unique(_PATIENT, keep="first", maintain_order=True).head(_AT_EACH_END)
+    lowest = ranked.unique(_PATIENT, keep="last", maintain_order=True).tail(_AT_EACH_END)
+    return pl.concat([highest, lowest])["cohort", "slide_id"].rows()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +210,7 @@ class ReportStage(Stage[ReportSummary]):
 
         torch.set_num_threads(draft.cores)
         inputs = counted_inputs(self.metrics)
-        usable, predictions = inputs.filter(status=Status.OK.value), self.metrics.artifact.folder
+        usable = inputs.filter(status=Status.OK.value)
         facts = self._facts(inputs)
         selection = self._selection() if self.members else None
         tables = {
@@ -224,12 +219,14 @@ class ReportStage(Stage[ReportSummary]):
             "flow_slides": facts.flow.by_slide(),
             **self._pca_views(facts, usable),
         }
+        tested = read_predictions(self.metrics.artifact.folder, facts.flow.objective).filter(IS_TESTED)
+        pooled = pooled_over_folds(tested, facts.flow.objective)
         if facts.recipe.classes:
-            errors, successes = most_confident(predictions, facts.flow.objective, facts.recipe.unit)
+            errors, successes = _most_confident(pooled, facts.recipe.classes, facts.recipe.unit)
             tables["confident_errors"] = errors
             telling = [(row["cohort"], row["slide_id"]) for row in (*errors, *successes)]
         else:
-            telling = extremes(predictions, facts.flow.objective, facts.recipe.unit, usable)
+            telling = _extremes(pooled, facts.recipe.unit, usable)
         drawers = {slide: _member_to_draw(slide, selection, usable) if selection else None for slide in telling}
         heatmaps = list(self._drawn(drawers, draft))
         write_tables(draft.folder, tables | {"heatmaps": heatmaps})
@@ -312,5 +309,5 @@ def _heatmaps_of(experiment: ExperimentScope) -> dict[tuple[str, str], HeatmapSt
 
 def _member_to_draw(slide: tuple[str, str], selection: Selection, usable: pl.DataFrame) -> str:
     """Return a member that predicted the slide in the first fold that held it out."""
-    held_out = usable.filter(_IS_HELD_OUT, cohort=slide[0], slide_id=slide[1])
+    held_out = usable.filter(IS_TESTED, cohort=slide[0], slide_id=slide[1])
     return selection.chosen[int(min(held_out["fold"]))][0]

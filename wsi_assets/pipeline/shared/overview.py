@@ -33,8 +33,7 @@ def _of_the_task(by_fold: pl.DataFrame, objective: Objective, whose: str) -> lis
         rows = [*pooled.with_columns(fold=None).to_dicts(), *by_fold.to_dicts()]
         return [figures.roc(rows, classes, whose, sorted(classes)), figures.confusion(rows[: len(pooled)], classes, "")]
     if objective.quantity == "value":
-        points = pooled.select(x="observed", y="value").to_dicts()
-        return [figures.against_observed(points, "value", f"Of {whose}.")]
+        return [figures.against_observed(pooled.to_dicts(), "value", f"Of {whose}.")]
     steps = [
         {"risk_group": group} | step._asdict()
         for (group,), own in pooled.group_by("risk_group")

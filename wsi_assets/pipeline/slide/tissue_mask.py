@@ -122,14 +122,14 @@ class TissueMaskStage(Stage[MaskSummary]):
 
     def _outlined(self, overview: "Overview", outline: SourceFile) -> tuple["Segmented", list[str]]:
         """Return the mask that was drawn, and its classes. An outline that does not fit the slide rules it out."""
-        from wsi_assets.heatmaps.annotations import Marking, read_annotations
+        from wsi_assets.heatmaps.annotations import DrawnRegions, read_annotations
         from wsi_assets.heatmaps.drawn_classes import ClassChoice
         from wsi_assets.heatmaps.painting import Canvas
         from wsi_assets.slides.segmentation import segment_by_outline
 
         height, width, _ = overview.pixels.shape
         with reading(outline):
-            marking = Marking(read_annotations(outline.path, overview.bounds), ClassChoice(self.outline_classes))
+            marking = DrawnRegions(read_annotations(outline.path, overview.bounds), ClassChoice(self.outline_classes))
         doubts: dict[str, str] = {Doubt.of(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
         if off_slide := doubts.get(Doubt.OUTLINE_OFF_SLIDE):
             raise UnusableSlideError(Status.UNSUPPORTED, f"{off_slide} Correct or remove its file in outlines.")

@@ -13,15 +13,15 @@ export function readAddress() {
   byId("opacity").value = opacity ?? 0.4;
   const [x, y, zoom] = [rest.x, rest.y, rest.zoom].map(parseFloat);
   const view = [x, y, zoom].every(Number.isFinite) ? { x, y, zoom } : null;
-  const place = Object.fromEntries(given({ cohort, inbox, inbox_id, slide }));
-  return slide === undefined ? null : { place, experiment, className: rest.class, view };
+  const ref = Object.fromEntries(given({ cohort, inbox, inbox_id, slide }));
+  return slide === undefined ? null : { ref, experiment, className: rest.class, view };
 }
 
 export function writeAddress(slide, className, view, { isNew = false } = {}) {
   const rounded = (value, digits) => value === undefined ? null : Number(value.toFixed(digits));
   const values = {
-    ...slide.place,
-    experiment: slide.reading?.experiment,
+    ...slide.ref,
+    experiment: slide.prediction?.experiment,
     class: className,
     x: rounded(view?.x, 1),
     y: rounded(view?.y, 1),

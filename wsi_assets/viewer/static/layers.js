@@ -26,13 +26,13 @@ export class Layers {
   }
 
   show(slide, className) {
-    const { reading } = (this.slide = slide), classes = reading?.classes ?? [];
+    const { prediction } = (this.slide = slide), classes = prediction?.classes ?? [];
     byId("class").replaceChildren(...classes.map((name) => new Option(name, name)));
     byId("class").hidden = !classes.length;
     // What is asked of a detector is where its finding is, whatever it has called the slide.
-    const usual = reading?.task === "detection" ? classes.at(-1) : reading?.predicted;
+    const usual = prediction?.task === "detection" ? classes.at(-1) : prediction?.predicted;
     byId("class").value = [className, usual, classes[0]].find((name) => classes.includes(name));
-    byId("heat").disabled = !(reading && this.pane.slide);
+    byId("heat").disabled = !(prediction && this.pane.slide);
     byId("mask").disabled = !slide.image.mask;
     byId("annotations").disabled = !(slide.has_annotations && this.pane.slide);
     this.#lift(false);
@@ -108,14 +108,14 @@ export class Layers {
   }
 
   get #asked() {
-    return { experiment: this.slide.reading.experiment, class_name: this.className };
+    return { experiment: this.slide.prediction.experiment, class_name: this.className };
   }
 
   // It gives nothing where there is no heatmap, or the page has moved on.
   #heat() {
     const { signal } = this.#loading;
     if (!this.heat) byId("heat-note").textContent = "Drawing the heatmap…";
-    return (this.heat ??= get("heat", { ...this.slide.place, ...this.#asked }, signal).then(
+    return (this.heat ??= get("heat", { ...this.slide.ref, ...this.#asked }, signal).then(
       (heat) => {
         describe(heat);
         return heat;
@@ -134,7 +134,7 @@ export class Layers {
   }
 
   async #drawAnnotations() {
-    const { slide } = this, regions = this.isOn("annotations") && (await (this.regions ??= get("annotations", slide.place)));
+    const { slide } = this, regions = this.isOn("annotations") && (await (this.regions ??= get("annotations", slide.ref)));
     if (slide !== this.slide) return;
     const colours = new Map(), nameOf = ({ properties }) => `${properties.group} (${properties.annotator})`;
     const features = regions && this.isOn("annotations") ? regions.features : [];

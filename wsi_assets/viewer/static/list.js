@@ -51,7 +51,7 @@ export class List {
   // A slide may be listed for several reasons, and once for each thing that is predicted of it.
   mark(current) {
     this.current = current;
-    const own = this.items.filter((item) => isSame(item.place, current?.place));
+    const own = this.items.filter((item) => isSame(item.ref, current?.ref));
     const alike = own.filter((item) => item.reason === current.reason);
     this.at = this.items.indexOf(alike.find((item) => item.experiment === current.experiment) ?? alike[0] ?? own[0]);
     byId("list").querySelectorAll("button").forEach((button, at) => (button.ariaCurrent = at === this.at));
@@ -67,14 +67,14 @@ export class List {
 
   nextWaiting() {
     const onwards = [...this.items.slice(this.at + 1), ...this.items.slice(0, Math.max(this.at, 0))];
-    const isOpen = (item) => isSame(item.place, this.current?.place) && item.experiment === this.current.experiment;
+    const isOpen = (item) => isSame(item.ref, this.current?.ref) && item.experiment === this.current.experiment;
     return onwards.find((item) => !item.verdict && !isOpen(item));
   }
 
   #button(item) {
-    const { place, verdict, detail } = item;
-    const mark = verdict ? element("em", { className: verdict }, VERDICTS[verdict]) : element("em", {}, place.cohort ?? place.inbox);
-    const button = element("button", { title: detail }, element("b", {}, place.slide), mark, element("small", {}, detail));
+    const { ref, verdict, detail } = item;
+    const mark = verdict ? element("em", { className: verdict }, VERDICTS[verdict]) : element("em", {}, ref.cohort ?? ref.inbox);
+    const button = element("button", { title: detail }, element("b", {}, ref.slide), mark, element("small", {}, detail));
     button.onclick = () => this.open(item);
     return button;
   }

@@ -6,7 +6,7 @@ import { Layers } from "./layers.js";
 import { List } from "./list.js";
 import { byId, complain, element, get, isSame, nameOf, post, toast } from "./page.js";
 import { Pane } from "./pane.js";
-import { choicesOf, showReading, showReview } from "./panel.js";
+import { choicesOf, showPrediction, showReview } from "./panel.js";
 import { FirstScan } from "./rescan.js";
 
 const POWERS = [2, 5, 10, 20, 40], PAN_SHARE = 0.25, REFRESH_MS = 15_000;
@@ -21,18 +21,18 @@ function remember() {
   if (slide) writeAddress(slide, layers.className, pane.slide && pane.view);
 }
 
-async function open({ place, experiment, className, view, reason }, { isFromAddress = false, keepsComment = false } = {}) {
+async function open({ ref, experiment, className, view, reason }, { isFromAddress = false, keepsComment = false } = {}) {
   const before = slide;
-  if (!keepsComment && !isSame(place, before?.place)) byId("comment").value = "";
+  if (!keepsComment && !isSame(ref, before?.ref)) byId("comment").value = "";
   slide = null;
   loading.abort();
   loading = new AbortController();
   document.body.classList.remove("listing");
   document.body.ariaBusy = true;
-  list.mark({ place, reason, experiment });
+  list.mark({ ref, reason, experiment });
   let opened;
   try {
-    opened = await get("slide", { ...place, experiment: experiment ?? before?.reading?.experiment }, loading.signal);
+    opened = await get("slide", { ...ref, experiment: experiment ?? before?.prediction?.experiment }, loading.signal);
   } catch (error) {
     if (error.name !== "AbortError") showNothing(error.message);
     return;
@@ -42,12 +42,12 @@ async function open({ place, experiment, className, view, reason }, { isFromAddr
   document.querySelector("aside").hidden = false;
   byId("tools").hidden = Boolean(opened.image.fault);
   byId("powers").hidden = !opened.image.mpp;
-  showReading(opened);
+  showPrediction(opened);
   showReview(opened, verdicts);
   firstScan.makeRoom(opened);
   pane.show(opened, view);
   layers.show(opened, className);
-  list.mark({ place: opened.place, reason, experiment });
+  list.mark({ ref: opened.ref, reason, experiment });
   list.reveal();
   writeAddress((slide = opened), layers.className, pane.slide && pane.view, { isNew: !isFromAddress });
   document.body.ariaBusy = false;
@@ -64,18 +64,18 @@ function showNothing(message) {
 
 async function record(verdict, values) {
   if (!slide || isSaving) return;
-  const seen = slide, { place, version } = seen, { experiment, model_version, predicted } = seen.reading ?? {};
+  const seen = slide, { ref, version } = seen, { experiment, model_version, predicted } = seen.prediction ?? {};
   isSaving = true;
   document.activeElement.blur(); // Now, since the reviewer may be typing again by the time that it is saved.
   try {
     const typed = { comment: byId("comment").value, who: byId("who").value };
-    const { review } = await post("reviews", { ...place, version, experiment, model_version, predicted, verdict, values, ...typed });
-    reviewed.push({ review, item: { ...list.current, place, experiment } });
+    const { review } = await post("reviews", { ...ref, version, experiment, model_version, predicted, verdict, values, ...typed });
+    reviewed.push({ review, item: { ...list.current, ref, experiment } });
     if (slide === seen && typed.comment) byId("comment").value = byId("comment").value.replace(typed.comment, "");
     const known = new Set([review, ...seen.reviews.map(({ id }) => id)]), { reviews } = await renew(seen);
     const other = reviews.find(({ id }) => !known.has(id)), said = reviews.find(({ id }) => id === review)?.said;
     const meanwhile = other ? ` ${other.who} reviewed it meanwhile, and both reviews are kept.` : "";
-    toast(`${nameOf(place)}: ${said}${meanwhile}`, { canUndo: true });
+    toast(`${nameOf(ref)}: ${said}${meanwhile}`, { canUndo: true });
     const next = slide === seen && !other && list.isQueue && list.at >= 0 && list.nextWaiting();
     if (next) await open(next, { keepsComment: true });
   } finally {
@@ -85,7 +85,7 @@ async function record(verdict, values) {
 
 // Show its reviews as they are now, and leave the view as it is.
 async function renew(seen) {
-  const [{ label, reviews }] = await Promise.all([get("slide", { ...seen.place, experiment: seen.reading?.experiment }), list.refresh()]);
+  const [{ label, reviews }] = await Promise.all([get("slide", { ...seen.ref, experiment: seen.prediction?.experiment }), list.refresh()]);
   Object.assign(seen, { label, reviews });
   if (slide === seen) showReview(seen, verdicts);
   return seen;
@@ -96,7 +96,7 @@ async function undo(review, item) {
   const at = reviewed.findIndex((one) => one.review === review);
   if (at >= 0) reviewed.splice(at, 1);
   toast("The review is undone.");
-  if (item && !isSame(item.place, slide?.place)) await open(item);
+  if (item && !isSame(item.ref, slide?.ref)) await open(item);
   if (slide) await renew(slide);
 }
 

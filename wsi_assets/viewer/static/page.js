@@ -11,7 +11,7 @@ export function element(tag, properties = {}, ...children) {
 
 export const given = (values) => Object.entries(values).filter(([, value]) => value !== null && value !== undefined);
 export const query = (values) => new URLSearchParams(given(values));
-export const nameOf = (place) => `${place.cohort ?? place.inbox}/${place.slide}`;
+export const nameOf = (ref) => `${ref.cohort ?? ref.inbox}/${ref.slide}`;
 export const isSame = (one, other) => ["cohort", "inbox", "slide"].every((key) => one?.[key] === other?.[key]);
 
 async function answer(address, options) {

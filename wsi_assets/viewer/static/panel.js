@@ -2,22 +2,22 @@
 
 import { byId, element, nameOf } from "./page.js";
 
-export function showReading({ place, case_id, reading, experiments, warnings, marks }) {
-  document.title = nameOf(place);
-  byId("holder").textContent = `${place.cohort ?? place.inbox} /`;
-  byId("title").textContent = place.slide;
+export function showPrediction({ ref, case_id, prediction, experiments, warnings, marks }) {
+  document.title = nameOf(ref);
+  byId("holder").textContent = `${ref.cohort ?? ref.inbox} /`;
+  byId("title").textContent = ref.slide;
   byId("patient").textContent = case_id ? `Case ${case_id}` : "";
-  byId("experiment").replaceChildren(...experiments.map((name) => new Option(name, name, false, name === reading.experiment)));
+  byId("experiment").replaceChildren(...experiments.map((name) => new Option(name, name, false, name === prediction.experiment)));
   byId("experiment").hidden = !experiments.length;
-  byId("predicted").textContent = reading?.predicted ?? "None";
-  byId("basis").textContent = reading?.basis ?? (place.inbox ? "It has not been scored yet." : "No experiment uses it.");
-  byId("probabilities").replaceChildren(...Object.entries(reading?.probabilities ?? {}).flatMap(probabilityRow));
+  byId("predicted").textContent = prediction?.predicted ?? "None";
+  byId("basis").textContent = prediction?.basis ?? (ref.inbox ? "It has not been scored yet." : "No experiment uses it.");
+  byId("probabilities").replaceChildren(...Object.entries(prediction?.probabilities ?? {}).flatMap(probabilityRow));
   byId("marks").replaceChildren(...Object.entries(marks).map(markItem));
-  const doubts = [reading?.warning, ...warnings].filter(Boolean);
+  const doubts = [prediction?.warning, ...warnings].filter(Boolean);
   byId("warnings").replaceChildren(...doubts.map((text) => element("p", { className: "warning" }, text)));
 }
 
-export function showReview({ place, label, reviews }, { correct, undo }) {
+export function showReview({ ref, label, reviews }, { correct, undo }) {
   const overridden = label.in_sheet !== label.in_words && element("small", {}, ` The sheet has ${label.in_sheet ?? "none"}.`);
   byId("label").replaceChildren(element("span", {}, "Label: ", element("b", {}, label.in_words ?? "none"), overridden));
   const [agreed] = Object.values(label.agreed);
@@ -30,7 +30,7 @@ export function showReview({ place, label, reviews }, { correct, undo }) {
     event.preventDefault();
     correct([...new FormData(form).values()]);
   };
-  byId("reach").textContent = reach(place, label);
+  byId("reach").textContent = reach(ref, label);
   byId("reviews").replaceChildren(...reviews.map((review) => reviewItem(review, undo)));
 }
 
@@ -59,9 +59,9 @@ function fields(label) {
   return [...inputs, element("button", {}, element("span", {}, "Correct"), element("kbd", {}, "C"))];
 }
 
-function reach(place, { row, is_of_patient }) {
+function reach(ref, { row, is_of_patient }) {
   if (!row) return "No cohort lists this scan, so its review changes no training.";
-  const whose = is_of_patient ? "all this patient's slides" : place.inbox && nameOf(row);
+  const whose = is_of_patient ? "all this patient's slides" : ref.inbox && nameOf(row);
   return whose ? `A correction counts for ${whose}.` : "";
 }
 

@@ -31,12 +31,12 @@ export class FirstScan {
     if (byId("first-pane").hidden) return;
     const [first, ...centres] = await Promise.all([
       get("slide", slide.first_scan),
-      ...[slide.place, slide.first_scan].map((place) => get("centre", place)),
+      ...[slide.ref, slide.first_scan].map((ref) => get("centre", ref)),
     ]);
     if (slide !== this.slide) return;
     this.pane.show(first);
     this.rescan.parts.caption.textContent = "Rescan";
-    this.pane.parts.caption.textContent = `First scan: ${nameOf(first.place)}`;
+    this.pane.parts.caption.textContent = `First scan: ${nameOf(first.ref)}`;
     if (!(this.pane.slide && this.rescan.slide)) return;
     const anchors = [this.rescan, this.pane].map((pane, at) => {
       const { x, y, width, height } = pane.slide.image.bounds;

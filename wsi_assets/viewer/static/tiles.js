@@ -22,11 +22,11 @@ const Tiles = L.TileLayer.extend({
   },
 });
 
-export function tileLayer(name, { place, image }, parameters) {
+export function tileLayer(name, { ref, image }, parameters) {
   const layer = new Tiles("", {
     className: name,
     zIndex: ORDER.indexOf(name),
-    parameters: { ...place, ...parameters },
+    parameters: { ...ref, ...parameters },
     bounds: extentOf(image.bounds),
     tileSize: image.tile_px,
     coarsestLevel: image.coarsest_level,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import duckdb
 from pydantic import BaseModel
 
+from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.digests import stat_signature
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.file_index import FileIndex
@@ -16,7 +17,7 @@ from wsi_assets.engine.layout import DATABASE, store_of
 from wsi_assets.engine.queries import open_results
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
-from wsi_assets.errors import WsiAssetsError
+from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.operations.slide_rows import absence
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.reviews import PUBLISHED, Reviews, as_last_published
@@ -31,16 +32,15 @@ from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.study import STUDY_FILE
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import is_url
+from wsi_assets.viewer.tiles import MaskLayer, SlideLayer
 
-# The study as the viewer sees it. It is planned again only when something behind the plan has changed.
 
-
-class Desk:
-    """Holds the study's plans between requests, and queries its results."""
+class StudyCache:
+    """Holds the study's plans between requests, until something behind them changes, and queries its results."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.store = folder, store_of(folder)
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         """Held by whoever uses it. A plan is for one thread, and DuckDB reopens a file only once all have closed it."""
         self._scores = ScoreLog(self.store)
         self._sheets: list[Path] = []
@@ -74,21 +74,16 @@ class Desk:
             settings = load_study(self.folder)
             self._sheets = [path for own in settings.cohorts.values() for path in (own.labels, own.patients) if path]
             before, files = state(), FileIndex(self.store, provisional=True)
-            self._plans[name] = (
-                before,
-                LiveStudy(Plan(settings, files=files, reviews=reviews(self.store)), self._scores),
-            )
+            plan = Plan(settings, files=files, reviews=reviews(self.store))
+            self._plans[name] = before, LiveStudy(plan, self._scores)
         return self._plans[name][1]
-
-
-# Find a cohort's slide or an inbox's scan by its id. Nothing else leads from a request to a file.
 
 
 class NotFoundError(WsiAssetsError):
     """The study has nothing of that name."""
 
 
-class Place(BaseModel, frozen=True):
+class SlideRef(BaseModel, frozen=True):
     """A slide of a cohort, or a scan of an inbox. Dagster's links name an inbox by its id."""
 
     slide: str
@@ -98,16 +93,22 @@ class Place(BaseModel, frozen=True):
 
     @property
     def names(self) -> dict[str, str]:
-        return (
-            {"inbox": self.inbox, "slide": self.slide}
-            if self.inbox
-            else {"cohort": str(self.cohort), "slide": self.slide}
-        )
+        return self.model_dump(include={"inbox" if self.inbox else "cohort", "slide"})
 
 
-class SheetPlace(NamedTuple):
+class RowRef(NamedTuple):
+    """A row of a cohort's sheet."""
+
     cohort: CohortPlan
     slide_id: str
+
+    @property
+    def cells(self) -> SheetRow:
+        return self.cohort.sheet.by_slide[self.slide_id]
+
+    @property
+    def ref(self) -> SlideRef:
+        return SlideRef(cohort=self.cohort.name, slide=self.slide_id)
 
 
 class Scored(NamedTuple):
@@ -117,54 +118,70 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Specimen:
+class ViewedSlide:
     """A slide or a scan, with all that the study knows of it."""
 
-    place: Place
+    ref: SlideRef
     file: SourceFile
     given_mpp: GivenMpp
     mask: Output[TissueMaskStage] | None
-    row: SheetPlace | None
+    row: RowRef | None
     """The row that labels it. That of a scan is its first scan's, or that of a cohort's slide with the same content."""
-    first_scan: Place | None
+    first_scan: SlideRef | None
     annotations: Mapping[str, SourceFile] = field(default_factory=dict)
     inbox: Inbox | None = None
     scores: Mapping[str, Scored] = field(default_factory=dict)
     """A scan's present ones, by the experiment's name."""
 
+    def slide_layer(self) -> SlideLayer:
+        """Refuse a file that was found unreadable, without opening it: it may be one that crashes its decoder."""
+        if self.file.kind == "bag file":
+            raise NotFoundError("It has features made elsewhere, and no pixels to show.")
+        if self.mask and self.mask.artifact.metadata() and self.mask.usability().status == Status.UNREADABLE:
+            self.mask.usability().require_usable()
+        return SlideLayer(self.file)
 
-def find(desk: Desk, place: Place) -> Specimen:
-    study = desk.now
-    inbox = study.identities.name_of("inbox", place.inbox_id) if place.inbox_id else place.inbox
-    if inbox in study.settings.inboxes and place.slide in study.inbox(inbox).known_files:
-        return _scan(study, study.inbox(inbox), place.slide)
-    if place.cohort in study.settings.cohorts and (row := row_in(study.plan.cohort(place.cohort), place.slide)):
-        return _slide(desk, row)
-    raise NotFoundError(f"The study has no slide or scan '{place.slide}' in '{inbox or place.cohort}'.")
+    def mask_layer(self) -> MaskLayer | None:
+        stored = self.mask and self.mask.artifact.metadata()
+        if self.mask and stored and self.mask.path.name in stored.files:
+            return MaskLayer(self.mask.path, stored.output)
+        return None
 
 
-def row_in(cohort: CohortPlan, slide_id: str) -> SheetPlace | None:
+def find(cache: StudyCache, ref: SlideRef) -> ViewedSlide:
+    """Nothing else leads from a request to a file."""
+    study = cache.now
+    inbox = study.identities.name_of("inbox", ref.inbox_id) if ref.inbox_id else ref.inbox
+    if inbox in study.settings.inboxes and ref.slide in study.inbox(inbox).known_files:
+        return _scan(study, study.inbox(inbox), ref.slide)
+    if ref.cohort in study.settings.cohorts and (row := row_in(study.plan.cohort(ref.cohort), ref.slide)):
+        return _slide(cache, row)
+    raise NotFoundError(f"The study has no slide or scan '{ref.slide}' in '{inbox or ref.cohort}'.")
+
+
+def row_in(cohort: CohortPlan, slide_id: str) -> RowRef | None:
     """Find a slide's row. That of a combined cohort is in the part whose sheet has it."""
-    return next((SheetPlace(leaf, slide_id) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide), None)
+    return next((RowRef(leaf, slide_id) for leaf in cohort.leaves if slide_id in leaf.sheet.by_slide), None)
 
 
-def _slide(desk: Desk, row: SheetPlace) -> Specimen:
-    cohort, slide_id = desk.published.plan.cohort(row.cohort.name), row.slide_id
-    if (found := cohort.found.get(slide_id)) is None:
+def _slide(cache: StudyCache, row: RowRef) -> ViewedSlide:
+    cohort, slide_id = cache.published.plan.cohort(row.cohort.name), row.slide_id
+    found = cohort.found.get(slide_id)
+    if found is None:
         raise NotFoundError(f"'{slide_id}' of {cohort.name} has no file. {absence(cohort, slide_id).reason}")
-    first = cohort.settings.rescan_of and row_in(desk.now.plan.cohort(cohort.settings.rescan_of), slide_id)
-    return Specimen(
-        place=Place(cohort=cohort.name, slide=slide_id),
+    first = cohort.settings.rescan_of and row_in(cache.now.plan.cohort(cohort.settings.rescan_of), slide_id)
+    return ViewedSlide(
+        ref=row.ref,
         file=found.file,
         given_mpp=found.slide.given_mpp if found.slide else GivenMpp(),
         mask=found.slide.output(TissueMaskStage.of) if found.slide else None,
         row=row,
-        first_scan=Place(cohort=first.cohort.name, slide=slide_id) if first else None,
+        first_scan=first.ref if first else None,
         annotations=cohort.annotations.get(slide_id, {}),
     )
 
 
-def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> Specimen:
+def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> ViewedSlide:
     known = as_it_is_now(inbox, scan_id) if is_url(inbox.known_files[scan_id].path) else inbox.known_files[scan_id]
     scan, row = inbox.arrived(scan_id, known), inbox.first_row(scan_id)
     scores = {
@@ -174,18 +191,18 @@ def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> Specimen:
     }
     slide = inbox.scope(scan, inbox.model).slide if inbox.can_score and inbox.model else None
     first = row_in(inbox.first_scans, row.slide_id) if inbox.first_scans and row else None
-    return Specimen(
-        place=Place(inbox=inbox.name, slide=scan_id),
+    return ViewedSlide(
+        ref=SlideRef(inbox=inbox.name, slide=scan_id),
         file=scan.file,
         given_mpp=GivenMpp(fallback=inbox.settings.source_mpp, settles=inbox.settings.trust_source_mpp),
         mask=slide.output(TissueMaskStage.of) if slide else None,
         row=first or _same_content(inbox.plan.cohorts, known.fingerprint),
-        first_scan=first and Place(cohort=first.cohort.name, slide=first.slide_id),
+        first_scan=first and first.ref,
         inbox=inbox,
         scores=scores,
     )
 
 
-def _same_content(cohorts: Iterable[CohortPlan], fingerprint: str) -> SheetPlace | None:
-    files = ((SheetPlace(cohort, name), file) for cohort in cohorts for name, file in cohort.known_files.items())
+def _same_content(cohorts: Iterable[CohortPlan], fingerprint: str) -> RowRef | None:
+    files = ((RowRef(cohort, name), file) for cohort in cohorts for name, file in cohort.known_files.items())
     return next((row for row, file in files if file.fingerprint == fingerprint), None)
