@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from wsi_assets.bags.provenance import encoder_called
+from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import PatchBag, open_hdf5
 
@@ -90,6 +91,13 @@ def scale_of(features: torch.Tensor) -> float:
     """Return the root mean square, without a copy of the whole bag in float64."""
     squares = sum(float(rows.double().square().sum()) for rows in features.split(256))
     return float((squares / features.numel()) ** 0.5)
+
+
+def hash_of_rows(features: torch.Tensor) -> str:
+    """Hash a bag alike in any file, with its rows in any order, and in float16 too if that holds enough of it."""
+    fits_half = features.numel() >= 64 and 1e-3 < float(features.max()) < 1e4
+    parts = (rows.half().view(torch.int16) if fits_half else rows.view(torch.int32) for rows in features.split(256))
+    return digest(len(features), torch.stack([bits.sum(dim=0) for bits in parts]).sum(dim=0).tolist())
 
 
 def usual_scales(scales: Sequence[float]) -> tuple[float, float]:

@@ -77,6 +77,8 @@ def print_notes(study: LiveStudy, tasks: Sequence[Task], inboxes: Sequence[Inbox
 
 
 def nothing_to_do(study: LiveStudy) -> str:
+    if not (study.plan.names or study.settings.inboxes):
+        return "Nothing to do: study.toml defines no cohort, experiment or inbox."
     is_waiting = any(undeployed_notes(study, study.settings.experiments))
     return "Nothing to do, but a newer model waits." if is_waiting else "Nothing to do: everything is up to date."
 

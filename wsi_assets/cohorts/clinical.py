@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,18 +14,23 @@ from wsi_assets.errors import StudyError, agreeing, counted, some_of, suggest
 _NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _MAY_BE_A_VALUE = {"none", "-"}
 _DEAD, _ALIVE = {"dead", "deceased", "died", "1:deceased"}, {"alive", "living", "censored", "0:living"}
+_VITAL = _DEAD | _ALIVE
 _HAPPENED, _CENSORED = {"1", "true", "yes", *_DEAD}, {"0", "false", "no", *_ALIVE}
 _MOSTLY = 0.8
 _USUAL_CODES = ((_HAPPENED, "1"), (_CENSORED, "0"))
 _NAMES_AN_ABSENCE = re.compile(
-    r"[cz]ens|cnsr|alive|living|lebt|leben|vivant|vivo|survived|survivor|free|lost|without|remission|controlled"
+    r"[cz]ens|cnsr|alive|living|lebt|leben|vivant|vivo|survived|survivor|free|lost|without|remission|control"
+    r"|cured|stable|benefit|success"
     r"|(?<![a-z])(no[nt]?|ned|live|c)(?![a-z])"
 )
 _NAMES_A_STATE = re.compile(r"surv|vital|outcome|stat(e|us)|follow|life|flag|indicator|code|^.?$")
 _NAMES_THE_EVENT = re.compile(
-    r"event|death|dead|died|deceased|mortality|recur|relaps|progress|metasta|^status$"
-    r"|(?<![a-z])(os|dss|css|pfs|pfi|dfs|dfi|rfs|efs|bcr)(?![a-z])"
+    r"event|death|dead|died|deceased|mortality|recur|relaps|progress|metasta|^status$|(?<![a-z])bcr(?![a-z])"
 )
+_NAMES_AN_ENDPOINT = re.compile(r"(?<![a-z])(os|dss|css|pfs|pfi|dfs|dfi|rfs|efs)(?![a-z])")
+"""By custom, 1 under such a name is the event. But a yes, or a 1 under `os_5yr`, may mean that they survived."""
+_NAMES_A_HORIZON = re.compile(r"\d_?(y|m)|(year|month)s?_?\d")
+_NAMES_A_DEATH = re.compile(r"death|died|dead|deceased|(?<![a-z])dod(?![a-z])")
 Value = float | str | None
 Values = tuple[Value, ...]
 """One slide's, in the order of the experiment's covariates."""
@@ -133,9 +138,9 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
         raise StudyError(f"positive names the event, such as death, and '{positive}' is its absence. Name the other.")
     if positive is None and counts.keys() <= _HAPPENED | _CENSORED:
         happened = {slide_id: plain(text) in _HAPPENED for slide_id, text in cells.items()}
-        why = None if counts.keys() <= _DEAD | _ALIVE else _why_direction_is_unclear(rows, column, happened)
+        why = None if counts.keys() <= _VITAL else _why_direction_is_unclear(rows, column, happened)
         if why:
-            yes, no = (min(counts.keys() & own - _DEAD - _ALIVE, default=usual) for own, usual in _USUAL_CODES)
+            yes, no = (min(counts.keys() & own - _VITAL, default=usual) for own, usual in _USUAL_CODES)
             raise Doubt.CENSORSHIP.refusal(
                 f"Column '{column}' may be read either way round: {why}. Name the value that means that the event "
                 f'happened: positive = "{yes}", or positive = "{no}" if {yes} means censored.'
@@ -157,16 +162,35 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
 
 def _why_direction_is_unclear(rows: Sequence[SheetRow], column: str, happened: Mapping[str, bool]) -> str | None:
     """Registries write 1 for alive under `vital_status`, and others write 1 for no event under `censorship`."""
-    if _NAMES_AN_ABSENCE.search(column) or (_NAMES_A_STATE.search(column) and not _NAMES_THE_EVENT.search(column)):
-        return "its name does not say that it marks the event"
     known = [row for row in rows if row.slide_id in happened]
-    agrees: dict[str, Counter[bool]] = defaultdict(Counter)
-    for row in known:
-        for other, text in row.values.items():
-            if text.casefold() in _DEAD or text.casefold() in _ALIVE:
-                agrees[other][(text.casefold() in _DEAD) == happened[row.slide_id]] += 1
-    opposed = (other for other, own in agrees.items() if own[False] > _MOSTLY * len(known))
-    return next((f"column '{other}' says the opposite" for other in opposed), None)
+    is_event, is_endpoint = _NAMES_THE_EVENT.search(column), _NAMES_AN_ENDPOINT.search(column)
+    if _NAMES_AN_ABSENCE.search(column) or (_NAMES_A_STATE.search(column) and not (is_event or is_endpoint)):
+        return "its name does not say that it marks the event"
+    is_in_words = any(plain(row.get(column) or "") in {"yes", "true"} for row in known)
+    if is_endpoint and not is_event and (is_in_words or _NAMES_A_HORIZON.search(column)):
+        return "it may say who has survived"
+    sizes = Counter(happened.values())
+    for other in sorted({name for row in known for name in row.values} - {column}):
+        cells = [row.values.get(other, "") for row in known]
+        events = _events_by(other, set(cells))
+        sides = zip((happened[row.slide_id] for row in known), map(events.get, cells), strict=True)
+        opposed = Counter(ours for ours, theirs in sides if theirs == (not ours)) if events else Counter()
+        if sizes and all(opposed[side] > _MOSTLY * size for side, size in sizes.items()):
+            return f"column '{other}' says the opposite"
+    return None
+
+
+def _events_by(column: str, texts: set[str]) -> dict[str, bool]:
+    """Tell for those texts of another column that speak of an event whether it happened."""
+    if vital := {text: text.casefold() in _DEAD for text in texts if text.casefold() in _VITAL}:
+        return vital
+    is_absence = bool(_NAMES_AN_ABSENCE.search(column))
+    if not (is_absence or _NAMES_A_DEATH.search(column)):
+        return {}
+    given = {text: plain(text) for text in texts if stated(text)}
+    if {*given.values()} <= _HAPPENED | _CENSORED:
+        return {text: (own in _HAPPENED) != is_absence for text, own in given.items()}
+    return {} if is_absence else {text: text[:1].isdigit() for text in texts}  # Only the dead have a date of death.
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,23 @@ from wsi_assets.doubts import Doubt, Note
 from wsi_assets.errors import some_of
 
 SITE_COLUMNS = r"(^|_)(site|source|hospital|centre|center|institution|lab|scanner)($|_)"
+_OF_THE_MAKING = (
+    r"(^|_)(tss|clinic|country|city|cohort|dataset|study|trial|batch|plate|run|stain(ing|er)?|scan"
+    r"|magnification|mpp|objective|microscope|camera|vendor|manufacturer|technician|fixation|fixative)(id|no)?($|_)"
+)
+_OF_THE_LABEL = r"(^|_)(labels?|class|target|truth|y|code|category|type|status|dx|cancer|tumou?r|malignan\w*)($|_)"
+_OF_A_PATIENT = re.compile(
+    r"(patient|(pat|pt)(?=.)|subject|participant|donor|person|individual)_?(id|uid|no|nr|number|code|barcode)?"
+    r"|mrn|(medical_record|nhs|hospital)_(no|number)"
+)
+_PIECE_OF_A_CASE = re.compile(
+    r"(?:[-_. ](?:node|block|slide|level|section|core|part|specimen|sample|scan|roi|dx)[-_. ]?(?:\d+|[a-z]\d*)"
+    r"|[-_. ][a-hl](?:[1-9]\d?)?)+$",
+    re.IGNORECASE,
+)
+"""As in `patient_004_node_1` and `S21-1001-A2`."""
+_MOST_PIECES = 30
+"""Ids that share a stem in greater numbers are those of a hospital or a year."""
 _OF_THE_BODY = r"(primary|tumou?r|anatomic\w*|biopsy|disease|metasta\w*)_site|site_of_(resection|biopsy|origin)"
 _OF_THE_DISEASE = (
     r"(^|_)(death|dead|died|vital|survival|os|dss|pfs|pfi|dfs|dfi|days_to|follow_?up|event|censor\w*|recurrence"
@@ -26,12 +43,28 @@ _LEAST_GAIN = 0.25
 _STANDARD_ERRORS = 3
 
 
-def twin_patients(rows: Collection[SheetRow]) -> list[list[str]]:
-    """Return the groups of ids such as `7` and `007`, `P-7` and `p7`, or those whose slides bear one barcode."""
+def twin_patients(rows: Collection[SheetRow], *, of_one_register: bool = True) -> list[list[str]]:
+    """Return the groups of ids such as `7` and `007`, `P-7` and `p7`, or those whose slides bear one barcode.
+
+    Those of two blocks of one specimen are twins too. So are those with one `patient_id`, if all are `of_one_register`.
+    """
     holders: dict[object, set[str]] = defaultdict(set)
+    columns = {name for row in rows for name in row.values} if of_one_register else set()
+    of_patients = [
+        name for name in filter(_OF_A_PATIENT.fullmatch, columns) if len({row.get(name) for row in rows}) > 3
+    ]
     for row in rows:
         for alias in (skeleton(row.case_id), as_number(row.case_id), skeleton(barcode_in(row.slide_id) or row.case_id)):
             holders[alias].add(row.case_id)
+        for column in of_patients:
+            if patient := stated(row.get(column)):
+                holders[column, "is", skeleton(patient)].add(row.case_id)
+    by_stem = defaultdict(set)
+    for row in rows:
+        by_stem[skeleton(_PIECE_OF_A_CASE.sub("", row.case_id))].add(row.case_id)
+    for stem, ids in by_stem.items() if len(by_stem) > 2 else ():
+        if len(ids) <= _MOST_PIECES and re.search(r"\d$", stem):
+            holders[stem] |= ids
     for patient in {row.case_id for row in rows}:
         # 12-345 may be 12345, but is not 123-45.
         unbroken = skeleton("".join(filter(str.isalnum, patient)))
@@ -44,8 +77,9 @@ def doubts_of_ids(twins: Collection[list[str]], case_ids: Collection[str]) -> It
     if twins:
         yield (
             Doubt.TWIN_PATIENTS,
-            f"The patients {quoted(twins)} may be one person, by their ids or their slides' barcodes, and could then "
-            "be on both sides of a split. Give each person one id.",
+            f"The patients {quoted(twins)} may be one person, by their ids, their slides' barcodes or a column such as "
+            "patient_id, and could then be on both sides of a split. Give each person one id, or name the column that "
+            'does: columns = { case_id = "…" }.',
         )
     if found := sorted(filter(is_placeholder, case_ids)):
         yield (
@@ -97,24 +131,33 @@ def find_site_shortcut(patients: Sequence[tuple[str | None, str]]) -> Shortcut |
     return find_shortcut(patients) or (Shortcut(1, 1 / len(labels)) if is_pure else None)
 
 
-def names_a_site(column: str) -> bool:
-    """Tell whether a column's name suggests a hospital or a scanner, and not a site in the body."""
-    return bool(re.search(SITE_COLUMNS, _in_words(column)) and not re.search(_OF_THE_BODY, _in_words(column)))
+def names_an_origin(column: str) -> bool:
+    """Tell whether a column's name says where or how a slide was made, and not where in the body it is from."""
+    name = _in_words(column)
+    is_of_making = re.search(_OF_THE_MAKING, name) and not re.search(_OF_THE_DISEASE, name)
+    return bool((is_of_making or re.search(SITE_COLUMNS, name)) and not re.search(_OF_THE_BODY, name))
 
 
-def is_twin_of_label(column: str, patients: Sequence[tuple[str | None, str]]) -> bool:
+def is_twin_of_label(column: str, patients: Sequence[tuple[str | None, str]], target: str) -> bool:
     """Tell whether a column that predicts the label describes the disease, as the T of a stage does.
 
     A model that can tell such a column from the image has read the disease, and taken no shortcut.
     """
     known = [(text, label) for value, label in patients if (text := stated(value))]
     values, labels = {value for value, _ in known}, {label for _, label in known}
-    return bool(
-        re.search(f"{_OF_THE_DISEASE}|{_OF_THE_BODY}", _in_words(column))
-        or len(labels) < 2  # Only one class has it, as only the dead have a date of death.
-        or len(set(known)) == len(values) == len(labels)
-        or (len(values) >= _FEWEST_MEASURED and all(map(looks_like_a_number, values)))
-    )
+    name = _in_words(column)
+    if re.search(f"{_OF_THE_DISEASE}|{_OF_THE_BODY}", name):
+        return True
+    if len(labels) < 2 and all(value[0].isdigit() for value in values):  # Only the dead have a date of death.
+        return True
+    if len(set(known)) == len(values) == len(labels):
+        spells_label = all(_has_words(value, label) for value, label in known)  # As TCGA-LUAD does.
+        return bool(spells_label or _has_words(column, target) or re.search(_OF_THE_LABEL, name))
+    return len(values) >= _FEWEST_MEASURED and all(map(looks_like_a_number, values))
+
+
+def _has_words(text: str, words: str) -> bool:
+    return f"_{_in_words(words)}_".casefold() in f"_{_in_words(text)}_".casefold()
 
 
 def _in_words(column: str) -> str:

@@ -1,5 +1,6 @@
 """A cohort's label sheet: one row per slide, every value text, joined to its patients and under its corrections."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +20,7 @@ from wsi_assets.cohorts.spellings import (
     point_zero_twins,
     refuse_point_zero,
     require_one_spelling,
+    skeleton,
 )
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.slides.files import without_suffix
@@ -27,7 +29,10 @@ from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 _GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
 """GDC's own `case_id` is a UUID that no slide is named after."""
 _IDS = ("case_id", "slide_id")
-MASK_PREFIX, SITE = "mask.", "site"
+MASK_PREFIX, SITE, _BARCODE_SITE = "mask.", "site", "tissue_source_site"
+_HOSPITAL = re.compile(
+    rf"(hospital|clinic|cent(re|er)|institution|tss|{_BARCODE_SITE}|site(?=.))(_?(id|code|name|no))?"
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,12 @@ class Sheet:
     @cached_property
     def patients(self) -> frozenset[str]:
         return frozenset(row.case_id for row in self.rows)
+
+    @cached_property
+    def barcode_sites(self) -> dict[str, str]:
+        """The code of each slide's hospital, where it has a barcode of TCGA."""
+        barcodes = ((row.slide_id, barcode_in(row.case_id) or barcode_in(row.slide_id) or "") for row in self.rows)
+        return {slide_id: barcode.split("-")[1] for slide_id, barcode in barcodes if barcode.startswith("TCGA")}
 
     def column(self, name: str) -> str:
         """Return the sheet's spelling of a column that the study names."""
@@ -222,26 +233,49 @@ def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, s
 
 
 def _with_sites(sheet: Sheet, named: str | None) -> Sheet:
-    """Take the sites from the named column, or from `site`, or else from TCGA's barcodes.
-
-    A sheet that has no column `site` gets one, so that splits and subgroups can name it.
-    """
+    """A sheet that has no column `site` gets one, so that splits and subgroups can name it."""
     if SITE in sheet.ambiguous and not named:
         raise StudyError(f'{sheet.ambiguous[SITE]} If it is not the hospital, set columns = {{ site = "" }}.')
-    cells = {row.slide_id: row.get(named or SITE) for row in sheet.rows}
-    sites = {slide_id: site for slide_id, site in cells.items() if site and not is_placeholder(site)}
-    barcodes = ((row.slide_id, barcode_in(row.case_id) or barcode_in(row.slide_id) or "") for row in sheet.rows)
-    codes = {slide_id: barcode.split("-")[1] for slide_id, barcode in barcodes if barcode.startswith("TCGA")}
-    if not named:  # Beside the barcodes of several sites, a column with a single value is the organ.
-        is_organ = len(set(sites.values())) == 1 < len(set(codes.values()))
-        sites = sites | codes if is_organ else codes | sites
-    if sites and SITE not in sheet.columns:
-        rows = (
-            replace(row, values={**row.values, SITE: site}) if (site := sites.get(row.slide_id)) else row
-            for row in sheet.rows
-        )
-        sheet = replace(sheet, columns=(*sheet.columns, SITE), rows=tuple(rows))
-    return replace(sheet, site_column=named or SITE, sites=one_spelling_each(sites)) if sites else sheet
+    column, sites = (named, _sites_in(sheet, named)) if named else _likeliest_sites(sheet)
+    if not sites:
+        return sheet
+    added = [name for name in dict.fromkeys((SITE, column)) if name not in sheet.columns]
+    rows = (
+        replace(row, values={**row.values, **dict.fromkeys(added, sites[row.slide_id])})
+        if added and row.slide_id in sites
+        else row
+        for row in sheet.rows
+    )
+    columns = (*sheet.columns, *added)
+    return replace(sheet, columns=columns, rows=tuple(rows), site_column=column, sites=one_spelling_each(sites))
+
+
+def _likeliest_sites(sheet: Sheet) -> tuple[str, dict[str, str]]:
+    """Take the sites from `site`, or a column such as `hospital`, or TCGA's barcodes. Return that column's name too.
+
+    A `site` that varies within a hospital, or has one value beside several hospitals, is a site in the body.
+    """
+    column, sites, codes = SITE, _sites_in(sheet, SITE), sheet.barcode_sites
+    for name in filter(_HOSPITAL.fullmatch, sheet.columns):
+        hospitals = _sites_in(sheet, name)
+        is_better = len(set(hospitals.values())) > 1 and (len(set(sites.values())) == 1 or _varies(sites, hospitals))
+        if hospitals and (is_better or not sites):
+            column, sites = name, hospitals
+            break
+    if _varies(sites, codes):
+        return _BARCODE_SITE, codes
+    is_organ = len(set(sites.values())) == 1 < len(set(codes.values()))
+    return column, sites | codes if is_organ else codes | sites
+
+
+def _sites_in(sheet: Sheet, column: str) -> dict[str, str]:
+    cells = ((row.slide_id, row.get(column)) for row in sheet.rows)
+    return {slide_id: site for slide_id, site in cells if site and not is_placeholder(site)}
+
+
+def _varies(sites: Mapping[str, str], within: Mapping[str, str]) -> bool:
+    pairs = {(within[slide_id], skeleton(site)) for slide_id, site in sites.items() if slide_id in within}
+    return len(pairs) > len(dict(pairs))
 
 
 def _parse_mpp(text: str) -> float | None:

@@ -1,7 +1,9 @@
 """Read `study.toml`, and turn whatever is wrong with it into one plain message."""
 
 import inspect
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -21,12 +23,12 @@ def load_study(path: Path, *, instead: Mapping[str, Any] | None = None) -> Study
     """`instead` holds tables that take the place of the file's own."""
     folder = study_folder(path)
     try:
-        tables = tomllib.loads((folder / STUDY_FILE).read_text(encoding="utf-8-sig"))
+        text = (folder / STUDY_FILE).read_text(encoding="utf-8-sig")
+        tables = tomllib.loads(text)
     except UnicodeDecodeError:
         raise StudyError(f"{STUDY_FILE} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        hint = "Text needs straight quotes, and a path with backslashes needs single ones."
-        raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {hint}") from None
+        raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {_syntax_hint(text, str(error))}") from None
     tables |= instead or {}
     if stray := [key for key in _DERIVED if key in tables]:
         raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
@@ -45,6 +47,19 @@ def load_study(path: Path, *, instead: Mapping[str, Any] | None = None) -> Study
         with blaming(f"inboxes.{name}"):
             require_deployable(study, inbox.experiment or "")
     return study
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    """Name what pasting from a page or a word processor may have left on the line."""
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+    if line.lstrip().startswith(("```", "~~~")):
+        return "That line is the fence of a code block. Delete it."
+    if unseen := [sign for sign in line if sign != " " and unicodedata.category(sign) in {"Zs", "Cf"}]:
+        return f"That line has a {unicodedata.name(unseen[0]).lower()}, which cannot be seen. Type the line again."
+    if error.startswith(("Cannot declare", "Cannot overwrite")):
+        return "That table or key is there twice. Keep one."
+    return "Text needs straight quotes, and a path with backslashes needs single ones."
 
 
 def _explain(fault: Mapping[str, Any]) -> str:

@@ -1,6 +1,9 @@
-import pytest
+import re
 
-from wsi_assets_tests.support.studies import write_bag_cohort, write_slide
+import pytest
+import torch
+
+from wsi_assets_tests.support.studies import make_bag_study, write_bag_cohort, write_slide
 
 
 def add_external(study, **cohorts):
@@ -49,3 +52,12 @@ def test_a_cohort_at_its_native_resolution_is_paired_with_the_resampled_one(slid
     patches = dict(slide_study.sql("SELECT cohort, patches FROM external_scores"))
     assert 3 < patches["native"] / patches["far"] < 5
     assert slide_study.sql("SELECT cohort, scan_id, rescan_of FROM rescan_agreement") == [("native", "x", "far")]
+
+
+def test_a_bag_that_was_saved_again_is_no_new_patient(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    (study / "far").mkdir()
+    torch.save({"feats": torch.load(study / "bags/s3.pt").flip(0).half()}, study / "far/x.pt")
+    (study / "far.csv").write_text("case_id,slide_id,label\nq,x,B\n")
+    study.append('external = ["far"]\n[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n')
+    assert re.search(r"identical content.*main/s3.*far/x", study("run", code=2).err)

@@ -47,10 +47,21 @@ def test_ids_that_differ_are_left_alone(tmp_path):
     assert planned(tmp_path, {"case_id": ids.__getitem__}, patients=10).cohort("main").sheet.patients == set(ids)
 
 
+@pytest.mark.parametrize("case_id", ["sample_{}", "2021_slide_{}", "H1-P{}", "S21-{}-A1"])
+def test_a_shared_stem_or_a_stage_is_no_patient(tmp_path, case_id):
+    assert planned(tmp_path, {"case_id": case_id.format, "pT": lambda at: at % 5}).cohort("main").id_doubts == []
+
+
 @pytest.mark.parametrize(
     ("columns", "words"),
     [
         ({"slide_id": lambda at: f"TCGA-05-{at // 2:04}-01Z-00-DX{at}"}, "'p0' and 'p1'"),
+        (
+            {"case_id": lambda at: f"patient_{at // 2:03}_node_{at % 2}"},
+            "'patient_000_node_0' and 'patient_000_node_1'",
+        ),
+        ({"case_id": lambda at: f"S21-10{at // 2:02}-A{1 + at % 2}"}, "'S21-1000-A1' and 'S21-1000-A2'"),
+        ({"Patient ID": lambda at: at // 2}, "'p0' and 'p1'"),
         ({"case_id": lambda at: at or "#N/A"}, "names nobody"),
         ({"case_id": lambda at: at or "2.02301E+11"}, "rewritten"),
     ],

@@ -1,5 +1,7 @@
 """Outcomes are read the right way round."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from wsi_assets.cohorts.targets import positive_of
@@ -84,9 +86,32 @@ def test_an_event_column_of_unclear_direction_is_refused(tmp_path, column):
 
 @pytest.mark.parametrize("column", ["os_event", "OS", "Death", "status", "recurrence", "PFI", "stroke"])
 def test_one_that_names_the_event_is_read_unless_the_sheet_contradicts_it(tmp_path, column):
-    assert events(tmp_path, column, values=("no", "yes")) == 40
+    assert events(tmp_path, column) == 40
     with pytest.raises(StudyError, match="'vital' says the opposite"):
         events(tmp_path, column, vital=lambda at: "Dead" if at % 3 else "Alive")
+
+
+@pytest.mark.parametrize(
+    ("column", "is_read"),
+    [("os_event", True), ("stroke", True), ("death_5yr", True), ("PFS", False), ("disease_control", False)],
+)
+def test_a_yes_is_the_event_only_under_the_events_name(tmp_path, column, is_read):
+    with nullcontext() if is_read else pytest.raises(StudyError, match='positive = "no"'):
+        assert events(tmp_path, column, values=("no", "yes")) == 40
+
+
+def test_survival_to_a_horizon_may_be_either_way_round(tmp_path):
+    with pytest.raises(StudyError, match="who has survived"):
+        events(tmp_path, "os_5yr")
+
+
+@pytest.mark.parametrize(
+    ("other", "of_the_dead", "of_the_living"), [("censorship", 0, 1), ("died", "yes", "no"), ("days_to_death", 368, "")]
+)
+def test_any_column_that_says_who_died_must_agree(tmp_path, other, of_the_dead, of_the_living):
+    assert events(tmp_path, "status", **{other: lambda at: of_the_living if at % 3 else of_the_dead}) == 40
+    with pytest.raises(StudyError, match=f"'{other}' says the opposite"):
+        events(tmp_path, "status", **{other: lambda at: of_the_dead if at % 3 else of_the_living})
 
 
 def test_being_alive_is_no_event(tmp_path):
@@ -103,3 +128,21 @@ def test_a_covariate_that_restates_the_label_is_refused(tmp_path, covariate, pat
         planned(tmp_path, {"score": covariate}, 'covariates = "score"', patients=patients)
     unrelated = planned(tmp_path, {"score": lambda at: at}, 'covariates = "score"', patients=patients)
     assert "giveaway_covariate" not in unrelated.experiment("exp").marks
+
+
+@pytest.mark.parametrize(
+    ("second", "question"),
+    [
+        (lambda at: 40 + at * 37 % 50 + (at + 1) / 20, 'task = "survival"\ntime = "days"\nevent = "died"'),
+        (lambda at: round((40 + at * 37 % 50) * (1 + at % 2 / 10), 1), ""),
+    ],
+    ids=["difference", "ratio"],
+)
+def test_two_covariates_that_give_the_target_away_together_are_refused(tmp_path, second, question):
+    columns = {"first": lambda at: 40 + at * 37 % 50, "days": lambda at: at + 1, "died": lambda at: at // 2 % 2}
+    both = f'{question}\ncovariates = ["first", "second"]\n'
+    with pytest.raises(StudyError, match="Together, 'first' and 'second'"):
+        planned(tmp_path, columns | {"second": second}, both)
+    accepted = planned(tmp_path, columns | {"second": second}, both + 'not_shortcuts = "second"')
+    unrelated = planned(tmp_path, columns | {"second": lambda at: at * 29 % 41}, both)
+    assert ["giveaway_covariate" in plan.experiment("exp").marks for plan in (accepted, unrelated)] == [True, False]

@@ -70,12 +70,28 @@ def test_a_twin_of_the_outcome_is_no_shortcut(tmp_path):
         "N": lambda at: f"N{at % 4}",
         "primary_site": lambda at: at % 4,
         "code": lambda at: at % 2,
+        "project": lambda at: f"TCGA-{'AB'[at % 2]}",
         "size_mm": lambda at: at % 30,
     }
     sites = {"tissue_source_site": lambda at: at % 30, "Scanner": lambda at: at % 2, "klinik": lambda at: at % 8}
     found = warnings_of(tmp_path, twins | sites)
     assert found.keys() == {"tissue_source_site", "scanner", "klinik"}
     assert "If it tells where or how" in found["klinik"]
+
+
+def test_a_column_that_follows_the_label_and_is_not_named_for_the_disease_is_one(tmp_path):
+    columns = {
+        "batch_code": lambda at: at % 2,
+        "plate": lambda at: at % 30,
+        "Herkunft": lambda at: ("Nord", "Süd")[at % 2],
+        "Labor": lambda at: ("Nord", "")[at % 2],
+    }
+    assert warnings_of(tmp_path, columns).keys() == set(map(str.lower, columns))
+
+
+def test_a_number_that_follows_two_batches_is_marked(tmp_path):
+    columns = {"y": lambda at: at % 2 * 100 + at / 2, "batch": lambda at: at % 2, "stain": lambda at: at // 2 % 2}
+    assert warnings_of(tmp_path, columns, 'task = "regression"\ntarget = "y"').keys() == {"batch"}
 
 
 @pytest.mark.parametrize("sites", [6, 8, 30])

@@ -33,6 +33,9 @@ def is_everyone_tested_once(plan, patients=120):
         ({"Klinik": lambda at: at % 10, "site": lambda at: "lung"}, 'columns = { site = "klinik" }'),
         ({"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}"}, ""),
         ({"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}", "site": lambda at: "lung"}, 'id_prefix = "a"'),
+        ({"case_id": lambda at: f"TCGA-0{at % 10}-{at:04}", "site": lambda at: f"lobe {at % 7}"}, ""),
+        ({"Site_ID": lambda at: at % 10}, ""),
+        ({"hospital": lambda at: at % 10, "site": lambda at: f"lobe {at % 7}"}, ""),
     ],
 )
 def test_sites_are_held_out_unasked(tmp_path, columns, cohort):
@@ -74,6 +77,18 @@ def test_a_site_that_gives_the_label_away_stops_the_run_until_the_user_speaks(tm
         planned(tmp_path, columns, patients=patients)
     assert standing(planned(tmp_path, columns, cohort='columns = { site = "" }', patients=patients)) == ("patient", ())
     assert standing(planned(tmp_path, columns, BY_PATIENT, patients=patients)) == ("patient", ("shortcut",))
+
+
+def test_a_site_that_only_one_class_has_stops_the_run(tmp_path):
+    with pytest.raises(StudyError, match="site alone predicts"):
+        planned(tmp_path, {"site": lambda at: ("North", "")[at % 2]})
+
+
+def test_sites_are_not_said_to_be_held_out_where_barcodes_say_otherwise(tmp_path):
+    columns = {"case_id": lambda at: f"TCGA-0{at // 2 % 10}-{at:04}", "site": lambda at: at % 7}
+    assert standing(planned(tmp_path, columns, cohort='columns = { site = "site" }')) == ("patient", ("shared_sites",))
+    by_lobe = planned(tmp_path, columns, BY_PATIENT.replace("5", '5, group_by = "site"'))
+    assert (standing(by_lobe)[0], shares_a_site(by_lobe, lambda at: at % 7)) == ("patient", False)
 
 
 @pytest.mark.parametrize("columns", [{}, {"site": lambda at: "ours"}])

@@ -19,6 +19,8 @@ EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*/study.toml"))
         ("folds = 2", "folds = 0", "splits.folds is 0"),
         ('cohort = "main"', 'cohort = "mian"', "no cohort 'mian'. Did you mean 'main'?"),
         ('cohort = "main"', "cohort = main", "not valid TOML"),
+        ("[cohorts.main]", "```toml\n[cohorts.main]", "the fence of a code block"),
+        ('cohort = "main"', 'cohort =\N{NO-BREAK SPACE}"main"', "has a no-break space"),
         ('cohort = "main"', 'cohort = "main"\nmodel = "clam"', "no model 'clam'"),
         ('cohort = "main"', 'cohort = "main"\ntarget = "lable"', "no column 'lable'"),
         ('cohort = "main"', 'cohort = "main"\ntask = "detection"', "positive"),
@@ -46,6 +48,11 @@ def test_init_writes_a_valid_study_and_never_overwrites(tmp_path):
     study("init")
     assert list(load_study(tmp_path).experiments) == ["baseline"]
     assert "already exists" in study("init", code=2).err
+
+
+def test_an_empty_study_says_that_it_is(tmp_path):
+    (tmp_path / "study.toml").touch()
+    assert "defines no cohort" in "".join(StudyFolder(tmp_path)("run")[1:])
 
 
 def test_a_folder_without_a_study_says_how_to_start(tmp_path):

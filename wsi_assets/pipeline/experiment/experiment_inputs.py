@@ -138,6 +138,7 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             for row in pl.read_parquet(manifest.path, glob=False).iter_rows(named=True)
         }
         encoded = cache(_encoded)
+        first_with: dict[str, str] = {}
 
         def row_of(example: Example) -> dict[str, object]:
             row = in_manifest = listed[example.cohort, example.slide_id]
@@ -146,6 +147,8 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             row = row | vars(example) | {"label": example.label if isinstance(example.label, str) else None}
             if file := example.file:
                 content = in_manifest.get("hash_of_copy") or file.whole_hash or file.fingerprint
+                if features := in_manifest.get("hash_of_rows"):  # A bag that was saved again is the same slide.
+                    content = first_with.setdefault(features, content)
                 row |= {"fingerprint": file.fingerprint, "content": content}
             return row | (_UNFIT if example.is_unfit and example.part == "train" else {})
 

@@ -86,7 +86,8 @@ class CohortPlan:
     def id_doubts(self) -> list[Note]:
         """Those of its own sheet, or of joining the sheets that it combines."""
         parts = [source.sheet.patients for source in self.sources.values()]
-        twins = [group for group in twin_patients(self.sheet.rows) if not any(one >= {*group} for one in parts)]
+        twins = twin_patients(self.sheet.rows, of_one_register=len(self.id_prefixes) == 1)
+        twins = [group for group in twins if not any(one >= {*group} for one in parts)]
         as_typed = {patient.removeprefix(self.settings.id_prefix) for patient in self.sheet.patients if not parts}
         return list(doubts_of_ids(twins, as_typed))
 
@@ -186,6 +187,10 @@ class CohortPlan:
     def leaves(self) -> list["CohortPlan"]:
         """The cohorts with a sheet of their own that this one is made of."""
         return [leaf for source in self.sources.values() for leaf in source.leaves] or [self]
+
+    @property
+    def id_prefixes(self) -> set[str]:
+        return {leaf.settings.id_prefix for leaf in self.leaves}
 
     @property
     def has_slides(self) -> bool:

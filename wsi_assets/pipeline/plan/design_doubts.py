@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import combinations, groupby, pairwise
+from math import isfinite
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import Value
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, is_twin_of_label, names_a_site
+from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, is_twin_of_label, names_an_origin
 from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, SheetRow
 from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.doubts import Doubt, Note
@@ -24,6 +25,8 @@ from wsi_assets.recipes import COVARIATES_ONLY, Splits
 
 _FOLDS_TO_TRY = (5, 4, 3, 2)
 _TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
+_FEWEST_FOR_PAIRS, _MOST_FOR_PAIRS = 20, 2000
+"""Among fewer patients some pair would tell by luck, and more would only take time."""
 _DISOWN = 'If it does not say which hospital made a slide, set columns = { site = "" } in the cohort.'
 
 
@@ -73,7 +76,7 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
     passed_over -= {sheet.site_column} - set(design.target.columns)
     rows = {row.case_id: row for row in design.labelled_rows}
     for column in sheet.columns if len(set(design.strata.values())) > 1 else ():
-        is_site = column == sheet.site_column or names_a_site(column)
+        is_site = column == sheet.site_column or names_an_origin(column)
         if column in passed_over or design.is_no_shortcut(column) or column.startswith(MASK_PREFIX):
             continue
         # Much that a sheet holds foretells an outcome, and rightly so.
@@ -84,9 +87,18 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
         if _is_divided(design, value_of):
             patients = [(value_of.get(row.slide_id), design.strata[patient]) for patient, row in rows.items()]
             shortcut = find_site_shortcut(patients) if is_the_site else find_shortcut(patients)
-            if shortcut and (is_site or not is_twin_of_label(column, patients)):
+            if not shortcut and design.settings.task == "regression":  # Two batches cannot tell five quantiles apart.
+                shortcut = find_shortcut(
+                    [(value, half) for (value, _), half in zip(patients, _halves(design, rows.values()), strict=True)]
+                )
+            if shortcut and (is_site or not is_twin_of_label(column, patients, design.target.columns[0])):
                 found.append(OpenShortcut(column, *shortcut, advice=_advice(design, column), is_site=is_site))
     return found
+
+
+def _halves(design: Design, rows: Iterable[SheetRow]) -> list[str]:
+    numbers = design.objective.targets([design.target.label(row) for row in rows])
+    return list(map(str, numbers > np.median(numbers)))
 
 
 def explain(shortcut: OpenShortcut) -> str:
@@ -130,20 +142,18 @@ def covariate_doubts(design: Design) -> Iterator[Note]:
     labels = {patient: design.target.label(row) for patient, row in rows.items()}
     strata, targets = list(design.objective.strata(labels).values()), design.objective.targets(list(labels.values()))
     yield from _too_many_terms(design, rows.values(), strata)
+    by_patient = (design.covariates_of(design.cohort, row) for row in rows.values())
+    values = dict(zip(design.covariates.columns, zip(*by_patient, strict=True), strict=True))
+    for columns in _giveaways(values, strata, targets.reshape(len(rows), -1)[:, 0]):
+        names = " and ".join(f"'{column}'" for column in columns)
+        gives = f"The covariate {names} alone all but gives" if len(columns) == 1 else f"Together, {names} all but give"
+        if not any(map(design.is_no_shortcut, columns)):
+            raise Doubt.GIVEAWAY_COVARIATE.refusal(
+                f"{gives} the target away. Remove '{columns[-1]}' from covariates. If it is truly known when a slide "
+                f'is scanned, set not_shortcuts = ["{columns[-1]}"], which marks every result.'
+            )
+        yield Doubt.GIVEAWAY_COVARIATE, f"{gives} the target away."
     for at, column in enumerate(design.covariates.columns):
-        values = [design.covariates_of(design.cohort, row)[at] for row in rows.values()]
-        if (
-            _tells_strata(values, strata)
-            or _parts_strata(values, strata)
-            or _tells_rank(values, targets.reshape(len(rows), -1)[:, 0])
-        ):
-            gives = f"The covariate '{column}' alone all but gives the target away."
-            if not design.is_no_shortcut(column):
-                raise Doubt.GIVEAWAY_COVARIATE.refusal(
-                    f"{gives} Remove it from covariates. If it is truly known when a slide is scanned, set "
-                    f'not_shortcuts = ["{column}"], which marks every result.'
-                )
-            yield Doubt.GIVEAWAY_COVARIATE, gives
         if strange := sorted(_untrained_categories(design, at)):
             yield (
                 Doubt.UNKNOWN_COVARIATE,
@@ -194,6 +204,28 @@ def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequ
         )
 
 
+def _giveaways(values: Mapping[str, Sequence[Value]], strata: Sequence[str], targets: Floats) -> Iterator[list[str]]:
+    """Yield each covariate that gives the target away, and each pair whose difference, sum or ratio does.
+
+    Age at the last visit, less age at diagnosis, is the time of follow-up.
+    """
+
+    def tells(own: Sequence[Value], of: slice) -> bool:
+        return _tells_strata(own, strata[of]) or _parts_strata(own, strata[of]) or _tells_rank(own, targets[of])
+
+    numeric, sample = {}, slice(None, None, 1 + len(strata) // _MOST_FOR_PAIRS)
+    for column, own in values.items():
+        if tells(own, slice(None)):
+            yield [column]
+        elif len(own) >= _FEWEST_FOR_PAIRS and not any(isinstance(value, str) for value in own):
+            numeric[column] = np.array(own[sample], float)
+    for (first, one), (second, other) in combinations(numeric.items(), 2):
+        with np.errstate(all="ignore"):
+            ways = (one - other, one + other, one / other)
+        if any(tells([number if isfinite(number) else None for number in way.tolist()], sample) for way in ways):
+            yield [first, second]
+
+
 def _tells_strata(values: Sequence[Value], strata: Sequence[str]) -> bool:
     """Tell whether the values, or only which of them are missing, nearly give each patient's class or event."""
     numbers = [value for value in values if isinstance(value, float)]
@@ -225,20 +257,30 @@ def _tells_rank(values: Sequence[Value], targets: Floats) -> bool:
 def _of_sites(design: Design) -> Iterator[Note]:
     sheet, rows = design.cohort.sheet, design.labelled_rows
     sites = f"{counted(len(sites_of(sheet, rows)), 'site')} in '{sheet.site_column}'"
-    if design.why_shared:
-        why = f"The {sites} cannot be held out: {design.why_shared}."
+    if not design.has_default_splits or not sheet.sites:
+        return
+    if not design.settings.splits.group_by:
+        why = f"The {sites} cannot be held out: {design.why_shared or 'the other slides have none'}."
         if _site_gives_label_away(design):
             raise Doubt.SITE_GIVES_LABEL.refusal(
                 f"{why} The site alone predicts the label, so a model could pass by recognising it. To accept a marked "
                 'result, write splits = { scheme = "kfold", folds = 5 }, and test on an external cohort. '
                 f"With two sites or more of each class, group_by in those splits and fewer folds will do. {_DISOWN}"
             )
-        yield Doubt.SHARED_SITES, f"{why} The folds divide patients, so it may do worse at a new site. {_DISOWN}"
-    elif design.has_default_splits and design.settings.splits.group_by:
+        if design.why_shared:
+            yield Doubt.SHARED_SITES, f"{why} The folds divide patients, so it may do worse at a new site. {_DISOWN}"
+        return
+    if shared := sorted(design.shared_barcode_sites(design.cohort)):
+        yield (
+            Doubt.SHARED_SITES,
+            f"Its folds hold out the {sites}, but by their barcodes these hospitals are on both sides: "
+            f"{some_of(shared)}. Correct that column, or remove columns.site from the cohort.",
+        )
+    else:
         yield Doubt.SITES_HELD_OUT, f"Its five folds hold out whole sites, of the {sites}. {_DISOWN}"
-        if unplaced := sorted(row.slide_id for row in rows if row.slide_id not in sheet.sites):
-            slides_have = counted(len(unplaced), "slide has", "slides have")
-            yield Doubt.UNKNOWN_SITE, f"{slides_have} no site, and may be of any: {some_of(unplaced, 3)}. Fill it in."
+    if unplaced := sorted(row.slide_id for row in rows if row.slide_id not in sheet.sites):
+        slides_have = counted(len(unplaced), "slide has", "slides have")
+        yield Doubt.UNKNOWN_SITE, f"{slides_have} no site, and may be of any: {some_of(unplaced, 3)}. Fill it in."
 
 
 def _site_gives_label_away(design: Design) -> bool:

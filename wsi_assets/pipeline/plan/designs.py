@@ -93,7 +93,16 @@ class Design:
             tested = sites_of(cohort.sheet, own if cohort is self.cohort else cohort.sheet.rows)
             if not learnt or not tested or set(map(skeleton, learnt)) & set(map(skeleton, tested)):
                 return "patient"
-        return "site"
+        return "patient" if self.shared_barcode_sites(cohort) else "site"
+
+    def shared_barcode_sites(self, cohort: CohortPlan) -> set[str]:
+        """Return the hospitals that barcodes put both in a fold's training and among the cohort's tested slides."""
+        codes, shared = self.cohort.sheet.barcode_sites, set()
+        for parts in self.parts if codes else ():
+            learnt = {code for one, code in codes.items() if parts.get(one) in {"train", "val"}}
+            tested = {code for one, code in codes.items() if parts.get(one) == "test"}
+            shared |= learnt.intersection(tested if cohort is self.cohort else cohort.sheet.barcode_sites.values())
+        return shared
 
     @property
     def held_out_groups(self) -> dict[str, str]:
@@ -183,7 +192,9 @@ class Design:
         ours = {row.case_id for row in own}
         for cohort in self.external:
             theirs = cohort.sheet.patients
-            twins = (one for one in twin_patients([*own, *cohort.sheet.rows]) if ours & {*one} and theirs & {*one})
+            of_one_register = len(self.cohort.id_prefixes | cohort.id_prefixes) == 1
+            groups = twin_patients([*own, *cohort.sheet.rows], of_one_register=of_one_register)
+            twins = (one for one in groups if ours & {*one} and theirs & {*one})
             if shared := [*sorted(ours & theirs), *(quoted([one]) for one in twins)]:
                 raise PatientOverlapError(
                     f"The external cohort '{cohort.name}' shares {counted(len(shared), 'patient')} with "

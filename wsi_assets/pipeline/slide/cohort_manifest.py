@@ -18,7 +18,7 @@ from wsi_assets.pipeline.slide.scope import CohortScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage, odd_resolutions
 
 MISSING = Usability(status=Status.MISSING, reason="No file has this name.")
-_TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance", "hash_of_copy")
+_TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance", "hash_of_copy", "hash_of_rows")
 _SCHEMA = pl.Schema({**dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})
 
 
@@ -99,7 +99,7 @@ def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, obj
     if not isinstance(source, SourceFile):
         return source.metadata().summary if source else asdict(MISSING)
 
-    from wsi_assets.bags.files import read_checked_bag, read_provenance, scale_of
+    from wsi_assets.bags.files import hash_of_rows, read_checked_bag, read_provenance, scale_of
 
     try:
         with reading(source):
@@ -112,6 +112,7 @@ def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, obj
         "provenance": json.dumps(read_provenance(source.path, features.shape[1]), sort_keys=True),
         "scale": scale_of(features),
         "hash_of_copy": hash_of_copy,
+        "hash_of_rows": hash_of_rows(features),
     }
 
 
