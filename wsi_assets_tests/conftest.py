@@ -32,7 +32,7 @@ _SLOW_FOLDERS = (
     "serving",
     "encoders",
     "devices",
-    "execution",
+    "engine",
 )
 _SLOW_FIXTURES = {"made_once", "data", "browser"}
 _OFFLINE_CHROMIUM = [
