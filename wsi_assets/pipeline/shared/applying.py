@@ -17,7 +17,7 @@ from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.scoring import Encoding, FoldGroup
 from wsi_assets.models.aggregator import Aggregator
-from wsi_assets.pipeline.slide.feature_space import Encoded, FeatureSpace
+from wsi_assets.pipeline.slide.features import Encoded, FeatureSpace
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.scoring.trust import Trust
