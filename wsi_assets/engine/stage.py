@@ -1,7 +1,7 @@
 """What every stage declares, and how one stage refers to the output of another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,6 @@ from wsi_assets.errors import Status, UnusableSlideError, WsiAssetsError
 
 if TYPE_CHECKING:
     from wsi_assets.engine.task import Scope, Task
-    from wsi_assets.study.schema import StudySettings
 
 Summary_co = TypeVar("Summary_co", covariant=True)
 Stage_co = TypeVar("Stage_co", bound="Stage[object]", covariant=True)
@@ -42,6 +41,8 @@ class Stage(ABC, Generic[Summary_co]):
     name: ClassVar[str]
     per: ClassVar[type["Scope"]]
     """What there is one of it for. That decides its partitions."""
+    of: ClassVar[Callable[..., Any]]
+    """A class method that takes the stage's inputs from a scope."""
     group: ClassVar[str]
     main_file: ClassVar[str]
     version: ClassVar[int] = 1
@@ -57,15 +58,21 @@ class Stage(ABC, Generic[Summary_co]):
     """Patterns for the files that no later stage reads, so that a change in them redoes nothing."""
 
     is_asset: ClassVar[bool] = True
+    is_wanted: ClassVar[bool] = False
+    """Whether a study wants one for every scope, even if no other stage needs it."""
     asset_per_encoder: ClassVar[bool] = False
     takes_every_core: ClassVar[bool] = False
+    takes_gpu: ClassVar[bool] = False
     runs_on_cluster: ClassVar[bool] = False
     shows_progress: ClassVar[bool] = False
     """Whether it is most of one slide's work, and so moves that slide's progress bar."""
 
     @abstractmethod
     def make(self, draft: Draft) -> Summary_co:
-        """Write the artefact's files into the draft, and return its summary: a dataclass of JSON values."""
+        """Write the artefact's files into the draft, and return its summary.
+
+        That is a dict of JSON values, or a dataclass of them if other code is to read it through `Output.summary`.
+        """
 
     @classmethod
     def wanted(cls, scope: Any) -> Iterable["Output[Stage[object]]"]:
@@ -73,12 +80,7 @@ class Stage(ABC, Generic[Summary_co]):
 
         Those that other stages need are planned anyway.
         """
-        return ()
-
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        """Tell whether the asset belongs in this study's graph."""
-        return cls.per.occurs_in(study)
+        return [scope.output(cls.of)] if cls.is_wanted else []
 
     @classmethod
     def partitioned_by(cls) -> tuple[str, ...]:
@@ -99,7 +101,7 @@ class Stage(ABC, Generic[Summary_co]):
 
     def uses_gpu(self) -> bool:
         """Tell whether its draft should name a GPU, where there is one. It then has that GPU to itself."""
-        return False
+        return self.takes_gpu
 
     def resolved(self) -> "Stage[object]":
         """Return the stage in a standard form, such as with its weights located, so that equal work is recognised."""

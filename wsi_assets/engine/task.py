@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
 
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.engine.artifacts import Artifact, Metadata, Origin
@@ -11,9 +11,6 @@ from wsi_assets.engine.keys import AnyOutput, Tracer
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.machine import AUTO, CPU, DeviceChoice
-
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
 
 Versions = frozenset[tuple[str, int]]
 """The stages that are past their first version, with that version."""
@@ -158,10 +155,6 @@ class Scope:
     subject: str
     partition: str
     _outputs: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
-
-    @classmethod
-    def occurs_in(cls, study: "StudySettings") -> bool:
-        return True
 
     @property
     def columns(self) -> Mapping[str, object]:

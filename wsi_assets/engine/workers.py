@@ -107,7 +107,8 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Usability | None) -
         if file.name != stage.main_file and file.stem not in stage.tables:
             raise TypeError(f"{stage.name} wrote {file.name}, which would never be published. Add it to `tables`.")
     seconds, now = time.monotonic() - started, datetime.now(UTC).isoformat()
-    draft.commit(asdict(summary), origin, illustrations=stage.illustrations, seconds=seconds, created_at=now)
+    stated = summary if isinstance(summary, dict) else asdict(summary)
+    draft.commit(stated, origin, illustrations=stage.illustrations, seconds=seconds, created_at=now)
 
 
 def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True) -> object:

@@ -28,9 +28,8 @@ from wsi_assets.pipeline.experiment.scope import Example
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
-from wsi_assets.pipeline.slide.feature_space import BagFile
-from wsi_assets.pipeline.slide.features import FeaturesStage
-from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEmbeddingsStage, HidiscEncoderStage
+from wsi_assets.pipeline.slide.features import BagFile, FeaturesStage, HidiscEmbeddingsStage
+from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2

@@ -10,6 +10,7 @@ from inspect import isabstract
 from wsi_assets.engine.keys import AnyOutput, declared_upstream
 from wsi_assets.engine.stage import Stage
 from wsi_assets.engine.task import Scope, Task
+from wsi_assets.study.schema import StudySettings
 
 _GROUPS = ("slide", "experiment", "scan")
 
@@ -21,6 +22,25 @@ def stages() -> dict[str, type[Stage[object]]]:
     if len({stage.name for stage in found}) < len(found):
         raise TypeError(f"Two stages have one name: {sorted(stage.name for stage in found)}")
     return {stage.name: stage for stage in TopologicalSorter(found).static_order()}
+
+
+def asset_stages(study: StudySettings) -> list[type[Stage[object]]]:
+    """Return those whose assets belong in the study's graph, by `study.toml` alone. One not listed here always does."""
+    cohorts, experiments, trained = study.cohorts.values(), study.experiments.values(), study.trained_encoders
+    is_used = {
+        **dict.fromkeys(("tissue_mask", "patch_bag", "features"), any(one.slides for one in cohorts)),
+        **dict.fromkeys(("hidisc_encoder", "hidisc_embeddings"), bool(trained)),
+        "feature_check": any(one.made_by for one in cohorts),
+        "nagcn_codebook": any(one.model == "nagcn" for one in experiments),
+        "starting_weights": any(one.init_from in study.experiments for one in experiments),
+        "cross_fit": any(one.is_cross_fitted for one in experiments),
+        "selection": any(one.select for one in experiments),
+        "best_model": any(one.select == "best" for one in experiments),
+        "knn_metrics": any(one.knn or (one.has_classes and one.encoder in trained) for one in experiments),
+        "annotation_metrics": any(one.annotations for one in cohorts),
+        "scan_score": bool(study.inboxes),
+    }
+    return [stage for name, stage in stages().items() if stage.is_asset and is_used.get(name, True)]
 
 
 def wanted_in(scope: Scope) -> Iterator[AnyOutput]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import write_tables
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
 from wsi_assets.models.catalog import row_of
@@ -20,23 +21,16 @@ from wsi_assets.recipes import HeatmapSettings
 if TYPE_CHECKING:
     from wsi_assets.heatmaps.annotations import DrawnRegions
     from wsi_assets.slides.slide import Box
-    from wsi_assets.study.schema import StudySettings
 
 _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnnotationSummary(Usability):
-    annotators: int
-    drawn_classes: list[str] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class AnnotationMetricsStage(Stage[AnnotationSummary]):
+class AnnotationMetricsStage(Stage[Json]):
     """Dice, IoU and kappa of high attention against each annotator's regions."""
 
     name, per, group, main_file = "annotation_metrics", ExperimentScope, "reports", "annotation_metrics.parquet"
-    takes_every_core = True
+    takes_every_core = takes_gpu = True
     version = 2
     tables = ("annotation_metrics",)
 
@@ -62,14 +56,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
                 )
                 yield scope.plan(stage, slide=(slide.cohort, slide.row.slide_id))
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(cohort.annotations for cohort in study.cohorts.values())
-
-    def uses_gpu(self) -> bool:
-        return True
-
-    def make(self, draft: Draft) -> AnnotationSummary:
+    def make(self, draft: Draft) -> Json:
         from wsi_assets.heatmaps.painting import Canvas, agreement, passing, pixel_values, tidy
 
         features = self.heatmap.readers[0].features
@@ -105,7 +92,7 @@ class AnnotationMetricsStage(Stage[AnnotationSummary]):
         ]
         write_tables(draft.folder, {"annotation_metrics": rows})
         classes = sorted({name for drawing in drawings.values() for name in drawing.classes})
-        return AnnotationSummary(annotators=len(rows), drawn_classes=classes)
+        return {"status": Status.OK, "annotators": len(rows), "drawn_classes": classes}
 
     def _drawings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "DrawnRegions"]:
         """One annotator's bad file leaves the others' rows."""

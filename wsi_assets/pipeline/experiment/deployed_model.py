@@ -3,13 +3,14 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from wsi_assets.bags.provenance import conflict
 from wsi_assets.doubts import marks_among
+from wsi_assets.drafts import Json
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.engine.artifacts import Artifact, Draft, keep_once, share
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -20,29 +21,21 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, 
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, MetricsSummary
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
 from wsi_assets.pipeline.experiment.selection import SelectionStage
-from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
+from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
+from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
 from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, FoldModel, ModelFolder, usual_rules
 from wsi_assets.scoring.seen import UNKNOWN, patient_hashes
 from wsi_assets.slides.presets import Segmentation
 
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
-
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSummary:
-    classes: list[str]
-    members: int
-    calibration_patients: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeployedModelStage(Stage[ModelSummary]):
+class DeployedModelStage(Stage[Json]):
     """The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`."""
 
     name, per, group, main_file = "deployed_model", ExperimentScope, "scoring", MANIFEST
+    is_wanted = True
     version = 2
     tables = ("model_versions",)
 
@@ -102,10 +95,6 @@ class DeployedModelStage(Stage[ModelSummary]):
             operating_point=experiment.settings.operating_point,
         )
 
-    @classmethod
-    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
-
     def passed_on(self) -> Mapping[str, str]:
         """An unusable slide trained nothing, and so marks nothing."""
         slides = (list(filter(None, map(Artifact.metadata, slide))) for slide in self.of_slides)
@@ -113,12 +102,10 @@ class DeployedModelStage(Stage[ModelSummary]):
         stored = (*usable, *(output.metadata() for output in (self.inputs, self.metrics, *self.checkpoints)))
         return {mark: mark.message for mark in marks_among({kind for one in stored for kind in one.warnings})}
 
-    def make(self, draft: Draft) -> ModelSummary:
+    def make(self, draft: Draft) -> Json:
         return self.assemble(draft, self.metrics.summary())
 
-    def assemble(
-        self, draft: Draft, tested: MetricsSummary, *, member: str | None = None, best_of: int = 0
-    ) -> ModelSummary:
+    def assemble(self, draft: Draft, tested: MetricsSummary, *, member: str | None = None, best_of: int = 0) -> Json:
         """Write the model's folder. `member` and `best_of` are given where a sweep chose the model."""
         from wsi_assets.scoring.model_card import write_card
         from wsi_assets.scoring.trust import Trust
@@ -170,7 +157,7 @@ class DeployedModelStage(Stage[ModelSummary]):
             member=member,
             operating_point=self.operating_point,
         )
-        return ModelSummary(classes=model.classes, members=len(members), calibration_patients=calibration.patients)
+        return {"classes": model.classes, "members": len(members), "calibration_patients": calibration.patients}
 
 
 def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) -> Path:
@@ -197,7 +184,7 @@ def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) 
 
 
 @dataclass(frozen=True, kw_only=True)
-class BestModelStage(Stage[ModelSummary]):
+class BestModelStage(Stage[Json]):
     """The model of the sweep's member that is best on validation. It is deployed as `deployed_model` is."""
 
     name, per, group, main_file = "best_model", ExperimentScope, "scoring", MANIFEST
@@ -212,14 +199,10 @@ class BestModelStage(Stage[ModelSummary]):
         candidates = {member.subject: DeployedModelStage.of(member) for member in experiment.members}
         return cls(experiment=experiment.subject, selection=experiment.output(SelectionStage.of), candidates=candidates)
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(experiment.select == "best" for experiment in study.experiments.values())
-
     def passed_on(self) -> Mapping[str, str]:
         return self._winner().passed_on()
 
-    def make(self, draft: Draft) -> ModelSummary:
+    def make(self, draft: Draft) -> Json:
         chosen = self.selection.summary()
         return self._winner().assemble(draft, chosen, member=chosen.deployed, best_of=len(self.candidates))
 

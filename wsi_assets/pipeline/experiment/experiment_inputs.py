@@ -14,6 +14,7 @@ from wsi_assets.bags.provenance import conflict, differing_dtypes
 from wsi_assets.cohorts.leaks import find_shortcut
 from wsi_assets.cohorts.splits import Part, patients_on_both_sides
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Output, Stage
@@ -21,7 +22,8 @@ from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.objectives.objective import Label
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
-from wsi_assets.pipeline.slide.feature_space import Encoded, FeatureCheckStage
+from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
+from wsi_assets.pipeline.slide.features import Encoded
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import ModelFolder
 
@@ -98,16 +100,7 @@ CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputsSummary:
-    folds: int
-    slides: int
-    excluded: int
-    patients: int
-    patches: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExperimentInputsStage(Stage[InputsSummary]):
+class ExperimentInputsStage(Stage[Json]):
     """Each slide's part in each fold, and its bag. Its checks stop a leak before anything trains."""
 
     name, per, group, main_file = "experiment_inputs", ExperimentScope, "experiments", "inputs.parquet"
@@ -131,7 +124,7 @@ class ExperimentInputsStage(Stage[InputsSummary]):
             start = source.cohorts[0].output(CohortManifestStage.of)
         return cls(folds=experiment.folds, manifests=manifests, feature_checks=experiment.feature_checks, start=start)
 
-    def make(self, draft: Draft) -> InputsSummary:
+    def make(self, draft: Draft) -> Json:
         listed = {
             (cohort, row["slide_id"]): row
             for cohort, manifest in self.manifests.items()
@@ -171,13 +164,13 @@ class ExperimentInputsStage(Stage[InputsSummary]):
                 inputs, ("max_patches",), told, remedy
             )
         slides = inputs.unique(["cohort", "slide_id"])
-        return InputsSummary(
-            folds=len(self.folds),
-            slides=len(slides),
-            excluded=int((slides["status"] != Status.OK).sum()),
-            patients=slides["case_id"].n_unique(),
-            patches=int(slides["patches"].sum()),
-        )
+        return {
+            "folds": len(self.folds),
+            "slides": len(slides),
+            "excluded": int((slides["status"] != Status.OK).sum()),
+            "patients": slides["case_id"].n_unique(),
+            "patches": int(slides["patches"].sum()),
+        }
 
     def _unless_it_follows_the_label(self, inputs: pl.DataFrame, keys: Sequence[str], told: str, remedy: str) -> str:
         """Return the warning, or stop if a model could tell any cohort's labels by these keys of the provenance."""

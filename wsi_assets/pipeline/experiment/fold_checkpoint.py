@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Self
 
 import polars as pl
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.digests import digest, random_seed
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags
@@ -29,23 +30,12 @@ from wsi_assets.scoring.model_folder import ModelFolder
 
 if TYPE_CHECKING:
     from wsi_assets.pipeline.shared.fold_training import FoldTraining
-    from wsi_assets.study.schema import StudySettings
 
 WEIGHTS, CURVES = "model.safetensors", "training_curves.parquet"
-_Summary = TypeVar("_Summary")
 
 
 @dataclass(frozen=True, kw_only=True)
-class FoldSummary:
-    train_slides: int
-    val_slides: int
-    epochs: int
-    kept_epoch: int
-    val_loss: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingStage(Stage[_Summary]):
+class TrainingStage(Stage[Json]):
     """What the stages that train networks have in common."""
 
     group = "experiments"
@@ -90,7 +80,7 @@ class TrainingStage(Stage[_Summary]):
             device=draft.device,
         )
 
-    def train_and_save(self, trainer: "FoldTraining", draft: Draft) -> FoldSummary:
+    def train_and_save(self, trainer: "FoldTraining", draft: Draft) -> Json:
         from wsi_assets.models.aggregator import save_model
 
         seed = random_seed(self.recipe.training.seed, self.fold)
@@ -98,17 +88,17 @@ class TrainingStage(Stage[_Summary]):
         save_model(model, draft.folder / WEIGHTS)
         curve = pl.DataFrame(history.epochs).with_columns(kept=pl.col("epoch") == history.kept_epoch)
         curve.write_parquet(draft.folder / CURVES)
-        return FoldSummary(
-            train_slides=len(trainer.training_sizes),
-            val_slides=len(trainer.val_sizes),
-            epochs=len(history.epochs),
-            kept_epoch=history.kept_epoch,
-            val_loss=history.epochs[history.kept_epoch].val_loss,
-        )
+        return {
+            "train_slides": len(trainer.training_sizes),
+            "val_slides": len(trainer.val_sizes),
+            "epochs": len(history.epochs),
+            "kept_epoch": history.kept_epoch,
+            "val_loss": history.epochs[history.kept_epoch].val_loss,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
-class StartingWeightsStage(TrainingStage[FoldSummary]):
+class StartingWeightsStage(TrainingStage):
     """The first fold of the experiment that `init_from` names. That experiment's own first fold reuses it."""
 
     name, per, main_file = "starting_weights", ExperimentScope, CURVES
@@ -120,15 +110,11 @@ class StartingWeightsStage(TrainingStage[FoldSummary]):
         first, inputs = source.fold_scopes[0], source.output(ExperimentInputsStage.of)
         return cls(inputs=inputs, fold=0, bags=first.bags("train", "val"), recipe=source.recipe, threads=first.threads)
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(experiment.init_from in study.experiments for experiment in study.experiments.values())
-
     def resolved(self) -> Stage[object]:
         """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
         return FoldCheckpointStage(**vars(self), codebook=None)
 
-    def make(self, draft: Draft) -> FoldSummary:
+    def make(self, draft: Draft) -> Json:
         return self.train_and_save(self.trainer(draft), draft)
 
 
@@ -136,7 +122,7 @@ Start = Output[StartingWeightsStage] | SourceFile | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class FoldCheckpointStage(TrainingStage[FoldSummary]):
+class FoldCheckpointStage(TrainingStage):
     """One fold's trained model, as safetensors, with its training curve."""
 
     name, per, main_file = "fold_checkpoint", FoldScope, WEIGHTS
@@ -158,7 +144,7 @@ class FoldCheckpointStage(TrainingStage[FoldSummary]):
             threads=fold.threads,
         )
 
-    def make(self, draft: Draft) -> FoldSummary:
+    def make(self, draft: Draft) -> Json:
         return self.train_and_save(self.trainer(draft, self.codebook, self.start), draft)
 
 
@@ -177,13 +163,7 @@ def _start_of(experiment: ExperimentScope) -> Start:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossFitSummary:
-    bags: int
-    networks: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class CrossFitStage(TrainingStage[CrossFitSummary]):
+class CrossFitStage(TrainingStage):
     """Honest predictions of a fold's training patients. They weigh covariates, and set intervals and risk groups."""
 
     name, per, main_file = "cross_fit", FoldScope, "cross_fit.parquet"
@@ -196,11 +176,7 @@ class CrossFitStage(TrainingStage[CrossFitSummary]):
     def of(cls, fold: FoldScope) -> Self:
         return cls(**vars(FoldCheckpointStage.of(fold)), inner_folds=fold.inner_folds)
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(experiment.is_cross_fitted for experiment in study.experiments.values())
-
-    def make(self, draft: Draft) -> CrossFitSummary:
+    def make(self, draft: Draft) -> Json:
         trainer = self.trainer(draft, self.codebook, self.start)
         groups = trainer.training_bags
         rows = []
@@ -217,7 +193,7 @@ class CrossFitStage(TrainingStage[CrossFitSummary]):
             rows += [(group[0].slide_id, inner, *own) for group, own in zip(held, outputs, strict=True)]
         columns = ["slide_id", "inner_fold", *(f"output_{at}" for at in range(objective_of(self.recipe).outputs))]
         pl.DataFrame(rows, schema=columns, orient="row").write_parquet(draft.folder / self.main_file)
-        return CrossFitSummary(bags=len(rows), networks=len({row[1] for row in rows}))
+        return {"bags": len(rows), "networks": len({row[1] for row in rows})}
 
 
 def _report(draft: Draft, networks_done: int, share: float) -> None:

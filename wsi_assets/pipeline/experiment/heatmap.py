@@ -17,7 +17,7 @@ from wsi_assets.machine import CPU
 from wsi_assets.models.catalog import row_of
 from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, SelectedSlide
-from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureSpace
+from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import polars as pl
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import write_tables
 from wsi_assets.engine.keys import Called, Gate
@@ -17,23 +18,13 @@ from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsSta
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 from wsi_assets.recipes import COVARIATES_ONLY
 
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
-
 
 @dataclass(frozen=True, kw_only=True)
-class KnnSummary:
-    test_patch_accuracy: float | None = None
-    test_slide_accuracy: float | None = None
-    test_patient_accuracy: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class KnnMetricsStage(Stage[KnnSummary]):
+class KnnMetricsStage(Stage[Json]):
     """The encoder judged by nearest neighbours, at patch, slide and patient level."""
 
     name, per, group, main_file = "knn_metrics", ExperimentScope, "experiments", "knn_metrics.parquet"
-    takes_every_core = True
+    takes_every_core = takes_gpu = True
     tables = ("knn_metrics", "knn_confusion")
 
     inputs: Annotated[Output[ExperimentInputsStage], Gate()]
@@ -52,16 +43,7 @@ class KnnMetricsStage(Stage[KnnSummary]):
         is_trained &= scope.settings.has_classes and scope.recipe.model != COVARIATES_ONLY
         return [scope.output(cls.of)] if (is_trained if scope.settings.knn is None else scope.settings.knn) else []
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(
-            one.knn or (one.has_classes and one.encoder in study.trained_encoders) for one in study.experiments.values()
-        )
-
-    def uses_gpu(self) -> bool:
-        return True
-
-    def make(self, draft: Draft) -> KnnSummary:
+    def make(self, draft: Draft) -> Json:
         import torch
 
         from wsi_assets.pipeline.shared.feature_views import knn_rows
@@ -78,4 +60,4 @@ class KnnMetricsStage(Stage[KnnSummary]):
                     tested[f"test_{row['level']}_accuracy"].append(row["accuracy"])
             draft.report((fold + 1) / len(self.folds))
         write_tables(draft.folder, tables)
-        return KnnSummary(**{name: fmean(accuracies) for name, accuracies in tested.items()})
+        return {name: fmean(accuracies) for name, accuracies in tested.items()}

@@ -60,6 +60,7 @@ class MetricsStage(Stage[MetricsSummary]):
     """Predictions and metrics by slide and by patient, as published in `results.duckdb`."""
 
     name, per, group, main_file = "metrics", ExperimentScope, "experiments", "all_metrics.parquet"
+    is_wanted = True
     takes_every_core = True
     version = 3
     tables = (*RESULT_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
@@ -93,10 +94,6 @@ class MetricsStage(Stage[MetricsSummary]):
                 isinstance(value, str) for one in experiment.folds[0] for value in one.covariates
             ),
         )
-
-    @classmethod
-    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
 
     def make(self, draft: Draft) -> MetricsSummary:
         import torch

@@ -9,6 +9,7 @@ import polars as pl
 
 from wsi_assets.digests import random_seed
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags, staged
@@ -21,26 +22,18 @@ from wsi_assets.pipeline.experiment.experiment_inputs import (
     sound_inputs,
 )
 from wsi_assets.pipeline.experiment.scope import FoldScope, LabelledBag
-from wsi_assets.pipeline.slide.feature_space import BagFile
+from wsi_assets.pipeline.slide.features import BagFile
 
 if TYPE_CHECKING:
     import torch
 
     from wsi_assets.models.nagcn import PatchSample
-    from wsi_assets.study.schema import StudySettings
 
 _EXAMPLES, _EXAMPLE_PX = 4, 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodebookSummary:
-    words: int
-    train_slides: int
-    sampled_patches: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class NagcnCodebookStage(Stage[CodebookSummary]):
+class NagcnCodebookStage(Stage[Json]):
     """One fold's visual words, from its training slides only, with example patches."""
 
     name, per, group, main_file = "nagcn_codebook", FoldScope, "experiments", "codebook.safetensors"
@@ -71,17 +64,13 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
             threads=fold.threads,
         )
 
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(experiment.model == "nagcn" for experiment in study.experiments.values())
-
     def cores(self) -> int:
         return self.threads
 
     def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
         return bag_sizes(read_inputs(self.inputs), self.fold, "train")
 
-    def make(self, draft: Draft) -> CodebookSummary:
+    def make(self, draft: Draft) -> Json:
         import torch
         from safetensors.torch import save_file
         from threadpoolctl import threadpool_limits
@@ -108,7 +97,7 @@ class NagcnCodebookStage(Stage[CodebookSummary]):
         for row in sorted(examples, key=lambda row: row["slide_id"]):  # A remote slide is then staged once.
             row |= self._picture(row, bags[row["slide_id"]], draft)
         pl.DataFrame(examples, infer_schema_length=None).write_parquet(draft.folder / "word_examples.parquet")
-        return CodebookSummary(words=len(codebook), train_slides=len(bags), sampled_patches=len(sample.features))
+        return {"words": len(codebook), "train_slides": len(bags), "sampled_patches": len(sample.features)}
 
     def _picture(self, example: dict[str, Any], bag: BagFile, draft: Draft) -> dict[str, Any]:
         from PIL import Image

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -12,6 +12,7 @@ import polars as pl
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called
@@ -156,16 +157,11 @@ def _extremes(pooled: pl.DataFrame, unit: str, usable: pl.DataFrame) -> list[tup
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReportSummary:
-    heatmaps: int
-    open: str = "reports/index.html"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReportStage(Stage[ReportSummary]):
+class ReportStage(Stage[Json]):
     """Methods, the flow of slides, PCA views and heatmaps, and the HTML pages in the study's `reports` folder."""
 
     name, per, group, main_file = "report", ExperimentScope, "reports", "methods.parquet"
+    is_wanted = True
     version = 3
     tables = ("methods", "flow_counts", "flow_slides", "confident_errors", "pca_slides", "pca_patches", "heatmaps")
     path_columns = ("path",)
@@ -201,11 +197,7 @@ class ReportStage(Stage[ReportSummary]):
             operating_points=None if members else thresholds_for_heatmaps(experiment),
         )
 
-    @classmethod
-    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
-
-    def make(self, draft: Draft) -> ReportSummary:
+    def make(self, draft: Draft) -> Json:
         import torch
 
         torch.set_num_threads(draft.cores)
@@ -230,7 +222,7 @@ class ReportStage(Stage[ReportSummary]):
         drawers = {slide: _member_to_draw(slide, selection, usable) if selection else None for slide in telling}
         heatmaps = list(self._drawn(drawers, draft))
         write_tables(draft.folder, tables | {"heatmaps": heatmaps})
-        return ReportSummary(heatmaps=len(heatmaps))
+        return {"heatmaps": len(heatmaps), "open": "reports/index.html"}
 
     def _facts(self, inputs: pl.DataFrame) -> Facts:
         usable = inputs.filter(status=Status.OK.value)

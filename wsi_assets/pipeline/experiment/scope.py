@@ -17,7 +17,8 @@ from wsi_assets.engine.task import Scope
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Label
-from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureCheckStage, FeatureSpace
+from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
+from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
 from wsi_assets.pipeline.slide.scope import CohortScope, Located
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder

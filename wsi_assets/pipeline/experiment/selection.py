@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -30,9 +30,6 @@ from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, averaged, read_predictions, sample_of
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
-
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
 
 
 @dataclass(frozen=True)
@@ -83,10 +80,6 @@ class SelectionStage(Stage[SelectionSummary]):
             coverage=experiment.settings.coverage,
             operating_point=experiment.settings.operating_point,
         )
-
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(experiment.select for experiment in study.experiments.values())
 
     def make(self, draft: Draft) -> SelectionSummary:
         objective = objective_of(self.recipe)

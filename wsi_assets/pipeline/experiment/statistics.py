@@ -1,16 +1,17 @@
 """Give every metric its interval, fold by fold and over all held-out patients together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Self
 
 import numpy as np
 import polars as pl
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Stage
 from wsi_assets.evaluation.judging import Estimate
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.metrics import headline_rows
@@ -28,19 +29,11 @@ from wsi_assets.recipes import ModelRecipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class StatisticsSummary:
-    metric: str
-    test_value: float | None = None
-    test_low: float | None = None
-    test_high: float | None = None
-    test_patients: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class StatisticsStage(Stage[StatisticsSummary]):
+class StatisticsStage(Stage[Json]):
     """Predictions and metrics over all folds, for the held-out patients and their subgroups, with 95% intervals."""
 
     name, per, group, main_file = "statistics", ExperimentScope, "experiments", "all_metrics.parquet"
+    is_wanted = True
     version = 3
     tables = ("all_metrics", "all_predictions", "survival_curves")
 
@@ -61,18 +54,14 @@ class StatisticsStage(Stage[StatisticsSummary]):
             groups=experiment.groups,
         )
 
-    @classmethod
-    def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
-
-    def make(self, draft: Draft) -> StatisticsSummary:
+    def make(self, draft: Draft) -> Json:
         objective = objective_of(self.recipe)
         predictions = read_predictions(self.metrics.artifact.folder, objective)
         inputs = counted_inputs(self.metrics)
         evaluation = Evaluation(objective, predictions, inputs, self.chosen_on_validation, self.groups)
         by_kind = [pooled_over_folds(predictions, objective).with_columns(kind=pl.lit("pooled"))]
         metrics = evaluation.pooled()
-        test = next(iter(headline_rows(metrics, self.recipe)), {})
+        test = next(iter(headline_rows(metrics, self.recipe)), {"patients": 0})
         metrics += [row for subgroups in self.subgroups for row in evaluation.of_subgroups(subgroups)]
         if objective.classes:
             shared, of_ensemble = evaluation.of_ensemble()
@@ -84,10 +73,9 @@ class StatisticsStage(Stage[StatisticsSummary]):
         curves, log_ranks = self._by_risk_group(predictions) if objective.quantity == "risk" else ([], [])
         pl.concat(by_kind, how="diagonal_relaxed").write_parquet(draft.folder / PREDICTIONS)
         write_tables(draft.folder, {"all_metrics": metrics + log_ranks, "survival_curves": curves})
-        return StatisticsSummary(
-            metric=objective.metric,
-            **{f"test_{name}": test[name] for name in ("value", "low", "high", "patients") if test},
-        )
+        return {"metric": objective.metric} | {
+            f"test_{name}": test.get(name) for name in ("value", "low", "high", "patients")
+        }
 
     def _by_risk_group(self, predictions: pl.DataFrame) -> tuple[list[Row], list[Row]]:
         """Return the rows of `survival_curves`, and those of `all_metrics` for the log-rank test."""

@@ -12,7 +12,7 @@ from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.registry import wanted_in
-from wsi_assets.pipeline.slide.feature_space import FeatureSpace
+from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope
 from wsi_assets.plugins.finding import Plugins

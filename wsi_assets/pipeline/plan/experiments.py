@@ -27,7 +27,8 @@ from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan
 from wsi_assets.pipeline.plan.feature_folders import bag_source
 from wsi_assets.pipeline.registry import wanted_in
-from wsi_assets.pipeline.slide.feature_space import FeatureCheckStage, FeatureSpace
+from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
+from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 

@@ -25,7 +25,7 @@ from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_h
 from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
 from wsi_assets.pipeline.plan.reviews import Reviews
-from wsi_assets.pipeline.registry import stages, wanted_in, with_needs
+from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
 from wsi_assets.pipeline.slide.features import features_asset
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import Plugins
@@ -196,7 +196,7 @@ class Plan:
     @cached_property
     def assets(self) -> dict[str, type[Stage[object]]]:
         """The stage of each asset that the study has a use for, each after those that it depends on."""
-        used = [stage for stage in stages().values() if stage.is_asset and stage.is_used(self.study)]
+        used = asset_stages(self.study)
         per_encoder = list(map(features_asset, self.fixed_encoders()))
         return {name: stage for stage in used for name in (per_encoder if stage.asset_per_encoder else [stage.name])}
 

@@ -19,7 +19,7 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
 from wsi_assets.pipeline.experiment.heatmap import StatedScore
 from wsi_assets.pipeline.scan.scope import ScanScope
-from wsi_assets.pipeline.slide.feature_space import BagFile
+from wsi_assets.pipeline.slide.features import BagFile
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder

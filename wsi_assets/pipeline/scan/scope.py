@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from wsi_assets.bags.provenance import Filing
 from wsi_assets.digests import digest
@@ -13,16 +12,13 @@ from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
 from wsi_assets.pipeline.experiment.heatmap import Checkpoint, FoldReader, HeatmapStage, HeatmapSubject, StatedScore
 from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
-from wsi_assets.pipeline.slide.feature_space import BagFile, FeatureSpace, encoding
+from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace, FeaturesStage
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import stated_plugin
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
-
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,17 +36,13 @@ class ScanScope(Scope):
     score: StatedScore | None = None
     """Once it is known, for the heatmap."""
 
-    @classmethod
-    def occurs_in(cls, study: "StudySettings") -> bool:
-        return bool(study.inboxes)
-
     @cached_property
     def bags(self) -> tuple[BagFile, ...]:
         """One for each of the model's members, or none if the model cannot encode."""
         if self.slide is None:
             return (self.file,) * len(self.model.members)
         if self.samples_patches and self._spaces:
-            sample = SampledFeaturesStage(**vars(encoding(self.slide, self._spaces[0])), model=self.model)
+            sample = SampledFeaturesStage(**vars(FeaturesStage.of(self.slide, self._spaces[0])), model=self.model)
             return (self.slide.plan(sample),) * len(self._spaces)
         return tuple(space.features(self.slide) for space in self._spaces)
 

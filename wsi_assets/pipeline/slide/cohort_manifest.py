@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Self
 
 import polars as pl
 
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
@@ -32,19 +33,11 @@ class ManifestRow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ManifestSummary:
-    slides: int
-    patients: int
-    patches: int
-    statuses: dict[str, int]
-    labels: dict[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CohortManifestStage(Stage[ManifestSummary]):
+class CohortManifestStage(Stage[Json]):
     """A cohort's slides with their patient, label and status. An unusable slide has its reason."""
 
     name, per, group, main_file = "cohort_manifest", CohortScope, "cohorts", "manifest.parquet"
+    is_wanted = True
     version = 2
     tables = ("slides",)
 
@@ -67,11 +60,7 @@ class CohortManifestStage(Stage[ManifestSummary]):
                 masks[slide.cohort][slide_id] = slide.output(TissueMaskStage.of)
         return cls(rows=tuple(rows), masks=tuple(masks.values()))
 
-    @classmethod
-    def wanted(cls, scope: CohortScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
-
-    def make(self, draft: Draft) -> ManifestSummary:
+    def make(self, draft: Draft) -> Json:
         odd = {slide_id: status for masks in self.masks for slide_id, status in odd_resolutions(masks).items()}
         masks = {slide_id: mask for masks in self.masks for slide_id, mask in masks.items()}
         rows = []
@@ -86,13 +75,13 @@ class CohortManifestStage(Stage[ManifestSummary]):
         _rule_out_odd_scales([row for row in rows if "scale" in row])
         manifest = pl.DataFrame(rows, schema=_SCHEMA)
         manifest.write_parquet(draft.folder / self.main_file)
-        return ManifestSummary(
-            slides=len(manifest),
-            patients=manifest["case_id"].n_unique(),
-            patches=int(manifest["patches"].sum()),
-            statuses=dict(Counter(manifest["status"])),
-            labels=dict(Counter(manifest["label"].drop_nulls())),
-        )
+        return {
+            "slides": len(manifest),
+            "patients": manifest["case_id"].n_unique(),
+            "patches": int(manifest["patches"].sum()),
+            "statuses": dict(Counter(manifest["status"])),
+            "labels": dict(Counter(manifest["label"].drop_nulls())),
+        }
 
 
 def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, object]:

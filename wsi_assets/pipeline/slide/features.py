@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
@@ -24,9 +24,11 @@ from wsi_assets.engine.artifacts import Draft, noted_for_reuse
 from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.task import Scope
 from wsi_assets.errors import Status
+from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
-from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.pipeline.slide.scope import PretrainingScope, SlideScope
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.slide import Slide
 
@@ -36,6 +38,23 @@ if TYPE_CHECKING:
 
 _ROWS_AT_ONCE = 4096
 _OF_COLOUR = (Doubt.NO_COLOUR_PROFILE, Doubt.BAD_COLOUR_PROFILE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSpace:
+    """A network, its weights and a geometry. Without weights, they come from the hub."""
+
+    name: Annotated[str, Unkeyed("Names are labels.")]
+    encoder: EncoderSpec
+    weights: SourceFile | Output[HidiscEncoderStage] | None
+    tiling: Tiling
+
+    @property
+    def weights_path(self) -> Path | None:
+        return self.weights.path if self.weights else None
+
+    def features(self, slide: SlideScope) -> Output["FeaturesStage"]:
+        return slide.output(FeaturesStage.of, self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +71,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
     """One vector per patch, as HDF5."""
 
     name, per, group, main_file = "features", SlideScope, "slides", "features.h5"
-    takes_every_core = True
+    takes_every_core = takes_gpu = True
     datasets = MappingProxyType(
         COORDS | {"features": ("float32 or float16 [patches, width]", "One row per patch, in the order of coords.")}
     )
@@ -64,6 +83,19 @@ class FeaturesStage(Stage[FeaturesSummary]):
     encoder: EncoderSpec
     weights: SourceFile | None
     encoder_name: Annotated[str, Unkeyed("It only names the asset.")]
+
+    @staticmethod
+    def of(slide: SlideScope, space: FeatureSpace) -> "FeaturesStage":
+        weights = space.weights
+        stage = FeaturesStage(
+            slide=slide.file,
+            patch_bag=slide.output(PatchBagStage.of, space.tiling),
+            tiling=space.tiling,
+            encoder=space.encoder,
+            weights=None if isinstance(weights, Output) else weights,
+            encoder_name=space.name,
+        )
+        return HidiscEmbeddingsStage(**vars(stage), trained=weights) if isinstance(weights, Output) else stage
 
     @property
     def weights_path(self) -> Path | None:
@@ -85,9 +117,6 @@ class FeaturesStage(Stage[FeaturesSummary]):
         blueprint, path = resolve(self.encoder, self.weights_path)
         encoder = spec_of(provenance_of(blueprint, self.tiling, self.encoder))
         return replace(self, encoder=encoder, weights=SourceFile("weights", path, blueprint.weights_hash))
-
-    def uses_gpu(self) -> bool:
-        return True
 
     def make(self, draft: Draft) -> FeaturesSummary:
         from wsi_assets.bags.writing import write_features
@@ -169,6 +198,37 @@ class FeaturesStage(Stage[FeaturesSummary]):
     def _key_of_samples(self, method: Provenance) -> str:
         pixels = self.slide.fingerprint, self.patch_bag.metadata().output, FeaturesStage.version
         return digest("samples", pixels, method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HidiscEmbeddingsStage(FeaturesStage):
+    """One vector per patch from a HiDisc encoder, as HDF5."""
+
+    name, group = "hidisc_embeddings", "hidisc"
+    asset_per_encoder = False
+
+    trained: Annotated[Output[HidiscEncoderStage], Called("hidisc_encoder")]
+
+    @classmethod
+    def partitioned_by(cls) -> tuple[str, ...]:
+        return (*PretrainingScope.partitioned_by, *super().partitioned_by())
+
+    @property
+    def weights_path(self) -> Path:
+        return self.trained.path
+
+    def partition(self, scope: Scope) -> str:
+        return f"{self.trained.task.partition}|{scope.partition}"
+
+    def resolved(self) -> FeaturesStage:
+        """Once trained, it is an encoder like any other."""
+        settled = super().resolved()
+        return FeaturesStage(**{field.name: getattr(settled, field.name) for field in fields(FeaturesStage)})
+
+
+Encoded = Output[FeaturesStage] | Output[HidiscEmbeddingsStage]
+BagFile = Encoded | SourceFile
+"""A slide's features: made here, or brought from elsewhere."""
 
 
 class _StoredFeatures(NamedTuple):

@@ -1,15 +1,15 @@
-"""Train a HiDisc encoder on stored patch bags, and encode slides with it."""
+"""Train a HiDisc encoder on stored patch bags."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Self
 
 import polars as pl
 
 from wsi_assets import machine
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.encoders.weights import resolve, untrained
@@ -17,9 +17,7 @@ from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.engine.stage import Output, Stage
-from wsi_assets.engine.task import Scope
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, counted, some_of
-from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope
 from wsi_assets.recipes import HiDiscSettings
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from wsi_assets.encoders.network import PatchNetwork
     from wsi_assets.slides.colour import StainFit
     from wsi_assets.slides.patches import PatchBag
-    from wsi_assets.study.schema import StudySettings
 
 _MEMORY_SHARE_FOR_PATCHES = 0.25
 _LEVELS = ("patch_loss", "slide_loss", "patient_loss")
@@ -45,23 +42,12 @@ class PretrainingSlide:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainingSummary:
-    patients: int
-    slides: int
-    excluded: int
-    damaged_patches: int
-    iterations: int
-    patch_loss: float | None = None
-    slide_loss: float | None = None
-    patient_loss: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class HidiscEncoderStage(Stage[PretrainingSummary]):
+class HidiscEncoderStage(Stage[Json]):
     """An encoder trained without labels, on a cohort or on one fold's training patients."""
 
     name, per, group, main_file = "hidisc_encoder", PretrainingScope, "hidisc", "encoder.safetensors"
-    takes_every_core = True
+    is_wanted = True
+    takes_every_core = takes_gpu = True
     tables = ("hidisc_curves", "encoder_patients")
     runs_on_cluster = True
 
@@ -101,14 +87,7 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
     def hashes(self) -> frozenset[str]:
         return _in_every_form(self.seen, self.slides)
 
-    @classmethod
-    def wanted(cls, scope: PretrainingScope) -> Iterable[Output[Self]]:
-        return [scope.output(cls.of)]
-
-    def uses_gpu(self) -> bool:
-        return True
-
-    def make(self, draft: Draft) -> PretrainingSummary:
+    def make(self, draft: Draft) -> Json:
         from safetensors.torch import save_file
 
         slides = [slide for slide in self.slides if slide.patch_bag.usability().status == Status.OK]
@@ -129,14 +108,14 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
         steps = pl.DataFrame(curve, schema=dict.fromkeys(_LEVELS, pl.Float64), orient="row").with_row_index("step")
         steps.write_parquet(draft.folder / "hidisc_curves.parquet")
         pl.DataFrame({"case_id": patients}).write_parquet(draft.folder / "encoder_patients.parquet")
-        return PretrainingSummary(
-            patients=len(patients),
-            slides=len(slides),
-            excluded=len(self.slides) - len(slides),
-            damaged_patches=damaged,
-            iterations=len(curve),
+        return {
+            "patients": len(patients),
+            "slides": len(slides),
+            "excluded": len(self.slides) - len(slides),
+            "damaged_patches": damaged,
+            "iterations": len(curve),
             **dict(zip(_LEVELS, curve[-1] if curve else (), strict=False)),
-        )
+        }
 
     def _starting_network(self, cores: int) -> "PatchNetwork":
         import torch
@@ -207,33 +186,3 @@ class HidiscEncoderStage(Stage[PretrainingSummary]):
 def _in_every_form(seen: Iterable[str], slides: Sequence[PretrainingSlide]) -> frozenset[str]:
     """The further spellings and hashes follow from the stage's inputs, and so need not enter its key."""
     return frozenset(seen).union(patient_hashes(one.case_id for one in slides), *(one.file.hashes for one in slides))
-
-
-@dataclass(frozen=True, kw_only=True)
-class HidiscEmbeddingsStage(FeaturesStage):
-    """One vector per patch from a HiDisc encoder, as HDF5."""
-
-    name, group = "hidisc_embeddings", "hidisc"
-    asset_per_encoder = False
-
-    trained: Annotated[Output[HidiscEncoderStage], Called("hidisc_encoder")]
-
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return PretrainingScope.occurs_in(study)
-
-    @classmethod
-    def partitioned_by(cls) -> tuple[str, ...]:
-        return (*PretrainingScope.partitioned_by, *super().partitioned_by())
-
-    @property
-    def weights_path(self) -> Path:
-        return self.trained.path
-
-    def partition(self, scope: Scope) -> str:
-        return f"{self.trained.task.partition}|{scope.partition}"
-
-    def resolved(self) -> FeaturesStage:
-        """Once trained, it is an encoder like any other."""
-        settled = super().resolved()
-        return FeaturesStage(**{field.name: getattr(settled, field.name) for field in fields(FeaturesStage)})

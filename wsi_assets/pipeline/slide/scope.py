@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.encoders.catalog import EncoderSpec
@@ -11,9 +11,6 @@ from wsi_assets.engine.task import Scope
 from wsi_assets.recipes import HiDiscSettings, Tiling
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
-
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -28,10 +25,6 @@ class SlideScope(Scope):
     resample: bool = True
     outline: SourceFile | None = None
     outline_classes: tuple[str, ...] = ()
-
-    @classmethod
-    def occurs_in(cls, study: "StudySettings") -> bool:
-        return any(cohort.slides for cohort in study.cohorts.values())
 
     @property
     def columns(self) -> Mapping[str, object]:
@@ -72,10 +65,6 @@ class PretrainingScope(Scope):
     tiling: Tiling
     settings: HiDiscSettings
     seen_by_start: frozenset[str]
-
-    @classmethod
-    def occurs_in(cls, study: "StudySettings") -> bool:
-        return bool(study.trained_encoders)
 
     @property
     def columns(self) -> Mapping[str, object]:

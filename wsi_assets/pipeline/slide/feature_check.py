@@ -1,15 +1,13 @@
-"""What an encoder's name means in a study, and a check that this encoder made a folder of features."""
+"""Check that the encoder which `made_by` names made a folder of features."""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.digests import in_digest_order
-from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.encoders.running import encode_patches, loaded_encoder
 from wsi_assets.encoders.weights import provenance_of
@@ -18,53 +16,15 @@ from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import StudyError, UnusableSlideError
-from wsi_assets.pipeline.slide.features import FeaturesStage
-from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEmbeddingsStage, HidiscEncoderStage
-from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
-from wsi_assets.pipeline.slide.scope import CohortScope, SlideScope
+from wsi_assets.pipeline.slide.features import FeatureSpace
+from wsi_assets.pipeline.slide.scope import CohortScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
-from wsi_assets.recipes import Tiling
 
-if TYPE_CHECKING:
-    from wsi_assets.study.schema import StudySettings
-
-Encoded = Output[FeaturesStage] | Output[HidiscEmbeddingsStage]
-BagFile = Encoded | SourceFile
-"""A slide's features: made here, or brought from elsewhere."""
 _SLIDES, _PATCHES = 6, 12
 _MOST_ERROR = 0.2
 """As a share of the features' variance. Another way of resizing patches leaves some, and other weights far more."""
 _MOST_RESCALING = 1.25
 """TRIDENT calls 0.4 and 0.6 µm per pixel 20x alike."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeatureSpace:
-    """A network, its weights and a geometry. Without weights, they come from the hub."""
-
-    name: Annotated[str, Unkeyed("Names are labels.")]
-    encoder: EncoderSpec
-    weights: SourceFile | Output[HidiscEncoderStage] | None
-    tiling: Tiling
-
-    @property
-    def weights_path(self) -> Path | None:
-        return self.weights.path if self.weights else None
-
-    def features(self, slide: SlideScope) -> Output[FeaturesStage]:
-        return slide.output(encoding, self)
-
-
-def encoding(slide: SlideScope, space: FeatureSpace) -> FeaturesStage:
-    stage = FeaturesStage(
-        slide=slide.file,
-        patch_bag=slide.output(PatchBagStage.of, space.tiling),
-        tiling=space.tiling,
-        encoder=space.encoder,
-        weights=None if isinstance(space.weights, Output) else space.weights,
-        encoder_name=space.name,
-    )
-    return HidiscEmbeddingsStage(**vars(stage), trained=space.weights) if isinstance(space.weights, Output) else stage
 
 
 @dataclass(frozen=True)
@@ -88,7 +48,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
     """Whether the encoder that `made_by` names gives a folder's features again. Its models can then score scans."""
 
     name, per, group, main_file = "feature_check", CohortScope, "cohorts", METADATA
-    takes_every_core = True
+    takes_every_core = takes_gpu = True
 
     samples: Annotated[tuple[BagAndSlide, ...], Called("slide or bag files")]
     space: Annotated[FeatureSpace, Called("encoder")]
@@ -105,13 +65,6 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
         return cls(
             samples=samples, space=space, about=f"[cohorts.{bags.cohort}] made_by names {space.name} for {bags.subject}"
         )
-
-    @classmethod
-    def is_used(cls, study: "StudySettings") -> bool:
-        return any(cohort.made_by for cohort in study.cohorts.values())
-
-    def uses_gpu(self) -> bool:
-        return True
 
     def make(self, draft: Draft) -> FeatureCheckSummary:
         encoder, pairs = loaded_encoder(self.space.encoder, self.space.weights_path, machine.cores(), draft.device), []
