@@ -9,12 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wsi_assets.bags.files import features_dataset, mapped_features, read_bag, read_places_um, unpadded
+from wsi_assets.bags.files import features_dataset, read_bag, read_places_um, stored_features, unpadded
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import open_hdf5
 
@@ -75,8 +74,8 @@ def _stamp(stat: os.stat_result) -> tuple[int, int]:
 
 
 def _through_library(path: Path, rows: Integers) -> torch.Tensor:
-    if path.suffix.lower() == ".pt":  # PyTorch cannot map its oldest format.
-        return (mapped_features(path) if zipfile.is_zipfile(path) else read_bag(path))[rows].float()
+    if path.suffix.lower() == ".pt":
+        return stored_features(path, mapped=True)[rows].float()
     with open_hdf5(path) as file:
         dataset = features_dataset(file)
         patches, width = unpadded(dataset.shape)
@@ -90,7 +89,7 @@ def _through_library(path: Path, rows: Integers) -> torch.Tensor:
 def _runs_of_tensor(path: Path) -> _Runs | None:
     if not zipfile.is_zipfile(path):
         return None
-    features = mapped_features(path)
+    features = stored_features(path, mapped=True)
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         entries = [one for one in archive.infolist() if one.file_size == one.compress_size == features.nbytes]
         if len(entries) != 1 or not features.is_contiguous() or features.untyped_storage().nbytes() != features.nbytes:
@@ -108,21 +107,17 @@ def _runs_of_hdf5(path: Path) -> _Runs | None:
             return None
         if (offset := dataset.id.get_offset()) is not None:
             return _Runs(np.array([0]), np.array([offset]), dtype)
-        return _runs_of_chunks(dataset, dtype)
-
-
-def _runs_of_chunks(dataset: h5py.Dataset, dtype: torch.dtype) -> _Runs | None:
-    """CLAM and TRIDENT make each row a chunk."""
-    is_plain = dataset.ndim == 2 and dataset.id.get_create_plist().get_nfilters() == 0
-    if not is_plain or not dataset.chunks or dataset.chunks[1] != dataset.shape[1]:
-        return None
-    chunks: list[tuple[int, int]] = []
-    dataset.id.chunk_iter(lambda chunk: chunks.append((chunk.chunk_offset[0], chunk.byte_offset)))
-    if len(chunks) * dataset.chunks[0] < len(dataset):  # One that was never written has no bytes.
-        return None
-    first_rows, offsets = np.array(sorted(chunks)).T
-    starts_run = np.append(True, np.diff(offsets) != np.diff(first_rows) * dataset.shape[1] * dtype.itemsize)
-    return _Runs(first_rows[starts_run], offsets[starts_run], dtype)
+        # CLAM and TRIDENT make each row a chunk.
+        is_plain = dataset.ndim == 2 and dataset.id.get_create_plist().get_nfilters() == 0
+        if not is_plain or not dataset.chunks or dataset.chunks[1] != dataset.shape[1]:
+            return None
+        chunks: list[tuple[int, int]] = []
+        dataset.id.chunk_iter(lambda chunk: chunks.append((chunk.chunk_offset[0], chunk.byte_offset)))
+        if len(chunks) * dataset.chunks[0] < len(dataset):  # One that was never written has no bytes.
+            return None
+        first_rows, offsets = np.array(sorted(chunks)).T
+        starts_run = np.append(True, np.diff(offsets) != np.diff(first_rows) * dataset.shape[1] * dtype.itemsize)
+        return _Runs(first_rows[starts_run], offsets[starts_run], dtype)
 
 
 @dataclass(frozen=True)

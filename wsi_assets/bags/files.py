@@ -17,6 +17,7 @@ from wsi_assets.bags.provenance import encoder_called
 from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import PatchBag, open_hdf5
+from wsi_assets.slides.slide import decoding
 
 Shape = tuple[int, ...]
 _NAMES = ("features", "feats", "feature", "feat", "embeddings", "embedding", "embeds")
@@ -30,16 +31,16 @@ _MPP_AT_1X = 10
 _NAMING_AN_ENCODER = ("encoder", "encoder_name", "model_name")
 
 
-def _features_name(shapes: Mapping[str, Shape]) -> str:
+def _features_among(arrays: Mapping[str, Any]) -> Any:
     """Go by the usual names, or else take the only matrix that is too wide to be coordinates."""
-    if name := next((name for name in _NAMES if name in shapes), None):
-        return name
-    matrices = {name: unpadded(shape) for name, shape in shapes.items() if len(shape) > 1}
-    wide = [name for name, shape in matrices.items() if len(shape) == 2 and shape[1] > _MOST_COORDINATES]
+    if named := [name for name in _NAMES if name in arrays]:
+        return arrays[named[0]]
+    shapes = {name: unpadded(array.shape) for name, array in arrays.items() if array.ndim > 1}
+    wide = [name for name, shape in shapes.items() if len(shape) == 2 and shape[1] > _MOST_COORDINATES]
     if len(wide) != 1:
         reason = "It has no array named 'features', and no single matrix that could be them."
         raise UnusableSlideError(Status.UNREADABLE, reason)
-    return wide[0]
+    return arrays[wide[0]]
 
 
 def unpadded(shape: Shape) -> Shape:
@@ -58,20 +59,19 @@ def unpadded(shape: Shape) -> Shape:
 
 def read_bag(path: Path) -> torch.Tensor:
     """Return float32 features, shaped [patches, width]."""
-    features = _features_among(_read_tensors(path)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
+    return stored_features(path).float()
+
+
+def stored_features(path: Path, *, mapped: bool = False) -> torch.Tensor:
+    """As `read_bag`, but in any type. With `mapped`, a `.pt` file's rows are read only as they are used."""
+    features = _features_tensor(_read_torch(path, mapped=mapped)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
     if features.numel() == 0:
         raise UnusableSlideError(Status.NO_TISSUE, "Its bag is empty.")
-    shape = unpadded(tuple(features.shape))
+    shape = unpadded(features.shape)
     if len(shape) != 2:
         reason = f"Its features' shape is {len(shape)}-dimensional, and not one row of features per patch."
         raise UnusableSlideError(Status.UNREADABLE, reason)
-    return features.detach().reshape(shape).float()
-
-
-def mapped_features(path: Path) -> torch.Tensor:
-    """Return a sound `.pt` bag as it is stored, without reading it."""
-    features = _features_among(_named(torch.load(path, map_location="cpu", weights_only=True, mmap=True)))
-    return features.detach().reshape(unpadded(tuple(features.shape)))
+    return features.reshape(shape)
 
 
 def read_checked_bag(path: Path) -> torch.Tensor:
@@ -119,60 +119,50 @@ def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
     return bag.mean(dim=0).double().numpy()
 
 
-def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """Return the tensors of a `.pt` file by name. A bare one is `features`."""
+def _read_torch(path: Path, *, mapped: bool = False) -> dict[str, Any]:
+    """Return what a `.pt` file holds, by name. A bare tensor is `features`."""
+    mapped = mapped and zipfile.is_zipfile(path)  # PyTorch cannot map its oldest format.
     with path.open("rb") as file:
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             reason = "It is not a plain tensor, and nothing else is unpickled. If TRIDENT made it, use its .h5 file."
             raise UnusableSlideError(Status.UNREADABLE, reason) from error
         except Exception as error:  # A damaged pickle can raise anything at all.
             raise UnusableSlideError(Status.UNREADABLE, "The tensor file is damaged.") from error
-    return _named(content)
-
-
-def _named(content: object) -> dict[str, torch.Tensor]:
     if not isinstance(content, torch.Tensor | dict):
         raise UnusableSlideError(Status.UNREADABLE, f"It holds a {type(content).__name__}, not a tensor.")
-    named = content if isinstance(content, dict) else {"features": content}
-    return {str(name): value for name, value in named.items() if isinstance(value, torch.Tensor)}
+    return content if isinstance(content, dict) else {"features": content}
 
 
 def features_dataset(file: h5py.File) -> h5py.Dataset:
-    members = ((name, file.get(name)) for name in file)
-    numeric = {name: one for name, one in members if isinstance(one, h5py.Dataset) and one.dtype.kind in "fiub"}
-    return numeric[_features_name({name: one.shape for name, one in numeric.items() if one.shape})]
+    datasets = {name: one for name, one in file.items() if isinstance(one, h5py.Dataset)}
+    return _features_among({name: one for name, one in datasets.items() if one.shape and one.dtype.kind in "fiub"})
 
 
-def _features_among(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
-    plain = {name: one for name, one in tensors.items() if _is_plain(one)}
-    return plain[_features_name({name: tuple(one.shape) for name, one in plain.items()})]
+def _features_tensor(content: Mapping[str, Any]) -> torch.Tensor:
+    features: torch.Tensor = _features_among({name: one for name, one in content.items() if _is_plain(one)})
+    return features.detach()
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return is_dense and not (tensor.is_complex() or tensor.is_quantized)
+def _is_plain(tensor: object) -> bool:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_meta or tensor.is_complex() or tensor.is_quantized)
 
 
 def _read_hdf5(path: Path) -> torch.Tensor:
-    try:
-        with open_hdf5(path) as file:
-            stored = features_dataset(file)[...]
-        with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
-            # PyTorch widens float16 several times as quickly as NumPy.
-            return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))
-    except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None):  # h5py reports damage as an OSError too, but with no number.
-            raise
-        raise UnusableSlideError(Status.UNREADABLE, "The HDF5 file is damaged or incomplete.") from error
+    with decoding("The HDF5 file"), open_hdf5(path) as file:
+        stored = features_dataset(file)[...]
+    with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
+        # PyTorch widens float16 several times as quickly as NumPy.
+        return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))
 
 
 def read_provenance(path: Path, width: int) -> dict[str, Any]:
     """Return what tells one feature space from another. Of CLAM's bags only the width is known."""
     if path.suffix.lower() == ".pt":
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        encoder = _first_name(content, _NAMING_AN_ENCODER) if isinstance(content, dict) else None
+        encoder = _first_name(_read_torch(path, mapped=True), _NAMING_AN_ENCODER)
         return ({"encoder": encoder} if encoder else {}) | {"width": width}
     with open_hdf5(path) as file:
         with suppress(KeyError, TypeError, ValueError):  # Another tool's attribute of that name is free text.
@@ -204,8 +194,8 @@ def _first_name(stated: Mapping[str, object], keys: Sequence[str]) -> str | None
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
     if path.suffix.lower() == ".pt":  # It states no unit, and only whole numbers are surely pixels.
-        tensor = _read_tensors(path).get("coords")
-        if tensor is None or not tensor.double().frac().eq(0).all():
+        tensor = _read_torch(path, mapped=True).get("coords")
+        if not isinstance(tensor, torch.Tensor) or not tensor.double().frac().eq(0).all():
             return None
         coords, patches, stated, in_um = tensor.detach().double().numpy(), len(read_bag(path)), {}, False
     else:

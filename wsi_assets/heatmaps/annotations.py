@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from scipy.interpolate import CubicHermiteSpline
 from shapely.affinity import translate
 from shapely.errors import ShapelyError
-from shapely.geometry import shape
+from shapely.geometry import mapping, shape
 from shapely.geometry.base import BaseGeometry
 
 from wsi_assets.errors import Status, UnusableSlideError
@@ -45,8 +45,13 @@ Feature = dict[str, Any]
 _BAND_ROWS = 512
 
 
-def _asap_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
-    """Yield each annotation's class and shape. Dots and measurements have an empty one."""
+class Region(NamedTuple):
+    group: str | None
+    shape: BaseGeometry
+    """In level-0 pixels. It is empty for a point, a line or a detection."""
+
+
+def _asap_shapes(content: bytes) -> Iterator[Region]:
     root = ElementTree.fromstring(content)
     if root.tag != "ASAP_Annotations":
         raise ValueError(f"it begins with <{root.tag}>")
@@ -55,10 +60,8 @@ def _asap_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
         ordered = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
         points = np.array([[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in ordered])
         kind, name = annotation.get("Type", "Polygon"), _class_of_group(annotation.get("PartOfGroup"), parents)
-        if kind in {"Polygon", "Spline", "Rectangle"} and len(points) > 2:
-            yield name, shapely.Polygon(_curve(points) if kind == "Spline" else points)
-        else:
-            yield name, shapely.Polygon()
+        is_area = kind in {"Polygon", "Spline", "Rectangle"} and len(points) > 2
+        yield Region(name, shapely.Polygon(_curve(points) if kind == "Spline" else points) if is_area else _NO_AREA)
 
 
 def _class_of_group(group: str | None, parents: Mapping[str | None, str | None]) -> str | None:
@@ -78,35 +81,25 @@ def _curve(points: np.ndarray) -> np.ndarray:
     return np.asarray(spline(np.arange(0, len(points), 1 / _POINTS_PER_CURVE)))
 
 
-def _qupath_shapes(content: bytes) -> Iterator[tuple[str | None, BaseGeometry]]:
-    """Yield each object's class and shape, however deep in the hierarchy. A detection has an empty one."""
-    return _within(json.loads(content))
-
-
-def _within(node: Any) -> Iterator[tuple[str | None, BaseGeometry]]:
+def _qupath_shapes(node: Any) -> Iterator[Region]:
+    """Yield each object, however deep in the hierarchy."""
     if isinstance(node, list):
         for member in node:
-            yield from _within(member)
+            yield from _qupath_shapes(member)
     elif "features" in node or "root" in node:
-        yield from _within(node.get("features", node.get("root")))
+        yield from _qupath_shapes(node.get("features", node.get("root")))
     elif "coordinates" in node or "geometries" in node:
-        yield None, shape(node)
+        yield Region(None, shape(node))
     else:
-        yield from _of_feature(node)
-
-
-def _of_feature(feature: Any) -> Iterator[tuple[str | None, BaseGeometry]]:
-    properties = feature.get("properties") or {}
-    kind = properties.get("objectType") or properties.get("object_type") or feature.get("id")  # 0.2 has it as the id.
-    name = _class_of(properties.get("classification"))
-    if kind in _DETECTIONS:
-        yield name, _NO_AREA
-    elif kind in _CORES:
-        if not properties.get("isMissing"):
-            yield name or TMA_CORE, shape(feature["geometry"])
-    elif kind not in _ROOTS:
-        yield name, shape(feature["geometry"]) if feature["geometry"] else _NO_AREA
-    yield from _within(properties.get("childObjects") or properties.get("children") or [])
+        properties = node.get("properties") or {}
+        kind = properties.get("objectType") or properties.get("object_type") or node.get("id")  # 0.2 has it as the id.
+        name = _class_of(properties.get("classification"))
+        if kind in _CORES:
+            if not properties.get("isMissing"):
+                yield Region(name or TMA_CORE, shape(node["geometry"]))
+        elif kind not in _ROOTS:
+            yield Region(name, _NO_AREA if kind in _DETECTIONS or not node["geometry"] else shape(node["geometry"]))
+        yield from _qupath_shapes(properties.get("childObjects") or properties.get("children") or [])
 
 
 def _class_of(classification: Any) -> str | None:
@@ -122,12 +115,6 @@ def _class_of(classification: Any) -> str | None:
     return ": ".join(filter(None, names)) or None
 
 
-class Region(NamedTuple):
-    group: str | None
-    shape: BaseGeometry
-    """In level-0 pixels. It is empty for a point, a line or a detection."""
-
-
 def read_annotations(path: Path, bounds: Box) -> list[Region]:
     """QuPath counts from the corner of `bounds`, and ASAP from the canvas's. Content tells them apart, not names."""
     with path.open("rb") as file:
@@ -135,8 +122,8 @@ def read_annotations(path: Path, bounds: Box) -> list[Region]:
     try:  # The disk is done with, so an OSError here is damage.
         content = _within_limit(_unpacked(packed))
         if content.lstrip(_BEFORE_TEXT).startswith(b"<"):
-            return [Region(group, _repaired(shape, 0, 0)) for group, shape in _asap_shapes(content)]
-        return [Region(group, _repaired(shape, bounds.x, bounds.y)) for group, shape in _qupath_shapes(content)]
+            return [_repaired(region, 0, 0) for region in _asap_shapes(content)]
+        return [_repaired(region, bounds.x, bounds.y) for region in _qupath_shapes(json.loads(content))]
     except (*_OF_UNPACKING, *_OF_PARSING) as error:
         reason = "Its file of drawn regions is damaged, or is neither ASAP XML nor QuPath GeoJSON. Export it again."
         raise UnusableSlideError(Status.UNREADABLE, reason) from error
@@ -161,13 +148,11 @@ def _within_limit(content: bytes) -> bytes:
     return content
 
 
-def _repaired(shape: BaseGeometry, x: int, y: int) -> BaseGeometry:
-    if shape.is_empty:
-        return shape
-    if not np.isfinite(shapely.get_coordinates(shape)).all():
+def _repaired(region: Region, x: int, y: int) -> Region:
+    if not np.isfinite(shapely.get_coordinates(region.shape)).all():
         raise ValueError("a coordinate is not a number")
-    valid = shapely.make_valid(translate(shape, x, y), method="structure", keep_collapsed=False)
-    return valid if valid.area > 0 else shapely.Polygon()
+    valid = shapely.make_valid(translate(region.shape, x, y), method="structure", keep_collapsed=False)
+    return Region(region.group, valid if valid.area > 0 else _NO_AREA)
 
 
 class DrawnRegions:
@@ -209,9 +194,10 @@ def regions(
     scale = np.array([canvas.box.width / canvas.width, canvas.box.height / canvas.height])
     origin = np.subtract(canvas.box[:2], bounds[:2]) - scale / 2
     properties = {"objectType": "annotation", "classification": {"name": name, "color": list(rgb)}}
-    for piece in shapely.get_parts(shapely.union_all(list(_traced(np.pad(inside, 1))))):
-        rings = [_corners(shapely.get_coordinates(ring)) * scale + origin for ring in shapely.get_rings(piece)]
-        yield _polygon([ring.round(2).tolist() for ring in rings], properties)
+    traced = shapely.union_all(list(_traced(np.pad(inside, 1))))
+    outlines = traced.simplify(_NUDGE_PX, preserve_topology=False)  # It only drops the points along straight runs.
+    for piece in shapely.get_parts(shapely.transform(outlines, lambda points: (points * scale + origin).round(2))):
+        yield {"type": "Feature", "geometry": mapping(piece), "properties": properties}
 
 
 def tissue_outlines(mask: TissueMask) -> Iterator[Feature]:
@@ -223,7 +209,8 @@ def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) ->
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * round(bag.side_px)
     for index, corner in enumerate(bag.coords - bounds[:2]):
         measured = {name: round(float(values[index]), 5) for name, values in measurements.items()}
-        yield _polygon([(corner + square).tolist()], {"objectType": "tile", "measurements": measured})
+        geometry = {"type": "Polygon", "coordinates": [(corner + square).tolist()]}
+        yield {"type": "Feature", "geometry": geometry, "properties": {"objectType": "tile", "measurements": measured}}
 
 
 def write_features(path: Path, features: Iterable[Feature]) -> None:
@@ -239,13 +226,3 @@ def _traced(inside: NDArray[np.bool_]) -> Iterator[shapely.Polygon]:
         for points, offsets in zip(*pieces, strict=True):
             outline, *holes = np.split(np.add(points, (0, top)).round(3), offsets[1:-1])
             yield shapely.Polygon(outline, holes)
-
-
-def _corners(ring: np.ndarray) -> np.ndarray:
-    """Drop the points along straight runs."""
-    turns = np.abs(np.diff(ring, n=2, axis=0)).sum(axis=1) > 1e-6
-    return ring.compress(np.concatenate([[True], turns, [True]]), axis=0)
-
-
-def _polygon(rings: list[Any], properties: Mapping[str, Any]) -> Feature:
-    return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": rings}, "properties": properties}

@@ -1,22 +1,20 @@
 """Score a slide's patches, and then overlapping windows, with one fold or several."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
 from wsi_assets.encoders.running import encode_patches
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import calls_of_folds
-from wsi_assets.heatmaps.painting import Coords, Grid, Values, percentiles
+from wsi_assets.heatmaps.painting import Binary, Coords, Grid, Values, percentiles
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.catalog import row_of
 from wsi_assets.recipes import HeatmapSettings
@@ -27,21 +25,15 @@ from wsi_assets.slides.slide import Box, Slide
 _MARGIN_CELLS = 8
 """How far a ResNet's cell sees. Cells nearer than this to a region's edge are dropped, so regions meet with no seam."""
 _BAND_REGIONS = 16
-Method = Literal["plain", "exact", "shared"]
+_Windows = Iterator[tuple[Coords, Coords, Features]]
+"""The rows, the columns and the features of a grid's windows, some at a time."""
 _AS_PERCENTILES = ("attention", "prediction")
 _FEWEST_CELLS = 7
 _CONTRARY_BELOW, _FEWEST_TO_JUDGE = -0.3, 10
 
 
-def regions_cost(grid_cells: int, stride_px: int, input_px: int) -> float:
-    """Return roughly what covering this many cells costs, in patches encoded."""
-    return float(max(1, grid_cells / (REGION_PX // stride_px - 2 * _MARGIN_CELLS) ** 2) * (REGION_PX / input_px) ** 2)
-
-
-def window_features(
-    slide: Slide, grid: Grid, wanted: NDArray[np.bool_], encoder: Encoder, on_progress: Callable[[float], object]
-) -> Iterator[tuple[Coords, Coords, Features]]:
-    """Yield the rows, columns and features of the wanted windows. The grid's step is the network's stride."""
+def window_features(slide: Slide, grid: Grid, wanted: Binary, encoder: Encoder) -> _Windows:
+    """Share one convolution between the wanted windows. The grid's step is the network's stride."""
     span = round(grid.side_px / grid.step_px)
     region_cells = REGION_PX * span // encoder.blueprint.input_px
     core = region_cells - 2 * _MARGIN_CELLS
@@ -54,7 +46,6 @@ def window_features(
         return np.array(cells[_MARGIN_CELLS:-_MARGIN_CELLS, _MARGIN_CELLS:-_MARGIN_CELLS])
 
     blocks = product(*(range(-(-length // core)) for length in wanted.shape))
-    total, done = np.count_nonzero(wanted), 0
     # Down one band of columns at a time, so that a region is still cached when the next row needs it.
     for row, column in sorted(blocks, key=lambda block: (block[1] // _BAND_REGIONS, block)):
         rows, columns = np.nonzero(wanted[row * core : (row + 1) * core, column * core : (column + 1) * core])
@@ -66,8 +57,16 @@ def window_features(
             cells = feature_map(row + top // core, column + left // core)[: height - top, : width - left]
             canvas[1 + top : 1 + top + core, 1 + left : 1 + left + core] = cells
         yield row * core + rows, column * core + columns, _box_means(canvas, span)[rows, columns]
-        done += len(rows)
-        on_progress(done / total)
+
+
+def _exact_features(slide: Slide, grid: Grid, wanted: Binary, encoder: Encoder, *, cores: int) -> _Windows:
+    """Encode each of the wanted windows alone, a row at a time."""
+    for row in np.flatnonzero(wanted.any(axis=1)):
+        columns = np.flatnonzero(wanted[row])
+        rows = np.full_like(columns, row)
+        coords = np.round(np.column_stack([grid.corners(0)[columns], grid.corners(1)[rows]])).astype(np.int64)
+        batches = list(encode_patches(slide, PatchBag(coords, grid.side_px, 0), encoder, cores=cores))
+        yield rows, columns, np.concatenate(batches)
 
 
 def _box_means(canvas: Features, span: int) -> Features:
@@ -114,7 +113,7 @@ class Heat:
     kind: str
     grids: list[Grid]
     patches: Values
-    method: Method = "plain"
+    method: Literal["plain", "exact", "shared"] = "plain"
     overlap: float = 0.0
 
 
@@ -162,13 +161,8 @@ def predict_and_score(
 ) -> tuple[PatchScorer, dict[str, Any]]:
     """Predict the slide, and return a scorer of its patches for the class to show, with what the heatmap will say."""
     recipe = groups[0].networks[0].recipe
-    by_fold = np.array(
-        [
-            network.prediction(FeatureBag(group.features, group.coords_um))
-            for group in groups
-            for network in group.networks
-        ]
-    )
+    bags = [(FeatureBag(group.features, group.coords_um), group.networks) for group in groups]
+    by_fold = np.array([network.prediction(bag) for bag, networks in bags for network in networks])
     mean = by_fold.mean(axis=0)
     if classes := recipe.classes:
         called = calls_of_folds(by_fold, [thresholds[fold] for fold in folds]) if thresholds else mean.argmax()
@@ -228,28 +222,34 @@ def fine_heat(
     on_progress: Callable[[float], object],
     is_sample: bool = False,
 ) -> Heat:
-    group = scorer.groups[0]
-    step_px = max(1, int(group.encoder.input_px * (1 - settings.overlap) + 1e-6))
-    stride_px = _stride_to_use(group, bag, step_px, settings)
-    if stride_px:
-        step_px = stride_px * max(1, round(step_px / stride_px))
-    overlap, scale, grids = 1 - step_px / group.encoder.input_px, bag.side_px / group.encoder.input_px, []
+    input_px = scorer.groups[0].encoder.input_px
+    step_px = max(1, int(input_px * (1 - settings.overlap) + 1e-6))
+    stride_px = _stride_to_use(scorer.groups[0].encoder, bag, step_px, settings)
+    cell_px = stride_px or step_px
+    nth = max(1, round(step_px / cell_px))
+    overlap, scale, grids = 1 - nth * cell_px / input_px, bag.side_px / input_px, []
+    features_of = window_features if stride_px else partial(_exact_features, cores=cores)
     for field, own in _by_field(bag, mask):
         reached = _with_corners_of(field, bag.coords[own], bag.side_px) if is_sample else bag.coords[own]
-        grid = Grid.around(reached, side_px=bag.side_px, step_px=(stride_px or step_px) * scale, margin_px=bag.side_px)
-        nth = step_px // (stride_px or step_px)
+        grid = Grid.around(reached, side_px=bag.side_px, step_px=cell_px * scale, margin_px=bag.side_px)
         shown = grid.every(nth).on_tissue(mask, overlap=overlap, within=Box(*settings.roi) if settings.roi else field)
         if not shown.any():
             continue
-        if stride_px:
-            reference = _score_shared(scorer, slide, grid, shown, nth, bag.coords[own], on_progress)
-        else:
-            _score_exact(scorer, slide, grid, shown, cores, on_progress)
-            reference = scorer.patches[own]
+        wanted, at_patches = np.zeros(grid.values.shape, bool), grid.cells_of(bag.coords[own])
+        wanted[::nth, ::nth] = shown
+        if stride_px:  # Shared features differ a little from stored ones, so the patches are scored from them too.
+            wanted[at_patches] = True
+        grid.values[wanted] = 0
+        done, total = 0, np.count_nonzero(wanted) * len(scorer.groups)
+        for group in scorer.groups:
+            for rows, columns, features in features_of(slide, grid, wanted, group.encoder.load(bool(stride_px))):
+                grid.values[rows, columns] += scorer(group, torch.from_numpy(features))
+                done += len(rows)
+                on_progress(done / total)
+        reference = np.sort(grid.values[at_patches] if stride_px else scorer.patches[own])
         grid = grid.every(nth)
         grid.values[~shown] = np.nan
         if scorer.kind in _AS_PERCENTILES:
-            reference = np.sort(reference)  # Once, so that sorting it for each row is quick.
             for row in grid.values:
                 row[:] = percentiles(row, reference)
         grids.append(grid)
@@ -263,63 +263,23 @@ def _with_corners_of(field: Box, coords: Coords, side_px: float) -> Coords:
     return np.concatenate([coords, coords[0] + np.round(sides * side_px).astype(np.int64)])
 
 
-def _stride_to_use(group: FoldGroup, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
+def _stride_to_use(encoding: Encoding, bag: PatchBag, step_px: int, settings: HeatmapSettings) -> int | None:
     """Return the encoder's stride if windows are to share one convolution, or None if each is to be encoded alone."""
-    if settings.method == "exact":
-        return None
-    stride_px = group.encoder.stride_px()
+    stride_px, input_px = None if settings.method == "exact" else encoding.stride_px(), encoding.input_px
     if settings.method == "shared" and stride_px is None:
         raise StudyError("This encoder is not purely convolutional, so it cannot share work. Use --method exact.")
     if settings.method == "shared" or stride_px is None:
         return stride_px
-    if group.encoder.input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
+    if input_px < _FEWEST_CELLS * stride_px:  # Such a window is all edge, and unlike its shared features.
         return None
     # The reference needs the whole slide convolved, so a small region is cheaper window by window.
+    regions = max(1, len(bag) * (input_px // stride_px) ** 2 / (REGION_PX // stride_px - 2 * _MARGIN_CELLS) ** 2)
     patches_shown = min(len(bag), settings.roi[2] * settings.roi[3] / bag.side_px**2) if settings.roi else len(bag)
-    shared = regions_cost(len(bag) * (group.encoder.input_px // stride_px) ** 2, stride_px, group.encoder.input_px)
-    return stride_px if shared < patches_shown * (group.encoder.input_px / step_px) ** 2 else None
+    windows = patches_shown * (input_px / step_px) ** 2
+    return stride_px if regions * (REGION_PX / input_px) ** 2 < windows else None
 
 
-def _score_shared(
-    scorer: PatchScorer,
-    slide: Slide,
-    grid: Grid,
-    shown: NDArray[np.bool_],
-    nth: int,
-    patches: Coords,
-    on_progress: Callable[[float], object],
-) -> Values:
-    """Fill the grid, and return the scores at the bag's patches: these features differ a little from stored ones."""
-    wanted = np.zeros(grid.values.shape, bool)
-    wanted[::nth, ::nth] = shown
-    wanted[grid.cells_of(patches)] = True
-    grid.values[wanted] = 0
-    for group in scorer.groups:
-        for rows, columns, features in window_features(slide, grid, wanted, group.encoder.load(True), on_progress):
-            grid.values[rows, columns] += scorer(group, torch.from_numpy(features))
-    return grid.values[grid.cells_of(patches)]
-
-
-def _score_exact(
-    scorer: PatchScorer,
-    slide: Slide,
-    grid: Grid,
-    shown: NDArray[np.bool_],
-    cores: int,
-    on_progress: Callable[[float], object],
-) -> None:
-    grid.values[shown] = 0
-    for group in scorer.groups:
-        encoder = group.encoder.load(False)
-        for row in np.flatnonzero(shown.any(axis=1)):
-            xs = grid.corners(0)[shown[row]]
-            coords = np.round(np.stack([xs, np.full_like(xs, grid.corners(1)[row])], axis=1)).astype(np.int64)
-            with closing(encode_patches(slide, PatchBag(coords, grid.side_px, 0), encoder, cores=cores)) as batches:
-                grid.values[row, shown[row]] += scorer(group, torch.from_numpy(np.concatenate(list(batches))))
-            on_progress(float(row + 1) / len(shown))
-
-
-def _by_field(bag: PatchBag, mask: TissueMask) -> list[tuple[Box, NDArray[np.bool_]]]:
+def _by_field(bag: PatchBag, mask: TissueMask) -> list[tuple[Box, Binary]]:
     """Pair each field that has patches with those. Photographs lie side by side, so a patch's x tells its field."""
     fields = np.searchsorted([field.x for field in mask.fields[1:]], bag.coords[:, 0], side="right")
     return [(mask.fields[index], fields == index) for index in np.unique(fields)]

@@ -17,14 +17,13 @@ _MOST_FLAT_PINK, _LEAST_PINK_GLASS = 12, 0.7
 _LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
 _PADDING = 252
 """White padding reads as this or more after compression."""
-_DARKEST_TISSUE = 50
+BLACK = 50
+"""Below this in every channel, saturation is noise."""
 _LARGEST_DISC_PX = 27
 _STEP = 4
-_BAND_PX = 64
-"""Rows to look up at once, so that their indices stay in the cache."""
 FRINGE_UM, SMUDGE_UM = 50, 300
 _BARE = 243
-_MOST_INK_GRAIN = 1 / 50
+MOST_INK_GRAIN = 1 / 50
 """Of its darkness."""
 _MOST_HAZE_GRAIN = 1.2
 _COARSE_MPP = 24
@@ -79,27 +78,16 @@ def _glass_among(plain: NDArray[np.int16]) -> NDArray[np.float64]:
     return np.asarray(usual, np.float64)
 
 
-def tinted_if_grey(pixels: Pixels) -> Pixels:
-    """A grey scan has no saturation, so let its darkness stand for stain."""
-    if (pixels[..., 0] != pixels[..., 1]).any() or (pixels[..., 1] != pixels[..., 2]).any():
-        return pixels
-    return tinted(pixels[..., 1])
-
-
 def tinted(grey: Pixels) -> Pixels:
     """Return one channel as a pink that is as strong as it is dark."""
-    lighter = np.where(grey < _DARKEST_TISSUE, grey, grey + (255 - grey) // 3)
+    lighter = np.where(grey < BLACK, grey, grey + (255 - grey) // 3)
     return np.stack([lighter, grey, lighter], axis=-1)
 
 
 def classify(pixels: Pixels) -> NDArray[np.uint16]:
     """Return each pixel's `Colour` flags. The glass must be white."""
-    colours, levels = np.empty(pixels.shape[:2], np.uint16), 256 // _STEP
-    for top in range(0, len(pixels), _BAND_PX):
-        red, green, blue = cv2.split(pixels[top : top + _BAND_PX] // _STEP)
-        cells = np.asarray((red.astype(np.int32) * levels + green) * levels + blue, np.int32)
-        colours[top : top + _BAND_PX] = _table().take(cells)
-    return colours
+    red, green, blue = np.moveaxis(pixels // _STEP, -1, 0)
+    return np.asarray(_table()[red, green, blue])
 
 
 @cache
@@ -141,7 +129,11 @@ class Appearance:
         self.glass = (cv2.inRange(pixels, np.full(3, _BARE), np.full(3, 255)) > 0).view(np.uint8)
         grey = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8)
         # A pen writes on the coverslip, out of focus. That tells its ink from a blue or red stain, which has grain.
-        self.smooth, self.even = _without_grain(grey)
+        grain = np.asarray(cv2.boxFilter(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.CV_32F, (5, 5)), np.float32)
+        self.smooth: Pixels = (grain / MOST_INK_GRAIN <= 255 - grey).view(np.uint8)
+        """Where the finest detail is weak for the darkness. A clean edge has none."""
+        self.even: Pixels = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
+        """Where it is weak outright."""
 
     def from_afar(self) -> "Appearance":
         """Return the same at a coarser scale, where smooth and even mean so at both scales."""
@@ -173,14 +165,6 @@ class Appearance:
 
     def closed(self, mask: Pixels, gap_um: float) -> Pixels:
         return morph(mask, cv2.MORPH_CLOSE, gap_um, self.mpp)
-
-
-def _without_grain(grey: Pixels) -> tuple[Pixels, Pixels]:
-    """Return where the finest detail is weak for the darkness, and where it is weak outright. A clean edge has none."""
-    grain = np.asarray(cv2.boxFilter(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.CV_32F, (5, 5)), np.float32)
-    even = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
-    grain /= _MOST_INK_GRAIN
-    return (grain <= 255 - grey).view(np.uint8), even
 
 
 def odd_px(length_um: float, mpp: float) -> int:

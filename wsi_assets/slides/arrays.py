@@ -1,13 +1,14 @@
 """What TIFF series and OME-Zarr images share: OME's metadata, and a pyramid of chunked arrays with named axes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from defusedxml import ElementTree
+from numpy.typing import DTypeLike
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
@@ -15,7 +16,7 @@ from wsi_assets.slides.resolution import positive
 from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid, decoding
 
 _MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
-_DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
+DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
 _CAMERA_BITS = (8, 10, 12, 14)
 _WHITE = 2**16 - 1
 _WINDOW_PX, _WINDOWS_ACROSS, _WHOLE_PX = 256, 5, 4_000_000
@@ -37,40 +38,35 @@ class Channel(NamedTuple):
 class OmeImage(NamedTuple):
     name: str = ""
     scale: Scale = Scale()
-    significant_bits: int | None = None
+    significant_bits: int = 0
     is_fluorescence: bool = False
-    channels: tuple[Channel, ...] = ()
+    channels: Sequence[Channel] = ()
 
-    def bits(self, stored_bytes: int) -> int:
-        return 8 if stored_bytes == 1 else min(16, max(8, self.significant_bits or 16))
+    def bits(self, dtype: DTypeLike) -> int:
+        """Return how many of the stored bits are said to count. Refuse what cannot be brightfield."""
+        stored = np.dtype(dtype)
+        if self.is_fluorescence or stored.kind != "u" or stored.itemsize > 2:
+            raise not_brightfield()
+        return 8 if stored.itemsize == 1 else min(16, max(8, self.significant_bits or 16))
 
 
-def ome_images(xml: str | bytes) -> list[OmeImage]:
+def ome_images(xml: str | bytes) -> Iterator[OmeImage]:
     root = ElementTree.fromstring(xml)
     lenses = root.iterfind("{*}Instrument/{*}Objective")
     powers = {lens.get("ID"): positive(lens.get("NominalMagnification")) for lens in lenses}
-    return [
-        _described(image, pixels, powers)
-        for image in root.iterfind("{*}Image")
-        for pixels in image.iterfind("{*}Pixels")
-    ]
-
-
-def names_a_dye(channel_name: str) -> bool:
-    return bool(_DYES.search(channel_name))
-
-
-def _described(image: Any, pixels: Any, powers: dict[str | None, float | None]) -> OmeImage:
-    lens = image.find("{*}ObjectiveSettings")
     only_power = next(iter(powers.values())) if len(powers) == 1 else None
-    power = only_power if lens is None else powers.get(lens.get("ID"))
-    return OmeImage(
-        image.get("Name", ""),
-        Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
-        int(positive(pixels.get("SignificantBits")) or 0) or None,
-        any(map(_glows, pixels.iterfind("{*}Channel"))),
-        tuple(Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in pixels.iterfind("{*}Channel")),
-    )
+    for image in root.iterfind("{*}Image"):
+        lens = image.find("{*}ObjectiveSettings")
+        power = only_power if lens is None else powers.get(lens.get("ID"))
+        for pixels in image.iterfind("{*}Pixels"):
+            channels = pixels.findall("{*}Channel")
+            yield OmeImage(
+                image.get("Name", ""),
+                Scale(_physical_size_um(pixels, "X"), _physical_size_um(pixels, "Y"), power),
+                int(positive(pixels.get("SignificantBits")) or 0),
+                any(map(_glows, channels)),
+                [Channel(one.get("Name", ""), _colour(one.get("Color", ""))) for one in channels],
+            )
 
 
 def _colour(signed_rgba: str) -> str:
@@ -92,7 +88,7 @@ def _glows(channel: Any) -> bool:
     if channel.get("SamplesPerPixel", "1") != "1":  # A colour camera.
         return bool(fluor)
     has_wavelength = any(positive(channel.get(f"{kind}Wavelength")) for kind in ("Emission", "Excitation"))
-    return bool(fluor) or has_wavelength or names_a_dye(channel.get("Name", ""))
+    return bool(fluor or has_wavelength or DYES.search(channel.get("Name", "")))
 
 
 def named_order(channels: Sequence[Channel]) -> list[int] | None:
@@ -129,20 +125,16 @@ def _rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
 class ArrayPyramid(StoredPyramid):
     """`axes` has a letter for each dimension: Y and X, S or C for colour, and any other for a stack of planes."""
 
-    def __init__(
-        self, levels: Sequence[Any], axes: str, *, bits: int, scale: Scale, channels: Sequence[Channel]
-    ) -> None:
+    def __init__(self, levels: Sequence[Any], axes: str, stated: OmeImage) -> None:
+        bits, sizes = stated.bits(levels[0].dtype), dict(zip(axes, levels[0].shape, strict=True))
         self._levels, self._axes, self._bits = levels, axes, bits
-        sizes = dict(zip(axes, levels[0].shape, strict=True))
-        if sizes.get("C", 1) not in {1, 3} or levels[0].dtype.kind != "u" or levels[0].dtype.itemsize > 2:
+        if sizes.get("C", 1) not in {1, 3}:
             raise not_brightfield()
         self.level_sizes = tuple((level.shape[axes.index("X")], level.shape[axes.index("Y")]) for level in levels)
-        super().__init__(
-            Box(0, 0, sizes["X"], sizes["Y"]), [sizes["X"] / width for width, _ in self.level_sizes], scale
-        )
+        downsamples = [sizes["X"] / width for width, _ in self.level_sizes]
+        super().__init__(Box(0, 0, sizes["X"], sizes["Y"]), downsamples, stated.scale)
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
-        self._order, doubts = _rgb_order(channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
-        self.doubts.update(doubts)
+        self._order, self.doubts = _rgb_order(stated.channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
         if bits == 16:
             with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
                 self._bits = _used_bits(levels[-1], axes)

@@ -1,8 +1,8 @@
 """Change a slide's colours: to sRGB by its ICC profile, or to a reference stain by Macenko's method or Reinhard's."""
 
 import json
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from io import BytesIO
@@ -16,7 +16,7 @@ from PIL import Image, ImageCms
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.slides.patches import PatchBag, open_hdf5
-from wsi_assets.slides.slide import Pixels, Slide, SlideView
+from wsi_assets.slides.slide import Pixels, Slide
 
 Floats = NDArray[np.float64]
 _DENSITY = -np.log(np.arange(1, 257, dtype=np.float32) / 256)
@@ -45,11 +45,6 @@ _FIT_ATTRIBUTE = "stain_fit"
 _MOST_PATCHES, _PIXELS_ALONG = 64, 32
 
 
-def in_srgb(slide: Slide, profile: bytes | None) -> Slide:
-    slide.doubts.update(profile_doubts([profile]))
-    return _Converted(slide, profile) if profile else slide
-
-
 def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
     """Leave the pixels as they are if there is no profile that can be applied."""
     if not profile or not (transform := _transform(profile)):
@@ -60,16 +55,13 @@ def to_srgb(pixels: Pixels, profile: bytes | None) -> Pixels:
     return converted
 
 
-def profile_doubts(profiles: Iterable[bytes | None]) -> dict[str, str]:
-    doubts: dict[str, str] = {}
-    for profile in profiles:
-        if not profile:
-            doubts[Doubt.NO_COLOUR_PROFILE] = "An image of it has no ICC profile, so its colours are used as stored."
-        elif not _transform(profile):
-            doubts[Doubt.BAD_COLOUR_PROFILE] = (
-                "Its ICC profile is damaged or not for RGB, so its colours are used as stored."
-            )
-    return doubts
+def profile_doubts(profile: bytes | None) -> dict[str, str]:
+    used = "so its colours are used as stored."
+    if not profile:
+        return {Doubt.NO_COLOUR_PROFILE: f"An image of it has no ICC profile, {used}"}
+    if not _transform(profile):
+        return {Doubt.BAD_COLOUR_PROFILE: f"Its ICC profile is damaged or not for RGB, {used}"}
+    return {}
 
 
 @lru_cache(8)  # A scanner's profile can take a second to prepare, and all its slides share it.
@@ -81,15 +73,6 @@ def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
         return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB", intent)
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
-
-
-class _Converted(SlideView):
-    def __init__(self, slide: Slide, profile: bytes) -> None:
-        super().__init__(slide)
-        self._profile = profile
-
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        return to_srgb(self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px), self._profile)
 
 
 class NoFitError(Exception):
@@ -197,7 +180,7 @@ _METHODS: dict[str, type[StainFit]] = {"macenko": Macenko, "reinhard": Reinhard}
 
 
 def normalised(slide: Slide, fit: StainFit | None) -> Slide:
-    view = SlideView(slide)
+    view = copy(slide)
     view.recolour = fit
     return view
 

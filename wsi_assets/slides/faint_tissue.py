@@ -1,12 +1,10 @@
 """Find the tissue that a threshold on colour loses: a faint counterstain, small pieces, and grey stains."""
 
-from typing import NamedTuple
-
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.slides.appearance import SMUDGE_UM, Colour, classify, morph, pieces_with, resized
+from wsi_assets.slides.appearance import MOST_INK_GRAIN, SMUDGE_UM, Colour, classify, morph, pieces_with, resized
 from wsi_assets.slides.slide import Pixels
 
 _GRAIN_UM, _AROUND_PX = 24, 5
@@ -19,11 +17,10 @@ _MOST_BLUE, _MOST_RED = 0.82, 1.6
 _SOLID_UM = 300
 _SMALLEST_MM2, _SMALLEST_BROWN_MM2 = 0.008, 0.05
 """The first is half a patch. Dust can be brown too, but is seldom as large as the second."""
-_GREY_GRAIN_UM, _CELL_PX = 24, 3
-"""Grain is measured on pixels of this size, and judged in cells of this many a side, which is cheap."""
+_CELL_PX = 3
+"""Grey's grain is judged in cells of this many pixels a side, which is cheap."""
 _LIGHTEST = 240
-_LEAST_GREY_GRAIN, _MOST_INK_GRAIN = 2, 1 / 50
-"""In levels, and of the darkness."""
+_LEAST_GREY_GRAIN = 2
 _SOME_GRAIN, _FAIR_GRAIN, _SURE_GRAIN = 0.25, 0.35, 0.6
 """Shares of the pixels. Dry ink and the dirt beside a coverslip reach about a half, but are not broad."""
 _BROAD_UM = 1000
@@ -59,43 +56,32 @@ def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixel
 def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool) -> Pixels:
     """Return those of the small pieces that have a stain's colour, as dust and flecks of ink do not."""
     inside = pieces > 0
-    if not inside.any():
-        return pieces
-    colours = classify(pixels[inside][None])[0]
-    labels = np.asarray(cv2.connectedComponents(pieces)[1], np.int32)
-    piece = labels[inside]
-    areas = np.bincount(piece).clip(1)
+    count, labels = cv2.connectedComponents(pieces)
+    piece, colours = np.asarray(labels, np.int32)[inside], classify(pixels[inside])
+    areas = np.bincount(piece, minlength=count).clip(1)
 
     def share(colour: Colour, but: Colour) -> NDArray[np.floating]:
-        return np.asarray(np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0)) / areas)
+        return np.asarray(np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0), count) / areas)
 
     ink = Colour.BLACK | Colour.GREY | (Colour.SCARLET | Colour.GREENISH_OR_BLUISH if pen_used else Colour.RED)
     areas_mm2 = areas * (mpp / 1000) ** 2
     real = (share(Colour.STAIN, ink) > 0.4) & (areas_mm2 > _SMALLEST_MM2)
     real |= (share(Colour.BROWN | Colour.STAIN, ink | Colour.FAINT) > 0.4) & (areas_mm2 > _SMALLEST_BROWN_MM2)
-    return np.asarray(pieces & real.take(labels), np.uint8)
+    return np.asarray(pieces & real[labels], np.uint8)
 
 
-class Grey(NamedTuple):
-    """Masks of 0 and 1, or None where there is nothing."""
-
-    sure: Pixels | None = None
-    """Tissue, with a margin that holds its rim."""
-    possible: Pixels | None = None
-    """All that may be tissue, be it sure or not."""
-
-
-def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> Grey:
+def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> tuple[Pixels, Pixels]:
     """Find tissue that has no colour, such as a silver stain. It is darker than glass, and has grain as no shadow does.
 
+    Return what is surely tissue, with a margin that holds its rim, and all that may be.
     Look outside `tissue`. The glass must be white. What is `stained` is too small to keep, and counted as that.
     """
-    step = max(1, round(_GREY_GRAIN_UM / mpp))
+    step = max(1, round(_GRAIN_UM / mpp))
     side = step * _CELL_PX
     if min(tissue.shape) < len(_AROUND) * side:
-        return Grey()
+        return np.zeros_like(tissue), np.zeros_like(tissue)
     grey = _means(np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8), step)
-    least = np.maximum(_LEAST_GREY_GRAIN, (255 - np.arange(256)) * _MOST_INK_GRAIN).astype(np.uint8)
+    least = np.maximum(_LEAST_GREY_GRAIN, (255 - np.arange(256)) * MOST_INK_GRAIN).astype(np.uint8)
     rough = cv2.compare(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.LUT(grey, least), cv2.CMP_GT)
     grain = cv2.blur(_means(np.asarray(rough, np.uint8), _CELL_PX), _AROUND.shape)
     rows, columns = grain.shape
@@ -103,9 +89,7 @@ def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, ma
     def cells(mask: Pixels) -> Pixels:
         return np.ascontiguousarray(mask[side // 2 :: side, side // 2 :: side][:rows, :columns])
 
-    def spread(mask: Pixels) -> Pixels | None:
-        if not mask.any():
-            return None
+    def spread(mask: Pixels) -> Pixels:
         spare = [(0, length % side) for length in tissue.shape]
         return np.pad(mask.repeat(side, axis=1).repeat(side, axis=0), spare, mode="edge")
 
@@ -117,13 +101,11 @@ def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, ma
     broad = morph(free, cv2.MORPH_OPEN, _BROAD_UM, side * mpp)
     textured = pieces_with(free, grainy | broad & (grain > 255 * _FAIR_GRAIN), share=0.5)
     sure = _clear_of_artefacts(textured, broad, marked, side * mpp)
-    return Grey(spread(np.asarray(cv2.dilate(sure, _AROUND, iterations=2), np.uint8)), spread(free | wiped))
+    return spread(np.asarray(cv2.dilate(sure, _AROUND, iterations=2), np.uint8)), spread(free | wiped)
 
 
 def _clear_of_artefacts(mask: Pixels, broad: Pixels, marks: Pixels, mpp: float) -> Pixels:
     """Drop specks, lines, smudges along a mark, and what lines the scan's border, as a frosted end does."""
-    if not mask.any():
-        return mask
     mask = pieces_with(mask, np.asarray(cv2.erode(mask, _AROUND, iterations=2), np.uint8), share=0.1)
     mask &= ~pieces_with(mask, np.asarray(cv2.dilate(marks, _AROUND, iterations=3), np.uint8), share=0.5)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask)
@@ -141,8 +123,6 @@ def _wide(mask: Pixels) -> Pixels:
 
 def _means(picture: Pixels, side: int) -> Pixels:
     """Return the mean of each whole square. A box filter is faster at this than a resize."""
-    if side == 1:
-        return picture
     rows, columns = (length - length % side for length in picture.shape)
     means = cv2.blur(picture, (side, side))[side // 2 : rows : side, side // 2 : columns : side]
     return np.ascontiguousarray(means, np.uint8)

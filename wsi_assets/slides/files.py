@@ -4,52 +4,29 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError, some_of
-from wsi_assets.slides.dicom import (
-    DICOM_SUFFIXES,
-    by_series,
-    has_levels,
-    is_dicom,
-    may_be_bare_dicom,
-    series_of,
-    series_uid,
-)
+from wsi_assets.slides import dicom
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".ptif"})
 CAMERA_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp"})
 PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
 _SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
-READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
+READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | dicom.DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
 BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
 BY_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF"
 _BY_ITS_MAKER = "Export it from the scanner's own software as SVS, DICOM or a tiled TIFF"
-_UNREAD = {
-    ".vsi": ("Olympus VSI", BY_BIO_FORMATS),
-    ".oir": ("Olympus OIR", BY_BIO_FORMATS),
-    ".oib": ("Olympus OIB", BY_BIO_FORMATS),
-    ".nd2": ("Nikon ND2", BY_BIO_FORMATS),
-    ".lif": ("Leica LIF", BY_BIO_FORMATS),
-    ".ims": ("Imaris IMS", BY_BIO_FORMATS),
-    ".zvi": ("Zeiss ZVI", BY_BIO_FORMATS),
-    ".afi": ("Aperio AFI", BY_BIO_FORMATS),
-    ".ndpis": ("Hamamatsu NDPIS", BY_BIO_FORMATS),
-    ".jp2": ("plain JPEG 2000", BY_BIO_FORMATS),
-    ".jpx": ("plain JPEG 2000", BY_BIO_FORMATS),
-    ".isyntax": ("Philips iSyntax", "Convert it to OME-Zarr with isyntax2raw, or export it as a Philips TIFF"),
-    ".i2syntax": ("Philips iSyntax", _BY_ITS_MAKER),
-    ".kfb": ("KFBIO", _BY_ITS_MAKER),
-    ".sdpc": ("Sqray SDPC", _BY_ITS_MAKER),
-    ".mds": ("Motic MDS", _BY_ITS_MAKER),
-    ".mdsx": ("Motic MDSX", _BY_ITS_MAKER),
-    ".tmap": ("UNIC TMAP", _BY_ITS_MAKER),
-    ".zif": ("Zoomify ZIF", _BY_ITS_MAKER),
+_REMEDIES = {
+    **dict.fromkeys((".vsi", ".oir", ".oib", ".nd2", ".lif", ".ims", ".zvi", ".afi", ".ndpis"), BY_BIO_FORMATS),
+    **dict.fromkeys((".jp2", ".jpx"), BY_BIO_FORMATS),
+    **dict.fromkeys((".i2syntax", ".kfb", ".sdpc", ".mds", ".mdsx", ".tmap", ".zif"), _BY_ITS_MAKER),
+    ".isyntax": "Convert it to OME-Zarr with isyntax2raw, or export it as a Philips TIFF",
 }
-UNREAD_SUFFIXES = frozenset(_UNREAD)
+UNREAD_SUFFIXES = frozenset(_REMEDIES)
 """Known formats that nothing here reads. They are found all the same, so that they get a status."""
 SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | BAG_SUFFIXES
@@ -65,13 +42,6 @@ def without_suffix(name: str) -> str:
     if not stem or (dot + suffix).lower() not in _KNOWN_SUFFIXES:
         return name
     return stem[:-4] if stem.lower().endswith(".ome") else stem
-
-
-def require_readable_format(path: Path) -> None:
-    if known := _UNREAD.get(path.suffix.lower()):
-        name, remedy = known
-        reason = f"Its format, {name} ({path.suffix.lower()}), cannot be read. {remedy}."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
 def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, list[Path]]]:
@@ -90,7 +60,7 @@ def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Pat
             if not name.startswith(".")
             and (
                 (".zarr" if name in zarrs else _suffix(name)) in suffixes
-                or (".dcm" in suffixes and may_be_bare_dicom(name) and is_dicom(folder / name))
+                or (".dcm" in suffixes and dicom.may_be_bare_dicom(name) and dicom.is_dicom(folder / name))
             )
         ]
         passed_over = zarrs | {_data_folder(file.name) for file in files}
@@ -102,7 +72,7 @@ def is_one_slide(files: Collection[Path], *, photos: bool) -> bool:
     """Tell whether a folder's files make one slide: DICOM files, or photographs of its fields."""
     readable = [file for file in files if _suffix(file.name) not in UNREAD_SUFFIXES]
     are_photos = photos and all(_suffix(file.name) in PHOTO_SUFFIXES for file in readable)
-    return bool(readable) and (are_photos or all(map(is_dicom, readable)))
+    return bool(readable) and (are_photos or all(map(dicom.is_dicom, readable)))
 
 
 def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False) -> dict[str, list[Path]]:
@@ -111,10 +81,10 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
     for folder, files in files_by_folder(root, suffixes):
         within = folder.relative_to(root)
         if folder == root:
-            for series in by_series(filter(is_dicom, files)):
-                if (uid := series_uid(series[0])) and all(without_suffix(file.name) != uid for file in series):
+            for series in dicom.by_series(filter(dicom.is_dicom, files)):
+                if (uid := dicom.series_uid(series[0])) and all(without_suffix(file.name) != uid for file in series):
                     index[uid].append(series[0])
-        elif any(map(is_dicom, files)):
+        elif any(map(dicom.is_dicom, files)):
             for above in (within, *within.parents[:-1]):
                 around_dicom[above.name].add(root / above)
                 around_dicom[above.as_posix()].add(root / above)
@@ -143,8 +113,8 @@ def scans_in(root: Path, *, photos: bool, below: Path | None = None) -> Iterator
     A subfolder of one DICOM series, or of photographs if `photos`, is one. Any other series is its first file by name.
     """
     for folder, files in files_by_folder(below or root, SLIDE_SUFFIXES | BAG_SUFFIXES):
-        series = by_series(filter(is_dicom, files))
-        if folder != root and is_one_slide(files, photos=photos) and sum(map(has_levels, series)) <= 1:
+        series = dicom.by_series(filter(dicom.is_dicom, files))
+        if folder != root and is_one_slide(files, photos=photos) and sum(map(dicom.has_levels, series)) <= 1:
             yield folder
             files = [file for file in files if _suffix(file.name) in UNREAD_SUFFIXES]
         followers = {file.name for members in series for file in members[1:]}
@@ -160,7 +130,7 @@ def scan_id_of(root: Path, path: Path) -> str:
     within = path.relative_to(root)
     if path.is_dir():
         return without_suffix(within.as_posix()) if is_zarr(path) else within.as_posix()
-    if is_dicom(path) and len(series_of(path)) > 1 and (uid := series_uid(path)):
+    if dicom.is_dicom(path) and len(dicom.series_of(path)) > 1 and (uid := dicom.series_uid(path)):
         return (within.parent / uid).as_posix()
     return without_suffix(within.as_posix())
 
@@ -187,18 +157,27 @@ def parts_of(path: Path) -> list[Path]:
     if path.is_dir():
         if is_zarr(path):
             return _all_below(path)
-        own = [file for file in _visible_files(path) if _suffix(file.name) in READABLE_SUFFIXES or is_dicom(file)]
-        return own or [file for _, files in files_by_folder(path, DICOM_SUFFIXES) for file in files]
+        own = [file for file in _visible_files(path) if _suffix(file.name) in READABLE_SUFFIXES or dicom.is_dicom(file)]
+        return own or [file for _, files in files_by_folder(path, dicom.DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
         data = _visible_files(path.with_suffix(""))
         return [path, *(file for file in data if file.suffix.lower() in {".dat", ".ini"})]
-    return series_of(path) if is_dicom(path) else [path]
+    return dicom.series_of(path) if dicom.is_dicom(path) else [path]
+
+
+def readable_parts(path: Path) -> list[Path]:
+    """As `parts_of`, but refuse an empty folder and a format that nothing here reads."""
+    parts = parts_of(path)
+    if not parts:
+        raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
+    suffix = _suffix(parts[0].name)
+    if suffix in _REMEDIES:
+        raise UnusableSlideError(Status.UNSUPPORTED, f"Its format, {suffix}, cannot be read. {_REMEDIES[suffix]}.")
+    return parts
 
 
 def _converted_if_any(paths: list[Path]) -> list[Path]:
     """Prefer a converted copy to the original that cannot be read."""
-    if len(paths) == 1:
-        return paths
     return [path for path in paths if _suffix(path.name) not in UNREAD_SUFFIXES] or paths
 
 
@@ -248,29 +227,25 @@ class Match(NamedTuple):
     """Why none was chosen, or what was assumed."""
 
 
-def look_up(index: Mapping[str, list[Path]], slide_ids: Iterable[str]) -> dict[str, Match]:
+def look_up(index: Mapping[str, list[Path]], slide_ids: Collection[str]) -> dict[str, Match]:
     """Match each id to its own name in `index`, or else to the only one that it is a barcode or a spelling of."""
-    slide_ids = list(slide_ids)
-    matches = {slide_id: Match(index[slide_id]) for slide_id in slide_ids if slide_id in index}
-    if not (unmatched := [slide_id for slide_id in slide_ids if slide_id not in matches]):
-        return matches
     names = defaultdict(list)
-    for name in index:
-        for alias in set(_aliases(name)):
-            names[alias].append(name)
-    return matches | {slide_id: _only_one(slide_id, names[_folded(slide_id)], index) for slide_id in unmatched}
+    if not all(slide_id in index for slide_id in slide_ids):
+        for name in index:
+            for alias in set(_aliases(name)):
+                names[alias].append(name)
+    return {slide_id: _match(slide_id, names[_folded(slide_id)], index) for slide_id in slide_ids}
 
 
-def _only_one(slide_id: str, names: list[str], index: Mapping[str, list[Path]]) -> Match:
-    if not names:
-        return Match([])
+def _match(slide_id: str, names: list[str], index: Mapping[str, list[Path]]) -> Match:
+    if slide_id in index or not names:
+        return Match(index.get(slide_id, []))
     if len(names) > 1:
         return Match([], f"'{slide_id}' could be any of {some_of(sorted(names), 4)}. Give the whole name in the sheet.")
     # A slide's barcode names its file beyond doubt. A patient's may just be the only one that has been downloaded.
-    is_sure = names[0].startswith(f"{slide_id}.")
-    return Match(
-        index[names[0]], None if is_sure else f"No file is named '{slide_id}', so '{names[0]}' is taken for it."
-    )
+    if names[0].startswith(f"{slide_id}."):
+        return Match(index[names[0]])
+    return Match(index[names[0]], f"No file is named '{slide_id}', so '{names[0]}' is taken for it.")
 
 
 def _aliases(name: str) -> Iterator[str]:

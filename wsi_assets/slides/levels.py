@@ -6,7 +6,7 @@ Tissue is found on a coarse level and cut from a fine one, so a level that lies 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, tee
 from statistics import median_low
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.resolution import two_resolutions
-from wsi_assets.slides.slide import Box, Pixels, Slide, SlideView, StoredPyramid
+from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid
 
 _ALIKE = 0.7
 """The least correlation of one picture with itself, once scanners have shrunk, sharpened and compressed it."""
@@ -46,7 +46,7 @@ class Level(NamedTuple):
     number: int
     downsample: float
 
-    def window(self, centre: Point, side_px: int) -> NDArray[np.uint8]:
+    def window(self, centre: Point, side_px: int) -> Pixels:
         stored = self.slide.downsamples[self.number]
         x, y = (round(round(at / self.downsample - side_px / 2) * stored) for at in centre)
         return self.slide.read(x, y, level=self.number, width_px=side_px, height_px=side_px)
@@ -56,20 +56,16 @@ class Landmarks:
     """Places within `bounds` that are likely to have detail. They are sought only as needed."""
 
     def __init__(self, coarsest: Level, bounds: Box, *, next_finer: Level | None = None) -> None:
-        self.bounds = bounds
-        self._found: list[Point] = []
         # The coarsest level may be the one that is wrong, so it is followed by places chosen without it.
-        self._more = chain(
+        self._points: Iterator[Point] = chain(
             _detailed(coarsest, bounds, _SCOUTED_POINTS),
             _detailed(next_finer, bounds, _SCOUTED_POINTS // 2) if next_finer else (),
             _spread(bounds, _BLIND_POINTS),
         )
 
     def __iter__(self) -> Iterator[Point]:
-        yield from list(self._found)
-        for point in self._more:
-            self._found.append(point)
-            yield point
+        self._points, again = tee(self._points)
+        return again
 
 
 def likeness(fine: Level, coarse: Level, landmarks: Landmarks, *, slack_px: int, windows: int) -> float | None:
@@ -77,7 +73,7 @@ def likeness(fine: Level, coarse: Level, landmarks: Landmarks, *, slack_px: int,
 
     `coarse` may be off by `slack_px` of its own pixels. Other colours count as no correlation.
     """
-    bounds, ratio = landmarks.bounds, coarse.downsample / fine.downsample
+    bounds, ratio = fine.slide.bounds, coarse.downsample / fine.downsample
     side_px = int(min(_WINDOW_PX, min(bounds[2:]) / coarse.downsample - 2, _MAX_READ_PX / ratio))
     if side_px < _LEAST_WINDOW_PX:
         return None
@@ -140,8 +136,8 @@ def _detailed(level: Level, bounds: Box, count: int) -> Iterator[Point]:
                 yield x + (column - side_px / 2) * level.downsample, y + (row - side_px / 2) * level.downsample
 
 
-def with_true_levels(slide: StoredPyramid) -> Slide:
-    """Return `slide` itself if its levels are sound."""
+def true_levels(slide: StoredPyramid) -> list[Level]:
+    """Return the levels that can be read, and add what was corrected or left out to the slide's doubts."""
     stored = slide.downsamples
     last = len(stored) - 1
     coarsest = stored[last] if _is_even(slide, last) else slide.stated_downsamples.get(last, stored[last])
@@ -151,8 +147,29 @@ def with_true_levels(slide: StoredPyramid) -> Slide:
     for number in range(1, len(stored)):
         if downsample := _true_downsample(slide, number, kept[-1], landmarks):
             kept.append(Level(slide, number, downsample))
-    slide.doubts.update(_resolution_doubts(slide, kept))
-    return slide if [level.downsample for level in kept[1:]] == list(stored[1:]) else _Corrected(slide, kept)
+    slide.doubts |= _resolution_doubts(slide, kept) | _level_doubts(slide, kept)
+    return kept
+
+
+def _level_doubts(slide: StoredPyramid, levels: list[Level]) -> dict[str, str]:
+    stored, stated = slide.downsamples, slide.stated_downsamples
+    doubts: dict[str, str] = {}
+    if changes := [f"{own:g} for {stored[at]:.4g}" for _, at, own in levels[1:] if own != stored[at]]:
+        doubts[Doubt.LEVELS_CORRECTED] = (
+            f"Its levels are padded or cropped, so their sizes give wrong downsamples. Taken: {', '.join(changes)}."
+        )
+    if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
+        doubts[Doubt.LEVELS_IGNORED] = (
+            f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
+            "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
+        )
+    if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
+        sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
+        doubts[Doubt.SCENE_LEFT_OUT] = (
+            f"What it stores as a level ({sizes} px) seems to be another image, and any tissue in that is left "
+            "out. Export each scene as a file or a series of its own."
+        )
+    return doubts
 
 
 def _resolution_doubts(slide: StoredPyramid, levels: list[Level]) -> dict[str, str]:
@@ -224,38 +241,3 @@ def _is_even(slide: StoredPyramid, number: int) -> bool:
     """Tell whether one downsample explains both the width and the height."""
     full, own = max(zip(slide.level_sizes[0], slide.level_sizes[number], strict=True))
     return _misfit_px(slide, number, full / own) <= _ROUNDING_PX
-
-
-class _Corrected(SlideView):
-    def __init__(self, slide: StoredPyramid, levels: list[Level]) -> None:
-        super().__init__(slide)
-        self._levels, stored = levels, slide.downsamples
-        self.downsamples = tuple(level.downsample for level in levels)
-        if changes := [f"{own:g} for {stored[at]:.4g}" for _, at, own in levels[1:] if own != stored[at]]:
-            self.doubts[Doubt.LEVELS_CORRECTED] = (
-                f"Its levels are padded or cropped, so their sizes give wrong downsamples. Taken: {', '.join(changes)}."
-            )
-        if dropped := sorted(set(range(len(stored))) - {level.number for level in levels}):
-            self.doubts[Doubt.LEVELS_IGNORED] = (
-                f"Level {' and level '.join(map(str, dropped))} of its pyramid did not match level 0. "
-                "Finer levels are read instead, which is slower. If it shows another scene, that is left out."
-            )
-        stated = slide.stated_downsamples
-        if scenes := [at for at in dropped if stated.get(at, stored[at]) < _LEAST_STEP or not _is_even(slide, at)]:
-            sizes = ", ".join("{} x {}".format(*slide.level_sizes[at]) for at in scenes)
-            self.doubts[Doubt.SCENE_LEFT_OUT] = (
-                f"What it stores as a level ({sizes} px) seems to be another image, and any tissue in that is left "
-                "out. Export each scene as a file or a series of its own."
-            )
-
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        _, number, downsample = self._levels[level]
-        skew = self._slide.downsamples[number] / downsample
-        region = self._slide.read(
-            round(x * skew), round(y * skew), level=number, width_px=width_px, height_px=height_px
-        )
-        if skew != 1:  # Padding may be black.
-            region = region.copy()
-            region[max(0, math.ceil((self.bounds.y + self.bounds.height - y) / downsample)) :] = 255
-            region[:, max(0, math.ceil((self.bounds.x + self.bounds.width - x) / downsample)) :] = 255
-        return region

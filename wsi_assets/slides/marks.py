@@ -1,8 +1,5 @@
 """Find what lies on a slide and is not tissue: pen, coverslip edges, smears and black fill. What is in doubt stays."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
 import cv2
 import numpy as np
 from cv2.typing import MatLike
@@ -32,18 +29,11 @@ _LIGHTEST_FILL, _SHORTEST_SIDE_PX = 40, 12
 _DARKEST_LIT, _LEAST_LIT_SHARE = 120, 0.25
 
 
-class PenEdgesAndHaze(NamedTuple):
-    """Masks of 0 and 1."""
+def find_marks(pixels: Pixels, mpp: float) -> tuple[Pixels, Pixels, Pixels, dict[Doubt, Pixels]]:
+    """Return masks of the pen, the edges and the haze, and of what looks like each but may be tissue.
 
-    pen: Pixels
-    edges: Pixels
-    haze: Pixels
-    spared: Mapping[Doubt, Pixels]
-    """What looks like a mark, but may be tissue."""
-
-
-def find_marks(pixels: Pixels, mpp: float) -> PenEdgesAndHaze:
-    """The glass must be white."""
+    The glass must be white.
+    """
     look = Appearance(pixels, mpp)
     far = look.from_afar()
     pools = _pools(far)
@@ -51,7 +41,7 @@ def find_marks(pixels: Pixels, mpp: float) -> PenEdgesAndHaze:
     edges, cores = _edges(look, far)
     haze, pale = _haze(look, far, pools & ~far.fitted(pen))
     spared = {Doubt.POSSIBLE_INK_KEPT: inky, Doubt.POSSIBLE_EDGE_KEPT: cores, Doubt.POSSIBLE_HAZE_KEPT: pale}
-    return PenEdgesAndHaze(pen, edges, haze, spared)
+    return pen, edges, haze, spared
 
 
 def _find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
@@ -75,9 +65,8 @@ def _find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels,
 def _like_the_tissue(look: Appearance, pen: Pixels) -> Pixels:
     """Return what leads on from this slide's own tissue, and has a colour that is common in it."""
     tissue = look.opened(look.of(Colour.STAIN) & ~(look.glass | look.near(pen, 2 * FRINGE_UM)), 3 * FRINGE_UM)
-    red, green, blue = cv2.split(cv2.blur(look.pixels, (3, 3)) // _SHADE)
     shades = 256 // _SHADE
-    colour = np.asarray((red.astype(np.int32) * shades + green) * shades + blue, np.int32)
+    colour = (cv2.blur(look.pixels, (3, 3)) // _SHADE).astype(np.intp) @ (shades**2, shades, 1)
     in_tissue, in_pen = (np.bincount(colour[mask > 0], minlength=shades**3) for mask in (tissue, pen))
     alike = (in_tissue > _COMMON * in_pen).take(colour).view(np.uint8) & ~look.glass
     alike = look.opened(look.closed(alike, 2 * FRINGE_UM), _NARROWEST_TISSUE_UM)
@@ -177,13 +166,7 @@ def _dark_as_a_stroke(look: Appearance) -> Pixels:
 
 def _elongated(look: Appearance, mask: Pixels, shortest_um: float) -> Pixels:
     """Return the pieces that span this length, and are thin for it, whether straight or bent into a ring."""
-
-    def is_long(outline: MatLike) -> bool:
-        return max(cv2.minAreaRect(outline)[1]) * look.mpp > shortest_um
-
-    long = pieces_shaped(mask, is_long)
-    if not long.any():
-        return long
+    long = pieces_shaped(mask, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp > shortest_um)
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(long)
     span = np.hypot(stats[:, cv2.CC_STAT_WIDTH], stats[:, cv2.CC_STAT_HEIGHT])
     chosen = (span**2 > _STROKE_THINNESS * stats[:, cv2.CC_STAT_AREA]) & (span * look.mpp > shortest_um)
@@ -220,8 +203,6 @@ def _edges(look: Appearance, far: Appearance) -> tuple[Pixels, Pixels]:
         return length * look.mpp > _SHORTEST_EDGE_UM and length > _EDGE_STRAIGHTNESS * width and thin
 
     lines = pieces_shaped(look.closed(look.of(Colour.BROWN | Colour.GREY) & ~look.glass, 2 * FRINGE_UM), is_line)
-    if not lines.any():
-        return lines, lines
     stained = far.of(Colour.PALE_BLUE | Colour.PINK_OR_PURPLE) | 1 - far.of(Colour.FAINT | Colour.GREY)
     solid = far.opened(far.closed(stained & ~far.even, 2 * FRINGE_UM), _THINNEST_CORE_UM)
     cores = pieces_with(lines, look.fitted(solid), share=0.4)

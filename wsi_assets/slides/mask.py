@@ -91,16 +91,8 @@ class TissueMask:
     def tissue_mm2(self) -> float:
         return float(np.count_nonzero(self.labels == TISSUE) * self.scale.prod() * self.source_mpp**2 / 1e6)
 
-    def at(self, points: NDArray[np.float64]) -> Pixels:
-        """Look up level-0 points, shaped [n, 2]. Everything beyond the bounds is glass."""
-        cells = np.floor((points - self.bounds[:2]) / self.scale).astype(np.int64)
-        within = ((cells >= 0) & (cells < self.labels.shape[::-1])).all(axis=1)
-        found = np.full(len(points), GLASS, np.uint8)
-        found[within] = self.labels[cells[within, 1], cells[within, 0]]
-        return found
-
     def on_grid(self, xs: NDArray[np.float64], ys: NDArray[np.float64]) -> Pixels:
-        """Look up every pair of a level-0 y and x, shaped [ys, xs]."""
+        """Look up every pair of a level-0 y and x, shaped [ys, xs]. Everything beyond the bounds is glass."""
         columns, rows = (
             np.floor((at - self.bounds[axis]) / self.scale[axis]).astype(int) for axis, at in enumerate((xs, ys))
         )

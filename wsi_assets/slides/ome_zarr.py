@@ -12,25 +12,16 @@ import zarr
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, agreeing, counted, some_of
-from wsi_assets.slides.arrays import (
-    RGB,
-    ArrayPyramid,
-    Channel,
-    OmeImage,
-    named_order,
-    names_a_dye,
-    not_brightfield,
-    ome_images,
-)
+from wsi_assets.slides.arrays import DYES, RGB, ArrayPyramid, Channel, OmeImage, named_order, ome_images
 from wsi_assets.slides.resolution import positive, two_resolutions
-from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
-from wsi_assets.slides.slide import Scale
+from wsi_assets.slides.scenes import SubImage, choose_scenes
+from wsi_assets.slides.slide import Scale, StoredPyramid
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
 
 
-def zarr_scenes(path: Path) -> Scenes:
+def zarr_scenes(path: Path) -> list[StoredPyramid]:
     root = zarr.open_group(path, mode="r")
     xml = path / "OME" / "METADATA.ome.xml"
     described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
@@ -49,10 +40,10 @@ def zarr_scenes(path: Path) -> Scenes:
     if not images:
         reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
-    scenes, doubts = choose_scenes(images)
+    scenes = choose_scenes(images)
     if absent:
-        doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
-    return scenes, doubts
+        scenes[0].doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
+    return scenes
 
 
 def _image_groups(root: zarr.Group, path: Path) -> list[str]:
@@ -73,11 +64,12 @@ def _attributes(group: Any) -> dict[str, Any]:
     return dict(group.attrs.get("ome") or group.attrs)
 
 
-def _channels(group: Any) -> list[dict[str, Any]]:
+def _channels(group: Any) -> list[Channel]:
     """Return the settings for display. They are optional, so malformed ones count as none."""
     omero = _attributes(group).get("omero")
-    channels = omero.get("channels") if isinstance(omero, dict) else None
-    return [one if isinstance(one, dict) else {} for one in channels] if isinstance(channels, list) else []
+    listed = omero.get("channels") if isinstance(omero, dict) else None
+    settings = [one if isinstance(one, dict) else {} for one in listed] if isinstance(listed, list) else []
+    return [Channel(str(one.get("label") or ""), str(one.get("color") or "").lstrip("#").upper()) for one in settings]
 
 
 def _axes(multiscale: dict[str, Any]) -> str:
@@ -99,29 +91,20 @@ def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
 
 class _ZarrImage(ArrayPyramid):
     def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
-        multiscale = _attributes(group)["multiscales"][0]
-        channels = [
-            Channel(str(one.get("label") or ""), str(one.get("color") or "").lstrip("#").upper())
-            for one in _channels(group)
-        ]
-        colours = [channel.colour for channel in channels if channel.colour]
-        is_dyed = any(names_a_dye(channel.name) for channel in channels)
-        if not any(channel.name for channel in channels):
-            channels = list(stated.channels)
+        multiscale, shown = _attributes(group)["multiscales"][0], _channels(group)
+        channels = shown if any(channel.name for channel in shown) else stated.channels
+        colours = [channel.colour for channel in shown if channel.colour]
         # Writers that are given no colours show every channel in white.
         is_tinted = len(set(colours)) > 1 and colours != RGB and not named_order(channels)
-        if stated.is_fluorescence or is_dyed or is_tinted:
-            raise not_brightfield()
+        glows = stated.is_fluorescence or is_tinted or any(DYES.search(channel.name) for channel in shown)
         axes, datasets = _axes(multiscale), multiscale["datasets"]
         x_axis, y_axis = axes.index("X"), axes.index("Y")
         scale = Scale(_mpp(multiscale, x_axis), _mpp(multiscale, y_axis), stated.scale.objective_power)
+        image = stated._replace(scale=scale if scale.x_mpp else stated.scale, is_fluorescence=glows, channels=channels)
         arrays = [group[dataset["path"]] for dataset in datasets]
-        if arrays[0].dtype.kind != "u":
-            raise not_brightfield()
-        bits = stated.bits(arrays[0].dtype.itemsize)
-        levels = [_white_where_absent(array, 2**bits - 1) for array in arrays]
-        super().__init__(levels, axes, bits=bits, scale=scale if scale.x_mpp else stated.scale, channels=channels)
-        self.doubts.update(two_resolutions(("Zarr metadata", scale.x_mpp), ("OME-XML", stated.scale.x_mpp)))
+        white = 2 ** image.bits(arrays[0].dtype) - 1
+        super().__init__([_white_where_absent(array, white) for array in arrays], axes, image)
+        self.doubts |= two_resolutions(("Zarr metadata", scale.x_mpp), ("OME-XML", stated.scale.x_mpp))
         factors = [_factor(dataset, x_axis) for dataset in datasets]
         self.stated_downsamples = {level: factor / factors[0] for level, factor in enumerate(factors) if factors[0]}
         # Writers leave out a chunk that holds only the fill value, so absent white ones are no loss.

@@ -3,23 +3,15 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+from openslide import OpenSlide
+
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.colour import in_srgb
 from wsi_assets.slides.dicom import is_dicom
-from wsi_assets.slides.files import (
-    CAMERA_SUFFIXES,
-    PHOTO_SUFFIXES,
-    TIFF_SUFFIXES,
-    is_zarr,
-    lacks_parts,
-    parts_of,
-    require_readable_format,
-)
-from wsi_assets.slides.levels import with_true_levels
-from wsi_assets.slides.openslide_file import OpenSlideFile, dicom_scenes, openslide_vendor
-from wsi_assets.slides.photos import PatchFolder, Photographs
-from wsi_assets.slides.scenes import Scenes, SideBySide
-from wsi_assets.slides.slide import Slide, SlideView, decoding
+from wsi_assets.slides.files import CAMERA_SUFFIXES, PHOTO_SUFFIXES, TIFF_SUFFIXES, is_zarr, lacks_parts, readable_parts
+from wsi_assets.slides.openslide_file import OpenSlideFile, dicom_scenes
+from wsi_assets.slides.photos import PatchFolder, photographs
+from wsi_assets.slides.scenes import Scene, SideBySide
+from wsi_assets.slides.slide import Slide, StoredPyramid, decoding
 from wsi_assets.slides.tiffs import is_ome, ome_tiff_scenes, plain_tiff_scenes
 
 
@@ -32,46 +24,34 @@ def open_slide(path: Path, *, precut: bool = False, colour_profile: bool = False
         if lacks_parts(path):
             raise UnusableSlideError(Status.UNREADABLE, "Its data folder is absent or incomplete. Copy that too.")
         if precut and not is_zarr(path):
-            return PatchFolder(_readable_parts(path), colour_profile=colour_profile)
-        stored, doubts = _scenes_of(path, open_files)
-        scenes = [with_true_levels(scene) for scene in stored]
-        if colour_profile:
-            scenes = [in_srgb(scene, own.icc_profile()) for scene, own in zip(scenes, stored, strict=True)]
-        if not scenes:
-            scenes = [Photographs(parts_of(path), colour_profile=colour_profile)]
+            return PatchFolder(readable_parts(path), colour_profile=colour_profile)
+        scenes = [Scene(stored, colour_profile=colour_profile) for stored in _stored_scenes(path, open_files)]
         slide = SideBySide(scenes) if len(scenes) > 1 else scenes[0]
-        slide.doubts.update(doubts)
-        return SlideView(slide, close=open_files.pop_all().close)
+        slide.open_files = open_files.pop_all()
+        return slide
 
 
-def _scenes_of(path: Path, open_files: ExitStack) -> Scenes:
-    """Plain pictures have none."""
+def _stored_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
     if is_zarr(path):
         from wsi_assets.slides.ome_zarr import zarr_scenes  # Zarr is slow to import.
 
         return zarr_scenes(path)
-    parts = _readable_parts(path)
+    parts = readable_parts(path)
     scans = [part for part in parts if part.suffix.lower() not in CAMERA_SUFFIXES]
     if scans and all(map(is_dicom, scans)):
         return dicom_scenes(scans, open_files)
-    suffix, vendor = parts[0].suffix.lower(), openslide_vendor(parts[0])
+    suffix, vendor = parts[0].suffix.lower(), OpenSlide.detect_format(parts[0])
     if len(parts) == 1 and suffix in TIFF_SUFFIXES and is_ome(parts[0]):
         return ome_tiff_scenes(parts[0], open_files)
     if path.is_dir():
         if vendor or suffix not in PHOTO_SUFFIXES:
             raise UnusableSlideError(Status.UNSUPPORTED, "The folder holds scans. Name each scan, not the folder.")
-        return [], {}
+        return photographs(parts)
     is_plain_tiff = vendor == "generic-tiff" or (suffix in TIFF_SUFFIXES and not vendor)
     scenes, doubts = plain_tiff_scenes(path, open_files) if is_plain_tiff else ([], {})
     if not scenes:
         open_files.close()
-        if vendor or suffix not in PHOTO_SUFFIXES | TIFF_SUFFIXES:
-            scenes = [open_files.enter_context(OpenSlideFile(path))]
-    return scenes, doubts
-
-
-def _readable_parts(path: Path) -> list[Path]:
-    if not (parts := parts_of(path)):
-        raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
-    require_readable_format(parts[0])
-    return parts
+        is_scan = vendor or suffix not in PHOTO_SUFFIXES | TIFF_SUFFIXES
+        scenes = [open_files.enter_context(OpenSlideFile(path))] if is_scan else photographs(parts)
+        scenes[0].doubts |= doubts
+    return scenes

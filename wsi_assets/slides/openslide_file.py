@@ -1,7 +1,7 @@
 """Scanner formats and DICOM series, read through OpenSlide."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides import dicom
 from wsi_assets.slides.arrays import not_brightfield
 from wsi_assets.slides.files import BY_BIO_FORMATS
-from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, two_resolutions
-from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
+from wsi_assets.slides.resolution import described_scale, positive, tagged_or_described, two_resolutions
+from wsi_assets.slides.scenes import SubImage, choose_scenes
 from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid
 from wsi_assets.slides.stored_tiles import StoredTiles
 from wsi_assets.slides.tiffs import file_scale
@@ -26,13 +26,10 @@ _NO_DECODER = re.compile(
     r"|Unsupported (TIFF compression|compression|transfer syntax|photometric)",
     re.IGNORECASE,
 )
+_SCALE_PROPERTIES = ("mpp-x", "mpp-y", "objective-power")
 _NOMINAL_POWERS = {"aperio", "hamamatsu"}
 _PLAINLY_TILED = {"aperio", "generic-tiff"}
 _COMPARED_PX = 64
-
-
-def openslide_vendor(path: Path) -> str | None:
-    return openslide.OpenSlide.detect_format(path)
 
 
 class OpenSlideFile(StoredPyramid):
@@ -50,14 +47,19 @@ class OpenSlideFile(StoredPyramid):
             int(stated.get("openslide.bounds-width", width)),
             int(stated.get("openslide.bounds-height", height)),
         )
-        super().__init__(bounds, self._slide.level_downsamples, _scale(stated))
+        vendor = stated["openslide.vendor"]
+        x_mpp, y_mpp, power = (positive(stated.get(f"openslide.{key}")) for key in _SCALE_PROPERTIES)
+        scale = Scale(x_mpp, y_mpp, power, is_nominal=vendor in _NOMINAL_POWERS)
+        described = described_scale(stated.get("tiff.ImageDescription", ""), positive(stated.get("tiff.XResolution")))
+        if vendor in _PLAINLY_TILED:
+            scale = tagged_or_described(scale, described)
+        super().__init__(bounds, self._slide.level_downsamples, scale)
         self.level_sizes = self._slide.level_dimensions
-        described_mpp = described_scale(stated.get("tiff.ImageDescription", "")).x_mpp
-        if stated["openslide.vendor"] == "generic-tiff":
-            self.doubts.update(two_resolutions(("tags", self.stated_mpp), ("description", described_mpp)))
-        elif stated["openslide.vendor"] == "aperio":
-            self.doubts.update(two_resolutions(("description", self.stated_mpp), ("tags", file_scale(path)[0].x_mpp)))
-        self._tiles = self._faithful_tiles(path) if stated["openslide.vendor"] in _PLAINLY_TILED else None
+        if vendor == "generic-tiff":
+            self.doubts |= two_resolutions(("tags", scale.mpp), ("description", described.x_mpp))
+        elif vendor == "aperio":
+            self.doubts |= two_resolutions(("description", scale.mpp), ("tags", file_scale(path)[0].x_mpp))
+        self._tiles = self._faithful_tiles(path) if vendor in _PLAINLY_TILED else None
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         if self._tiles and level == 0:
@@ -97,20 +99,6 @@ class OpenSlideFile(StoredPyramid):
         return np.asarray(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), np.uint8)
 
 
-def _scale(stated: Mapping[str, str]) -> Scale:
-    """Take OpenSlide's resolution, or else the one in the description of a TIFF whose maker it does not know."""
-    x_mpp, y_mpp, power = (positive(stated.get(f"openslide.{key}")) for key in ("mpp-x", "mpp-y", "objective-power"))
-    tagged = Scale(x_mpp, y_mpp, power, is_nominal=stated["openslide.vendor"] in _NOMINAL_POWERS)
-    if stated["openslide.vendor"] not in _PLAINLY_TILED:
-        return tagged
-    described = described_scale(
-        stated.get("tiff.ImageDescription", ""), pixels_per_unit=positive(stated.get("tiff.XResolution"))
-    )
-    if described.x_mpp and not believable_mpp(tagged):
-        return described
-    return tagged if power else described._replace(x_mpp=x_mpp, y_mpp=y_mpp)
-
-
 def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:
     if _NO_DECODER.search(str(error)):
         reason = f"OpenSlide cannot decode it: {error}. {BY_BIO_FORMATS}, and move the original out of the folder."
@@ -118,16 +106,15 @@ def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:
     return UnusableSlideError(Status.UNREADABLE, f"{fault}: {error}")
 
 
-def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> Scenes:
+def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> list[StoredPyramid]:
     """All the series among `files` make one bag."""
     groups = dicom.by_series(files)
-    if not (scans := [series for series in groups if dicom.has_levels(series)]):
-        if not all(map(dicom.series_uid, files)):
-            raise UnusableSlideError(Status.UNREADABLE, "Its DICOM header is damaged, or it is not DICOM.")
-        remedy = "Copy the whole series, or export it as a TIFF."
-        raise UnusableSlideError(
-            Status.UNSUPPORTED, f"It is DICOM, but holds no level of a whole-slide image. {remedy}"
-        )
+    scans = list(filter(dicom.has_levels, groups))
+    if not scans and not all(map(dicom.series_uid, files)):
+        raise UnusableSlideError(Status.UNREADABLE, "Its DICOM header is damaged, or it is not DICOM.")
+    if not scans:
+        fault = "It is DICOM, but holds no level of a whole-slide image."
+        raise UnusableSlideError(Status.UNSUPPORTED, f"{fault} Copy the whole series, or export it as a TIFF.")
     if len({dicom.header_of(series[0]).patient_id for series in scans} - {""}) > 1:
         fault = f"The folder holds {len(scans)} DICOM series of several patients."
         raise UnusableSlideError(Status.UNSUPPORTED, f"{fault} Give each series a folder of its own.")
@@ -136,11 +123,11 @@ def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> Scenes:
         size = sum(file.stat().st_size for file in series)
         return SubImage(f"the series of {series[0].name}", size, lambda: open_files.enter_context(_DicomSeries(series)))
 
-    scenes, doubts = choose_scenes(list(map(image_of, scans)))
+    scenes = choose_scenes(list(map(image_of, scans)))
     unread = [file for series in groups if series not in scans for file in series]
-    if others := [file.name for file in (*unread, *dicom.lost_beside(files))]:
-        doubts[Doubt.FILES_LEFT_OUT] = f"These DICOM files are damaged or belong to no scan: {some_of(others)}."
-    return scenes, doubts
+    if others := some_of(file.name for file in (*unread, *dicom.lost_beside(files))):
+        scenes[0].doubts[Doubt.FILES_LEFT_OUT] = f"These DICOM files are damaged or belong to no scan: {others}."
+    return scenes
 
 
 class _DicomSeries(OpenSlideFile):

@@ -103,33 +103,27 @@ def footprint_px(tiling: Tiling, source_mpp: float) -> float:
 
 def cut_patches(mask: TissueMask, settings: Segmentation, *, side_px: float, overlap: float = 0.0) -> PatchBag:
     """Return the patches that lie on tissue, field by field and row by row."""
-    kept = []
-    for field in mask.fields:
-        corners = _grid(mask, field, side_px * (1 - overlap))
-        probes = [mask.at(corners + np.multiply(probe, side_px)) != GLASS for probe in _PROBES[settings.inside]]
-        on_tissue = np.all(probes, axis=0) if settings.inside == "four_pt_hard" else np.any(probes, axis=0)
-        on_tissue &= mask.at(corners + side_px / 2) != HOLE
-        if not settings.pad_edges:
-            on_tissue &= (np.round(corners + side_px) <= np.add(field[:2], field[2:])).all(axis=1)
-        kept.append(corners[on_tissue])
-    coords = np.round(np.concatenate(kept)).astype(np.int64)
+    by_field = [_corners_on_tissue(mask, field, settings, side_px, side_px * (1 - overlap)) for field in mask.fields]
+    coords = np.round(np.concatenate(by_field)).astype(np.int64)
     if len(coords) == 0:
-        reason = f"Its {mask.tissue_mm2:.3f} mm² of tissue cannot hold one patch."
-        raise UnusableSlideError(Status.NO_TISSUE, reason)
+        raise UnusableSlideError(Status.NO_TISSUE, f"Its {mask.tissue_mm2:.3f} mm² of tissue cannot hold one patch.")
     return PatchBag(coords, side_px, mask.source_mpp, overlap)
 
 
-def _grid(mask: TissueMask, field: Box, step_px: float) -> NDArray[np.float64]:
-    """Start at the tissue's corner, not the canvas's, so that a rescan gets much the same patches."""
-    tissue = mask.labels[mask.window(field)] == TISSUE
-    if not tissue.any():
-        return np.empty((0, 2))
-    axes = []
-    for axis in (0, 1):
-        used = np.flatnonzero(tissue.any(axis=axis))
-        start, stop = field[axis] + np.array([used[0], used[-1] + 1]) * mask.scale[axis]
-        axes.append(np.arange(np.floor(start), stop, step_px))
-    return np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 2)
+def _corners_on_tissue(
+    mask: TissueMask, field: Box, settings: Segmentation, side_px: float, step_px: float
+) -> NDArray[np.float64]:
+    # The grid starts at the tissue's corner, not the canvas's, so that a rescan gets much the same patches.
+    left, top, width, height = cv2.boundingRect((mask.labels[mask.window(field)] == TISSUE).view(np.uint8))
+    start, stop = field[:2] + np.array([(left, top), (left + width, top + height)]) * mask.scale
+    xs, ys = (np.arange(np.floor(start[axis]), stop[axis], step_px) for axis in (0, 1))
+    probes = [mask.on_grid(xs + x * side_px, ys + y * side_px) != GLASS for x, y in _PROBES[settings.inside]]
+    kept = np.all(probes, axis=0) if settings.inside == "four_pt_hard" else np.any(probes, axis=0)
+    kept &= mask.on_grid(xs + side_px / 2, ys + side_px / 2) != HOLE
+    if not settings.pad_edges:
+        kept[:, np.round(xs + side_px) > field.x + field.width] = False
+        kept[np.round(ys + side_px) > field.y + field.height] = False
+    return np.asarray(np.stack(np.meshgrid(xs, ys), axis=-1)[kept])
 
 
 def spread_sample(bag: PatchBag, most: int | None) -> PatchBag:

@@ -1,4 +1,4 @@
-"""Plain pictures as a slide: photographs side by side, or a folder of patches that were cut elsewhere."""
+"""Plain pictures as a slide: photographs, or a folder of patches that were cut elsewhere."""
 
 import math
 import warnings
@@ -14,46 +14,35 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.slides.arrays import ArrayPyramid, OmeImage
 from wsi_assets.slides.colour import profile_doubts, to_srgb
 from wsi_assets.slides.files import TIFF_SUFFIXES
 from wsi_assets.slides.mask import TISSUE, TissueMask
-from wsi_assets.slides.scenes import lay_out
-from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, Slide
+from wsi_assets.slides.slide import Box, Pixels, Scale, Slide, StoredPyramid, decoding
 from wsi_assets.slides.tiffs import file_scale
 
 _SRH_OFFSET = 5000
 
 
-class Photographs(Slide):
-    """Several lie side by side, so that they make one bag."""
+class _Photograph(ArrayPyramid):
+    def __init__(self, path: Path, scale: Scale, doubts: dict[str, str]) -> None:
+        super().__init__([_load_rgb(path)], "YXS", OmeImage(scale=scale))
+        self._path, self.doubts = path, doubts
 
-    def __init__(self, paths: Sequence[Path], *, colour_profile: bool = False) -> None:
-        self._images = [_load_rgb(path) for path in paths]
-        fields, bounds = lay_out([(image.shape[1], image.shape[0]) for image in self._images])
-        # In other formats, the dpi describes a print and not the specimen.
-        scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {}) for path in paths]
-        sides = [scale.x_mpp or 0 for scale, _ in scales]
-        agree = math.isclose(min(sides), max(sides), rel_tol=0.01)
-        super().__init__(bounds, [1.0], scales[0][0] if agree else Scale(), fields)
-        if colour_profile:
-            profiles = [_profile_of(path) for path in paths]
-            self._images = list(map(to_srgb, self._images, profiles))
-            self.doubts.update(profile_doubts(profiles))
-        for _, doubts in scales:
-            self.doubts.update(doubts)
-        if not agree:
-            stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
-            self.doubts[Doubt.TWO_RESOLUTIONS] = f"Its images state different µm/px ({stated})."
+    def icc_profile(self) -> bytes | None:
+        return _profile_of(self._path)
 
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        region = np.full((height_px, width_px, 3), 255, np.uint8)
-        for field, image in zip(self.fields, self._images, strict=True):
-            left, right = max(x, field.x), min(x + width_px, field.x + field.width)
-            top, bottom = max(y, 0), min(y + height_px, field.height)
-            if left < right and top < bottom:
-                seen = image[top:bottom, left - field.x : right - field.x]
-                region[top - y : bottom - y, left - x : right - x] = seen
-        return region
+
+def photographs(paths: Sequence[Path]) -> list[StoredPyramid]:
+    """They have a resolution only if all of them state the same one."""
+    # In other formats, the dpi describes a print and not the specimen.
+    scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {}) for path in paths]
+    scale, doubts = scales[0][0], {kind: text for _, own in scales for kind, text in own.items()}
+    sides = [own.x_mpp or 0 for own, _ in scales]
+    if not math.isclose(min(sides), max(sides), rel_tol=0.01):
+        stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
+        scale, doubts[Doubt.TWO_RESOLUTIONS] = Scale(), f"Its images state different µm/px ({stated})."
+    return [_Photograph(path, scale, doubts) for path in paths]
 
 
 class PatchFolder(Slide):
@@ -66,7 +55,7 @@ class PatchFolder(Slide):
         bounds = Box(0, 0, self._across * self.side_px, math.ceil(len(paths) / self._across) * self.side_px)
         super().__init__(bounds, [1.0], Scale())
         if colour_profile:  # One tool cut them all, so the first speaks for the rest.
-            self.doubts.update(profile_doubts([_profile_of(paths[0])]))
+            self.doubts = profile_doubts(_profile_of(paths[0]))
 
     def mask(self, source_mpp: float) -> TissueMask:
         """Return one mask pixel per cell, which is tissue wherever there is a file."""
@@ -93,10 +82,8 @@ def load_patch(path: Path) -> Pixels:
     """Read an ordinary image, or the two 16-bit channels of stimulated Raman histology as the HiDisc paper does."""
     if path.suffix.lower() not in {".tif", ".tiff"}:
         return _load_rgb(path)
-    try:
+    with decoding(path.name):
         stored = tifffile.imread(path)
-    except (*MALFORMED, RuntimeError) as error:  # What tifffile and its codecs raise for damage.
-        raise UnusableSlideError(Status.UNREADABLE, f"{path.name} is damaged: {error}") from error
     if stored.dtype != np.uint16 or stored.ndim != 3 or 2 not in (stored.shape[0], stored.shape[2]):
         return _load_rgb(path)
     first, second = np.moveaxis(stored, stored.shape.index(2), 0).astype(float)
@@ -111,20 +98,17 @@ def _profile_of(path: Path) -> bytes | None:
 
 
 def _load_rgb(path: Path) -> Pixels:
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
-        reason = f"A plain image may have {limit:.0f} million pixels. Save it as a tiled, pyramidal TIFF."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason) from error
-    except UnidentifiedImageError as error:
-        reason = "It is neither a slide that OpenSlide knows nor a plain image."
-        raise UnusableSlideError(Status.UNREADABLE, reason) from error
-    except (OSError, *MALFORMED) as error:
-        if getattr(error, "errno", None):  # Pillow reports damage as an OSError too, but with no number.
-            raise
-        raise UnusableSlideError(Status.UNREADABLE, f"The image is damaged: {error}") from error
+    with decoding("The image"):
+        try:
+            with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+                image = ImageOps.exif_transpose(stored)
+        except Image.DecompressionBombError as error:
+            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) / 1e6
+            reason = f"A plain image may have {limit:.0f} million pixels. Save it as a tiled, pyramidal TIFF."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason) from error
+        except UnidentifiedImageError as error:
+            reason = "It is neither a slide that OpenSlide knows nor a plain image."
+            raise UnusableSlideError(Status.UNREADABLE, reason) from error
     if image.mode.startswith("I;16"):  # Pillow would clip these to white rather than scale them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

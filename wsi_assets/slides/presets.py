@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 from wsi_assets.errors import suggest
 
@@ -34,33 +34,23 @@ class Segmentation:
 
 def from_clam(row: Mapping[str, str]) -> Segmentation:
     """Convert one row of CLAM's settings. Absent or blank cells take CLAM's defaults."""
-    cells = {name: cell.lower() for name, cell in row.items() if cell}
     for name in ("keep_ids", "exclude_ids"):
-        if cells.get(name, "none") != "none":
+        if (row.get(name) or "none").lower() != "none":
             raise ValueError(f"{name} numbers the contours of one slide, so it must be 'none' in a preset")
-    if (inside := cells.get("contour_fn", "four_pt")) not in get_args(InsideRule):
-        raise ValueError(f"contour_fn must be one of {', '.join(get_args(InsideRule))}, not '{inside}'")
 
-    def number(name: str, default: float) -> float:
-        if not cells.get(name, "0").replace(".", "", 1).isdecimal():
-            raise ValueError(f"{name} must be a number from 0 up, not '{cells[name]}'")
-        return float(cells.get(name, default))
-
-    def flag(name: str, default: str) -> bool:
-        if (cell := cells.get(name, default)) not in {"true", "false"}:
-            raise ValueError(f"{name} must be TRUE or FALSE, not '{cell}'")
-        return cell == "true"
+    def cell(name: str, default: str, kind: Any = float) -> Any:
+        return _parsed(name, kind, row.get(name) or default)
 
     return Segmentation(
-        min_saturation=int(number("sthresh", 8)),
-        otsu=flag("use_otsu", "false"),
-        median_um=number("mthresh", 7) * _CLAM_PIXEL_UM,
-        closing_um=number("close", 4) * _CLAM_PIXEL_UM,
-        min_tissue_mm2=number("a_t", 100) * _CLAM_AREA_MM2,
-        min_hole_mm2=number("a_h", 16) * _CLAM_AREA_MM2,
-        max_holes=int(number("max_n_holes", 8)),
-        inside=cast(InsideRule, inside),
-        pad_edges=flag("use_padding", "true"),
+        min_saturation=int(cell("sthresh", "8")),
+        otsu=cell("use_otsu", "false", bool),
+        median_um=cell("mthresh", "7") * _CLAM_PIXEL_UM,
+        closing_um=cell("close", "4") * _CLAM_PIXEL_UM,
+        min_tissue_mm2=cell("a_t", "100") * _CLAM_AREA_MM2,
+        min_hole_mm2=cell("a_h", "16") * _CLAM_AREA_MM2,
+        max_holes=int(cell("max_n_holes", "8")),
+        inside=cell("contour_fn", "four_pt", InsideRule),
+        pad_edges=cell("use_padding", "true", bool),
     )
 
 
@@ -88,7 +78,7 @@ PRESETS = {
 
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_LIMITS = {"min_saturation": 255, "median_um": 2000, "closing_um": 2000}
+_LIMITS = {"mask.min_saturation": 255, "mask.median_um": 2000, "mask.closing_um": 2000}
 
 
 def adjusted(preset: Segmentation, settings: Mapping[str, object]) -> Segmentation:
@@ -97,7 +87,8 @@ def adjusted(preset: Segmentation, settings: Mapping[str, object]) -> Segmentati
     known["min_tissue_mm2"] = float
     if unknown := sorted(settings.keys() - known):
         raise ValueError(f"mask.{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
-    return replace(preset, **{name: _parsed(name, known[name], str(value)) for name, value in settings.items()})
+    parsed = {name: _parsed(f"mask.{name}", known[name], str(value)) for name, value in settings.items()}
+    return replace(preset, **parsed)
 
 
 def _parsed(name: str, kind: Any, text: str) -> Any:
@@ -110,4 +101,4 @@ def _parsed(name: str, kind: Any, text: str) -> Any:
     if kind in (int, float) and cell.replace(".", "", 1).isdecimal() and kind(float(cell)) == float(cell) <= limit:
         return kind(float(cell))
     wanted = {bool: "true or false", int: f"a whole number up to {limit}", float: f"a number from 0 to {limit}"}
-    raise ValueError(f"mask.{name} is '{text}'. Give {wanted.get(kind) or ', '.join(get_args(kind))}.")
+    raise ValueError(f"{name} is '{text}'. Give {wanted.get(kind) or ', '.join(get_args(kind))}.")

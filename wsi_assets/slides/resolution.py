@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
@@ -36,38 +36,36 @@ class GivenMpp:
     settles: bool = False
     """Whether `fallback` also serves a file whose resolution is contradicted. A scan has no row to say so in."""
 
-    def resolve(self, stated_mpp: float | None) -> float:
-        if mpp := self.override or _believable(stated_mpp) or self.fallback:
-            return mpp
-        fault = f"claims {stated_mpp:g} µm/px, which no microscope gives" if stated_mpp else "states no µm/px"
-        raise UnusableSlideError(Status.NO_RESOLUTION, f"The file {fault}. Set source_mpp.")
-
     def for_slide(self, slide: Slide) -> float:
-        """As `resolve`, but it refuses a resolution that is contradicted, and pixels that may truly be oblong."""
+        """Return its µm/px. Refuse one that is absent or contradicted, and pixels that may truly be oblong."""
+        if self.override:
+            return self.override
         scale = slide.scale
-        if not self.override and scale.is_oblong and not _is_junk(scale):
+        if scale.is_oblong and not _is_junk(scale):
             reason = f"Its pixels are not square: {_sides(scale)}. If they are, set source_mpp in its row of the sheet."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        if not (self.override or self.fallback) and _is_junk(scale):
+        if _is_junk(scale) and not self.fallback:
             raise UnusableSlideError(Status.NO_RESOLUTION, f"The file claims {_claim(scale)}. Set source_mpp.")
-        if self.override or not (faults := _contradictions(slide, self.fallback)):
-            return self.resolve(slide.stated_mpp)
-        if self.settles and self.fallback:
-            return self.fallback
-        raise UnusableSlideError(Status.NO_RESOLUTION, " ".join([*faults.values(), _IN_ITS_ROW, _FOR_A_SCAN]))
+        if faults := list(_contradictions(slide, self.fallback)):
+            if self.settles and self.fallback:
+                return self.fallback
+            raise UnusableSlideError(Status.NO_RESOLUTION, " ".join([*faults, _IN_ITS_ROW, _FOR_A_SCAN]))
+        if mpp := believable_mpp(scale) or self.fallback:
+            return mpp
+        raise UnusableSlideError(Status.NO_RESOLUTION, "The file states no µm/px. Set source_mpp.")
 
     def doubts(self, slide: Slide) -> dict[str, str]:
         """Say where a usable slide is read at another resolution than its file claims."""
-        mpp, stated, scale = self.for_slide(slide), _believable(slide.stated_mpp), slide.scale
+        mpp, stated, scale = self.for_slide(slide), believable_mpp(slide.scale), slide.scale
         if stated and _ratio(stated, mpp) <= _SAME_MPP:
             return {}
-        used = f"so source_mpp, {mpp:g}, is used."
+        asked, used = f"It is read at {mpp:g} µm/px as asked", f"so source_mpp, {mpp:g}, is used."
         if scale.objective_power and not _suits_objective(mpp, scale):
-            return {Doubt.RESOLUTION_OVERRIDDEN: f"It is read at {mpp:g} µm/px as asked, {_but_its_objective(scale)}"}
-        if stated and _contradictions(slide, None):
+            return {Doubt.RESOLUTION_OVERRIDDEN: f"{asked}, {_but_its_objective(scale.objective_power)}"}
+        if stated and any(_contradictions(slide, None)):
             return {Doubt.RESOLUTION_IGNORED: f"The file's {stated:g} µm/px is contradicted, {used}"}
         if stated:
-            return {Doubt.RESOLUTION_OVERRIDDEN: f"It is read at {mpp:g} µm/px as asked, but it states {stated:g}."}
+            return {Doubt.RESOLUTION_OVERRIDDEN: f"{asked}, but it states {stated:g}."}
         if _is_junk(scale) or scale.is_oblong:
             return {Doubt.RESOLUTION_IGNORED: f"The file claims {_claim(scale)}, {used}"}
         return {}
@@ -78,20 +76,20 @@ class GivenMpp:
         return bool(given and _ratio(mpp, given) <= _SAME_MPP) or _suits_objective(mpp, slide.scale)
 
 
-def _contradictions(slide: Slide, fallback: float | None) -> dict[Doubt, str]:
-    stated, scale, faults = _believable(slide.stated_mpp), slide.scale, {}
-    if twice := slide.doubts.get(Doubt.TWO_RESOLUTIONS):
-        faults[Doubt.TWO_RESOLUTIONS] = twice
-    if not (mpp := stated or fallback) or _suits_objective(mpp, scale):
-        return faults
+def _contradictions(slide: Slide, fallback: float | None) -> Iterator[str]:
+    stated, scale = believable_mpp(slide.scale), slide.scale
+    if Doubt.TWO_RESOLUTIONS in slide.doubts:
+        yield slide.doubts[Doubt.TWO_RESOLUTIONS]
+    mpp = stated or fallback
+    if not mpp or _suits_objective(mpp, scale):
+        return
     said = f"The file states {mpp:g} µm/px" if stated else f"source_mpp is {mpp:g}"
     if scale.objective_power:
-        faults[Doubt.RESOLUTION_AGAINST_OBJECTIVE] = f"{said}, {_but_its_objective(scale)}"
+        yield f"{said}, {_but_its_objective(scale.objective_power)}"
     elif stated and stated < _FINEST_SCANNER_MPP:
-        faults[Doubt.RESOLUTION_TOO_FINE] = f"{said}, finer than a 100x scan. It may be a slip for {10 * mpp:g}."
+        yield f"{said}, finer than a 100x scan. It may be a slip for {10 * mpp:g}."
     elif fallback and _ratio(mpp, fallback) > _MAX_COHORT_RATIO:
-        faults[Doubt.RESOLUTION_AGAINST_STUDY] = f"{said}, but source_mpp is {fallback:g}."
-    return faults
+        yield f"{said}, but source_mpp is {fallback:g}."
 
 
 def _suits_objective(mpp: float, scale: Scale) -> bool:
@@ -99,9 +97,8 @@ def _suits_objective(mpp: float, scale: Scale) -> bool:
     return least <= mpp * (scale.objective_power or 0) / _MPP_AT_1X <= most
 
 
-def _but_its_objective(scale: Scale) -> str:
-    assert scale.objective_power
-    return f"but its {scale.objective_power:g}x objective gives about {_MPP_AT_1X / scale.objective_power:.2g}."
+def _but_its_objective(power: float) -> str:
+    return f"but its {power:g}x objective gives about {_MPP_AT_1X / power:.2g}."
 
 
 def at_odds_with_cohort(source_mpp: Mapping[str, float]) -> dict[str, str]:
@@ -162,7 +159,14 @@ def _claim(scale: Scale) -> str:
     return f"{mpp:g} µm/px, which no microscope gives"
 
 
-def described_scale(description: str, *, pixels_per_unit: float | None = None) -> Scale:
+def tagged_or_described(tagged: Scale, described: Scale) -> Scale:
+    """Take from a TIFF's description what its tags lack, or state beyond belief."""
+    if described.x_mpp and not believable_mpp(tagged):
+        return described
+    return tagged if tagged.objective_power else described._replace(x_mpp=tagged.x_mpp, y_mpp=tagged.y_mpp)
+
+
+def described_scale(description: str, pixels_per_unit: float | None = None) -> Scale:
     """Read fields such as Aperio's `MPP = 0.5`, or ImageJ's unit for the TIFF's `pixels_per_unit`."""
     stated, power = _MPP.search(description), _POWER.search(description)
     mpp = positive(stated[1]) if stated else None

@@ -10,17 +10,16 @@ import numpy as np
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import UnusableSlideError, agreeing, some_of
-from wsi_assets.slides.levels import Landmarks, Level, likeness
+from wsi_assets.slides.colour import profile_doubts, to_srgb
+from wsi_assets.slides.levels import Landmarks, Level, likeness, true_levels
 from wsi_assets.slides.resolution import believable_mpp
-from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid
+from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid, decoding
 
 _ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview|mask)([ _]?image)?\W*$", re.IGNORECASE)
 _MAX_SCALE_RATIO = 2.5
 _SAME_SCALE = 0.01
 _LEAST_UNSCALED_SHARE = 0.25
 _SAME_PICTURE = 0.85
-Scenes = tuple[list[StoredPyramid], dict[str, str]]
-"""The images of a file that show the specimen, and the doubts about its others."""
 
 
 class SubImage(NamedTuple):
@@ -30,12 +29,13 @@ class SubImage(NamedTuple):
     size: int
     """In pixels or bytes: it only ranks them."""
     open: Callable[[], StoredPyramid]
-    may_be_plane: bool = False
-    """Whether the format cannot tell another focal plane from another scene."""
 
 
-def choose_scenes(images: Sequence[SubImage]) -> Scenes:
-    """Return the scenes in their stored order, and a doubt about any other image that is not named as a label is."""
+def choose_scenes(images: Sequence[SubImage], *, may_be_planes: bool = False) -> list[StoredPyramid]:
+    """Return the scenes in their stored order, with a doubt about any other image that is not named as a label is.
+
+    `may_be_planes` is for a format that cannot tell another focal plane from another scene.
+    """
     wanted = [image for image in images if not _ASSOCIATED.search(image.name)] or list(images)
     order = sorted(range(len(wanted)), key=lambda at: -wanted[at].size)
     main = wanted[order[0]].open()
@@ -43,22 +43,28 @@ def choose_scenes(images: Sequence[SubImage]) -> Scenes:
     left_out = [f"{image.name} (By its name it is no scene)" for image in images if image.size > largest]
     for at in order[1:]:
         try:
-            other = wanted[at].open()
+            with decoding():
+                other = wanted[at].open()
         except UnusableSlideError as error:
             left_out.append(f"{wanted[at].name} ({error.reason.partition('. ')[0].rstrip('.')})")
             continue
         original = next((scene for scene in scenes.values() if _is_copy(other, scene)), None)
         if original and other.bounds.width < original.bounds.width:
             continue  # Only a level of that one's pyramid.
-        if original and wanted[at].may_be_plane:
+        if original and may_be_planes:
             left_out.append(f"{wanted[at].name} (It shows the same area as another)")
         elif fault := _why_no_scene(other, main):
             left_out.append(f"{wanted[at].name} ({fault})")
         else:
             scenes[at] = other
-    these_are = agreeing(len(left_out), "this is", "these are")
-    message = f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."
-    return [scenes[at] for at in sorted(scenes)], {Doubt.IMAGES_LEFT_OUT: message} if left_out else {}
+    if left_out:
+        these_are = agreeing(len(left_out), "this is", "these are")
+        main.doubts[Doubt.IMAGES_LEFT_OUT] = f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."
+    if len(scenes) > 1:
+        main.doubts[Doubt.SEVERAL_SCENES] = (
+            f"Its {len(scenes)} scenes are laid side by side as one bag, and coordinates refer to that row."
+        )
+    return [scenes[at] for at in sorted(scenes)]
 
 
 def _why_no_scene(image: StoredPyramid, main: StoredPyramid) -> str | None:
@@ -85,13 +91,23 @@ def _is_copy(image: StoredPyramid, scene: StoredPyramid) -> bool:
     return is_coarser if score is None else score >= _SAME_PICTURE
 
 
-def lay_out(sizes: Sequence[tuple[int, int]]) -> tuple[tuple[Box, ...], Box]:
-    """Return fields in one row, and their bounds."""
-    fields, x = [], 0
-    for width, height in sizes:
-        fields.append(Box(x, 0, width, height))
-        x += width + width // 2  # The gap keeps a patch at the edge off the next field.
-    return tuple(fields), Box(0, 0, fields[-1].x + fields[-1].width, max(field.height for field in fields))
+class Scene(Slide):
+    """One stored image, read at its true levels. With `colour_profile`, it is converted to sRGB."""
+
+    def __init__(self, stored: StoredPyramid, *, colour_profile: bool) -> None:
+        self._levels = true_levels(stored)
+        super().__init__(stored.bounds, [level.downsample for level in self._levels], stored.scale)
+        self._profile = stored.icc_profile() if colour_profile else None
+        self.doubts = stored.doubts | (profile_doubts(self._profile) if colour_profile else {})
+
+    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
+        stored, number, downsample = self._levels[level]
+        skew = stored.downsamples[number] / downsample
+        region = stored.read(round(x * skew), round(y * skew), level=number, width_px=width_px, height_px=height_px)
+        if skew != 1:  # Padding may be black.
+            region[max(0, math.ceil((self.bounds.y + self.bounds.height - y) / downsample)) :] = 255
+            region[:, max(0, math.ceil((self.bounds.x + self.bounds.width - x) / downsample)) :] = 255
+        return to_srgb(region, self._profile)
 
 
 class SideBySide(Slide):
@@ -100,14 +116,15 @@ class SideBySide(Slide):
     def __init__(self, scenes: Sequence[Slide]) -> None:
         main = max(scenes, key=lambda scene: math.prod(scene.bounds[2:]))
         self._scenes = [(scene, _zoom(scene, main)) for scene in scenes]
-        sizes = [(round(scene.bounds.width / zoom), round(scene.bounds.height / zoom)) for scene, zoom in self._scenes]
-        fields, bounds = lay_out(sizes)
+        fields, x = [], 0
+        for scene, zoom in self._scenes:
+            width, height = (round(side / zoom) for side in scene.bounds[2:])
+            fields.append(Box(x, 0, width, height))
+            x += width + width // 2  # The gap keeps a patch at the edge off the next field.
+        bounds = Box(0, 0, fields[-1].x + fields[-1].width, max(field.height for field in fields))
         super().__init__(bounds, main.downsamples, main.scale, fields)
         for scene in scenes:
-            self.doubts.update(scene.doubts)
-        self.doubts[Doubt.SEVERAL_SCENES] = (
-            f"Its {len(scenes)} scenes are laid side by side as one bag, and coordinates refer to that row."
-        )
+            self.doubts |= scene.doubts
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         region, downsample = np.full((height_px, width_px, 3), 255, np.uint8), self.downsamples[level]

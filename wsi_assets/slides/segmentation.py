@@ -5,21 +5,11 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from cv2.typing import MatLike
 from numpy.typing import NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.appearance import (
-    area_mm2,
-    morph,
-    odd_px,
-    on_white_glass,
-    pieces_with,
-    tinted,
-    tinted_if_grey,
-    whitened,
-)
+from wsi_assets.slides.appearance import BLACK, area_mm2, morph, odd_px, on_white_glass, pieces_with, tinted, whitened
 from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
 from wsi_assets.slides.marks import find_fill, find_marks, is_lit_amid_fill
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, Overview, TissueMask
@@ -39,8 +29,6 @@ _KEPT = {
     Doubt.POSSIBLE_EDGE_KEPT: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
     Doubt.POSSIBLE_HAZE_KEPT: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
 }
-_BLACK = 50
-"""Below this in every channel, saturation is noise."""
 _BRIGHT = 140
 _MIN_BRIGHT_SHARE = 0.05
 _BLANK_CONTRAST = 3.0
@@ -77,18 +65,24 @@ class Segmented(NamedTuple):
 
 
 def segment(overview: Overview, settings: Segmentation) -> Segmented:
-    labels, mpp = np.zeros(overview.pixels.shape[:2], np.uint8), overview.mpp
-    mask = overview.mask(labels)
+    mask = overview.mask(np.zeros(overview.pixels.shape[:2], np.uint8))
     windows = [mask.window(field) for field in overview.fields]
     _require_brightfield([overview.pixels[window] for window in windows])
     if not settings.whole_field:
-        return _find_tissue(mask, overview, settings)
+        return _find_tissue(overview, settings)
     fill_mm2 = 0.0
     for window in windows:
-        ring = _eyepiece_ring(overview.pixels[window], mpp)
-        labels[window] = _lit_field(overview.pixels[window], ring == 0, settings)
-        fill_mm2 += area_mm2(ring, mpp)
-    doubts = _doubts_of_glass(mask.tissue_mm2, overview.pixels[labels == TISSUE])
+        ring = _eyepiece_ring(overview.pixels[window], overview.mpp)
+        is_blank = _is_blank(overview.pixels[window], ring == 0, settings)
+        mask.labels[window] = GLASS if is_blank else np.where(ring, GLASS, TISSUE)
+        fill_mm2 += area_mm2(ring, overview.mpp)
+    doubts: dict[str, str] = {}
+    is_glass = overview.pixels[mask.labels == TISSUE].min(axis=1) > _DARKEST_GLASS
+    if mask.tissue_mm2 > _LARGEST_PHOTO_MM2 and is_glass.mean() >= 0.5:
+        doubts[Doubt.GLASS_AS_TISSUE] = (
+            f"All its {mask.tissue_mm2:.0f} mm² count as tissue, as a photograph's do, though {is_glass.mean():.0%} is "
+            "glass. If it is a scanned slide, give it the preset auto."
+        )
     return Segmented(mask, fill_mm2=fill_mm2, doubts=doubts)
 
 
@@ -101,17 +95,27 @@ def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: 
     return Segmented(overview.mask(np.where(inside, TISSUE, GLASS).astype(np.uint8)))
 
 
-def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -> Segmented:
-    labels, mpp, nothing = mask.labels, overview.mpp, np.zeros_like(mask.labels)
+def _find_tissue(overview: Overview, settings: Segmentation) -> Segmented:
+    mpp, nothing = overview.mpp, np.zeros(overview.pixels.shape[:2], np.uint8)
     fill = find_fill(overview.pixels) if settings.remove_marks else nothing
-    pixels = tinted_if_grey(on_white_glass(whitened(overview.pixels, fill)))
+    pixels = on_white_glass(whitened(overview.pixels, fill))
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    if (red == green).all() and (green == blue).all():  # A grey scan has no saturation, so darkness stands for stain.
+        pixels = tinted(green)
     pen, edges, haze, spared = find_marks(pixels, mpp) if settings.remove_marks else (nothing, nothing, nothing, {})
     wiped = whitened(pixels, pen | edges | haze)
     stained = _stained(wiped, settings, mpp)
     if settings.keep_pale:
         least_depth = settings.min_saturation * _PALE_SHARE
         stained |= find_faint(pixels, mpp, least_depth=least_depth, stained=stained, marks=pen | edges)
-    grey = _draw_with_grey(labels, stained, pixels, pen | edges, settings, mpp)
+    labels = _large_pieces(stained, settings, mpp)
+    grey, maybe_grey = find_grey(pixels, mpp, tissue=_tissue(labels), stained=stained, marks=pen | edges)
+    if grey.any():
+        x, y, width, height = cv2.boundingRect(grey)
+        box = np.s_[y : y + height, x : x + width]
+        shade = np.maximum(whitened(pixels, pen | edges)[box][..., 1], BLACK)  # Silver's black is stain too.
+        stained[box] |= _stained(tinted(shade), settings, mpp) & grey[box]
+        labels = _large_pieces(stained, settings, mpp)
     pen_mm2 = area_mm2(pen, mpp)
     pen_used = pen_mm2 > _LARGEST_SPECK_MM2
     if pen_used:
@@ -119,16 +123,16 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
     vivid = (_saturation(wiped) > _WELL_STAINED).view(np.uint8)
     if settings.min_tissue_mm2 is None:
         _add_fragments(labels, stained, vivid, pixels, settings.median_um, mpp, pen_used=pen_used)
-    smoothed_away = vivid & ~morph((labels == TISSUE).view(np.uint8), cv2.MORPH_DILATE, 2 * settings.median_um, mpp)
+    smoothed_away = vivid & ~morph(_tissue(labels), cv2.MORPH_DILATE, 2 * settings.median_um, mpp)
     discarded_mm2 = area_mm2(stained & (labels != TISSUE) | smoothed_away, mpp)
     labels[(labels == TISSUE) & (pen | edges | fill > 0)] = HOLE
 
-    tissue, tissue_mm2 = (labels == TISSUE).view(np.uint8), mask.tissue_mm2
+    mask, tissue = overview.mask(labels), _tissue(labels)
     removed = _coloured(pixels, settings, mpp) & (pen | edges | haze) & ~tissue
     removed_mm2 = area_mm2(removed, mpp)
     kept_mm2 = {kind: area_mm2(area & tissue, mpp) for kind, area in spared.items()}
-    grey_mm2 = 0.0 if grey is None else area_mm2(grey & ~(tissue | stained | removed), mpp)
-    doubts = _doubts_of_loss(tissue_mm2, discarded_mm2, removed_mm2) | _doubts_of_grey(tissue_mm2, grey_mm2)
+    grey_mm2 = area_mm2(maybe_grey & ~(tissue | stained | removed), mpp)
+    doubts = _doubts(mask.tissue_mm2, discarded_mm2, removed_mm2, grey_mm2, kept_mm2)
     if not settings.remove_marks:
         return Segmented(mask, discarded_mm2, doubts=doubts)
     return Segmented(
@@ -139,31 +143,19 @@ def _find_tissue(mask: TissueMask, overview: Overview, settings: Segmentation) -
         haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
         fill_mm2=area_mm2(fill, mpp),
         removed_mm2=removed_mm2,
-        doubts=doubts | _doubts_of_kept(tissue_mm2, kept_mm2),
+        doubts=doubts,
     )
 
 
-def _draw_with_grey(
-    labels: Pixels, stained: Pixels, pixels: Pixels, marks: Pixels, settings: Segmentation, mpp: float
-) -> Pixels | None:
-    """Add sure grey tissue to `stained` and draw it. Return what may be grey tissue."""
-    _draw_pieces(labels, stained, settings, mpp)
-    grey = find_grey(pixels, mpp, tissue=(labels == TISSUE).view(np.uint8), stained=stained, marks=marks)
-    if grey.sure is not None:
-        x, y, width, height = cv2.boundingRect(grey.sure)
-        box = np.s_[y : y + height, x : x + width]
-        shade = np.maximum(whitened(pixels[box], marks[box])[..., 1], _BLACK)  # Silver's black is stain too.
-        stained[box] |= _stained(tinted(shade), settings, mpp) & grey.sure[box]
-        labels[:] = GLASS
-        _draw_pieces(labels, stained, settings, mpp)
-    return grey.possible
+def _tissue(labels: Pixels) -> Pixels:
+    return np.asarray(labels == TISSUE, np.uint8)
 
 
 def _add_fragments(
     labels: Pixels, stained: Pixels, vivid: Pixels, pixels: Pixels, median_um: float, mpp: float, *, pen_used: bool
 ) -> None:
     """Draw the small pieces that look like tissue, with the corners that smoothing took off them."""
-    large = (labels == TISSUE).view(np.uint8)
+    large = _tissue(labels)
     corners = morph(stained & ~large, cv2.MORPH_DILATE, median_um, mpp) & vivid
     fragments = find_fragments(pixels, mpp, pieces=(stained | corners) & ~large, pen_used=pen_used)
     large_mm2 = area_mm2(large, mpp)
@@ -173,8 +165,7 @@ def _add_fragments(
 
 def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> None:
     """Give back what wiping a pen took besides ink: pale rims, pieces that it cut off, and holes that it opened."""
-    unaided = np.zeros_like(labels)
-    _draw_pieces(unaided, _stained(unwiped, settings, mpp), settings, mpp)
+    unaided = _large_pieces(_stained(unwiped, settings, mpp), settings, mpp)
     drawn = (labels != GLASS).view(np.uint8)
     cut_off = stained & ~drawn
     solid = morph(cut_off & (_saturation(unwiped) > _WELL_STAINED), cv2.MORPH_OPEN, _RIM_UM / 2, mpp)
@@ -185,7 +176,7 @@ def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentati
 def _require_brightfield(fields: list[Pixels]) -> None:
     grey = np.concatenate([cv2.cvtColor(field, cv2.COLOR_RGB2GRAY).ravel() for field in fields])
     imaged = grey[grey < 255]  # Unscanned areas read as pure white.
-    black, bright = np.count_nonzero(imaged < _BLACK), np.count_nonzero(imaged > _BRIGHT)
+    black, bright = np.count_nonzero(imaged < BLACK), np.count_nonzero(imaged > _BRIGHT)
     dark = black > len(grey) / 10 and black > len(imaged) / 2 and bright < len(imaged) * _MIN_BRIGHT_SHARE
     if dark and not any(map(is_lit_amid_fill, fields)):
         reason = "Its background is black, as in fluorescence. Only brightfield slides are supported."
@@ -202,7 +193,7 @@ def _coloured(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
 
 def _saturation(pixels: Pixels) -> Pixels:
     _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
-    saturation[value < _BLACK] = 0
+    saturation[value < BLACK] = 0
     return np.asarray(saturation, np.uint8)
 
 
@@ -229,11 +220,12 @@ def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
     return morph(morph(walls, cv2.MORPH_CLOSE, _FAT_CELL_UM, mpp), cv2.MORPH_OPEN, _FAT_CELL_UM, mpp)
 
 
-def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: float) -> None:
-    """Draw the pieces that are large enough, with their largest holes."""
+def _large_pieces(stained: Pixels, settings: Segmentation, mpp: float) -> Pixels:
+    """Return the labels of the pieces that are large enough, with their largest holes."""
+    labels = np.full_like(stained, GLASS)
     contours, hierarchy = cv2.findContours(stained, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     if not contours:
-        return
+        return labels
     parents = hierarchy[0, :, 3]
     # An outline runs through the centres of the stained pixels on its edge: half a pixel inside the piece.
     rims = np.array([cv2.arcLength(contour, closed=True) / 2 for contour in contours])
@@ -249,25 +241,24 @@ def _draw_pieces(labels: Pixels, stained: MatLike, settings: Segmentation, mpp: 
         kept = [contours[hole] for hole in holes[: settings.max_holes] if areas_mm2[hole] > settings.min_hole_mm2]
         cv2.drawContours(labels, kept, -1, HOLE, cv2.FILLED)
         cv2.drawContours(labels, kept, -1, TISSUE, thickness=1)
+    return labels
 
 
 def _eyepiece_ring(pixels: Pixels, mpp: float) -> Pixels:
-    _, regions = cv2.connectedComponents(cv2.inRange(pixels, np.full(3, 0), np.full(3, _BLACK - 1)))
+    _, regions = cv2.connectedComponents(cv2.inRange(pixels, np.full(3, 0), np.full(3, BLACK - 1)))
     corners = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     ring = np.isin(regions, corners[corners > 0]).astype(np.uint8)
     return morph(ring, cv2.MORPH_DILATE, 2 * _EYEPIECE_MARGIN_UM, mpp)  # The light fades towards the ring.
 
 
-def _lit_field(pixels: Pixels, lit: NDArray[np.bool_], settings: Segmentation) -> Pixels:
-    """Return a photograph's field of view, or nothing if it is blank."""
-    _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
-    if not lit.any():
-        return np.zeros(lit.shape, np.uint8)
-    blank = saturation[lit].max() <= settings.min_saturation and np.std(value[lit]) < _BLANK_CONTRAST
-    return np.where(lit & ~blank, TISSUE, 0).astype(np.uint8)
+def _is_blank(pixels: Pixels, lit: NDArray[np.bool_], settings: Segmentation) -> bool:
+    _, saturation, value = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)[lit].T
+    return not lit.any() or bool(saturation.max() <= settings.min_saturation and value.std() < _BLANK_CONTRAST)
 
 
-def _doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float) -> dict[str, str]:
+def _doubts(
+    tissue_mm2: float, discarded_mm2: float, removed_mm2: float, grey_mm2: float, kept_mm2: Mapping[Doubt, float]
+) -> dict[str, str]:
     stained_mm2 = tissue_mm2 + discarded_mm2 + removed_mm2
     doubts: dict[str, str] = {}
     if removed_mm2 > _MUCH_LOST * stained_mm2:
@@ -280,33 +271,12 @@ def _doubts_of_loss(tissue_mm2: float, discarded_mm2: float, removed_mm2: float)
             f"{discarded_mm2:.2f} of its {stained_mm2:.2f} mm² of stained area was left out for being in small pieces. "
             "To keep them, set a lower mask.min_tissue_mm2."
         )
-    return doubts
-
-
-def _doubts_of_glass(field_mm2: float, pixels: Pixels) -> dict[str, str]:
-    """Tell whether a field that is all taken for tissue is really a scanned slide. `pixels` has one row for each."""
-    if field_mm2 <= _LARGEST_PHOTO_MM2:
-        return {}
-    share = (pixels.min(axis=1) > _DARKEST_GLASS).mean()
-    if share < 0.5:
-        return {}
-    message = f"All its {field_mm2:.0f} mm² count as tissue, as a photograph's do, though {share:.0%} is glass."
-    return {Doubt.GLASS_AS_TISSUE: f"{message} If it is a scanned slide, give it the preset auto."}
-
-
-def _doubts_of_grey(tissue_mm2: float, grey_mm2: float) -> dict[str, str]:
-    if grey_mm2 <= max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
-        return {}
-    return {
-        Doubt.GREY_LEFT_OUT: (
+    if grey_mm2 > max(_LEAST_GREY_MM2, min(_MUCH_LOST * (tissue_mm2 + grey_mm2), _ALWAYS_MUCH_GREY_MM2)):
+        doubts[Doubt.GREY_LEFT_OUT] = (
             f"{grey_mm2:.2f} mm² that has grain but no colour was left out, and {tissue_mm2:.2f} mm² of tissue kept. "
             "If its preview shows that to be tissue, such as a silver stain, give the slide an outline."
         )
-    }
-
-
-def _doubts_of_kept(tissue_mm2: float, kept_mm2: Mapping[Doubt, float]) -> dict[str, str]:
-    return {
+    return doubts | {
         kind: f"{area:.2f} of its {tissue_mm2:.2f} mm² of tissue {_KEPT[kind]}, give the slide an outline without it."
         for kind, area in kept_mm2.items()
         if area > max(_LEAST_KEPT_MM2, min(_MUCH_KEPT * tissue_mm2, _ALWAYS_MUCH_MM2))

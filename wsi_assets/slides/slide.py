@@ -5,7 +5,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 from typing import NamedTuple, Self
 
@@ -44,7 +44,7 @@ class Scale(NamedTuple):
     @property
     def mpp(self) -> float | None:
         """The side of a pixel, unless it has two or is a printer's."""
-        if self.x_mpp is None or self.is_oblong or is_printers_dpi(self.x_mpp):
+        if not self.x_mpp or self.is_oblong or is_printers_dpi(self.x_mpp):
             return None
         return (self.x_mpp + (self.y_mpp or self.x_mpp)) / 2
 
@@ -70,13 +70,14 @@ class Slide(ABC):
         """What opening skipped, corrected or doubts: a message for each kind."""
         self.recolour: Callable[[Pixels], Pixels] | None = None
         """The last step in reading a patch. It comes after resampling, so that its cost is the same for any scanner."""
+        self.open_files = ExitStack()
 
     @abstractmethod
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         """Return RGB pixels of `level` from the level-0 point (x, y). What was not imaged is white."""
 
-    def close(self) -> None:  # noqa: B027 (most kinds hold no file of their own)
-        pass
+    def close(self) -> None:
+        self.open_files.close()
 
     def level_for(self, downsample: float) -> int:
         """Return the coarsest level that is at least as fine as asked."""
@@ -105,27 +106,12 @@ class StoredPyramid(Slide):
         return None
 
 
-class SlideView(Slide):
-    """Another slide, of which something can be changed without changing that one."""
-
-    def __init__(self, slide: Slide, close: Callable[[], None] | None = None) -> None:
-        super().__init__(slide.bounds, slide.downsamples, slide.scale, slide.fields)
-        self._slide, self._close = slide, close or slide.close
-        self.doubts.update(slide.doubts)
-
-    def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
-        return self._slide.read(x, y, level=level, width_px=width_px, height_px=height_px)
-
-    def close(self) -> None:
-        self._close()
-
-
 @contextmanager
-def decoding() -> Iterator[None]:
+def decoding(subject: str = "The image or its metadata") -> Iterator[None]:
     """Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one."""
     try:
         yield
     except (*MALFORMED, RuntimeError, zlib.error, OSError) as error:
-        if getattr(error, "errno", None):  # Those of gzip and Pillow have no number.
+        if getattr(error, "errno", None):  # Those of gzip, Pillow and h5py have no number.
             raise
-        raise UnusableSlideError(Status.UNREADABLE, f"The image or its metadata is damaged: {error}") from error
+        raise UnusableSlideError(Status.UNREADABLE, f"{subject} is damaged: {error}") from error

@@ -17,9 +17,9 @@ import tifffile
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield, ome_images
-from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, two_resolutions
-from wsi_assets.slides.scenes import Scenes, SubImage, choose_scenes
-from wsi_assets.slides.slide import MALFORMED, MICRONS_PER_INCH, Scale, decoding
+from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, tagged_or_described, two_resolutions
+from wsi_assets.slides.scenes import SubImage, choose_scenes
+from wsi_assets.slides.slide import MALFORMED, MICRONS_PER_INCH, Scale, StoredPyramid, decoding
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 _MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: MICRONS_PER_INCH, tifffile.RESUNIT.CENTIMETER: 10_000}
@@ -29,49 +29,43 @@ _LEAST_LEVEL_RATIO = 1.2
 
 
 def is_ome(path: Path) -> bool:
-    try:
-        with decoding(), tifffile.TiffFile(path) as tiff:
-            return bool(tiff.pages.first.is_ome)
-    except UnusableSlideError:
-        return False  # The next reader says what is wrong.
+    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
+        return bool(tiff.pages.first.is_ome)
+    return False  # The next reader says what is wrong.
 
 
-def ome_tiff_scenes(path: Path, open_files: ExitStack) -> Scenes:
+def ome_tiff_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
     tiff = open_files.enter_context(tifffile.TiffFile(path))
-    described = zip(ome_images(tiff.ome_metadata or ""), tiff.series, strict=False)
-    # Every file of a set describes the images of all of them, and each file is a slide of its own.
-    own = [(stated, series) for stated, series in described if any(page and page.parent is tiff for page in series)]
-    if not own:
+    images: list[SubImage] = []
+    for stated, series in zip(ome_images(tiff.ome_metadata or ""), tiff.series, strict=False):
+        # Every file of a set describes the images of all of them, and each file is a slide of its own.
+        if any(page and page.parent is tiff for page in series):
+            name = stated.name or f"image {len(images) + 1}"
+            images.append(SubImage(name, _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)))
+    if not images:
         reason = "Its OME metadata is in another file. Convert the whole set to one OME-TIFF with bfconvert."
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
-    images = [
-        SubImage(
-            stated.name or f"image {number}", _area_px(series.keyframe), partial(_TiffImage, series.levels, stated)
-        )
-        for number, (stated, series) in enumerate(own, start=1)
-    ]
     return choose_scenes(images)
 
 
-def plain_tiff_scenes(path: Path, open_files: ExitStack) -> Scenes:
-    """Return no scene where OpenSlide or Pillow reads it rightly: its first image is all, and uses all its bits."""
+def plain_tiff_scenes(path: Path, open_files: ExitStack) -> tuple[list[StoredPyramid], dict[str, str]]:
+    """Where OpenSlide or Pillow reads it rightly, return no scene, but the doubts that the first image is to carry."""
     pyramids: list[list[tifffile.TiffPage]] = []
     with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
         pyramids = _pyramids(open_files.enter_context(tifffile.TiffFile(path)))
     if len(pyramids) < 2:
-        return [_from_pages(pages) for pages in pyramids if _is_shallow(pages)], {}
+        return [_TiffImage(pages) for pages in pyramids if _is_shallow(pages)], {}
     first = pyramids[0][0]
     if any(pages[0].samplesperpixel < 3 for pages in pyramids):
         if first.is_qpi:
             raise not_brightfield()
         return [], {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
-    images = [
-        SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_from_pages, pages), may_be_plane=True)
-        for pages in pyramids
-    ]
-    scenes, doubts = choose_scenes(images)
+    images = [SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_TiffImage, pages)) for pages in pyramids]
+    scenes = choose_scenes(images, may_be_planes=True)
     is_only_first = [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]
-    return ([] if is_only_first and not _is_shallow(pyramids[0]) else scenes), doubts
+    if is_only_first and not _is_shallow(pyramids[0]):
+        return [], {kind: text for kind, text in scenes[0].doubts.items() if kind == Doubt.IMAGES_LEFT_OUT}
+    return scenes, {}
 
 
 def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
@@ -97,7 +91,7 @@ def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
     """Judge a page that is stored as labels and levels are: unlike the first, or marked as reduced."""
     if first.is_qpi or page.samplesperpixel < 3:
         return False
-    mpp, first_mpp = (believable_mpp(_page_scale(one)) for one in (page, first))
+    mpp, first_mpp = (believable_mpp(_page_scale(one)[0]) for one in (page, first))
     if mpp and first_mpp:
         return mpp < first_mpp * _LEAST_LEVEL_RATIO or not page.is_reduced
     return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
@@ -106,8 +100,8 @@ def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
 def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
     """Tell whether it uses only some of its 16 bits. OpenSlide and Pillow would keep the upper eight."""
     if pages[0].bitspersample == 16 and pages[0].samplesperpixel in (1, 3):
-        with suppress(UnusableSlideError):
-            return Doubt.BIT_DEPTH_INFERRED in _from_pages(pages).doubts
+        with suppress(UnusableSlideError), decoding():
+            return Doubt.BIT_DEPTH_INFERRED in _TiffImage(pages).doubts
     return False
 
 
@@ -116,72 +110,49 @@ def _page_name(page: tifffile.TiffPage) -> str:
     return " ".join([f"page {page.index + 1}", *kinds[:1]])
 
 
-def _from_pages(pages: list[tifffile.TiffPage]) -> ArrayPyramid:
-    with decoding():
-        return _TiffImage(pages, OmeImage())
-
-
 def _area_px(page: tifffile.TiffPage) -> int:
     return page.imagewidth * page.imagelength
 
 
 class _TiffImage(ArrayPyramid):
-    def __init__(self, levels: Sequence[Any], stated: OmeImage) -> None:
-        """`levels` are series or pages."""
+    def __init__(self, levels: Sequence[Any], stated: OmeImage | None = None) -> None:
+        """`levels` are series or pages. `stated` is what OME metadata says of them."""
         import zarr  # Slow to import.
 
         self._page = levels[0].keyframe
-        if stated.is_fluorescence or levels[0].dtype not in (np.uint8, np.uint16):
-            raise not_brightfield()
+        own, doubts = _page_scale(self._page)
+        stated = stated or OmeImage(scale=own)
+        white = 2 ** stated.bits(levels[0].dtype) - 1
         if np.prod(self._page.chunks[:2]) > _MAX_PIECE_PIXELS:
             raise UnusableSlideError(Status.UNSUPPORTED, "It is too large to be one piece. Save it with tiles.")
-        bits = stated.bits(levels[0].dtype.itemsize)
-        # Unscanned tiles are white.
-        arrays = [zarr.open(level.aszarr(level=0, fillvalue=2**bits - 1), mode="r") for level in levels]
-        scale, own = stated.scale, _page_scale(self._page)
-        if not self._page.parent.is_ome:
-            scale = own
-        elif believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
+        arrays = [zarr.open(level.aszarr(level=0, fillvalue=white), mode="r") for level in levels]  # Where unscanned.
+        scale = stated.scale
+        if believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
             scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
-        super().__init__(arrays, levels[0].axes, bits=bits, scale=scale, channels=stated.channels)
-        self.doubts.update(_page_doubts(self._page))
-        self.doubts.update(two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp)))
+        super().__init__(arrays, levels[0].axes, stated._replace(scale=scale))
+        self.doubts |= doubts | two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp))
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None
 
 
-def _page_scale(page: tifffile.TiffPage) -> Scale:
-    """Take the tags, or else the description. What an untiled page says counts only if a microscope could give it."""
-    tagged, described = _tagged(page), _described(page)
-    if described.x_mpp and not believable_mpp(tagged):
-        scale = described
-    else:
-        scale = described._replace(x_mpp=tagged.x_mpp, y_mpp=tagged.y_mpp)
-    is_believable = all(believable_mpp(Scale(side)) for side in scale[:2])
-    return scale if page.is_tiled or is_believable else Scale()
-
-
-def _page_doubts(page: tifffile.TiffPage) -> dict[str, str]:
-    return two_resolutions(("tags", _tagged(page).x_mpp), ("description", _described(page).x_mpp))
-
-
 def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:
-    """Return that of the first page, and none for a file that is no sound TIFF."""
+    """Return that of the first page with any doubt of it, and none for a file that is no sound TIFF."""
     with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
-        return _page_scale(tiff.pages.first), _page_doubts(tiff.pages.first)
+        return _page_scale(tiff.pages.first)
     return Scale(), {}
 
 
-def _described(page: tifffile.TiffPage) -> Scale:
-    return described_scale("" if page.is_ome else page.description, pixels_per_unit=_pixels_per_unit(page)[0])
-
-
-def _tagged(page: tifffile.TiffPage) -> Scale:
-    if not (microns := _MICRONS.get(page.resolutionunit)):
-        return Scale()
-    x_mpp, y_mpp = (microns / count if count else None for count in _pixels_per_unit(page))
-    return Scale() if x_mpp and not page.is_tiled and _is_round_dpi(x_mpp) else Scale(x_mpp, y_mpp)
+def _page_scale(page: tifffile.TiffPage) -> tuple[Scale, dict[str, str]]:
+    """Take the tags, or else the description. What an untiled page says counts only if a microscope could give it."""
+    counts, microns = _pixels_per_unit(page), _MICRONS.get(page.resolutionunit)
+    x_mpp, y_mpp = (microns / count if microns and count else None for count in counts)
+    tagged = Scale() if x_mpp and not page.is_tiled and _is_round_dpi(x_mpp) else Scale(x_mpp, y_mpp)
+    described = described_scale("" if page.is_ome else page.description, counts[0])
+    scale = tagged_or_described(tagged, described)
+    is_believable = page.is_tiled or all(believable_mpp(Scale(side)) for side in scale[:2])
+    doubts = two_resolutions(("tags", tagged.x_mpp), ("description", described.x_mpp))
+    return scale if is_believable else Scale(), doubts
 
 
 def _pixels_per_unit(page: tifffile.TiffPage) -> list[float | None]:

@@ -77,7 +77,7 @@ def test_regions_meet_without_a_seam(tmp_path):
     expected = torch.nn.functional.avg_pool2d(whole, 16, stride=1).permute(1, 2, 0).numpy()
     found = np.full_like(expected, np.nan)
     with open_slide(tmp_path / "a.tiff") as slide:
-        for rows, columns, features in window_features(slide, grid, np.ones((97, 97), bool), encoder, id):
+        for rows, columns, features in window_features(slide, grid, np.ones((97, 97), bool), encoder):
             found[rows, columns] = features
     assert np.abs(found - expected).max() < 0.01 * expected.std(axis=(0, 1)).max()
 

@@ -24,7 +24,7 @@ def tiff(tmp_path):
 def test_a_printers_dpi_gives_way_to_the_study(tiff, dpi):
     slide = tiff(dpi=dpi)
     for given in (GivenMpp(fallback=0.5), GivenMpp(override=0.5)):
-        assert given.for_slide(slide) == given.resolve(slide.stated_mpp) == 0.5
+        assert given.for_slide(slide) == 0.5
         assert set(given.doubts(slide)) == {"resolution_ignored"}
     with pytest.raises(UnusableSlideError, match="The file claims") as refusal:
         GivenMpp().for_slide(slide)

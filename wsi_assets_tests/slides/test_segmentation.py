@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.slides.segmentation import segment
-from wsi_assets.slides.slide import Box
+from wsi_assets.slides.slide import Box, Scale
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.slides.test_geometry import patches_of
 
@@ -62,17 +64,21 @@ def test_a_folder_of_photographs_is_one_bag_without_the_eyepiece_ring(tmp_path):
     assert (patches.max(axis=3) < 30).mean(axis=(1, 2)).max() < 0.02
 
 
-@pytest.mark.parametrize("stated", [None, 0.0, 1000.0])
+def stating(mpp):
+    return SimpleNamespace(scale=Scale(mpp, mpp), doubts={})
+
+
+@pytest.mark.parametrize("stated", [None, 0.0, 0.001, 1000.0])
 def test_a_resolution_is_never_guessed(stated):
     with pytest.raises(UnusableSlideError, match="source_mpp") as refusal:
-        GivenMpp().resolve(stated)
+        GivenMpp().for_slide(stating(stated))
     assert refusal.value.status == Status.NO_RESOLUTION
-    assert GivenMpp(fallback=0.62).resolve(stated) == 0.62
+    assert GivenMpp(fallback=0.62).for_slide(stating(stated)) == 0.62
 
 
 def test_the_file_beats_the_cohort_and_the_row_beats_the_file():
-    assert GivenMpp(fallback=0.62).resolve(0.25) == 0.25
-    assert GivenMpp(override=0.62).resolve(0.25) == 0.62
+    assert GivenMpp(fallback=0.62).for_slide(stating(0.25)) == 0.25
+    assert GivenMpp(override=0.62).for_slide(stating(0.25)) == 0.62
 
 
 @pytest.mark.real_data
