@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -29,8 +30,12 @@ _PAGE = 500
 
 
 class Recorder:
-    def __init__(self, resource: StudyResource, instance: dg.DagsterInstance, study: LiveStudy) -> None:
+    def __init__(
+        self, resource: StudyResource, instance: dg.DagsterInstance, study: LiveStudy, compared: str = ""
+    ) -> None:
         self._resource, self._instance, self.study = resource, instance, study
+        self.compared = compared
+        """A hash of the study and of Dagster's record, as `record_all` last found them."""
         self._versions: dict[str, dict[str, str]] = {}
 
     def record_all(self, *, within_s: float, is_in_a_run: bool = False) -> list[TaskState]:
@@ -43,12 +48,17 @@ class Recorder:
         with self._lock("recording"):
             self.set_partitions()
             is_left_to_a_run = not is_in_a_run and self._resource.is_running()
-            for asset in study.plan.assets:
-                for event in () if is_left_to_a_run else self._unrecorded(asset, by_asset[asset]):
+            assets = study.plan.assets
+            settled = {} if is_left_to_a_run else {asset: self._settled(asset, by_asset[asset]) for asset in assets}
+            results = [one for asset in assets for one in check_results(self._resource, study, asset, by_asset[asset])]
+            if self._is_as_last_time(settled, results):
+                return states
+            for asset, outcomes in settled.items():
+                for event in self._unrecorded(asset, outcomes):
                     self._instance.report_runless_asset_event(event)
                     if time.monotonic() > deadline:
                         break
-                report_new(self._instance, check_results(self._resource, study, asset, by_asset[asset]))
+            report_new(self._instance, results)
         return states
 
     def set_partitions(self) -> None:
@@ -81,19 +91,31 @@ class Recorder:
         scores = self.study.scores.of_scan(present.inbox_id, present.scan_id)
         return [self.materialisation(outcome._replace(score=score)) for score in scores if score.key not in known]
 
-    def _unrecorded(self, asset: str, states: Sequence[TaskState]) -> Iterator[Event]:
-        """A partition that a queued run will make is left to it. One that failed, and has been made since, is told."""
-        dimensions = self.study.plan.assets[asset].partitioned_by()
+    def _is_as_last_time(self, settled: dict[str, list[Outcome]], results: list[dg.AssetCheckResult]) -> bool:
+        """A comparison takes a hundred queries, and our own instance mostly gains no event from tick to tick."""
+        if not self._resource.is_own_ui:
+            return False
+        versions = [(one.asset, one.partition, self._version(one)) for own in settled.values() for one in own]
+        now = digest(versions, repr(results), self._instance.event_log_storage.get_maximum_record_id())
+        last, self.compared = self.compared, now
+        return now == last
+
+    def _settled(self, asset: str, states: Sequence[TaskState]) -> list[Outcome]:
         if asset == _SCANS:
-            settled = self._settled_scans(states)
-        else:
-            keys = (self._instance.get_dynamic_partitions(self._resource.unique_name(one)) for one in dimensions)
-            settled = list(filter(self._is_made, (Outcome(asset, "|".join(parts)) for parts in product(*keys))))
-        statuses = self._instance.get_status_by_partition(
-            self._resource.asset_key(asset),
-            [outcome.partition for outcome in settled],
-            self._resource.partitions_def(*dimensions),
-        )
+            return self._settled_scans(states)
+        plan = self.study.plan
+        keys = product(*(plan.partitions[dimension] for dimension in plan.assets[asset].partitioned_by()))
+        return list(filter(self._is_made, (Outcome(asset, "|".join(parts)) for parts in keys)))
+
+    def _unrecorded(self, asset: str, settled: Sequence[Outcome]) -> Iterator[Event]:
+        """A partition that a queued run will make is left to it. One that failed, and has been made since, is told."""
+        statuses = None
+        if self._instance.get_run_records(limit=1):  # Only a run gives either status, and asking for them is slow.
+            statuses = self._instance.get_status_by_partition(
+                self._resource.asset_key(asset),
+                [outcome.partition for outcome in settled],
+                self._resource.partitions_def(*self.study.plan.assets[asset].partitioned_by()),
+            )
         for outcome in settled:
             status = (statuses or {}).get(outcome.partition)
             if status == dg.AssetPartitionStatus.FAILED:
@@ -152,10 +174,10 @@ class Recorder:
     def _latest_events(self, asset: str, fetch: Any) -> list[tuple[int, str, str]]:
         """Return each partition's last event. Events hold pictures, so what was read is kept in the store."""
         key = self._resource.asset_key(asset)
-        ends = [*fetch(key, 1, ascending=True).records, *fetch(key, 1).records]
-        if not ends:
+        newest = fetch(key, 1).records
+        if not newest:
             return []
-        first, last = ends
+        first, last = fetch(key, 1, ascending=True).records[0], newest[0]
         file = self.study.store / "dagster" / f"{digest(asset, first.timestamp)}.json"  # Another instance has its own.
         latest = read_cache(file)
         read_up_to = max((storage_id for storage_id, _ in latest.values()), default=0)
@@ -199,6 +221,7 @@ def _version_in(record: dg.EventLogRecord) -> str:
 
 def report_new(instance: dg.DagsterInstance, results: Iterable[dg.AssetCheckResult]) -> None:
     """Record the results that the UI does not show, and that no run under way is about to give."""
+    latest_materialisation = cache(instance.get_latest_materialization_event)
     for result in results:
         assert result.asset_key
         evaluation = dg.AssetCheckEvaluation(
@@ -216,7 +239,7 @@ def report_new(instance: dg.DagsterInstance, results: Iterable[dg.AssetCheckResu
         shown = last and last.evaluation  # One that a run only planned is of another type.
         if last and isinstance(shown, dg.AssetCheckEvaluation) and _gist(shown) == _gist(evaluation):
             # The UI shows a result only while it is of the latest materialisation.
-            made = instance.get_latest_materialization_event(result.asset_key)
+            made = latest_materialisation(result.asset_key)
             if made is None or made.run_id == last.run_id or made.timestamp < last.create_timestamp:
                 continue
         instance.report_runless_asset_event(evaluation)

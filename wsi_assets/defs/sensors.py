@@ -56,6 +56,7 @@ class _Cursor(BaseModel):
     retried_at: float = 0
     said: str = ""
     reported: str = ""
+    compared: str = ""
 
     @classmethod
     def of(cls, context: dg.SensorEvaluationContext) -> Self:
@@ -106,13 +107,14 @@ def _study_sensor(resource: StudyResource, loaded: Plan) -> dg.SensorDefinition:
             try:
                 study = open_valid_study(resource.path, only_looking=True)
                 cursor.rest(started)  # By what every look costs, and not by what there is to record this time.
-                states = Recorder(resource, context.instance, study).record_all(within_s=_RECORDING_S)
+                recorder = Recorder(resource, context.instance, study, cursor.compared)
+                states = recorder.record_all(within_s=_RECORDING_S)
             except WsiAssetsError as fault:
                 report_new(context.instance, results_despite(resource, assets, fault))
                 raise
             if resource.is_own_ui and not is_in_use(study.store):
                 _keep_published(study)
-        cursor.said = _summary(resource, study, states, loaded)
+        cursor.said, cursor.compared = _summary(resource, study, states, loaded), recorder.compared
         context.update_cursor(cursor.model_dump_json())
         return dg.SkipReason(cursor.said)
 

@@ -4,16 +4,17 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import dagster as dg
 import polars as pl
 import pytest
 
 import wsi_assets
-from wsi_assets.defs.definitions import build_definitions
-from wsi_assets.defs.instance import open_instance
+from wsi_assets.defs.definitions import build_definitions, definitions_of
+from wsi_assets.defs.instance import OwnStudy, open_instance
 from wsi_assets.defs.metadata import shown_fields
-from wsi_assets.defs.recording import Recorder
+from wsi_assets.defs.recording import Recorder, report_new
 from wsi_assets.defs.resources import StudyResource
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.updating import Outcome
@@ -46,6 +47,27 @@ def test_the_sensor_says_what_is_to_make_and_when_to_reload_and_repeats_no_event
         assert instance.event_log_storage.get_maximum_record_id() == newest
     assert "Reload definitions, since the study has gained or lost incoming, scan_score." in said
     assert "To make: 2 fold_checkpoint, 1 metrics" in said
+
+
+def test_our_own_sensor_compares_again_only_once_the_study_or_dagsters_record_has_changed(bag_study, monkeypatch):
+    def compares():
+        context = dg.build_sensor_context(instance=instance, cursor=cursors[-1])
+        with patch("wsi_assets.defs.recording.report_new", wraps=report_new) as reported:
+            sensor(context)
+        cursors.append(context.cursor)
+        return reported.called
+
+    monkeypatch.setattr("wsi_assets.defs.sensors._REST", 0)
+    sensor = definitions_of(OwnStudy(folder=str(bag_study.folder))).resolve_sensor_def("study_partitions")
+    cursors = [None]
+    with open_instance(load_study(bag_study.folder)) as instance:
+        assert [compares(), compares()] == [True, False]
+        instance.wipe_assets([dg.AssetKey("metrics")])
+        assert [compares(), compares(), compares()] == [True, True, False]  # Its own events are news once.
+        assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
+        bag_study.replace("max_epochs = 4", "max_epochs = 3")
+        assert [compares(), compares(), compares()] == [True, True, False]
+        assert not check_of(instance, "metrics", "up_to_date").passed
 
 
 @pytest.mark.parametrize(
