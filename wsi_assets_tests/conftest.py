@@ -20,7 +20,7 @@ os.environ |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}  # The tests a
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 gc.set_threshold(500_000)  # As the command line does. PyTorch and Dagster are millions of objects to look through.
 
-_STARTING_WORKERS = ("operations.updating", "cli.exporting", "serving.scorer", "viewer.heat")
+_STARTING_WORKERS = ("operations.updating", "cli.exporting", "cli.upkeep", "serving.scorer", "viewer.heat")
 _SLOW_FOLDERS = (
     "defs",
     "cli",
@@ -95,6 +95,15 @@ def _warm_workers():
             patch.setattr(f"wsi_assets.{module}.Workers", lambda: workers)
         yield
     Workers.close(workers)
+
+
+@pytest.fixture(autouse=True)
+def _without_dagsters_history(request):
+    """Writing it is half of a small run, and no result depends on it. Shared studies are made earlier, and with it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "defs" and not request.node.get_closest_marker("history"):
+            patch.setattr("wsi_assets.defs.instance.record_in_own_instance", lambda *_, **__: None)
+        yield
 
 
 @pytest.fixture(scope="session")

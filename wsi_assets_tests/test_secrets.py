@@ -40,6 +40,7 @@ def test_a_refusal_does_not_repeat_a_url(study, text):
     assert ("study.toml" in said, "nter2" in said) == (True, False)
 
 
+@pytest.mark.history
 def test_a_servers_error_does_not_repeat_the_password_of_its_endpoint(study, monkeypatch):
     pytest.importorskip("s3fs")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://lab:hunter2@127.0.0.1:{(port := free_port())}")
@@ -51,6 +52,7 @@ def test_a_servers_error_does_not_repeat_the_password_of_its_endpoint(study, mon
     assert not any(b"hunter2" in path.read_bytes() for path in study.folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.history
 def test_a_webhooks_url_is_stored_nowhere_but_in_the_study_file(bag_study):
     url = f"http://lab:hunter2@127.0.0.1:{free_port()}/hunter2?key=hunter2"
     drop_bags(bag_study.add_inbox(more=f'webhook = "{url}"'), [101])

@@ -19,6 +19,7 @@ from wsi_assets_tests.support.studies import COMMAND, StudyFolder, cli
 SMALL = {"_PATIENTS": 14, "_EXTERNAL_PATIENTS": 2, "_MPP": 1.0, "_OTHER_SCANNERS_MPP": 0.8, "_LARGE_UM": (900, 700)}
 
 
+@pytest.mark.history
 def test_a_small_demo_shows_subtypes_survival_and_both_inboxes(tmp_path, tiny_weights, monkeypatch):
     for name, value in SMALL.items():
         monkeypatch.setattr(cohorts, name, value)

@@ -57,6 +57,7 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize("free_bytes", [0, 150_000, 2_500_000])
+@pytest.mark.history
 def test_a_full_disk_is_named_and_loses_nothing(finished_bag_study, small_disk, free_bytes):
     study = finished_bag_study.copy_to(small_disk / "study")
     before, results = study.stored(), study.sql(ALL_PROBABILITIES)

@@ -56,6 +56,7 @@ def study(slide_study):
     return slide_study
 
 
+@pytest.mark.history
 def test_tridents_folders_are_compared_drawn_on_tissue_and_score_new_scans(study):
     encoded = study.stored("features")
     study("run")

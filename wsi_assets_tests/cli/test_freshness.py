@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from wsi_assets_tests.cli.test_faults import ALL_PROBABILITIES
 from wsi_assets_tests.support.studies import write_slide
 
@@ -39,6 +41,7 @@ def test_a_corrected_label_retrains_and_changing_it_back_costs_nothing(slide_stu
     assert slide_study.sql(ALL_PROBABILITIES) == first
 
 
+@pytest.mark.history
 def test_a_slide_in_two_cohorts_is_encoded_once(slide_study):
     (slide_study / "copies").mkdir()
     shutil.copy(slide_study / "slides/001.tiff", slide_study / "copies/a|b <x>.tiff")

@@ -147,6 +147,7 @@ def test_a_wrong_request_exits_2(slide_study, arguments, message):
     assert message in slide_study("heatmap", *arguments, "--experiment", "exp", code=2).err
 
 
+@pytest.mark.history
 def test_attention_is_compared_with_each_annotator(slide_study):
     for annotator, right in (("whole", 5000), ("left", 520)):
         (slide_study / annotator).mkdir()

@@ -24,6 +24,7 @@ def use_hidisc(study, patients):
     study.append(HIDISC.format(patients=patients))
 
 
+@pytest.mark.history
 def test_an_encoder_per_fold_sees_only_training_patients_and_scores_like_any_other(slide_study, tmp_path, monkeypatch):
     use_hidisc(slide_study, 'fit_on = "fold"')
     slide_study.replace('encoder = "ours"', 'encoder = "ours"\nmodel = "nagcn"')

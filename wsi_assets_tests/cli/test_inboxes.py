@@ -19,6 +19,7 @@ def drop_bags(folder, numbers):
         torch.save(draw_bag(number % 2, number), folder / f"n{number}.pt")
 
 
+@pytest.mark.history
 def test_every_file_gets_one_row_whatever_its_name_or_fault(slide_study):
     inbox = slide_study.add_inbox(more='rescan_of = "main"')
     odd_names = ["a|b ü'; --", "day 2/<b>x", os.fsdecode(b"caf\xe9")]

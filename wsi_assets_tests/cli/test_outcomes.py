@@ -89,6 +89,7 @@ def test_every_task_is_learnt_and_its_metrics_are_the_libraries(finished, page):
     assert int(notes[1]) + int(notes[notes.index("low risk") + 1]) == 120
 
 
+@pytest.mark.history
 def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path):
     study = finished.copy_to(tmp_path / "study")
     for name in ("os", "level"):

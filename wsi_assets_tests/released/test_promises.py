@@ -45,6 +45,7 @@ def test_every_format_has_its_archive():
 
 
 @pytest.mark.parametrize("number", ARCHIVES)
+@pytest.mark.history
 def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     study = unpacked(number, tmp_path)
     queries = RESULTS + (SINCE_FORMAT_2 if number > 1 else ())

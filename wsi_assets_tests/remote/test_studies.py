@@ -154,8 +154,10 @@ def test_a_failed_listing_calls_no_slide_missing(minio, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "file"), [("features", "bags/s3.pt"), ("slides", "slides/003.tiff")])
-def test_a_copy_in_a_bucket_cannot_test_the_model_that_its_original_trained(minio, request, tmp_path, kind, file):
-    study = request.getfixturevalue("bag_study" if kind == "features" else "slide_study")
+def test_a_copy_in_a_bucket_cannot_test_the_model_that_its_original_trained(
+    minio, finished_bag_study, finished_slide_study, tmp_path, kind, file
+):
+    study = (finished_bag_study if kind == "features" else finished_slide_study).copy_to(tmp_path / "study")
     (tmp_path / "copies").mkdir()
     shutil.copy(study / file, tmp_path / f"copies/renamed{(study / file).suffix}")
     minio.upload(tmp_path / "copies", f"{minio.bucket}/copies")
