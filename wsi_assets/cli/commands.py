@@ -200,6 +200,7 @@ def heatmap(
 ) -> None:
     """Show where on a slide its prediction came from."""
     from wsi_assets.cli.exporting import draw_named, parse_roi
+    from wsi_assets.operations.named_files import chosen_model
     from wsi_assets.plugins.finding import Plugins
     from wsi_assets.recipes import HeatmapSettings
 
@@ -214,17 +215,8 @@ def heatmap(
         threshold=threshold,
         top=top,
     )
-    draw_named(
-        slide,
-        study,
-        experiment,
-        model,
-        settings,
-        fold=fold,
-        preset=preset,
-        source_mpp=source_mpp,
-        out=out,
-    )
+    with chosen_model(study, experiment, model, preset, source_mpp) as (files, live):
+        draw_named(slide, files, live, settings, fold, out)
 
 
 @app.command(rich_help_panel=_RESULTS)

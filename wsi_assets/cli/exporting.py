@@ -22,7 +22,7 @@ from wsi_assets.operations.exports import (
     write_clam_folders,
     write_outlines,
 )
-from wsi_assets.operations.named_files import Heatmap, chosen_model, needed_plugins, plan_heatmap
+from wsi_assets.operations.named_files import Heatmap, needed_plugins, plan_heatmap
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published
 from wsi_assets.operations.results import results_folder
@@ -36,26 +36,16 @@ from wsi_assets.reports.pages import write_standalone_page
 from wsi_assets.reports.wording import heatmap_note, read_heatmap
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.scorer import Scorer
+from wsi_assets.serving.scorer import NamedFiles, Scorer
 
 
 def draw_named(
-    slide: str,
-    study: Path,
-    experiment: str | None,
-    model_folder: Path | None,
-    settings: HeatmapSettings,
-    *,
-    fold: str | None,
-    preset: str | None,
-    source_mpp: float | None,
-    out: Path | None,
+    slide: str, files: NamedFiles, live: LiveStudy | None, settings: HeatmapSettings, fold: str | None, out: Path | None
 ) -> None:
-    with chosen_model(study, experiment, model_folder, preset, source_mpp) as (files, live):
-        heatmap = plan_heatmap(slide, live, files, settings, fold, _predict)
-        within = live.settings.folder / "reports" if live else Path()
-        folder = out or within / "heatmaps" / _folder_name(heatmap, files.model.experiment, settings)
-        _draw(heatmap, folder, files.model.experiment, files.stale)
+    heatmap = plan_heatmap(slide, live, files, settings, fold, _predict)
+    within = live.settings.folder / "reports" if live else Path()
+    folder = out or within / "heatmaps" / _folder_name(heatmap, files.model.experiment, settings)
+    _draw(heatmap, folder, files.model.experiment, files.stale)
 
 
 def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:

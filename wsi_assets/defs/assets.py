@@ -11,6 +11,7 @@ from typing import Any
 import dagster as dg
 
 from wsi_assets.defs.checks import check_results, check_specs, results_despite
+from wsi_assets.defs.jobs import raise_failures
 from wsi_assets.defs.recording import Recorder, data_version
 from wsi_assets.defs.resources import StudyResource
 from wsi_assets.digests import digest
@@ -19,7 +20,7 @@ from wsi_assets.engine.keys import declared_upstream
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.queries import schema_scripts
 from wsi_assets.engine.stage import Stage
-from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
+from wsi_assets.errors import StudyError, WsiAssetsError, describe
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published, publish_planned, write_report
 from wsi_assets.operations.status import present_scores
@@ -74,8 +75,7 @@ def _step(context: dg.AssetExecutionContext, resource: StudyResource, graph: lis
         yield from (result for result in results_despite(resource, checked, fault) if _key(result) in checks)
         raise
     yield from (result for result in results if _key(result) in checks)
-    if failures:
-        raise WsiAssetsError(f"{len(failures)} failed. {some_of(failures, 3)}")
+    raise_failures(failures)
 
 
 def _key(result: dg.AssetCheckResult) -> dg.AssetCheckKey:

@@ -129,13 +129,6 @@ def require_writable(paths: Iterable[Path], study_folder: Path) -> None:
         if not os.access(path, os.R_OK | os.W_OK) and path.exists():
             folder = shlex.quote(str(study_folder))
             raise WsiAssetsError(
-                f"You may not write {path}. Have {_owner(path)}, who owns it, run: chmod -R ug+rwX {folder}\n"
+                f"You may not write {path}. Have its owner run: chmod -R ug+rwX {folder}\n"
                 "To share a study, all must be in its folder's group, the folder setgid, and each umask 002."
             )
-
-
-def _owner(path: Path) -> str:
-    try:
-        return path.owner()
-    except KeyError:
-        return f"user {path.stat().st_uid}"

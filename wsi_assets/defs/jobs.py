@@ -87,9 +87,9 @@ def scoring_job(
     return score_inbox
 
 
-def raise_failures(update: Update) -> None:
-    if update.failures:
-        raise WsiAssetsError(f"{len(update.failures)} failed. {some_of(update.failures, 3)}")
+def raise_failures(failures: list[str]) -> None:
+    if failures:
+        raise WsiAssetsError(f"{len(failures)} failed. {some_of(failures, 3)}")
 
 
 def _score_what_is_due(context: dg.OpExecutionContext, resource: StudyResource) -> Iterator[Event]:
@@ -104,7 +104,7 @@ def _score_what_is_due(context: dg.OpExecutionContext, resource: StudyResource) 
                 catch_up_with_inbox(inbox)
                 tell_webhook(inbox)
                 write_report(study.plan)
-    raise_failures(update)
+    raise_failures(update.failures)
 
 
 def _update_job(resource: StudyResource, assets: list[str], pool: str) -> dg.JobDefinition:
@@ -125,7 +125,7 @@ def _update_job(resource: StudyResource, assets: list[str], pool: str) -> dg.Job
             Recorder(study, context.instance, update.study).record_all(within_s=_RECORDING_S, is_in_a_run=True)
             for note in update.notes:
                 context.log.warning(note)
-            raise_failures(update)
+            raise_failures(update.failures)
 
     @dg.job(name=resource.prefixed("update_study"), executor_def=dg.in_process_executor)
     def update_study() -> None:

@@ -105,7 +105,7 @@ class WarmScorer:
             with in_use(study.store):
                 for outcome in update.score(study.inbox(self._inbox), lambda _: True, look):
                     yield from recorder.news(outcome)
-            raise_failures(update)
+            raise_failures(update.failures)
 
         left_over: set[Path] = set()
         resource = OwnStudy(folder=str(study.settings.folder))

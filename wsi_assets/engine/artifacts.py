@@ -161,11 +161,6 @@ class Artifact:
         return self.store / "failures" / f"{self.key}.json"
 
 
-def made_from_same_content(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
-    found = noted_for_reuse(store, reuse_key)
-    return found if found and found[1].origin.reuse_key == reuse_key else None
-
-
 def noted_for_reuse(store: Path, reuse_key: str) -> tuple[Artifact, Metadata] | None:
     if not (noted := read_cache(_reuse_note(store, reuse_key))):
         return None

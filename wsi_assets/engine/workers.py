@@ -19,7 +19,7 @@ from loky.process_executor import TerminatedWorkerError
 
 from wsi_assets import machine
 from wsi_assets.doubts import Doubt
-from wsi_assets.engine.artifacts import Draft, Origin, made_from_same_content
+from wsi_assets.engine.artifacts import Draft, Origin, noted_for_reuse
 from wsi_assets.engine.sources import staged
 from wsi_assets.engine.stage import Stage, Usability
 from wsi_assets.engine.task import Task, upstream_hash
@@ -127,9 +127,11 @@ def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True)
 
 def _reuse(task: Task, reuse_key: str, origin: Origin, draft: Draft) -> bool:
     """Take the files of an artefact that was given the same content, if there is one."""
-    if not (found := made_from_same_content(task.artifact.store, reuse_key)) or task.can_complete(found[1]):
+    if not (found := noted_for_reuse(task.artifact.store, reuse_key)):
         return False
     artifact, twin = found
+    if twin.origin.reuse_key != reuse_key or task.can_complete(twin):
+        return False
     draft.link(artifact.folder, list(twin.files))
     draft.warnings |= twin.warnings
     draft.lacking |= set(twin.lacking)
@@ -243,14 +245,11 @@ class Workers:
             self._running[self._submit(free[0], perform, placed)] = free[0], task
 
     def _gpu_workers(self, task: Task) -> dict[int, str]:
-        numbered = {-number: gpu for number, gpu in enumerate(self._gpus(task), start=1)}
+        numbered = {-number: gpu for number, gpu in enumerate(self.survey(task.device).gpus, start=1)}
         return {worker: gpu for worker, gpu in numbered.items() if worker not in self._left_out}
 
-    def _gpus(self, task: Task) -> tuple[str, ...]:
-        return self.survey(task.device).gpus
-
     def _with_cores_it_can_use(self, task: Task) -> Task:
-        if gpus := self._gpus(task):
+        if gpus := self.survey(task.device).gpus:
             return replace(task, cores=max(1, machine.cores() // len(gpus)))
         return replace(task, cores=task.stage.cores_here(task.cores))
 
