@@ -206,7 +206,7 @@ MARKING_SCORES = (
     *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START),
 )
 """A model with such a mark may have learnt the wrong thing, or was calibrated on patients that it knew."""
-Note = tuple[Doubt, str]
+RaisedDoubt = tuple[Doubt, str]
 """A doubt, with its particulars."""
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from wsi_assets.cohorts.clinical import looks_like_a_number, stated
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import as_number, barcode_in, is_placeholder, is_rewritten, quoted, skeleton
-from wsi_assets.doubts import Doubt, Note
+from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import some_of
 
 SITE_COLUMNS = r"(^|_)(site|source|hospital|centre|center|institution|lab|scanner)($|_)"
@@ -73,7 +73,7 @@ def twin_patients(rows: Collection[SheetRow], *, of_one_register: bool = True) -
     return sorted(map(list, {tuple(sorted(group)) for group in holders.values() if len(group) > 1}))
 
 
-def doubts_of_ids(twins: Collection[list[str]], case_ids: Collection[str]) -> Iterator[Note]:
+def doubts_of_ids(twins: Collection[list[str]], case_ids: Collection[str]) -> Iterator[RaisedDoubt]:
     if twins:
         yield (
             Doubt.TWIN_PATIENTS,

@@ -9,7 +9,7 @@ from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import doubts_of_ids, twin_patients
 from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
-from wsi_assets.doubts import Note
+from wsi_assets.doubts import RaisedDoubt
 from wsi_assets.engine.file_index import FileIndex, KnownFile
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.stage import Usability
@@ -83,7 +83,7 @@ class CohortPlan:
             )
 
     @cached_property
-    def id_doubts(self) -> list[Note]:
+    def id_doubts(self) -> list[RaisedDoubt]:
         """Those of its own sheet, or of joining the sheets that it combines."""
         parts = [source.sheet.patients for source in self.sources.values()]
         twins = twin_patients(self.sheet.rows, of_one_register=len(self.id_prefixes) == 1)

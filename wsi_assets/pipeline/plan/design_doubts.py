@@ -15,7 +15,7 @@ from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, is_twin_of_label, names_an_origin
 from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, SheetRow
 from wsi_assets.cohorts.spellings import skeleton
-from wsi_assets.doubts import Doubt, Note
+from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import StudyError, counted, some_of
 from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
@@ -38,7 +38,7 @@ class OpenShortcut(NamedTuple):
     is_site: bool
 
 
-def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[Note]:
+def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[RaisedDoubt]:
     return [
         *_of_sites(design),
         *((Doubt.SHORTCUT, explain(shortcut)) for shortcut in shortcuts),
@@ -57,7 +57,7 @@ def marks_of_files(design: Design) -> Iterator[Doubt]:
         yield Doubt.DOUBTFUL_FILE
 
 
-def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[Note]:
+def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[RaisedDoubt]:
     """An external cohort rewards recognising the site, too, if it is from the training sites."""
     own = set(map(skeleton, sites_of(design.cohort.sheet, design.labelled_rows)))
     shared = sorted(site for site in {*cohort.sheet.sites.values()} if skeleton(site) in own)
@@ -135,7 +135,7 @@ def _is_divided(design: Design, value_of: Mapping[str, str]) -> bool:
     return False
 
 
-def covariate_doubts(design: Design) -> Iterator[Note]:
+def covariate_doubts(design: Design) -> Iterator[RaisedDoubt]:
     if not design.covariates.columns:
         return
     rows = {row.case_id: row for row in design.labelled_rows}
@@ -184,7 +184,7 @@ def _untrained_categories(design: Design, at: int) -> set[str]:
     return {value for value in strange if isinstance(value, str)}
 
 
-def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[Note]:
+def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[RaisedDoubt]:
     """Tell if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
     by_column = zip(*(design.covariates_of(design.cohort, row) for row in patients), strict=True)
     terms = int(design.recipe.model != COVARIATES_ONLY)
@@ -254,7 +254,7 @@ def _tells_rank(values: Sequence[Value], targets: Floats) -> bool:
     return bool(abs(spearman_r(targets[known], numbers[:, None], np.ones((1, len(known))))[0]) >= _TELLING)
 
 
-def _of_sites(design: Design) -> Iterator[Note]:
+def _of_sites(design: Design) -> Iterator[RaisedDoubt]:
     sheet, rows = design.cohort.sheet, design.labelled_rows
     sites = f"{counted(len(sites_of(sheet, rows)), 'site')} in '{sheet.site_column}'"
     if not design.has_default_splits or not sheet.sites:
@@ -292,7 +292,7 @@ def _site_gives_label_away(design: Design) -> bool:
     return len(set(design.strata.values())) > 1 and find_site_shortcut(patients) is not None
 
 
-def _of_left_out(design: Design) -> Iterator[Note]:
+def _of_left_out(design: Design) -> Iterator[RaisedDoubt]:
     target, reviewed = design.target, design.reviewed
     unlabelled = (row for row in design.rows if target.label(row) is None)
     if left_out := [row.slide_id for row in unlabelled if reviewed.label(design.cohort, row) is None]:

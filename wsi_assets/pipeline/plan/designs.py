@@ -13,7 +13,7 @@ from wsi_assets.cohorts.leaks import twin_patients
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import quoted, skeleton
 from wsi_assets.cohorts.targets import positive_of, require_one_label
-from wsi_assets.doubts import Doubt, Note
+from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of, suggest
 from wsi_assets.models.catalog import BATCH_KEYS, MODEL, MODELS, OF_PLUGINS, ModelRow
 from wsi_assets.objectives import OBJECTIVES
@@ -225,7 +225,7 @@ class Reviewed:
     def label(self, cohort: CohortPlan, row: SheetRow) -> Label | None:
         return self.corrected.get((cohort.name, row.slide_id), self._design.target.label(row))
 
-    def doubts(self) -> Iterator[Note]:
+    def doubts(self) -> Iterator[RaisedDoubt]:
         """Training on a review marks the result: the folds that the reviewer saw had learnt from tested patients."""
         own, folds = self._design.cohort.name, (*self._design.parts, *self.parts)
         trains = {(own, slide_id) for parts in folds for slide_id, part in parts.items() if part != "test"}

@@ -9,7 +9,7 @@ import numpy as np
 from wsi_assets.cohorts.clinical import looks_like_a_number, read_measurements, stated
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
-from wsi_assets.doubts import Doubt, Note
+from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
@@ -107,7 +107,7 @@ def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFol
     return started
 
 
-def doubts_of_seen(experiment: ExperimentScope) -> Iterator[Note]:
+def doubts_of_seen(experiment: ExperimentScope) -> Iterator[RaisedDoubt]:
     """Yield what its start or its encoder has seen, or may have, of the patients that it holds out."""
     start = f"'{experiment.settings.init_from}'"
     if seen := experiment.seen_patients:

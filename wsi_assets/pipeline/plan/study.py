@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from wsi_assets.doubts import Note, marks_among
+from wsi_assets.doubts import RaisedDoubt, marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.encoders.weights import require_working
 from wsi_assets.engine.file_index import FileIndex
@@ -54,7 +54,7 @@ class Plan:
         self.plugins = Plugins(study.plugins, study.folder)
         self._cohorts: dict[str, CohortPlan] = {}
         self._designs: dict[str, Design] = {}
-        self._doubts: dict[str, list[Note]] = {}
+        self._doubts: dict[str, list[RaisedDoubt]] = {}
         self._shortcuts: dict[str, list[OpenShortcut]] = {}
         self._encoders: dict[str, EncoderPlan] = {}
         self._experiments: dict[str, ExperimentScope] = {}
@@ -113,7 +113,7 @@ class Plan:
             self._experiments[name] = replace(scope, marks=tuple(map(str, marks)))
         return self._experiments[name]
 
-    def doubts(self, experiment: str) -> list[Note]:
+    def doubts(self, experiment: str) -> list[RaisedDoubt]:
         self.experiment(experiment)
         return self._doubts[experiment]
 
