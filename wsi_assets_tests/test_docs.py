@@ -55,8 +55,6 @@ def study_keys():
     schema = StudySettings.model_json_schema()
 
     def keys_below(path, node):
-        if node.get("$ref", "").endswith("/Url"):  # It is written as text, and has no keys.
-            return
         node = schema["$defs"][node["$ref"].rpartition("/")[2]] if "$ref" in node else node
         yield from (f"value {value}" for value in node.get("enum", ()))
         for choice in node.get("anyOf", ()):

@@ -5,7 +5,7 @@ A listing is laid out as a skeleton of empty files, so that it is searched like 
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replacing
@@ -32,6 +32,7 @@ _STAMPS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime
 _DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
 _LONGEST_NAME_BYTES = 255
 _STREAMS = 8
+_T = TypeVar("_T")
 
 
 class ServerError(UnreachableError):
@@ -164,7 +165,7 @@ class Listing:
 @contextmanager
 def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
     """With `still_filling`, as for an inbox, the skeleton also tells whether an `.mrxs` lacks parts."""
-    found = list_objects(str(url))
+    found = list_objects(url)
     usable = {name: own for name, own in found.items() if all(map(_is_file_name, name.split("/")))}
     folders = {folder for name in usable for folder in Path(name).parents}
     # Some tools mark a folder with an empty object of its name.
@@ -193,17 +194,20 @@ def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_fill
         if (path.suffix.lower() in DICOM_SUFFIXES or may_be_bare_dicom(path.name)) and path.parent in searched
     }
     sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == "Slidedat.ini"}
+
+    def link_to_first_bytes(path: Path) -> None:
+        kept = cache_folder("headers") / objects[path].version
+        if not kept.exists():
+            with replacing(kept) as draft:
+                download(objects[path], draft, first_bytes=sizes[path])
+        path.unlink()
+        path.symlink_to(kept)
+
+    side_by_side(link_to_first_bytes, list(sizes))
+
+
+def side_by_side(work: Callable[[_T], None], items: Sequence[_T]) -> None:
+    """Work on the items in threads. After the first error, those that have not begun are dropped."""
     with ThreadPoolExecutor(_STREAMS) as pool:
-        heads = pool.map(_head_of, [objects[path] for path in sizes], sizes.values())
-        for path, head in zip(sizes, heads, strict=True):
-            path.unlink()
-            path.symlink_to(head)
-
-
-def _head_of(listed: RemoteObject, size: int) -> Path:
-    """Return a file with the object's first bytes, which are downloaded once."""
-    kept = cache_folder("headers") / listed.version
-    if not kept.exists():
-        with replacing(kept) as draft:
-            download(listed, draft, first_bytes=size)
-    return kept
+        # Python waits for a pool's threads at exit, so Ctrl-C would wait for a whole slide.
+        list(pool.map(work, items) if len(items) > 1 else map(work, items))

@@ -6,25 +6,22 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from filelock import FileLock
 
 from wsi_assets.digests import digest, stat_signature
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.remote.client import RemoteObject, download
+from wsi_assets.remote.client import RemoteObject, download, side_by_side
 from wsi_assets.shipped import cache_folder
 from wsi_assets.study.schema import ComputeSettings
 
 _POLL_S = 0.2
-_T = TypeVar("_T")
-_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,7 @@ class RemoteFile:
             with suppress(FileNotFoundError):
                 if note.read_bytes() == stat_signature(copies).encode():
                     return
-            _side_by_side(lambda part: download(part, self._copy(part.url)), self.parts)
+            side_by_side(lambda part: download(part, self._copy(part.url)), self.parts)
             note.write_bytes(stat_signature(copies).encode())
 
     def _name(self, url: str) -> str:
@@ -160,18 +157,6 @@ class RemoteFile:
 @contextmanager
 def on_disk(files: Sequence[RemoteFile]) -> Iterator[None]:
     """Have each file at its `path`, all at once."""
-    if not files:
+    with files[0].scratch.holding([file.place for file in files]) if files else nullcontext():
+        side_by_side(RemoteFile.fetch, files)
         yield
-        return
-    with files[0].scratch.holding([file.place for file in files]):
-        _side_by_side(RemoteFile.fetch, files)
-        yield
-
-
-def _side_by_side(work: Callable[[_T], None], items: Sequence[_T]) -> None:
-    """Work on the items in threads. After the first error, those that have not begun are dropped."""
-    if len(items) == 1:  # Python waits for a pool's threads at exit, so Ctrl-C would wait for a whole slide.
-        return work(items[0])
-    with ThreadPoolExecutor(_STREAMS) as pool:
-        list(pool.map(work, items))
-    return None

@@ -63,7 +63,7 @@ def _syntax_hint(text: str, error: str) -> str:
 
 
 def _explain(fault: Mapping[str, Any]) -> str:
-    keys = [key for key in fault["loc"] if isinstance(key, str) and key != "[key]"]
+    keys = [key for key in fault["loc"] if isinstance(key, str) and key not in {"[key]", ""}]
     where = ".".join(keys)
     may_be_secret = keys[-1:] == ["webhook"] or "://" in str(fault["input"])
     given = "not valid" if may_be_secret else repr(fault["input"])

@@ -1,9 +1,8 @@
 """The tables and keys of `study.toml`. A refusal never repeats a URL, since that may hold a secret."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NewType, Self
 from urllib.parse import unquote
 
 from pydantic import (
@@ -39,8 +38,11 @@ _PASSWORD = re.compile(r"://[^/]*:.*@")
 _TOKEN = re.compile(r"^(s3a?|https?)://[^/]*@|\?", re.IGNORECASE)
 _SCHEDULER = re.compile(r"(tcp|tls)://([\w.-]+|\[[\w:.%]+\]):\d{1,5}/?")
 _DATABASE = re.compile(r"postgres(ql)?://[^/]*/[^/?].*")
-_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]*$"
-Name = Annotated[str, Field(pattern=_NAME, max_length=200)]
+Url = NewType("Url", str)
+"""Of a folder in object storage."""
+_NAME = "[A-Za-z0-9][A-Za-z0-9_-]*"
+Name = Annotated[str, Field(pattern=f"^{_NAME}$", max_length=200)]
+_ONE_OR_BY_NAME = BeforeValidator(lambda one: one if isinstance(one, dict) else {"": one})
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 _ONE_OR_SEVERAL = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_SEVERAL]
@@ -53,16 +55,6 @@ _NOT_FOR_TASK = {
     "regression": ("time", "event", "positive", "classes", "knn", "operating_point"),
     "survival": ("target", "classes", "knn", "operating_point"),
 }
-
-
-@dataclass(frozen=True)
-class Url:
-    """Of a folder in object storage."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
 
 
 def is_url(text: str) -> bool:
@@ -95,28 +87,17 @@ def _database_url(text: str) -> str:
     return text
 
 
-def _beside_study(path: Path, info: ValidationInfo) -> Path:
-    return Path((info.context or {})["folder"], path.expanduser())
-
-
-def _no_url(path: object) -> object:
-    if isinstance(path, str) and is_url(path):
-        raise ValueError("only slides, features and an inbox's folder take a URL. Copy this to a local path")
-    return path
-
-
 def _folder_or_url(text: object, info: ValidationInfo) -> Path | Url:
     if not isinstance(text, str):
-        raise ValueError("it should be a path or a URL, in quotes")
+        raise ValueError("it should be a path, in quotes")
     local = text.removeprefix("file://")
-    return _storage_url(text) if is_url(local) else _beside_study(Path(local), info)
+    return _storage_url(text) if is_url(local) else Path((info.context or {})["folder"], Path(local).expanduser())
 
 
-def _as_folder_table(folders: object, info: ValidationInfo) -> dict[str, Path | Url]:
-    if isinstance(folders, dict) and (wrong := [name for name in folders if not re.fullmatch(_NAME, name)]):
-        raise ValueError(f"'{wrong[0]}' is not a valid name. Use letters, digits, '_' and '-'")
-    named = folders if isinstance(folders, dict) else {"": folders}
-    return {name: _folder_or_url(folder, info) for name, folder in named.items()}
+def _local_path(text: object, info: ValidationInfo) -> Path | Url:
+    if is_url(str(text)):
+        raise ValueError("only slides, features and an inbox's folder take a URL. Copy this to a local path")
+    return _folder_or_url(text, info)
 
 
 def _as_annotator_table(folders: object) -> object:
@@ -148,7 +129,7 @@ def _case_pattern(pattern: str) -> str:
     return pattern
 
 
-StudyPath = Annotated[Path, BeforeValidator(_no_url), AfterValidator(_beside_study)]
+StudyPath = Annotated[Path, BeforeValidator(_local_path)]
 FolderOrUrl = Annotated[Path | Url, BeforeValidator(_folder_or_url)]
 
 
@@ -194,9 +175,9 @@ class CohortSettings(SettingsTable):
     id_prefix: str = ""
     ids_as_written: bool = False
     slides: FolderOrUrl | None = None
-    features: Annotated[dict[str, Path | Url], BeforeValidator(_as_folder_table)] = {}
+    features: Annotated[dict[Annotated[str, Field(pattern=f"^({_NAME})?$")], FolderOrUrl], _ONE_OR_BY_NAME] = {}
     """By name. A single folder has the empty one."""
-    made_by: Annotated[dict[str, str], BeforeValidator(lambda one: {"": one} if isinstance(one, str) else one)] = {}
+    made_by: Annotated[dict[str, str], _ONE_OR_BY_NAME] = {}
     combine: tuple[str, ...] = ()
     preset: str = "auto"
     mask: dict[str, str | float | bool] = {}

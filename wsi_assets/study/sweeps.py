@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from copy import deepcopy
 from itertools import product
 from math import prod
@@ -31,25 +31,28 @@ def expand_sweeps(written: Table) -> tuple[Table, dict[str, list[str]]]:
     experiments: Table = {}
     sweeps = {}
     for name, table in written.items():
-        members = expand(name, table) if isinstance(table, dict) else {name: table}
-        if taken := sorted(members.keys() & experiments.keys()):
-            raise StudyError(f"study.toml: two experiments are named {taken[0]}. Rename one.")
-        experiments |= members
-        if name not in members:
-            sweeps[name] = list(members)
+        members = list(expand(name, table)) if isinstance(table, dict) else [(name, table)]
+        for member, own in members:
+            if experiments.setdefault(member, own) is not own:
+                raise StudyError(f"study.toml: two experiments are named {member}. Rename one.")
+        if name not in dict(members):
+            sweeps[name] = list(dict(members))
     return experiments, sweeps
 
 
-def expand(name: str, table: Table) -> dict[str, Table]:
-    """Return the experiments by name. One without lists is itself."""
-    axes = _axes(table)
+def expand(name: str, table: Table) -> Iterator[tuple[str, Table]]:
+    """Yield each experiment after its name. One without lists is itself."""
+    axes, where = _axes(table), f"study.toml: experiments.{name}"
     for path, values in axes.items():
         if not values or len({_name_part(path[-1], value) for value in values}) < len(values):
-            raise StudyError(f"study.toml: experiments.{name}.{'.'.join(path)} is {values}. List each value once.")
+            raise StudyError(f"{where}.{'.'.join(path)} is {values}. List each value once.")
+    select = table.get("select", [])
+    ways = select if isinstance(select, list) else [select]
+    if any(way not in ("best", "ensemble") for way in ways):
+        raise StudyError(f'{where}.select is {select!r}. Write "best", "ensemble" or a list of both.')
     combinations = [one for choices in _choices_by_model(table) for one in product(*choices)]
     if ("target",) in axes:  # The first axis varies slowest.
         combinations.sort(key=lambda combination: table["target"].index(combination[0]))
-    experiments: dict[str, Table] = {}
     by_question = defaultdict(list)
     for combination in combinations:
         one, parts = deepcopy({key: value for key, value in table.items() if key != "select"}), {}
@@ -57,13 +60,15 @@ def expand(name: str, table: Table) -> dict[str, Table]:
             (one[path[0]] if len(path) == 2 else one)[path[-1]] = value
             if _applies(path, one.get("model", DEFAULT_MODEL)):
                 parts[path] = _name_part(path[-1], value)
-        experiments |= _with_baselines("__".join([name, *parts.values()]), one, in_sweep=bool(axes))
+        yield from _with_baselines("__".join([name, *parts.values()]), one, in_sweep=bool(axes))
         by_question["__".join([name, *(own for path, own in parts.items() if path[0] in _OF_THE_QUESTION)])].append(one)
-    for added in _selections(name, table["select"], by_question) if "select" in table else ():
-        if taken := sorted(added.keys() & experiments.keys()):
-            raise StudyError(f"study.toml: select adds {taken[0]}, which is a member's name. Rename that member.")
-        experiments |= added
-    return experiments
+    for (shared, members), way in product(by_question.items(), ways):
+        if len(members) < 2:
+            raise StudyError(
+                f"{where}.select has nothing to choose from. List several models, encoders or training settings, as in "
+                'model = ["abmil", "transmil"].'
+            )
+        yield from _with_baselines(f"{shared}__{way}", members[0] | {"select": way}, in_sweep=True)
 
 
 def baselines_of(experiments: Collection[str], name: str) -> list[str]:
@@ -92,8 +97,8 @@ def require_deployable(study: StudySettings, name: str) -> None:
         )
 
 
-def _with_baselines(name: str, table: Table, *, in_sweep: bool) -> dict[str, Table]:
-    experiments = {name: table}
+def _with_baselines(name: str, table: Table, *, in_sweep: bool) -> Iterator[tuple[str, Table]]:
+    yield name, table
     if table.get("covariates") and table.get("model") != COVARIATES_ONLY:
         for suffix, left_out in _BASELINES.items():
             baseline = {key: value for key, value in table.items() if key not in left_out}
@@ -101,24 +106,7 @@ def _with_baselines(name: str, table: Table, *, in_sweep: bool) -> dict[str, Tab
                 baseline["model"] = COVARIATES_ONLY
             if table.get("formerly") and not in_sweep:
                 baseline["formerly"] = f"{table['formerly']}__{suffix}"
-            experiments[f"{name}__{suffix}"] = baseline
-    return experiments
-
-
-def _selections(name: str, select: object, groups: Mapping[str, list[Table]]) -> Iterator[Table]:
-    """Yield the tables to add, by name. `groups` holds the members' tables, by the start of their names."""
-    ways = select if isinstance(select, list) else [select]
-    if any(way not in ("best", "ensemble") for way in ways):
-        raise StudyError(
-            f'study.toml: experiments.{name}.select is {select!r}. Write "best", "ensemble" or a list of both.'
-        )
-    for shared, members in groups.items():
-        if len(members) < 2:
-            raise StudyError(
-                f"study.toml: experiments.{name}.select has nothing to choose from. List several models, encoders or "
-                'training settings, as in model = ["abmil", "transmil"].'
-            )
-        yield from (_with_baselines(f"{shared}__{way}", members[0] | {"select": way}, in_sweep=True) for way in ways)
+            yield f"{name}__{suffix}", baseline
 
 
 def _refuse_too_many(experiments: Table) -> None:

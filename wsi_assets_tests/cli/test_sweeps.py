@@ -54,7 +54,7 @@ def sweep(tmp_path_factory):
 
 def test_each_listed_value_names_its_experiment():
     names = expand("n", {"model": ["clam_mb", "mil"], "label_fraction": [0.25], "clam": {"clustering": [True, False]}})
-    assert list(names) == ["n__clam_mb__f25__clustering_on", "n__clam_mb__f25__clustering_off", "n__mil__f25"]
+    assert list(dict(names)) == ["n__clam_mb__f25__clustering_on", "n__clam_mb__f25__clustering_off", "n__mil__f25"]
 
 
 def test_a_sweep_shares_its_held_out_patients_and_nests_its_training_ones(sweep):

@@ -38,9 +38,9 @@ def test_a_family_counts_only_for_its_own_models(tmp_path):
 
 def test_billions_of_settings_that_no_model_uses_are_not_walked():
     lists = {key: list(range(2000)) for key in "abc"}
-    assert list(expand("s", {"model": ["mil"], "clam": lists})) == ["s__mil"]
+    assert list(dict(expand("s", {"model": ["mil"], "clam": lists}))) == ["s__mil"]
 
 
 def test_the_target_varies_slowest():
     names = expand("s", {"target": ["y", "x"], "model": ["mil", "nagcn"]})
-    assert list(names) == ["s__y__mil", "s__y__nagcn", "s__x__mil", "s__x__nagcn"]
+    assert list(dict(names)) == ["s__y__mil", "s__y__nagcn", "s__x__mil", "s__x__nagcn"]
