@@ -11,13 +11,12 @@ from wsi_assets.cohorts.spellings import is_placeholder, plain
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, agreeing, counted, some_of, suggest
 
-_NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?(?:[0-9][0-9.,]*|[.,][0-9]+)(?:[Ee][+\N{MINUS SIGN}-]?[0-9]{1,3})?")
 _MAY_BE_A_VALUE = {"none", "-"}
 _DEAD, _ALIVE = {"dead", "deceased", "died", "1:deceased"}, {"alive", "living", "censored", "0:living"}
 _VITAL = _DEAD | _ALIVE
 _HAPPENED, _CENSORED = {"1", "true", "yes", *_DEAD}, {"0", "false", "no", *_ALIVE}
 _MOSTLY = 0.8
-_USUAL_CODES = ((_HAPPENED, "1"), (_CENSORED, "0"))
 _NAMES_AN_ABSENCE = re.compile(
     r"[cz]ens|cnsr|alive|living|lebt|leben|vivant|vivo|survived|survivor|free|lost|without|remission|control"
     r"|cured|stable|benefit|success"
@@ -42,20 +41,19 @@ def stated(value: str | None) -> str | None:
     return None if not value or (is_placeholder(value) and value.casefold() not in _MAY_BE_A_VALUE) else value
 
 
+def stated_in(rows: Iterable[SheetRow], column: str) -> dict[str, str]:
+    return {row.slide_id: text for row in rows if (text := stated(row.get(column)))}
+
+
 def looks_like_a_number(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(_with_minus(text)))
+    return bool(_NUMBER.fullmatch(text))
 
 
-def read_numbers(rows: Iterable[SheetRow], column: str, *, remedy: str = "") -> dict[str, float]:
-    """Return the number that each text in the column stands for."""
-    cells = {row.slide_id: text for row in rows if (text := stated(row.get(column)))}
-    return numbers_among(cells, column, remedy=remedy)
-
-
-def read_measurements(cohorts: Iterable[Sequence[SheetRow]], column: str) -> dict[str, float]:
-    """Read a covariate or a subgroup that seems to hold numbers. Each cohort may have its own decimal mark."""
-    remedy = f' If it holds categories, set categorical = ["{column}"].'
-    return {text: number for rows in cohorts for text, number in read_numbers(rows, column, remedy=remedy).items()}
+def read_numbers(cohorts: Iterable[Sequence[SheetRow]], column: str, *, is_target: bool = True) -> dict[str, float]:
+    """Return the number that each text in the column stands for. Each cohort may have its own decimal mark."""
+    remedy = "" if is_target else f' If it holds categories, set categorical = ["{column}"].'
+    by_cohort = (numbers_among(stated_in(rows, column), column, remedy=remedy) for rows in cohorts)
+    return {text: number for numbers in by_cohort for text, number in numbers.items()}
 
 
 def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") -> dict[str, float]:
@@ -68,7 +66,7 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
 
     not_numbers = f"cannot be read as a number. Correct that, or list that text under the cohort's `missing`.{remedy}"
     refuse(lambda text: not looks_like_a_number(text), not_numbers)
-    texts = {text: _with_minus(text) for text in cells.values()}
+    texts = {text: text.replace("\N{MINUS SIGN}", "-") for text in cells.values()}
     mark = _decimal_mark(set(texts.values()))
     if mark is None:
         fault = "could hold decimals or thousands. Save numbers with no mark for thousands, or with four decimals."
@@ -76,10 +74,6 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
     numbers = {text: _parsed(own, mark or ".") for text, own in texts.items()}
     refuse(lambda text: not math.isfinite(numbers[text]), f"cannot be read as a number with '{mark}' for decimals.")
     return numbers
-
-
-def _with_minus(text: str) -> str:
-    return text.replace("\N{MINUS SIGN}", "-")
 
 
 def _decimal_mark(texts: set[str]) -> str | None:
@@ -112,7 +106,7 @@ def _parsed(text: str, mark: str) -> float:
 
 def read_times(rows: Sequence[SheetRow], columns: Sequence[str]) -> dict[str, float]:
     """Return the number that each text in these columns stands for."""
-    times = {text: time for column in columns for text, time in read_numbers(rows, column).items()}
+    times = {text: time for column in columns for text, time in read_numbers([rows], column).items()}
     cells = ((row.slide_id, time_text(row, columns)) for row in rows)
     if negative := [f"{slide_id} ('{text}')" for slide_id, text in cells if text and times[text] < 0]:
         raise StudyError(
@@ -128,7 +122,7 @@ def time_text(row: SheetRow, columns: Sequence[str]) -> str | None:
 
 def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> dict[str, bool]:
     """Tell for each text in the column whether the event happened. `positive` is the value that says so."""
-    cells = {row.slide_id: text for row in rows if (text := stated(row.get(column)))}
+    cells = stated_in(rows, column)
     counts = Counter(map(plain, cells.values()))
     if positive is not None and plain(positive) not in counts:
         raise StudyError(
@@ -140,7 +134,8 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
         happened = {slide_id: plain(text) in _HAPPENED for slide_id, text in cells.items()}
         why = None if counts.keys() <= _VITAL else _why_direction_is_unclear(rows, column, happened)
         if why:
-            yes, no = (min(counts.keys() & own - _VITAL, default=usual) for own, usual in _USUAL_CODES)
+            yes = min(counts.keys() & _HAPPENED - _VITAL, default="1")
+            no = min(counts.keys() & _CENSORED - _VITAL, default="0")
             raise Doubt.CENSORSHIP.refusal(
                 f"Column '{column}' may be read either way round: {why}. Name the value that means that the event "
                 f'happened: positive = "{yes}", or positive = "{no}" if {yes} means censored.'
@@ -216,11 +211,11 @@ def read_covariates(
     """A column is numeric if most of its values in the first cohort are numbers. Then all must be."""
     numbers = {}
     for column in columns:
-        texts = [text for row in cohorts[0] if (text := stated(row.get(column)))]
+        texts = list(stated_in(cohorts[0], column).values())
         if not texts:
             raise StudyError(f"The covariate '{column}' has no value in these rows. Remove it from covariates.")
         if column not in categorical and sum(map(looks_like_a_number, texts)) > len(texts) / 2:
-            numbers[column] = read_measurements(cohorts, column)
+            numbers[column] = read_numbers(cohorts, column, is_target=False)
         elif (count := len(set(map(plain, texts)))) > _MOST_CATEGORIES:
             raise StudyError(
                 f"The covariate '{column}' has {count} different values, such as '{texts[0]}', and the limit for "

@@ -1,60 +1,155 @@
-"""Select a sheet's rows with a SQL condition, through DuckDB."""
+"""Select a sheet's rows with a SQL condition, which DuckDB evaluates in a process of its own.
+
+Inside one call of `repeat` or `range`, DuckDB heeds neither `interrupt` nor `memory_limit`. Only a process can be
+stopped there.
+"""
 
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
+import time
+from collections.abc import Collection, Mapping
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
-from wsi_assets.cohorts import condition_worker
-from wsi_assets.cohorts.condition_worker import MOST_GB, MOST_SECONDS, TOO_COSTLY
-from wsi_assets.cohorts.sheet import Sheet
+import duckdb
+import psutil
+
 from wsi_assets.errors import StudyError, WsiAssetsError
 
+if TYPE_CHECKING:  # The process starts sooner without it.
+    from wsi_assets.cohorts.sheet import Sheet
+
+_MOST_SECONDS, _MOST_GB = 2, 1
+"""The seconds are of processor time, so that a busy machine refuses nothing that an idle one accepts."""
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
+_OR_A_COLUMN = "or put the choice in a column of the sheet."
+_CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+"""These parse as columns, and are the clock unless the sheet has such a column."""
+_PURE_TABLES = {"generate_series", "json_each", "json_tree", "range", "repeat", "unnest"}
+"""The catalogue gives table functions no stability. The others read DuckDB's state, or run SQL held in text."""
+_FUNCTIONS = """
+SELECT
+    function_name,
+    -- One consistent overload clears a name: `+` and `year` have others only for the time zone's sake.
+    CASE
+        WHEN function_name IN ('error', 'make_timestamptz', 'timezone') THEN false  -- The time zone is fixed.
+        WHEN function_name = 'reservoir_quantile' THEN true  -- It draws a sample.
+        ELSE bool_and(stability <> 'CONSISTENT')
+    END,
+    list(macro_definition) FILTER (function_type = 'macro')
+FROM duckdb_functions() GROUP BY function_name
+"""
+_TOO_COSTLY = 75
+"""The exit code when a condition passes either limit."""
 
 
-def slides_where(sheet: Sheet, condition: str) -> frozenset[str]:
-    """Return the ids of the slides that meet `condition`, which must be quick and repeatable.
-
-    A column of plain numbers compares as numbers. Ids, and codes such as `05`, stay text.
-    """
-    columns = {}
-    for column in sheet.columns:
-        values = [row.get(column) for row in sheet.rows]
-        present = [value for value in values if value is not None]
-        numeric = present and not column.endswith("_id") and all(map(_NUMBER.fullmatch, present))
-        columns[column] = ("DOUBLE" if numeric else "VARCHAR", json.dumps(values))
-    return _evaluate(condition, tuple(columns.items()))
+def slides_where(sheet: "Sheet", condition: str) -> frozenset[str]:
+    """Return the ids of the slides that meet `condition`, which must be quick and repeatable."""
+    columns = {column: [row.get(column) for row in sheet.rows] for column in sheet.columns}
+    return _ask_worker(condition, json.dumps(columns))
 
 
 @lru_cache(maxsize=32)  # Each member of a sweep asks the same, and so does each plan of a process that lives long.
-def _evaluate(condition: str, columns: tuple[tuple[str, tuple[str, str]], ...]) -> frozenset[str]:
+def _ask_worker(condition: str, columns_json: str) -> frozenset[str]:
     worker = subprocess.run(
-        [sys.executable, "-P", "-m", condition_worker.__name__],
-        input=json.dumps({"condition": condition, "columns": dict(columns)}).encode(),
+        [sys.executable, "-P", "-m", __name__],
+        input=f"[{json.dumps(condition)}, {columns_json}]".encode(),
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         start_new_session=True,  # Ctrl-C is for this process, which then kills the worker.
         check=False,
     )
-    if worker.returncode == TOO_COSTLY:
-        raise StudyError(
-            f'The condition "{condition}" needs more than {MOST_SECONDS} s or {MOST_GB} GB. '
-            "Simplify it, or put the choice in a column of the sheet."
-        )
+    subject = f'The condition "{condition}"'
+    if worker.returncode == _TOO_COSTLY:
+        raise StudyError(f"{subject} needs more than {_MOST_SECONDS} s or {_MOST_GB} GB. Simplify it, {_OR_A_COLUMN}")
     if worker.returncode:
-        raise WsiAssetsError(f'DuckDB ended with code {worker.returncode} on the condition "{condition}". Run again.')
+        raise WsiAssetsError(f"{subject} made DuckDB end with code {worker.returncode}. Run again.")
     answer = json.loads(worker.stdout)
-    if "unrepeatable" in answer:
-        raise StudyError(
-            f'The condition "{condition}" uses {answer["unrepeatable"]}, so it may select other slides each time. '
-            "Write a fixed value, such as DATE '2024-01-31', or put the choice in a column of the sheet."
-        )
-    if "error" in answer:
-        raise StudyError(
-            f'The condition "{condition}" fails: {answer["error"]} '
-            f"Text goes in single quotes, and the columns are {', '.join(dict(columns))}."
-        )
-    return frozenset(answer["slides"])
+    if isinstance(answer, str):
+        raise StudyError(f"{subject} {answer}")
+    return frozenset(answer)
+
+
+def _answer(condition: str, columns: Mapping[str, list[str | None]]) -> list[str] | str:
+    """Return the slides' ids, or what is wrong. Plain numbers compare as numbers, but not ids or codes such as `05`."""
+    # With no temporary folder nothing spills to disk, and with one thread rows keep their order.
+    database = duckdb.connect(config={"enable_external_access": False, "temp_directory": "", "threads": 1})
+    database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'").fetchall()
+    selections = []
+    for column, cells in columns.items():
+        is_numeric = any(cells) and not column.endswith("_id") and all(map(_NUMBER.fullmatch, filter(None, cells)))
+        kind, name = "DOUBLE" if is_numeric else "VARCHAR", column.replace('"', '""')
+        selections.append(f"""unnest(from_json(?, '["{kind}"]')) AS "{name}" """)
+    as_json = list(map(json.dumps, columns.values()))
+    database.execute(f"CREATE TABLE sheet AS SELECT {', '.join(selections)}", as_json).fetchall()
+
+    threading.Thread(target=_exit_at_the_limits, daemon=True).start()
+    try:
+        if part := _unrepeatable_part(database, condition, columns):
+            remedy = f"Write a fixed value, such as DATE '2024-01-31', {_OR_A_COLUMN}"
+            return f"uses {part}, so it may select other slides each time. {remedy}"
+        return [slide_id for (slide_id,) in database.table("sheet").filter(condition).select("slide_id").fetchall()]
+    except (duckdb.Error, ValueError, RecursionError) as error:
+        fault = str(error).partition("\n")[0].rstrip(".")
+        return f"fails: {fault}. Text goes in single quotes, and the columns are {', '.join(columns)}."
+
+
+def _exit_at_the_limits() -> None:
+    process = psutil.Process()
+    deadline_s, ceiling_bytes = time.process_time() + _MOST_SECONDS, process.memory_info().rss + _MOST_GB * 10**9
+    while time.process_time() < deadline_s and process.memory_info().rss < ceiling_bytes:
+        time.sleep(0.02)
+    os._exit(_TOO_COSTLY)
+
+
+def _unrepeatable_part(database: duckdb.DuckDBPyConnection, condition: str, columns: Collection[str]) -> str | None:
+    """Name a part that may give another answer next time. Nothing is evaluated."""
+    functions = {name: facts for name, *facts in database.execute(_FUNCTIONS).fetchall()}
+    views = {name for (name,) in database.execute("SELECT view_name FROM duckdb_views()").fetchall()}
+    clock_words = _CLOCK_WORDS.difference(columns)
+
+    def part_of(expression: str) -> str | None:
+        for node in _syntax_nodes(database, expression):
+            match node:
+                case {"sample": {"method": _}}:
+                    return "a sample"
+                case {"class": "column_ref", "column_names": [*_, str(name)]} if name in clock_words:
+                    return name
+                case {"type": "base_table", "table_name": str(name)} if name in views:
+                    return name
+                case {"type": "table_function", "function": {"function_name": name}} if name not in _PURE_TABLES:
+                    return f"{name}()"
+                case {"function_name": name}:
+                    is_method = node.get("schema", "main") not in {"main", "system"}  # As `born.age()` parses.
+                    if name == "age" and len(node.get("arguments", ())) + is_method == 1:
+                        return "age() of one date, which counts from today"
+                    is_volatile, macros = functions.pop(name, (False, None))  # A macro may call itself.
+                    if is_volatile or any(map(part_of, macros or ())):
+                        return f"{name}()"
+        return None
+
+    return part_of(condition)
+
+
+def _syntax_nodes(database: duckdb.DuckDBPyConnection, expression: str) -> list[dict[str, Any]]:
+    """Return them in lower case, since SQL's names have none."""
+    query = "SELECT json_serialize_sql(?, skip_null := true, skip_empty := true)"
+    ((text,),) = database.execute(query, [f"SELECT {expression}"]).fetchall()
+    nodes = []
+
+    def keep(node: dict[str, Any]) -> dict[str, Any]:
+        nodes.append(node)
+        return node
+
+    tree = json.loads(text.lower(), object_hook=keep)
+    if tree["error"]:
+        raise ValueError(tree["error_message"])
+    return nodes
+
+
+if __name__ == "__main__":
+    json.dump(_answer(*json.load(sys.stdin)), sys.stdout)

@@ -5,10 +5,10 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from wsi_assets.errors import StudyError, suggest
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
+_WHERE_SOUGHT = f"A header is in the first {_HEADER_WITHIN_ROWS} rows, divided by commas, semicolons, tabs or bars."
 _MAX_BYTES = 200 << 20
+_TOO_LARGE = f"over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need."
 
 
 class AbsentColumnError(StudyError):
@@ -43,32 +45,42 @@ def read_table(path: Path, *, required: Collection[str]) -> Table:
     wanted = {column_key(name) for name in required}
     try:
         text = _read_text(path, wanted)
-        separator, header_line, columns = _find_header(path, text, wanted)
+        if not text.strip():
+            raise StudyError(f"{path} is empty. It needs a header with {', '.join(sorted(wanted))}.")
+        separator, header_line, columns = _find_header(text, wanted)
+        named = list(filter(None, columns))
+        if absent := sorted(wanted - set(named)):
+            raise AbsentColumnError(f"{path} has no column '{absent[0]}'. {suggest(absent[0], named)} {_WHERE_SOUGHT}")
+        if repeated := sorted({column for column in named if named.count(column) > 1}):
+            raise StudyError(f"{path} has two columns named '{repeated[0]}'. Rename one.")
         rows = []
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            if reader.line_num <= header_line or not any(cells) or list(map(column_key, cells)) == columns:
+        for line, cells in _records(io.StringIO(text), separator):
+            if line <= header_line or not any(cells) or list(map(column_key, cells)) == columns:
                 continue
             if any(cells[len(columns) :]):
                 raise StudyError(
-                    f"{path}, line {reader.line_num}: it has more cells than the header. "
+                    f"{path}, line {line}: it has more cells than the header. "
                     f"Put quotes around any value that holds {separator!r}."
                 )
-            if any(cell.count("\n") and cell.count(separator) >= len(columns) for cell in cells):
-                raise StudyError(f"{path}: a quote that opens before line {reader.line_num} swallows whole rows.")
-            cells += [""] * (len(columns) - len(cells))
-            rows.append(Row(reader.line_num, dict(zip(columns, cells, strict=False))))
+            if any(more.count(separator) >= len(columns) - 1 for cell in cells for more in cell.split("\n")[1:]):
+                raise StudyError(f"{path}: a quote that opens before line {line} swallows whole rows.")
+            rows.append(Row(line, dict(zip(columns, chain(cells, repeat("")), strict=False))))
     except csv.Error as error:
         raise StudyError(f"{path} is not a valid table: {error}. Look for a quote that is never closed.") from None
     return Table(columns, rows)
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row's cells, after the number of the line on which it ends."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
 
 
 def _read_text(path: Path, wanted: set[str]) -> str:
     if not path.is_file():
         raise StudyError(f"{path} does not exist. Correct its path in study.toml.")
     if path.stat().st_size > _MAX_BYTES:
-        raise StudyError(f"{path} is over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need.")
+        raise StudyError(f"{path} is {_TOO_LARGE}")
     if path.suffix.lower() in {".xlsx", ".xlsm"}:
         return _worksheet_with(path, wanted)
     if path.suffix.lower() in {".xls", ".ods", ".numbers"}:
@@ -79,23 +91,14 @@ def _read_text(path: Path, wanted: set[str]) -> str:
         raise StudyError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def _find_header(path: Path, text: str, required: set[str]) -> tuple[str, int, list[str]]:
-    lines = text.split("\n", _HEADER_WITHIN_ROWS)[:_HEADER_WITHIN_ROWS]
+def _find_header(text: str, wanted: set[str]) -> tuple[str, int, list[str]]:
+    """Return the separator, the line and the columns of the first row that has the most of `wanted`."""
     candidates = [
-        (separator, number, [column_key(cell) for cell in cells])
-        for number, line in enumerate(lines, start=1)
+        (separator, line, list(map(column_key, cells)))
         for separator in _SEPARATORS
-        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+        for line, cells in _records(islice(io.StringIO(text), _HEADER_WITHIN_ROWS), separator)
     ]
-    if not text.strip() or not candidates:
-        raise StudyError(f"{path} is empty. It needs a header with {', '.join(sorted(required))}.")
-    best = max(candidates, key=lambda found: (len(required & set(found[2])), sum(map(bool, found[2])) > 1))
-    named = [column for column in best[2] if column]
-    if absent := sorted(required - set(named)):
-        raise AbsentColumnError(f"{path} has no column '{absent[0]}'. {suggest(absent[0], named)}")
-    if repeated := sorted({column for column in named if named.count(column) > 1}):
-        raise StudyError(f"{path} has two columns named '{repeated[0]}'. Rename one.")
-    return best
+    return max(candidates, key=lambda found: (len(wanted.intersection(found[2])), sum(map(bool, found[2])) > 1))
 
 
 def _worksheet_with(path: Path, wanted: set[str]) -> str:
@@ -105,8 +108,7 @@ def _worksheet_with(path: Path, wanted: set[str]) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
-                limit = _MAX_BYTES >> 20
-                raise StudyError(f"{path} unpacks to over the limit of {limit} MB. Keep only the columns you need.")
+                raise StudyError(f"{path} unpacks to {_TOO_LARGE}")
         with (
             warnings.catch_warnings(action="ignore"),  # Of styles and extensions that do not matter here.
             closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
@@ -115,12 +117,7 @@ def _worksheet_with(path: Path, wanted: set[str]) -> str:
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         detail = str(error.__cause__ or error)[:200]
         raise StudyError(f"{path} is not a workbook that can be read ({detail}). Save it again as .xlsx.") from None
-
-    def has_header(text: str) -> bool:
-        rows = islice(csv.reader(io.StringIO(text)), _HEADER_WITHIN_ROWS)
-        return any(wanted <= set(map(column_key, row)) for row in rows)
-
-    fitting = [name for name, text in sheets.items() if has_header(text)]
+    fitting = [name for name, text in sheets.items() if text and wanted.issubset(_find_header(text, wanted)[2])]
     if len(fitting) > 1:
         raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
     return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")

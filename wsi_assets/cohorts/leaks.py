@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from heapq import nlargest
 from typing import NamedTuple
 
 from wsi_assets.cohorts.clinical import looks_like_a_number, stated
@@ -49,18 +48,15 @@ def twin_patients(rows: Collection[SheetRow], *, of_one_register: bool = True) -
     Those of two blocks of one specimen are twins too. So are those with one `patient_id`, if all are `of_one_register`.
     """
     holders: dict[object, set[str]] = defaultdict(set)
-    columns = {name for row in rows for name in row.values} if of_one_register else set()
-    of_patients = [
-        name for name in filter(_OF_A_PATIENT.fullmatch, columns) if len({row.get(name) for row in rows}) > 3
-    ]
+    by_stem = defaultdict(set)
+    columns = filter(_OF_A_PATIENT.fullmatch, {name for row in rows for name in row.values})
+    of_patients = [name for name in columns if of_one_register and len({row.get(name) for row in rows}) > 3]
     for row in rows:
         for alias in (skeleton(row.case_id), as_number(row.case_id), skeleton(barcode_in(row.slide_id) or row.case_id)):
             holders[alias].add(row.case_id)
         for column in of_patients:
             if patient := stated(row.get(column)):
                 holders[column, "is", skeleton(patient)].add(row.case_id)
-    by_stem = defaultdict(set)
-    for row in rows:
         by_stem[skeleton(_PIECE_OF_A_CASE.sub("", row.case_id))].add(row.case_id)
     for stem, ids in by_stem.items() if len(by_stem) > 2 else ():
         if len(ids) <= _MOST_PIECES and re.search(r"\d$", stem):
@@ -108,15 +104,11 @@ def find_shortcut(patients: Sequence[tuple[str | None, str]]) -> Shortcut | None
         holders[value][label] += 1
     right: dict[str, float] = dict.fromkeys(sizes, 0)
     for counts in holders.values():
-        # Leaving a patient out changes only their own label's share, so the rivals are tallied once.
-        shares = Counter(count / sizes[label] for label, count in counts.items())
-        shares[0] += len(sizes) - len(counts)
-        leading = nlargest(2, shares)
         for label, count in counts.items():
-            whole, own = count / sizes[label], (count - 1) / max(1, sizes[label] - 1)
-            rivals = {share: shares[share] - (share == whole) for share in leading}
-            if not any(number and share > own for share, number in rivals.items()):
-                right[label] += count / (1 + rivals.get(own, 0))
+            own = (count - 1) / max(1, sizes[label] - 1)
+            rivals = [number / sizes[other] for other, number in counts.items() if other != label]
+            if own >= max(rivals, default=0):
+                right[label] += count / (1 + rivals.count(own) if own else len(sizes))
     chance = 1 / len(sizes)
     accuracy = sum(right[label] / size for label, size in sizes.items()) * chance
     error = chance * sum(chance * (1 - chance) / size for size in sizes.values()) ** 0.5

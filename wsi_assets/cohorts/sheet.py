@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from wsi_assets.cohorts.delimited import AbsentColumnError, Row, Table, column_key, read_table
+from wsi_assets.cohorts.delimited import AbsentColumnError, Table, column_key, read_table
 from wsi_assets.cohorts.spellings import (
     barcode_in,
     is_placeholder,
@@ -53,6 +53,13 @@ class SheetRow:
 
     def get(self, column: str) -> str | None:
         return getattr(self, column) if column in _IDS else self.values.get(column)
+
+    def has(self, values: Mapping[str, str | None]) -> bool:
+        return all(self.get(column) == value for column, value in values.items())
+
+    def with_values(self, values: Mapping[str, str | None]) -> "SheetRow":
+        given = {column: value for column, value in values.items() if value is not None}
+        return SheetRow(self.slide_id, self.case_id, {**self.values, **given})
 
 
 @dataclass(frozen=True)
@@ -111,12 +118,12 @@ def read_sheet(
     ambiguous: dict[str, str] = {}
     unknown: tuple[str, ...] = ()
     if patients:
-        table, ambiguous, unknown = _join_patients(table, headers["case_id"], patients, patient_column, missing)
-        label = headers.get("label", "label")
-        if label in ambiguous:
-            raise StudyError(ambiguous[label])
-        if "label" in headers and label not in table.columns:
-            raise StudyError(f"Neither {path} nor {patients} has a column '{label}'. {suggest(label, table.columns)}")
+        ambiguous, unknown = _join_patients(table, headers["case_id"], patients, patient_column, missing)
+    label = headers.get("label", "label")
+    if label in ambiguous:
+        raise StudyError(ambiguous[label])
+    if "label" in headers and label not in table.columns:
+        raise StudyError(f"Neither {path} nor {patients} has a column '{label}'. {suggest(label, table.columns)}")
     others = [name for name in table.columns if name and name not in {*headers, *headers.values()}]
     headers |= {name: name for name in others}
 
@@ -135,13 +142,11 @@ def read_sheet(
                 f"Give µm per pixel, from {FINEST_MPP:g} to {COARSEST_MPP:g}."
             )
         if slide_id in rows:
-            remedy = (
-                "A spreadsheet has rounded the ids. Enter them as text."
-                if is_rewritten(slide_id)
-                else "Keep one row per slide."
-            )
+            remedy = "Keep one row per slide."
+            if is_rewritten(slide_id):
+                remedy = "A spreadsheet has rounded the ids. Enter them as text."
             raise StudyError(f"{path}: slide '{slide_id}' is on lines {first_line[slide_id]} and {line}. {remedy}")
-        rows[slide_id], first_line[slide_id] = (SheetRow(id_prefix + slide_id, id_prefix + case_id, values), line)
+        rows[slide_id], first_line[slide_id] = SheetRow(id_prefix + slide_id, id_prefix + case_id, values), line
     if not rows:
         raise StudyError(f"{path} has a header but no rows. Add one row per slide.")
     require_one_spelling([row.case_id for row in rows.values()], subject=f"{path}: the patients")
@@ -159,7 +164,7 @@ def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
                     f"Slide '{row.slide_id}' is in both {twin.values['source']} and {source}. "
                     "If these are different slides, give one cohort an id_prefix."
                 )
-            rows[row.slide_id] = SheetRow(row.slide_id, row.case_id, {**row.values, "source": source})
+            rows[row.slide_id] = row.with_values({"source": source})
     require_one_spelling([row.case_id for row in rows.values()], subject="The patients")
     columns = dict.fromkeys(column for sheet in sheets.values() for column in (*sheet.columns, "source"))
     sites = one_spelling_each({slide_id: site for sheet in sheets.values() for slide_id, site in sheet.sites.items()})
@@ -174,49 +179,43 @@ def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
 
 def _join_patients(
     slides: Table, case_column: str, path: Path, own_column: str | None, missing: Collection[str]
-) -> tuple[Table, dict[str, str], tuple[str, ...]]:
-    """Return the joined table, with a sheet's `ambiguous` and `unknown_patients`.
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Add the patients' columns to `slides`, and return a sheet's `ambiguous` and `unknown_patients`.
 
     A patient may have many rows. A column on which they disagree is left out, and an error only if it is used.
     """
-    cases = {row.cells[case_column].casefold() for row in slides.rows}
+    cases = {cells[case_column].casefold() for _, cells in slides.rows}
     candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
     table, key = _keyed(path, candidates, cases)
-    listed = {cells[key].casefold() for _, cells in table.rows}
-    if not cases <= listed:  # One table may have the barcodes of samples, and the other those of patients.
-        slides, table = _by_patient(slides, case_column), _by_patient(table, key)
-        cases = {row.cells[case_column].casefold() for row in slides.rows}
-        listed = {cells[key].casefold() for _, cells in table.rows}
-    twins = [group for group in point_zero_twins(cases | listed) if not cases.isdisjoint(group)]
-    refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
-    columns = [name for name in table.columns if name and name not in {key, case_column, "case_id", "slide_id"}]
-    stated: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for _, cells in table.rows:
-        for name in columns if cells[key].casefold() in cases else ():
-            stated[cells[key].casefold()][name] |= {cells[name]} - {"", *missing}
+    is_exact = cases <= {cells[key].casefold() for _, cells in table.rows}
 
-    rows, ambiguous = [], {}
-    for line, cells in slides.rows:
-        joined = dict(cells)
+    def joined_on(id_: str) -> str:
+        """One table may have the barcodes of samples, and the other those of patients."""
+        return (id_ if is_exact else patient_of(id_)).casefold()
+
+    rows_of = defaultdict(list)
+    for _, cells in table.rows:
+        rows_of[joined_on(cells[key])].append(cells)
+    cases = set(map(joined_on, cases))
+    twins = [group for group in point_zero_twins([*cases, *rows_of]) if not cases.isdisjoint(group)]
+    refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
+
+    ambiguous, unknown = {}, set()
+    columns = [name for name in table.columns if name not in {"", key, case_column, *_IDS}]
+    for _, cells in slides.rows:
+        patient, theirs = patient_of(cells[case_column]), rows_of[joined_on(cells[case_column])]
+        if not theirs:
+            unknown.add(patient)
         for name in columns:
-            values = stated.get(cells[case_column].casefold(), {}).get(name, set())
-            values = values | ({cells.get(name, "")} - {"", *missing})
+            values = sorted({one.get(name, "") for one in (cells, *theirs)}.difference([""], missing))
             if len(values) > 1:
-                ambiguous[name] = (
-                    f"With {path}, patient '{cells[case_column]}' has more than one '{name}': "
-                    f"{some_of(sorted(values))}. Keep one."
-                )
-            joined[name] = min(values, default="")
-        rows.append(Row(line, joined))
+                several = f"more than one '{name}': {some_of(values)}"
+                ambiguous[name] = f"With {path}, patient '{patient}' has {several}. Keep one."
+            cells[name] = min(values, default="")
     if clashing := sorted(ambiguous.keys() & slides.columns):
         raise StudyError(ambiguous[clashing[0]])
-    unknown = {row.cells[case_column] for row in slides.rows if row.cells[case_column].casefold() not in listed}
-    kept = [name for name in dict.fromkeys([*slides.columns, *columns]) if name not in ambiguous]
-    return Table(kept, rows), ambiguous, tuple(sorted(unknown))
-
-
-def _by_patient(table: Table, column: str) -> Table:
-    return Table(table.columns, [Row(line, {**cells, column: patient_of(cells[column])}) for line, cells in table.rows])
+    slides.columns.extend([name for name in columns if name not in {*slides.columns, *ambiguous}])
+    return ambiguous, tuple(sorted(unknown))
 
 
 def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, str]:
@@ -240,12 +239,7 @@ def _with_sites(sheet: Sheet, named: str | None) -> Sheet:
     if not sites:
         return sheet
     added = [name for name in dict.fromkeys((SITE, column)) if name not in sheet.columns]
-    rows = (
-        replace(row, values={**row.values, **dict.fromkeys(added, sites[row.slide_id])})
-        if added and row.slide_id in sites
-        else row
-        for row in sheet.rows
-    )
+    rows = (row.with_values(dict.fromkeys(added, sites.get(row.slide_id))) for row in sheet.rows)
     columns = (*sheet.columns, *added)
     return replace(sheet, columns=columns, rows=tuple(rows), site_column=column, sites=one_spelling_each(sites))
 
@@ -300,16 +294,10 @@ class Correction:
         rows = sheet.rows if self.of_patient else filter(None, [sheet.by_slide.get(self.slide_id)])
         return [row for row in rows if row.case_id == self.case_id]
 
-    def lies_over(self, row: SheetRow) -> bool:
-        """Tell whether the row is still as it was when it was corrected, so that the correction applies."""
-        return _has(row, self.replaces)
-
-    def is_taken_into(self, row: SheetRow) -> bool:
-        """Tell whether the sheet's owner has since written the corrected values into the row."""
-        return _has(row, self.values)
-
-    def respelt(self, columns: Mapping[str, str], *, old_prefix: str = "", new_prefix: str = "") -> Self:
-        """Return it under other column names and another id prefix, as another cohort of the same file has them."""
+    def respelt(self, label_header: str | None, *, old_prefix: str = "", new_prefix: str = "") -> Self:
+        """Turn the file's spelling into a cohort's, or back: swap `label` and its header, and change the id prefix."""
+        header = column_key(label_header or "label")
+        columns = {"label": header, header: "label"}
         return replace(
             self,
             slide_id=new_prefix + self.slide_id.removeprefix(old_prefix),
@@ -320,16 +308,10 @@ class Correction:
 
 
 def corrected(sheet: Sheet, oldest_first: Iterable[Correction]) -> Sheet:
-    changed: dict[str, SheetRow] = {}
-    columns = dict.fromkeys(sheet.columns)
+    rows, columns = dict(sheet.by_slide), dict.fromkeys(sheet.columns)
     for correction in oldest_first:
-        for row in filter(correction.lies_over, correction.rows_in(sheet)):
-            changed[row.slide_id] = replace(row, values={**changed.get(row.slide_id, row).values, **correction.values})
-            columns |= dict.fromkeys(correction.values)
-    if not changed:
-        return sheet
-    return replace(sheet, columns=tuple(columns), rows=tuple(changed.get(row.slide_id, row) for row in sheet.rows))
-
-
-def _has(row: SheetRow, values: Mapping[str, str | None]) -> bool:
-    return all(row.get(column) == value for column, value in values.items())
+        for row in correction.rows_in(sheet):
+            if row.has(correction.replaces):
+                rows[row.slide_id] = rows[row.slide_id].with_values(correction.values)
+                columns |= dict.fromkeys(correction.values)
+    return replace(sheet, columns=tuple(columns), rows=tuple(rows.values()))

@@ -10,6 +10,7 @@ from functools import lru_cache
 from wsi_assets.errors import StudyError, some_of
 
 _RESPELL = "Spell them one way."
+_WILDCARD = "\0"
 _POINT_ZERO = re.compile(r"(?:(?<=.)\.|(?<=\d),)00?$")
 """What pandas or a spreadsheet adds to a whole number. Three zeros may be thousands."""
 _ENDS_IN_NUMBER = re.compile(r"(.*?)\+?(\d+(?:[.,]\d+)?(?:e[+-]?\d{1,3})?)")
@@ -98,13 +99,13 @@ def is_placeholder(value: str) -> bool:
 
 def slips(typed: Iterable[str], meant: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Pair each typed id with one that differs in spelling alone, by one character, or by two that are swapped."""
-    near = defaultdict(list)  # Comparing every pair would take minutes in a large inbox.
-    for id_ in sorted(meant):
-        for key in _neighbours(id_):
-            near[key].append(id_)
+    near: dict[Hashable, str] = {}  # Comparing every pair would take minutes in a large inbox.
+    for id_ in sorted(meant, reverse=True):
+        text = _loosely(id_)
+        with_a_wildcard = (text[:at] + _WILDCARD + text[at + 1 :] for at in range(len(text)))
+        near |= dict.fromkeys([as_number(text), text, *with_a_wildcard], id_)
     for id_ in typed:
-        found = (other for key in _neighbours(id_) for other in near.get(key, ()) if _is_slip(id_, other))
-        if other := next(found, None):
+        if other := next(filter(None, map(near.get, _mended(_loosely(id_)))), None):
             yield id_, other
 
 
@@ -136,20 +137,12 @@ def as_number(value: str) -> Hashable:
     return (found[1], Decimal(found[2].replace(",", "."))) if found else text
 
 
-def _neighbours(id_: str) -> list[Hashable]:
-    text = _loosely(id_)
-    return [as_number(text), text, *(text[:at] + text[at + 1 :] for at in range(len(text)))]
-
-
-def _is_slip(typed: str, meant: str) -> bool:
-    one, other = _loosely(typed), _loosely(meant)
-    if as_number(one) == as_number(other):
-        return True
-    for _ in ("start", "end"):
-        while one and one[0] == other[:1]:
-            one, other = one[1:], other[1:]
-        one, other = one[::-1], other[::-1]
-    return max(len(one), len(other)) <= 1 or (len(one) == 2 and one == other[::-1])
+def _mended(text: str) -> Iterator[Hashable]:
+    """Yield the id as a number, and with each character dropped, replaced, added, or swapped with the next."""
+    yield as_number(text)
+    for at in range(len(text) + 1):
+        before, one, two, rest = text[:at], text[at : at + 1], text[at + 1 : at + 2], text[at + 2 :]
+        yield from (before + middle + rest for middle in (two, _WILDCARD + two, _WILDCARD + one + two, two + one))
 
 
 def _loosely(id_: str) -> str:

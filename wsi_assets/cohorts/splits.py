@@ -32,7 +32,7 @@ def split_patients(
     splits: Splits,
     *,
     groups: Mapping[str, str] | None = None,
-    fixed_test: Collection[str] | None = None,
+    fixed_test: Collection[str] = (),
     every_class: bool = True,
 ) -> list[dict[str, Part]]:
     """Return each patient's part in each fold. `classes` and `groups` are keyed by patient.
@@ -43,35 +43,26 @@ def split_patients(
         return _leaving_each_out(classes, splits, groups)
     unit_of = groups or {patient: patient for patient in classes}
     pool: Units = defaultdict(Counter)
-    for patient, label in classes.items():
-        if patient not in (fixed_test or ()):
-            pool[unit_of[patient]][label] += 1
-    sizes = _total(pool.values())
-    _require_enough(
-        pool if every_class else {unit: Counter([""]) for unit in pool},
-        splits,
-        draws_test=fixed_test is None,
-        noun="group" if groups else "patient",
-    )
+    for patient in classes.keys() - set(fixed_test):
+        pool[unit_of[patient]][classes[patient]] += 1
+    sizes, untested = _total(pool), dict(pool)
+    holders = Counter(label for counts in pool.values() for label in counts) if every_class else {"": len(pool)}
+    _require_enough(holders, splits, draws_test=not fixed_test, noun="group" if groups else "patient")
 
     folds = []
-    untested = dict(pool)
     for fold in range(splits.folds):
-        test: set[str] = set()
-        if fixed_test is None and splits.scheme == "kfold":
+        if fixed_test:
+            test = set()  # Its patients are not in the pool.
+        elif splits.scheme == "kfold":
             folds_left = splits.folds - fold
-            quota = {label: round(count / folds_left) for label, count in _total(untested.values()).items()}
+            quota = {label: round(count / folds_left) for label, count in _total(untested).items()}
             test = set(untested) if folds_left == 1 else _draw(untested, quota, splits.seed, spare=folds_left - 1)
             untested = {unit: counts for unit, counts in untested.items() if unit not in test}
-        elif fixed_test is None:
+        else:
             test = _draw(pool, _quota(sizes, splits.test), (splits.seed, fold), spare=1 + bool(splits.val))
         rest = {unit: counts for unit, counts in pool.items() if unit not in test}
         val = _draw(rest, _quota(sizes, splits.val), (splits.seed, fold, "val"), spare=1)
-        parts: dict[str, Part] = {}
-        for patient in classes:
-            tested = patient in (fixed_test or ()) or unit_of[patient] in test
-            parts[patient] = "test" if tested else "val" if unit_of[patient] in val else "train"
-        folds.append(parts)
+        folds.append({patient: _part(unit_of[patient], rest, val) for patient in classes})
     return folds
 
 
@@ -112,10 +103,13 @@ def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mappin
     folds = []
     for name in names:
         rest = {patient: Counter([label]) for patient, label in classes.items() if groups[patient] != name}
-        val = _draw(rest, _quota(_total(rest.values()), splits.val), (splits.seed, name, "val"), spare=1)
-        parts: dict[str, Part] = {one: "val" if one in val else "train" if one in rest else "test" for one in classes}
-        folds.append(parts)
+        val = _draw(rest, _quota(_total(rest), splits.val), (splits.seed, name, "val"), spare=1)
+        folds.append({patient: _part(patient, rest, val) for patient in classes})
     return folds
+
+
+def _part(unit: str, untested: Collection[str], val: Collection[str]) -> Part:
+    return "val" if unit in val else "train" if unit in untested else "test"
 
 
 def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -> set[str]:
@@ -148,33 +142,25 @@ def _draw(units: Units, quota: Mapping[str, int], salt: object, *, spare: int) -
     return drawn
 
 
-def _total(counts: Iterable[Counter[str]]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for count in counts:
-        for label, patients in count.items():
-            total[label] += patients
-    return total
+def _total(units: Units) -> Counter[str]:
+    return Counter(label for counts in units.values() for label in counts.elements())
 
 
 def _quota(sizes: Counter[str], share: float) -> dict[str, int]:
     return {label: max(1, round(Fraction(str(share)) * size)) if share else 0 for label, size in sizes.items()}
 
 
-def _require_enough(pool: Units, splits: Splits, *, draws_test: bool, noun: str) -> None:
+def _require_enough(holders: Mapping[str, int], splits: Splits, *, draws_test: bool, noun: str) -> None:
+    """`holders` counts the units that have each class, or all units under "" where a part may lack a class."""
     needed = 1 + bool(splits.val)
     if draws_test:
         needed = max(needed + 1, splits.folds) if splits.scheme == "kfold" else needed + bool(splits.test)
-    holders = Counter(label for counts in pool.values() for label in counts)
+    need = f"These splits need at least {needed} {noun}s"
     if holders.keys() == {""} and holders[""] < needed:
-        raise StudyError(
-            f"These splits need at least {needed} {noun}s, and there "
-            f"{agreeing(holders[''], 'is', 'are')} {holders['']}. Use fewer folds in `splits`."
-        )
+        raise StudyError(f"{need}, not {holders['']}. Use fewer folds in `splits`.")
     if scarce := [f"'{label}' has {count}" for label, count in sorted(holders.items()) if count < needed]:
-        raise StudyError(
-            f"These splits need at least {needed} {noun}s of each class, but {some_of(scarce)}. "
-            "Use fewer folds in `splits`, or merge or leave out that class with `classes`."
-        )
+        remedy = "Use fewer folds in `splits`, or merge or leave out that class with `classes`."
+        raise StudyError(f"{need} of each class, but {some_of(scarce)}. {remedy}")
 
 
 def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[str, Part]]:
@@ -202,18 +188,12 @@ def _read_pairs(path: Path) -> list[tuple[str, Part]]:
 
 def _read_fold(path: Path, patient_of: Mapping[str, str]) -> dict[str, Part]:
     pairs = [(without_suffix(slide_id), part) for slide_id, part in _read_pairs(path)]
-    faults = []
-    known = [(patient_of[slide_id], part) for slide_id, part in pairs if slide_id in patient_of]
-    if shared := patients_on_both_sides(known):
-        faults.append(
-            f"{counted(len(shared), 'patient is', 'patients are')} in more than one part: {some_of(shared)}. "
+    if shared := patients_on_both_sides((patient_of[one], part) for one, part in pairs if one in patient_of):
+        raise PatientOverlapError(
+            f"{path}: {counted(len(shared), 'patient is', 'patients are')} in more than one part: {some_of(shared)}. "
             "Keep all of a patient's slides together."
         )
     if unknown := [slide_id for slide_id, _ in pairs if slide_id not in patient_of]:
-        faults.append(
-            f"{counted(len(unknown), 'slide is', 'slides are')} not in the label sheet: {some_of(unknown, 3)}. "
-            "Add or remove each."
-        )
-    if faults:
-        raise (PatientOverlapError if shared else StudyError)(f"{path}: {' '.join(faults)}")
+        slides_are = counted(len(unknown), "slide is", "slides are")
+        raise StudyError(f"{path}: {slides_are} not in the label sheet: {some_of(unknown, 3)}. Add or remove each.")
     return dict(pairs)

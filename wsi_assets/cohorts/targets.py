@@ -58,8 +58,6 @@ class ClassTarget:
     """With two classes, the second is the positive one."""
     class_of_value: Mapping[str, str]
     """Keyed by the case-folded value."""
-    is_listed: bool = False
-    """Whether the study gives its classes."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -69,20 +67,6 @@ class ClassTarget:
         """Return the row's class, or None if it has no value or one that no class takes."""
         return self.class_of_value.get((row.get(self.column) or "").casefold())
 
-    def require_merged(self, rows: Iterable[SheetRow]) -> None:
-        """Refuse `1` beside `1.0` or `01`, unless one class takes both or none takes either."""
-        values = {*self.class_of_value, *((row.get(self.column) or "").casefold() for row in rows)}
-        refuse_point_zero(
-            [twins for twins in point_zero_twins(values) if len({*map(self.class_of_value.get, twins)}) > 1],
-            subject=f"In column '{self.column}', the values",
-            remedy=_MERGE,
-        )
-        classes_of = [(twins, set(map(self.class_of_value.get, twins))) for twins in numeric_twins(values)]
-        if divided := [twins for twins, own in classes_of if len(own) > 1 and (None in own or not self.is_listed)]:
-            raise Doubt.TWIN_LABELS.refusal(
-                f"In column '{self.column}', the values {quoted(divided)} are the same number. {_MERGE}"
-            )
-
 
 def choose_target(
     rows: Collection[SheetRow],
@@ -90,10 +74,11 @@ def choose_target(
     *,
     classes: Mapping[str, Sequence[str]] | None = None,
     positive: str | None = None,
+    external: Iterable[SheetRow] = (),
 ) -> ClassTarget:
     """Map the column's values to `classes`, or make each value a class."""
     values = sorted({value for row in rows if (value := row.get(column)) is not None})
-    is_listed = classes is not None
+    is_listed, subject = classes is not None, f"In column '{column}', the values"
     if classes is None:
         values = list(filter(stated, values))
         if unclear := [value for value in values if is_placeholder(value) and "+" not in values]:
@@ -101,7 +86,7 @@ def choose_target(
                 f"In column '{column}', {quoted([unclear])} may be a class. If it is, list all the classes in "
                 "`classes`. If it means that nothing is known, add it to the cohort's `missing`."
             )
-        require_one_spelling(values, subject=f"In column '{column}', the values", remedy=_MERGE)
+        require_one_spelling(values, subject=subject, remedy=_MERGE)
         classes = {value: [value] for value in values}
     present = {value.casefold() for value in values}
     class_of_value: dict[str, str] = {}
@@ -122,9 +107,14 @@ def choose_target(
         raise StudyError(f"positive needs two classes, not {some_of(classes)}. Merge them with `classes`.")
     if positive is None and len(classes) == 2:
         positive = positive_of(*classes)
-    target = ClassTarget(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value, is_listed)
-    target.require_merged(rows)
-    return target
+    # `1` may stand beside `1.0` or `01` only if one class takes both, or none takes either.
+    spellings = {*class_of_value, *((row.get(column) or "").casefold() for row in (*rows, *external))}
+    divided = [twins for twins in point_zero_twins(spellings) if len({*map(class_of_value.get, twins)}) > 1]
+    refuse_point_zero(divided, subject=subject, remedy=_MERGE)
+    classes_of = [(twins, set(map(class_of_value.get, twins))) for twins in numeric_twins(spellings)]
+    if divided := [twins for twins, own in classes_of if len(own) > 1 and (None in own or not is_listed)]:
+        raise Doubt.TWIN_LABELS.refusal(f"{subject} {quoted(divided)} are the same number. {_MERGE}")
+    return ClassTarget(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
 
 
 def require_one_label(rows: Iterable[SheetRow], label_of: Callable[[SheetRow], object], what: str) -> None:

@@ -44,9 +44,10 @@ class Subtyping(Objective):
     @classmethod
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> ClassTarget:
         column = sheet.column(question.target)
-        target = choose_target(cohorts[0], column, classes=question.classes, positive=question.positive)
-        target.require_merged(row for rows in cohorts[1:] for row in rows)
-        return target
+        external = (row for rows in cohorts[1:] for row in rows)
+        return choose_target(
+            cohorts[0], column, classes=question.classes, positive=question.positive, external=external
+        )
 
     def targets(self, labels: Sequence[str]) -> Floats:
         return np.array([self.classes.index(label) for label in labels], float)

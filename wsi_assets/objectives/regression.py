@@ -63,9 +63,7 @@ class Regression(Objective):
     @classmethod
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> NumberTarget:
         column = sheet.column(question.target)
-        return NumberTarget(
-            (column,), {text: own for rows in cohorts for text, own in read_numbers(rows, column).items()}
-        )
+        return NumberTarget((column,), read_numbers(cohorts, column))
 
     def targets(self, labels: Sequence[float]) -> Floats:
         return np.array(labels, float)

@@ -132,7 +132,7 @@ def why_lapsed(plan: Plan, review: Review) -> str | None:
         return None
     changes = ((cohort, change) for cohort in plan.cohorts if (change := cohort.corrections.get(review.id)))
     rows = [(change, row) for cohort, change in changes for row in change.rows_in(cohort.sheet)]
-    if any(change.lies_over(row) or change.is_taken_into(row) for change, row in rows):
+    if any(row.has(change.replaces) or row.has(change.values) for change, row in rows):
         return None
     return "its row of the sheet has been edited since" if rows else "no cohort has that row now"
 

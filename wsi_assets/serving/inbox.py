@@ -17,7 +17,7 @@ from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.objectives import quantity_of
-from wsi_assets.pipeline.plan.cohort_files import load_segmentation, slug, source_file
+from wsi_assets.pipeline.plan.cohort_files import load_preset, slug, source_file
 from wsi_assets.pipeline.plan.reviews import why_unfit
 from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.plan.study import Plan
@@ -137,7 +137,7 @@ class Inbox:
     def segmentation(self) -> Segmentation:
         """What its own keys say, which decides what counts as one scan. `scope` gives a scan its model's rules."""
         with blaming(self.table):
-            return load_segmentation(self.settings.preset, self.settings.mask, self.plan.study.folder)
+            return adjusted(load_preset(self.settings.preset, self.plan.study.folder), self.settings.mask)
 
     @property
     def source(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from wsi_assets.errors import suggest
+from wsi_assets.errors import StudyError, suggest
 
 InsideRule = Literal["four_pt", "four_pt_hard", "center", "basic"]
 
@@ -36,7 +36,7 @@ def from_clam(row: Mapping[str, str]) -> Segmentation:
     """Convert one row of CLAM's settings. Absent or blank cells take CLAM's defaults."""
     for name in ("keep_ids", "exclude_ids"):
         if (row.get(name) or "none").lower() != "none":
-            raise ValueError(f"{name} numbers the contours of one slide, so it must be 'none' in a preset")
+            raise StudyError(f"{name} numbers the contours of one slide, so it must be 'none' in a preset.")
 
     def cell(name: str, default: str, kind: Any = float) -> Any:
         return _parsed(name, kind, row.get(name) or default)
@@ -82,11 +82,11 @@ _LIMITS = {"mask.min_saturation": 255, "mask.median_um": 2000, "mask.closing_um"
 
 
 def adjusted(preset: Segmentation, settings: Mapping[str, object]) -> Segmentation:
-    """Override single settings, given as text or as TOML values. Raise ValueError for a wrong one."""
+    """Override single settings, given as text or as TOML values."""
     known = {name: kind for name, kind in Segmentation.__annotations__.items() if name != "precut"}
     known["min_tissue_mm2"] = float
     if unknown := sorted(settings.keys() - known):
-        raise ValueError(f"mask.{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
+        raise StudyError(f"mask.{unknown[0]} is not a setting. {suggest(unknown[0], known)}")
     parsed = {name: _parsed(f"mask.{name}", known[name], str(value)) for name, value in settings.items()}
     return replace(preset, **parsed)
 
@@ -101,4 +101,4 @@ def _parsed(name: str, kind: Any, text: str) -> Any:
     if kind in (int, float) and cell.replace(".", "", 1).isdecimal() and kind(float(cell)) == float(cell) <= limit:
         return kind(float(cell))
     wanted = {bool: "true or false", int: f"a whole number up to {limit}", float: f"a number from 0 to {limit}"}
-    raise ValueError(f"{name} is '{text}'. Give {wanted.get(kind) or ', '.join(get_args(kind))}.")
+    raise StudyError(f"{name} is '{text}'. Give {wanted.get(kind) or ', '.join(get_args(kind))}.")

@@ -195,7 +195,8 @@ def test_many_comparisons_are_counted_and_adjusted(study):
 def test_members_of_other_targets_and_label_fractions_are_chosen_among_apart(tmp_path):
     more = 'label_fraction = [0.5, 1.0]\nselect = "best"\ncovariates = "age"'
     plan = Plan.of(with_sites(tmp_path, experiment("e", DETECTION, more, training="seed = [1, 2]")).folder)
-    members = {one.subject: [member.subject for member in one.members] for one in plan.experiments if one.members}
+    scopes = map(plan.experiment, plan.study.experiments)
+    members = {one.subject: [member.subject for member in one.members] for one in scopes if one.members}
     assert members == {
         f"e__{share}__best{end}": [f"e__{share}__seed_{seed}{end}" for seed in (1, 2)]
         for share in ("f50", "f100")

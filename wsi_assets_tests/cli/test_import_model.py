@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 
 from wsi_assets.errors import StudyError
 from wsi_assets.models.clam import read_clam_checkpoint
+from wsi_assets_tests.support.designs import planned
 from wsi_assets_tests.support.studies import cli, write_slide
 
 
@@ -170,3 +171,8 @@ def test_a_checkpoint_of_a_plugins_features_is_imported_with_that_plugin(tmp_pat
     assert f"--plugin {plugin}`" in cli(*importing, "--encoder", "colours", "--plugin", plugin).err
     options = ["--model", tmp_path / "model", "--preset", "bwh_biopsy", "--plugin", plugin]
     assert [score["status"] for score in scored(write_slide(tmp_path / "a.tiff"), *options)] == ["ok"]
+
+    started = 'model = "clam_sb"\ninit_from = "model"\n'
+    with pytest.raises(StudyError, match=r"not known on which patients 'model' trained.*allow_seen_patients"):
+        planned(tmp_path, {}, started)
+    assert planned(tmp_path, {}, f"{started}allow_seen_patients = true").experiment("exp").marks == ("unknown_start",)

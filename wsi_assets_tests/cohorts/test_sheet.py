@@ -39,6 +39,9 @@ def read(tmp_path_factory):
         CLEAN.replace("case_id,slide_id,label", "Case ID,SLIDE_ID,Label"),
         "\ufeff" + CLEAN,
         "Our slides, 2024\n\n" + CLEAN,
+        '"Our slides,\n2024";;\n;;\n' + CLEAN.replace(",", ";"),
+        CLEAN.replace("slide_id", '"Slide\nID"'),
+        CLEAN.replace("label", 'label,"age\n(years)"'),
     ],
 )
 def test_a_sheet_reads_alike_however_it_was_saved(read, text):
@@ -62,6 +65,9 @@ def test_any_value_survives_a_round_trip(read, value, separator):
         (CLEAN + "02,007,B\n", "'007' is on lines 2 and 4"),
         (CLEAN + ",9,B\n", "line 4: case_id is empty"),
         (CLEAN + "3,9,B,extra\n", "line 4: it has more cells"),
+        (CLEAN.replace(",A", ',"A'), "a quote that opens before line 3"),
+        (CLEAN.replace(",", " "), "divided by commas, semicolons, tabs or bars"),
+        ("Notes\n" * 30 + CLEAN, "in the first 30 rows"),
         (CLEAN + "na,9,B\n", "differ only in letter case"),
         ("case_id,slide_id,source_mpp\n1,2,40x\n", "source_mpp is '40x'"),
     ],

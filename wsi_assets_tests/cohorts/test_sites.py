@@ -84,6 +84,12 @@ def test_a_site_that_only_one_class_has_stops_the_run(tmp_path):
         planned(tmp_path, {"site": lambda at: ("North", "")[at % 2]})
 
 
+def test_two_sites_that_give_a_number_away_stop_the_run(tmp_path):
+    columns = {"site": lambda at: at % 2, "y": lambda at: at % 2 * 100 + at / 2}
+    with pytest.raises(StudyError, match="site alone predicts"):
+        planned(tmp_path, columns, 'task = "regression"\ntarget = "y"')
+
+
 def test_sites_are_not_said_to_be_held_out_where_barcodes_say_otherwise(tmp_path):
     columns = {"case_id": lambda at: f"TCGA-0{at // 2 % 10}-{at:04}", "site": lambda at: at % 7}
     assert standing(planned(tmp_path, columns, cohort='columns = { site = "site" }')) == ("patient", ("shared_sites",))
@@ -103,6 +109,29 @@ def test_written_splits_are_obeyed_and_marked_only_where_the_site_tells(tmp_path
     assert standing(planned(tmp_path, mixed, BY_PATIENT)) == ("patient", ())
     assert standing(planned(tmp_path, pure, BY_PATIENT)) == ("patient", ("shortcut",))
     assert standing(planned(tmp_path, pure, BY_PATIENT.replace("5", '5, group_by = "site"'))) == ("site", ())
+
+
+@pytest.mark.parametrize(
+    ("tested", "validated", "expected"),
+    [
+        (lambda at: at % 10 < 2, lambda at: at < 20, ("site", ())),
+        (lambda at: at >= 100, lambda at: at < 20, ("patient", ("shortcut",))),
+        (lambda at: at % 10 < 2 and at >= 20, lambda at: at % 10 < 2, ("patient", ("shortcut",))),
+    ],
+    ids=["apart", "shared with training", "shared with validation"],
+)
+def test_a_split_file_is_obeyed_and_marked_where_it_shares_a_site_that_tells(tmp_path, tested, validated, expected):
+    parts = {f"s{at}": "test" if tested(at) else "val" if validated(at) else "train" for at in range(120)}
+    (tmp_path / "splits").mkdir()
+    rows = [{"": slide} | {part: part == own for part in ("train", "val", "test")} for slide, own in parts.items()]
+    write_rows(tmp_path / "splits/splits_0_bool.csv", rows)
+    plan = planned(tmp_path, {"site": lambda at: at % 10}, 'splits = { folder = "splits" }')
+    assert (plan.design("exp").parts, standing(plan)) == ([parts], expected)
+
+
+def test_two_large_sites_are_never_tested_together(tmp_path):
+    plan = planned(tmp_path, {"site": lambda at: at // 2 % 2 if at < 88 else 2 + at // 2 % 8})
+    assert (standing(plan), max(len(tested) for _, tested in sides(plan)) <= 48) == (("site", ()), True)
 
 
 def test_a_seed_alone_draws_the_default_again(tmp_path):

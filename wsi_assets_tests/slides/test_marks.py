@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from wsi_assets.errors import StudyError
 from wsi_assets.slides.mask import TISSUE, read_overview
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patches import blurred_share
@@ -68,7 +69,7 @@ def test_tinted_glass_and_a_coverslips_edge_are_left_out():
     ("name", "value"), [("otsu", "maybe"), ("max_holes", "1.5"), ("median_um", -1), ("presett", "")]
 )
 def test_a_wrong_setting_is_named(name, value):
-    with pytest.raises(ValueError, match=f"mask.{name} is"):
+    with pytest.raises(StudyError, match=f"mask.{name} is"):
         adjusted(PRESETS["auto"], {name: value})
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from wsi_assets.slides.files import (
     look_up,
     without_suffix,
 )
-from wsi_assets.slides.presets import PRESETS, Segmentation, adjusted, from_clam
+from wsi_assets.slides.presets import PRESETS, Segmentation, from_clam
 from wsi_assets.study.schema import ComputeSettings, Url, is_url
 
 _MAX_SLUG = 100
@@ -102,13 +102,6 @@ def drawn_files(kind: Kind, folder: Path, index: FileIndex) -> dict[str, SourceF
     return {name: source_file(kind, file, index) for name, file in known.items()}
 
 
-def load_segmentation(preset: str, settings: Mapping[str, object], folder: Path) -> Segmentation:
-    try:
-        return adjusted(load_preset(preset, folder), settings)
-    except ValueError as error:
-        raise StudyError(str(error)) from None
-
-
 def load_preset(preset: str, folder: Path) -> Segmentation:
     """Resolve a preset's name, or the path of a CLAM preset file relative to `folder`."""
     if preset in PRESETS:
@@ -120,8 +113,8 @@ def load_preset(preset: str, folder: Path) -> Segmentation:
         raise StudyError(f"{preset} has {len(rows)} rows of settings, and a preset has one.")
     try:
         return from_clam(rows[0].cells)
-    except ValueError as error:
-        raise StudyError(f"{preset}: {error}.") from None
+    except StudyError as error:
+        raise StudyError(f"{preset}: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """A cohort's sheet, and the slide or bag that each of its rows stands for."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.cohorts.conditions import slides_where
-from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import doubts_of_ids, twin_patients
 from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
 from wsi_assets.doubts import RaisedDoubt
@@ -19,14 +18,14 @@ from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.pipeline.plan.cohort_files import (
     FolderSearch,
     drawn_files,
-    load_segmentation,
+    load_preset,
     search_folder,
     slug,
     source_file,
 )
 from wsi_assets.pipeline.plan.reviews import Reviews, SheetCorrection, why_unfit
 from wsi_assets.pipeline.slide.scope import CohortScope, Located, SlideScope
-from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.presets import Segmentation, adjusted
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.study.schema import StudySettings, Url
 
@@ -102,14 +101,14 @@ class CohortPlan:
     def corrections(self) -> dict[str, Correction]:
         """The standing corrections of its own sheet, by the id of their review."""
         return {
-            review.id: own.change.respelt(self._label_header_swap, new_prefix=self.settings.id_prefix)
+            review.id: own.change.respelt(self.settings.columns.label, new_prefix=self.settings.id_prefix)
             for review in self._reviews.standing
             if (own := review.correction) and (own.cohort == self.name or own.sheet == self._sheet_file)
         }
 
     def for_the_record(self, change: Correction) -> SheetCorrection:
         """Spell a correction as the sheet's file does, so that it outlasts a change of `columns` or `id_prefix`."""
-        as_in_file = change.respelt(self._label_header_swap, old_prefix=self.settings.id_prefix)
+        as_in_file = change.respelt(self.settings.columns.label, old_prefix=self.settings.id_prefix)
         return SheetCorrection(cohort=self.name, sheet=self._sheet_file, change=as_in_file)
 
     @cached_property
@@ -117,12 +116,12 @@ class CohortPlan:
         """The rows that have a file, or once had one in the same folder, by slide id."""
         if self._folder is None:
             return {slide_id: own for source in self.sources.values() for slide_id, own in source.found.items()}
-        reachable, known = self._search.reachable, self._files.sources[self._source(self._folder)]
+        reachable, known = self._search.reachable, self.known_files
         with blaming(f"cohorts.{self.name}"):
             return {
-                row.slide_id: self._located(name, row, known[name])._replace(reachable=name in reachable)
-                for name, row in self._rows_by_file_name.items()
-                if name in known
+                row.slide_id: self._located(row, known[row.slide_id], reachable)
+                for row in self.sheet.rows
+                if row.slide_id in known
             }
 
     @cached_property
@@ -203,20 +202,23 @@ class CohortPlan:
         shared = [name for name in first if all(name in other for other in others)]
         return shared or ([UNNAMED] if all(len(own) == 1 for own in (first, *others)) else [])
 
+    def own_name_of(self, folder: str) -> str:
+        """Parts that call their only folder by different names are read together as `UNNAMED`."""
+        return folder or next(iter(self.settings.features), folder)
+
     def of_folder(self, name: str) -> "CohortPlan":
         """Return the cohort with the same rows, whose files are the bags in that folder of features."""
         if name not in self.folders_in_use:
             sources = {part: source.of_folder(name) for part, source in self.sources.items()}
-            folders = list(self.settings.features.values())
-            folder = self.settings.features.get(name, folders[0]) if folders else None
-            if sources == self.sources and not self.settings.slides and folder == next(iter(folders), None):
+            folder = self.settings.features.get(self.own_name_of(name))
+            if sources == self.sources and not self.settings.slides and folder == self._folder:
                 return self
             other = CohortPlan(self._study, self.name, sources, self._planner, self._files, self._reviews)
-            self.folders_in_use[name] = other
             other.sheet, other.subject, other._whole = self.sheet, f"{self.name}/{name or 'features'}", self
             other.settings = self.settings.model_copy(
                 update={"slides": None, "features": {name: folder} if folder else {}}
             )
+            self.folders_in_use[name] = other
         return self.folders_in_use[name]
 
     def twins(self) -> list[list[str]]:
@@ -244,18 +246,8 @@ class CohortPlan:
     def _sheet_file(self) -> str:
         return self._files.relative(self.settings.labels) if self.settings.labels else ""
 
-    @property
-    def _label_header_swap(self) -> dict[str, str]:
-        """Maps `label` to the header that the sheet's file has for it, and that header to `label`."""
-        header = column_key(self.settings.columns.label or "label")
-        return {"label": header, header: "label"}
-
     def _source(self, folder: Path | Url) -> str:
         return self._files.folder_source("slides" if self.settings.slides else "features", folder)
-
-    @cached_property
-    def _rows_by_file_name(self) -> dict[str, SheetRow]:
-        return {row.slide_id.removeprefix(self.settings.id_prefix): row for row in self.sheet.rows}
 
     @cached_property
     def _search(self) -> FolderSearch:
@@ -263,16 +255,17 @@ class CohortPlan:
             return FolderSearch()
         with blaming(f"cohorts.{self.name}"):
             photos, for_slides = self._usual_segmentation.whole_field, bool(self.settings.slides)
-            names = self._rows_by_file_name.keys()
+            names = [slide_id.removeprefix(self.settings.id_prefix) for slide_id in self.sheet.by_slide]
             return search_folder(folder, names, self._files, self._source(folder), for_slides=for_slides, photos=photos)
 
     @cached_property
     def _usual_segmentation(self) -> Segmentation:
         return self._segmentation({})
 
-    def _located(self, name: str, row: SheetRow, known: KnownFile) -> Located:
+    def _located(self, row: SheetRow, known: KnownFile, reachable: Collection[str]) -> Located:
+        name = row.slide_id.removeprefix(self.settings.id_prefix)
         if not self.settings.slides:
-            return Located(source_file("bag file", known, self._files, self._study.compute), None)
+            return Located(source_file("bag file", known, self._files, self._study.compute), None, name in reachable)
         usual = self._usual_segmentation
         try:
             segmentation = self._segmentation(row.mask_settings) if row.mask_settings else usual
@@ -295,8 +288,9 @@ class CohortPlan:
             outline=self.outlines.get(name),
             outline_classes=canonical(self.settings.outline_classes),
         )
-        return Located(file, slide)
+        return Located(file, slide, name in reachable)
 
     def _segmentation(self, own: Mapping[str, str]) -> Segmentation:
         settings = {**self.settings.mask, **own}
-        return load_segmentation(str(settings.pop("preset", self.settings.preset)), settings, self._study.folder)
+        preset = str(settings.pop("preset", self.settings.preset))
+        return adjusted(load_preset(preset, self._study.folder), settings)

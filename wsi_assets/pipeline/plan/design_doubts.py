@@ -1,8 +1,9 @@
 """What is in doubt about an experiment before any file is read. A refusal that nothing overrides is raised here."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, groupby, pairwise
 from math import isfinite
 from operator import itemgetter
@@ -12,8 +13,8 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import Value
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.leaks import find_shortcut, find_site_shortcut, is_twin_of_label, names_an_origin
-from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, SheetRow
+from wsi_assets.cohorts.leaks import Shortcut, find_shortcut, find_site_shortcut, is_twin_of_label, names_an_origin
+from wsi_assets.cohorts.sheet import MASK_PREFIX, SITE, Sheet
 from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import StudyError, counted, some_of
@@ -27,7 +28,7 @@ _FOLDS_TO_TRY = (5, 4, 3, 2)
 _TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
 _FEWEST_FOR_PAIRS, _MOST_FOR_PAIRS = 20, 2000
 """Among fewer patients some pair would tell by luck, and more would only take time."""
-_DISOWN = 'If it does not say which hospital made a slide, set columns = { site = "" } in the cohort.'
+_DISOWN = 'If it does not say which hospital made a slide, set columns = { site = "" } in the cohort or its parts.'
 
 
 class OpenShortcut(NamedTuple):
@@ -61,7 +62,7 @@ def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[RaisedD
     """An external cohort rewards recognising the site, too, if it is from the training sites."""
     own = set(map(skeleton, sites_of(design.cohort.sheet, design.labelled_rows)))
     shared = sorted(site for site in {*cohort.sheet.sites.values()} if skeleton(site) in own)
-    if cohort is not design.cohort and shared and _site_gives_label_away(design):
+    if cohort is not design.cohort and shared and _shortcut_by(design, str(design.cohort.sheet.site_column)):
         message = f"The external cohort '{cohort.name}' shares sites with training, where the site predicts the label"
         yield Doubt.SHARED_EXTERNAL_SITES, f"{message}: {some_of(shared)}."
 
@@ -73,32 +74,43 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
     targets = (name for other in others for name in (other.target, *other.time, other.event or ""))
     passed_over = {"case_id", "slide_id", "label", "attention_threshold", SITE}
     passed_over |= set(map(column_key, (*targets, *design.settings.covariates)))
-    passed_over -= {sheet.site_column} - set(design.target.columns)
-    rows = {row.case_id: row for row in design.labelled_rows}
-    for column in sheet.columns if len(set(design.strata.values())) > 1 else ():
-        is_site = column == sheet.site_column or names_an_origin(column)
-        if column in passed_over or design.is_no_shortcut(column) or column.startswith(MASK_PREFIX):
+    for column in sheet.columns:
+        if column != sheet.site_column and (column in passed_over or column.startswith(MASK_PREFIX)):
             continue
-        # Much that a sheet holds foretells an outcome, and rightly so.
-        if not (is_site or design.objective.classes):
-            continue
-        is_the_site = column == sheet.site_column
-        value_of = sheet.sites if is_the_site else {row.slide_id: row.get(column) or "" for row in sheet.rows}
-        if _is_divided(design, value_of):
-            patients = [(value_of.get(row.slide_id), design.strata[patient]) for patient, row in rows.items()]
-            shortcut = find_site_shortcut(patients) if is_the_site else find_shortcut(patients)
-            if not shortcut and design.settings.task == "regression":  # Two batches cannot tell five quantiles apart.
-                shortcut = find_shortcut(
-                    [(value, half) for (value, _), half in zip(patients, _halves(design, rows.values()), strict=True)]
-                )
-            if shortcut and (is_site or not is_twin_of_label(column, patients, design.target.columns[0])):
-                found.append(OpenShortcut(column, *shortcut, advice=_advice(design, column), is_site=is_site))
+        shortcut, sides = _shortcut_by(design, column), design.sides(design.cohort, partial(_values_in, column))
+        if shortcut and any(learnt & tested for learnt, tested in sides):
+            found.append(OpenShortcut(column, *shortcut, _advice(design, column), _is_origin(sheet, column)))
     return found
 
 
-def _halves(design: Design, rows: Iterable[SheetRow]) -> list[str]:
-    numbers = design.objective.targets([design.target.label(row) for row in rows])
-    return list(map(str, numbers > np.median(numbers)))
+def _shortcut_by(design: Design, column: str) -> Shortcut | None:
+    """Return how well the column alone predicts the label, if it clearly does so and may tell how a slide was made."""
+    sheet, strata = design.cohort.sheet, list(design.strata.values())
+    if design.is_no_shortcut(column) or column in design.target.columns or len(set(strata)) < 2:
+        return None
+    is_origin = _is_origin(sheet, column)
+    if not (is_origin or design.objective.classes):  # Much that a sheet holds foretells an outcome, and rightly so.
+        return None
+    value_of = _values_in(column, sheet)
+    values = [value_of[row.slide_id] for row in design.patients.values()]
+    patients = list(zip(values, strata, strict=True))
+    shortcut = find_site_shortcut(patients) if column == sheet.site_column else find_shortcut(patients)
+    if not shortcut and design.settings.task == "regression":  # Two batches cannot tell five quantiles apart.
+        numbers = design.objective.targets(list(map(design.target.label, design.patients.values())))
+        shortcut = find_shortcut(list(zip(values, map(str, numbers > np.median(numbers)), strict=True)))
+    is_of_disease = shortcut and not is_origin and is_twin_of_label(column, patients, design.target.columns[0])
+    return None if is_of_disease else shortcut
+
+
+def _is_origin(sheet: Sheet, column: str) -> bool:
+    return column == sheet.site_column or names_an_origin(column)
+
+
+def _values_in(column: str, sheet: Sheet) -> dict[str, str]:
+    is_the_site = column == sheet.site_column
+    return {
+        one: (sheet.sites.get(one) if is_the_site else row.get(column)) or "" for one, row in sheet.by_slide.items()
+    }
 
 
 def explain(shortcut: OpenShortcut) -> str:
@@ -127,24 +139,15 @@ def _advice(design: Design, column: str) -> str:
     return f"No splits can keep its values apart ({fault}), so only an external cohort can measure that."
 
 
-def _is_divided(design: Design, value_of: Mapping[str, str]) -> bool:
-    for parts in design.parts:
-        trained, tested = ({value_of.get(one) for one in parts if parts[one] == side} for side in ("train", "test"))
-        if trained & tested:
-            return True
-    return False
-
-
 def covariate_doubts(design: Design) -> Iterator[RaisedDoubt]:
     if not design.covariates.columns:
         return
-    rows = {row.case_id: row for row in design.labelled_rows}
-    labels = {patient: design.target.label(row) for patient, row in rows.items()}
+    labels = {patient: design.target.label(row) for patient, row in design.patients.items()}
     strata, targets = list(design.objective.strata(labels).values()), design.objective.targets(list(labels.values()))
-    yield from _too_many_terms(design, rows.values(), strata)
-    by_patient = (design.covariates_of(design.cohort, row) for row in rows.values())
+    by_patient = (design.covariates_of(design.cohort, row) for row in design.patients.values())
     values = dict(zip(design.covariates.columns, zip(*by_patient, strict=True), strict=True))
-    for columns in _giveaways(values, strata, targets.reshape(len(rows), -1)[:, 0]):
+    yield from _too_many_terms(design, values.values())
+    for columns in _giveaways(values, strata, targets.reshape(len(labels), -1)[:, 0]):
         names = " and ".join(f"'{column}'" for column in columns)
         gives = f"The covariate {names} alone all but gives" if len(columns) == 1 else f"Together, {names} all but give"
         if not any(map(design.is_no_shortcut, columns)):
@@ -154,48 +157,34 @@ def covariate_doubts(design: Design) -> Iterator[RaisedDoubt]:
             )
         yield Doubt.GIVEAWAY_COVARIATE, f"{gives} the target away."
     for at, column in enumerate(design.covariates.columns):
-        if strange := sorted(_untrained_categories(design, at)):
-            yield (
-                Doubt.UNKNOWN_COVARIATE,
-                f"A fold has no training patient with this {column}, and counts it as rare or else as missing: "
-                f"{some_of(strange)}. Merge rare categories in the sheet.",
-            )
-        lacking = [
-            row.slide_id
-            for cohort, row in design.slides
-            if design.covariates_of(cohort, row)[at] is None
-            and (cohort is not design.cohort or design.target.label(row) is not None)
-        ]
-        if lacking:
-            yield (
-                Doubt.MISSING_COVARIATE,
-                f"{counted(len(lacking), 'slide')} had no {column}, and got the training average: "
-                f"{some_of(lacking, 3)}.",
-            )
+        own = {row.slide_id: design.covariates_of(design.cohort, row)[at] for row in design.labelled_rows}
+        external = [(row.slide_id, design.covariates_of(cohort, row)[at]) for cohort, row in design.external_slides]
+        untrained: set[Value] = set()
+        for parts in design.parts:
+            trained = {own[slide_id] for slide_id, part in parts.items() if part == "train"}
+            untrained |= {*map(own.get, parts), *(value for _, value in external)} - trained
+        if strange := _categories(untrained):
+            told = f"A fold has no training patient with this {column}, and counts it as rare or else as missing"
+            yield Doubt.UNKNOWN_COVARIATE, f"{told}: {some_of(strange)}. Merge rare categories in the sheet."
+        if lacking := [slide_id for slide_id, value in (*own.items(), *external) if value is None]:
+            told = f"{counted(len(lacking), 'slide')} had no {column}, and got the training average"
+            yield Doubt.MISSING_COVARIATE, f"{told}: {some_of(lacking, 3)}."
 
 
-def _untrained_categories(design: Design, at: int) -> set[str]:
-    own = {row.slide_id: design.covariates_of(design.cohort, row)[at] for row in design.rows}
-    external = {design.covariates_of(cohort, row)[at] for cohort in design.external for row in cohort.sheet.rows}
-    strange: set[Value] = set()
-    for parts in design.parts:
-        trained = {own[slide_id] for slide_id, part in parts.items() if part == "train"}
-        strange |= external.union(map(own.get, parts)) - trained
-    return {value for value in strange if isinstance(value, str)}
+def _categories(values: Iterable[Value]) -> list[str]:
+    return sorted({value for value in values if isinstance(value, str)})
 
 
-def _too_many_terms(design: Design, patients: Collection[SheetRow], strata: Sequence[str]) -> Iterator[RaisedDoubt]:
+def _too_many_terms(design: Design, covariates: Iterable[Sequence[Value]]) -> Iterator[RaisedDoubt]:
     """Tell if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
-    by_column = zip(*(design.covariates_of(design.cohort, row) for row in patients), strict=True)
-    terms = int(design.recipe.model != COVARIATES_ONLY)
-    terms += sum(max(1, len({value for value in own if isinstance(value, str)}) - 1) for own in by_column)
-    stratum_of, counts = dict(zip((row.case_id for row in patients), strata, strict=True)), []
+    terms = (design.recipe.model != COVARIATES_ONLY) + sum(max(1, len(_categories(own)) - 1) for own in covariates)
+    counts = []
     for parts in design.parts:
         trained = {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"}
-        training = Counter(map(stratum_of.get, trained))
+        training = Counter(map(design.strata.get, trained))
         counts.append(min(training.values()) if design.objective.classes else training["event"] or training.total())
     if min(counts) < _FEWEST_PER_TERM * terms:
-        what = counted(min(counts), "event" if "event" in strata and not design.objective.classes else "patient")
+        what = counted(min(counts), "event" if design.settings.task == "survival" else "patient")
         what += " of a class" if design.objective.classes else ""
         yield (
             Doubt.FEW_FOR_COVARIATES,
@@ -261,7 +250,7 @@ def _of_sites(design: Design) -> Iterator[RaisedDoubt]:
         return
     if not design.settings.splits.group_by:
         why = f"The {sites} cannot be held out: {design.why_shared or 'the other slides have none'}."
-        if _site_gives_label_away(design):
+        if _shortcut_by(design, str(sheet.site_column)):
             raise Doubt.SITE_GIVES_LABEL.refusal(
                 f"{why} The site alone predicts the label, so a model could pass by recognising it. To accept a marked "
                 'result, write splits = { scheme = "kfold", folds = 5 }, and test on an external cohort. '
@@ -283,15 +272,6 @@ def _of_sites(design: Design) -> Iterator[RaisedDoubt]:
         yield Doubt.UNKNOWN_SITE, f"{slides_have} no site, and may be of any: {some_of(unplaced, 3)}. Fill it in."
 
 
-def _site_gives_label_away(design: Design) -> bool:
-    sheet = design.cohort.sheet
-    if design.is_no_shortcut(str(sheet.site_column)) or sheet.site_column in design.target.columns:
-        return False
-    site_of = {row.case_id: sheet.sites.get(row.slide_id) for row in design.labelled_rows}
-    patients = [(site_of[patient], stratum) for patient, stratum in design.strata.items()]
-    return len(set(design.strata.values())) > 1 and find_site_shortcut(patients) is not None
-
-
 def _of_left_out(design: Design) -> Iterator[RaisedDoubt]:
     target, reviewed = design.target, design.reviewed
     unlabelled = (row for row in design.rows if target.label(row) is None)
@@ -301,9 +281,9 @@ def _of_left_out(design: Design) -> Iterator[RaisedDoubt]:
             Doubt.LEFT_OUT,
             f"{counted(len(left_out), 'slide')} had {lack}, and so no part in any figure: {some_of(left_out)}.",
         )
-    external = (row for cohort in design.external for row in cohort.sheet.rows if target.classes)
+    external = (row for _, row in design.external_slides if target.classes)
     if strange := sorted(filter(None, {row.get(target.columns[0]) for row in external if not target.label(row)})):
         yield Doubt.LEFT_OUT, f"External slides with these labels have no class, and are left out: {some_of(strange)}."
-    if unnamed := design.unsplit_slides:
+    if unnamed := [row.slide_id for row in design.labelled_rows if row.slide_id not in design.in_splits]:
         slides_are = counted(len(unnamed), "labelled slide is", "labelled slides are")
         yield Doubt.NOT_IN_SPLITS, f"{slides_are} in no split file, and left out: {some_of(unnamed, 3)}."

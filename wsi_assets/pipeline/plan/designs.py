@@ -1,7 +1,7 @@
 """An experiment's design: its slides, labels, model and splits. Working it out reads sheets and no slide."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
@@ -10,7 +10,7 @@ from typing import Any
 from wsi_assets.cohorts.clinical import Covariates, Values, read_covariates
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import twin_patients
-from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import quoted, skeleton
 from wsi_assets.cohorts.targets import positive_of, require_one_label
 from wsi_assets.doubts import Doubt, RaisedDoubt
@@ -20,7 +20,7 @@ from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Label, Objective, Question, Target
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
-from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients, sites_of
+from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import ModelRecipe, Training
@@ -43,6 +43,8 @@ class Design:
         self.question = Question(settings.target, settings.classes, settings.positive, settings.time, settings.event)
         siblings = study.sweeps[self.sweep] if self.sweep else [name]
         self.rows_by_cohort = [self.rows, *(other.sheet.rows for other in external)]
+        self.external_slides = [(other, row) for other in external for row in other.sheet.rows]
+        self.slides = [(cohort, row) for row in self.rows] + self.external_slides
         kind = OBJECTIVES[settings.task]
         targets = {
             column: kind.read_target(self.question._replace(target=column), cohort.sheet, self.rows_by_cohort)
@@ -51,14 +53,22 @@ class Design:
         self.target = targets[settings.target]
         self.stratified_by = next(iter(targets.values())).columns[0]
         self.objective = kind(self.target.classes)
-        self._check_rows()
+        self.labelled_rows = [row for row in self.rows if self.target.label(row) is not None]
+        if not self.labelled_rows:
+            raise StudyError(f"No row has a value in {' and '.join(map(repr, self.target.columns))}.")
+        self.patients = {row.case_id: row for row in self.labelled_rows}
+        """One labelled row of each."""
+        for rows in self.rows_by_cohort if settings.bag_unit == "patient" else ():
+            require_one_label(rows, self.target.label, f'{self.target.columns[0]} with unit = "patient"')
         self.covariates = self._read_covariates()
         self.recipe = _model_recipe(settings, self.objective, plugins, in_sweep=bool(self.sweep))
         self.has_default_splits = settings.splits.scheme == "auto"
         self.splitter = Splitter(settings, cohort.sheet, self.rows, list(targets.values()), study.folder)
         splits, self._whole_parts, self.why_shared = self.splitter.chosen()
         self.settings = settings.model_copy(update={"splits": splits})
+        self.in_splits = {slide_id for parts in self._whole_parts for slide_id in parts}
         self.parts = self.splitter.keep_labelled(self.target, self._whole_parts)
+        self.strata = self.splitter.strata(self.target)
         self._check_cohorts()
         self._check_validation()
         self.folder = chosen_folder(cohort, settings.encoder)
@@ -66,43 +76,29 @@ class Design:
         """Each cohort with the files that its bags come from: its slides, or one folder of features."""
         self.read_as |= {other: read_as(other, cohort, self.folder, settings.encoder) for other in external}
 
-    @property
-    def slides(self) -> list[tuple[CohortPlan, SheetRow]]:
-        """Every slide that it selects, in its own cohort and the external ones."""
-        own = [(self.cohort, row) for row in self.rows]
-        return own + [(cohort, row) for cohort in self.external for row in cohort.sheet.rows]
-
-    @cached_property
-    def labelled_rows(self) -> list[SheetRow]:
-        return [row for row in self.rows if self.target.label(row) is not None]
-
-    @cached_property
-    def strata(self) -> dict[str, str]:
-        return self.splitter.strata(self.target)
-
     @cached_property
     def reviewed(self) -> "Reviewed":
         return Reviewed(self)
 
+    def sides(
+        self, cohort: CohortPlan, values_in: Callable[[Sheet], Mapping[str, str]]
+    ) -> Iterator[tuple[set[str], set[str]]]:
+        """Yield for each fold the values of the slides that it learns from, and of the cohort's that it tests."""
+        ours, theirs = values_in(self.cohort.sheet), set(values_in(cohort.sheet).values())
+        for parts in self.parts:
+            learnt = {ours[one] for one, part in parts.items() if one in ours and part != "test"}
+            tested = {ours[one] for one, part in parts.items() if one in ours and part == "test"}
+            yield learnt, tested if cohort is self.cohort else theirs
+
     def held_out(self, cohort: CohortPlan) -> str:
         """Tell whether the sites of the cohort's tested patients are known to be new to the model, or only they are."""
-        sheet = self.cohort.sheet
-        for parts in self.parts:
-            learnt = sites_of(sheet, (sheet.by_slide[one] for one, part in parts.items() if part != "test"))
-            own = [sheet.by_slide[one] for one, part in parts.items() if part == "test"]
-            tested = sites_of(cohort.sheet, own if cohort is self.cohort else cohort.sheet.rows)
-            if not learnt or not tested or set(map(skeleton, learnt)) & set(map(skeleton, tested)):
-                return "patient"
-        return "patient" if self.shared_barcode_sites(cohort) else "site"
+        sides = self.sides(cohort, lambda sheet: {one: skeleton(site) for one, site in sheet.sites.items()})
+        are_new = all(learnt and tested and learnt.isdisjoint(tested) for learnt, tested in sides)
+        return "site" if are_new and not self.shared_barcode_sites(cohort) else "patient"
 
     def shared_barcode_sites(self, cohort: CohortPlan) -> set[str]:
-        """Return the hospitals that barcodes put both in a fold's training and among the cohort's tested slides."""
-        codes, shared = self.cohort.sheet.barcode_sites, set()
-        for parts in self.parts if codes else ():
-            learnt = {code for one, code in codes.items() if parts.get(one) in {"train", "val"}}
-            tested = {code for one, code in codes.items() if parts.get(one) == "test"}
-            shared |= learnt.intersection(tested if cohort is self.cohort else cohort.sheet.barcode_sites.values())
-        return shared
+        sides = self.sides(cohort, lambda sheet: sheet.barcode_sites)
+        return {code for learnt, tested in sides for code in learnt & tested}
 
     @property
     def held_out_groups(self) -> dict[str, str]:
@@ -114,12 +110,6 @@ class Design:
 
     def is_no_shortcut(self, column: str) -> bool:
         return column in map(column_key, self.settings.not_shortcuts)
-
-    @property
-    def unsplit_slides(self) -> list[str]:
-        """The labelled slides that the study's split files do not name."""
-        named = {slide_id for parts in self._whole_parts for slide_id in parts}
-        return [row.slide_id for row in self.labelled_rows if row.slide_id not in named]
 
     def training_rows(self, fold: int) -> list[SheetRow]:
         """Return all slides of the fold's training patients, whatever the label fraction or their labels."""
@@ -148,28 +138,17 @@ class Design:
             raise StudyError(f"'{predicted[0]}' is what is predicted, so it cannot be a covariate. Remove it.")
         for cohort in self.external:
             if absent := [column for column in columns if column not in cohort.sheet.columns]:
-                raise StudyError(
-                    f"The external cohort '{cohort.name}' lacks the covariate '{absent[0]}'. Add that column."
-                )
+                raise StudyError(f"The external cohort '{cohort.name}' lacks the covariate '{absent[0]}'. Add it.")
         categorical = list(map(sheet.column, settings.categorical))
         covariates = read_covariates(self.rows_by_cohort, columns, categorical=categorical)
         for rows, column in product(self.rows_by_cohort if settings.bag_unit == "patient" else (), columns):
             require_one_label(rows, partial(covariates.value, column), column)
         return covariates
 
-    def _check_rows(self) -> None:
-        if not self.labelled_rows:
-            raise StudyError(f"No row has a value in {' and '.join(map(repr, self.target.columns))}.")
-        for rows in self.rows_by_cohort if self.settings.bag_unit == "patient" else ():
-            require_one_label(rows, self.target.label, f'{self.target.columns[0]} with unit = "patient"')
-
     def _check_validation(self) -> None:
         point, classes = self.settings.operating_point, self.target.classes
         if point and len(classes) != 2:
-            raise StudyError(
-                f"operating_point needs two classes, and there are {len(classes)}: {some_of(classes)}. "
-                "Merge them with `classes`."
-            )
+            raise StudyError(f"operating_point needs two classes, not {some_of(classes)}. Merge them with `classes`.")
         is_said = self.settings.positive or self.settings.classes or self.settings.task == "ordinal"
         if point and not is_said and not positive_of(*classes):
             raise Doubt.ASSUMED_POSITIVE.refusal(
@@ -187,8 +166,7 @@ class Design:
     def _check_cohorts(self) -> None:
         if not all(leaf.settings.resample for leaf in self.cohort.leaves):
             raise StudyError(f"Cohort '{self.cohort.name}' has resample = false, which is for external cohorts only.")
-        used = {slide_id for parts in self._whole_parts for slide_id in parts}
-        own = [row for row in self.rows if row.slide_id in used]
+        own = [row for row in self.rows if row.slide_id in self.in_splits]
         ours = {row.case_id for row in own}
         for cohort in self.external:
             theirs = cohort.sheet.patients

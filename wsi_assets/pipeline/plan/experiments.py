@@ -1,12 +1,12 @@
 """Join an experiment's design to its files, its encoders, its subgroups and the model that it starts from."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from wsi_assets.cohorts.clinical import looks_like_a_number, read_measurements, stated
+from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated, stated_in
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.doubts import Doubt, RaisedDoubt
@@ -14,13 +14,13 @@ from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Planner
-from wsi_assets.errors import StudyError, blaming, some_of
+from wsi_assets.errors import StudyError, some_of
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.models.catalog import read_description, row_of
 from wsi_assets.pipeline.experiment.deployed_model import model_of
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.pipeline.experiment.report import ReportStage
-from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds, SelectedSlide, Subgroups
+from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Folds, SelectedSlide, Subgroups
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
@@ -34,6 +34,7 @@ from wsi_assets.scoring.model_folder import ModelFolder
 
 _MOST_GROUPS, _MOST_NUMBERS_AS_GROUPS = 200, 10
 _OF_THE_NETWORK = ("hidden_width", "standardise")
+_START_ELSEWHERE = "Start from a model of other patients. If only the ids are the same, give this cohort an id_prefix."
 
 
 def _subgroups(design: Design) -> tuple[Subgroups, ...]:
@@ -43,20 +44,19 @@ def _subgroups(design: Design) -> tuple[Subgroups, ...]:
     categorical = set(map(sheet.column, (*settings.categorical, *filter(None, [settings.splits.group_by]))))
     found = []
     for column in dict.fromkeys(map(sheet.column, (*settings.subgroups, *held_out))):
-        texts = {text for row in design.rows if (text := stated(row.get(column)))}
+        texts = set(stated_in(design.rows, column).values())
         if not texts:
             raise StudyError(f"The column '{column}' has no value in these rows. Remove it from subgroups.")
         is_numeric = len(texts) > _MOST_NUMBERS_AS_GROUPS and sum(map(looks_like_a_number, texts)) > 0.9 * len(texts)
         group_of = (_thirds if is_numeric and column not in categorical else _categories)(design, column)
         slides = (
-            (cohort.name, row.case_id, row.slide_id, group_of(text) if (text := stated(row.get(column))) else None)
-            for cohort, row in design.slides
+            (of.name, row.case_id, row.slide_id, group_of.get(row.get(column) or "")) for of, row in design.slides
         )
         found.append(Subgroups(column, tuple(slides)))
     return tuple(found)
 
 
-def _categories(design: Design, column: str) -> Callable[[str], str]:
+def _categories(design: Design, column: str) -> dict[str, str]:
     texts = [text for _, row in design.slides if (text := stated(row.get(column)))]
     first_spelling = {plain(text): text for text in reversed(texts)}
     if len(first_spelling) > _MOST_GROUPS:
@@ -64,64 +64,57 @@ def _categories(design: Design, column: str) -> Callable[[str], str]:
             f"The column '{column}' has {len(first_spelling)} different values, and the limit for subgroups is "
             f"{_MOST_GROUPS}. Merge some in a column of their own."
         )
-    return lambda text: first_spelling[plain(text)]
+    return {text: first_spelling[plain(text)] for text in texts}
 
 
-def _thirds(design: Design, column: str) -> Callable[[str], str]:
+def _thirds(design: Design, column: str) -> dict[str, str]:
     """Cut at the thirds of the experiment's own patients."""
-    numbers = read_measurements(design.rows_by_cohort, column)
+    numbers = read_numbers(design.rows_by_cohort, column, is_target=False)
     by_patient = {row.case_id: numbers[text] for row in design.rows if (text := stated(row.get(column)))}
     low, high = np.quantile(list(by_patient.values()), [1 / 3, 2 / 3], method="lower").tolist()
     names = (f"up to {low:.10g}", f"over {low:.10g}, up to {high:.10g}", f"over {high:.10g}")
-    return lambda text: names[(numbers[text] > low) + (numbers[text] > high)]
+    return {text: names[(number > low) + (number > high)] for text, number in numbers.items()}
 
 
 def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFolder) -> ExperimentScope:
     """Return the experiment with its start's network, and with the patients that the start has seen."""
-    name = experiment.settings.init_from
+    other_features = f"init_from needs the same features, and '{experiment.settings.init_from}'"
     if isinstance(start, ModelFolder):
-        theirs, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
+        recipe, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
+        theirs = BagSource(encoder=start.encoder_name, geometry=start.geometry)
     else:
         first = (one.hashes for one in start.folds[0] if one.part in {"train", "val"})
-        theirs, seen = start.recipe, start.seen_by_encoders[0].union(*first)
+        recipe, seen, theirs = start.recipe, start.seen_by_encoders[0].union(*first), start.bag_source
         spaces = {*filter(None, experiment.spaces), experiment.space}
         if (start.spaces[0] or experiment.spaces[0]) and spaces != {start.space}:
-            raise StudyError(
-                f"init_from needs the same features, and '{name}' has another encoder. Give both the same."
-            )
-    named = start.encoder_name if isinstance(start, ModelFolder) else start.bag_source.encoder
-    ours = experiment.bag_source.encoder
-    if named and ours not in {None, named}:
-        raise StudyError(f"init_from needs the same features, and '{name}' takes those by {named}, not {ours}.")
-    cut_as = start.geometry if isinstance(start, ModelFolder) else start.bag_source.geometry
-    if cut_as and experiment.bag_source.geometry not in {None, cut_as}:
-        raise StudyError(f"init_from needs the same features, and '{name}' takes those of patches of {cut_as}.")
-    started = replace(experiment, start=start, recipe=_shaped_like(experiment, theirs), seen_by_start=seen)
-    tested = started.patients_seen_by_start("test", "external")
-    if tested and not experiment.settings.allow_seen_patients:
-        raise Doubt.SEEN_PATIENTS.refusal(
-            f"init_from names '{name}', which trained on {len(tested)} of the tested patients: {some_of(tested)}. "
-            "It knows them by their id, or by a file's content. Start from a model of other patients. If only the ids "
-            "are the same, give this cohort an id_prefix."
-        )
-    return started
+            raise StudyError(f"{other_features} has another encoder. Give both the same.")
+    ours = experiment.bag_source
+    for taken, given in ((theirs.encoder, ours.encoder), (theirs.geometry, ours.geometry)):
+        if taken and given and taken != given:
+            raise StudyError(f"{other_features} takes those of {taken}, not {given}.")
+    return replace(experiment, start=start, recipe=_shaped_like(experiment, recipe), seen_by_start=seen)
 
 
 def doubts_of_seen(experiment: ExperimentScope) -> Iterator[RaisedDoubt]:
     """Yield what its start or its encoder has seen, or may have, of the patients that it holds out."""
+
+    def if_allowed(doubt: Doubt, told: str, remedy: str) -> RaisedDoubt:
+        if not experiment.settings.allow_seen_patients:
+            raise doubt.refusal(f"{told}{remedy} Otherwise set allow_seen_patients = true, which marks every result.")
+        return doubt, f"{told}."
+
     start = f"'{experiment.settings.init_from}'"
     if seen := experiment.seen_patients:
-        who = start if experiment.patients_seen_by_start("test", "external") else "Its encoder"
-        yield Doubt.SEEN_PATIENTS, f"{who} trained on {len(seen)} of the tested patients."
+        who, remedy = "Its encoder", 'Train it on another cohort, or with fit_on = "fold".'
+        if experiment.patients_seen_by_start("test", "external"):
+            who, remedy = start, _START_ELSEWHERE
+        told = f"{who} trained on {len(seen)} of the tested patients"
+        yield if_allowed(Doubt.SEEN_PATIENTS, told, f": {some_of(seen)}. {remedy}")
     if experiment.start_has_unknown_patients or experiment.encoder_has_unknown_patients:
         who = start if experiment.start_has_unknown_patients else "its encoder"
-        unknown = f"It is not known on which patients {who} trained, and they may be tested here."
-        if not experiment.settings.allow_seen_patients:
-            raise Doubt.UNKNOWN_START.refusal(
-                f"{unknown} If your own lab exported it, set WSI_ASSETS_SECRET_FILE to the secret of that export. "
-                "Otherwise set allow_seen_patients = true, which marks every result."
-            )
-        yield Doubt.UNKNOWN_START, unknown
+        told = f"It is not known on which patients {who} trained, and they may be tested here"
+        remedy = ". If your own lab exported it, set WSI_ASSETS_SECRET_FILE to the secret of that export."
+        yield if_allowed(Doubt.UNKNOWN_START, told, remedy)
     held_out = ("val", "train") if experiment.settings.is_cross_fitted else ("val",)
     if seen := experiment.patients_seen_by_start(*held_out):
         what = "validation, intervals, risk groups and covariates' weights" if len(held_out) > 1 else "validation"
@@ -200,18 +193,9 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
         yield experiment.output(ReportStage.of)
         yield from filter(None, [model_of(experiment)])
         return
-    spaces = list(dict.fromkeys(filter(None, experiment.spaces)))
-    seen = experiment.seen_patients
-    if seen and not experiment.settings.allow_seen_patients:
-        with blaming(f"experiments.{experiment.subject}"):
-            raise Doubt.SEEN_PATIENTS.refusal(
-                f"Encoder '{spaces[0].name}' trained on {len(seen)} of the tested patients: {some_of(seen)}. "
-                'Train it on another cohort or with fit_on = "fold", or set allow_seen_patients = true, '
-                "which marks every result."
-            )
     # Unlabelled slides are encoded too, so that a label that comes later costs no encoding.
     scopes = [slide.located.slide for slide in experiment.slides if slide.located and slide.located.slide]
-    yield from (space.features(slide) for space in spaces for slide in scopes)
+    yield from (space.features(slide) for space in dict.fromkeys(experiment.spaces) if space for slide in scopes)
     for scope in (*experiment.fold_scopes, experiment):
         yield from wanted_in(scope)
 
@@ -253,11 +237,10 @@ def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:
             reviewed_label=reviewed.corrected.get((cohort.name, slide_id)) if part == "val" else None,
         )
 
-    external = [(cohort, row.slide_id) for cohort in design.external for row in cohort.sheet.rows]
     return tuple(
         (
             *(example(design.cohort, slide_id, part, space_index) for slide_id, part in parts.items()),
-            *(example(cohort, slide_id, "external", space_index) for cohort, slide_id in external),
+            *(example(cohort, row.slide_id, "external", space_index) for cohort, row in design.external_slides),
         )
         for parts, space_index in zip(reviewed.parts, map(spaces.index, spaces), strict=True)
     )

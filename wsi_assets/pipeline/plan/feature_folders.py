@@ -7,7 +7,6 @@ from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.pipeline.experiment.scope import BagSource
 from wsi_assets.pipeline.plan.cohorts import UNNAMED, CohortPlan
-from wsi_assets.study.schema import CohortSettings
 
 
 def chosen_folder(cohort: CohortPlan, encoder: str | None) -> str | None:
@@ -40,7 +39,7 @@ def read_as(external: CohortPlan, own: CohortPlan, folder: str | None, encoder: 
     wanted = encoder if folder is None else folder
     if wanted in names:
         return external.of_folder(wanted)
-    if len(names) == 1 and not _is_another(names[0], own):
+    if len(names) == 1 and (names == [UNNAMED] or names[0] not in own.folder_names):
         return external.of_folder(names[0])
     remedy = f"Name its folder '{wanted}'." if names else "It has only slides."
     raise StudyError(f"'{external.name}' needs features made like those of '{own.name}'. {remedy}")
@@ -48,7 +47,7 @@ def read_as(external: CohortPlan, own: CohortPlan, folder: str | None, encoder: 
 
 def encoder_that_made(cohort: CohortPlan, folder: str | None) -> str | None:
     """Return the encoder that `made_by` names for this folder of features, if it names one."""
-    names = {_made_by(leaf.settings, folder) for leaf in cohort.leaves if folder is not None}
+    names = {leaf.settings.made_by.get(leaf.own_name_of(folder)) for leaf in cohort.leaves if folder is not None}
     if len(names) > 1:
         raise StudyError(f"The parts of '{cohort.name}' differ in made_by. Name one encoder in all of them.")
     return next(iter(names), None)
@@ -56,7 +55,7 @@ def encoder_that_made(cohort: CohortPlan, folder: str | None) -> str | None:
 
 def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, theirs: str | None) -> None:
     """Refuse to start from a model of another folder. Bags often state only their width, so the names must decide."""
-    if folder and theirs and folder != theirs and (_is_another(theirs, own) or _is_another(folder, start)):
+    if folder and theirs and folder != theirs and (theirs in own.folder_names or folder in start.folder_names):
         raise StudyError(
             f"init_from needs the same features, and it names a model of '{theirs}', where this "
             f"experiment reads '{folder}'. Give both the same encoder."
@@ -97,14 +96,3 @@ def _filings(
 def _several(cohort_of: Mapping[str | None, str]) -> str | None:
     named = sorted(f"{name} ({cohort})" for name, cohort in cohort_of.items() if name)
     return " and ".join(named) if len(named) > 1 else None
-
-
-def _is_another(name: str | None, cohort: CohortPlan) -> bool:
-    """Tell whether the cohort has a folder of this name. The caller knows that it reads a different one."""
-    return bool(name) and name in cohort.folder_names
-
-
-def _made_by(settings: CohortSettings, folder: str) -> str | None:
-    """Parts that call their only folder by different names are read together as `UNNAMED`."""
-    is_the_only = folder == UNNAMED and len(settings.features) == 1
-    return settings.made_by.get(next(iter(settings.features)) if is_the_only else folder)

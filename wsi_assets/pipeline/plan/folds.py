@@ -72,7 +72,7 @@ class Splitter:
         strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
         if splits.group_by and not groups:
             groups = groups_by_column(sheet, rows, sheet.column(splits.group_by))
-        fixed_test = _fixed_test(sheet, rows, splits.test_where, groups) if splits.test_where else None
+        fixed_test = _fixed_test(sheet, rows, splits.test_where, groups) if splits.test_where else ()
         folds = split_patients(strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes))
         return [{row.slide_id: parts[row.case_id] for row in rows} for parts in folds]
 

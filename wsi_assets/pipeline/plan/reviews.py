@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
+
+from pydantic import TypeAdapter
 
 from wsi_assets.cohorts.sheet import Correction
 from wsi_assets.drafts import Json, read_cache, write_cache
@@ -54,17 +56,12 @@ class Review:
     correction: SheetCorrection | None = None
     undone: Signature | None = None
 
-    @classmethod
-    def of(cls, entry: Json) -> Self:
-        own = entry["correction"]
-        correction = own and SheetCorrection(
-            cohort=own["cohort"], sheet=own["sheet"], change=Correction(**own["change"])
-        )
-        return replace(cls(**entry), signed=Signature(**entry["signed"]), correction=correction)
-
     @property
     def label(self) -> str | None:
         return label_in_words(self.values)
+
+
+_REVIEW = TypeAdapter(Review)
 
 
 class Reviews:
@@ -84,7 +81,7 @@ class Reviews:
         reviews: dict[str, Review] = {}
         for entry in self.entries:
             if "undoes" not in entry:
-                reviews[entry["id"]] = Review.of(entry)
+                reviews[entry["id"]] = _REVIEW.validate_python(entry)
             elif review := reviews.get(entry["undoes"]):  # Salvage may have lost it.
                 reviews[review.id] = replace(review, undone=Signature(**entry["signed"]))
         return reviews
@@ -126,10 +123,10 @@ def label_in_words(values: dict[str, str]) -> str | None:
 
 
 def why_unfit(reviews: Sequence[Review]) -> str | None:
-    review = next((review for review in reviews if review.verdict == "unfit"), None)
-    if review is None:
-        return None
-    return f"{review.signed.who} marked it unfit{f': {review.comment}' if review.comment else '.'}"
+    for review in reviews:
+        if review.verdict == "unfit":
+            return f"{review.signed.who} marked it unfit{f': {review.comment}' if review.comment else '.'}"
+    return None
 
 
 def _differ(one: Review, other: Review) -> bool:

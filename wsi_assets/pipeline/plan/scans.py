@@ -1,12 +1,12 @@
 """Set a file of no cohort before a model: an inbox's scan, or one that a command names."""
 
 from pathlib import Path, PurePath
+from typing import Any
 
 from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.task import Planner
-from wsi_assets.errors import StudyError
-from wsi_assets.pipeline.plan.cohort_files import load_segmentation
+from wsi_assets.pipeline.plan.cohort_files import load_preset
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.recipes import Tiling
@@ -25,12 +25,8 @@ def kind_of(path: Path, segmentation: Segmentation) -> Kind:
 
 def rules_in(inbox: InboxSettings, study: StudySettings, path: Path, model: ModelFolder) -> Segmentation:
     """An inbox's `mask` adjusts the preset that it names, or else its model's own rules."""
-    if "preset" in inbox.model_fields_set:
-        return load_segmentation(inbox.preset, inbox.mask, study.folder)
-    try:
-        return adjusted(rules_for(path, model), inbox.mask)
-    except ValueError as error:
-        raise StudyError(str(error)) from None
+    rules = load_preset(inbox.preset, study.folder) if "preset" in inbox.model_fields_set else rules_for(path, model)
+    return adjusted(rules, inbox.mask)
 
 
 def scan_scope(
@@ -43,27 +39,11 @@ def scan_scope(
     name: str,
     study: StudySettings | None = None,
 ) -> ScanScope:
-    slide = SlideScope(
-        planner=planner,
-        cohort="",
-        subject=name,
-        partition="",
-        file=file,
-        given_mpp=given_mpp,
-        segmentation=segmentation,
-        tiling=Tiling(),
-    )
-    is_bag = file.kind == "bag file"
-    return ScanScope(
-        planner=planner,
-        cohort="",
-        subject=name,
-        partition="",
-        file=file,
-        slide=None if is_bag else slide,
-        model=model,
-        filed_as=_filed_as(file, model, study) if is_bag else None,
-    )
+    whose: dict[str, Any] = {"planner": planner, "cohort": "", "subject": name, "partition": "", "file": file}
+    if file.kind == "bag file":
+        return ScanScope(**whose, slide=None, model=model, filed_as=_filed_as(file, model, study))
+    slide = SlideScope(**whose, given_mpp=given_mpp, segmentation=segmentation, tiling=Tiling())
+    return ScanScope(**whose, slide=slide, model=model, filed_as=None)
 
 
 def _filed_as(bag: SourceFile, model: ModelFolder, study: StudySettings | None) -> Filing | None:

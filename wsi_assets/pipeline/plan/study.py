@@ -27,11 +27,12 @@ from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
 from wsi_assets.pipeline.slide.features import features_asset
+from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.study.loading import load_study
-from wsi_assets.study.schema import StudySettings
+from wsi_assets.study.schema import EncoderSettings, StudySettings
 from wsi_assets.study.sweeps import members_of
 
 
@@ -124,12 +125,13 @@ class Plan:
 
     def encoder(self, name: str, design: Design | None = None, fold: int = 0) -> EncoderPlan:
         """Plan an encoder by its name. One that is fitted per fold needs the design and the fold."""
-        run = self.hidisc_run(name, design, fold)
+        table = self.study.encoders.get(name, EncoderSettings())
+        run = f"{name}.{design.sweep or design.name}.{fold}" if design and table.fit_on == "fold" else name
         if run not in self._encoders:
-            start, table = feature_space(self.study, name, self.plugins), self.study.encoders.get(name)
+            start = feature_space(self.study, name, self.plugins)
             with blaming(f"encoders.{name}"):
                 require_working(start.encoder, start.weights_path)
-                if table is None or table.method is None:
+                if table.method is None:
                     self._encoders[run] = EncoderPlan(start, seen=seen_by(start))
                     return self._encoders[run]
                 if table.cohort:
@@ -141,18 +143,9 @@ class Plan:
                 self._encoders[run] = plan_hidisc(start, table.hidisc, cohort, rows, planner=self.planner, run=run)
         return self._encoders[run]
 
-    def hidisc_run(self, encoder: str, design: Design | None, fold: int) -> str:
-        """Name one training of an encoder. Unless it is fitted per fold, that is the encoder's own name."""
-        per_fold = encoder in self.study.encoders and self.study.encoders[encoder].fit_on == "fold"
-        return f"{encoder}.{design.sweep or design.name}.{fold}" if design and per_fold else encoder
-
     @property
     def cohorts(self) -> list[CohortPlan]:
         return [self.cohort(name) for name in self.study.cohorts]
-
-    @property
-    def experiments(self) -> list[ExperimentScope]:
-        return [self.experiment(name) for name in self.study.experiments]
 
     @property
     def names(self) -> list[str]:
@@ -165,12 +158,6 @@ class Plan:
         with self._blaming_experiment(experiment):
             folder = chosen_folder(self.cohort(settings.cohort), settings.encoder)
         return settings.encoder or DEFAULT_ENCODER if folder is None else None
-
-    def fixed_encoders(self) -> list[str]:
-        """Return the encoders in use that the study does not train, from `study.toml` alone."""
-        names = [name for cohort in self.study.cohorts.values() for name in cohort.encoders]
-        names += filter(None, map(self.encoder_of, self.study.experiments))
-        return sorted(set(names) - self.study.trained_encoders)
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -195,27 +182,24 @@ class Plan:
 
     @cached_property
     def assets(self) -> dict[str, type[Stage[object]]]:
-        """The stage of each asset that the study has a use for, each after those that it depends on."""
+        """The stage of each asset that `study.toml` has a use for, each after those that it depends on."""
         used = asset_stages(self.study)
-        per_encoder = list(map(features_asset, self.fixed_encoders()))
+        encoders = {name for cohort in self.study.cohorts.values() for name in cohort.encoders}
+        encoders.update(filter(None, map(self.encoder_of, self.study.experiments)))
+        per_encoder = list(map(features_asset, sorted(encoders - self.study.trained_encoders)))
         return {name: stage for stage in used for name in (per_encoder if stage.asset_per_encoder else [stage.name])}
 
     @cached_property
     def partitions(self) -> dict[str, list[str]]:
         """The keys of each dimension but the scans. A row with no file has none, since nothing is made of it."""
-        designs = list(map(self.design, self.study.experiments))
-        per_fold = (
-            self.hidisc_run(encoder, design, fold)
-            for design in designs
-            if (encoder := self.encoder_of(design.name) or "") in self.study.trained_encoders
-            for fold in range(len(design.parts))
-        )
+        made = self._tasks_by_partition
+        most_folds = max((len(self.design(name).parts) for name in self.study.experiments), default=0)
         return {
-            "slides": list(dict.fromkeys(task.partition for task in self.tasks if task.asset == TissueMaskStage.name)),
+            "slides": [partition for asset, partition in made if asset == TissueMaskStage.name],
             "cohorts": list(self.study.cohorts),
-            "hidisc_runs": list(dict.fromkeys([*self.cohort_trained_encoders, *per_fold])),
+            "hidisc_runs": [partition for asset, partition in made if asset == HidiscEncoderStage.name],
             "experiments": list(self.study.experiments),
-            "folds": [str(fold) for fold in range(max((len(design.parts) for design in designs), default=0))],
+            "folds": list(map(str, range(most_folds))),
         }
 
     def tasks_of_partition(self, asset: str, partition: str) -> list[Task]:
