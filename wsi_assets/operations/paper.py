@@ -40,7 +40,7 @@ def write_paper(plan: Plan, name: str, folder: Path) -> list[Exhibit]:
         has_its_sheets = all(_is_sheet_current(one, results) for one in (design.cohort, *design.external))
         if not (has_its_sheets and _are_results_current(plan, name, results)):
             raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
-        experiment = Experiment(results, results.rows("FROM experiments WHERE experiment = ?", name)[0], public)
+        experiment = Experiment(results, name, public)
         exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
     (folder / "tables").mkdir()
     for exhibit in exhibits:

@@ -5,19 +5,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 from wsi_assets.doubts import Doubt
+from wsi_assets.drafts import Json
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
-Json = dict[str, Any]
 OKABE_ITO = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#B8A800")
 """The colours of classes. They read without colour vision, and the yellow is darkened for white paper."""
 MOST_IN_LEGEND = len(OKABE_ITO)
 _NO_CLASS = {
     **dict.fromkeys(("training", "validation set", "ok", "agnostic", "no label"), "#8A8F99"),
-    **dict.fromkeys(("validation", "test set", "estimate", "uncalibrated"), "#3B2A6B"),
-    "calibrated ensemble": "#8C510A",
+    **dict.fromkeys(("validation", "test set", "estimate"), "#3B2A6B"),
 }
 """These series borrow no class's colour."""
 SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross", "x", "star", "triangle-down", "pentagon")
@@ -79,9 +77,10 @@ def round_step(least: float) -> float:
     return next(step * power for step in (1, 2, 5, 10) if step * power >= least)
 
 
-def diagonal(low: float = 0, high: float = 1) -> Json:
-    line = {"color": "#999", "dash": "dot", "width": 1}
-    return {"type": "line", "line": line, "x0": low, "y0": low, "x1": high, "y1": high}
+def guide(x: Sequence[float], y: Sequence[float], colour: str = "black", width: float = 1, dash: str = "solid") -> Json:
+    """Return a line that is no data, such as a diagonal, a box or a scale bar."""
+    line = {"color": colour, "width": width, "dash": dash}
+    return {"mode": "lines", "name": "", "x": x, "y": y, "line": line, "showlegend": False, "hoverinfo": "skip"}
 
 
 def annotation(text: str, x: float, y: float, **settings: object) -> Json:
@@ -97,7 +96,7 @@ def series(
     some series. A row has `x` and `y`, and perhaps:
 
     - `series`, which gives its colour;
-    - `fold`, which gives it a line of its own, faint beside that of no fold;
+    - `fold`, which gives it a line of its own;
     - `cohort`, which makes it a hollow point;
     - `low` and `high`, its interval: along y, or along x where `y` is a category;
     - `text`, which only the report shows, under the pointer. It may name a slide.
@@ -111,20 +110,19 @@ def series(
     shown = [name for name in order if name in names]
     has_legend = names != {"estimate"} and len(names.intersection(coloured)) <= MOST_IN_LEGEND
     traces: list[Json] = []
-    for name, cohort, fold in sorted(groups, key=lambda group: (order.index(group[0]), group[2] is not None)):
-        own, index = groups[name, cohort, fold], order.index(name)
+    for (name, cohort, _), own in sorted(groups.items(), key=lambda group: order.index(group[0][0])):
+        index = order.index(name)
         colour = OKABE_ITO[index % len(OKABE_ITO)] if name in coloured else _NO_CLASS[name]
         symbol = SYMBOLS[index % len(SYMBOLS)] + ("-open" if cohort else "")
         label = literal((legend or {}).get(name, name) + (f", {cohort}" if cohort else ""))
-        is_faint = fold is not None and (name, cohort, None) in groups
         trace = {
             "mode": mode,
             "name": label,
             "legendgroup": label,
             "showlegend": has_legend and all(other["name"] != label for other in traces),
             "marker": {"color": colour, "symbol": symbol, "size": 6 if len(rows) < 200 else 4},
-            "line": {"color": colour, "width": 1 if is_faint else 2, "dash": DASHES[shown.index(name) % len(DASHES)]},
-            "opacity": 0.4 if is_faint else 0.85,
+            "line": {"color": colour, "width": 2, "dash": DASHES[shown.index(name) % len(DASHES)]},
+            "opacity": 0.85,
             "x": _column(own, "x"),
             "y": _column(own, "y"),
             "hovertext": [literal(row.get("text") or "") for row in own],

@@ -1,8 +1,8 @@
 """One experiment's results, as its page and its paper both read them, and those results in sentences."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import duckdb
@@ -13,7 +13,7 @@ from wsi_assets.evaluation.judging import RATES
 from wsi_assets.objectives import quantity_of
 from wsi_assets.reports.charts import OKABE_ITO, Exhibit
 from wsi_assets.reports.disclosure import public_group
-from wsi_assets.reports.wording import Row, fetch_rows, interval_of, listed, metric_name, number, p_is
+from wsi_assets.reports.wording import Row, interval_of, listed, metric_name, number, p_is
 
 _HELD_OUT: dict[object, str] = {
     "site": "Whole sites were held out.",
@@ -21,21 +21,22 @@ _HELD_OUT: dict[object, str] = {
 }
 AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
     ORDER BY experiment, part DESC, cohort"""
-_MOST_IN_A_SENTENCE = 8
-_HEADLINES = "FROM headline_metrics WHERE experiment = $1 AND part IN ('test', 'external') ORDER BY part DESC, cohort"
-_POOLED = """FROM pooled_metrics LEFT JOIN (
-        SELECT cohort, part, level, metric, count(value) AS folds, avg(value) AS fold_mean,
-            stddev_samp(value) AS fold_sd
-        FROM metric_values WHERE experiment = $1 GROUP BY ALL
-    ) USING (cohort, part, level, metric)
-    WHERE experiment = $1 AND cohort = $2 AND part = $3
-    ORDER BY metric <> $4, NOT starts_with(metric, 'auc'), list_position($5::VARCHAR[], metric[5:]) NULLS FIRST, metric,
+_HEADLINES = """FROM headline_metrics WHERE experiment = $experiment AND part IN ('test', 'external')
+    ORDER BY part DESC, cohort"""
+OF_TEST_SET = "experiment = $experiment AND cohort = $cohort AND part = $part"
+_POOLED = f"""FROM pooled_metrics LEFT JOIN (
+        SELECT level, metric, count(value) AS folds, avg(value) AS fold_mean, stddev_samp(value) AS fold_sd
+        FROM metric_values WHERE {OF_TEST_SET} GROUP BY ALL
+    ) USING (level, metric)
+    WHERE {OF_TEST_SET}
+    ORDER BY metric <> $metric, NOT starts_with(metric, 'auc'),
+        list_position($classes::VARCHAR[], metric[5:]) NULLS FIRST, metric,
         subgroup, starts_with(subgroup_value, '('), NOT starts_with(subgroup_value, 'up to '), subgroup_value"""
-_SEVERAL_CHOSEN = "SELECT 1 FROM selections WHERE experiment = $1 AND chosen HAVING count(DISTINCT member) > 1"
-_AS_REVIEWED = """FROM reviewed_metrics WHERE value NOT NULL AND corrected + unfit > 0
-    AND experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND metric = $5"""
-_COVERED = """SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM outcome_predictions
-    WHERE experiment = $1 AND cohort = $2 AND part = $3 HAVING share NOT NULL"""
+_BY_FOLD = f"FROM metric_values WHERE {OF_TEST_SET} AND level = $unit AND metric = $metric ORDER BY fold"
+_AS_REVIEWED = f"""FROM reviewed_metrics
+    WHERE {OF_TEST_SET} AND level = $unit AND metric = $metric AND value NOT NULL AND corrected + unfit > 0"""
+_COVERED = f"""SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM outcome_predictions
+    WHERE {OF_TEST_SET} HAVING share NOT NULL"""
 
 
 @dataclass(frozen=True)
@@ -43,25 +44,36 @@ class Results:
     database: duckdb.DuckDBPyConnection
     study_folder: Path
 
-    def rows(self, query: str, *parameters: object) -> list[Row]:
-        return fetch_rows(self.database.execute(query, parameters))
+    def rows(self, query: str, *parameters: object, **named: object) -> list[Row]:
+        """Fill in each `?` or each `$name`. Names that the query does not use are ignored."""
+        answer = self.database.execute(query, parameters or {key: named[key] for key in re.findall(r"\$(\w+)", query)})
+        columns = [column[0] for column in answer.description]
+        return [dict(zip(columns, row, strict=True)) for row in answer.fetchall()]
 
 
 class Experiment:
-    def __init__(self, results: Results, row: Row, public: Mapping[str, set[str]] | None = None) -> None:
-        """`row` is from the table `experiments`. For a paper, `public` has the columns and values that it may print."""
-        self.results, self.row, self._public = results, row, public
-        self.name: str = row["experiment"]
-        self.quantity = quantity_of(row["task"])
-        self.unit: str = row["unit"]
-        self.metric: str = row["metric"]
-        self.classes: list[str] = row["classes"]
+    def __init__(self, results: Results, name: str, public: Mapping[str, set[str]] | None = None) -> None:
+        """For a paper, `public` has the sheet's columns and values that may be printed."""
+        self.results, self.name, self._public = results, name, public
+        (self.row,) = results.rows("FROM experiments WHERE experiment = ?", name)
+        self.quantity = quantity_of(self.row["task"])
+        self.unit: str = self.row["unit"]
+        self.metric: str = self.row["metric"]
+        self.classes: list[str] = self.row["classes"]
         self.test_sets = [TestSet(self, headline) for headline in self.rows(_HEADLINES)]
         self.marks = marks_among(mark for test_set in self.test_sets for mark in test_set.marks)
+        self.warnings = self.rows("FROM warnings WHERE subject = $experiment ORDER BY effect = 'inform', kind")
+        self.flow = self.rows(
+            "SELECT * EXCLUDE (experiment, key) FROM flow_counts WHERE experiment = $experiment ORDER BY step"
+        )
+        self.has_operating_point = bool(self.rows_of("operating_points"))
 
-    def rows(self, query: str, *parameters: object) -> list[Row]:
-        """In the query, `$1` is the experiment's name."""
-        return self.results.rows(query, self.name, *parameters)
+    def rows(self, query: str, **more: object) -> list[Row]:
+        """The query may name any column of its row in `experiments`, as in `$experiment` or `$unit`."""
+        return self.results.rows(query, **self.row | more)
+
+    def rows_of(self, table: str) -> list[Row]:
+        return self.rows(f"FROM {table} WHERE experiment = $experiment")
 
     def printable(self, column: str, value: str) -> str | None:
         """Return what a category or subgroup of the sheet's column is called, or None if it is left out."""
@@ -69,51 +81,22 @@ class Experiment:
             return value
         return public_group(value, self._public[column]) if column in self._public else None
 
-    @cached_property
-    def by_fold(self) -> list[Row]:
-        """The headline metric on each fold's held-out patients."""
-        return self.rows(
-            """FROM metric_values WHERE experiment = $1 AND level = $2 AND metric = $3 AND part IN ('test', 'external')
-            ORDER BY part DESC, cohort, fold""",
-            *(self.unit, self.metric),
-        )
+    @property
+    def methods(self) -> dict[str, str]:
+        """Each paragraph, by its heading."""
+        paragraphs = [one.partition(". ") for row in self.rows_of("methods") for one in row["text"].split("\n\n")]
+        return {heading: text for heading, _, text in paragraphs}
 
-    @cached_property
-    def comparisons(self) -> list[Row]:
-        return self.rows(
-            """FROM model_comparisons
-            LEFT JOIN (SELECT experiment AS baseline, cohort, marks FROM experiment_cohorts) USING (baseline, cohort)
-            WHERE experiment = $1 ORDER BY part DESC, cohort, baseline"""
-        )
-
-    @cached_property
-    def operating_points(self) -> list[Row]:
-        return self.rows("FROM operating_points WHERE experiment = $1 ORDER BY fold")
-
-    @cached_property
+    @property
     def scoring_model(self) -> str:
         """Say what scores new scans. For a sweep's best, that is not the folds whose results are reported."""
-        members = self.rows("SELECT DISTINCT member FROM selections WHERE experiment = $1 AND deployed")
-        return f"all folds of {members[0]['member']} alone, and not each fold's choice" if members else "all its folds"
+        members = [row["member"] for row in self.rows_of("selections") if row["deployed"]]
+        return f"all folds of {members[0]} alone, and not each fold's choice" if members else "all its folds"
 
-    @cached_property
-    def warnings(self) -> list[Row]:
-        return self.rows("FROM warnings WHERE subject = $1 ORDER BY effect = 'inform', kind")
-
-    @cached_property
-    def methods(self) -> str:
-        return "".join(row["text"] for row in self.rows("FROM methods WHERE experiment = $1"))
-
-    @cached_property
-    def flow(self) -> list[Row]:
-        return self.rows("SELECT * EXCLUDE (experiment, key) FROM flow_counts WHERE experiment = $1 ORDER BY step")
-
-    @cached_property
+    @property
     def colour_order(self) -> list[str]:
         """The classes in the order of their colours, which are those of the cohort's page where possible."""
-        labels = self.results.rows(
-            "SELECT DISTINCT label FROM slides WHERE cohort = ? AND label NOT NULL", self.row["cohort"]
-        )
+        labels = self.rows("SELECT DISTINCT label FROM slides WHERE cohort = $cohort AND label NOT NULL")
         names = {row["label"] for row in labels}
         return sorted(names if names.issuperset(self.classes) and len(names) <= len(OKABE_ITO) else self.classes)
 
@@ -127,7 +110,8 @@ class TestSet:
         self.marks = marks_among(headline["marks"] or ())
         self.held_out = _HELD_OUT.get(headline["held_out"], "")
         self.in_words = f"the {'test sets of' if self.part == 'test' else 'external cohort'} {self.cohort}"
-        self._pooled = self.rows(_POOLED, experiment.metric, experiment.classes)
+        self._pooled = self.rows(_POOLED)
+        self.folds = self.rows(_BY_FOLD)
         self.headline = self.pooled()[experiment.metric]
         self.subgroups = [
             row | {"subgroup_value": name}
@@ -136,28 +120,14 @@ class TestSet:
             if (name := experiment.printable(row["subgroup"], row["subgroup_value"]))
         ]
 
-    def rows(self, query: str, *parameters: object) -> list[Row]:
-        """In the query, `$1`, `$2` and `$3` are the experiment, the cohort and the part."""
-        return self.experiment.rows(query, self.cohort, self.part, *parameters)
-
-    def predictions(self, *kinds: str) -> list[Row]:
-        """Return those of the bags whose outcome is known, in an order that says nothing of their ids."""
-        return self.rows(
-            """FROM all_predictions WHERE experiment = $1 AND cohort = $2 AND part = $3 AND level = $4 AND kind IN $5
-            AND (label NOT NULL OR observed NOT NULL) ORDER BY observed, value, probabilities, label""",
-            *(self.experiment.unit, kinds),
-        )
-
-    def among(self, rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if (row["cohort"], row["part"]) == (self.cohort, self.part)]
+    def rows(self, query: str) -> list[Row]:
+        """Its own `$cohort` and `$part` join the experiment's parameters."""
+        return self.experiment.rows(query, cohort=self.cohort, part=self.part)
 
     def pooled(self, level: str | None = None) -> dict[str, Row]:
         """Return each metric of everyone there, the headline first. The level is by default that of a bag."""
         level = level or self.experiment.unit
         return {row["metric"]: row for row in self._pooled if row["level"] == level and row["subgroup"] is None}
-
-    def whose(self, count: int, unit: str) -> str:
-        return f"{counted(count, unit)} in {self.in_words}, each counted once"
 
     def labelled(self, exhibit: Exhibit) -> Exhibit:
         """Say which test set the exhibit is of, what was held out, and what marks it."""
@@ -188,12 +158,14 @@ def result_paragraphs(experiment: Experiment) -> list[str]:
 
 
 def cautions(experiment: Experiment) -> Iterator[str]:
-    if not experiment.by_fold:
+    folds = [row for test_set in experiment.test_sets for row in test_set.folds]
+    if not folds:
         yield "It has no test results: it has not run since the study changed, or has no test set."
-    if notes := [row["note"] for row in experiment.by_fold if row["value"] is None]:
-        share = f"{len(notes)} of {counted(len(experiment.by_fold), 'test set')}"
+    if notes := [row["note"] for row in folds if row["value"] is None]:
+        share = f"{len(notes)} of {counted(len(folds), 'test set')}"
         yield f"{share} {agreeing(len(notes), 'has', 'have')} no result. {' '.join(dict.fromkeys(notes))}"
-    if experiment.row["selection"] == "best" and experiment.rows(_SEVERAL_CHOSEN):
+    chosen = {row["member"] for row in experiment.rows_of("selections") if row["chosen"]}
+    if experiment.row["selection"] == "best" and len(chosen) > 1:
         yield (
             "The folds chose different members, whose predictions may be on different scales. That can lower a pooled "
             "figure, so read the mean over folds beside it."
@@ -209,7 +181,7 @@ def _results(test_set: TestSet) -> Iterator[str]:
     yield f"{where}, {_the(experiment.metric)} by {unit} was {interval_of(headline)}."
     if headline["low"] is None and headline["note"]:
         yield headline["note"]
-    for row in test_set.rows(_AS_REVIEWED, unit, experiment.metric):
+    for row in test_set.rows(_AS_REVIEWED):
         yield (
             f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
             f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {interval_of(row)}."
@@ -223,33 +195,23 @@ def _results(test_set: TestSet) -> Iterator[str]:
     yield test_set.held_out
     if marks := test_set.marks:
         yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
-    others = {name: row for name, row in test_set.pooled().items() if row is not headline and row["value"] is not None}
+    others = {
+        name: row
+        for name, row in test_set.pooled().items()
+        if row is not headline and row["value"] is not None and not name.startswith(("auc:", "log_rank"))
+    }
     if rates := {name: others.pop(name) for name in RATES if name in others}:
-        rule = "At the operating point" if experiment.operating_points else "With the likelier class as the prediction"
+        rule = (
+            "At the operating point" if experiment.has_operating_point else "With the likelier class as the prediction"
+        )
         yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
-    yield from _other_metrics(others, unit)
+    if others:
+        yield f"By {unit}, {_all(others)}."
     for row in test_set.rows(_COVERED):
         yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
     if test := by_patient.get("log_rank_p"):
         yield f"The log-rank test of high against low risk gave {p_is(test['value'])}."
-    compared = test_set.among(experiment.comparisons)
-    yield from (against_covariates(row) for row in compared if row["baseline"] == f"{experiment.name}__covariates_only")
-    pairs = max((row["comparisons"] or 0 for row in compared), default=0)
-    if pairs > 1:
-        yield f"The study tested {pairs:,} pairs of experiments here, so the table of them adjusts its p-values."
-
-
-def _other_metrics(metrics: dict[str, Row], unit: str) -> Iterator[str]:
-    known = {name: row for name, row in metrics.items() if "log_rank" not in name}
-    of_classes = {name.removeprefix("auc:"): known.pop(name) for name in list(known) if name.startswith("auc:")}
-    if known:
-        yield f"By {unit}, {_all(known)}."
-    if len(of_classes) > _MOST_IN_A_SENTENCE:
-        values = [row["value"] for row in of_classes.values()]
-        yield f"Against the rest, the classes' AUCs ran from {number(min(values))} to {number(max(values))}."
-    elif of_classes:
-        aucs = listed(f"{interval_of(row)} for {name}" for name, row in of_classes.items())
-        yield f"Against the rest, the AUC was {aucs}."
+    yield from map(against_covariates, test_set.rows(f"FROM ({AGAINST_COVARIATES}) WHERE {OF_TEST_SET}"))
 
 
 def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:

@@ -5,62 +5,53 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from wsi_assets.drafts import Json
+from wsi_assets.errors import counted
 from wsi_assets.reports.charts import (
     MOST_IN_LEGEND,
     Exhibit,
-    Json,
     annotation,
     axis,
-    diagonal,
     figure,
+    guide,
     intervals,
     matrix,
     round_step,
     series,
 )
-from wsi_assets.reports.experiment import Experiment, TestSet
+from wsi_assets.reports.experiment import OF_TEST_SET, Experiment, TestSet
 from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name, p_is
 
 _MOST_BINS, _FEWEST_IN_A_BIN = 10, 15
-_MOST_CURVE_POINTS = 100
+_PREDICTIONS = f"""FROM all_predictions WHERE {OF_TEST_SET} AND level = $unit AND kind = 'pooled'
+    AND (label NOT NULL OR observed NOT NULL) ORDER BY observed, value, probabilities, label"""
+"""Their order says nothing of their ids."""
 
 
-def performance_charts(experiment: Experiment) -> list[Exhibit]:
-    of_the_task = _of_classes if experiment.classes else _of_survival if experiment.quantity == "risk" else _of_numbers
-    return [
-        test_set.labelled(chart)
-        for test_set in experiment.test_sets
-        for chart in (*of_the_task(test_set), *_by_fold(test_set), *_by_subgroup(test_set))
-        if chart
-    ]
+def performance_charts(experiment: Experiment) -> Iterator[Exhibit]:
+    for test_set in experiment.test_sets:
+        charts = (*_of_the_task(test_set), *_by_group(test_set))
+        yield from (test_set.labelled(chart) for chart in charts if chart)
 
 
 def learning_charts(experiment: Experiment) -> list[Exhibit]:
-    curves = losses(experiment.rows("FROM training_curves WHERE experiment = $1 ORDER BY fold, epoch"))
+    curves = losses(experiment.rows("FROM training_curves WHERE experiment = $experiment ORDER BY fold, epoch"))
     return [chart for chart in (curves, *_principal_components(experiment), _hidisc_losses(experiment)) if chart]
 
 
 def roc(
-    predictions: Sequence[Row],
+    pooled: Sequence[Row],
     classes: Sequence[str],
     whose: str,
     colour_order: Sequence[str],
     legend: Mapping[str, str] | None = None,
 ) -> Exhibit:
-    """Predictions of no `fold` are the pooled ones. For two classes, each of several folds gets a line too."""
-    folds = {row["fold"] for row in predictions} - {None}
-    faint = sorted(folds) if len(classes) == 2 and len(folds) > 1 else []
-    rows = [
-        {"series": name} | ({"fold": fold} if len(classes) == 2 else {}) | point
-        for name in (classes[1:] if len(classes) == 2 else classes)
-        for fold in (None, *faint)
-        for point in _roc_points([row for row in predictions if row["fold"] == fold], name, classes.index(name))
-    ]
-    sought = f"Finding {classes[1]}" if len(classes) == 2 else "Each class against the rest,"
-    caption = f"{sought} among {whose}.{' Faint lines are single folds.' if faint else ''}"
+    sought = classes[1:] if len(classes) == 2 else classes
+    rows = [{"series": name} | point for name in sought for point in _roc_points(pooled, name, classes.index(name))]
+    caption = f"Finding {classes[1]}" if len(classes) == 2 else "Each class against the rest,"
     lines = series(rows, "lines", classes=colour_order, legend=legend)
     x, y = axis("1 - specificity", range=(-0.01, 1)), axis("Sensitivity", range=(0, 1.01))
-    return Exhibit("roc", "ROC", caption, rows, figure(lines, x, y, shapes=[diagonal()]))
+    return Exhibit("roc", "ROC", f"{caption} among {whose}.", rows, figure([_diagonal(0, 1), *lines], x, y))
 
 
 def confusion(pooled: Sequence[Row], classes: Sequence[str], caption: str) -> Exhibit:
@@ -73,7 +64,7 @@ def confusion(pooled: Sequence[Row], classes: Sequence[str], caption: str) -> Ex
 def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit:
     """`steps` are rows of `survival_curves`, in the order of time."""
     last = max((step["time"] for step in steps), default=0) or 1
-    ticks, rows, at_risk = _ticks(last), [], {}
+    ticks, rows = _ticks(last), []
     for group in sorted({step["risk_group"] for step in steps}):
         own = [step for step in steps if step["risk_group"] == group]
         start = {"time": 0.0, "survival": 1.0, "at_risk": own[0]["at_risk"], "events": 0, "censored": 0}
@@ -82,7 +73,6 @@ def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit
             | {name: step[name] for name in ("at_risk", "events", "censored")}
             for step in (start, *own)
         ]
-        at_risk[f"{group} risk"] = [next((one["at_risk"] for one in own if one["time"] >= tick), 0) for tick in ticks]
     lines = series(rows, "lines", classes=("low risk", "high risk"))
     censored = series([row for row in rows if row["censored"]], "markers", classes=("low risk", "high risk"))
     for trace in lines:
@@ -90,7 +80,7 @@ def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit
     for trace in censored:
         trace |= {"showlegend": False, "marker": trace["marker"] | {"symbol": "line-ns-open", "size": 6}}
     x, y = axis(time_title, range=(0, 1.02 * last), tickvals=ticks), axis("Share without the event", range=(0, 1.02))
-    numbers = list(_numbers_at_risk(lines, ticks, at_risk))
+    numbers = list(_numbers_at_risk(lines, ticks, rows))
     curves = figure(lines + censored, x, y, annotations=numbers, margin={"r": 20, "b": 100, "l": 80})
     return Exhibit("kaplan_meier", "Kaplan\N{EN DASH}Meier", f"{caption} Ticks mark censoring.", rows, curves)
 
@@ -101,7 +91,7 @@ def against_observed(pooled: Sequence[Row], target: str, caption: str) -> Exhibi
     margin = 0.03 * (max(values) - min(values)) or 1
     span = min(values) - margin, max(values) + margin
     x, y = axis(f"Observed {target}", range=span), axis(f"Predicted {target}", range=span)
-    scatter = figure(series(points, "markers"), x, y, shapes=[diagonal(*span)])
+    scatter = figure([_diagonal(*span), *series(points, "markers")], x, y)
     return Exhibit("predicted_against_observed", "Predicted against observed", caption, points, scatter)
 
 
@@ -119,13 +109,24 @@ def losses(epochs: Sequence[Row]) -> Exhibit:
     return Exhibit("loss", "Loss by epoch", "One line for each fold.", rows, lines)
 
 
-def _of_classes(test_set: TestSet) -> Iterator[Exhibit]:
-    experiment, classes = test_set.experiment, test_set.experiment.classes
-    predictions = test_set.predictions("pooled", "fold")
-    pooled = [row for row in predictions if row["fold"] is None]
-    if not pooled:
-        return
-    whose, metrics = test_set.whose(len(pooled), experiment.unit), test_set.pooled()
+def _of_the_task(test_set: TestSet) -> Iterator[Exhibit]:
+    experiment, pooled = test_set.experiment, test_set.rows(_PREDICTIONS)
+    whose = f"{counted(len(pooled), experiment.unit)} in {test_set.in_words}, each counted once"
+    if experiment.quantity == "risk":
+        steps = test_set.rows(f"FROM survival_curves WHERE {OF_TEST_SET} ORDER BY time")
+        patients = counted(sum(step["events"] + step["censored"] for step in steps), "patient")
+        caption = f"{patients} in {test_set.in_words}, each counted once, cut at the training median."
+        if test := test_set.pooled("patient").get("log_rank_p"):
+            caption += f" Log-rank {p_is(test['value'])}."
+        yield kaplan_meier(steps, f"Time ({experiment.row['target']})", caption)
+    elif experiment.quantity == "value":
+        yield against_observed(pooled, experiment.row["target"], f"{whose}.")
+    elif pooled:
+        yield from _of_classes(test_set, pooled, whose)
+
+
+def _of_classes(test_set: TestSet, pooled: Sequence[Row], whose: str) -> Iterator[Exhibit]:
+    experiment, classes, metrics = test_set.experiment, test_set.experiment.classes, test_set.pooled()
     names = {classes[1]: "auc"} if len(classes) == 2 else {name: f"auc:{name}" for name in classes}
     aucs = {name: metrics[auc] for name, auc in names.items() if metrics.get(auc, {}).get("value") is not None}
     if len(classes) > MOST_IN_LEGEND:  # Their curves could not be told apart.
@@ -134,10 +135,11 @@ def _of_classes(test_set: TestSet) -> Iterator[Exhibit]:
         yield Exhibit("auc_by_class", "AUC by class", caption, rows, intervals(rows, "auc"))
     else:
         legend = {name: f"{name}: AUC {interval_of(auc)}" for name, auc in aucs.items()}
-        yield roc(predictions, classes, whose, experiment.colour_order, legend)
-    rule = "class at the operating point" if experiment.operating_points else "likeliest class"
+        yield roc(pooled, classes, whose, experiment.colour_order, legend)
+    rule = "class at the operating point" if experiment.has_operating_point else "likeliest class"
     yield confusion(pooled, classes, f"The {rule} against the label, for {whose}.")
-    yield _calibration(test_set, pooled, whose)
+    if len(pooled) >= 2 * _FEWEST_IN_A_BIN:
+        yield _calibration(pooled, classes, whose)
 
 
 def _roc_points(predictions: Sequence[Row], positive: str, index: int) -> list[Row]:
@@ -152,77 +154,41 @@ def _roc_points(predictions: Sequence[Row], positive: str, index: int) -> list[R
     return [{"x": x, "y": y} for x, y in (counts / counts[:, -1:]).T[is_corner].round(6).tolist()]
 
 
-def _calibration(test_set: TestSet, pooled: Sequence[Row], whose: str) -> Exhibit:
-    experiment, classes = test_set.experiment, test_set.experiment.classes
-    rows = list(_bins("uncalibrated", pooled, classes))
-    caption = f"The model's own probabilities for {whose}, in groups of equal size."
-    if test_set.part == "external" and experiment.unit == "slide":
-        calibrated = experiment.rows(
-            """SELECT label, list(probability ORDER BY list_position($3, class)) AS probabilities
-            FROM external_probabilities JOIN external_scores USING (experiment, cohort, slide_id)
-            WHERE experiment = $1 AND cohort = $2 AND label NOT NULL GROUP BY slide_id, label ORDER BY slide_id""",
-            *(test_set.cohort, classes),
-        )
-        rows += _bins("calibrated ensemble", calibrated, classes)
-        if calibrated:
-            caption += f" The calibrated ensemble, which scores new scans, is {experiment.scoring_model}."
-    titles = (
-        (f"Predicted probability of {classes[1]}", f"Observed share of {classes[1]}")
-        if len(classes) == 2
-        else ("Probability of the likeliest class", "Share right")
-    )
-    x, y = (axis(title, range=(0, 1)) for title in titles)
-    curves = figure(series(rows, "lines+markers"), x, y, shapes=[diagonal()])
-    return Exhibit("calibration", "Calibration", caption, rows, curves)
-
-
-def _bins(name: str, predictions: Sequence[Row], classes: Sequence[str]) -> Iterator[Row]:
-    """Yield the points of a calibration curve, or none if the rows are too few for two bins."""
-    count = min(_MOST_BINS, len(predictions) // _FEWEST_IN_A_BIN)
-    if count < 2:
-        return
-    labels = np.array([classes.index(row["label"]) for row in predictions])
-    probabilities = np.array([row["probabilities"] for row in predictions])
+def _calibration(pooled: Sequence[Row], classes: Sequence[str], whose: str) -> Exhibit:
+    labels = np.array([classes.index(row["label"]) for row in pooled])
+    probabilities = np.array([row["probabilities"] for row in pooled])
     if len(classes) == 2:
         claimed, happened = probabilities[:, 1], labels == 1
+        x, y = f"Predicted probability of {classes[1]}", f"Observed share of {classes[1]}"
     else:
         claimed, happened = probabilities.max(axis=1), labels == probabilities.argmax(axis=1)
-    for own in np.array_split(np.argsort(claimed, kind="stable"), count):
-        yield {"series": name, "x": float(claimed[own].mean()), "y": float(happened[own].mean()), "count": len(own)}
+        x, y = "Probability of the likeliest class", "Share right"
+    bins = np.array_split(np.argsort(claimed, kind="stable"), min(_MOST_BINS, len(pooled) // _FEWEST_IN_A_BIN))
+    rows = [{"x": float(claimed[own].mean()), "y": float(happened[own].mean()), "count": len(own)} for own in bins]
+    curve = figure([_diagonal(0, 1), *series(rows, "lines+markers")], axis(x, range=(0, 1)), axis(y, range=(0, 1)))
+    caption = f"The model's own probabilities for {whose}, in groups of equal size."
+    return Exhibit("calibration", "Calibration", caption, rows, curve)
 
 
-def _of_survival(test_set: TestSet) -> Iterator[Exhibit]:
-    steps = test_set.rows("FROM survival_curves WHERE experiment = $1 AND cohort = $2 AND part = $3 ORDER BY time")
-    patients = sum(step["events"] + step["censored"] for step in steps)
-    test = test_set.pooled("patient").get("log_rank_p")
-    log_rank = f" Log-rank {p_is(test['value'])}." if test else ""
-    caption = f"{test_set.whose(patients, 'patient')}, cut at the training median.{log_rank}"
-    yield kaplan_meier(steps, f"Time ({test_set.experiment.row['target']})", caption)
+def _diagonal(low: float, high: float) -> Json:
+    return guide((low, high), (low, high), "#999", dash="dot")
 
 
-def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], at_risk: Mapping[str, list[int]]) -> Iterator[Json]:
+def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], rows: Sequence[Row]) -> Iterator[Json]:
     below, aside = {"yref": "paper", "yanchor": "top"}, {"xref": "paper", "xanchor": "right", "xshift": -14}
     yield annotation("At risk", 0, 0, yshift=-38, **below, **aside)
     for number, line in enumerate(lines):
         own = below | {"yshift": -54 - 16 * number, "font": {"color": line["line"]["color"]}}
         yield annotation(line["name"], 0, 0, **own, **aside)
-        for tick, count in zip(ticks, at_risk[line["name"]], strict=True):
+        for tick in ticks:
+            count = next((row["at_risk"] for row in rows if row["series"] == line["name"] and row["x"] >= tick), 0)
             yield annotation(str(count), tick, 0, **own)
 
 
-def _of_numbers(test_set: TestSet) -> Iterator[Exhibit]:
-    experiment, pooled = test_set.experiment, test_set.predictions("pooled")
-    yield against_observed(pooled, experiment.row["target"], f"{test_set.whose(len(pooled), experiment.unit)}.")
-
-
-def _by_fold(test_set: TestSet) -> Iterator[Exhibit]:
-    folds = test_set.among(test_set.experiment.by_fold)
-    if len(folds) > 1:
-        named = [*((f"Fold {row['fold']}", row) for row in folds), ("Pooled", test_set.headline)]
-        yield _estimates(test_set, named, "fold", "")
-
-
-def _by_subgroup(test_set: TestSet) -> Iterator[Exhibit]:
+def _by_group(test_set: TestSet) -> Iterator[Exhibit]:
+    if len(test_set.folds) > 1:
+        named = [(f"Fold {row['fold']}", row) for row in test_set.folds]
+        yield _estimates(test_set, [*named, ("Pooled", test_set.headline)], "fold", "")
     if groups := [row for row in test_set.subgroups if row["value"] is not None]:
         named = [(f"{row['subgroup']}: {row['subgroup_value']}{' *' if row['note'] else ''}", row) for row in groups]
         star = " A star marks a group whose note in the table urges caution." * any(row["note"] for row in groups)
@@ -246,7 +212,7 @@ def _estimate(name: str, row: Row) -> Row:
 
 
 def _principal_components(experiment: Experiment) -> Iterator[Exhibit]:
-    is_called = experiment.rows("FROM pca_patches WHERE experiment = $1 AND called NOT NULL LIMIT 1")
+    is_called = experiment.rows("FROM pca_patches WHERE experiment = $experiment AND called NOT NULL LIMIT 1")
     of_patches = "as the model calls them" if is_called else "by their slide's label"
     many = " The classes are too many for a legend." * (len(experiment.classes) > MOST_IN_LEGEND)
     x, y = axis("First principal component"), axis("Second principal component")
@@ -256,7 +222,7 @@ def _principal_components(experiment: Experiment) -> Iterator[Exhibit]:
     ):
         rows = experiment.rows(
             f"""SELECT {column} AS series, CASE part WHEN 'external' THEN cohort END AS cohort, x, y, slide_id AS text
-            FROM pca_{name} WHERE experiment = $1 ORDER BY x, y"""  # The stored order is that of the ids.
+            FROM pca_{name} WHERE experiment = $experiment ORDER BY x, y"""  # The stored order is that of the ids.
         )
         caption = f"{which} that fold 0 did not train on, in its model's own space, coloured {colours}.{many}"
         points = series(rows, "markers", classes=experiment.colour_order)
@@ -264,15 +230,14 @@ def _principal_components(experiment: Experiment) -> Iterator[Exhibit]:
 
 
 def _hidisc_losses(experiment: Experiment) -> Exhibit:
-    rows = experiment.results.rows(
+    rows = experiment.rows(
         """UNPIVOT (
             SELECT run AS fold, avg(step) AS x, avg(patch_loss) AS patch, avg(slide_loss) AS slide,
                 avg(patient_loss) AS patient
-            FROM (SELECT *, step // (max(step) OVER (PARTITION BY run) // $3 + 1) AS bin FROM hidisc_curves
-                WHERE run = $1 OR starts_with(run, $1 || '.' || $2 || '.'))
+            FROM (SELECT *, ntile(100) OVER (PARTITION BY run ORDER BY step) AS bin FROM hidisc_curves
+                WHERE run = $encoder OR starts_with(run, $encoder || '.' || coalesce($sweep, $experiment) || '.'))
             GROUP BY run, bin
-        ) ON patch, slide, patient INTO NAME series VALUE y ORDER BY ALL""",
-        *(experiment.row["encoder"] or "", experiment.row["sweep"] or experiment.name, _MOST_CURVE_POINTS),
+        ) ON patch, slide, patient INTO NAME series VALUE y ORDER BY ALL"""
     )
     lines = figure(series(rows, "lines"), axis("Step"), axis("Loss"))
     return Exhibit("hidisc_loss", "HiDisc loss by level", "One line for each training of the encoder.", rows, lines)

@@ -49,7 +49,39 @@ _LINEAR_MODELS = {
 _MOST_VARIANTS = 6
 
 
-def model(facts: Facts) -> Iterator[str]:
+def methods_text(facts: Facts, selection: Selection | None = None) -> str:
+    """Each paragraph is one line, and its first words, up to a full stop, are its heading."""
+    members = selection.members if selection else {"": facts}
+    paragraphs = {
+        "Patients and slides": flow(facts),
+        "Outcome": outcome(facts),
+        "Splits": splits(facts),
+        "Selection": _choice(facts, selection) if selection else (),
+        **_of_each(members, "Images", images),
+        **_of_each(members, "Model", _model),
+        **_of_each(members, "Training", _training),
+        **_of_each(members, "Covariates", _covariates),
+        "Predictions": _predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
+        "Statistics": _statistics(facts),
+        "Software": _software(facts),
+    }
+    texts = {heading: " ".join(" ".join(sentences).split()) for heading, sentences in paragraphs.items()}
+    return "\n\n".join(f"{heading}. {text}" for heading, text in texts.items() if text)
+
+
+def _of_each(
+    members: Mapping[str, Facts], heading: str, write: Callable[[Facts], Iterable[str]]
+) -> dict[str, list[str]]:
+    """Return the members' paragraphs by heading. One that is the same for several members is given once."""
+    variants = defaultdict(list)
+    for name, member in members.items():
+        variants[" ".join(write(member))].append(name)
+    if len(variants) > _MOST_VARIANTS:
+        return {heading: [f"This took {len(variants)} forms among the candidates. Each one's own methods give its."]}
+    return {heading if len(variants) == 1 else f"{heading} of {listed(own)}": [text] for text, own in variants.items()}
+
+
+def _model(facts: Facts) -> Iterator[str]:
     recipe, row = facts.recipe, row_of(facts.recipe)
     if not facts.sees_images:
         return
@@ -73,13 +105,16 @@ def model(facts: Facts) -> Iterator[str]:
         yield f"Its encoder or its start had trained on {seen:,} of the tested patients, which flatters every result."
 
 
-def training(facts: Facts) -> Iterator[str]:
+def _training(facts: Facts) -> Iterator[str]:
     recipe, row, settings = facts.recipe, row_of(facts.recipe), facts.recipe.training
     if not facts.sees_images:
         return
     yield f"The loss was {_LOSSES[recipe.task]}."
     if row.batching == "solved":
-        yield from _solved(facts)
+        if not recipe.outcome and settings.weighted_sampling:
+            yield "Classes were weighted equally."
+        yield "It was minimised directly, with a ridge penalty."
+        yield from _by_validation(facts, "penalty", "The penalty was fixed beforehand")
         return
     if row.family == "clam" and recipe.clam.clustering:
         clam, loss = recipe.clam, "a smooth SVM loss" if recipe.clam.instance_loss == "svm" else "a cross-entropy"
@@ -103,7 +138,7 @@ def training(facts: Facts) -> Iterator[str]:
     yield f"The seed of training was {settings.seed}."
 
 
-def covariates(facts: Facts) -> Iterator[str]:
+def _covariates(facts: Facts) -> Iterator[str]:
     if not facts.covariates:
         return
     linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.covariates, most=100)
@@ -133,16 +168,6 @@ def _graphs(facts: Facts) -> Iterator[str]:
     )
 
 
-def _solved(facts: Facts) -> Iterator[str]:
-    if not facts.recipe.outcome and facts.recipe.training.weighted_sampling:
-        yield "Classes were weighted equally."
-    yield "It was minimised directly, with a ridge penalty."
-    if unable := _unable_to_choose(facts):
-        yield f"The penalty was fixed beforehand {unable}."
-    if any(fold.could_choose for fold in facts.folds):
-        yield f"{'Elsewhere it' if unable else 'The penalty'} was the one with the lowest validation loss."
-
-
 def _steps(facts: Facts) -> str:
     recipe, batching = facts.recipe, row_of(facts.recipe).batching
     if batching == "patches":
@@ -168,10 +193,7 @@ def _stopping(facts: Facts) -> Iterator[str]:
     elif settings.average_weights or not settings.early_stopping:
         yield "The last was kept, with no early stopping."
     else:
-        if unable := _unable_to_choose(facts):
-            yield f"The last was kept {unable}."
-        if any(fold.could_choose for fold in facts.folds):
-            yield f"{'Elsewhere, the' if unable else 'The'} epoch with the lowest validation loss was kept."
+        yield from _by_validation(facts, "epoch", "The last was kept")
         if stopped := sum(fold.epochs < settings.max_epochs for fold in facts.folds):
             yield (
                 f"Training stopped early in {counted(stopped, 'fold')}, once that loss had not improved for "
@@ -180,29 +202,15 @@ def _stopping(facts: Facts) -> Iterator[str]:
             )
 
 
-def _unable_to_choose(facts: Facts) -> str | None:
+def _by_validation(facts: Facts, chosen: str, otherwise: str) -> Iterator[str]:
+    """Say what validation chose, and what was done in any fold whose validation patients were too few."""
     unable = sum(not fold.could_choose for fold in facts.folds)
-    where = "every fold" if unable == len(facts.folds) else counted(unable, "fold")
-    lack = "too few events" if facts.quantity == "risk" else "no patients"
-    return f"in {where}, which had {lack} in validation" if unable else None
-
-
-def selection_paragraphs(
-    facts: Facts, selection: Selection, of_a_model: Mapping[str, Callable[[Facts], Iterable[str]]]
-) -> dict[str, Iterable[str]]:
-    """Return the paragraphs by heading. One that is the same for several members is given once."""
-    found: dict[str, Iterable[str]] = {"Selection": _choice(facts, selection)}
-    for heading, write in of_a_model.items():
-        variants = defaultdict(list)
-        for name, member in selection.members.items():
-            variants[" ".join(write(member))].append(name)
-        if len(variants) == 1:
-            found[heading] = variants
-        elif len(variants) > _MOST_VARIANTS:
-            found[heading] = [f"This took {len(variants)} forms among the candidates. Each one's own methods give its."]
-        else:
-            found |= {f"{heading} of {listed(names)}": [text] for text, names in variants.items()}
-    return found
+    if unable:
+        where = "every fold" if unable == len(facts.folds) else counted(unable, "fold")
+        lack = "too few events" if facts.quantity == "risk" else "no patients"
+        yield f"{otherwise} in {where}, which had {lack} in validation."
+    if unable < len(facts.folds):
+        yield f"{'Elsewhere, the' if unable else 'The'} {chosen} with the lowest validation loss was kept."
 
 
 def _choice(facts: Facts, selection: Selection) -> Iterator[str]:
@@ -221,7 +229,7 @@ def _choice(facts: Facts, selection: Selection) -> Iterator[str]:
     yield f"Over all folds' validation, the best was {selection.deployed}. Its folds alone score new scans."
 
 
-def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
+def _predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
     recipe = facts.recipe
     cross_fitted = f"the fold's training patients, each predicted by one of {INNER_FOLDS} models that had not seen them"
     if point := facts.protocol.operating_point:
@@ -255,7 +263,7 @@ def predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
         )
 
 
-def statistics(facts: Facts) -> Iterator[str]:
+def _statistics(facts: Facts) -> Iterator[str]:
     recipe, (headline, *others) = facts.recipe, facts.flow.objective.metrics
     yield f"The main measure was {_named(headline)} by {recipe.unit}. We also give {listed(map(_named, others))}."
     if recipe.task == "ordinal":
@@ -308,34 +316,6 @@ def _intervals(facts: Facts) -> Iterator[str]:
 def _named(metric: str) -> str:
     name = "area under the ROC curve (AUC)" if metric == "auc" else metric_name(metric)
     return f"{name}{cite(metric)}" if name[0].isupper() else f"the {name}"
-
-
-_OF_A_MODEL = {
-    "Images": images,
-    "Model": model,
-    "Training": training,
-    "Covariates": covariates,
-}
-
-
-def methods_text(facts: Facts, selection: Selection | None = None) -> str:
-    """Each paragraph is one line, and its first words, up to a full stop, are its heading."""
-    paragraphs: dict[str, Iterable[str]] = {
-        "Patients and slides": flow(facts),
-        "Outcome": outcome(facts),
-        "Splits": splits(facts),
-        **(selection_paragraphs(facts, selection, _OF_A_MODEL) if selection else {}),
-        **({} if selection else {heading: write(facts) for heading, write in _OF_A_MODEL.items()}),
-        "Predictions": predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
-        "Statistics": statistics(facts),
-        "Software": _software(facts),
-    }
-    texts = {heading: " ".join(" ".join(sentences).split()) for heading, sentences in paragraphs.items()}
-    return "\n\n".join(f"{heading}. {text}" for heading, text in texts.items() if text)
-
-
-def paragraphs_of(text: str) -> dict[str, str]:
-    return {heading: body for heading, _, body in (line.partition(". ") for line in text.split("\n\n"))}
 
 
 def _software(facts: Facts) -> Iterator[str]:

@@ -40,17 +40,6 @@ def flow(facts: Facts) -> Iterator[str]:
 
 
 def outcome(facts: Facts) -> Iterator[str]:
-    yield from _outcome(facts)
-    corrected, unfit = (facts.planned.get(name, 0) for name in ("corrected_labels", "unfit_slides"))
-    if corrected or unfit:
-        yield (
-            f"A review that could see the predictions corrected the outcome of {counted(corrected, 'slide')} and ruled "
-            f"out {counted(unfit, 'slide')}. Only training followed it: held-out patients were judged by the original "
-            "outcomes, with all their slides."
-        )
-
-
-def _outcome(facts: Facts) -> Iterator[str]:
     *time, column = facts.protocol.target
     if facts.quantity == "risk":
         times = f"the first of the columns {listed(time)} with a value" if time[1:] else f"the column {time[0]}"
@@ -70,6 +59,13 @@ def _outcome(facts: Facts) -> Iterator[str]:
         elif groups:
             events, censored = (groups[name]["patients"] for name in ("event", "censored"))
             yield f"In {cohort}, the event happened to {counted(events, 'patient')} of {events + censored:,}."
+    corrected, unfit = (facts.planned.get(name, 0) for name in ("corrected_labels", "unfit_slides"))
+    if corrected or unfit:
+        yield (
+            f"A review that could see the predictions corrected the outcome of {counted(corrected, 'slide')} and ruled "
+            f"out {counted(unfit, 'slide')}. Only training followed it: held-out patients were judged by the original "
+            "outcomes, with all their slides."
+        )
 
 
 def splits(facts: Facts) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,19 +14,19 @@ import jinja2
 
 from wsi_assets.cohorts.leaks import SITE_COLUMNS
 from wsi_assets.doubts import Doubt, marks_among
-from wsi_assets.drafts import replace_bytes, replacing
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import counted
 from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
 from wsi_assets.reports.experiment import Experiment, Results, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
-from wsi_assets.reports.methods import paragraphs_of
-from wsi_assets.reports.tables import flow_table, result_tables
+from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
 from wsi_assets.scoring import NOTICE
 
 _OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
 _NEWEST = 500
-_RANKED = """SELECT experiments.*, validation, pooled, low, high, mean, sd, patients, note, held_out, marks
+_RANKED = """SELECT experiments.*, validation, pooled AS test, low AS "CI low", high AS "CI high", sd AS "SD of folds",
+        patients AS "test patients", note, held_out, marks
     FROM experiments LEFT JOIN (FROM headline_metrics WHERE part = 'test') USING (experiment)
     ORDER BY coalesce(experiments.sweep, experiment), target, experiments.selection NULLS LAST,
         validation DESC NULLS LAST, experiment"""
@@ -42,32 +41,32 @@ _INBOX_TABLES = {
 
 
 class ReportFolder:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """Opening it writes the scripts and styles that its pages share."""
+
+    def __init__(self, folder: Path, study_folder: Path) -> None:
+        self.folder, self.study_folder = folder, study_folder
         self._wanted: set[Path] = set()
-
-    def write_page(self, path: str, template: str, **content: Any) -> None:
-        html = _templates().get_template(template).render(root="../" * path.count("/"), notice=NOTICE, **content)
-        self._write(path, html.encode())
-
-    def write_static(self) -> None:
-        scripts = (
-            *(files("wsi_assets.reports") / "static").iterdir(),
-            files("plotly") / "package_data" / "plotly.min.js",
-        )
-        for script in scripts:
+        plotly = files("plotly") / "package_data" / "plotly.min.js"
+        for script in (*(files("wsi_assets.reports") / "static").iterdir(), plotly):
             self._write(f"static/{script.name}", script.read_bytes())
 
-    def picture(self, source: Path) -> str:
-        """Return the copy's path in the report. A picture is copied once, unless it is made again."""
+    def write_page(self, kind: str, title: str, path: str | None = None, **content: Any) -> None:
+        """`kind` names its template."""
+        path = path or page_of(kind, title)
+        content |= {"title": title, "root": "../" * path.count("/"), "notice": NOTICE, "picture": self.picture}
+        self._write(path, _templates().get_template(f"{kind}.html").render(content).encode())
+
+    def picture(self, path: Path | str) -> str:
+        """Take a picture's path in the study, and return its copy's. It is copied once, unless it is made again."""
+        source = self.study_folder / path
         if source.is_relative_to(self.folder):
             return source.relative_to(self.folder).as_posix()
         stored = source.parts[-4:], source.exists() and source.stat().st_mtime_ns
         name = f"pictures/{hashlib.sha256(repr(stored).encode()).hexdigest()[:24]}{source.suffix}"
-        self._wanted.add(target := self.folder / name)
+        target = self.folder / name
+        self._wanted.add(target)
         if not target.exists() and source.exists():
-            with replacing(target) as draft:
-                shutil.copyfile(source, draft)
+            replace_bytes(target, source.read_bytes())
         return name
 
     def remove_the_rest(self) -> None:
@@ -77,7 +76,8 @@ class ReportFolder:
                 path.unlink()
 
     def _write(self, name: str, content: bytes) -> None:
-        self._wanted.add(target := self.folder / name)
+        target = self.folder / name
+        self._wanted.add(target)
         if not (target.exists() and target.read_bytes() == content):
             replace_bytes(target, content)
 
@@ -100,31 +100,23 @@ def _templates() -> jinja2.Environment:
 
 def write_standalone_page(folder: Path, experiment: str) -> None:
     """Add `index.html` to a heatmap's own folder."""
-    report = ReportFolder(folder)
-    report.write_static()
-    _write_slide_page(report, "index.html", folder, experiment)
+    _write_slide_page(ReportFolder(folder, folder), "index.html", "heatmap.png", experiment)
 
 
 def _write_slide_page(
-    report: ReportFolder, page: str, source: Path, experiment: str, score: Row | None = None
+    report: ReportFolder, page: str, picture: str, experiment: str, score: Row | None = None
 ) -> Row | None:
-    """Write the page of the heatmap in `source`, and return what a link to it needs, or None if its files are gone."""
+    """Write the page of this picture's heatmap, and return what a link to it needs, or None if its files are gone."""
+    source = (report.study_folder / picture).parent
     if not (source / "heatmap.json").exists():
         return None
-
-    def picture(name: str) -> str:
-        return report.picture(source / name)
-
-    heatmap = read_heatmap(source) | {"experiment": experiment, "page": page, "thumbnail": picture("thumbnail.jpg")}
-    note = heatmap_note(heatmap)
-    report.write_page(
-        page, "slide.html", title=heatmap["name"], heatmap=heatmap, score=score, note=note, picture=picture
-    )
-    return heatmap
+    heatmap: Row = read_heatmap(source) | {"experiment": experiment, "page": page, "source": source}
+    report.write_page("slide", heatmap["name"], page, heatmap=heatmap, score=score, note=heatmap_note(heatmap))
+    return heatmap | {"thumbnail": report.picture(source / "thumbnail.jpg")}
 
 
-def _write_cohort_page(report: ReportFolder, results: Results, cohort: str) -> None:
-    slides = results.rows("FROM slides WHERE cohort = ? ORDER BY slide_id", cohort)
+def _write_cohort_page(report: ReportFolder, results: Results, cohort: Row) -> None:
+    name = cohort["cohort"]
     counts = results.rows(
         """SELECT 'class' AS name, coalesce(label, 'no label') AS x, coalesce(status, 'not looked at') AS series,
             count(*) AS y
@@ -132,23 +124,15 @@ def _write_cohort_page(report: ReportFolder, results: Results, cohort: str) -> N
         UNION ALL SELECT name, value, coalesce(label, 'no label'), count(*)
         FROM slide_attributes JOIN slides USING (cohort, slide_id)
         WHERE cohort = $1 AND name <> 'source_mpp' AND regexp_matches(name, $2) GROUP BY ALL ORDER BY ALL""",
-        *(cohort, SITE_COLUMNS),
+        name,
+        SITE_COLUMNS,
     )
     figures = []
-    for name in dict.fromkeys(["class", *(row["name"] for row in counts)]):
-        rows = [row for row in counts if row["name"] == name]
-        figures.append(Exhibit(name, f"Slides by {name}", "", rows, bars(rows, name)))
-    report.write_page(
-        page_of("cohort", cohort),
-        "cohort.html",
-        title=cohort,
-        slides=len(slides),
-        patients=len({slide["case_id"] for slide in slides}),
-        figures=figures,
-        unusable=[{key: slide[key] for key in ("slide_id", "status", "reason")} for slide in slides if slide["reason"]],
-        gallery=[slide for slide in slides if slide["preview"]],
-        picture=lambda path: report.picture(results.study_folder / path),
-    )
+    for column in dict.fromkeys(["class", *(row["name"] for row in counts)]):
+        rows = [row for row in counts if row["name"] == column]
+        figures.append(Exhibit(column, f"Slides by {column}", "", rows, bars(rows, column)))
+    slides = results.rows("FROM slides WHERE cohort = ? ORDER BY slide_id", name)
+    report.write_page("cohort", name, cohort=cohort, slides=slides, figures=figures)
 
 
 def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row:
@@ -171,12 +155,10 @@ def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row
         score["notes"] = [text for text in notes_of.get(score["scan_id"], ()) if text not in (score["warning"] or "")]
         if score["heatmap"]:
             page = page_of("slide", inbox, score["scan_id"], *([score["experiment"]] if score["chained"] else []))
-            source = (results.study_folder / score["heatmap"]).parent
-            score["drawn"] = _write_slide_page(report, page, source, score["experiment"], score)
+            score["drawn"] = _write_slide_page(report, page, score["heatmap"], score["experiment"], score)
     report.write_page(
-        page_of("inbox", inbox),
-        "inbox.html",
-        title=inbox,
+        "inbox",
+        inbox,
         scans=scans,
         sent_on={score["scan_id"]: score for score in sent_on},
         total=counts["scans"],
@@ -190,45 +172,13 @@ def _marks_of(headlines: Sequence[Row]) -> list[Doubt]:
     return marks_among(kind for row in headlines for kind in row["marks"] or ())
 
 
-def _ranking_rows(experiments: Sequence[Row]) -> list[Row]:
-    return [
-        {
-            "experiment": one["experiment"],
-            "model": one["model"],
-            "encoder": one["encoder"],
-            "measure": f"{metric_name(one['metric'])} by {one['unit']}",
-            "validation": one["validation"],
-            "test": one["pooled"],
-            "CI low": one["low"],
-            "CI high": one["high"],
-            "SD of folds": one["sd"],
-            "test patients": one["patients"],
-            "held out": one["held_out"],
-            "marks": _marks_of([one]) or None,
-            "note": one["note"],
-        }
-        for one in experiments
-    ]
-
-
-def _write_sweep_page(report: ReportFolder, results: Results, sweep: str, members: Sequence[Row]) -> None:
-    report.write_page(
-        page_of("sweep", sweep),
-        "sweep.html",
-        title=sweep,
-        figures=[*_data_efficiency(results, sweep, members), _side_by_side(sweep, members)],
-        rows=_ranking_rows(members),
-        marks=_marks_of(members),
-    )
-
-
 def _side_by_side(sweep: str, members: Sequence[Row]) -> Exhibit:
     rows = [
         {"y": one["experiment"].removeprefix(f"{sweep}__")} | point
         for one in members
         for point in (
             {"series": "validation set", "x": one["validation"], "low": None, "high": None},
-            {"series": "test set", "x": one["pooled"], "low": one["low"], "high": one["high"]},
+            {"series": "test set", "x": one["test"], "low": one["CI low"], "high": one["CI high"]},
         )
         if point["x"] is not None
     ]
@@ -259,24 +209,20 @@ def _data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> It
 
 
 def _write_experiment_page(report: ReportFolder, experiment: Experiment) -> None:
-    results, name = experiment.results, experiment.name
-    drawn = {}
-    for row in experiment.rows("FROM heatmaps WHERE experiment = $1"):
-        slide, source = (row["cohort"], row["slide_id"]), (results.study_folder / row["path"]).parent
-        if heatmap := _write_slide_page(report, page_of("slide", name, *slide), source, row["member"] or name):
+    name, drawn = experiment.name, {}
+    for row in experiment.rows_of("heatmaps"):
+        slide = row["cohort"], row["slide_id"]
+        if heatmap := _write_slide_page(report, page_of("slide", name, *slide), row["path"], row["member"] or name):
             drawn[slide] = heatmap
     errors = experiment.rows(
         """SELECT cohort, case_id AS patient, slide_id, label, predicted, confidence
-        FROM confident_errors WHERE experiment = $1 ORDER BY rank"""
+        FROM confident_errors WHERE experiment = $experiment ORDER BY rank"""
     )
     report.write_page(
-        page_of("experiment", name),
-        "experiment.html",
-        title=name,
-        experiment=experiment.row,
-        cautions=list(cautions(experiment)),
-        marks=experiment.marks,
-        warnings=experiment.warnings,
+        "experiment",
+        name,
+        experiment=experiment,
+        cautions=cautions(experiment),
         paragraphs=result_paragraphs(experiment),
         tables=result_tables(experiment),
         performance=performance_charts(experiment),
@@ -284,9 +230,6 @@ def _write_experiment_page(report: ReportFolder, experiment: Experiment) -> None
         errors=[error | {"page": drawn.get((error["cohort"], error["slide_id"]), {}).get("page")} for error in errors],
         heatmaps=list(drawn.values()),
         codebooks=list(_codebooks(experiment, list(drawn.values()))),
-        picture=lambda path: report.picture(results.study_folder / path),
-        flow=flow_table(experiment),
-        methods=paragraphs_of(experiment.methods) if experiment.methods else {},
     )
 
 
@@ -308,31 +251,33 @@ def _codebooks(experiment: Experiment, heatmaps: Sequence[Row]) -> Iterator[Row]
 def write_site(
     database: duckdb.DuckDBPyConnection, study_folder: Path, folder: Path, *, inboxes: Sequence[str]
 ) -> None:
-    results, report = Results(database, study_folder), ReportFolder(folder)
-    report.write_static()
+    results, report = Results(database, study_folder), ReportFolder(folder, study_folder)
     cohorts = results.rows(
         """SELECT cohort, count(*) AS slides, count(DISTINCT case_id) AS patients,
         count(*) FILTER (status <> 'ok') AS unusable
         FROM slides GROUP BY ALL ORDER BY ALL"""
     )
     for cohort in cohorts:
-        _write_cohort_page(report, results, cohort["cohort"])
+        _write_cohort_page(report, results, cohort)
     experiments = results.rows(_RANKED)
     for experiment in experiments:
-        _write_experiment_page(report, Experiment(results, experiment))
+        experiment["measure"] = f"{metric_name(experiment['metric'])} by {experiment['unit']}"
+        experiment["marks"] = _marks_of([experiment]) or None
+        _write_experiment_page(report, Experiment(results, experiment["experiment"]))
     sweeps = sorted({experiment["sweep"] for experiment in experiments} - {None})
     for sweep in sweeps:
-        _write_sweep_page(report, results, sweep, [one for one in experiments if one["sweep"] == sweep])
-    counts = [_write_inbox_page(report, results, inbox) for inbox in inboxes]
+        members = [one for one in experiments if one["sweep"] == sweep]
+        figures = [*_data_efficiency(results, sweep, members), _side_by_side(sweep, members)]
+        report.write_page("sweep", sweep, members=members, figures=figures, marks=_marks_of(members))
     report.write_page(
+        "index",
+        study_folder.name,
         "index.html",
-        "index.html",
-        title=study_folder.name,
         cohorts=cohorts,
-        experiments=_ranking_rows(experiments),
+        experiments=experiments,
         marks=_marks_of(experiments),
         sweeps=sweeps,
-        inboxes=counts,
+        inboxes=[_write_inbox_page(report, results, inbox) for inbox in inboxes],
         warnings=results.rows("SELECT kind, effect, subject, cohort, message FROM warnings ORDER BY ALL"),
     )
     report.remove_the_rest()

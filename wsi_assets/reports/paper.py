@@ -4,124 +4,79 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from html import unescape
 from pathlib import Path
-from typing import NamedTuple
 
 from wsi_assets.doubts import Doubt, Effect
 from wsi_assets.reports.charts import Exhibit
-from wsi_assets.reports.citations import SOURCES, cite, cited_in
+from wsi_assets.reports.citations import bibtex, cite, cited_in
 from wsi_assets.reports.disclosure import FEWEST_HOLDERS
 from wsi_assets.reports.experiment import Experiment, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
-from wsi_assets.reports.methods import paragraphs_of
 from wsi_assets.reports.paper_figures import flow_diagram, heatmap_exhibit
 from wsi_assets.reports.printing import print_figures
-from wsi_assets.reports.tables import FLOW_CAPTION, FLOW_TITLE, patient_table, result_tables
+from wsi_assets.reports.tables import patient_table, result_tables
 from wsi_assets.reports.wording import Row, filled_columns, number
 from wsi_assets.scoring import NOTICE
 
 _MARKUP = re.compile(r"[\\`*\[\]|$~^@]|<(?=[A-Za-z/!?])|&(?=#?\w+;)|(?<!\w)_+|_+(?!\w)")
 """An underscore within a word, as in os_days, is no markup."""
-
-
-def _escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: "".join(f"\\{sign}" for sign in found[0]), " ".join(text.split()))
-
-
-def _markdown_table(rows: Sequence[Row]) -> str:
-    columns = filled_columns(rows)
-    lines = [map(_escaped, columns), ["---"] * len(columns), *([_cell(row[name]) for name in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else number(value) if isinstance(value, float) else _escaped(str(value))
-
-
-class _Item(NamedTuple):
-    number: str
-    topic: str
-    sources: str = ""
-    """Headings of the methods and names of figures and tables, between commas. Those that exist are named."""
-    left: str = ""
-    """What the author must add, even where they all exist."""
-
-
-_ITEMS = (
-    _Item("1", "Title", left="Name the kind of study, the population and the outcome."),
-    _Item("2", "Abstract", left="Write it, by the checklist for abstracts."),
-    _Item("3a", "Context", left="Give the clinical setting, the reason for the model, and earlier models."),
-    _Item("3b", "Intended use", left="Say for whom it is, who would use it, and at what point of care."),
-    _Item("3c", "Inequalities", left="Say what is known of them."),
-    _Item("4", "Objectives", left="State them."),
-    _Item("5a", "Sources of data", "Patients and slides", "Say where the data came from, and whom they represent."),
-    _Item("5b", "Dates", left="Give those of accrual and of follow-up."),
-    _Item("6a", "Setting", left="Describe the centres."),
-    _Item("6b", "Eligibility", "Patients and slides", "Say how patients came to be in the sheet."),
-    _Item("6c", "Treatments", left="Describe any that matter."),
-    _Item("7", "Data preparation", "Images", "Add staining, scanning, and all that was done before this study."),
-    _Item("8a", "Outcome", "Outcome", "Say what the columns mean, in what unit, and how and when they were assessed."),
-    _Item("8b", "Assessors of the outcome", left="Describe them, where it took judgement."),
-    _Item("8c", "Blinding of the outcome", left="Say whether there was any."),
-    _Item("9a", "Choice of predictors", "Images, Covariates", "Say why these were chosen."),
-    _Item("9b", "Predictors", "Images, Covariates", "Say how and when they were measured, and whether blind."),
-    _Item("9c", "Assessors of predictors", left="Describe them, where it took judgement."),
-    _Item("10", "Sample size", "Patients and slides", "Justify it."),
-    _Item("11", "Missing data", "Patients and slides, Covariates, patients"),
-    _Item("12a", "Use of the data", "Splits"),
-    _Item("12b", "Handling of predictors", "Model, Covariates"),
-    _Item(
-        "12c", "Building the model", "Model, Training, Selection, Covariates", "Add why, and all else that you tried."
-    ),
-    _Item("12d", "Differences between centres", left="Say how you measured them, as by subgroups of site."),
-    _Item("12e", "Measures of performance", "Statistics", "Add any measure of clinical use."),
-    _Item("12f", "Updating the model", left="Say whether you changed anything after seeing test results."),
-    _Item("12g", "Making predictions", "Predictions, Software"),
-    _Item("13", "Class imbalance", "Training", "Say why it was handled as it was, if at all."),
-    _Item("14", "Fairness", "subgroups", "Say what you did about it, and why."),
-    _Item("15", "Output and thresholds", "Predictions", "Give the reason for any threshold."),
-    _Item("16", "Training against evaluation", "Splits, patients", "Name any difference in setting or definitions."),
-    _Item("17", "Ethics", left="Name the approval, and the consent or its waiver."),
-    _Item("18a", "Funding", left="Name it, and the funders' role."),
-    _Item("18b", "Conflicts of interest", left="Declare them."),
-    _Item("18c", "Protocol", left="Say where it is, or that there was none."),
-    _Item("18d", "Registration", left="Give it, or say that there was none."),
-    _Item("18e", "Sharing data", left="Say who can get them, and how."),
-    _Item("18f", "Sharing code", "Software", "Say where study.toml and any plug-in can be found."),
-    _Item("19", "Patient and public involvement", left="Describe it, or say that there was none."),
-    _Item("20a", "Flow of participants", "flow, patients"),
-    _Item("20b", "Characteristics", "patients", "Add what the sheet lacks, such as dates and treatments."),
-    _Item("20c", "Characteristics in evaluation", "patients", "Comment on any external cohort's differences."),
-    _Item(
-        "21",
-        "Numbers in each analysis",
-        "Splits, Outcome, folds",
-        "Add the events in each part, from the table splits.",
-    ),
-    _Item("22", "The full model", left="Share the folder from `export --experiment`, and give its terms."),
-    _Item("23a", "Performance", "performance, subgroups", "Check that every subgroup that matters is there."),
-    _Item("23b", "Performance between centres", left="Report it, if you examined it."),
-    _Item("24", "Results of updating", left="Report them, if there was any."),
-    _Item("25", "Interpretation", left="Give it, with fairness and earlier studies."),
-    _Item("26", "Limitations", left="Discuss them, beginning with any cautions in results.md."),
-    _Item("27a", "Poor input in use", left="Say how it should be found and handled."),
-    _Item("27b", "What users must do", left="Say what they must do and know."),
-    _Item("27c", "Next steps", left="Discuss them."),
+_TRIPOD = (
+    ("1", "Title", "", "Name the kind of study, the population and the outcome."),
+    ("2", "Abstract", "", "Write it, by the checklist for abstracts."),
+    ("3a", "Context", "", "Give the clinical setting, the reason for the model, and earlier models."),
+    ("3b", "Intended use", "", "Say for whom it is, who would use it, and at what point of care."),
+    ("3c", "Inequalities", "", "Say what is known of them."),
+    ("4", "Objectives", "", "State them."),
+    ("5a", "Sources of data", "Patients and slides", "Say where the data came from, and whom they represent."),
+    ("5b", "Dates", "", "Give those of accrual and of follow-up."),
+    ("6a", "Setting", "", "Describe the centres."),
+    ("6b", "Eligibility", "Patients and slides", "Say how patients came to be in the sheet."),
+    ("6c", "Treatments", "", "Describe any that matter."),
+    ("7", "Data preparation", "Images", "Add staining, scanning, and all that was done before this study."),
+    ("8a", "Outcome", "Outcome", "Say what the columns mean, in what unit, and how and when they were assessed."),
+    ("8b", "Assessors of the outcome", "", "Describe them, where it took judgement."),
+    ("8c", "Blinding of the outcome", "", "Say whether there was any."),
+    ("9a", "Choice of predictors", "Images, Covariates", "Say why these were chosen."),
+    ("9b", "Predictors", "Images, Covariates", "Say how and when they were measured, and whether blind."),
+    ("9c", "Assessors of predictors", "", "Describe them, where it took judgement."),
+    ("10", "Sample size", "Patients and slides", "Justify it."),
+    ("11", "Missing data", "Patients and slides, Covariates, patients", ""),
+    ("12a", "Use of the data", "Splits", ""),
+    ("12b", "Handling of predictors", "Model, Covariates", ""),
+    ("12c", "Building the model", "Model, Training, Selection, Covariates", "Add why, and all else that you tried."),
+    ("12d", "Differences between centres", "", "Say how you measured them, as by subgroups of site."),
+    ("12e", "Measures of performance", "Statistics", "Add any measure of clinical use."),
+    ("12f", "Updating the model", "", "Say whether you changed anything after seeing test results."),
+    ("12g", "Making predictions", "Predictions, Software", ""),
+    ("13", "Class imbalance", "Training", "Say why it was handled as it was, if at all."),
+    ("14", "Fairness", "subgroups", "Say what you did about it, and why."),
+    ("15", "Output and thresholds", "Predictions", "Give the reason for any threshold."),
+    ("16", "Training against evaluation", "Splits, patients", "Name any difference in setting or definitions."),
+    ("17", "Ethics", "", "Name the approval, and the consent or its waiver."),
+    ("18a", "Funding", "", "Name it, and the funders' role."),
+    ("18b", "Conflicts of interest", "", "Declare them."),
+    ("18c", "Protocol", "", "Say where it is, or that there was none."),
+    ("18d", "Registration", "", "Give it, or say that there was none."),
+    ("18e", "Sharing data", "", "Say who can get them, and how."),
+    ("18f", "Sharing code", "Software", "Say where study.toml and any plug-in can be found."),
+    ("19", "Patient and public involvement", "", "Describe it, or say that there was none."),
+    ("20a", "Flow of participants", "flow, patients", ""),
+    ("20b", "Characteristics", "patients", "Add what the sheet lacks, such as dates and treatments."),
+    ("20c", "Characteristics in evaluation", "patients", "Comment on any external cohort's differences."),
+    ("21", "Numbers in each analysis", "Splits, Outcome, folds", "Add the events in each part, from the table splits."),
+    ("22", "The full model", "", "Share the folder from `export --experiment`, and give its terms."),
+    ("23a", "Performance", "performance, subgroups", "Check that every subgroup that matters is there."),
+    ("23b", "Performance between centres", "", "Report it, if you examined it."),
+    ("24", "Results of updating", "", "Report them, if there was any."),
+    ("25", "Interpretation", "", "Give it, with fairness and earlier studies."),
+    ("26", "Limitations", "", "Discuss them, beginning with any cautions in results.md."),
+    ("27a", "Poor input in use", "", "Say how it should be found and handled."),
+    ("27b", "What users must do", "", "Say what they must do and know."),
+    ("27c", "Next steps", "", "Discuss them."),
 )
+"""Each item's number and topic, where a paper may cover it, and what the author must add even so.
 
-
-def _checklist(headings: Collection[str], files: Collection[str]) -> list[Row]:
-    """Take the headings of the methods, and the paths of the figures and tables."""
-    rows = []
-    for item in _ITEMS:
-        sources = item.sources.split(", ") if item.sources else []
-        places = [f"Methods: {name}" for name in headings if name.startswith(tuple(sources))]
-        places += [file for name in sources if name.islower() for file in files if f"/{name}" in file]
-        status = "left to the author" if not places else "partly covered" if item.left else "covered"
-        left = item.left or (None if places else "Describe it.")
-        rows.append(
-            {"item": item.number, "topic": item.topic, "status": status, "where": "; ".join(places), "to add": left}
-        )
-    return rows
+The places are headings of the methods, and names of figures and tables.
+"""
 
 
 def write_manuscript(
@@ -129,29 +84,29 @@ def write_manuscript(
 ) -> list[Exhibit]:
     """Write all but the CSV files. `columns` are for the table of patients. `pseudonym_of` takes a cohort and an id."""
     figures = list(_figures(experiment, pseudonym_of))
-    tables = [patient_table(experiment, columns), *result_tables(experiment)]
+    tables, methods = [patient_table(experiment, columns), *result_tables(experiment)], experiment.methods
     (folder / "figures").mkdir()
     for one in figures:
         assert one.figure
         footnote = f"Marks: {', '.join(one.marks)}" if one.marks else ""  # It is often passed on without its legend.
         print_figures([one.figure], folder / f"{one.stem}.svg", folder / f"{one.stem}.pdf", footnote=footnote)
-    paragraphs = paragraphs_of(experiment.methods)
-    items = _checklist(paragraphs, [f"{one.stem}.csv" for one in tables] + [f"{one.stem}.pdf" for one in figures])
+    files = [f"{one.stem}.csv" for one in tables] + [f"{one.stem}.pdf" for one in figures]
     texts = {
-        "methods.md": ["# Methods", *(f"**{heading}.** {_escaped(text)}" for heading, text in paragraphs.items())],
+        "methods.md": ["# Methods", *(f"**{heading}.** {_escaped(text)}" for heading, text in methods.items())],
         "results.md": list(_results(experiment, figures, tables)),
         "tripod_ai.md": [
             "# TRIPOD+AI",
             f"The numbers are those of the checklist{cite('tripod')}. Read its own words before you submit.",
-            _markdown_table(items),
+            _markdown_table(list(_checklist(methods, files))),
         ],
     }
-    cited = {name: cited_in(" ".join(blocks)) for name, blocks in texts.items()}
+    cited = set()
     for name, blocks in texts.items():
-        references = ["## References", "\n".join(f"- {source}" for source in cited[name])] if cited[name] else []
-        (folder / name).write_text("\n\n".join([*blocks, *references]) + "\n", encoding="utf-8")
-    sources = (source for source in SOURCES.values() if any(source in own for own in cited.values()))
-    (folder / "references.bib").write_text("\n".join(source.bibtex() for source in sources), encoding="utf-8")
+        if sources := cited_in(" ".join(blocks)):
+            blocks += ["## References", "\n".join(f"- {source}" for source in sources)]
+            cited.update(sources)
+        (folder / name).write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+    (folder / "references.bib").write_text("\n".join(map(bibtex, sorted(cited))), encoding="utf-8")
     return [*figures, *tables]
 
 
@@ -169,10 +124,11 @@ def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
 def _figures(experiment: Experiment, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
     for cohort in dict.fromkeys(step["cohort"] for step in experiment.flow):
         name = "flow" if cohort == experiment.row["cohort"] else f"flow_external_{cohort}"
+        title, caption = f"Flow of slides and patients: {cohort}", "A patient is left out with their last slide."
         steps = [step for step in experiment.flow if step["cohort"] == cohort]
-        yield Exhibit(name, f"{FLOW_TITLE}: {cohort}", FLOW_CAPTION, steps, flow_diagram(steps))
+        yield Exhibit(name, title, caption, steps, flow_diagram(steps))
     yield from (*performance_charts(experiment), *learning_charts(experiment))
-    for position, row in enumerate(experiment.rows("FROM heatmaps WHERE experiment = $1"), start=1):
+    for position, row in enumerate(experiment.rows_of("heatmaps"), start=1):
         slide = pseudonym_of(row["cohort"], row["slide_id"])
         title = f"Heatmap of {slide} of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
         source = (experiment.results.study_folder / row["path"]).parent
@@ -202,3 +158,27 @@ def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequenc
     for figure in figures:
         yield f"![]({figure.stem}.svg)"
         yield f"{_legend(figure)} (`{figure.stem}.pdf`)"
+
+
+def _checklist(headings: Collection[str], files: Collection[str]) -> Iterator[Row]:
+    for item, topic, sources, left in _TRIPOD:
+        names = tuple(filter(None, sources.split(", ")))
+        places = [f"Methods: {heading}" for heading in headings if heading.startswith(names)]
+        places += [file for name in names for file in files if f"/{name}" in file]
+        status = "left to the author" if not places else "partly covered" if left else "covered"
+        to_add = left or (None if places else "Describe it.")
+        yield {"item": item, "topic": topic, "status": status, "where": "; ".join(places), "to add": to_add}
+
+
+def _markdown_table(rows: Sequence[Row]) -> str:
+    columns = filled_columns(rows)
+    lines = [map(_escaped, columns), ["---"] * len(columns), *([_cell(row[name]) for name in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else number(value) if isinstance(value, float) else _escaped(str(value))
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(lambda found: "".join(f"\\{sign}" for sign in found[0]), " ".join(text.split()))

@@ -6,8 +6,9 @@ from textwrap import wrap
 
 import h5py
 
+from wsi_assets.drafts import Json
 from wsi_assets.errors import agreeing, counted
-from wsi_assets.reports.charts import Exhibit, Json, annotation, axis, colour_axis, figure, round_step
+from wsi_assets.reports.charts import Exhibit, annotation, axis, colour_axis, figure, guide, round_step
 from wsi_assets.reports.printing import COLUMN_PX, LINE_PX
 from wsi_assets.reports.wording import Row, heatmap_note, listed, number, percent, read_heatmap, slides_of_patients
 
@@ -22,20 +23,22 @@ _KINDS = {
 
 def flow_diagram(steps: Sequence[Row]) -> Json:
     """Exclusions stand to the side of the arrow from the sheet to what was analysed. The axes count pixels."""
-    boxes, texts, top = [], [], 0
+    lines, texts, edges, top = [], [], [], 0
     for left, heading, details in _flow_boxes(steps):
         letters, y = int(COLUMN_PX - left - 2 * _PADDING_PX) // _LETTER_PX, top + _PADDING_PX
         body = [line for detail in details for line in wrap(detail, letters)]
-        for weight, lines in (("bold", wrap(heading, letters * 7 // 8)), ("normal", body)):
-            style = {"xanchor": "left", "yanchor": "top", "align": "left", "font": {"weight": weight}}
-            texts.append(annotation("\n".join(lines), left + _PADDING_PX, y, **style))
-            y += LINE_PX * len(lines)
-        boxes.append(_rectangle(left, top, COLUMN_PX, y + _PADDING_PX, "black"))
-        top = y + _PADDING_PX + _GAP_PX
-    first, *aside, last = boxes
-    arrows = [_arrow(first["y1"], _SPINE_PX, last["y0"])]
-    arrows += [_arrow(middle, _ASIDE_PX, middle) for middle in ((box["y0"] + box["y1"]) / 2 for box in aside)]
-    return _drawing([], COLUMN_PX, last["y1"], height=last["y1"] + LINE_PX, shapes=boxes, annotations=texts + arrows)
+        for weight, words in (("bold", wrap(heading, letters * 7 // 8)), ("normal", body)):
+            style = {"xanchor": "left", "yanchor": "top", "font": {"weight": weight}}
+            texts.append(annotation("\n".join(words), left + _PADDING_PX, y, **style))
+            y += LINE_PX * len(words)
+        bottom = y + _PADDING_PX
+        lines.append(guide((left, COLUMN_PX, COLUMN_PX, left, left), (top, top, bottom, bottom, top)))
+        if left:
+            lines.append(_arrow((_SPINE_PX, (top + bottom) / 2), (left, (top + bottom) / 2)))
+        edges += [top, bottom]
+        top = bottom + _GAP_PX
+    lines.append(_arrow((_SPINE_PX, edges[1]), (_SPINE_PX, edges[-2])))
+    return _drawing(lines, COLUMN_PX, bottom, height=bottom + LINE_PX, annotations=texts)
 
 
 def _flow_boxes(steps: Sequence[Row]) -> Iterator[tuple[int, str, list[str]]]:
@@ -54,8 +57,12 @@ def _flow_boxes(steps: Sequence[Row]) -> Iterator[tuple[int, str, list[str]]]:
             yield 0, f"Analysed: {slides_of_patients(step)}", outcomes
 
 
-def _arrow(from_y: float, x: float, y: float) -> Json:
-    return annotation("", x, y, showarrow=True, ax=_SPINE_PX, ay=from_y, axref="x", ayref="y")
+def _arrow(start: tuple[float, float], tip: tuple[float, float]) -> Json:
+    """It points down, or to the right."""
+    x, y = tip
+    barbs = ((x - 4, y - 8), (x + 4, y - 8)) if start[0] == x else ((x - 8, y - 4), (x - 8, y + 4))
+    xs, ys = zip(start, tip, barbs[0], tip, barbs[1], strict=True)
+    return guide(xs, ys)
 
 
 def heatmap_exhibit(name: str, title: str, folder: Path, pseudonym: str) -> Exhibit:
@@ -97,17 +104,17 @@ def _heatmap(folder: Path, about: Row, shows: str, top_of_scale: int) -> Json:
         for name, x, y in (("tissue.jpg", 0, 0), ("heatmap.png", left, top))
     ]
     length, bar_x, bar_y = round_step(width / 7.5), 0.04 * width, height - 0.04 * width
-    bar = _rectangle(bar_x, bar_y, bar_x + length, bar_y - width / 50, "white") | {"fillcolor": "black"}
+    bar = [guide((bar_x, bar_x + length), (bar_y, bar_y), *pen) for pen in (("white", 7), ("black", 5))]
     label = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
-    plate = annotation(label, bar_x, bar_y, xanchor="left", yanchor="bottom", yshift=11, bgcolor="#ffffffd9")
+    plate = annotation(label, bar_x, bar_y, xanchor="left", yanchor="bottom", yshift=6, bgcolor="#ffffffd9")
     height_px = COLUMN_PX * min((top + height) / (left + width), 1.5) + 6 * LINE_PX
-    layout = {"images": images, "shapes": [bar], "annotations": [plate], "height": height_px}
+    layout = {"images": images, "annotations": [plate], "height": height_px}
     if about["kind"] == "word":
         words = [_legend_entry(name, rgb) for name, rgb in about["colours"]]
         legend = axis(f"{shows}, in fold {about['folds'][0]}")
-        return _drawing(words, left + width, top + height, legend=legend, **layout)
+        return _drawing(bar + words, left + width, top + height, legend=legend, **layout)
     scale = colour_axis([_hex(rgb) for rgb in about["colours"]], top_of_scale, shows, orientation="h")
-    return _drawing([], left + width, top + height, coloraxis=scale, **layout)
+    return _drawing(bar, left + width, top + height, coloraxis=scale, **layout)
 
 
 def _legend_entry(name: str, rgb: Sequence[int]) -> Json:
@@ -119,10 +126,6 @@ def _drawing(traces: Sequence[Json], right: float, bottom: float, **layout: obje
     return figure(
         traces, axis("", visible=False, range=(0, right)), axis("", visible=False, range=(bottom, 0)), **layout
     )
-
-
-def _rectangle(x0: float, y0: float, x1: float, y1: float, edge: str) -> Json:
-    return {"type": "rect", "x0": x0, "y0": y0, "x1": x1, "y1": y1, "line": {"color": edge, "width": 1}}
 
 
 def _hex(rgb: Sequence[int]) -> str:

@@ -1,6 +1,6 @@
 """Print Plotly figures to SVG, PDF or PNG. Plotly's own export needs a browser, so Matplotlib draws them.
 
-This knows no chart of ours: only scatter and heatmap traces, and a layout's axes, shapes, annotations and images.
+This knows no chart of ours: only scatter and heatmap traces, and a layout's axes, annotations and images.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.patches import Rectangle
 from PIL import Image
 
-from wsi_assets.reports.charts import DASHES, SYMBOLS, Json
+from wsi_assets.drafts import Json
+from wsi_assets.reports.charts import DASHES, SYMBOLS
 
 _PT_PER_PX = 7 / 12
 """Plotly's 12-pixel text is printed at 7 points, and all else in proportion."""
@@ -33,6 +33,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
+    "lines.linewidth": 2 * _PT_PER_PX,
     "legend.frameon": False,
     "pdf.fonttype": 42,  # Journals refuse Type 3.
     "svg.fonttype": "none",
@@ -71,13 +72,16 @@ def _draw(panel: SubFigure, traces: Sequence[Json], layout: Json) -> None:
         with Image.open(image["source"]) as picture:
             left, top = image["x"], image["y"]
             axes.imshow(picture, extent=(left, left + image["sizex"], top + image["sizey"], top))
-    for shape in layout.get("shapes", ()):
-        _draw_shape(axes, shape)
-    if layout.get("coloraxis", {}).get("showscale"):
-        _draw_colour_bar(panel, axes, layout["coloraxis"])
+    if scale := layout.get("coloraxis"):
+        colours = ScalarMappable(
+            Normalize(0, scale["cmax"]), LinearSegmentedColormap.from_list("", scale["colorscale"])
+        )
+        if scale["showscale"]:
+            side = "bottom" if scale["colorbar"].get("orientation") == "h" else "right"
+            panel.colorbar(colours, ax=axes, location=side, label=_title(scale["colorbar"]), aspect=30, pad=0.03)
     for trace in traces:
         if trace.get("type") == "heatmap":
-            _draw_cells(axes, trace, layout["coloraxis"])
+            _draw_cells(axes, trace, colours)
             continue
         handle = _draw_scatter(axes, trace, layout)
         if trace["showlegend"]:
@@ -97,78 +101,41 @@ def _draw(panel: SubFigure, traces: Sequence[Json], layout: Json) -> None:
 
 
 def _draw_scatter(axes: Axes, trace: Json, layout: Json) -> Any:
-    marker, line = trace["marker"], trace.get("line", {})
-    is_hollow = marker["symbol"].endswith("-open")
-    errors: Json = {
-        f"{along}err": np.array([bars["arrayminus"], bars["array"]], float)
-        for along in "xy"
-        if (bars := trace.get(f"error_{along}"))
-    }
-    return axes.errorbar(
-        _positions(trace["x"], layout["xaxis"]),
-        _positions(trace["y"], layout["yaxis"]),
-        **errors,
-        color=marker["color"],
-        alpha=trace.get("opacity"),
-        linewidth=line.get("width", 1) * _PT_PER_PX,
-        linestyle=_LINES[line["dash"]] if "lines" in trace["mode"] else "",
-        drawstyle="steps-post" if line.get("shape") == "hv" else "default",
-        marker=_MARKERS[marker["symbol"].removesuffix("-open")] if "markers" in trace["mode"] else "",
-        markersize=marker["size"] * _PT_PER_PX,
-        markeredgewidth=0.5 if is_hollow else 0,
-        fillstyle="none" if is_hollow else "full",
-        clip_on=False,
-    )
+    style: Json = {"linestyle": "", "alpha": trace.get("opacity"), "clip_on": False}
+    if "lines" in trace["mode"]:
+        line = trace["line"]
+        style |= {"color": line["color"], "linewidth": line["width"] * _PT_PER_PX, "linestyle": _LINES[line["dash"]]}
+        style |= {"drawstyle": "steps-post" if line.get("shape") == "hv" else "default", "solid_capstyle": "butt"}
+    if "markers" in trace["mode"]:
+        marker, symbol = trace["marker"], trace["marker"]["symbol"].removesuffix("-open")
+        style |= {"color": marker["color"], "markersize": marker["size"] * _PT_PER_PX, "marker": _MARKERS[symbol]}
+        style |= {"markeredgewidth": 0} if symbol == marker["symbol"] else {"markeredgewidth": 0.5, "fillstyle": "none"}
+    for along in "xy":
+        if bars := trace.get(f"error_{along}"):
+            style[f"{along}err"] = np.array([bars["arrayminus"], bars["array"]], float)
+    return axes.errorbar(_positions(trace["x"], layout["xaxis"]), _positions(trace["y"], layout["yaxis"]), **style)
 
 
-def _draw_colour_bar(panel: SubFigure, axes: Axes, scale: Json) -> None:
-    colours = ScalarMappable(Normalize(scale["cmin"], scale["cmax"]), _colour_map(scale))
-    side = "bottom" if scale["colorbar"].get("orientation") == "h" else "right"
-    panel.colorbar(colours, ax=axes, location=side, label=_title(scale["colorbar"]), aspect=30, pad=0.03)
-
-
-def _colour_map(scale: Json) -> LinearSegmentedColormap:
-    return LinearSegmentedColormap.from_list("", scale["colorscale"])
-
-
-def _draw_cells(axes: Axes, trace: Json, scale: Json) -> None:
-    values, top = np.array(trace["z"]), scale["cmax"]
-    axes.pcolormesh(
-        range(len(trace["x"])), range(len(trace["y"])), values, cmap=_colour_map(scale), vmin=scale["cmin"], vmax=top
-    )
+def _draw_cells(axes: Axes, trace: Json, colours: ScalarMappable) -> None:
+    values = np.array(trace["z"])
+    axes.pcolormesh(range(len(trace["x"])), range(len(trace["y"])), values, cmap=colours.cmap, vmin=0)
     axes.spines[:].set_visible(False)
     for (row, column), value in np.ndenumerate(values) if "texttemplate" in trace else ():
-        axes.text(column, row, str(value), ha="center", va="center", c="w" if value > top / 2 else "k")
-
-
-def _draw_shape(axes: Axes, shape: Json) -> None:
-    x0, y0, x1, y1, line = (shape[name] for name in ("x0", "y0", "x1", "y1", "line"))
-    style = {"linewidth": line["width"] * _PT_PER_PX, "linestyle": _LINES[line.get("dash", "solid")], "clip_on": False}
-    if shape["type"] == "line":
-        axes.plot([x0, x1], [y0, y1], color=line["color"], **style)
-    else:
-        inside = shape.get("fillcolor", "none")
-        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, edgecolor=line["color"], facecolor=inside, **style))
+        axes.text(column, row, str(value), ha="center", va="center", c="w" if value > values.max() / 2 else "k")
 
 
 def _draw_annotation(axes: Axes, annotation: Json) -> None:
-    point, font = (annotation["x"], annotation["y"]), annotation.get("font", {})
-    if annotation["showarrow"]:
-        arrow = {"arrowstyle": "-|>", "color": "black", "linewidth": 0.6, "shrinkA": 0, "shrinkB": 0}
-        axes.annotate("", point, (annotation["ax"], annotation["ay"]), arrowprops=arrow)
-        return
     across, up = ("axes fraction" if annotation.get(name) == "paper" else "data" for name in ("xref", "yref"))
     axes.annotate(
         _plain(annotation["text"]),
-        point,
+        (annotation["x"], annotation["y"]),
         (annotation.get("xshift", 0) * _PT_PER_PX, annotation.get("yshift", 0) * _PT_PER_PX),
         xycoords=(across, up),
         textcoords="offset points",
         ha=annotation.get("xanchor", "center"),
         va=annotation["yanchor"],
-        color=font.get("color"),
-        weight=font.get("weight"),
         bbox={"facecolor": annotation.get("bgcolor", "none"), "linewidth": 0, "pad": 0.8},
+        **annotation.get("font", {}),
     )
 
 

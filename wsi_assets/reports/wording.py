@@ -3,13 +3,10 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import RATES
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 Row = dict[str, Any]
 _METRICS = {
@@ -30,11 +27,6 @@ MOST_LISTED = 12
 
 def filled_columns(rows: Sequence[Row]) -> list[str]:
     return [column for column in rows[0] if any(row[column] is not None for row in rows)]
-
-
-def fetch_rows(answer: "DuckDBPyConnection") -> list[Row]:
-    columns = [column[0] for column in answer.description]
-    return [dict(zip(columns, row, strict=True)) for row in answer.fetchall()]
 
 
 def slides_of_patients(row: Mapping[str, Any]) -> str:

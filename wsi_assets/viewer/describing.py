@@ -13,7 +13,7 @@ from wsi_assets.operations.warnings import why_lapsed
 from wsi_assets.pipeline.plan.reviews import Review
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.viewer.labels import LabelForm, experiments_of, label_form, prediction_of
+from wsi_assets.viewer.labels import LabelForm, label_form, prediction_of
 from wsi_assets.viewer.lookup import SlideRef, StudyCache, ViewedSlide, row_in
 from wsi_assets.viewer.tiles import TILE_PX, cached_slide, coarsest_level
 
@@ -41,7 +41,7 @@ def describe_slide(cache: StudyCache, viewed: ViewedSlide, experiment: str | Non
         "case_id": case_id or (row and row.cells.case_id),
         "first_scan": viewed.first_scan and viewed.first_scan.names,
         "has_annotations": bool(viewed.annotations),
-        "experiments": experiments_of(cache, viewed),
+        "experiments": viewed.experiments,
         "prediction": prediction and asdict(prediction),
         "warnings": [one["message"] for one in warnings if one["message"] not in doubt],
         "marks": {mark.value: mark.message for mark in marks},
@@ -53,17 +53,17 @@ def describe_slide(cache: StudyCache, viewed: ViewedSlide, experiment: str | Non
 def describe_image(viewed: ViewedSlide) -> Json:
     """Return the slide's geometry, or why it cannot be shown."""
     try:
-        held = cached_slide(viewed.slide_layer().file)
+        slide = cached_slide(viewed.slide_layer().file)
     except (WsiAssetsError, OSError) as error:
         return {"fault": describe(error)}
     mpp, mask = None, viewed.mask_layer()
     with suppress(UnusableSlideError):
-        mpp = viewed.given_mpp.for_slide(held.slide)
+        mpp = viewed.given_mpp.for_slide(slide)
     return {
-        "bounds": held.slide.bounds._asdict(),
+        "bounds": slide.bounds._asdict(),
         "mpp": mpp,
         "tile_px": TILE_PX,
-        "coarsest_level": coarsest_level(held.slide.bounds),
+        "coarsest_level": coarsest_level(slide.bounds),
         "mask": mask and mask.version,
     }
 

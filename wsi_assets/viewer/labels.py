@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from wsi_assets.cohorts.clinical import looks_like_a_number, stated
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.errors import Status, some_of
 from wsi_assets.objectives import quantity_of
@@ -51,25 +50,11 @@ class ShownPrediction:
     """The kinds that touch the prediction."""
 
 
-def experiments_of(cache: StudyCache, viewed: ViewedSlide) -> list[str]:
-    if viewed.inbox:
-        return list(viewed.scores)
-    cohorts = set(_cohorts_of(cache, viewed))
-    experiments = cache.now.settings.experiments.items()
-    return [name for name, own in experiments if cohorts.intersection((own.cohort, *own.external))]
-
-
-def _cohorts_of(cache: StudyCache, viewed: ViewedSlide) -> list[str]:
-    """Return a slide's cohort, and those that combine it."""
-    return [one.name for one in cache.now.plan.cohorts if viewed.ref.cohort in [leaf.name for leaf in one.leaves]]
-
-
 def prediction_of(cache: StudyCache, viewed: ViewedSlide, experiment: str | None) -> ShownPrediction | None:
     """Return what the named experiment says of the slide. If it has none of that name, take its first."""
-    names = experiments_of(cache, viewed)
-    if not names:
+    if not viewed.experiments:
         return None
-    name = experiment if experiment and experiment in names else names[0]
+    name = experiment if experiment and experiment in viewed.experiments else viewed.experiments[0]
     return _of_score(name, *viewed.scores[name]) if viewed.inbox else _of_slide(cache, viewed, name)
 
 
@@ -81,7 +66,6 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> ShownPrediction:
         "That model trained on this slide.": score.seen_in_training,
         "The score is outdated.": inbox.is_outdated(score),
     }
-    from_records = {Doubt.OUTDATED: inbox.is_outdated(score), Doubt.UNFIT: inbox.why_unfit(score)}
     return ShownPrediction(
         experiment=name,
         task=model.task if model else task,
@@ -91,7 +75,7 @@ def _of_score(name: str, inbox: Inbox, score: Score) -> ShownPrediction:
         basis=" ".join(note for note, holds in notes.items() if holds),
         model_version=score.model_version,
         warning=own.warning if own.status == Status.OK else None,
-        doubts=[*(own.doubts or ()), *filter(from_records.get, from_records)],
+        doubts=[*(own.doubts or ()), *inbox.later_doubts(score)],
     )
 
 
@@ -99,7 +83,7 @@ def _of_slide(cache: StudyCache, viewed: ViewedSlide, name: str) -> ShownPredict
     assert viewed.row is not None
     settings, slide_id = cache.now.settings.experiments[name], viewed.ref.slide
     classes = list(cache.published.plan.design(name).target.classes)
-    where = {"experiment": name, "cohorts": _cohorts_of(cache, viewed)}
+    where = {"experiment": name, "cohorts": viewed.row.cohorts_in(cache.now.plan)}
     rows = cache.rows(_POOLED, **where, slide=slide_id, patient=viewed.row.cells.case_id, parts=list(_PARTS))
     if not rows:
         basis = "It has no prediction: it is in no fold, is unusable, or has not run since the study changed."
@@ -227,7 +211,7 @@ def _of_scan(
 
     That sheet holds no follow-up.
     """
-    inbox, own = viewed.scores[prediction.experiment].inbox if prediction else viewed.inbox, _Cells.fromkeys(choices)
+    inbox, own = viewed.scores[prediction.experiment][0] if prediction else viewed.inbox, _Cells.fromkeys(choices)
     if inbox and len(choices) == 1:
         own = dict.fromkeys(choices, InboxLabels(inbox).despite_faults().row_of(viewed.ref.slide).label)
     for review in reversed(cache.now.plan.reviews.of_file(viewed.file)):

@@ -23,7 +23,7 @@ from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.reviews import PUBLISHED, Reviews, as_last_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
-from wsi_assets.reports.wording import fetch_rows
+from wsi_assets.reports.experiment import Results
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import as_it_is_now
 from wsi_assets.serving.live_study import LiveStudy
@@ -62,7 +62,7 @@ class StudyCache:
             return []
         with open_results(self.folder) as database:
             try:
-                return fetch_rows(database.execute(query, parameters))
+                return Results(database, self.folder).rows(query, **parameters)
             except duckdb.Error as error:
                 raise WsiAssetsError(f"`wsi-assets run` rebuilds {DATABASE}, which fails: {error}") from None
 
@@ -110,11 +110,9 @@ class RowRef(NamedTuple):
     def ref(self) -> SlideRef:
         return SlideRef(cohort=self.cohort.name, slide=self.slide_id)
 
-
-class Scored(NamedTuple):
-    inbox: Inbox
-    """Or its chain."""
-    score: Score
+    def cohorts_in(self, plan: Plan) -> list[str]:
+        """Return its cohort, and those that combine it."""
+        return [one.name for one in plan.cohorts if self.cohort.name in [leaf.name for leaf in one.leaves]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,10 +126,11 @@ class ViewedSlide:
     row: RowRef | None
     """The row that labels it. That of a scan is its first scan's, or that of a cohort's slide with the same content."""
     first_scan: SlideRef | None
+    experiments: list[str]
     annotations: Mapping[str, SourceFile] = field(default_factory=dict)
     inbox: Inbox | None = None
-    scores: Mapping[str, Scored] = field(default_factory=dict)
-    """A scan's present ones, by the experiment's name."""
+    scores: Mapping[str, tuple[Inbox, Score]] = field(default_factory=dict)
+    """A scan's present ones, by the experiment's name, each with the inbox or the chain that gave it."""
 
     def slide_layer(self) -> SlideLayer:
         """Refuse a file that was found unreadable, without opening it: it may be one that crashes its decoder."""
@@ -170,6 +169,7 @@ def _slide(cache: StudyCache, row: RowRef) -> ViewedSlide:
     if found is None:
         raise NotFoundError(f"'{slide_id}' of {cohort.name} has no file. {absence(cohort, slide_id).reason}")
     first = cohort.settings.rescan_of and row_in(cache.now.plan.cohort(cohort.settings.rescan_of), slide_id)
+    cohorts, experiments = set(row.cohorts_in(cache.now.plan)), cache.now.settings.experiments.items()
     return ViewedSlide(
         ref=row.ref,
         file=found.file,
@@ -177,6 +177,7 @@ def _slide(cache: StudyCache, row: RowRef) -> ViewedSlide:
         mask=found.slide.output(TissueMaskStage.of) if found.slide else None,
         row=row,
         first_scan=first.ref if first else None,
+        experiments=[name for name, own in experiments if cohorts.intersection((own.cohort, *own.external))],
         annotations=cohort.annotations.get(slide_id, {}),
     )
 
@@ -185,7 +186,7 @@ def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> ViewedSlide:
     known = as_it_is_now(inbox, scan_id) if is_url(inbox.known_files[scan_id].path) else inbox.known_files[scan_id]
     scan, row = inbox.arrived(scan_id, known), inbox.first_row(scan_id)
     scores = {
-        study.identities.name_of("experiment", score.experiment_id or score.experiment): Scored(one, score)
+        study.identities.name_of("experiment", score.experiment_id or score.experiment): (one, score)
         for one in inbox.with_chains
         if (score := one.present_score(scan_id)) and score.fingerprint == known.fingerprint
     }
@@ -198,6 +199,7 @@ def _scan(study: LiveStudy, inbox: Inbox, scan_id: str) -> ViewedSlide:
         mask=slide.output(TissueMaskStage.of) if slide else None,
         row=first or _same_content(inbox.plan.cohorts, known.fingerprint),
         first_scan=first and first.ref,
+        experiments=list(scores),
         inbox=inbox,
         scores=scores,
     )

@@ -1,6 +1,5 @@
 """The viewer's routes, what each request does, and serving them."""
 
-import logging
 import os
 import signal
 import socket
@@ -28,11 +27,10 @@ from xstatic.pkg import leaflet
 
 from wsi_assets.access import Guard, token_of
 from wsi_assets.drafts import Json
-from wsi_assets.engine.layout import DATABASE
 from wsi_assets.engine.records import signed
 from wsi_assets.errors import WsiAssetsError, describe
 from wsi_assets.operations.publishing import publish_scores
-from wsi_assets.pipeline.plan.reviews import Reviews
+from wsi_assets.operations.results import lacks_records, warn_of_lag
 from wsi_assets.scoring import NOTICE
 from wsi_assets.viewer import heat
 from wsi_assets.viewer.describing import describe_image, describe_slide, review_queue, search
@@ -97,7 +95,7 @@ class Endpoints:
 
     def annotations(self, ref: SlideRef) -> Json:
         viewed = self._find(ref)
-        bounds = cached_slide(viewed.slide_layer().file).slide.bounds
+        bounds = cached_slide(viewed.slide_layer().file).bounds
         return {"type": "FeatureCollection", "features": list(drawn_regions(viewed.annotations, bounds))}
 
     def heat(self, query: SlideQuery) -> Json:
@@ -122,18 +120,13 @@ class Endpoints:
         """Bring the reviews in SQL up to date. They are safe already, so a fault is only told."""
         try:
             with self._publishing:
-                if self._is_unpublished():
+                if lacks_records(self._cache.folder):
                     publish_scores(self._cache.folder)
         except (WsiAssetsError, OSError) as error:
-            logging.getLogger(__name__).warning("The latest reviews are not in %s yet. %s", DATABASE, describe(error))
+            warn_of_lag(error)
 
     def close(self) -> None:
         self._heatmaps.close()
-
-    def _is_unpublished(self) -> bool:
-        with self._cache.lock:
-            counted = self._cache.rows("SELECT count(*) + count(undone_at) AS entries FROM reviews")
-        return any(row["entries"] != len(Reviews(self._cache.store).entries) for row in counted)
 
     def _find(self, ref: SlideRef) -> ViewedSlide:
         with self._cache.lock:
@@ -172,7 +165,6 @@ def build_app(study_folder: Path) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        threading.Thread(target=endpoints.publish, daemon=True).start()  # The last viewer may have been killed first.
         yield
         endpoints.close()
 

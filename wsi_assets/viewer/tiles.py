@@ -80,14 +80,6 @@ def coarsest_level(bounds: Box) -> int:
     return max(0, math.ceil(math.log2(max(bounds.width, bounds.height) / TILE_PX)))
 
 
-class HeldSlide:
-    """An open slide that closes once nothing refers to this. A reader may still hold it after it has left the cache."""
-
-    def __init__(self, slide: Slide) -> None:
-        self.slide = slide
-        weakref.finalize(self, slide.close)
-
-
 def require_as_last_read(file: SourceFile) -> None:
     try:
         file.require_unchanged()
@@ -95,24 +87,26 @@ def require_as_last_read(file: SourceFile) -> None:
         raise StudyError("Its file has changed since the study last read it. Run `wsi-assets run`.") from None
 
 
-def cached_slide(file: SourceFile) -> HeldSlide:
+def cached_slide(file: SourceFile) -> Slide:
     """Return the open slide, after checking each time that its file is still there and has not been replaced."""
     if not file.is_reachable():
         raise WsiAssetsError(f"Its file, {file.address}, is unreachable.")
     require_as_last_read(file)
-    return _held(file)
+    return _opened(file)
 
 
 @lru_cache(_OPEN_SLIDES)
-def _held(file: SourceFile) -> HeldSlide:
+def _opened(file: SourceFile) -> Slide:
+    """It closes once nothing refers to it, since a reader may still hold it after it has left the cache."""
     with staged([file]):
-        return HeldSlide(file.open())
+        slide = file.open()
+    weakref.finalize(slide, slide.open_files.close)
+    return slide
 
 
 @lru_cache(_KEPT_TILES)
 def _tile(file: SourceFile, tile: Tile) -> Pixels:
-    held = cached_slide(file)
-    slide = held.slide
+    slide = cached_slide(file)
     if tile.level > coarsest_level(slide.bounds):
         raise WsiAssetsError(f"The slide has no level {tile.level}.")
     pixels = np.full((TILE_PX, TILE_PX, 3), 255, np.uint8)

@@ -9,7 +9,7 @@ from wsi_assets.reports.printing import print_figures
 
 CLASSES = [f"a rather long name of class {number}" for number in range(50)]
 PREDICTIONS = [
-    {"fold": None, "label": label, "predicted": CLASSES[own.argmax()], "probabilities": own}
+    {"label": label, "predicted": CLASSES[own.argmax()], "probabilities": own}
     for label, own in zip(CLASSES * 2, np.random.default_rng(0).dirichlet(np.ones(50), 100), strict=True)
 ]
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout not applied")

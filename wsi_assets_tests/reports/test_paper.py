@@ -153,7 +153,7 @@ def test_the_figures_hold_what_sql_does_with_each_slide_once(study, papers):
     pooled = """SELECT value FROM pooled_metrics
         WHERE experiment = 'merged' AND part = ? AND level = 'slide' AND subgroup IS NULL AND metric = ?"""
     for part, suffix in (("test", "test"), ("external", "external_other")):
-        curve = [row for row in read(papers / f"merged/figures/roc_{suffix}.csv") if not row["fold"]]
+        curve = read(papers / f"merged/figures/roc_{suffix}.csv")
         area = auc(*([float(row[axis]) for row in curve] for axis in ("1 - specificity", "Sensitivity")))
         assert area == pytest.approx(study.value(pooled, part, "auc"), abs=1e-5)
         cells = read(papers / f"merged/figures/confusion_{suffix}.csv")

@@ -30,8 +30,8 @@ def draw_overview(folder: Path, objective: Objective, unit: str, curves: Sequenc
 def _of_the_task(by_fold: pl.DataFrame, objective: Objective, whose: str) -> list[Exhibit]:
     pooled = pooled_over_folds(by_fold, objective)
     if classes := objective.classes:
-        rows = [*pooled.with_columns(fold=None).to_dicts(), *by_fold.to_dicts()]
-        return [figures.roc(rows, classes, whose, sorted(classes)), figures.confusion(rows[: len(pooled)], classes, "")]
+        rows = pooled.to_dicts()
+        return [figures.roc(rows, classes, whose, sorted(classes)), figures.confusion(rows, classes, "")]
     if objective.quantity == "value":
         return [figures.against_observed(pooled.to_dicts(), "value", f"Of {whose}.")]
     steps = [
