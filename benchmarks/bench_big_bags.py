@@ -81,22 +81,10 @@ def train_fold(paths, task, training, *, cold, test_seed):
         LabelledBag(path.name, CLASSES[at % 2], "train" if at < TRAIN else "val", SimpleNamespace(path=path))
         for at, path in enumerate(paths)
     ]
-    training_sizes, val_sizes = (
-        {one.slide_id: PATCHES for one in slides if one.part == part} for part in ("train", "val")
-    )
     recipe = ModelRecipe(
         model="clam_mb", classes=CLASSES, subtyping=task == "subtyping", training=MODELS["clam_mb"].training(training)
     )
-    fold = FoldTraining(
-        recipe=recipe,
-        fold=0,
-        slides=slides,
-        training_sizes=training_sizes,
-        val_sizes=val_sizes,
-        codebook=None,
-        start=None,
-        cores=machine.cores(),
-    )
+    fold = FoldTraining(recipe=recipe, fold=0, slides=slides, cores=machine.cores())
     starts, ends = [], []
 
     def start_epoch():
@@ -108,7 +96,7 @@ def train_fold(paths, task, training, *, cold, test_seed):
         start_epoch()
 
     start_epoch()
-    model, _ = fold.train(fold.training_bags, seed=1, on_progress=end_epoch)
+    model, _ = fold.train(fold.bags("train"), seed=1, on_progress=end_epoch)
     usage, seconds = resource.getrusage(resource.RUSAGE_SELF), np.subtract(ends, starts[:-1])
     later = f", and {np.median(seconds[1:]):.1f} s after the first" if len(seconds) > 1 else ""
     print(f"{task}, {training}: {len(seconds)} epochs of {seconds.mean():.1f} s in the mean{later}.")

@@ -84,17 +84,18 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) ->
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
-    drawn, subject = heatmap.summary(), heatmap.inputs.subject
+    drawn, subject = heatmap.metadata().summary, heatmap.inputs.subject
     score, seen = subject.score, ", which trained on this patient" if subject.seen_in_training else ""
     probability = f", with probability {score.confidence:.2f}" if score and score.confidence else ""
     say(
-        f"{subject.name}: predicted {drawn.predicted}{probability}. The map is by folds {drawn.folds}{seen}. It shows "
-        f"{drawn.kind} for {drawn.shown_class}, at {100 * drawn.overlap:g}% overlap by the {drawn.method} method."
+        f"{subject.name}: predicted {drawn['predicted']}{probability}. The map is by folds {drawn['folds']}{seen}. "
+        f"It shows {drawn['kind']} for {drawn['shown_class']}, at {100 * drawn['overlap']:g}% overlap by the "
+        f"{drawn['method']} method."
     )
     for doubt in filter(None, (described["warning"], *described.get("notes", ()))):
         say(doubt)
     if note := heatmap_note(described):
-        say(note + (" For the attention itself: --show attention" if drawn.contrary_attention else ""))
+        say(note + (" For the attention itself: --show attention" if drawn["contrary_attention"] else ""))
     say(NOTICE)
     print(folder / "heatmap.png", folder / "index.html", sep="\n")
 

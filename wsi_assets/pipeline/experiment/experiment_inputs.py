@@ -1,11 +1,11 @@
 """List every slide of every fold with whether its bag can be used, and check that list before anything trains on it."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 import polars as pl
@@ -134,7 +134,7 @@ class ExperimentInputsStage(Stage[Json]):
         first_with: dict[str, str] = {}
 
         def row_of(example: Example) -> dict[str, object]:
-            row = in_manifest = listed[example.cohort, example.slide_id]
+            row = in_manifest = listed[example.name]
             if isinstance(example.bag, Output) and in_manifest["status"] != Status.NO_RESOLUTION:
                 row = encoded(example.bag)  # Only the manifest compares a slide's resolution with its cohort's.
             row = row | vars(example) | {"label": example.label if isinstance(example.label, str) else None}
@@ -148,21 +148,13 @@ class ExperimentInputsStage(Stage[Json]):
         rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
         inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
         inputs.write_parquet(draft.folder / self.main_file)
-        spaces = list(map(json.loads, inputs["provenance"].drop_nulls().unique()))
+        spaces = _provenances(inputs)
         self._require_suited_to_start(spaces)
-        if mixed := sorted({name for pair in combinations(spaces, 2) for name in differing_dtypes(*pair) or ()}):
-            told = f"Its bags were computed in different arithmetic: {' and '.join(mixed)}."
-            remedy = "To make them alike, with one encoder: wsi-assets run --redo features"
-            draft.warnings[Doubt.ARITHMETIC] = self._unless_it_follows_the_label(
-                inputs, ("arithmetic", "precision"), told, remedy
-            )
-        budgets = {str(space.get("max_patches", "unset")) for space in spaces}
-        if len(budgets) > 1:
-            told = f"Its bags were made with different max_patches: {' and '.join(sorted(budgets))}."
-            remedy = "Make them all with one encoder."
-            draft.warnings[Doubt.MAX_PATCHES] = self._unless_it_follows_the_label(
-                inputs, ("max_patches",), told, remedy
-            )
+        for doubt, keys, told, remedy in _mixtures(spaces):
+            if cohort := self._cohort_given_away(inputs, keys):
+                leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
+                raise Doubt.FEATURES_GIVE_LABEL.refusal(f"{told} {leak} {remedy}")
+            draft.warnings[doubt] = f"{told} {remedy}"
         slides = inputs.unique(["cohort", "slide_id"])
         return {
             "folds": len(self.folds),
@@ -172,9 +164,9 @@ class ExperimentInputsStage(Stage[Json]):
             "patches": int(slides["patches"].sum()),
         }
 
-    def _unless_it_follows_the_label(self, inputs: pl.DataFrame, keys: Sequence[str], told: str, remedy: str) -> str:
-        """Return the warning, or stop if a model could tell any cohort's labels by these keys of the provenance."""
-        labels = {(one.cohort, one.slide_id): one.label for fold in self.folds for one in fold}
+    def _cohort_given_away(self, inputs: pl.DataFrame, keys: Sequence[str]) -> str | None:
+        """Return a cohort whose labels a model could tell by these keys of the provenance."""
+        labels = {one.name: one.label for fold in self.folds for one in fold}
         for (cohort,), rows in inputs.drop_nulls("provenance").group_by("cohort", maintain_order=True):
             patients = {
                 (patient, str([json.loads(provenance).get(key) for key in keys]), label)
@@ -184,19 +176,14 @@ class ExperimentInputsStage(Stage[Json]):
             made = [how for _, how, _ in patients]
             for classes in _as_classes([label for *_, label in patients]):
                 if len(set(classes)) > 1 and find_shortcut(list(zip(made, classes, strict=True))):
-                    leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
-                    raise Doubt.FEATURES_GIVE_LABEL.refusal(f"{told} {leak} {remedy}")
-        return f"{told} {remedy}"
+                    return str(cohort)
+        return None
 
-    def _require_suited_to_start(self, spaces: list[dict[str, Any]]) -> None:
-        if self.start is None:
-            return
+    def _require_suited_to_start(self, spaces: list[Json]) -> None:
         if isinstance(self.start, ModelFolder):
             taken = self.start.takes(self.start.members[0])
         else:
-            taken = list(
-                map(json.loads, pl.read_parquet(self.start.path, glob=False)["provenance"].drop_nulls().unique())
-            )
+            taken = _provenances(pl.read_parquet(self.start.path, glob=False)) if self.start else []
         checked = [check.summary().provenance for check in self.feature_checks]
         for space in spaces if taken else ():
             if all(conflict(own, other) for own in (space, *checked) for other in taken):
@@ -204,6 +191,22 @@ class ExperimentInputsStage(Stage[Json]):
                     f"init_from names a model of features that are {describe_features(taken[0])}. "
                     f"This experiment's are {describe_features(space)}."
                 )
+
+
+def _provenances(rows: pl.DataFrame) -> list[Json]:
+    return list(map(json.loads, rows["provenance"].drop_nulls().unique()))
+
+
+def _mixtures(spaces: Sequence[Json]) -> Iterator[tuple[Doubt, tuple[str, ...], str, str]]:
+    """Yield each lesser way in which the bags differ: its doubt, its keys of the provenance, what to say and to do."""
+    if dtypes := sorted({name for pair in combinations(spaces, 2) for name in differing_dtypes(*pair) or ()}):
+        told = f"Its bags were computed in different arithmetic: {' and '.join(dtypes)}."
+        remedy = "To make them alike, with one encoder: wsi-assets run --redo features"
+        yield Doubt.ARITHMETIC, ("arithmetic", "precision"), told, remedy
+    budgets = sorted({str(space.get("max_patches", "unset")) for space in spaces})
+    if len(budgets) > 1:
+        told = f"Its bags were made with different max_patches: {' and '.join(budgets)}."
+        yield Doubt.MAX_PATCHES, ("max_patches",), told, "Make them all with one encoder."
 
 
 def _as_classes(labels: Sequence[Label]) -> list[list[str]]:
@@ -234,6 +237,6 @@ def sound_inputs(inputs: Output[ExperimentInputsStage]) -> pl.DataFrame:
     return rows
 
 
-def bag_sizes(inputs: pl.DataFrame, fold: int, part: Part) -> dict[str, int]:
+def bag_sizes(inputs: Output[ExperimentInputsStage], fold: int, part: Part) -> dict[str, int]:
     """Return the patches of each usable slide."""
-    return dict(inputs.filter(fold=fold, part=part, status=Status.OK.value)["slide_id", "patches"].rows())
+    return dict(read_inputs(inputs).filter(_USABLE, fold=fold, part=part)["slide_id", "patches"].rows())

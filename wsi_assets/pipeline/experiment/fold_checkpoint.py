@@ -17,12 +17,7 @@ from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives import objective_of
-from wsi_assets.pipeline.experiment.experiment_inputs import (
-    ExperimentInputsStage,
-    bag_sizes,
-    read_inputs,
-    sound_inputs,
-)
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, sound_inputs
 from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, FoldScope, LabelledBag
 from wsi_assets.recipes import ModelRecipe
@@ -54,12 +49,9 @@ class TrainingStage(Stage[Json]):
         return row_of(self.recipe).batching != "solved"
 
     def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
-        inputs = read_inputs(self.inputs)
-        return bag_sizes(inputs, self.fold, "train"), bag_sizes(inputs, self.fold, "val")
+        return bag_sizes(self.inputs, self.fold, "train"), bag_sizes(self.inputs, self.fold, "val")
 
-    def trainer(
-        self, draft: Draft, codebook: Output[NagcnCodebookStage] | None = None, start: "Start" = None
-    ) -> "FoldTraining":
+    def trainer(self, draft: Draft, codebook: Output[NagcnCodebookStage] | None, start: "Start") -> "FoldTraining":
         from wsi_assets.pipeline.shared.fold_training import FoldTraining
 
         inputs = sound_inputs(self.inputs)
@@ -68,33 +60,17 @@ class TrainingStage(Stage[Json]):
                 "A detection experiment has bags that were made with max_patches, and a sample could miss a small "
                 "focus. Make them again with every patch."
             )
+        training, val = (bag_sizes(self.inputs, self.fold, part) for part in ("train", "val"))
         return FoldTraining(
             recipe=self.recipe,
             fold=self.fold,
-            slides=self.bags,
-            training_sizes=bag_sizes(inputs, self.fold, "train"),
-            val_sizes=bag_sizes(inputs, self.fold, "val"),
+            slides=[one for one in self.bags if one.slide_id in training or one.slide_id in val],
+            training_sizes=list(training.values()),
             codebook=codebook.path if codebook else None,
             start=start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None,
             cores=draft.cores,
             device=draft.device,
         )
-
-    def train_and_save(self, trainer: "FoldTraining", draft: Draft) -> Json:
-        from wsi_assets.models.aggregator import save_model
-
-        seed = random_seed(self.recipe.training.seed, self.fold)
-        model, history = trainer.train(trainer.training_bags, seed=seed, on_progress=draft.report)
-        save_model(model, draft.folder / WEIGHTS)
-        curve = pl.DataFrame(history.epochs).with_columns(kept=pl.col("epoch") == history.kept_epoch)
-        curve.write_parquet(draft.folder / CURVES)
-        return {
-            "train_slides": len(trainer.training_sizes),
-            "val_slides": len(trainer.val_sizes),
-            "epochs": len(history.epochs),
-            "kept_epoch": history.kept_epoch,
-            "val_loss": history.epochs[history.kept_epoch].val_loss,
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,12 +86,12 @@ class StartingWeightsStage(TrainingStage):
         first, inputs = source.fold_scopes[0], source.output(ExperimentInputsStage.of)
         return cls(inputs=inputs, fold=0, bags=first.bags("train", "val"), recipe=source.recipe, threads=first.threads)
 
-    def resolved(self) -> Stage[object]:
+    def resolved(self) -> "FoldCheckpointStage":
         """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
         return FoldCheckpointStage(**vars(self), codebook=None)
 
     def make(self, draft: Draft) -> Json:
-        return self.train_and_save(self.trainer(draft), draft)
+        return self.resolved().make(draft)
 
 
 Start = Output[StartingWeightsStage] | SourceFile | None
@@ -145,7 +121,21 @@ class FoldCheckpointStage(TrainingStage):
         )
 
     def make(self, draft: Draft) -> Json:
-        return self.train_and_save(self.trainer(draft, self.codebook, self.start), draft)
+        from wsi_assets.models.aggregator import save_model
+
+        trainer = self.trainer(draft, self.codebook, self.start)
+        seed = random_seed(self.recipe.training.seed, self.fold)
+        model, history = trainer.train(trainer.bags("train"), seed=seed, on_progress=draft.report)
+        save_model(model, draft.folder / WEIGHTS)
+        curve = pl.DataFrame(history.epochs).with_columns(kept=pl.col("epoch") == history.kept_epoch)
+        curve.write_parquet(draft.folder / CURVES)
+        return {
+            "train_slides": len(trainer.training_sizes),
+            "val_slides": len(bag_sizes(self.inputs, self.fold, "val")),
+            "epochs": len(history.epochs),
+            "kept_epoch": history.kept_epoch,
+            "val_loss": history.epochs[history.kept_epoch].val_loss,
+        }
 
 
 def checkpoints_of(experiment: ExperimentScope) -> tuple[Output[FoldCheckpointStage], ...]:
@@ -156,9 +146,8 @@ def _start_of(experiment: ExperimentScope) -> Start:
     model = experiment.start
     if isinstance(model, ModelFolder):
         first = model.members[0]
-        return SourceFile(
-            "model", model.folder / first.checkpoint, digest([model.file_hashes[name] for name in first.files[:2]])
-        )
+        content = digest([model.file_hashes[name] for name in first.files[:2]])
+        return SourceFile("model", model.folder / first.checkpoint, content)
     return experiment.output(StartingWeightsStage.of) if model else None
 
 
@@ -178,7 +167,7 @@ class CrossFitStage(TrainingStage):
 
     def make(self, draft: Draft) -> Json:
         trainer = self.trainer(draft, self.codebook, self.start)
-        groups = trainer.training_bags
+        groups = trainer.bags("train")
         rows = []
         for inner in range(INNER_FOLDS):
             if not (held := [group for group in groups if self.inner_folds.get(group[0].slide_id) == inner]):

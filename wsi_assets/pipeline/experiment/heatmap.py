@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self, cast
+from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.bags.provenance import Filing
+from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, suggest
 from wsi_assets.machine import CPU
 from wsi_assets.models.catalog import row_of
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
     from wsi_assets.heatmaps.scoring import FoldGroup, ScoredSlide
     from wsi_assets.slides.patches import PatchBag
 
-Checkpoint = Output[FoldCheckpointStage] | SourceFile
-"""From training, or from a model's folder."""
+_LEAST_SEEN_FIRST = ("external", "test", "unused", "val", "train")
 _Progress = Callable[[float], object]
 
 
@@ -38,7 +38,8 @@ class FoldReader:
     """A fold that draws a heatmap, and the slide's features as it reads them."""
 
     fold: int
-    checkpoint: Checkpoint
+    checkpoint: Output[FoldCheckpointStage] | SourceFile
+    """From training, or from a model's folder."""
     features: BagFile
     space: FeatureSpace | None
     """None for a bag made elsewhere."""
@@ -69,18 +70,7 @@ class HeatmapSubject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeatmapSummary(Usability):
-    predicted: str
-    shown_class: str
-    folds: list[int]
-    kind: str
-    method: str
-    overlap: float
-    contrary_attention: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeatmapStage(Stage[HeatmapSummary]):
+class HeatmapStage(Stage[Json]):
     """A slide under its attention, or its patches' probabilities. A bag that has no slide is drawn on white."""
 
     name, per, group, main_file = "heatmap", SlideScope, "reports", "heatmap.png"
@@ -117,9 +107,10 @@ class HeatmapStage(Stage[HeatmapSummary]):
         if row_of(experiment.recipe).draws == "nothing":
             return None
         scope = slide.located.slide if slide.located else None
-        part, unseen = experiment.folds_that_saw_least(slide)
+        parts = experiment.parts_of(slide)
+        least_seen = min(parts, key=_LEAST_SEEN_FIRST.index)
         readers = []
-        for fold in folds or unseen:
+        for fold in folds or [fold for fold, part in enumerate(parts) if part == least_seen]:
             checkpoint, space = experiment.fold_scopes[fold].output(FoldCheckpointStage.of), experiment.spaces[fold]
             if slide.bag:
                 readers.append(FoldReader(fold, checkpoint, slide.bag, None))
@@ -135,8 +126,8 @@ class HeatmapStage(Stage[HeatmapSummary]):
             subject=HeatmapSubject(
                 name=slide.row.slide_id,
                 label=f"{slide.label:g}" if isinstance(slide.label, float) else slide.label and str(slide.label),
-                seen_in_training=any(experiment.part_of(slide, fold) == "train" for fold in folds or unseen),
-                part=None if folds else part,
+                seen_in_training=any(parts[reader.fold] == "train" for reader in readers),
+                part=None if folds else least_seen,
             ),
             plugin=experiment.recipe.plugin,
             source_mpp=slide.row.source_mpp if slide.bag else None,
@@ -149,10 +140,10 @@ class HeatmapStage(Stage[HeatmapSummary]):
     def uses_gpu(self) -> bool:
         return self.settings.overlap > 0 and self.is_encoded_here
 
-    def make(self, draft: Draft) -> HeatmapSummary:
+    def make(self, draft: Draft) -> Json:
         return self.draw(draft.folder, cores=draft.cores, device=draft.device, on_progress=draft.report)
 
-    def draw(self, folder: Path, *, cores: int, device: str = CPU, on_progress: _Progress = id) -> HeatmapSummary:
+    def draw(self, folder: Path, *, cores: int, device: str = CPU, on_progress: _Progress = id) -> Json:
         from wsi_assets.encoders.running import unload_encoder
         from wsi_assets.heatmaps.files import write_heatmap
 
@@ -161,8 +152,8 @@ class HeatmapStage(Stage[HeatmapSummary]):
             if heat.method != "plain":
                 unload_encoder()  # Drawing needs its memory.
             about = write_heatmap(folder, heat, slide, bag, mask, settings, about)
-        stated = {field.name: about[field.name] for field in fields(HeatmapSummary) if field.name in about}
-        return HeatmapSummary(**stated, shown_class=about["class"])
+        called = {"status": Status.OK, "predicted": about["predicted"], "shown_class": about["class"]}
+        return called | {name: about[name] for name in ("folds", "kind", "method", "overlap", "contrary_attention")}
 
     @contextmanager
     def scored(self, *, cores: int, device: str = CPU, on_progress: _Progress = id) -> Iterator["ScoredSlide"]:
@@ -205,19 +196,22 @@ class HeatmapStage(Stage[HeatmapSummary]):
     def _fold_groups(self, cores: int, device: str) -> list["FoldGroup"]:
         import torch
 
+        from wsi_assets.heatmaps.scoring import FoldGroup
         from wsi_assets.models.aggregator import cached_model
-        from wsi_assets.pipeline.shared.applying import group_of_encoded, group_of_imported
+        from wsi_assets.pipeline.shared.applying import encoding_of, read_features, require_suited
 
         torch.set_num_threads(cores)
         networks = defaultdict(list)
         for reader in self.readers:
             networks[reader.features, reader.space].append(cached_model(reader.checkpoint.path, self.plugin))
-        return [
-            group_of_imported(own, features, self.model, self.filed_as)
-            if isinstance(features, SourceFile)
-            else group_of_encoded(own, features, cast(FeatureSpace, space), cores, device)
-            for (features, space), own in networks.items()
-        ]
+        groups = []
+        for (features, space), own in networks.items():
+            bag = read_features(features, with_coords=own[0].reads_coords)
+            if self.model:
+                require_suited(features, bag.features, self.model.members[0], self.model, self.filed_as)
+            encoding = encoding_of(features, space, cores, device) if space and isinstance(features, Output) else None
+            groups.append(FoldGroup(own, bag.features, encoding, bag.coords_um))
+        return groups
 
     def _patches(self) -> "PatchBag":
         from wsi_assets.bags.files import read_placement

@@ -1,21 +1,19 @@
 """Judge an experiment's encoder by nearest neighbours, fold by fold."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated, Self
 
-import polars as pl
-
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import write_tables
 from wsi_assets.engine.keys import Called, Gate
+from wsi_assets.engine.sources import reading_bags
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, sound_inputs
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, grouped
 from wsi_assets.recipes import COVARIATES_ONLY
 
 
@@ -50,14 +48,15 @@ class KnnMetricsStage(Stage[Json]):
 
         inputs = sound_inputs(self.inputs)
         torch.set_num_threads(draft.cores)
-        tables, tested = defaultdict(list), defaultdict(list)
+        metrics, confusion = [], []
         for fold, examples in enumerate(self.folds):
-            usable: pl.DataFrame = inputs.filter(fold=fold, status=Status.OK.value)["cohort", "slide_id", "patches"]
+            usable = inputs.filter(fold=fold, status=Status.OK.value)["cohort", "slide_id", "patches"]
             sizes = {(cohort, slide_id): size for cohort, slide_id, size in usable.rows()}
-            for table, row in knn_rows(examples, sizes, self.classes, subtyping=self.subtyping, device=draft.device):
-                tables[table].append({"fold": fold, **row})
-                if table == "knn_metrics" and row["part"] == "test":
-                    tested[f"test_{row['level']}_accuracy"].append(row["accuracy"])
+            with reading_bags():
+                for row, counts in knn_rows(examples, sizes, self.classes, self.subtyping, draft.device):
+                    metrics.append({"fold": fold, **row})
+                    confusion += [{"fold": fold, **count} for count in counts]
             draft.report((fold + 1) / len(self.folds))
-        write_tables(draft.folder, tables)
-        return {name: fmean(accuracies) for name, accuracies in tested.items()}
+        write_tables(draft.folder, {"knn_metrics": metrics, "knn_confusion": confusion})
+        by_level = grouped((row for row in metrics if row["part"] == "test"), lambda row: row["level"])
+        return {f"test_{rows[0]['level']}_accuracy": fmean(row["accuracy"] for row in rows) for rows in by_level}

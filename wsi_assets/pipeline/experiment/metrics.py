@@ -17,10 +17,7 @@ from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.calibration import FEWEST_FOR_A_THRESHOLD, choose_threshold
 from wsi_assets.objectives.objective import Calibration
-from wsi_assets.pipeline.experiment.experiment_inputs import (
-    ExperimentInputsStage,
-    sound_inputs,
-)
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, sound_inputs
 from wsi_assets.pipeline.experiment.fold_checkpoint import (
     CURVES,
     CrossFitStage,
@@ -28,7 +25,7 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import (
     checkpoints_of,
     cross_fits_of,
 )
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, SlideName
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
 from wsi_assets.pipeline.shared.predictions import (
     PREDICTIONS,
@@ -100,7 +97,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
         from wsi_assets.models.aggregator import load_model
         from wsi_assets.pipeline.shared.overview import draw_overview
-        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, fit_trust, judge_trust, predict
+        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, judge_trust, predict, with_novelty
         from wsi_assets.scoring.trust import Trust
 
         inputs = sound_inputs(self.inputs)
@@ -129,26 +126,24 @@ class MetricsStage(Stage[MetricsSummary]):
         training = [own.predictions(objective, self.covariates) for own in cross_fitted if objective.quantity]
         by_fold = [calibrate(objective, own.items(), self.coverage) for own in training]
         summary = write_results(draft, self.recipe, predicted.rows(self.recipe), inputs, self.operating_point, by_fold)
-        calibration = predicted.calibration(objective, training, self.coverage)
+        unseen = [pair for own in training for pair in own.items()]
+        calibration = predicted.calibration(self.recipe, unseen, self.coverage, len(self.folds))
         if objective.classes:
             calibration = replace(calibration, thresholds=read_thresholds(draft.folder))
 
-        own, external = (
-            [one for one in predicted.slides if (one.example.part == "external") == side] for side in (False, True)
-        )
         sees_image = self.recipe.model != COVARIATES_ONLY
-        familiar = [one for one in own if not one.example.is_unfit]
-        trust = fit_trust(calibration, familiar, heads) if sees_image else Trust(calibration, heads=heads)
-        trust = replace(trust, usual_scales=predicted.usual_scales)
+        trust = Trust(calibration, heads=heads, usual_scales=predicted.usual_scales)
+        if sees_image:
+            trust = with_novelty(trust, predicted.slides)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
             for fold, head in enumerate(heads)
             for term, output, weight in head.effects(objective, with_image=sees_image, among=heads)
         ]
-        further = {"word_counts": predicted.word_counts, "covariate_effects": effects}
+        write_tables(draft.folder, {"word_counts": predicted.word_counts, "covariate_effects": effects})
         sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())
-        write_tables(draft.folder, {**further, **judge_trust(trust, external, objective.classes, sent)})
+        write_tables(draft.folder, judge_trust(trust, predicted.slides, objective.classes, sent))
         draw_overview(draft.folder, objective, self.recipe.unit, [fold.file(CURVES) for fold in self.checkpoints])
         return summary
 
@@ -223,7 +218,7 @@ def _write_thresholds(draft: Draft, recipe: ModelRecipe, rows: pl.DataFrame, poi
     return [row["log_odds"] for row in chosen]
 
 
-def _without(inputs: pl.DataFrame, unpredicted: Mapping[tuple[str, str], str], draft: Draft) -> pl.DataFrame:
+def _without(inputs: pl.DataFrame, unpredicted: Mapping[SlideName, str], draft: Draft) -> pl.DataFrame:
     """Make these slides unusable, and say so."""
     if not unpredicted:
         return inputs

@@ -15,12 +15,7 @@ from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags, staged
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import UnusableSlideError
-from wsi_assets.pipeline.experiment.experiment_inputs import (
-    ExperimentInputsStage,
-    bag_sizes,
-    read_inputs,
-    sound_inputs,
-)
+from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, sound_inputs
 from wsi_assets.pipeline.experiment.scope import FoldScope, LabelledBag
 from wsi_assets.pipeline.slide.features import BagFile
 
@@ -68,7 +63,7 @@ class NagcnCodebookStage(Stage[Json]):
         return self.threads
 
     def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
-        return bag_sizes(read_inputs(self.inputs), self.fold, "train")
+        return bag_sizes(self.inputs, self.fold, "train")
 
     def make(self, draft: Draft) -> Json:
         import torch
@@ -78,8 +73,8 @@ class NagcnCodebookStage(Stage[Json]):
         from wsi_assets.bags.files import read_bag
         from wsi_assets.models.nagcn import fit_codebook, sample_patches, words_for
 
-        inputs = sound_inputs(self.inputs)
-        sizes = bag_sizes(inputs, self.fold, "train")
+        sound_inputs(self.inputs)
+        sizes = bag_sizes(self.inputs, self.fold, "train")
         bags = {one.slide_id: one.bag for one in self.bags if one.bag and one.slide_id in sizes}
         slide_ids, seed = list(bags), random_seed(self.seed, self.fold)
 

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from wsi_assets import machine
 from wsi_assets.cohorts.clinical import Values
@@ -30,8 +31,16 @@ if TYPE_CHECKING:
 
 _FOLD_MEMORY_BYTES = 4 << 30
 """What a step on a bag of 150,000 patches needs."""
-_LEAST_SEEN_FIRST = ("external", "test", None, "val", "train")
-"""None is a fold that left the slide out."""
+_Slide = TypeVar("_Slide")
+SlideName = tuple[str, str]
+"""A cohort and a slide's id."""
+
+
+def grouped(slides: Iterable[_Slide], key: Callable[[_Slide], Hashable]) -> list[list[_Slide]]:
+    groups = defaultdict(list)
+    for slide in slides:
+        groups[key(slide)].append(slide)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,19 @@ class Example:
     """A reviewer has ruled it out, so nothing may learn from it. Where it is held out, it is judged all the same."""
     reviewed_label: Label | None = None
     """A reviewer's correction of a validation slide. It chooses the epoch, but no figure or threshold."""
+
+    @property
+    def name(self) -> SlideName:
+        return self.cohort, self.slide_id
+
+    @property
+    def patient(self) -> tuple[str, str]:
+        return self.cohort, self.case_id
+
+    @property
+    def path(self) -> Path:
+        assert self.bag, "A usable slide has a bag."
+        return self.bag.path
 
     @property
     def hashes(self) -> set[str]:
@@ -193,16 +215,10 @@ class ExperimentScope(Scope):
             for number in range(len(self.folds))
         ]
 
-    def folds_that_saw_least(self, slide: SelectedSlide) -> tuple[str, list[int]]:
-        """Return the folds that learnt least from the slide's patient, after the part that the patient had in them."""
-        folds = defaultdict(list)
-        for fold in range(len(self.folds)):
-            folds[self.part_of(slide, fold)].append(fold)
-        part = min(folds, key=_LEAST_SEEN_FIRST.index)
-        return part or "unused", folds[part]
-
-    def part_of(self, slide: SelectedSlide, fold: int) -> Part | None:
-        return "external" if slide.is_external else self._patient_parts[fold].get(slide.row.case_id)
+    def parts_of(self, slide: SelectedSlide) -> list[str]:
+        """Return the part that the slide's patient has in each fold."""
+        case_id = slide.row.case_id
+        return ["external" if slide.is_external else fold.get(case_id, "unused") for fold in self._patient_parts]
 
     @cached_property
     def _patient_parts(self) -> list[dict[str, Part]]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from statistics import fmean
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Self
 
 import numpy as np
 import polars as pl
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft, share
-from wsi_assets.engine.database import write_tables
+from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, counted
@@ -26,7 +27,7 @@ from wsi_assets.pipeline.experiment.metrics import (
     MetricsSummary,
     write_results,
 )
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, grouped
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, averaged, read_predictions, sample_of
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
@@ -36,12 +37,6 @@ from wsi_assets.recipes import ModelRecipe, OperatingPoint
 class SweepMember:
     metrics: Output[MetricsStage]
     cross_fits: tuple[Output[CrossFitStage], ...]
-
-
-class _Validation(NamedTuple):
-    value: float | None
-    """Of the headline metric. None where the validation patients are too few for it."""
-    loss: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +82,17 @@ class SelectionStage(Stage[SelectionSummary]):
             name: read_predictions(self.members[name].metrics.artifact.folder, objective)
             for name in sorted(self.members)
         }
-        chosen, deployed = self._choose(draft, objective, members)
+        if self.select == "ensemble":
+            choices: list[Row] = [
+                {"fold": fold, "member": name, "chosen": True, "deployed": False}
+                for fold in range(len(self.folds))
+                for name in members
+            ]
+        else:
+            choices = self._choose(draft, objective, members)
+        write_tables(draft.folder, {"selections": choices})
+        chosen = [[row["member"] for row in fold if row["chosen"]] for fold in grouped(choices, itemgetter("fold"))]
+        deployed = next((row["member"] for row in choices if row["deployed"]), None)
         inputs = self._inputs(chosen)
         inputs.write_parquet(draft.folder / self.main_file)
         folds, calibrations = [], []
@@ -104,31 +109,22 @@ class SelectionStage(Stage[SelectionSummary]):
                 share(file, draft.folder / file.name)
         return SelectionSummary(**asdict(summary), deployed=deployed)
 
-    def _choose(
-        self, draft: Draft, objective: Objective, members: Mapping[str, pl.DataFrame]
-    ) -> tuple[list[list[str]], str | None]:
-        """Return the members that each fold uses, and the one to deploy."""
-        if self.select == "ensemble":
-            rows = [{"fold": fold, "member": name} for fold in range(len(self.folds)) for name in members]
-            write_tables(draft.folder, {"selections": [row | {"chosen": True, "deployed": False} for row in rows]})
-            return [list(members)] * len(self.folds), None
+    def _choose(self, draft: Draft, objective: Objective, members: Mapping[str, pl.DataFrame]) -> list[Row]:
+        """Return the rows of `selections`, which say each fold's best member, and the best over all folds."""
         folds = [self._validate(members, fold, objective) for fold in range(len(self.folds))]
-        best, deployed = [_best_of([fold]) for fold in folds], _best_of(folds)
-        selections = [
-            {"fold": fold, "member": name, "validation": own.value, "validation_loss": own.loss}
-            | {"chosen": name == best[fold], "deployed": name == deployed}
-            for fold, validations in enumerate(folds)
-            for name, own in validations.items()
-        ]
-        write_tables(draft.folder, {"selections": selections})
-        if by_loss := sum(all(own.value is None for own in fold.values()) for fold in folds):
+        if by_loss := sum(all(row["validation"] is None for row in fold.values()) for fold in folds):
             draft.warnings[Doubt.CHOSEN_BY_LOSS] = (
                 f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
                 f"for {objective.metric}, so the lowest loss chose, which is close to chance. Raise splits.val."
             )
-        return [[name] for name in best], deployed
+        best, deployed = [_best_of([fold]) for fold in folds], _best_of(folds)
+        return [
+            {"fold": fold, "member": name, **row, "chosen": name == best[fold], "deployed": name == deployed}
+            for fold, rows in enumerate(folds)
+            for name, row in rows.items()
+        ]
 
-    def _validate(self, members: Mapping[str, pl.DataFrame], fold: int, objective: Objective) -> dict[str, _Validation]:
+    def _validate(self, members: Mapping[str, pl.DataFrame], fold: int, objective: Objective) -> dict[str, Row]:
         """Judge each member on the fold's validation bags that all of them could read. No other row is used."""
         bag = "slide_id" if self.recipe.unit == "slide" else "case_id"
         where = {"fold": fold, "part": "val", "level": self.recipe.unit}
@@ -139,7 +135,8 @@ class SelectionStage(Stage[SelectionSummary]):
         for name, rows in validated.items():
             sample = sample_of(rows.filter(pl.col(bag).is_in(shared)), objective)
             value = estimates(sample, objective, headline, with_intervals=False)["headline"].value
-            found[name] = _Validation(value, objective.held_out_loss(sample.rows.predicted, sample.rows.targets))
+            loss = objective.held_out_loss(sample.rows.predicted, sample.rows.targets)
+            found[name] = {"validation": value, "validation_loss": loss}
         return found
 
     def _inputs(self, chosen: Sequence[Sequence[str]]) -> pl.DataFrame:
@@ -165,17 +162,17 @@ class SelectionStage(Stage[SelectionSummary]):
         paths = (self.members[name].cross_fits[fold].path for name in names)
         each = [CrossFitted.read(path, self.folds[fold]).predictions(objective, self.covariates) for path in paths]
         shared = (one for one in each[0] if all(one in member for member in each))
-        means = ((one, factor * np.mean([member[one] for member in each], axis=0)) for one in shared)
+        means = [(one, factor * np.mean([member[one] for member in each], axis=0)) for one in shared]
         return calibrate(objective, means, self.coverage)
 
 
-def _best_of(folds: Sequence[Mapping[str, _Validation]]) -> str:
+def _best_of(folds: Sequence[Mapping[str, Row]]) -> str:
     """Return the member with the highest mean headline metric. Small sets often tie: then the loss decides."""
-    judged_folds = [fold for fold in folds if any(own.value is not None for own in fold.values())]
+    judged_folds = [fold for fold in folds if any(row["validation"] is not None for row in fold.values())]
 
     def merit(name: str) -> tuple[float, float]:
-        values = [-1.0 if (value := fold[name].value) is None else value for fold in judged_folds]
-        return round(fmean(values or [0]), 12), -fmean(fold[name].loss for fold in folds)
+        values = [-1.0 if fold[name]["validation"] is None else fold[name]["validation"] for fold in judged_folds]
+        return round(fmean(values or [0]), 12), -fmean(fold[name]["validation_loss"] for fold in folds)
 
     return max(folds[0], key=merit)
 

@@ -73,9 +73,8 @@ class StatisticsStage(Stage[Json]):
         curves, log_ranks = self._by_risk_group(predictions) if objective.quantity == "risk" else ([], [])
         pl.concat(by_kind, how="diagonal_relaxed").write_parquet(draft.folder / PREDICTIONS)
         write_tables(draft.folder, {"all_metrics": metrics + log_ranks, "survival_curves": curves})
-        return {"metric": objective.metric} | {
-            f"test_{name}": test.get(name) for name in ("value", "low", "high", "patients")
-        }
+        headline = {f"test_{name}": test.get(name) for name in ("value", "low", "high", "patients")}
+        return {"metric": objective.metric, **headline}
 
     def _by_risk_group(self, predictions: pl.DataFrame) -> tuple[list[Row], list[Row]]:
         """Return the rows of `survival_curves`, and those of `all_metrics` for the log-rank test."""

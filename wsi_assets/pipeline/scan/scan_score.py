@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from wsi_assets.bags.provenance import Filing
 from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.engine.artifacts import METADATA, Draft
 from wsi_assets.engine.keys import Called, MadeBy
-from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
@@ -22,12 +19,7 @@ from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.features import BagFile
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin
-from wsi_assets.scoring.model_folder import ModelFolder
-
-if TYPE_CHECKING:
-    import torch
-
-    from wsi_assets.scoring.trust import Trust
+from wsi_assets.scoring.model_folder import ModelFolder, scan_covariates
 
 _NOT_FINITE = "The model gives it a prediction that is NaN or infinite."
 
@@ -156,61 +148,37 @@ class ScanScoreStage(Stage[Prediction]):
     def _predict(self, cores: int) -> Prediction:
         import torch
 
-        from wsi_assets.bags.feature_bag import FeatureBag
         from wsi_assets.bags.files import mean_feature, read_provenance
         from wsi_assets.models.aggregator import cached_model
-        from wsi_assets.pipeline.shared.applying import require_suited, require_usual_scale
-        from wsi_assets.scoring.model_folder import scan_covariates
+        from wsi_assets.pipeline.shared.applying import read_features, require_suited, trust_of
 
         if not self.bags:
             reason = "The model was trained on features made elsewhere. Give it a bag made in the same way."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
         torch.set_num_threads(cores)
-        model, by_fold, last = self.model, [], None
-        trust = _trust(model.folder, model.task, model.identity)
+        model, by_fold, means, last = self.model, [], [], None
         for member, bag in zip(model.members, self.bags, strict=True):
             network = cached_model(model.folder / member.checkpoint, self.plugin)
             if bag != last:
-                features = _read(bag)
-                read = FeatureBag.of_slides([features], [bag.path] if network.reads_coords else [])
-                doubts = require_suited(bag.path, features.shape[1], member, model, self.filed_as)
-                if isinstance(bag, SourceFile):
-                    require_usual_scale(features, trust)
-                if last is None:
-                    mean = mean_feature(features)
-                last = bag
+                read, last = read_features(bag, with_coords=network.reads_coords), bag
+                doubts = require_suited(bag, read.features, member, model, self.filed_as)
+                means.append(mean_feature(read.features))
             by_fold.append(network.scaled(network.predict(read)))
             if network.misses_coords(read):
                 doubts[Doubt.NO_COORDINATES] = "The model trained with coordinates, and this bag gives none in µm."
+        trust = trust_of(model.folder, model.task, model.identity)
         if trust.heads:
             values, assumed = scan_covariates(trust.heads, dict(self.covariates))
             by_fold = [head([values], own[None])[0] for head, own in zip(trust.heads, by_fold, strict=True)]
             doubts |= assumed
-        patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(features)
-        provenance = read_provenance(bag.path, features.shape[1])
+        patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(read)
+        provenance = read_provenance(bag.path, read.features.shape[1])
         if not np.isfinite(by_fold).all():  # A class or a risk group would be chosen from NaN without complaint.
             raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
         return Prediction(
-            **trust.score(model.classes, network.objective.decode(np.array(by_fold)), mean, patches),
-            encoded_patches=len(features),
+            **trust.score(model.classes, network.objective.decode(np.array(by_fold)), means[0], patches),
+            encoded_patches=len(read),
             doubts=doubts,
-            stopped_early=len(features) < min(patches, provenance.get("max_patches", patches)),
+            stopped_early=len(read) < min(patches, provenance.get("max_patches", patches)),
             arithmetic=provenance.get("arithmetic"),
         )
-
-
-def _read(bag: BagFile) -> "torch.Tensor":
-    from wsi_assets.bags.files import read_bag, read_checked_bag
-
-    if isinstance(bag, Output):
-        bag.usability().require_usable()
-        return read_bag(bag.path)
-    with reading(bag):
-        return read_checked_bag(bag.path)
-
-
-@lru_cache(maxsize=8)
-def _trust(folder: Path, task: str, _identity: str) -> "Trust":
-    from wsi_assets.scoring.trust import Trust
-
-    return Trust.load(folder, task)

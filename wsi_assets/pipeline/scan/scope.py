@@ -10,7 +10,7 @@ from wsi_assets.encoders.weights import spec_of, tiling_of
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
-from wsi_assets.pipeline.experiment.heatmap import Checkpoint, FoldReader, HeatmapStage, HeatmapSubject, StatedScore
+from wsi_assets.pipeline.experiment.heatmap import FoldReader, HeatmapStage, HeatmapSubject, StatedScore
 from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace, FeaturesStage
 from wsi_assets.pipeline.slide.scope import SlideScope
@@ -69,33 +69,24 @@ class ScanScope(Scope):
         return self.plan(replace(stage, source_mpp=source_mpp, model=self.model, filed_as=self.filed_as))
 
     def _heatmap(self, settings: HeatmapSettings, folds: list[int] | None) -> HeatmapStage:
+        model, readers = self.model, []
+        for fold in folds or range(len(model.members)):
+            weights = SourceFile("model", model.folder / model.members[fold].checkpoint, digest(model.identity, fold))
+            readers.append(FoldReader(fold, weights, self.bags[fold], self._spaces[fold] if self.slide else None))
+        # The class that it was given need not be the folds' likeliest: covariates or a threshold may decide.
+        given = self.score.predicted if self.score and model.classes else None
         return HeatmapStage(
             slide=self.file if self.slide else None,
             mask=self.slide.output(TissueMaskStage.of) if self.slide else None,
-            readers=tuple(
-                FoldReader(fold, checkpoint, self.bags[fold], self._spaces[fold] if self.slide else None)
-                for fold, checkpoint in self._checkpoints(folds).items()
-            ),
-            settings=self._for_its_class(settings),
+            readers=tuple(readers),
+            settings=replace(settings, class_name=settings.class_name or given),
             subject=HeatmapSubject(name=self.subject, seen_in_training=self.is_seen_by_model, score=self.score),
             plugin=self.plugin,
         )
 
-    def _for_its_class(self, settings: HeatmapSettings) -> HeatmapSettings:
-        """The class that it was given need not be the folds' likeliest: covariates or a threshold may decide."""
-        given = self.score.predicted if self.score and self.model.classes else None
-        return replace(settings, class_name=settings.class_name or given)
-
     @cached_property
     def _spaces(self) -> list[FeatureSpace]:
         return [_space_of(member, self.model) for member in self.model.members if member.encoder_weights]
-
-    def _checkpoints(self, folds: list[int] | None) -> dict[int, Checkpoint]:
-        model = self.model
-        return {
-            fold: SourceFile("model", model.folder / model.members[fold].checkpoint, digest(model.identity, fold))
-            for fold in folds or range(len(model.members))
-        }
 
 
 def _space_of(member: FoldModel, model: ModelFolder) -> FeatureSpace:

@@ -1,23 +1,22 @@
-"""Give a model one slide's bag: tell whether it takes that bag, and pair it with the folds that read it."""
+"""Give a model one slide's bag: read it, tell whether the model takes it, and say how to encode more like it."""
 
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.bags.files import mean_feature, odd_scale, read_checked_bag, read_provenance, scale_of
-from wsi_assets.bags.provenance import Filing, conflict, differing_dtypes, encoder_called
+from wsi_assets.bags.provenance import Filing, Provenance, conflict, differing_dtypes, encoder_called
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.running import loaded_encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.sources import SourceFile, reading
+from wsi_assets.engine.stage import Output
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.heatmaps.scoring import Encoding, FoldGroup
-from wsi_assets.models.aggregator import Aggregator
-from wsi_assets.pipeline.slide.features import Encoded, FeatureSpace
+from wsi_assets.heatmaps.scoring import Encoding
+from wsi_assets.pipeline.slide.features import BagFile, Encoded, FeatureSpace
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.scoring.trust import Trust
@@ -27,14 +26,39 @@ _ABSURD_NOVELTY = 1000
 _UNNAMED = "The bag does not say which encoder made it."
 
 
+def read_features(bag: BagFile, *, with_coords: bool) -> FeatureBag:
+    if isinstance(bag, Output):
+        bag.usability().require_usable()
+        return FeatureBag.read([bag.path], with_coords=with_coords)
+    with reading(bag):
+        return FeatureBag.of_slides([read_checked_bag(bag.path)], [bag.path] if with_coords else [])
+
+
+@lru_cache(maxsize=8)
+def trust_of(folder: Path, task: str, _identity: str) -> Trust:
+    return Trust.load(folder, task)
+
+
 def require_suited(
-    bag: Path, width: int, member: FoldModel, model: ModelFolder, filed_as: Filing | None
+    bag: BagFile, features: torch.Tensor, member: FoldModel, model: ModelFolder, filed_as: Filing | None
 ) -> dict[str, str]:
-    """Refuse other weights or geometry. Return any lesser doubt, by its kind.
+    """Refuse other weights, geometry or scale. Return any lesser doubt, by its kind.
 
     `filed_as` is what the bag's folders say, if that is not just what the model knows. The file itself outranks it.
     """
-    provenance = read_provenance(bag, width)
+    doubts = _of_provenance(read_provenance(bag.path, features.shape[1]), member, model, filed_as)
+    if isinstance(bag, SourceFile):
+        trust = trust_of(model.folder, model.task, model.identity)
+        if trust.usual_scales and (reason := odd_scale(scale_of(features), trust.usual_scales)):
+            raise UnusableSlideError(Status.UNREADABLE, reason)
+        if not trust.usual_scales and trust.novelty and trust.novelty.of(mean_feature(features)) > _ABSURD_NOVELTY:
+            raise UnusableSlideError(Status.UNREADABLE, "Its features are on another scale than the training slides'.")
+    return doubts
+
+
+def _of_provenance(
+    provenance: Provenance, member: FoldModel, model: ModelFolder, filed_as: Filing | None
+) -> dict[str, str]:
     doubts = _of_folders(filed_as, provenance, model) if filed_as else {}
     if not conflict(provenance, member.provenance):
         doubts |= _of_sampling(provenance.get("max_patches"), member.provenance.get("max_patches"), model)
@@ -43,7 +67,7 @@ def require_suited(
         return doubts
     if provenance in model.takes(member):
         return {Doubt.UNKNOWN_ENCODER: _UNNAMED} if model.imported else doubts
-    if provenance.keys() == {"encoder", "width"} and {"width": width} in model.takes(member):
+    if provenance.keys() == {"encoder", "width"} and {"width": provenance["width"]} in model.takes(member):
         return _of_bare_name(str(provenance["encoder"]), "Its features are", model)
     reason = (
         f"Its features are {describe_features(provenance)}. "
@@ -52,14 +76,7 @@ def require_suited(
     raise UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
-def require_usual_scale(features: torch.Tensor, trust: Trust) -> None:
-    if trust.usual_scales and (reason := odd_scale(scale_of(features), trust.usual_scales)):
-        raise UnusableSlideError(Status.UNREADABLE, reason)
-    if not trust.usual_scales and trust.novelty and trust.novelty.of(mean_feature(features)) > _ABSURD_NOVELTY:
-        raise UnusableSlideError(Status.UNREADABLE, "Its features are on another scale than the training slides'.")
-
-
-def _of_folders(filed_as: Filing, provenance: dict[str, Any], model: ModelFolder) -> dict[str, str]:
+def _of_folders(filed_as: Filing, provenance: Provenance, model: ModelFolder) -> dict[str, str]:
     if filed_as.geometry not in {None, model.geometry} and "patch_px" not in provenance:
         reason = f"Its folder is one of patches of {filed_as.geometry}, and the model takes only {model.geometry}."
         raise UnusableSlideError(Status.UNSUPPORTED, reason)
@@ -96,25 +113,9 @@ def _of_sampling(own: int | None, models: int | None, model: ModelFolder) -> dic
     return {Doubt.MAX_PATCHES: f"It holds {given} of its slide, and the model's bags held {usual}."}
 
 
-def group_of_encoded(
-    networks: list[Aggregator], features: Encoded, space: FeatureSpace, cores: int, device: str
-) -> FoldGroup:
+def encoding_of(features: Encoded, space: FeatureSpace, cores: int, device: str) -> Encoding:
     input_px, encoder = features.summary().provenance["encoder"]["input_px"], (space.encoder, space.weights_path)
-    encoding = Encoding(partial(loaded_encoder, *encoder, cores, device), partial(_stride_px, *encoder), input_px)
-    bag = FeatureBag.read([features.path], with_coords=networks[0].reads_coords)
-    return FoldGroup(networks, bag.features, encoding, bag.coords_um)
-
-
-def group_of_imported(
-    networks: list[Aggregator], bag: SourceFile, model: ModelFolder | None, filed_as: Filing | None
-) -> FoldGroup:
-    """With `model`, refuse a bag that it does not take."""
-    with reading(bag):
-        features = read_checked_bag(bag.path)
-        if model:
-            require_suited(bag.path, features.shape[1], model.members[0], model, filed_as)
-            require_usual_scale(features, Trust.load(model.folder, model.task))
-        return FoldGroup(networks, features, None, FeatureBag.of_slides([features], [bag.path]).coords_um)
+    return Encoding(partial(loaded_encoder, *encoder, cores, device), partial(_stride_px, *encoder), input_px)
 
 
 @cache

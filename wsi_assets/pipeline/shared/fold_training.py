@@ -1,7 +1,6 @@
 """Train a network on some of a fold's bags."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,10 +21,10 @@ from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.nagcn import degrees_vary
 from wsi_assets.models.training import Epoch, History, train
 from wsi_assets.objectives import objective_of
-from wsi_assets.pipeline.experiment.scope import LabelledBag
+from wsi_assets.pipeline.experiment.scope import LabelledBag, grouped
 from wsi_assets.recipes import ModelRecipe
 
-Group = Sequence[LabelledBag]
+Group = list[LabelledBag]
 """The slides that make one bag."""
 _MEMORY_FOR_TRAINING, _MEMORY_FOR_VALIDATION = 0.3, 0.05
 
@@ -35,22 +34,20 @@ class FoldTraining:
     recipe: ModelRecipe
     fold: int
     slides: Sequence[LabelledBag]
-    training_sizes: Mapping[str, int]
-    """The patches of each usable training slide."""
-    val_sizes: Mapping[str, int]
-    codebook: Path | None
-    start: Path | None
+    """The usable ones, of training and validation."""
+    training_sizes: Sequence[int] = ()
+    codebook: Path | None = None
+    start: Path | None = None
     cores: int
     device: str = CPU
 
-    @property
-    def training_bags(self) -> list[Group]:
-        return _grouped(self.slides, self.training_sizes)
+    def bags(self, part: str) -> list[Group]:
+        return grouped((one for one in self.slides if one.part == part), lambda one: one.patient or one.slide_id)
 
     def train(
         self, training: Sequence[Group], *, seed: int, on_progress: Callable[[float], None]
     ) -> tuple[Aggregator, History]:
-        settings, val = self.recipe.training, _grouped(self.slides, self.val_sizes)
+        settings, val = self.recipe.training, self.bags("val")
         if lack := objective_of(self.recipe).cannot_train([group[0].label for group in training]):
             raise StudyError(f"Without its unusable slides, fold {self.fold} has {lack}.")
 
@@ -83,10 +80,8 @@ class FoldTraining:
     @cached_property
     def _lacks_coords(self) -> bool:
         """If only some bags had them, having them could tell the label."""
-        used = (one for group in (*self.training_bags, *_grouped(self.slides, self.val_sizes)) for one in group)
-        return network_of(self.recipe).reads_coords and any(
-            one.bag and not read_places_um(one.bag.path) for one in used
-        )
+        paths = (one.bag.path for one in self.slides if one.bag)
+        return network_of(self.recipe).reads_coords and not all(map(read_places_um, paths))
 
     def _untrained(self, width: int) -> Aggregator:
         if self.codebook is None:
@@ -97,15 +92,7 @@ class FoldTraining:
         codebook = load_file(self.codebook)
         settings, words = self.recipe.nagcn, len(codebook["codebook"])
         if (averaged := settings.averaged) is None:
-            averaged = degrees_vary(settings, words, list(self.training_sizes.values()))
+            averaged = degrees_vary(settings, words, self.training_sizes)
         model = build_model(width, replace(self.recipe, nagcn=replace(settings, words=words, averaged=averaged)))
         model.load_state_dict(codebook, strict=False)  # The checkpoint carries it from here on.
         return model
-
-
-def _grouped(slides: Iterable[LabelledBag], usable: Mapping[str, int]) -> list[Group]:
-    groups = defaultdict(list)
-    for slide in slides:
-        if slide.slide_id in usable:
-            groups[slide.patient or slide.slide_id].append(slide)
-    return list(groups.values())

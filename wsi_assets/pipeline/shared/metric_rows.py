@@ -1,7 +1,7 @@
 """Judge an experiment's predictions, and return the rows of `all_metrics`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -51,7 +51,7 @@ class Evaluation:
     """Each patient's site or other group, where the folds hold whole groups out."""
 
     def by_fold(self) -> list[Row]:
-        return list(replace(self, groups={})._rows("fold", self.predictions, self._by_level, "fold"))
+        return list(self._rows("fold", self.predictions, self._by_level, "fold"))
 
     def pooled(self) -> list[Row]:
         return list(self._rows("pooled", self.predictions, self._by_level.remove(part="train")))
@@ -62,7 +62,7 @@ class Evaluation:
         is_shared = pl.len().over(PLACE) == folds * pl.col("slide_id").n_unique().over(PLACE)
         inputs = self._by_level.filter(IS_TESTED, is_shared, level="slide")
         predictions = self.predictions.filter(pl.len().over(BAG) == folds).join(inputs, PLACE, "semi")
-        return predictions, list(replace(self, groups={})._rows("ensemble", predictions, inputs))
+        return predictions, list(self._rows("ensemble", predictions, inputs))
 
     def of_subgroups(self, subgroups: Subgroups) -> Iterator[Row]:
         """Each slide and each patient is in exactly one of a column's subgroups."""
@@ -88,11 +88,11 @@ class Evaluation:
         return self.inputs.join(self.predictions.select(pl.col("level").unique().sort()), how="cross")
 
     def _rows(self, kind: str, predictions: pl.DataFrame, inputs: pl.DataFrame, *also_by: str) -> Iterator[Row]:
-        columns = (*also_by, *PLACE)
+        columns, groups = (*also_by, *PLACE), self.groups if kind == "pooled" else {}
         by_place = predictions.filter(IS_LABELLED).partition_by(columns, as_dict=True)
         for place, slides in inputs.group_by(columns, maintain_order=True):
             where: Row = {"kind": kind, **dict(zip(columns, place, strict=True))}
-            sample = sample_of(by_place.get(place, predictions.clear()), self.objective, self.groups)
+            sample = sample_of(by_place.get(place, predictions.clear()), self.objective, groups)
             where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
             if self.objective.classes:
                 where["excluded_patients"] = slides.drop_nulls("label")["case_id"].n_unique() - len(sample.patients)

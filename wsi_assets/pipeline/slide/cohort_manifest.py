@@ -16,7 +16,8 @@ from wsi_assets.engine.stage import Output, Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.scope import CohortScope
-from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage, odd_resolutions
+from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
+from wsi_assets.slides.resolution import at_odds_with_cohort
 
 MISSING = Usability(status=Status.MISSING, reason="No file has this name.")
 _TEXT_COLUMNS = ("slide_id", "case_id", "label", "status", "reason", "provenance", "hash_of_copy", "hash_of_rows")
@@ -47,32 +48,31 @@ class CohortManifestStage(Stage[Json]):
 
     @classmethod
     def of(cls, cohort: CohortScope) -> Self:
-        sources = {
-            slide_id: slide.output(PatchBagStage.of, slide.tiling) if slide else file
-            for slide_id, (file, slide, _) in cohort.located.items()
-        }
-        rows = (
-            ManifestRow(row.slide_id, row.case_id, row.get("label"), sources.get(row.slide_id)) for row in cohort.rows
-        )
+        sources: dict[str, Output[PatchBagStage] | SourceFile] = {}
         masks: dict[str, dict[str, Output[TissueMaskStage]]] = defaultdict(dict)
-        for slide_id, (_, slide, _) in cohort.located.items():
+        for slide_id, (file, slide, _) in cohort.located.items():
+            sources[slide_id] = slide.output(PatchBagStage.of, slide.tiling) if slide else file
             if slide:
                 masks[slide.cohort][slide_id] = slide.output(TissueMaskStage.of)
+        rows = (
+            ManifestRow(one.slide_id, one.case_id, one.get("label"), sources.get(one.slide_id)) for one in cohort.rows
+        )
         return cls(rows=tuple(rows), masks=tuple(masks.values()))
 
     def make(self, draft: Draft) -> Json:
-        odd = {slide_id: status for masks in self.masks for slide_id, status in odd_resolutions(masks).items()}
+        odd = {slide_id: why for masks in self.masks for slide_id, why in _odd_resolutions(masks).items()}
         masks = {slide_id: mask for masks in self.masks for slide_id, mask in masks.items()}
         rows = []
         for row in self.rows:
             found = _inspect(row.source)
             if found["status"] in {Status.OK, Status.NO_TISSUE} and row.slide_id in odd:  # Too fine a scale shrinks it.
-                found = asdict(odd[row.slide_id])
+                found = {"status": Status.NO_RESOLUTION, "reason": odd[row.slide_id]}
             if mask := masks.get(row.slide_id):
                 found = found | {"hash_of_copy": mask.metadata().summary.get("hash_of_copy")}
             rows.append({"slide_id": row.slide_id, "case_id": row.case_id, "label": row.label} | found)
             draft.report(len(rows) / len(self.rows))
-        _rule_out_odd_scales([row for row in rows if "scale" in row])
+        if bags := [row for row in rows if "scale" in row]:
+            _rule_out_odd_scales(bags)
         manifest = pl.DataFrame(rows, schema=_SCHEMA)
         manifest.write_parquet(draft.folder / self.main_file)
         return {
@@ -105,10 +105,14 @@ def _inspect(source: Output[PatchBagStage] | SourceFile | None) -> dict[str, obj
     }
 
 
-def _rule_out_odd_scales(bags: list[dict[str, Any]]) -> None:
-    if not bags:
-        return
+def _odd_resolutions(masks: Mapping[str, Output[TissueMaskStage]]) -> dict[str, str]:
+    """Say of which slides of one cohort the resolution is far from the others', and has nothing to bear it out."""
+    measured = {slide_id: summary for slide_id, mask in masks.items() if (summary := mask.measured())}
+    odd = at_odds_with_cohort({slide_id: summary.source_mpp for slide_id, summary in measured.items()})
+    return {slide_id: reason for slide_id, reason in odd.items() if not measured[slide_id].mpp_confirmed}
 
+
+def _rule_out_odd_scales(bags: list[dict[str, Any]]) -> None:
     from wsi_assets.bags.files import odd_scale, usual_scales
 
     usual = usual_scales([bag["scale"] for bag in bags])

@@ -1,6 +1,5 @@
 """Segment a slide or take the outline that was drawn on it, and save its mask with a preview."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -8,11 +7,11 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.slides.presets import Segmentation
-from wsi_assets.slides.resolution import GivenMpp, at_odds_with_cohort
+from wsi_assets.slides.resolution import GivenMpp
 
 if TYPE_CHECKING:
     from wsi_assets.slides.mask import Overview
@@ -101,12 +100,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             source_mpp=source_mpp,
             mpp_confirmed=self.given_mpp.is_confirmed(slide),
             tissue_mm2=mask.tissue_mm2,
-            discarded_mm2=found.discarded_mm2,
-            pen_mm2=found.pen_mm2,
-            edge_mm2=found.edge_mm2,
-            haze_mm2=found.haze_mm2,
-            fill_mm2=found.fill_mm2,
-            removed_mm2=found.removed_mm2,
+            **{name: area for name, area in found._asdict().items() if name.endswith("_mm2")},
             blur=blur,
             outlined=bool(self.outline),
             read_otherwise=sorted(slide.doubts) or None,
@@ -149,14 +143,3 @@ class TissueMaskStage(Stage[MaskSummary]):
         if self.outline_classes:
             return f"Its outline encloses nothing of outline_classes: {', '.join(self.outline_classes)}."
         return "Its outline encloses nothing on the slide." if self.outline else "It is blank."
-
-
-def odd_resolutions(masks: Mapping[str, Output[TissueMaskStage]]) -> dict[str, Usability]:
-    """Rule out the slides of one cohort whose resolution is far from the others', and has nothing to bear it out."""
-    measured = {slide_id: summary for slide_id, mask in masks.items() if (summary := mask.measured())}
-    odd = at_odds_with_cohort({slide_id: summary.source_mpp for slide_id, summary in measured.items()})
-    return {
-        slide_id: Usability(status=Status.NO_RESOLUTION, reason=reason)
-        for slide_id, reason in odd.items()
-        if not measured[slide_id].mpp_confirmed
-    }
