@@ -12,7 +12,7 @@ from wsi_assets.models.aggregator import build_model
 from wsi_assets.recipes import ModelRecipe
 model = build_model(1024, ModelRecipe(model="{}", classes=("a", "b"))).eval()
 bag = FeatureBag(torch.randn(100_000, 1024), torch.rand(100_000, 2))
-model.prediction(bag), model.explain(bag.features, bag.coords_um)
+model.prediction(bag.features, bag.coords_um), model.explain(bag.features, bag.coords_um)
 """
 
 for name in ("abmil", "dsmil", "transformer", "transmil"):

@@ -103,7 +103,7 @@ def train_fold(paths, task, training, *, cold, test_seed):
     print(f"  Peak memory {usage.ru_maxrss * 1024 / 1e9:.2f} GB. {usage.ru_inblock * 512 / 1e9:.1f} GB came from disk.")
     if test_seed is not None:
         numbers = np.arange(TEST) + TRAIN + VAL
-        auc = roc_auc_score(numbers % 2, [model.probabilities(draw_bag(test_seed, one))[1] for one in numbers])
+        auc = roc_auc_score(numbers % 2, [model.prediction(draw_bag(test_seed, one))[1] for one in numbers])
         print(f"  AUC {auc:.3f} on {TEST} synthetic test bags.")
     return seconds
 

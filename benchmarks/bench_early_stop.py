@@ -29,7 +29,7 @@ def agreement():
     bag, rng = PatchBag(np.argwhere(np.ones((SIDE, SIDE))) * 256, 256, 0.5), np.random.default_rng(0)
 
     def classify(features):
-        return np.mean([one.probabilities(torch.from_numpy(features)) for one in networks], axis=0).argmax()
+        return np.mean([one.prediction(torch.from_numpy(features)) for one in networks], axis=0).argmax()
 
     same, encoded, classes = [], [], []
     for share in np.linspace(0, 1, SLIDES):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from numbers import Real
 from os import PathLike
 from typing import Any, Literal
@@ -18,7 +19,8 @@ Stain = Literal["macenko", "reinhard", "none"]
 Rgb = tuple[float, float, float]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _HALF = (0.5, 0.5, 0.5)
-_SWIGLU = {"mlp_layer": "swiglu", "act_layer": "silu", "init_values": 1e-5}
+_SWIGLU = {"mlp_layer": "swiglu", "act_layer": "silu", "init_values": 1e-5, "mlp_ratio": 5.33334}
+_VIRCHOW = _SWIGLU | {"mlp_ratio": 5.3375, "global_pool": "token"}
 DEFAULT_ENCODER = "resnet50_a1"
 ENCODER = "encoder"
 TRANSFORMERS = "transformers/"
@@ -83,29 +85,13 @@ class Blueprint:
         return {**stated, "mean": list(self.mean), "std": list(self.std)}
 
 
-def _truncated_resnet50(hub_id: str) -> EncoderSpec:
-    return EncoderSpec(
-        hub_id=hub_id,
-        architecture="resnet50",
-        pooling="stage3_mean",
-        input_px=256,
-        mean=IMAGENET_MEAN,
-        std=IMAGENET_STD,
-    )
+_imagenet = partial(EncoderSpec, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+_truncated_resnet50 = partial(_imagenet, architecture="resnet50", pooling="stage3_mean", input_px=256)
 
 
 def _vit(hub_id: str | None, architecture: str | None = None, arguments: Any = None, **own: Any) -> EncoderSpec:
-    usual = EncoderSpec(input_px=224, mean=IMAGENET_MEAN, std=IMAGENET_STD)
     sized = {"img_size": 224, **(arguments or {})} if architecture else None
-    return replace(usual, hub_id=hub_id, architecture=architecture, arguments=sized, **own)
-
-
-def _half_vit(hub_id: str, architecture: str | None = None, arguments: Any = None, **own: Any) -> EncoderSpec:
-    return _vit(hub_id, architecture, arguments, gpu_dtype="float16", **own)
-
-
-def _kaiko(architecture: str) -> EncoderSpec:
-    return _vit(f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", architecture, mean=_HALF, std=_HALF)
+    return replace(_imagenet(hub_id=hub_id, architecture=architecture, arguments=sized, input_px=224), **own)
 
 
 def _lunit(architecture: str) -> EncoderSpec:
@@ -113,45 +99,31 @@ def _lunit(architecture: str) -> EncoderSpec:
     return _vit(f"1aurent/{architecture}.lunit_dino", architecture, mean=mean, std=std, patch_px=224)
 
 
-def _bioptimus(model: str, architecture: str, arguments: Any = None) -> EncoderSpec:
-    mean, std = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
-    return _half_vit(f"bioptimus/{model}", architecture, arguments, mean=mean, std=std, patch_px=224)
+def _kaiko(architecture: str) -> EncoderSpec:
+    return _vit(f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", architecture, mean=_HALF, std=_HALF)
 
+
+_half_vit = partial(_vit, gpu_dtype="float16")
+_virchow = partial(_half_vit, pooling="class_and_mean", patch_px=224)
+_gigapath = partial(_half_vit, input_px=256, crop_px=224)
+_bioptimus = partial(_half_vit, mean=(0.707223, 0.578729, 0.703617), std=(0.211883, 0.230117, 0.177517), patch_px=224)
 
 ENCODERS = {
-    "resnet50_a1": _truncated_resnet50("timm/resnet50.a1_in1k"),
-    "resnet50_clam": _truncated_resnet50("timm/resnet50.tv_in1k"),
+    "resnet50_a1": _truncated_resnet50(hub_id="timm/resnet50.a1_in1k"),
+    "resnet50_clam": _truncated_resnet50(hub_id="timm/resnet50.tv_in1k"),
     "dinov2_small": _vit("facebook/dinov2-small"),
     "uni": _half_vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
     "uni2_h": _vit(
         "MahmoodLab/UNI2-h",
         "vit_giant_patch14_224",
-        _SWIGLU
-        | {
-            "depth": 24,
-            "num_heads": 24,
-            "embed_dim": 1536,
-            "mlp_ratio": 5.33334,
-            "reg_tokens": 8,
-            "no_embed_class": True,
-        },
+        _SWIGLU | {"depth": 24, "num_heads": 24, "embed_dim": 1536, "reg_tokens": 8, "no_embed_class": True},
         gpu_dtype="bfloat16",
     ),
-    "virchow2": _half_vit(
-        "paige-ai/Virchow2",
-        "vit_huge_patch14_224",
-        _SWIGLU | {"reg_tokens": 4, "mlp_ratio": 5.3375, "global_pool": "token"},
-        pooling="class_and_mean",
-        patch_px=224,
+    "virchow2": _virchow("paige-ai/Virchow2", "vit_huge_patch14_224", _VIRCHOW | {"reg_tokens": 4}),
+    "prov_gigapath": _gigapath(
+        "prov-gigapath/prov-gigapath", "vit_giant_patch14_dinov2", {"patch_size": 16, "mlp_ratio": 5.33334}
     ),
-    "prov_gigapath": _half_vit(
-        "prov-gigapath/prov-gigapath",
-        "vit_giant_patch14_dinov2",
-        {"patch_size": 16, "mlp_ratio": 5.33334},
-        input_px=256,
-        crop_px=224,
-    ),
-    "h_optimus_0": _bioptimus("H-optimus-0", "vit_giant_patch14_reg4_dinov2"),
+    "h_optimus_0": _bioptimus("bioptimus/H-optimus-0", "vit_giant_patch14_reg4_dinov2"),
     "phikon": _vit("owkin/phikon", patch_px=224),
     "phikon_v2": _vit("owkin/phikon-v2", patch_px=224),
     "midnight_12k": _half_vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
@@ -163,26 +135,14 @@ ENCODERS = {
     "lunit_s8": _lunit("vit_small_patch8_224"),
     "lunit_s16": _lunit("vit_small_patch16_224"),
     "ctranspath": _vit(None, "swin_tiny_patch4_window7_224", {"embed_layer": "convolutional_stem"}, mpp=1.0),
-    "virchow": _half_vit(
-        "paige-ai/Virchow",
-        "vit_huge_patch14_224",
-        _SWIGLU | {"mlp_ratio": 5.3375, "global_pool": "token"},
-        pooling="class_and_mean",
-        patch_px=224,
-    ),
-    "h_optimus_1": _bioptimus("H-optimus-1", "vit_giant_patch14_reg4_dinov2"),
-    "h0_mini": _bioptimus("H0-mini", "vit_base_patch14_reg4_dinov2", _SWIGLU | {"mlp_ratio": 5.33334}),
+    "virchow": _virchow("paige-ai/Virchow", "vit_huge_patch14_224", _VIRCHOW),
+    "h_optimus_1": _bioptimus("bioptimus/H-optimus-1", "vit_giant_patch14_reg4_dinov2"),
+    "h0_mini": _bioptimus("bioptimus/H0-mini", "vit_base_patch14_reg4_dinov2", _SWIGLU),
     "openmidnight": _half_vit(
         "SophontAI/OpenMidnight", "vit_giant_patch14_reg4_dinov2", hub_file="teacher_checkpoint_load.pt", patch_px=224
     ),
     "gpfm": _half_vit("majiabo/GPFM", "vit_large_patch14_dinov2", hub_file="GPFM.pth"),
-    "prov_gigapath_flash": _half_vit(
-        "prov-gigapath/prov-gigapath-flash",
-        "vit_small_patch16_224",
-        _SWIGLU | {"mlp_ratio": 5.33334},
-        input_px=256,
-        crop_px=224,
-    ),
+    "prov_gigapath_flash": _gigapath("prov-gigapath/prov-gigapath-flash", "vit_small_patch16_224", _SWIGLU),
     "digepath": _half_vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
 }
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -41,21 +40,15 @@ class OpenVinoEncoder(Encoder):
             "ENABLE_CPU_PINNING": False,  # Two workers would be pinned to the same cores.
             "INFERENCE_PRECISION_HINT": "f32",  # What stays in float would otherwise be bfloat16 on some CPUs.
         }
-        compiled = openvino.Core().compile_model(model, "CPU", settings)
-        self._free_requests: SimpleQueue[Any] = SimpleQueue()
-        for _ in range(cores):
-            self._free_requests.put(compiled.create_infer_request())
+        self._compiled = openvino.Core().compile_model(model, "CPU", settings)
         # Its bindings look NumPy up on first use, and deadlock if two threads do so at once.
         self(np.zeros((1, blueprint.input_px, blueprint.input_px, 3), np.uint8))
 
     def __call__(self, pixels: Pixels) -> Features:
-        request = self._free_requests.get()
-        try:
-            request.start_async([pixels])
-            request.wait()
-            return np.array(request.get_output_tensor().data)
-        finally:
-            self._free_requests.put(request)
+        request = self._compiled.create_infer_request()
+        request.start_async([pixels])
+        request.wait()
+        return np.array(request.get_output_tensor().data)
 
 
 def quantised(blueprint: Blueprint, weights: Path) -> Path | None:

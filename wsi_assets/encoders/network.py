@@ -3,7 +3,6 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import timm
 import torch
-from safetensors.torch import load_file, save, save_file
+from safetensors.torch import save, save_file
 from timm.layers.mlp import SwiGLUPacked
 from torch import nn
 
@@ -134,16 +133,14 @@ def _in_timm(blueprint: Blueprint, state: dict[str, Any] | None) -> nn.Module:
     arguments: dict[str, Any] = {name: _LAYERS.get(str(value), value) for name, value in blueprint.arguments.items()}
     arguments["num_classes"] = 0
     backbone: nn.Module = timm.create_model(blueprint.architecture, **arguments)
-    if state is not None and "teacher" in state:
-        state = _of_dinov2_teacher(state["teacher"])
-    if state is not None and (adapt := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None)):
-        state = adapt(state, backbone)
     whole = set(backbone.state_dict())
     if blueprint.pooling == "stage3_mean" and isinstance(backbone, timm.models.resnet.ResNet):
         backbone.prune_intermediate_layers([_STAGE_3])  # The last stage never runs, and is two thirds of the weights.
     if state is not None:
-        absent, extra = backbone.load_state_dict(state, strict=False)
-        _require_match(absent, (name for name in extra if name not in whole))
+        state = _of_dinov2_teacher(state["teacher"]) if "teacher" in state else state
+        adapt = getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None)
+        absent, extra = backbone.load_state_dict(adapt(state, backbone) if adapt else state, strict=False)
+        _refuse_layers(absent + [name for name in extra if name not in whole and not name.startswith(_HEADS)])
     return backbone
 
 
@@ -167,15 +164,14 @@ def _in_transformers(blueprint: Blueprint, state: dict[str, Any] | None) -> nn.M
     model, loading = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
-    _require_match(
-        (name for name in loading["missing_keys"] if not name.startswith(_HEADS)), loading["unexpected_keys"]
-    )
+    odd = (*loading["missing_keys"], *loading["unexpected_keys"])
+    _refuse_layers([name for name in odd if not name.startswith(_HEADS)])
     return _LikeTimm(model)
 
 
-def _require_match(absent: Iterable[str], extra: Iterable[str]) -> None:
-    if odd := [*absent, *(name for name in extra if not name.startswith(_HEADS))]:
-        raise ValueError(f"only one of them has {some_of(odd, 3)}.")
+def _refuse_layers(odd: list[str]) -> None:
+    if odd:
+        raise StudyError(f"only one of them has {some_of(odd, 3)}.")
 
 
 class _ConvolutionalStem(nn.Module):
@@ -229,11 +225,9 @@ def build_plugin(plugin: Plugin, input_px: int, weights: Path | None) -> nn.Modu
             _try(found.plugin, network, torch.randn(count, 3, input_px, input_px))
     if weights:
         with blaming_plugin(f"{weights} does not load into the {plugin}", found.plugin.origin):
-            is_pickle = weights.suffix != ".safetensors"
-            state = torch.load(weights, map_location="cpu", weights_only=True) if is_pickle else load_file(weights)
+            state = torch.load(weights, map_location="cpu", weights_only=True)  # It reads safetensors too.
             absent, extra = network.load_state_dict(state, strict=False)
-            if odd := [*absent, *extra]:
-                raise StudyError(f"only one of them has {some_of(odd, 3)}")
+            _refuse_layers(absent + extra)
     return network
 
 

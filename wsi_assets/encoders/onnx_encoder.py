@@ -3,8 +3,8 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -60,18 +60,12 @@ def cached_export(write: Callable[[Path], None], *key: object) -> Path:
     """Return the model's path in the user's cache, after calling `write` unless a whole one lies there."""
     folder = cache_folder("onnx") / digest(*key, _EXPORT_VERSION)
     with FileLock(folder.with_suffix(".lock")):
-        if not _is_whole(folder):
+        seal = folder / _SEAL
+        if not seal.exists() or seal.read_bytes() != _seal_of(folder):
             with replacing(folder, over_folder=True) as draft:
                 write(draft / _MODEL)
-            (folder / _SEAL).write_bytes(_seal_of(folder))
+            seal.write_bytes(_seal_of(folder))
     return folder / _MODEL
-
-
-def _is_whole(folder: Path) -> bool:
-    try:
-        return (folder / _SEAL).read_bytes() == _seal_of(folder)
-    except FileNotFoundError:
-        return False
 
 
 def _seal_of(folder: Path) -> bytes:
@@ -89,9 +83,9 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
     example = torch.zeros((1, side_px, side_px, 3), dtype=torch.uint8)
     network = PatchNetwork(blueprint, weights, maps=maps)
     network.width()  # Refuses a wrong size in plain words, which the exporter would not.
+    logging.disable(logging.ERROR)  # The exporter warns of its own internals, and prints pages about a failure.
     try:
-        # The exporter warns of its own internals, and prints pages about a failure.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()), _without_logging():
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             torch.onnx.export(network, (example,), path, input_names=["pixels"], verbose=False)
         if blueprint.plugin:
             # An export follows one path through the code, and may have frozen what should depend on the pixels.
@@ -107,12 +101,5 @@ def _export(blueprint: Blueprint, weights: Path, maps: bool, path: Path) -> None
             raise cause from None
         first_line = str(cause).strip().partition("\n")[0]
         raise NoExportError(f"{first_line[:200].rstrip('.')}.") from error
-
-
-@contextmanager
-def _without_logging() -> Iterator[None]:
-    logging.disable(logging.ERROR)
-    try:
-        yield
     finally:
         logging.disable(logging.NOTSET)

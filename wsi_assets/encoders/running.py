@@ -98,9 +98,9 @@ def _exact(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool) -> En
     try:
         return OnnxEncoder(blueprint, exported(blueprint, weights, maps=maps), cores=cores, maps=maps)
     except NoExportError as error:
-        from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
+        from wsi_assets.encoders.torch_encoders import TorchEncoder
 
-        encoder = TorchCpuEncoder(blueprint, weights, "float32", cores=cores, maps=maps)
+        encoder = TorchEncoder(blueprint, weights, "float32", streams=1 if maps else cores, maps=maps)
         encoder.doubts[Doubt.RUNTIME] = (
             f"{blueprint.architecture} ran in PyTorch, since it does not export to ONNX: {error}"
         )
@@ -122,9 +122,9 @@ def _fast(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
             return OpenVinoEncoder(blueprint, model, cores=cores)
         why_not_int8 = f"{blueprint.architecture} has no faithful 8-bit form"
     if has_bfloat16(CPU):
-        from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
+        from wsi_assets.encoders.torch_encoders import TorchEncoder
 
-        return TorchCpuEncoder(blueprint, weights, "bfloat16", cores=cores)
+        return TorchEncoder(blueprint, weights, "bfloat16", streams=cores)
     encoder = _exact(blueprint, weights, cores=cores, maps=False)
     encoder.doubts[Doubt.PRECISION] = f'precision = "fast" ran as exact: {why_not_int8}, and this CPU has no bfloat16.'
     return encoder

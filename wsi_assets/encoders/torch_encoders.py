@@ -16,14 +16,25 @@ from wsi_assets.slides.slide import Pixels
 _CALLS_BEFORE_GROWING = 100
 
 
-class _TorchEncoder(Encoder):
+class TorchEncoder(Encoder):
+    """On the CPU it takes one small batch per core, which keeps activations in that core's cache."""
+
+    batch_size = 4
+
     def __init__(
-        self, blueprint: Blueprint, weights: Path, dtype: FloatType, device: str, *, streams: int, maps: bool
+        self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, streams: int, on: str = CPU, maps: bool = False
     ) -> None:
-        self._device = torch.device(device)
+        self._device = torch.device(on)
         super().__init__(blueprint, f"torch {self._device.type}", dtype, streams=streams)
-        self._network = PatchNetwork(blueprint, weights, maps=maps).to(device)
+        self._network = PatchNetwork(blueprint, weights, maps=maps).to(self._device)
         self._network.width()  # Refuses a wrong size in plain words.
+
+    def __call__(self, pixels: Pixels) -> Features:
+        # It is per calling thread, and setting it empties oneDNN's cache.
+        if torch.get_num_threads() > 1 and not self._network.maps:
+            torch.set_num_threads(1)
+        with torch.inference_mode():
+            return self._encode(torch.from_numpy(pixels), self.dtype)
 
     def _encode(self, pixels: torch.Tensor, dtype: str) -> Features:
         """In 16 bits, sums and norms stay in float32."""
@@ -32,13 +43,13 @@ class _TorchEncoder(Encoder):
             return np.asarray(self._network(pixels.to(self._device)).float().cpu().numpy())
 
 
-class GpuEncoder(_TorchEncoder):
+class GpuEncoder(TorchEncoder):
     """One batch computes at a time, so that memory has one peak. A second thread has the next one ready."""
 
     batch_size = 128
 
     def __init__(self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, gpu: str, maps: bool = False) -> None:
-        super().__init__(blueprint, weights, dtype, gpu, streams=2, maps=maps)
+        super().__init__(blueprint, weights, dtype, streams=2, on=gpu, maps=maps)
         self._fitting_batch, self._calls_since_shortage = self.batch_size, 0
         # cuDNN keeps its plans for each thread and never frees them, so all batches go through one.
         self._thread = ThreadPoolExecutor(1, initializer=make_current, initargs=(gpu,))
@@ -67,21 +78,3 @@ class GpuEncoder(_TorchEncoder):
                 if size == 1 or not is_out_of_memory(error):
                     raise
                 self._fitting_batch, self._calls_since_shortage = size // 2, 0
-
-
-class TorchCpuEncoder(_TorchEncoder):
-    """One small batch per core, which keeps activations in its cache."""
-
-    batch_size = 4
-
-    def __init__(
-        self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, cores: int, maps: bool = False
-    ) -> None:
-        super().__init__(blueprint, weights, dtype, CPU, streams=1 if maps else cores, maps=maps)
-
-    def __call__(self, pixels: Pixels) -> Features:
-        # It is per calling thread, and setting it empties oneDNN's cache.
-        if torch.get_num_threads() > 1 and not self._network.maps:
-            torch.set_num_threads(1)
-        with torch.inference_mode():
-            return self._encode(torch.from_numpy(pixels), self.dtype)

@@ -14,6 +14,8 @@ from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import Tiling
 
 _CONFIG, _WEIGHT_FILES = "config.json", ("model.safetensors", "pytorch_model.bin")
+_USUAL, _OPTIONS = EncoderSpec(), ("colour_profile", "stain", "max_patches", "storage")
+"""Features state these options only where they are not as usual."""
 _LOCAL_HINT = 'Give the encoder a local file: weights = "path/to/model.safetensors".'
 
 
@@ -22,7 +24,12 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
     if not (local_weights or spec.hub_id or spec.plugin):
         raise StudyError(f"This encoder ({spec.architecture}) is not on the hub. {_LOCAL_HINT}")
     blueprint = untrained(spec, local_weights)
-    weights = local_weights or _usual_weights(spec, blueprint)
+    weights = local_weights
+    if spec.plugin and not weights:
+        from wsi_assets.encoders.network import own_weights  # Imports PyTorch.
+
+        weights = own_weights(spec.plugin, blueprint.input_px)
+    weights = weights or _download(str(spec.hub_id), *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
     hashes = spec.original_hashes or (sample_hash([weights]), cached_full_hash([weights]))
     return replace(blueprint, weights_fingerprint=hashes[0], weights_hash=hashes[1]), weights
 
@@ -43,7 +50,9 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
         raise StudyError(f"{spec.hub_id} is not a timm model: its config.json names no architecture.")
     stated = config.get("pretrained_cfg", config)
     if not stated and None in (spec.input_px, spec.mean, spec.std):
-        stated = _timm_defaults(architecture)
+        import timm  # Takes seconds, and most runs never need it.
+
+        stated = (timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()).to_dict()
     pool = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
     return Blueprint(
         architecture=architecture,
@@ -58,18 +67,15 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
     )
 
 
-def provenance_of(blueprint: Blueprint, tiling: Tiling, spec: EncoderSpec | None = None) -> dict[str, Any]:
+def provenance_of(blueprint: Blueprint, tiling: Tiling, spec: EncoderSpec = _USUAL) -> dict[str, Any]:
     """Return what features record, and a model compares before it takes them."""
     return {
         "encoder": blueprint.as_json(),
         "weights_hash": blueprint.weights_hash,
         "mpp": tiling.mpp,
         "patch_px": tiling.patch_px,
-        "precision": spec.precision if spec else "exact",
-        **({"colour_profile": True} if spec and spec.colour_profile else {}),
-        **({"stain": spec.stain} if spec and spec.stain != "none" else {}),
-        **({"max_patches": spec.max_patches} if spec and spec.max_patches else {}),
-        **({"storage": spec.storage} if spec and spec.storage != "float32" else {}),
+        "precision": spec.precision,
+        **{name: getattr(spec, name) for name in _OPTIONS if getattr(spec, name) != getattr(_USUAL, name)},
         **({"overlap": tiling.overlap} if tiling.overlap else {}),
     }
 
@@ -89,12 +95,9 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
         std=tuple(stated["std"]),
         precision=provenance["precision"],
         gpu_dtype=ran_in if ran_in in get_args(FloatType) else "float32",
-        max_patches=provenance.get("max_patches"),
-        storage=provenance.get("storage", "float32"),
-        colour_profile=provenance.get("colour_profile", False),
-        stain=provenance.get("stain", "none"),
         plugin=stated_plugin(stated["plugin"]) if "plugin" in stated else None,
         original_hashes=hashes if all(hashes) else None,
+        **{name: provenance[name] for name in _OPTIONS if name in provenance},
     )
 
 
@@ -110,21 +113,6 @@ def require_working(spec: EncoderSpec, weights: Path | None) -> None:
         build_plugin(plugin, input_px, weights)
 
     try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)
-
-
-def _usual_weights(spec: EncoderSpec, blueprint: Blueprint) -> Path:
-    if spec.plugin:
-        from wsi_assets.encoders.network import own_weights  # Imports PyTorch.
-
-        return own_weights(spec.plugin, blueprint.input_px)
-    return _download(str(spec.hub_id), *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
-
-
-def _timm_defaults(architecture: str) -> dict[str, Any]:
-    import timm  # Takes seconds, and most runs never need it.
-
-    defaults = timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
-    return dict(defaults.to_dict())
 
 
 def _download(hub_id: str, *names: str) -> Path:

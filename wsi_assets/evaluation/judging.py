@@ -3,8 +3,9 @@
 Patients are resampled, and the models are held fixed.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
@@ -25,7 +26,6 @@ _NEAR, _FAR = Z_95 * 2**0.5, 4.0
 """Distances from chance, in standard errors."""
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 FEWEST_TO_COMPARE = 10
-_NO_PAIRS = "It is undefined: no fold tests patients who differ in their outcome."
 _OF_RISKS = (weighted.harrell_c, weighted.uno_c)
 _OF_EACH_CLASS = (weighted.auc, weighted.class_auc, weighted.balanced_accuracy)
 _CORRELATIONS = (weighted.pearson_r, weighted.spearman_r, weighted.weighted_kappa)
@@ -204,7 +204,7 @@ class Sample:
     """Each fold's own predictions, unless all folds tested the same patients."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """Each patient's site or other group, where whole groups were held out."""
-    _kept: dict[tuple[Metric, bool], Floats] = field(default_factory=dict, init=False)
+    _kept: dict[Metric, Floats] = field(default_factory=dict, init=False)
 
     @cached_property
     def patients(self) -> np.ndarray:
@@ -217,29 +217,34 @@ class Sample:
         count = len(names) if self.groups and len(names) >= FEWEST_GROUPS else 0
         return np.asarray(group_of != np.arange(count)[:, None], float)
 
-    def resampled(self, metric: Metric, *, within_folds: bool) -> Floats:
+    @cached_property
+    def pooled(self) -> "Sample":
+        """The same, to be judged as one test set and not within its folds."""
+        return replace(self, folds=())
+
+    def resampled(self, metric: Metric) -> Floats:
         """Return the metric, its value in each resample, and then without each group. Equal patients resample alike."""
-        if (metric, within_folds) not in self._kept:  # One sample serves many comparisons.
+        if metric not in self._kept:  # One sample serves many comparisons.
             weights = np.vstack([resampling_weights(len(self.patients)), self.without_each_group])
-            self._kept[metric, within_folds] = self._weighted(metric, weights, within_folds)
-        return self._kept[metric, within_folds]
+            self._kept[metric] = self._weighted(metric, weights)
+        return self._kept[metric]
 
-    def value(self, metric: Metric, *, within_folds: bool) -> Floats:
-        return self._weighted(metric, np.ones((1, len(self.patients))), within_folds)
+    def value(self, metric: Metric) -> Floats:
+        return self._weighted(metric, np.ones((1, len(self.patients))))
 
-    def cases(self, metric: Metric, *, within_folds: bool) -> int:
-        """Count the patients that the metric rests on. A fold with one class adds none to a figure within folds."""
+    def cases(self, metric: Metric) -> int:
+        """Count the patients that the metric rests on. A fold with one class adds none."""
         overall = _cases(metric, self.rows)
-        if not (within_folds and self.folds):
+        if not self.folds:
             return overall or len(self.patients)
         repeats = sum(len(set(fold.patients)) for fold in self.folds) / len(self.patients)
         return min(overall, round(sum(_cases(metric, fold) for fold in self.folds) / repeats))
 
-    def _weighted(self, metric: Metric, weights: Floats, within_folds: bool) -> Floats:
+    def _weighted(self, metric: Metric, weights: Floats) -> Floats:
         def of(rows: Labelled) -> Floats:
             return metric(rows.targets, rows.read_by(metric), weights[:, self.patients.searchsorted(rows.patients)])
 
-        if not (within_folds and self.folds):
+        if not self.folds:
             return of(self.rows)
         by_fold = np.array([of(fold) for fold in self.folds])
         pairs = np.array([_pairs(fold.targets) for fold in self.folds], float)[:, None] * np.isfinite(by_fold)
@@ -248,17 +253,17 @@ class Sample:
 
 def judge(sample: Sample, metric: Metric, *, with_interval: bool = True) -> Estimate:
     """Risks of different folds are on different scales, so they are compared only within a fold."""
-    kind, within = getattr(metric, "func", metric), metric in _OF_RISKS
-    values = (sample.resampled if with_interval else sample.value)(metric, within_folds=within)
+    kind, judged = getattr(metric, "func", metric), sample if metric in _OF_RISKS else sample.pooled
+    values = judged.resampled(metric) if with_interval else judged.value(metric)
     if not with_interval or np.isnan(values[0]):
         return estimate(values[:1], patients=len(sample.patients))
-    cases, chance = sample.cases(metric, within_folds=within), _chance(kind, sample.rows) if sample.folds else None
+    cases, chance = judged.cases(metric), _chance(kind, sample.rows) if sample.folds else None
     found = estimate(_widened(values, cases, chance), patients=len(sample.patients), cases=cases)
     found = at_least_wilsons(found, cases) if kind in (*_OF_RISKS, *_OF_EACH_CLASS) else found
     if found.low is None or found.high is None:
         return found
     # A fold that tests more of one class has trained on less of it. That lowers a pooled figure, even below chance.
-    unpooled = [] if chance is None else [chance, sample.value(metric, within_folds=True)[0]]
+    unpooled = [] if chance is None else [chance, sample.value(metric)[0]]
     low, high = np.clip([found.low, np.nanmax([found.high, *unpooled])], *_RANGES[kind]).tolist()
     return found._replace(low=low, high=high)
 
@@ -268,10 +273,10 @@ def difference(own: Sample, theirs: Sample, metric: Metric) -> tuple[Estimate, f
 
     Each is judged within its folds, since pooling costs a weak model more than a noisy one.
     """
-    differences = own.resampled(metric, within_folds=True) - theirs.resampled(metric, within_folds=True)
+    differences = own.resampled(metric) - theirs.resampled(metric)
     if np.isnan(differences[0]):
-        return Estimate(note=_NO_PAIRS), None
-    cases = min(side.cases(metric, within_folds=True) for side in (own, theirs))
+        return Estimate(note="It is undefined: no fold tests patients who differ in their outcome."), None
+    cases = min(side.cases(metric) for side in (own, theirs))
     if cases < FEWEST_TO_COMPARE:
         return too_few_cases(float(differences[0]), cases), None
     differences = _widened(differences, cases, 0 if own.folds or theirs.folds else None)
@@ -302,10 +307,8 @@ def _cases(metric: Metric, rows: Labelled) -> int:
         return len({patient for patient, event in zip(rows.patients, targets[:, 1], strict=True) if event})
     if kind is weighted.class_auc:
         targets = targets == metric.args[0]  # type: ignore[attr-defined]
-    _, counts = np.unique(
-        [own for _, own in set(zip(rows.patients, targets.tolist(), strict=True))], return_counts=True
-    )
-    return int(counts.min() if kind in _OF_EACH_CLASS and len(counts) > 1 else counts.sum() - counts.max())
+    counts = Counter(own for _, own in set(zip(rows.patients, targets.tolist(), strict=True))).values()
+    return min(counts) if kind in _OF_EACH_CLASS and len(counts) > 1 else sum(counts) - max(counts)
 
 
 def _pairs(targets: Floats) -> int:

@@ -18,15 +18,12 @@ class PatchBank:
 
     def votes(self, bag: torch.Tensor) -> Floats:
         """Return each patch's share of votes per class, shaped [patches, classes]."""
-        shares = []
-        for queries in normalize(bag.to(self._patches), dim=1).split(
-            max(1, _SIMILARITIES_AT_ONCE // len(self._labels))
-        ):
+        shares, patches_at_once = [], max(1, _SIMILARITIES_AT_ONCE // len(self._labels))
+        for queries in normalize(bag.to(self._patches), dim=1).split(patches_at_once):
             similarity, nearest = (queries @ self._patches.T).topk(min(_NEIGHBOURS, len(self._labels)))
             weights = (similarity / _TEMPERATURE).softmax(dim=1)
-            shares.append(
-                weights.new_zeros(len(queries), self._classes).scatter_add_(1, self._labels[nearest], weights)
-            )
+            by_class = weights.new_zeros(len(queries), self._classes)
+            shares.append(by_class.scatter_add_(1, self._labels[nearest], weights))
         return torch.cat(shares).double().cpu().numpy()
 
 

@@ -22,7 +22,7 @@ from wsi_assets.evaluation.judging import (
     too_few_cases,
     with_interval,
 )
-from wsi_assets.evaluation.weighted import Floats, auc, class_auc, class_auprc, unweighted
+from wsi_assets.evaluation.weighted import Floats, auc, class_auprc, unweighted
 
 _NO_AUC = Estimate(note="AUC is undefined: fewer than two classes are present.")
 
@@ -63,9 +63,9 @@ def delong(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str
     """Where patients have several rows, this is Obuchowski's extension (Biometrics 1997), which lets them correlate."""
     if positive.all() or not positive.any():
         return _NO_AUC
-    area, cases = _area(positive, scores), _cases(positive, patients)
-    reach = Z_95 * _standard_error(_pulls(positive, scores, patients), positive, patients)
-    low, high = np.clip([area - reach, area + reach], 0, 1).tolist()
+    area, pulls = _area(positive, scores, patients)
+    error, cases = _standard_error(pulls, positive, patients)
+    low, high = np.clip([area - Z_95 * error, area + Z_95 * error], 0, 1).tolist()
     return at_least_wilsons(with_interval(area, low, high, patients=len(set(patients)), cases=cases), cases)
 
 
@@ -73,39 +73,33 @@ def paired_delong(
     positive: NDArray[np.bool_], scores: Floats, baseline: Floats, patients: NDArray[np.str_]
 ) -> tuple[Estimate, float | None]:
     """Return one AUC minus another on the same rows, and the two-sided p-value. Both classes must be present."""
-    gain, cases = _area(positive, scores) - _area(positive, baseline), _cases(positive, patients)
+    (area, pulls), (their_area, their_pulls) = _area(positive, scores, patients), _area(positive, baseline, patients)
+    gain = area - their_area
+    error, cases = _standard_error(pulls - their_pulls, positive, patients)
     if cases < FEWEST_TO_COMPARE:
         return too_few_cases(gain, cases), None
-    pulls = _pulls(positive, scores, patients) - _pulls(positive, baseline, patients)
-    error = _standard_error(pulls, positive, patients)
     found = with_interval(gain, gain - Z_95 * error, gain + Z_95 * error, patients=len(set(patients)), cases=cases)
     return found, None if found.low is None else math.erfc(abs(gain) / error / math.sqrt(2))
 
 
-def _area(positive: NDArray[np.bool_], scores: Floats) -> float:
-    return class_auc(0, (~positive).astype(float), scores[:, None], np.ones((1, len(scores)))).item()
-
-
-def _cases(positive: NDArray[np.bool_], patients: NDArray[np.str_]) -> int:
-    return min(len(set(patients[positive])), len(set(patients[~positive])))
-
-
-def _pulls(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str_]) -> Floats:
-    """Return how far each patient's positive rows pull the AUC, and their negative ones, shaped [2, patients]."""
+def _area(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str_]) -> tuple[float, Floats]:
+    """Return the AUC, and how far each patient's positive rows and negative rows pull it, shaped [2, patients]."""
     names, patient_of = np.unique(patients, return_inverse=True)
     pulls = []
     for side, signed in ((positive, scores), (~positive, -scores)):
         others = np.sort(signed[~side])
-        won = (others.searchsorted(signed[side], "left") + others.searchsorted(signed[side], "right")) / 2 / len(others)
+        wins = (others.searchsorted(signed[side], "left") + others.searchsorted(signed[side], "right")) / 2
+        won = wins / len(others)
         pulls.append(np.bincount(patient_of[side], (won - won.mean()) / len(won), len(names)))
-    return np.array(pulls)
+    return float(wins.sum() / (len(wins) * len(others))), np.array(pulls)  # Either side gives the same area.
 
 
-def _standard_error(pulls: Floats, positive: NDArray[np.bool_], patients: NDArray[np.str_]) -> float:
-    """Return NaN if either class has a single patient. With few, it is larger than DeLong's own."""
+def _standard_error(pulls: Floats, positive: NDArray[np.bool_], patients: NDArray[np.str_]) -> tuple[float, int]:
+    """Also count the patients of the rarer class. With one the error is NaN, and with few larger than DeLong's own."""
     counts = np.array([len(set(own)) for own in (patients[positive], patients[~positive], patients)])
-    if counts.min() < 2:
-        return np.nan
+    cases = int(counts.min())
+    if cases < 2:
+        return np.nan, cases
     one, other = pulls
     error = float(np.sqrt(max(0.0, counts / (counts - 1) @ [one @ one, other @ other, 2 * one @ other])))
-    return error * for_few_cases(int(counts.min())) if counts.min() < MANY_CASES else error
+    return error * for_few_cases(cases) if cases < MANY_CASES else error, cases

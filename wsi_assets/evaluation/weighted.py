@@ -158,16 +158,11 @@ def log_odds(probabilities: Floats) -> Floats:
     return 2 * logits(probabilities)[..., 1]
 
 
-def margins(probabilities: Floats, thresholds: Floats | float) -> Floats:
-    """Return by how much each row's log odds pass its fold's operating point."""
-    return log_odds(probabilities) - thresholds
-
-
 def calls_by_margin(mean_margins: Floats) -> NDArray[np.int64]:
-    """Call the second class where a bag's margin, as the mean over its folds, is not below zero."""
+    """Call the second class where a bag's log odds, as the mean over its folds, reach their operating points."""
     return np.asarray(mean_margins >= 0, np.int64)
 
 
 def calls_of_folds(by_fold: Floats, thresholds: Sequence[float]) -> NDArray[np.int64]:
     """Call each bag from its probabilities [folds, ..., classes], given one threshold for each of those folds."""
-    return calls_by_margin(margins(by_fold, float(np.mean(thresholds))).mean(axis=0))
+    return calls_by_margin((log_odds(by_fold) - np.mean(thresholds)).mean(axis=0))

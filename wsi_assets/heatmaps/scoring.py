@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
 from wsi_assets.encoders.running import encode_patches
 from wsi_assets.errors import StudyError
@@ -161,8 +160,7 @@ def predict_and_score(
 ) -> tuple[PatchScorer, dict[str, Any]]:
     """Predict the slide, and return a scorer of its patches for the class to show, with what the heatmap will say."""
     recipe = groups[0].networks[0].recipe
-    bags = [(FeatureBag(group.features, group.coords_um), group.networks) for group in groups]
-    by_fold = np.array([network.prediction(bag) for bag, networks in bags for network in networks])
+    by_fold = np.array([one.prediction(group.features, group.coords_um) for group in groups for one in group.networks])
     mean = by_fold.mean(axis=0)
     if classes := recipe.classes:
         called = calls_of_folds(by_fold, [thresholds[fold] for fold in folds]) if thresholds else mean.argmax()

@@ -43,10 +43,9 @@ class Embedded(NamedTuple):
 
 
 class Aggregator(nn.Module):
-    """A subclass builds its layers in `__init__`, and gives `forward` and `evidence`. The rest has defaults.
+    """A subclass builds its layers in `__init__`, and gives `evidence` and either `forward` or `forward_batch`.
 
-    `forward` turns features [patches, width] and their coordinates in µm, if known, into `objective.outputs` numbers.
-    It, the losses and `evidence` take features from `standardised`.
+    Those and `loss` take features from `standardised`, and their coordinates in µm, if known.
     """
 
     centre: torch.Tensor
@@ -77,6 +76,17 @@ class Aggregator(nn.Module):
         """One heatmap for each class, or one for a number."""
         return len(self.recipe.classes) or 1
 
+    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+        """Turn one bag [patches, width] into `objective.outputs` numbers."""
+        return self.forward_batch(features[None], [coords])[0]
+
+    def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        """`features` is shaped [bags, patches, width]."""
+        return torch.stack(list(map(self, features, coords)))
+
+    def loss(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats) -> torch.Tensor:
+        return self.objective.loss(self.forward_batch(features, coords), targets)
+
     def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         raise NotImplementedError
 
@@ -88,19 +98,6 @@ class Aggregator(nn.Module):
         """Decode the outputs [patches, outputs] that single patches give."""
         decoded = torch.from_numpy(self.objective.decode(self.scaled(outputs))).float()
         return Evidence("probability" if self.recipe.classes else "prediction", decoded.T)
-
-    def loss(self, features: torch.Tensor, coords: torch.Tensor | None, target: Floats) -> torch.Tensor:
-        """`target` has one row."""
-        return self.objective.loss(self(features, coords)[None], target)
-
-    def batch_loss(
-        self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats
-    ) -> torch.Tensor:
-        return self.objective.loss(self.forward_batch(features, coords), targets)
-
-    def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        """`features` is shaped [bags, patches, width]."""
-        return torch.stack(list(map(self, features, coords)))
 
     def prepare(self, bags: BagSet, val: BagSet) -> None:
         """Learn what needs no gradient, before the first epoch."""
@@ -117,10 +114,7 @@ class Aggregator(nn.Module):
         features = features.to(self.device)
         return (features - self.centre).div_(self.spread) if self.recipe.training.standardise else features
 
-    def coords_of(self, bag: FeatureBag) -> torch.Tensor | None:
-        return self._as_in_training(bag.coords_um)
-
-    def _as_in_training(self, coords: torch.Tensor | None) -> torch.Tensor | None:
+    def usable_coords(self, coords: torch.Tensor | None) -> torch.Tensor | None:
         return None if coords is None or self.recipe.without_coords else coords.to(self.device)
 
     def misses_coords(self, bag: FeatureBag) -> bool:
@@ -139,7 +133,7 @@ class Aggregator(nn.Module):
     @torch.inference_mode()
     def predict(self, bag: FeatureBag) -> torch.Tensor:
         """Return the outputs as the loss sees them, on the CPU. The model must be in eval mode."""
-        return torch.as_tensor(self(self.standardised(bag.features), self.coords_of(bag))).cpu()
+        return torch.as_tensor(self(self.standardised(bag.features), self.usable_coords(bag.coords_um))).cpu()
 
     def predict_all(self, bags: BagSet) -> torch.Tensor:
         return torch.stack([self.predict(bag) for bag in bags])
@@ -149,16 +143,13 @@ class Aggregator(nn.Module):
         factor, shift = self.output_scale.tolist()
         return np.asarray(outputs.detach().cpu().double().numpy() * factor + shift)
 
-    def prediction(self, bag: FeatureBag) -> Floats:
+    def prediction(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Floats:
         """Return the classes' probabilities, or the one number, from the image alone."""
-        return self.objective.decode(self.scaled(self.predict(bag)))
-
-    def probabilities(self, features: torch.Tensor) -> Floats:
-        return self.prediction(FeatureBag(features))
+        return self.objective.decode(self.scaled(self.predict(FeatureBag(features, coords))))
 
     @torch.inference_mode()
     def explain(self, features: torch.Tensor, coords: torch.Tensor | None = None, *, votes: bool = False) -> Evidence:
-        coords = self._as_in_training(coords)
+        coords = self.usable_coords(coords)
         kind, values = (self.votes if votes else self.evidence)(self.standardised(features), coords)
         return Evidence(kind, values.cpu())
 
@@ -216,11 +207,9 @@ def start_from(model: Aggregator, path: Path) -> None:
     """Take a checkpoint's weights and feature scaling, but no layer whose shape follows the number of outputs."""
     more_classes = tuple(map(str, range(model.objective.outputs + 2)))
     wider = build_model(model.width, replace(model.recipe, classes=more_classes, outcome=None)).state_dict()
-    own = model.state_dict()
-    inner = {name for name, tensor in wider.items() if name in own and tensor.shape == own[name].shape}
-    kept = {
-        name: tensor for name, tensor in load_file(path).items() if name in inner and tensor.shape == own[name].shape
-    }
+    own, stored = model.state_dict(), load_file(path)
+    shared = own.keys() & wider.keys() & stored.keys()
+    kept = {name: stored[name] for name in shared if own[name].shape == wider[name].shape == stored[name].shape}
     model.load_state_dict(kept, strict=False)
     model.has_its_scaling = True
 
@@ -238,27 +227,25 @@ class PluggedIn(Aggregator):
             raise StudyError(f"The {self._plugin} gives a {type(self.network).__name__}, and not a torch.nn.Module.")
 
     def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        return self._call("forward", features, coords, self.objective.outputs, "outputs")
+        return self._call("forward", features, coords)
 
     def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         if not hasattr(self.network, "attention"):
             return self.votes(features, coords)
-        attention = self._call("attention", features, coords, len(features), "patches")
-        return Evidence("attention", attention.expand(self.maps, -1))
+        return Evidence("attention", self._call("attention", features, coords).expand(self.maps, -1))
 
     def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
         """Each patch is given to it as a bag of one."""
         places = [None] * len(features) if coords is None else list(coords[:, None])
         return self.patch_predictions(self.forward_batch(features[:, None], places))
 
-    def _call(
-        self, method: str, features: torch.Tensor, coords: torch.Tensor | None, length: int, of: str
-    ) -> torch.Tensor:
+    def _call(self, method: str, features: torch.Tensor, coords: torch.Tensor | None) -> torch.Tensor:
         without = " with coords = None, since a file does not give them in µm" if coords is None else ""
         with blaming_plugin(f"The {self._plugin} fails in {method}{without}", self._plugin.origin):
             call = self.network if method == "forward" else getattr(self.network, method)
             # It may change its arguments in place, and a kept bag is used again.
             given = call(features.clone(), coords if coords is None else coords.clone())
+        of, length = ("outputs", self.objective.outputs) if method == "forward" else ("patches", len(features))
         if not isinstance(given, torch.Tensor):
             found = f"a {type(given).__name__}"
         elif given.shape != (length,) or not given.is_floating_point():

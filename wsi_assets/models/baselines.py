@@ -43,37 +43,27 @@ class MeanPool(Aggregator):
         means, val_means = (
             np.array([self.standardised(bag.features).mean(dim=0).tolist() for bag in part]) for part in (bags, val)
         )
-        solve = self._for_outcome if self.recipe.outcome else self._logistic
-        solution = solve(means, bags.targets, val_means, val.targets)
-        for parameter, solved in zip((self.classifier.weight, self.classifier.bias), solution, strict=True):
-            # With two classes scikit-learn gives the second's row alone.
-            parameter.data.zero_()[-len(solved) :] = torch.from_numpy(solved)
+        objective, can_choose = self.objective, self.objective.can_choose_by(val.targets)
+        targets = objective.for_loss(bags.targets, bags.targets)
+        if self.recipe.outcome:
+            penalties = _OUTCOME_PENALTIES if can_choose else [self.width]
+            fits = [fit_linear(objective, means, targets, penalty=penalty) for penalty in penalties]
+        else:
+            inverse_penalties = _INVERSE_PENALTIES if can_choose else [_WITHOUT_VALIDATION]
+            fits = [self._logistic(means, targets, inverse) for inverse in inverse_penalties]
+        if can_choose:
+            held_out = objective.for_loss(val.targets, bags.targets)
+            fits.sort(key=lambda fit: objective.loss(torch.from_numpy(val_means @ fit[0] + fit[1]), held_out).item())
+        weights, bias = map(torch.from_numpy, fits[0])
+        self.classifier.load_state_dict({"weight": weights.T, "bias": bias})
 
-    def _logistic(self, means: Floats, labels: Floats, val_means: Floats, val_labels: Floats) -> tuple[Floats, Floats]:
+    def _logistic(self, means: Floats, labels: Floats, inverse_penalty: float) -> tuple[Floats, Floats]:
         from sklearn.linear_model import LogisticRegression  # Slow to import, and scoring does not need it.
-        from sklearn.metrics import log_loss
 
         class_weight = "balanced" if self.recipe.training.weighted_sampling else None
-        fits = [
-            LogisticRegression(C=inverse, class_weight=class_weight, max_iter=2000).fit(means, labels)
-            for inverse in (_INVERSE_PENALTIES if len(val_means) else [_WITHOUT_VALIDATION])
-        ]
-        if len(val_means):
-            fits.sort(key=lambda fit: log_loss(val_labels, fit.predict_proba(val_means), labels=fit.classes_))
-        return fits[0].coef_, fits[0].intercept_
-
-    def _for_outcome(
-        self, means: Floats, targets: Floats, val_means: Floats, val_targets: Floats
-    ) -> tuple[Floats, Floats]:
-        objective, can_choose = self.objective, self.objective.can_choose_by(val_targets)
-        fits = [
-            fit_linear(objective, means, objective.for_loss(targets, targets), penalty=penalty)
-            for penalty in (_OUTCOME_PENALTIES if can_choose else [self.width])
-        ]
-        if can_choose:
-            held_out = objective.for_loss(val_targets, targets)
-            fits.sort(key=lambda fit: objective.loss(torch.from_numpy(val_means @ fit[0] + fit[1]), held_out).item())
-        return fits[0][0].T, fits[0][1]
+        fit = LogisticRegression(C=inverse_penalty, class_weight=class_weight, max_iter=2000).fit(means, labels)
+        absent = self.objective.outputs - len(fit.coef_)  # Of two classes, it gives the second's weights alone.
+        return np.pad(fit.coef_.T, [(0, 0), (absent, 0)]), np.pad(fit.intercept_, (absent, 0))
 
 
 class _PatchClassifier(Aggregator):

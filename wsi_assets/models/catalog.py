@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 from wsi_assets.plugins.finding import stated_plugin
 from wsi_assets.plugins.plugin import Target, registering
-from wsi_assets.recipes import BATCHED, COVARIATES_ONLY, TUNED, ModelRecipe, Training
+from wsi_assets.recipes import BATCHED, COVARIATES_ONLY, TUNED, ClamSettings, ModelRecipe, NagcnSettings, Training
 
 WHOLE_BAGS_AT_ONCE = 4
 BATCH_KEYS = ("batch_bags", "sampled_patches")
@@ -61,9 +61,9 @@ def _of_whole_bags(network: str, about: str, *, learning_rate: float) -> ModelRo
 
 
 MODELS = {
-    "clam_mb": ModelRow("clam:MultiBranchClam", "CLAM, with one attention branch for each class.", family="clam"),
+    "clam_mb": ModelRow("clam:Clam", "CLAM, with one attention branch for each class.", family="clam"),
     "clam_sb": ModelRow("clam:Clam", "CLAM, with a single attention branch.", family="clam"),
-    "abmil": ModelRow("clam:AttentionMil", "Gated attention alone."),
+    "abmil": ModelRow("clam:Clam", "Gated attention alone."),
     "transmil": _of_whole_bags(
         "transformers:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
     ),
@@ -135,11 +135,8 @@ def read_description(checkpoint: Path) -> tuple[int, ModelRecipe]:
     """Return the width of its features, and its recipe."""
     description = json.loads(checkpoint.with_suffix(".json").read_text(encoding="utf-8"))
     stored = description["recipe"]
-    tables = {
-        name: table(**stored[name])
-        for name, table in ModelRecipe.__annotations__.items()
-        if is_dataclass(table) and callable(table) and name in stored
-    }
+    kinds = {"training": Training, "clam": ClamSettings, "nagcn": NagcnSettings}
+    tables = {name: kind(**stored[name]) for name, kind in kinds.items()}
     plugin = stated_plugin(stored["plugin"]) if stored.get("plugin") else None
     recipe = ModelRecipe(**(stored | tables | {"classes": tuple(stored["classes"]), "plugin": plugin}))
     return description["width"], recipe

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from torch.nn.functional import softplus
@@ -51,10 +51,9 @@ def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[torch.Tensor, to
 
 
 class Clam(Aggregator):
-    """With a single attention branch."""
+    """`clam_sb`, `clam_mb` with a branch for each class, and `abmil`: gated attention alone (Ilse et al., 2018)."""
 
     most_dropout_masks = 512
-    multi_branch: ClassVar[bool] = False
     term_signs: torch.Tensor
     term_weights: torch.Tensor
 
@@ -62,7 +61,8 @@ class Clam(Aggregator):
         super().__init__(width, recipe)
         classes, outputs, hidden = len(recipe.classes), self.objective.outputs, recipe.training.hidden_width
         attention_width = round(hidden * _ATTENTION_SHARE[recipe.clam.size])
-        branches = outputs if self.multi_branch and outputs == classes else 1  # A branch belongs to a class.
+        branches = classes if recipe.model == "clam_mb" and outputs == classes else 1
+        self.clusters = recipe.clam.clustering and recipe.model != "abmil"
         self.embedding = xavier_linear(width, hidden)
         self.gates = xavier_linear(hidden, attention_width, copies=2)
         self.scores = xavier_linear(attention_width, branches)
@@ -74,10 +74,6 @@ class Clam(Aggregator):
         signs, weights = _clustering_plan(classes, subtyping=recipe.subtyping)
         self.register_buffer("term_signs", signs, persistent=False)
         self.register_buffer("term_weights", weights, persistent=False)
-
-    @property
-    def clusters(self) -> bool:
-        return self.recipe.clam.clustering
 
     def attend(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the patch embeddings [patches, hidden] and raw attention scores [branches, patches]."""
@@ -110,27 +106,18 @@ class Clam(Aggregator):
             (branch.softmax(dim=0) @ patches).cpu(), patches.cpu(), [call if self.clusters else None for call in calls]
         )
 
-    def loss(self, features: torch.Tensor, coords: torch.Tensor | None, target: Floats) -> torch.Tensor:
-        return self._loss(*self.attend(features), target)
-
-    def batch_loss(
-        self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats
-    ) -> torch.Tensor:
+    def loss(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats) -> torch.Tensor:
+        settings, by_bag = self.recipe.clam, features.shape[:2]
         patches, attention = self.attend(features.flatten(0, 1))
-        by_bag = features.shape[:2]
-        return self._loss(patches.unflatten(0, by_bag), attention.unflatten(1, by_bag).transpose(0, 1), targets)
-
-    def _loss(self, patches: torch.Tensor, attention: torch.Tensor, targets: Floats) -> torch.Tensor:
-        """Take one bag, or many along a first axis."""
-        settings = self.recipe.clam
-        bag_loss = self.objective.loss(self._classify(patches, attention).view(len(targets), -1), targets)
+        patches, attention = patches.unflatten(0, by_bag), attention.unflatten(1, by_bag).transpose(0, 1)
+        outputs = self._classify(patches.squeeze(0), attention.squeeze(0))  # One bag is then rounded as in `forward`.
+        bag_loss = self.objective.loss(outputs.view(len(targets), -1), targets)
         # In a small bag the most and least attended patches must not be the same ones.
         count = min(settings.cluster_patches, patches.shape[-2] // 2)
         if not self.clusters or count == 0:
             return bag_loss
         labels = torch.as_tensor(targets, device=self.device).long()
-        attention = attention.detach().reshape(len(labels), -1, patches.shape[-2])
-        return self._clustering_loss(patches, attention, labels, count).lerp(bag_loss, settings.bag_weight)
+        return self._clustering_loss(patches, attention.detach(), labels, count).lerp(bag_loss, settings.bag_weight)
 
     def _classify(self, patches: torch.Tensor, attention: torch.Tensor) -> torch.Tensor:
         # Class c reads branch c. A single branch is broadcast to every output.
@@ -150,35 +137,20 @@ class Clam(Aggregator):
         return (terms * self.term_weights[labels]).sum() / (count * len(labels))
 
 
-class MultiBranchClam(Clam):
-    multi_branch = True
-
-
-class AttentionMil(Clam):
-    """Gated attention alone (Ilse et al., 2018)."""
-
-    @property
-    def clusters(self) -> bool:
-        return False
-
-
 def read_clam_checkpoint(path: Path, classes: tuple[str, ...], *, subtyping: bool) -> Aggregator:
     """Read what CLAM's own code saves, old or new. Its keys and shapes tell the model."""
     state = _in_our_layout(path, _tensors(path))
     count = len(state["classifier.weight"])
     if count != len(classes):
         raise StudyError(f"{path} has {count} classes, and --classes names {len(classes)}.")
+    recipe = ModelRecipe(model="mil" if count == 2 else "mmil", classes=classes, subtyping=subtyping)
     if "scores.weight" in state:
         branches, attention_width = state["scores.weight"].shape
         clam = ClamSettings(size="big" if attention_width == 384 else "small")
-        recipe = ModelRecipe(
-            model="clam_mb" if branches > 1 else "clam_sb", classes=classes, subtyping=subtyping, clam=clam
-        )
+        recipe = replace(recipe, model="clam_mb" if branches > 1 else "clam_sb", clam=clam)
         if len(state["gates.weight"]) == attention_width:  # Ungated attention is gated attention with an open gate.
             for name, value in (("gates.weight", 0.0), ("gates.bias", _OPEN_GATE)):
                 state[name] = torch.cat([state[name], torch.full_like(state[name], value)])
-    else:
-        recipe = ModelRecipe(model="mil" if count == 2 else "mmil", classes=classes, subtyping=subtyping)
     model = build_model(state["embedding.weight"].shape[1], recipe)
     try:
         model.load_state_dict(state)

@@ -23,19 +23,11 @@ class Dsmil(Aggregator):
         self.query = nn.Sequential(nn.Linear(hidden, _QUERY_WIDTH), nn.Tanh())
         self.classifier = nn.Linear(outputs * hidden, outputs)
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        return self.forward_batch(features[None], [coords])[0]
-
     def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
         critical, pooled, _ = self._streams(features)
         return (critical + pooled) / 2
 
-    def loss(self, features: torch.Tensor, coords: torch.Tensor | None, target: Floats) -> torch.Tensor:
-        return self.batch_loss(features[None], [coords], target)
-
-    def batch_loss(
-        self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats
-    ) -> torch.Tensor:
+    def loss(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats) -> torch.Tensor:
         """Each stream must predict on its own."""
         critical, pooled, _ = self._streams(features)
         return (self.objective.loss(critical, targets) + self.objective.loss(pooled, targets)) / 2

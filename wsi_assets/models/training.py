@@ -50,7 +50,8 @@ def train(
     """Leave `model` in eval mode with the weights that are kept."""
     settings = model.recipe.training
     model.prepare(bags, val)
-    batches, can_choose = _Batches(model, bags, rng), model.objective.can_choose_by(val.targets)
+    batches = _Batches(model, bags, rng)
+    keeps_best = settings.early_stopping and not settings.average_weights and model.objective.can_choose_by(val.targets)
     optimiser = torch.optim.Adam(
         model.parameters(),
         weight_decay=settings.weight_decay,
@@ -74,12 +75,7 @@ def train(
             for name, value in model.state_dict().items():
                 if value.is_floating_point():
                     kept_weights[name].lerp_(value, 1 / (number - first_averaged + 1))
-        elif (
-            not can_choose
-            or settings.average_weights
-            or not settings.early_stopping
-            or (epoch.val_loss or 0) <= best_loss
-        ):
+        elif not keeps_best or (epoch.val_loss or 0) <= best_loss:
             best_loss, kept_epoch, kept_weights = epoch.val_loss or 0, number, deepcopy(model.state_dict())
         elif number - kept_epoch >= settings.patience and number > settings.min_epochs:
             break
@@ -91,13 +87,12 @@ def train(
 
 def learning_rate(settings: Training, epoch: int) -> float:
     progress = epoch / settings.max_epochs
+    cosine = math.cos(math.pi * progress)
     factors = {
         "constant": 1.0,
         "steps": 0.1 ** ((progress >= 0.3) + (progress >= 0.7)),
-        "cosine": 0.55 + 0.45 * math.cos(math.pi * progress),
-        "one_cycle": min(
-            (epoch + 1) / (1 + _WARMING_SHARE * settings.max_epochs), 0.5 + 0.5 * math.cos(math.pi * progress)
-        ),
+        "cosine": 0.55 + 0.45 * cosine,
+        "one_cycle": min((epoch + 1) / (1 + _WARMING_SHARE * settings.max_epochs), 0.5 + 0.5 * cosine),
     }
     return float(settings.learning_rate * factors[settings.schedule])
 
@@ -152,7 +147,7 @@ class _Batches:
         model = self._model
         for index, bag in zip(order, self._bags.visit(order), strict=True):
             features = self._mixed(model.standardised(bag.features), index)
-            yield model.loss(features, model.coords_of(bag), self._targets[index, None])
+            yield model.loss(features[None], [model.usable_coords(bag.coords_um)], self._targets[index, None])
 
     def _of_whole_bags(self) -> Iterator[torch.Tensor]:
         order = self._order()
@@ -173,7 +168,8 @@ class _Batches:
                         features = torch.stack(list(map(self._mixed, features, batch.tolist())))
                     if following is not None:
                         upcoming = self._sampling(following, patches, reader)
-                    yield model.batch_loss(features, list(map(model.coords_of, samples)), self._targets[batch])
+                    coords = [model.usable_coords(sample.coords_um) for sample in samples]
+                    yield model.loss(features, coords, self._targets[batch])
 
     def _sampling(self, batch: np.ndarray, patches: int, reader: Executor) -> Callable[[], list[FeatureBag]]:
         """Draw the rows now, so that a seed gives the same ones wherever the bags are. A disk is read meanwhile."""
@@ -191,10 +187,8 @@ class _Batches:
         for batch in self._objective.batches(order, self._targets, steps):
             slots = int(rng.integers(*_RANDOM_SLOTS, endpoint=True)) if model.settings.sampling == "random" else None
             graphs = [(index, model.training_graph(self._bags, index, slots, rng)) for index in batch.tolist()]
-            outputs = model.outputs_of(
-                [graph._replace(nodes=self._mixed(graph.nodes, index)) for index, graph in graphs]
-            )
-            yield self._objective.loss(outputs, self._targets[batch])
+            mixed = [graph._replace(nodes=self._mixed(graph.nodes, index)) for index, graph in graphs]
+            yield self._objective.loss(model.outputs_of(mixed), self._targets[batch])
 
     def _of_patches(self, model: "SameLabel") -> Iterator[torch.Tensor]:
         share = min(1.0, _PATCHES_PER_EPOCH / sum(self._sizes))

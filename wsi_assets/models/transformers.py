@@ -39,12 +39,10 @@ class Transformer(Aggregator):
         self.first, self.second = _Layer(hidden), _Layer(hidden)
         self.classifier = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, self.objective.outputs))
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        if self.training and self.recipe.task != "detection":  # A sample could miss a small focus.
-            features = features[torch.randperm(len(features))[:_TRAINING_PATCHES]]
-        return self.forward_batch(features[None], [coords])[0]
-
     def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        # The batched recipe gives samples already, and in detection a sample could miss a small focus.
+        if self.training and self.recipe.training.recipe != "batched" and self.recipe.task != "detection":
+            features = features[:, torch.randperm(features.shape[1])[:_TRAINING_PATCHES]]
         tokens = self._mixed(features)
         return torch.as_tensor(self.classifier(self.second(tokens[:, :1], tokens)[:, 0]))
 
@@ -84,9 +82,6 @@ class TransMil(Aggregator):
         self.first, self.second = _NystromLayer(hidden), _NystromLayer(hidden)
         self.positions = nn.ModuleList(nn.Conv2d(hidden, hidden, side, groups=hidden) for side in (7, 5, 3))
         self.classifier = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, self.objective.outputs))
-
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        return self.forward_batch(features[None], [coords])[0]
 
     def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
         order = torch.stack(list(map(_reading_order, features, coords)))

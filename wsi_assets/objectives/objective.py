@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
-from wsi_assets.evaluation.weighted import Floats, Metric
+from wsi_assets.evaluation.weighted import Floats, Metric, class_auc
 
 if TYPE_CHECKING:
     import torch
@@ -37,16 +38,14 @@ class Question(NamedTuple):
     event: str | None = None
 
 
-class Target(Protocol):
+class Target(NamedTuple):
     """The labels of one experiment's rows."""
 
-    @property
-    def columns(self) -> tuple[str, ...]: ...
-    @property
-    def classes(self) -> tuple[str, ...]: ...
-    @property
-    def class_of_value(self) -> Mapping[str, str]: ...
-    def label(self, row: SheetRow) -> Label | None: ...
+    columns: tuple[str, ...]
+    """For survival, those of the time, and then that of the event."""
+    label: Callable[[SheetRow], Label | None]
+    classes: tuple[str, ...] = ()
+    class_of_value: Mapping[str, str] = {}
 
 
 class HeldOut(NamedTuple):
@@ -58,11 +57,6 @@ class HeldOut(NamedTuple):
     """Of the patients whom several folds held out, for validation too. They show how much the folds differ."""
     folds: int = 1
     """How many the model to be calibrated averages."""
-
-    @property
-    def means(self) -> Floats:
-        """Each patient's mean over folds, where the prediction is one number."""
-        return np.array([own.mean() for own in self.tested])
 
 
 class Calibration(Protocol):
@@ -97,7 +91,7 @@ class Objective(ABC):
 
     @property
     def output_names(self) -> Sequence[str]:
-        return [str(self.quantity)]
+        return self.classes or [str(self.quantity)]
 
     @property
     def outputs(self) -> int:
@@ -114,7 +108,8 @@ class Objective(ABC):
 
     @property
     def metrics_by_class(self) -> Mapping[str, Metric]:
-        return {}
+        several = self.classes if len(self.classes) > 2 else ()
+        return {f"auc:{name}": partial(class_auc, index) for index, name in enumerate(several)}
 
     @classmethod
     @abstractmethod
@@ -166,10 +161,6 @@ class Objective(ABC):
         import torch
 
         return float(self.loss(torch.tensor(predicted), targets))
-
-    def scale_of_mean(self, training: Floats) -> float:
-        """Return a factor for the mean of several models' predictions, given that mean on the training bags."""
-        return 1.0
 
     def output_scale(self, training: Floats, outputs: Callable[[], Floats]) -> tuple[float, float]:
         """Return a factor and a shift for a trained model's outputs, given the training targets and their outputs."""

@@ -2,35 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from wsi_assets.cohorts.clinical import read_numbers
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.errors import counted
-from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.weighted import Floats
-from wsi_assets.objectives.objective import HeldOut, Objective, Question
+from wsi_assets.evaluation.weighted import Floats, mae, pearson_r, r2, spearman_r
+from wsi_assets.objectives.objective import HeldOut, Objective, Question, Target
 
 if TYPE_CHECKING:
     import torch
 
 _MOST_STRATA, _PATIENTS_PER_STRATUM, _FEWEST_TO_JUDGE = 5, 20, 3
-
-
-@dataclass(frozen=True)
-class NumberTarget:
-    columns: tuple[str]
-    numbers: Mapping[str, float]
-    classes: tuple[str, ...] = ()
-    class_of_value: Mapping[str, str] = field(default_factory=dict)
-
-    def label(self, row: SheetRow) -> float | None:
-        return self.numbers.get(row.get(self.columns[0]) or "")
 
 
 @dataclass(frozen=True)
@@ -52,18 +39,16 @@ class ConformalInterval:
         return columns | {"interval_low": value - self.reach, "interval_high": value + self.reach}, []
 
 
-@dataclass(frozen=True)
 class Regression(Objective):
-    metrics = MappingProxyType(
-        {"pearson_r": weighted.pearson_r, "spearman_r": weighted.spearman_r, "mae": weighted.mae, "r2": weighted.r2}
-    )
+    metrics: ClassVar = {"pearson_r": pearson_r, "spearman_r": spearman_r, "mae": mae, "r2": r2}
     calibration = ConformalInterval
     quantity = "value"
 
     @classmethod
-    def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> NumberTarget:
+    def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> Target:
         column = sheet.column(question.target)
-        return NumberTarget((column,), read_numbers(cohorts, column))
+        numbers = read_numbers(cohorts, column)
+        return Target((column,), lambda row: numbers.get(row.get(column) or ""))
 
     def targets(self, labels: Sequence[float]) -> Floats:
         return np.array(labels, float)
@@ -93,6 +78,6 @@ class Regression(Objective):
         return float(training.std()), float(training.mean())
 
     def calibrate(self, held_out: HeldOut, *, coverage: float) -> ConformalInterval:
-        errors = np.sort(np.abs(held_out.means - held_out.targets))
+        errors = np.sort(np.abs(np.array([own.mean() for own in held_out.tested]) - held_out.targets))
         rank = math.ceil((len(errors) + 1) * coverage - 1e-9)
         return ConformalInterval(float(errors[rank - 1]) if rank <= len(errors) else None, coverage, len(errors))

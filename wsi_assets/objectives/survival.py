@@ -1,38 +1,21 @@
 """The time to an event, by Cox's partial likelihood. A higher risk is worse."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from wsi_assets.cohorts.clinical import read_events, read_times, time_text
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.targets import require_one_label
-from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.weighted import Floats
-from wsi_assets.objectives.objective import FollowUp, HeldOut, Objective, Question
+from wsi_assets.evaluation.weighted import Floats, harrell_c, uno_c
+from wsi_assets.objectives.objective import FollowUp, HeldOut, Objective, Question, Target
 
 if TYPE_CHECKING:
     import torch
 
 _FEWEST_EVENTS_TO_JUDGE, _FEWEST_EVENTS_TO_CHOOSE = 3, 10
-
-
-@dataclass(frozen=True)
-class FollowUpTarget:
-    columns: tuple[str, ...]
-    """Those of the time, and then that of the event."""
-    times: Mapping[str, float]
-    events: Mapping[str, bool]
-    classes: tuple[str, ...] = ()
-    class_of_value: Mapping[str, str] = field(default_factory=dict)
-
-    def label(self, row: SheetRow) -> FollowUp | None:
-        time = self.times.get(time_text(row, self.columns[:-1]) or "")
-        event = self.events.get(row.get(self.columns[-1]) or "")
-        return None if time is None or event is None else FollowUp(time, event)
 
 
 @dataclass(frozen=True)
@@ -55,24 +38,27 @@ def risk_group(percentile: float) -> str:
     return "high" if percentile > 50 else "low"
 
 
-@dataclass(frozen=True)
 class Survival(Objective):
     """A log hazard is known only up to a constant, so each model's is centred and scaled on its training patients."""
 
-    metrics = MappingProxyType({"c_index": weighted.harrell_c, "uno_c_index": weighted.uno_c})
+    metrics: ClassVar = {"c_index": harrell_c, "uno_c_index": uno_c}
     calibration = RiskGroups
     quantity = "risk"
     compares_patients = True
 
     @classmethod
-    def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> FollowUpTarget:
-        *time, event = map(sheet.column, (*question.time, str(question.event)))
-        times = {text: own for rows in cohorts for text, own in read_times(rows, time).items()}
-        events = read_events([row for rows in cohorts for row in rows], event, question.positive)
-        target = FollowUpTarget((*time, event), times, events)
+    def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> Target:
+        *of_time, of_event = map(sheet.column, (*question.time, str(question.event)))
+        times = {text: own for rows in cohorts for text, own in read_times(rows, of_time).items()}
+        events = read_events([row for rows in cohorts for row in rows], of_event, question.positive)
+
+        def label(row: SheetRow) -> FollowUp | None:
+            time, event = times.get(time_text(row, of_time) or ""), events.get(row.get(of_event) or "")
+            return None if time is None or event is None else FollowUp(time, event)
+
         for rows in cohorts:
-            require_one_label(rows, target.label, "time and event")
-        return target
+            require_one_label(rows, label, "time and event")
+        return Target((*of_time, of_event), label)
 
     def targets(self, labels: Sequence[FollowUp]) -> Floats:
         return np.array(labels, float).reshape(-1, 2)
@@ -101,16 +87,14 @@ class Survival(Objective):
 
     def loss(self, outputs: "torch.Tensor", targets: Floats) -> "torch.Tensor":
         """The rows are one risk set. Tied times follow Efron."""
-        import torch
-
         times, moment_of = np.unique(targets[:, 0], return_inverse=True)
         with_event = np.flatnonzero(targets[:, 1])
         with_event = with_event[np.argsort(moment_of[with_event], kind="stable")]
         moments = moment_of[with_event]
         tied_before = (np.arange(len(moments)) - np.searchsorted(moments, moments)) / np.bincount(moments)[moments]
 
-        def by_moment(values: torch.Tensor, own: np.ndarray) -> torch.Tensor:
-            return values.new_zeros(len(times)).index_add(0, torch.as_tensor(own, device=values.device), values)
+        def by_moment(values: "torch.Tensor", own: np.ndarray) -> "torch.Tensor":
+            return values.new_zeros(len(times)).index_add(0, values.new_tensor(own).long(), values)
 
         risks = outputs[:, 0].double()
         risks = risks - risks.detach().max()
@@ -124,8 +108,6 @@ class Survival(Objective):
         spread = float(risks.std()) if np.ptp(risks) else 1.0
         return 1 / spread, -float(risks.mean()) / spread
 
-    def scale_of_mean(self, training: Floats) -> float:
-        return 1 / float(training.std()) if np.ptp(training) else 1.0
-
     def calibrate(self, held_out: HeldOut, *, coverage: float) -> RiskGroups:
-        return RiskGroups(np.quantile(held_out.means, (np.arange(200) + 0.5) / 200).tolist(), len(held_out.tested))
+        risks = [own.mean() for own in held_out.tested]
+        return RiskGroups(np.quantile(risks, (np.arange(200) + 0.5) / 200).tolist(), len(risks))

@@ -63,7 +63,7 @@ def training_step_error(device: str) -> float:
         model, bag = build_model(256, recipe), torch.randn(500, 256)
         before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         with repeatable(on):
-            model.to(on).loss(bag.to(on), None, np.ones(1)).backward()
+            model.to(on).loss(bag[None].to(on), [None], np.ones(1)).backward()
             torch.optim.SGD(model.parameters(), lr=1).step()
         return torch.nn.utils.parameters_to_vector(model.cpu().parameters()).detach() - before
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -111,17 +111,9 @@ class ModelFolder:
         elsewhere = {"width": member.provenance["width"]} if self.imported else member.trained_on
         return [member.provenance, *filter(None, [elsewhere])]
 
-    def has_seen(self, *, hashes: Collection[str] = (), patient: str | None = None) -> bool | None:
-        """Return None where that cannot be known."""
-        return self._seen.includes(patient, hashes)
-
-    @property
-    def has_unknown_patients(self) -> bool:
-        """Whether it was imported, was sealed with another secret, or builds on a model or an encoder that was."""
-        return self._seen.has_unknown_patients
-
     @cached_property
-    def _seen(self) -> Seen:
+    def training_data(self) -> Seen:
+        """Its patients are unknown if it was imported or sealed with another secret, or builds on what was."""
         return Seen([UNKNOWN] if self.imported else self.seen)
 
     def save(self) -> Self:

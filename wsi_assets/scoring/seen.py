@@ -58,7 +58,7 @@ def sealed(hashes: Iterable[str]) -> list[str]:
     """Seal those that are still plain. The first use makes the secret."""
     given = set(hashes)
     plain = {one for one in given if ":" not in one}
-    return sorted([*(given - plain), *(_sealed(plain, _secret() or _new_secret()) if plain else ())])
+    return sorted([*(given - plain), *(_sealed(plain, _secret(create=True)) if plain else ())])
 
 
 def seen_by_weights(weights: Path) -> frozenset[str]:
@@ -91,40 +91,30 @@ def _name_of(secret: bytes) -> str:
     return hmac.digest(secret, b"name", "sha256")[:6].hex()
 
 
-def _secret_file() -> Path:
+def _secret(*, create: bool = False) -> bytes:
+    """Return nothing if there is none."""
     named = os.environ.get(SECRET_VARIABLE)
-    return Path(named).expanduser() if named else platformdirs.user_config_path("wsi-assets") / "secret"
-
-
-def _secret() -> bytes | None:
-    file = _secret_file()
+    file = Path(named).expanduser() if named else platformdirs.user_config_path("wsi-assets") / "secret"
     try:
+        if create and not file.exists():
+            _write_secret(file)
         secret = file.read_bytes().strip()
-    except FileNotFoundError:
-        return None
     except OSError as error:
-        raise _no_secret(error) from None
+        if isinstance(error, FileNotFoundError) and not create:
+            return b""
+        raise StudyError(
+            f"The secret that hides patients' ids cannot be kept in {file}: {error.strerror}. "
+            f"Set {SECRET_VARIABLE} to a file that you can use."
+        ) from None
     if len(secret) < _SHORTEST_SECRET:
         raise StudyError(f"The secret in {file} is under {_SHORTEST_SECRET} characters. Restore it, or delete it.")
     return secret
 
 
-def _new_secret() -> bytes:
+def _write_secret(file: Path) -> None:
     """Of two processes that make one at the same time, the first to link its own wins."""
-    file = _secret_file()
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=file.parent, buffering=0) as draft, suppress(FileExistsError):
-            draft.write(f"{secrets.token_hex(_SHORTEST_SECRET)}\n".encode())
-            os.fsync(draft.fileno())
-            file.hardlink_to(draft.name)
-        return file.read_bytes().strip()
-    except OSError as error:
-        raise _no_secret(error) from None
-
-
-def _no_secret(error: OSError) -> StudyError:
-    return StudyError(
-        f"The secret that hides patients' ids cannot be kept in {_secret_file()}: {error.strerror}. "
-        f"Set {SECRET_VARIABLE} to a file that you can use."
-    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=file.parent, buffering=0) as draft, suppress(FileExistsError):
+        draft.write(f"{secrets.token_hex(_SHORTEST_SECRET)}\n".encode())
+        os.fsync(draft.fileno())
+        file.hardlink_to(draft.name)

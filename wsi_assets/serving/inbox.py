@@ -228,7 +228,7 @@ class Inbox:
         """Return a recorded score with all that is known of it now. An earlier release also doubted less."""
         prediction, seen = score.prediction.if_finite().with_doubts(self.later_doubts(score)), score.seen_in_training
         if not seen and (patient or seen is None) and (model := self.model_of(score)):
-            seen = model.has_seen(hashes=[score.fingerprint], patient=patient)
+            seen = model.training_data.includes(patient, [score.fingerprint])
         return replace(score, prediction=prediction, seen_in_training=seen)
 
     def precedence(self, score: Score) -> tuple[object, ...]:

@@ -68,9 +68,7 @@ def test_every_layout_gives_the_probabilities_of_the_equations(tmp_path, kind, s
     torch.save(saved | {"instance_loss_fn.labels": torch.arange(2)}, tmp_path / "s.pt")
     model = read_clam_checkpoint(tmp_path / "s.pt", tuple(map(str, range(kind["classes"]))), subtyping=True)
     bag = torch.randn(30, 24, generator=torch.Generator().manual_seed(1))
-    np.testing.assert_allclose(
-        model.probabilities(bag), forward(state, bag.numpy(), kind.get("index", 3))[0], atol=1e-5
-    )
+    np.testing.assert_allclose(model.prediction(bag), forward(state, bag.numpy(), kind.get("index", 3))[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("names", [("fc.0", "classifier"), ("classifier.0", "classifier.3")])
@@ -79,7 +77,7 @@ def test_a_mil_checkpoint_follows_its_most_positive_patch(tmp_path, names):
     first, first_bias, second, second_bias = state.values()
     bag = torch.randn(30, 24)
     expected = ((bag @ first.T + first_bias).relu() @ second.T + second_bias).softmax(dim=1)[:, 1].max()
-    assert read_clam_checkpoint(tmp_path / "s.pt", ("a", "b"), subtyping=False).probabilities(bag)[1] == pytest.approx(
+    assert read_clam_checkpoint(tmp_path / "s.pt", ("a", "b"), subtyping=False).prediction(bag)[1] == pytest.approx(
         expected.item(), abs=1e-5
     )
 

@@ -57,7 +57,7 @@ def test_one_site_cannot_be_two_groups(tmp_path):
 def test_a_model_knows_its_patient_with_point_zero(finished_bag_study, tmp_path):
     finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
     model = ModelFolder.load(tmp_path / "model")
-    assert [model.has_seen(patient=patient) for patient in ("p7.0", "p700")] == [True, False]
+    assert [model.training_data.includes(patient) for patient in ("p7.0", "p700")] == [True, False]
 
 
 def test_eighty_bags_with_one_fault_print_one_line(tmp_path):

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.running import encode_patches, load_encoder
-from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError
 from wsi_assets.slides.opening import open_slide
@@ -15,7 +15,7 @@ from wsi_assets_tests.support.studies import write_slide
 
 
 def in_pytorch(spec, weights):
-    return TorchCpuEncoder(*resolve(spec, weights), "float32", cores=1)
+    return TorchEncoder(*resolve(spec, weights), "float32", streams=1)
 
 
 def test_the_default_encoder_is_torchvisions_resnet50_cut_after_stage_3(tmp_path):

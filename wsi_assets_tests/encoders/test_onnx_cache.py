@@ -10,7 +10,7 @@ from wsi_assets.digests import sample_hash
 from wsi_assets.encoders import onnx_encoder as exports
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.running import load_encoder
-from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -42,7 +42,7 @@ def test_a_damaged_export_is_made_again_once(tmp_path, monkeypatch, tiny_weights
     monkeypatch.setattr(exports, "_export", export)
     exports.exported(*resolved)
     DAMAGE[damage](next(tmp_path.glob(f"onnx/*/{name}")))
-    expected = TorchCpuEncoder(*resolved, "float32", cores=1)(pixels)
+    expected = TorchEncoder(*resolved, "float32", streams=1)(pixels)
     for _ in range(2):
         np.testing.assert_allclose(load_encoder(SPEC, tiny_weights, cores=1)(pixels), expected, atol=1e-5)
     assert len(made) == 2

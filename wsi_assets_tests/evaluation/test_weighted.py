@@ -71,7 +71,7 @@ def test_rossis_curves_and_log_rank():
 
 def test_a_patients_slides_are_drawn_together():
     sample = Sample(Labelled(["b", "a", "b", "c"], np.zeros(4), np.zeros((4, 1))))
-    weights = sample.resampled(lambda _targets, _predicted, weights: weights, within_folds=False)
+    weights = sample.resampled(lambda _targets, _predicted, weights: weights)
     assert (weights[0] == 1).all()
     assert (weights[:, 0] == weights[:, 2]).all()
     assert (weights[:, 1:].sum(axis=1) == 3).all()

@@ -9,7 +9,7 @@ from timm import create_model
 
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.torch_encoders import TorchCpuEncoder
+from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.heatmaps.painting import SCALE, Canvas, Grid, agreement, passing, percentiles, pixel_values, tidy
 from wsi_assets.heatmaps.scoring import window_features
@@ -69,7 +69,7 @@ def test_regions_meet_without_a_seam(tmp_path):
     resolved = resolve(
         EncoderSpec(architecture="test_resnet", pooling="stage3_mean", input_px=256), tmp_path / "w.safetensors"
     )
-    encoder = TorchCpuEncoder(*resolved, "float32", cores=1, maps=True)
+    encoder = TorchEncoder(*resolved, "float32", streams=1, maps=True)
     pixels = draw_slide("glands", seed=0, tissue_um=(1024, 1024), margin_um=0)
     write_pyramid(tmp_path / "a.tiff", pixels, mpp=0.5, compression="zlib")
     grid = Grid((128, 128), 16, 256, np.zeros((97, 97), np.float32))

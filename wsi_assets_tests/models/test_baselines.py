@@ -21,8 +21,8 @@ from wsi_assets_tests.support.studies import draw_bag
 def test_how_a_slide_follows_from_its_patches(name, expected):
     torch.manual_seed(0)
     model, bag = build_model(16, ModelRecipe(model=name, classes=("a", "b"))).eval(), torch.randn(30, 16) * 5
-    patches = np.array([model.probabilities(patch[None]) for patch in bag])
-    assert model.probabilities(bag) == pytest.approx(expected(patches), abs=1e-5)
+    patches = np.array([model.prediction(patch[None]) for patch in bag])
+    assert model.prediction(bag) == pytest.approx(expected(patches), abs=1e-5)
 
 
 @pytest.mark.parametrize("recipe", ["paper", "tuned", "batched"])
@@ -40,7 +40,5 @@ def test_every_model_learns_and_comes_back_from_disk(tmp_path, name, recipe):
     )
     save_model(model, tmp_path / "model.safetensors")
     loaded = load_model(tmp_path / "model.safetensors")
-    assert (
-        np.mean([loaded.probabilities(draw_bag(seed % 2, seed)).argmax() == seed % 2 for seed in range(50, 70)]) >= 0.9
-    )
+    assert np.mean([loaded.prediction(draw_bag(seed % 2, seed)).argmax() == seed % 2 for seed in range(50, 70)]) >= 0.9
     assert loaded.explain(draw_bag(0, 1)).values.shape == (2, 7)

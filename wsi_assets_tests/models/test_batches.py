@@ -55,8 +55,8 @@ def test_a_batchs_loss_is_the_mean_of_its_bags(model):
     torch.manual_seed(0)
     network = build_model(5, ModelRecipe(model=model, classes=tuple("abc"), training=Training(hidden_width=16))).eval()
     bags, labels = torch.randn(4, 20, 5), np.array([2.0, 0, 1, 2])
-    singly = [network.loss(bag, None, label[None]).item() for bag, label in zip(bags, labels, strict=True)]
-    assert network.batch_loss(bags, [None] * 4, labels).item() == pytest.approx(np.mean(singly), abs=1e-5)
+    singly = [network.loss(bag[None], [None], label[None]).item() for bag, label in zip(bags, labels, strict=True)]
+    assert network.loss(bags, [None] * 4, labels).item() == pytest.approx(np.mean(singly), abs=1e-5)
 
 
 @pytest.mark.parametrize("patches", [3, 1001])

@@ -52,7 +52,7 @@ def loss_from_the_paper(model, bag, label):
 def test_the_loss_follows_the_papers_equations(name, subtyping, patches):
     model, bag = clam(name, subtyping=subtyping), torch.randn(patches, 12)
     for label in range(3):
-        assert model.loss(bag, None, np.array([label])).item() == pytest.approx(
+        assert model.loss(bag[None], [None], np.array([label])).item() == pytest.approx(
             loss_from_the_paper(model, bag, label), abs=1e-5
         )
 
@@ -71,7 +71,7 @@ def test_parameter_counts_equal_the_authors(name, classes, count):
 
 def test_without_clustering_the_loss_is_plain_cross_entropy():
     model, bag = clam(clam=replace(ClamSettings(), clustering=False)), torch.randn(30, 12)
-    assert model.loss(bag, None, np.array([1])).item() == pytest.approx(-model(bag).log_softmax(0)[1].item())
+    assert model.loss(bag[None], [None], np.array([1])).item() == pytest.approx(-model(bag).log_softmax(0)[1].item())
 
 
 @pytest.mark.parametrize("patches", [400, 5000])
@@ -87,4 +87,4 @@ def test_a_checkpoint_comes_back_whole(tmp_path):
     save_model(model, tmp_path / "model.safetensors")
     loaded = load_model(tmp_path / "model.safetensors")
     assert loaded.recipe == model.recipe
-    assert loaded.probabilities(bag) == pytest.approx(model.probabilities(bag), abs=1e-5)
+    assert loaded.prediction(bag) == pytest.approx(model.prediction(bag), abs=1e-5)

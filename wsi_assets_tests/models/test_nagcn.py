@@ -69,7 +69,7 @@ def test_local_clustering_takes_one_patch_of_each_cluster_and_survives_duplicate
 
 def test_a_prediction_repeats():
     model, bag = nagcn(slots=3), torch.randn(200, 6)
-    assert np.array_equal(model.probabilities(bag), model.probabilities(bag))
+    assert np.array_equal(model.prediction(bag), model.prediction(bag))
 
 
 def test_the_codebook_follows_bag_size_and_its_sample_is_bounded():

@@ -40,7 +40,7 @@ def test_a_planted_focus_is_found_and_mean_pool_misses_it(planted, name):
     training, val, test = planted
     model = network(name, hidden_width=256) if name == "dsmil" else network(name, learning_rate=5e-3)
     train(model, training, val, rng=np.random.default_rng(0), on_epoch=id)
-    auc = roc_auc_score(test.targets, [model.prediction(bag)[1] for bag in test])
+    auc = roc_auc_score(test.targets, [model.prediction(bag.features, bag.coords_um)[1] for bag in test])
     assert auc < 0.7 if name == "mean_pool" else auc > 0.9
     if name != "mean_pool":
         highest = [model.explain(test[at].features).values[1].argmax().item() for at in range(1, 80, 2)]
@@ -55,7 +55,9 @@ def test_the_order_of_a_files_rows_changes_nothing(name, patches, placed):
     coords = torch.stack([torch.arange(patches) % 5, torch.arange(patches) // 5], dim=1) * 128.0
     bag = FeatureBag(torch.randn(patches, 8), coords if placed else None)
     shuffled = bag.rows(order)
-    assert model.prediction(shuffled) == pytest.approx(model.prediction(bag), abs=1e-5)
+    assert model.prediction(shuffled.features, shuffled.coords_um) == pytest.approx(
+        model.prediction(bag.features, bag.coords_um), abs=1e-5
+    )
     first, second = (model.explain(own.features, own.coords_um).values for own in (bag, shuffled))
     assert first[:, order].allclose(second, atol=1e-4)
 

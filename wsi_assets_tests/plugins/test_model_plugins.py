@@ -93,9 +93,9 @@ def test_a_model_that_trained_without_coordinates_is_never_given_any(tmp_path):
     plugin = Plan.of(study.folder).experiment("exp").recipe.plugin
     checkpoint = study / study.value("SELECT path FROM artifacts WHERE asset = 'fold_checkpoint' AND subject = 'exp/0'")
     model, features = load_model(checkpoint, plugin), bag_of(0)
-    placed = FeatureBag(features, torch.tensor([[0.0, 128.0]]).expand(len(features), 2))
-    assert (model.prediction(placed) == model.prediction(FeatureBag(features))).all()
+    coords = torch.tensor([[0.0, 128.0]]).expand(len(features), 2)
+    assert (model.prediction(features, coords) == model.prediction(features)).all()
     assert not model.misses_coords(FeatureBag(features))
     model.recipe = replace(model.recipe, without_coords=False)
-    assert model.prediction(placed)[1] > 0.99
+    assert model.prediction(features, coords)[1] > 0.99
     assert model.misses_coords(FeatureBag(features))

@@ -177,7 +177,7 @@ class ExperimentScope(Scope):
     def start_has_unknown_patients(self) -> bool:
         if isinstance(self.start, ExperimentScope):
             return self.start.encoder_has_unknown_patients
-        return self.start is not None and self.start.has_unknown_patients
+        return self.start is not None and self.start.training_data.has_unknown_patients
 
     @cached_property
     def encoder_has_unknown_patients(self) -> bool:

@@ -152,7 +152,8 @@ class SelectionStage(Stage[SelectionSummary]):
         rows = pl.concat(members, how="diagonal")
         bags = rows.filter(level="slide") if self.recipe.unit == "slide" else rows
         mean = averaged(bags, objective, ("fold", *BAG)).filter(folds=len(members))
-        factor = objective.scale_of_mean(mean.filter(part="train")["value"].to_numpy()) if len(members) > 1 else 1.0
+        risks = mean.filter(part="train")["value"].to_numpy()
+        factor = 1 / float(risks.std()) if objective.quantity == "risk" and len(members) > 1 and np.ptp(risks) else 1.0
         return mean.with_columns(pl.col("value") * factor), factor
 
     def _calibration(self, fold: int, names: Sequence[str], factor: float, objective: Objective) -> Calibration:

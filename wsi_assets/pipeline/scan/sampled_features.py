@@ -56,7 +56,7 @@ class SampledFeaturesStage(FeaturesStage):
             return np.concatenate(features)
 
         def classify(features: Features) -> int:
-            return calibration.call(np.array([one.probabilities(torch.from_numpy(features)) for one in networks]))
+            return calibration.call(np.array([one.prediction(torch.from_numpy(features)) for one in networks]))
 
         chosen, features = sample_until_stable(bag, encode, classify)
         return bag.select(chosen), (rows for rows in [(np.arange(len(chosen)), features)])

@@ -55,7 +55,7 @@ class ScanScope(Scope):
         """A remote slide is known for a copy of one on a disk only once its mask has been made."""
         mask = self.file.remote and self.slide and self.slide.output(TissueMaskStage.of).artifact.metadata()
         of_copy = mask.summary.get("hash_of_copy") if mask else None
-        return self.model.has_seen(hashes=[*self.file.hashes, *filter(None, [of_copy])])
+        return self.model.training_data.includes(files=[*self.file.hashes, *filter(None, [of_copy])])
 
     def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
         """Return None where there are no pixels, no encoder or nothing to show."""

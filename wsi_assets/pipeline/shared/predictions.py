@@ -8,7 +8,7 @@ import polars as pl
 
 from wsi_assets.engine.database import Row
 from wsi_assets.evaluation.judging import Labelled, Sample
-from wsi_assets.evaluation.weighted import Floats, calls_by_margin, margins
+from wsi_assets.evaluation.weighted import Floats, calls_by_margin, log_odds
 from wsi_assets.objectives.objective import Calibration, FollowUp, Label, Objective
 from wsi_assets.objectives.survival import risk_group
 
@@ -64,7 +64,7 @@ def with_margins(rows: pl.DataFrame, thresholds: Sequence[float]) -> pl.DataFram
     """`thresholds` holds each fold's operating point in log odds, or nothing."""
     if not thresholds:
         return rows
-    return rows.with_columns(margin=margins(probabilities_of(rows, 2), np.take(thresholds, rows["fold"])))
+    return rows.with_columns(margin=log_odds(probabilities_of(rows, 2)) - np.take(thresholds, rows["fold"]))
 
 
 def with_calibration(bags: pl.DataFrame, calibrations: Sequence[Calibration]) -> pl.DataFrame:
