@@ -103,16 +103,16 @@ def _kaiko(architecture: str) -> EncoderSpec:
     return _vit(f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms", architecture, mean=_HALF, std=_HALF)
 
 
-_half_vit = partial(_vit, gpu_dtype="float16")
-_virchow = partial(_half_vit, pooling="class_and_mean", patch_px=224)
-_gigapath = partial(_half_vit, input_px=256, crop_px=224)
-_bioptimus = partial(_half_vit, mean=(0.707223, 0.578729, 0.703617), std=(0.211883, 0.230117, 0.177517), patch_px=224)
+_fp16_vit = partial(_vit, gpu_dtype="float16")
+_virchow = partial(_fp16_vit, pooling="class_and_mean", patch_px=224)
+_gigapath = partial(_fp16_vit, input_px=256, crop_px=224)
+_bioptimus = partial(_fp16_vit, mean=(0.707223, 0.578729, 0.703617), std=(0.211883, 0.230117, 0.177517), patch_px=224)
 
 ENCODERS = {
     "resnet50_a1": _truncated_resnet50(hub_id="timm/resnet50.a1_in1k"),
     "resnet50_clam": _truncated_resnet50(hub_id="timm/resnet50.tv_in1k"),
     "dinov2_small": _vit("facebook/dinov2-small"),
-    "uni": _half_vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "uni": _fp16_vit("MahmoodLab/UNI", "vit_large_patch16_224", {"init_values": 1e-5}),
     "uni2_h": _vit(
         "MahmoodLab/UNI2-h",
         "vit_giant_patch14_224",
@@ -126,7 +126,7 @@ ENCODERS = {
     "h_optimus_0": _bioptimus("bioptimus/H-optimus-0", "vit_giant_patch14_reg4_dinov2"),
     "phikon": _vit("owkin/phikon", patch_px=224),
     "phikon_v2": _vit("owkin/phikon-v2", patch_px=224),
-    "midnight_12k": _half_vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
+    "midnight_12k": _fp16_vit("kaiko-ai/midnight", pooling="class_and_mean", mean=_HALF, std=_HALF, patch_px=224),
     "kaiko_s8": _kaiko("vit_small_patch8_224"),
     "kaiko_s16": _kaiko("vit_small_patch16_224"),
     "kaiko_b8": _kaiko("vit_base_patch8_224"),
@@ -138,12 +138,12 @@ ENCODERS = {
     "virchow": _virchow("paige-ai/Virchow", "vit_huge_patch14_224", _VIRCHOW),
     "h_optimus_1": _bioptimus("bioptimus/H-optimus-1", "vit_giant_patch14_reg4_dinov2"),
     "h0_mini": _bioptimus("bioptimus/H0-mini", "vit_base_patch14_reg4_dinov2", _SWIGLU),
-    "openmidnight": _half_vit(
+    "openmidnight": _fp16_vit(
         "SophontAI/OpenMidnight", "vit_giant_patch14_reg4_dinov2", hub_file="teacher_checkpoint_load.pt", patch_px=224
     ),
-    "gpfm": _half_vit("majiabo/GPFM", "vit_large_patch14_dinov2", hub_file="GPFM.pth"),
+    "gpfm": _fp16_vit("majiabo/GPFM", "vit_large_patch14_dinov2", hub_file="GPFM.pth"),
     "prov_gigapath_flash": _gigapath("prov-gigapath/prov-gigapath-flash", "vit_small_patch16_224", _SWIGLU),
-    "digepath": _half_vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
+    "digepath": _fp16_vit("xtxx/Digepath", "vit_large_patch16_224", {"init_values": 1e-5}),
 }
 
 

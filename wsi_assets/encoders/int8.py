@@ -186,14 +186,6 @@ def _channels(tensor: Floats, axis: int) -> _Channels:
     return _Channels(rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0))
 
 
-class _Tokens(NamedTuple):
-    name: str
-    peaks: str
-    """What each token was divided by."""
-    scales: Floats
-    """What each channel was divided by."""
-
-
 def _rewrite_linear_layers(graph: _Graph, patches: Pixels) -> None:
     """A transformer's attention, norms and residual stream stay in float.
 
@@ -206,7 +198,7 @@ def _rewrite_linear_layers(graph: _Graph, patches: Pixels) -> None:
     measured = graph.measure(weights_of, patches, axis=-1)
     _drop_guards_of_attention(graph)
     _resize_positions_once(graph, patches[:1])
-    rounded: dict[str, _Tokens] = {}
+    rounded: dict[str, tuple[str, str, Floats]] = {}
     drifts: dict[str, Floats] = {}
     for node in graph.nodes:
         inputs = list(node.input)
@@ -224,11 +216,12 @@ def _rewrite_linear_layers(graph: _Graph, patches: Pixels) -> None:
         graph.keep(node, inputs)
 
 
-def _round_tokens(graph: _Graph, name: str, channels: _Channels, weights: list[str]) -> _Tokens:
+def _round_tokens(graph: _Graph, name: str, channels: _Channels, weights: list[str]) -> tuple[str, str, Floats]:
+    """Return the rounded tensor, what each token was divided by, and what each channel was."""
     scales = _evening_scales(np.maximum(channels.high, -channels.low), (graph.constant(own).T for own in weights))
     evened = graph.add("Mul", name, 1 / scales)
     peaks = graph.add("Max", graph.add("ReduceMax", graph.add("Abs", evened), np.array([-1])), np.float32(1e-12))
-    return _Tokens(graph.in_8_bits(graph.add("Div", evened, peaks), -128 / 127, 1), peaks, scales)
+    return graph.in_8_bits(graph.add("Div", evened, peaks), -128 / 127, 1), peaks, scales
 
 
 def _is_linear(graph: _Graph, node: onnx.NodeProto) -> bool:

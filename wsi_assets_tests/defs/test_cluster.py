@@ -46,9 +46,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished
         workers[0].kill()
 
     def count_loads(dask_worker):
-        from wsi_assets.encoders import loading
+        from wsi_assets.encoders import running
 
-        dask_worker.loads = loading.load_encoder = Mock(wraps=loading.load_encoder)
+        dask_worker.loads = running.load_encoder = Mock(wraps=running.load_encoder)
 
     client.run(count_loads)
     with ThreadPoolExecutor(1) as pool:
