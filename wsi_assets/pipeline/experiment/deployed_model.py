@@ -66,7 +66,7 @@ class DeployedModelStage(Stage[Json]):
         used = {one.slide_id for one in examples}
         encoded = {one.bag.artifact: one.slide_id for one in examples if isinstance(one.bag, Output)}
         own = (one for one in experiment.slides if one.row.slide_id in used and not one.is_external)
-        slides = [slide for one in own if one.located and (slide := one.located.slide)]
+        slides = [one.scope for one in own if one.scope]
         seen = experiment.seen_by_start.union(
             *experiment.seen_by_encoders,
             [UNKNOWN] if experiment.start_has_unknown_patients else (),

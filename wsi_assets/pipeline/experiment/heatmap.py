@@ -106,8 +106,7 @@ class HeatmapStage(Stage[Json]):
         """Return None where there is nothing to draw. Without `folds`, those that saw least of the patient draw it."""
         if row_of(experiment.recipe).draws == "nothing":
             return None
-        scope = slide.located.slide if slide.located else None
-        parts = experiment.parts_of(slide)
+        scope, parts = slide.scope, experiment.parts_of(slide)
         least_seen = min(parts, key=_LEAST_SEEN_FIRST.index)
         readers = []
         for fold in folds or [fold for fold, part in enumerate(parts) if part == least_seen]:

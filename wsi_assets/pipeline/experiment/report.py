@@ -24,7 +24,7 @@ from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.fold_checkpoint import CURVES, FoldCheckpointStage, checkpoints_of
 from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
-from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide, SlideName
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
@@ -47,7 +47,7 @@ _PATIENT = ["cohort", "case_id"]
 
 def _protocol_of(experiment: ExperimentScope) -> Protocol:
     settings, labelled = experiment.settings, [slide for slide in experiment.slides if slide.label is not None]
-    scopes = [slide.located.slide for slide in labelled if slide.located and slide.located.slide and not slide.bag]
+    scopes = [slide.scope for slide in labelled if slide.scope and not slide.bag]
     values, test_where = defaultdict(set), settings.splits.test_where
     for slide in labelled if experiment.recipe.classes else ():
         values[slide.label].add(str(slide.row.get(column_key(settings.target))))
@@ -144,7 +144,7 @@ def _most_confident(pooled: pl.DataFrame, classes: Sequence[str], unit: str) -> 
     return errors.with_row_index("rank", 1).to_dicts(), successes.to_dicts()
 
 
-def _extremes(pooled: pl.DataFrame, unit: str, usable: pl.DataFrame) -> list[tuple[str, str]]:
+def _extremes(pooled: pl.DataFrame, unit: str, usable: pl.DataFrame) -> list[SlideName]:
     """Return the cohort and a slide of each of the patients with the highest and the lowest predictions."""
     bags = pooled.filter(level=unit)
     if unit == "patient":
@@ -172,7 +172,7 @@ class ReportStage(Stage[Json]):
     checkpoints: Annotated[tuple[Output[FoldCheckpointStage], ...], Called("fold_checkpoint")]
     """Where it has members, the first one's."""
     metrics: Results
-    heatmaps: Annotated[Mapping[tuple[str, str], HeatmapStage], Called("its slides")]
+    heatmaps: Annotated[Mapping[SlideName, HeatmapStage], Called("its slides")]
     """Any that it may choose to draw, by cohort and slide."""
     facts: Annotated[Mapping[str, Any], Called("description")]
     protocol: Annotated[Protocol, Called("description")]
@@ -230,16 +230,14 @@ class ReportStage(Stage[Json]):
         flow = Flow(self.sheet_rows, objective_of(read_description(self.checkpoints[0].path)[1]))
         flow = flow.without({row[:2]: row[2] for row in unusable["cohort", "slide_id", "status"].rows()})
         analysed = {(one.cohort, one.slide_id) for one in flow.slides if not one.excluded}
-        slides = usable["cohort", "slide_id", "provenance"].unique(
-            ["cohort", "slide_id"], keep="first", maintain_order=True
-        )
+        provenances = usable["cohort", "slide_id", "provenance"].rows_by_key(["cohort", "slide_id"])
         own = usable.remove(part="external")
         return Facts(
             protocol=self.protocol,
             planned=self.facts,
             flow=flow,
             folds=[_fold_run(one, own.filter(fold=fold), flow) for fold, one in enumerate(self.checkpoints)],
-            provenances=[json.loads(row[2]) for row in slides.rows() if row[:2] in analysed],
+            provenances=[json.loads(by_fold[0][0]) for name, by_fold in provenances.items() if name in analysed],
         )
 
     def _selection(self) -> Selection:
@@ -260,7 +258,7 @@ class ReportStage(Stage[Json]):
         with reading_bags():
             return pca_views(self.examples, model, usable.filter(fold=0).remove(part="train"))
 
-    def _drawn(self, members: Mapping[tuple[str, str], str | None], draft: Draft) -> Iterator[Row]:
+    def _drawn(self, members: Mapping[SlideName, str | None], draft: Draft) -> Iterator[Row]:
         """Draw each slide and yield its row of `heatmaps`. `members` says which member of a sweep draws it, if any."""
         undrawn = []
         for number, ((cohort, slide_id), member) in enumerate(members.items()):
@@ -290,16 +288,13 @@ class ReportStage(Stage[Json]):
             )
 
 
-def _heatmaps_of(experiment: ExperimentScope) -> dict[tuple[str, str], HeatmapStage]:
-    return {
-        (slide.cohort, slide.row.slide_id): heatmap
-        for slide in experiment.slides
-        if slide.label is not None and slide.located and slide.located.slide
-        if (heatmap := HeatmapStage.of(experiment, slide, BRIEF_HEATMAP))
-    }
+def _heatmaps_of(experiment: ExperimentScope) -> dict[SlideName, HeatmapStage]:
+    slides = (slide for slide in experiment.slides if slide.label is not None and slide.scope)
+    heatmaps = {(one.cohort, one.row.slide_id): HeatmapStage.of(experiment, one, BRIEF_HEATMAP) for one in slides}
+    return {name: heatmap for name, heatmap in heatmaps.items() if heatmap}
 
 
-def _member_to_draw(slide: tuple[str, str], selection: Selection, usable: pl.DataFrame) -> str:
+def _member_to_draw(slide: SlideName, selection: Selection, usable: pl.DataFrame) -> str:
     """Return a member that predicted the slide in the first fold that held it out."""
     held_out = usable.filter(IS_TESTED, cohort=slide[0], slide_id=slide[1])
     return selection.chosen[int(min(held_out["fold"]))][0]

@@ -20,7 +20,7 @@ from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Label
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
-from wsi_assets.pipeline.slide.scope import CohortScope, Located
+from wsi_assets.pipeline.slide.scope import CohortScope, Located, SlideScope
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.scoring.seen import Seen, patient_hashes
@@ -130,6 +130,11 @@ class SelectedSlide(NamedTuple):
     annotation_classes: tuple[str, ...] = ()
     bag: SourceFile | None = None
     """Its features, where they were made elsewhere."""
+
+    @property
+    def scope(self) -> SlideScope | None:
+        """None unless it has pixels."""
+        return self.located.slide if self.located else None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

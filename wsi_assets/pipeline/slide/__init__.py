@@ -1,6 +1,6 @@
 """The stages that take slides to features.
 
-A slide's way, in reading order:
+Each stage takes its inputs from a scope in its `of`, and does its work in `make`. A slide's way, in reading order:
 
 - `tissue_mask.py` opens (`slides/opening.py`, `slides/openslide_file.py`) and segments it (`slides/segmentation.py`).
 - `patch_bag.py` lays patches over the mask (`slides/patches.py`).

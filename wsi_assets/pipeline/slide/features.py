@@ -136,14 +136,12 @@ class FeaturesStage(Stage[FeaturesSummary]):
             except NoFitError as error:
                 draft.warnings[Doubt.STAIN] = str(error)
                 fit, provenance["stain_fitted"] = None, False
-            method = _without_budget(provenance)
-            bag, rows = self.encode(
-                normalised(slide, fit), spread_sample(bag, spec.max_patches), encoder, method, draft
-            )
+            method, sample = _without_budget(provenance), spread_sample(bag, spec.max_patches)
+            bag, rows = self.encode(normalised(slide, fit), sample, encoder, method, draft)
             with closing(rows):
                 notes = {"provenance": json.dumps(provenance)} | fit_attribute(fit)
                 width = write_features(draft.folder / self.main_file, bag, rows, notes, spec.storage)
-        largest = None if draft.afresh else self._largest_sample(method, draft)
+        largest = self._largest_sample(method, draft)
         if not largest or largest.patches < len(bag):
             draft.artifact.note_for_reuse(self._key_of_samples(method))
         draft.warnings |= encoder.doubts
@@ -159,7 +157,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
     ) -> tuple["PatchBag", Generator["Rows"]]:
         """Return the patches to store, and their features a few at a time. What an earlier sample has is copied."""
         in_float32 = {name: value for name, value in method.items() if name != "storage"}  # It serves for float16 too.
-        samples = () if draft.afresh else (self._largest_sample(one, draft) for one in (method, in_float32))
+        samples = (self._largest_sample(one, draft) for one in (method, in_float32))
         earlier = max(filter(None, samples), key=attrgetter("patches"), default=None)
 
         def rows() -> Generator["Rows"]:
@@ -188,7 +186,8 @@ class FeaturesStage(Stage[FeaturesSummary]):
 
     def _largest_sample(self, method: Provenance, draft: Draft) -> "_StoredFeatures | None":
         """Of all that was encoded from the same pixels by this method, the store notes which is the largest."""
-        if not (found := noted_for_reuse(draft.artifact.store, self._key_of_samples(method))):
+        found = noted_for_reuse(draft.artifact.store, self._key_of_samples(method))
+        if draft.afresh or not found:
             return None
         artifact, stored = found
         if _without_budget(stored.summary.get("provenance", {})) != method:  # It was redone on another machine.
