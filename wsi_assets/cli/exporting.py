@@ -80,7 +80,8 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) ->
         page = Path(scratch, "page")
         shutil.copytree(heatmap.artifact.folder, page, ignore=shutil.ignore_patterns(METADATA))
         described = read_heatmap(page) | {"experiment": experiment}
-        described["warning"] = described.get("warning") or stale  # A model with covariates gives it no score.
+        if stale and not described.get("warning"):  # It states no score, which would have said so.
+            described |= {"doubtful": True, "warning": stale}
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
@@ -92,7 +93,7 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) ->
         f"It shows {drawn['kind']} for {drawn['shown_class']}, at {100 * drawn['overlap']:g}% overlap by the "
         f"{drawn['method']} method."
     )
-    for doubt in filter(None, (described["warning"], *described.get("notes", ()))):
+    for doubt in filter(None, (described.get("warning"), *described.get("notes", ()))):
         say(doubt)
     if note := heatmap_note(described):
         say(note + (" For the attention itself: --show attention" if drawn["contrary_attention"] else ""))

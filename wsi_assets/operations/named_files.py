@@ -124,7 +124,11 @@ def heatmap_of_slide(
 
 
 def _named_slide(study: LiveStudy, experiment: str, name: str) -> SelectedSlide | None:
-    design, file = study.plan.design(experiment), Path(name).resolve() if Path(name).exists() else None
+    file = Path(name).resolve() if Path(name).exists() else None
+    try:
+        design = study.plan.design(experiment)
+    except StudyError:  # A file or a scan needs no sheet. For any other name, `_holder` meets the fault again.
+        return None
     for cohort in (design.cohort, *design.external):
         by_file = (slide_id for slide_id, own in cohort.located.items() if file and own.file.path.resolve() == file)
         if row := cohort.sheet.by_slide.get(next(by_file, name.removeprefix(f"{cohort.name}/"))):
@@ -183,7 +187,7 @@ def _score_of(
         if score and (score.model == model.identity or inbox.settings.experiment == model.experiment):
             asked = model.identity, scan.file.fingerprint, inbox.settings_hash(scan.subject)
             if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
-                return score.prediction.doubted(stale).stated(*notes)
+                return inbox.as_it_stands(score).prediction.doubted(stale).stated(*notes)
             said = score.prediction.in_words or score.prediction.status
             if confidence := score.prediction.confidence:
                 said += f", with probability {confidence:.2f}"

@@ -131,12 +131,8 @@ class LiveStudy:
     def deploy_first_models(self) -> None:
         self.freshness.refresh()
         for versions in map(self.versions, self.settings.experiments):
-            if not versions.history.versions:
-                versions.deploy_unasked(self.freshness, "An experiment's first model goes live.")
+            versions.deploy_first(self.freshness)
 
     def start_new_inboxes(self) -> None:
-        """An experiment's first inbox has no version to keep, so it begins with the latest training."""
         while self.identities.newly_served:
-            versions = self.versions(self.identities.newly_served.pop(0))
-            if versions.history.versions and not versions.has_scored:
-                versions.deploy_unasked(self.freshness, "Its first inbox begins with the latest training.")
+            self.versions(self.identities.newly_served.pop(0)).deploy_for_first_inbox(self.freshness)

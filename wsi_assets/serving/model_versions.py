@@ -187,10 +187,6 @@ class ModelVersions:
     def history(self) -> VersionHistory:
         return self._deployments.of(self.id)
 
-    @property
-    def has_scored(self) -> bool:
-        return bool(self._scored())
-
     def load(self, number: int | None = None) -> ModelFolder:
         """Return the given version, by default the live one."""
         version = self._version(number)
@@ -215,9 +211,17 @@ class ModelVersions:
             raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
         self._go_live(model, reason, by_hand=True)
 
-    def deploy_unasked(self, freshness: Freshness, reason: str) -> None:
-        if not self.history.by_hand and (model := self.latest_training(freshness)):
-            self._go_live(model, reason, by_hand=False)
+    def deploy_first(self, freshness: Freshness) -> None:
+        if not self.history.live and (model := self.latest_training(freshness)):
+            self._go_live(model, "An experiment's first model goes live.", by_hand=False)
+
+    def deploy_for_first_inbox(self, freshness: Freshness) -> None:
+        """That inbox has no version to keep, so it begins with the latest training, even if the study has changed."""
+        if self.history.live and not (self.history.by_hand or self._scored()):
+            # The last training is found by name, and a renamed experiment's name may have been another's.
+            model = self.latest_training(freshness) or (self._last_training() if self.id == self.name else None)
+            if model:
+                self._go_live(model, "Its first inbox begins with the latest training.", by_hand=False)
 
     def meant(self, freshness: Freshness, number: int | None = None) -> tuple[ModelFolder, str | None]:
         """Return the model for a user who names the experiment: the one that someone deployed, or else the latest.
@@ -234,6 +238,11 @@ class ModelVersions:
         if model is None:
             model = self._last_training()
             stale = f"{Doubt.STALE_MODEL.message} Run `wsi-assets run {self.name}`."
+        if model is None:
+            raise StudyError(
+                f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first, or choose its "
+                f"earlier model: wsi-assets deploy {self.name} --version {self._version(None).number}"
+            )
         known = self.history.version_of(model.identity)
         number = self.history.numbers.get(model.identity) or self.note_use(model)
         return replace(model, experiment=self.name, version=number, key=known.key if known else model.key), stale
@@ -292,14 +301,11 @@ class ModelVersions:
 
         self._deployments.add(self.id, event)
 
-    def _last_training(self) -> ModelFolder:
+    def _last_training(self) -> ModelFolder | None:
+        """Return the one that was last published, whatever the study asks for now."""
         stage = BestModelStage if self._plan.study.experiments[self.name].select else DeployedModelStage
-        if (last := last_made_of(self._plan.store, stage.name, self.name)) and last.metadata():
-            return ModelFolder.load(last.folder)
-        raise StudyError(
-            f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first, or choose its "
-            f"earlier model: wsi-assets deploy {self.name} --version {self._version(None).number}"
-        )
+        last = last_made_of(self._plan.store, stage.name, self.name)
+        return ModelFolder.load(last.folder) if last and last.metadata() else None
 
     def _scored(self) -> dict[str, int]:
         return {score.model: score.model_version for score in self._log if score.experiment_id == self.id}

@@ -14,6 +14,7 @@ from wsi_assets.slides.slide import Box
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.studies import write_slide
+from wsi_assets_tests.support.viewer import reviewing
 
 
 def heatmap(study, slide, out, *options):
@@ -108,11 +109,27 @@ def test_a_scan_has_one_probability_and_one_warning_and_its_patches_every_pixel(
     assert f"where version 1 gave it {predicted}, with probability {confidence:.2f}" in said
 
 
-def test_a_files_heatmap_by_a_stale_model_is_doubtful(slide_study, tmp_path):
+@pytest.mark.parametrize(("old", "new"), [("p1,001,sheets", "p1,001,glands"), ("label", "no such column")])
+def test_a_files_heatmap_by_a_stale_model_is_doubtful(slide_study, tmp_path, old, new):
     scan = write_slide(tmp_path / "a.tiff", seed=62)
-    slide_study.replace("p1,001,sheets", "p1,001,glands", "labels.csv")
+    slide_study.replace(old, new, "labels.csv")
     about = heatmap(slide_study, scan, tmp_path / "out", "--overlap", "0", "--preset", "bwh_biopsy")
     assert (about["doubtful"], "wsi-assets run" in about["warning"], about["notes"]) == (True, True, [])
+
+
+def test_a_heatmap_that_states_no_score_is_doubtful_too_if_its_model_is_stale(slide_study, tmp_path):
+    slide_study.replace("[experiments.exp]", "[experiments.exp]\ncoverage = 0.8")  # Its folds stay up to date.
+    about = heatmap(slide_study, "001", tmp_path / "out", "--overlap", "0")
+    assert (about["doubtful"], "wsi-assets run" in about["warning"]) == (True, True)
+    assert "from this image alone" in (tmp_path / "out/index.html").read_text()
+
+
+def test_a_scans_heatmap_says_that_a_reviewer_has_ruled_it_out(slide_study, tmp_path):
+    write_slide(slide_study.add_inbox() / "a.tiff", seed=61)
+    slide_study("run")
+    with reviewing(slide_study) as viewer:
+        viewer.review("inbox:incoming/a", "unfit")
+    assert "marked it unfit" in heatmap(slide_study, "a", tmp_path / "out", "--overlap", "0")["warning"]
 
 
 def test_a_heatmap_replaces_only_its_own_files(slide_study, tmp_path):

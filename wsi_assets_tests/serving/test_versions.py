@@ -74,3 +74,10 @@ def test_a_first_inbox_begins_with_the_latest_training_and_then_keeps_its_versio
         assert "incoming stays at version 2" in said
     assert retrained.sql("SELECT predicted, model_version FROM scores") == [("B", 2)]
     assert called(retrained) == ("A", 1)
+
+
+def test_a_first_inbox_that_comes_with_an_edit_does_not_begin_with_the_oldest_training(retrained):
+    retrained.replace("max_epochs = 4", "max_epochs = 3")
+    drop_bags(retrained.add_inbox(), [100])
+    assert "incoming stays at version 2" in retrained("run").err
+    assert retrained.sql("SELECT predicted, model_version FROM scores") == [("B", 2)]
