@@ -14,11 +14,11 @@ from common import HERE, WORK, call
 from glas_layouts import big_slide, layouts_study
 
 from wsi_assets.defs.instance import record_in_own_instance
-from wsi_assets.digests import digest
+from wsi_assets.digests import digest, stat_signature
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.records import Record
 from wsi_assets.operations.opening import open_live_study
-from wsi_assets.operations.publishing import last_publication, publish
+from wsi_assets.operations.publishing import publish
 from wsi_assets.serving.inventory import inventory_when_settled
 
 sys.path.append(str(HERE.parent))
@@ -36,7 +36,7 @@ def seconds_to_row(study, scan_id):
 
     def has_row():
         nonlocal seen
-        if (now := last_publication(study.folder)) == seen:
+        if not (database := study / "results.duckdb").exists() or (now := stat_signature([database])) == seen:
             return False
         seen, found_at = now, time.perf_counter()
         return study.value("SELECT count(*) FROM scores WHERE scan_id = ? AND status = 'ok'", scan_id) and found_at

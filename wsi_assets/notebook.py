@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from wsi_assets.engine.queries import answering, ask
 from wsi_assets.errors import StudyError, WsiAssetsError, suggest
 from wsi_assets.operations.exports import stored_bag
-from wsi_assets.operations.named_files import named_files
+from wsi_assets.operations.named_files import chosen_model
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.results import results_folder
 from wsi_assets.operations.updating import Update
+from wsi_assets.plugins.finding import Plugins
 from wsi_assets.serving.scorer import NamedFiles
 from wsi_assets.study import study_folder
 
@@ -81,11 +82,8 @@ class Study:
         covariates: AnyPath | None = None,
     ) -> pl.DataFrame:
         """Score files as `wsi-assets score` does: with the model that someone deployed, or else the latest training."""
-        paths = _paths(files)
-        with named_files(
-            self.folder, experiment, None, preset, source_mpp, version=version, paths=paths, covariates=covariates
-        ) as named:
-            return _scores(named, paths)
+        with chosen_model(self.folder, experiment, None, preset, source_mpp, version) as (named, _):
+            return _scores(named, files, covariates)
 
 
 def open_study(path: AnyPath = ".") -> Study:
@@ -101,19 +99,13 @@ def score(
     covariates: AnyPath | None = None,
 ) -> pl.DataFrame:
     """Score files with an exported or imported model, which needs no study. `plugins` are files or modules."""
-    paths, sources = _paths(files), [plugins] if isinstance(plugins, str | PathLike) else plugins
-    with named_files(
-        Path(), None, Path(model).expanduser(), preset, source_mpp, paths=paths, plugins=sources, covariates=covariates
-    ) as named:
-        return _scores(named, paths)
+    Plugins([plugins] if isinstance(plugins, str | PathLike) else plugins)
+    with chosen_model(Path(), None, Path(model).expanduser(), preset, source_mpp) as (named, _):
+        return _scores(named, files, covariates)
 
 
-def _paths(files: Sequence[AnyPath]) -> list[Path]:
-    return [Path(file).expanduser() for file in files]
-
-
-def _scores(files: NamedFiles, paths: list[Path]) -> pl.DataFrame:
-    rows, failures = files.score(paths)
+def _scores(named: NamedFiles, files: Sequence[AnyPath], covariates: AnyPath | None) -> pl.DataFrame:
+    rows, failures = named.score([Path(file).expanduser() for file in files], Path(covariates) if covariates else None)
     if failures:
         raise WsiAssetsError("\n".join(failures))
     return pl.DataFrame(rows, infer_schema_length=None)

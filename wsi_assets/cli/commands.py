@@ -255,11 +255,12 @@ def score(
 ) -> None:
     """Score files now, and say how far to trust each score."""
     from wsi_assets.cli.models import score_files
-    from wsi_assets.operations.named_files import named_files
+    from wsi_assets.operations.named_files import chosen_model
+    from wsi_assets.plugins.finding import Plugins
 
-    chosen = study, experiment, model, preset, source_mpp
-    with named_files(*chosen, version=version, paths=files, plugins=plugin or (), covariates=covariates) as named:
-        code = score_files(named, files, csv=csv, strict=strict)
+    Plugins(plugin or ())
+    with chosen_model(study, experiment, model, preset, source_mpp, version) as (named, _):
+        code = score_files(named, files, covariates, csv=csv, strict=strict)
     raise typer.Exit(code)
 
 

@@ -21,13 +21,13 @@ from wsi_assets.operations.exports import (
     require_no_rare_category,
     write_clam_folders,
     write_outlines,
+    write_paper,
 )
-from wsi_assets.operations.named_files import Heatmap, needed_plugins, plan_heatmap
+from wsi_assets.operations.named_files import Heatmap, plan_heatmap
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published
 from wsi_assets.operations.results import results_folder
 from wsi_assets.pipeline.plan.cohort_files import slug
-from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.features import FeaturesStage
@@ -36,7 +36,7 @@ from wsi_assets.reports.pages import write_standalone_page
 from wsi_assets.reports.wording import heatmap_note, read_heatmap
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.scorer import NamedFiles, Scorer
+from wsi_assets.serving.scorer import NamedFiles, make_output, needed_plugins, predict
 
 
 def draw_named(
@@ -64,7 +64,7 @@ def _folder_name(heatmap: Heatmap, experiment: str, asked: HeatmapSettings) -> s
 
 def _predict(scan: ScanScope) -> Prediction:
     with progress_bars() as show, closing(Workers()) as workers:
-        return Scorer(workers).predict(scan, lambda share: show("features", share, 1))
+        return predict(workers, scan, lambda share: show("features", share, 1))
 
 
 def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) -> None:
@@ -105,7 +105,7 @@ def _make(outputs: Iterable[AnyOutput], on_progress: Callable[[float], None]) ->
     """Use a fresh worker, so that what encoding held is free again for drawing."""
     with closing(Workers()) as workers:
         for output in outputs:
-            Scorer(workers).make(output, on_progress)
+            make_output(workers, output, on_progress)
 
 
 def export_chosen(
@@ -128,7 +128,7 @@ def export_chosen(
         raise StudyError("--version goes with --experiment, and --encoder with --features.")
     plan = (live := open_live_study(results_folder(study), only_looking=True)).plan
     if experiment and paper:
-        _export_paper(plan, experiment, target)
+        _export_paper(live, experiment, target)
         return
     if experiment:
         _export_experiment(live, experiment, version, target)
@@ -159,11 +159,9 @@ def _say_if_behind(study: LiveStudy) -> None:
     say("The study has changed since these tables were written. `wsi-assets run` renews them.")
 
 
-def _export_paper(plan: Plan, name: str, target: Path) -> None:
-    from wsi_assets.operations.paper import write_paper  # Matplotlib is slow to import.
-
+def _export_paper(study: LiveStudy, name: str, target: Path) -> None:
     with new_folder(target) as draft:
-        is_figure = [bool(exhibit.figure) for exhibit in write_paper(plan, name, draft)]
+        is_figure = [bool(exhibit.figure) for exhibit in write_paper(study, name, draft)]
     figures, tables = counted(is_figure.count(True), "figure"), counted(is_figure.count(False), "table")
     say(f"Wrote the methods, the results, {figures} and {tables} to {target}.")
     say(f"{target / 'tripod_ai.md'} lists what is left for you to write.")

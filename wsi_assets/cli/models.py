@@ -31,10 +31,10 @@ def deploy_experiment(path: Path, name: str, version: int | None, reason: str | 
         raise
 
 
-def score_files(files: NamedFiles, paths: Sequence[Path], *, csv: bool, strict: bool) -> int:
+def score_files(files: NamedFiles, paths: Sequence[Path], covariates: Path | None, *, csv: bool, strict: bool) -> int:
     """Return the exit code."""
     with progress_bars() as show:
-        scores, failures = files.score(paths, partial(show, "scores"))
+        scores, failures = files.score(paths, covariates, partial(show, "scores"))
     columns = [name for name in files.columns if csv or name in files.brief_columns or name.startswith("p_")]
     rows = [["|".join(cell) if isinstance(cell, list) else cell for cell in map(row.get, columns)] for row in scores]
     print_answer(columns, rows, csv=csv)

@@ -27,7 +27,6 @@ from wsi_assets.operations.updating import Update
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.scorer import Scorer
 from wsi_assets.serving.watcher import InboxWatcher, warm_up
 
 _GLANCE_S, _WHILE_COPYING_S, _WHILE_IDLE_S = 0.1, 0.4, 3
@@ -83,7 +82,7 @@ class WarmScorer:
         for one in inbox.with_chains:
             if one.model_identity not in self._warmed_up and one.can_score and one.model:
                 self._warmed_up.add(one.model.identity)
-                warm_up(Scorer(self._workers), one.model, study.settings)
+                warm_up(self._workers, one.model, study.settings)
 
     def _wait(self) -> None:
         deadline = time.monotonic() + (_WHILE_COPYING_S if self._watcher.paths else _WHILE_IDLE_S)

@@ -11,7 +11,6 @@ from wsi_assets.engine.artifacts import METADATA, Artifact
 from wsi_assets.engine.freshness import of_earlier_versions
 from wsi_assets.engine.layout import alone, store_of
 from wsi_assets.engine.records import audit
-from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
 from wsi_assets.operations.migration import WAY_BACK
 from wsi_assets.operations.opening import open_live_study
@@ -35,7 +34,9 @@ def unneeded(study: LiveStudy) -> list[Path]:
     ]
     drafts = _named_by_key(store / "drafts")
     unfinished = [path for path in drafts if not (path.suffix == ".resume" and path.stem in needed)]
-    kept_models = {version.model for history in study.lasting_histories().values() for version in history.versions}
+    kept_models = {
+        version.model for history in study.lasting_histories().values() for version in history.versions.values()
+    }
     kept_models |= {score.model for score in study.scores}
     models = [folder for folder in _named_by_key(store / "models") if folder.name not in kept_models]
     found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived), *store.glob(f"{WAY_BACK}*")]
@@ -62,16 +63,9 @@ def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> i
         kinds = Counter(path.relative_to(store).parts[0] for path in sorted(removed))
         detail = f"Removed {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
         detail += f", which freed {sum(bytes_freed(removed).values())} bytes."
-        models = {path for path in removed if path.parent == store / "models"}
-        _delete(removed - models)
-        try:
-            _forget_models(study)
-        except OSError as error:  # The models may be all that there is to free.
-            if not is_full_disk(error):
-                raise
-            _delete(models)
-            _forget_models(study)
-        _delete(models)
+        _delete(removed)  # First, since a full disk has no room for the records below.
+        for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
+            study.deployments.add(id_, lambda _: {"action": "retire"})
         _delete(note for note in store.glob("reuse/??/*") if not _leads_somewhere(store, note))
         audit(store, "clean", study_folder.name, detail, reason)
     return len(removed)
@@ -80,12 +74,6 @@ def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> i
 def _named_by_key(folder: Path) -> list[Path]:
     """Pass over whatever a user has put there, such as a backup of a model."""
     return [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name)]
-
-
-def _forget_models(study: LiveStudy) -> None:
-    """Take their versions out of the record, before their files are removed."""
-    for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
-        study.deployments.add(id_, lambda _: {"action": "retire"})
 
 
 def _needed_keys(study: LiveStudy) -> Iterator[str]:

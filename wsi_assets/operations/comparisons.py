@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import permutations
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -25,92 +24,80 @@ from wsi_assets.study.sweeps import baselines_of
 _CACHE, _CACHE_VERSION = "comparisons.json", 4
 _BASELINES_FOR_ALL = 20
 """Of a target's experiments, the first so many are compared with every other. All pairs of 500 would take minutes."""
-
-
-class _Tested(NamedTuple):
-    name: str
-    objective: Objective
-    task: Task
+_Place = tuple[str, str]
+"""A cohort or a sheet, and a part."""
 
 
 def comparison_rows(plan: Plan, made: Iterable[Task]) -> list[Row]:
     """Return the rows, which belong to no one experiment and so are no artefact. They are cached for each target."""
-    groups = defaultdict(list)
+    by_target = defaultdict(list)
     for task in (task for task in made if isinstance(task.stage, MetricsStage | SelectionStage)):
         design = plan.design(task.subject)
-        objective = design.objective
-        kind = (design.target.columns, objective.quantity, *sorted(objective.classes))
-        groups[kind].append(_Tested(task.subject, objective, task))
+        by_target[design.target.columns, design.objective.quantity, *sorted(design.objective.classes)].append(task)
     before, now = read_cache(plan.store / _CACHE), {}
-    for group in (group for group in groups.values() if len(group) > 1):
-        contents = [
-            (
-                one.name,
-                str(plan.study.cohorts[one.task.cohort].labels),
-                one.task.artifact.key,
-                one.task.output.metadata().output,
-                plan.experiment(one.name).groups,
-            )
-            for one in group
-        ]
-        key = digest(_CACHE_VERSION, contents)
-        now[key] = before[key] if key in before else _adjusted(list(_compared(plan, group)))
+    for tasks in (tasks for tasks in by_target.values() if len(tasks) > 1):
+        made_of = [(task.subject, task.artifact.key, task.output.metadata().output) for task in tasks]
+        patients = [(_sheet(plan, task), plan.experiment(task.subject).groups) for task in tasks]
+        key = digest(_CACHE_VERSION, made_of, patients)
+        now[key] = before[key] if key in before else _adjusted(list(_compared(plan, tasks)))
     if now != before:
         write_cache(plan.store / _CACHE, now)
     return [row for rows in now.values() for row in rows]
 
 
-def _compared(plan: Plan, group: Sequence[_Tested]) -> Iterator[Row]:
-    held_out = {one.name: _held_out(one, plan) for one in group}
-    tested = {
-        name: {place: frozenset(rows["case_id"]) for place, rows in own.items()} for name, own in held_out.items()
-    }
-    groups = {one.name: plan.experiment(one.name).groups for one in group}
-    leading = {one.name for one in group[:_BASELINES_FOR_ALL]}
+def _compared(plan: Plan, tasks: Sequence[Task]) -> Iterator[Row]:
+    objectives = {task: plan.design(task.subject).objective for task in tasks}
+    held_out = {task: _held_out(plan, task, objectives[task]) for task in tasks}
+    tested = {task: {place: frozenset(rows["case_id"]) for place, rows in held_out[task].items()} for task in tasks}
+    groups = {task.subject: plan.experiment(task.subject).groups for task in tasks}
+    leading = set(tasks[:_BASELINES_FOR_ALL])
 
     @cache
-    def sample(one: _Tested, place: tuple[str, str], patients: frozenset[str], judge: Objective, sites: str) -> Sample:
+    def sample(task: Task, place: _Place, patients: frozenset[str], judge: Objective, sites: str) -> Sample:
         """Return its predictions as the metric of `judge` takes them, with the groups that `sites` held out."""
-        rows = held_out[one.name][place].filter(pl.col("case_id").is_in(patients))
-        own = sample_of(rows, one.objective)
-        pooled, *folds = (_in_order(each, one.objective.classes, judge.classes) for each in (own.rows, *own.folds))
+        own = sample_of(held_out[task][place].filter(pl.col("case_id").is_in(patients)), objectives[task])
+        pooled, *folds = (_in_order(rows, objectives[task].classes, judge.classes) for rows in (own.rows, *own.folds))
         return Sample(pooled, folds, groups[sites] if place[1] == "test" else {})
 
-    def compare(pair: tuple[_Tested, _Tested], place: tuple[str, str], patients: frozenset[str]) -> Row | None:
-        judge, sites = pair[0].objective, max(sorted(one.name for one in pair), key=lambda name: len(groups[name]))
-        sites = next(name for name in groups if groups[name] == groups[sites])  # Equal samples are then made once.
-        own, theirs = (sample(side, place, patients, judge, sites) for side in pair)
-        if not np.array_equal(own.rows.targets, theirs.rows.targets):  # Other labels make it another question.
-            return None
-        if note := judge.cannot_judge(own.rows.targets):
-            return _as_difference(Estimate(note=note), None)
-        is_one_set = not (own.folds or theirs.folds or len(own.without_each_group))
-        if is_one_set and judge.metric == "auc" and len(judge.classes) == len(set(own.rows.targets)) == 2:
-            return _by_delong(own.rows, theirs.rows)
-        return _as_difference(*difference(own, theirs, judge.metrics[judge.metric])) | {"method": "bootstrap"}
-
-    for one, other in permutations(group, 2):
-        is_wanted = not leading.isdisjoint((one.name, other.name))
-        if not (is_wanted or other.name in baselines_of(plan.study.experiments, one.name)):
+    for one, other in permutations(tasks, 2):
+        if leading.isdisjoint((one, other)) and other.subject not in baselines_of(plan.study.experiments, one.subject):
             continue
-        for place in sorted(tested[one.name].keys() & tested[other.name].keys()):
-            patients = tested[one.name][place] & tested[other.name][place]
-            if patients and (found := compare((one, other), place, patients)):
-                yield found | {
-                    "experiment": one.name,
-                    "baseline": other.name,
-                    "cohort": one.task.cohort if place[1] == "test" else place[0],
+        sites = max(sorted((one.subject, other.subject)), key=lambda name: len(groups[name]))
+        sites = next(name for name in groups if groups[name] == groups[sites])  # Equal samples are then made once.
+        for place in sorted(tested[one].keys() & tested[other].keys()):
+            if not (patients := tested[one][place] & tested[other][place]):
+                continue
+            own, theirs = (sample(side, place, patients, objectives[one], sites) for side in (one, other))
+            if np.array_equal(own.rows.targets, theirs.rows.targets):  # Other labels make it another question.
+                found, p_value, method = _difference(own, theirs, objectives[one])
+                yield {
+                    "experiment": one.subject,
+                    "baseline": other.subject,
+                    "cohort": one.cohort if place[1] == "test" else place[0],
                     "part": place[1],
-                    "metric": one.objective.metric,
+                    "metric": objectives[one].metric,
+                    "difference": found.value,
+                    "low": found.low,
+                    "high": found.high,
+                    "note": found.note,
+                    "p_value": p_value,
+                    "method": method,
                     "patients": len(patients),
                     "place": place,
-                    "seen_patients": any(side.task.columns["seen_patients"] for side in (one, other)),
+                    "seen_patients": any(side.columns["seen_patients"] for side in (one, other)),
                 }
 
 
-def _by_delong(own: Labelled, theirs: Labelled) -> Row:
-    found = paired_delong(own.targets == 1, own.predicted[:, 1], theirs.predicted[:, 1], np.array(own.patients))
-    return _as_difference(*found) | {"method": "delong"}
+def _difference(own: Sample, theirs: Sample, judge: Objective) -> tuple[Estimate, float | None, str | None]:
+    """Return it with its p-value, and the method that gave them."""
+    rows = own.rows
+    if note := judge.cannot_judge(rows.targets):
+        return Estimate(note=note), None, None
+    is_one_set = not (own.folds or theirs.folds or len(own.without_each_group))
+    if is_one_set and judge.metric == "auc" and len(judge.classes) == len(set(rows.targets)) == 2:
+        scores = rows.predicted[:, 1], theirs.rows.predicted[:, 1]
+        return *paired_delong(rows.targets == 1, *scores, np.array(rows.patients)), "delong"
+    return *difference(own, theirs, judge.metrics[judge.metric]), "bootstrap"
 
 
 def _adjusted(rows: list[Row]) -> list[Row]:
@@ -125,18 +112,15 @@ def _adjusted(rows: list[Row]) -> list[Row]:
     return [{name: value for name, value in row.items() if name != "place"} for row in rows]
 
 
-def _as_difference(found: Estimate, p: float | None) -> Row:
-    return {"difference": found.value, "low": found.low, "high": found.high, "p_value": p, "note": found.note}
+def _sheet(plan: Plan, task: Task) -> str:
+    """A test set is named by its sheet, since two cohorts may hold the same patients with other features."""
+    return str(plan.study.cohorts[task.cohort].labels or task.cohort)
 
 
-def _held_out(one: _Tested, plan: Plan) -> dict[tuple[str, str], pl.DataFrame]:
-    """Return the patients' predictions by cohort and part.
-
-    A test set is named by its sheet, since two cohorts may hold the same patients with other features.
-    """
-    sheet = str(plan.study.cohorts[one.task.cohort].labels or one.task.cohort)
-    rows = read_predictions(one.task.artifact.folder, one.objective).filter(IS_LABELLED, IS_TESTED, level="patient")
-    return {(sheet if part == "test" else cohort, part): own for (cohort, part), own in rows.group_by("cohort", "part")}
+def _held_out(plan: Plan, task: Task, objective: Objective) -> dict[_Place, pl.DataFrame]:
+    rows = read_predictions(task.artifact.folder, objective).filter(IS_LABELLED, IS_TESTED, level="patient")
+    by_place = rows.group_by("cohort", "part")
+    return {(_sheet(plan, task) if part == "test" else cohort, part): own for (cohort, part), own in by_place}
 
 
 def _in_order(rows: Labelled, own: Sequence[str], wanted: Sequence[str]) -> Labelled:

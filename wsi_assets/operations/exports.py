@@ -1,30 +1,49 @@
-"""Models, features and masks, for use elsewhere: in CLAM, QuPath or a notebook."""
+"""Models, papers, features and masks, for use elsewhere: in another lab, a journal, CLAM, QuPath or a notebook."""
 
+import csv
+import re
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from filelock import FileLock
+
+from wsi_assets.cohorts.leaks import SITE_COLUMNS
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import plain
+from wsi_assets.drafts import replacing
 from wsi_assets.engine.exporting import defused, new_folder, write_csv
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.queries import open_results
 from wsi_assets.engine.sources import reading
 from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY, RARE, common_categories
+from wsi_assets.operations.publishing import is_published
+from wsi_assets.pipeline.experiment.report import ReportStage
+from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohort_files import slug
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
+from wsi_assets.reports.charts import Exhibit
+from wsi_assets.reports.disclosure import ID_COLUMNS, public_values
+from wsi_assets.reports.experiment import Experiment, Results
 from wsi_assets.scoring.model_card import CARD
-from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
+from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.scoring.seen import seal_weights, sealed
 from wsi_assets.scoring.trust import Trust
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.study.sweeps import baselines_of
 
 Progress = Callable[[float, int], None]
+_PSEUDONYMS, _HEADER = "paper_pseudonyms.csv", "pseudonym,cohort,slide_id"
 _NO_NOVELTY = (
     "This copy cannot tell a scan that is unlike its training slides. An earlier release measured that in a way which "
     "would let anyone confirm those slides. A later training of the experiment can."
@@ -58,16 +77,62 @@ def export_model(model: ModelFolder, target: Path) -> list[str]:
         with suppress(FileNotFoundError):
             card = (model.folder / CARD).read_text(encoding="utf-8")
             (draft / CARD).write_text(card + "".join(f"- {note}\n" for note in notes), encoding="utf-8")
-        members = [_vouching_for_its_weights(member, model) for member in model.members]
+        members = []
+        for member in model.members:  # Sealing changes a hash, and format 1 knew its weights by the file alone.
+            original = {"weights_hash": model.file_hashes[member.encoder_weights]} if member.encoder_weights else {}
+            members.append(replace(member, provenance=original | member.provenance))
         export_of = None if notes else model.identity
         replace(model, folder=draft, members=members, seen=sealed(model.seen), export_of=export_of).save()
     return notes
 
 
-def _vouching_for_its_weights(member: FoldModel, model: ModelFolder) -> FoldModel:
-    """Sealing changes a file's hash. Format 1 knew its weights by the file alone, and must now state the original's."""
-    original = {"weights_hash": model.file_hashes[member.encoder_weights]} if member.encoder_weights else {}
-    return replace(member, provenance=original | member.provenance)
+def write_paper(study: LiveStudy, name: str, folder: Path) -> list[Exhibit]:
+    """Write one experiment's figures, tables and methods for a manuscript, which names no patient."""
+    from wsi_assets.reports.paper import csv_rows, write_manuscript  # Matplotlib is slow to import.
+
+    plan, design = study.plan, study.plan.design(name)
+    tasks = plan.tasks_of([name, *baselines_of(plan.study.experiments, name)])
+    last = (task for task in tasks if isinstance(task.stage, ReportStage | StatisticsStage))
+    if not (all(map(study.freshness.current, last)) and is_published(study)):
+        raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
+    columns = _named_columns(design)
+    rows = [row for cohort in (design.cohort, *design.external) for row in cohort.sheet.rows]
+    public = {column: public_values(rows, column) for column in columns}
+    public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns}
+    with open_results(plan.study.folder) as database:
+        results = Results(database, plan.study.folder)
+        experiment = Experiment(results, name, public)
+        exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
+    (folder / "tables").mkdir()
+    for exhibit in exhibits:
+        write_csv(folder / f"{exhibit.stem}.csv", csv_rows(exhibit))
+    return exhibits
+
+
+def _named_columns(design: Design) -> dict[str, bool]:
+    """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
+    settings, sheet = design.settings, design.cohort.sheet
+    sites = [sheet.column(sheet.site_column)] if sheet.site_column else []
+    named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
+    codes = {*map(sheet.column, settings.categorical), *sites}
+    unnamed = {*ID_COLUMNS, settings.splits.group_by and sheet.column(settings.splits.group_by)} - {*sites}
+    return {name: name in codes or bool(re.search(SITE_COLUMNS, name)) for name in named if name not in unnamed}
+
+
+def _pseudonym(plan: Plan, cohort: str, slide_id: str) -> str:
+    """It is drawn at random, so no guess at an id can be confirmed. The study alone keeps it, for every later paper."""
+    path, slide = plan.study.folder / _PSEUDONYMS, [cohort, defused(slide_id)]
+    with FileLock(plan.store / "locks" / "pseudonyms.lock"):
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else _HEADER
+        if text.partition("\n")[0] != _HEADER:
+            raise StudyError(f"{path} should begin with the line {_HEADER}. Restore it, or move it away.")
+        rows = list(csv.reader(text.splitlines(keepends=True)))
+        if known := [row[0] for row in rows[1:] if row[1:] == slide]:
+            return known[0]
+        pseudonym = f"slide-{secrets.token_hex(5)}"
+        with replacing(path) as draft:
+            write_csv(draft, [*rows, [pseudonym, *slide]])
+    return pseudonym
 
 
 def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path, on_progress: Progress) -> int:
@@ -149,6 +214,6 @@ def _usable(outputs: Mapping[str, AnyOutput], on_progress: Progress) -> Iterator
         raise StudyError(f"{slides_are} not done yet: {some_of(absent)}. Run `wsi-assets run` first.")
     for done, (slide_id, output) in enumerate(outputs.items(), start=1):
         if output.usability().status == Status.OK:
-            plain = "/" not in slide_id and defused(slide_id) == slide_id
-            yield slide_id, slide_id if plain else slug(slide_id), output.path
+            is_safe = "/" not in slide_id and defused(slide_id) == slide_id
+            yield slide_id, slide_id if is_safe else slug(slide_id), output.path
         on_progress(done, len(outputs))

@@ -27,8 +27,8 @@ from wsi_assets.engine.queries import is_of_another_release
 from wsi_assets.engine.records import RECORDS, Record, audit, signed
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import DamagedModelError, StudyError, WsiAssetsError, counted
-from wsi_assets.operations.format_1 import RECORD, Format1Keys, has_format_1_files, read_strictly, whole_record
-from wsi_assets.operations.publishing import publish, publish_scores
+from wsi_assets.operations.format_1 import RECORD, Format1Keys, read_strictly, whole_record
+from wsi_assets.operations.publishing import publish_planned, publish_scores
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.registry import with_needs
@@ -77,13 +77,11 @@ def migrate(study: StudySettings, *, only_looking: bool = False) -> None:
 
 def _publish(study: StudySettings) -> None:
     """The tables show the same results until a run, even where today's rules split otherwise or refuse the study."""
-    planner = Planner(store_of(study.folder), first_versions=True)
     with suppress(StudyError):
-        adopt_artifacts(LiveStudy(Plan(study)))
-        first = LiveStudy(Plan(study, planner=planner))
-        trained = (name for name in study.experiments if first.versions(name).history.versions)
+        first = adopt_artifacts(Plan(study))
+        trained = (name for name in study.experiments if first.versions(name).history.live)
         if all(first.freshness.current(first.plan.experiment(name).output(MetricsStage.of).task) for name in trained):
-            publish(study.folder, planner)
+            publish_planned(first)
             return
     publish_scores(study.folder)
 
@@ -286,20 +284,19 @@ def _names(plan: Plan, deployments: list[Json], scores: list[Score]) -> Iterator
         yield replace(now.get((kind, name), gone), id=name, formerly=None)
 
 
-def adopt_artifacts(study: LiveStudy) -> None:
-    """Give the artefacts of format 1 today's keys for each stage's first version. A run then reuses what it can.
+def adopt_artifacts(plan: Plan) -> LiveStudy:
+    """Plan the study with each stage's first version, and give the artefacts of format 1 those keys. Return that study.
 
-    Their old folders stay until `clean`, and each is adopted whole, so this can be interrupted and begun again.
+    A run then reuses what it can. The old folders stay until `clean`, and each is adopted whole, so this can be
+    interrupted and begun again.
     """
-    if not has_format_1_files(study.store):
-        return
-    planner = Planner(study.store, first_versions=True)
-    with FileLock(study.store / "locks" / "adopting.lock"):
-        first = LiveStudy(Plan(study.settings, files=study.plan.files, planner=planner))
+    first = LiveStudy(Plan(plan.study, files=plan.files, planner=Planner(plan.store, first_versions=True)))
+    with FileLock(plan.store / "locks" / "adopting.lock"):
         scores = (score for inbox in first.inboxes for score in inbox.known_score_tasks())
         tasks = [*first.plan.tasks, *with_needs(need.task for score in scores for need in score.needs)]
-        keys, freshness = Format1Keys(first.plan), Freshness()
-        note_made(study.store, [task for task in tasks if _adopt(task, keys, freshness)])
+        keys = Format1Keys(first.plan)
+        note_made(plan.store, [task for task in tasks if _adopt(task, keys, first.freshness)])
+    return first
 
 
 def _adopt(task: Task, keys: Format1Keys, freshness: Freshness) -> bool:

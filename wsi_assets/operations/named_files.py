@@ -1,9 +1,8 @@
 """Score the files that a user names, and plan the heatmap of a named slide, scan or file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,26 +19,16 @@ from wsi_assets.pipeline.plan.experiments import bag_file
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.shared.predictions import read_thresholds
-from wsi_assets.plugins.finding import Plugins, code_of, stated_plugin
-from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import as_it_is_now
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.scorer import NamedFiles, files_at
-from wsi_assets.slides.files import BAG_SUFFIXES
+from wsi_assets.serving.scorer import NamedFiles
 from wsi_assets.slides.resolution import GivenMpp
 
 Heatmap = Output[HeatmapStage]
 Predict = Callable[[ScanScope], Prediction]
-
-
-def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
-    """Return the plug-ins of the model, and of its encoder unless it is given only bags."""
-    encoders = (member.provenance["encoder"] for member in model.members if encodes and member.encoder_weights)
-    stated = [model.plugin, *(encoder.get("plugin") for encoder in encoders)]
-    return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
 
 
 @contextmanager
@@ -62,33 +51,10 @@ def chosen_model(
     else:
         study = open_live_study(path)
         with in_use(study.store):
-            model, stale = study.versions(str(experiment)).meant(study.freshness, version)
-            yield NamedFiles(study.store, model, preset, source_mpp, study=study.settings, stale=stale), study
-
-
-@contextmanager
-def named_files(
-    study: Path,
-    experiment: str | None,
-    model_folder: Path | None,
-    preset: str | None,
-    source_mpp: float | None,
-    *,
-    version: int | None = None,
-    paths: Sequence[Path] = (),
-    plugins: Sequence[str | PathLike[str]] = (),
-    covariates: str | PathLike[str] | None = None,
-) -> Iterator[NamedFiles]:
-    """Prepare to score `paths`: import the plug-ins, load the model, and afterwards note that it has been used."""
-    Plugins(plugins)
-    with chosen_model(study, experiment, model_folder, preset, source_mpp, version) as (files, live):
-        if needed_plugins(files.model):
-            encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for path in paths for file in files_at(path))
-            for plugin in needed_plugins(files.model, encodes=encodes):
-                code_of(plugin)  # It raises, before any work, if that is not at hand.
-        yield replace(files, covariates=Path(covariates).expanduser() if covariates else None)
-        if live:  # `clean` keeps a model that has scored.
-            live.versions(files.model.experiment).note_use(files.model)
+            versions = study.versions(str(experiment))
+            model, stale = versions.meant(study.freshness, version)
+            yield NamedFiles(study.store, model, preset, source_mpp, study.settings, stale), study
+            versions.note_use(model)  # `clean` keeps a model that has scored.
 
 
 def plan_heatmap(
@@ -154,11 +120,10 @@ def _of_slide(
 def _holder(study: LiveStudy, files: NamedFiles, name: str) -> tuple[Inbox, str] | None:
     """Return the inbox that knows a scan or a file, and its id there."""
     inboxes = sorted(study.inboxes, key=lambda inbox: inbox.settings.experiment != files.model.experiment)
-    if (path := Path(name)).exists():
+    if Path(name).exists():
+        path, path_of = Path(name).resolve(), study.plan.files.path_of
         known = ((inbox, *scan) for inbox in inboxes for scan in inbox.known_files.items())
-        paths = ((inbox, scan_id, study.plan.files.path_of(file)) for inbox, scan_id, file in known)
-        alike = ((inbox, scan_id, own) for inbox, scan_id, own in paths if own.name == path.absolute().name)
-        return next(((inbox, scan_id) for inbox, scan_id, own in alike if own.resolve() == path.resolve()), None)
+        return next(((inbox, scan_id) for inbox, scan_id, file in known if path_of(file).resolve() == path), None)
     scan_ids = ((inbox, name.removeprefix(f"{inbox.name}/")) for inbox in inboxes)
     if not (holders := [(inbox, scan_id) for inbox, scan_id in scan_ids if scan_id in inbox.known_files]):
         slides = [row.slide_id for _, row in study.plan.design(files.model.experiment).slides]

@@ -5,6 +5,7 @@ from pathlib import Path
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.layout import store_of
 from wsi_assets.errors import WsiAssetsError
+from wsi_assets.operations.format_1 import has_format_1_files
 from wsi_assets.operations.migration import adopt_artifacts, migrate
 from wsi_assets.operations.publishing import catch_up
 from wsi_assets.operations.results import warn_of_lag
@@ -44,5 +45,6 @@ def open_valid_study(path: Path, *, only_looking: bool = False) -> LiveStudy:
     study.check()
     if not only_looking:
         note_valid(study.settings)
-    adopt_artifacts(study)  # An edit may ask again for something that format 1 had made.
+    if has_format_1_files(study.store):  # An edit may ask again for something that format 1 had made.
+        adopt_artifacts(study.plan)
     return study

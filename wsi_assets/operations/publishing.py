@@ -1,86 +1,42 @@
 """Bring `results.duckdb` and the report up to date. A long run never publishes an older study over a newer one."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock
 
 from wsi_assets.digests import digest, stat_signature
-from wsi_assets.drafts import read_cache, write_cache
-from wsi_assets.engine.database import Tables, frame, replace_tables, write_database
+from wsi_assets.engine.database import frame, replace_tables, write_database
 from wsi_assets.engine.freshness import note_made
-from wsi_assets.engine.layout import DATABASE, store_of
+from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.queries import Stamps, open_results, quoted, read_stamps
-from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError
-from wsi_assets.operations.record_rows import audit_rows, inbox_tables, review_rows, scan_rows, score_tables
+from wsi_assets.operations.record_rows import Pieces, record_tables, scan_rows, score_tables
 from wsi_assets.operations.results import lacks_records, stamps_of_records
 from wsi_assets.operations.study_rows import study_pieces
-from wsi_assets.operations.warnings import SCAN_WARNINGS, StudyWarning, one_per_subject, scan_warnings, score_warnings
+from wsi_assets.operations.warnings import SCAN_WARNINGS, scan_warnings, warning_rows
 from wsi_assets.pipeline.plan.reviews import note_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.pages import write_site
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
-from wsi_assets.study.loading import load_study
 
 _SIGNATURE = b"<span>wsi-assets</span>"
 """In the front page of every release."""
-_LOCK, _INBOX_STATES = "publishing.lock", "published.json"
-
-
-class _State(NamedTuple):
-    terms: str
-    """A hash of what every row depends on."""
-    entries: str
-    """How many the record of scores had for it."""
-    exceptions: str
-    """A hash of what can change a scan's rows without a new entry. Empty when the whole must be published again."""
+_LOCK = "publishing.lock"
+_INBOX_STATES = "inbox_metrics"
+"""The table whose stamp holds each inbox's state, by name."""
 
 
 def inbox_state(inbox: Inbox) -> str:
-    """Sum up all that an inbox's rows depend on, without reading its labels."""
-    entries = len(inbox.log.changes(inbox.id))
-    exceptions = [
-        (score.key, *marks)
-        for one in inbox.with_chains
-        for score in list(one.log.of(one.id).values())
-        if any(
-            marks := (one.is_outdated(score), one.lacks_first_scan(score), score != one.present_score(score.scan_id))
-        )
-    ]
-    return " ".join(_State(_terms(inbox), str(entries), digest(exceptions)))
-
-
-def renew_scans(study: LiveStudy, inbox: Inbox, states: Mapping[str, str]) -> str | None:
-    """Replace the rows of the scans that were scored since. Return the new state, or None if that is not enough."""
-    if not (published := states.get(inbox.name, "")).startswith(f"{_terms(inbox)} "):
-        return None
-    stamps = {"score_log": stamps_of_records(study.store)["score_log"]}  # First, so that no later score is missed.
-    last, changes = _State(*published.split(" ")), list(inbox.log.changes(inbox.id))
-    scan_ids = dict.fromkeys(changes[int(last.entries) :])
-    others = [other for other in study.inboxes if other is not inbox]
-    if len(changes) < int(last.entries) or any(
-        scan_id in other.known_files for other in others for scan_id in scan_ids
-    ):
-        return None  # The record was salvaged, or `warnings` must tell two scans of one id apart.
-    if any(f" {len(other.log.changes(other.id))} " not in states.get(other.name, " 0 ") for other in others):
-        stamps = {}  # Another inbox has yet to publish a score.
-    rows = scan_rows(study, inbox.id, scan_ids)
-    warnings = list(map(StudyWarning.as_row, one_per_subject(score_warnings(inbox, scan_ids))))
-    tables = {name: [frame(own)] for name, own in (score_tables(rows) | {"warnings": warnings}).items()}
-    where = {
-        "score_log": f"key IN ({_listed(row['key'] for row in rows)})",
-        "score_log_probabilities": f"key IN ({_listed(row['key'] for row in rows)})",
-        "warnings": f"{SCAN_WARNINGS} AND cohort = {_listed([inbox.name])} AND subject IN ({_listed(scan_ids)})",
-    }
-    if scan_ids and not replace_tables(study.settings.folder, tables, stamps, only_where=where):
-        return None
-    # The metrics, and the warnings about the sheet, rest on all scans. The sensor renews those, or the end of `run`.
-    is_whole = not (inbox.settings.labels or any(row.get("label") for row in rows))
-    return " ".join(last._replace(entries=str(len(changes)), exceptions=last.exceptions if is_whole else ""))
+    """Sum up an inbox's rows in three words: what all rest on, how many entries it has, and which are unusual."""
+    entries, exceptions = len(inbox.log.changes(inbox.id)), []  # First, so that no later score is missed.
+    for one in inbox.with_chains:
+        for score in list(one.log.of(one.id).values()):
+            marks = one.is_outdated(score), one.lacks_first_scan(score), score != one.present_score(score.scan_id)
+            exceptions += [(score.key, *marks)] if any(marks) else []
+    return f"{_terms(inbox)} {entries} {digest(exceptions)}"
 
 
 def _terms(inbox: Inbox) -> str:
@@ -94,8 +50,8 @@ def _terms(inbox: Inbox) -> str:
     )
 
 
-def _listed(texts: Iterable[str]) -> str:
-    return ", ".join(map(quoted, texts))
+def _published_states(study_folder: Path) -> dict[str, str]:
+    return dict(json.loads(read_stamps(study_folder).get(_INBOX_STATES) or "{}"))
 
 
 def write_report(plan: Plan) -> Path:
@@ -114,8 +70,8 @@ def front_page(plan: Plan) -> Path:
     return page
 
 
-def publish(study_folder: Path, planner: Planner | None = None) -> None:
-    publish_planned(LiveStudy(Plan(load_study(study_folder), planner=planner)))
+def publish(study_folder: Path) -> None:
+    publish_planned(LiveStudy(Plan.of(study_folder)))
 
 
 def publish_planned(study: LiveStudy) -> None:
@@ -135,21 +91,40 @@ def publish_scores(study_folder: Path) -> None:
     with FileLock(store_of(study_folder) / _LOCK):
         study = LiveStudy(Plan(load_for_scoring(study_folder)))
         study.remember()
-        states, tables, stamps = _from_records(study)
-        if replace_tables(study_folder, tables, stamps, only_where={"warnings": SCAN_WARNINGS}):
-            write_cache(study.store / _INBOX_STATES, states)
-        else:
+        if not replace_tables(study_folder, *_from_records(study), only_where={"warnings": SCAN_WARNINGS}):
             _publish_all(study)
 
 
 def publish_scans(study: LiveStudy, inbox: Inbox) -> None:
     """Renew only the rows of the inbox's newly scored scans, where nothing else of it has changed."""
     with FileLock(study.store / _LOCK):
-        states = read_cache(study.store / _INBOX_STATES)
-        if state := renew_scans(study, inbox, states):
-            write_cache(study.store / _INBOX_STATES, states | {inbox.name: state})
-            return
-    publish_scores(study.settings.folder)
+        is_done = _renew_scans(study, inbox)
+    if not is_done:
+        publish_scores(study.settings.folder)
+
+
+def _renew_scans(study: LiveStudy, inbox: Inbox) -> bool:
+    states = _published_states(study.settings.folder)
+    terms, entries, exceptions = states.get(inbox.name, "none 0 none").split(" ")
+    stamps = {"score_log": stamps_of_records(study.store)["score_log"]}  # First, so that no later score is missed.
+    changes = inbox.log.changes(inbox.id)
+    if terms != _terms(inbox) or len(changes) < int(entries):  # It has fewer after a salvage.
+        return False
+    scan_ids = dict.fromkeys(changes[int(entries) :])
+    for other in (other for other in study.inboxes if other is not inbox):
+        if any(scan_id in other.known_files for scan_id in scan_ids):
+            return False  # `warnings` must tell two scans of one id apart.
+        if f" {len(other.log.changes(other.id))} " not in states.get(other.name, " 0 "):
+            stamps = {}  # It has yet to publish a score.
+    rows = scan_rows(study, inbox.id, scan_ids)
+    if inbox.settings.labels or any(row.get("label") for row in rows):
+        exceptions = ""  # The metrics and the sheet's warnings rest on all scans. The sensor or `run` renews those.
+    stamps[_INBOX_STATES] = json.dumps(states | {inbox.name: f"{terms} {len(changes)} {exceptions}"})
+    keys, subjects = ", ".join(quoted(row["key"]) for row in rows), ", ".join(map(quoted, scan_ids))
+    where = dict.fromkeys(("score_log", "score_log_probabilities"), f"key IN ({keys})")
+    where["warnings"] = f"{SCAN_WARNINGS} AND cohort = {quoted(inbox.name)} AND subject IN ({subjects})"
+    tables = score_tables(rows) | {"warnings": [frame(warning_rows(scan_warnings([inbox], only=scan_ids)))]}
+    return not scan_ids or replace_tables(study.settings.folder, tables, stamps, only_where=where)
 
 
 def catch_up(plan: Plan) -> None:
@@ -168,19 +143,13 @@ def catch_up_with_inbox(inbox: Inbox) -> None:
         publish_scores(inbox.plan.study.folder)
 
 
-def last_publication(study_folder: Path) -> str:
-    """Return something that changes whenever the database is replaced."""
-    return stat_signature([database]) if (database := study_folder / DATABASE).exists() else ""
-
-
 def is_published(study: LiveStudy) -> bool:
     """Tell whether the database was written from this study, and from just those artefacts that it has now."""
     return _stamps_of_study(study).items() <= read_stamps(study.settings.folder).items()
 
 
 def scores_are_published(inbox: Inbox) -> bool:
-    noted = read_cache(inbox.plan.store / _INBOX_STATES).get(inbox.name)
-    return (inbox.plan.study.folder / DATABASE).exists() and noted == inbox_state(inbox)
+    return _published_states(inbox.plan.study.folder).get(inbox.name) == inbox_state(inbox)
 
 
 def terms_of(plan: Plan) -> str:
@@ -199,12 +168,11 @@ def _publish_all(study: LiveStudy) -> None:
     study.remember()
     study.deploy_first_models()
     made = [task for task in tasks if study.freshness.current(task)]
-    states, from_records, of_records = _from_records(study)
-    tables = defaultdict(list, {name: list(pieces) for name, pieces in from_records.items()})
+    from_records, of_records = _from_records(study)
+    tables = defaultdict(list, from_records)
     for name, piece in study_pieces(study, made):
         tables[name].append(piece)
     write_database(study.settings.folder, tables, {**stamps, **of_records, **_stamps_of_study(study)})
-    write_cache(study.store / _INBOX_STATES, states)
     note_made(study.store, made)
     note_published(study.store, study.plan.reviews)
 
@@ -214,17 +182,16 @@ def _stamps_of_study(study: LiveStudy) -> Stamps:
     return {"experiments": terms_of(study.plan), "artifacts": digest(made)}
 
 
-def _from_records(planned: LiveStudy) -> tuple[dict[str, str], Tables, Stamps]:
+def _from_records(planned: LiveStudy) -> tuple[Pieces, Stamps]:
     """Read the records as they are now, with today's names and inboxes unless an edit has broken the study."""
+
+    def read(study: LiveStudy, stamps: Stamps) -> tuple[Pieces, Stamps]:
+        states = {inbox.name: inbox_state(inbox) for inbox in study.inboxes}  # First, so that no change is missed.
+        tables = record_tables(study) | {"warnings": [frame(warning_rows(scan_warnings(study.inboxes)))]}
+        return tables, {**stamps, _INBOX_STATES: json.dumps(states)}
+
     stamps = stamps_of_records(planned.store)  # First, so that no later entry is missed.
     try:
-        return *_record_tables(LiveStudy(Plan(load_for_scoring(planned.settings.folder)), planned.scores)), stamps
+        return read(LiveStudy(Plan(load_for_scoring(planned.settings.folder)), planned.scores), stamps)
     except StudyError:
-        return *_record_tables(planned), dict.fromkeys(stamps, "unknown")
-
-
-def _record_tables(study: LiveStudy) -> tuple[dict[str, str], Tables]:
-    states = {inbox.name: inbox_state(inbox) for inbox in study.inboxes}  # First, so that no later change is missed.
-    tables = inbox_tables(study) | {"audit_log": audit_rows(study), "reviews": review_rows(study)}
-    tables["warnings"] = list(map(StudyWarning.as_row, one_per_subject(scan_warnings(study.inboxes))))
-    return states, {name: [frame(rows)] for name, rows in tables.items()}
+        return read(planned, dict.fromkeys(stamps, "unknown"))

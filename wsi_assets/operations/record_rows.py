@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 
 from wsi_assets.doubts import Doubt, marks_among
-from wsi_assets.engine.database import Row, timestamp
+from wsi_assets.engine.database import Row, frame, timestamp
 from wsi_assets.engine.records import Record
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.judging import Labelled, Sample
@@ -24,27 +25,34 @@ from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.model_versions import kept_folder
 from wsi_assets.serving.score_log import Score, score_columns, unchained
 
+Pieces = dict[str, list[pl.LazyFrame]]
+"""By table."""
 
-def inbox_tables(study: LiveStudy) -> dict[str, list[Row]]:
-    """Return the rows by table. An inbox that has left the study keeps its rows, under its last name."""
+
+def record_tables(study: LiveStudy) -> Pieces:
+    """An inbox that has left the study keeps its rows, under its last name."""
     rows: list[Row] = []
     metrics: list[Row] = []
-    present = {inbox.id for inbox in study.inboxes}
     for inbox_id in dict.fromkeys(map(unchained, study.scores.by_inbox())):
         own = scan_rows(study, inbox_id, dict.fromkeys(study.scores.changes(inbox_id)))
         rows += own
-        metrics += _metric_rows(own) if inbox_id in present else ()
-    return score_tables(rows) | {"inbox_metrics": metrics, "model_versions": list(_version_rows(study))}
+        metrics += _metric_rows(own) if inbox_id in study.identities.inboxes.values() else ()
+    return score_tables(rows) | {
+        "inbox_metrics": [frame(metrics)],
+        "model_versions": [frame(_version_rows(study))],
+        "reviews": [frame(_review_row(study, review) for review in study.plan.reviews.by_id.values())],
+        "audit_log": [frame(_audit_rows(study))],
+    }
 
 
-def score_tables(rows: list[Row]) -> dict[str, list[Row]]:
-    probabilities = [
+def score_tables(rows: list[Row]) -> Pieces:
+    probabilities = (
         {"key": row["key"], "class": name, "probability": probability}
         for row in rows
-        for name, probability in (row.pop("probabilities") or {}).items()
-    ]
-    log = [{name: value for name, value in row.items() if name != "doubts"} for row in rows]
-    return {"score_log": log, "score_log_probabilities": probabilities}
+        for name, probability in (row["probabilities"] or {}).items()
+    )
+    log = ({name: row[name] for name in row.keys() - {"settings", "probabilities", "doubts"}} for row in rows)
+    return {"score_log": [frame(log)], "score_log_probabilities": [frame(probabilities)]}
 
 
 def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> list[Row]:
@@ -67,7 +75,6 @@ def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> lis
 def _score_row(study: LiveStudy, score: Score) -> Row:
     name_of = study.identities.name_of
     row = score_columns(score, study.store, inbox=name_of("inbox", unchained(score.inbox_id)))
-    del row["settings"]
     return row | {
         "covariates": row["covariates"] and json.dumps(row["covariates"]),
         "experiment": name_of("experiment", score.experiment_id) if score.experiment_id else score.experiment,
@@ -77,7 +84,7 @@ def _score_row(study: LiveStudy, score: Score) -> Row:
 
 def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> Iterator[Row]:
     """Yield the rows of an inbox that is still in the study, with each scan's present score before its others."""
-    labels = InboxLabels(inbox).despite_faults()
+    labels = InboxLabels(inbox)
     for score in sorted(scores, key=inbox.precedence, reverse=True):
         label, patient = labels.of(score.scan_id)
         now = inbox.as_it_stands(score, patient)
@@ -109,19 +116,17 @@ def _metric_rows(scores: list[Row]) -> Iterator[Row]:
             continue
         unseen = [score for score in usable if not score["seen_in_training"]]
         judged = [score for score in unseen if score["label"] in score["probabilities"]]
+        doubts = [kind for score in judged for kind in score["doubts"] or ()]
+        doubts += [Doubt.UNKNOWN_START for score in judged if score["seen_in_training"] is None]
         yield {
             **dict(zip(model_columns, model, strict=True)),
             "slides": len(judged),
             "excluded": len(by_scan) - len(usable),
             "seen_in_training": len(usable) - len(unseen),
             "other_labels": len(unseen) - len(judged),
-            "marks": list(map(str, marks_among(kind for score in judged for kind in _doubts_of(score)))) or None,
+            "marks": list(map(str, marks_among(doubts))) or None,
             **(_metrics(judged) if judged else {}),
         }
-
-
-def _doubts_of(score: Row) -> list[str]:
-    return [*(score["doubts"] or ()), *([Doubt.UNKNOWN_START] if score["seen_in_training"] is None else [])]
 
 
 def _metrics(judged: list[Row]) -> Row:
@@ -144,7 +149,7 @@ def _metrics(judged: list[Row]) -> Row:
 
 def _version_rows(study: LiveStudy) -> Iterator[Row]:
     for id_, history in study.lasting_histories().items():
-        for version in history.versions:
+        for version in history.versions.values():
             yield {
                 "experiment": study.identities.name_of("experiment", id_),
                 "model_version": version.number,
@@ -153,10 +158,6 @@ def _version_rows(study: LiveStudy) -> Iterator[Row]:
                 "path": kept_folder(study.store, version.model).relative_to(study.settings.folder).as_posix(),
                 "key": version.key,
             }
-
-
-def review_rows(study: LiveStudy) -> list[Row]:
-    return [_review_row(study, review) for review in study.plan.reviews.by_id.values()]
 
 
 def _review_events(study: LiveStudy) -> Iterator[Row]:
@@ -208,15 +209,15 @@ def _sheet_label(review: Review) -> str | None:
     return label_in_words({column: value for column, value in replaced.items() if value})
 
 
-def audit_rows(study: LiveStudy) -> list[Row]:
+def _audit_rows(study: LiveStudy) -> list[Row]:
     """A deployment or a review is its own entry, so none can happen unlogged."""
     events = [*Record(study.store, "audit").entries(), *_review_events(study)]
-    for event in study.deployments.events():
+    deployments = Record(study.store, "deployments").entries()
+    for event in (entry for entry in deployments if entry["action"] in {"deploy", "rollback"}):
         before = f", in place of version {event['before']}" if event["before"] else ""
         detail = f"Version {event['version']} ({event['key']}) went live{before}."
-        events.append(
-            event | {"subject": study.identities.name_of("experiment", event["experiment"]), "detail": detail}
-        )
+        name = study.identities.name_of("experiment", event["experiment"])
+        events.append(event | {"subject": name, "detail": detail})
     columns = ("who", "action", "subject", "detail", "reason")
     rows = [{"at": timestamp(event["at"])} | {name: event[name] for name in columns} for event in events]
     return sorted(rows, key=lambda row: row["at"])

@@ -1,10 +1,8 @@
 """What is known of each slide of a cohort, as the rows of `slides`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from functools import lru_cache
-from pathlib import Path
 
 import polars as pl
 
@@ -49,8 +47,9 @@ class SlideRows:
     def of(self, cohort: CohortPlan) -> Iterator[Row]:
         """Yield a row for each slide of the sheet. A column that is not known yet reads as None."""
         manifest = cohort.scope.output(CohortManifestStage.of)
-        stored = self._freshness.current(manifest.task)
-        inspected = _manifest_rows(manifest.path, stored.output) if stored else {}
+        inspected = {}
+        if self._freshness.current(manifest.task):
+            inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
         for row in cohort.reviewed_sheet.rows:
             located = cohort.located.get(row.slide_id)
             listed = inspected.get(row.slide_id, {})
@@ -96,9 +95,3 @@ def _unpredicted(tasks: Sequence[Task], freshness: Freshness) -> dict[str, Row]:
             "reason": f"It is left out of {some_of(sorted(set(rows['experiment'])))}. {rows['reason'][0]}",
         }
     return found
-
-
-@lru_cache(maxsize=16)
-def _manifest_rows(path: Path, _content: str) -> Mapping[str, Row]:
-    """Return them by slide id. They are cached, since a sensor asks every few seconds."""
-    return pl.read_parquet(path, glob=False).rows_by_key("slide_id", named=True, unique=True)

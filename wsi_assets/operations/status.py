@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from wsi_assets.engine.freshness import State, TaskState, assess
 from wsi_assets.engine.queries import is_of_another_release
-from wsi_assets.engine.records import audit
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import StudyError, counted, some_of, suggest
 from wsi_assets.operations.opening import open_live_study
@@ -39,36 +38,37 @@ def task_states(
     study: LiveStudy, tasks: Sequence[Task], inboxes: Iterable[Inbox], *, redo: Collection[Task] = ()
 ) -> list[TaskState]:
     keys = {task.artifact.key for task in redo}
-    states = [
-        TaskState(task_state.task, "stale", "--redo") if task_state.task.artifact.key in keys else task_state
-        for task_state in assess(study.store, tasks, study.freshness)
-    ]
-    return states + [
-        task_state for inbox in inboxes if inbox.can_score for task_state in _of_scans(study.looked_at(inbox))
-    ]
+    assessed = assess(study.store, tasks, study.freshness)
+    states = [TaskState(one.task, "stale", "--redo") if one.task.artifact.key in keys else one for one in assessed]
+    return states + [one for inbox in inboxes if inbox.can_score for one in _of_scans(study.looked_at(inbox))]
 
 
 def due_tasks(states: Iterable[TaskState]) -> list[Due]:
     """A slide counts once, however many geometries it is cut in."""
     grouped: dict[tuple[str, State, str], dict[tuple[str, str], Task]] = defaultdict(dict)
-    for task_state in states:
-        if task_state.is_due:
-            task, state, why = task_state
-            grouped[task.asset, state, why][task.partition, task.subject] = task
+    for task, state, why in (one for one in states if one.is_due):
+        grouped[task.asset, state, why][task.partition, task.subject] = task
     return [Due(*reason, list(tasks.values())) for reason, tasks in grouped.items()]
 
 
 def present_scores(inbox: Inbox) -> dict[str, Score]:
     """Return the present scores of the inbox and its chains, by partition."""
-    return {one.partition_of(score.scan_id): score for one in inbox.with_chains for score in one.present_scores()}
+    scores = ((one, one.present_score(scan_id)) for one in inbox.with_chains for scan_id in inbox.log.changes(inbox.id))
+    return {one.partition_of(score.scan_id): score for one, score in scores if score}
 
 
 def inbox_notes(study: LiveStudy, inboxes: Iterable[Inbox]) -> Iterator[str]:
     for inbox in inboxes:
         found = study.looked_at(inbox)
         yield from (f"{inbox.name}: {note}" for note in folder_notes(inbox, found))
+        waiting = [*found.new, *found.to_rescore, *found.without_model]
         for one in inbox.with_chains:
-            yield from _of_waiting(one, [*found.new, *found.to_rescore, *found.without_model])
+            unscored = [scan.scan_id for scan in waiting if scan.inbox is one]
+            scans = counted(len(unscored), "scan is", "scans are") + " not scored yet"
+            if not one.model_identity:
+                scans = f"{counted(len(unscored), 'scan waits', 'scans wait')} for a model of {one.settings.experiment}"
+            if unscored:
+                yield f"{one.name}: {scans}: {some_of(unscored)}."
 
 
 def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
@@ -113,14 +113,6 @@ def has_changed(study: LiveStudy) -> bool:
         return True
 
 
-def _of_waiting(inbox: Inbox, waiting: Iterable[Arrived]) -> Iterator[str]:
-    if unscored := [scan.scan_id for scan in waiting if scan.inbox is inbox]:
-        scans = counted(len(unscored), "scan is", "scans are") + " not scored yet"
-        if not inbox.model_identity:
-            scans = f"{counted(len(unscored), 'scan waits', 'scans wait')} for a model of {inbox.settings.experiment}"
-        yield f"{inbox.name}: {scans}: {some_of(unscored)}."
-
-
 def _of_scans(found: Inventory) -> Iterator[TaskState]:
     waiting: list[tuple[list[Arrived], State, str]] = [
         (found.new, "new", "no score for this file"),
@@ -129,30 +121,26 @@ def _of_scans(found: Inventory) -> Iterator[TaskState]:
     ]
     for scans, state, why in waiting:
         for task in (scan.task for scan in scans):
-            yield (
-                TaskState(task, "failed", failure.message)
-                if (failure := task.artifact.failure())
-                else TaskState(task, state, why)
-            )
+            failure = task.artifact.failure()
+            yield TaskState(task, "failed", failure.message) if failure else TaskState(task, state, why)
     for scan in (scan for scan in found.scored if scan.inbox.can_score):
         yield TaskState(scan.task, "outdated" if scan.score and scan.inbox.is_outdated(scan.score) else "done")
 
 
-class Chosen(NamedTuple):
-    redo: list[Task]
-    tasks: list[Task]
-    """Those, what they need, and what follows from them."""
-    inboxes: list[Inbox]
+def choose_tasks(
+    study: LiveStudy, names: Collection[str], redo: str | None
+) -> tuple[list[Task], list[Task], list[Inbox]]:
+    """Return the tasks to make again, all the tasks that the names ask for, and the inboxes."""
+    if not redo:
+        return [], *study.named(names)
+    if redo == ScanScoreStage.name:
+        return [], [], _mark_scans(study, names)
+    chosen = _tasks_to_redo(study, redo, names)
+    return chosen, with_needs(with_dependants(chosen, study.plan.tasks)), []
 
 
-def choose_tasks(study: LiveStudy, names: Collection[str], redo: str | None) -> Chosen:
-    return _choose_redo(study, redo, names) if redo else Chosen([], *study.named(names))
-
-
-def _choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Chosen:
-    """A name is anything that `run` takes, a slide or scan, `cohort/slide`, `inbox/scan` or `experiment/fold`."""
-    if asset == ScanScoreStage.name:
-        return Chosen([], [], _mark_scans(study, names))
+def _tasks_to_redo(study: LiveStudy, asset: str, names: Collection[str]) -> list[Task]:
+    """A name is anything that `run` takes, a slide, `cohort/slide` or `experiment/fold`."""
     every = study.plan.tasks
     if not (of_asset := [task for task in every if asset in {task.asset, task.stage.name}]):
         assets = dict.fromkeys([*(task.asset for task in every), ScanScoreStage.name])
@@ -161,25 +149,12 @@ def _choose_redo(study: LiveStudy, asset: str, names: Collection[str]) -> Chosen
     for name in names:
         keys = {task.artifact.key for task in study.plan.tasks_of([name])}
         cohorts = {leaf.name for leaf in study.plan.cohort(name).leaves} if name in study.settings.cohorts else ()
-        named = [
-            task
-            for task in of_asset
-            if name in _spellings(task) or task.artifact.key in keys or task.cohort in {name, *cohorts}
-        ]
+        named = [task for task in of_asset if task.artifact.key in keys or task.cohort in {name, *cohorts}]
+        named += [task for task in of_asset if name in {task.subject, f"{task.cohort}/{task.subject}", task.partition}]
         if not named:
-            known = dict.fromkeys(task.subject for task in of_asset)
-            raise StudyError(f"'{name}' has no {asset}. {suggest(name, known)}")
+            raise StudyError(f"'{name}' has no {asset}. {suggest(name, (task.subject for task in of_asset))}")
         chosen += named
-    return Chosen(chosen, with_needs(with_dependants(chosen, every)), [])
-
-
-def audit_redo(study: LiveStudy, asset: str, names: Collection[str]) -> None:
-    study.remember()
-    audit(study.store, "redo", asset, f"It was asked for again, for {some_of(names) or 'the whole study'}.")
-
-
-def _spellings(task: Task) -> set[str]:
-    return {task.subject, f"{task.cohort}/{task.subject}", task.partition}
+    return chosen
 
 
 def _mark_scans(study: LiveStudy, names: Collection[str]) -> list[Inbox]:

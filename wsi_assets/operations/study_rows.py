@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import polars as pl
 
-from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
+from wsi_assets.doubts import MARKING_SCORES, Doubt, marks_among
 from wsi_assets.engine.artifacts import Metadata
 from wsi_assets.engine.database import Row, frame, table_columns, timestamp
 from wsi_assets.engine.task import Task
@@ -15,7 +15,7 @@ from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives.objective import Label
 from wsi_assets.operations.comparisons import comparison_rows
 from wsi_assets.operations.slide_rows import SlideRows
-from wsi_assets.operations.warnings import StudyWarning, one_per_subject, study_warnings
+from wsi_assets.operations.warnings import StudyWarning, study_warnings, warning_rows
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import SelectionStage
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
@@ -44,7 +44,7 @@ Piece = tuple[str, pl.LazyFrame]
 class _ExperimentMarks:
     def __init__(self, plan: Plan, experiment: str, warnings: Iterable[StudyWarning]) -> None:
         self._design, self._planned = plan.design(experiment), set(plan.experiment(experiment).marks)
-        marked = [one for one in warnings if one.effect is Effect.MARK and not one.is_of_design]
+        marked = [one for one in warnings if marks_among([one.kind]) and not one.is_of_design]
         own = {task.artifact.key for task in plan.tasks_of([experiment])} if any(one.task for one in marked) else set()
         self._warnings = [one for one in marked if not one.task or one.task.artifact.key in own]
 
@@ -124,13 +124,13 @@ def _as_reviewed(design: Design, reviewed: Reviewed, task: Task) -> Iterator[Row
 
 def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
     stored = [(task, metadata) for task in made if (metadata := study.freshness.current(task))]
-    yield "artifacts", frame(row for one in stored if (row := _artifact_row(*one)))
+    yield "artifacts", frame(_artifact_rows(stored))
     slides = SlideRows(made, study.freshness)
     for cohort in study.plan.cohorts:
         yield "slides", frame({name: row[name] for name in table_columns()["slides"]} for row in slides.of(cohort))
         yield from _cohort_pieces(cohort)
     warnings = list(study_warnings(study, study.plan.tasks))
-    yield "warnings", frame(map(StudyWarning.as_row, one_per_subject(warnings)))
+    yield "warnings", frame(warning_rows(warnings))
     marks = {name: _ExperimentMarks(study.plan, name, warnings) for name in study.settings.experiments}
     for name in study.settings.experiments:
         yield from _experiment_pieces(study.plan, name)
@@ -146,21 +146,21 @@ def study_pieces(study: LiveStudy, made: list[Task]) -> Iterator[Piece]:
     yield "all_metrics", frame(_reviewed_metrics(study.plan, made))
 
 
-def _artifact_row(task: Task, metadata: Metadata) -> Row | None:
-    """Return a row of `artifacts`, or None for an unusable slide, whose artefact has no file."""
-    files = (task.stage.main_file, *(name for name in metadata.files if name.endswith(".parquet")))
-    if (main_file := next((name for name in files if name in metadata.files), None)) is None:
-        return None
-    return {
-        "asset": task.asset,
-        "cohort": task.cohort,
-        "subject": task.subject,
-        "key": task.artifact.key,
-        "path": task.artifact.path_in_study(main_file),
-        "bytes": sum(file.bytes for file in metadata.files.values()),
-        "seconds": metadata.seconds,
-        "created_at": timestamp(metadata.created_at),
-    }
+def _artifact_rows(stored: Iterable[tuple[Task, Metadata]]) -> Iterator[Row]:
+    """An unusable slide has no row, since its artefact has no file."""
+    for task, metadata in stored:
+        files = (task.stage.main_file, *(name for name in metadata.files if name.endswith(".parquet")))
+        if main_file := next((name for name in files if name in metadata.files), None):
+            yield {
+                "asset": task.asset,
+                "cohort": task.cohort,
+                "subject": task.subject,
+                "key": task.artifact.key,
+                "path": task.artifact.path_in_study(main_file),
+                "bytes": sum(file.bytes for file in metadata.files.values()),
+                "seconds": metadata.seconds,
+                "created_at": timestamp(metadata.created_at),
+            }
 
 
 def _stored_tables(task: Task, tables: Iterable[str]) -> Iterator[Piece]:
@@ -187,6 +187,9 @@ def _cohort_pieces(cohort: CohortPlan) -> Iterator[Piece]:
 def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
     experiment, design = plan.experiment(name), plan.design(name)
     settings, splits, family = design.settings, design.settings.splits, row_of(design.recipe).family
+    members = [one.subject for one in experiment.members]
+    encoders = {plan.encoder_of(one) or plan.design(one).folder or None for one in members or [name]}
+    recipe = {key: value for key, value in asdict(experiment.recipe).items() if key in {"model", "training", family}}
     description = {
         **experiment.columns,
         "sweep": design.sweep,
@@ -200,27 +203,16 @@ def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
         "covariates": list(design.covariates.columns),
         "classes": list(design.target.classes),
         "task": settings.task,
-        "model": settings.model,
-        "encoder": plan.encoder_of(name) or design.folder or None,
+        "model": settings.select if members else settings.model,
+        "encoder": encoders.pop() if len(encoders) == 1 else None,
         "label_fraction": settings.label_fraction,
         "split_scheme": "folder" if splits.folder else "fixed_test" if splits.test_where else splits.scheme,
         "group_by": splits.group_by,
         "left_out": sum(design.target.label(row) is None for row in design.rows),
         "recipe": design.recipe.training.recipe,
-        "clustering": design.recipe.clam.clustering if family == "clam" else None,
-        "settings": json.dumps(
-            {key: value for key, value in asdict(experiment.recipe).items() if key in {"model", "training", family}}
-        ),
+        "clustering": design.recipe.clam.clustering if family == "clam" and not members else None,
+        "settings": json.dumps({"members": members} if members else recipe),
     }
-    if members := [
-        plan.encoder_of(one.subject) or plan.design(one.subject).folder or None for one in experiment.members
-    ]:
-        description |= {
-            "model": settings.select,
-            "encoder": members[0] if len(set(members)) == 1 else None,
-            "clustering": None,
-            "settings": json.dumps({"members": [one.subject for one in experiment.members]}),
-        }
     yield "experiments", frame([description])
     shortcuts = (one._asdict() | {"experiment": name} for one in plan.shortcuts(name))
     yield "shortcuts", frame(shortcuts).drop("is_site", strict=False)

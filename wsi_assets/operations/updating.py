@@ -13,15 +13,16 @@ from filelock import FileLock
 from wsi_assets.engine.cluster import Cluster
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.queries import require_own_database
+from wsi_assets.engine.records import audit
 from wsi_assets.engine.runner import Progress, Runner
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.streaming import fetch_ahead
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Workers, ended
-from wsi_assets.errors import StudyError, WsiAssetsError, describe
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.publishing import front_page, publish_planned, publish_scans, write_report
-from wsi_assets.operations.status import audit_redo, choose_tasks
+from wsi_assets.operations.status import choose_tasks
 from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.inbox import Arrived, Inbox
@@ -29,7 +30,6 @@ from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_we
 from wsi_assets.serving.inventory import Inventory, inventory_when_settled, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
-from wsi_assets.serving.scorer import Scorer
 
 _LOOK_AGAIN_S = 3
 _WORK_PER_LOOK = 4
@@ -45,10 +45,6 @@ class Outcome(NamedTuple):
     score: Score | None = None
 
 
-def _no_progress(_asset: str, _done: float, _total: int) -> None:
-    return
-
-
 class Update:
     """Some of a study's tasks and inboxes, and the workers that bring them up to date."""
 
@@ -59,7 +55,7 @@ class Update:
         inboxes: Sequence[Inbox] = (),
         *,
         redo: Collection[Task] = (),
-        on_progress: Progress = _no_progress,
+        on_progress: Progress = lambda *_: None,
         workers: Workers | None = None,
     ) -> None:
         self.study, self.tasks, self.inboxes = study, tasks, inboxes
@@ -72,12 +68,13 @@ class Update:
         self._faults_of_inboxes: list[str] = []
 
     @classmethod
-    def of(cls, path: Path, names: Collection[str], redo: str | None, on_progress: Progress = _no_progress) -> Self:
+    def of(cls, path: Path, names: Collection[str], redo: str | None, on_progress: Progress = lambda *_: None) -> Self:
         """Plan what `run` would do. Everything is published, so everything must be right before any work."""
         study = open_valid_study(path)
         chosen, tasks, inboxes = choose_tasks(study, names, redo)
         if redo:
-            audit_redo(study, redo, names)
+            study.remember()
+            audit(study.store, "redo", redo, f"It was asked for again, for {some_of(names) or 'the whole study'}.")
         return cls(study, tasks, inboxes, redo=chosen, on_progress=on_progress)
 
     @property
@@ -161,7 +158,11 @@ class Update:
                 yield Outcome(*place, error)
 
     def _score_inboxes(self) -> Iterator[Outcome]:
-        damaged = self._mend_models()
+        damaged = set()
+        for versions in map(self.study.versions, self.study.settings.experiments):
+            if (live := versions.history.live) and (fault := versions.mend().get(live)):
+                self._faults_of_inboxes.append(fault)
+                damaged.add(versions.name)
         for inbox in (inbox for inbox in self.inboxes if inbox.settings.experiment not in damaged):
             found = inventory_when_settled(inbox) if inbox.model else Inventory()
             if found.fault:
@@ -171,23 +172,14 @@ class Update:
             else:
                 tell_webhook(inbox)
 
-    def _mend_models(self) -> list[str]:
-        """Return the experiments whose live model is damaged beyond mending."""
-        damaged = []
-        for versions in map(self.study.versions, self.study.settings.experiments):
-            if (live := versions.history.live) and (fault := versions.mend().get(live)):
-                self._faults_of_inboxes.append(fault)
-                damaged.append(versions.name)
-        return damaged
-
     def _score_scan(self, scan: Arrived, on_progress: Callable[[float], None], *, is_scored: bool) -> Outcome:
-        scorer, score, failure = Scorer(self._workers), scan.score, None
+        score, failure = scan.score, None
         try:
             if is_scored:
-                complete_score(scan, scorer)
+                complete_score(scan, self._workers)
                 self.notes.append(f"{scan.inbox.name}: made the heatmap or comparison that {scan.scan_id} lacked.")
             else:
-                score = score_scan(scan, scorer, on_progress)
+                score = score_scan(scan, self._workers, on_progress)
                 self.scores.append(score)
         except WsiAssetsError as error:
             failure = error

@@ -1,18 +1,16 @@
 """Whatever was skipped, removed or is in doubt. `status`, `run`, SQL and the report all take it from here."""
 
-import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from wsi_assets.cohorts.spellings import is_rewritten
-from wsi_assets.doubts import Doubt, Effect
+from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Task
-from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
+from wsi_assets.errors import Status, counted, some_of, suggest
 from wsi_assets.heatmaps.drawn_classes import is_among, mixed_slides
 from wsi_assets.operations.record_rows import in_words
 from wsi_assets.operations.slide_rows import SlideRows
@@ -24,7 +22,7 @@ from wsi_assets.pipeline.plan.reviews import Review
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.inbox_labels import InboxLabels
+from wsi_assets.serving.inbox_labels import REWRITTEN, InboxLabels
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
 
@@ -36,10 +34,6 @@ _UNUSED = {
     "ambiguous": "It is not used: its slide has another file in that folder. Keep one.",
     "unopened": "It is not used: it cannot be opened. Correct its permissions or its link.",
 }
-_REWRITTEN = (
-    "A spreadsheet seems to have rewritten its id, as it does to give 2.02301E+11 or 3-Jan. Format that column as "
-    "text, and enter the ids again."
-)
 SCAN_WARNINGS = "starts_with(kind, 'scan_')"
 """The rows that change with each score."""
 
@@ -60,27 +54,16 @@ class StudyWarning:
     task: Task | None = field(default=None, compare=False)
     """The one whose artefact holds it."""
 
-    @property
-    def effect(self) -> Effect:
-        return Doubt.of(self.kind).outcome
-
-    def as_row(self) -> Row:
-        row = {"subject": self.subject, "kind": str(self.kind), "cohort": self.cohort or None}
-        return row | {"message": self.message, "effect": str(self.effect)}
-
 
 def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWarning]:
     """Yield the warnings of the cohorts and experiments that these tasks belong to."""
     cohorts, partitions = {task.cohort for task in tasks}, {task.partition for task in tasks}
     slides = SlideRows(tasks, study.freshness)
     for cohort in (cohort for cohort in study.plan.cohorts if cohort.name in cohorts):
-        yield from _of_twins(cohort)
-        yield from () if cohort.sources else _of_cohort(cohort, slides)
+        yield from _of_slides(cohort, slides)
         for bags in () if cohort.sources else cohort.folders_in_use.values():
-            of_bags = (
-                one for one in (*_of_twins(bags), *_of_cohort(bags, slides)) if one.kind != Doubt.UNKNOWN_PATIENTS
-            )
-            yield from (replace(one, message=f"{one.message} That is in {bags.subject}.") for one in of_bags)
+            for one in _of_slides(bags, slides):
+                yield replace(one, message=f"{one.message} That is in {bags.subject}.")
         yield from _of_sheet(cohort)
         yield from _of_drawings(study, cohort, tasks)
     yield from (one for one in _of_reviews(study.plan) if one.cohort is None or one.cohort in cohorts)
@@ -90,41 +73,39 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
     for task in tasks:
         if stored := study.freshness.current(task):
             for kind, text in stored.warnings.items():
-                yield StudyWarning(
-                    task.subject, kind, task.cohort, text, is_of_file="slide_id" in task.columns, task=task
-                )
+                is_of_file = "slide_id" in task.columns
+                yield StudyWarning(task.subject, kind, task.cohort, text, is_of_file, task=task)
             if stored.status != Status.OK and "experiment" in task.columns:
                 message = f"It is left out of {task.asset}. {stored.summary['reason']}"
                 yield StudyWarning(task.subject, f"no_{task.asset}", task.cohort, message)
 
 
-def scan_warnings(inboxes: Iterable[Inbox]) -> Iterator[StudyWarning]:
+def scan_warnings(inboxes: Iterable[Inbox], only: Collection[str] | None = None) -> Iterator[StudyWarning]:
+    """Yield those of the inboxes' sheets and scores, or `only` those of some scans' scores."""
     for inbox in inboxes:
-        yield from _of_inbox_sheet(inbox)
-        yield from score_warnings(inbox, dict.fromkeys(inbox.log.changes(inbox.id)))
+        labels = InboxLabels(inbox)
+        for subject, kind, message in labels.doubts() if only is None else ():
+            yield StudyWarning(subject, kind.of_scan, inbox.name, message, is_of_file=kind != Doubt.NO_LABELS)
+        for scan_id in dict.fromkeys(inbox.log.changes(inbox.id)) if only is None else only:
+            score = inbox.present_score(scan_id)
+            doubts = dict(_of_score(inbox, score)) if score else {}
+            if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
+                doubts |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if doubts.get(kind) != text}
+            if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
+                doubts[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
+            yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in doubts.items())
 
 
-def score_warnings(inbox: Inbox, scan_ids: Collection[str]) -> Iterator[StudyWarning]:
-    labels = InboxLabels(inbox).despite_faults()
-    for scan_id in scan_ids:
-        score = inbox.present_score(scan_id)
-        doubts = dict(_of_score(inbox, score)) if score else {}
-        if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
-            doubts |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if doubts.get(kind) != text}
-        if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
-            doubts[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
-        yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in doubts.items())
-
-
-def one_per_subject(warnings: Iterable[StudyWarning]) -> Iterator[StudyWarning]:
+def warning_rows(warnings: Iterable[StudyWarning]) -> Iterator[Row]:
     """Join the messages of one subject and kind. Slides of two cohorts that share an id are told apart."""
     messages: dict[tuple[str, str], dict[str | None, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for one in warnings:
         messages[one.subject, one.kind][one.cohort][one.message] = None
     for (subject, kind), by_cohort in messages.items():
         for cohort, own in by_cohort.items():
-            joined = StudyWarning(subject, kind, cohort, " ".join(own))
-            yield joined if len(by_cohort) == 1 or not cohort else replace(joined, subject=f"{cohort}/{subject}")
+            name = f"{cohort}/{subject}" if cohort and len(by_cohort) > 1 else subject
+            row = {"subject": name, "kind": str(kind), "cohort": cohort or None, "message": " ".join(own)}
+            yield row | {"effect": str(Doubt.of(kind).outcome)}
 
 
 def why_lapsed(plan: Plan, review: Review) -> str | None:
@@ -137,30 +118,37 @@ def why_lapsed(plan: Plan, review: Review) -> str | None:
     return "its row of the sheet has been edited since" if rows else "no cohort has that row now"
 
 
-def _of_twins(cohort: CohortPlan) -> Iterator[StudyWarning]:
+def _of_slides(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
+    """A combined cohort has only the twins that none of its parts has."""
+    name = cohort.name
     within_a_source = [sorted(group) for source in cohort.sources.values() for group in source.twins()]
     for group in (group for group in cohort.twins() if sorted(group) not in within_a_source):
         message = f"These slides have identical content: {some_of(group).replace(', ', ' = ')}."
-        yield from (StudyWarning(slide_id, Doubt.IDENTICAL_CONTENT, cohort.name, message) for slide_id in group)
-
-
-def _of_cohort(cohort: CohortPlan, slides: SlideRows) -> Iterator[StudyWarning]:
-    name, rows = cohort.name, list(slides.of(cohort))
-    for row in rows:
-        if row["path"] and (doubt := cohort.file_doubts.get(row["slide_id"])):
-            yield StudyWarning(row["slide_id"], Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
-        if row["status"] not in {None, Status.OK}:
-            still = " It does not train, and is still judged where it is held out." * (row["status"] == Status.UNFIT)
-            yield StudyWarning(row["slide_id"], Doubt.UNUSABLE, name, f"({row['status']}). {row['reason']}{still}")
+        yield from (StudyWarning(slide_id, Doubt.IDENTICAL_CONTENT, name, message) for slide_id in group)
+    for row in () if cohort.sources else slides.of(cohort):
+        slide_id, status = row["slide_id"], row["status"]
+        if row["path"] and (doubt := cohort.file_doubts.get(slide_id)):
+            yield StudyWarning(slide_id, Doubt.DOUBTFUL_FILE, name, str(doubt.reason))
+        if status not in {None, Status.OK}:
+            still = " It does not train, and is still judged where it is held out." * (status == Status.UNFIT)
+            yield StudyWarning(slide_id, Doubt.UNUSABLE, name, f"({status}). {row['reason']}{still}")
         if row["reachable"] is False:
-            yield StudyWarning(
-                row["slide_id"], Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results."
-            )
+            yield StudyWarning(slide_id, Doubt.UNREACHABLE, name, "Its file is unreachable, and it keeps its results.")
     if cohort.listing_fault:
         yield StudyWarning(name, Doubt.NOT_LISTED, name, cohort.listing_fault, is_of_file=False)
+
+
+def _of_sheet(cohort: CohortPlan) -> Iterator[StudyWarning]:
+    name = cohort.name
+    yield from (StudyWarning(name, kind, name, message, is_of_file=False) for kind, message in cohort.id_doubts)
+    if cohort.sources:
+        return
     if unknown := cohort.sheet.unknown_patients:
         message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
         yield StudyWarning(name, Doubt.UNKNOWN_PATIENTS, name, message, is_of_file=False)
+    for slide_id in cohort.sheet.by_slide.keys() - cohort.found.keys():
+        if is_rewritten(slide_id.removeprefix(cohort.settings.id_prefix)):
+            yield StudyWarning(slide_id, Doubt.REWRITTEN_ID, name, REWRITTEN)
 
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
@@ -193,11 +181,8 @@ def _of_drawings(study: LiveStudy, cohort: CohortPlan, tasks: Sequence[Task]) ->
         for folder in settings.annotations.values():
             yield from _of_files(study, cohort, "annotation", folder, used)
         files = {id(file) for file in used}
-        compared = [
-            task
-            for task in tasks
-            if isinstance(task.stage, AnnotationMetricsStage) and not files.isdisjoint(map(id, task.files))
-        ]
+        of_annotations = (task for task in tasks if isinstance(task.stage, AnnotationMetricsStage))
+        compared = [task for task in of_annotations if not files.isdisjoint(map(id, task.files))]
         yield from _of_classes(study, cohort, "annotation", settings.annotation_classes, compared)
 
 
@@ -225,16 +210,11 @@ def _unused(study: LiveStudy, cohort: CohortPlan, folder: Path, used: Collection
         yield from ((path, fault) for path in paths if fault == "unmatched" or path not in used)
     # Among slides, a picture is no drawing. In a folder of its own, it may be a mask.
     holds_slides = any(located.file.path.is_relative_to(folder) for located in cohort.located.values())
-    for path in _visible_files(folder):
-        if not slide_of(path) and (not holds_slides or path.suffix.lower() in _OF_OTHER_VIEWERS):
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        is_unread = not (is_hidden or path.name.lower() in _LEFT_BY_WINDOWS or path.is_dir() or slide_of(path))
+        if is_unread and (not holds_slides or path.suffix.lower() in _OF_OTHER_VIEWERS):
             yield path, "unsupported"
-
-
-def _visible_files(root: Path) -> Iterator[Path]:
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        shown = (name for name in sorted(names) if not name.startswith(".") and name.lower() not in _LEFT_BY_WINDOWS)
-        yield from (Path(folder, name) for name in shown)
 
 
 def _of_classes(
@@ -248,21 +228,18 @@ def _of_classes(
             drawn.setdefault(task.subject, set()).update(stored.summary.get("drawn_classes") or ())
         if isinstance(task.stage, AnnotationMetricsStage):
             targets.update(task.stage.class_of_value)
+    names = sorted({name for own in drawn.values() for name in own})
     if not wanted:
         message = (
-            f"The {key}s mix classes, and all of these count: {some_of(_classes(drawn), 24)}. "
+            f"The {key}s mix classes, and all of these count: {some_of(names, 24)}. "
             f"Choose among them with {key}_classes."
         )
         for slide_id in mixed_slides(drawn, alike=targets):
             yield StudyWarning(slide_id, Doubt.of(f"mixed_{key}_classes"), cohort.name, message)
-    elif (names := _classes(drawn)) and all(map(study.freshness.current, tasks)):
+    elif names and all(map(study.freshness.current, tasks)):
         for absent in (one for one in wanted if not any(is_among(name, [one]) for name in names)):
             message = f"No {key} has the class '{absent}' of {key}_classes. {suggest(absent, names)}"
             yield StudyWarning(cohort.name, Doubt.of(f"absent_{key}_class"), cohort.name, message, is_of_file=False)
-
-
-def _classes(drawn: Mapping[str, Collection[str]]) -> list[str]:
-    return sorted({name for own in drawn.values() for name in own})
 
 
 def _of_reviews(plan: Plan) -> Iterator[StudyWarning]:
@@ -282,34 +259,3 @@ def _of_reviews(plan: Plan) -> Iterator[StudyWarning]:
         said, last = " ".join(f"{review.signed.who}: {in_words(review)}" for review in reviews), reviews[-1]
         message = f"Its reviewers disagree. {said} Unfit counts, or else the last correction. Undo one in the viewer."
         yield StudyWarning(last.slide_id, Doubt.REVIEW_DISPUTED, last.cohort or last.inbox_id, message)
-
-
-def _of_sheet(cohort: CohortPlan) -> Iterator[StudyWarning]:
-    name = cohort.name
-    yield from (StudyWarning(name, kind, name, message, is_of_file=False) for kind, message in cohort.id_doubts)
-    for slide_id in () if cohort.sources else cohort.sheet.by_slide.keys() - cohort.found.keys():
-        if is_rewritten(slide_id.removeprefix(cohort.settings.id_prefix)):
-            yield StudyWarning(slide_id, Doubt.REWRITTEN_ID, name, _REWRITTEN)
-
-
-def _of_inbox_sheet(inbox: Inbox) -> Iterator[StudyWarning]:
-    if not inbox.settings.labels:
-        return
-    with suppress(StudyError):  # Scores must not wait for a sheet. `run` and the sensor report its fault.
-        labels = InboxLabels(inbox)
-        labels.check()
-        if column := labels.unused_label_column():
-            message = f"No row of `labels` has a value in '{column}', so it has no inbox_metrics."
-            yield StudyWarning(inbox.name, Doubt.NO_LABELS.of_scan, inbox.name, message, is_of_file=False)
-        slips = labels.slips()
-        pairs = some_of((f"'{typed}' for '{meant}'" for typed, meant in slips.items()), 4)
-        message = f"Its row in `labels` matches no scan, and is one slip from a scan that has no row: {pairs}."
-        yield from (StudyWarning(typed, Doubt.LABEL_SLIP.of_scan, inbox.name, message) for typed in slips)
-        for typed in filter(is_rewritten, labels.unmatched()):
-            yield StudyWarning(typed, Doubt.REWRITTEN_ID.of_scan, inbox.name, _REWRITTEN)
-        if (model := inbox.model) and model.classes:
-            message = f"Its label is none of {some_of(model.classes)}, so it is left out of inbox_metrics."
-            known = {*model.class_of_value, *(name.casefold() for name in model.classes)}
-            for scan_id in inbox.known_files:
-                if (label := labels.row_of(scan_id).label) and label.casefold() not in known:
-                    yield StudyWarning(scan_id, Doubt.OTHER_LABEL.of_scan, inbox.name, message)

@@ -1,10 +1,10 @@
 """An inbox: its model, its files, and how its scores stand to them now."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.scope import Located
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.model_versions import ModelVersions, load_kept
+from wsi_assets.serving.model_versions import ModelVersions, kept_if_sound
 from wsi_assets.serving.score_log import CHAIN_MARK, Score, ScoreLog, unchained
 from wsi_assets.serving.scorer import Cells, covariates_among, read_scan_sheet, row_of
 from wsi_assets.slides.presets import Segmentation, adjusted
@@ -82,6 +82,8 @@ class Inbox:
         self.settings = plan.study.inboxes[unchained(name)]
         self.table = f"inboxes.{unchained(name)}"
         """Its table in `study.toml`, for messages."""
+        self.experiment = plan.study.experiments[versions.name] if versions else None
+        self.source = index_source(unchained(id_))
         self.then: dict[str, Chain] = {}
         """The chain to which scans of each class are sent on."""
         self.first_scans = plan.cohort(self.settings.rescan_of) if self.settings.rescan_of else None
@@ -89,19 +91,15 @@ class Inbox:
         """Held by the process that is scoring this inbox."""
         self.redo: set[str] = set()
         """The ids of the scans that `--redo` asks to score again."""
+        self._names_a_preset = "preset" in self.settings.model_fields_set
         self._model: ModelFolder | None = None
-        self._scored_with: dict[str, ModelFolder | None] = {}
-        self._covariate_rows: dict[str, Mapping[str, Cells]] = {}
-        self._settings_hashes: dict[str | None, str] = {}
+        self._kept = cache(partial(kept_if_sound, plan.store))
+        self._covariate_rows = cache(self._read_covariates)
+        self._hash_with_first_scan = cache(self._hash_settings)
 
     @property
     def with_chains(self) -> list["Inbox"]:
         return [self, *dict.fromkeys(self.then.values())]
-
-    @property
-    def experiment(self) -> ExperimentSettings | None:
-        """None for an inbox that names a `model_folder`."""
-        return self.plan.study.experiments.get(self.settings.experiment or "")
 
     @property
     def model(self) -> ModelFolder | None:
@@ -140,11 +138,6 @@ class Inbox:
             return adjusted(load_preset(self.settings.preset, self.plan.study.folder), self.settings.mask)
 
     @property
-    def source(self) -> str:
-        """The name under which the `FileIndex` holds this inbox's files."""
-        return index_source(unchained(self.id))
-
-    @property
     def known_files(self) -> dict[str, KnownFile]:
         """Every file that has arrived, by scan id, whether or not it is still there."""
         return self.plan.files.sources[self.source]
@@ -170,11 +163,7 @@ class Inbox:
         """Return a scan's covariates, from the inbox's sheet or else from the row of its first scan."""
         if not model.covariates:
             return {}
-        if model.identity not in self._covariate_rows:
-            self._covariate_rows[model.identity] = {}
-            with suppress(StudyError):  # Its scans wait. `run` and the sensor report the sheet's fault.
-                self._covariate_rows[model.identity] = self.sheet_rows(model.covariates)
-        own, first = row_of(self._covariate_rows[model.identity], scan_id), self.first_row(scan_id)
+        own, first = row_of(self._covariate_rows(*model.covariates), scan_id), self.first_row(scan_id)
         return covariates_among({**first.values, **own} if first else own, model.covariates)
 
     def sheet_rows(self, required: Collection[str], *, also: Collection[str] = ()) -> Mapping[str, Cells]:
@@ -188,21 +177,11 @@ class Inbox:
     def known_score_tasks(self) -> list[Task]:
         """Return the tasks that score each known file, as far as there is a sound model to score with."""
         ready = [inbox for inbox in self.with_chains if inbox.can_score]
-        return [
-            inbox.arrived(scan_id, self.known_files[scan_id]).task for inbox in ready for scan_id in inbox.scan_ids()
-        ]
-
-    def scan_ids(self) -> Iterator[str]:
-        """Yield the ids of the known files that it has to score. A chain takes only some."""
-        return iter(self.known_files)
+        return [inbox.arrived(*scan).task for inbox in ready for scan in self.known_files.items()]
 
     def present_score(self, scan_id: str) -> Score | None:
         """Return the score that counts for this scan, even if its file has gone."""
         return max(self.log.of_scan(self.id, scan_id), key=self.precedence, default=None)
-
-    def present_scores(self) -> list[Score]:
-        scan_ids = dict.fromkeys(score.scan_id for score in self.log.of(self.id).values())
-        return [score for scan_id in scan_ids if (score := self.present_score(scan_id))]
 
     def chain_after(self, score: Score | None) -> "Chain | None":
         return self.then.get(score.prediction.predicted or "") if score else None
@@ -246,10 +225,7 @@ class Inbox:
         """Return the model that gave a score, if it can still be had."""
         if score.experiment_id is None:
             return self.model if self.settings.model_folder and score.model == self.model_identity else None
-        if score.model not in self._scored_with:
-            with suppress(DamagedModelError):
-                self._scored_with[score.model] = load_kept(self.plan.store, score.model)
-        return self._scored_with.get(score.model)
+        return self._kept(score.model)
 
     def partition_of(self, scan_id: str) -> str:
         return f"{self.name}.{slug(scan_id)}"
@@ -265,16 +241,7 @@ class Inbox:
 
     def settings_hash(self, scan_id: str) -> str:
         row = self.first_row(scan_id)
-        first = row.slide_id if row else None
-        if first not in self._settings_hashes:
-            settings = self.settings
-            later = {
-                "preset": self._names_a_preset and self.segmentation == adjusted(Segmentation(), settings.mask),
-                "trust_source_mpp": settings.trust_source_mpp,
-            }  # These count only where they are set, so that earlier scores stay current.
-            chosen = self.segmentation, settings.source_mpp, first, settings.early_stop
-            self._settings_hashes[first] = digest(*chosen, *filter(later.get, later))
-        return self._settings_hashes[first]
+        return self._hash_with_first_scan(row.slide_id if row else None)
 
     def lacks_heatmap(self, scan: Arrived, score: Score) -> bool:
         heatmap = score.heatmap(self.plan.store)
@@ -287,9 +254,19 @@ class Inbox:
         first, compared = self.first_scan(score.scan_id), score.first_scan and score.first_scan.fingerprint
         return first is not None and first.file.fingerprint != compared
 
-    @property
-    def _names_a_preset(self) -> bool:
-        return "preset" in self.settings.model_fields_set
+    def _hash_settings(self, first_scan: str | None) -> str:
+        settings = self.settings
+        later = {
+            "preset": self._names_a_preset and self.segmentation == adjusted(Segmentation(), settings.mask),
+            "trust_source_mpp": settings.trust_source_mpp,
+        }  # These count only where they are set, so that earlier scores stay current.
+        chosen = self.segmentation, settings.source_mpp, first_scan, settings.early_stop
+        return digest(*chosen, *filter(later.get, later))
+
+    def _read_covariates(self, *columns: str) -> Mapping[str, Cells]:
+        with suppress(StudyError):  # Its scans wait. `run` and the sensor report the sheet's fault.
+            return self.sheet_rows(columns)
+        return {}
 
     def _numbered(self, model: ModelFolder) -> ModelFolder:
         """Give a `model_folder`'s model a version that no other has had in this inbox, whatever the folder says."""
@@ -300,6 +277,7 @@ class Inbox:
 
 
 def index_source(inbox_id: str) -> str:
+    """Return the name under which the `FileIndex` holds an inbox's files."""
     return f"inbox:{inbox_id}"
 
 
@@ -313,9 +291,6 @@ class Chain(Inbox):
         self.settings = first.settings.model_copy(
             update={"experiment": versions.name, "model_folder": None, "then": {}, "early_stop": False}
         )
-
-    def scan_ids(self) -> Iterator[str]:
-        return (one for one in self.known_files if self.first.chain_after(self.first.present_score(one)) is self)
 
     def present_score(self, scan_id: str) -> Score | None:
         """A scan has a score here only while the first model sends it here, and only for the same file."""

@@ -1,16 +1,20 @@
 """What is known of an inbox's scans apart from their scores, and what is wrong with its settings."""
 
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import cached_property
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.spellings import patient_of, point_zero_twins, refuse_point_zero, slips
-from wsi_assets.errors import DamagedModelError, StudyError, blaming, suggest
+from wsi_assets.cohorts.spellings import is_rewritten, patient_of, point_zero_twins, refuse_point_zero, slips
+from wsi_assets.doubts import Doubt
+from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.serving.inbox import Chain, Inbox, require_safe_to_sample
 from wsi_assets.serving.scorer import Cells, names_of, row_of
+
+REWRITTEN = (
+    "A spreadsheet seems to have rewritten its id, as it does to give 2.02301E+11 or 3-Jan. Format that column as "
+    "text, and enter the ids again."
+)
 
 
 class Truth(NamedTuple):
@@ -23,66 +27,64 @@ class InboxLabels:
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
-        experiment = inbox.experiment
+        self._model = inbox.model if inbox.settings.labels and inbox.can_score else None
+        experiment, columns = inbox.experiment, inbox.settings.columns
         self._target = column_key(experiment.target if experiment else "label")
-        model = None
-        with suppress(DamagedModelError):  # That has a warning of its own.
-            model = inbox.model if inbox.settings.labels else None
-        self._has_classes = bool(model.classes) if model else not experiment or experiment.has_classes
-        self._covariates = model.covariates if model else []
-        columns = inbox.settings.columns
+        has_classes = bool(self._model.classes) if self._model else not experiment or experiment.has_classes
+        self._covariates = self._model.covariates if self._model else []
+        self._expects_labels = has_classes and not self._covariates
         self._label, self._case_id = column_key(columns.label or "label"), column_key(columns.case_id or "case_id")
-        if not (columns.label or self._has_classes) or (isinstance(inbox, Chain) and self._target != "label"):
+        if not (columns.label or has_classes) or (isinstance(inbox, Chain) and self._target != "label"):
             self._label = self._target
-
-    @cached_property
-    def listed(self) -> Mapping[str, Cells]:
-        """The sheet's rows, by scan id.
-
-        Labels are not required of one that gives covariates or cases, or for an outcome.
-        """
-        inbox, wanted = self._inbox, [self._label, self._case_id]
-        needed = [self._label] if inbox.settings.columns.label and not isinstance(inbox, Chain) else []
-        rows = inbox.sheet_rows([*needed, *self._covariates], also=wanted)
-        if self._has_classes and not (self._covariates or isinstance(inbox, Chain) or any(rows.values())):
-            return inbox.sheet_rows([self._label], also=wanted)
-        return rows
-
-    def check(self) -> None:
-        with blaming(self._inbox.table):
-            patients = filter(None, (self._truth(cells).case_id for cells in self.listed.values()))
-            refuse_point_zero(point_zero_twins(patients), subject=f"{self._inbox.settings.labels}: the patients")
-
-    def despite_faults(self) -> Self:
-        """Treat a faulty sheet as empty, since scores must not wait for it. `run` and the sensor report the fault."""
+        self.fault: StudyError | None = None
+        """A faulty sheet counts as empty, since scores must not wait for it. `run` and the sensor report the fault."""
         try:
-            self.check()
-        except StudyError:
-            self.listed = {}
-        return self
-
-    def unused_label_column(self) -> str | None:
-        """Return the label's column if labels are expected and no row has one: its header may be misspelt."""
-        is_expected = self.listed and self._has_classes and not self._covariates
-        return self._label if is_expected and not any(self._label in cells for cells in self.listed.values()) else None
-
-    def unmatched(self) -> list[str]:
-        """Return the rows' ids that no scan has. Most are of scans yet to come."""
-        return sorted(self.listed.keys() - {name for scan_id in self._inbox.known_files for name in names_of(scan_id)})
-
-    def slips(self) -> dict[str, str]:
-        """Find likely typing errors: map each row's id that matches no scan to a similar id of a scan without a row."""
-        rowless = (names for names in map(names_of, self._inbox.known_files) if self.listed.keys().isdisjoint(names))
-        return dict(slips(self.unmatched(), {name for names in rowless for name in names}))
+            self._rows = self._read()
+        except StudyError as error:
+            self._rows, self.fault = {}, error
 
     def row_of(self, scan_id: str) -> Truth:
-        return self._truth(row_of(self.listed, scan_id))
+        return self._truth(row_of(self._rows, scan_id))
 
     def of(self, scan_id: str) -> Truth:
         own = self.row_of(scan_id)
         if first := self._inbox.first_row(scan_id):  # As the sheet has it, since reviews are no random sample.
             return Truth(own.label or first.get(self._target), first.case_id)
         return Truth(own.label, own.case_id or self._case_within(scan_id))
+
+    def doubts(self) -> Iterator[tuple[str, Doubt, str]]:
+        """Yield what seems wrong with the sheet, each with its subject: the inbox, a row or a scan."""
+        rows, model, scan_ids = self._rows, self._model, self._inbox.known_files
+        if not rows:
+            return
+        if self._expects_labels and not any(self._label in cells for cells in rows.values()):
+            message = f"No row of `labels` has a value in '{self._label}', so it has no inbox_metrics."
+            yield self._inbox.name, Doubt.NO_LABELS, message
+        unmatched = sorted(rows.keys() - {name for scan_id in scan_ids for name in names_of(scan_id)})
+        rowless = {name for names in map(names_of, scan_ids) if rows.keys().isdisjoint(names) for name in names}
+        mistyped = dict(slips(unmatched, rowless))
+        pairs = some_of((f"'{typed}' for '{meant}'" for typed, meant in mistyped.items()), 4)
+        message = f"Its row in `labels` matches no scan, and is one slip from a scan that has no row: {pairs}."
+        yield from ((typed, Doubt.LABEL_SLIP, message) for typed in mistyped)
+        yield from ((typed, Doubt.REWRITTEN_ID, REWRITTEN) for typed in filter(is_rewritten, unmatched))
+        if model and model.classes:
+            message = f"Its label is none of {some_of(model.classes)}, so it is left out of inbox_metrics."
+            known = {*model.class_of_value, *(name.casefold() for name in model.classes)}
+            for scan_id in scan_ids:
+                if (label := self.row_of(scan_id).label) and label.casefold() not in known:
+                    yield scan_id, Doubt.OTHER_LABEL, message
+
+    def _read(self) -> Mapping[str, Cells]:
+        """Labels are not required of a sheet that gives covariates or cases, or for an outcome."""
+        inbox, wanted, is_chain = self._inbox, [self._label, self._case_id], isinstance(self._inbox, Chain)
+        needed = [self._label] if inbox.settings.columns.label and not is_chain else []
+        rows = inbox.sheet_rows([*needed, *self._covariates], also=wanted)
+        if self._expects_labels and not (is_chain or any(rows.values())):
+            rows = inbox.sheet_rows([self._label], also=wanted)
+        with blaming(inbox.table):
+            patients = filter(None, (self._truth(cells).case_id for cells in rows.values()))
+            refuse_point_zero(point_zero_twins(patients), subject=f"{inbox.settings.labels}: the patients")
+        return rows
 
     def _truth(self, cells: Cells) -> Truth:
         case_id = cells.get(self._case_id)
@@ -105,7 +107,8 @@ def check_inbox(inbox: Inbox) -> None:
         for name in inbox.then:
             _require_class(inbox, name)
     for one in inbox.with_chains:
-        InboxLabels(one).check()
+        if fault := InboxLabels(one).fault:
+            raise fault
 
 
 def _require_class(inbox: Inbox, name: str) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
 
 import requests
 from filelock import FileLock
@@ -15,6 +14,7 @@ from pydantic_core import to_json
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replace_bytes
 from wsi_assets.engine.records import audit
+from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, UnreachableError, counted, some_of
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.pipeline.registry import with_needs
@@ -25,18 +25,11 @@ from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.score_log import FirstScan, Score, score_columns, unchained
-from wsi_assets.serving.scorer import Progress, Scorer
+from wsi_assets.serving.scorer import Progress, make_output, predict
 
 _TIMEOUT_S = 5
 _MOST_REFUSALS = 10
 """After so many in a row, the webhook is taken to refuse everything for now."""
-
-
-class Message(NamedTuple):
-    tried_ns: int
-    key: str
-    fault: str
-    """What the webhook did when it was last offered. It never holds the URL, which may be a secret."""
 
 
 class Outbox:
@@ -49,19 +42,23 @@ class Outbox:
         """Call before the score is recorded, so that a kill just afterwards loses no message."""
         replace_bytes(self.folder / key, b"")
 
-    def waiting(self, recorded: Container[str]) -> list[Message]:
-        """Return the new messages, and then the others as they were last tried, so that none blocks the rest."""
+    def waiting(self, recorded: Container[str]) -> dict[str, str]:
+        """Return what the webhook last did with each, by key. That never holds the URL, which may be a secret.
+
+        New messages come first, and then the others as they were last tried, so that none blocks the rest.
+        """
         found = []
         for path in (path for path in self.folder.glob("*") if path.name in recorded):
             with suppress(FileNotFoundError):  # It has just been delivered.
-                found.append(Message(path.stat().st_mtime_ns, path.name, path.read_text("utf-8", "replace")))
-        return sorted(found, key=lambda one: (bool(one.fault), one))
+                fault = path.read_text("utf-8", "replace")
+                found.append((bool(fault), path.stat().st_mtime_ns, path.name, fault))
+        return {key: fault for *_, key, fault in sorted(found)}
 
     def deliver(self, url: str, recorded: Container[str], message_of: Callable[[str], Mapping[str, object]]) -> bool:
         """Offer what waits, and return whether the webhook seems to be listening."""
         refusals = 0
         with FileLock(self.folder.with_name(f"{self.folder.name}.lock")):
-            for _, key, _ in self.waiting(recorded):
+            for key in self.waiting(recorded):
                 try:
                     code = _post(url, message_of(key))
                 except requests.RequestException as error:
@@ -84,12 +81,12 @@ def _post(url: str, message: Mapping[str, object]) -> int:
     return requests.post(url, body, headers=headers, timeout=_TIMEOUT_S, allow_redirects=False).status_code
 
 
-def score_scan(scan: Arrived, scorer: Scorer, on_progress: Progress) -> Score:
+def score_scan(scan: Arrived, workers: Workers, on_progress: Progress) -> Score:
     """Score a scan and record that, even if its heatmap or the comparison with its first scan then fails."""
     inbox = scan.inbox
     assert inbox.model is not None
     scope, redo = inbox.scope(scan, inbox.model), scan.scan_id in inbox.redo
-    prediction = scorer.predict(scope, on_progress, redo=redo)
+    prediction = predict(workers, scope, on_progress, redo=redo)
     task, now = scope.output(ScanScoreStage.of).task, datetime.now(UTC).isoformat()
     score = Score(
         key=digest(inbox.id, scan.scan_id, task.artifact.key, now),
@@ -117,17 +114,17 @@ def score_scan(scan: Arrived, scorer: Scorer, on_progress: Progress) -> Score:
         audit(inbox.plan.store, "deploy", inbox.name, detail, "It was found in the inbox's model_folder.")
     if inbox.settings.webhook:
         Outbox(inbox.plan.store, unchained(inbox.id)).expect(score.key)
-    return _complete_and_record(scan, score, scope, scorer)
+    return _complete_and_record(scan, score, scope, workers)
 
 
 def finding_of(model: ModelFolder) -> str | None:
     return model.classes[-1] if model.task == "detection" else None
 
 
-def complete_score(scan: Arrived, scorer: Scorer) -> None:
+def complete_score(scan: Arrived, workers: Workers) -> None:
     """Add what a recorded score lacks, with the model that gave it."""
     if scan.score and (model := scan.inbox.model_of(scan.score)):
-        _complete_and_record(scan, scan.score, scan.inbox.scope(scan, model), scorer)
+        _complete_and_record(scan, scan.score, scan.inbox.scope(scan, model), workers)
 
 
 def tell_webhook(inbox: Inbox) -> bool:
@@ -146,7 +143,7 @@ def undelivered(inbox: Inbox) -> str | None:
     if not (waiting := outbox.waiting(scores)):
         return None
     kept = f"{counted(len(waiting), 'score is', 'scores are')} kept"
-    scan_ids, fault = some_of(scores[one.key].scan_id for one in waiting), waiting[-1].fault
+    scan_ids, fault = some_of(scores[key].scan_id for key in waiting), next(reversed(waiting.values()))
     if not webhook:
         return f"its webhook was removed, and {kept} for the next: {scan_ids}. To send none, delete {outbox.folder}."
     again = f"{kept}, to be sent again by `run` or the sensor: {scan_ids}."
@@ -158,28 +155,28 @@ def _all_scores(inbox: Inbox) -> Mapping[str, Score]:
     return ChainMap(*(scores for id_, scores in inbox.log.by_inbox().items() if unchained(id_) == inbox.id))
 
 
-def _complete_and_record(scan: Arrived, score: Score, scope: ScanScope, scorer: Scorer) -> Score:
+def _complete_and_record(scan: Arrived, score: Score, scope: ScanScope, workers: Workers) -> Score:
     inbox = scan.inbox
     try:
         if score.prediction.status == Status.OK:
             scored = replace(scope, score=score.prediction.stated())
             if inbox.lacks_heatmap(scan, score) and (heatmap := scored.heatmap(BRIEF_HEATMAP)):
-                scorer.make(heatmap)
+                make_output(workers, heatmap)
                 score = replace(score, heatmap_key=heatmap.artifact.key)
             if inbox.lacks_first_scan(score):
-                score = replace(score, first_scan=_first_scan(inbox, score, scope, scorer))
+                score = replace(score, first_scan=_first_scan(inbox, score, scope, workers))
     finally:
         if score != scan.score:
             inbox.log.add(score)
     return score
 
 
-def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, scorer: Scorer) -> FirstScan | None:
+def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, workers: Workers) -> FirstScan | None:
     """Score the first scan with the same model. Return None if its file is unreachable and was never encoded for it."""
     first = inbox.first_scan(score.scan_id)
     assert first is not None
     try:
-        before = scorer.predict(replace(scope, file=first.file, slide=first.slide, samples_patches=False))
+        before = predict(workers, replace(scope, file=first.file, slide=first.slide, samples_patches=False))
     except UnreachableError:
         return None
     if not (before.predicted and before.confidence and score.prediction.probabilities):

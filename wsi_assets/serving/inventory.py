@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.file_index import Folder, KnownFile, browsing
-from wsi_assets.errors import DamagedModelError, Status, UnreachableError
+from wsi_assets.errors import Status, UnreachableError
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.score_log import Score
@@ -35,31 +35,6 @@ _ABANDONED_S = 600.0
 _HASHING_S = 20
 """A sensor's tick must end within a minute. What is left waits for the next one."""
 _LONGEST_WAIT_S = 30
-
-
-class Arrivals:
-    """Since when each unfinished file of one inbox has looked the same."""
-
-    def __init__(self, notes: Path, *, settle_seconds: float) -> None:
-        self._notes = notes
-        self._settle_s = settle_seconds
-        self._earlier = read_cache(notes)
-        self._watched: dict[str, tuple[str, float]] = {}
-
-    def has_arrived(self, name: str, path: Path, stat: str) -> bool:
-        now = time.time()
-        last_stat, since = self._earlier.get(name, (None, now))
-        since = since if last_stat == stat else now
-        self._watched[name] = stat, since
-        watched_s = now - since
-        # A file server's clock may be off, so a file's own age counts only once a second look agrees.
-        age_s = now - max((part.stat().st_ctime for part in parts_of(path)), default=now)
-        quiet_s = max(watched_s, age_s) if watched_s >= _SECOND_LOOK_S else watched_s
-        return quiet_s >= (max(_ABANDONED_S, self._settle_s) if lacks_parts(path) else self._settle_s)
-
-    def save(self) -> None:
-        if self._watched or self._earlier:
-            write_cache(self._notes, self._watched)
 
 
 class _Listing(NamedTuple):
@@ -195,26 +170,36 @@ def as_it_is_now(inbox: Inbox, scan_id: str) -> KnownFile:
 
 def _classify(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bool, admits: bool) -> Inventory:
     found, files = Inventory(unreachable=list(within.passed_over)), inbox.plan.files
-    arrivals = Arrivals(
-        inbox.plan.store / "arrivals" / f"{inbox.id}.json", settle_seconds=inbox.settings.settle_seconds
-    )
+    notes = inbox.plan.store / "arrivals" / f"{inbox.id}.json"  # Since when each unfinished file has looked the same.
+    earlier, watched = read_cache(notes), {}
     deadline = time.monotonic() + _HASHING_S
     for scan_id, path in paths.items():
         try:
             stat, last = within.signature(path), inbox.known_files.get(scan_id)
-            changed = waits and (last is None or last.stat != stat)
-            if changed and not (admits and arrivals.has_arrived(scan_id, path, stat) and time.monotonic() < deadline):
-                found.copying[scan_id] = path
-                continue
+            if waits and (last is None or last.stat != stat):
+                last_stat, since = earlier.get(scan_id, (None, None))
+                since = since if last_stat == stat else time.time()
+                watched[scan_id] = stat, since
+                if not (admits and _has_settled(inbox, path, since) and time.monotonic() < deadline):
+                    found.copying[scan_id] = path
+                    continue
             known = files.identify(inbox.source, {scan_id: path}, within)[scan_id]
         except (OSError, KeyError):
             found.unreachable.append(scan_id)
             continue
         _enter(inbox.arrived(scan_id, known), found)
     if waits and admits:
-        arrivals.save()
+        if watched or earlier:
+            write_cache(notes, watched)
         files.save()
     return found
+
+
+def _has_settled(inbox: Inbox, path: Path, since: float) -> bool:
+    now, settle_s = time.time(), inbox.settings.settle_seconds
+    if now - since >= _SECOND_LOOK_S:  # A file server's clock may be off, so a file's own age counts only then.
+        since = min(since, max((part.stat().st_ctime for part in parts_of(path)), default=now))
+    return now - since >= (max(_ABANDONED_S, settle_s) if lacks_parts(path) else settle_s)
 
 
 def inventory_when_settled(inbox: Inbox) -> Inventory:
@@ -260,10 +245,9 @@ def _group_of(scan: Arrived, found: Inventory) -> list[Arrived]:
 def _has_new_covariates(inbox: Inbox, score: Score) -> bool:
     """A scan is scored again when its covariates come or are corrected. It keeps its score when they go."""
     can_replace = score.model == inbox.model_identity or score.prediction.status != Status.OK
-    with suppress(DamagedModelError):
-        now = inbox.covariates_of(score.scan_id, inbox.model) if can_replace and inbox.model else None
-        return bool(now) and now != score.prediction.covariates
-    return False
+    model = inbox.model if can_replace and inbox.can_score else None
+    now = inbox.covariates_of(score.scan_id, model) if model else None
+    return bool(now) and now != score.prediction.covariates
 
 
 def _files(inbox: Inbox, root: Path, near: Collection[Path] | None = None) -> dict[str, Path]:

@@ -3,15 +3,14 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
 
-from wsi_assets.digests import stat_signature
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, replacing
 from wsi_assets.engine.artifacts import share
@@ -37,7 +36,7 @@ class Version:
 
 @dataclass
 class VersionHistory:
-    versions: list[Version] = field(default_factory=list)
+    versions: dict[int, Version] = field(default_factory=dict)
     live: Version | None = None
     by_hand: bool = False
     """Whether anyone has deployed or rolled back, beyond what a run does unasked."""
@@ -58,7 +57,7 @@ class VersionHistory:
         return numbers.get(model, max(numbers.values(), default=0) + 1)
 
     def version_of(self, model: str) -> Version | None:
-        return next((version for version in self.versions if version.model == model), None)
+        return next((version for version in self.versions.values() if version.model == model), None)
 
 
 class Deployments:
@@ -84,9 +83,6 @@ class Deployments:
         self._record.extend(new_entries)
         vars(self).pop("histories", None)
 
-    def events(self) -> list[Json]:
-        return [entry for entry in self._record.entries() if entry["action"] in {"deploy", "rollback"}]
-
 
 def _replay(entries: Sequence[Json]) -> dict[str, VersionHistory]:
     histories: dict[str, VersionHistory] = defaultdict(VersionHistory)
@@ -99,10 +95,8 @@ def _replay(entries: Sequence[Json]) -> dict[str, VersionHistory]:
         elif entry["action"] == "use":
             history.used = True
         else:
-            history.live = next((one for one in history.versions if one.number == entry["version"]), None)
-            if history.live is None:
-                history.live = Version(entry["version"], entry["model"], entry["key"], entry["at"])
-                history.versions.append(history.live)
+            version = Version(entry["version"], entry["model"], entry["key"], entry["at"])
+            history.live = history.versions.setdefault(version.number, version)
             history.by_hand |= entry["by_hand"]
             history.rolled_back = entry["action"] == "rollback" and entry["by_hand"]
     return histories
@@ -113,7 +107,7 @@ def kept_folder(store: Path, identity: str) -> Path:
     return store / "models" / identity
 
 
-def load_kept(store: Path, identity: str) -> ModelFolder:
+def _load_kept(store: Path, identity: str) -> ModelFolder:
     folder = kept_folder(store, identity)
     model = ModelFolder.load(folder)
     if model.identity != identity:
@@ -121,17 +115,16 @@ def load_kept(store: Path, identity: str) -> ModelFolder:
     return model
 
 
-def _is_sound(store: Path, identity: str) -> bool:
-    """Tell whether the model loads. A run asks several times, so it is loaded again only once a file has changed."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return _loads(store, identity, stat_signature(sorted(kept_folder(store, identity).iterdir())))
-    return False
+def kept_if_sound(store: Path, identity: str) -> ModelFolder | None:
+    with suppress(DamagedModelError):
+        return _load_kept(store, identity)
+    return None
 
 
 def keep(store: Path, model: ModelFolder) -> None:
     """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
     with FileLock(store / "locks" / "models.lock"):
-        if not _is_sound(store, model.identity):
+        if not kept_if_sound(store, model.identity):
             with replacing(kept_folder(store, model.identity), over_folder=True) as draft:
                 for name in model.file_hashes:
                     _place(model.folder / name, draft / name)
@@ -142,13 +135,15 @@ def keep(store: Path, model: ModelFolder) -> None:
 
 def _mend(store: Path, identity: str) -> None:
     """Restore a damaged folder from whatever else in the store has its files."""
-    if _is_sound(store, identity):
-        return
-    others = list(_sound_models(store))
-    if same := next((model for model in others if model.identity == identity), None):
-        keep(store, same)
-        return
-    by_hash = {own: model.folder / name for model in others for name, own in model.file_hashes.items()}
+    by_hash: dict[str, Path] = {}
+    for place in (f"{DeployedModelStage.name}/??/*", f"{BestModelStage.name}/??/*", "models/*"):
+        for other in store.glob(place):
+            with suppress(DamagedModelError):
+                model = ModelFolder.load(other)
+                if model.identity == identity:
+                    keep(store, model)
+                    return
+                by_hash |= {own: other / name for name, own in model.file_hashes.items()}
     folder = kept_folder(store, identity)
     with FileLock(store / "locks" / "models.lock"), suppress(FileNotFoundError, ValueError, KeyError):
         for name, own in json.loads((folder / MANIFEST).read_bytes())["file_hashes"].items():
@@ -159,20 +154,6 @@ def _mend(store: Path, identity: str) -> None:
 
 def _place(source: Path, target: Path) -> None:
     (share if source.suffix not in {".json", ".md"} else shutil.copyfile)(source, target)
-
-
-@lru_cache(maxsize=4096)
-def _loads(store: Path, identity: str, _stat: str) -> bool:
-    with suppress(DamagedModelError):
-        return bool(load_kept(store, identity))
-    return False
-
-
-def _sound_models(store: Path) -> Iterator[ModelFolder]:
-    places = (f"{DeployedModelStage.name}/??/*", f"{BestModelStage.name}/??/*", "models/*")
-    for folder in (folder for place in places for folder in store.glob(place)):
-        with suppress(DamagedModelError):
-            yield ModelFolder.load(folder)
 
 
 class ModelVersions:
@@ -191,7 +172,7 @@ class ModelVersions:
         """Return the given version, by default the live one."""
         version = self._version(number)
         try:
-            model = load_kept(self._plan.store, version.model)
+            model = _load_kept(self._plan.store, version.model)
         except DamagedModelError as error:
             raise DamagedModelError(
                 f"Version {version.number} of {self.name} is damaged: {error.fault} in "
@@ -205,7 +186,7 @@ class ModelVersions:
         """Put the latest training to use, or go back to an earlier version."""
         require_deployable(self._plan.study, self.name)
         if number is not None:
-            _mend(self._plan.store, self._version(number).model)
+            self.mend()
         model = self.latest_training(freshness) if number is None else self.load(number)
         if model is None:
             raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
@@ -272,14 +253,14 @@ class ModelVersions:
 
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
-        for version in self.history.versions:
+        for version in self.damage():
             _mend(self._plan.store, version.model)
         return self.damage()
 
     def damage(self) -> dict[Version, str]:
         """Say what is wrong with each version that does not load."""
         faults = {}
-        for version in (one for one in self.history.versions if not _is_sound(self._plan.store, one.model)):
+        for version in self.history.versions.values():
             try:
                 self.load(version.number)
             except DamagedModelError as error:
@@ -314,7 +295,7 @@ class ModelVersions:
         if (live := self.history.live) is None:
             require_deployable(self._plan.study, self.name)
             raise StudyError(f"Experiment '{self.name}' has no model yet. Run `wsi-assets run {self.name}` first.")
-        by_number = {version.number: version for version in self.history.versions}
-        if number is not None and number not in by_number:
-            raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {some_of(by_number)}.")
-        return live if number is None else by_number[number]
+        versions = self.history.versions
+        if number is not None and number not in versions:
+            raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {some_of(versions)}.")
+        return live if number is None else versions[number]

@@ -1,7 +1,7 @@
 """The record of every score that an inbox has had. A score outlives its file, its model and its inbox."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -64,64 +64,48 @@ class Score:
         return Artifact(store, HeatmapStage.name, self.heatmap_key) if self.heatmap_key else None
 
 
-class _Index:
-    """The scores by inbox and by scan, so that a question about one scan needs no walk through all of them."""
-
-    def __init__(self) -> None:
-        self.entries: list[Json] = []
-        self.by_inbox: dict[str, dict[str, Score]] = defaultdict(dict)
-        self.by_scan: dict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
-        self.versions: dict[str, dict[str, int]] = defaultdict(dict)
-        self.changes: dict[str, list[str]] = defaultdict(list)
-
-    def add(self, entry: Json) -> None:
-        first = entry["first_scan"] and FirstScan(**entry["first_scan"])
-        score = replace(Score(**entry), prediction=Prediction(**entry["prediction"]), first_scan=first)
-        self.by_inbox[score.inbox_id][score.key] = self.by_scan[score.inbox_id, score.scan_id][score.key] = score
-        self.versions[score.inbox_id][score.model] = score.model_version
-        self.changes[unchained(score.inbox_id)].append(score.scan_id)
-        self.entries.append(entry)
-
-
 class ScoreLog:
     """The record of scores. Each method first reads any new entries, and gives the oldest score first."""
 
     def __init__(self, store: Path) -> None:
         self._record = Record(store, "scores")
-        self._index = _Index()
+        self._entries: list[Json] = []
+        self._by_inbox: dict[str, dict[str, Score]] = defaultdict(dict)
+        self._by_scan: dict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[Score]:
         return (score for scores in self.by_inbox().values() for score in scores.values())
 
     def by_inbox(self) -> dict[str, dict[str, Score]]:
         """Return the scores by key, under the id of each inbox and chain."""
-        return self._current().by_inbox
+        entries, known = self._record.entries(), len(self._entries)
+        if entries[known - 1 : known] != self._entries[-1:]:  # It was salvaged.
+            for index in (self._entries, self._by_inbox, self._by_scan):
+                index.clear()
+        for entry in entries[len(self._entries) :]:
+            first = entry["first_scan"] and FirstScan(**entry["first_scan"])
+            score = replace(Score(**entry), prediction=Prediction(**entry["prediction"]), first_scan=first)
+            self._by_inbox[score.inbox_id][score.key] = self._by_scan[score.inbox_id, score.scan_id][score.key] = score
+            self._entries.append(entry)
+        return self._by_inbox
 
     def of(self, inbox_id: str) -> dict[str, Score]:
         return self.by_inbox().get(inbox_id, {})
 
     def of_scan(self, inbox_id: str, scan_id: str) -> list[Score]:
-        return list(self._current().by_scan.get((inbox_id, scan_id), {}).values())
+        return list(self._by_scan.get((inbox_id, scan_id), {}).values()) if self.of(inbox_id) else []
 
     def versions(self, inbox_id: str) -> dict[str, int]:
         """Return the number of each model that has scored there, by its identity."""
-        return self._current().versions.get(inbox_id, {})
+        return {score.model: score.model_version for score in self.of(inbox_id).values()}
 
-    def changes(self, inbox_id: str) -> Sequence[str]:
+    def changes(self, inbox_id: str) -> list[str]:
         """Return the scan's id for each entry of an inbox and its chains."""
-        return self._current().changes.get(inbox_id, [])
+        return [entry["scan_id"] for entry in self._record.entries() if unchained(entry["inbox_id"]) == inbox_id]
 
     def add(self, score: Score) -> None:
         """Record a score. One that later gains its heatmap or its first scan is added again, under the same key."""
         self._record.append(asdict(score))
-
-    def _current(self) -> _Index:
-        entries, known = self._record.entries(), self._index.entries
-        if known and (len(entries) < len(known) or entries[len(known) - 1] != known[-1]):  # It was salvaged.
-            self._index = _Index()
-        for entry in entries[len(self._index.entries) :]:
-            self._index.add(entry)
-        return self._index
 
 
 def unchained(id_or_name: str) -> str:

@@ -5,13 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.cohorts.clinical import stated
 from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
-from wsi_assets.digests import full_hash
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
@@ -27,6 +25,8 @@ from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.plugins.finding import code_of, stated_plugin
+from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder, rules_for
 from wsi_assets.slides.files import BAG_SUFFIXES, files_by_folder, finished_bags, parts_of, without_suffix
 from wsi_assets.slides.resolution import GivenMpp
@@ -47,31 +47,39 @@ _FURTHER_COLUMNS = (
 _UNFINISHED = Prediction(status=Status.MISSING, reason="It is still being written: a .lock file lies beside it.")
 
 
-class Scorer:
-    """Runs a scan's tasks on workers, which keep their encoder and models loaded from one file to the next."""
+def predict(
+    workers: Workers, scan: ScanScope, on_progress: Progress = lambda _: None, *, redo: bool = False
+) -> Prediction:
+    """The workers keep their encoder and models loaded from one file to the next."""
+    output = scan.output(ScanScoreStage.of)
+    make_output(workers, output, on_progress, redo=redo)
+    return Prediction(**output.metadata().summary)
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
 
-    def predict(self, scan: ScanScope, on_progress: Progress = lambda _: None, *, redo: bool = False) -> Prediction:
-        self.make(output := scan.output(ScanScoreStage.of), on_progress, redo=redo)
-        return Prediction(**output.metadata().summary)
+def make_output(
+    workers: Workers, output: AnyOutput, on_progress: Progress = lambda _: None, *, redo: bool = False
+) -> None:
+    """Make whatever of the output and its inputs is lacking, or raise the first failure."""
+    task, freshness = output.task, Freshness()
+    if freshness.is_done(task) and not redo:
+        return
+    tasks = [*with_needs((need.task for need in task.needs), unless=freshness.is_done), task]
+    longest = {one.asset for one in tasks if one.stage.shows_progress}
 
-    def make(self, output: AnyOutput, on_progress: Progress = lambda _: None, *, redo: bool = False) -> None:
-        """Make whatever of the output and its inputs is lacking, or raise the first failure."""
-        task, freshness = output.task, Freshness()
-        if freshness.is_done(task) and not redo:
-            return
-        tasks = [*with_needs((need.task for need in task.needs), unless=freshness.is_done), task]
-        longest = {one.asset for one in tasks if one.stage.shows_progress}
+    def show(asset: str, done: float, total: int) -> None:
+        on_progress(done / total if asset in longest else 0)
 
-        def show(asset: str, done: float, total: int) -> None:
-            on_progress(done / total if asset in longest else 0)
+    for _, error in Runner(workers, freshness, show, redo=[task] if redo else []).make(tasks):
+        if error:
+            raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
+    on_progress(1)
 
-        for _, error in Runner(self._workers, freshness, show, redo=[task] if redo else []).make(tasks):
-            if error:
-                raise error if isinstance(error, WsiAssetsError) else WsiAssetsError(describe(error))
-        on_progress(1)
+
+def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
+    """Return the plug-ins of the model, and of its encoder unless it is given only bags."""
+    encoders = (member.provenance["encoder"] for member in model.members if encodes and member.encoder_weights)
+    stated = [model.plugin, *(encoder.get("plugin") for encoder in encoders)]
+    return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
 
 
 class NamedBag(NamedTuple):
@@ -80,7 +88,7 @@ class NamedBag(NamedTuple):
     is_finished: bool = True
 
 
-def files_at(path: Path) -> list[NamedBag]:
+def _files_at(path: Path) -> list[NamedBag]:
     """A folder stands for the bags below it, unless it holds none or is itself one slide."""
     if not path.exists():
         raise StudyError(f"{path} does not exist.")
@@ -104,11 +112,6 @@ def read_scan_sheet(
     path: Path, id_column: str, *, required: Collection[str], also: Collection[str] = ()
 ) -> Mapping[str, Cells]:
     """Return those columns of each row, by scan id. `scan_id` may stand for `id_column`."""
-    return _rows(path, id_column, tuple(required), tuple(also), full_hash([path]) if path.is_file() else "")
-
-
-@lru_cache(maxsize=8)
-def _rows(path: Path, id_column: str, required: tuple[str, ...], also: tuple[str, ...], _hash: str) -> dict[str, Cells]:
     try:
         table = read_table(path, required=[id_column, *required])
     except AbsentColumnError:
@@ -142,7 +145,6 @@ class NamedFiles:
     model: ModelFolder
     preset: str | None = None
     source_mpp: float | None = None
-    covariates: Path | None = None
     study: StudySettings | None = None
     """A file that lies in one of its inboxes is read as that inbox reads it, and so gets the same score."""
     stale: str | None = None
@@ -177,10 +179,16 @@ class NamedFiles:
         return scan_scope(planner, file, self.model, segmentation, given_mpp, name=name, study=self.study)
 
     def score(
-        self, paths: Sequence[Path], on_progress: Callable[[float, int], None] = lambda _done, _of: None
+        self,
+        paths: Sequence[Path],
+        covariates: Path | None,
+        on_progress: Callable[[float, int], None] = lambda _done, _of: None,
     ) -> tuple[list[Row], list[str]]:
         """Return the rows, and a message for each file that failed. Progress is counted in files."""
-        files, sheet = [file for path in paths for file in files_at(path)], self._covariate_rows()
+        files, sheet = [file for path in paths for file in _files_at(path)], self._covariate_rows(covariates)
+        encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for file in files)
+        for plugin in needed_plugins(self.model, encodes=encodes):
+            code_of(plugin)  # It raises, before any work, if that is not at hand.
         rows: list[Row] = []
         failures: list[str] = []
         with closing(Workers()) as workers:
@@ -189,14 +197,14 @@ class NamedFiles:
                     rows.append(self._row(file, _UNFINISHED, seen=None))
                     continue
                 try:
-                    covariates = covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates)
-                    scan = replace(self.scope(file.path), covariates=covariates)
+                    own = covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates)
+                    scan = replace(self.scope(file.path), covariates=own)
                 except OSError as error:
                     failures.append(f"Failed: {file.path}. {describe(error)}")
                     continue
                 try:
-                    prediction = Scorer(workers).predict(
-                        scan, lambda share: on_progress(len(rows) + len(failures) + share, len(files))
+                    prediction = predict(
+                        workers, scan, lambda share: on_progress(len(rows) + len(failures) + share, len(files))
                     )
                 except WsiAssetsError as error:
                     failures.append(f"Failed: {file.path}. {error}")
@@ -215,15 +223,14 @@ class NamedFiles:
         )
         return max(holding, key=lambda inbox: inbox.experiment == self.model.experiment, default=None)
 
-    def _covariate_rows(self) -> Mapping[str, Cells]:
-        if self.model.covariates and not self.covariates:
-            needed = some_of(self.model.covariates, 24)
-            raise StudyError(
-                f"The model needs {needed}. Name a sheet with scan_id and those columns: --covariates FILE"
-            )
-        if self.covariates and not self.model.covariates:
+    def _covariate_rows(self, sheet: Path | None) -> Mapping[str, Cells]:
+        needed = self.model.covariates
+        if needed and not sheet:
+            remedy = "Name a sheet with scan_id and those columns: --covariates FILE"
+            raise StudyError(f"The model needs {some_of(needed, 24)}. {remedy}")
+        if sheet and not needed:
             raise StudyError("The model takes no covariates. Leave --covariates out.")
-        return read_scan_sheet(self.covariates, "slide_id", required=self.model.covariates) if self.covariates else {}
+        return read_scan_sheet(sheet.expanduser(), "slide_id", required=needed) if sheet else {}
 
     def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None) -> Row:
         prediction = prediction.doubted(filter(None, [self.stale]))

@@ -11,6 +11,7 @@ from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.encoders.weights import tiling_of
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.layout import store_of
+from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.recipes import BRIEF_HEATMAP
@@ -19,35 +20,32 @@ from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inventory import FolderWatch, Inventory, take_inventory
 from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 from wsi_assets.serving.score_log import ScoreLog
-from wsi_assets.serving.scorer import NamedFiles, Scorer
+from wsi_assets.serving.scorer import NamedFiles, make_output, predict
 from wsi_assets.study.schema import StudySettings
 
 
-def warm_up(scorer: Scorer, model: ModelFolder, study: StudySettings) -> None:
+def warm_up(workers: Workers, model: ModelFolder, study: StudySettings) -> None:
     """Score a synthetic scan and keep nothing. Faults are ignored, since a real scan will meet and report them."""
     with TemporaryDirectory(prefix="wsi-assets-") as folder, suppress(WsiAssetsError):
-        member = model.members[0]
-        file = (_slide if member.encoder_weights else _bag)(Path(folder), member)
+        file = _synthetic_scan(Path(folder), model.members[0])
         scan = NamedFiles(Path(folder), model, preset="photo", study=study).scope(file)
-        if scorer.predict(scan).status == Status.OK and (heatmap := scan.heatmap(BRIEF_HEATMAP)):
-            scorer.make(heatmap)
+        if predict(workers, scan).status == Status.OK and (heatmap := scan.heatmap(BRIEF_HEATMAP)):
+            make_output(workers, heatmap)
 
 
-def _slide(folder: Path, member: FoldModel) -> Path:
+def _synthetic_scan(folder: Path, member: FoldModel) -> Path:
+    import h5py
+
     from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
+    if not member.encoder_weights:
+        with h5py.File(path := folder / "warm_up.h5", "w") as file:
+            file["features"] = np.ones((4, member.provenance["width"]), np.float32)
+        return path
     tiling = tiling_of(member.provenance)
     side_um = 1.5 * tiling.patch_px * tiling.mpp
     pixels = draw_slide("glands", seed=0, mpp=tiling.mpp, tissue_um=(side_um, side_um), margin_um=side_um / 8)
     write_pyramid(path := folder / "warm_up.tiff", pixels, mpp=tiling.mpp)
-    return path
-
-
-def _bag(folder: Path, member: FoldModel) -> Path:
-    import h5py
-
-    with h5py.File(path := folder / "warm_up.h5", "w") as file:
-        file["features"] = np.ones((4, member.provenance["width"]), np.float32)
     return path
 
 
@@ -86,10 +84,8 @@ class InboxWatcher:
     def look(self, inbox: Inbox) -> Inventory:
         """Return the work that is due. A remote folder cannot be watched, so it is listed whole."""
         self.has_news()
-        if self._watch:
-            found = take_inventory(inbox, near={path for path in self.paths if path.is_relative_to(self._watch.root)})
-        else:
-            found = take_inventory(inbox)
+        near = {path for path in self.paths if path.is_relative_to(self._watch.root)} if self._watch else None
+        found = take_inventory(inbox, near=near)
         found = found.due() if inbox.can_score else Inventory(copying=found.copying)
         self.copying = set(found.copying.values() if self._watch else ())
         self.paths = self.copying | {scan.file.path for scan in found.pending}

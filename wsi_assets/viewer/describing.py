@@ -32,7 +32,7 @@ _WEIGHT = ("agree", "correct", "unfit")
 def describe_slide(cache: StudyCache, viewed: ViewedSlide, experiment: str | None) -> Json:
     ref, row, prediction = viewed.ref, viewed.row, prediction_of(cache, viewed, experiment)
     warnings = cache.rows(_WARNINGS, holder=ref.inbox or ref.cohort, slide=ref.slide, is_scan=bool(ref.inbox))
-    case_id = viewed.inbox and InboxLabels(viewed.inbox).despite_faults().of(ref.slide).case_id
+    case_id = viewed.inbox and InboxLabels(viewed.inbox).of(ref.slide).case_id
     form, doubt = label_form(cache, viewed, prediction), (prediction and prediction.warning) or ""
     marks = marks_among([*(one["kind"] for one in warnings), *(prediction.doubts if prediction else ())])
     return {

@@ -10,7 +10,7 @@ from wsi_assets.pipeline.experiment.heatmap import require_class
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.scorer import Scorer
+from wsi_assets.serving.scorer import make_output
 from wsi_assets.viewer.lookup import NotFoundError, StudyCache, ViewedSlide
 from wsi_assets.viewer.tiles import SCORES, HeatLayer, MaskLayer
 
@@ -40,7 +40,7 @@ class Heatmaps:
             if self._idle:
                 self._idle.cancel()
             try:
-                Scorer(self._workers).make(heatmap)
+                make_output(self._workers, heatmap)
             finally:
                 self._idle = threading.Timer(_IDLE_S, self._close_when_free)
                 self._idle.daemon = True

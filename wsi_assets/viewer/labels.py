@@ -213,7 +213,7 @@ def _of_scan(
     """
     inbox, own = viewed.scores[prediction.experiment][0] if prediction else viewed.inbox, _Cells.fromkeys(choices)
     if inbox and len(choices) == 1:
-        own = dict.fromkeys(choices, InboxLabels(inbox).despite_faults().row_of(viewed.ref.slide).label)
+        own = dict.fromkeys(choices, InboxLabels(inbox).row_of(viewed.ref.slide).label)
     for review in reversed(cache.now.plan.reviews.of_file(viewed.file)):
         if review.verdict == "correct" and not fault_of(review.values, choices):
             return own, {**review.values}

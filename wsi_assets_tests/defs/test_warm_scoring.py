@@ -12,8 +12,9 @@ from wsi_assets import build_definitions
 from wsi_assets.defs.definitions import definitions_of
 from wsi_assets.defs.instance import OwnStudy, open_instance
 from wsi_assets.defs.warm_scoring import WarmProcess, WarmScorer
+from wsi_assets.digests import stat_signature
 from wsi_assets.operations import updating
-from wsi_assets.operations.publishing import last_publication, publish_scans, publish_scores
+from wsi_assets.operations.publishing import publish_scans, publish_scores
 from wsi_assets.serving.watcher import InboxWatcher
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.cli.test_inboxes import drop_bags
@@ -39,6 +40,7 @@ class Desk:
     def __init__(self, study, instance):
         self.study, self.instance, self.watcher = study, instance, InboxWatcher(study.folder, "incoming")
         self.scorer = WarmScorer(self.watcher, "incoming", "incoming", instance, updating.Workers())
+        self.watcher.study()  # As the process does when it starts, which begins the watch.
 
     def work(self):
         self.watcher.has_news()
@@ -64,7 +66,7 @@ def test_rows_that_are_added_one_by_one_are_those_of_a_whole_publication(desk):
     inbox = desk.study / "inbox/incoming"
     drop_bags(inbox, [100])
     desk.work()
-    with patch("wsi_assets.operations.publishing.inbox_tables", side_effect=AssertionError("It went through all.")):
+    with patch("wsi_assets.operations.publishing.record_tables", side_effect=AssertionError("It went through all.")):
         drop_bags(inbox, [101, 300])
         (inbox / "it's.pt").write_bytes(b"cut")
         desk.work()
@@ -93,9 +95,9 @@ def test_the_sensor_points_out_a_write_in_place_and_renews_the_metrics(desk):
     desk.work()
     desk.tick()
     assert desk.study.sql("SELECT slides, accuracy FROM inbox_metrics") == [(2, 0.5)]
-    published = last_publication(desk.study.folder)
+    published = stat_signature([desk.study / "results.duckdb"])
     desk.tick()
-    assert last_publication(desk.study.folder) == published
+    assert stat_signature([desk.study / "results.duckdb"]) == published
 
 
 def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollback(desk):
