@@ -2,7 +2,6 @@
 
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
