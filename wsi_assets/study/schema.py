@@ -46,7 +46,6 @@ _ONE_OR_BY_NAME = BeforeValidator(lambda one: one if isinstance(one, dict) else 
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 _ONE_OR_SEVERAL = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_SEVERAL]
-ColumnNames = Annotated[tuple[str, ...], _ONE_OR_SEVERAL]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 _NOT_FOR_TASK = {
     "subtyping": ("time", "event"),
@@ -274,13 +273,13 @@ class ExperimentSettings(SettingsTable):
     classes: Annotated[dict[str, list[str]] | None, BeforeValidator(_as_class_table)] = None
     task: Literal["subtyping", "detection", "ordinal", "regression", "survival"] = "subtyping"
     positive: Annotated[str | None, BeforeValidator(_flag_as_text)] = None
-    time: ColumnNames = ()
+    time: Names = ()
     event: str | None = None
     unit: Literal["slide", "patient"] | None = None
     """None follows the task."""
-    covariates: ColumnNames = ()
-    categorical: ColumnNames = ()
-    subgroups: ColumnNames = ()
+    covariates: Names = ()
+    categorical: Names = ()
+    subgroups: Names = ()
     encoder: str | None = None
     model: str = DEFAULT_MODEL
     init_from: str | None = None
@@ -300,7 +299,7 @@ class ExperimentSettings(SettingsTable):
     allow_seen_patients: bool = False
     attention_threshold: float = Field(0.5, ge=0, le=1)
     attention_map: Literal["auto", "attention", "probability"] = "auto"
-    not_shortcuts: ColumnNames = ()
+    not_shortcuts: Names = ()
 
     @property
     def bag_unit(self) -> Literal["slide", "patient"]:
