@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
@@ -49,17 +48,12 @@ def figure(traces: Sequence[Json], x: Json, y: Json, **layout: object) -> Json:
     return {"data": traces, "layout": {"xaxis": x, "yaxis": y, **layout}}
 
 
-def literal(text: str) -> str:
-    """Plotly reads markup in text, so every name passes through here."""
-    return escape(text, quote=False)
-
-
 def axis(title: str, **settings: object) -> Json:
-    return {"title": {"text": literal(title)}, **settings}
+    return {"title": {"text": title}, **settings}
 
 
 def category_axis(title: str, names: Sequence[str], **settings: object) -> Json:
-    return axis(title, type="category", categoryarray=[literal(name) for name in dict.fromkeys(names)], **settings)
+    return axis(title, type="category", categoryarray=list(dict.fromkeys(names)), **settings)
 
 
 def metric_axis(metric: str, rows: Sequence[Row], along: str = "x") -> Json:
@@ -84,7 +78,7 @@ def guide(x: Sequence[float], y: Sequence[float], colour: str = "black", width: 
 
 
 def annotation(text: str, x: float, y: float, **settings: object) -> Json:
-    return {"text": literal(text).replace("\n", "<br>"), "x": x, "y": y, "showarrow": False, **settings}
+    return {"text": text, "x": x, "y": y, "showarrow": False, **settings}
 
 
 def series(
@@ -114,7 +108,7 @@ def series(
         index = order.index(name)
         colour = OKABE_ITO[index % len(OKABE_ITO)] if name in coloured else _NO_CLASS[name]
         symbol = SYMBOLS[index % len(SYMBOLS)] + ("-open" if cohort else "")
-        label = literal((legend or {}).get(name, name) + (f", {cohort}" if cohort else ""))
+        label = (legend or {}).get(name, name) + (f", {cohort}" if cohort else "")
         trace = {
             "mode": mode,
             "name": label,
@@ -123,9 +117,9 @@ def series(
             "marker": {"color": colour, "symbol": symbol, "size": 6 if len(rows) < 200 else 4},
             "line": {"color": colour, "width": 2, "dash": DASHES[shown.index(name) % len(DASHES)]},
             "opacity": 0.85,
-            "x": _column(own, "x"),
-            "y": _column(own, "y"),
-            "hovertext": [literal(row.get("text") or "") for row in own],
+            "x": [row["x"] for row in own],
+            "y": [row["y"] for row in own],
+            "hovertext": [row.get("text") or "" for row in own],
         }
         traces.append(trace | (_error_bars(own, colour) if "low" in own[0] else {}))
     return traces
@@ -159,10 +153,6 @@ def matrix(counts: list[list[int]], classes: Sequence[str], x_title: str, y_titl
 def colour_axis(colours: Sequence[str], top: float, title: str, *, showscale: bool = True, **bar: object) -> Json:
     scale = [(index / (len(colours) - 1), colour) for index, colour in enumerate(colours)]
     return {"colorscale": scale, "cmin": 0, "cmax": top, "showscale": showscale, "colorbar": axis(title, **bar)}
-
-
-def _column(rows: Sequence[Row], name: str) -> list[object]:
-    return [literal(row[name]) if isinstance(row[name], str) else row[name] for row in rows]
 
 
 def _error_bars(rows: Sequence[Row], colour: str) -> Json:

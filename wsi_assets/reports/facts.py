@@ -165,10 +165,6 @@ class Facts:
     def sees_images(self) -> bool:
         return row_of(self.recipe).draws != "nothing"
 
-    @property
-    def covariates(self) -> Sequence[str]:
-        return tuple(self.planned.get("covariates", ()))
-
     def patients_in(self, part: str) -> list[frozenset[str]]:
         return [fold.patients.get(part, frozenset()) for fold in self.folds]
 

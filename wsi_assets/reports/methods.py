@@ -139,9 +139,9 @@ def _training(facts: Facts) -> Iterator[str]:
 
 
 def _covariates(facts: Facts) -> Iterator[str]:
-    if not facts.covariates:
+    linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.planned.get("covariates", ()), most=100)
+    if not names:
         return
-    linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.covariates, most=100)
     if facts.sees_images:
         yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
         yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from html import unescape
 from pathlib import Path
 
 from wsi_assets.doubts import Doubt, Effect
@@ -113,7 +112,7 @@ def write_manuscript(
 def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
     """Yield a header and the rows, under the axes' own names, with their marks and with nothing that names a slide."""
     layout = exhibit.figure["layout"] if exhibit.figure else {}
-    titles = {name: unescape(layout[f"{name}axis"]["title"]["text"]) or "group" for name in "xy" if layout}
+    titles = {name: layout[f"{name}axis"]["title"]["text"] or "group" for name in "xy" if layout}
     columns = [column for column in exhibit.rows[0] if column != "text"]
     marks = {"marks": " ".join(exhibit.marks)} if exhibit.marks else {}
     yield [*(titles.get(column, column) for column in columns), *marks]

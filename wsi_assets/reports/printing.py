@@ -4,7 +4,6 @@ This knows no chart of ours: only scatter and heatmap traces, and a layout's axe
 """
 
 from collections.abc import Sequence
-from html import unescape
 from pathlib import Path
 from textwrap import fill
 from typing import Any
@@ -72,20 +71,17 @@ def _draw(panel: SubFigure, traces: Sequence[Json], layout: Json) -> None:
         with Image.open(image["source"]) as picture:
             left, top = image["x"], image["y"]
             axes.imshow(picture, extent=(left, left + image["sizex"], top + image["sizey"], top))
-    if scale := layout.get("coloraxis"):
-        colours = ScalarMappable(
-            Normalize(0, scale["cmax"]), LinearSegmentedColormap.from_list("", scale["colorscale"])
-        )
-        if scale["showscale"]:
-            side = "bottom" if scale["colorbar"].get("orientation") == "h" else "right"
-            panel.colorbar(colours, ax=axes, location=side, label=_title(scale["colorbar"]), aspect=30, pad=0.03)
+    scale = layout.get("coloraxis", {})
+    if scale.get("showscale"):
+        side = "bottom" if scale["colorbar"].get("orientation") == "h" else "right"
+        panel.colorbar(_colours(scale), ax=axes, location=side, label=_title(scale["colorbar"]), aspect=30, pad=0.03)
     for trace in traces:
         if trace.get("type") == "heatmap":
-            _draw_cells(axes, trace, colours)
+            _draw_cells(axes, trace, _colours(scale))
             continue
         handle = _draw_scatter(axes, trace, layout)
         if trace["showlegend"]:
-            named[fill(_plain(trace["name"]), 60)] = handle
+            named[fill(trace["name"], 60)] = handle
     if named:
         columns = 1 if max(map(len, named)) > 20 else min(len(named), 3)
         title = _title(layout.get("legend", {}))
@@ -116,6 +112,10 @@ def _draw_scatter(axes: Axes, trace: Json, layout: Json) -> Any:
     return axes.errorbar(_positions(trace["x"], layout["xaxis"]), _positions(trace["y"], layout["yaxis"]), **style)
 
 
+def _colours(scale: Json) -> ScalarMappable:
+    return ScalarMappable(Normalize(0, scale["cmax"]), LinearSegmentedColormap.from_list("", scale["colorscale"]))
+
+
 def _draw_cells(axes: Axes, trace: Json, colours: ScalarMappable) -> None:
     values = np.array(trace["z"])
     axes.pcolormesh(range(len(trace["x"])), range(len(trace["y"])), values, cmap=colours.cmap, vmin=0)
@@ -127,7 +127,7 @@ def _draw_cells(axes: Axes, trace: Json, colours: ScalarMappable) -> None:
 def _draw_annotation(axes: Axes, annotation: Json) -> None:
     across, up = ("axes fraction" if annotation.get(name) == "paper" else "data" for name in ("xref", "yref"))
     axes.annotate(
-        _plain(annotation["text"]),
+        annotation["text"],
         (annotation["x"], annotation["y"]),
         (annotation.get("xshift", 0) * _PT_PER_PX, annotation.get("yshift", 0) * _PT_PER_PX),
         xycoords=(across, up),
@@ -153,12 +153,8 @@ def _positions(values: Sequence[object], axis: Json) -> np.ndarray:
 
 
 def _categories(axis: Json) -> list[str]:
-    return [fill(_plain(name), _LONGEST_CATEGORY) for name in axis.get("categoryarray", ())]
+    return [fill(name, _LONGEST_CATEGORY) for name in axis.get("categoryarray", ())]
 
 
 def _title(settings: Json) -> str:
-    return fill(_plain(settings.get("title", {}).get("text", "")), 55)
-
-
-def _plain(markup: str) -> str:
-    return unescape(markup.replace("<br>", "\n"))
+    return fill(settings.get("title", {}).get("text", ""), 55)

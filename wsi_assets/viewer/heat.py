@@ -63,14 +63,11 @@ def recorded(viewed: ViewedSlide, experiment: str, class_name: str | None) -> He
     return None
 
 
-def planned(cache: StudyCache, viewed: ViewedSlide, experiment: str, class_name: str | None) -> Heatmap:
+def planned(cache: StudyCache, viewed: ViewedSlide, name: str, class_name: str | None) -> Heatmap:
     settings = HeatmapSettings(class_name=class_name, top=0, max_px=64, for_viewers=False)  # Only its numbers are used.
-    if viewed.inbox:
-        heatmap = _of_scan(viewed, experiment, settings)
-    else:
-        heatmap = _of_slide(viewed, cache.published, experiment, settings)
+    heatmap = _of_scan(viewed, name, settings) if viewed.inbox else _of_slide(viewed, cache.published, name, settings)
     if heatmap is None:
-        raise NotFoundError(f"{experiment} has no heatmap of it.")
+        raise NotFoundError(f"{name} has no heatmap of it.")
     return heatmap
 
 

@@ -71,8 +71,29 @@ class SlideLayer:
     def version(self) -> str:
         return self.file.fingerprint
 
+    @lru_cache(_KEPT_TILES)  # noqa: B019 (a layer only names its file, so keeping it costs nothing)
     def tile(self, tile: Tile) -> Pixels:
-        return _tile(self.file, tile)
+        slide = cached_slide(self.file)
+        if tile.level > coarsest_level(slide.bounds):
+            raise WsiAssetsError(f"The slide has no level {tile.level}.")
+        pixels = np.full((TILE_PX, TILE_PX, 3), 255, np.uint8)
+        scanned = tile.part_within(slide.bounds)
+        if pixels[scanned].size:
+            pixels[scanned] = self._read(slide, tile)[scanned]
+        return pixels
+
+    def _read(self, slide: Slide, tile: Tile) -> Pixels:
+        """Where the file has no level near enough, a tile is made of four finer ones, which bounds the memory."""
+        level = slide.level_for(tile.shrink)
+        ratio = tile.shrink / slide.downsamples[level]
+        if ratio > _MOST_SHRINK_IN_ONE_READ:
+            finer = [[Tile(tile.level - 1, 2 * tile.column + x, 2 * tile.row + y) for x in (0, 1)] for y in (0, 1)]
+            region = np.vstack([np.hstack([self.tile(one) for one in row]) for row in finer])
+        else:
+            with staged([self.file]):
+                side_px = round(TILE_PX * ratio)
+                region = slide.read(tile.box.x, tile.box.y, level=level, width_px=side_px, height_px=side_px)
+        return np.asarray(cv2.resize(region, (TILE_PX, TILE_PX), interpolation=cv2.INTER_AREA), np.uint8)
 
 
 def coarsest_level(bounds: Box) -> int:
@@ -104,40 +125,15 @@ def _opened(file: SourceFile) -> Slide:
     return slide
 
 
-@lru_cache(_KEPT_TILES)
-def _tile(file: SourceFile, tile: Tile) -> Pixels:
-    slide = cached_slide(file)
-    if tile.level > coarsest_level(slide.bounds):
-        raise WsiAssetsError(f"The slide has no level {tile.level}.")
-    pixels = np.full((TILE_PX, TILE_PX, 3), 255, np.uint8)
-    scanned = tile.part_within(slide.bounds)
-    if pixels[scanned].size:
-        pixels[scanned] = _read(file, slide, tile)[scanned]
-    return pixels
-
-
-def _read(file: SourceFile, slide: Slide, tile: Tile) -> Pixels:
-    """Where the file has no level near enough, a tile is made of four finer ones, so that memory stays bounded."""
-    level = slide.level_for(tile.shrink)
-    ratio = tile.shrink / slide.downsamples[level]
-    if ratio > _MOST_SHRINK_IN_ONE_READ:
-        finer = [[Tile(tile.level - 1, 2 * tile.column + x, 2 * tile.row + y) for x in (0, 1)] for y in (0, 1)]
-        region = np.vstack([np.hstack([_tile(file, one) for one in row]) for row in finer])
-    else:
-        with staged([file]):
-            side_px = round(TILE_PX * ratio)
-            region = slide.read(tile.box.x, tile.box.y, level=level, width_px=side_px, height_px=side_px)
-    return np.asarray(cv2.resize(region, (TILE_PX, TILE_PX), interpolation=cv2.INTER_AREA), np.uint8)
-
-
 @dataclass(frozen=True)
 class MaskLayer:
     path: Path
     version: str
 
     @property
+    @lru_cache(2)  # noqa: B019 (many layers are kept, and only these masks)
     def mask(self) -> TissueMask:
-        return _load_mask(self)
+        return TissueMask.load(self.path)
 
     def tile(self, tile: Tile) -> Pixels:
         """Outline the tissue on its inner side, and veil what is left out."""
@@ -219,11 +215,6 @@ def drawn_regions(files: Mapping[str, SourceFile], bounds: Box) -> Iterator[Json
             if not shape.is_empty:
                 properties = {"annotator": annotator, "group": group or UNCLASSIFIED}
                 yield {"type": "Feature", "geometry": mapping(shape), "properties": properties}
-
-
-@lru_cache(2)
-def _load_mask(layer: MaskLayer) -> TissueMask:
-    return TissueMask.load(layer.path)
 
 
 def _near(grid: Grid, box: Box) -> Grid:

@@ -12,8 +12,10 @@ const template = {
     dragmode: false,
   },
 };
+// Plotly reads markup in text. A figure holds none of ours, and a name in it may look like some.
+const asText = (_, value) => (typeof value === "string" ? value.replaceAll("&", "&amp;").replaceAll("<", "&lt;") : value);
 for (const chart of document.querySelectorAll(".chart")) {
-  const { data, layout } = JSON.parse(chart.firstElementChild.textContent);
+  const { data, layout } = JSON.parse(chart.firstElementChild.textContent, asText);
   const height = Math.max(layout.height ?? 0, 340);
   Plotly.newPlot(chart, data, { ...layout, template, height }, { responsive: true, displayModeBar: false });
 }
