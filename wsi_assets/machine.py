@@ -3,17 +3,21 @@
 import ctypes
 import sys
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import loky
 import psutil
 
 from wsi_assets.errors import GpuError, StudyError
 
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 """By controller: none in version 2 of control groups."""
 CPU, AUTO, EVERY_GPU = "cpu", "auto", "cuda"
@@ -187,3 +191,15 @@ def has_bfloat16(device: str) -> bool:
     if torch.device(device).type == "cuda":  # PyTorch's own test asks only of the current GPU.
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+
+def map_ahead(work: Callable[[_In], _Out], items: Iterable[_In], *, threads: int, ahead: int = 2) -> Generator[_Out]:
+    """Keep each thread `ahead` items in front of the caller. `Executor.map` would hold every result at once."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[_Out]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,9 +1,9 @@
-"""What an experiment predicts: a column of the sheet, mapped to classes."""
+"""What an experiment predicts: the label of each row, and how a column's values become classes."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from wsi_assets.cohorts.clinical import stated
 from wsi_assets.cohorts.sheet import SheetRow
@@ -51,21 +51,27 @@ def _sign(name: str) -> int:
     return bool(_PRESENT.fullmatch(name)) - bool(_ABSENT.fullmatch(name))
 
 
-@dataclass(frozen=True)
-class ClassTarget:
-    column: str
-    classes: tuple[str, ...]
+class FollowUp(NamedTuple):
+    time: float
+    event: bool
+
+    def __str__(self) -> str:
+        return f"{'event' if self.event else 'censored'} at {self.time:g}"
+
+
+Label = str | float | FollowUp
+
+
+class Target(NamedTuple):
+    """The labels of one experiment's rows."""
+
+    columns: tuple[str, ...]
+    """For survival, those of the time, and then that of the event."""
+    label: Callable[[SheetRow], Label | None]
+    classes: tuple[str, ...] = ()
     """With two classes, the second is the positive one."""
-    class_of_value: Mapping[str, str]
+    class_of_value: Mapping[str, str] = {}
     """Keyed by the case-folded value."""
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return (self.column,)
-
-    def label(self, row: SheetRow) -> str | None:
-        """Return the row's class, or None if it has no value or one that no class takes."""
-        return self.class_of_value.get((row.get(self.column) or "").casefold())
 
 
 def choose_target(
@@ -75,7 +81,7 @@ def choose_target(
     classes: Mapping[str, Sequence[str]] | None = None,
     positive: str | None = None,
     external: Iterable[SheetRow] = (),
-) -> ClassTarget:
+) -> Target:
     """Map the column's values to `classes`, or make each value a class."""
     values = sorted({value for row in rows if (value := row.get(column)) is not None})
     is_listed, subject = classes is not None, f"In column '{column}', the values"
@@ -114,7 +120,11 @@ def choose_target(
     classes_of = [(twins, set(map(class_of_value.get, twins))) for twins in numeric_twins(spellings)]
     if divided := [twins for twins, own in classes_of if len(own) > 1 and (None in own or not is_listed)]:
         raise Doubt.TWIN_LABELS.refusal(f"{subject} {quoted(divided)} are the same number. {_MERGE}")
-    return ClassTarget(column, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
+
+    def label(row: SheetRow) -> str | None:
+        return class_of_value.get((row.get(column) or "").casefold())
+
+    return Target((column,), label, tuple(sorted(classes, key=lambda name: name == positive)), class_of_value)
 
 
 def require_one_label(rows: Iterable[SheetRow], label_of: Callable[[SheetRow], object], what: str) -> None:

@@ -6,13 +6,11 @@ Each runtime is imported only once it is chosen: PyTorch takes seconds, and Open
 import gc
 import platform
 import sys
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,15 +20,13 @@ from wsi_assets.encoders.catalog import Blueprint, EncoderSpec
 from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import missing_extra
-from wsi_assets.machine import CPU, has_bfloat16
+from wsi_assets.machine import CPU, has_bfloat16, map_ahead
 from wsi_assets.plugins.finding import code_of
 from wsi_assets.slides.slide import Pixels, Slide
 
 if TYPE_CHECKING:
     from wsi_assets.slides.patches import PatchBag
 
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
 _MAX_READERS = 16
 _LOADED: dict[object, Encoder] = {}
 
@@ -43,20 +39,8 @@ def encode_patches(slide: Slide, bag: "PatchBag", encoder: Encoder, *, cores: in
         return np.stack([bag.read(slide, index, size_px=encoder.blueprint.input_px) for index in indices])
 
     starts = range(0, len(bag), encoder.batch_size)
-    with closing(_map_ahead(read_batch, starts, threads=min(cores, _MAX_READERS))) as batches:
-        yield from _map_ahead(encoder, batches, threads=encoder.streams)
-
-
-def _map_ahead(function: Callable[[_In], _Out], items: Iterable[_In], *, threads: int) -> Generator[_Out]:
-    # Executor.map would submit every item at once, and so hold a whole slide's pixels.
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[_Out]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    with closing(map_ahead(read_batch, starts, threads=min(cores, _MAX_READERS))) as batches:
+        yield from map_ahead(encoder, batches, threads=encoder.streams)
 
 
 def loaded_encoder(

@@ -1,6 +1,6 @@
 """Kaplan-Meier curves with their numbers at risk, and the log-rank test."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,23 +10,13 @@ from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_TO_COMPARE, Sampl
 from wsi_assets.evaluation.weighted import Floats
 
 
-class Step(NamedTuple):
-    time: float
-    at_risk: int
-    """Just before that time."""
-    events: int
-    censored: int
-    survival: float
-
-
-def survival_curve(follow_up: Floats) -> list[Step]:
-    """`follow_up` holds a time and an event flag for each patient."""
+def survival_curve(follow_up: Floats) -> Iterator[dict[str, float]]:
+    """Yield its steps, given a time and an event flag for each patient. `at_risk` is counted just before a step."""
     curve, (times, events) = ecdf(_censored(follow_up)).sf, follow_up.T
-    return [
-        Step(time, int((times >= time).sum()), int(now.sum()), int((now == 0).sum()), float(curve.evaluate(time)))
-        for time in np.unique(times).tolist()
-        for now in [events[times == time]]
-    ]
+    for time in np.unique(times).tolist():
+        now = events[times == time]
+        counts = {"at_risk": int((times >= time).sum()), "events": int(now.sum()), "censored": int((now == 0).sum())}
+        yield {"time": time, **counts, "survival": float(curve.evaluate(time))}
 
 
 def log_rank(sample: Sample, is_high: NDArray[np.bool_]) -> tuple[float, float] | None:

@@ -1,7 +1,6 @@
 """Labelled bags for training: in memory as far as a budget allows, and read from disk beyond it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag, Integers, RowReader
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.machine import map_ahead
 
 _ROWS_IN_CACHE = 200
 
@@ -89,15 +89,10 @@ class BagSet:
             self._free_bytes += self._kept.pop(index).features.nbytes
 
     def visit(self, order: Iterable[int]) -> Iterator[FeatureBag]:
-        """Yield bags, reading the next one while the caller works on this one."""
-        indices = list(order)
-        with ThreadPoolExecutor(1) as reader:
-            upcoming = None
-            for position, index in enumerate(indices, start=1):
-                bag = upcoming.result() if upcoming else self[index]
-                on_disk = position < len(indices) and indices[position] not in self._kept
-                upcoming = reader.submit(self.__getitem__, indices[position]) if on_disk else None
-                yield bag
+        """Unless all bags are in memory, the next one is read while the caller works on this one."""
+        if len(self._kept) == len(self):
+            return map(self.__getitem__, order)
+        return map_ahead(self.__getitem__, order, threads=1, ahead=1)
 
 
 def _moments(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
-from wsi_assets.cohorts.targets import choose_target, patient_label
+from wsi_assets.cohorts.targets import Target, choose_target, patient_label
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats, accuracy, auc, balanced_accuracy
 from wsi_assets.objectives.calibration import ClassCalibration, log_loss
-from wsi_assets.objectives.objective import HeldOut, Objective, Question, Target
+from wsi_assets.objectives.objective import HeldOut, Objective, Question
 
 if TYPE_CHECKING:
     import torch
@@ -29,9 +29,8 @@ class Subtyping(Objective):
     @classmethod
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> Target:
         column = sheet.column(question.target)
-        external = (row for rows in cohorts[1:] for row in rows)
-        own = choose_target(cohorts[0], column, classes=question.classes, positive=question.positive, external=external)
-        return Target(own.columns, own.label, own.classes, own.class_of_value)
+        own, external = cohorts[0], (row for rows in cohorts[1:] for row in rows)
+        return choose_target(own, column, classes=question.classes, positive=question.positive, external=external)
 
     def targets(self, labels: Sequence[str]) -> Floats:
         return np.array([self.classes.index(label) for label in labels], float)

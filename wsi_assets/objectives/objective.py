@@ -10,21 +10,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 import numpy as np
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
+from wsi_assets.cohorts.targets import Label, Target
 from wsi_assets.evaluation.weighted import Floats, Metric, class_auc
 
 if TYPE_CHECKING:
     import torch
 
 
-class FollowUp(NamedTuple):
-    time: float
-    event: bool
-
-    def __str__(self) -> str:
-        return f"{'event' if self.event else 'censored'} at {self.time:g}"
-
-
-Label = str | float | FollowUp
 Quantity = Literal["value", "risk"]
 
 
@@ -36,16 +28,6 @@ class Question(NamedTuple):
     positive: str | None = None
     time: Sequence[str] = ()
     event: str | None = None
-
-
-class Target(NamedTuple):
-    """The labels of one experiment's rows."""
-
-    columns: tuple[str, ...]
-    """For survival, those of the time, and then that of the event."""
-    label: Callable[[SheetRow], Label | None]
-    classes: tuple[str, ...] = ()
-    class_of_value: Mapping[str, str] = {}
 
 
 class HeldOut(NamedTuple):

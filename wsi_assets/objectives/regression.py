@@ -10,9 +10,10 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import read_numbers
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
+from wsi_assets.cohorts.targets import Target
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.weighted import Floats, mae, pearson_r, r2, spearman_r
-from wsi_assets.objectives.objective import HeldOut, Objective, Question, Target
+from wsi_assets.objectives.objective import HeldOut, Objective, Question
 
 if TYPE_CHECKING:
     import torch

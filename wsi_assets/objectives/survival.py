@@ -8,9 +8,9 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import read_events, read_times, time_text
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
-from wsi_assets.cohorts.targets import require_one_label
+from wsi_assets.cohorts.targets import FollowUp, Target, require_one_label
 from wsi_assets.evaluation.weighted import Floats, harrell_c, uno_c
-from wsi_assets.objectives.objective import FollowUp, HeldOut, Objective, Question, Target
+from wsi_assets.objectives.objective import HeldOut, Objective, Question
 
 if TYPE_CHECKING:
     import torch

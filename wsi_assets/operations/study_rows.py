@@ -7,12 +7,12 @@ from dataclasses import asdict
 
 import polars as pl
 
+from wsi_assets.cohorts.targets import Label
 from wsi_assets.doubts import MARKING_SCORES, Doubt, marks_among
 from wsi_assets.engine.artifacts import Metadata
 from wsi_assets.engine.database import Row, frame, table_columns, timestamp
 from wsi_assets.engine.task import Task
 from wsi_assets.models.catalog import row_of
-from wsi_assets.objectives.objective import Label
 from wsi_assets.operations.comparisons import comparison_rows
 from wsi_assets.operations.slide_rows import SlideRows
 from wsi_assets.operations.warnings import StudyWarning, study_warnings, warning_rows

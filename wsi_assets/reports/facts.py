@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from wsi_assets.cohorts.targets import Label
 from wsi_assets.errors import Status
 from wsi_assets.models.catalog import row_of
-from wsi_assets.objectives.objective import Label, Objective, Quantity
+from wsi_assets.objectives.objective import Objective, Quantity
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.reports.wording import Row
 from wsi_assets.slides.presets import Segmentation

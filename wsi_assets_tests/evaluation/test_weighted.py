@@ -64,9 +64,9 @@ def test_rossis_curves_and_log_rank():
     groups = [own[["week", "arrest"]].to_numpy(float) for _, own in rossi.groupby("fin")]
     everyone = Labelled([f"{at:03}" for at in rossi.index], rossi[["week", "arrest"]].to_numpy(float), np.empty(0))
     assert log_rank(Sample(everyone), rossi["fin"].to_numpy() == 1) == pytest.approx((3.838, 0.0501), abs=1e-3)
-    fitted, steps = KaplanMeierFitter().fit(*groups[0].T), survival_curve(groups[0])
-    assert [step.survival for step in steps] == pytest.approx(fitted.survival_function_.iloc[1:, 0].tolist())
-    assert [step.at_risk for step in steps] == fitted.event_table["at_risk"].iloc[1:].tolist()
+    fitted, steps = KaplanMeierFitter().fit(*groups[0].T), list(survival_curve(groups[0]))
+    assert [step["survival"] for step in steps] == pytest.approx(fitted.survival_function_.iloc[1:, 0].tolist())
+    assert [step["at_risk"] for step in steps] == fitted.event_table["at_risk"].iloc[1:].tolist()
 
 
 def test_a_patients_slides_are_drawn_together():

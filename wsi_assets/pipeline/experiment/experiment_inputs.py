@@ -13,13 +13,13 @@ import polars as pl
 from wsi_assets.bags.provenance import conflict, differing_dtypes
 from wsi_assets.cohorts.leaks import find_shortcut
 from wsi_assets.cohorts.splits import Part, patients_on_both_sides
+from wsi_assets.cohorts.targets import Label
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
-from wsi_assets.objectives.objective import Label
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage

@@ -12,12 +12,12 @@ from wsi_assets import machine
 from wsi_assets.cohorts.clinical import Values
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.splits import Part, inner_folds
+from wsi_assets.cohorts.targets import Label
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.objectives import objective_of
-from wsi_assets.objectives.objective import Label
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
 from wsi_assets.pipeline.slide.scope import CohortScope, Located, SlideScope

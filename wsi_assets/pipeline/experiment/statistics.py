@@ -89,7 +89,7 @@ class StatisticsStage(Stage[Json]):
             names = pooled_over_folds(rows, objective)["risk_group"].to_numpy()
             for name in np.unique(names):
                 steps = survival_curve(sample.rows.targets[names == name])
-                curves += [where | {"risk_group": name} | step._asdict() for step in steps]
+                curves += [where | {"risk_group": name} | step for step in steps]
             if test := log_rank(sample, names == "high"):
                 found = {"log_rank": Estimate(test[0]), "log_rank_p": Estimate(test[1])}
                 tests += [where | {"kind": "pooled", "level": "patient"} | row for row in estimate_rows(sample, found)]

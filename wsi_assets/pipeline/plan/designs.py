@@ -12,12 +12,12 @@ from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import twin_patients
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import quoted, skeleton
-from wsi_assets.cohorts.targets import positive_of, require_one_label
+from wsi_assets.cohorts.targets import Label, Target, positive_of, require_one_label
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of, suggest
 from wsi_assets.models.catalog import BATCH_KEYS, MODEL, MODELS, OF_PLUGINS, ModelRow
 from wsi_assets.objectives import OBJECTIVES
-from wsi_assets.objectives.objective import Label, Objective, Question, Target
+from wsi_assets.objectives.objective import Objective, Question
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
 from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients

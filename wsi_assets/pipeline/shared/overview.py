@@ -35,7 +35,7 @@ def _of_the_task(by_fold: pl.DataFrame, objective: Objective, whose: str) -> lis
     if objective.quantity == "value":
         return [figures.against_observed(pooled.to_dicts(), "value", f"Of {whose}.")]
     steps = [
-        {"risk_group": group} | step._asdict()
+        {"risk_group": group} | step
         for (group,), own in pooled.group_by("risk_group")
         for step in survival_curve(labelled(own, objective).targets)
     ]

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from wsi_assets.cohorts.targets import FollowUp, Label
 from wsi_assets.engine.database import Row
 from wsi_assets.evaluation.judging import Labelled, Sample
 from wsi_assets.evaluation.weighted import Floats, calls_by_margin, log_odds
-from wsi_assets.objectives.objective import Calibration, FollowUp, Label, Objective
+from wsi_assets.objectives.objective import Calibration, Objective
 from wsi_assets.objectives.survival import risk_group
 
 PREDICTIONS = "all_predictions.parquet"
