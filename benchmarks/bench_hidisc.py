@@ -41,7 +41,7 @@ def compare(architecture, side_px, settings, cohort):
         return np.diff(ends[:-1]).mean()
 
     def bare_seconds():
-        with patch("wsi_assets.hidisc.training.augmenter", return_value=lambda images: images):
+        with patch("wsi_assets.hidisc.training.augment", lambda images, _: images):
             return step_seconds(lambda *_: ready)
 
     whole, bare = np.median([(step_seconds(reader.read), bare_seconds()) for _ in range(ROUNDS)], axis=0)

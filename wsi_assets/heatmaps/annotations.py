@@ -38,7 +38,6 @@ _BEFORE_TEXT = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
 """Byte order marks and white space, in UTF-8 and UTF-16."""
 _OF_UNPACKING = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _OF_PARSING = (SyntaxError, ValueError, LookupError, TypeError, AttributeError, OverflowError, ShapelyError)
-_EVERY_CLASS = ClassChoice()
 _NUDGE_PX = 1e-6
 """Drawn corners are whole pixels, so points often lie on an edge. Of two opposite edges, one must take them."""
 Feature = dict[str, Any]
@@ -156,7 +155,7 @@ def _repaired(region: Region, x: int, y: int) -> Region:
 
 
 class DrawnRegions:
-    def __init__(self, regions: Sequence[Region], choice: ClassChoice = _EVERY_CLASS) -> None:
+    def __init__(self, regions: Sequence[Region], choice: ClassChoice) -> None:
         named = [(group or UNCLASSIFIED, shape) for group, shape in regions]
         areas = [(name, shape) for name, shape in named if not shape.is_empty]
         holes = choice.cut_outs({name for name, _ in named})
@@ -205,12 +204,12 @@ def tissue_outlines(mask: TissueMask) -> Iterator[Feature]:
     return regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
 
 
-def tiles(bag: PatchBag, bounds: Box, measurements: Mapping[str, np.ndarray]) -> Iterator[Feature]:
+def tiles(bag: PatchBag, bounds: Box, name: str, values: np.ndarray) -> Iterator[Feature]:
     square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * round(bag.side_px)
-    for index, corner in enumerate(bag.coords - bounds[:2]):
-        measured = {name: round(float(values[index]), 5) for name, values in measurements.items()}
+    for corner, value in zip(bag.coords - bounds[:2], values.tolist(), strict=True):
+        properties = {"objectType": "tile", "measurements": {name: round(value, 5)}}
         geometry = {"type": "Polygon", "coordinates": [(corner + square).tolist()]}
-        yield {"type": "Feature", "geometry": geometry, "properties": {"objectType": "tile", "measurements": measured}}
+        yield {"type": "Feature", "geometry": geometry, "properties": properties}
 
 
 def write_features(path: Path, features: Iterable[Feature]) -> None:

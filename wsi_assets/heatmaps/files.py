@@ -1,6 +1,7 @@
 """A heatmap as a folder: pictures for people, and GeoJSON and TIFF for slide viewers."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -64,9 +65,10 @@ def write_heatmap(
     box = visible_box(mask, settings)
     tissue = read_overview(slide, mask.source_mpp, mpp=mask.source_mpp * max(box[2:]) / settings.max_px, box=box).pixels
     canvas = Canvas(box, tissue.shape[1], tissue.shape[0])
-    words = _commonest_words(heat) if heat.kind == "word" else None
-    values = pixel_values(heat.grids, canvas, mask, smooth=settings.smooth and words is None)
-    if settings.threshold is not None and words is None:
+    counts = Counter(sorted(heat.patches.astype(int).tolist()) if heat.kind == "word" else ())
+    words = [word for word, _ in counts.most_common(len(WORD_COLOURS))]
+    values = pixel_values(heat.grids, canvas, mask, smooth=settings.smooth and not words)
+    if settings.threshold is not None and not words:
         values[~passing(heat.grids, canvas, mask, settings.threshold)] = np.nan
     overlay = colour(values, words=words)
     blended = blend(tissue, overlay, settings.opacity)
@@ -79,10 +81,15 @@ def write_heatmap(
     _write_scores(folder, heat, bag)
     if settings.for_viewers:
         write_pyramid(folder / "heatmap.tiff", blended, mpp=mask.source_mpp * box.width / canvas.width)
-        _write_geometry(folder, heat, bag, mask, canvas, _HIGH if settings.threshold is None else settings.threshold)
+        write_features(folder / "tissue.geojson", tissue_outlines(mask))
+        write_features(folder / "tiles.geojson", tiles(bag, mask.bounds, heat.kind, heat.patches))
+        if not words:
+            high = passing(heat.grids, canvas, mask, _HIGH if settings.threshold is None else settings.threshold)
+            hot = regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
+            write_features(folder / "regions.geojson", hot)
 
-    legend = [(f"word {word}", rgb) for word, rgb in zip(words or (), WORD_COLOURS, strict=False)]
-    legend += [("other words", OTHER_WORDS)] if len(np.unique(heat.patches)) > len(legend) else []
+    legend = [(f"word {word}", rgb) for word, rgb in zip(words, WORD_COLOURS, strict=False)]
+    legend += [("other words", OTHER_WORDS)] if len(counts) > len(legend) else []
     description = {
         **{name: value for name, value in about.items() if name != "score"},
         **(about.get("score") or {}),
@@ -115,11 +122,6 @@ def visible_box(mask: TissueMask, settings: HeatmapSettings) -> Box:
     return box
 
 
-def _commonest_words(heat: Heat) -> list[int]:
-    words, counts = np.unique(heat.patches.astype(int), return_counts=True)
-    return list(words[np.argsort(-counts, kind="stable")][: len(WORD_COLOURS)].tolist())
-
-
 def _write_patches(
     folder: Path, heat: Heat, slide: Slide, bag: PatchBag, box: Box, settings: HeatmapSettings
 ) -> dict[str, list[dict[str, Any]]]:
@@ -144,17 +146,6 @@ def _within(bag: PatchBag, box: Box) -> NDArray[np.bool_]:
     half = np.divide(box[2:], 2)
     beyond_px = (np.abs(bag.coords + bag.side_px / 2 - box[:2] - half) - half).max(axis=1)
     return np.asarray(beyond_px <= 0 if (beyond_px <= 0).any() else beyond_px < bag.side_px / 2)
-
-
-def _write_geometry(
-    folder: Path, heat: Heat, bag: PatchBag, mask: TissueMask, canvas: Canvas, threshold: float
-) -> None:
-    write_features(folder / "tissue.geojson", tissue_outlines(mask))
-    write_features(folder / "tiles.geojson", tiles(bag, mask.bounds, {heat.kind: heat.patches}))
-    if heat.kind != "word":
-        high = passing(heat.grids, canvas, mask, threshold)
-        hot = regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
-        write_features(folder / "regions.geojson", hot)
 
 
 def _write_scores(folder: Path, heat: Heat, bag: PatchBag) -> None:

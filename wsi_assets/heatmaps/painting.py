@@ -132,10 +132,10 @@ def passing(grids: Sequence[Grid], canvas: Canvas, mask: TissueMask, threshold: 
 def colour(values: Values, *, words: Sequence[int] | None = None) -> Pixels:
     """Return RGBA, clear where there is no value. With `words`, values name words, and these get colours."""
     palette = np.array(SCALE)
-    if words is not None:
+    if words:
         palette = np.full((int(np.nanmax(values, initial=max(words))) + 1, 3), OTHER_WORDS, np.uint8)
         palette[list(words)] = WORD_COLOURS[: len(words)]
-    indices = np.round(np.nan_to_num(values) * (255 if words is None else 1)).clip(0, len(palette) - 1)
+    indices = np.round(np.nan_to_num(values) * (1 if words else 255)).clip(0, len(palette) - 1)
     return np.dstack([palette[indices.astype(np.uint16)], np.where(np.isnan(values), np.uint8(0), np.uint8(255))])
 
 

@@ -1,7 +1,7 @@
 """The paper's augmentations, and one for H&E. Each image gets its own draws, but a step treats its images at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,41 +14,41 @@ from wsi_assets.recipes import HiDiscSettings
 Step = Callable[[Tensor], Tensor]
 """Takes and gives square images in [0, 1], shaped [n, 3, side, side]."""
 
-Steps = Sequence[tuple[Step, float]]
-"""Each with the probability that an image takes it."""
-
 _FLIPS = (transforms.horizontal_flip, transforms.vertical_flip)
 _STAIN_JITTER = 0.4
 _RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-def augmenter(settings: HiDiscSettings) -> Step:
-    """The result draws on PyTorch's random state."""
-    steps = {"weak": _weak, "strong": _strong, "histology": _histology}[settings.augmentation](settings)
-
-    def augment(images: Tensor) -> Tensor:
-        images = images.clone(memory_format=torch.contiguous_format)
-        for step, probability in steps:
-            if probability == 1:
-                images = step(images)
-                continue
-            chosen = (torch.rand(len(images)) < probability).nonzero()[:, 0].to(images.device)
-            if len(chosen):
-                images.index_copy_(0, chosen, step(images.index_select(0, chosen)))
-        return images
-
-    return augment
+def augment(images: Tensor, settings: HiDiscSettings) -> Tensor:
+    """It draws on PyTorch's random state."""
+    images = images.clone(memory_format=torch.contiguous_format)
+    for step, probability in _steps(settings):
+        if probability == 1:
+            images = step(images)
+            continue
+        chosen = (torch.rand(len(images)) < probability).nonzero()[:, 0].to(images.device)
+        if len(chosen):
+            images.index_copy_(0, chosen, step(images.index_select(0, chosen)))
+    return images
 
 
-def _weak(_: HiDiscSettings) -> Steps:
-    return [(flip, 0.5) for flip in _FLIPS]
-
-
-def _strong(settings: HiDiscSettings) -> Steps:
-    steps = [
+def _steps(settings: HiDiscSettings) -> list[tuple[Step, float]]:
+    """Return each step with the probability that an image takes it."""
+    flips, jitter = [(flip, 0.5) for flip in _FLIPS], settings.colour_jitter
+    if settings.augmentation == "weak":
+        return flips
+    if settings.augmentation == "histology":  # It varies what a laboratory does: how the section lies, and its stain.
+        return [
+            *flips,
+            (lambda images: images.mT, 0.5),
+            (partial(crop, least_area=0.5), 1),
+            (partial(jitter_colour, strength=_STAIN_JITTER if jitter is None else jitter), 1),
+            (partial(transforms.rgb_to_grayscale, num_output_channels=3), 0.2),
+        ]
+    strong = [
         *_FLIPS,
         add_noise,
-        *([partial(jitter_colour, strength=settings.colour_jitter)] if settings.colour_jitter else []),
+        *([partial(jitter_colour, strength=jitter)] if jitter else []),
         transforms.autocontrast,
         partial(transforms.solarize, threshold=0.2),
         partial(transforms.adjust_sharpness, sharpness_factor=2),
@@ -57,19 +57,7 @@ def _strong(settings: HiDiscSettings) -> Steps:
         crop,
         erase,
     ]
-    return [(step, settings.augmentation_probability) for step in steps]
-
-
-def _histology(settings: HiDiscSettings) -> Steps:
-    """Vary what a laboratory does: how the section lies, and its stain. Views still look like tissue."""
-    strength = _STAIN_JITTER if settings.colour_jitter is None else settings.colour_jitter
-    return [
-        *_weak(settings),
-        (lambda images: images.mT, 0.5),
-        (partial(crop, least_area=0.5), 1),
-        (partial(jitter_colour, strength=strength), 1),
-        (partial(transforms.rgb_to_grayscale, num_output_channels=3), 0.2),
-    ]
+    return [(step, settings.augmentation_probability) for step in strong]
 
 
 def add_noise(images: Tensor) -> Tensor:

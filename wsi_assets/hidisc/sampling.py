@@ -62,16 +62,13 @@ class Sampler:
             [p for group in self._groups for p in np.resize(shuffler.permutation(group), largest)]
         )
         rng = np.random.default_rng([self._settings.seed, 1, step])
-        return [
-            Pick(patient, slide, patch)
-            for patient in np.array_split(order, batches)[position].repeat(repeats).tolist()
-            for slide in np.resize(rng.permutation(self._slides_of[patient]), slides).tolist()
-            for patch in np.resize(self._some_patches(slide, patches, rng), patches).tolist()
-        ]
-
-    def _some_patches(self, slide: int, count: int, rng: np.random.Generator) -> np.ndarray:
-        available = self._slides[slide].patches
-        return rng.choice(available, min(count, available), replace=False)
+        picks: list[Pick] = []
+        for patient in np.array_split(order, batches)[position].repeat(repeats).tolist():
+            for slide in np.resize(rng.permutation(self._slides_of[patient]), slides).tolist():
+                available = self._slides[slide].patches
+                drawn = rng.choice(available, min(patches, available), replace=False)
+                picks += [Pick(patient, slide, patch) for patch in np.resize(drawn, patches).tolist()]
+        return picks
 
 
 class PatchReader:

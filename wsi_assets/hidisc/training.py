@@ -13,7 +13,7 @@ from torch import nn
 from wsi_assets.drafts import replacing
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.hidisc.augmentation import augmenter
+from wsi_assets.hidisc.augmentation import augment
 from wsi_assets.hidisc.sampling import Pick, Sampler
 from wsi_assets.machine import CPU, has_bfloat16
 from wsi_assets.recipes import HiDiscSettings
@@ -57,8 +57,13 @@ def pretrain(
     nn.init.constant_(head.bias, 0.01)
     model = nn.Sequential(network, head).to(device).train()
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay, fused=True)
-    curve = _resume(checkpoint, model, optimiser)
-    augment, weights = augmenter(settings), torch.tensor(settings.level_weights, device=device)
+    curve: list[list[float]] = []
+    if checkpoint.exists():
+        state = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        model.load_state_dict(state["model"])
+        optimiser.load_state_dict(state["optimiser"])
+        curve = state["curve"].tolist()
+    weights = torch.tensor(settings.level_weights, device=device)
     saved_at = time.monotonic()
 
     with ThreadPoolExecutor(readers) as pool:
@@ -72,10 +77,11 @@ def pretrain(
             (picks, pixels), upcoming = upcoming, start_reading(step + 1)
             torch.manual_seed(settings.seed * 1_000_003 + step)
             images = torch.from_numpy(np.stack(list(pixels))).to(device).repeat_interleave(views, dim=0)
-            images = augment(images.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1).contiguous() * 255
+            images = augment(images.permute(0, 3, 1, 2) / 255, settings).permute(0, 2, 3, 1).contiguous() * 255
             with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=has_bfloat16(device)):
                 embeddings = model(images)
-            ancestors = _ancestors(picks).to(device).repeat_interleave(views, dim=1)
+            ids = [(pick.slide << 32 | pick.patch, pick.slide, pick.patient) for pick in picks]
+            ancestors = torch.tensor(ids, device=device).T.repeat_interleave(views, dim=1)
             losses = level_losses(embeddings, ancestors, temperature=settings.temperature)
             if not losses.isfinite().all():
                 raise WsiAssetsError(f"The loss is not finite at step {step}. Lower hidisc.learning_rate.")
@@ -100,16 +106,3 @@ def learning_rate(settings: HiDiscSettings, step: int) -> float:
     if step < warm_up:
         return settings.learning_rate * step / warm_up
     return settings.learning_rate * (1 + math.cos(math.pi * (step - warm_up) / (settings.iterations - warm_up))) / 2
-
-
-def _ancestors(picks: list[Pick]) -> torch.Tensor:
-    return torch.tensor([[pick.slide << 32 | pick.patch, pick.slide, pick.patient] for pick in picks]).T
-
-
-def _resume(checkpoint: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> list[list[float]]:
-    if not checkpoint.exists():
-        return []
-    state = torch.load(checkpoint, map_location="cpu", weights_only=True)
-    model.load_state_dict(state["model"])
-    optimiser.load_state_dict(state["optimiser"])
-    return list(state["curve"].tolist())

@@ -1,8 +1,7 @@
 """How each pixel of an overview looks, and operations on its masks with sizes in µm."""
 
 from collections.abc import Callable, Sequence
-from enum import IntFlag, auto
-from functools import cache, cached_property
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -20,7 +19,7 @@ _PADDING = 252
 BLACK = 50
 """Below this in every channel, saturation is noise."""
 _LARGEST_DISC_PX = 27
-_STEP = 4
+_STEP, _BINS = 4, 64
 FRINGE_UM, SMUDGE_UM = 50, 300
 _BARE = 243
 MOST_INK_GRAIN = 1 / 50
@@ -30,23 +29,39 @@ _COARSE_MPP = 24
 """Tissue has grain at this scale even in a scan that is soft or enlarged."""
 
 
-class Colour(IntFlag):
-    """Its rules are on optical density, so they hold for thick and thin layers alike."""
+class Colour:
+    """Each is a table that says which colours count as it, once the glass is white.
 
-    GREEN_OR_BLUE = auto()
-    GREENISH_OR_BLUISH = auto()
-    RED = auto()
-    REDDISH = auto()
-    BLACK = auto()
-    GREY = auto()
-    DULL = auto()
-    BROWN = auto()
-    PINK_OR_PURPLE = auto()
-    FAINT = auto()
-    DARK_RED = auto()
-    SCARLET = auto()
-    PALE_BLUE = auto()
-    STAIN = auto()
+    The rules are on each channel's optical density, so they hold for thick and thin layers alike.
+    """
+
+    red, green, blue = density = -np.log((np.indices((_BINS,) * 3).reshape(3, -1) + 0.5) * _STEP / 255)
+    least, most = density.min(axis=0), density.max(axis=0)
+    # Haematoxylin absorbs about as much red as green, eosin mostly green, and DAB mostly blue.
+    BROWN = (blue > green) & (green >= red) & (blue - red > 0.2 * blue)
+    GREEN_OR_BLUE = (
+        (red > np.where(blue > 0.8 * green, 0.3, 0.9)) & (red > 1.5 * green)  # A counterstain is pale blue.
+        | (np.minimum(red, blue) > 0.12 + 1.2 * green)
+        | (red > 1.4) & (red > green) & (blue < 0.45 * red)
+    )
+    GREENISH_OR_BLUISH = (red > 0.02 + 1.15 * green) | (np.minimum(red, blue) > 0.05 + green)
+    RED = (green > 1.1) & (red < 0.17 * green) & (blue > 0.55 * green)
+    REDDISH = (green > 0.04) & (red < 0.17 * green) & (blue > 0.5 * green)
+    BLACK = (least > 1.6) | (least > 1.1) & ~BROWN & (blue > 0.72 * green)
+    GREY = (most > 0.15) & (most - least < 0.17 * most)
+    DULL = (most > 0.15) & (most - least < 0.35 * most)
+    PINK_OR_PURPLE = (green > 1.1 * blue + 0.01) & (green > red + 0.025)
+    FAINT = most - least < 0.15
+    DARK_RED = (green > 1.7) & (red < 0.4 * green) & (blue > 0.6 * green)  # Red ink over tissue.
+    SCARLET = (green > 0.04) & (red < 0.25 * green) & (blue > 0.63 * green)  # Eosin lets more blue through.
+    PALE_BLUE = (np.minimum(red, green) > 0.022 + 1.12 * blue) & (green < 0.75) & (green < 1.5 * red)
+    STAIN = (green > 1.1 * blue + 0.005) & (red < 1.5 * green)  # Haematoxylin, eosin or both.
+
+
+def colour_bins(pixels: Pixels) -> NDArray[np.int32]:
+    """Return each pixel's place in the tables of `Colour`."""
+    red, green, blue = np.moveaxis(pixels // _STEP, -1, 0)
+    return np.asarray((red.astype(np.int32) * _BINS + green) * _BINS + blue, np.int32)
 
 
 def on_white_glass(pixels: Pixels) -> Pixels:
@@ -84,48 +99,12 @@ def tinted(grey: Pixels) -> Pixels:
     return np.stack([lighter, grey, lighter], axis=-1)
 
 
-def classify(pixels: Pixels) -> NDArray[np.uint16]:
-    """Return each pixel's `Colour` flags. The glass must be white."""
-    red, green, blue = np.moveaxis(pixels // _STEP, -1, 0)
-    return np.asarray(_table()[red, green, blue])
-
-
-@cache
-def _table() -> NDArray[np.uint16]:
-    density = -np.log(np.arange(_STEP / 2, 256, _STEP) / 255)
-    red, green, blue = channels = np.array(np.meshgrid(density, density, density, indexing="ij"))
-    least, most = channels.min(axis=0), channels.max(axis=0)
-    # Haematoxylin absorbs about as much red as green, eosin mostly green, and DAB mostly blue.
-    brown = (blue > green) & (green >= red) & (blue - red > 0.2 * blue)
-    rules = {
-        Colour.GREEN_OR_BLUE: (
-            (red > np.where(blue > 0.8 * green, 0.3, 0.9)) & (red > 1.5 * green)  # A counterstain is pale blue.
-            | (np.minimum(red, blue) > 0.12 + 1.2 * green)
-            | (red > 1.4) & (red > green) & (blue < 0.45 * red)
-        ),
-        Colour.GREENISH_OR_BLUISH: (red > 0.02 + 1.15 * green) | (np.minimum(red, blue) > 0.05 + green),
-        Colour.RED: (green > 1.1) & (red < 0.17 * green) & (blue > 0.55 * green),
-        Colour.REDDISH: (green > 0.04) & (red < 0.17 * green) & (blue > 0.5 * green),
-        Colour.BLACK: (least > 1.6) | (least > 1.1) & ~brown & (blue > 0.72 * green),
-        Colour.GREY: (most > 0.15) & (most - least < 0.17 * most),
-        Colour.DULL: (most > 0.15) & (most - least < 0.35 * most),
-        Colour.BROWN: brown,
-        Colour.PINK_OR_PURPLE: (green > 1.1 * blue + 0.01) & (green > red + 0.025),
-        Colour.FAINT: most - least < 0.15,
-        Colour.DARK_RED: (green > 1.7) & (red < 0.4 * green) & (blue > 0.6 * green),  # Red ink over tissue.
-        Colour.SCARLET: (green > 0.04) & (red < 0.25 * green) & (blue > 0.63 * green),  # Eosin lets more blue through.
-        Colour.PALE_BLUE: (np.minimum(red, green) > 0.022 + 1.12 * blue) & (green < 0.75) & (green < 1.5 * red),
-        Colour.STAIN: (green > 1.1 * blue + 0.005) & (red < 1.5 * green),  # Haematoxylin, eosin or both.
-    }
-    return np.asarray(sum(rule * int(flag) for flag, rule in rules.items()), np.uint16)
-
-
 class Appearance:
     """Every picture is a mask of 0 and 1. The glass must be white."""
 
     def __init__(self, pixels: Pixels, mpp: float) -> None:
         self.pixels, self.mpp = pixels, mpp
-        self._colours = classify(pixels)
+        self._bins = colour_bins(pixels)
         self.glass = (cv2.inRange(pixels, np.full(3, _BARE), np.full(3, 255)) > 0).view(np.uint8)
         grey = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8)
         # A pen writes on the coverslip, out of focus. That tells its ink from a blue or red stain, which has grain.
@@ -149,8 +128,8 @@ class Appearance:
     def beside_glass(self) -> Pixels:
         return self.near(self.opened(self.glass, 3 * FRINGE_UM), SMUDGE_UM)
 
-    def of(self, colour: Colour) -> Pixels:
-        return (self._colours & int(colour) > 0).view(np.uint8)
+    def of(self, colour: NDArray[np.bool_]) -> Pixels:
+        return colour.take(self._bins).view(np.uint8)
 
     def fitted(self, mask: Pixels) -> Pixels:
         """Bring a mask from another scale to this one."""

@@ -2,9 +2,8 @@
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
-from wsi_assets.slides.appearance import MOST_INK_GRAIN, SMUDGE_UM, Colour, classify, morph, pieces_with, resized
+from wsi_assets.slides.appearance import MOST_INK_GRAIN, SMUDGE_UM, Colour, colour_bins, morph, pieces_with, resized
 from wsi_assets.slides.slide import Pixels
 
 _GRAIN_UM, _AROUND_PX = 24, 5
@@ -55,19 +54,16 @@ def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixel
 
 def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool) -> Pixels:
     """Return those of the small pieces that have a stain's colour, as dust and flecks of ink do not."""
-    inside = pieces > 0
-    count, labels = cv2.connectedComponents(pieces)
-    piece, colours = np.asarray(labels, np.int32)[inside], classify(pixels[inside])
+    labels = np.asarray(cv2.connectedComponents(pieces)[1], np.int32)
+    count = labels.max() + 1
+    piece, bins = labels[pieces > 0], colour_bins(pixels[pieces > 0])
     areas = np.bincount(piece, minlength=count).clip(1)
-
-    def share(colour: Colour, but: Colour) -> NDArray[np.floating]:
-        return np.asarray(np.bincount(piece, (colours & int(colour) > 0) & (colours & int(but) == 0), count) / areas)
-
     ink = Colour.BLACK | Colour.GREY | (Colour.SCARLET | Colour.GREENISH_OR_BLUISH if pen_used else Colour.RED)
-    areas_mm2 = areas * (mpp / 1000) ** 2
-    real = (share(Colour.STAIN, ink) > 0.4) & (areas_mm2 > _SMALLEST_MM2)
-    real |= (share(Colour.BROWN | Colour.STAIN, ink | Colour.FAINT) > 0.4) & (areas_mm2 > _SMALLEST_BROWN_MM2)
-    return np.asarray(pieces & real[labels], np.uint8)
+    stain, stain_or_dab = Colour.STAIN & ~ink, (Colour.BROWN | Colour.STAIN) & ~(ink | Colour.FAINT)
+    is_real = np.zeros(count, bool)
+    for colour, least_mm2 in ((stain, _SMALLEST_MM2), (stain_or_dab, _SMALLEST_BROWN_MM2)):
+        is_real |= (np.bincount(piece, colour[bins], count) / areas > 0.4) & (areas * (mpp / 1000) ** 2 > least_mm2)
+    return np.asarray(pieces & is_real[labels], np.uint8)
 
 
 def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> tuple[Pixels, Pixels]:

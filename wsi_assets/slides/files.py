@@ -54,24 +54,17 @@ def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Pat
         visited.add(real)
         folder = Path(top)
         zarrs = {name for name in subfolders if _is_zarr_folder(f"{top}/{name}")}
-        files = [
-            folder / name
-            for name in sorted([*names, *zarrs])
-            if not name.startswith(".")
-            and (
-                (".zarr" if name in zarrs else _suffix(name)) in suffixes
-                or (".dcm" in suffixes and dicom.may_be_bare_dicom(name) and dicom.is_dicom(folder / name))
-            )
-        ]
-        passed_over = zarrs | {_data_folder(file.name) for file in files}
+        visible = [folder / name for name in sorted([*names, *zarrs]) if not name.startswith(".")]
+        files = [file for file in visible if (".zarr" in suffixes if file.name in zarrs else _is_among(file, suffixes))]
+        passed_over = zarrs | {_data_folder(file) for file in files}
         subfolders[:] = sorted(name for name in subfolders if name not in passed_over and not name.startswith("."))
         yield folder, files
 
 
 def is_one_slide(files: Collection[Path], *, photos: bool) -> bool:
     """Tell whether a folder's files make one slide: DICOM files, or photographs of its fields."""
-    readable = [file for file in files if _suffix(file.name) not in UNREAD_SUFFIXES]
-    are_photos = photos and all(_suffix(file.name) in PHOTO_SUFFIXES for file in readable)
+    readable = [file for file in files if file.suffix.lower() not in UNREAD_SUFFIXES]
+    are_photos = photos and all(file.suffix.lower() in PHOTO_SUFFIXES for file in readable)
     return bool(readable) and (are_photos or all(map(dicom.is_dicom, readable)))
 
 
@@ -116,11 +109,11 @@ def scans_in(root: Path, *, photos: bool, below: Path | None = None) -> Iterator
         series = dicom.by_series(filter(dicom.is_dicom, files))
         if folder != root and is_one_slide(files, photos=photos) and sum(map(dicom.has_levels, series)) <= 1:
             yield folder
-            files = [file for file in files if _suffix(file.name) in UNREAD_SUFFIXES]
+            files = [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]
         followers = {file.name for members in series for file in members[1:]}
-        readable = {without_suffix(file.name) for file in files if _suffix(file.name) not in _NO_CONVERSIONS}
+        readable = {without_suffix(file.name) for file in files if file.suffix.lower() not in _NO_CONVERSIONS}
         for file in files:
-            is_converted = _suffix(file.name) in UNREAD_SUFFIXES and without_suffix(file.name) in readable
+            is_converted = file.suffix.lower() in UNREAD_SUFFIXES and without_suffix(file.name) in readable
             if file.name not in followers and not is_converted:
                 yield file
 
@@ -157,7 +150,7 @@ def parts_of(path: Path) -> list[Path]:
     if path.is_dir():
         if is_zarr(path):
             return _all_below(path)
-        own = [file for file in _visible_files(path) if _suffix(file.name) in READABLE_SUFFIXES or dicom.is_dicom(file)]
+        own = [file for file in _visible_files(path) if _is_among(file, READABLE_SUFFIXES)]
         return own or [file for _, files in files_by_folder(path, dicom.DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
         data = _visible_files(path.with_suffix(""))
@@ -170,7 +163,7 @@ def readable_parts(path: Path) -> list[Path]:
     parts = parts_of(path)
     if not parts:
         raise UnusableSlideError(Status.UNREADABLE, "The folder holds no image.")
-    suffix = _suffix(parts[0].name)
+    suffix = parts[0].suffix.lower()
     if suffix in _REMEDIES:
         raise UnusableSlideError(Status.UNSUPPORTED, f"Its format, {suffix}, cannot be read. {_REMEDIES[suffix]}.")
     return parts
@@ -178,17 +171,16 @@ def readable_parts(path: Path) -> list[Path]:
 
 def _converted_if_any(paths: list[Path]) -> list[Path]:
     """Prefer a converted copy to the original that cannot be read."""
-    return [path for path in paths if _suffix(path.name) not in UNREAD_SUFFIXES] or paths
+    return [path for path in paths if path.suffix.lower() not in UNREAD_SUFFIXES] or paths
 
 
-def _suffix(name: str) -> str:
-    dot = name.rfind(".")
-    return name[dot:].lower() if dot > 0 else ""
+def _is_among(file: Path, suffixes: Collection[str]) -> bool:
+    """A DICOM file may have no suffix."""
+    return file.suffix.lower() in suffixes or (".dcm" in suffixes and dicom.is_dicom(file))
 
 
-def _data_folder(name: str) -> str | None:
-    stem, suffix = name.rpartition(".")[0], _suffix(name)
-    return stem if suffix == ".mrxs" else f"_{stem}_" if suffix == ".vsi" else None
+def _data_folder(file: Path) -> str | None:
+    return {".mrxs": file.stem, ".vsi": f"_{file.stem}_"}.get(file.suffix.lower())
 
 
 def _is_zarr_folder(folder: str) -> bool:

@@ -40,13 +40,8 @@ class OpenSlideFile(StoredPyramid):
         except openslide.OpenSlideError as error:
             raise _refusal(error, "OpenSlide cannot open it") from error
         stated = self._slide.properties
-        width, height = self._slide.dimensions
-        bounds = Box(
-            int(stated.get("openslide.bounds-x", 0)),
-            int(stated.get("openslide.bounds-y", 0)),
-            int(stated.get("openslide.bounds-width", width)),
-            int(stated.get("openslide.bounds-height", height)),
-        )
+        canvas = Box(0, 0, *self._slide.dimensions)
+        bounds = Box(*(int(stated.get(f"openslide.bounds-{name}", whole)) for name, whole in canvas._asdict().items()))
         vendor = stated["openslide.vendor"]
         x_mpp, y_mpp, power = (positive(stated.get(f"openslide.{key}")) for key in _SCALE_PROPERTIES)
         scale = Scale(x_mpp, y_mpp, power, is_nominal=vendor in _NOMINAL_POWERS)
@@ -59,7 +54,7 @@ class OpenSlideFile(StoredPyramid):
             self.doubts |= two_resolutions(("tags", scale.mpp), ("description", described.x_mpp))
         elif vendor == "aperio":
             self.doubts |= two_resolutions(("description", scale.mpp), ("tags", file_scale(path)[0].x_mpp))
-        self._tiles = self._faithful_tiles(path) if vendor in _PLAINLY_TILED else None
+        self._tiles = self._faithful_tiles() if vendor in _PLAINLY_TILED else None
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         if self._tiles and level == 0:
@@ -73,16 +68,14 @@ class OpenSlideFile(StoredPyramid):
 
     def close(self) -> None:
         self._slide.close()
-        if self._tiles:
-            self._tiles.close()
+        super().close()
 
-    def _faithful_tiles(self, path: Path) -> StoredTiles | None:
+    def _faithful_tiles(self) -> StoredTiles | None:
         """Take the quicker reader only where it is seen to give OpenSlide's pixels."""
-        with suppress(*MALFORMED), ExitStack() as unless_faithful:
-            tiles = unless_faithful.enter_context(closing(StoredTiles(path)))
+        with suppress(*MALFORMED):
+            tiles = self.open_files.enter_context(closing(StoredTiles(self._path)))
             corner, size = tiles.busiest_corner, (_COMPARED_PX, _COMPARED_PX)
             if np.array_equal(tiles.read(*corner, *size), self._painted(*corner, 0, *size)):
-                unless_faithful.pop_all()
                 return tiles
         return None
 

@@ -4,8 +4,8 @@ OpenSlide gives the same pixels. But it spends long on painting them, and on a w
 time that the next row of patches needs the rest of it.
 """
 
+import os
 import struct
-import threading
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from itertools import product
@@ -18,6 +18,7 @@ import numpy as np
 import simplejpeg
 import tifffile
 from numpy.typing import NDArray
+from tifffile import COMPRESSION
 
 from wsi_assets.slides.slide import MALFORMED, Pixels
 
@@ -48,9 +49,9 @@ class StoredTiles:
         row, column = divmod(int(np.argmax(page.databytecounts)), page.chunked[1])
         self.busiest_corner = column * page.tilewidth, row * page.tilelength
         """Of the tile with the most detail."""
-        decode, self._file = _decoder(page), path.open("rb")
+        self._file = path.open("rb")
         most_recent = _CACHE_BYTES // (3 * page.tilelength * page.tilewidth)
-        self._tile = _cached(_tile_reader(self._file, page, decode), most_recent)
+        self._tile = _cached(partial(_read_tile, self._file, page), most_recent)
 
     def read(self, x: int, y: int, width_px: int, height_px: int) -> Pixels:
         if min(x, y, self._width - x - width_px, self._height - y - height_px) < 0:
@@ -87,51 +88,30 @@ def _cached(read_tile: Callable[[int, int], Pixels], most_recent: int) -> Callab
     return tile_at
 
 
-def _tile_reader(
-    file: BinaryIO, page: tifffile.TiffPage, decode: Callable[[bytes], Pixels]
-) -> Callable[[int, int], Pixels]:
-    across, lock = page.chunked[1], threading.Lock()
-
-    def read_tile(row: int, column: int) -> Pixels:
-        try:
-            with lock:
-                file.seek(page.dataoffsets[row * across + column])
-                stored = file.read(page.databytecounts[row * across + column])
-            tile = decode(stored)
-        except (*MALFORMED, imagecodecs.Jpeg2kError, NotImplementedError) as error:
-            raise ValueError("It is missing or damaged.") from error
-        if tile.shape != (page.tilelength, page.tilewidth, 3) or tile.dtype != np.uint8:
-            raise ValueError("It is no whole tile.")
-        return tile
-
-    return read_tile
-
-
-def _decoder(page: tifffile.TiffPage) -> Callable[[bytes], Pixels]:
-    match page.compression:
-        case tifffile.COMPRESSION.JPEG:
-            colours = _STORED_AS_RGB if page.photometric == tifffile.PHOTOMETRIC.RGB else b""
-            return partial(_decode_jpeg, colours + (page.jpegtables or b"")[2:-2])
-        case tifffile.COMPRESSION.APERIO_JP2000_RGB:  # Pillow's decoder would hold up every other thread.
-            return partial(_decode_jpeg_2000, imagecodecs.jpeg2k_decode, page)
-        case tifffile.COMPRESSION.APERIO_JP2000_YCBC:
-            return partial(_decode_jpeg_2000, _decode_ycbcr, page)
-    raise ValueError("Its tiles are neither JPEG nor JPEG 2000.")
-
-
-def _decode_jpeg(header: bytes, stored: bytes) -> Pixels:
-    if not stored.startswith(_JPEG_START):
-        raise ValueError("It is no JPEG.")
-    # Other decoders fill in what is damaged. A strict one raises.
-    tile: Pixels = simplejpeg.decode_jpeg(_JPEG_START + header + stored[2:], strict=True)
+def _read_tile(file: BinaryIO, page: tifffile.TiffPage, row: int, column: int) -> Pixels:
+    index = row * page.chunked[1] + column
+    try:
+        tile = _decode(os.pread(file.fileno(), page.databytecounts[index], page.dataoffsets[index]), page)
+    except (*MALFORMED, imagecodecs.Jpeg2kError, NotImplementedError) as error:
+        raise ValueError("It is missing or damaged.") from error
+    if tile.shape != (page.tilelength, page.tilewidth, 3) or tile.dtype != np.uint8:
+        raise ValueError("It is no whole tile.")
     return tile
 
 
-def _decode_jpeg_2000(decode: Callable[[bytes], Pixels], page: tifffile.TiffPage, stored: bytes) -> Pixels:
+def _decode(stored: bytes, page: tifffile.TiffPage) -> Pixels:
     """Always at full size. Leaving out the finest wavelets would be quicker from 40x, but gives other features."""
+    if page.compression == COMPRESSION.JPEG and stored.startswith(_JPEG_START):
+        colours = _STORED_AS_RGB if page.photometric == tifffile.PHOTOMETRIC.RGB else b""
+        whole = _JPEG_START + colours + (page.jpegtables or b"")[2:-2] + stored[2:]
+        return np.asarray(simplejpeg.decode_jpeg(whole, strict=True))  # Other decoders fill in what is damaged.
+    if page.compression not in (COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC):
+        raise ValueError("It is neither JPEG nor JPEG 2000.")
     if struct.unpack_from(">II", stored, _JPEG_2000_SIZE_AT) != (page.tilewidth, page.tilelength):
         raise ValueError("It states another size, and a damaged one could take all memory.")
-    return decode(stored)
+    if page.compression == COMPRESSION.APERIO_JP2000_YCBC:
+        return _decode_ycbcr(stored)
+    return imagecodecs.jpeg2k_decode(stored)  # Pillow's decoder would hold up every other thread.
 
 
 def _decode_ycbcr(codestream: bytes) -> Pixels:

@@ -45,7 +45,8 @@ def test_regions_come_back_to_the_same_pixels_on_a_slide_with_offsets(read, seed
     canvas, inside = Canvas(Box(5030, 7010, 200, 150), 23, 17), np.random.default_rng(seed).random((17, 23)) < share
     features = list(geojson.regions(inside, canvas, BOUNDS, name="High", rgb=(1, 2, 3)))
     assert np.max(features[0]["geometry"]["coordinates"][0]) <= 231  # QuPath counts from the scanned area.
-    assert np.array_equal(DrawnRegions(read(json.dumps(features), ".geojson")).pixels(*canvas.centres()), inside)
+    drawn = DrawnRegions(read(json.dumps(features), ".geojson"), ClassChoice())
+    assert np.array_equal(drawn.pixels(*canvas.centres()), inside)
 
 
 @pytest.mark.parametrize("content", [SQUARE, [SQUARE], {"type": "FeatureCollection", "features": [SQUARE]}])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from wsi_assets.hidisc.augmentation import add_noise, augmenter, crop, erase, jitter_colour, tilt
+from wsi_assets.hidisc.augmentation import add_noise, augment, crop, erase, jitter_colour, tilt
 from wsi_assets.recipes import HiDiscSettings
 
 SIDE, VIEWS = 64, 300
@@ -27,7 +27,7 @@ def extent(values):
 @pytest.mark.parametrize(("kind", "only_flipped"), [("weak", True), ("strong", False), ("histology", False)])
 def test_views_differ_and_stay_images(kind, only_flipped):
     image = torch.rand(3, 32, 32)
-    views = augmenter(HiDiscSettings(augmentation=kind, colour_jitter=1))(image.expand(40, -1, -1, -1))
+    views = augment(image.expand(40, -1, -1, -1), HiDiscSettings(augmentation=kind, colour_jitter=1))
     assert -1e-6 <= views.min() < views.max() <= 1 + 1e-6
     assert (len(views.unique(dim=0)) == 4) == only_flipped
 
@@ -67,7 +67,7 @@ def test_jitter_keeps_grey_grey_and_changes_a_stain():
 
 
 def test_histology_views_lie_all_eight_ways_and_a_fifth_are_grey():
-    views = augmenter(HiDiscSettings(augmentation="histology", colour_jitter=0))(rulers())
+    views = augment(rulers(), HiDiscSettings(augmentation="histology", colour_jitter=0))
     grey = views.std(dim=1).amax(dim=(1, 2)) < 1e-5
     assert grey.double().mean() == pytest.approx(0.2, abs=0.06)
     across, down = (views[~grey, :2, *far] - views[~grey, :2, 1, 1] for far in ((1, -2), (-2, 1)))

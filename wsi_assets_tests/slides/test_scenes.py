@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import psutil
 import pydicom
@@ -143,6 +145,13 @@ def test_series_after_a_gap_are_read(tmp_path):
     (path / "1").rename(path / "2")
     np.testing.assert_array_equal(read_fields(path)[1], SECOND)
     assert set(doubts_of(path)) == {"several_scenes", "images_absent"}
+
+
+def test_a_damaged_scene_is_left_out_and_the_others_are_read(tmp_path):
+    path = as_ome_zarr(tmp_path, [FIRST, SECOND])
+    shutil.rmtree(path / "1/1")
+    np.testing.assert_array_equal(read_fields(path), [FIRST])
+    assert "damaged" in doubts_of(path)["images_left_out"]
 
 
 def test_a_second_scene_in_one_dicom_series_is_said_to_be_left_out(tmp_path):
