@@ -50,7 +50,7 @@ def render_full_cover():
     """Draw what a slide with no glass would give at the finest overlap: 39 million windows."""
     from wsi_assets.heatmaps.files import write_heatmap
     from wsi_assets.heatmaps.painting import Grid
-    from wsi_assets.heatmaps.scoring import Heat
+    from wsi_assets.heatmaps.scoring import Heat, ScoredSlide
     from wsi_assets.recipes import HeatmapSettings
     from wsi_assets.slides.mask import TISSUE, TissueMask
     from wsi_assets.slides.opening import open_slide
@@ -62,7 +62,9 @@ def render_full_cover():
         bag, rng = cut_patches(mask, Segmentation(), side_px=256), np.random.default_rng(0)
         values = cv2.resize(rng.random((400, 400), np.float32), (6235, 6235))
         heat = Heat("attention", [Grid((0, 0), 16, 256, values)], rng.random(len(bag), np.float32))
-        write_heatmap(WORK / "huge_heatmap", heat, slide, bag, mask, HeatmapSettings(smooth=True), {})
+        write_heatmap(
+            WORK / "huge_heatmap", ScoredSlide(heat, None, slide, bag, mask, {}), HeatmapSettings(smooth=True)
+        )
 
 
 if sys.argv[1:] == ["render"]:

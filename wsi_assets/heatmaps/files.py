@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from PIL import Image
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.annotations import regions, tiles, tissue_outlines, write_features
 from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, passing, pixel_values
-from wsi_assets.heatmaps.scoring import Heat
+from wsi_assets.heatmaps.scoring import Heat, ScoredSlide
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TISSUE, TissueMask, read_overview
 from wsi_assets.slides.patches import PatchBag
@@ -49,19 +48,9 @@ def covered_by(bag: PatchBag, bounds: Box | None = None) -> TissueMask:
     return mask
 
 
-def write_heatmap(
-    folder: Path,
-    heat: Heat,
-    slide: Slide,
-    bag: PatchBag,
-    mask: TissueMask,
-    settings: HeatmapSettings,
-    about: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Write the folder, and return what `heatmap.json` holds.
-
-    A scan's score in `about` overrides the folds' prediction.
-    """
+def write_heatmap(folder: Path, scored: ScoredSlide, settings: HeatmapSettings) -> dict[str, Any]:
+    """Write the folder, and return what `heatmap.json` holds. A scan's own score overrides the folds' prediction."""
+    heat, _, slide, bag, mask, about = scored
     box = visible_box(mask, settings)
     tissue = read_overview(slide, mask.source_mpp, mpp=mask.source_mpp * max(box[2:]) / settings.max_px, box=box).pixels
     canvas = Canvas(box, tissue.shape[1], tissue.shape[0])
@@ -103,7 +92,7 @@ def write_heatmap(
         "source_mpp": mask.source_mpp,
         "patch_side_px": bag.side_px,
         "colours": legend if words else SCALE[::17].tolist(),
-        **({} if words else _write_patches(folder, heat, slide, bag, box, settings)),
+        **({} if words else _write_patches(folder, scored, box, settings)),
     }
     (folder / "heatmap.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
     return description
@@ -122,20 +111,19 @@ def visible_box(mask: TissueMask, settings: HeatmapSettings) -> Box:
     return box
 
 
-def _write_patches(
-    folder: Path, heat: Heat, slide: Slide, bag: PatchBag, box: Box, settings: HeatmapSettings
-) -> dict[str, list[dict[str, Any]]]:
+def _write_patches(folder: Path, scored: ScoredSlide, box: Box, settings: HeatmapSettings) -> dict[str, Any]:
     """Save the highest and lowest patches at the slide's own resolution: as PNG, or as JPEG where room matters more."""
-    order = np.argsort(-heat.patches, kind="stable")
+    bag, values = scored.bag, scored.heat.patches
+    order = np.argsort(-values, kind="stable")
     order = order[_within(bag, box)[order]] if settings.roi else order
     count, size_px = min(settings.top, max(1, len(order) // 2)), min(round(bag.side_px), _LARGEST_PATCH_PX)
     written: dict[str, list[dict[str, Any]]] = {"top": [], "bottom": []}
     for end, indices in (("top", order[:count]), ("bottom", order[::-1][:count])):
         (folder / end).mkdir(exist_ok=True)
         for rank, index in enumerate(indices, start=1):
-            (x, y), value = bag.coords[index].tolist(), float(heat.patches[index])
+            (x, y), value = bag.coords[index].tolist(), float(values[index])
             name = f"{end}/{rank:02}_x_{x}_y_{y}_a_{value:.3f}.{'png' if settings.for_viewers else 'jpg'}"
-            picture = Image.fromarray(bag.read(slide, index, size_px=size_px))
+            picture = Image.fromarray(bag.read(scored.slide, index, size_px=size_px))
             picture.save(folder / name, compress_level=1, quality=92, subsampling=0)
             written[end].append({"file": name, "x": x, "y": y, "value": value})
     return written

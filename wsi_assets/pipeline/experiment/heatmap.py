@@ -147,10 +147,10 @@ class HeatmapStage(Stage[Json]):
         from wsi_assets.heatmaps.files import write_heatmap
 
         settings = self.settings if self.slide else replace(self.settings, top=0)
-        with self.scored(cores=cores, device=device, on_progress=on_progress) as (heat, _, slide, bag, mask, about):
-            if heat.method != "plain":
+        with self.scored(cores=cores, device=device, on_progress=on_progress) as scored:
+            if scored.heat.method != "plain":
                 unload_encoder()  # Drawing needs its memory.
-            about = write_heatmap(folder, heat, slide, bag, mask, settings, about)
+            about = write_heatmap(folder, scored, settings)
         called = {"status": Status.OK, "predicted": about["predicted"], "shown_class": about["class"]}
         return called | {name: about[name] for name in ("folds", "kind", "method", "overlap", "contrary_attention")}
 
