@@ -119,7 +119,10 @@ def _migrate_files(study: StudySettings, store: Path) -> None:
     """Read every reachable file in full, once. It keeps its fingerprint, unless another file had the same."""
     index = FileIndex(store)
     listed = list(_listed(study, store, index))
-    shared = _shared_by_different_files(listed)
+    paths = defaultdict(set)
+    for file in listed:
+        paths[file.sample_hash].add(file.path)
+    shared = {sample for sample, own in paths.items() if len(own) > 1 and len(set(map(_content, own))) > 1}
 
     def known(file: _Listed) -> KnownFile:
         # Another scan may take an archived one's name, and there is nothing to compare it with.
@@ -170,13 +173,6 @@ def _within(folder: Path, path: Path, study: StudySettings) -> Path | None:
         return folder / path.name
     before, found, rest = str(path).rpartition(f"/{folder.relative_to(study.folder)}/")
     return folder / rest if before and found else None
-
-
-def _shared_by_different_files(listed: list[_Listed]) -> set[str]:
-    paths = defaultdict(set)
-    for file in listed:
-        paths[file.sample_hash].add(file.path)
-    return {sample for sample, own in paths.items() if len(own) > 1 and len(set(map(_content, own))) > 1}
 
 
 def _content(path: Path) -> str:

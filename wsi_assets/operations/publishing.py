@@ -35,7 +35,8 @@ def inbox_state(inbox: Inbox) -> str:
     for one in inbox.with_chains:
         for score in list(one.log.of(one.id).values()):
             marks = one.is_outdated(score), one.lacks_first_scan(score), score != one.present_score(score.scan_id)
-            exceptions += [(score.key, *marks)] if any(marks) else []
+            if any(marks):
+                exceptions.append((score.key, *marks))
     return f"{_terms(inbox)} {entries} {digest(exceptions)}"
 
 
@@ -54,12 +55,11 @@ def _published_states(study_folder: Path) -> dict[str, str]:
     return dict(json.loads(read_stamps(study_folder).get(_INBOX_STATES) or "{}"))
 
 
-def write_report(plan: Plan) -> Path:
-    """Return the front page. Files that would not change are left alone."""
+def write_report(plan: Plan) -> None:
+    """Files that would not change are left alone."""
     folder = front_page(plan).parent
     with FileLock(plan.store / "locks" / "reports.lock"), open_results(plan.study.folder) as database:
         write_site(database, plan.study.folder, folder, inboxes=list(plan.study.inboxes))
-    return folder / "index.html"
 
 
 def front_page(plan: Plan) -> Path:

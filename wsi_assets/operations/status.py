@@ -64,11 +64,12 @@ def inbox_notes(study: LiveStudy, inboxes: Iterable[Inbox]) -> Iterator[str]:
         waiting = [*found.new, *found.to_rescore, *found.without_model]
         for one in inbox.with_chains:
             unscored = [scan.scan_id for scan in waiting if scan.inbox is one]
-            scans = counted(len(unscored), "scan is", "scans are") + " not scored yet"
-            if not one.model_identity:
-                scans = f"{counted(len(unscored), 'scan waits', 'scans wait')} for a model of {one.settings.experiment}"
-            if unscored:
-                yield f"{one.name}: {scans}: {some_of(unscored)}."
+            if unscored and one.model_identity:
+                scans_are = counted(len(unscored), "scan is", "scans are")
+                yield f"{one.name}: {scans_are} not scored yet: {some_of(unscored)}."
+            elif unscored:
+                scans_wait = counted(len(unscored), "scan waits", "scans wait")
+                yield f"{one.name}: {scans_wait} for a model of {one.settings.experiment}: {some_of(unscored)}."
 
 
 def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
@@ -159,18 +160,16 @@ def _tasks_to_redo(study: LiveStudy, asset: str, names: Collection[str]) -> list
 
 def _mark_scans(study: LiveStudy, names: Collection[str]) -> list[Inbox]:
     """Add the named scans to their inboxes' `redo`, and return those inboxes."""
-    scans = [(inbox, scan_id) for inbox in study.inboxes for scan_id in inbox.known_files]
-    for name in names or [""]:
-        named = [
-            (inbox, scan_id)
-            for inbox, scan_id in scans
-            if name in {"", inbox.name, inbox.settings.experiment or inbox.name, scan_id, f"{inbox.name}/{scan_id}"}
-        ]
-        if not named:
-            known = [*study.settings.inboxes, *(scan_id for _, scan_id in scans)]
-            raise StudyError(
-                f"There is no scored scan in '{name}'. {suggest(name, known)}" if name else "No scan has a score yet."
-            )
-        for inbox, scan_id in named:
+    scans_by_name = defaultdict(list)
+    for inbox in study.inboxes:
+        for scan_id in inbox.known_files:
+            for name in (inbox.name, inbox.settings.experiment or inbox.name, scan_id, f"{inbox.name}/{scan_id}"):
+                scans_by_name[name].append((inbox, scan_id))
+    if not scans_by_name and not names:
+        raise StudyError("No scan has a score yet.")
+    for name in names or scans_by_name:
+        if name not in scans_by_name:
+            raise StudyError(f"There is no scored scan in '{name}'. {suggest(name, scans_by_name)}")
+        for inbox, scan_id in scans_by_name[name]:
             inbox.redo.add(scan_id)
     return [inbox for inbox in study.inboxes if inbox.redo]

@@ -136,13 +136,12 @@ def _latest(entries: Sequence[Json]) -> dict[tuple[Kind, str], Identity]:
 
 def experiments_of(study: StudySettings) -> Iterator[Identity]:
     """A definition holds its cohort's sheet and not its name, which may change too."""
-    sweep_of = {member: sweep for sweep, members in study.sweeps.items() for member in members}
     served = {name for inbox in study.inboxes.values() for name in (inbox.experiment, *inbox.then.values())}
     for name, settings in study.experiments.items():
         labels = study.cohorts[settings.cohort].labels if settings.cohort in study.cohorts else None
         target = digest(labels and str(labels).removeprefix(str(study.folder)), settings.target)
         chosen = settings.model_dump(mode="json", exclude_defaults=True, exclude={"cohort", "external", "formerly"})
-        formerly = settings.formerly and settings.formerly + name.removeprefix(sweep_of.get(name, name))
+        formerly = settings.formerly and settings.formerly + name.removeprefix(study.sweep_of(name) or name)
         yield Identity(
             kind="experiment", name=name, definition=digest(target, chosen), formerly=formerly, has_inbox=name in served
         )

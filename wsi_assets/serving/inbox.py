@@ -190,12 +190,9 @@ class Inbox:
         now = self.model_identity, self.settings_hash(score.scan_id)
         return (score.model, score.settings) != now or not score.is_of_this_release
 
-    def why_unfit(self, score: Score) -> str | None:
-        return why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
-
     def later_doubts(self, score: Score) -> dict[str, str]:
         """Return the doubts that have arisen since a score was given, by kind."""
-        why = self.why_unfit(score)
+        why = why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
         doubts: dict[str, str] = {Doubt.UNFIT: why} if why else {}
         if self.is_outdated(score):
             cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
