@@ -3,15 +3,18 @@
 import json
 from contextlib import suppress
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
-from wsi_assets.digests import cached_full_hash, sample_hash
+from wsi_assets.digests import cached_full_hash, digest, sample_hash
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint, EncoderSpec, FloatType
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import stated_plugin
 from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import Tiling
+from wsi_assets.shipped import cache_folder
 
 _CONFIG, _WEIGHT_FILES = "config.json", ("model.safetensors", "pytorch_model.bin")
 _USUAL, _OPTIONS = EncoderSpec(), ("colour_profile", "stain", "max_patches", "storage")
@@ -50,9 +53,7 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
         raise StudyError(f"{spec.hub_id} is not a timm model: its config.json names no architecture.")
     stated = config.get("pretrained_cfg", config)
     if not stated and None in (spec.input_px, spec.mean, spec.std):
-        import timm  # Takes seconds, and most runs never need it.
-
-        stated = (timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()).to_dict()
+        stated = _timm_defaults(architecture)
     pool = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
     return Blueprint(
         architecture=architecture,
@@ -113,6 +114,21 @@ def require_working(spec: EncoderSpec, weights: Path | None) -> None:
         build_plugin(plugin, input_px, weights)
 
     try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)
+
+
+def _timm_defaults(architecture: str) -> dict[str, Any]:
+    """They are cached, since timm takes seconds to import and an exported encoder runs without it."""
+    name = digest(architecture, version("timm"))
+    with suppress(OSError):  # A full or read-only cache only costs time.
+        if cached := read_cache(cache_folder("timm") / name):
+            return cached
+    import timm
+
+    usual = timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
+    defaults = {"input_size": usual.input_size, "mean": usual.mean, "std": usual.std}
+    with suppress(OSError):
+        write_cache(cache_folder("timm") / name, defaults)
+    return defaults
 
 
 def _download(hub_id: str, *names: str) -> Path:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
+from torch.optim.adam import adam
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.errors import WsiAssetsError
@@ -44,6 +45,42 @@ class History:
     kept_epoch: int
 
 
+class Adam:
+    """PyTorch's own step. Its class imports the compiler, which takes each worker longer than a small fold does."""
+
+    def __init__(self, model: torch.nn.Module, settings: Training) -> None:
+        self.learning_rate, self._settings = settings.learning_rate, settings
+        self._state = {
+            weight: (torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros((), device=weight.device))
+            for weight in model.parameters()
+        }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Use up the gradients."""
+        used = [(weight, weight.grad, *state) for weight, state in self._state.items() if weight.grad is not None]
+        weights, gradients, means, squares, steps = ([row[column] for row in used] for column in range(5))
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            lr=self.learning_rate,
+            weight_decay=self._settings.weight_decay,
+            decoupled_weight_decay=self._settings.recipe != "paper",
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+        for weight in weights:
+            weight.grad = None
+
+
 def train(
     model: Aggregator, bags: BagSet, val: BagSet, *, rng: np.random.Generator, on_epoch: Callable[[Epoch], None]
 ) -> History:
@@ -52,18 +89,13 @@ def train(
     model.prepare(bags, val)
     batches = _Batches(model, bags, rng)
     keeps_best = settings.early_stopping and not settings.average_weights and model.objective.can_choose_by(val.targets)
-    optimiser = torch.optim.Adam(
-        model.parameters(),
-        weight_decay=settings.weight_decay,
-        decoupled_weight_decay=settings.recipe != "paper",
-        fused=True,
-    )
+    optimiser = Adam(model, settings)
     epochs: list[Epoch] = []
     best_loss, kept_epoch = math.inf, 0
     kept_weights: dict[str, torch.Tensor] = {}
     first_averaged = int(settings.max_epochs * (1 - _AVERAGED_SHARE))
     for number in range(settings.max_epochs):
-        optimiser.param_groups[0]["lr"] = learning_rate(settings, number)
+        optimiser.learning_rate = learning_rate(settings, number)
         train_loss = _train_epoch(model, batches.epoch(), optimiser)
         epoch = Epoch(number, train_loss, *_validate(model.eval(), val, bags.targets))
         if not math.isfinite(epoch.train_loss + (epoch.val_loss or 0)):
@@ -97,14 +129,13 @@ def learning_rate(settings: Training, epoch: int) -> float:
     return float(settings.learning_rate * factors[settings.schedule])
 
 
-def _train_epoch(model: Aggregator, losses: Iterator[torch.Tensor], optimiser: torch.optim.Optimizer) -> float:
+def _train_epoch(model: Aggregator, losses: Iterator[torch.Tensor], optimiser: Adam) -> float:
     model.train()
     seen = []
     for loss in losses:
         if loss.requires_grad:
             loss.backward()
             optimiser.step()
-            optimiser.zero_grad()
         seen.append(loss.detach())
     return torch.stack(seen).mean().item()
 

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from wsi_assets.models.aggregator import build_model
 from wsi_assets.models.bag_set import BagSet
-from wsi_assets.models.training import draw_epoch, train
+from wsi_assets.models.training import Adam, draw_epoch, train
 from wsi_assets.recipes import ModelRecipe, Training
 from wsi_assets_tests.support.studies import draw_bag
 
@@ -38,6 +40,21 @@ def test_bags_beyond_the_memory_budget_train_the_same_model(tmp_path, settings):
         for budget in (0, 2000, 1 << 30)
     ]
     assert histories[0] == histories[1] == histories[2]
+
+
+@pytest.mark.parametrize(("recipe", "pytorchs"), [("paper", torch.optim.Adam), ("tuned", torch.optim.AdamW)])
+def test_adam_gives_the_weights_of_pytorchs_class_to_the_last_digit(recipe, pytorchs):
+    own = torch.nn.ModuleList([torch.nn.Linear(16, 2), torch.nn.Linear(16, 2)])
+    theirs = deepcopy(own)
+    adam = Adam(own, Training(recipe=recipe, learning_rate=0.01, weight_decay=0.1))
+    expected = pytorchs(theirs.parameters(), lr=0.01, weight_decay=0.1, fused=True)
+    for seed, layer in enumerate([0, 0, 1, 0, 1]):  # A layer with no gradient takes no step.
+        for layers in (own, theirs):
+            layers[layer](draw_bag(0, seed)).square().mean().backward()
+        adam.step()
+        expected.step()
+        expected.zero_grad()
+    assert all(map(torch.equal, own.parameters(), theirs.parameters()))
 
 
 def test_weighted_sampling_evens_the_classes():
