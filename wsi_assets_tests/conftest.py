@@ -134,9 +134,20 @@ def _finished(study):
 
 
 @pytest.fixture(scope="session")
-def finished_slide_study(made_once, tiny_weights):
+def _drawn_slide_study(made_once, tiny_weights):
+    return made_once("slides", lambda folder: make_slide_study(folder, tiny_weights))
+
+
+@pytest.fixture
+def new_slide_study(_drawn_slide_study, tmp_path):
+    """It has never run."""
+    return _drawn_slide_study.copy_to(tmp_path / "study")
+
+
+@pytest.fixture(scope="session")
+def finished_slide_study(made_once, _drawn_slide_study):
     """Shared between tests, which must leave it as it is."""
-    return made_once("slide_study", lambda folder: _finished(make_slide_study(folder, tiny_weights)))
+    return made_once("slide_study", lambda folder: _finished(_drawn_slide_study.copy_to(folder / "study")))
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.damage import ruin_tile
 from wsi_assets_tests.support.processes import running, wait_for
-from wsi_assets_tests.support.studies import StudyFolder, make_bag_study, make_slide_study
+from wsi_assets_tests.support.studies import StudyFolder, make_bag_study
 
 ALL_PROBABILITIES = "SELECT fold, slide_id, class, probability FROM probabilities ORDER BY ALL"
 
 
-def test_a_run_killed_in_each_stage_resumes_to_the_same_results(tmp_path, tiny_weights, finished_slide_study):
-    study = make_slide_study(tmp_path / "study", tiny_weights)
+def test_a_run_killed_in_each_stage_resumes_to_the_same_results(new_slide_study, finished_slide_study):
+    study = new_slide_study
     tasks = Plan.of(study.folder).tasks
     for stage in ("tissue_mask", "patch_bag", "features", "fold_checkpoint", "metrics", "report"):
         drafts = [study / "store/drafts" / task.artifact.key for task in tasks if task.stage.name == stage]

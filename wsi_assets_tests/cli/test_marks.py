@@ -56,7 +56,7 @@ def test_marks_reach_sql_run_the_report_the_paper_and_the_card(tmp_path):
     assert f"Marked shortcut (written): {Doubt.SHORTCUT.message}" in said
     for name, is_marked in (("written", True), ("default", False)):
         study("export", "--experiment", name, tmp_path / name / "model")
-        study("export", "--paper", tmp_path / name / "paper", "--experiment", name)
+        study.export_paper_without_drawing(tmp_path / name / "paper", name)
         (page,) = (study / "reports").rglob(f"*{name}*.html")
         paper = " ".join(path.read_text() for path in (tmp_path / name / "paper").glob("*.md"))
         texts = (page.read_text(), paper, (tmp_path / name / "model/MODEL_CARD.md").read_text())

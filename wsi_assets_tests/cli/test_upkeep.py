@@ -11,13 +11,13 @@ from PIL import Image
 
 from wsi_assets.engine.layout import in_use
 from wsi_assets_tests.cli.test_inboxes import drop_bags
-from wsi_assets_tests.support.studies import StudyFolder, make_slide_study
+from wsi_assets_tests.support.studies import StudyFolder
 
 FORMULA = '=HYPERLINK("x")'
 
 
-def test_doctor_names_bad_headers_and_tries_the_encoder_without_storing_anything(tmp_path, tiny_weights):
-    study = make_slide_study(tmp_path, tiny_weights)
+def test_doctor_names_bad_headers_and_tries_the_encoder_without_storing_anything(new_slide_study):
+    study = new_slide_study
     out = study("doctor").out
     assert "13 of 16 have a sound header" in out
     assert all(fault in out for fault in ("absent (missing)", "corrupt (unreadable)", "no_mpp (no_resolution)"))

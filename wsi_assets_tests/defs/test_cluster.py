@@ -11,7 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from wsi_assets_tests.support.processes import free_port, wait_for
-from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
+from wsi_assets_tests.support.studies import make_bag_study
 
 distributed = pytest.importorskip("distributed")
 
@@ -35,9 +35,9 @@ def cluster(tmp_path):
             yield address, scheduler, workers, client
 
 
-def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished_slide_study, tmp_path, tiny_weights):
+def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, finished_slide_study, new_slide_study):
     address, _, workers, client = cluster
-    study = make_slide_study(tmp_path / "study", tiny_weights)
+    study = new_slide_study
     study.append(f'[compute]\nscheduler = "{address}"\n')
 
     def kill_a_worker_while_both_encode():

@@ -177,7 +177,8 @@ def test_wrong_settings_are_named_and_deleting_them_mends_it(home, content):
         record_a_run(home)
     assert str(own) in str(refusal.value)
     own.unlink()
-    assert record_a_run(home) == 2
+    with open_instance(load_study(home.parent)) as instance:
+        assert len(instance.get_runs()) == 1
 
 
 @pytest.mark.parametrize(

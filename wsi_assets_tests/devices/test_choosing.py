@@ -13,7 +13,7 @@ from wsi_assets.machine import Survey, survey
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.study.loading import load_study
-from wsi_assets_tests.support.studies import make_bag_study, make_slide_study
+from wsi_assets_tests.support.studies import make_bag_study
 
 NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
 OLD_DRIVER = "CUDA initialization: The NVIDIA driver on your system is too old (found version 11040)"
@@ -98,36 +98,31 @@ class Telling(TissueMaskStage):
         return super().make(draft)
 
 
-@pytest.fixture
-def slide_study(tmp_path, tiny_weights):
-    return make_slide_study(tmp_path, tiny_weights)
-
-
 def telling(study, count, **more):
     tasks = Plan.of(study.folder).tasks[:count]
     return [replace(task, stage=Telling(**vars(task.stage), **more), device="cuda") for task in tasks]
 
 
-def test_each_gpu_has_one_process_and_the_others_take_over_from_a_full_one(slide_study, monkeypatch):
+def test_each_gpu_has_one_process_and_the_others_take_over_from_a_full_one(new_slide_study, monkeypatch):
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 16)
     monkeypatch.setattr(Workers, "survey", lambda *_: Survey(("card:0", "card:full", "card:2"), ""))
     with closing(Workers()) as workers:
-        ended = list(workers.run(telling(slide_study, 6), on_progress=lambda _: None))
+        ended = list(workers.run(telling(new_slide_study, 6), on_progress=lambda _: None))
         assert workers.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ""
     assert [error for _, error in ended] == [None] * 6
     places = sorted({tuple(task.output.metadata().warnings["ran"].split()) for task, _ in ended})
     assert [(gpu, repeatable) for gpu, _, repeatable in places] == [("card:0", "True"), ("card:2", "True")]
 
 
-def test_a_full_gpu_is_no_verdict_on_the_slide(slide_study):
-    (task,) = telling(slide_study, 1, fault="CUDA error: out of memory")
+def test_a_full_gpu_is_no_verdict_on_the_slide(new_slide_study):
+    (task,) = telling(new_slide_study, 1, fault="CUDA error: out of memory")
     with pytest.raises(WsiAssetsError, match="The GPU card:0 ran out of memory"):
         perform(replace(task, device="card:0"))
-    assert not slide_study.stored()
+    assert not new_slide_study.stored()
 
 
-def test_a_layer_with_no_repeatable_form_runs_with_a_warning(slide_study):
-    (task,) = telling(slide_study, 1, fault="put_ does not have a deterministic implementation")
+def test_a_layer_with_no_repeatable_form_runs_with_a_warning(new_slide_study):
+    (task,) = telling(new_slide_study, 1, fault="put_ does not have a deterministic implementation")
     perform(replace(task, device="card:0"))
     assert "cannot give the same numbers twice" in task.output.metadata().warnings["repeatability"]
     assert not torch.are_deterministic_algorithms_enabled()

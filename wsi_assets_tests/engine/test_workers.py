@@ -1,3 +1,5 @@
+"""Each new worker imports this file, so it imports no PyTorch."""
+
 import os
 import signal
 from contextlib import closing
@@ -8,7 +10,6 @@ import pytest
 from wsi_assets.engine.workers import Workers
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
-from wsi_assets_tests.support.studies import make_slide_study
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +35,10 @@ class Fatal(TissueMaskStage):
     ],
 )
 def test_a_dying_worker_costs_one_task_and_only_a_decoders_crash_blames_the_slide(
-    tmp_path, tiny_weights, monkeypatch, fatal, in_decoder, status, said
+    new_slide_study, monkeypatch, fatal, in_decoder, status, said
 ):
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 2)
-    make_slide_study(tmp_path, tiny_weights)
-    doomed, *others = Plan.of(tmp_path).tasks[:3]
+    doomed, *others = Plan.of(new_slide_study.folder).tasks[:3]
     doomed = replace(doomed, stage=Fatal(**vars(doomed.stage), signal=int(fatal), in_decoder=in_decoder))
     with closing(Workers()) as workers:
         errors = [str(error) for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]

@@ -1,9 +1,9 @@
+import os
 import shutil
 import uuid
 
 import pytest
 
-from wsi_assets.engine.workers import Workers
 from wsi_assets.operations import updating
 from wsi_assets_tests.support.minio import Minio
 
@@ -17,7 +17,8 @@ def _server(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)
-        Workers.close(updating.Workers())  # Those that earlier tests left warm lack the credentials.
+        # A worker that earlier tests left warm lacks the credentials.
+        updating.Workers().call(lambda added: os.environ.update(added), server.environment)
         yield server
     server.close()
 

@@ -77,10 +77,10 @@ def test_only_the_study_tells_which_slide_a_pseudonym_is(study, paper, tmp_path)
 
     drawn = {"cohort": "main", "slide_id": study.value("SELECT slide_id FROM heatmaps")}
     assert read(study / "paper_pseudonyms.csv") == [{"pseudonym": pseudonym_in(paper), **drawn}]
-    study("export", "--paper", tmp_path / "again", "--experiment", "exp")
+    study.export_paper_without_drawing(tmp_path / "again", "exp")
     assert pseudonym_in(tmp_path / "again") == pseudonym_in(paper)
     (study / "paper_pseudonyms.csv").unlink()  # All that someone who guesses the ids and has the slides could lack.
-    study("export", "--paper", tmp_path / "guessed", "--experiment", "exp")
+    study.export_paper_without_drawing(tmp_path / "guessed", "exp")
     assert pseudonym_in(tmp_path / "guessed") != pseudonym_in(paper)
 
 

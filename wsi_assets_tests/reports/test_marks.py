@@ -20,8 +20,8 @@ def study(tmp_path_factory):
     few = "where = \"site IN ('site0', 'site1', 'site2')\"\n"
     (study / "study.toml").write_text(COHORT + LINEAR.format("all") + LINEAR.format("few") + few)
     study("run")
-    for name in ("all", "few"):
-        study("export", "--paper", study.folder.parent / name, "--experiment", name)
+    study("export", "--paper", study.folder.parent / "few", "--experiment", "few")
+    study.export_paper_without_drawing(study.folder.parent / "all", "all")
     return study
 
 

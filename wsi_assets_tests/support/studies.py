@@ -108,6 +108,11 @@ class StudyFolder:
         (self / "inbox" / name).mkdir(parents=True)
         return self / "inbox" / name
 
+    def export_paper_without_drawing(self, folder, experiment):
+        """Its text, its tables and its figures' data are whole. Drawing the figures would take seconds."""
+        with patch("wsi_assets.reports.paper.print_figures"):
+            self("export", "--paper", folder, "--experiment", experiment)
+
     def copy_to(self, folder):
         return StudyFolder(shutil.copytree(self.folder, folder))
 
