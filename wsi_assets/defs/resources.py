@@ -85,13 +85,13 @@ class StudyResource(dg.ConfigurableResource["StudyResource"]):
     def is_running(self) -> bool:
         return any(is_held(marker.with_suffix(".lock")) for marker in self._markers())
 
-    def fail_killed_runs(self, instance: dg.DagsterInstance) -> None:
+    def fail_killed_runs(self, context: dg.SensorEvaluationContext) -> None:
         """Dagster's default launcher would count them as running for ever. A host watches its own runs."""
         for marker in self._markers() if self.is_own_ui else ():
             if not is_held(marker.with_suffix(".lock")) and marker.exists():
-                run = instance.get_run_by_id(marker.stem)
+                run = context.instance.get_run_by_id(marker.stem)  # Only now is it opened, which is slow.
                 if run and not run.is_finished:
-                    instance.report_run_failed(run, "Its process was killed. What it had finished is kept.")
+                    context.instance.report_run_failed(run, "Its process was killed. What it had finished is kept.")
                 _forget(marker)
 
     def _markers(self) -> list[Path]:

@@ -103,7 +103,7 @@ def _study_sensor(resource: StudyResource, loaded: Plan) -> dg.SensorDefinition:
         if cursor.is_resting():
             return dg.SkipReason(cursor.said)
         with resource.plain_errors():
-            resource.fail_killed_runs(context.instance)
+            resource.fail_killed_runs(context)
             try:
                 study = open_valid_study(resource.path, only_looking=True)
                 cursor.rest(started)  # By what every look costs, and not by what there is to record this time.
@@ -154,7 +154,7 @@ def _inbox_sensor(resource: StudyResource, inbox_name: str, name: str) -> dg.Sen
         with resource.plain_errors():
             study = open_for_scoring(resource.path)
             inbox = study.inbox(inbox_name)
-            resource.fail_killed_runs(context.instance)
+            resource.fail_killed_runs(context)
             if resource.is_own_ui and inbox.settings.keep_warm and inbox.can_score and process.keep_running(name):
                 answer: dg.RunRequest | str = _beside_warm_scorer(study, inbox, cursor)
             else:
