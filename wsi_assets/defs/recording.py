@@ -96,7 +96,9 @@ class Recorder:
         if not self._resource.is_own_ui:
             return False
         versions = [(one.asset, one.partition, self._version(one)) for own in settled.values() for one in own]
-        now = digest(versions, repr(results), self._instance.event_log_storage.get_maximum_record_id())
+        newest = self._instance.event_log_storage.get_maximum_record_id()
+        known = sorted(key.path for key in self._instance.get_asset_keys())  # In SQLite, a wipe takes no new id.
+        now = digest(versions, repr(results), newest, known)
         last, self.compared = self.compared, now
         return now == last
 
