@@ -41,7 +41,8 @@ DEVICES = [
 def on_gpu(request):
     """Calls a function of this file in another process, with the device as its first argument."""
     is_real = request.param != "stand-in"
-    with ProcessPoolExecutor(1, initializer=None if is_real else stand_in_gpu.register) as pool:
+    staying = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # loky would take the imports for a leak, and start again.
+    with ProcessPoolExecutor(1, initializer=None if is_real else stand_in_gpu.register, env=staying) as pool:
         yield lambda work, *more: pool.submit(work, request.param if is_real else stand_in_gpu.GPU, *more).result()
 
 
