@@ -97,7 +97,7 @@ class Recorder:
             return False
         versions = [(one.asset, one.partition, self._version(one)) for own in settled.values() for one in own]
         newest = self._instance.event_log_storage.get_maximum_record_id()
-        known = sorted(key.path for key in self._instance.get_asset_keys())  # In SQLite, a wipe takes no new id.
+        known = sorted(map(str, self._instance.get_asset_keys()))  # In SQLite, a wipe takes no new id.
         now = digest(versions, repr(results), newest, known)
         last, self.compared = self.compared, now
         return now == last
