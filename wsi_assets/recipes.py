@@ -200,3 +200,7 @@ class ModelRecipe:
     @property
     def task(self) -> str:
         return self.outcome or ("subtyping" if self.subtyping else "detection")
+
+    @property
+    def sees_image(self) -> bool:
+        return self.model != COVARIATES_ONLY

@@ -1,7 +1,7 @@
 """`wsi-assets run`: do the work, publish, and sum up the results."""
 
 import signal
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.queries import ask, open_results
 from wsi_assets.errors import Status, WsiAssetsError, counted, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.publishing import front_page
 from wsi_assets.operations.status import has_changed
@@ -39,9 +40,7 @@ def print_leaderboard(study_folder: Path, experiments: Collection[str]) -> None:
 
     with open_results(study_folder):  # The queries then share one DuckDB, which is slow to start.
         results, reviewed, chosen, compared = map(rows_of, ("leaderboard", _REVIEWED, _CHOSEN, AGAINST_COVARIATES))
-    tables = defaultdict(list)
-    for row in results:
-        tables[row["metric"] or "auc", row["cohort"], row["part"]].append(row)
+    tables = grouped(((row["metric"] or "auc", row["cohort"], row["part"]), row) for row in results)
     for metric, cohort, part in sorted(tables, key=lambda table: table[0]):
         _print_table(metric, f"the {part} set of {cohort}", tables[metric, cohort, part])
     for row in reviewed:
@@ -71,10 +70,7 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
     print_answer(headings, [[row[name] for name in columns] for row in rows], decimals=3)
     if not differing:
         print(_HELD_OUT[held_out or "patient"])
-    marked = defaultdict(list)
-    for row in rows:
-        for kind in row["marks"] or ():
-            marked[kind].append(row["experiment"])
+    marked = grouped((kind, row["experiment"]) for row in rows for kind in row["marks"] or ())
     for kind, names in marked.items():
         print(f"Marked {kind} ({some_of(names)}): {Doubt.of(kind).message}")
 

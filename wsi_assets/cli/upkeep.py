@@ -30,6 +30,7 @@ from wsi_assets.errors import (
     is_full_disk,
     some_of,
 )
+from wsi_assets.grouping import grouped
 from wsi_assets.operations import probes
 from wsi_assets.operations.cleaning import bytes_freed, remove, unneeded
 from wsi_assets.operations.migration import WAY_BACK
@@ -192,9 +193,7 @@ def clean_study(path: Path, *, yes: bool, dry_run: bool, reason: str | None) -> 
     if not (shown := unneeded(study)):
         say("Nothing to remove.")
         return
-    sizes = defaultdict(list)
-    for stored, size in bytes_freed(shown).items():
-        sizes[stored.relative_to(study.store).parts[0]].append(size)
+    sizes = grouped((stored.relative_to(study.store).parts[0], size) for stored, size in bytes_freed(shown).items())
     print_answer(("unneeded", "count", "frees"), [(kind, len(own), decimal(sum(own))) for kind, own in sizes.items()])
     if WAY_BACK in sizes:
         say(f"Without {WAY_BACK}, the study cannot go back to the earlier release.")

@@ -1,7 +1,6 @@
 """A cohort's label sheet: one row per slide, every value text, joined to its patients and under its corrections."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,6 +22,7 @@ from wsi_assets.cohorts.spellings import (
     skeleton,
 )
 from wsi_assets.errors import StudyError, some_of, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 
@@ -193,9 +193,7 @@ def _join_patients(
         """One table may have the barcodes of samples, and the other those of patients."""
         return (id_ if is_exact else patient_of(id_)).casefold()
 
-    rows_of = defaultdict(list)
-    for _, cells in table.rows:
-        rows_of[joined_on(cells[key])].append(cells)
+    rows_of = grouped((joined_on(cells[key]), cells) for _, cells in table.rows)
     cases = set(map(joined_on, cases))
     twins = [group for group in point_zero_twins([*cases, *rows_of]) if not cases.isdisjoint(group)]
     refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")

@@ -2,12 +2,12 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
 
 from wsi_assets.errors import StudyError, some_of
+from wsi_assets.grouping import grouped
 
 _RESPELL = "Spell them one way."
 _WILDCARD = "\0"
@@ -66,16 +66,16 @@ def one_spelling_each(values: Mapping[str, str]) -> dict[str, str]:
 
 def require_one_spelling(values: Collection[str], *, subject: str, remedy: str = _RESPELL) -> None:
     """Refuse values that differ only in letter case, invisibly or by `.0`. One patient would count as two, and leak."""
-    if twins := _grouped(values, str.casefold):
+    if twins := _twins(values, str.casefold):
         raise StudyError(f"{subject} {quoted(twins[:1])} differ only in letter case. {remedy}")
-    if twins := _grouped(values, _as_it_looks):
+    if twins := _twins(values, _as_it_looks):
         spellings = " and ".join(map(ascii, twins[0]))
         raise StudyError(f"{subject} {spellings} look alike, but differ in an accent, a dash or a space. {remedy}")
     refuse_point_zero(point_zero_twins(values), subject=subject, remedy=remedy)
 
 
 def point_zero_twins(values: Iterable[str]) -> list[list[str]]:
-    return [group for group in _grouped(values, plain) if len({value.casefold() for value in group}) > 1]
+    return [group for group in _twins(values, plain) if len({value.casefold() for value in group}) > 1]
 
 
 def refuse_point_zero(twins: Collection[list[str]], *, subject: str, remedy: str = _RESPELL) -> None:
@@ -85,7 +85,7 @@ def refuse_point_zero(twins: Collection[list[str]], *, subject: str, remedy: str
 
 def numeric_twins(values: Iterable[str]) -> list[list[str]]:
     """Return the groups that are one number, as `7` and `007` are. They may yet be meant to differ."""
-    return [group for group in _grouped(values, as_number) if len({value.casefold() for value in group}) > 1]
+    return [group for group in _twins(values, as_number) if len({value.casefold() for value in group}) > 1]
 
 
 def is_rewritten(id_: str) -> bool:
@@ -113,10 +113,8 @@ def quoted(groups: Iterable[Iterable[str]]) -> str:
     return some_of(" and ".join(f"'{value}'" for value in group) for group in groups)
 
 
-def _grouped(values: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for value in sorted(set(values)):
-        groups[key(value)].append(value)
+def _twins(values: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = grouped((key(value), value) for value in sorted(set(values)))
     return [group for group in groups.values() if len(group) > 1]
 
 

@@ -15,6 +15,7 @@ from typing import Literal
 from wsi_assets.cohorts.delimited import read_table
 from wsi_assets.digests import in_digest_order
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.recipes import Splits
 from wsi_assets.slides.files import without_suffix
 
@@ -76,19 +77,14 @@ def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) 
     """Keep a share of each class's patients, rounded up. A smaller share nests in a larger one."""
     if fraction == 1:
         return set(classes)
-    by_class = defaultdict(list)
-    for patient in in_digest_order(classes, (salt, "fraction")):
-        by_class[classes[patient]].append(patient)
+    by_class = grouped((classes[patient], patient) for patient in in_digest_order(classes, (salt, "fraction")))
     share = Fraction(str(fraction))  # As floats, 0.28 * 25 would round up to 8.
     return {patient for members in by_class.values() for patient in members[: math.ceil(share * len(members))]}
 
 
 def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
     """Given one fold's (patient, part) pairs, return the patients that are in more than one part."""
-    parts_of = defaultdict(set)
-    for patient, part in assignments:
-        parts_of[patient].add(part)
-    return sorted(patient for patient, parts in parts_of.items() if len(parts) > 1)
+    return sorted(patient for patient, parts in grouped(assignments).items() if len(set(parts)) > 1)
 
 
 def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mapping[str, str]) -> list[dict[str, Part]]:

@@ -1,7 +1,7 @@
 """What an experiment predicts: the label of each row, and how a column's values become classes."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -137,11 +137,3 @@ def require_one_label(rows: Iterable[SheetRow], label_of: Callable[[SheetRow], o
         first = some_of(f"{slide_id} ({label})" for slide_id, label in slides[divided[0]].items())
         others = f" So do those of {some_of(divided[1:])}." if divided[1:] else ""
         raise StudyError(f"A patient has one {what}, but the rows of {divided[0]} disagree: {first}.{others}")
-
-
-def patient_label(labels: Sequence[str], classes: Sequence[str], *, subtyping: bool) -> str:
-    """Take the slides' majority, the first class on a tie. In detection, one positive slide is enough."""
-    if not subtyping:
-        return max(labels, key=classes.index)
-    counts = Counter(labels)
-    return max(classes, key=counts.__getitem__)

@@ -1,7 +1,6 @@
 """Make Dagster's record agree with the study: its partitions, materialisations and checks. Nothing is said twice."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import product
@@ -17,6 +16,7 @@ from wsi_assets.digests import digest
 from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.freshness import TaskState
 from wsi_assets.engine.layout import is_held
+from wsi_assets.grouping import grouped
 from wsi_assets.operations.status import present_scores, task_states
 from wsi_assets.operations.updating import Outcome, input_faults
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
@@ -42,9 +42,8 @@ class Recorder:
         """Record what Dagster lacks, and return how each task stands. What is left in that time waits for the next."""
         study, deadline = self.study, time.monotonic() + within_s
         study.freshness.refresh()
-        states, by_asset = task_states(study, study.plan.tasks, study.inboxes), defaultdict(list)
-        for state in states:
-            by_asset[state.task.asset].append(state)
+        states = task_states(study, study.plan.tasks, study.inboxes)
+        by_asset = grouped((state.task.asset, state) for state in states)
         with self._lock("recording"):
             self.set_partitions()
             is_left_to_a_run = not is_in_a_run and self._resource.is_running()

@@ -1,6 +1,5 @@
 """Quantise a network to int8, if its features stay faithful, and run it on an x86 CPU with OpenVINO."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from wsi_assets.bags.provenance import INT8
 from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.encoders.encoder import Encoder, Features, centred_cosine
 from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, cached_export, exported
+from wsi_assets.grouping import grouped
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -191,10 +191,7 @@ def _rewrite_linear_layers(graph: _Graph, patches: Pixels) -> None:
 
     Each token gets its own scale as it runs. Tokens differ widely, and real tissue goes beyond synthetic patches.
     """
-    weights_of = defaultdict(list)
-    for node in graph.nodes:
-        if _is_linear(graph, node):
-            weights_of[node.input[0]].append(node.input[1])
+    weights_of = grouped((node.input[0], node.input[1]) for node in graph.nodes if _is_linear(graph, node))
     measured = graph.measure(weights_of, patches, axis=-1)
     _drop_guards_of_attention(graph)
     _resize_positions_once(graph, patches[:1])

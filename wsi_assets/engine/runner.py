@@ -11,6 +11,7 @@ from wsi_assets.engine.streaming import SlideTasks, stream, tasks_by_remote_slid
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Ended, Workers
 from wsi_assets.errors import StudyError, WsiAssetsError, some_of
+from wsi_assets.grouping import grouped
 
 Progress = Callable[[str, float, int], None]
 """Takes an asset, how many of its tasks are done, and how many there are."""
@@ -40,10 +41,7 @@ class Runner:
         """Yield every task, done before or not, with its error if it has one. Each must come after those it needs."""
         self._freshness.refresh()
         errors = self._stream_remote_slides(tasks)
-        by_asset = defaultdict(list)
-        for task in tasks:
-            by_asset[task.asset].append(task)
-        for asset, own in by_asset.items():
+        for asset, own in grouped((task.asset, task) for task in tasks).items():
             self._freshness.refresh()
             stale = defaultdict(list)  # By key, since identical slides share their work.
             for task in own:

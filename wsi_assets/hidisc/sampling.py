@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wsi_assets.errors import UnusableSlideError, WsiAssetsError
+from wsi_assets.grouping import grouped
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.patches import PatchBag
 from wsi_assets.slides.slide import Pixels, Slide
@@ -35,13 +35,9 @@ class Sampler:
     def __init__(self, slides: Sequence[SlideEntry], settings: HiDiscSettings) -> None:
         self._slides = slides
         self._settings = settings
-        by_patient = defaultdict(list)
-        for index, slide in enumerate(slides):
-            by_patient[slide.patient].append(index)
+        by_patient = grouped((slide.patient, index) for index, slide in enumerate(slides))
         self._slides_of = list(by_patient.values())
-        groups = defaultdict(list)
-        for patient, own in enumerate(self._slides_of):
-            groups[slides[own[0]].group].append(patient)
+        groups = grouped((slides[own[0]].group, patient) for patient, own in enumerate(self._slides_of))
         self._groups = list(groups.values())
 
     def batch(self, step: int) -> list[Pick]:

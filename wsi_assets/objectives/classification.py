@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
-from wsi_assets.cohorts.targets import Target, choose_target, patient_label
+from wsi_assets.cohorts.targets import Target, choose_target
 from wsi_assets.errors import StudyError, some_of
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.weighted import Floats, accuracy, auc, balanced_accuracy
@@ -36,7 +36,8 @@ class Subtyping(Objective):
         return np.array([self.classes.index(label) for label in labels], float)
 
     def patient_label(self, labels: Sequence[str]) -> str:
-        return patient_label(labels, self.classes, subtyping=True)
+        """Take the slides' majority, and the first class on a tie."""
+        return max(self.classes, key=labels.count)
 
     def strata(self, labels: Mapping[str, str]) -> dict[str, str]:
         return dict(labels)
@@ -69,7 +70,7 @@ class Detection(Subtyping):
     """The second class is the finding, and the most suspicious slide speaks for its patient."""
 
     def patient_label(self, labels: Sequence[str]) -> str:
-        return patient_label(labels, self.classes, subtyping=False)
+        return max(labels, key=self.classes.index)
 
     def pool(self, slides: Floats) -> Floats:
         return np.asarray(slides[slides[:, -1].argmax()])

@@ -1,6 +1,6 @@
 """Join covariates to what the image says, by a linear model under the experiment's own objective."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import Value, Values
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.grouping import grouped
 from wsi_assets.objectives.objective import Objective
 
 _PENALTY = 1.0
@@ -172,10 +173,7 @@ class CovariateHead:
 
 def _commonest(codings: Sequence[Coding]) -> str | None:
     """Return the commonest of the categories that the most folds trained on."""
-    shares = defaultdict(list)
-    for coding in codings:
-        for name, share in zip(coding.categories, coding.shares, strict=True):
-            shares[name].append(share)
+    shares = grouped(pair for coding in codings for pair in zip(coding.categories, coding.shares, strict=True))
     return max(sorted(shares), key=lambda name: (len(shares[name]), sum(shares[name])), default=None)
 
 

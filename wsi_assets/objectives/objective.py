@@ -1,7 +1,6 @@
 """What every objective decides, from a sheet's cells to a calibrated prediction."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +11,7 @@ import numpy as np
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.targets import Label, Target
 from wsi_assets.evaluation.weighted import Floats, Metric, class_auc
+from wsi_assets.grouping import grouped
 
 if TYPE_CHECKING:
     import torch
@@ -110,10 +110,7 @@ class Objective(ABC):
 
     def strata_of(self, slides: Iterable[tuple[str, Label | None]]) -> dict[str, str]:
         """Like `strata`, given each slide's patient and label."""
-        labels = defaultdict(list)
-        for patient, label in slides:
-            if label is not None:
-                labels[patient].append(label)
+        labels = grouped((patient, label) for patient, label in slides if label is not None)
         return self.strata({patient: self.patient_label(own) for patient, own in labels.items()})
 
     @abstractmethod

@@ -1,12 +1,12 @@
 """Rows as Plotly figures, in plain JSON. The report shows them with Plotly, and `printing` writes them to files."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
+from wsi_assets.grouping import grouped
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
 OKABE_ITO = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#B8A800")
@@ -95,9 +95,7 @@ def series(
     - `low` and `high`, its interval: along y, or along x where `y` is a category;
     - `text`, which only the report shows, under the pointer. It may name a slide.
     """
-    groups = defaultdict(list)
-    for row in rows:
-        groups[str(row.get("series", "estimate")), row.get("cohort"), row.get("fold")].append(row)
+    groups = grouped(((str(row.get("series", "estimate")), row.get("cohort"), row.get("fold")), row) for row in rows)
     names = {name for name, _, _ in groups}
     coloured = [*classes, *sorted(names - {*classes, *_NO_CLASS})]
     order = [*coloured, *sorted(names.difference(coloured))]

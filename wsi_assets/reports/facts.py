@@ -7,7 +7,6 @@ from typing import Any
 
 from wsi_assets.cohorts.targets import Label
 from wsi_assets.errors import Status
-from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives.objective import Objective, Quantity
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.reports.wording import Row
@@ -161,10 +160,6 @@ class Facts:
     @property
     def quantity(self) -> Quantity | None:
         return self.flow.objective.quantity
-
-    @property
-    def sees_images(self) -> bool:
-        return row_of(self.recipe).draws != "nothing"
 
     def patients_in(self, part: str) -> list[frozenset[str]]:
         return [fold.patients.get(part, frozenset()) for fold in self.folds]

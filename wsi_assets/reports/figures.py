@@ -7,6 +7,7 @@ import numpy as np
 
 from wsi_assets.drafts import Json
 from wsi_assets.errors import counted
+from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import (
     MOST_IN_LEGEND,
     Exhibit,
@@ -65,8 +66,7 @@ def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit
     """`steps` are rows of `survival_curves`, in the order of time."""
     last = max((step["time"] for step in steps), default=0) or 1
     ticks, rows = _ticks(last), []
-    for group in sorted({step["risk_group"] for step in steps}):
-        own = [step for step in steps if step["risk_group"] == group]
+    for group, own in sorted(grouped((step["risk_group"], step) for step in steps).items()):
         start = {"time": 0.0, "survival": 1.0, "at_risk": own[0]["at_risk"], "events": 0, "censored": 0}
         rows += [
             {"series": f"{group} risk", "x": step["time"], "y": step["survival"]}

@@ -1,12 +1,13 @@
 """An experiment's methods in plain prose. Each sentence comes from what the study asked for, or from what ran."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, RESAMPLES
+from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
 from wsi_assets.reports.citations import cite
@@ -73,9 +74,7 @@ def _of_each(
     members: Mapping[str, Facts], heading: str, write: Callable[[Facts], Iterable[str]]
 ) -> dict[str, list[str]]:
     """Return the members' paragraphs by heading. One that is the same for several members is given once."""
-    variants = defaultdict(list)
-    for name, member in members.items():
-        variants[" ".join(write(member))].append(name)
+    variants = grouped((" ".join(write(member)), name) for name, member in members.items())
     if len(variants) > _MOST_VARIANTS:
         return {heading: [f"This took {len(variants)} forms among the candidates. Each one's own methods give its."]}
     return {heading if len(variants) == 1 else f"{heading} of {listed(own)}": [text] for text, own in variants.items()}
@@ -83,7 +82,7 @@ def _of_each(
 
 def _model(facts: Facts) -> Iterator[str]:
     recipe, row = facts.recipe, row_of(facts.recipe)
-    if not facts.sees_images:
+    if not facts.recipe.sees_image:
         return
     slides = "all of a patient's slides" if recipe.unit == "patient" else "each slide"
     yield f"The patches of {slides} made one bag."
@@ -107,7 +106,7 @@ def _model(facts: Facts) -> Iterator[str]:
 
 def _training(facts: Facts) -> Iterator[str]:
     recipe, row, settings = facts.recipe, row_of(facts.recipe), facts.recipe.training
-    if not facts.sees_images:
+    if not facts.recipe.sees_image:
         return
     yield f"The loss was {_LOSSES[recipe.task]}."
     if row.batching == "solved":
@@ -142,7 +141,7 @@ def _covariates(facts: Facts) -> Iterator[str]:
     linear, names = _LINEAR_MODELS[facts.recipe.task], listed(facts.planned.get("covariates", ()), most=100)
     if not names:
         return
-    if facts.sees_images:
+    if facts.recipe.sees_image:
         yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
         yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."
         yield "Where its weight came out negative, the image was left out."
@@ -152,7 +151,7 @@ def _covariates(facts: Facts) -> Iterator[str]:
     yield f"Categories with under {FEWEST_IN_CATEGORY} training patients were pooled into one."
     yield "A rare category was penalised as a common one."
     yield "Numbers entered linearly, and categories against the commonest. A missing value took the training average."
-    if facts.sees_images:
+    if facts.recipe.sees_image:
         yield "The covariates alone and the image alone were fitted on the same folds, for comparison."
 
 
@@ -320,7 +319,7 @@ def _named(metric: str) -> str:
 
 def _software(facts: Facts) -> Iterator[str]:
     libraries = {"torch": "PyTorch", "scikit-learn": "scikit-learn", "numpy": "NumPy", "scipy": "SciPy"}
-    if facts.protocol.masks and facts.sees_images:
+    if facts.protocol.masks and facts.recipe.sees_image:
         libraries |= {"timm": "timm", "onnxruntime": "ONNX Runtime", "openslide-python": "OpenSlide Python"}
     installed = listed(f"{name} {version(package)}{cite(package)}" for package, name in libraries.items())
     yield f"We used wsi-assets {version('wsi-assets')}, installed with {installed}."

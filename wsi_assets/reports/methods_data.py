@@ -1,13 +1,14 @@
 """The methods' paragraphs on who was studied, and on how a slide became a bag of features."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wsi_assets.bags.provenance import INT8
 from wsi_assets.cohorts.sheet import SITE
 from wsi_assets.errors import counted
+from wsi_assets.grouping import grouped
 from wsi_assets.recipes import HiDiscSettings, Splits
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts
@@ -26,9 +27,7 @@ _PATH = re.compile(r"^[/~.]|\\|/.*/|\.(pth?|bin|ckpt|safetensors)$")
 
 def flow(facts: Facts) -> Iterator[str]:
     for number, cohort in enumerate(facts.flow.cohorts):
-        steps = defaultdict(list)
-        for step in facts.flow.steps(cohort):
-            steps[step["kind"]].append(step)
+        steps = grouped((step["kind"], step) for step in facts.flow.steps(cohort))
         name = f"The {'external ' if number else ''}cohort {cohort}"
         if not steps["excluded"]:
             yield f"{name} held {slides_of_patients(steps['sheet'][0])}, and none was left out."
@@ -147,7 +146,7 @@ def _scheme(settings: Splits, folds: int, test_where: str | None) -> str:
 
 
 def images(facts: Facts) -> Iterator[str]:
-    if not facts.sees_images:
+    if not facts.recipe.sees_image:
         return
     first, protocol = facts.provenances[0], facts.protocol
     encoded = next((one for one in facts.provenances if isinstance(one.get("encoder"), dict)), None)

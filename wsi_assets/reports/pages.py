@@ -16,6 +16,7 @@ from wsi_assets.cohorts.leaks import SITE_COLUMNS
 from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import counted
+from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
 from wsi_assets.reports.experiment import Experiment, Results, cautions, result_paragraphs
 from wsi_assets.reports.figures import learning_charts, performance_charts
@@ -202,8 +203,7 @@ def _data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> It
         point["series"] = re.sub(r"__f[\d_]*\d", "", point["experiment"].removeprefix(sweep))[2:] or point["model"]
     caption = f"By {members[0]['unit']}, pooled over folds, with 95% intervals."
     x = axis("Training labels, %", range=(0, 102), tickvals=fractions)
-    for test_set in dict.fromkeys(point["test_set"] for point in points):
-        rows = [point for point in points if point["test_set"] == test_set]
+    for test_set, rows in grouped((point["test_set"], point) for point in points).items():
         lines = figure(series(rows, "lines+markers"), x, metric_axis(members[0]["metric"], rows, "y"))
         yield Exhibit("data_efficiency", f"Data efficiency: {test_set}", caption, rows, lines, _marks_of(rows))
 

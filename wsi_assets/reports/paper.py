@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wsi_assets.doubts import Doubt, Effect
+from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import bibtex, cite, cited_in
 from wsi_assets.reports.disclosure import FEWEST_HOLDERS
@@ -121,10 +122,9 @@ def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
 
 
 def _figures(experiment: Experiment, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
-    for cohort in dict.fromkeys(step["cohort"] for step in experiment.flow):
+    for cohort, steps in grouped((step["cohort"], step) for step in experiment.flow).items():
         name = "flow" if cohort == experiment.row["cohort"] else f"flow_external_{cohort}"
         title, caption = f"Flow of slides and patients: {cohort}", "A patient is left out with their last slide."
-        steps = [step for step in experiment.flow if step["cohort"] == cohort]
         yield Exhibit(name, title, caption, steps, flow_diagram(steps))
     yield from (*performance_charts(experiment), *learning_charts(experiment))
     for position, row in enumerate(experiment.rows_of("heatmaps"), start=1):

@@ -1,7 +1,6 @@
 """The one way from a file to its score, for the command line, the inboxes and the notebook."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -18,6 +17,7 @@ from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Planner
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.machine import AUTO
 from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import as_text, load_preset
@@ -95,9 +95,7 @@ def _files_at(path: Path) -> list[NamedBag]:
     bags = [bag for _, own in files_by_folder(path, BAG_SUFFIXES) for bag in own]
     if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
         return [NamedBag(without_suffix(path.absolute().name), path)]
-    by_name = defaultdict(list)
-    for bag in bags:
-        by_name[without_suffix(bag.name)].append(bag)
+    by_name = grouped((without_suffix(bag.name), bag) for bag in bags)
     named = []
     for name, rivals in sorted(by_name.items()):
         finished = finished_bags([bag.absolute() for bag in rivals])

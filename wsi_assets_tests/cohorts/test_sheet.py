@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import combine_sheets, read_sheet
-from wsi_assets.cohorts.targets import choose_target, patient_label
+from wsi_assets.cohorts.targets import choose_target
 from wsi_assets.errors import StudyError
+from wsi_assets.objectives.classification import Detection, Subtyping
 
 CLEAN = "case_id,slide_id,label\n01,007,A\nNA,TCGA-1.a2,B\n"
 
@@ -112,9 +113,9 @@ def test_classes_merge_values_and_leave_the_rest_out(read):
 
 
 def test_a_patient_takes_the_majority_in_subtyping_and_the_worst_in_detection():
-    assert patient_label(["a", "a", "b"], "ab", subtyping=True) == "a"
-    assert patient_label(["b", "a"], "ab", subtyping=True) == "a"
-    assert patient_label(["a", "a", "b"], "ab", subtyping=False) == "b"
+    assert Subtyping(("a", "b")).patient_label(["a", "a", "b"]) == "a"
+    assert Subtyping(("a", "b")).patient_label(["b", "a"]) == "a"
+    assert Detection(("a", "b")).patient_label(["a", "a", "b"]) == "b"
 
 
 @pytest.mark.real_data

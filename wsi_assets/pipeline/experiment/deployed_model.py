@@ -24,7 +24,7 @@ from wsi_assets.pipeline.experiment.selection import SelectionStage
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
-from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
+from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, FoldModel, ModelFolder, usual_rules
 from wsi_assets.scoring.seen import UNKNOWN, patient_hashes
 from wsi_assets.slides.presets import Segmentation
@@ -130,7 +130,7 @@ class DeployedModelStage(Stage[Json]):
             task=self.recipe.task,
             covariates=list(self.covariates),
             plugin=self.recipe.plugin.as_json() if self.recipe.plugin else None,
-            sees_image=self.recipe.model != COVARIATES_ONLY,
+            sees_image=self.recipe.sees_image,
             classes=list(self.recipe.classes),
             class_of_value=dict(self.class_of_value),
             members=members,

@@ -1,6 +1,5 @@
 """Draw where a prediction came from: on a slide, or on bare glass for a bag made elsewhere."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -14,8 +13,8 @@ from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.machine import CPU
-from wsi_assets.models.catalog import row_of
 from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, SelectedSlide
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
@@ -104,7 +103,7 @@ class HeatmapStage(Stage[Json]):
         folds: list[int] | None = None,
     ) -> Self | None:
         """Return None where there is nothing to draw. Without `folds`, those that saw least of the patient draw it."""
-        if row_of(experiment.recipe).draws == "nothing":
+        if not experiment.recipe.sees_image:
             return None
         scope, parts = slide.scope, experiment.parts_of(slide)
         least_seen = min(parts, key=_LEAST_SEEN_FIRST.index)
@@ -200,16 +199,15 @@ class HeatmapStage(Stage[Json]):
         from wsi_assets.pipeline.shared.applying import encoding_of, read_features, require_suited
 
         torch.set_num_threads(cores)
-        networks = defaultdict(list)
-        for reader in self.readers:
-            networks[reader.features, reader.space].append(cached_model(reader.checkpoint.path, self.plugin))
+        checkpoints = grouped(((reader.features, reader.space), reader.checkpoint) for reader in self.readers)
         groups = []
-        for (features, space), own in networks.items():
-            bag = read_features(features, with_coords=own[0].reads_coords)
+        for (features, space), own in checkpoints.items():
+            networks = [cached_model(checkpoint.path, self.plugin) for checkpoint in own]
+            bag = read_features(features, with_coords=networks[0].reads_coords)
             if self.model:
                 require_suited(features, bag.features, self.model.members[0], self.model, self.filed_as)
             encoding = encoding_of(features, space, cores, device) if space and isinstance(features, Output) else None
-            groups.append(FoldGroup(own, bag.features, encoding, bag.coords_um))
+            groups.append(FoldGroup(networks, bag.features, encoding, bag.coords_um))
         return groups
 
     def _patches(self) -> "PatchBag":

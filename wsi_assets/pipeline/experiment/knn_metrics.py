@@ -12,9 +12,10 @@ from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status
+from wsi_assets.grouping import grouped
+from wsi_assets.objectives.classification import Detection, Subtyping
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, sound_inputs
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, grouped
-from wsi_assets.recipes import COVARIATES_ONLY
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class KnnMetricsStage(Stage[Json]):
     @classmethod
     def wanted(cls, scope: ExperimentScope) -> Iterable[Output[Self]]:
         is_trained = any(space and isinstance(space.weights, Output) for space in scope.spaces)
-        is_trained &= scope.settings.has_classes and scope.recipe.model != COVARIATES_ONLY
+        is_trained &= scope.settings.has_classes and scope.recipe.sees_image
         return [scope.output(cls.of)] if (is_trained if scope.settings.knn is None else scope.settings.knn) else []
 
     def make(self, draft: Draft) -> Json:
@@ -48,15 +49,16 @@ class KnnMetricsStage(Stage[Json]):
 
         inputs = sound_inputs(self.inputs)
         torch.set_num_threads(draft.cores)
+        objective = (Subtyping if self.subtyping else Detection)(self.classes)
         metrics, confusion = [], []
         for fold, examples in enumerate(self.folds):
             usable = inputs.filter(fold=fold, status=Status.OK.value)["cohort", "slide_id", "patches"]
             sizes = {(cohort, slide_id): size for cohort, slide_id, size in usable.rows()}
             with reading_bags():
-                for row, counts in knn_rows(examples, sizes, self.classes, self.subtyping, draft.device):
+                for row, counts in knn_rows(examples, sizes, objective, draft.device):
                     metrics.append({"fold": fold, **row})
                     confusion += [{"fold": fold, **count} for count in counts]
             draft.report((fold + 1) / len(self.folds))
         write_tables(draft.folder, {"knn_metrics": metrics, "knn_confusion": confusion})
-        by_level = grouped((row for row in metrics if row["part"] == "test"), lambda row: row["level"])
-        return {f"test_{rows[0]['level']}_accuracy": fmean(row["accuracy"] for row in rows) for rows in by_level}
+        by_level = grouped((row["level"], row["accuracy"]) for row in metrics if row["part"] == "test")
+        return {f"test_{level}_accuracy": fmean(accuracies) for level, accuracies in by_level.items()}

@@ -36,7 +36,7 @@ from wsi_assets.pipeline.shared.predictions import (
     with_margins,
     with_patients,
 )
-from wsi_assets.recipes import COVARIATES_ONLY, ModelRecipe, OperatingPoint
+from wsi_assets.recipes import ModelRecipe, OperatingPoint
 
 RESULT_TABLES = ("all_metrics", "all_predictions", "operating_points")
 OF_THE_DEPLOYED_MODEL = ("trust_metrics", "external_scores", "external_probabilities")
@@ -131,15 +131,14 @@ class MetricsStage(Stage[MetricsSummary]):
         if objective.classes:
             calibration = replace(calibration, thresholds=read_thresholds(draft.folder))
 
-        sees_image = self.recipe.model != COVARIATES_ONLY
         trust = Trust(calibration, heads=heads, usual_scales=predicted.usual_scales)
-        if sees_image:
+        if self.recipe.sees_image:
             trust = with_novelty(trust, predicted.slides)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
             for fold, head in enumerate(heads)
-            for term, output, weight in head.effects(objective, with_image=sees_image, among=heads)
+            for term, output, weight in head.effects(objective, with_image=self.recipe.sees_image, among=heads)
         ]
         write_tables(draft.folder, {"word_counts": predicted.word_counts, "covariate_effects": effects})
         sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
@@ -19,6 +19,7 @@ from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import read_description
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.fold_checkpoint import CURVES, FoldCheckpointStage, checkpoints_of
@@ -48,12 +49,11 @@ _PATIENT = ["cohort", "case_id"]
 def _protocol_of(experiment: ExperimentScope) -> Protocol:
     settings, labelled = experiment.settings, [slide for slide in experiment.slides if slide.label is not None]
     scopes = [slide.scope for slide in labelled if slide.scope and not slide.bag]
-    values, test_where = defaultdict(set), settings.splits.test_where
-    for slide in labelled if experiment.recipe.classes else ():
-        values[slide.label].add(str(slide.row.get(column_key(settings.target))))
+    column, test_where = column_key(settings.target), settings.splits.test_where
+    values = grouped((slide.label, str(slide.row.get(column))) for slide in labelled)
     return Protocol(
         target=_target_columns(experiment),
-        values_of_class={name: tuple(sorted(values[name])) for name in experiment.recipe.classes},
+        values_of_class={name: tuple(sorted(set(values[name]))) for name in experiment.recipe.classes},
         event_value=settings.positive if settings.event else None,
         coverage=settings.coverage,
         operating_point=settings.operating_point,
@@ -252,7 +252,7 @@ class ReportStage(Stage[Json]):
         from wsi_assets.models.aggregator import load_model
         from wsi_assets.pipeline.shared.feature_views import pca_views
 
-        if self.members or not (facts.recipe.classes and facts.sees_images):
+        if self.members or not (facts.recipe.classes and facts.recipe.sees_image):
             return {}
         model = load_model(self.checkpoints[0].path, self.plugin)
         with reading_bags():

@@ -1,12 +1,11 @@
 """An experiment and one of its folds, as their stages see them."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsi_assets import machine
 from wsi_assets.cohorts.clinical import Values
@@ -31,16 +30,8 @@ if TYPE_CHECKING:
 
 _FOLD_MEMORY_BYTES = 4 << 30
 """What a step on a bag of 150,000 patches needs."""
-_Slide = TypeVar("_Slide")
 SlideName = tuple[str, str]
 """A cohort and a slide's id."""
-
-
-def grouped(slides: Iterable[_Slide], key: Callable[[_Slide], Hashable]) -> list[list[_Slide]]:
-    groups = defaultdict(list)
-    for slide in slides:
-        groups[key(slide)].append(slide)
-    return list(groups.values())
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from operator import itemgetter
 from statistics import fmean
 from typing import Annotated, Self
 
@@ -27,7 +26,7 @@ from wsi_assets.pipeline.experiment.metrics import (
     MetricsSummary,
     write_results,
 )
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, grouped
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, averaged, read_predictions, sample_of
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
@@ -82,17 +81,7 @@ class SelectionStage(Stage[SelectionSummary]):
             name: read_predictions(self.members[name].metrics.artifact.folder, objective)
             for name in sorted(self.members)
         }
-        if self.select == "ensemble":
-            choices: list[Row] = [
-                {"fold": fold, "member": name, "chosen": True, "deployed": False}
-                for fold in range(len(self.folds))
-                for name in members
-            ]
-        else:
-            choices = self._choose(draft, objective, members)
-        write_tables(draft.folder, {"selections": choices})
-        chosen = [[row["member"] for row in fold if row["chosen"]] for fold in grouped(choices, itemgetter("fold"))]
-        deployed = next((row["member"] for row in choices if row["deployed"]), None)
+        chosen, deployed = self._choose(draft, objective, members)
         inputs = self._inputs(chosen)
         inputs.write_parquet(draft.folder / self.main_file)
         folds, calibrations = [], []
@@ -109,20 +98,27 @@ class SelectionStage(Stage[SelectionSummary]):
                 share(file, draft.folder / file.name)
         return SelectionSummary(**asdict(summary), deployed=deployed)
 
-    def _choose(self, draft: Draft, objective: Objective, members: Mapping[str, pl.DataFrame]) -> list[Row]:
-        """Return the rows of `selections`, which say each fold's best member, and the best over all folds."""
-        folds = [self._validate(members, fold, objective) for fold in range(len(self.folds))]
-        if by_loss := sum(all(row["validation"] is None for row in fold.values()) for fold in folds):
-            draft.warnings[Doubt.CHOSEN_BY_LOSS] = (
-                f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
-                f"for {objective.metric}, so the lowest loss chose, which is close to chance. Raise splits.val."
-            )
-        best, deployed = [_best_of([fold]) for fold in folds], _best_of(folds)
-        return [
-            {"fold": fold, "member": name, **row, "chosen": name == best[fold], "deployed": name == deployed}
+    def _choose(
+        self, draft: Draft, objective: Objective, members: Mapping[str, pl.DataFrame]
+    ) -> tuple[list[list[str]], str | None]:
+        """Write `selections`, and return each fold's members and the best over all folds. An ensemble takes all."""
+        folds: list[dict[str, Row]] = [{name: {} for name in members} for _ in self.folds]
+        chosen, deployed = [list(fold) for fold in folds], None
+        if self.select == "best":
+            folds = [self._validate(members, fold, objective) for fold in range(len(self.folds))]
+            chosen, deployed = [[_best_of([fold])] for fold in folds], _best_of(folds)
+            if by_loss := sum(all(row["validation"] is None for row in fold.values()) for fold in folds):
+                draft.warnings[Doubt.CHOSEN_BY_LOSS] = (
+                    f"In {by_loss} of {counted(len(folds), 'fold')} the validation patients are too few "
+                    f"for {objective.metric}, so the lowest loss chose, which is close to chance. Raise splits.val."
+                )
+        selections = [
+            {"fold": fold, "member": name, **row, "chosen": name in chosen[fold], "deployed": name == deployed}
             for fold, rows in enumerate(folds)
             for name, row in rows.items()
         ]
+        write_tables(draft.folder, {"selections": selections})
+        return chosen, deployed
 
     def _validate(self, members: Mapping[str, pl.DataFrame], fold: int, objective: Objective) -> dict[str, Row]:
         """Judge each member on the fold's validation bags that all of them could read. No other row is used."""

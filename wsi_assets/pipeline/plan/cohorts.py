@@ -14,6 +14,7 @@ from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.stage import Usability
 from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, blaming
+from wsi_assets.grouping import grouped
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.pipeline.plan.cohort_files import (
     FolderSearch,
@@ -223,9 +224,7 @@ class CohortPlan:
 
     def twins(self) -> list[list[str]]:
         """Return the groups of slides whose files are identical."""
-        by_content = defaultdict(list)
-        for slide_id, located in self.located.items():
-            by_content[located.file.fingerprint].append(slide_id)
+        by_content = grouped((located.file.fingerprint, slide_id) for slide_id, located in self.located.items())
         return [group for group in by_content.values() if len(group) > 1]
 
     def rows_where(self, condition: str | None) -> list[SheetRow]:

@@ -22,7 +22,7 @@ from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.folds import sites_of
-from wsi_assets.recipes import COVARIATES_ONLY, Splits
+from wsi_assets.recipes import Splits
 
 _FOLDS_TO_TRY = (5, 4, 3, 2)
 _TELLING, _BINS, _FEWEST_PATIENTS, _FEWEST_PER_TERM = 0.9, 10, 10, 5
@@ -177,7 +177,7 @@ def _categories(values: Iterable[Value]) -> list[str]:
 
 def _too_many_terms(design: Design, covariates: Iterable[Sequence[Value]]) -> Iterator[RaisedDoubt]:
     """Tell if a fold has too few events, or too few patients of its rarest class, for the linear model's terms."""
-    terms = (design.recipe.model != COVARIATES_ONLY) + sum(max(1, len(_categories(own)) - 1) for own in covariates)
+    terms = design.recipe.sees_image + sum(max(1, len(_categories(own)) - 1) for own in covariates)
     counts = []
     for parts in design.parts:
         trained = {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"}

@@ -1,6 +1,5 @@
 """An experiment's design: its slides, labels, model and splits. Working it out reads sheets and no slide."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ from wsi_assets.cohorts.spellings import quoted, skeleton
 from wsi_assets.cohorts.targets import Label, Target, positive_of, require_one_label
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import BATCH_KEYS, MODEL, MODELS, OF_PLUGINS, ModelRow
 from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Objective, Question
@@ -126,10 +126,7 @@ class Design:
 
     @cached_property
     def _rows_of_patient(self) -> dict[tuple[CohortPlan, str], list[SheetRow]]:
-        rows = defaultdict(list)
-        for cohort, row in self.slides:
-            rows[cohort, row.case_id].append(row)
-        return rows
+        return grouped(((cohort, row.case_id), row) for cohort, row in self.slides)
 
     def _read_covariates(self) -> Covariates:
         settings, sheet = self.settings, self.cohort.sheet

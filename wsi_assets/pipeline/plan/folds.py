@@ -1,6 +1,6 @@
 """Which part each labelled slide plays in each fold. By default, whole sites are held out."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from wsi_assets.cohorts.spellings import one_spelling_each
 from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, read_split_folder, split_patients
 from wsi_assets.cohorts.targets import Target
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.recipes import Splits
@@ -124,9 +125,8 @@ def sites_of(sheet: Sheet, rows: Iterable[SheetRow]) -> set[str]:
 
 def site_of_patients(sheet: Sheet, rows: Sequence[SheetRow]) -> dict[str, str]:
     """Sites that share a patient move together, and so do the patients whose site is unknown."""
-    of_patient: dict[str, set[str]] = defaultdict(set)
-    for row in rows:
-        of_patient[row.case_id] |= sites_of(sheet, [row])
+    rows_of = grouped((row.case_id, row) for row in rows)
+    of_patient = {patient: sites_of(sheet, own) for patient, own in rows_of.items()}
     linked: dict[str, set[str]] = {}
     for sites in (sites for sites in of_patient.values() if len(sites) > 1):
         together = sites.union(*(linked.get(site, ()) for site in sites))

@@ -1,6 +1,5 @@
 """The record of what reviewers have said of slides and scans. Undoing a review is an entry too."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +12,7 @@ from wsi_assets.cohorts.sheet import Correction
 from wsi_assets.drafts import Json, read_cache, write_cache
 from wsi_assets.engine.records import Record
 from wsi_assets.engine.sources import SourceFile
+from wsi_assets.grouping import grouped
 
 ReviewVerdict = Literal["agree", "correct", "unfit"]
 PUBLISHED = "published_reviews.json"
@@ -93,10 +93,7 @@ class Reviews:
     @cached_property
     def by_fingerprint(self) -> dict[str, list[Review]]:
         """The standing reviews of each file. A verdict follows a file's content, so it does not pass to a new scan."""
-        reviews = defaultdict(list)
-        for review in self.standing:
-            reviews[review.fingerprint].append(review)
-        return dict(reviews)
+        return dict(grouped((review.fingerprint, review) for review in self.standing))
 
     def of_file(self, file: SourceFile) -> list[Review]:
         return [review for own in sorted(file.hashes) for review in self.by_fingerprint.get(own, ())]

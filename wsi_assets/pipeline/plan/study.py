@@ -1,6 +1,5 @@
 """The plan of a whole study."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -17,6 +16,7 @@ from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.stage import Stage
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import OpenShortcut, design_doubts, marks_of_files, open_shortcuts
@@ -208,10 +208,7 @@ class Plan:
 
     @cached_property
     def _tasks_by_partition(self) -> dict[tuple[str, str], list[Task]]:
-        grouped = defaultdict(list)
-        for task in self.tasks:
-            grouped[task.asset, task.partition].append(task)
-        return dict(grouped)
+        return grouped(((task.asset, task.partition), task) for task in self.tasks)
 
     @property
     def cohort_trained_encoders(self) -> list[str]:

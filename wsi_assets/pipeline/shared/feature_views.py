@@ -2,37 +2,70 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 from sklearn.decomposition import PCA
+from torch.nn.functional import normalize
 
 from wsi_assets.bags.files import read_bag
-from wsi_assets.cohorts.targets import patient_label
 from wsi_assets.engine.database import Row
-from wsi_assets.evaluation.knn import PatchBank, knn_metrics
-from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.evaluation.weighted import Floats, accuracy, balanced_accuracy, class_auc, class_auprc, unweighted
+from wsi_assets.grouping import grouped
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.nagcn import sample_patches
-from wsi_assets.pipeline.experiment.scope import Example, SlideName, grouped
+from wsi_assets.objectives.objective import Objective
+from wsi_assets.pipeline.experiment.scope import Example, SlideName
 
-_BANK_BYTES = 2 << 30
+_NEIGHBOURS, _TEMPERATURE = 200, 0.07
+_BANK_BYTES, _SIMILARITIES_AT_ONCE = 2 << 30, 32 << 20
 _PATCH_SHARE, _FEWEST_PATCHES, _MOST_PATCHES = 0.02, 1000, 5000
 
 
+class PatchBank:
+    def __init__(self, patches: torch.Tensor, labels: torch.Tensor, classes: int) -> None:
+        self._patches, self._labels, self._classes = normalize(patches, dim=1), labels, classes
+
+    def votes(self, bag: torch.Tensor) -> Floats:
+        """Return each patch's share of votes per class, shaped [patches, classes]."""
+        shares, patches_at_once = [], max(1, _SIMILARITIES_AT_ONCE // len(self._labels))
+        for queries in normalize(bag.to(self._patches), dim=1).split(patches_at_once):
+            similarity, nearest = (queries @ self._patches.T).topk(min(_NEIGHBOURS, len(self._labels)))
+            weights = (similarity / _TEMPERATURE).softmax(dim=1)
+            by_class = weights.new_zeros(len(queries), self._classes)
+            shares.append(by_class.scatter_add_(1, self._labels[nearest], weights))
+        return torch.cat(shares).double().cpu().numpy()
+
+
+def knn_metrics(labels: Floats, votes: Floats) -> dict[str, float | None]:
+    rank = (np.argsort(-votes, axis=1, kind="stable") == labels[:, None]).argmax(axis=1)
+    metrics = {
+        "count": len(labels),
+        "accuracy": unweighted(accuracy, labels, votes),
+        "top2_accuracy": float(np.mean(rank < 2)),
+        "top3_accuracy": float(np.mean(rank < 3)),
+        "balanced_accuracy": unweighted(balanced_accuracy, labels, votes),
+    }
+    for name, metric in (("auprc", class_auprc), ("auc", class_auc)):
+        by_class = [unweighted(partial(metric, int(label)), labels, votes) for label in np.unique(labels)]
+        metrics[name] = None if None in by_class else float(np.mean(np.array(by_class)))
+    return metrics
+
+
 def knn_rows(
-    examples: Sequence[Example], sizes: Mapping[SlideName, int], classes: Sequence[str], subtyping: bool, device: str
+    examples: Sequence[Example], sizes: Mapping[SlideName, int], objective: Objective, device: str
 ) -> Iterator[tuple[Row, list[Row]]]:
     """Yield each row of `knn_metrics`, with its rows of `knn_confusion`. `sizes` has each usable slide's patches."""
+    classes = objective.classes
     bank = _bank([one for one in examples if one.part == "train" and one.name in sizes], sizes, classes, device)
     held_out = (one for one in examples if one.label is not None and one.part != "train")
-    for group in grouped(held_out, attrgetter("cohort", "part")):
+    for (cohort, part), group in grouped(((one.cohort, one.part), one) for one in held_out).items():
         votes = {one: bank.votes(read_bag(one.path)) for one in group if one.name in sizes}
-        for level, labels, shares in _levels(votes, classes, subtyping) if votes else ():
-            where = {"cohort": group[0].cohort, "part": group[0].part, "level": level}
+        for level, labels, shares in _levels(votes, objective) if votes else ():
+            where = {"cohort": cohort, "part": part, "level": level}
             confusion = [
                 where | {"label": classes[label], "predicted": classes[predicted], "count": count}
                 for (label, predicted), count in Counter(zip(labels, shares.argmax(axis=1), strict=True)).items()
@@ -47,17 +80,15 @@ def _bank(slides: Sequence[Example], sizes: Mapping[SlideName, int], classes: Se
     return PatchBank(sample.features.to(device), labels.to(device), len(classes))
 
 
-def _levels(
-    votes: Mapping[Example, Floats], classes: Sequence[str], subtyping: bool
-) -> Iterator[tuple[str, Any, Floats]]:
+def _levels(votes: Mapping[Example, Floats], objective: Objective) -> Iterator[tuple[str, Any, Floats]]:
     """A slide or a patient is the mean of all its patches."""
-    labels = np.array([classes.index(str(slide.label)) for slide in votes])
+    labels = objective.targets([slide.label for slide in votes]).astype(int)
     yield "patch", labels.repeat(list(map(len, votes.values()))), np.concatenate(list(votes.values()))
     yield "slide", labels, np.array([own.mean(axis=0) for own in votes.values()])
-    patients = grouped(votes, attrgetter("case_id"))
-    names = [patient_label([str(slide.label) for slide in own], classes, subtyping=subtyping) for own in patients]
+    patients = grouped((slide.case_id, slide) for slide in votes).values()
+    names = [objective.patient_label([slide.label for slide in own]) for own in patients]
     pooled = [np.concatenate([votes[slide] for slide in own]).mean(axis=0) for own in patients]
-    yield "patient", np.array(list(map(classes.index, names))), np.array(pooled)
+    yield "patient", objective.targets(names).astype(int), np.array(pooled)
 
 
 def pca_views(examples: Sequence[Example], model: Aggregator, held_out: pl.DataFrame) -> dict[str, list[Row]]:

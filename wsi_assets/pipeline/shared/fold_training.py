@@ -15,13 +15,14 @@ from wsi_assets.bags.files import read_places_um
 from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.errors import StudyError
+from wsi_assets.grouping import grouped
 from wsi_assets.machine import CPU
 from wsi_assets.models.aggregator import Aggregator, build_model, network_of, start_from
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.nagcn import degrees_vary
 from wsi_assets.models.training import Epoch, History, train
 from wsi_assets.objectives import objective_of
-from wsi_assets.pipeline.experiment.scope import LabelledBag, grouped
+from wsi_assets.pipeline.experiment.scope import LabelledBag
 from wsi_assets.recipes import ModelRecipe
 
 Group = list[LabelledBag]
@@ -42,7 +43,7 @@ class FoldTraining:
     device: str = CPU
 
     def bags(self, part: str) -> list[Group]:
-        return grouped((one for one in self.slides if one.part == part), lambda one: one.patient or one.slide_id)
+        return list(grouped((one.patient or one.slide_id, one) for one in self.slides if one.part == part).values())
 
     def train(
         self, training: Sequence[Group], *, seed: int, on_progress: Callable[[float], None]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Self
@@ -17,13 +16,14 @@ from wsi_assets.digests import digest
 from wsi_assets.engine.database import Row
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.grouping import grouped
 from wsi_assets.models.aggregator import Aggregator
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss, set_metrics
 from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
-from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName, grouped
+from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName
 from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.trust import Novelty, Trust, few_patches
@@ -150,7 +150,7 @@ def _readers_by_bag(
         own = [one for one in examples if (fold, *one.name) in usable]
         for slide in own:
             readers[(slide.path,)].append((fold, "slide", slide))
-        for slides in grouped(own, attrgetter("patient")) if unit == "patient" else ():
+        for slides in grouped((one.patient, one) for one in own).values() if unit == "patient" else ():
             label = next((one.label for one in slides if one.label is not None), None)
             readers[tuple(one.path for one in slides)].append((fold, "patient", replace(slides[0], label=label)))
     return readers
@@ -218,10 +218,8 @@ def calibrate(
 
 def _one_bag_each(predictions: Unseen) -> dict[Example, Floats]:
     """Keep one slide of each patient, with all its predictions. Two slides of a patient are no independent evidence."""
-    examples, by_bag = {}, defaultdict(list)
-    for example, prediction in predictions:
-        examples[example.slide_id] = example
-        by_bag[example.slide_id].append(prediction)
+    examples = {example.slide_id: example for example, _ in predictions}
+    by_bag = grouped((example.slide_id, prediction) for example, prediction in predictions)
     chosen = {examples[slide_id].case_id: slide_id for slide_id in sorted(by_bag, key=digest)}.values()
     return {examples[slide_id]: np.array(by_bag[slide_id]) for slide_id in chosen}
 
