@@ -11,6 +11,7 @@ from wsi_assets.engine.artifacts import METADATA, Artifact
 from wsi_assets.engine.freshness import of_earlier_versions
 from wsi_assets.engine.layout import alone, store_of
 from wsi_assets.engine.records import audit
+from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
 from wsi_assets.operations.migration import WAY_BACK
 from wsi_assets.operations.opening import open_live_study
@@ -63,9 +64,13 @@ def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> i
         kinds = Counter(path.relative_to(store).parts[0] for path in sorted(removed))
         detail = f"Removed {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
         detail += f", which freed {sum(bytes_freed(removed).values())} bytes."
-        _delete(removed)  # First, since a full disk has no room for the records below.
-        for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
-            study.deployments.add(id_, lambda _: {"action": "retire"})
+        try:
+            _retire_dropped_experiments(study)  # First, so that a kill leaves no version without its files.
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
+        _delete(removed)
+        _retire_dropped_experiments(study)  # A full disk has room for that only now.
         _delete(note for note in store.glob("reuse/??/*") if not _leads_somewhere(store, note))
         audit(store, "clean", study_folder.name, detail, reason)
     return len(removed)
@@ -74,6 +79,11 @@ def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> i
 def _named_by_key(folder: Path) -> list[Path]:
     """Pass over whatever a user has put there, such as a backup of a model."""
     return [path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name)]
+
+
+def _retire_dropped_experiments(study: LiveStudy) -> None:
+    for id_ in study.deployments.histories.keys() - study.lasting_histories().keys():
+        study.deployments.add(id_, lambda _: {"action": "retire"})
 
 
 def _needed_keys(study: LiveStudy) -> Iterator[str]:
