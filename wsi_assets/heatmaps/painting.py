@@ -136,12 +136,14 @@ def colour(values: Values, *, words: Sequence[int] | None = None) -> Pixels:
         palette = np.full((int(np.nanmax(values, initial=max(words))) + 1, 3), OTHER_WORDS, np.uint8)
         palette[list(words)] = WORD_COLOURS[: len(words)]
     indices = np.round(np.nan_to_num(values) * (1 if words else 255)).clip(0, len(palette) - 1)
-    return np.dstack([palette[indices.astype(np.uint16)], np.where(np.isnan(values), np.uint8(0), np.uint8(255))])
+    rgba = np.insert(palette, 3, 255, axis=1).take(indices.astype(np.intp), axis=0)
+    rgba[..., 3] *= ~np.isnan(values)
+    return np.asarray(rgba, np.uint8)
 
 
 def blend(tissue: Pixels, overlay: Pixels, opacity: float) -> Pixels:
-    mixed = cv2.addWeighted(np.ascontiguousarray(overlay[..., :3]), opacity, tissue, 1 - opacity, 0)
-    return np.asarray(np.where(overlay[..., 3:] > 0, mixed, tissue), np.uint8)
+    mixed = cv2.addWeighted(cv2.cvtColor(overlay, cv2.COLOR_RGBA2RGB), opacity, tissue, 1 - opacity, 0)
+    return np.asarray(cv2.copyTo(mixed, overlay[..., 3], tissue.copy()), np.uint8)
 
 
 def tidy(attended: Binary, values: Values, *, patch_px: float, subtyping: bool) -> Binary:
