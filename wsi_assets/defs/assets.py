@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cache
 from inspect import getdoc
@@ -61,26 +61,25 @@ def _step(context: dg.AssetExecutionContext, resource: StudyResource, graph: lis
     assets = [asset for asset in graph if resource.asset_key(asset) in context.selected_asset_keys]
     checks = context.selected_asset_check_keys
     checked = [asset for asset in graph if resource.asset_key(asset) in {check.asset_key for check in checks}]
+
+    def is_selected(result: dg.AssetCheckResult) -> bool:
+        return (result.asset_key, result.check_name) in checks
+
     try:
         study = open_live_study(resource.path)
         partitions = sorted(context.partition_keys) if assets else []
         tasks = [task for asset in assets for one in partitions for task in study.plan.tasks_of_partition(asset, one)]
-        update, failures = Update(study, tasks), list[str]()
+        update = Update(study, tasks)
         with in_use(study.store), closing(update.runner):
-            outcomes = _successes(context, _outcomes(update, assets, partitions), failures)
-            yield from _materialise(context, Recorder(resource, context.instance, study), outcomes, assets)
+            recorder = Recorder(resource, context.instance, study)
+            failures = yield from _materialise(context, recorder, _outcomes(update, assets, partitions), assets)
         _publish(update)
         results = [result for asset in checked for result in check_results(resource, study, asset)]
     except StudyError as fault:
-        yield from (result for result in results_despite(resource, checked, fault) if _key(result) in checks)
+        yield from filter(is_selected, results_despite(resource, checked, fault))
         raise
-    yield from (result for result in results if _key(result) in checks)
+    yield from filter(is_selected, results)
     raise_failures(failures)
-
-
-def _key(result: dg.AssetCheckResult) -> dg.AssetCheckKey:
-    assert result.asset_key
-    return dg.AssetCheckKey(result.asset_key, str(result.check_name))
 
 
 def _outcomes(update: Update, assets: list[str], partitions: list[str]) -> Iterator[Outcome]:
@@ -112,27 +111,20 @@ def _of_scans(update: Update, partitions: list[str]) -> Iterator[Outcome]:
         yield Outcome(ScanScoreStage.name, partition, None if partition in scores else absent, scores.get(partition))
 
 
-def _successes(
-    context: dg.AssetExecutionContext, outcomes: Iterator[Outcome], failures: list[str]
-) -> Iterator[Outcome]:
-    for outcome in outcomes:
-        if outcome.error:
-            context.log.error("%s of %s: %s", outcome.asset, outcome.partition, describe(outcome.error))
-            failures.append(f"{outcome.partition}: {describe(outcome.error)}")
-        else:
-            yield outcome
-
-
 def _materialise(
     context: dg.AssetExecutionContext, recorder: Recorder, outcomes: Iterator[Outcome], assets: list[str]
-) -> Iterator[dg.AssetMaterialization | dg.MaterializeResult[None]]:
-    """Record each partition as it comes, unless another team's step follows in this run.
+) -> Generator[dg.AssetMaterialization | dg.MaterializeResult[None], None, list[str]]:
+    """Record each partition as it comes, unless another team's step follows in this run. Return the failures.
 
     That step waits for an output, which marks the run's whole range at once. So it is given only if none failed.
     """
     is_followed = len(context.job_def.nodes) > 1
-    held = defaultdict(list)
+    held, failures = defaultdict(list), []
     for outcome in outcomes:
+        if outcome.error:
+            context.log.error("%s of %s: %s", outcome.asset, outcome.partition, describe(outcome.error))
+            failures.append(f"{outcome.partition}: {describe(outcome.error)}")
+            continue
         yield from recorder.missed_scores(outcome)
         if is_followed:
             held[outcome.asset].append(recorder.materialisation(outcome))
@@ -147,6 +139,7 @@ def _materialise(
             context.add_asset_metadata({**event.metadata, "data_version": version}, key, event.partition)
         shared = versions[0] if len(events) == 1 else digest(versions)
         yield dg.MaterializeResult(asset_key=key, data_version=dg.DataVersion(shared))
+    return failures
 
 
 def _publish(update: Update) -> None:
@@ -188,7 +181,7 @@ def _dep(stage: AnyStage, parent: AnyStage, key: dg.AssetKey) -> dg.AssetDep:
 
 def _parents(stage: AnyStage, used: set[AnyStage]) -> set[AnyStage]:
     """Leave out an edge that a longer path implies, unless it shows the checks that stand before a fold's training."""
-    direct = {parent for parent, _ in declared_upstream(stage) if parent in used}
+    direct = used.intersection(declared_upstream(stage))
     implied = {ancestor for parent in direct for ancestor in _ancestors(parent)}
     checked = direct & {ExperimentInputsStage} if stage.per is FoldScope else set()
     return (direct - implied) | checked
@@ -196,7 +189,7 @@ def _parents(stage: AnyStage, used: set[AnyStage]) -> set[AnyStage]:
 
 @cache
 def _ancestors(stage: AnyStage) -> frozenset[AnyStage]:
-    return frozenset(one for parent, _ in declared_upstream(stage) for one in (parent, *_ancestors(parent)))
+    return frozenset(one for parent in declared_upstream(stage) for one in (parent, *_ancestors(parent)))
 
 
 def _columns(stage: AnyStage) -> dict[str, object]:

@@ -3,6 +3,9 @@
 An `Output` gives its key, a file its fingerprint, a model its identity, a plug-in the hash of its source and a setting
 its value, however deep in tuples, mappings and dataclasses it lies. A field is left out only by a mark in its
 annotation, or by `compare=False`.
+
+A *link* is an input that is more than a setting: an `Output`, or anything with a method `as_input`, which returns the
+word by which `status` tells that it has changed, and the hash of what it holds.
 """
 
 from collections import defaultdict
@@ -10,26 +13,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache, cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, cast, get_args
+from typing import Any, NamedTuple, get_args, get_origin
 
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.engine.stage import Output, Stage
 
 AnyOutput = Output[Stage[object]]
 _PLAIN = (str, int, float, type(None))
-_NO_STAGES: frozenset[type[Stage[object]]] = frozenset()
 _LONGEST_TEXT = 256
-
-
-class Content(Protocol):
-    """An input from outside the store that is known by what it holds: a file, a model or a plug-in."""
-
-    def as_input(self) -> tuple[str, str]:
-        """Return the word by which `status` tells that it has changed, and its hash."""
-
-
-Link = AnyOutput | Content
-"""An input that is more than a setting."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +58,7 @@ class Reference:
 
     kind: str
     key: str
-    link: Link
+    link: object
 
 
 @dataclass(frozen=True)
@@ -78,10 +69,10 @@ class Inputs:
     """Hashes by label, with a placeholder for each link."""
     references: list[Reference]
     """One for each placeholder, in order."""
-    kinds: dict[str, frozenset[str]]
+    kinds: dict[str, set[str]]
     """By label, the kinds of link that its fields hold."""
     gates: tuple[AnyOutput, ...]
-    stages: frozenset[type[Stage[object]]]
+    stages: set[type[Stage[object]]]
     """The stage itself, and any that it holds and runs as part of its own work."""
 
     @cached_property
@@ -102,7 +93,7 @@ class Inputs:
 class _Traced(NamedTuple):
     text: str
     references: list[Reference]
-    stages: frozenset[type[Stage[object]]]
+    stages: set[type[Stage[object]]]
     value: object
     """Held so that its id stays its own."""
 
@@ -132,23 +123,18 @@ class Tracer:
         return Inputs(
             {label: text_hash(own.text) for label, own in traced.items()},
             [reference for own in traced.values() for reference in own.references],
-            {
-                label: frozenset(map(attrgetter("kind"), own.references))
-                for label, own in traced.items()
-                if own.references
-            },
+            {label: {one.kind for one in own.references} for label, own in traced.items() if own.references},
             tuple(gates),
-            frozenset([type(stage)]).union(*(own.stages for own in traced.values())),
+            {type(stage)}.union(*(own.stages for own in traced.values())),
         )
 
     def _walk(self, value: object) -> _Traced:
         if isinstance(value, tuple | list):
             return self._joined("", value, value)
         if isinstance(value, Output):
-            return _referring(value.stage.name, value.artifact.key, value)
-        if hasattr(value, "as_input"):  # Far quicker than asking `isinstance` of a protocol.
-            content = cast(Content, value)
-            return _referring(*content.as_input(), content)
+            return _referring(value, value.stage.name, value.artifact.key)
+        if hasattr(value, "as_input"):
+            return _referring(value, *value.as_input())
         if is_dataclass(value):
             chosen = _keyed_values(value)
             traced = self._joined(" ".join([field.name for field, _ in chosen]), [own for _, own in chosen], value)
@@ -158,7 +144,7 @@ class Tracer:
         raise TypeError(f"{value!r} cannot enter a key. Give a file as a SourceFile, or mark its field Unkeyed.")
 
     def _joined(self, head: str, items: Iterable[object], value: object) -> _Traced:
-        texts, stages = [], _NO_STAGES
+        texts, stages = [], set()
         references: list[Reference] = []
         for item in items:
             if (traced := self._walked.get(id(item))) is None:
@@ -168,13 +154,13 @@ class Tracer:
                 traced = self._walked[id(item)] = self._walk(item)
             texts.append(traced.text)
             references += traced.references
-            stages = stages | traced.stages if traced.stages else stages
+            stages |= traced.stages
         text = f"({head}:{','.join(texts)})"
         return _Traced(text if len(text) < _LONGEST_TEXT else f"#{text_hash(text)}", references, stages, value)
 
 
-def _referring(kind: str, key: str, link: Link) -> _Traced:
-    return _Traced(f"<{kind}>", [Reference(kind, key, link)], _NO_STAGES, link)
+def _referring(link: object, kind: str, key: str) -> _Traced:
+    return _Traced(f"<{kind}>", [Reference(kind, key, link)], set(), link)
 
 
 def marks(owner: type) -> dict[str, tuple[object, ...]]:
@@ -182,21 +168,16 @@ def marks(owner: type) -> dict[str, tuple[object, ...]]:
     return {field.name: getattr(field.type, "__metadata__", ()) for field in fields(owner)}
 
 
-def declared_upstream(owner: type) -> Iterator[tuple[type[Stage[object]], bool]]:
-    """Yield each stage whose output the fields can hold, and whether it is a gate."""
-    hints = {field.name: field.type for field in fields(owner)}
-    for name, own in marks(owner).items():
-        yield from ((mark.stage, False) for mark in own if isinstance(mark, MadeBy))
-        yield from ((stage, Gate() in own) for stage in _stages_in(hints[name]))
-
-
-def _stages_in(annotation: Any) -> Iterator[type[Stage[object]]]:
-    if getattr(annotation, "__origin__", None) is Output:
+def declared_upstream(annotation: Any) -> Iterator[type[Stage[object]]]:
+    """Yield each stage whose output a value of this type can hold."""
+    if isinstance(annotation, MadeBy):
+        yield annotation.stage
+    elif get_origin(annotation) is Output:
         yield get_args(annotation)[0]
-    elif isinstance(annotation, type) and is_dataclass(annotation):
-        yield from (stage for stage, _ in declared_upstream(annotation))
     else:
-        yield from (stage for argument in get_args(annotation) for stage in _stages_in(argument))
+        is_record = isinstance(annotation, type) and is_dataclass(annotation)
+        for part in [field.type for field in fields(annotation)] if is_record else get_args(annotation):
+            yield from declared_upstream(part)
 
 
 def _keyed_values(value: Any) -> list[tuple[_Field, Any]]:

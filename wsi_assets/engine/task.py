@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.engine.artifacts import Artifact, Metadata, Origin
@@ -18,26 +18,21 @@ _Arguments = ParamSpec("_Arguments")
 _Stage = TypeVar("_Stage", bound=Stage[object])
 
 
-class Changeable(Protocol):
-    def require_unchanged(self) -> None: ...
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
     stage: Stage[object]
     artifact: Artifact
     inputs: Mapping[str, str]
     """A hash of each input, by the names that `status` gives."""
-    kinds: Mapping[str, frozenset[str]]
+    kinds: Mapping[str, set[str]]
     """For each of `inputs` that holds files or artefacts, their kinds, which are among `inputs` too."""
     reads: tuple[AnyOutput, ...]
     """Each artefact once."""
-    gates: tuple[AnyOutput, ...]
     needs: tuple[AnyOutput, ...]
-    """Both of those. Identical slides share an artefact, and each has its own task here."""
+    """Those and its gates. Identical slides share an artefact, and each has its own task here."""
     files: tuple[SourceFile, ...]
-    changeable: tuple[Changeable, ...]
-    """The files and models that someone could replace while it runs."""
+    changeable: tuple[Any, ...]
+    """The files and models that someone could replace while it runs. Each has `require_unchanged`."""
     versions: Versions
     """Of this stage, and of all before it."""
     cores: int
@@ -103,9 +98,8 @@ class Planner:
         self._first_versions = first_versions
         self._tracer = Tracer()
 
-    def task(
-        self, stage: Stage[object], *, partition: str, cohort: str, subject: str, columns: Mapping[str, object]
-    ) -> Task:
+    def task(self, stage: Stage[object], *, scope: "Scope", slide: tuple[str, str] | None) -> Task:
+        cohort, subject = slide or (scope.cohort, scope.subject)
         inputs = self._tracer.inputs(stage)
         links = [reference.link for reference in inputs.distinct]
         outputs = [link for link in links if isinstance(link, Output)]
@@ -121,18 +115,17 @@ class Planner:
             inputs=inputs.hashes() | versions,
             kinds=inputs.kinds,
             reads=reads,
-            gates=inputs.gates,
             needs=(*inputs.gates, *outputs),
             files=tuple(link for link in links if isinstance(link, SourceFile)),
-            changeable=tuple(cast(Changeable, link) for link in links if hasattr(link, "require_unchanged")),
+            changeable=tuple(link for link in links if hasattr(link, "require_unchanged")),
             versions=_versions_of(reads) | of_gates | own,
             cores=stage.cores(),
             device=self._device if stage.uses_gpu() else CPU,
             asset=stage.asset(),
-            partition=partition,
+            partition=stage.partition(scope),
             cohort=cohort,
             subject=subject,
-            columns=columns,
+            columns={**scope.columns, "cohort": cohort, "slide_id": subject} if slide else scope.columns,
         )
 
 
@@ -175,12 +168,5 @@ class Scope:
 
     def plan(self, stage: _Stage, *, slide: tuple[str, str] | None = None) -> Output[_Stage]:
         """`slide` is a cohort and a slide id, for a stage that has one artefact for each of several slides."""
-        cohort, subject = slide or (self.cohort, self.subject)
-        task = self.planner.task(
-            stage,
-            partition=stage.partition(self),
-            cohort=cohort,
-            subject=subject,
-            columns={**self.columns, "cohort": cohort, "slide_id": subject} if slide else self.columns,
-        )
+        task = self.planner.task(stage, scope=self, slide=slide)
         return Output(type(stage), task.artifact, task)

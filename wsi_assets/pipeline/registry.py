@@ -18,7 +18,7 @@ _GROUPS = ("slide", "experiment", "scan")
 @cache
 def stages() -> dict[str, type[Stage[object]]]:
     """Return them by name, each after those that it depends on."""
-    found = {stage: [upstream for upstream, _ in declared_upstream(stage)] for stage in _declared()}
+    found = {stage: list(declared_upstream(stage)) for stage in _declared()}
     if len({stage.name for stage in found}) < len(found):
         raise TypeError(f"Two stages have one name: {sorted(stage.name for stage in found)}")
     return {stage.name: stage for stage in TopologicalSorter(found).static_order()}
