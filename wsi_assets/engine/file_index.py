@@ -1,10 +1,10 @@
 """Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from wsi_assets.study.schema import Url, is_url
 _READERS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class KnownFile:
     path: str
     """Relative to the study, where it lies within. For a remote file it is the URL, and each hash is of its ETags."""
@@ -47,14 +47,9 @@ class LocalFolder:
 Folder = LocalFolder | Listing
 
 
-@contextmanager
-def browsing(folder: Path | Url, *, still_filling: bool = False) -> Iterator[Folder]:
-    """Yield a folder whose `root` can be walked. A remote one that cannot be listed raises `UnreachableError`."""
-    if isinstance(folder, Path):
-        yield LocalFolder(folder)
-    else:
-        with listed(folder, still_filling=still_filling) as listing:
-            yield listing
+def browsing(folder: Path | Url, *, still_filling: bool = False) -> AbstractContextManager[Folder]:
+    """Give a folder whose `root` can be walked. A remote one that cannot be listed raises `UnreachableError`."""
+    return nullcontext(LocalFolder(folder)) if isinstance(folder, Path) else listed(folder, still_filling=still_filling)
 
 
 class FileIndex:
@@ -110,32 +105,22 @@ class FileIndex:
         """Return the files by name, less those that cannot be read now. Only new and changed local ones are opened."""
         if isinstance(within, Listing):
             return {name: self._identify_remote(source, name, path, within) for name, path in paths.items()}
-        known, found, changed = self.sources[source], {}, {}
+        found, changed, parts = {}, {}, {}
         for name, path in paths.items():
             with suppress(OSError):
-                parts = parts_of(path)
-                stat, last = stat_signature(parts), known.get(name)
-                if last and last.full_hash and (last.path, last.stat) == (self.relative(path), stat):
+                parts[name], last = parts_of(path), self.sources[source].get(name)
+                place, stat = self.relative(path), stat_signature(parts[name])
+                if last and last.full_hash and (last.path, last.stat) == (place, stat):
                     found[name] = last
                 else:
-                    changed[name] = parts, stat, slide_hash(path, parts, sample_hash)
-        if changed:
-            self._samples.update(sample for _, _, sample in changed.values())
-            with ThreadPoolExecutor(_READERS) as pool:
-                hashes = {
-                    name: pool.submit(self._full_hash, paths[name], parts, sample)
-                    for name, (parts, _, sample) in changed.items()
-                }
-            for name, (_, stat, sample) in changed.items():
-                with suppress(OSError):
-                    full = hashes[name].result()
-                    found[name] = known[name] = self._unsaved[source, name] = KnownFile(
-                        path=self.relative(paths[name]),
-                        stat=stat,
-                        sample_hash=sample,
-                        full_hash=full,
-                        fingerprint=self._fingerprint(name, sample, full),
-                    )
+                    sample = slide_hash(path, parts[name], sample_hash)
+                    changed[name] = KnownFile(place, stat, sample, full_hash=None, fingerprint=sample)
+                    self._samples[sample] += 1
+        with ThreadPoolExecutor(_READERS) as pool:
+            hashes = {name: pool.submit(self._full_hash, paths[name], parts[name], changed[name]) for name in changed}
+        for name, file in changed.items():
+            with suppress(OSError):
+                found[name] = self._note(source, name, self._with_full_hash(name, file, hashes[name].result()))
         return found
 
     def forget(self, source: str, name: str) -> None:
@@ -149,24 +134,27 @@ class FileIndex:
 
     def _identify_remote(self, source: str, name: str, path: Path, listing: Listing) -> KnownFile:
         url, own = listing.address(path), listing.signature(path)
-        file = KnownFile(path=url, stat=own, sample_hash=own, full_hash=own, fingerprint=own)
+        file = KnownFile(url, stat=own, sample_hash=own, full_hash=own, fingerprint=own)
         self._listed[file] = listing.parts(path)
-        if self.sources[source].get(name) != file:
-            self.sources[source][name] = self._unsaved[source, name] = file
+        return file if self.sources[source].get(name) == file else self._note(source, name, file)
+
+    def _note(self, source: str, name: str, file: KnownFile) -> KnownFile:
+        self.sources[source][name] = self._unsaved[source, name] = file
         return file
 
-    def _full_hash(self, path: Path, parts: list[Path], sample: str) -> str | None:
+    def _full_hash(self, path: Path, parts: list[Path], file: KnownFile) -> str | None:
         if is_small(parts):
-            return sample
-        return None if self._provisional and self._samples[sample] == 1 else slide_hash(path, parts, cached_full_hash)
+            return file.sample_hash
+        can_wait = self._provisional and self._samples[file.sample_hash] == 1
+        return None if can_wait else slide_hash(path, parts, cached_full_hash)
 
-    def _fingerprint(self, name: str, sample: str, full: str | None) -> str:
+    def _with_full_hash(self, name: str, file: KnownFile, full: str | None) -> KnownFile:
         if full is None:
-            return sample
-        if full not in self._fingerprints and name in self._unclaimed.get(sample, ()):
-            del self._unclaimed[sample]
-            self._fingerprints[full] = sample
-        return self._fingerprints.get(full, full)
+            return file
+        if full not in self._fingerprints and name in self._unclaimed.get(file.sample_hash, ()):
+            del self._unclaimed[file.sample_hash]
+            self._fingerprints[full] = file.sample_hash
+        return replace(file, full_hash=full, fingerprint=self._fingerprints.get(full, full))
 
     @cached_property
     def _ever_known(self) -> list[KnownFile]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from wsi_assets.engine.cluster import Cluster
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.streaming import SlideTasks, stream, tasks_by_remote_slide
+from wsi_assets.engine.streaming import stream, tasks_by_remote_slide
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Ended, Workers
 from wsi_assets.errors import StudyError, WsiAssetsError, some_of
@@ -15,10 +15,6 @@ from wsi_assets.grouping import grouped
 
 Progress = Callable[[str, float, int], None]
 """Takes an asset, how many of its tasks are done, and how many there are."""
-
-
-class NotReadyError(WsiAssetsError):
-    """A task was not tried, since something that it reads is not made."""
 
 
 class Runner:
@@ -62,7 +58,7 @@ class Runner:
         if self._cluster:
             self._cluster.close()
 
-    def _lack_of_inputs(self, task: Task) -> NotReadyError | None:
+    def _lack_of_inputs(self, task: Task) -> WsiAssetsError | None:
         absent = [
             need.stage.name
             for need in task.needs
@@ -70,7 +66,7 @@ class Runner:
         ]
         if not absent:
             return None
-        return NotReadyError(f"It lacks {len(absent)} of {some_of(sorted(set(absent)))}. Materialise those first.")
+        return WsiAssetsError(f"It lacks {len(absent)} of {some_of(sorted(set(absent)))}. Materialise those first.")
 
     def _run(self, asset: str, tasks: list[Task]) -> Iterator[Ended]:
         if not tasks:
@@ -86,13 +82,11 @@ class Runner:
 
     def _stream_remote_slides(self, tasks: Sequence[Task]) -> dict[str, BaseException]:
         """Make what the tasks need of each remote slide while it is in the scratch. Return the errors by key."""
-        slides = [
-            SlideTasks(slide, list(map(self._as_asked, own)))
-            for slide, own in tasks_by_remote_slide(tasks, self.is_done)
-        ]
+        slides = tasks_by_remote_slide(tasks, self.is_done)
         if len(slides) < (1 if self._cluster else 2):  # No other slide would push a single one out.
             return {}
-        totals, done = Counter(task.asset for slide in slides for task in slide.tasks), Counter[str]()
+        slides = [(slide, list(map(self._as_asked, own))) for slide, own in slides]
+        totals, done = Counter(task.asset for _, own in slides for task in own), Counter[str]()
         errors = {}
         for task, error in self._cluster.stream(slides) if self._cluster else stream(slides, self._workers):
             self._note(task, error)

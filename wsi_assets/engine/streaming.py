@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from wsi_assets import machine
 from wsi_assets.engine.sources import SourceFile
@@ -20,19 +19,10 @@ from wsi_assets.remote.staging import RemoteFile, on_disk
 _LEAST_BATCH = 8
 _FAULTS_IN_A_ROW = 3
 """After so many, the server is taken to be down, and the other slides fail without waiting for it."""
-
-
-class SlideTasks(NamedTuple):
-    """One slide's tasks, each after those that it needs."""
-
-    slide: RemoteFile
-    tasks: list[Task]
-
-
-class _Fetched(NamedTuple):
-    held: ExitStack
-    errors: dict[str, Exception]
-    """By URL."""
+SlideTasks = tuple[RemoteFile, list[Task]]
+"""A slide and its tasks, each after those that it needs."""
+_Fetched = tuple[ExitStack, dict[str, Exception]]
+"""The hold on a batch's copies, and the errors by URL."""
 
 
 def tasks_by_remote_slide(tasks: Iterable[Task], is_done: Callable[[Task], bool]) -> list[SlideTasks]:
@@ -44,23 +34,24 @@ def tasks_by_remote_slide(tasks: Iterable[Task], is_done: Callable[[Task], bool]
             continue
         if all(need.artifact.key in taken or is_done(need.task) for need in task.needs):
             taken.add(task.artifact.key)
-            by_slide.setdefault(slide[0], SlideTasks(slide[1], [])).tasks.append(task)
-    return [work for work in by_slide.values() if any(task.files for task in work.tasks)]
+            fingerprint, remote = slide
+            by_slide.setdefault(fingerprint, (remote, []))[1].append(task)
+    return [(remote, own) for remote, own in by_slide.values() if any(task.files for task in own)]
 
 
 def stream(by_slide: Sequence[SlideTasks], workers: Workers) -> Iterator[Ended]:
     """Yield each task as it ends. The next batch is downloaded while this one is encoded. An error ends its slide."""
-    batches, fetcher = list(_batches(by_slide)), _Fetcher()
-    upcoming = fetcher.start(batches[0])
+    batches, faults = list(_batches(by_slide)), list[ServerError]()
+    upcoming = _start_fetching(batches[0], faults)
     try:
         for batch, following in zip(batches, [*batches[1:], []], strict=True):
             held, errors = upcoming.result()
             with held:
-                upcoming = fetcher.start(following)
+                upcoming = _start_fetching(following, faults)
                 yield from (ended(tasks[0], errors[slide.url]) for slide, tasks in batch if slide.url in errors)
                 yield from in_step([tasks for slide, tasks in batch if slide.url not in errors], workers)
     finally:
-        upcoming.add_done_callback(lambda fetched: fetched.result().held.close())
+        upcoming.add_done_callback(lambda fetched: fetched.result()[0].close())
 
 
 def fetch_ahead(files: Sequence[SourceFile]) -> None:
@@ -86,12 +77,12 @@ def _slide_of(task: Task) -> tuple[str, RemoteFile] | None:
 def _batches(by_slide: Iterable[SlideTasks]) -> Iterator[list[SlideTasks]]:
     """A batch fills half of the scratch at most, which leaves room for the next."""
     batch: list[SlideTasks] = []
-    for work in by_slide:
-        is_full = sum(one.slide.size for one in (*batch, work)) > work.slide.scratch.limit_bytes / 2
+    for slide, tasks in by_slide:
+        is_full = slide.size + sum(earlier.size for earlier, _ in batch) > slide.scratch.limit_bytes / 2
         if batch and (is_full or len(batch) >= max(_LEAST_BATCH, machine.cores())):
             yield batch
             batch = []
-        batch.append(work)
+        batch.append((slide, tasks))
     yield batch
 
 
@@ -105,33 +96,32 @@ def in_step(by_slide: list[list[Task]], workers: Workers) -> Iterator[Ended]:
         by_slide = [rest for first, *rest in by_slide if rest and first.artifact.key not in failed]
 
 
-class _Fetcher:
-    def __init__(self) -> None:
-        self._faults: list[ServerError] = []
+def _start_fetching(batch: Sequence[SlideTasks], faults: list[ServerError]) -> Future[_Fetched]:
+    """`faults` are the server's since the last download that worked."""
+    fetched: Future[_Fetched] = Future()
+    slides = [slide for slide, _ in batch]
 
-    def start(self, batch: Sequence[SlideTasks]) -> Future[_Fetched]:
-        fetched: Future[_Fetched] = Future()
-        slides = [work.slide for work in batch]
-        # A daemon, so that Ctrl-C does not wait for a download.
-        threading.Thread(target=lambda: fetched.set_result(self._fetch_all(slides)), daemon=True).start()
-        return fetched
-
-    def _fetch_all(self, slides: Sequence[RemoteFile]) -> _Fetched:
+    def fetch_all() -> None:
         held = ExitStack()
         try:
             if slides:
                 held.enter_context(slides[0].scratch.holding([slide.place for slide in slides], patient=True))
-            return _Fetched(held, {slide.url: error for slide in slides if (error := self._fetch(slide))})
-        except Exception as error:  # The run waits for this thread's answer, whatever it is.
-            return _Fetched(held, {slide.url: error for slide in slides})
+            errors = {slide.url: error for slide in slides if (error := _fetch(slide, faults))}
+        except Exception as fault:  # The run waits for this thread's answer, whatever it is.
+            errors = {slide.url: fault for slide in slides}
+        fetched.set_result((held, errors))
 
-    def _fetch(self, slide: RemoteFile) -> Exception | None:
-        if len(self._faults) >= _FAULTS_IN_A_ROW:
-            return self._faults[-1]
-        try:
-            slide.fetch()
-        except (WsiAssetsError, OSError) as error:
-            self._faults += [error] if isinstance(error, ServerError) else []
-            return error
-        self._faults.clear()
-        return None
+    threading.Thread(target=fetch_all, daemon=True).start()  # A daemon, so that Ctrl-C does not wait for a download.
+    return fetched
+
+
+def _fetch(slide: RemoteFile, faults: list[ServerError]) -> Exception | None:
+    if len(faults) >= _FAULTS_IN_A_ROW:
+        return faults[-1]
+    try:
+        slide.fetch()
+    except (WsiAssetsError, OSError) as error:
+        faults += [error] if isinstance(error, ServerError) else []
+        return error
+    faults.clear()
+    return None
