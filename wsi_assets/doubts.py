@@ -6,6 +6,7 @@ Whoever raises a doubt adds the particulars.
 
 from collections.abc import Iterable
 from enum import StrEnum, auto
+from functools import partial
 from typing import Self
 
 from wsi_assets.errors import StudyError
@@ -18,23 +19,12 @@ class Effect(StrEnum):
     INFORM = auto()
 
 
-_Row = tuple[auto, Effect, str, str]
+def _row(effect: Effect, message: str, key: str = "") -> tuple[auto, Effect, str, str]:
+    return auto(), effect, message, key
 
 
-def _refuse(message: str, key: str) -> _Row:
-    return auto(), Effect.REFUSE, message, key
-
-
-def _exclude(message: str, key: str = "") -> _Row:
-    return auto(), Effect.EXCLUDE, message, key
-
-
-def _mark(message: str, key: str = "") -> _Row:
-    return auto(), Effect.MARK, message, key
-
-
-def _inform(message: str, key: str = "") -> _Row:
-    return auto(), Effect.INFORM, message, key
+_refuse, _exclude = partial(_row, Effect.REFUSE), partial(_row, Effect.EXCLUDE)
+_mark, _inform = partial(_row, Effect.MARK), partial(_row, Effect.INFORM)
 
 
 class Doubt(StrEnum):

@@ -27,5 +27,9 @@ def test_the_manual_lists_todays_doubts():
     assert PAGE.read_text(encoding="utf-8") == page_with_todays_tables()
 
 
+def test_every_refusal_names_the_key_that_overrides_it():
+    assert all(doubt.key for doubt in Doubt if doubt.effect is Effect.REFUSE)
+
+
 if __name__ == "__main__":
     PAGE.write_text(page_with_todays_tables(), encoding="utf-8")

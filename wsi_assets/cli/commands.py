@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from wsi_assets.cli.printing import print_answer, say
+from wsi_assets.errors import StudyError
 
 HERE = Path()
 StudyOption = Annotated[Path, typer.Option("--study", help="The study's folder.")]
@@ -199,7 +200,7 @@ def heatmap(
     study: StudyOption = HERE,
 ) -> None:
     """Show where on a slide its prediction came from."""
-    from wsi_assets.cli.exporting import draw_named, parse_roi
+    from wsi_assets.cli.exporting import draw_named
     from wsi_assets.operations.named_files import chosen_model
     from wsi_assets.plugins.finding import Plugins
     from wsi_assets.recipes import HeatmapSettings
@@ -208,7 +209,7 @@ def heatmap(
     settings = HeatmapSettings(
         overlap=overlap,
         class_name=class_name,
-        roi=parse_roi(roi),
+        roi=_region(roi) if roi else None,
         method=method,
         show=show,
         smooth=smooth,
@@ -217,6 +218,14 @@ def heatmap(
     )
     with chosen_model(study, experiment, model, preset, source_mpp) as (files, live):
         draw_named(slide, files, live, settings, fold, out)
+
+
+def _region(text: str) -> tuple[int, int, int, int]:
+    try:
+        x, y, width, height = map(int, text.split(","))
+    except ValueError:
+        raise StudyError(f"--roi is '{text}'. Give x,y,width,height in level-0 pixels, as in 0,0,4000,3000.") from None
+    return x, y, width, height
 
 
 @app.command(rich_help_panel=_RESULTS)
@@ -232,9 +241,23 @@ def export(
     study: StudyOption = HERE,
 ) -> None:
     """Write a model, a paper, the tables, features or tissue outlines for use elsewhere."""
-    from wsi_assets.cli.exporting import export_chosen
+    from wsi_assets.cli.exporting import export_data, export_experiment, export_paper
+    from wsi_assets.operations.opening import open_live_study
+    from wsi_assets.operations.results import results_folder
 
-    export_chosen(study, folder, experiment, version, tables, features, encoder, outlines, paper=paper)
+    if paper and (not experiment or version is not None):
+        raise StudyError("--paper needs --experiment, and takes no --version: it describes the latest training.")
+    if sum(map(bool, (experiment, tables, features, outlines))) != 1:
+        raise StudyError("Name one thing to export: --experiment, --tables, --features or --outlines.")
+    if (version is not None and not experiment) or (encoder and not features):
+        raise StudyError("--version goes with --experiment, and --encoder with --features.")
+    live = open_live_study(results_folder(study), only_looking=True)
+    if not experiment:
+        export_data(live, folder, tables, features, encoder, outlines)
+    elif paper:
+        export_paper(live, experiment, folder)
+    else:
+        export_experiment(live, experiment, version, folder)
 
 
 @app.command(rich_help_panel=_MODELS)

@@ -1,6 +1,5 @@
 """`wsi-assets demo`: draw synthetic specimens, make up their patients, and run their study."""
 
-import csv
 import json
 import shlex
 import shutil
@@ -13,6 +12,7 @@ from typing import get_args
 
 import cv2
 import numpy as np
+import polars as pl
 import shapely
 from numpy.typing import ArrayLike, NDArray
 
@@ -240,10 +240,8 @@ def _write_outline(folder: Path, patient: _Patient) -> None:
 
 
 def _write_sheet(path: Path, rows: Sequence[dict[str, object]]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        sheet = csv.DictWriter(file, rows[0], lineterminator="\n")
-        sheet.writeheader()
-        sheet.writerows(rows)
+    with replacing(path) as draft:
+        pl.DataFrame(rows).write_csv(draft)
 
 
 def run_demo(folder: Path) -> int:

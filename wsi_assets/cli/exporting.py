@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.engine.artifacts import METADATA
-from wsi_assets.engine.exporting import copy_into, new_folder, write_csv_files, write_workbook
+from wsi_assets.engine.exporting import copy_into, export_tables, new_folder
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.queries import open_results, read_stamps
 from wsi_assets.engine.workers import Workers
@@ -24,9 +24,7 @@ from wsi_assets.operations.exports import (
     write_paper,
 )
 from wsi_assets.operations.named_files import Heatmap, plan_heatmap
-from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published
-from wsi_assets.operations.results import results_folder
 from wsi_assets.pipeline.plan.cohort_files import slug
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
@@ -42,33 +40,9 @@ from wsi_assets.serving.scorer import NamedFiles, make_output, needed_plugins, p
 def draw_named(
     slide: str, files: NamedFiles, live: LiveStudy | None, settings: HeatmapSettings, fold: str | None, out: Path | None
 ) -> None:
-    heatmap = plan_heatmap(slide, live, files, settings, fold, _predict)
+    heatmap, experiment = plan_heatmap(slide, live, files, settings, fold, _predict), files.model.experiment
     within = live.settings.folder / "reports" if live else Path()
-    folder = out or within / "heatmaps" / _folder_name(heatmap, files.model.experiment, settings)
-    _draw(heatmap, folder, files.model.experiment, files.stale)
-
-
-def parse_roi(text: str | None) -> tuple[int, int, int, int] | None:
-    try:
-        x, y, width, height = map(int, text.split(",")) if text else (0, 0, 1, 1)
-    except ValueError:
-        raise StudyError(f"--roi is '{text}'. Give x,y,width,height in level-0 pixels, as in 0,0,4000,3000.") from None
-    return (x, y, width, height) if text else None
-
-
-def _folder_name(heatmap: Heatmap, experiment: str, asked: HeatmapSettings) -> str:
-    """A map of a region or of a chosen class lies beside the slide's usual one."""
-    parts = [heatmap.inputs.subject.name, experiment, asked.class_name, *(("roi", *asked.roi) if asked.roi else ())]
-    return "_".join(slug(str(part)) for part in parts if part is not None)
-
-
-def _predict(scan: ScanScope) -> Prediction:
-    with progress_bars() as show, closing(Workers()) as workers:
-        return predict(workers, scan, lambda share: show("features", share, 1))
-
-
-def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) -> None:
-    """`stale` says why the model may not be the one that the study asks for now."""
+    folder = out or within / "heatmaps" / _folder_name(heatmap, experiment, settings)
     with progress_bars() as show:
         features = (need for need in heatmap.task.needs if issubclass(need.stage, FeaturesStage))
         _make(features, lambda share: show("features", share, 1))
@@ -80,8 +54,8 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) ->
         page = Path(scratch, "page")
         shutil.copytree(heatmap.artifact.folder, page, ignore=shutil.ignore_patterns(METADATA))
         described = read_heatmap(page) | {"experiment": experiment}
-        if stale and not described.get("warning"):  # It states no score, which would have said so.
-            described |= {"doubtful": True, "warning": stale}
+        if files.stale and not described.get("warning"):  # It states no score, which would have said so.
+            described |= {"doubtful": True, "warning": files.stale}
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
@@ -101,6 +75,17 @@ def _draw(heatmap: Heatmap, folder: Path, experiment: str, stale: str | None) ->
     print(folder / "heatmap.png", folder / "index.html", sep="\n")
 
 
+def _folder_name(heatmap: Heatmap, experiment: str, asked: HeatmapSettings) -> str:
+    """A map of a region or of a chosen class lies beside the slide's usual one."""
+    parts = [heatmap.inputs.subject.name, experiment, asked.class_name, *(("roi", *asked.roi) if asked.roi else ())]
+    return "_".join(slug(str(part)) for part in parts if part is not None)
+
+
+def _predict(scan: ScanScope) -> Prediction:
+    with progress_bars() as show, closing(Workers()) as workers:
+        return predict(workers, scan, lambda share: show("features", share, 1))
+
+
 def _make(outputs: Iterable[AnyOutput], on_progress: Callable[[float], None]) -> None:
     """Use a fresh worker, so that what encoding held is free again for drawing."""
     with closing(Workers()) as workers:
@@ -108,31 +93,10 @@ def _make(outputs: Iterable[AnyOutput], on_progress: Callable[[float], None]) ->
             make_output(workers, output, on_progress)
 
 
-def export_chosen(
-    study: Path,
-    target: Path,
-    experiment: str | None,
-    version: int | None,
-    tables: str | None,
-    features: str | None,
-    encoder: str | None,
-    outlines: str | None,
-    *,
-    paper: bool = False,
+def export_data(
+    study: LiveStudy, target: Path, tables: str | None, features: str | None, encoder: str | None, outlines: str | None
 ) -> None:
-    if paper and (not experiment or version is not None):
-        raise StudyError("--paper needs --experiment, and takes no --version: it describes the latest training.")
-    if sum(map(bool, (experiment, tables, features, outlines))) != 1:
-        raise StudyError("Name one thing to export: --experiment, --tables, --features or --outlines.")
-    if (version is not None and not experiment) or (encoder and not features):
-        raise StudyError("--version goes with --experiment, and --encoder with --features.")
-    plan = (live := open_live_study(results_folder(study), only_looking=True)).plan
-    if experiment and paper:
-        _export_paper(live, experiment, target)
-        return
-    if experiment:
-        _export_experiment(live, experiment, version, target)
-        return
+    plan = study.plan
     with new_folder(target) as draft, progress_bars() as show:
         if features:
             written = counted(write_clam_folders(plan, features, encoder, draft, partial(show, "bags")), "bag")
@@ -141,14 +105,9 @@ def export_chosen(
         elif outlines:
             written = counted(write_outlines(plan.cohort(outlines), draft, partial(show, "outlines")), "outline")
         else:
-            _say_if_behind(live)
+            _say_if_behind(study)
             with open_results(plan.study.folder) as database:
-                count = (
-                    write_csv_files(database, draft)
-                    if tables == "csv"
-                    else write_workbook(database, draft / "results.xlsx")
-                )
-            written = counted(count, "table")
+                written = counted(export_tables(database, draft, as_workbook=tables == "xlsx"), "table")
     say(f"Wrote {written} to {target}.")
 
 
@@ -159,7 +118,7 @@ def _say_if_behind(study: LiveStudy) -> None:
     say("The study has changed since these tables were written. `wsi-assets run` renews them.")
 
 
-def _export_paper(study: LiveStudy, name: str, target: Path) -> None:
+def export_paper(study: LiveStudy, name: str, target: Path) -> None:
     with new_folder(target) as draft:
         is_figure = [bool(exhibit.figure) for exhibit in write_paper(study, name, draft)]
     figures, tables = counted(is_figure.count(True), "figure"), counted(is_figure.count(False), "table")
@@ -167,7 +126,7 @@ def _export_paper(study: LiveStudy, name: str, target: Path) -> None:
     say(f"{target / 'tripod_ai.md'} lists what is left for you to write.")
 
 
-def _export_experiment(study: LiveStudy, name: str, version: int | None, target: Path) -> None:
+def export_experiment(study: LiveStudy, name: str, version: int | None, target: Path) -> None:
     model, stale = (versions := study.versions(name)).meant(study.freshness, version)
     if stale and not versions.was_trained_by_earlier_release(study.freshness):  # Whoever gets it could not know.
         raise StudyError(f"{stale} Or choose a deployed version with --version.")

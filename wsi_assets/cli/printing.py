@@ -5,17 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from rich import box
+from rich import box, progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TaskID,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 from rich.table import Table
 
 from wsi_assets.engine.exporting import defused
@@ -54,25 +45,25 @@ def print_answer(
 def progress_bars() -> Iterator[Callable[[str, float, int], None]]:
     """Yield a function that takes a bar's name, how much is done, and the total."""
     columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
     )
-    progress = Progress(*columns, console=_messages, refresh_per_second=4, speed_estimate_period=600)
-    bars: dict[str, TaskID] = {}
+    display = progress.Progress(*columns, console=_messages, refresh_per_second=4, speed_estimate_period=600)
+    bars: dict[str, progress.TaskID] = {}
 
     def update(name: str, done: float, total: int) -> None:
         if name not in bars:
-            progress.start()
-            bars[name] = progress.add_task(name)
+            display.start()
+            bars[name] = display.add_task(name)
             if not _messages.is_terminal:  # A log file sees the bars only at the end.
                 say(f"Making {name}...")
-        progress.update(bars[name], completed=done, total=total)
+        display.update(bars[name], completed=done, total=total)
 
     try:
         yield update
     finally:
         if bars:
-            progress.stop()
+            display.stop()

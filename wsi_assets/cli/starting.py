@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer
-from wsi_assets.encoders.catalog import ENCODER, ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec, spec_of_plugin
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import MODEL, MODELS, OF_PLUGINS
@@ -16,8 +16,6 @@ from wsi_assets.study import STUDY_FILE
 
 _KINDS = {"models": "model", "encoders": "encoder", "presets": "preset", "queries": "query"}
 _BUILT_IN = "built in"
-Choice = tuple[str, str, str]
-"""A name, what it is, and where it comes from."""
 
 
 def template(name: str) -> str:
@@ -36,15 +34,14 @@ def write_template(folder: Path, name: str = "init") -> Path:
 def print_choices(path: Path, only: str | None, plugins: Sequence[str], *, csv: bool) -> int:
     """Return the exit code. A broken study or package is named, and costs the list only what it would have added."""
     found, faults = _plugins(path, plugins) if only in {None, "models", "encoders"} else ([], [])
-    by_kind = {"model": _models(found), "encoder": _encoders(found), "preset": _presets(), "query": _queries()}
-    chosen = {kind: list(dict.fromkeys(by_kind[kind])) for kind in ([_KINDS[only]] if only else by_kind)}
+    choices, kinds = dict.fromkeys(_choices(found)), [_KINDS[only]] if only else list(_KINDS.values())
+    by_kind = {kind: [row for row in choices if row[0] == kind] for kind in kinds}
     if csv:
-        rows = [(kind, *choice) for kind, own in chosen.items() for choice in own]
-        print_answer(("kind", "name", "about", "from"), rows, csv=True)
+        print_answer(("kind", "name", "about", "from"), [row for rows in by_kind.values() for row in rows], csv=True)
     else:
-        for kind, own in chosen.items():
-            width = 2 if all(source == _BUILT_IN for *_, source in own) else 3
-            print_answer((kind, "about", "from")[:width], [choice[:width] for choice in own])
+        for kind, rows in by_kind.items():
+            width = 2 if all(source == _BUILT_IN for *_, source in rows) else 3
+            print_answer((kind, "about", "from")[:width], [cells[:width] for _, *cells in rows])
             print()
     for fault in faults:
         complain(f"Plug-ins may be missing from this list. {fault}")
@@ -65,27 +62,23 @@ def _plugins(path: Path, sources: Sequence[str]) -> tuple[list[Found], list[Stud
     return found, faults
 
 
-def _models(found: Sequence[Found]) -> Iterator[Choice]:
-    yield from ((name, row.about, _BUILT_IN) for name, row in MODELS.items())
-    for plugin, _ in found:
-        if plugin.kind == MODEL:
-            yield plugin.name, OF_PLUGINS.about, f"plug-in {plugin.origin}"
-
-
-def _encoders(found: Sequence[Found]) -> Iterator[Choice]:
+def _choices(found: Sequence[Found]) -> Iterator[tuple[str, str, str, str]]:
+    """Yield each one's kind and name, what it is, and where it comes from."""
+    for name, row in MODELS.items():
+        yield "model", name, row.about, _BUILT_IN
     for name, spec in ENCODERS.items():
-        yield name, _about_encoder(spec), spec.hub_id or "your own weights file"
+        yield "encoder", name, _about_encoder(spec), spec.hub_id or "your own weights file"
     for one in found:
-        if one.plugin.kind == ENCODER:
-            yield one.plugin.name, _about_encoder(spec_of_plugin(one)), f"plug-in {one.plugin.origin}"
+        about = OF_PLUGINS.about if one.plugin.kind == MODEL else _about_encoder(spec_of_plugin(one))
+        yield one.plugin.kind, one.plugin.name, about, f"plug-in {one.plugin.origin}"
+    for name, preset in PRESETS.items():
+        yield "preset", name, _about_preset(preset), _BUILT_IN
+    for name, path in ready_queries().items():
+        yield "query", name, path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("-- "), _BUILT_IN
 
 
 def _about_encoder(spec: EncoderSpec) -> str:
     return f"{spec.patch_px or Tiling().patch_px} px at {spec.mpp or Tiling().mpp:g} µm/px."
-
-
-def _presets() -> Iterator[Choice]:
-    return ((name, _about_preset(preset), _BUILT_IN) for name, preset in PRESETS.items())
 
 
 def _about_preset(preset: Segmentation) -> str:
@@ -96,8 +89,3 @@ def _about_preset(preset: Segmentation) -> str:
     if preset.min_tissue_mm2 is None:
         return "Keeps small pieces of tissue too, unless they are debris of a large specimen."
     return f"Keeps pieces of tissue from {preset.min_tissue_mm2:.2g} mm² up."
-
-
-def _queries() -> Iterator[Choice]:
-    for name, path in ready_queries().items():
-        yield name, path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("-- "), _BUILT_IN

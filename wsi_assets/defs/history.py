@@ -72,9 +72,8 @@ def _damaged_logs(home: Path) -> list[Path]:
     for path in (home / _RUNS).glob("*.db"):
         with suppress(FileNotFoundError):  # The UI can delete a run.
             signature = stat_signature([path])
-            if signature in known or path.name == "index.db":
-                sound.add(signature)
-            elif verdict := _is_damaged(path, core=False):
+            verdict = False if signature in known or path.name == "index.db" else _is_damaged(path, core=False)
+            if verdict:
                 damaged.append(path)
             elif verdict is not None:
                 sound.add(signature)

@@ -6,7 +6,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -135,8 +135,7 @@ def require_database(url: str) -> None:
     import psycopg2
 
     try:
-        with closing(psycopg2.connect(url, connect_timeout=_CONNECT_S)):
-            pass
+        psycopg2.connect(url, connect_timeout=_CONNECT_S).close()
     except psycopg2.Error as error:
         reason = " ".join(str(error).split())
         raise WsiAssetsError(f"Cannot open {url}: {reason} Check the server, and PGPASSWORD.") from None

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,16 +68,20 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]], *, encoding: str = "
         csv.writer(file).writerows(map(defused, row) for row in rows)
 
 
-def write_csv_files(database: "DuckDBPyConnection", folder: Path) -> int:
-    """Return the number of tables."""
-    names = _filled_tables(database)
-    for name in names:
-        write_csv(folder / f"{name}.csv", _header_and_rows(database, name))
-    return len(names)
+def export_tables(database: "DuckDBPyConnection", folder: Path, *, as_workbook: bool) -> int:
+    """Write each table that has rows, and return how many there are."""
+    names = [name for (name,) in database.sql("SHOW TABLES").fetchall()]
+    tables = {name: _header_and_rows(database, name) for name in names if database.table(name).limit(1).fetchall()}
+    if as_workbook:
+        _write_workbook(folder / "results.xlsx", tables)
+    else:
+        for name, rows in tables.items():
+            write_csv(folder / f"{name}.csv", rows)
+    return len(tables)
 
 
-def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
-    """Return the number of tables. One that is too long for a worksheet goes on in the next."""
+def _write_workbook(path: Path, tables: Mapping[str, Iterator[list[Any]]]) -> None:
+    """A table that is too long for a worksheet goes on in the next."""
     import openpyxl  # Slow to import.
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell
 
@@ -86,9 +90,8 @@ def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
         cell.data_type = "s"
         return cell
 
-    book, names = openpyxl.Workbook(write_only=True), _filled_tables(database)
-    for name in names:
-        rows = _header_and_rows(database, name)
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in tables.items():
         header = next(rows)
         for number, row in enumerate(rows):
             if number % _ROWS_PER_WORKSHEET == 0:
@@ -96,12 +99,6 @@ def write_workbook(database: "DuckDBPyConnection", path: Path) -> int:
                 sheet.append(header)
             sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
     book.save(path)
-    return len(names)
-
-
-def _filled_tables(database: "DuckDBPyConnection") -> list[str]:
-    names = [name for (name,) in database.sql("SHOW TABLES").fetchall()]
-    return [name for name in names if database.table(name).limit(1).fetchall()]
 
 
 def _header_and_rows(database: "DuckDBPyConnection", name: str) -> Iterator[list[Any]]:
