@@ -17,7 +17,6 @@ from wsi_assets.bags.provenance import encoder_called
 from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import PatchBag, open_hdf5
-from wsi_assets.slides.slide import decoding
 
 Shape = tuple[int, ...]
 _NAMES = ("features", "feats", "feature", "feat", "embeddings", "embedding", "embeds")
@@ -152,8 +151,14 @@ def _is_plain(tensor: object) -> bool:
 
 
 def _read_hdf5(path: Path) -> torch.Tensor:
-    with decoding("The HDF5 file"), open_hdf5(path) as file:
-        stored = features_dataset(file)[...]
+    try:
+        with open_hdf5(path) as file:
+            stored = features_dataset(file)[...]
+    except (OSError, KeyError, RuntimeError) as error:
+        if getattr(error, "errno", None):  # h5py reports damage as an OSError too, but with no number.
+            raise
+        # h5py's own words name the file's size, so a hundred cut files would print a hundred lines.
+        raise UnusableSlideError(Status.UNREADABLE, "The HDF5 file is damaged or incomplete.") from error
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
         # PyTorch widens float16 several times as quickly as NumPy.
         return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))

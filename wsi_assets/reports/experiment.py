@@ -22,6 +22,7 @@ _HELD_OUT: dict[object, str] = {
 AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
     ORDER BY experiment, part DESC, cohort"""
 _HEADLINES = """FROM headline_metrics WHERE experiment = $experiment AND part IN ('test', 'external')
+    AND patients NOT NULL  -- It is NULL while the statistics are stale.
     ORDER BY part DESC, cohort"""
 OF_TEST_SET = "experiment = $experiment AND cohort = $cohort AND part = $part"
 _POOLED = f"""FROM pooled_metrics LEFT JOIN (

@@ -86,7 +86,7 @@ def test_every_task_is_learnt_and_its_metrics_are_the_libraries(finished, page):
     chart.scroll_into_view_if_needed()
     chart.locator(".annotation").first.wait_for()
     notes = chart.locator(".annotation").all_text_contents()
-    assert int(notes[1]) + int(notes[notes.index("low risk") + 1]) == 120
+    assert sum(int(notes[notes.index(group) + 1]) for group in ("low risk", "high risk")) == 120
 
 
 @pytest.mark.history
