@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import polars as pl
@@ -32,12 +31,12 @@ class Bag:
     coords: NDArray[np.int64] | None
     """Each patch's top-left corner in level-0 pixels, x then y. None if a bag made elsewhere does not say."""
 
-    @classmethod
-    def read(cls, path: Path, source_mpp: float | None = None) -> Self:
-        from wsi_assets.bags.files import read_bag, read_placement  # PyTorch takes seconds to import.
 
-        placed = read_placement(path, source_mpp=source_mpp)
-        return cls(read_bag(path).numpy(), placed.coords if placed else None)
+def bag_in(path: Path, source_mpp: float | None = None) -> Bag:
+    from wsi_assets.bags.files import read_bag, read_placement  # PyTorch takes seconds to import.
+
+    placed = read_placement(path, source_mpp=source_mpp)
+    return Bag(read_bag(path).numpy(), placed.coords if placed else None)
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Study:
         """`encoder` is needed only where the cohort has several."""
         plan = open_live_study(self.folder, only_looking=True).plan
         with stored_bag(plan, cohort, slide_id, encoder) as (path, source_mpp):
-            return Bag.read(path, source_mpp)
+            return bag_in(path, source_mpp)
 
     def score(
         self,

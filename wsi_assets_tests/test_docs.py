@@ -30,6 +30,8 @@ SQL_FILES = list(ROOT.glob("sql/*/*.sql"))
 UNCHECKED = {
     *("--nthreads", "label_dict", "read_region", "test_resnet", "features_uni_v2"),
     *("days_to_death", "vital_status", "event_free", "survival_splits", "heatmap_01", "by_subgroup"),
+    *("os_5yr", "patient_id", "site_id", "patient_004_node_0", "patient_004_node_1"),
+    *("wsi_assets_study", "lung_study", "lung_update_study"),
 }
 """Names of other programs, examples of a user's own, and names that the program puts together."""
 STUDY_OF_EVERY_ASSET = """

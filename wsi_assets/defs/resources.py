@@ -13,7 +13,7 @@ from pydantic import Field
 from wsi_assets.engine.layout import is_held, store_of
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import WsiAssetsError, describe
-from wsi_assets.notebook import Bag, Study, open_study
+from wsi_assets.notebook import Bag, Study, bag_in, open_study
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.status import present_scores
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
@@ -148,4 +148,4 @@ def _features_or_file(task: Task) -> Bag | Path | None:
     """An unusable slide gives None."""
     if task.output.usability().reason:
         return None
-    return Bag.read(task.output.path) if isinstance(task.stage, FeaturesStage) else task.output.path
+    return bag_in(task.output.path) if isinstance(task.stage, FeaturesStage) else task.output.path

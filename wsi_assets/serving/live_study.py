@@ -1,13 +1,12 @@
 """A study's plan, joined to its records."""
 
-import tomllib
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from wsi_assets.drafts import replace_bytes
+from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.layout import prepare, store_of
 from wsi_assets.engine.task import Task
@@ -19,12 +18,14 @@ from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.model_versions import Deployments, ModelVersions, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
-from wsi_assets.study import STUDY_FILE, study_folder
-from wsi_assets.study.loading import load_study
+from wsi_assets.study import study_folder
+from wsi_assets.study.loading import load_study, read_tables
 from wsi_assets.study.schema import StudySettings
 from wsi_assets.study.sweeps import baselines_of
 
-_LAST_VALID = "last_valid_study.toml"
+_LAST_VALID = "last_valid_training.json"
+_OF_TRAINING = ("cohorts", "encoders", "experiments")
+"""Only these tables of `study.toml` are kept. The others may hold a secret, as a webhook's URL does."""
 
 
 def load_for_scoring(path: Path) -> StudySettings:
@@ -32,16 +33,16 @@ def load_for_scoring(path: Path) -> StudySettings:
     try:
         return load_study(path)
     except StudyError:
-        with suppress(OSError, ValueError, StudyError):
-            last = tomllib.loads((store_of(study_folder(path)) / _LAST_VALID).read_text(encoding="utf-8-sig"))
-            return load_study(path, instead={key: last.get(key, {}) for key in ("cohorts", "encoders", "experiments")})
+        with suppress(StudyError):
+            return load_study(path, instead=read_cache(store_of(study_folder(path)) / _LAST_VALID))
         raise
 
 
 def note_valid(study: StudySettings) -> None:
-    kept, text = store_of(study.folder) / _LAST_VALID, (study.folder / STUDY_FILE).read_bytes()
-    if not kept.exists() or kept.read_bytes() != text:
-        replace_bytes(kept, text)
+    kept, tables = store_of(study.folder) / _LAST_VALID, read_tables(study.folder)
+    training = {key: tables.get(key, {}) for key in _OF_TRAINING}
+    if read_cache(kept) != training:
+        write_cache(kept, training)
 
 
 class LiveStudy:

@@ -19,17 +19,20 @@ from wsi_assets.study.sweeps import expand_sweeps, require_deployable
 _DERIVED = ("folder", "sweeps")
 
 
-def load_study(path: Path, *, instead: Mapping[str, Any] | None = None) -> StudySettings:
-    """`instead` holds tables that take the place of the file's own."""
-    folder = study_folder(path)
+def read_tables(folder: Path) -> dict[str, Any]:
     try:
         text = (folder / STUDY_FILE).read_text(encoding="utf-8-sig")
-        tables = tomllib.loads(text)
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise StudyError(f"{STUDY_FILE} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise StudyError(f"{STUDY_FILE} is not valid TOML: {error}. {_syntax_hint(text, str(error))}") from None
-    tables |= instead or {}
+
+
+def load_study(path: Path, *, instead: Mapping[str, Any] | None = None) -> StudySettings:
+    """`instead` holds tables that take the place of the file's own."""
+    folder = study_folder(path)
+    tables = {**read_tables(folder), **(instead or {})}
     if stray := [key for key in _DERIVED if key in tables]:
         raise StudyError(f"{STUDY_FILE}: {stray[0]} is not a known key. {suggest(stray[0], _keys_of([]))}")
     sweeps: dict[str, list[str]] = {}
