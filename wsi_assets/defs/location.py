@@ -21,16 +21,14 @@ class ServedStudy(OwnStudy):
         return DagsterUserCodeProcessError.from_error_info(described)  # type: ignore[no-any-return, no-untyped-call]
 
 
-@dg.logger
-def quiet(_context: dg.InitLoggerContext) -> logging.Logger:
-    """Prints nothing, since each run's page has its events."""
-    logger = logging.Logger("wsi_assets.runs")
-    logger.addHandler(logging.NullHandler())
-    return logger
+class _WithoutRunEvents(logging.Logger):
+    """Each run's page has them. Dagster prints them through the logger class, unless each run's config says not to."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return not hasattr(record, "dagster_meta") and bool(super().filter(record))
 
 
+logging.setLoggerClass(_WithoutRunEvents)
 _study = ServedStudy(folder=os.environ["WSI_ASSETS_STUDY"])
 with _study.plain_errors():
-    defs = dg.Definitions.merge(
-        definitions_of(_study), dg.Definitions(executor=dg.in_process_executor, loggers={"console": quiet})
-    )
+    defs = dg.Definitions.merge(definitions_of(_study), dg.Definitions(executor=dg.in_process_executor))

@@ -279,7 +279,7 @@ def test_a_patient_on_both_sides_fails_that_check_alone_until_it_is_mended(ui, s
         unprompted = ui.until(failed_input_checks)
         assert ui.end_of(ui.materialise("experiment_inputs", "exp")) == "FAILURE"
         assert unprompted.keys() == {"no_patient_overlap"}
-        assert {check.status for check in failed_input_checks().values()} == {"FAILED", "EXECUTION_FAILED"}
+        assert {check.status for check in failed_input_checks().values()} == {"FAILED", None}  # Those that never ran.
         for failed in (unprompted, failed_input_checks()):
             assert [name for name, check in failed.items() if check.status == "FAILED"] == ["no_patient_overlap"]
             assert "more than one part: p0." in failed["no_patient_overlap"].description
@@ -329,6 +329,8 @@ def test_terminating_update_study_cancels_it_quietly_and_fails_no_partition(ui, 
         assert [one.id for one in ui.runs() if one.status == "STARTED"] == [run]
         ui.ask("mutation($run: String!) { terminateRun(runId: $run) { __typename } }", run=run)
         assert ui.end_of(run) == "CANCELED"
+    events = "query($run: ID!) { logsForRun(runId: $run) { ... on EventConnection { events { __typename } } } }"
+    assert {"__typename": "RunCanceledEvent"} in ui.ask(events, run=run)["events"]
     assert (ui.partitions_not_green(), "Traceback" in log_of(study), "Stack Trace" in log_of(study)) == (
         {},
         False,
