@@ -259,7 +259,7 @@ def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
 
 def test_a_mistyped_key_fails_one_sensor_with_no_traceback_and_the_inboxes_go_on(ui, study):
     with edited(study, "study.toml", ("max_epochs", "max_epoch")):
-        ui.until(lambda: ui.last_ticks()["study_partitions"]["status"] == "FAILURE")
+        ui.until(lambda: ui.last_ticks().get("study_partitions", {}).get("status") == "FAILURE")
         message = " ".join(study("status", code=2).err.removeprefix("Error: ").split())
         assert "max_epochs" in message
         errors = {sensor: tick["error"] for sensor, tick in ui.last_ticks().items() if tick["error"]}
