@@ -198,7 +198,8 @@ def _columns(stage: AnyStage) -> dict[str, object]:
         columns = [dg.TableColumn(name, *own) for name, own in stage.datasets.items()]
         return {"dagster/column_schema": dg.TableSchema(columns)}
     table = stage.tables[0]
-    declared = "\n".join(schema_scripts()).partition(f"CREATE TABLE {'score_log' if table == 'scores' else table} (")[2]
+    commented = "score_log" if table == "scores" else table  # A view has no comments of its own.
+    declared = "\n".join(schema_scripts()).partition(f"CREATE TABLE {commented} (")[2]
     comments = dict(re.findall(r"^ +(\w+) .*?-- (.*)", declared.partition("\n);")[0], re.MULTILINE))
     columns = [dg.TableColumn(name, kind, comments.get(name)) for name, kind in table_columns()[table].items()]
     return {"dagster/table_name": table, "dagster/column_schema": dg.TableSchema(columns)}

@@ -163,7 +163,7 @@ def _referring(link: object, kind: str, key: str) -> _Traced:
     return _Traced(f"<{kind}>", [Reference(kind, key, link)], set(), link)
 
 
-def marks(owner: type) -> dict[str, tuple[object, ...]]:
+def field_marks(owner: type) -> dict[str, tuple[object, ...]]:
     """Return the marks in each field's annotation."""
     return {field.name: getattr(field.type, "__metadata__", ()) for field in fields(owner)}
 
@@ -189,7 +189,7 @@ def _keyed_values(value: Any) -> list[tuple[_Field, Any]]:
 
 @cache
 def _keyed_fields(owner: type) -> list[_Field]:
-    keyed, marked = [], marks(owner)
+    keyed, marked = [], field_marks(owner)
     for field in fields(owner):
         if field.compare and not any(isinstance(mark, Unkeyed) for mark in marked[field.name]):
             labels = (mark.label for mark in marked[field.name] if isinstance(mark, Called))

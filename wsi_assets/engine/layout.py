@@ -1,4 +1,4 @@
-"""Where things are in a study's folder, which format they are in, and the locks that guard them."""
+"""A study's store: where it is, which format it has, and the locks that guard it."""
 
 import json
 import uuid

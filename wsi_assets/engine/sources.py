@@ -64,9 +64,10 @@ class SourceFile:
             raise UnreachableError(f"{self.address} is unreachable. Restore it, or remove its row from the sheet.")
 
     def require_unchanged(self) -> None:
-        if self.stat is None or not self.path.exists() or stat_signature(parts := parts_of(self.path)) == self.stat:
+        if self.stat is None or not self.path.exists():
             return
-        if slide_hash(self.path, parts, cached_full_hash) not in self.hashes:
+        parts = parts_of(self.path)
+        if stat_signature(parts) != self.stat and slide_hash(self.path, parts, cached_full_hash) not in self.hashes:
             raise WsiAssetsError(f"{self.path} changed during the run. Run again.")
 
 

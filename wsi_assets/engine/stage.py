@@ -35,21 +35,22 @@ class Usability:
 class Stage(ABC, Generic[Summary_co]):
     """A subclass's fields are its inputs, and its docstring describes its asset.
 
-    Its key and its dependencies follow from the fields, as `engine.keys` says. A class attribute has no annotation.
+    Its key and its dependencies follow from the fields, as `engine.keys` says. A subclass sets the attributes below
+    without annotations, which would make them fields.
     """
 
     name: ClassVar[str]
     per: ClassVar[type["Scope"]]
     """What there is one of it for. That decides its partitions."""
     of: ClassVar[Callable[..., Any]]
-    """A class method that takes the stage's inputs from a scope."""
+    """It builds the stage, taking its inputs from a scope."""
     group: ClassVar[str]
     main_file: ClassVar[str]
     version: ClassVar[int] = 1
     """Raise it whenever the stage would give other results. All that depends on it then goes stale."""
 
     tables: ClassVar[Sequence[str]] = ()
-    """The SQL tables that it feeds, its own first. A Parquet file of such a name is published into its table."""
+    """The tables of `sql/schema` that it feeds, its own first. A Parquet file of such a name is published as it is."""
     datasets: ClassVar[Mapping[str, tuple[str, str]]] = {}
     """In place of a table: the type and meaning of each dataset in its HDF5 file."""
     path_columns: ClassVar[Sequence[str]] = ()

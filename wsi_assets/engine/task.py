@@ -58,7 +58,8 @@ class Task:
         The first hash is for the stage as it is, and the others for its earlier versions, the latest first. `read` has
         the metadata of `reads`.
         """
-        inputs = Tracer().inputs(stage := self.stage.resolved())
+        stage = self.stage.resolved()
+        inputs = Tracer().inputs(stage)
         contents = [
             read[one.link.artifact].output if isinstance(one.link, Output) else one.key for one in inputs.references
         ]
@@ -161,7 +162,8 @@ class Scope:
         **options: _Arguments.kwargs,
     ) -> Output[_Stage]:
         """Plan the stage that `build` gives for this scope, once."""
-        if (call := (build, arguments, *options.items())) not in self._outputs:
+        call = (build, arguments, *options.items())
+        if call not in self._outputs:
             self._outputs[call] = self.plan(build(self, *arguments, **options))
         output: Output[_Stage] = self._outputs[call]
         return output

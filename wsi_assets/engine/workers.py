@@ -99,6 +99,8 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Usability | None) -
         with staged(file for file in task.files if file.kind == "bag file"):
             summary: Any = verdict or _on_its_device(stage, draft)
     except UnusableSlideError as error:
+        if not (stage.per.is_one_slide or "slide_id" in task.columns):  # A verdict would empty a cohort's result.
+            raise WsiAssetsError(f"{stage.name} cannot use one of its slides. {error}") from error
         draft.clear()
         summary = Usability(status=error.status, reason=error.reason)
     for source in task.changeable:

@@ -9,6 +9,7 @@ from wsi_assets.engine.freshness import State, TaskState, assess
 from wsi_assets.engine.queries import is_of_another_release
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import StudyError, counted, some_of, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import is_published, scores_are_published, terms_of
 from wsi_assets.operations.results import lacks_records
@@ -44,11 +45,10 @@ def task_states(
 
 
 def due_tasks(states: Iterable[TaskState]) -> list[Due]:
-    """A slide counts once, however many geometries it is cut in."""
-    grouped: dict[tuple[str, State, str], dict[tuple[str, str], Task]] = defaultdict(dict)
-    for task, state, why in (one for one in states if one.is_due):
-        grouped[task.asset, state, why][task.partition, task.subject] = task
-    return [Due(*reason, list(tasks.values())) for reason, tasks in grouped.items()]
+    """A slide counts once, however many geometries it is cut in. What was last made of it is of the last of them."""
+    once = {(one.task.asset, one.task.partition, one.task.subject, one.state): one for one in states if one.is_due}
+    by_reason = grouped(((task.asset, state, why), task) for task, state, why in once.values())
+    return [Due(*reason, tasks) for reason, tasks in by_reason.items()]
 
 
 def present_scores(inbox: Inbox) -> dict[str, Score]:

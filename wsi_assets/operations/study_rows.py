@@ -72,7 +72,8 @@ class _ExperimentMarks:
         of_slide: dict[object, list[str]] = defaultdict(list)
         for cohort in self._design.external:
             for one in self._touching(cohort, set(cohort.sheet.by_slide)):
-                of_slide[cohort.name, one.subject] += [one.message] * one.is_of_file
+                if one.is_of_file:
+                    of_slide[cohort.name, one.subject].append(one.message)
         rows = scores.collect().to_dicts()
         for row in rows:
             if doubts := [*of_slide[row["cohort"], row["slide_id"]], *of_model]:
@@ -166,8 +167,8 @@ def _artifact_rows(stored: Iterable[tuple[Task, Metadata]]) -> Iterator[Row]:
 def _stored_tables(task: Task, tables: Iterable[str]) -> Iterator[Piece]:
     for table in tables:
         rows = pl.scan_parquet(task.artifact.folder / f"{table}.parquet", glob=False)
-        whose = {**task.columns, "key": task.artifact.key}
-        added = {name: pl.lit(value) for name, value in whose.items() if name in table_columns()[table]}
+        owner = {**task.columns, "key": task.artifact.key}
+        added = {name: pl.lit(value) for name, value in owner.items() if name in table_columns()[table]}
         paths = (name for name in task.stage.path_columns if name in rows.collect_schema())
         added |= {name: pl.lit(task.artifact.path_in_study("")) + pl.col(name).cast(pl.String) for name in paths}
         yield table, rows.with_columns(**added)

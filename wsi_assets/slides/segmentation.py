@@ -22,8 +22,9 @@ _MUCH_KEPT = 0.01
 """Of the tissue."""
 _LEAST_KEPT_MM2, _ALWAYS_MUCH_MM2 = 0.1, 1.0
 _LEAST_GREY_MM2, _ALWAYS_MUCH_GREY_MM2 = 0.25, 3.0
-_LARGEST_PHOTO_MM2, _DARKEST_GLASS = 20, 215
+_LARGEST_PHOTO_MM2 = 20
 """A 4x objective shows about so much."""
+_DARKEST_GLASS = 215
 _KEPT = {
     Doubt.POSSIBLE_INK_KEPT: "looks like ink, as blood and some stains do. If it is pen",
     Doubt.POSSIBLE_EDGE_KEPT: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from wsi_assets.engine.keys import Gate, Tracer, Unkeyed, marks
+from wsi_assets.engine.keys import Gate, Tracer, Unkeyed, field_marks
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.engine.task import Planner
@@ -120,7 +120,7 @@ def keyed_fields(value):
 
 @cache
 def _keyed_fields(owner):
-    exempt = {name for name, own in marks(owner).items() if any(isinstance(one, Unkeyed | Gate) for one in own)}
+    exempt = {name for name, own in field_marks(owner).items() if any(isinstance(one, Unkeyed | Gate) for one in own)}
     return [field.name for field in fields(owner) if field.compare and field.name not in exempt]
 
 

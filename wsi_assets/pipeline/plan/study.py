@@ -157,7 +157,7 @@ class Plan:
         settings = self.study.experiments[experiment]
         with self._blaming_experiment(experiment):
             folder = chosen_folder(self.cohort(settings.cohort), settings.encoder)
-        return settings.encoder or DEFAULT_ENCODER if folder is None else None
+        return (settings.encoder or DEFAULT_ENCODER) if folder is None else None
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -95,7 +95,9 @@ class FeaturesStage(Stage[FeaturesSummary]):
             weights=None if isinstance(weights, Output) else weights,
             encoder_name=space.name,
         )
-        return HidiscEmbeddingsStage(**vars(stage), trained=weights) if isinstance(weights, Output) else stage
+        if isinstance(weights, Output):  # The study trains this encoder itself.
+            return HidiscEmbeddingsStage(**vars(stage), trained=weights)
+        return stage
 
     @property
     def weights_path(self) -> Path | None:
@@ -111,7 +113,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         return features_asset(self.encoder_name) if self.asset_per_encoder else self.name
 
     def resolved(self) -> "FeaturesStage":
-        """A study and a model spell one encoder differently."""
+        """Name the encoder by its weights' hash, since a study and a model spell one encoder differently."""
         if self.patch_bag.usability().status != Status.OK:
             return self
         blueprint, path = resolve(self.encoder, self.weights_path)
@@ -123,7 +125,8 @@ class FeaturesStage(Stage[FeaturesSummary]):
         from wsi_assets.slides.colour import NoFitError, fit_attribute, fit_stain, normalised
         from wsi_assets.slides.patches import PatchBag, spread_sample
 
-        spec, cut, bag = self.encoder, self.patch_bag.summary(), PatchBag.load(self.patch_bag.path)
+        cut = self.patch_bag.summary()  # An unusable slide ends here.
+        spec, bag = self.encoder, PatchBag.load(self.patch_bag.path)
         encoder = loaded_encoder(spec, self.weights_path, machine.cores(), draft.device)
         encoder.doubts.pop(Doubt.OVERFLOW, None)  # It was an earlier slide's.
         provenance = provenance_of(encoder.blueprint, self.tiling, spec) | {"arithmetic": encoder.dtype}
@@ -136,7 +139,8 @@ class FeaturesStage(Stage[FeaturesSummary]):
             except NoFitError as error:
                 draft.warnings[Doubt.STAIN] = str(error)
                 fit, provenance["stain_fitted"] = None, False
-            method, sample = _without_budget(provenance), spread_sample(bag, spec.max_patches)
+            method = _without_budget(provenance)
+            sample = spread_sample(bag, spec.max_patches)
             bag, rows = self.encode(normalised(slide, fit), sample, encoder, method, draft)
             with closing(rows):
                 notes = {"provenance": json.dumps(provenance)} | fit_attribute(fit)

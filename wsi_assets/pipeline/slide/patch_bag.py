@@ -50,7 +50,7 @@ class PatchBagStage(Stage[PatchesSummary]):
         from wsi_assets.slides.mask import TissueMask
         from wsi_assets.slides.patches import cut_patches, footprint_px
 
-        masked = self.mask.measured() or self.mask.summary()
+        masked = self.mask.measured() or self.mask.summary()  # With nothing measured, this raises its verdict.
         side_px = footprint_px(self.tiling, masked.source_mpp)  # Too coarse explains more than no tissue.
         masked.require_usable()
         mask = TissueMask.load(self.mask.path)
