@@ -17,7 +17,14 @@ from wsi_assets.engine.layout import store_of
 from wsi_assets.errors import PatientOverlapError, Status, WsiAssetsError, agreeing, counted, some_of
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.slide_rows import SlideRows
-from wsi_assets.operations.status import due_tasks, folder_notes, present_scores, task_states, undeployed_notes
+from wsi_assets.operations.status import (
+    due_tasks,
+    folder_notes,
+    inbox_notes,
+    present_scores,
+    task_states,
+    undeployed_notes,
+)
 from wsi_assets.operations.updating import input_faults
 from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage
 from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentInputsStage, no_patient_overlap
@@ -59,7 +66,7 @@ def check_results(
     elif states is None:
         study.freshness.refresh()
         states = task_states(study, [task for task in study.plan.tasks if task.asset == asset], [])
-    yield _up_to_date(resource, asset, states)
+    yield _up_to_date(resource, asset, states, _lacking_a_model(study) if asset == ScanScoreStage.name else "")
     if asset == ExperimentInputsStage.name:
         yield from _of_inputs(resource, study.plan, [one.task.partition for one in states if not one.is_due])
     for check in _WARNING_CHECKS.get(asset, ()):
@@ -98,12 +105,18 @@ def _reasons_file(study_folder: Path, asset: str) -> Path:
     return store_of(study_folder) / "dagster" / "stale" / f"{asset}.json"
 
 
-def _up_to_date(resource: StudyResource, asset: str, states: Sequence[TaskState]) -> dg.AssetCheckResult:
+def _lacking_a_model(study: LiveStudy) -> str:
+    """Such scans are no tasks yet, and must not pass for done."""
+    idle = [inbox for inbox in study.inboxes if not inbox.can_score and study.looked_at(inbox).pending]
+    return " ".join(inbox_notes(study, idle))
+
+
+def _up_to_date(resource: StudyResource, asset: str, states: Sequence[TaskState], waits: str) -> dg.AssetCheckResult:
     due = due_tasks(states)
     reasons = [StaleReason(one.why, one.subjects, sorted({task.partition for task in one.tasks})) for one in due]
     _note_reasons(resource, asset, reasons)
     if not due:
-        return _result(resource.asset_key(asset), _UP_TO_DATE, "")
+        return _result(resource.asset_key(asset), _UP_TO_DATE, waits, warns=bool(waits))
     rows = [{"tasks": len(one.tasks), "state": one.state, "why": one.why, "for": one.subjects} for one in due]
     launchpad = dg.MetadataValue.url(f"/guess/{resource.prefixed('update_study')}/playground")
     return _result(
@@ -190,7 +203,7 @@ def usable_slides(study: LiveStudy, states: Sequence[TaskState]) -> _Found | Non
     return _Found(f"{unusable} as excluded: {names}.", rows)
 
 
-def usable_scans(study: LiveStudy, states: Sequence[TaskState]) -> _Found:
+def usable_scans(study: LiveStudy, states: Sequence[TaskState]) -> _Found | None:
     """Every inbox and its webhook can be reached, and each scan in it could be read and holds tissue."""
     there = {one.task.partition for one in states if not one.is_due}  # Taking a bad file away clears the warning.
     rows = [
@@ -204,11 +217,14 @@ def usable_scans(study: LiveStudy, states: Sequence[TaskState]) -> _Found:
     notes = [f"{share} {agreeing(len(rows), 'is', 'are')} unusable: {names}."] if rows else []
     for inbox in study.inboxes:
         notes += (f"{inbox.name}: {note}" for note in folder_notes(inbox, study.looked_at(inbox)))
-    return _Found(" ".join(notes), rows)
+    is_unread = not there and any(study.looked_at(inbox).pending for inbox in study.inboxes)
+    return None if is_unread and not notes else _Found(" ".join(notes), rows)
 
 
-def current_scores(_study: LiveStudy, states: Sequence[TaskState]) -> _Found:
+def current_scores(study: LiveStudy, states: Sequence[TaskState]) -> _Found | None:
     """Every score is by its inbox's present model and settings."""
+    if not any(inbox.log.of(inbox.id) for inbox in study.inboxes):
+        return None
     outdated = [one.task.subject for one in states if one.state == "outdated"]
     remedy = "To score again, launch update_study with redo: scan_score."
     scores_are = counted(len(outdated), "score is", "scores are")
@@ -219,7 +235,7 @@ def is_live(study: LiveStudy, states: Sequence[TaskState]) -> _Found | None:
     """The latest training is live, wherever an inbox or a deployment keeps to one version."""
     if all(one.state == "new" for one in states):
         return None
-    return _Found(" ".join(undeployed_notes(study, dict.fromkeys(one.task.subject for one in states))))
+    return _Found("; ".join(undeployed_notes(study, dict.fromkeys(one.task.subject for one in states))))
 
 
 _WARNING_CHECKS: dict[str, Iterable[Callable[[LiveStudy, Sequence[TaskState]], _Found | None]]] = {

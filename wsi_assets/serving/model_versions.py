@@ -246,7 +246,9 @@ class ModelVersions:
 
     def awaits_deployment(self, freshness: Freshness) -> bool:
         """Tell whether the latest training is not the live model, unless someone has gone back from it."""
-        if not (live := self.history.live) or not (model := self.latest_training(freshness)):
+        live = self.history.live
+        model = live and (self.latest_training(freshness) or self._last_training())  # An edit deploys nothing.
+        if not (live and model):
             return False
         is_declined = self.history.rolled_back and self.history.version_of(model.identity)
         return model.identity != live.model and not is_declined

@@ -266,3 +266,23 @@ def test_scores_are_marked_as_outdated_once_another_version_is_deployed(bag_stud
         bag_study("deploy", "exp")
         tick(build_definitions(bag_study.folder), "study_partitions", instance)
         assert "1 score is outdated: n100" in check_of(instance, "scan_score", "current_scores").description
+
+
+def test_no_check_of_scans_passes_while_they_wait_for_a_first_model(tmp_path):
+    study = make_bag_study(tmp_path)
+    drop_bags(study.add_inbox(), [100])
+    with open_instance(load_study(study.folder)) as instance:
+        tick(build_definitions(study.folder), "study_partitions", instance)
+        assert [check_of(instance, "scan_score", name) for name in ("usable_scans", "current_scores")] == [None, None]
+        waiting = check_of(instance, "scan_score", "up_to_date")
+    assert (waiting.passed, "1 scan waits for a model" in waiting.description) == (False, True)
+
+
+def test_an_edit_does_not_make_a_waiting_training_look_live(bag_study):
+    bag_study.add_inbox()
+    bag_study.replace("max_epochs = 4", "max_epochs = 1")
+    bag_study("run")
+    bag_study.replace("max_epochs = 1", "max_epochs = 2")
+    with open_instance(load_study(bag_study.folder)) as instance:
+        tick(build_definitions(bag_study.folder), "study_partitions", instance)
+        assert "incoming stays at version 1" in check_of(instance, "deployed_model", "is_live").description
