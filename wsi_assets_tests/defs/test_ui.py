@@ -364,7 +364,7 @@ def test_slow_copies_are_scored_exactly_once(ui, study, tmp_path):
 
 def test_each_inbox_has_one_process_which_ends_when_its_sensor_is_stopped(ui, study):
     ui.until(lambda: len(warm_scorers(study)) == 3)
-    ui.switch_sensor("3dhistech", on=False)
-    ui.until(lambda: len(warm_scorers(study)) == 2)
+    # Dagster's daemon reads a sensor's state and writes it back at each tick, which can undo a stop.
+    ui.until(lambda: ui.switch_sensor("3dhistech", on=False) and len(warm_scorers(study)) == 2)
     assert all("3dhistech" not in process.cmdline() for process in warm_scorers(study))
     ui.switch_sensor("3dhistech", on=True)
