@@ -143,7 +143,7 @@ def _run(update: Update) -> None:
 
 def _print_work(update: Update, started: str, *, is_complete: bool) -> None:
     made, reused = Counter[str](), Counter[str]()
-    once = {(task.asset, task.partition, task.subject): task for task in update.runner.made}
+    once = {task.slot: task for task in update.runner.made}
     for task in once.values():  # A slide counts once, however many geometries it is cut in.
         stored = update.study.freshness.stored(task.artifact)
         (reused if stored and stored.reused and stored.created_at < started else made)[task.asset] += 1

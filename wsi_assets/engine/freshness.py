@@ -66,14 +66,14 @@ class Freshness:
 
 def assess(store: Path, tasks: Iterable[Task], freshness: Freshness) -> list[TaskState]:
     last_made = read_cache(store / _LAST_MADE)
-    return [_assess(task, last_made.get(_slot(task)), freshness) for task in tasks]
+    return [_assess(task, last_made.get(task.slot), freshness) for task in tasks]
 
 
 def of_earlier_versions(store: Path, tasks: Iterable[Task], freshness: Freshness) -> Iterator[Artifact]:
     """Yield what an earlier release made for tasks that are not done now. The next run will reuse most of it."""
     last_made = read_cache(store / _LAST_MADE)
     for task in tasks:
-        if not freshness.stored(task.artifact) and (key := last_made.get(_slot(task))):
+        if not freshness.stored(task.artifact) and (key := last_made.get(task.slot)):
             last = freshness.stored(artifact := replace(task.artifact, key=key))
             if last and last.origin.versions != dict(task.versions):
                 yield artifact
@@ -82,7 +82,7 @@ def of_earlier_versions(store: Path, tasks: Iterable[Task], freshness: Freshness
 def note_made(store: Path, tasks: Iterable[Task]) -> None:
     """Remember the current keys, to compare with when the study next changes."""
     last_made = read_cache(store / _LAST_MADE)
-    if (now := last_made | {_slot(task): task.artifact.key for task in tasks}) != last_made:
+    if (now := last_made | {task.slot: task.artifact.key for task in tasks}) != last_made:
         write_cache(store / _LAST_MADE, now)
 
 
@@ -90,11 +90,6 @@ def last_made_of(store: Path, asset: str, experiment: str) -> Artifact | None:
     """Return what was last published as an experiment's asset, whatever the study asks for now."""
     key = read_cache(store / _LAST_MADE).get(f"{asset} {experiment} {experiment}")
     return Artifact(store, asset, key) if key else None
-
-
-def _slot(task: Task) -> str:
-    """Name a task apart from its key, so that what was last made in its place can be found."""
-    return f"{task.asset} {task.partition} {task.subject}"
 
 
 def _assess(task: Task, last_key: str | None, freshness: Freshness) -> TaskState:

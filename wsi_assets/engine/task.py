@@ -49,6 +49,11 @@ class Task:
     """What its rows get in the tables that have such columns."""
 
     @property
+    def slot(self) -> str:
+        """Its name apart from its key, by which what was last made in its place is found."""
+        return f"{self.asset} {self.partition} {self.subject}"
+
+    @property
     def output(self) -> AnyOutput:
         return Output(type(self.stage), self.artifact, self)
 

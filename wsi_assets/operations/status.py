@@ -46,7 +46,7 @@ def task_states(
 
 def due_tasks(states: Iterable[TaskState]) -> list[Due]:
     """A slide counts once, however many geometries it is cut in. What was last made of it is of the last of them."""
-    once = {(one.task.asset, one.task.partition, one.task.subject, one.state): one for one in states if one.is_due}
+    once = {(one.task.slot, one.state): one for one in states if one.is_due}
     by_reason = grouped(((task.asset, state, why), task) for task, state, why in once.values())
     return [Due(*reason, tasks) for reason, tasks in by_reason.items()]
 
