@@ -21,7 +21,9 @@ CREATE TABLE experiments (
     event VARCHAR,              -- survival's event column; target is then its time
     covariates VARCHAR[] NOT NULL,
     init_from VARCHAR,
-    selection VARCHAR           -- best or ensemble, for what select adds to a sweep; model then says the same
+    selection VARCHAR,          -- best or ensemble, for what select adds to a sweep; model then says the same
+    horizons DOUBLE[],
+    time_unit VARCHAR           -- days, weeks, months or years; NULL if it is not known
 );
 
 -- One row per experiment and cohort that it tests: what its figures there must say of themselves.

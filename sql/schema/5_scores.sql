@@ -53,6 +53,7 @@ CREATE TABLE score_log (
     risk DOUBLE,                  -- survival: higher is worse
     risk_percentile DOUBLE,       -- 0 to 100, among the model's patients
     risk_group VARCHAR,           -- high or low
+    survival JSON,                -- by horizon, the probability of being free of the event
     first_value DOUBLE,           -- the number or risk of a rescan's first scan
     covariates JSON,              -- those that the score used
     finding VARCHAR,              -- the class that a detection model looks for

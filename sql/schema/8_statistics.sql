@@ -55,7 +55,9 @@ CREATE TABLE survival_curves (
     censored INTEGER NOT NULL,
     survival DOUBLE NOT NULL,
     seen_patients BOOLEAN NOT NULL,
-    key VARCHAR NOT NULL
+    key VARCHAR NOT NULL,
+    low DOUBLE,                -- 95%, pointwise
+    high DOUBLE
 );
 
 -- One row per experiment with covariates, fold, term and output of its linear model.

@@ -48,6 +48,12 @@ def skeleton(id_: str) -> str:
     return "-".join(piece.lstrip("0") or "0" for piece in pieces) or text
 
 
+def as_people_sort(value: str) -> tuple[bool, bool, str]:
+    """G9 comes before G10, the lowest third of a number first, and a group in brackets last."""
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(9), value)
+    return value.startswith("("), not value.startswith("up to "), padded
+
+
 def plain(value: str) -> str:
     """Return what all spellings of one patient or label share."""
     return _POINT_ZERO.sub("", _as_it_looks(value))

@@ -34,6 +34,7 @@ _RANGES: Mapping[object, tuple[float, float]] = {
     **dict.fromkeys(_CORRELATIONS, (-1, 1)),
     **dict.fromkeys((weighted.mae, weighted.mean_steps_off), (0, np.inf)),
     weighted.r2: (-np.inf, 1),
+    weighted.brier: (0, 2),
 }
 
 
@@ -185,6 +186,8 @@ class Labelled(NamedTuple):
     predicted: Floats
     calls: Floats | None = None
     """Each row's predicted class, where an operating point may have decided that."""
+    weights: Floats | float = 1.0
+    """For how many each row stands, where others were censored."""
 
     @property
     def called(self) -> np.ndarray:
@@ -242,7 +245,8 @@ class Sample:
 
     def _weighted(self, metric: Metric, weights: Floats) -> Floats:
         def of(rows: Labelled) -> Floats:
-            return metric(rows.targets, rows.read_by(metric), weights[:, self.patients.searchsorted(rows.patients)])
+            own = weights[:, self.patients.searchsorted(rows.patients)] * rows.weights
+            return metric(rows.targets, rows.read_by(metric), own)
 
         if not self.folds:
             return of(self.rows)

@@ -40,6 +40,12 @@ def class_auprc(index: int, labels: Floats, probabilities: Floats, weights: Floa
     return ratio(np.nansum(positives * precision, axis=1), positives.sum(axis=1) * negatives.any(axis=1))
 
 
+def brier(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
+    """The squared error of the second of two classes, or its sum over more."""
+    errors = np.square(probabilities - np.eye(probabilities.shape[1])[labels.astype(int)])
+    return _mean(errors[:, 1] if probabilities.shape[1] == 2 else errors.sum(axis=1), weights)
+
+
 def accuracy(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     return _mean(probabilities.argmax(axis=1) == labels, weights)
 

@@ -39,6 +39,8 @@ class HeldOut(NamedTuple):
     """Of the patients whom several folds held out, for validation too. They show how much the folds differ."""
     folds: int = 1
     """How many the model to be calibrated averages."""
+    horizons: Sequence[float] = ()
+    """The times at which it is to give a probability of survival."""
 
 
 class Calibration(Protocol):

@@ -1,7 +1,7 @@
 """The time to an event, by Cox's partial likelihood. A higher risk is worse."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from wsi_assets.cohorts.clinical import read_events, read_times, time_text
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.targets import FollowUp, Target, require_one_label
 from wsi_assets.evaluation.weighted import Floats, harrell_c, uno_c
+from wsi_assets.objectives.covariate_head import fit_linear
 from wsi_assets.objectives.objective import HeldOut, Objective, Question
 
 if TYPE_CHECKING:
@@ -23,15 +24,30 @@ class RiskGroups:
     quantiles: Sequence[float]
     """Of the training patients' risks, at even steps."""
     patients: int
+    slope: float = 0
+    """The log hazard ratio of one unit of risk, among the same patients."""
+    hazards: Mapping[str, float] = field(default_factory=dict)
+    """By horizon, the cumulative hazard at a risk of 0. The whole curve would tell single patients' times."""
 
     def __str__(self) -> str:
-        return f"High risk is above {np.median(self.quantiles):.3f}, the median"
+        survival = f"Survival to {', '.join(self.hazards)} rests on Breslow's baseline hazard. " * bool(self.hazards)
+        return f"{survival}High risk is above {np.median(self.quantiles):.3f}, the median"
+
+    def survival(self, risk: float) -> dict[str, float]:
+        """Return the probability of being free of the event at each horizon."""
+        relative = np.exp(min(self.slope * risk, 100))
+        return {horizon: float(np.exp(-hazard * relative)) for horizon, hazard in self.hazards.items()}
 
     def describe(self, by_fold: Floats, classes: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         risk = float(by_fold.mean())
         percentile = 100 * float(np.mean(1 + np.sign(risk - np.asarray(self.quantiles)))) / 2
         columns = {"risk": risk, "risk_percentile": percentile, "risk_group": risk_group(percentile)}
-        return columns | {"disagreement": float(by_fold.std())}, []
+        survival = {"survival": self.survival(risk)} if self.hazards else {}
+        return columns | survival | {"disagreement": float(by_fold.std())}, []
+
+
+def horizon_name(horizon: float) -> str:
+    return f"{horizon:.10g}"
 
 
 def risk_group(percentile: float) -> str:
@@ -109,5 +125,14 @@ class Survival(Objective):
         return 1 / spread, -float(risks.mean()) / spread
 
     def calibrate(self, held_out: HeldOut, *, coverage: float) -> RiskGroups:
-        risks = [own.mean() for own in held_out.tested]
-        return RiskGroups(np.quantile(risks, (np.arange(200) + 0.5) / 200).tolist(), len(risks))
+        risks = np.array([own.mean() for own in held_out.tested])
+        quantiles = np.quantile(risks, (np.arange(200) + 0.5) / 200).tolist()
+        times, events = held_out.targets.T
+        if not (horizons := [one for one in held_out.horizons if one <= times.max()]):  # Nothing is known beyond.
+            return RiskGroups(quantiles, len(risks))
+        # A risk that points the wrong way is noise, and everyone then gets the same probability.
+        slope = max(0.0, fit_linear(self, risks[:, None], held_out.targets, penalty=1)[0].item())
+        moments = times[events == 1]
+        steps = np.array([1 / np.exp(slope * risks[times >= moment]).sum() for moment in moments])  # Breslow's.
+        hazards = {horizon_name(horizon): float(steps[moments <= horizon].sum()) for horizon in horizons}
+        return RiskGroups(quantiles, len(risks), slope, hazards)

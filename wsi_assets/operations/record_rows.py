@@ -76,7 +76,7 @@ def _score_row(study: LiveStudy, score: Score) -> Row:
     name_of = study.identities.name_of
     row = score_columns(score, study.store, inbox=name_of("inbox", unchained(score.inbox_id)))
     return row | {
-        "covariates": row["covariates"] and json.dumps(row["covariates"]),
+        **{name: row[name] and json.dumps(row[name]) for name in ("covariates", "survival")},
         "experiment": name_of("experiment", score.experiment_id) if score.experiment_id else score.experiment,
         "scored_at": timestamp(score.scored_at),
     }

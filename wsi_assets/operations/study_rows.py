@@ -197,6 +197,8 @@ def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
         "cohort": design.cohort.name,
         "target": design.target.columns[0],
         "event": design.target.columns[-1] if settings.event else None,
+        "horizons": list(settings.horizons),
+        "time_unit": settings.known_time_unit,
         "init_from": settings.init_from,
         "selection": settings.select,
         "unit": design.recipe.unit,

@@ -19,6 +19,8 @@ _HELD_OUT: dict[object, str] = {
     "site": "Whole sites were held out.",
     "patient": "Patients were held out, but the model may have seen their sites.",
 }
+OF_SURVIVAL = re.compile(r"log_rank|hazard_ratio|median_follow_up|\w+_at_\d")
+"""The metrics that have sentences and tables of their own."""
 AGAINST_COVARIATES = """FROM model_comparisons WHERE baseline = experiment || '__covariates_only'
     ORDER BY experiment, part DESC, cohort"""
 _HEADLINES = """FROM headline_metrics WHERE experiment = $experiment AND part IN ('test', 'external')
@@ -199,7 +201,7 @@ def _results(test_set: TestSet) -> Iterator[str]:
     others = {
         name: row
         for name, row in test_set.pooled().items()
-        if row is not headline and row["value"] is not None and not name.startswith(("auc:", "log_rank"))
+        if row is not headline and row["value"] is not None and not (name.startswith("auc:") or OF_SURVIVAL.match(name))
     }
     if rates := {name: others.pop(name) for name in RATES if name in others}:
         rule = (

@@ -1,6 +1,5 @@
 """The tables of an experiment's results, for its page and its paper."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +8,14 @@ from statistics import fmean
 import numpy as np
 
 from wsi_assets.cohorts.clinical import numbers_among, stated
+from wsi_assets.cohorts.spellings import as_people_sort
 from wsi_assets.doubts import marks_among
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.disclosure import rounded
-from wsi_assets.reports.experiment import Experiment, TestSet
+from wsi_assets.reports.experiment import OF_SURVIVAL, Experiment, TestSet
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
 _INTERVAL = 'low AS "CI low", high AS "CI high"'
@@ -127,7 +127,7 @@ def _performance(test_set: TestSet) -> Exhibit:
         | {"mean of folds": row["fold_mean"], "SD of folds": row["fold_sd"], "note": row["note"]}
         for level in dict.fromkeys((test_set.experiment.unit, "patient"))
         for metric, row in test_set.pooled(level).items()
-        if not metric.startswith("log_rank")
+        if not OF_SURVIVAL.match(metric)
     ]
     caption = f"All folds' predictions for {test_set.in_words}, pooled, with 95% intervals."
     if excluded := test_set.headline["excluded"]:
@@ -221,7 +221,9 @@ def _described(
     elif len(categories.difference(_UNNAMED)) > _MOST_CATEGORIES:
         yield row("different values", lambda own: f"{len(set().union(*own)):,}")
     else:
-        yield from map(shares, sorted(categories - {_MISSING}, key=_as_people_sort))
+        yield from map(
+            shares, sorted(categories - {_MISSING}, key=lambda name: (name in _UNNAMED, as_people_sort(name)))
+        )
     if _MISSING in categories:
         yield shares(_MISSING)
 
@@ -243,7 +245,3 @@ def _quartiles(patients: list[Patient], numbers: Mapping[str, float]) -> str:
         return ""
     low, median, high = map(rounded, np.quantile(values, [0.25, 0.5, 0.75]))
     return f"{median} ({low} to {high})"
-
-
-def _as_people_sort(value: str) -> tuple[bool, str]:
-    return value in _UNNAMED, re.sub(r"\d+", lambda digits: digits[0].zfill(9), value)

@@ -81,6 +81,11 @@ class ModelFolder:
     """The identity of the study's model, where this is a sealed copy that scores alike."""
     file_hashes: dict[str, str] = field(default_factory=dict)
 
+    @cached_property
+    def horizons(self) -> list[str]:
+        """The times at which it gives a probability of survival."""
+        return list(json.loads((self.folder / TRUST_FILES[0]).read_bytes())["calibration"].get("hazards", ()))
+
     @property
     def identity(self) -> str:
         """A hash of all that decides its scores, and of no name."""

@@ -151,7 +151,8 @@ class NamedFiles:
     @property
     def brief_columns(self) -> list[str]:
         predicted = _COLUMNS_OF_QUANTITY[quantity_of(self.model.task)]
-        return ["scan_id", "status", *predicted, "out_of_distribution", "patches"]
+        survival = (f"survival_at_{horizon}" for horizon in self.model.horizons)
+        return ["scan_id", "status", *predicted, *survival, "out_of_distribution", "patches"]
 
     @property
     def columns(self) -> list[str]:
@@ -236,6 +237,7 @@ class NamedFiles:
             **asdict(prediction),
             "warning": " ".join(filter(None, (prediction.warning, *prediction.notes))) or None,
             **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
+            **{f"survival_at_{horizon}": free for horizon, free in (prediction.survival or {}).items()},
             "scan_id": as_text(file.scan_id),
             "path": as_text(file.path),
             "experiment": self.model.experiment,

@@ -47,11 +47,19 @@ Mpp = Annotated[float, Field(ge=0.05, le=50)]
 _ONE_OR_SEVERAL = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_SEVERAL]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
+Times = Annotated[
+    tuple[Annotated[float, Field(gt=0, strict=True, allow_inf_nan=False)], ...],
+    BeforeValidator(lambda one: [one] if isinstance(one, int | float) else one),
+    AfterValidator(lambda times: tuple(sorted(set(times)))),
+]
+_TIME_UNIT = re.compile(r"(?<!\d)(?<!\d[_ -])(days|weeks|months|years)")
+"""In a column's name. `os_5_years` tells no unit."""
+_OF_SURVIVAL = ("time", "event", "horizons", "time_unit")
 _NOT_FOR_TASK = {
-    "subtyping": ("time", "event"),
-    "detection": ("time", "event"),
-    "ordinal": ("time", "event", "positive"),
-    "regression": ("time", "event", "positive", "classes", "knn", "operating_point"),
+    "subtyping": _OF_SURVIVAL,
+    "detection": _OF_SURVIVAL,
+    "ordinal": (*_OF_SURVIVAL, "positive"),
+    "regression": (*_OF_SURVIVAL, "positive", "classes", "knn", "operating_point"),
     "survival": ("target", "classes", "knn", "operating_point"),
 }
 
@@ -275,6 +283,8 @@ class ExperimentSettings(SettingsTable):
     positive: Annotated[str | None, BeforeValidator(_flag_as_text)] = None
     time: Names = ()
     event: str | None = None
+    horizons: Times = ()
+    time_unit: Literal["days", "weeks", "months", "years"] | None = None
     unit: Literal["slide", "patient"] | None = None
     """None follows the task."""
     covariates: Names = ()
@@ -304,6 +314,12 @@ class ExperimentSettings(SettingsTable):
     @property
     def bag_unit(self) -> Literal["slide", "patient"]:
         return self.unit or ("patient" if self.task == "survival" else "slide")
+
+    @property
+    def known_time_unit(self) -> str | None:
+        """As it is set, or else as every column of `time` is named."""
+        named = {" ".join(_TIME_UNIT.findall(column.casefold())) for column in self.time}
+        return self.time_unit or (named.pop() if len(named) == 1 and min(named).isalpha() else None)
 
     @property
     def has_classes(self) -> bool:

@@ -1,9 +1,10 @@
 """Survival, numbers and grades through the commands, on a synthetic cohort whose truth is known."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from lifelines import CoxPHFitter
+from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.datasets import load_rossi
 from scipy.stats import pearsonr
 from sklearn.metrics import cohen_kappa_score
@@ -25,7 +26,7 @@ from wsi_assets_tests.support.studies import StudyFolder, cli
 
 EXPERIMENTS = (
     '[cohorts.other]\nlabels = "other.csv"\nfeatures = "bags"\n'
-    + experiment("os", SURVIVAL, 'covariates = ["age", "sex"]\nexternal = ["other"]')
+    + experiment("os", SURVIVAL, 'covariates = ["age", "sex"]\nexternal = ["other"]\nhorizons = [200, 730.5]')
     + experiment("level", REGRESSION, 'external = ["other"]', model="clam_mb")
     + experiment("grade", ORDINAL, 'unit = "patient"')
     + experiment("unordered", 'target = "grade"\n', 'unit = "patient"', model="mean_pool")
@@ -89,6 +90,55 @@ def test_every_task_is_learnt_and_its_metrics_are_the_libraries(finished, page):
     assert sum(int(notes[notes.index(group) + 1]) for group in ("low risk", "high risk")) == 120
 
 
+def test_hazard_ratios_are_of_the_image_alone_and_within_folds(finished):
+    tested = pd.DataFrame(
+        finished.sql(
+            """SELECT case_id, fold, predicted, risk_group = 'high' FROM outcome_predictions
+            WHERE experiment = 'os__image_only' AND part = 'test'"""
+        ),
+        columns=["case_id", "fold", "image", "high"],
+    ).merge(pd.DataFrame(finished.rows).drop_duplicates("case_id"))
+
+    def cox(formula):
+        return CoxPHFitter().fit(tested, "days", "died", strata="fold", formula=formula).summary
+
+    ratios = """SELECT ratio, low, high FROM effect_ratios WHERE experiment = 'os' AND part = 'test' AND analysis = ?
+        AND per NOT NULL ORDER BY position"""
+    columns = ["exp(coef)", "exp(coef) lower 95%", "exp(coef) upper 95%"]
+    adjusted = cox("image + I(age / 10) + sex")[columns].to_numpy()[:2]
+    assert np.array(finished.sql(ratios, "adjusted")) == pytest.approx(adjusted, rel=1e-3)
+    assert finished.sql(ratios, "alone")[0] == pytest.approx(cox("image")[columns].to_numpy()[0], rel=1e-3)
+    of_groups = """SELECT value FROM pooled_metrics
+        WHERE experiment = 'os__image_only' AND part = 'test' AND metric = 'hazard_ratio'"""
+    assert finished.value(of_groups) == pytest.approx(cox("high")["exp(coef)"].item(), rel=1e-3)
+
+
+def test_probabilities_of_survival_hold_for_held_out_and_external_patients(finished):
+    for part, patients in (("test", 120), ("external", 60)):
+        times, events, free = np.array(
+            finished.sql(
+                """SELECT any_value(observed), any_value(event), avg(probability)
+                FROM survival_probabilities JOIN outcome_predictions USING (experiment, fold, part, case_id)
+                WHERE experiment = 'os' AND part = ? AND horizon = 200 GROUP BY case_id""",
+                part,
+            ),
+            float,
+        ).T
+        observed = KaplanMeierFitter().fit(times, events).predict(200)
+        assert (len(free), free.mean()) == (patients, pytest.approx(observed, abs=0.08))
+        found = dict(
+            finished.sql("SELECT metric, value FROM pooled_metrics WHERE experiment = 'os' AND part = ?", part)
+        )
+        assert found["observed_to_expected_at_200"] == pytest.approx((1 - observed) / (1 - free.mean()))
+        assert found["auc_at_200"] > 0.8
+        assert found["brier_at_200"] < 0.8 * observed * (1 - observed)
+
+
+def test_a_horizon_in_another_unit_is_refused(finished, tmp_path):
+    (study := finished.copy_to(tmp_path / "study")).replace("730.5", "73050")
+    assert "in that column's unit" in " ".join(study("run", "os", code=2).err.split())
+
+
 @pytest.mark.history
 def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path):
     study = finished.copy_to(tmp_path / "study")
@@ -125,6 +175,8 @@ def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path
     assert "needs age, sex" in cli("score", study / "in/grave.pt", "--model", tmp_path / "model").err
     scores = wsi_assets.score(study / "in/grave.pt", model=tmp_path / "model", covariates=study / "in.csv")
     assert scores["risk_percentile"].item() == grave[3]
+    free = dict(study.sql("SELECT scan_id, (survival ->> '200')::DOUBLE FROM scores WHERE inbox = 'os_in'"))
+    assert scores["survival_at_730.5"].item() < scores["survival_at_200"].item() == free["grave"] < 0.2 < free["mild"]
 
 
 def test_each_input_redoes_only_its_own_work_and_no_test_patient_shapes_a_prediction(finished, tmp_path):
@@ -138,8 +190,9 @@ def test_each_input_redoes_only_its_own_work_and_no_test_patient_shapes_a_predic
         ("image",),
     ]
 
-    first_fold = """SELECT case_id, predicted, risk_percentile FROM outcome_predictions
-        WHERE experiment = 'os' AND fold = 0 AND part = 'test' ORDER BY 1"""
+    first_fold = """SELECT case_id, predicted, risk_percentile, probability
+        FROM outcome_predictions JOIN survival_probabilities USING (experiment, fold, part, case_id)
+        WHERE experiment = 'os' AND fold = 0 AND part = 'test' ORDER BY ALL"""
     predicted = study.sql(first_fold)
     tested = {row[0] for row in predicted}
     write_rows(

@@ -36,9 +36,10 @@ from wsi_assets.pipeline.shared.predictions import (
     with_margins,
     with_patients,
 )
+from wsi_assets.pipeline.shared.survival_rows import survival_probabilities
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 
-RESULT_TABLES = ("all_metrics", "all_predictions", "operating_points")
+RESULT_TABLES = ("all_metrics", "all_predictions", "operating_points", "survival_probabilities")
 OF_THE_DEPLOYED_MODEL = ("trust_metrics", "external_scores", "external_probabilities")
 COUNTED_INPUTS = "inputs.arrow"
 """It is no table of the database, as a Parquet file would be."""
@@ -72,6 +73,7 @@ class MetricsStage(Stage[MetricsSummary]):
     covariates: tuple[str, ...] = ()
     cross_fits: Annotated[tuple[Output[CrossFitStage], ...], Called("cross_fit")] = ()
     operating_point: OperatingPoint | None = None
+    horizons: tuple[float, ...] = ()
     pools_rare_categories: Annotated[bool, Called("rare categories")] = False
     """True wherever a covariate has categories. Raising the version instead would predict every experiment again."""
 
@@ -87,6 +89,7 @@ class MetricsStage(Stage[MetricsSummary]):
             covariates=experiment.covariates,
             cross_fits=cross_fits_of(experiment),
             operating_point=experiment.settings.operating_point,
+            horizons=experiment.settings.horizons,
             pools_rare_categories=any(
                 isinstance(value, str) for one in experiment.folds[0] for value in one.covariates
             ),
@@ -124,10 +127,10 @@ class MetricsStage(Stage[MetricsSummary]):
         inputs = _without(inputs, predicted.unpredicted, draft)
         inputs.write_ipc(draft.folder / COUNTED_INPUTS)
         training = [own.predictions(objective, self.covariates) for own in cross_fitted if objective.quantity]
-        by_fold = [calibrate(objective, own.items(), self.coverage) for own in training]
+        by_fold = [calibrate(objective, own.items(), self.coverage, horizons=self.horizons) for own in training]
         summary = write_results(draft, self.recipe, predicted.rows(self.recipe), inputs, self.operating_point, by_fold)
         unseen = [pair for own in training for pair in own.items()]
-        calibration = predicted.calibration(self.recipe, unseen, self.coverage, len(self.folds))
+        calibration = predicted.calibration(self.recipe, unseen, self.coverage, len(self.folds), self.horizons)
         if objective.classes:
             calibration = replace(calibration, thresholds=read_thresholds(draft.folder))
 
@@ -171,7 +174,9 @@ def write_results(
     rows = with_calls(rows, objective).with_columns(kind=pl.lit("fold"), folds=1)
     rows.write_parquet(draft.folder / PREDICTIONS)
     metrics = Evaluation(objective, rows, inputs, chosen_on_validation=is_choice or point is not None).by_fold()
-    write_tables(draft.folder, {"all_metrics": metrics})
+    write_tables(
+        draft.folder, {"all_metrics": metrics, "survival_probabilities": survival_probabilities(rows, calibrations)}
+    )
     values = [row["value"] for row in headline_rows(metrics, recipe) if row["value"] is not None]
     return MetricsSummary(
         metric=objective.metric,

@@ -159,6 +159,8 @@ class ExperimentScope(Scope):
     subgroups: tuple[Subgroups, ...] = ()
     members: tuple["ExperimentScope", ...] = ()
     """Given for a sweep's best or ensemble, which trains nothing. Its other fields are those of its first member."""
+    image_only: "ExperimentScope | None" = None
+    """The same without its covariates, if it has both those and an image."""
 
     @property
     def space(self) -> FeatureSpace | None:

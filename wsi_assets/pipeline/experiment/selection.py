@@ -59,6 +59,7 @@ class SelectionStage(Stage[SelectionSummary]):
     covariates: tuple[str, ...]
     coverage: float
     operating_point: OperatingPoint | None
+    horizons: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -73,6 +74,7 @@ class SelectionStage(Stage[SelectionSummary]):
             covariates=experiment.covariates,
             coverage=experiment.settings.coverage,
             operating_point=experiment.settings.operating_point,
+            horizons=experiment.settings.horizons,
         )
 
     def make(self, draft: Draft) -> SelectionSummary:
@@ -160,7 +162,7 @@ class SelectionStage(Stage[SelectionSummary]):
         each = [CrossFitted.read(path, self.folds[fold]).predictions(objective, self.covariates) for path in paths]
         shared = (one for one in each[0] if all(one in member for member in each))
         means = [(one, factor * np.mean([member[one] for member in each], axis=0)) for one in shared]
-        return calibrate(objective, means, self.coverage)
+        return calibrate(objective, means, self.coverage, horizons=self.horizons)
 
 
 def _best_of(folds: Sequence[Mapping[str, Row]]) -> str:

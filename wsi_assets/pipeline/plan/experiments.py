@@ -9,6 +9,7 @@ import numpy as np
 from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated, stated_in
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
+from wsi_assets.cohorts.targets import FollowUp
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
@@ -151,6 +152,7 @@ def experiment_scope(
             f"Encoder '{sampling[0]}' has max_patches, and a sample could miss the small focus that detection looks "
             "for. Name an encoder without it."
         )
+    _require_follow_up_to_horizons(design)
     slides = [
         SelectedSlide(
             cohort=cohort.name,
@@ -185,6 +187,19 @@ def experiment_scope(
         subgroups=_subgroups(design),
         facts=_facts(design, encoders[0] if encoders else None),
     )
+
+
+def _require_follow_up_to_horizons(design: Design) -> None:
+    if not (horizons := design.settings.horizons):
+        return
+    labels = [label for label in map(design.target.label, design.rows) if isinstance(label, FollowUp)]
+    first = min((label.time for label in labels if label.event), default=0)
+    last = max((label.time for label in labels), default=0)
+    if outside := [horizon for horizon in horizons if not first <= horizon <= last]:
+        raise StudyError(
+            f"horizons has {outside[0]:g}, but in {design.target.columns[0]} the first event is at {first:g}, and "
+            f"follow-up ends at {last:g}. Give times between those, in that column's unit."
+        )
 
 
 def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:

@@ -107,6 +107,8 @@ class Plan:
                 if design.settings.init_from:
                     scope = self._started(design, scope, design.settings.init_from)
                 scope = replace(scope, members=tuple(map(self.experiment, members_of(self.study, name))))
+                if scope.covariates and scope.recipe.sees_image:
+                    scope = replace(scope, image_only=self.experiment(f"{name}__image_only"))
                 doubts = design_doubts(design, self.shortcuts(name))
                 self._doubts[name] = [*doubts, *doubts_of_seen(scope), *design.reviewed.doubts()]
             kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in scope.members for kind in one.marks]

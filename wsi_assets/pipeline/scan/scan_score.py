@@ -36,6 +36,8 @@ class Prediction(Usability):
     risk_group: str | None = None
     risk_percentile: float | None = None
     risk: float | None = None
+    survival: dict[str, float] | None = None
+    """By horizon, the probability of being free of the event."""
     probabilities: dict[str, float] | None = None
     prediction_set: list[str] | None = None
     doubtful: bool | None = None

@@ -72,7 +72,9 @@ class Predicted(NamedTuple):
             if recipe.classes or level == recipe.unit
         )
 
-    def calibration(self, recipe: ModelRecipe, cross_fitted: Unseen, coverage: float, folds: int) -> Calibration:
+    def calibration(
+        self, recipe: ModelRecipe, cross_fitted: Unseen, coverage: float, folds: int, horizons: Sequence[float]
+    ) -> Calibration:
         """Calibrate the mean of all folds.
 
         Its intervals and risk groups come from all patients, each as predicted by a network that never saw them.
@@ -82,7 +84,7 @@ class Predicted(NamedTuple):
             tested, validated = self._in_part("test", "slide"), self._in_part("val", "slide")
             return calibrate(objective, tested, coverage, validated=validated, folds=folds)
         # The tested come last, so that the sheet's label counts and not a reviewer's.
-        return calibrate(objective, [*cross_fitted, *self._in_part("test", recipe.unit)], coverage)
+        return calibrate(objective, [*cross_fitted, *self._in_part("test", recipe.unit)], coverage, horizons=horizons)
 
     def _in_part(self, part: str, level: str) -> Unseen:
         return [(one.example, one.values) for one in self.bags if one.level == level and one.example.part == part]
@@ -203,7 +205,13 @@ class CrossFitted(NamedTuple):
 
 
 def calibrate(
-    objective: Objective, tested: Unseen, coverage: float, *, validated: Unseen = (), folds: int = 1
+    objective: Objective,
+    tested: Unseen,
+    coverage: float,
+    *,
+    validated: Unseen = (),
+    folds: int = 1,
+    horizons: Sequence[float] = (),
 ) -> Calibration:
     """Calibrate a model that averages `folds` folds."""
     bags, unseen = _one_bag_each(tested), _one_bag_each([*tested, *validated])
@@ -212,6 +220,7 @@ def calibrate(
         objective.targets([example.label for example in bags]),
         [own for own in unseen.values() if len(own) > 1],
         folds,
+        horizons,
     )
     return objective.calibrate(held_out, coverage=coverage)
 

@@ -105,6 +105,18 @@ def pooled_over_folds(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
     return averaged(rows, objective, BAG).sort(BAG)
 
 
+def each_once(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
+    """Pool one place's patients, and give each a `fold` whose scale their `value` is on.
+
+    That is the first that tested them. Where all folds tested everyone, their mean is one scale, as fold 0.
+    """
+    pooled = pooled_over_folds(rows, objective)
+    if len(rows) == len(pooled) * rows["fold"].n_unique():
+        return pooled.with_columns(fold=0)
+    first = rows.sort("fold").unique("case_id", keep="first")["case_id", "fold", "value"]
+    return pooled.drop("value").join(first, "case_id", maintain_order="left")
+
+
 def labelled(rows: pl.DataFrame, objective: Objective) -> Labelled:
     """Each of the rows has a label."""
     patients = rows["case_id"].to_list()

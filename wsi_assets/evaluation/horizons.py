@@ -1,0 +1,94 @@
+"""Judge probabilities of survival to one horizon, allowing for the patients who were censored before it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from wsi_assets.evaluation.judging import FEWEST_CASES, Estimate, Labelled, Sample, judge
+from wsi_assets.evaluation.kaplan_meier import kaplan_meier, survival_at
+from wsi_assets.evaluation.ratios import Patients
+from wsi_assets.evaluation.weighted import Floats, auc, brier
+
+_MOST_GROUPS, _FEWEST_IN_A_GROUP = 5, 30
+_THRESHOLDS = np.arange(1, 100) / 100
+
+
+def horizon_estimates(sample: Sample, horizon: float) -> dict[str, Estimate]:
+    """The sample's rows are its patients, with their follow-up and their probability of being free of the event."""
+    follow_up, free = sample.rows.targets, sample.rows.predicted[:, 0]
+    if note := cannot_judge_at(follow_up, horizon):
+        return dict.fromkeys(("auc", "brier"), Estimate(note=note))
+    folds = [_known_at(fold, horizon) for fold in sample.folds]
+    known = replace(sample, rows=_known_at(sample.rows, horizon), folds=[fold for fold in folds if fold.patients])
+    observed = survival_at(follow_up, horizon)
+    ratio = ((1 - np.array([observed.value, observed.high, observed.low])) / (1 - free.mean())).tolist()
+    return {
+        "auc": judge(known, auc),
+        "brier": judge(known, brier),
+        "observed_survival": observed,
+        "predicted_survival": Estimate(float(free.mean())),
+        "observed_to_expected": Estimate(*ratio) if free.mean() < 1 else Estimate(note="No event was expected."),
+        "calibration_slope": _calibration_slope(follow_up, free, horizon),
+    }
+
+
+def cannot_judge_at(follow_up: Floats, horizon: float) -> str | None:
+    happened, is_free = _sides(follow_up, horizon)
+    if min(happened.sum(), is_free.sum()) >= FEWEST_CASES:
+        return None
+    return f"Too few to judge by: {happened.sum()} had the event by then, and {is_free.sum()} were followed so long."
+
+
+def calibration_curve(follow_up: Floats, free: Floats, horizon: float) -> Iterator[dict[str, float | None]]:
+    """Yield the predicted and Kaplan-Meier's chance of the event, in groups that were followed to the horizon."""
+    count = min(_MOST_GROUPS, len(free) // _FEWEST_IN_A_GROUP)
+    cuts = np.quantile(free, np.arange(1, count) / count)  # Equal predictions stay together.
+    group_of = np.searchsorted(cuts, free)
+    for group in np.unique(group_of)[::-1] if count else ():
+        own = group_of == group
+        observed = survival_at(follow_up[own], horizon)
+        if observed.value is not None:
+            low, high = (None if end is None else 1 - end for end in (observed.high, observed.low))
+            point = {"x": 1 - float(free[own].mean()), "y": 1 - observed.value, "low": low, "high": high}
+            yield point | {"patients": int(own.sum())}
+
+
+def decision_curve(follow_up: Floats, free: Floats, horizon: float) -> Iterator[dict[str, float | None]]:
+    """Yield the net benefit of treating those whose chance of the event reaches each threshold (Vickers, 2008)."""
+    for threshold in _THRESHOLDS.tolist():
+        treated = 1 - free >= threshold
+        spared = survival_at(follow_up[treated], horizon).value if treated.any() else 1.0
+        if spared is not None:
+            benefit = float(treated.mean()) * (1 - spared - spared * threshold / (1 - threshold))
+            yield {"x": threshold, "y": benefit, "patients": int(treated.sum())}
+
+
+def _sides(follow_up: Floats, horizon: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return who had the event by the horizon, and who is known not to have."""
+    happened = (follow_up[:, 0] <= horizon) & (follow_up[:, 1] == 1)
+    return happened, (follow_up[:, 0] >= horizon) & ~happened
+
+
+def _known_at(rows: Labelled, horizon: float) -> Labelled:
+    """Keep those whose state is known, as two classes. Each is weighted by the inverse chance of its being known."""
+    times, events = rows.targets.T
+    happened, is_free = _sides(rows.targets, horizon)
+    known, just_before = happened | is_free, np.nextafter(np.minimum(times, horizon), -np.inf)
+    # At one time, events come before censoring. The weighted share of events is then Kaplan-Meier's.
+    followed = kaplan_meier(np.c_[np.where(events, np.nextafter(times, -np.inf), times), 1 - events])
+    free = rows.predicted[known, 0]
+    return Labelled(
+        np.array(rows.patients)[known].tolist(),
+        happened[known].astype(float),
+        np.c_[free, 1 - free],
+        weights=1 / followed.evaluate(just_before[known]),
+    )
+
+
+def _calibration_slope(follow_up: Floats, free: Floats, horizon: float) -> Estimate:
+    """Cox's coefficient of the predicted log cumulative hazard, with follow-up ended at the horizon."""
+    ended = np.c_[np.minimum(follow_up[:, 0], horizon), _sides(follow_up, horizon)[0]]
+    log_hazards = np.log(-np.log(free.clip(1e-12, 1 - 1e-12)))
+    (slope,) = Patients(ended, np.zeros(len(free))).fit(log_hazards[:, None]).ratios
+    return slope.logged
