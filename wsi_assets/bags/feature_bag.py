@@ -13,7 +13,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wsi_assets.bags.files import features_dataset, read_bag, read_places_um, stored_features, unpadded
+from wsi_assets.bags.files import (
+    features_dataset,
+    is_hdf5,
+    is_of_torch,
+    read_bag,
+    read_places_um,
+    stored_features,
+    unpadded,
+)
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.patches import open_hdf5
 
@@ -40,7 +48,7 @@ class RowReader:
         ends = np.array([0, patches - 1])
         expected = _through_library(path, ends)
         self._width = expected.shape[1]
-        self._runs = _runs_of_tensor(path) if path.suffix.lower() == ".pt" else _runs_of_hdf5(path)
+        self._runs = _runs_of_hdf5(path) if is_hdf5(path) else _runs_of_tensor(path)
         if self._runs and not self.read(ends).equal(expected):  # Such as another byte order.
             self._runs = None
 
@@ -74,7 +82,7 @@ def _stamp(stat: os.stat_result) -> tuple[int, int]:
 
 
 def _through_library(path: Path, rows: Integers) -> torch.Tensor:
-    if path.suffix.lower() == ".pt":
+    if not is_hdf5(path):
         return stored_features(path, mapped=True)[rows].float()
     with open_hdf5(path) as file:
         dataset = features_dataset(file)
@@ -87,7 +95,7 @@ def _through_library(path: Path, rows: Integers) -> torch.Tensor:
 
 
 def _runs_of_tensor(path: Path) -> _Runs | None:
-    if not zipfile.is_zipfile(path):
+    if not (is_of_torch(path) and zipfile.is_zipfile(path)):
         return None
     features = stored_features(path, mapped=True)
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:

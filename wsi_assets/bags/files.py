@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from wsi_assets.bags.plain_arrays import read_arrays
 from wsi_assets.bags.provenance import encoder_called
 from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.files import OTHER_BAG_SUFFIXES
 from wsi_assets.slides.patches import PatchBag, open_hdf5
 
 Shape = tuple[int, ...]
@@ -56,6 +58,14 @@ def unpadded(shape: Shape) -> Shape:
     return shape
 
 
+def is_hdf5(path: Path) -> bool:
+    return path.suffix.lower() not in {".pt", *OTHER_BAG_SUFFIXES}
+
+
+def is_of_torch(path: Path) -> bool:
+    return path.suffix.lower() in {".pt", ".pth"}
+
+
 def read_bag(path: Path) -> torch.Tensor:
     """Return float32 features, shaped [patches, width]."""
     return stored_features(path).float()
@@ -63,7 +73,7 @@ def read_bag(path: Path) -> torch.Tensor:
 
 def stored_features(path: Path, *, mapped: bool = False) -> torch.Tensor:
     """As `read_bag`, but in any type. With `mapped`, a `.pt` file's rows are read only as they are used."""
-    features = _features_tensor(_read_torch(path, mapped=mapped)) if path.suffix.lower() == ".pt" else _read_hdf5(path)
+    features = _read_hdf5(path) if is_hdf5(path) else _features_tensor(_read_tensors(path, mapped=mapped))
     if features.numel() == 0:
         raise UnusableSlideError(Status.NO_TISSUE, "Its bag is empty.")
     shape = unpadded(features.shape)
@@ -118,8 +128,10 @@ def mean_feature(bag: torch.Tensor) -> NDArray[np.float64]:
     return bag.mean(dim=0).double().numpy()
 
 
-def _read_torch(path: Path, *, mapped: bool = False) -> dict[str, Any]:
-    """Return what a `.pt` file holds, by name. A bare tensor is `features`."""
+def _read_tensors(path: Path, *, mapped: bool = False) -> dict[str, Any]:
+    """Return what a file that is not HDF5 holds, by name. A bare tensor is `features`."""
+    if not is_of_torch(path):
+        return {name: torch.from_numpy(array) for name, array in read_arrays(path).items()}
     mapped = mapped and zipfile.is_zipfile(path)  # PyTorch cannot map its oldest format.
     with path.open("rb") as file:
         try:
@@ -166,8 +178,8 @@ def _read_hdf5(path: Path) -> torch.Tensor:
 
 def read_provenance(path: Path, width: int) -> dict[str, Any]:
     """Return what tells one feature space from another. Of CLAM's bags only the width is known."""
-    if path.suffix.lower() == ".pt":
-        encoder = _first_name(_read_torch(path, mapped=True), _NAMING_AN_ENCODER)
+    if not is_hdf5(path):
+        encoder = is_of_torch(path) and _first_name(_read_tensors(path, mapped=True), _NAMING_AN_ENCODER)
         return ({"encoder": encoder} if encoder else {}) | {"width": width}
     with open_hdf5(path) as file:
         with suppress(KeyError, TypeError, ValueError):  # Another tool's attribute of that name is free text.
@@ -198,8 +210,8 @@ def _first_name(stated: Mapping[str, object], keys: Sequence[str]) -> str | None
 
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
-    if path.suffix.lower() == ".pt":  # It states no unit, and only whole numbers are surely pixels.
-        tensor = _read_torch(path, mapped=True).get("coords")
+    if not is_hdf5(path):  # It states no unit, and only whole numbers are surely pixels.
+        tensor = _read_tensors(path, mapped=True).get("coords")
         if not isinstance(tensor, torch.Tensor) or not tensor.double().frac().eq(0).all():
             return None
         coords, patches, stated, in_um = tensor.detach().double().numpy(), len(read_bag(path)), {}, False
@@ -230,7 +242,7 @@ def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
 
 def read_places_um(path: Path) -> tuple[np.ndarray, float] | None:
     """Return the patches' corners and their side in µm, or None if the file alone does not tell."""
-    if path.suffix.lower() == ".pt":
+    if not is_hdf5(path):
         return None
     with open_hdf5(path) as file:
         stated, in_um = _attributes(file), "feats" in file

@@ -3,15 +3,13 @@
 import csv
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
-from datetime import datetime
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from wsi_assets.cohorts.workbooks import Grid, visible_worksheets
 from wsi_assets.errors import StudyError, suggest
 
 _SEPARATORS = ",;\t|"
@@ -37,7 +35,7 @@ class Table(NamedTuple):
 
 def column_key(name: str) -> str:
     """Spell a column's name one way, so that `Slide ID` and `slide_id` are the same column."""
-    return "_".join(name.lower().replace("-", " ").split())
+    return re.sub(r"_?\s+", "_", name.lower().replace("-", " ").strip())
 
 
 def read_table(path: Path, *, required: Collection[str]) -> Table:
@@ -93,53 +91,36 @@ def _read_text(path: Path, wanted: set[str]) -> str:
 
 def _find_header(text: str, wanted: set[str]) -> tuple[str, int, list[str]]:
     """Return the separator, the line and the columns of the first row that has the most of `wanted`."""
-    candidates = [
-        (separator, line, list(map(column_key, cells)))
-        for separator in _SEPARATORS
-        for line, cells in _records(islice(io.StringIO(text), _HEADER_WITHIN_ROWS), separator)
-    ]
+    candidates, faults = [], []
+    for separator in _SEPARATORS:
+        try:  # A row may have any number of lines, and under a wrong separator a quote may seem never to close.
+            for line, cells in islice(_records(io.StringIO(text), separator), _HEADER_WITHIN_ROWS):
+                candidates.append((separator, line, list(map(column_key, cells))))
+        except csv.Error as error:
+            faults.append(error)
+    if not candidates:
+        raise faults[0]
     return max(candidates, key=lambda found: (len(wanted.intersection(found[2])), sum(map(bool, found[2])) > 1))
 
 
 def _worksheet_with(path: Path, wanted: set[str]) -> str:
-    """Return as CSV the visible worksheet that has these columns. A formula gives its saved result."""
-    import openpyxl  # Slow, and most sheets are text.
-
+    """Return as CSV the visible worksheet that has these columns."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
                 raise StudyError(f"{path} unpacks to {_TOO_LARGE}")
-        with (
-            warnings.catch_warnings(action="ignore"),  # Of styles and extensions that do not matter here.
-            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
-        ):
-            sheets = {sheet.title: _as_csv(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+        grids = visible_worksheets(path, lambda row: wanted.issubset(map(column_key, row)))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         detail = str(error.__cause__ or error)[:200]
         raise StudyError(f"{path} is not a workbook that can be read ({detail}). Save it again as .xlsx.") from None
+    sheets = {name: _as_csv(grid) for name, grid in grids.items()}
     fitting = [name for name, text in sheets.items() if text and wanted.issubset(_find_header(text, wanted)[2])]
     if len(fitting) > 1:
         raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
     return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
 
 
-def _as_csv(sheet: Any) -> str:
-    sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be lost.
+def _as_csv(grid: Grid) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_shown, row) for row in sheet.iter_rows())
+    csv.writer(text, lineterminator="\n").writerows(grid)
     return text.getvalue()
-
-
-def _shown(cell: Any) -> str:
-    match cell.value:
-        case None:
-            return ""
-        case bool(flag):
-            return str(flag).upper()
-        case int(number) | float(number) if number == int(number):
-            padded = re.fullmatch("0+", cell.number_format)  # 7 in the format 000 is the id 007.
-            return str(int(number)).zfill(len(padded[0]) if padded else 0)
-        case datetime() as moment:
-            return str(moment).removesuffix(" 00:00:00")
-        case value:
-            return " ".join(str(value).splitlines())

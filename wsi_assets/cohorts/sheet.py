@@ -2,32 +2,26 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from wsi_assets.cohorts.delimited import AbsentColumnError, Table, column_key, read_table
+from wsi_assets.cohorts.delimited import AbsentColumnError, column_key, read_table
+from wsi_assets.cohorts.patient_table import join_patients
 from wsi_assets.cohorts.spellings import (
     barcode_in,
     is_placeholder,
     is_rewritten,
     one_spelling_each,
     patient_of,
-    plain,
-    point_zero_twins,
-    refuse_point_zero,
     require_one_spelling,
     skeleton,
 )
-from wsi_assets.errors import StudyError, some_of, suggest
-from wsi_assets.grouping import grouped
+from wsi_assets.errors import StudyError, suggest
 from wsi_assets.slides.files import without_suffix
 from wsi_assets.slides.resolution import COARSEST_MPP, FINEST_MPP
 
-_GDC_BARCODES = ("case_submitter_id", "cases.submitter_id")
-"""GDC's own `case_id` is a UUID that no slide is named after."""
 _IDS = ("case_id", "slide_id")
 MASK_PREFIX, SITE, _BARCODE_SITE = "mask.", "site", "tissue_source_site"
 _HOSPITAL = re.compile(
@@ -41,6 +35,8 @@ class SheetRow:
     case_id: str
     values: Mapping[str, str]
     """The other columns, `label` among them. An absent value has no entry."""
+    reviewed: tuple[str, ...] = field(default=(), compare=False)
+    """The columns that a reviewer has corrected."""
 
     @property
     def source_mpp(self) -> float | None:
@@ -59,7 +55,7 @@ class SheetRow:
 
     def with_values(self, values: Mapping[str, str | None]) -> "SheetRow":
         given = {column: value for column, value in values.items() if value is not None}
-        return SheetRow(self.slide_id, self.case_id, {**self.values, **given})
+        return SheetRow(self.slide_id, self.case_id, {**self.values, **given}, self.reviewed)
 
 
 @dataclass(frozen=True)
@@ -106,6 +102,7 @@ def read_sheet(
     id_prefix: str = "",
     patients: Path | None = None,
     patient_column: str | None = None,
+    patient_rows: Mapping[str, str] | None = None,
 ) -> Sheet:
     """Read a sheet. `columns` says which of its headers stand for `case_id`, `slide_id`, `label` or `site`."""
     headers = {name: name for name in _IDS} | {name: column_key(own) for name, own in (columns or {}).items()}
@@ -118,7 +115,9 @@ def read_sheet(
     ambiguous: dict[str, str] = {}
     unknown: tuple[str, ...] = ()
     if patients:
-        ambiguous, unknown = _join_patients(table, headers["case_id"], patients, patient_column, missing)
+        ambiguous, unknown = join_patients(
+            table, headers["case_id"], patients, own_column=patient_column, chosen=patient_rows or {}, missing=missing
+        )
     label = headers.get("label", "label")
     if label in ambiguous:
         raise StudyError(ambiguous[label])
@@ -174,58 +173,6 @@ def combine_sheets(sheets: Mapping[str, Sheet]) -> Sheet:
         tuple(rows[slide_id] for slide_id in sorted(rows)),
         site_column=SITE if SITE in columns and len(named) > 1 else min(named, default=None),
         sites=sites,
-    )
-
-
-def _join_patients(
-    slides: Table, case_column: str, path: Path, own_column: str | None, missing: Collection[str]
-) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Add the patients' columns to `slides`, and return a sheet's `ambiguous` and `unknown_patients`.
-
-    A patient may have many rows. A column on which they disagree is left out, and an error only if it is used.
-    """
-    cases = {cells[case_column].casefold() for _, cells in slides.rows}
-    candidates = [column_key(own_column)] if own_column else [case_column, "case_id", *_GDC_BARCODES]
-    table, key = _keyed(path, candidates, cases)
-    is_exact = cases <= {cells[key].casefold() for _, cells in table.rows}
-
-    def joined_on(id_: str) -> str:
-        """One table may have the barcodes of samples, and the other those of patients."""
-        return (id_ if is_exact else patient_of(id_)).casefold()
-
-    rows_of = grouped((joined_on(cells[key]), cells) for _, cells in table.rows)
-    cases = set(map(joined_on, cases))
-    twins = [group for group in point_zero_twins([*cases, *rows_of]) if not cases.isdisjoint(group)]
-    refuse_point_zero(twins, subject=f"In the sheet and {path}, the patients")
-
-    ambiguous, unknown = {}, set()
-    columns = [name for name in table.columns if name not in {"", key, case_column, *_IDS}]
-    for _, cells in slides.rows:
-        patient, theirs = patient_of(cells[case_column]), rows_of[joined_on(cells[case_column])]
-        if not theirs:
-            unknown.add(patient)
-        for name in columns:
-            values = sorted({one.get(name, "") for one in (cells, *theirs)}.difference([""], missing))
-            if len(values) > 1:
-                several = f"more than one '{name}': {some_of(values)}"
-                ambiguous[name] = f"With {path}, patient '{patient}' has {several}. Keep one."
-            cells[name] = min(values, default="")
-    if clashing := sorted(ambiguous.keys() & slides.columns):
-        raise StudyError(ambiguous[clashing[0]])
-    slides.columns.extend([name for name in columns if name not in {*slides.columns, *ambiguous}])
-    return ambiguous, tuple(sorted(unknown))
-
-
-def _keyed(path: Path, candidates: list[str], cases: set[str]) -> tuple[Table, str]:
-    """Return the table, and the first candidate column that holds any of the patients."""
-    for key in candidates:
-        with suppress(AbsentColumnError):
-            table = read_table(path, required=[key])
-            if {plain(patient_of(row.cells[key])) for row in table.rows} & {plain(patient_of(one)) for one in cases}:
-                return table, key
-    raise StudyError(
-        f"{path} has no column '{candidates[0]}' with the sheet's patients, such as '{min(cases, default='')}'. "
-        'Name the column that does: patient_column = "…".'
     )
 
 
@@ -310,6 +257,7 @@ def corrected(sheet: Sheet, oldest_first: Iterable[Correction]) -> Sheet:
     for correction in oldest_first:
         for row in correction.rows_in(sheet):
             if row.has(correction.replaces):
-                rows[row.slide_id] = rows[row.slide_id].with_values(correction.values)
+                now = rows[row.slide_id].with_values(correction.values)
+                rows[row.slide_id] = replace(now, reviewed=(*correction.values, *now.reviewed))
                 columns |= dict.fromkeys(correction.values)
     return replace(sheet, columns=tuple(columns), rows=tuple(rows.values()))

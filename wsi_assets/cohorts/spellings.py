@@ -24,10 +24,12 @@ _PLACEHOLDER = re.compile(
     re.IGNORECASE,
 )
 _BARCODE = re.compile(
-    r"(?:(TCGA)[-_.]([a-z\d]{2})[-_.]([a-z\d]{4})|(C3[LN])[-_.](\d{5})|(GTEX)[-_.]([a-z\d]{4,5}))(?![a-z\d])",
+    r"(?:(TCGA)[-_.]([a-z\d]{2})[-_.]([a-z\d]{4})|(C3[LN])[-_.](\d{5})|(GTEX)[-_.]([a-z\d]{4,5})"
+    r"|(TARGET)[-_.](\d\d)[-_.]([a-z\d]{6})|(HCM)[-_.]([a-z]{4})[-_.](\d{4})[-_.]([a-z]\d\d)"
+    r"|^(P)-(\d{7})(?=-[TN]\d\d-))(?![a-z\d])",
     re.IGNORECASE,
 )
-"""The patient's part of a barcode of TCGA, CPTAC or GTEx. R writes its dashes as dots."""
+"""The patient's part of a barcode of TCGA, CPTAC, GTEx, TARGET, HCMI or MSK-IMPACT. R writes its dashes as dots."""
 
 
 def barcode_in(id_: str) -> str | None:
@@ -101,6 +103,11 @@ def is_rewritten(id_: str) -> bool:
 
 def is_placeholder(value: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(value.strip("[]")))
+
+
+def is_no_value(value: str) -> bool:
+    """Tell whether it is a mark such as `NA` or the GDC's `'--`. `none` and `-` may be findings."""
+    return is_placeholder(value) and value.casefold() not in {"none", "-"}
 
 
 def slips(typed: Iterable[str], meant: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -1,31 +1,25 @@
-"""Divide patients into train, val and test, class by class, or read CLAM's split files.
+"""Divide patients into train, val and test, class by class.
 
 Patients are taken in the order of a hash of their id, so a cohort that grows moves few of them.
 """
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 from itertools import chain
-from pathlib import Path
 from typing import Literal
 
-from wsi_assets.cohorts.delimited import read_table
 from wsi_assets.digests import in_digest_order
-from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
+from wsi_assets.errors import StudyError, agreeing, some_of
 from wsi_assets.grouping import grouped
 from wsi_assets.recipes import Splits
-from wsi_assets.slides.files import without_suffix
 
 Part = Literal["train", "val", "test", "external"]
 INNER_FOLDS = 4
 _MOST_LEFT_OUT = 100
 Units = dict[str, Counter[str]]
 """What moves as a whole, a patient or a group of them, with its patients per class."""
-_PARTS: tuple[Part, ...] = ("train", "val", "test")
-_SPLIT_FILE = re.compile(r"splits_(\d+)(_bool)?\.csv", re.IGNORECASE)
 
 
 def split_patients(
@@ -157,39 +151,3 @@ def _require_enough(holders: Mapping[str, int], splits: Splits, *, draws_test: b
     if scarce := [f"'{label}' has {count}" for label, count in sorted(holders.items()) if count < needed]:
         remedy = "Use fewer folds in `splits`, or merge or leave out that class with `classes`."
         raise StudyError(f"{need} of each class, but {some_of(scarce)}. {remedy}")
-
-
-def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[str, Part]]:
-    """Return each slide's part in each fold. `patient_of` holds every slide of the cohort."""
-    files: dict[int, Path] = {}
-    for path in sorted(folder.glob("*")):
-        if named := _SPLIT_FILE.fullmatch(path.name):
-            files.setdefault(int(named[1]), path)  # The list form sorts before its `_bool` twin.
-    if not files:
-        raise StudyError(f"{folder} holds no splits_0.csv. Correct splits.folder.")
-    if absent := [fold for fold in range(len(files)) if fold not in files]:
-        raise StudyError(f"{folder} has no splits_{absent[0]}.csv. Number the files from 0, without gaps.")
-    return [_read_fold(files[fold], patient_of) for fold in range(len(files))]
-
-
-def _read_pairs(path: Path) -> list[tuple[str, Part]]:
-    columns, rows = read_table(path, required=["train"])
-    parts = [part for part in _PARTS if part in columns]
-    if unknown := [column for column in columns[1:] if column and column not in parts]:
-        raise StudyError(f"{path} has a column '{unknown[0]}'. The parts are train, val and test.")
-    if all(cells[part].lower() in {"true", "false"} for _, cells in rows for part in parts):
-        return [(cells[columns[0]], part) for _, cells in rows for part in parts if cells[part].lower() == "true"]
-    return [(cells[part], part) for _, cells in rows for part in parts if cells[part]]
-
-
-def _read_fold(path: Path, patient_of: Mapping[str, str]) -> dict[str, Part]:
-    pairs = [(without_suffix(slide_id), part) for slide_id, part in _read_pairs(path)]
-    if shared := patients_on_both_sides((patient_of[one], part) for one, part in pairs if one in patient_of):
-        raise PatientOverlapError(
-            f"{path}: {counted(len(shared), 'patient is', 'patients are')} in more than one part: {some_of(shared)}. "
-            "Keep all of a patient's slides together."
-        )
-    if unknown := [slide_id for slide_id, _ in pairs if slide_id not in patient_of]:
-        slides_are = counted(len(unknown), "slide is", "slides are")
-        raise StudyError(f"{path}: {slides_are} not in the label sheet: {some_of(unknown, 3)}. Add or remove each.")
-    return dict(pairs)

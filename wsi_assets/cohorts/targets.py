@@ -15,7 +15,7 @@ from wsi_assets.cohorts.spellings import (
     refuse_point_zero,
     require_one_spelling,
 )
-from wsi_assets.doubts import Doubt
+from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import StudyError, some_of, suggest
 
 _NEGATIONS = ("non", "not", "no", "un")
@@ -72,6 +72,7 @@ class Target(NamedTuple):
     """With two classes, the second is the positive one."""
     class_of_value: Mapping[str, str] = {}
     """Keyed by the case-folded value."""
+    doubts: Sequence[RaisedDoubt] = ()
 
 
 def choose_target(

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from wsi_assets.cohorts.clinical import read_events, read_times, time_text
+from wsi_assets.cohorts.follow_up import read_follow_up
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
-from wsi_assets.cohorts.targets import FollowUp, Target, require_one_label
+from wsi_assets.cohorts.targets import FollowUp, Target
 from wsi_assets.evaluation.weighted import Floats, harrell_c, uno_c
 from wsi_assets.objectives.covariate_head import fit_linear
 from wsi_assets.objectives.objective import HeldOut, Objective, Question
@@ -65,16 +65,7 @@ class Survival(Objective):
     @classmethod
     def read_target(cls, question: Question, sheet: Sheet, cohorts: Sequence[Sequence[SheetRow]]) -> Target:
         *of_time, of_event = map(sheet.column, (*question.time, str(question.event)))
-        times = {text: own for rows in cohorts for text, own in read_times(rows, of_time).items()}
-        events = read_events([row for rows in cohorts for row in rows], of_event, question.positive)
-
-        def label(row: SheetRow) -> FollowUp | None:
-            time, event = times.get(time_text(row, of_time) or ""), events.get(row.get(of_event) or "")
-            return None if time is None or event is None else FollowUp(time, event)
-
-        for rows in cohorts:
-            require_one_label(rows, label, "time and event")
-        return Target((*of_time, of_event), label)
+        return read_follow_up(cohorts, of_time, of_event, question.positive)
 
     def targets(self, labels: Sequence[FollowUp]) -> Floats:
         return np.array(labels, float).reshape(-1, 2)

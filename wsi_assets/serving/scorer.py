@@ -28,7 +28,14 @@ from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.plugins.finding import code_of, stated_plugin
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder, rules_for
-from wsi_assets.slides.files import BAG_SUFFIXES, files_by_folder, finished_bags, parts_of, without_suffix
+from wsi_assets.slides.files import (
+    ANY_BAG_SUFFIXES,
+    BAG_SUFFIXES,
+    files_by_folder,
+    finished_bags,
+    parts_of,
+    without_suffix,
+)
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.study.schema import InboxSettings, StudySettings
 
@@ -93,6 +100,8 @@ def _files_at(path: Path) -> list[NamedBag]:
     if not path.exists():
         raise StudyError(f"{path} does not exist.")
     bags = [bag for _, own in files_by_folder(path, BAG_SUFFIXES) for bag in own]
+    if not (bags or parts_of(path)):
+        bags = [bag for _, own in files_by_folder(path, ANY_BAG_SUFFIXES) for bag in own]
     if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
         return [NamedBag(without_suffix(path.absolute().name), path)]
     by_name = grouped((without_suffix(bag.name), bag) for bag in bags)
@@ -185,7 +194,7 @@ class NamedFiles:
     ) -> tuple[list[Row], list[str]]:
         """Return the rows, and a message for each file that failed. Progress is counted in files."""
         files, sheet = [file for path in paths for file in _files_at(path)], self._covariate_rows(covariates)
-        encodes = any(file.path.suffix.lower() not in BAG_SUFFIXES for file in files)
+        encodes = any(file.path.suffix.lower() not in ANY_BAG_SUFFIXES for file in files)
         for plugin in needed_plugins(self.model, encodes=encodes):
             code_of(plugin)  # It raises, before any work, if that is not at hand.
         rows: list[Row] = []

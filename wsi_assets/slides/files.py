@@ -18,6 +18,9 @@ PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
 _SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
 READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | dicom.DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
 BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
+OTHER_BAG_SUFFIXES = frozenset({".csv", ".tsv", ".npy", ".npz", ".pth"})
+"""Much else has these too, so they count only where bags are asked for and there is no usual one."""
+ANY_BAG_SUFFIXES = BAG_SUFFIXES | OTHER_BAG_SUFFIXES
 BY_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF"
 _BY_ITS_MAKER = "Export it from the scanner's own software as SVS, DICOM or a tiled TIFF"
 _REMEDIES = {
@@ -29,7 +32,7 @@ _REMEDIES = {
 UNREAD_SUFFIXES = frozenset(_REMEDIES)
 """Known formats that nothing here reads. They are found all the same, so that they get a status."""
 SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
-_KNOWN_SUFFIXES = SLIDE_SUFFIXES | BAG_SUFFIXES
+_KNOWN_SUFFIXES = SLIDE_SUFFIXES | ANY_BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -95,6 +98,7 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
 
 def finished_bags(paths: list[Path]) -> list[Path]:
     """Pass over what TRIDENT is still writing, and CLAM's `pt_files` where its `h5_files` add coordinates."""
+    paths = [path for path in paths if path.suffix.lower() not in OTHER_BAG_SUFFIXES] or paths
     done = [path for path in paths if not os.access(f"{path}.lock", os.F_OK)]
     placed = {path.parents[1] for path in done if path.parent.name == "h5_files"}
     return [path for path in done if not (placed and path.suffix == ".pt" and path.parents[1] in placed)]

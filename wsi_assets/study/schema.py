@@ -136,6 +136,10 @@ def _case_pattern(pattern: str) -> str:
     return pattern
 
 
+def _flag_as_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
 StudyPath = Annotated[Path, BeforeValidator(_local_path)]
 FolderOrUrl = Annotated[Path | Url, BeforeValidator(_folder_or_url)]
 
@@ -177,6 +181,7 @@ class CohortSettings(SettingsTable):
     labels: StudyPath | None = None
     patients: StudyPath | None = None
     patient_column: str | None = None
+    patient_rows: dict[str, Annotated[str, BeforeValidator(_flag_as_text)]] = {}
     columns: CohortColumns = CohortColumns()
     missing: tuple[str, ...] = ("",)
     id_prefix: str = ""
@@ -202,6 +207,8 @@ class CohortSettings(SettingsTable):
         self.refuse_beside("combine", *set(type(self).model_fields) - {"combine", "encoders", "ids_as_written"})
         if not self.slides:
             self.refuse_beside("features", "preset", "mask", "outlines", "resample", "annotations", "encoders")
+        if self.patient_rows and not self.patients:
+            raise ValueError("patient_rows has no effect without patients. Name that table, or remove it")
         if self.made_by and not self.slides:
             raise ValueError("made_by is checked on the slides themselves. Add slides, which need hold only a few")
         if stray := sorted(self.made_by.keys() - self.features.keys()):
@@ -267,10 +274,6 @@ def _training_overrides(given: dict[str, Any]) -> dict[str, Any]:
 def _auto_unless_designed(splits: object) -> object:
     """A seed alone asks for another draw of the default splits."""
     return {"scheme": "auto", **splits} if isinstance(splits, dict) and splits.keys() <= {"seed"} else splits
-
-
-def _flag_as_text(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else value
 
 
 class ExperimentSettings(SettingsTable):

@@ -17,6 +17,9 @@ PAIRS = {"label": lambda at: "AB"[at // 2 % 2]}
         ("TCGA-05-{:04}-01", "TCGA-05-{:04}-11A"),
         ("TCGA-05-{:04}", "tcga.05.{:04}.01a"),
         ("C3L-{:05}-21", "C3L-{:05}-22"),
+        ("TARGET-40-PA{:04}-01A", "TARGET-40-PA{:04}-10A-01D"),
+        ("HCM-BROD-{:04}-C18-01A", "HCM-BROD-{:04}-C18-85B"),
+        ("P-{:07}-T01-IM3", "P-{:07}-T02-IM5"),
     ],
 )
 def test_a_barcode_is_reduced_to_its_patient(tmp_path, barcodes):

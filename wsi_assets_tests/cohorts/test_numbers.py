@@ -6,8 +6,8 @@ from wsi_assets.cohorts.clinical import numbers_among
 from wsi_assets.errors import StudyError
 
 
-def read(*texts):
-    numbers = numbers_among({f"row{at}": text for at, text in enumerate(texts)}, "days")
+def read(*texts, column="level"):
+    numbers = numbers_among({f"row{at}": text for at, text in enumerate(texts)}, column)
     return [numbers[text] for text in texts]
 
 
@@ -35,8 +35,45 @@ def test_the_column_decides_what_a_mark_means(texts, numbers):
 
 @pytest.mark.parametrize(
     "texts",
-    [["214", "1,234"], ["214", "1.234"], ["1.5", "2,5"], ["5", "12%"], ["5", "inf"], ["5", "1e999"], ["5", "1.2.3"]],
+    [
+        ["214", "1,234"],
+        ["214", "1.234"],
+        ["1.5", "2,5"],
+        ["5", "12%"],
+        ["2 cm", "25 mm"],
+        ["5", "2b"],
+        ["5", "inf"],
+        ["5", "1e999"],
+        ["5", "1.2.3"],
+    ],
 )
 def test_what_is_ambiguous_or_no_number_names_its_row(texts):
-    with pytest.raises(StudyError, match=r"'days', the row row1 \("):
+    with pytest.raises(StudyError, match=r"'level', the row row1 \("):
         read(*texts)
+
+
+@pytest.mark.parametrize(
+    ("column", "texts"),
+    [
+        ("os_days", ["2.345", "1.234"]),
+        ("os", ["45", "1.234", "88"]),
+        ("os", ["0", "1.234 d"]),
+        ("Tage", ["7", "1.234"]),
+    ],
+)
+def test_three_decimals_among_whole_days_may_be_thousands(column, texts):
+    with pytest.raises(StudyError, match=r"row1 \('1.234.*decimals or thousands"):
+        read(*texts, column=column.lower())
+
+
+@pytest.mark.parametrize(
+    ("texts", "numbers"),
+    [
+        (["50%", "2,5 %", "0"], [50, 2.5, 0]),
+        (["61 y", "62yrs", "63 Years", "064Y", "65\N{NO-BREAK SPACE}yr."], [61, 62, 63, 64, 65]),
+        (["1.5 ng/mL", "12 ng/ml"], [1.5, 12]),
+        (["24.5 kg/m2", "31 kg/m2"], [24.5, 31]),
+    ],
+)
+def test_a_unit_that_the_whole_column_has_is_dropped(texts, numbers):
+    assert read(*texts) == numbers

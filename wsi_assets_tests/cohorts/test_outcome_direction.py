@@ -75,7 +75,8 @@ def events(folder, column, more="", *, values=(0, 1), **others):
 
 
 @pytest.mark.parametrize(
-    "column", ["censorship", "CNSR", "os_censored", "is_alive", "vital_status", "event_free", "no_event", "outcome"]
+    "column",
+    ["censorship", "OS_CNSR", "cens", "os_censored", "is_alive", "vital_status", "event_free", "no_event", "outcome"],
 )
 def test_an_event_column_of_unclear_direction_is_refused(tmp_path, column):
     with pytest.raises(StudyError, match='positive = "0"'):

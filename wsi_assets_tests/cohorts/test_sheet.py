@@ -43,6 +43,8 @@ def read(tmp_path_factory):
         '"Our slides,\n2024";;\n;;\n' + CLEAN.replace(",", ";"),
         CLEAN.replace("slide_id", '"Slide\nID"'),
         CLEAN.replace("label", 'label,"age\n(years)"'),
+        CLEAN.replace("slide_id", '"slide_\r\nid"'),
+        CLEAN.replace("label", "label" + "".join(f',"gene {at}\n(mutated, or not)"' for at in range(40))),
     ],
 )
 def test_a_sheet_reads_alike_however_it_was_saved(read, text):

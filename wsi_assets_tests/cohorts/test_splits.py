@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.cohorts.splits import keep_fraction, read_split_folder, split_patients
+from wsi_assets.cohorts.split_files import read_split_folder
+from wsi_assets.cohorts.splits import keep_fraction, split_patients
 from wsi_assets.errors import StudyError
 from wsi_assets.recipes import Splits
 

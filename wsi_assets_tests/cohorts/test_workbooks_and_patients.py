@@ -35,6 +35,37 @@ def test_a_workbook_reads_as_it_shows(tmp_path):
     assert read_sheet(path) == read_sheet(table(tmp_path / "labels.csv", ROWS))
 
 
+def merged(path, rows, *ranges):
+    book = workbook(path, slides=rows)
+    for cells in ranges:
+        book["slides"].merge_cells(cells)
+    book.save(path)
+    return [(row.case_id, row.slide_id, row.values) for row in read_sheet(path).rows]
+
+
+@pytest.mark.parametrize("ranges", [["C2:C3", "C4:C5"], ["A2:A3", "C2:C3", "A4:A5", "C4:C900"]])
+def test_a_merged_cell_counts_for_each_of_its_rows(tmp_path, ranges):
+    rows = [["case_id", "slide_id", "label"], *([f"p{at // 2}", f"s{at}", "ab"[at // 2]] for at in range(4))]
+    assert merged(tmp_path / "labels.xlsx", rows, *ranges) == [(*row[:2], {"label": row[2]}) for row in rows[1:]]
+
+
+def test_cells_may_be_merged_in_a_title_a_header_of_two_rows_and_across_columns(tmp_path):
+    rows = [
+        ["Our cohort"],
+        ["case_id", "slide_id", "Receptors", None, "age"],
+        [None, None, "ER", "PR"],
+        ["p1", "s1", "negative", None, 61],
+        ["p2", "s2", "positive", None, 70],
+        [],
+        ["p3", "s3"],
+    ]
+    assert merged(tmp_path / "labels.xlsx", rows, "A1:E1", "A2:A3", "B2:B3", "C2:D2", "C4:D4", "A5:A6", "B5:B6") == [
+        ("p1", "s1", {"er": "negative", "pr": "negative", "age": "61"}),
+        ("p2", "s2", {"er": "positive", "age": "70"}),
+        ("p3", "s3", {}),
+    ]
+
+
 def test_two_fitting_worksheets_are_not_chosen_between(tmp_path):
     workbook(tmp_path / "labels.xlsx", old=ROWS, new=ROWS)
     with pytest.raises(StudyError, match="old and new"):

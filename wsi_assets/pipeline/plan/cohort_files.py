@@ -17,7 +17,7 @@ from wsi_assets.errors import Status, StudyError, UnreachableError, some_of, sug
 from wsi_assets.remote.client import Listing
 from wsi_assets.remote.staging import RemoteFile, Scratch
 from wsi_assets.slides.files import (
-    BAG_SUFFIXES,
+    ANY_BAG_SUFFIXES,
     SLIDE_SUFFIXES,
     files_by_folder,
     finished_bags,
@@ -159,7 +159,7 @@ def search_folder(
 def _search(
     within: Folder, names: Collection[str], index: FileIndex, source: str, *, for_slides: bool, photos: bool
 ) -> FolderSearch:
-    listed = index_by_name(within.root, SLIDE_SUFFIXES if for_slides else BAG_SUFFIXES, photos=photos)
+    listed = index_by_name(within.root, SLIDE_SUFFIXES if for_slides else ANY_BAG_SUFFIXES, photos=photos)
     matches, paths = look_up(listed, names), {}
     for name, match in matches.items():
         files = match.paths if for_slides else finished_bags(match.paths)

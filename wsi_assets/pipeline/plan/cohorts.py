@@ -80,6 +80,7 @@ class CohortPlan:
                 id_prefix=self.settings.id_prefix,
                 patients=self.settings.patients,
                 patient_column=self.settings.patient_column,
+                patient_rows=self.settings.patient_rows,
             )
 
     @cached_property

@@ -45,6 +45,7 @@ def design_doubts(design: Design, shortcuts: Iterable[OpenShortcut]) -> list[Rai
         *((Doubt.SHORTCUT, explain(shortcut)) for shortcut in shortcuts),
         *covariate_doubts(design),
         *_of_left_out(design),
+        *design.target.doubts,
     ]
 
 
@@ -276,7 +277,7 @@ def _of_left_out(design: Design) -> Iterator[RaisedDoubt]:
     target, reviewed = design.target, design.reviewed
     unlabelled = (row for row in design.rows if target.label(row) is None)
     if left_out := [row.slide_id for row in unlabelled if reviewed.label(design.cohort, row) is None]:
-        lack = "no class" if target.classes else f"no {' or no '.join(target.columns[-2:])}"
+        lack = "no class" if target.classes else "no outcome"
         yield (
             Doubt.LEFT_OUT,
             f"{counted(len(left_out), 'slide')} had {lack}, and so no part in any figure: {some_of(left_out)}.",

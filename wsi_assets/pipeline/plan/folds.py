@@ -10,7 +10,8 @@ from statistics import mode
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import one_spelling_each
-from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, read_split_folder, split_patients
+from wsi_assets.cohorts.split_files import read_split_folder
+from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.cohorts.targets import Target
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
 from wsi_assets.grouping import grouped

@@ -11,14 +11,14 @@ from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.recipes import Tiling
 from wsi_assets.scoring.model_folder import ModelFolder, rules_for
-from wsi_assets.slides.files import BAG_SUFFIXES
+from wsi_assets.slides.files import ANY_BAG_SUFFIXES
 from wsi_assets.slides.presets import Segmentation, adjusted
 from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.study.schema import InboxSettings, StudySettings
 
 
 def kind_of(path: Path, segmentation: Segmentation) -> Kind:
-    if path.suffix.lower() in BAG_SUFFIXES:
+    if path.suffix.lower() in ANY_BAG_SUFFIXES:
         return "bag file"
     return "patch folder" if segmentation.precut else "slide file"
 

@@ -1,0 +1,85 @@
+"""Bags that are bare numbers: a table of text, as DSMIL writes, or NumPy's files."""
+
+import csv
+import re
+import zipfile
+import zlib
+from collections import Counter
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from wsi_assets.errors import Status, UnusableSlideError
+
+_FEWEST_NUMBERED = 3
+_NO_FEATURE = re.compile(
+    r"^$|unnamed|(?<![a-z])([xyzijwh]|[xy][01]|row|col|column|left|top|width|height|level|index|idx|id|name|slide|case"
+    r"|patient|patch|tile|labels?|class|target|split|fold)(?![a-z])|coord"
+)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Return the file's arrays of numbers by name. A bare one is `features`."""
+    try:
+        if path.suffix.lower() in {".csv", ".tsv"}:
+            return {"features": _read_table(path)}
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            arrays = {"features": content} if isinstance(content, np.ndarray) else dict(content)
+    except (ValueError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+        reason = "It is cut short, or is not one row of plain numbers for each patch. Save it again."
+        raise UnusableSlideError(Status.UNREADABLE, reason) from error
+    with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
+        return {name: one.astype(np.float32) for name, one in arrays.items() if one.dtype.kind in "fiub"}
+
+
+def _read_table(path: Path) -> np.ndarray:
+    with path.open(encoding="utf-8-sig") as file:
+        top = next(filter(str.strip, file), "")
+        separator = next((own for own in "\t;," if own in top), " ")
+        lines = filter(str.strip, chain([top], file))
+        with_points = (line if separator == "," else line.replace(",", ".") for line in lines)
+        start = list(islice(with_points, 2))
+        rows = [[cell.strip() for cell in row] for row in csv.reader(start, delimiter=separator)]
+        header = rows.pop(0) if rows and _is_header(rows[0]) else None
+        if not rows:
+            return np.empty((0, 0), np.float32)
+        body, columns = chain(start[-len(rows) :], with_points), _feature_columns(header, rows[0])
+        table = np.loadtxt(
+            body, np.float32, comments=None, delimiter=separator, quotechar='"', usecols=columns, ndmin=2
+        )
+    is_row_number = header is None and len(table) > 1 and table[0, 0] in (0, 1) and (np.diff(table[:, 0]) == 1).all()
+    return np.ascontiguousarray(table[:, 1:]) if is_row_number else table
+
+
+def _is_header(row: list[str]) -> bool:
+    """It is mostly text, or it numbers the columns, as pandas does."""
+    numbers = [float(cell) for cell in row if _is_number(cell)]
+    return len(numbers) < len(row) / 2 or (len(numbers) > 1 and bool((np.diff(numbers) == 1).all()))
+
+
+def _feature_columns(header: list[str] | None, first_row: list[str]) -> list[int]:
+    """Leave out row numbers, coordinates, file names and above all a label, which a model would read off."""
+    if header is None:
+        columns = [at for at, cell in enumerate(first_row) if _is_number(cell)]
+    else:
+        names = [""] * (len(first_row) - len(header)) + header  # R gives its row names no header.
+        names = [name.lstrip("# ").lower() for name in names]
+        stems = [re.sub(r"\d+$", "#", name) for name in names]
+        sizes = Counter(stem for stem in stems if stem.endswith("#"))
+        columns = [at for at, stem in enumerate(stems) if sizes[stem] >= _FEWEST_NUMBERED]
+        if len(columns) < len(names) / 2:  # The features have names of their own.
+            pairs = enumerate(zip(names, first_row, strict=True))
+            columns = [at for at, (name, cell) in pairs if _is_number(cell or "0") and not _NO_FEATURE.search(name)]
+    if not columns:
+        raise ValueError("No column holds features.")
+    return columns
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,134 @@
+"""Each patient's time and event. A time may come from several columns, of which only some can date an event."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from wsi_assets.cohorts.clinical import read_numbers, require_one_unit, stated, stated_in, unit_called
+from wsi_assets.cohorts.events import ALIVE, DEAD, NAMES_A_DEATH, NAMES_THE_EVENT, read_events
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.cohorts.spellings import plain
+from wsi_assets.cohorts.targets import FollowUp, Target, require_one_label
+from wsi_assets.doubts import Doubt, RaisedDoubt
+from wsi_assets.errors import StudyError, counted, some_of
+
+_NAMES_A_VISIT = re.compile(r"follow|[ck]onta[ck]t|visit|seen|alive|[cz]ens|last|(?<![a-z])l?fup?(?![a-z])")
+_NAMES_A_UNIT = re.compile(r"(?<![a-z])(day|week|month|year)s?(?![a-z])")
+_NEARLY_ALL, _UNEVEN, _FEWEST_LOST = 0.9, 0.1, 2
+_TO_ACCEPT = "To study only the others, select them with `where`."
+
+
+def read_follow_up(
+    cohorts: Sequence[Sequence[SheetRow]], of_time: Sequence[str], of_event: str, positive: str | None
+) -> Target:
+    everyone = [row for rows in cohorts for row in rows]
+    times = _read_times(cohorts, of_time)
+    events = read_events(everyone, of_event, positive)
+    happened = {row.slide_id: events[text] for row in everyone if (text := row.get(of_event)) in events}
+    for_events = _dating_the_event(everyone, of_time, happened)
+    of_death = list(filter(NAMES_A_DEATH.search, for_events)) if len(for_events) < len(of_time) else []
+    _require_day_of_death(everyone, of_time, of_event, happened)
+
+    def label(row: SheetRow) -> FollowUp | None:
+        event = events.get(status := row.get(of_event) or "")
+        reviewed = [column for column in row.reviewed if column in of_time]
+        texts = ((column, stated(row.get(column))) for column in reviewed or (for_events if event else of_time))
+        column, text = next(((column, text) for column, text in texts if text), ("", ""))
+        is_dead_and_alive = column in of_death and plain(status) in ALIVE - {"censored"} and not reviewed
+        if event is None or text not in times or is_dead_and_alive:
+            return None
+        return FollowUp(times[text], event)
+
+    doubts: list[RaisedDoubt] = []
+    for rows in cohorts:
+        require_one_label(rows, label, "time and event")
+        labels = {row.case_id: own for row in rows if (own := label(row))}
+        _require_no_negative({row.slide_id: label(row) for row in rows}, of_time)
+        lost = [row for row in rows if row.case_id not in labels]
+        undated = {row.case_id: events[text] for row in lost if (text := row.get(of_event)) in events}
+        doubts += _of_undated(labels, undated, {True: for_events, False: of_time})
+        _require_some_living(labels, sorted({row.case_id for row in lost}), of_event)
+    return Target((*of_time, of_event), label, doubts=doubts)
+
+
+def _require_no_negative(by_slide: Mapping[str, FollowUp | None], columns: Sequence[str]) -> None:
+    if negative := [f"{slide_id} ({own.time:g})" for slide_id, own in by_slide.items() if own and own.time < 0]:
+        raise StudyError(
+            f"{counted(len(negative), 'row has', 'rows have')} a negative {' or '.join(columns)}: {some_of(negative)}. "
+            "Correct or empty each."
+        )
+
+
+def _require_some_living(labels: Mapping[str, FollowUp], lost: Sequence[str], of_event: str) -> None:
+    """Some sheets tick the dead, and leave the cell of the living empty."""
+    if labels and all(own.event for own in labels.values()) and len(lost) > _UNEVEN * len(labels):
+        raise Doubt.LOST_OUTCOMES.refusal(
+            f"Every patient with an outcome had the event, and {counted(len(lost), 'other has', 'others have')} "
+            f"no {of_event} or no time: {some_of(lost, 3)}. If those are the living, every one was lost. Give each "
+            f"a value for no event, and a time of follow-up. {_TO_ACCEPT}"
+        )
+
+
+def _read_times(cohorts: Sequence[Sequence[SheetRow]], columns: Sequence[str]) -> dict[str, float]:
+    """Return the number that each text in these columns stands for."""
+    rows = [row for own in cohorts for row in own]
+    named = {unit_called(found[1]): column for column in columns if (found := _NAMES_A_UNIT.search(column))}
+    beside = (name for column in columns for name in (f"{column}u", f"{column}_unit", f"{column}_units"))  # As AVALU.
+    named |= {unit_called(text): f"'{text}' in {name}" for name in beside for text in stated_in(rows, name).values()}
+    if len(named) > 1:
+        raise StudyError(f"The times are in different units: {' and '.join(named.values())}. Convert them to one.")
+    times = {text: time for column in columns for text, time in read_numbers(cohorts, column).items()}
+    require_one_unit(times, " and ".join(columns))
+    return times
+
+
+def _dating_the_event(rows: Sequence[SheetRow], columns: Sequence[str], happened: Mapping[str, bool]) -> Sequence[str]:
+    """Return the columns that may give an event's time. The last visit of a patient who died later does not."""
+    sizes, own = Counter(happened.values()), []
+    for column in columns:
+        holders = Counter(happened[slide_id] for slide_id in stated_in(rows, column) if slide_id in happened)
+        is_theirs = holders[True] >= _NEARLY_ALL * holders.total() and holders[False] <= sizes[False] / 2
+        is_named = NAMES_THE_EVENT.search(column) or NAMES_A_DEATH.search(column)
+        if is_theirs and (is_named or (holders[True] > sizes[True] / 2 and not _NAMES_A_VISIT.search(column))):
+            own.append(column)
+    return own or [column for column in columns if not _NAMES_A_VISIT.search(column)] or columns
+
+
+def _require_day_of_death(
+    rows: Sequence[SheetRow], of_time: Sequence[str], of_event: str, happened: Mapping[str, bool]
+) -> None:
+    """Refuse to date deaths by the last visit, where the sheet has their own days in a column that is not used."""
+    dead = [row for row in rows if happened.get(row.slide_id)]
+    is_of_death = NAMES_A_DEATH.search(of_event) or any(plain(row.get(of_event) or "") in DEAD for row in dead)
+    unit = _NAMES_A_UNIT.search(of_time[0])
+    if not (is_of_death and unit and all("last" in column and not NAMES_A_DEATH.search(column) for column in of_time)):
+        return
+    for other in sorted(
+        {name for row in dead for name in row.values if NAMES_A_DEATH.search(name) and unit[0] in name}
+    ):
+        if any(plain(day) != plain(row.get(of_time[0]) or "") for row in dead if (day := stated(row.get(other)))):
+            raise StudyError(
+                f"'{of_time[0]}' is the last visit, and '{other}' dates the deaths. Use both: "
+                f'time = ["{other}", "{of_time[0]}"].'
+            )
+
+
+def _of_undated(
+    labels: Mapping[str, FollowUp], undated: Mapping[str, bool], columns: Mapping[bool, Sequence[str]]
+) -> Iterator[RaisedDoubt]:
+    """Leaving patients out does no harm, unless it falls on the living more than on the dead, or the reverse."""
+    kept, lost = Counter(own.event for own in labels.values()), Counter(undated.values())
+    share = {event: lost[event] / max(1, kept[event] + lost[event]) for event in (True, False)}
+    for event in lost if labels else ():
+        who = "patients who had the event" if event else "living or event-free patients"
+        names = some_of(patient for patient, own in undated.items() if own == event)
+        count = counted(lost[event], "was", "were") if kept[event] else "every one was"
+        lack = f"for want of a fitting {' or '.join(columns[event])}"
+        said = f"Of the {lost[event] + kept[event]} {who}, {count} lost {lack}: {names}."
+        excess = share[event] - share[not event] if lost[event] >= _FEWEST_LOST else 0
+        if share[event] > 0.5 and excess > 2 * _UNEVEN:
+            raise Doubt.LOST_OUTCOMES.refusal(
+                f"{said} Add the column that has their times to `time`. An export of the GDC needs its follow_up.tsv "
+                f"beside the table of patients. {_TO_ACCEPT}"
+            )
+        yield Doubt.UNEVEN_FOLLOW_UP if excess > _UNEVEN else Doubt.LEFT_OUT, said

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+
+import wsi_assets
+from wsi_assets.bags.feature_bag import FeatureBag, RowReader
+from wsi_assets.bags.files import read_checked_bag, read_placement, read_provenance
+from wsi_assets.errors import UnusableSlideError
+from wsi_assets_tests.support.studies import make_bag_study
+
+FEATURES = np.random.default_rng(0).normal(size=(20, 8)).round(4).astype(np.float32)
+NUMBERED, NAMED = "0,1,2,3,4,5,6,7\n", ",".join(f"feat_{at}" for at in range(8))
+
+
+def rows(form="{row}", features=FEATURES):
+    lines = (form.format(at=at, row=",".join(f"{one:.4f}" for one in row)) for at, row in enumerate(features))
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NUMBERED + rows(),
+        rows(),
+        rows("{at},{row}"),
+        rows("patch{at}.jpg,{row}"),
+        rows().replace(",", " "),
+        "\ufeff" + (NUMBERED + rows() + "\n").replace("\n", "\r\n"),
+        (NUMBERED + rows()).replace(",", "\t"),
+        (NUMBERED + rows()).replace(",", ";").replace(".", ","),
+        "," + NUMBERED + rows("{at},{row}"),
+        "Unnamed: 0," + NUMBERED.replace("\n", ",label\n") + rows("{at},{row},1"),
+        "file," + NUMBERED + rows("patch{at}.jpg,{row}"),
+        f"# {NAMED}\n" + rows(),
+        f"file,x,y,{NAMED},label\n" + rows('"a, b.png",{at}00,512,{row},1'),
+        ",".join(f'"V{at + 1}"' for at in range(8)) + "\n" + rows('"{at}",{row}'),
+        "tile_x,tile_y,area,perimeter,eosin,density,energy,entropy,contrast,solidity,Class\n" + rows("{at},7,{row},0"),
+    ],
+    ids=lambda text: ascii(text[:24]),
+)
+def test_a_table_gives_its_features_and_nothing_else(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert np.array_equal(read_checked_bag(tmp_path / "a.csv"), FEATURES)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.npy", "a.npz", "a.pth"])
+def test_every_reader_takes_them(tmp_path, name):
+    coords = np.arange(40).reshape(20, 2) // 2 * [256, 0]
+    (tmp_path / "a.csv").write_text(NUMBERED + rows())
+    np.save(tmp_path / "a.npy", FEATURES.astype(">f8"))
+    np.savez_compressed(tmp_path / "a.npz", coords=coords, features=FEATURES)
+    torch.save(torch.from_numpy(FEATURES), tmp_path / "a.pth")
+    path = tmp_path / name
+    assert np.array_equal(FeatureBag.read([path], with_coords=True).features, FEATURES)
+    assert np.array_equal(RowReader(path, patches=20).read(np.array([7, 2])), FEATURES[[7, 2]])
+    assert read_provenance(path, 8) == {"width": 8}
+    placed = read_placement(path, source_mpp=None)
+    assert np.array_equal(placed.coords, coords) if name == "a.npz" else placed is None
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("", "no_tissue"),
+        (NUMBERED, "no_tissue"),
+        (NUMBERED + rows()[:-30], "unreadable"),
+        (NUMBERED + rows() + "1,2,,4,5,6,7,8\n", "unreadable"),
+        (NUMBERED + "1,2,,4,5,6,7,8\n" + rows(), "unreadable"),
+        ("x,y\n0,0\n256,0\n", "unreadable"),
+    ],
+)
+def test_a_table_with_a_gap_is_unusable(tmp_path, text, status):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UnusableSlideError) as unusable:
+        read_checked_bag(tmp_path / "a.csv")
+    assert unusable.value.status == status
+
+
+def test_numpys_pickles_are_not_loaded(tmp_path):
+    np.save(tmp_path / "a.npy", {"features": FEATURES})
+    with pytest.raises(UnusableSlideError, match="plain numbers"):
+        read_checked_bag(tmp_path / "a.npy")
+
+
+@pytest.mark.slow
+def test_a_study_trains_on_tables_and_scores_them_and_prefers_a_usual_bag(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    study.append('model = "mean_pool"')
+    for path in sorted((study / "bags").iterdir())[1:]:
+        np.savetxt(path.with_suffix(".csv"), torch.load(path), delimiter=",")
+        path.unlink()
+    (study / "bags/s0.csv").write_text("x,y\n0,0\n")
+    study("run")
+    assert study.sql("SELECT status, count(*), min(patches) FROM slides GROUP BY ALL") == [("ok", 12, 6)]
+    (study / "bags/s0.pt").unlink()
+    scores = wsi_assets.open_study(study.folder).score(study / "bags", experiment="exp")
+    assert scores["status"].to_list() == ["unreadable"] + ["ok"] * 11
