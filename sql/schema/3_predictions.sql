@@ -12,7 +12,8 @@ CREATE TABLE all_predictions (
     label VARCHAR,            -- a class
     predicted VARCHAR,        -- the likeliest class, or the one that an operating point calls
     confidence DOUBLE,        -- the probability of that class
-    probabilities DOUBLE[],   -- in the order of experiments.classes
+    probabilities DOUBLE[],   -- the model's own, in the order of experiments.classes
+    calibrated DOUBLE[],      -- at the cohort's prevalence, as fitted on other patients; for test and external parts
     margin DOUBLE,            -- by how much its log odds pass the operating point
     observed DOUBLE,          -- a number, or a time
     event BOOLEAN,
@@ -37,7 +38,7 @@ FROM predicted_classes('fold', 'slide');
 -- One row per prediction and class.
 CREATE VIEW probabilities AS
 SELECT experiment, fold, cohort, slide_id, part, case_id,
-    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key
+    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key, unnest(calibrated) AS calibrated
 FROM predicted_classes('fold', 'slide');
 
 -- The same by patient.
@@ -47,7 +48,7 @@ FROM predicted_classes('fold', 'patient');
 
 CREATE VIEW patient_probabilities AS
 SELECT experiment, fold, cohort, part, case_id,
-    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key
+    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key, unnest(calibrated) AS calibrated
 FROM predicted_classes('fold', 'patient');
 
 -- The mean of all folds, on external cohorts and fixed test sets.
@@ -57,7 +58,7 @@ FROM predicted_classes('ensemble', 'slide');
 
 CREATE VIEW ensemble_probabilities AS
 SELECT experiment, cohort, slide_id, part, case_id,
-    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key
+    unnest(classes) AS class, unnest(probabilities) AS probability, seen_patients, key, unnest(calibrated) AS calibrated
 FROM predicted_classes('ensemble', 'slide');
 
 -- One row per experiment of classes, cohort, part and slide: the mean of the folds in which the slide has that part.

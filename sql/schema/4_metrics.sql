@@ -1,7 +1,7 @@
 -- Every metric of the rows of all_predictions, for every task. The views below are parts of it.
 CREATE TABLE all_metrics (
     experiment VARCHAR NOT NULL,
-    kind VARCHAR NOT NULL,      -- that of its predictions; or reviewed: pooled, and judged as reviewers would have it
+    kind VARCHAR NOT NULL,      -- that of its predictions; or pooled and then: reviewed, site, confounder or confounder_alone
     fold INTEGER,               -- NULL unless kind is fold
     cohort VARCHAR NOT NULL,
     part VARCHAR NOT NULL,
@@ -13,6 +13,7 @@ CREATE TABLE all_metrics (
     value DOUBLE,
     low DOUBLE,                 -- 95%
     high DOUBLE,
+    chance_p DOUBLE,            -- for the pooled headline metric: the p-value of its being above chance
     note VARCHAR,               -- why the value or its interval is NULL, or what else to know of it
     judged INTEGER NOT NULL,    -- how many slides or patients with a label
     patients INTEGER NOT NULL,

@@ -5,7 +5,7 @@ SELECT experiment, '' AS cohort, '' AS slide_id, case_id, label, predicted, conf
 FROM score_log;
 
 -- The same by class.
-CREATE TABLE external_probabilities AS SELECT * EXCLUDE (fold, part, case_id) FROM probabilities;
+CREATE TABLE external_probabilities AS SELECT * EXCLUDE (fold, part, case_id, calibrated) FROM probabilities;
 
 -- One row per experiment and external cohort.
 CREATE TABLE trust_metrics (

@@ -10,6 +10,7 @@ from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import as_number, barcode_in, is_placeholder, is_rewritten, quoted, skeleton
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import some_of
+from wsi_assets.grouping import grouped
 
 SITE_COLUMNS = r"(^|_)(site|source|hospital|centre|center|institution|lab|scanner)($|_)"
 _OF_THE_MAKING = (
@@ -40,6 +41,7 @@ _FEWEST_MEASURED = 20
 _LEAST_GAIN = 0.25
 """Of the way from chance to certainty."""
 _STANDARD_ERRORS = 3
+_FEWEST_EXCEPTIONS = 5
 
 
 def twin_patients(rows: Collection[SheetRow], *, of_one_register: bool = True) -> list[list[str]]:
@@ -121,6 +123,14 @@ def find_site_shortcut(patients: Sequence[tuple[str | None, str]]) -> Shortcut |
     sites, labels = ({pair[side] for pair in patients} for side in (0, 1))
     is_pure = len(labels) > 1 and len(set(patients)) == len(sites) <= len(patients) / 2
     return find_shortcut(patients) or (Shortcut(1, 1 / len(labels)) if is_pure else None)
+
+
+def confounding(patients: Sequence[tuple[str | None, str]]) -> float | None:
+    """Return how well the values predict the label, if they clearly do so and yet leave patients to tell apart."""
+    by_value = grouped((value, label) for value, label in patients if value is not None)
+    exceptions = sum(len(labels) - max(Counter(labels).values()) for labels in by_value.values())
+    found = find_shortcut(patients) if len(by_value) > 1 and exceptions >= _FEWEST_EXCEPTIONS else None
+    return found.balanced_accuracy if found else None
 
 
 def names_an_origin(column: str) -> bool:

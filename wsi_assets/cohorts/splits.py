@@ -16,7 +16,7 @@ from wsi_assets.grouping import grouped
 from wsi_assets.recipes import Splits
 
 Part = Literal["train", "val", "test", "external"]
-INNER_FOLDS = 4
+INNER_FOLDS, _FEWEST_INNER_GROUPS = 4, 3
 _MOST_LEFT_OUT = 100
 Units = dict[str, Counter[str]]
 """What moves as a whole, a patient or a group of them, with its patients per class."""
@@ -61,8 +61,16 @@ def split_patients(
     return folds
 
 
-def inner_folds(strata: Mapping[str, str]) -> dict[str, int]:
-    """Deal training patients out for cross-fitting. The only one of a stratum is never held out."""
+def inner_folds(strata: Mapping[str, str], groups: Mapping[str, str]) -> dict[str, int]:
+    """Deal training patients out for cross-fitting. The only one of a stratum is never held out.
+
+    Their `groups` stay whole, provided that every stratum has three or more.
+    """
+    holders = Counter(stratum for stratum, _ in {(strata[one], groups[one]) for one in strata if one in groups})
+    count = min(INNER_FOLDS, min(holders.values(), default=0))
+    if strata.keys() <= groups.keys() and count >= _FEWEST_INNER_GROUPS:
+        folds = split_patients(strata, Splits(scheme="kfold", folds=count, val=0), groups=groups)
+        return {patient: at for at, parts in enumerate(folds) for patient, part in parts.items() if part == "test"}
     sizes, in_order = Counter(strata.values()), sorted(in_digest_order(strata, "inner"), key=strata.__getitem__)
     return {patient: at % INNER_FOLDS for at, patient in enumerate(in_order) if sizes[strata[patient]] > 1}
 

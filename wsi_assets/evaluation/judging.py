@@ -1,8 +1,9 @@
 """Judge held-out predictions, or compare two sets of them, with intervals that claim no more than the patients show.
 
-Patients are resampled, and the models are held fixed.
+Patients are resampled, or whole sites where many were held out, and the models are held fixed.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,8 @@ RESAMPLES = 1000
 FEWEST_PATIENTS, FEWEST_CASES, MANY_CASES = 10, 5, 30
 """Cases are the patients that a metric rests on: those of its rarest class, or those with the event."""
 Z_95 = NormalDist().inv_cdf(0.975)
-FEWEST_GROUPS = 5
+FEWEST_GROUPS, MANY_GROUPS = 5, 20
+"""Held-out sites or other groups: enough to widen an interval by, and enough to resample."""
 _NEAR, _FAR = Z_95 * 2**0.5, 4.0
 """Distances from chance, in standard errors."""
 RATES = ("sensitivity", "specificity", "ppv", "npv")
@@ -30,7 +32,7 @@ _OF_RISKS = (weighted.harrell_c, weighted.uno_c)
 _OF_EACH_CLASS = (weighted.auc, weighted.class_auc, weighted.balanced_accuracy)
 _CORRELATIONS = (weighted.pearson_r, weighted.spearman_r, weighted.weighted_kappa)
 _RANGES: Mapping[object, tuple[float, float]] = {
-    **dict.fromkeys((*_OF_RISKS, *_OF_EACH_CLASS, weighted.accuracy), (0, 1)),
+    **dict.fromkeys((*_OF_RISKS, *_OF_EACH_CLASS, weighted.accuracy, weighted.auprc), (0, 1)),
     **dict.fromkeys(_CORRELATIONS, (-1, 1)),
     **dict.fromkeys((weighted.mae, weighted.mean_steps_off), (0, np.inf)),
     weighted.r2: (-np.inf, 1),
@@ -216,9 +218,14 @@ class Sample:
     @property
     def without_each_group(self) -> Floats:
         """Weightings of the patients. With too few groups there are none, and a result speaks only for those."""
+        count, group_of = self._grouping
+        return np.asarray(group_of != np.arange(count if count >= FEWEST_GROUPS else 0)[:, None], float)
+
+    @cached_property
+    def _grouping(self) -> tuple[int, np.ndarray]:
+        """How many groups were held out, and the number of each patient's."""
         names, group_of = np.unique([self.groups.get(one, one) for one in self.patients], return_inverse=True)
-        count = len(names) if self.groups and len(names) >= FEWEST_GROUPS else 0
-        return np.asarray(group_of != np.arange(count)[:, None], float)
+        return len(names) if self.groups else 0, group_of
 
     @cached_property
     def pooled(self) -> "Sample":
@@ -228,8 +235,10 @@ class Sample:
     def resampled(self, metric: Metric) -> Floats:
         """Return the metric, its value in each resample, and then without each group. Equal patients resample alike."""
         if metric not in self._kept:  # One sample serves many comparisons.
-            weights = np.vstack([resampling_weights(len(self.patients)), self.without_each_group])
-            self._kept[metric] = self._weighted(metric, weights)
+            count, group_of = self._grouping
+            by_group = count >= MANY_GROUPS
+            draws = resampling_weights(count)[:, group_of] if by_group else resampling_weights(len(self.patients))
+            self._kept[metric] = self._weighted(metric, np.vstack([draws, self.without_each_group]))
         return self._kept[metric]
 
     def value(self, metric: Metric) -> Floats:
@@ -255,9 +264,9 @@ class Sample:
         return weighted.ratio(np.nansum(by_fold * pairs, axis=0), pairs.sum(axis=0))
 
 
-def judge(sample: Sample, metric: Metric, *, with_interval: bool = True) -> Estimate:
-    """Risks of different folds are on different scales, so they are compared only within a fold."""
-    kind, judged = getattr(metric, "func", metric), sample if metric in _OF_RISKS else sample.pooled
+def judge(sample: Sample, metric: Metric, *, with_interval: bool = True, within_folds: bool = False) -> Estimate:
+    """Risks of different folds are on different scales, so they are always compared only within a fold."""
+    kind, judged = getattr(metric, "func", metric), sample if within_folds or metric in _OF_RISKS else sample.pooled
     values = judged.resampled(metric) if with_interval else judged.value(metric)
     if not with_interval or np.isnan(values[0]):
         return estimate(values[:1], patients=len(sample.patients))
@@ -268,8 +277,22 @@ def judge(sample: Sample, metric: Metric, *, with_interval: bool = True) -> Esti
         return found
     # A fold that tests more of one class has trained on less of it. That lowers a pooled figure, even below chance.
     unpooled = [] if chance is None else [chance, sample.value(metric)[0]]
-    low, high = np.clip([found.low, np.nanmax([found.high, *unpooled])], *_RANGES[kind]).tolist()
+    low, high = np.clip([found.low, np.nanmax([found.high, *unpooled])], *_RANGES.get(kind, (-np.inf, np.inf))).tolist()
     return found._replace(low=low, high=high)
+
+
+def p_above_chance(sample: Sample, metric: Metric, found: Estimate) -> float | None:
+    """Return the two-sided p-value that the interval implies, and 1 at or below chance.
+
+    A share of the resamples could not be small enough to outlast a correction for many targets.
+    """
+    chance, cases = _chance(metric, sample.rows), sample.pooled.cases(metric)
+    if found.value is None or chance is None or cases < FEWEST_CASES or (found.low is None and found.value < 1):
+        return None
+    # Resamples of a nearly perfect result hardly vary, but by chance alone it would vary this much.
+    by_chance = (1 - chance) / (3 * cases) ** 0.5
+    error = max(by_chance, 0 if found.low is None else (found.value - found.low) / Z_95)
+    return min(1.0, math.erfc((found.value - chance) / error / 2**0.5))
 
 
 def difference(own: Sample, theirs: Sample, metric: Metric) -> tuple[Estimate, float | None]:
@@ -312,7 +335,7 @@ def _cases(metric: Metric, rows: Labelled) -> int:
     if kind is weighted.class_auc:
         targets = targets == metric.args[0]  # type: ignore[attr-defined]
     counts = Counter(own for _, own in set(zip(rows.patients, targets.tolist(), strict=True))).values()
-    return min(counts) if kind in _OF_EACH_CLASS and len(counts) > 1 else sum(counts) - max(counts)
+    return min(counts) if kind in (*_OF_EACH_CLASS, weighted.auprc) and len(counts) > 1 else sum(counts) - max(counts)
 
 
 def _pairs(targets: Floats) -> int:

@@ -33,6 +33,12 @@ def class_auc(index: int, labels: Floats, probabilities: Floats, weights: Floats
     return ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
 
 
+def auprc(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
+    """The average precision of the second of two classes, or its mean over the classes present."""
+    judged = [1] if probabilities.shape[1] == 2 else np.unique(labels).astype(int).tolist()
+    return np.asarray(np.mean([class_auprc(one, labels, probabilities, weights) for one in judged], axis=0))
+
+
 def class_auprc(index: int, labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """The average precision of one class against the rest."""
     positives, negatives = _sides(labels == index, -probabilities[:, index], weights)

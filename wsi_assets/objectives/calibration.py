@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +21,10 @@ FEWEST_FOR_A_THRESHOLD = 20
 
 @dataclass(frozen=True)
 class ClassCalibration:
-    """Temperature scaling, then a split-conformal threshold. The default changes nothing and rules nothing out."""
+    """A temperature and an offset for each class, then a split-conformal threshold.
+
+    The default changes nothing and rules nothing out.
+    """
 
     temperature: float = 1.0
     least_probability: float = 0.0
@@ -31,32 +34,30 @@ class ClassCalibration:
     averages_logits: bool = False
     """Models of format 1, and imported ones, average their folds' probabilities."""
     thresholds: Sequence[float] = ()
-    """Each fold's operating point, in log odds. Without them the most probable class is predicted."""
+    """Each fold's operating point, in log odds. Without them the class of the highest logit is predicted."""
+    offsets: Sequence[float] = ()
+    """Training weighs the classes alike, and these bring back their prevalence. Earlier models have none."""
 
     @classmethod
     def fit(cls, held_out: HeldOut, *, coverage: float) -> Self:
-        from scipy.optimize import minimize_scalar
-
         if (patients := len(held_out.tested)) == 0:
             return cls(coverage=coverage)
         pooled = np.array([logits(own).mean(axis=0) for own in held_out.tested])
         labels, classes = held_out.targets.astype(np.int64), pooled.shape[1]
         # Platt's softened targets: a few patients, all right, must not make the model certain.
         targets = (np.eye(classes)[labels] * patients + 1) / (patients + classes)
-        best = minimize_scalar(
-            lambda log_t: -(targets * _log_tempered(pooled, math.exp(log_t))).sum(),
-            bounds=np.log(_TEMPERATURES),
-            method="bounded",
-        )
-        temperature = math.exp(best.x)
-        of_truth = np.sort(np.exp(_log_tempered(pooled, temperature))[np.arange(patients), labels])
+        temperature, offsets = _best_scaling(pooled, targets)
+        of_truth = np.sort(np.exp(_log_scaled(pooled, temperature, offsets))[np.arange(patients), labels])
         misses_allowed = math.floor((patients + 1) * (1 - coverage) + 1e-9)
         least = float(of_truth[misses_allowed - 1]) if misses_allowed else 0.0
-        temperature *= _spread_left_by_all_folds(pooled, labels, held_out)
-        return cls(temperature, least, coverage, patients, averages_logits=True)
+        # Averaging sharpens the evidence, and leaves the prevalence as it is.
+        spread, prior = _spread_left_by_all_folds(pooled, labels, held_out), logits(targets.mean(axis=0))
+        offsets = prior + (offsets - prior) / spread
+        return cls(temperature * spread, least, coverage, patients, averages_logits=True, offsets=offsets.tolist())
 
     def __str__(self) -> str:
-        return f"Temperature {self.temperature:.2f}, and sets that aim to hold the true class for {self.coverage:.0%}"
+        scaling = f"Temperature {self.temperature:.2f}{' at the prevalence of its cohort' * bool(self.offsets)}"
+        return f"{scaling}, and sets that aim to hold the true class for {self.coverage:.0%}"
 
     def describe(self, by_fold: Floats, classes: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         probabilities, called = self.probabilities(by_fold), self.call(by_fold)
@@ -73,18 +74,20 @@ class ClassCalibration:
         if self.patients == 0:
             return columns, ["The model is not calibrated."]
         if called != ranked[0]:
-            return columns, [f"The operating point calls it {classes[called]}, though that is the less probable class."]
+            rule = "The operating point" if self.thresholds else "The model"
+            return columns, [f"{rule} calls it {classes[called]}, though that is the less probable class."]
         return columns, ["More than one class is plausible."] if len(plausible) > 1 else []
 
     def probabilities(self, by_fold: Floats) -> Floats:
         """Calibrate the folds' probabilities [folds, ..., classes] as one model's."""
         pooled = logits(by_fold).mean(axis=0) if self.averages_logits else logits(by_fold.mean(axis=0))
-        return np.exp(_log_tempered(pooled, self.temperature))
+        return np.exp(_log_scaled(pooled, self.temperature, np.array(self.offsets or 0.0)))
 
     def call(self, by_fold: Floats) -> int:
-        return int(
-            calls_of_folds(by_fold, self.thresholds) if self.thresholds else self.probabilities(by_fold).argmax()
-        )
+        """Follow the rule that was tested. At its own prevalence, a rare class would hardly ever be called."""
+        if self.thresholds:
+            return int(calls_of_folds(by_fold, self.thresholds))
+        return int(replace(self, offsets=()).probabilities(by_fold).argmax())
 
     def in_set(self, calibrated: Floats) -> NDArray[np.bool_]:
         return np.asarray(calibrated >= np.minimum(self.least_probability, calibrated.max(axis=-1, keepdims=True)))
@@ -125,10 +128,25 @@ def _spread_left_by_all_folds(pooled: Floats, labels: NDArray[np.int64], held_ou
     return float(1 - min(1.0, noise * now / within) * (1 - 1 / held_out.folds / now))
 
 
-def _log_tempered(pooled: Floats, temperature: float) -> Floats:
+def _best_scaling(pooled: Floats, targets: Floats) -> tuple[float, Floats]:
+    """Return the temperature and the offsets with the lowest cross-entropy. It is convex in the first's inverse."""
+    from scipy.optimize import minimize
+
+    def loss(values: Floats) -> tuple[float, Floats]:
+        logs = _log_scaled(pooled, 1 / values[0], values[1:])
+        excess = np.exp(logs) - targets
+        return -(targets * logs).sum(), np.append((excess * pooled).sum(), excess.sum(axis=0))
+
+    start = np.append(1, np.zeros(pooled.shape[1]))
+    bounds = [(1 / _TEMPERATURES[1], 1 / _TEMPERATURES[0]), *[(None, None)] * pooled.shape[1]]
+    best = minimize(loss, start, jac=True, bounds=bounds, tol=1e-12).x
+    return 1 / float(best[0]), best[1:]
+
+
+def _log_scaled(pooled: Floats, temperature: float, offsets: Floats) -> Floats:
     from scipy.special import log_softmax
 
-    return np.asarray(log_softmax(pooled / temperature, axis=-1))
+    return np.asarray(log_softmax(pooled / temperature + offsets, axis=-1))
 
 
 def choose_threshold(point: OperatingPoint, probabilities: Floats, positive: NDArray[np.bool_]) -> float:

@@ -11,7 +11,9 @@ from wsi_assets.evaluation.judging import RATES
 Row = dict[str, Any]
 _METRICS = {
     "auc": "AUC",
-    "auprc": "area under the precision-recall curve",
+    "auprc": "average precision",
+    "brier": "Brier score",
+    "brier_of_prevalence": "Brier score of the prevalence alone",
     "c_index": "Harrell's C",
     "uno_c_index": "Uno's C",
     "pearson_r": "Pearson's r",
@@ -58,8 +60,9 @@ def metric_name(metric: str, classes: Sequence[str] = ()) -> str:
     """A rate such as the sensitivity is named with the positive one of the two `classes`."""
     if metric in RATES:
         return f"{_METRICS.get(metric, metric)} for {classes[1]}"
-    if metric.startswith("auc:"):
-        return f"AUC of {metric.removeprefix('auc:')} against the rest"
+    if ":" in metric:
+        kind, _, name = metric.partition(":")
+        return f"{metric_name(kind)} of {name} against the rest"
     return _METRICS.get(metric, metric.replace("_", " "))
 
 

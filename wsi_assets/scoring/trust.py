@@ -1,7 +1,7 @@
 """Turn the folds' predictions for one slide into a score, with every reason to doubt it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.linalg import cholesky, solve_triangular
 
 from wsi_assets.errors import counted
+from wsi_assets.evaluation.judging import FEWEST_GROUPS
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.covariate_head import CovariateHead
@@ -37,15 +38,20 @@ class Novelty:
     """A lower-triangular root of the covariance."""
 
     @classmethod
-    def fit(cls, means: Floats, patients: Sequence[str]) -> Self | None:
-        """Scale distances so that 95% of unseen patients' slides lie within 1. None if slides are too few."""
+    def fit(cls, means: Floats, patients: Sequence[str], sites: Mapping[str, str] | None = None) -> Self | None:
+        """Scale distances so that 95% of unseen patients' slides lie within 1. None if slides are too few.
+
+        Given each patient's site, that holds for unseen sites. A few sites cannot show how far the next will lie.
+        """
         from sklearn.model_selection import GroupKFold  # Slow to import, and scoring does not need it.
 
         count = len(set(patients))
         if count < _MIN_PATIENTS:
             return None
         # A slide lies nearer to a Gaussian that was fitted on it, so the limit comes from held-out patients.
-        folds, axes = GroupKFold(min(_FOLDS, count)).split(means, groups=patients), count // _PATIENTS_PER_AXIS
+        units = [sites.get(one, one) for one in patients] if sites else patients
+        units = units if len(set(units)) >= FEWEST_GROUPS else patients
+        folds, axes = GroupKFold(min(_FOLDS, len(set(units)))).split(means, groups=units), count // _PATIENTS_PER_AXIS
         held_out = np.concatenate([cls._gaussian(means[rest], axes).of(means[held]) for rest, held in folds])
         whole = cls._gaussian(means, axes)
         return cls(whole.centre, whole.spread * max(float(np.quantile(held_out, _ORDINARY_SHARE)), 1e-6))

@@ -152,7 +152,8 @@ def test_the_operating_point_travels_with_the_model(study, tmp_path):
     scores = wsi_assets.score(*files, model=tmp_path / "model")
     calibration = json.loads((tmp_path / "model/trust.json").read_text())["calibration"]
     threshold = study.value("SELECT avg(log_odds) FROM operating_points WHERE experiment = ?", FAST)
-    expected = logit(scores["p_1"].to_numpy()) * calibration["temperature"] >= threshold
+    tempered = logit(scores["p_1"].to_numpy()) - np.diff(calibration["offsets"])
+    expected = tempered * calibration["temperature"] >= threshold
     assert (scores["predicted"] == "1").to_list() == expected.tolist() != (scores["p_1"] > 0.5).to_list()
 
 

@@ -19,6 +19,8 @@ AUPRC_OF_SECOND.__name__ = "class_auprc"
 OF_CLASSES = {
     AUPRC_OF_SECOND: lambda labels, shares: metrics.average_precision_score(labels == 1, shares[:, 1]),
     weighted.auc: lambda labels, shares: metrics.roc_auc_score(labels, shares, multi_class="ovr"),
+    weighted.auprc: lambda labels, shares: metrics.average_precision_score(np.eye(4)[labels.astype(int)], shares),
+    weighted.brier: metrics.brier_score_loss,
     weighted.balanced_accuracy: lambda labels, shares: metrics.balanced_accuracy_score(labels, shares.argmax(1)),
     weighted.weighted_kappa: lambda labels, shares: metrics.cohen_kappa_score(
         labels, shares.argmax(1), weights="quadratic"

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from scipy.special import softmax
+from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression
 
 from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss
 from wsi_assets.objectives.objective import HeldOut
@@ -40,6 +41,22 @@ def test_calibration_from_single_folds_lowers_the_log_loss_of_their_overconfiden
     assert 0.88 < calibration.in_set(found)[np.arange(8000), new_labels].mean() < 0.95
 
 
+@pytest.mark.parametrize("noise", [0, 2])
+def test_a_model_that_trained_on_balanced_classes_gets_their_prevalence_back_and_keeps_its_calls(noise):
+    rng = np.random.default_rng(0)
+    labels = (rng.random(8000) < 0.15).astype(int)
+    odds = 2 * (rng.normal(labels) - 0.5) + rng.normal(0, noise, (5, 8000))
+    by_fold = expit(np.stack([-odds, odds], axis=-1))
+    own = by_fold[:, :4000].swapaxes(0, 1)
+    calibration = ClassCalibration.fit(HeldOut(own[:, :1], labels[:4000], own[:, :2], folds=5), coverage=0.9)
+    mean = odds.mean(axis=0)[:, None]
+    at_best = LogisticRegression(C=np.inf).fit(mean[:4000], labels[:4000]).predict_proba(mean[4000:])
+    assert calibration.probabilities(by_fold[:, 4000:]) == pytest.approx(at_best, abs=0.08 if noise else 0.003)
+    columns, doubts = calibration.describe(np.array([[0.4, 0.6]]), "ab")
+    assert (columns["predicted"], columns["confidence"] < 0.25) == ("b", True)
+    assert "less probable" in doubts[0]
+
+
 def test_a_model_of_format_1_keeps_its_calibration():
     stored = {"temperature": 2.0, "least_probability": 0.1, "coverage": 0.9, "patients": 50}
     found = ClassCalibration(**stored).probabilities(np.array([[0.99, 0.01], [0.81, 0.19]]))
@@ -64,6 +81,14 @@ def test_novelty_marks_a_twentieth_of_new_slides_even_with_few_slides_in_many_di
     new = rng.normal(size=(2000, 150)) * scale
     assert 0.01 < (novelty.of(new) > 1).mean() < 0.09
     assert (novelty.of(new + 2) > 1).mean() > 0.95
+
+
+def test_novelty_marks_a_twentieth_of_new_sites_slides_where_sites_are_held_out():
+    rng, site = np.random.default_rng(0), np.arange(1200) // 6
+    means, patients = rng.normal(size=(1200, 24)) + 2 * rng.normal(size=(200, 24))[site], list(map(str, range(120)))
+    sites = dict(zip(patients, map(str, site), strict=False))
+    by_patient, by_site = (Novelty.fit(means[:120], patients, own).of(means[120:]) > 1 for own in ({}, sites))
+    assert 0.005 < by_site.mean() < 0.15 < 0.4 < by_patient.mean()
 
 
 def test_a_score_gives_each_reason_to_doubt_it(tmp_path):

@@ -31,6 +31,7 @@ from wsi_assets.pipeline.shared.predictions import (
     PREDICTIONS,
     probabilities_of,
     read_thresholds,
+    with_calibrated,
     with_calibration,
     with_calls,
     with_margins,
@@ -60,7 +61,7 @@ class MetricsStage(Stage[MetricsSummary]):
     name, per, group, main_file = "metrics", ExperimentScope, "experiments", "all_metrics.parquet"
     is_wanted = True
     takes_every_core = True
-    version = 3
+    version = 4
     tables = (*RESULT_TABLES, *OF_THE_DEPLOYED_MODEL, "word_counts", "covariate_effects")
     illustrations = ("plot.png",)
 
@@ -74,8 +75,7 @@ class MetricsStage(Stage[MetricsSummary]):
     cross_fits: Annotated[tuple[Output[CrossFitStage], ...], Called("cross_fit")] = ()
     operating_point: OperatingPoint | None = None
     horizons: tuple[float, ...] = ()
-    pools_rare_categories: Annotated[bool, Called("rare categories")] = False
-    """True wherever a covariate has categories. Raising the version instead would predict every experiment again."""
+    groups: Annotated[Mapping[str, str], Called("labels or splits")]
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -90,9 +90,7 @@ class MetricsStage(Stage[MetricsSummary]):
             cross_fits=cross_fits_of(experiment),
             operating_point=experiment.settings.operating_point,
             horizons=experiment.settings.horizons,
-            pools_rare_categories=any(
-                isinstance(value, str) for one in experiment.folds[0] for value in one.covariates
-            ),
+            groups=experiment.groups,
         )
 
     def make(self, draft: Draft) -> MetricsSummary:
@@ -136,7 +134,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
         trust = Trust(calibration, heads=heads, usual_scales=predicted.usual_scales)
         if self.recipe.sees_image:
-            trust = with_novelty(trust, predicted.slides)
+            trust = with_novelty(trust, predicted.slides, self.groups)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
@@ -169,6 +167,8 @@ def write_results(
     rows = with_calibration(bags, calibrations) if calibrations else bags
     if recipe.unit == "slide":
         rows = with_patients(rows, objective)
+    if objective.classes:
+        rows = with_calibrated(rows, objective)
     if point:
         rows = with_margins(rows, _write_thresholds(draft, recipe, rows, point))
     rows = with_calls(rows, objective).with_columns(kind=pl.lit("fold"), folds=1)

@@ -157,6 +157,10 @@ class ExperimentScope(Scope):
     """Each patient's site or other group, where the folds hold whole groups out."""
     bag_source: BagSource = field(default_factory=BagSource)
     subgroups: tuple[Subgroups, ...] = ()
+    sites: Subgroups | None = None
+    """Given where its slides are of several, whether or not the folds hold them out."""
+    confounders: tuple[Subgroups, ...] = ()
+    """The columns that predict its label, and within whose values it can still be judged."""
     members: tuple["ExperimentScope", ...] = ()
     """Given for a sweep's best or ensemble, which trains nothing. Its other fields are those of its first member."""
     image_only: "ExperimentScope | None" = None
@@ -261,7 +265,6 @@ class FoldScope(Scope):
     def inner_folds(self) -> dict[str, int]:
         """The inner fold that holds each training slide out."""
         training = [one for one in self.experiment.folds[self.number] if one.part == "train"]
-        by_patient = inner_folds(
-            objective_of(self.experiment.recipe).strata_of((one.case_id, one.label) for one in training)
-        )
+        strata = objective_of(self.experiment.recipe).strata_of((one.case_id, one.label) for one in training)
+        by_patient = inner_folds(strata, self.experiment.groups)
         return {one.slide_id: by_patient[one.case_id] for one in training if one.case_id in by_patient}

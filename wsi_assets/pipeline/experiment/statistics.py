@@ -1,20 +1,22 @@
 """Give every metric its interval, fold by fold and over all held-out patients together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Annotated, Self
 
 import polars as pl
 
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.database import write_tables
+from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Stage
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.metrics import headline_rows
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
+from wsi_assets.pipeline.shared.confounding import confounder_rows
 from wsi_assets.pipeline.shared.effect_rows import Effects
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
 from wsi_assets.pipeline.shared.predictions import (
@@ -38,6 +40,8 @@ class StatisticsStage(Stage[Json]):
     metrics: Results
     recipe: Annotated[ModelRecipe, Called("model settings")]
     subgroups: tuple[Subgroups, ...] = ()
+    sites: Subgroups | None = None
+    confounders: tuple[Subgroups, ...] = ()
     chosen_on_validation: bool = False
     groups: Annotated[Mapping[str, str], Called("labels or splits")]
     effects: Annotated[Effects | None, Called("covariates")] = None
@@ -49,6 +53,8 @@ class StatisticsStage(Stage[Json]):
             metrics=results_of(experiment),
             recipe=experiment.recipe,
             subgroups=experiment.subgroups,
+            sites=experiment.sites,
+            confounders=experiment.confounders,
             chosen_on_validation=settings.select == "best" or settings.operating_point is not None,
             groups=experiment.groups,
             effects=Effects.of(experiment),
@@ -62,14 +68,11 @@ class StatisticsStage(Stage[Json]):
         by_kind = [pooled_over_folds(predictions, objective).with_columns(kind=pl.lit("pooled"))]
         metrics = evaluation.pooled()
         test = next(iter(headline_rows(metrics, self.recipe)), {"patients": 0})
-        metrics += [row for subgroups in self.subgroups for row in evaluation.of_subgroups(subgroups)]
+        metrics += self._within_groups(evaluation)
         if objective.classes:
             shared, of_ensemble = evaluation.of_ensemble()
             by_kind.append(pooled_over_folds(shared, objective).with_columns(kind=pl.lit("ensemble")))
             metrics += of_ensemble
-        if not self.metrics.file(PREDICTIONS).exists():  # An earlier release made it, and fed neither table.
-            by_kind.append(predictions.with_columns(kind=pl.lit("fold"), folds=1))
-            metrics += evaluation.by_fold()
         tables = {"all_metrics": metrics}
         if objective.quantity == "risk":
             tables = survival_tables(predictions, self.metrics.artifact.folder, self.groups)
@@ -80,3 +83,11 @@ class StatisticsStage(Stage[Json]):
         write_tables(draft.folder, tables)
         headline = {f"test_{name}": test.get(name) for name in ("value", "low", "high", "patients")}
         return {"metric": objective.metric, **headline}
+
+    def _within_groups(self, evaluation: Evaluation) -> Iterator[Row]:
+        for subgroups, level in product(self.subgroups, ("slide", "patient")):
+            yield from evaluation.of_subgroups(subgroups, level)
+        if self.sites:
+            yield from (row | {"kind": "site"} for row in evaluation.of_subgroups(self.sites, self.recipe.unit))
+        for confounder in self.confounders:
+            yield from confounder_rows(evaluation, confounder, self.recipe.unit)

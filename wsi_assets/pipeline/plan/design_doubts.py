@@ -22,6 +22,7 @@ from wsi_assets.evaluation.weighted import Floats, spearman_r
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.folds import sites_of
+from wsi_assets.pipeline.plan.subgroups import confounders_of
 from wsi_assets.recipes import Splits
 
 _FOLDS_TO_TRY = (5, 4, 3, 2)
@@ -137,6 +138,8 @@ def _advice(design: Design, column: str) -> str:
         else:
             grouped = f'splits = {{ scheme = "kfold", folds = {folds}, group_by = "{column}" }}'
             return f"To measure that, add an experiment with {grouped} and compare."
+    if any(groups.column == column for groups in confounders_of(design)):
+        return "The report gives the result within its values, which recognising them cannot raise."
     return f"No splits can keep its values apart ({fault}), so only an external cohort can measure that."
 
 

@@ -4,10 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
-from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated, stated_in
-from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.cohorts.targets import FollowUp
 from wsi_assets.doubts import Doubt, RaisedDoubt
@@ -21,60 +17,21 @@ from wsi_assets.models.catalog import read_description, row_of
 from wsi_assets.pipeline.experiment.deployed_model import model_of
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.pipeline.experiment.report import ReportStage
-from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Folds, SelectedSlide, Subgroups
+from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Folds, SelectedSlide
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan
 from wsi_assets.pipeline.plan.feature_folders import bag_source
+from wsi_assets.pipeline.plan.subgroups import by_site, confounders_of, subgroups_of
 from wsi_assets.pipeline.registry import wanted_in
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 
-_MOST_GROUPS, _MOST_NUMBERS_AS_GROUPS = 200, 10
 _OF_THE_NETWORK = ("hidden_width", "standardise")
 _START_ELSEWHERE = "Start from a model of other patients. If only the ids are the same, give this cohort an id_prefix."
-
-
-def _subgroups(design: Design) -> tuple[Subgroups, ...]:
-    """Return the groups of each column. `leave_one_out` adds its own column, since each group's result is its point."""
-    settings, sheet = design.settings, design.cohort.sheet
-    held_out = [str(settings.splits.group_by)] if settings.splits.scheme == "leave_one_out" else []
-    categorical = set(map(sheet.column, (*settings.categorical, *filter(None, [settings.splits.group_by]))))
-    found = []
-    for column in dict.fromkeys(map(sheet.column, (*settings.subgroups, *held_out))):
-        texts = set(stated_in(design.rows, column).values())
-        if not texts:
-            raise StudyError(f"The column '{column}' has no value in these rows. Remove it from subgroups.")
-        is_numeric = len(texts) > _MOST_NUMBERS_AS_GROUPS and sum(map(looks_like_a_number, texts)) > 0.9 * len(texts)
-        group_of = (_thirds if is_numeric and column not in categorical else _categories)(design, column)
-        slides = (
-            (of.name, row.case_id, row.slide_id, group_of.get(row.get(column) or "")) for of, row in design.slides
-        )
-        found.append(Subgroups(column, tuple(slides)))
-    return tuple(found)
-
-
-def _categories(design: Design, column: str) -> dict[str, str]:
-    texts = [text for _, row in design.slides if (text := stated(row.get(column)))]
-    first_spelling = {plain(text): text for text in reversed(texts)}
-    if len(first_spelling) > _MOST_GROUPS:
-        raise StudyError(
-            f"The column '{column}' has {len(first_spelling)} different values, and the limit for subgroups is "
-            f"{_MOST_GROUPS}. Merge some in a column of their own."
-        )
-    return {text: first_spelling[plain(text)] for text in texts}
-
-
-def _thirds(design: Design, column: str) -> dict[str, str]:
-    """Cut at the thirds of the experiment's own patients."""
-    numbers = read_numbers(design.rows_by_cohort, column, is_target=False)
-    by_patient = {row.case_id: numbers[text] for row in design.rows if (text := stated(row.get(column)))}
-    low, high = np.quantile(list(by_patient.values()), [1 / 3, 2 / 3], method="lower").tolist()
-    names = (f"up to {low:.10g}", f"over {low:.10g}, up to {high:.10g}", f"over {high:.10g}")
-    return {text: names[(number > low) + (number > high)] for text, number in numbers.items()}
 
 
 def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFolder) -> ExperimentScope:
@@ -184,7 +141,9 @@ def experiment_scope(
         held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
         bag_source=bag_source(design.read_as, design.folder, design.study.folder),
-        subgroups=_subgroups(design),
+        subgroups=subgroups_of(design),
+        sites=by_site(design),
+        confounders=confounders_of(design),
         facts=_facts(design, encoders[0] if encoders else None),
     )
 

@@ -1,16 +1,17 @@
 """Judge an experiment's predictions, and return the rows of `all_metrics`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
 from wsi_assets.engine.database import Row
 from wsi_assets.errors import Status
-from wsi_assets.evaluation.judging import RATES, Estimate, Sample, judge, rates
+from wsi_assets.evaluation.judging import RATES, Estimate, Labelled, Sample, judge, p_above_chance, rates
 from wsi_assets.evaluation.metrics import class_estimates
-from wsi_assets.evaluation.weighted import Metric
+from wsi_assets.evaluation.reliability import calibration_intercept, calibration_slope
+from wsi_assets.evaluation.weighted import Metric, auprc, brier, unweighted
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.scope import Subgroups
 from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, PLACE, sample_of
@@ -18,6 +19,8 @@ from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, 
 SMALL_GROUP = 30
 """A subgroup of fewer patients than this gets a note."""
 _CHOSEN_HERE = "These patients made the choice, so it flatters."
+_MOST_CLASSES_IN_FULL = 8
+_NO_FIT = Estimate(note="It is undefined: the probabilities part the classes perfectly, or nothing varies.")
 
 
 def estimates(
@@ -30,12 +33,49 @@ def estimates(
     return {name: judge(sample, metric, with_interval=with_intervals) for name, metric in metrics.items()}
 
 
+def of_probabilities(
+    rows: pl.DataFrame, objective: Objective, groups: Mapping[str, str], *, in_full: bool
+) -> dict[str, Estimate]:
+    """Judge labelled rows of one place: their order by the average precision, and their calibrated probabilities."""
+    found = {"auprc": judge(sample_of(rows, objective, groups), auprc)} if in_full else {}
+    if rows["calibrated"].has_nulls():
+        return found | {"brier": Estimate(note="Too few other patients were held out to calibrate by.")}
+    sample = sample_of(rows.with_columns(probabilities="calibrated"), objective, groups).pooled
+    found["brier"], classes = judge(sample, brier), objective.classes
+    if not in_full:
+        return found
+    labels, probabilities = sample.rows.targets, sample.rows.predicted
+    shares = np.bincount(labels.astype(int), minlength=len(classes)) / len(labels)
+    found["brier_of_prevalence"] = Estimate(unweighted(brier, labels, np.tile(shares, (len(labels), 1))))
+    suffixes = {1: ""} if len(classes) == 2 else {index: f":{name}" for index, name in enumerate(classes)}
+    for index, suffix in suffixes.items() if len(classes) <= _MOST_CLASSES_IN_FULL else ():
+        two = np.column_stack([np.delete(probabilities, index, axis=1).sum(axis=1), probabilities[:, index]])
+        alone = replace(sample, rows=Labelled(sample.rows.patients, (labels == index).astype(float), two))
+        for metric in (calibration_slope, calibration_intercept):
+            own = judge(alone, metric)
+            found[f"{metric.__name__}{suffix}"] = _NO_FIT if own.value is None else own
+    return found
+
+
 def estimate_rows(sample: Sample, found: Mapping[str, Estimate]) -> Iterator[Row]:
     """A name such as `auc:NAME` is that of a metric and a class."""
     counts = {"judged": len(sample.rows.patients), "patients": len(sample.patients)}
     for name, estimate in found.items():
         metric, _, of_class = name.partition(":")
         yield counts | {"metric": metric, "class": of_class or None} | estimate._asdict()
+
+
+def in_subgroups(rows: pl.DataFrame, subgroups: Subgroups, level: str) -> pl.DataFrame:
+    """Return the tested rows of this level with their `subgroup_value`. Each slide and each patient has exactly one."""
+    value, id_ = pl.col("subgroup_value"), "slide_id" if level == "slide" else "case_id"
+    schema = dict.fromkeys(("cohort", "case_id", "slide_id", "subgroup_value"), pl.String)
+    slides = pl.DataFrame(subgroups.slides, schema, orient="row")
+    if level == "patient":
+        known = value.drop_nulls()
+        of_patient = pl.when(known.n_unique() > 1).then(pl.lit("(mixed)")).otherwise(known.first())
+        slides = slides.with_columns(subgroup_value=of_patient.over("cohort", "case_id"))
+    values = slides.select("cohort", id_, value.fill_null("(missing)")).unique()
+    return rows.filter(IS_TESTED, level=level).join(values, ["cohort", id_], maintain_order="left")
 
 
 @dataclass(frozen=True)
@@ -64,24 +104,12 @@ class Evaluation:
         predictions = self.predictions.filter(pl.len().over(BAG) == folds).join(inputs, PLACE, "semi")
         return predictions, list(self._rows("ensemble", predictions, inputs))
 
-    def of_subgroups(self, subgroups: Subgroups) -> Iterator[Row]:
-        """Each slide and each patient is in exactly one of a column's subgroups."""
-        value = pl.col("subgroup_value")
-        schema = dict.fromkeys(("cohort", "case_id", "slide_id", "subgroup_value"), pl.String)
-        slides = pl.DataFrame(subgroups.slides, schema, orient="row")
-        known = value.drop_nulls()
-        of_patient = pl.when(known.n_unique() > 1).then(pl.lit("(mixed)")).otherwise(known.first())
-        patients = slides.with_columns(subgroup_value=of_patient.over("cohort", "case_id"))
-        for level, own, id_ in (("slide", slides, "slide_id"), ("patient", patients, "case_id")):
-            values = own.select("cohort", id_, value.fill_null("(missing)")).unique()
-            predictions, inputs = (
-                rows.filter(IS_TESTED, level=level).join(values, ["cohort", id_], maintain_order="left")
-                for rows in (self.predictions, self._by_level)
-            )
-            for row in self._rows("pooled", predictions, inputs.sort(value), "subgroup_value"):
-                small = f"A small group: {row['patients']} of the {SMALL_GROUP} patients advised."
-                notes = (small if row["patients"] < SMALL_GROUP else None, row["note"])
-                yield row | {"subgroup": subgroups.column, "note": " ".join(filter(None, notes)) or None}
+    def of_subgroups(self, subgroups: Subgroups, level: str) -> Iterator[Row]:
+        predictions, inputs = (in_subgroups(rows, subgroups, level) for rows in (self.predictions, self._by_level))
+        for row in self._rows("pooled", predictions, inputs.sort("subgroup_value"), "subgroup_value"):
+            small = f"A small group: {row['patients']} of the {SMALL_GROUP} patients advised."
+            notes = (small if row["patients"] < SMALL_GROUP else None, row["note"])
+            yield row | {"subgroup": subgroups.column, "note": " ".join(filter(None, notes)) or None}
 
     @property
     def _by_level(self) -> pl.DataFrame:
@@ -92,13 +120,20 @@ class Evaluation:
         by_place = predictions.filter(IS_LABELLED).partition_by(columns, as_dict=True)
         for place, slides in inputs.group_by(columns, maintain_order=True):
             where: Row = {"kind": kind, **dict(zip(columns, place, strict=True))}
-            sample = sample_of(by_place.get(place, predictions.clear()), self.objective, groups)
+            rows = by_place.get(place, predictions.clear())
+            sample = sample_of(rows, self.objective, groups)
             where["excluded"] = slides.remove(status=Status.OK.value)["slide_id"].n_unique()
             if self.objective.classes:
                 where["excluded_patients"] = slides.drop_nulls("label")["case_id"].n_unique() - len(sample.patients)
             caution = _CHOSEN_HERE if self.chosen_on_validation and where["part"] == "val" else None
             found = self._estimates(sample, is_pooled=kind == "pooled", with_intervals=where["part"] != "train")
-            yield from (where | row | {"note": row["note"] or caution} for row in estimate_rows(sample, found))
+            is_tested, headline = kind == "pooled" and where["part"] != "val", self.objective.metric
+            if is_tested and self.objective.classes and len(rows):
+                found |= of_probabilities(rows, self.objective, groups, in_full=not also_by)
+            for row in estimate_rows(sample, found):
+                if is_tested and (row["metric"], row["class"]) == (headline, None):
+                    row["chance_p"] = p_above_chance(sample, self.objective.metrics[headline], found[headline])
+                yield where | row | {"note": row["note"] or caution}
 
     def _estimates(self, sample: Sample, *, is_pooled: bool, with_intervals: bool) -> dict[str, Estimate]:
         """DeLong's intervals hold only for one test set, so a pooled AUC is resampled like any other metric."""

@@ -233,13 +233,13 @@ def _one_bag_each(predictions: Unseen) -> dict[Example, Floats]:
     return {examples[slide_id]: np.array(by_bag[slide_id]) for slide_id in chosen}
 
 
-def with_novelty(trust: Trust, slides: Sequence[Described]) -> Trust:
-    """Let it doubt a bag that is unlike the experiment's own, or far smaller."""
+def with_novelty(trust: Trust, slides: Sequence[Described], groups: Mapping[str, str]) -> Trust:
+    """Let it doubt a bag that is unlike the experiment's own, or far smaller. `groups` has any held-out sites."""
     own = [slide for slide in slides if slide.example.part != "external" and not slide.example.is_unfit]
     own.sort(key=lambda slide: digest(slide.example.slide_id))
     described = [slide for slide in own if slide.mean_feature is not None]
     means = np.array([slide.mean_feature for slide in described])
-    novelty = Novelty.fit(means, [slide.example.case_id for slide in described])
+    novelty = Novelty.fit(means, [slide.example.case_id for slide in described], groups)
     return replace(trust, novelty=novelty, few_patches=few_patches([slide.patches for slide in own]))
 
 

@@ -8,9 +8,10 @@ import polars as pl
 
 from wsi_assets.cohorts.targets import FollowUp, Label
 from wsi_assets.engine.database import Row
-from wsi_assets.evaluation.judging import Labelled, Sample
+from wsi_assets.evaluation.judging import FEWEST_PATIENTS, Labelled, Sample
 from wsi_assets.evaluation.weighted import Floats, calls_by_margin, log_odds
-from wsi_assets.objectives.objective import Calibration, Objective
+from wsi_assets.objectives.calibration import ClassCalibration
+from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.objectives.survival import risk_group
 
 PREDICTIONS = "all_predictions.parquet"
@@ -20,13 +21,14 @@ LABEL = ("label", "observed", "event")
 IS_LABELLED = pl.col("label").is_not_null() | pl.col("observed").is_not_null()
 IS_TESTED = pl.col("part").is_in(["test", "external"])
 _NUMBERS = ("margin", "value", "low", "high", "risk_percentile")
+_BY_CLASS = ("probabilities", "calibrated")
 _SCHEMA = pl.Schema(
     {
         "fold": pl.Int64(),
         **dict.fromkeys((*BAG, "label", "predicted", "risk_group"), pl.String()),
         **dict.fromkeys((*_NUMBERS, "observed", "confidence"), pl.Float64()),
         "event": pl.Boolean(),
-        "probabilities": pl.List(pl.Float64),
+        **dict.fromkeys(_BY_CLASS, pl.List(pl.Float64)),
     }
 )
 
@@ -79,6 +81,28 @@ def with_calibration(bags: pl.DataFrame, calibrations: Sequence[Calibration]) ->
     )
 
 
+def with_calibrated(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
+    """Calibrate what each fold tests, by held-out predictions of the cohort's other patients, if those are enough.
+
+    They are the other folds' test patients, and so of other sites where sites are held out. A fold's own validation
+    patients are too few, and have chosen its weights: they count only where no fold tests them.
+    """
+    classes = len(objective.classes)
+    calibrated: list[list[float] | None] = [None] * len(rows)
+    held_out = rows.filter(IS_LABELLED, pl.col("part").is_in(["test", "val"])).sort("part", maintain_order=True)
+    held_out = held_out.unique(["level", "case_id", "slide_id"], keep="first", maintain_order=True)
+    for (fold, level, part), judged in rows.with_row_index().filter(IS_TESTED).group_by("fold", "level", "part"):
+        tested = rows.filter(pl.lit(part == "test"), fold=fold, part="test")
+        others = held_out.filter(level=level).join(tested, "case_id", "anti", maintain_order="left")
+        if others["case_id"].n_unique() < FEWEST_PATIENTS:
+            continue
+        known = HeldOut(list(probabilities_of(others, classes)[:, None]), objective.targets(others["label"].to_list()))
+        found = ClassCalibration.fit(known, coverage=1).probabilities(probabilities_of(judged, classes)[None])
+        for at, own in zip(judged["index"], found.tolist(), strict=True):
+            calibrated[at] = own
+    return rows.with_columns(calibrated=pl.Series(calibrated, dtype=pl.List(pl.Float64)))
+
+
 def with_calls(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
     """Say which class or risk group each row's numbers come to."""
     if not objective.classes:
@@ -93,8 +117,12 @@ def with_calls(rows: pl.DataFrame, objective: Objective) -> pl.DataFrame:
 
 def averaged(rows: pl.DataFrame, objective: Objective, by: Sequence[str]) -> pl.DataFrame:
     """Return the mean of the predictions that agree in these columns. `folds` counts them."""
-    by_class = [pl.col("probabilities").list.get(index).mean() for index in range(len(objective.classes))]
-    means = [pl.col(_NUMBERS).mean(), pl.concat_list(by_class) if by_class else pl.col("probabilities").first()]
+
+    def by_class(column: pl.Expr) -> pl.Expr:
+        each = [column.list.get(index).mean() for index in range(len(objective.classes))]
+        return pl.when(column.count() > 0).then(pl.concat_list(each)) if each else column.first()
+
+    means = [pl.col(_NUMBERS).mean(), *(by_class(pl.col(name)) for name in _BY_CLASS)]
     return with_calls(
         rows.group_by(by, maintain_order=True).agg(pl.col(LABEL).first(), *means, folds=pl.len()), objective
     )
@@ -149,7 +177,7 @@ def read_thresholds(folder: Path) -> tuple[float, ...]:
 
 
 def _from_separate_tables(folder: Path, objective: Objective) -> pl.DataFrame:
-    """Earlier releases stored a file for each of today's views. Reading those spares predicting every bag again."""
+    """Earlier releases stored a file for each of today's views. A converted study shows those until it runs."""
 
     def read(table: str) -> pl.DataFrame:
         return pl.read_parquet(folder / f"{table}.parquet", glob=False)
