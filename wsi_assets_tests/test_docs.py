@@ -32,7 +32,7 @@ UNCHECKED = {
     *("days_to_death", "vital_status", "event_free", "survival_splits", "heatmap_01", "by_subgroup"),
     *("os_5yr", "patient_id", "site_id", "patient_004_node_0", "patient_004_node_1"),
     *("auc_at_1826", "brier_at_1826", "survival_at_1826", "observed_survival_at_1826", "predicted_survival_at_1826"),
-    *("observed_to_expected_at_1826", "calibration_slope_at_1826"),
+    *("observed_to_expected_at_1826", "calibration_slope_at_1826", "calibration_at_1826", "decision_at_1826"),
     *("wsi_assets_study", "lung_study", "lung_update_study"),
 }
 """Names of other programs, examples of a user's own, and names that the program puts together."""

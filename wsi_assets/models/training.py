@@ -189,7 +189,7 @@ class _Batches:
     def _of_samples(self, patches: int) -> Iterator[torch.Tensor]:
         model, steps = self._model, math.ceil(len(self._bags) / self._settings.batch_bags)
         with ThreadPoolExecutor(1) as reader:
-            for _ in range(math.ceil(_FEWEST_STEPS / steps)):  # A small cohort is gone through again, with new samples.
+            for _ in range(passes_in_an_epoch(model.recipe, self._sizes)):
                 batches = self._objective.batches(self._order(), self._targets, steps)
                 upcoming = self._sampling(batches[0], patches, reader)
                 for batch, following in zip_longest(batches, batches[1:]):
@@ -247,6 +247,13 @@ def patches_to_sample(recipe: ModelRecipe, bag_sizes: Sequence[int]) -> int | No
         return None
     usual = int(np.clip(np.median(bag_sizes) * row_of(recipe).sampled_share, _FEWEST_SAMPLED, _MOST_SAMPLED))
     return recipe.training.sampled_patches or (None if recipe.task == "detection" else usual)
+
+
+def passes_in_an_epoch(recipe: ModelRecipe, bag_sizes: Sequence[int]) -> int:
+    """A small cohort is gone through again, with new samples."""
+    if row_of(recipe).batching in {"solved", "patches", "graphs"} or not patches_to_sample(recipe, bag_sizes):
+        return 1
+    return math.ceil(_FEWEST_STEPS / math.ceil(len(bag_sizes) / recipe.training.batch_bags))
 
 
 def draw_epoch(targets: Floats, rng: np.random.Generator, *, evenly: bool) -> list[int]:

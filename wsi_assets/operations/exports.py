@@ -98,7 +98,7 @@ def write_paper(study: LiveStudy, name: str, folder: Path) -> list[Exhibit]:
     columns = _named_columns(design)
     rows = [row for cohort in (design.cohort, *design.external) for row in cohort.sheet.rows]
     public = {column: public_values(rows, column) for column in columns}
-    public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns}
+    public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns[-1:]}
     with open_results(plan.study.folder) as database:
         results = Results(database, plan.study.folder)
         experiment = Experiment(results, name, public)
@@ -113,7 +113,9 @@ def _named_columns(design: Design) -> dict[str, bool]:
     """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
     settings, sheet = design.settings, design.cohort.sheet
     sites = [sheet.column(sheet.site_column)] if sheet.site_column else []
-    named = [*design.target.columns, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
+    outcome = design.target.columns[-1]  # A median of times that were partly censored would mislead.
+    demographics = [name for name in sheet.columns if name in {"age", "sex", "gender"}]
+    named = [outcome, *demographics, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
     codes = {*map(sheet.column, settings.categorical), *sites}
     unnamed = {*ID_COLUMNS, settings.splits.group_by and sheet.column(settings.splits.group_by)} - {*sites}
     return {name: name in codes or bool(re.search(SITE_COLUMNS, name)) for name in named if name not in unnamed}

@@ -32,6 +32,18 @@ SOURCES = {
     "1982;247:2543-2546.",
     "uno_c_index": "Uno H, Cai T, Pencina MJ, et al. On the C-statistics for evaluating overall adequacy of risk "
     "prediction procedures with censored survival data. Statistics in Medicine 2011;30:1105-1117.",
+    "breslow": "Breslow N. Covariance analysis of censored survival data. Biometrics 1974;30:89-99.",
+    "proportional": "Grambsch PM, Therneau TM. Proportional hazards tests and diagnostics based on weighted residuals. "
+    "Biometrika 1994;81:515-526.",
+    "follow_up": "Schemper M, Smith TL. A note on quantifying follow-up in studies of failure time. Controlled "
+    "Clinical Trials 1996;17:343-346.",
+    "auc_at": "Uno H, Cai T, Tian L, Wei LJ. Evaluating prediction rules for t-year survivors with censored regression "
+    "models. Journal of the American Statistical Association 2007;102:527-537.",
+    "brier_at": "Graf E, Schmoor C, Sauerbrei W, Schumacher M. Assessment and comparison of prognostic classification "
+    "schemes for survival data. Statistics in Medicine 1999;18:2529-2545.",
+    "decision": "Vickers AJ, Cronin AM, Elkin EB, Gonen M. Extensions to decision curve analysis, a novel method for "
+    "evaluating diagnostic tests, prediction models and molecular markers. BMC Medical Informatics and Decision Making "
+    "2008;8:53.",
     "delong": "DeLong ER, DeLong DM, Clarke-Pearson DL. Comparing the areas under two or more correlated receiver "
     "operating characteristic curves: a nonparametric approach. Biometrics 1988;44:837-845.",
     "obuchowski": "Obuchowski NA. Nonparametric analysis of clustered ROC curve data. Biometrics 1997;53:567-578.",
@@ -43,6 +55,10 @@ SOURCES = {
     "NeurIPS 2019.",
     "scikit-learn": "Pedregosa F, Varoquaux G, Gramfort A, et al. Scikit-learn: Machine learning in Python. Journal of "
     "Machine Learning Research 2011;12:2825-2830.",
+    "statsmodels": "Seabold S, Perktold J. Statsmodels: Econometric and statistical modeling with Python. Python in "
+    "Science Conference 2010.",
+    "remark": "McShane LM, Altman DG, Sauerbrei W, et al. Reporting recommendations for tumor marker prognostic "
+    "studies (REMARK). Journal of the National Cancer Institute 2005;97:1180-1184.",
     "tripod": "Collins GS, Moons KGM, Dhiman P, et al. TRIPOD+AI statement: updated guidance for reporting clinical "
     "prediction models that use regression or machine learning methods. BMJ 2024;385:e078378.",
 }

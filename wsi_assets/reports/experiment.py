@@ -1,19 +1,20 @@
-"""One experiment's results, as its page and its paper both read them, and those results in sentences."""
+"""One experiment's results, as its page and its paper both read them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import duckdb
 
 from wsi_assets.doubts import marks_among
 from wsi_assets.errors import agreeing, counted
-from wsi_assets.evaluation.judging import RATES
 from wsi_assets.objectives import quantity_of
 from wsi_assets.reports.charts import OKABE_ITO, Exhibit
+from wsi_assets.reports.citations import cite
 from wsi_assets.reports.disclosure import public_group
-from wsi_assets.reports.wording import Row, interval_of, listed, metric_name, number, p_is
+from wsi_assets.reports.wording import Row, interval_of, listed, metric_name
 
 _HELD_OUT: dict[object, str] = {
     "site": "Whole sites were held out.",
@@ -36,10 +37,14 @@ _POOLED = f"""FROM pooled_metrics LEFT JOIN (
         list_position($classes::VARCHAR[], metric[5:]) NULLS FIRST, metric,
         subgroup, starts_with(subgroup_value, '('), NOT starts_with(subgroup_value, 'up to '), subgroup_value"""
 _BY_FOLD = f"FROM metric_values WHERE {OF_TEST_SET} AND level = $unit AND metric = $metric ORDER BY fold"
-_AS_REVIEWED = f"""FROM reviewed_metrics
-    WHERE {OF_TEST_SET} AND level = $unit AND metric = $metric AND value NOT NULL AND corrected + unfit > 0"""
-_COVERED = f"""SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FROM outcome_predictions
-    WHERE {OF_TEST_SET} HAVING share NOT NULL"""
+_BASELINES = """SELECT experiment, experiment[length($experiment) + 3:] AS suffix FROM experiments
+    WHERE experiment IN ($experiment || '__image_only', $experiment || '__covariates_only')"""
+_COMPARED_BY = """SELECT DISTINCT method FROM model_comparisons
+    WHERE experiment = $experiment AND p_value NOT NULL ORDER BY 1"""
+_TESTS = {
+    "bootstrap": "a paired bootstrap within each fold",
+    "delong": f"DeLong's test{cite('delong')} on a single test set",
+}
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,24 @@ class Experiment:
             return value
         return public_group(value, self._public[column]) if column in self._public else None
 
+    @cached_property
+    def baselines(self) -> dict[str, "Experiment"]:
+        """Those that its covariates add, by the end of their names."""
+        names = self.rows(_BASELINES) if self.row["covariates"] else []
+        return {row["suffix"]: Experiment(self.results, row["experiment"], self._public) for row in names}
+
     @property
     def methods(self) -> dict[str, str]:
         """Each paragraph, by its heading."""
         paragraphs = [one.partition(". ") for row in self.rows_of("methods") for one in row["text"].split("\n\n")]
-        return {heading: text for heading, _, text in paragraphs}
+        texts = {heading: text for heading, _, text in paragraphs}
+        # What it is compared with depends on the rest of the study, of which its own report knows nothing.
+        if tests := [_TESTS[row["method"]] for row in self.rows(_COMPARED_BY) if "Statistics" in texts]:
+            texts["Statistics"] += (
+                f" It was compared with other models on the patients that both tested, by {listed(tests, 'or')}. "
+                f"Those p-values are also given adjusted by Holm's method{cite('holm')}."
+            )
+        return texts
 
     @property
     def scoring_model(self) -> str:
@@ -132,6 +150,11 @@ class TestSet:
         level = level or self.experiment.unit
         return {row["metric"]: row for row in self._pooled if row["level"] == level and row["subgroup"] is None}
 
+    def of_baseline(self, suffix: str) -> "TestSet | None":
+        """Return the same patients as a baseline of the experiment's covariates predicts them, if it has one."""
+        baseline = self.experiment.baselines.get(suffix)
+        return next((own for own in baseline.test_sets if own.in_words == self.in_words), None) if baseline else None
+
     def labelled(self, exhibit: Exhibit) -> Exhibit:
         """Say which test set the exhibit is of, what was held out, and what marks it."""
         return replace(
@@ -156,10 +179,6 @@ def against_covariates(row: Row) -> str:
     return f"{where}, the image {effect} the covariates: {metric} changes by {change}."
 
 
-def result_paragraphs(experiment: Experiment) -> list[str]:
-    return [" ".join(_results(test_set)) for test_set in experiment.test_sets]
-
-
 def cautions(experiment: Experiment) -> Iterator[str]:
     folds = [row for test_set in experiment.test_sets for row in test_set.folds]
     if not folds:
@@ -173,54 +192,3 @@ def cautions(experiment: Experiment) -> Iterator[str]:
             "The folds chose different members, whose predictions may be on different scales. That can lower a pooled "
             "figure, so read the mean over folds beside it."
         )
-
-
-def _results(test_set: TestSet) -> Iterator[str]:
-    experiment, headline, unit = test_set.experiment, test_set.headline, test_set.experiment.unit
-    where = f"Among {counted(headline['patients'], 'patient')} in {test_set.in_words}"
-    if headline["value"] is None:
-        yield f"{where}, {_the(experiment.metric)} could not be measured. {headline['note']}"
-        return
-    yield f"{where}, {_the(experiment.metric)} by {unit} was {interval_of(headline)}."
-    if headline["low"] is None and headline["note"]:
-        yield headline["note"]
-    for row in test_set.rows(_AS_REVIEWED):
-        yield (
-            f"That is by the sheet. With {counted(row['corrected'], 'label')} corrected and "
-            f"{counted(row['unfit'], unit)} ruled out in a review, which flatters, it was {interval_of(row)}."
-        )
-    if headline["fold_sd"] is not None:
-        mean, sd = number(headline["fold_mean"]), number(headline["fold_sd"])
-        yield f"Over {headline['folds']} folds its mean was {mean}, with a standard deviation of {sd}."
-    by_patient = test_set.pooled("patient")
-    if unit == "slide" and by_patient[experiment.metric]["value"] is not None:
-        yield f"By patient it was {interval_of(by_patient[experiment.metric])}."
-    yield test_set.held_out
-    if marks := test_set.marks:
-        yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"
-    others = {
-        name: row
-        for name, row in test_set.pooled().items()
-        if row is not headline and row["value"] is not None and not (name.startswith("auc:") or OF_SURVIVAL.match(name))
-    }
-    if rates := {name: others.pop(name) for name in RATES if name in others}:
-        rule = (
-            "At the operating point" if experiment.has_operating_point else "With the likelier class as the prediction"
-        )
-        yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
-    if others:
-        yield f"By {unit}, {_all(others)}."
-    for row in test_set.rows(_COVERED):
-        yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
-    if test := by_patient.get("log_rank_p"):
-        yield f"The log-rank test of high against low risk gave {p_is(test['value'])}."
-    yield from map(against_covariates, test_set.rows(f"FROM ({AGAINST_COVARIATES}) WHERE {OF_TEST_SET}"))
-
-
-def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:
-    return listed(f"{_the(name, classes)} was {interval_of(row)}" for name, row in metrics.items())
-
-
-def _the(metric: str, classes: Sequence[str] = ()) -> str:
-    name = metric_name(metric, classes)
-    return name if name.partition(" ")[0].endswith("'s") or metric == "r2" else f"the {name}"

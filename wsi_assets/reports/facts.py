@@ -110,6 +110,9 @@ class Protocol:
     """The columns. For survival, the last is the event's."""
     values_of_class: Mapping[str, tuple[str, ...]]
     event_value: str | None
+    horizons: tuple[float, ...]
+    time_unit: str | None
+    has_ratios: bool
     coverage: float
     operating_point: OperatingPoint | None
     subgroups: tuple[str, ...]
@@ -138,6 +141,8 @@ class FoldRun:
     patients: Mapping[str, frozenset[str]]
     """Those with a usable slide, by part."""
     epochs: int
+    passes: int
+    """Over its training bags, in each epoch."""
     could_choose: bool
     """Whether its validation patients were enough to choose an epoch or a penalty."""
     sampled_patches: int | None

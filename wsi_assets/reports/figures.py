@@ -7,21 +7,21 @@ import numpy as np
 
 from wsi_assets.drafts import Json
 from wsi_assets.errors import counted
-from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import (
     MOST_IN_LEGEND,
     Exhibit,
-    annotation,
     axis,
     figure,
     guide,
     intervals,
     matrix,
-    round_step,
     series,
 )
 from wsi_assets.reports.experiment import OF_TEST_SET, Experiment, TestSet
-from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name, p_is
+from wsi_assets.reports.ratios import ratio_charts
+from wsi_assets.reports.survival import survival_charts
+from wsi_assets.reports.times import ticks_to
+from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name
 
 _MOST_BINS, _FEWEST_IN_A_BIN = 10, 15
 _PREDICTIONS = f"""FROM all_predictions WHERE {OF_TEST_SET} AND level = $unit AND kind = 'pooled'
@@ -31,7 +31,7 @@ _PREDICTIONS = f"""FROM all_predictions WHERE {OF_TEST_SET} AND level = $unit AN
 
 def performance_charts(experiment: Experiment) -> Iterator[Exhibit]:
     for test_set in experiment.test_sets:
-        charts = (*_of_the_task(test_set), *_by_group(test_set))
+        charts = (*_of_the_task(test_set), *ratio_charts(test_set), *_by_group(test_set))
         yield from (test_set.labelled(chart) for chart in charts if chart)
 
 
@@ -62,29 +62,6 @@ def confusion(pooled: Sequence[Row], classes: Sequence[str], caption: str) -> Ex
     return Exhibit("confusion", "Confusion", caption, rows, cells)
 
 
-def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str) -> Exhibit:
-    """`steps` are rows of `survival_curves`, in the order of time."""
-    last = max((step["time"] for step in steps), default=0) or 1
-    ticks, rows = _ticks(last), []
-    for group, own in sorted(grouped((step["risk_group"], step) for step in steps).items()):
-        start = {"time": 0.0, "survival": 1.0, "at_risk": own[0]["at_risk"], "events": 0, "censored": 0}
-        rows += [
-            {"series": f"{group} risk", "x": step["time"], "y": step["survival"]}
-            | {name: step[name] for name in ("at_risk", "events", "censored")}
-            for step in (start, *own)
-        ]
-    lines = series(rows, "lines", classes=("low risk", "high risk"))
-    censored = series([row for row in rows if row["censored"]], "markers", classes=("low risk", "high risk"))
-    for trace in lines:
-        trace["line"]["shape"] = "hv"
-    for trace in censored:
-        trace |= {"showlegend": False, "marker": trace["marker"] | {"symbol": "line-ns-open", "size": 6}}
-    x, y = axis(time_title, range=(0, 1.02 * last), tickvals=ticks), axis("Share without the event", range=(0, 1.02))
-    numbers = list(_numbers_at_risk(lines, ticks, rows))
-    curves = figure(lines + censored, x, y, annotations=numbers, margin={"r": 20, "b": 100, "l": 80})
-    return Exhibit("kaplan_meier", "Kaplan\N{EN DASH}Meier", f"{caption} Ticks mark censoring.", rows, curves)
-
-
 def against_observed(pooled: Sequence[Row], target: str, caption: str) -> Exhibit:
     points = [{"x": row["observed"], "y": row["value"], "text": row["slide_id"] or row["case_id"]} for row in pooled]
     values = [point[name] for point in points for name in "xy"] or [0]
@@ -104,7 +81,7 @@ def losses(epochs: Sequence[Row]) -> Exhibit:
         for name, column in (("training", "train_loss"), ("validation", "val_loss"))
         if row[column] is not None
     ]
-    x = axis("Epoch", tickvals=[tick for tick in _ticks(last) if tick and tick.is_integer()])
+    x = axis("Epoch", tickvals=[tick for tick in ticks_to(last) if tick and tick.is_integer()])
     lines = figure(series(rows, "lines"), x, axis("Loss"))
     return Exhibit("loss", "Loss by epoch", "One line for each fold.", rows, lines)
 
@@ -113,12 +90,7 @@ def _of_the_task(test_set: TestSet) -> Iterator[Exhibit]:
     experiment, pooled = test_set.experiment, test_set.rows(_PREDICTIONS)
     whose = f"{counted(len(pooled), experiment.unit)} in {test_set.in_words}, each counted once"
     if experiment.quantity == "risk":
-        steps = test_set.rows(f"FROM survival_curves WHERE {OF_TEST_SET} ORDER BY time")
-        patients = counted(sum(step["events"] + step["censored"] for step in steps), "patient")
-        caption = f"{patients} in {test_set.in_words}, each counted once, cut at the training median."
-        if test := test_set.pooled("patient").get("log_rank_p"):
-            caption += f" Log-rank {p_is(test['value'])}."
-        yield kaplan_meier(steps, f"Time ({experiment.row['target']})", caption)
+        yield from survival_charts(test_set)
     elif experiment.quantity == "value":
         yield against_observed(pooled, experiment.row["target"], f"{whose}.")
     elif pooled:
@@ -172,17 +144,6 @@ def _calibration(pooled: Sequence[Row], classes: Sequence[str], whose: str) -> E
 
 def _diagonal(low: float, high: float) -> Json:
     return guide((low, high), (low, high), "#999", dash="dot")
-
-
-def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], rows: Sequence[Row]) -> Iterator[Json]:
-    below, aside = {"yref": "paper", "yanchor": "top"}, {"xref": "paper", "xanchor": "right", "xshift": -14}
-    yield annotation("At risk", 0, 0, yshift=-38, **below, **aside)
-    for number, line in enumerate(lines):
-        own = below | {"yshift": -54 - 16 * number, "font": {"color": line["line"]["color"]}}
-        yield annotation(line["name"], 0, 0, **own, **aside)
-        for tick in ticks:
-            count = next((row["at_risk"] for row in rows if row["series"] == line["name"] and row["x"] >= tick), 0)
-            yield annotation(str(count), tick, 0, **own)
 
 
 def _by_group(test_set: TestSet) -> Iterator[Exhibit]:
@@ -241,8 +202,3 @@ def _hidisc_losses(experiment: Experiment) -> Exhibit:
     )
     lines = figure(series(rows, "lines"), axis("Step"), axis("Loss"))
     return Exhibit("hidisc_loss", "HiDisc loss by level", "One line for each training of the encoder.", rows, lines)
-
-
-def _ticks(last: float) -> list[float]:
-    step = round_step(last / 6)
-    return [round(step * number, 12) for number in range(int(last / step) + 1)]

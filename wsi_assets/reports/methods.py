@@ -13,6 +13,7 @@ from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts, Selection
 from wsi_assets.reports.methods_data import flow, images, outcome, splits
+from wsi_assets.reports.methods_outcomes import KAPLAN_MEIER, probabilities, ratios
 from wsi_assets.reports.wording import listed, metric_name, percent, ranging
 
 _MODELS = {
@@ -64,6 +65,8 @@ def methods_text(facts: Facts, selection: Selection | None = None) -> str:
         **_of_each(members, "Covariates", _covariates),
         "Predictions": _predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
         "Statistics": _statistics(facts),
+        "Hazard ratios" if facts.quantity == "risk" else "Odds ratios": ratios(facts),
+        "Probabilities of survival": probabilities(facts),
         "Software": _software(facts),
     }
     texts = {heading: " ".join(" ".join(sentences).split()) for heading, sentences in paragraphs.items()}
@@ -186,11 +189,13 @@ def _steps(facts: Facts) -> str:
 
 def _stopping(facts: Facts) -> Iterator[str]:
     settings = facts.recipe.training
-    yield f"Training ran for {ranging((fold.epochs for fold in facts.folds), 'epoch')}."
+    epochs, passes = [fold.epochs for fold in facts.folds], [fold.epochs * fold.passes for fold in facts.folds]
+    repeats = f", which made {ranging(passes, 'pass')} over its few bags" * (passes != epochs)
+    yield f"Training ran for {ranging(epochs, 'epoch')}{repeats}."
     if settings.average_weights and settings.max_epochs > 1:
-        yield "The final weights were the mean over the last two thirds of them, with no early stopping."
+        yield "The final weights were the mean over the last two thirds of the epochs, with no early stopping."
     elif settings.average_weights or not settings.early_stopping:
-        yield "The last was kept, with no early stopping."
+        yield "The last epoch was kept, with no early stopping."
     else:
         yield from _by_validation(facts, "epoch", "The last was kept")
         if stopped := sum(fold.epochs < settings.max_epochs for fold in facts.folds):
@@ -288,16 +293,10 @@ def _statistics(facts: Facts) -> Iterator[str]:
         yield f"We also give results in subgroups by {listed(subgroups, most=100)}."
     if facts.quantity == "risk":
         yield "Uno's C took the whole of follow-up, with no horizon."
-        curves = f"Kaplan\N{EN DASH}Meier curves{cite('kaplan_meier')}"
+        yield f"The median follow-up is by the reverse {KAPLAN_MEIER} method{cite('follow_up')}."
+        curves = f"{KAPLAN_MEIER} curves{cite('kaplan_meier')}"
         yield f"The risk groups were compared by {curves} and the log-rank test."
         yield "Its p-value allowed for the folds and any held-out groups as the intervals did."
-    on_one_set = f", or on a single test set by DeLong's test{cite('delong')}" * (
-        headline == "auc" and len(recipe.classes) == 2
-    )
-    yield (
-        f"Any comparison with another model was on the patients that both tested, within each fold, by a paired "
-        f"bootstrap{on_one_set}. Its p-value is also given adjusted by Holm's method{cite('holm')}."
-    )
 
 
 def _intervals(facts: Facts) -> Iterator[str]:
@@ -319,6 +318,7 @@ def _named(metric: str) -> str:
 
 def _software(facts: Facts) -> Iterator[str]:
     libraries = {"torch": "PyTorch", "scikit-learn": "scikit-learn", "numpy": "NumPy", "scipy": "SciPy"}
+    libraries |= {"statsmodels": "statsmodels"} if facts.protocol.has_ratios else {}
     if facts.protocol.masks and facts.recipe.sees_image:
         libraries |= {"timm": "timm", "onnxruntime": "ONNX Runtime", "openslide-python": "OpenSlide Python"}
     installed = listed(f"{name} {version(package)}{cite(package)}" for package, name in libraries.items())

@@ -7,6 +7,7 @@ from typing import Any
 
 from wsi_assets.bags.provenance import INT8
 from wsi_assets.cohorts.sheet import SITE
+from wsi_assets.cohorts.targets import FollowUp
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
 from wsi_assets.recipes import HiDiscSettings, Splits
@@ -43,7 +44,9 @@ def outcome(facts: Facts) -> Iterator[str]:
     if facts.quantity == "risk":
         times = f"the first of the columns {listed(time)} with a value" if time[1:] else f"the column {time[0]}"
         value = f", in which {facts.protocol.event_value} marked it" if facts.protocol.event_value else ""
-        yield f"The outcome was the time to an event. The time came from {times}, and the event from {column}{value}."
+        unit = f", in {facts.protocol.time_unit}," if facts.protocol.time_unit else ""
+        yield "The outcome was the time to an event, and patients without it were censored."
+        yield f"The time{unit} came from {times}, and the event from {column}{value}."
     elif facts.quantity == "value":
         yield f"The outcome was the number in the column {column}."
     else:
@@ -90,6 +93,11 @@ def splits(facts: Facts) -> Iterator[str]:
         if any(facts.patients_in(part))
     )
     yield f"A fold had {listed(sizes)}, and no patient was in two of its parts."
+    if facts.quantity == "risk":
+        own = facts.flow.analysed(facts.flow.cohorts[0])
+        with_event = {one.case_id for one in own if isinstance(one.label, FollowUp) and one.label.event}
+        events = (len(with_event & patients) for patients in facts.patients_in("train"))
+        yield f"Its training patients had {ranging(events, 'event')}."
     tested = Counter(patient for fold in facts.patients_in("test") for patient in fold)
     everyone = len({one.case_id for one in facts.flow.analysed(facts.flow.cohorts[0])})
     if not tested:

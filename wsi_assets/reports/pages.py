@@ -18,8 +18,9 @@ from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
-from wsi_assets.reports.experiment import Experiment, Results, cautions, result_paragraphs
+from wsi_assets.reports.experiment import Experiment, Results, cautions
 from wsi_assets.reports.figures import learning_charts, performance_charts
+from wsi_assets.reports.summary import result_paragraphs
 from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
 from wsi_assets.scoring import NOTICE

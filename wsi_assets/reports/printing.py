@@ -142,7 +142,7 @@ def _draw_annotation(axes: Axes, annotation: Json) -> None:
 def _draw_axis(axis: Axis, settings: Json) -> None:
     axis.set_label_text(_title(settings))
     if "tickvals" in settings:
-        axis.set_ticks(settings["tickvals"])
+        axis.set_ticks(settings["tickvals"], settings.get("ticktext"))
     if names := _categories(settings):
         is_crowded = axis is axis.axes.xaxis and len(names) * max(map(len, names)) > 40
         axis.set_ticks(range(len(names)), names, rotation=90 if is_crowded else 0)

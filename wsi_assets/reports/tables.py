@@ -1,21 +1,15 @@
 """The tables of an experiment's results, for its page and its paper."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
 
-import numpy as np
-
-from wsi_assets.cohorts.clinical import numbers_among, stated
-from wsi_assets.cohorts.spellings import as_people_sort
 from wsi_assets.doubts import marks_among
-from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
-from wsi_assets.reports.disclosure import rounded
 from wsi_assets.reports.experiment import OF_SURVIVAL, Experiment, TestSet
+from wsi_assets.reports.ratios import ratio_tables
+from wsi_assets.reports.survival import survival_tables
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
 _INTERVAL = 'low AS "CI low", high AS "CI high"'
@@ -23,7 +17,10 @@ _TABLES = {
     "folds": (
         "{metric} of each fold",
         "By {unit}, with 95% intervals.",
-        f"""SELECT cohort, part, fold, patients, value, {_INTERVAL}, note FROM metric_values
+        f"""SELECT cohort, part, fold, patients, events, value, {_INTERVAL}, note FROM metric_values LEFT JOIN (
+            SELECT experiment, fold, cohort, part, count(DISTINCT case_id) FILTER (event) AS events
+            FROM outcome_predictions WHERE event NOT NULL GROUP BY ALL
+        ) USING (experiment, fold, cohort, part)
         WHERE experiment = $experiment AND level = $unit AND metric = $metric AND part IN ('test', 'external')
         ORDER BY part DESC, cohort, fold""",
     ),
@@ -96,19 +93,11 @@ _TABLES = {
 }
 """Each has a title, a caption and a query. One without rows is left out."""
 _COEFFICIENTS = {None: "Changes in the logit", "value": "Changes in the outcome", "risk": "Log hazard ratios"}
-_CELLS = """SELECT cohort, outcome, list(value) FILTER (value NOT NULL) AS cells FROM flow_slides
-    LEFT JOIN (
-        FROM (FROM slide_attributes UNION ALL SELECT cohort, slide_id, 'label', label FROM slides) WHERE name = $name
-    ) USING (cohort, slide_id)
-    WHERE experiment = $experiment AND excluded IS NULL GROUP BY cohort, outcome, case_id"""
-Patient = list[str]
-"""What their slides state in one column of the sheet."""
-_MOST_CATEGORIES, _MOST_OUTCOMES = 12, 5
-_MIXED, _WITHHELD, _MISSING = _UNNAMED = "differs between slides", "other values", "missing"
 
 
 def result_tables(experiment: Experiment) -> list[Exhibit]:
-    tables = [_performance(test_set) for test_set in experiment.test_sets]
+    of_each = ((_performance(own), *survival_tables(own), *ratio_tables(own)) for own in experiment.test_sets)
+    tables = [table for own in of_each for table in own if table]
     for table in filter(None, (_subgroups(experiment), *_queried(experiment))):
         cohorts = {row.get("cohort", experiment.row["cohort"]) for row in table.rows}
         marks = (mark for test_set in experiment.test_sets if test_set.cohort in cohorts for mark in test_set.marks)
@@ -163,85 +152,3 @@ def _queried(experiment: Experiment) -> Iterator[Exhibit]:
                 row for row in rows if " = " not in row["term"] or experiment.printable(*row["term"].split(" = ", 1))
             ]
         yield Exhibit(name, capitalised(title.format(**words)), caption.format(**words), rows)
-
-
-def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibit:
-    """`columns` says of each whether it holds codes."""
-    steps = _groups(experiment)
-    rows = [
-        {"characteristic": noun.capitalize(), "value": None} | {name: f"{step[noun]:,}" for name, step in steps.items()}
-        for noun in ("patients", "slides")
-    ]
-    for column in sorted(columns):
-        is_a_class = experiment.classes and column == experiment.row["target"]  # It may be called NA.
-        groups: dict[str, list[Patient]] = {name: [] for name in steps}
-        for row in experiment.rows(_CELLS, name=column):
-            for name, step in steps.items():
-                if step["cohort"] == row["cohort"] and (step["kind"] == "analysed" or step["reason"] == row["outcome"]):
-                    groups[name].append([cell for cell in row["cells"] or () if is_a_class or stated(cell)])
-        rows += _described(experiment, column, groups, holds_codes=columns[column])
-    caption = (
-        "Those who were analysed. A category has its patients and their share, and a number its median and quartiles. "
-        "Where a patient's slides differ in a number, their mean counts."
-    )
-    return Exhibit("patients", "Patients", caption, rows)
-
-
-def _groups(experiment: Experiment) -> dict[str, Row]:
-    """Return the step of the flow behind each column: each cohort, and each outcome of the first if those are few."""
-    own, *external = (step for step in experiment.flow if step["kind"] == "analysed")
-    outcomes = [step for step in experiment.flow if (step["cohort"], step["kind"]) == (own["cohort"], "outcome")]
-    groups = {f"{own['cohort']}: all": own}
-    if len(outcomes) <= _MOST_OUTCOMES:
-        groups |= {f"{own['cohort']}: {step['reason']}": step for step in outcomes}
-    return groups | {f"{step['cohort']} (external)": step for step in external}
-
-
-def _described(
-    experiment: Experiment, column: str, groups: Mapping[str, list[Patient]], *, holds_codes: bool
-) -> Iterator[Row]:
-    def row(value: str, cell_of: Callable[[list[Patient]], str]) -> Row:
-        return {"characteristic": column, "value": value} | {name: cell_of(own) for name, own in groups.items()}
-
-    def category(patient: Patient) -> str:
-        if len(set(patient)) == 1:
-            return experiment.printable(column, patient[0]) or _WITHHELD
-        return _MIXED if patient else _MISSING
-
-    def shares(value: str) -> Row:
-        return row(value, lambda own: _share([category(patient) == value for patient in own]))
-
-    everyone = [patient for own in groups.values() for patient in own]
-    categories = set(map(category, everyone))
-    numbers = {} if holds_codes else _numbers(column, set().union(*everyone))
-    if numbers:
-        yield row("median (quartiles)", lambda own: _quartiles(own, numbers))
-    elif categories.issubset(_UNNAMED):
-        return
-    elif len(categories.difference(_UNNAMED)) > _MOST_CATEGORIES:
-        yield row("different values", lambda own: f"{len(set().union(*own)):,}")
-    else:
-        yield from map(
-            shares, sorted(categories - {_MISSING}, key=lambda name: (name in _UNNAMED, as_people_sort(name)))
-        )
-    if _MISSING in categories:
-        yield shares(_MISSING)
-
-
-def _numbers(column: str, texts: set[str]) -> dict[str, float]:
-    """Return nothing unless the texts are numbers, and too many to list."""
-    with suppress(StudyError):
-        return numbers_among({text: text for text in texts}, column) if len(texts) > _MOST_CATEGORIES else {}
-    return {}
-
-
-def _share(hits: list[bool]) -> str:
-    return f"{sum(hits):,} ({fmean(hits):.1%})" if hits else ""
-
-
-def _quartiles(patients: list[Patient], numbers: Mapping[str, float]) -> str:
-    values = [fmean(numbers[cell] for cell in patient) for patient in patients if patient]
-    if not values:
-        return ""
-    low, median, high = map(rounded, np.quantile(values, [0.25, 0.5, 0.75]))
-    return f"{median} ({low} to {high})"

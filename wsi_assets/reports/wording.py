@@ -84,6 +84,17 @@ def p_is(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}" if p < 0.1 else f"p = {p:.2f}"
 
 
+def p_cell(p: float | None) -> str | None:
+    return None if p is None else p_is(p).removeprefix("p ").removeprefix("= ")
+
+
+def ratio_of(row: Row, column: str = "ratio") -> str:
+    """Two decimals, or as many as tell a ratio near 1 or 0 from its interval's ends."""
+    ends = (row[column], row["low"], row["high"])
+    decimals = next((count for count in range(2, 6) if len({0, *(round(end, count) for end in ends)}) == 4), 6)
+    return "{1:.{0}f} (95% CI {2:.{0}f} to {3:.{0}f})".format(decimals, *ends)
+
+
 def read_heatmap(folder: Path) -> Row:
     """Return what its `heatmap.json` says."""
     return dict(json.loads((folder / "heatmap.json").read_bytes()))

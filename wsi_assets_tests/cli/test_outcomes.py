@@ -6,7 +6,7 @@ import pytest
 import torch
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.datasets import load_rossi
-from scipy.stats import pearsonr
+from scipy.stats import chi2_contingency, pearsonr
 from sklearn.metrics import cohen_kappa_score
 
 import wsi_assets
@@ -132,6 +132,31 @@ def test_probabilities_of_survival_hold_for_held_out_and_external_patients(finis
         assert found["observed_to_expected_at_200"] == pytest.approx((1 - observed) / (1 - free.mean()))
         assert found["auc_at_200"] > 0.8
         assert found["brier_at_200"] < 0.8 * observed * (1 - observed)
+
+
+def test_a_prognostic_paper_describes_the_images_own_risk_groups(finished, tmp_path):
+    finished.export_paper_without_drawing(tmp_path / "paper", "os")
+    groups = dict(
+        finished.sql(
+            "SELECT case_id, risk_group FROM outcome_predictions WHERE experiment = 'os__image_only' AND part = 'test'"
+        )
+    )
+    patients = pd.DataFrame(finished.rows).drop_duplicates("case_id")
+    is_high = patients["case_id"].map(groups) == "high"
+    table = pd.read_csv(tmp_path / "paper/tables/patients.csv").drop_duplicates("characteristic")
+    table = table.set_index("characteristic")
+    assert "days" not in table.index
+    assert table.at["Patients", "main: high risk"] == str(is_high.sum())
+    assert float(table.at["age", "main: high risk"].split()[0]) == patients["age"][is_high].median()
+    expected = chi2_contingency(pd.crosstab(is_high, patients["sex"]), correction=False).pvalue
+    assert table.at["sex", "p"] == pytest.approx(expected, abs=0.005)
+
+    results = (tmp_path / "paper/results.md").read_text()
+    follow_up = KaplanMeierFitter().fit(patients["days"], 1 - patients["died"]).median_survival_time_
+    assert f"The median follow-up was {follow_up / 365.25:.1f} years" in results
+    assert "At 2 years, the time-dependent AUC was" in results
+    assert f"Adjusted for age and sex, among 120 patients with no missing value, {patients['died'].sum()} " in results
+    assert "| 16 | Multivariable analyses | covered |" in (tmp_path / "paper/remark.md").read_text()
 
 
 def test_a_horizon_in_another_unit_is_refused(finished, tmp_path):

@@ -37,7 +37,7 @@ STUDY = "".join(
             "splits = { folds = 3, val = 0.2, test = 0.4 }",
             training='recipe = "tuned", max_epochs = 3, hidden_width = 8',
         ),
-        experiment("os", SURVIVAL, 'splits = { folder = "splits" }', model="mean_pool", training=""),
+        experiment("os", SURVIVAL, 'horizons = 365\nsplits = { folder = "splits" }', model="mean_pool", training=""),
         experiment("level", REGRESSION, 'select = "best"', training="max_epochs = [1, 3], hidden_width = 8"),
     ]
 )
@@ -144,6 +144,7 @@ def test_the_methods_say_what_ran_and_nothing_else(study):
     assert not re.search("Adam|epoch|stratified|standard deviation", text)
     text = methods(study, "level__best")
     assert "Training of level__max_epochs_1. " in text
+    assert "3 epochs, which made 6 passes" in text  # Some 60 bags fill two steps of 32, and an epoch takes four.
     assert (chosen := study.sql("SELECT member, count(*) FROM selections WHERE chosen GROUP BY ALL"))
     for member, folds in chosen:
         assert f"{member} in {folds} fold" in text
@@ -166,7 +167,8 @@ def test_the_figures_hold_what_sql_does_with_each_slide_once(study, papers):
     steps = [row for row in read(papers / "os/figures/kaplan_meier_test.csv") if row["series"] == "high risk"]
     assert len(steps) > 5
     for step in steps[1:]:
-        assert float(step["Share without the event"]) == pytest.approx(expected.predict(float(step["Time (days)"])))
+        days = round(365.25 * float(step["Time (years)"]))
+        assert float(step["Share without the event"]) == pytest.approx(expected.predict(days))
 
 
 def test_every_figure_is_a_column_wide_and_keeps_names_as_text(papers):
@@ -174,6 +176,8 @@ def test_every_figure_is_a_column_wide_and_keeps_names_as_text(papers):
     assert {"flow", "flow_external_other", "by_subgroup_test", "predicted_against_observed_test"} <= {
         path.stem for path in drawn
     }
+    assert {"forest_test", "calibration_at_365_test", "decision_at_365_test"} <= {path.stem for path in drawn}
+    assert not [path for path in drawn if path.stem.startswith(("loss", "pca"))]
     for path in drawn:
         assert float(ElementTree.parse(path).getroot().get("width")[:-2]) == pytest.approx(89 / 25.4 * 72)
         assert b"/Type3" not in path.with_suffix(".pdf").read_bytes()
@@ -206,6 +210,12 @@ def test_the_paper_and_the_page_give_the_same_interval_and_cite_what_they_use(st
     assert not cited & {"delong1988", "loshchilov2019"}
     for name, status in (("merged", "partly covered"), ("os", "left to the author")):
         assert f"| 14 | Fairness | {status} |" in (papers / name / "tripod_ai.md").read_text()
+
+
+def test_the_methods_speak_of_comparisons_only_where_there_are_some(papers):
+    assert not re.search("other model|Holm", (papers / "os/methods.md").read_text())
+    assert "by a paired bootstrap within each fold" in (papers / "level__best/methods.md").read_text()
+    assert "| 16 | Multivariable analyses | left to the author |" in (papers / "os/remark.md").read_text()
 
 
 def test_each_rate_names_its_positive_class(papers):

@@ -27,6 +27,7 @@ from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.experiment.metrics import MetricsStage, thresholds_for_heatmaps
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, SelectedSlide, SlideName
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
+from wsi_assets.pipeline.shared.effect_rows import has_ratios
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
     IS_TESTED,
@@ -55,6 +56,9 @@ def _protocol_of(experiment: ExperimentScope) -> Protocol:
         target=_target_columns(experiment),
         values_of_class={name: tuple(sorted(set(values[name]))) for name in experiment.recipe.classes},
         event_value=settings.positive if settings.event else None,
+        horizons=settings.horizons,
+        time_unit=settings.known_time_unit,
+        has_ratios=has_ratios(experiment),
         coverage=settings.coverage,
         operating_point=settings.operating_point,
         subgroups=tuple(groups.column for groups in experiment.subgroups),
@@ -108,7 +112,7 @@ def _sheet_rows(experiment: ExperimentScope, cohort: CohortScope) -> Iterator[Fl
 
 
 def _fold_run(checkpoint: Output[FoldCheckpointStage], usable: pl.DataFrame, flow: Flow) -> FoldRun:
-    from wsi_assets.models.training import patches_to_sample  # Imports PyTorch.
+    from wsi_assets.models.training import passes_in_an_epoch, patches_to_sample  # Imports PyTorch.
 
     recipe = read_description(checkpoint.path)[1]
     bags = usable.group_by("part", pl.col("case_id" if recipe.unit == "patient" else "slide_id").alias("bag")).agg(
@@ -116,12 +120,14 @@ def _fold_run(checkpoint: Output[FoldCheckpointStage], usable: pl.DataFrame, flo
     )
     labels = {one.slide_id: one.label for one in flow.slides if one.cohort == flow.slides[0].cohort}
     validation = flow.objective.targets([labels[slide_id] for slide_id in bags.filter(part="val")["slide_id"]])
+    sizes = bags.filter(part="train")["patches"].to_list()
     return FoldRun(
         recipe=recipe,
         patients={str(part): frozenset(own["case_id"]) for (part,), own in usable.group_by("part")},
         epochs=len(pl.read_parquet(checkpoint.file(CURVES), glob=False)),
         could_choose=flow.objective.can_choose_by(validation),
-        sampled_patches=patches_to_sample(recipe, bags.filter(part="train")["patches"].to_list()),
+        sampled_patches=patches_to_sample(recipe, sizes),
+        passes=passes_in_an_epoch(recipe, sizes),
     )
 
 

@@ -35,6 +35,13 @@ if TYPE_CHECKING:
 _MOST_CLASSES = 8
 
 
+def has_ratios(experiment: ExperimentScope) -> bool:
+    """An odds ratio with nothing to adjust for or to compare says no more than the AUC."""
+    if classes := experiment.recipe.classes:
+        return len(classes) <= _MOST_CLASSES and bool(experiment.covariates or experiment.subgroups)
+    return bool(experiment.settings.event)
+
+
 class _Factor(NamedTuple):
     """The image or a covariate, as inputs [patients, terms] that are NaN where it is missing."""
 
@@ -55,11 +62,7 @@ class Effects:
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self | None:
-        """An odds ratio with nothing to adjust for or to compare says no more than the AUC."""
-        has_odds = 0 < len(experiment.recipe.classes) <= _MOST_CLASSES and (
-            experiment.covariates or experiment.subgroups
-        )
-        if not (has_odds or experiment.settings.event):
+        if not has_ratios(experiment):
             return None
         columns = experiment.covariates
         cells = ((name, one.row.get(name) or "") for one in reversed(experiment.slides) for name in columns)

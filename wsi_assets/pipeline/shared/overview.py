@@ -11,6 +11,7 @@ from wsi_assets.pipeline.shared.predictions import IS_LABELLED, labelled, pooled
 from wsi_assets.reports import figures
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.printing import print_figures
+from wsi_assets.reports.survival import kaplan_meier
 
 
 def draw_overview(folder: Path, objective: Objective, unit: str, curves: Sequence[Path]) -> None:
@@ -39,4 +40,4 @@ def _of_the_task(by_fold: pl.DataFrame, objective: Objective, whose: str) -> lis
         for (group,), own in pooled.group_by("risk_group")
         for step in survival_curve(labelled(own, objective).targets)
     ]
-    return [figures.kaplan_meier(steps, "Time", f"Of {whose}.")]
+    return [kaplan_meier(steps, "Time", f"Of {whose}.")]
