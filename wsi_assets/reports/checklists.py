@@ -97,9 +97,7 @@ REMARK: Items = (
 )
 
 
-def checklist(
-    items: Items, headings: Collection[str], files: Mapping[str, str]
-) -> Iterator[Row]:
+def checklist(items: Items, headings: Collection[str], files: Mapping[str, str]) -> Iterator[Row]:
     """`files` gives, by each name under which an item may ask for it, the file's path."""
     for item, topic, sources, left in items:
         names = tuple(filter(None, sources.split(", ")))

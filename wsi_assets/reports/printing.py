@@ -133,7 +133,7 @@ def _draw_annotation(axes: Axes, annotation: Json) -> None:
         xycoords=(across, up),
         textcoords="offset points",
         ha=annotation.get("xanchor", "center"),
-        va=annotation["yanchor"],
+        va=annotation["yanchor"].replace("middle", "center"),
         bbox={"facecolor": annotation.get("bgcolor", "none"), "linewidth": 0, "pad": 0.8},
         **annotation.get("font", {}),
     )

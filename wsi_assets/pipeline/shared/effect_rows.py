@@ -106,7 +106,7 @@ class Effects:
             for at, column in enumerate(self.columns)
         ]
         images = [_Factor([{"per": 1.0}], once.select("value").to_numpy())] if self.sees_image else []
-        if images and once["risk_group"].count():
+        if images and patients.outcomes.ndim == 2:
             is_high = once.select(pl.col("risk_group") == "high").to_numpy().astype(float)
             images.append(_Factor([{"category": "high", "reference": "low"}], is_high))
         for factor in (*images, *covariates):
