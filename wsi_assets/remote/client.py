@@ -3,11 +3,13 @@
 A listing is laid out as a skeleton of empty files, so that it is searched like a local folder.
 """
 
+import errno
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
@@ -23,12 +25,14 @@ from wsi_assets.slides.dicom import DICOM_SUFFIXES, may_be_bare_dicom
 from wsi_assets.slides.files import SLIDE_SUFFIXES, files_by_folder, parts_of
 from wsi_assets.study.schema import Url
 
-_S3 = ("s3://", "s3a://")
+_S3, _SFTP = ("s3://", "s3a://"), ("sftp://", "ssh://")
 _CHUNK_BYTES = 32 << 20
-_ATTEMPTS = 2
+_ATTEMPTS, _WAITS_S, _SFTP_REQUESTS = 2, (1, 2, 4, 8), 64
+_BUSY = (errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO))
+"""What s3fs makes of the statuses 503, 502 or 504, and 500."""
 _HASH_OF_CONTENT = re.compile(r"(?!0{32})[0-9a-f]{32}(-\d+)?")
 """An MD5, or that of an upload's parts. Some gateways give zeros, or a date, for every ETag."""
-_STAMPS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "modify", "created")
+_STAMPS = ("ETag", "etag", "LastModified", "last_modified", "mtime", "modify", "created")
 _DICOM_HEADER_BYTES, _MRXS_SETTINGS_BYTES = 32 << 10, 4 << 20
 _LONGEST_NAME_BYTES = 255
 _STREAMS = 8
@@ -48,32 +52,60 @@ class RemoteObject(NamedTuple):
 
 def list_objects(folder: str) -> dict[str, RemoteObject]:
     """Return every object below the URL, by its path within. A listing is whole, or it raises."""
-    with _talking(f"{folder} cannot be listed"):
-        files, root = _connect(folder)
+
+    def listing(files: Any, root: str) -> dict[str, RemoteObject]:
         # s3fs pages through a prefix and raises. fsspec's own `find` takes a folder that fails for an empty one.
         found = files.find(root, detail=True).values() if folder.startswith(_S3) else _walk(files, root)
         within = {info["name"].removeprefix(f"{root}/"): info for info in found if info["name"] != root}
         return {name: _described(f"{folder}/{name}", info) for name, info in within.items() if name[-1:] not in "/"}
 
+    with _talking(f"{folder} cannot be listed"):
+        return _patiently(listing, folder)
+
 
 def download(listed: RemoteObject, target: Path, *, first_bytes: int | None = None) -> None:
     """Write the object as it was listed, or raise. s3fs asks for each chunk on condition of the same ETag."""
     wanted = min(listed.size, first_bytes or listed.size)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("wb") as copy, _talking("A download failed", of=listed.url):
-        files, path = _connect(listed.url)
+
+    def copy_the_rest(files: Any, path: str) -> None:
         _require_same(listed, files.info(path))
         with files.open(path, "rb", cache_type="none") as original:
+            original.seek(copy.tell())
+            if listed.url.startswith(_SFTP):  # Or else each 32 kB would wait for the last.
+                original.prefetch(wanted, max_concurrent_requests=_SFTP_REQUESTS)
             while (left := wanted - copy.tell()) > 0 and (chunk := original.read(min(left, _CHUNK_BYTES))):
                 copy.write(chunk)
         _require_same(listed, files.info(path))
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as copy, _talking("A download failed", of=listed.url):
+        _patiently(copy_the_rest, listed.url)
         if copy.tell() != wanted:
             raise UnreachableError(f"{listed.url} arrived in part. Run again.")
 
 
-def _connect(url: str) -> tuple[Any, str]:
+def _patiently(work: Callable[[Any, str], _T], url: str) -> _T:
+    """Wait for a server that says that it is busy, as S3 does with 500 and 503. One that is silent fails at once."""
+    with _connected(url) as (files, path):
+        for wait_s in _WAITS_S:
+            try:
+                return work(files, path)
+            except OSError as error:
+                if error.errno not in _BUSY:
+                    raise
+            time.sleep(wait_s)
+        return work(files, path)
+
+
+def _connected(url: str) -> AbstractContextManager[tuple[Any, str]]:
     from fsspec.core import url_to_fs
 
+    if url.startswith(_SFTP):
+        if not find_spec("paramiko"):
+            raise missing_extra("An sftp:// URL", "sftp")
+        from wsi_assets.remote.sftp import connected
+
+        return connected(url)
     if url.startswith(_S3) and not find_spec("s3fs"):
         raise missing_extra("An s3:// URL", "s3")
     try:
@@ -81,7 +113,7 @@ def _connect(url: str) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         raise StudyError(f"{url} cannot be opened: {error}. Correct the URL, or install its fsspec driver.") from None
     files.retries = _ATTEMPTS  # s3fs would take a minute to give up on a server that has stopped.
-    return files, path.rstrip("/")
+    return nullcontext((files, path.rstrip("/")))
 
 
 def _s3_options() -> dict[str, object]:
@@ -93,11 +125,16 @@ def _s3_options() -> dict[str, object]:
     endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     # The mode "auto" would ask the metadata address for its region.
     config = {"defaults_mode": "legacy", "retries": {"mode": "standard", "total_max_attempts": _ATTEMPTS}}
+    if region := os.environ.get("AWS_REGION"):  # botocore reads only AWS_DEFAULT_REGION.
+        config["region_name"] = region
     return {"anon": not key, "config_kwargs": config, **keys} | ({"endpoint_url": endpoint} if endpoint else {})
 
 
 def _walk(files: Any, folder: str) -> Iterator[Mapping[str, Any]]:
     for info in files.ls(folder, detail=True):
+        if info["type"] == "link":  # A listing describes the link, and a download what it leads to.
+            with suppress(FileNotFoundError):
+                info = files.info(info["name"])
         if info["type"] != "directory":
             yield info
         elif info["name"].rstrip("/") != folder:
@@ -108,6 +145,8 @@ def _described(url: str, info: Mapping[str, Any]) -> RemoteObject:
     size, etag = info.get("size"), str(info.get("ETag", "")).strip('"').lower()
     if url.startswith(_S3) and _HASH_OF_CONTENT.fullmatch(etag):
         return RemoteObject(url, info["size"], digest(etag, size))
+    if info.get("generation"):  # On GCS, the ETag and the date change with an object's metadata too.
+        return RemoteObject(url, info["size"], digest(info.get("md5Hash") or (url, info["generation"]), size))
     stamps = [_stamp(name, info[name]) for name in _STAMPS if info.get(name)]
     if size is None or not stamps:
         raise StudyError(f"The server of {url} tells no size and date, so a change would go unseen. Copy the files.")

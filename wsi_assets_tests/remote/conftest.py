@@ -30,4 +30,5 @@ def minio(_server):
     _server.bucket, _server.before_download = f"lab-{uuid.uuid4().hex[:8]}", lambda name: None
     _server.files.mkdir(_server.bucket)
     _server.downloads.clear()
+    _server.is_busy = lambda request: False
     return _server

@@ -1,5 +1,6 @@
 """Listing, fingerprints and downloads."""
 
+from datetime import UTC, datetime
 from unittest.mock import patch
 
 import fsspec
@@ -14,6 +15,7 @@ from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name, parts_of, sca
 from wsi_assets.study.loading import load_study
 from wsi_assets.study.schema import Url
 from wsi_assets_tests.support.containers import shrunk, specimen, write_dicom, write_ome_zarr
+from wsi_assets_tests.support.sftp import sftp_server
 
 
 def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio):
@@ -63,6 +65,54 @@ def test_a_damaged_copy_is_downloaded_again(minio, tmp_path):
         file.path.write_bytes(b"fir")
     with on_disk([file]):
         assert file.path.read_bytes() == b"first"
+
+
+def test_a_server_that_is_busy_for_a_while_is_waited_for_in_the_users_region(minio, tmp_path, monkeypatch):
+    monkeypatch.setattr("wsi_assets.remote.client._WAITS_S", (0, 0))
+    monkeypatch.setenv("AWS_REGION", "eu-north-1")
+    minio.files.pipe(f"{minio.bucket}/a.svs", b"first")
+    requests = []
+
+    def is_busy(request):
+        """Each kind of request is refused more often than botocore tries it."""
+        requests.append(request)
+        return sum(one.split()[:2] == request.split()[:2] for one in requests) <= 2
+
+    minio.is_busy = is_busy
+    (part,) = list_objects(f"s3://{minio.bucket}").values()
+    download(part, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == b"first"
+    assert all(b"/eu-north-1/s3/aws4_request" in request for request in requests)
+
+
+def test_sftp_follows_links_and_trusts_only_a_known_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    (tmp_path / "slides/more").mkdir(parents=True)
+    (tmp_path / "slides/more/a.svs").write_bytes(content := bytes(range(251)) * 1000)
+    (tmp_path / "slides/b.svs").symlink_to("more/a.svs")
+    with sftp_server(tmp_path) as server:
+        found = list_objects(url := f"{server}{tmp_path}/slides")
+        assert sorted(found) == ["b.svs", "more/a.svs"]
+        for name, first_bytes in (("b.svs", None), ("more/a.svs", 40_000)):
+            download(found[name], tmp_path / "copy", first_bytes=first_bytes)
+            assert (tmp_path / "copy").read_bytes() == content[:first_bytes]
+        (tmp_path / ".ssh/known_hosts").write_text("")
+        with pytest.raises(UnreachableError, match="Connect with ssh once"):
+            list_objects(url)
+
+
+@pytest.mark.parametrize("checksum", [{"md5Hash": "XrY7u+Ae7tCTyyK7j1rNww=="}, {}], ids=["whole", "composite"])
+def test_on_gcs_new_metadata_is_not_new_content(monkeypatch, checksum):
+    def version(**changed):
+        """These are the fields of an object as gcsfs gives it."""
+        info = {"name": "/lab/a.svs", "type": "file", "size": 11, "generation": "17", "metageneration": "1"}
+        info |= {"etag": "CAE=", "mtime": datetime(2024, 1, 1, tzinfo=UTC)} | checksum | changed
+        monkeypatch.setattr(MemoryFileSystem, "ls", lambda *_, **__: [info])
+        return list_objects("memory://lab")["a.svs"].version
+
+    assert version() == version(metageneration="2", etag="CAI=", mtime=datetime(2025, 1, 1, tzinfo=UTC))
+    assert version() != version(generation="18", **dict.fromkeys(checksum, "fXkwN6B2AYZXSwKC8vQ15w=="))
 
 
 def test_without_keys_the_client_searches_for_none(minio, monkeypatch):

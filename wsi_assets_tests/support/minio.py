@@ -14,6 +14,7 @@ import httpx
 
 from wsi_assets_tests.support.processes import free_port, wait_for
 
+_REQUEST = re.compile(rb"^(GET|HEAD) /")
 _DOWNLOAD = re.compile(rb"^GET /([^ ?]+/[^ ?]+) HTTP/")
 
 
@@ -28,6 +29,7 @@ class Minio:
         self._relay = socket.create_server(("127.0.0.1", 0))
         self.downloads = Counter()
         self.before_download = lambda name: None
+        self.is_busy = lambda request: False
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._relay.getsockname()[1]}",
             "AWS_ACCESS_KEY_ID": self._key,
@@ -89,6 +91,9 @@ class Minio:
         with suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 20):
+                if _REQUEST.match(data) and self.is_busy(data):
+                    source.sendall(b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n")
+                    continue
                 if asked := _DOWNLOAD.match(data):
                     self.before_download(name := unquote(asked[1].decode()))
                     self.downloads[name] += 1
