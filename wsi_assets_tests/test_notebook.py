@@ -1,3 +1,4 @@
+import duckdb
 import h5py
 import numpy as np
 import polars as pl
@@ -49,7 +50,9 @@ def test_a_bags_encoder_may_be_given_by_position(finished_slide_study):
 def test_a_notebook_runs_what_is_stale_and_raises_what_fails(bag_study):
     study = wsi_assets.open_study(bag_study.folder)
     bag_study.replace("max_epochs = 4", "max_epochs = 2")
-    study.run("exp")
-    assert study.sql("SELECT max(epoch) FROM training_curves").item() == 1
+    with duckdb.connect(study.folder / "results.duckdb", read_only=True) as own:
+        study.run("exp")
+        assert study.sql("SELECT max(epoch) FROM training_curves").item() == 1
+        assert own.sql("SELECT max(epoch) FROM training_curves").fetchall() == [(3,)]
     with pytest.raises(wsi_assets.StudyError, match="Did you mean 'exp'"):
         study.run("expo")

@@ -123,7 +123,7 @@ def _make_table(database: duckdb.DuckDBPyConnection, view: str) -> None:
 
 
 def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, stamps: Stamps, scratch: Path) -> None:
-    views = _views(database)
+    views, padded = _views(database), []
     for name in sorted(tables, key=views.__contains__):  # The tables first, since the views rest on them.
         if name in views:
             _make_table(database, name)
@@ -132,10 +132,21 @@ def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, stamps: Stamps, s
             rows = scratch / f"{name}.parquet"
             table.write_parquet(rows, compression="lz4")
             database.execute(f"INSERT INTO {name} BY NAME FROM read_parquet(?)", [str(rows)])
+            padded += [name] if _pad_lists(database, name) else []
     for name, stamp in stamps.items():
         database.execute(f"COMMENT ON TABLE {name} IS {quoted(stamp)}")
     database.commit()
+    for name in padded:
+        database.execute(f"DELETE FROM {name} WHERE rowid = (SELECT max(rowid) FROM {name})")
     database.checkpoint()  # Closing would too, but on a full disk it says nothing and leaves no tables.
+
+
+def _pad_lists(database: duckdb.DuckDBPyConnection, table: str) -> bool:
+    """DuckDB 1.0 cannot read a column whose lists are all empty. Add a row that fills them even once deleted."""
+    columns = database.execute(f"DESCRIBE {table}").fetchall()
+    if lists := ", ".join(f'[NULL] AS "{name}"' for name, kind, *_ in columns if kind.endswith("[]")):
+        database.execute(f"INSERT INTO {table} SELECT * REPLACE ({lists}) FROM {table} LIMIT 1")
+    return bool(lists)
 
 
 @contextmanager

@@ -61,9 +61,13 @@ def ready_queries() -> dict[str, Path]:
 def open_results(study_folder: Path) -> duckdb.DuckDBPyConnection:
     if not (study_folder / DATABASE).exists():
         raise StudyError(f"{study_folder} has no results yet. Run `wsi-assets run` first.")
+    path = (study_folder / DATABASE).absolute()
+    # Opening the file by its name would join any connection of this process that still holds an older one.
+    database = duckdb.connect(f":memory:{digest(str(path), stat_signature([path]))}")
     try:
-        return duckdb.connect(study_folder / DATABASE, read_only=True)
+        return database.execute(f"ATTACH IF NOT EXISTS {quoted(str(path))} AS results (READ_ONLY); USE results")
     except duckdb.Error as error:
+        database.close()
         raise WsiAssetsError(f"{error}\nOpen {DATABASE} read-only elsewhere. `wsi-assets run` rebuilds it.") from None
 
 
