@@ -138,6 +138,10 @@ class Covariates:
     numbers: Mapping[str, Mapping[str, float]]
     """For each numeric column, the number that each of its texts stands for."""
 
+    @property
+    def units(self) -> dict[str, str]:
+        return {column: unit for column, texts in self.numbers.items() for unit in units_of(texts) if unit}
+
     def of(self, row: SheetRow) -> Values:
         return tuple(self.value(column, row) for column in self.columns)
 

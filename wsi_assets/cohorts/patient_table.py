@@ -96,10 +96,15 @@ def _chosen_rows(path: Path, table: Table, chosen: Mapping[str, str]) -> list[Ce
     return rows
 
 
+def visit_files(table: Path) -> list[Path]:
+    """The GDC exports visits as a file of their own. Return where that may be."""
+    names = (table.name.replace("clinical", "follow_up"), "follow_up.tsv")
+    return [table.with_name(name) for name in names if name != table.name]
+
+
 def _visits_beside(path: Path, key: str) -> tuple[str, list[tuple[str, str]]]:
-    """The GDC exports visits as a file of their own. Return its column of days, and each visit's patient and day."""
-    files = (path.with_name(path.name.replace("clinical", "follow_up")), path.with_name("follow_up.tsv"))
-    for file in (file for file in files if file != path and file.is_file()):
+    """Return their file's column of days, and each visit's patient and day."""
+    for file in filter(Path.is_file, visit_files(path)):
         with suppress(AbsentColumnError):
             table = read_table(file, required=[key])
             for column in filter(_LAST_SEEN.fullmatch, table.columns):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from numbers import Real
 from os import PathLike
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import Found
@@ -27,6 +27,14 @@ TRANSFORMERS = "transformers/"
 """Goes before the architectures that this library builds, and not timm."""
 
 
+class Pins(Protocol):
+    """A study's record of the revision that it first took of each model on the hub."""
+
+    def revision_of(self, hub_id: str) -> str | None: ...
+
+    def settle(self, hub_id: str, revision: str) -> str: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
     """How to build an encoder. What is None comes from the model's configuration on the hub, or in timm.
@@ -37,6 +45,10 @@ class EncoderSpec:
     hub_id: str | None = None
     hub_file: str | None = None
     """The weights' name there, where that is not a usual one."""
+    revision: str | None = None
+    """The commit there, if the study names one."""
+    pins: Pins | None = field(default=None, compare=False)
+    """They give the commit otherwise. Since that never changes within a study, it need enter no key."""
     plugin: Plugin | None = None
     """It builds the network, in place of timm or transformers."""
     architecture: str | None = None

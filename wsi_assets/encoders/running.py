@@ -47,7 +47,7 @@ def loaded_encoder(
     spec: EncoderSpec, weights: Path | None, cores: int, device: str = CPU, maps: bool = False
 ) -> Encoder:
     """As `load_encoder`, but a process keeps its last one for the next slide."""
-    name = spec, spec.gpu_dtype, weights, stat_signature([weights] if weights else []), cores, device, maps
+    name = spec, spec.gpu_dtype, spec.pins, weights, stat_signature([weights] if weights else []), cores, device, maps
     if name not in _LOADED:
         unload_encoder()  # First, since two may not fit.
         _LOADED[name] = load_encoder(spec, weights, cores=cores, device=device, maps=maps)

@@ -1,6 +1,7 @@
 """Find an encoder's weights, on disk or on the Hugging Face hub, and settle what its spec leaves open."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -32,7 +33,7 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
         from wsi_assets.encoders.network import own_weights  # Imports PyTorch.
 
         weights = own_weights(spec.plugin, blueprint.input_px)
-    weights = weights or _download(str(spec.hub_id), *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
+    weights = weights or _pinned_file(spec, *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
     hashes = spec.original_hashes or (sample_hash([weights]), cached_full_hash([weights]))
     return replace(blueprint, weights_fingerprint=hashes[0], weights_hash=hashes[1]), weights
 
@@ -41,7 +42,7 @@ def untrained(spec: EncoderSpec, local_weights: Path | None = None) -> Blueprint
     config: dict[str, Any] = {}
     if spec.hub_id and not spec.architecture:
         beside = local_weights and local_weights.with_name(_CONFIG)
-        config = json.loads((beside if beside and beside.exists() else _download(spec.hub_id, _CONFIG)).read_bytes())
+        config = json.loads((beside if beside and beside.exists() else _pinned_file(spec, _CONFIG)).read_bytes())
     if "model_type" in config:
         if None in (spec.input_px, spec.mean, spec.std):
             raise StudyError(
@@ -131,23 +132,32 @@ def _timm_defaults(architecture: str) -> dict[str, Any]:
     return defaults
 
 
-def _download(hub_id: str, *names: str) -> Path:
+def _pinned_file(spec: EncoderSpec, *names: str) -> Path:
+    hub_id, pins = str(spec.hub_id), spec.pins
+    revision = spec.revision or (pins.revision_of(hub_id) if pins else None)
+    if pins and not revision:  # The hub's cache keeps each file in a folder that is named after its commit.
+        revision = pins.settle(hub_id, _download(hub_id, None, names).parent.name)
+    return _download(hub_id, revision, names)
+
+
+def _download(hub_id: str, revision: str | None, names: Sequence[str]) -> Path:
     """Return the first of these files that the repository has."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # Slow to import, like timm.
 
     try:
         for name in names:
-            cached = try_to_load_from_cache(hub_id, name)
+            cached = try_to_load_from_cache(hub_id, name, revision=revision)
             if isinstance(cached, str):
                 return Path(cached)
         for name in names[:-1]:
             with suppress(errors.RemoteEntryNotFoundError):
-                return Path(hf_hub_download(hub_id, name))
-        return Path(hf_hub_download(hub_id, names[-1]))
+                return Path(hf_hub_download(hub_id, name, revision=revision))
+        return Path(hf_hub_download(hub_id, names[-1], revision=revision))
     except Exception as error:  # The hub lets its HTTP client's own errors through, as from a proxy or a cut download.
         beside = f" Put its {_CONFIG} beside it." if _CONFIG in names else ""
+        source = f"{hub_id} at the study's revision {revision}" if revision else hub_id
         raise StudyError(
-            f"Cannot fetch {names[0]} of {hub_id} ({str(error.__cause__ or error).strip().partition(chr(10))[0]}). "
+            f"Cannot fetch {names[0]} of {source} ({str(error.__cause__ or error).strip().partition(chr(10))[0]}). "
             f"Check the id and the network. If the model is gated, ask for access at https://huggingface.co/{hub_id} "
             f"and run `hf auth login`. Or else: {_LOCAL_HINT}{beside}"
         ) from None

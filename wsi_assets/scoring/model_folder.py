@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_assets.cohorts.clinical import Value, Values, numbers_among
+from wsi_assets.cohorts.clinical import Value, Values, numbers_among, units_of
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.doubts import Doubt
@@ -58,6 +58,8 @@ class ModelFolder:
     imported: bool = False
     """Trained elsewhere: whom it saw is unknown, and its features are as its importer said."""
     covariates: list[str] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)
+    """Of the covariates that its sheet wrote with one."""
     sees_image: bool = True
     plugin: dict[str, str] | None = None
     """The name and source's hash of its aggregator, where that is a plug-in."""
@@ -101,6 +103,7 @@ class ModelFolder:
         # What is at its default is left out, so that a model keeps its identity in later releases.
         later = [
             self.covariates,
+            self.units,
             not self.sees_image,
             self.plugin,
             self.best_of,
@@ -199,7 +202,9 @@ def rules_for(path: Path, model: ModelFolder) -> Segmentation:
     return default if is_unsuited else own
 
 
-def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) -> tuple[Values, dict[str, str]]:
+def scan_covariates(
+    heads: Sequence[CovariateHead], texts: Mapping[str, str], units: Mapping[str, str]
+) -> tuple[Values, dict[str, str]]:
     """Also return what had to be assumed, by kind. A scan with none of them gets no prediction."""
     by_covariate = list(zip(*(head.codings for head in heads), strict=True))
     columns = [codings[0].column for codings in by_covariate]
@@ -209,7 +214,10 @@ def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) ->
             "or of the sheet that --covariates names."
         )
         raise UnusableSlideError(Status.MISSING, reason)
-    values = tuple(_value(codings, texts.get(codings[0].column)) for codings in by_covariate)
+    values = tuple(
+        _value(codings, texts.get(name), units.get(name, ""))
+        for name, codings in zip(columns, by_covariate, strict=True)
+    )
     doubts = [
         f"Its {column} is "
         + ("missing" if value is None else f"'{texts[column]}', which few or no training patients had")
@@ -220,9 +228,13 @@ def scan_covariates(heads: Sequence[CovariateHead], texts: Mapping[str, str]) ->
     return values, {Doubt.COVARIATES: f"{'. '.join(doubts)}. {note}"} if doubts else {}
 
 
-def _value(codings: Sequence[Coding], text: str | None) -> Value:
+def _value(codings: Sequence[Coding], text: str | None, unit: str) -> Value:
     if text is None or all(coding.mean is None for coding in codings):
         return text and plain(text)
+    if units_of([text]).keys() - {unit}:
+        trained = f"with the unit '{unit}'" if unit else "as a bare number"
+        reason = f"Its {codings[0].column} is '{text}', and the model learnt it {trained}. Write it so in its row."
+        raise UnusableSlideError(Status.UNREADABLE, reason)
     try:
         return numbers_among({"": text}, codings[0].column)[text]
     except StudyError:

@@ -126,6 +126,12 @@ def _device_choice(given: object) -> DeviceChoice:
     return tuple(names)
 
 
+def _commit(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{40}", text):
+        raise ValueError("it should be a commit's 40 digits, from the model's history on the hub. A branch can move")
+    return text
+
+
 def _case_pattern(pattern: str) -> str:
     try:
         groups = re.compile(pattern).groups
@@ -228,6 +234,7 @@ class EncoderSettings(SettingsTable):
     base: str | None = None
     architecture: str | None = None
     weights: StudyPath | None = None
+    revision: Annotated[str, AfterValidator(_commit)] | None = None
     pooling: Literal["stage3_mean", "class_and_mean", "default"] | None = None
     input_px: Pixels | None = None
     mean: tuple[float, float, float] | None = None

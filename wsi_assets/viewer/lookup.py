@@ -9,6 +9,7 @@ from typing import NamedTuple
 import duckdb
 from pydantic import BaseModel
 
+from wsi_assets.cohorts.patient_table import visit_files
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.digests import stat_signature
 from wsi_assets.engine.database import Row
@@ -73,6 +74,7 @@ class StudyCache:
         if name not in self._plans or self._plans[name][0] != state():
             settings = load_study(self.folder)
             self._sheets = [path for own in settings.cohorts.values() for path in (own.labels, own.patients) if path]
+            self._sheets += [file for path in self._sheets for file in visit_files(path)]
             before, files = state(), FileIndex(self.store, provisional=True)
             plan = Plan(settings, files=files, reviews=reviews(self.store))
             self._plans[name] = before, LiveStudy(plan, self._scores)

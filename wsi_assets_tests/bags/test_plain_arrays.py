@@ -6,7 +6,7 @@ import wsi_assets
 from wsi_assets.bags.feature_bag import FeatureBag, RowReader
 from wsi_assets.bags.files import read_checked_bag, read_placement, read_provenance
 from wsi_assets.errors import UnusableSlideError
-from wsi_assets_tests.support.studies import make_bag_study
+from wsi_assets_tests.support.studies import draw_bag
 
 FEATURES = np.random.default_rng(0).normal(size=(20, 8)).round(4).astype(np.float32)
 NUMBERED, NAMED = "0,1,2,3,4,5,6,7\n", ",".join(f"feat_{at}" for at in range(8))
@@ -82,16 +82,17 @@ def test_numpys_pickles_are_not_loaded(tmp_path):
         read_checked_bag(tmp_path / "a.npy")
 
 
-@pytest.mark.slow
-def test_a_study_trains_on_tables_and_scores_them_and_prefers_a_usual_bag(tmp_path):
-    study = make_bag_study(tmp_path, patients=12)
-    study.append('model = "mean_pool"')
-    for path in sorted((study / "bags").iterdir())[1:]:
-        np.savetxt(path.with_suffix(".csv"), torch.load(path), delimiter=",")
-        path.unlink()
-    (study / "bags/s0.csv").write_text("x,y\n0,0\n")
-    study("run")
-    assert study.sql("SELECT status, count(*), min(patches) FROM slides GROUP BY ALL") == [("ok", 12, 6)]
-    (study / "bags/s0.pt").unlink()
-    scores = wsi_assets.open_study(study.folder).score(study / "bags", experiment="exp")
-    assert scores["status"].to_list() == ["unreadable"] + ["ok"] * 11
+def test_a_cohort_and_a_folder_to_score_may_be_tables_but_a_usual_bag_comes_first(bag_study):
+    study = wsi_assets.open_study(bag_study.folder)
+    before = study.score(bag_study / "bags/s1.pt", experiment="exp")
+    (bag_study / "tables").mkdir()
+    for name, folder in (("s0", "bags"), ("s1", "tables")):
+        np.savetxt(bag_study / folder / f"{name}.csv", torch.load(bag_study / "bags/s1.pt"), delimiter=",")
+    columns = ("scan_id", "status", "confidence", "seen_in_training")
+    assert study.score(bag_study / "tables", experiment="exp")[columns].rows() == before[columns].rows()
+    assert np.array_equal(study.bag("main", "s0").features, draw_bag(0, 0))
+    (bag_study / "bags/s1.pt").unlink()
+    (bag_study / "tables/s1.csv").rename(bag_study / "bags/s1.csv")
+    study.run("main")
+    assert study.sql("SELECT status, patches FROM slides WHERE slide_id = 's1'").rows() == [("ok", 7)]
+    assert np.array_equal(study.bag("main", "s1").features, draw_bag(1, 1))

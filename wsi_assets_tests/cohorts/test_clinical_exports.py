@@ -6,7 +6,9 @@ import pytest
 
 from wsi_assets.cohorts.follow_up import read_follow_up
 from wsi_assets.cohorts.sheet import Correction, corrected
-from wsi_assets.errors import StudyError
+from wsi_assets.errors import StudyError, UnusableSlideError
+from wsi_assets.objectives.covariate_head import Coding, CovariateHead
+from wsi_assets.scoring.model_folder import scan_covariates
 from wsi_assets_tests.support.designs import planned
 from wsi_assets_tests.support.outcomes import write_rows
 
@@ -206,6 +208,16 @@ def test_numbers_that_cannot_be_read_never_become_categories_unasked(tmp_path, t
     with pytest.raises(StudyError, match="categorical = "):
         covariate(tmp_path, text_of)
     assert len(covariate(tmp_path, text_of, 'categorical = "x"')) == 20
+
+
+def test_a_scans_covariate_must_have_its_models_unit(tmp_path):
+    plan = planned(tmp_path, {"x": lambda at: f"{at // 2} Years"}, 'covariates = "x"')
+    (deployed,) = (task.stage for task in plan.tasks if (task.stage.name, task.subject) == ("deployed_model", "exp"))
+    heads, units = [CovariateHead([Coding.fit("x", [40.0, 70.0])])], dict(deployed.units)
+    assert scan_covariates(heads, {"x": "61 y"}, units) == ((61,), {})
+    for text, own in (("61 months", units), ("61", units), ("61 y", {})):
+        with pytest.raises(UnusableSlideError, match="the model learnt it"):
+            scan_covariates(heads, {"x": text}, own)
 
 
 def test_an_external_cohort_must_have_the_same_unit(tmp_path):

@@ -57,6 +57,7 @@ class DeployedModelStage(Stage[Json]):
     encoder_name: Annotated[str | None, Called("encoder")] = None
     geometry: Annotated[str | None, Called("encoder")] = None
     covariates: tuple[str, ...] = ()
+    units: Annotated[tuple[tuple[str, str], ...], Called("covariates")] = ()
     feature_check: Annotated[Output[FeatureCheckStage] | None, Called("made_by")] = None
     operating_point: OperatingPoint | None = None
 
@@ -92,6 +93,7 @@ class DeployedModelStage(Stage[Json]):
             encoder_name=experiment.bag_source.encoder,
             geometry=experiment.bag_source.geometry,
             covariates=experiment.covariates,
+            units=experiment.units,
             operating_point=experiment.settings.operating_point,
         )
 
@@ -129,6 +131,7 @@ class DeployedModelStage(Stage[Json]):
             experiment=self.experiment,
             task=self.recipe.task,
             covariates=list(self.covariates),
+            units=dict(self.units),
             plugin=self.recipe.plugin.as_json() if self.recipe.plugin else None,
             sees_image=self.recipe.sees_image,
             classes=list(self.recipe.classes),

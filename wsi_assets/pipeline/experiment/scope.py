@@ -136,6 +136,8 @@ class ExperimentScope(Scope):
     recipe: ModelRecipe
     class_of_value: Mapping[str, str]
     covariates: tuple[str, ...]
+    units: tuple[tuple[str, str], ...]
+    """Each covariate that the sheet writes with a unit, and that unit."""
     cohorts: Sequence[CohortScope]
     """Its own, and then the external ones."""
     slides: Sequence[SelectedSlide]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.encoders.catalog import ENCODER, ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.engine.hub_pins import HubPins
 from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, blaming, suggest
@@ -21,7 +23,7 @@ from wsi_assets.scoring.seen import seen_by_weights
 from wsi_assets.study.schema import EncoderSettings, StudySettings
 
 _NETWORK_KEYS = ("architecture", "pooling", "input_px", "mean", "std")
-_SPEC_KEYS = (*_NETWORK_KEYS, "precision", "colour_profile", "stain", "max_patches", "storage")
+_SPEC_KEYS = (*_NETWORK_KEYS, "revision", "precision", "colour_profile", "stain", "max_patches", "storage")
 
 
 def feature_space(
@@ -32,7 +34,8 @@ def feature_space(
     if name in study.encoders and name not in _within:
         with blaming(f"encoders.{name}"):
             return _from_table(study, name, plugins, (*_within, name))
-    return named_space(name, study.tiling, plugins, others=[own for own in study.encoders if own not in _within])
+    space = named_space(name, study.tiling, plugins, others=[own for own in study.encoders if own not in _within])
+    return replace(space, encoder=replace(space.encoder, pins=HubPins(store_of(study.folder))))
 
 
 def named_space(
@@ -54,8 +57,10 @@ def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSp
     if name in ENCODERS:
         return ENCODERS[name]
     if "/" in name:
-        rows = (spec for spec in ENCODERS.values() if spec.hub_id == name and spec.pooling != "stage3_mean")
-        return next(rows, EncoderSpec(hub_id=name.removeprefix("hf-hub:")))
+        hub_id = name.removeprefix("https://huggingface.co/").rstrip("/")
+        rows = (spec for spec in ENCODERS.values() if spec.pooling != "stage3_mean")
+        named = (spec for spec in rows if str(spec.hub_id).casefold() == hub_id.casefold())  # The hub ignores case.
+        return next(named, EncoderSpec(hub_id=hub_id.removeprefix("hf-hub:").removeprefix("hf_hub:")))
     if found := plugins.find(ENCODER, name):
         return spec_of_plugin(found)
     raise StudyError(
@@ -87,6 +92,8 @@ def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple
         raise StudyError("It needs a base encoder, or else a timm architecture and its weights.")
     if base.encoder.plugin and (stray := sorted(table.model_fields_set & {"architecture", "pooling"})):
         raise StudyError(f"{stray[0]} has no effect on a plug-in, whose code decides that. Remove it.")
+    if table.revision and not base.encoder.hub_id:
+        raise StudyError("revision has no effect on an encoder that is not from the hub. Remove it.")
     if table.weights and not table.weights.is_file():
         raise StudyError(f"The weights {table.weights} do not exist. Correct the path.")
 

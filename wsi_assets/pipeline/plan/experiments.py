@@ -132,6 +132,7 @@ def experiment_scope(
         recipe=design.recipe,
         class_of_value=design.target.class_of_value,
         covariates=design.covariates.columns,
+        units=tuple(design.covariates.units.items()),
         cohorts=[cohort.scope for cohort in design.read_as.values()],
         feature_checks=_feature_checks(design, made_by) if made_by else (),
         slides=slides,

@@ -170,7 +170,7 @@ class ScanScoreStage(Stage[Prediction]):
                 doubts[Doubt.NO_COORDINATES] = "The model trained with coordinates, and this bag gives none in µm."
         trust = trust_of(model.folder, model.task, model.identity)
         if trust.heads:
-            values, assumed = scan_covariates(trust.heads, dict(self.covariates))
+            values, assumed = scan_covariates(trust.heads, dict(self.covariates), self.model.units)
             by_fold = [head([values], own[None])[0] for head, own in zip(trust.heads, by_fold, strict=True)]
             doubts |= assumed
         patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(read)
