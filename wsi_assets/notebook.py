@@ -14,9 +14,10 @@ from wsi_assets.engine.queries import answering, ask
 from wsi_assets.errors import StudyError, WsiAssetsError, suggest
 from wsi_assets.operations.exports import stored_bag
 from wsi_assets.operations.named_files import chosen_model
-from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.results import results_folder
 from wsi_assets.operations.updating import Update
+from wsi_assets.operations.watching import look_up
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.serving.scorer import NamedFiles
 from wsi_assets.study import study_folder
@@ -67,9 +68,12 @@ class Study:
 
     def bag(self, cohort: str, slide_id: str, encoder: str | None = None) -> Bag:
         """`encoder` is needed only where the cohort has several."""
-        plan = open_live_study(self.folder, only_looking=True).plan
-        with stored_bag(plan, cohort, slide_id, encoder) as (path, source_mpp):
-            return bag_in(path, source_mpp)
+
+        def read(plan: Plan) -> Bag:
+            with stored_bag(plan, cohort, slide_id, encoder) as (path, source_mpp):
+                return bag_in(path, source_mpp)
+
+        return look_up(self.folder, cohort, read)
 
     def score(
         self,

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import platformdirs
 
-_PACKAGE = Path(__file__).parent
+PACKAGE = Path(__file__).parent
 # A wheel holds copies; a checkout has the originals, one folder up.
-_ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.parent
+_ROOT = PACKAGE / "_shipped" if (PACKAGE / "_shipped").is_dir() else PACKAGE.parent
 
 SQL_SCHEMA = _ROOT / "sql" / "schema"
 SQL_QUERIES = _ROOT / "sql" / "queries"

@@ -98,11 +98,20 @@ def _warm_workers():
 
 
 @pytest.fixture(autouse=True)
-def _without_dagsters_history(request):
+def _dagsters_history(request):
     """Writing it is half of a small run, and no result depends on it. Shared studies are made earlier, and with it."""
+    is_kept = request.path.parent.name == "defs" or bool(request.node.get_closest_marker("history"))
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name != "defs" and not request.node.get_closest_marker("history"):
-            patch.setattr("wsi_assets.defs.instance.record_in_own_instance", lambda *_, **__: None)
+        patch.setattr("wsi_assets.cli.running.keeps_history", lambda _: is_kept)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_receipt_for_patched_code(request):
+    """A receipt notices a new release by its files, so it would miss one that a test patches in."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "monkeypatch" in request.fixturenames and request.path.stem != "test_idling":
+            patch.setattr("wsi_assets.cli.idling.Receipt.save", lambda *_, **__: None)
         yield
 
 
@@ -129,6 +138,7 @@ def tiny_weights(made_once):
 
 
 def _finished(study):
+    (study / "dagster_home").mkdir()
     study.first_run = study("run")
     return study
 

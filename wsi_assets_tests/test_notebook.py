@@ -1,3 +1,6 @@
+import shutil
+from unittest.mock import Mock
+
 import duckdb
 import h5py
 import numpy as np
@@ -6,6 +9,7 @@ import pytest
 import torch
 
 import wsi_assets
+from wsi_assets.operations import watching
 from wsi_assets_tests.support.studies import draw_bag
 
 
@@ -56,3 +60,27 @@ def test_a_notebook_runs_what_is_stale_and_raises_what_fails(bag_study):
         assert own.sql("SELECT max(epoch) FROM training_curves").fetchall() == [(3,)]
     with pytest.raises(wsi_assets.StudyError, match="Did you mean 'exp'"):
         study.run("expo")
+
+
+def test_bags_share_one_plan_until_the_study_changes(slide_study, monkeypatch):
+    study, planning = wsi_assets.open_study(slide_study.folder), Mock(wraps=watching.open_live_study)
+    monkeypatch.setattr(watching, "open_live_study", planning)
+    first, second = (study.bag("main", name).features for name in ("000", "001"))
+    assert planning.call_count == 1
+
+    (slide_study / "slides/000.tiff").write_bytes((slide_study / "slides/001.tiff").read_bytes())
+    assert np.array_equal(study.bag("main", "000").features, second)
+    assert not np.array_equal(first, second)
+
+    shutil.copy(slide_study / "slides/001.tiff", slide_study / "slides/001.svs")
+    with pytest.raises(wsi_assets.StudyError, match="Move or rename one"):
+        study.bag("main", "001")
+    (slide_study / "slides/001.svs").unlink()
+    study.bag("main", "001")
+
+    slide_study.replace("p1,001,sheets\n", "", "labels.csv")
+    with pytest.raises(wsi_assets.StudyError, match="has no file for '001'"):
+        study.bag("main", "001")
+    slide_study.replace("input_px = 64", "input_px = 96")
+    with pytest.raises(wsi_assets.StudyError, match="not encoded yet"):
+        study.bag("main", "002")

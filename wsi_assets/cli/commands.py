@@ -92,9 +92,14 @@ def run(
         from wsi_assets.cli.status import print_dry_run
 
         return print_dry_run(study, names or [], redo)
-    from wsi_assets.cli.running import run_study
+    from wsi_assets.cli.idling import Receipt
 
-    raise typer.Exit(run_study(study, names or [], strict=strict, redo=redo))
+    code = None if redo else Receipt(study, names or []).repeat(strict=strict)
+    if code is None:
+        from wsi_assets.cli.running import run_study
+
+        code = run_study(study, names or [], strict=strict, redo=redo)
+    raise typer.Exit(code)
 
 
 @app.command(rich_help_panel=_RUNNING)

@@ -6,10 +6,12 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from wsi_assets.cli.idling import Receipt
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import nothing_to_do, print_notes
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
+from wsi_assets.engine.layout import HISTORY
 from wsi_assets.engine.queries import ask, open_results
 from wsi_assets.errors import Status, WsiAssetsError, counted, some_of
 from wsi_assets.grouping import grouped
@@ -17,12 +19,15 @@ from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.operations.publishing import front_page
 from wsi_assets.operations.status import has_changed
 from wsi_assets.operations.updating import Update
+from wsi_assets.operations.watching import add_results, is_at_rest, snapshot_of_inputs
 from wsi_assets.pipeline.experiment.report import ReportStage
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.reports.experiment import AGAINST_COVARIATES, against_covariates
 from wsi_assets.reports.wording import capitalised, metric_name
 from wsi_assets.scoring import NOTICE
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.study.schema import StudySettings
 
 _CHOSEN = "SELECT DISTINCT experiment, member FROM selections WHERE deployed ORDER BY ALL"
 _REVIEWED = """FROM reviewed_metrics SEMI JOIN headline_metrics USING (experiment, cohort, part, level, metric)
@@ -78,33 +83,54 @@ def _print_table(metric: str, whom: str, rows: Sequence[Row]) -> None:
 def run_study(path: Path, names: Collection[str], *, strict: bool = False, redo: str | None = None) -> int:
     """Return the exit code."""
     started = datetime.now(UTC).isoformat()
+    receipt = Receipt(path, names)
+    snapshot = snapshot_of_inputs(receipt.folder)
     with progress_bars() as on_progress:
         update = Update.of(path, names, redo, on_progress)
         _run(update)
+    add_results(snapshot, update.study)  # First, so that whatever the checks below miss still voids the receipt.
 
     study, undone, is_edited = update.study, update.undone, has_changed(update.study)
-    _print_work(update, started, is_complete=not (undone or update.failures or is_edited))
-    print_leaderboard(study.settings.folder, {one.subject for one in update.tasks if one.asset == StatisticsStage.name})
+    is_complete = not (undone or update.failures or is_edited)
+    _print_work(update, started, is_complete=is_complete)
+    with receipt.copying():
+        print_leaderboard(receipt.folder, {one.subject for one in update.tasks if one.asset == StatisticsStage.name})
     _print_new_scores(update)
-    unusable = print_notes(study, update.tasks, update.inboxes)
-    unusable += sum(score.prediction.status != Status.OK for score in update.scores)
+    with receipt.copying():
+        unusable = print_notes(study, update.tasks, update.inboxes)
     for note in update.notes:
         say(note)
     for inbox in (inbox for inbox in update.inboxes if inbox.redo):
         gone = counted(len(inbox.redo), "scan is", "scans are")
         say(f"{inbox.name}: {gone} gone or failed, and not scored again: {some_of(sorted(inbox.redo))}.")
-    say(f"Report: {front_page(study.plan)}")
+    with receipt.copying():
+        say(f"Report: {front_page(study.plan)}")
     if is_edited:
         complain("The study changed during the run, whose results are of the study as it was before. Run again.")
     for failure in update.failures:
         complain(f"Failed: {failure}")
     if undone:
         complain(f"{counted(len(undone), 'task is', 'tasks are')} not done. What is done is kept: run again to go on.")
-    if not is_edited:  # Dagster shows the study as it is now.
-        from wsi_assets.defs.instance import record_in_own_instance  # Dagster takes seconds to import.
-
-        record_in_own_instance(study)
+    is_recorded = not is_edited and _tell_dagster(study)  # Dagster shows the study as it is now.
+    if is_complete and is_recorded and not redo and is_at_rest(study, update.tasks, update.inboxes):
+        snapshot.add([receipt.folder / HISTORY])
+        receipt.save(snapshot, headline=nothing_to_do(study), unusable=unusable)
+    unusable += sum(score.prediction.status != Status.OK for score in update.scores)
     return 1 if undone or update.failures or (strict and unusable) else 0
+
+
+def keeps_history(study: StudySettings) -> bool:
+    """`ui` begins Dagster's history, and enters all that is stored by then. Until that, a run need not pay for it."""
+    return bool(study.compute.postgres) or (study.folder / HISTORY).exists()
+
+
+def _tell_dagster(study: LiveStudy) -> bool:
+    """Return whether its history lacks nothing."""
+    if not keeps_history(study.settings):
+        return True
+    from wsi_assets.defs.instance import record_in_own_instance  # Dagster takes seconds to import.
+
+    return record_in_own_instance(study)
 
 
 def report_study(path: Path) -> int:

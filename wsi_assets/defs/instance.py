@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -21,12 +22,12 @@ from wsi_assets.defs.recording import Recorder
 from wsi_assets.defs.resources import StudyResource
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replace_bytes
+from wsi_assets.engine.layout import HISTORY
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, missing_extra
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import StudySettings
 
-_HOME = "dagster_home"
 _STORAGE_KEYS = {"storage", "run_storage", "event_log_storage", "schedule_storage"}
 _CONNECT_S = 10
 _LEAST_FREE_BYTES = 128 << 10
@@ -37,19 +38,22 @@ class OwnStudy(StudyResource):
     is_own_ui: ClassVar[bool] = True
 
 
-def record_in_own_instance(study: LiveStudy, *, within_s: float = 60) -> None:
-    """Show Dagster what is stored. No result depends on that, and `ui` records whatever is left."""
+def record_in_own_instance(study: LiveStudy, *, within_s: float = 60) -> bool:
+    """Show Dagster what is stored, and return whether that is done. No result depends on it, and `ui` does the rest."""
+    deadline = time.monotonic() + within_s
     try:
         with open_instance(study.settings) as instance:
             Recorder(OwnStudy(folder=str(study.settings.folder)), instance, study).record_all(within_s=within_s)
     except (WsiAssetsError, OSError, SQLAlchemyError, sqlite3.Error, dg.DagsterError) as error:
         reason = describe(getattr(error, "orig", error))
         logging.getLogger(__name__).warning("Dagster's history was not written, and no result is lost. %s", reason)
+        return False
+    return time.monotonic() < deadline
 
 
 def home_of(study: StudySettings) -> Path:
     """Return what DAGSTER_HOME must be. The settings in it are derived, so that the owner's file stays theirs."""
-    home, storage = study.folder / _HOME, "postgres" if study.compute.postgres else "sqlite"
+    home, storage = study.folder / HISTORY, "postgres" if study.compute.postgres else "sqlite"
     (home / storage).mkdir(parents=True, exist_ok=True)
     if set(str(home)).isdisjoint("[%"):
         return home / storage
@@ -64,7 +68,7 @@ def home_of(study: StudySettings) -> Path:
 def open_instance(study: StudySettings) -> Iterator[dg.DagsterInstance]:
     if shutil.disk_usage(study.folder).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    folder = study.folder / _HOME
+    folder = study.folder / HISTORY
     require_writable([folder if folder.exists() else study.folder, folder / "opening.lock"], study.folder)
     home = home_of(study)
     try:

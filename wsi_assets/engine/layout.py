@@ -14,6 +14,7 @@ from wsi_assets.errors import StudyError, WsiAssetsError
 
 STORE_FORMAT = 2
 DATABASE = "results.duckdb"
+HISTORY = "dagster_home"
 
 
 def store_of(study_folder: Path) -> Path:

@@ -31,6 +31,7 @@ from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder
 from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.disclosure import ID_COLUMNS, public_values
@@ -192,6 +193,8 @@ def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Ite
             yield found.file.path, source_mpp
         return
     features = plan.encoder(encoder or only_encoder(plan, cohort)).space.features(found.slide)
+    for source in (source for task in with_needs([features.task]) for source in task.changeable):
+        source.require_unchanged()  # The plan may be an old one.
     if not Freshness().current(features.task):
         raise StudyError(f"'{slide_id}' is not encoded yet. Run `wsi-assets run` first.")
     features.usability().require_usable()

@@ -157,6 +157,12 @@ def installed() -> tuple[list[Found], list[StudyError]]:
     return found, faults
 
 
+def imported_files() -> list[Path]:
+    """Return every file that the plug-ins of this process were fingerprinted from."""
+    with _LOCK:
+        return [file for one in _IMPORTED.values() for file in one.hashes]
+
+
 def stated_plugin(stated: Mapping[str, str]) -> Plugin:
     """Read `Plugin.as_json`. This imports nothing: it gets an origin only from what the user has had imported."""
     plugin = Plugin(stated["kind"], stated["name"], stated["fingerprint"])

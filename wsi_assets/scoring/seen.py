@@ -91,10 +91,14 @@ def _name_of(secret: bytes) -> str:
     return hmac.digest(secret, b"name", "sha256")[:6].hex()
 
 
+def secret_file() -> Path:
+    named = os.environ.get(SECRET_VARIABLE)
+    return Path(named).expanduser() if named else platformdirs.user_config_path("wsi-assets") / "secret"
+
+
 def _secret(*, create: bool = False) -> bytes:
     """Return nothing if there is none."""
-    named = os.environ.get(SECRET_VARIABLE)
-    file = Path(named).expanduser() if named else platformdirs.user_config_path("wsi-assets") / "secret"
+    file = secret_file()
     try:
         if create and not file.exists():
             _write_secret(file)

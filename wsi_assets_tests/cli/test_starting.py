@@ -85,6 +85,7 @@ def test_init_writes_one_file_with_no_inbox_and_each_comment_is_a_valid_setting(
     study("init")
     assert [path.name for path in tmp_path.iterdir()] == ["study.toml"]
     assert not load_study(tmp_path).inboxes
+    assert load_study(tmp_path).experiments["baseline"].training == {"recipe": "batched"}
     (study / "study.toml").write_text(re.sub(r"(?m)^# ", "", (study / "study.toml").read_text()))
     settings = load_study(tmp_path)
     assert (settings.experiments["survival"].task, list(settings.inboxes)) == ("survival", ["new_scans"])
