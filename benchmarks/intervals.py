@@ -6,6 +6,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 from wsi_assets_tests.support.simulated_folds import TASKS, trial_of_image
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc, trial_of_c_index, true_c_index
+from wsi_assets_tests.support.simulated_sites import trial_of_sites
 
 
 def show(name, trial, *settings, sets):
@@ -33,7 +34,13 @@ def images():
             show(f"{name}, useful", trial_of_image, task, 1.5, by_site, sets=40)
 
 
-studies = {study.__name__: study for study in (coverage, rare, images)}
+def sites():
+    for count in (10, 20, 60):
+        for kind, one_class_each in (("mixed classes", False), ("one class each", True)):
+            show(f"{count} sites of {kind}", trial_of_sites, count, one_class_each, sets=200)
+
+
+studies = {study.__name__: study for study in (coverage, rare, images, sites)}
 if len(sys.argv) != 2 or sys.argv[1] not in studies:
     sys.exit(f"Name one of: {', '.join(studies)}")
 studies[sys.argv[1]]()

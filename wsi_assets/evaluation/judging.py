@@ -173,6 +173,15 @@ def at_least_wilsons(found: Estimate, cases: int) -> Estimate:
     return found._replace(low=min(low, found.low), high=max(high, found.high))
 
 
+def _skewed(found: Estimate) -> Estimate:
+    """Sites that happened to be easy also seem to differ little, so stretch the interval as log odds would."""
+    if found.value is None or found.low is None or found.high is None or not 0 < found.value < 1:
+        return found
+    reach = min((found.high - found.low) / 2 / (found.value * (1 - found.value)), 30)
+    low, high = (found.value / (found.value + (1 - found.value) * math.exp(side * reach)) for side in (1, -1))
+    return found._replace(low=min(low, found.low), high=max(high, found.high))
+
+
 def _wilson(share: float, count: float) -> tuple[float, float]:
     pull = Z_95**2 / count
     centre, reach = share + pull / 2, np.sqrt(pull * (share * (1 - share) + pull / 4))
@@ -272,7 +281,8 @@ def judge(sample: Sample, metric: Metric, *, with_interval: bool = True, within_
         return estimate(values[:1], patients=len(sample.patients))
     cases, chance = judged.cases(metric), _chance(kind, sample.rows) if sample.folds else None
     found = estimate(_widened(values, cases, chance), patients=len(sample.patients), cases=cases)
-    found = at_least_wilsons(found, cases) if kind in (*_OF_RISKS, *_OF_EACH_CLASS) else found
+    if kind in (*_OF_RISKS, *_OF_EACH_CLASS):
+        found = at_least_wilsons(_skewed(found) if len(sample.without_each_group) else found, cases)
     if found.low is None or found.high is None:
         return found
     # A fold that tests more of one class has trained on less of it. That lowers a pooled figure, even below chance.

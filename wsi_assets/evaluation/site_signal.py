@@ -1,0 +1,40 @@
+"""How well an encoder's features tell the site. It needs no label."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from wsi_assets.digests import in_digest_order
+from wsi_assets.evaluation.judging import FEWEST_PATIENTS, Labelled, Sample, judge
+from wsi_assets.evaluation.weighted import Floats, auc, balanced_accuracy, unweighted
+from wsi_assets.grouping import grouped
+
+FOLDS = 5
+_MOST_PER_SITE, _MOST_SITES = 100, 50
+
+
+def site_signal(means: Floats, patients: Sequence[str], sites: Sequence[str | None]) -> list[dict[str, float | None]]:
+    """Return the row of `site_signal`, given each slide's mean feature, or none with under two large enough sites.
+
+    One slide stands for each patient, since a second would be recognised as theirs and not as their site's.
+    """
+    from sklearn.linear_model import RidgeClassifierCV  # Slow to import, and planning does not need it.
+    from sklearn.model_selection import StratifiedKFold, cross_val_predict
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    slide_of = {patient: at for at, patient in enumerate(patients) if sites[at]}
+    by_site = grouped((sites[slide_of[one]], slide_of[one]) for one in in_digest_order(slide_of, "site"))
+    sizes = Counter({site: len(own) for site, own in by_site.items() if len(own) >= FEWEST_PATIENTS})
+    chosen = [by_site[site][:_MOST_PER_SITE] for site, _ in sizes.most_common(_MOST_SITES)]
+    if len(chosen) < 2:
+        return []
+    slides, site = np.concatenate(chosen), np.repeat(np.arange(len(chosen)), list(map(len, chosen)))
+    model = make_pipeline(StandardScaler(), RidgeClassifierCV(alphas=np.logspace(-1, 4, 6), class_weight="balanced"))
+    scores = cross_val_predict(model, means[slides], site, cv=StratifiedKFold(FOLDS), method="decision_function")
+    scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+    found = judge(Sample(Labelled([patients[at] for at in slides], site.astype(float), scores)), balanced_accuracy)
+    counts = {"sites": len(chosen), "patients": len(slides), "chance": 1 / len(chosen)}
+    accuracy = {"balanced_accuracy": found.value, "low": found.low, "high": found.high}
+    return [counts | accuracy | {"auc": unweighted(auc, site.astype(float), scores)}]
