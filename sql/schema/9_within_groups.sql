@@ -49,3 +49,17 @@ WITH members AS (
 SELECT * EXCLUDE (step),
     CASE WHEN p_value NOT NULL THEN min(step) OVER (PARTITION BY sweep, cohort, part ORDER BY p_value DESC) END AS q_value
 FROM stepped;
+
+-- One row per cohort and set of features: how well a slide's mean feature tells its site. Lower is more robust.
+CREATE TABLE site_signal (
+    cohort VARCHAR NOT NULL,
+    features VARCHAR NOT NULL,  -- the encoder or the folder; empty for a folder with no name
+    sites INTEGER NOT NULL,     -- the largest 50 of those with ten patients or more
+    patients INTEGER NOT NULL,  -- at most 100 of each
+    balanced_accuracy DOUBLE,
+    low DOUBLE,                 -- 95%
+    high DOUBLE,
+    chance DOUBLE NOT NULL,
+    auc DOUBLE,                 -- the mean of each site against the rest
+    key VARCHAR NOT NULL
+);

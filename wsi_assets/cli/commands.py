@@ -242,7 +242,7 @@ def export(
     features: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its bags as CLAM's folders.")] = None,
     encoder: Annotated[str | None, typer.Option(help="Of those bags, if the cohort has several.")] = None,
     outlines: Annotated[str | None, typer.Option(metavar="COHORT", help="Write its masks as QuPath GeoJSON.")] = None,
-    paper: Annotated[bool, typer.Option("--paper", help="Write that experiment's figures and methods.")] = False,
+    paper: Annotated[bool, typer.Option("--paper", help="Write that experiment's or sweep's paper.")] = False,
     study: StudyOption = HERE,
 ) -> None:
     """Write a model, a paper, the tables, features or tissue outlines for use elsewhere."""

@@ -123,7 +123,8 @@ def export_paper(study: LiveStudy, name: str, target: Path) -> None:
         is_figure = [bool(exhibit.figure) for exhibit in write_paper(study, name, draft)]
     figures, tables = counted(is_figure.count(True), "figure"), counted(is_figure.count(False), "table")
     say(f"Wrote the methods, the results, {figures} and {tables} to {target}.")
-    say(f"{target / 'tripod_ai.md'} lists what is left for you to write.")
+    within = target / "experiments" / "*" if name in study.settings.sweeps else target
+    say(f"{within / 'tripod_ai.md'} lists what is left for you to write.")
 
 
 def export_experiment(study: LiveStudy, name: str, version: int | None, target: Path) -> None:

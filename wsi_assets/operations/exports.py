@@ -36,6 +36,7 @@ from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.disclosure import ID_COLUMNS, public_values
 from wsi_assets.reports.experiment import Experiment, Results
+from wsi_assets.reports.panels import Panel
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.scoring.seen import seal_weights, sealed
@@ -88,35 +89,61 @@ def export_model(model: ModelFolder, target: Path) -> list[str]:
 
 
 def write_paper(study: LiveStudy, name: str, folder: Path) -> list[Exhibit]:
-    """Write one experiment's figures, tables and methods for a manuscript, which names no patient."""
-    from wsi_assets.reports.paper import csv_rows, write_manuscript  # Matplotlib is slow to import.
-
-    plan, design = study.plan, study.plan.design(name)
+    """Write an experiment's or a sweep's figures, tables and methods for a manuscript, which names no patient."""
+    plan = study.plan
+    if name not in plan.study.sweeps:
+        plan.design(name)  # It says what is wrong with the name.
     tasks = plan.tasks_of([name, *baselines_of(plan.study.experiments, name)])
     last = (task for task in tasks if isinstance(task.stage, ReportStage | StatisticsStage))
     if not (all(map(study.freshness.current, last)) and is_published(study)):
         raise StudyError(f"The results of '{name}' are not up to date. Run `wsi-assets run` first.")
-    columns = _named_columns(design)
+    with open_results(plan.study.folder) as database:
+        write = _write_sweep if name in plan.study.sweeps else _write_experiment
+        return write(plan, Results(database, plan.study.folder), name, folder)
+
+
+def _write_sweep(plan: Plan, results: Results, name: str, folder: Path) -> list[Exhibit]:
+    from wsi_assets.reports.paper import write_panel  # Matplotlib is slow to import.
+
+    panel = Panel(results, name)
+    if not panel.members:
+        raise StudyError(f"No member of '{name}' has test patients. Give its splits some, or name one member.")
+    exhibits = _with_data(write_panel(panel, folder), folder)
+    for member in panel.members:
+        (folder / "experiments" / member).mkdir(parents=True)
+        exhibits += _write_experiment(plan, results, member, folder / "experiments" / member)
+    return exhibits
+
+
+def _write_experiment(plan: Plan, results: Results, name: str, folder: Path) -> list[Exhibit]:
+    from wsi_assets.reports.paper import write_manuscript
+
+    design = plan.design(name)
+    columns = _named_columns(design, [groups.column for groups in plan.experiment(name).confounders])
     rows = [row for cohort in (design.cohort, *design.external) for row in cohort.sheet.rows]
     public = {column: public_values(rows, column) for column in columns}
     public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns[-1:]}
-    with open_results(plan.study.folder) as database:
-        results = Results(database, plan.study.folder)
-        experiment = Experiment(results, name, public)
-        exhibits = write_manuscript(experiment, folder, columns=columns, pseudonym_of=partial(_pseudonym, plan))
+    experiment, pseudonym_of = Experiment(results, name, public), partial(_pseudonym, plan)
+    return _with_data(write_manuscript(experiment, folder, columns=columns, pseudonym_of=pseudonym_of), folder)
+
+
+def _with_data(exhibits: list[Exhibit], folder: Path) -> list[Exhibit]:
+    from wsi_assets.reports.paper import csv_rows
+
     (folder / "tables").mkdir()
     for exhibit in exhibits:
         write_csv(folder / f"{exhibit.stem}.csv", csv_rows(exhibit))
     return exhibits
 
 
-def _named_columns(design: Design) -> dict[str, bool]:
+def _named_columns(design: Design, confounders: Sequence[str]) -> dict[str, bool]:
     """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
     settings, sheet = design.settings, design.cohort.sheet
     sites = [sheet.column(sheet.site_column)] if sheet.site_column else []
     outcome = design.target.columns[-1]  # A median of times that were partly censored would mislead.
     demographics = [name for name in sheet.columns if name in {"age", "sex", "gender"}]
     named = [outcome, *demographics, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
+    named += confounders
     codes = {*map(sheet.column, settings.categorical), *sites}
     unnamed = {*ID_COLUMNS, settings.splits.group_by and sheet.column(settings.splits.group_by)} - {*sites}
     return {name: name in codes or bool(re.search(SITE_COLUMNS, name)) for name in named if name not in unnamed}

@@ -51,6 +51,8 @@ SOURCES = {
     "American Statistical Association 1927;22:209-212.",
     "holm": "Holm S. A simple sequentially rejective multiple test procedure. Scandinavian Journal of Statistics "
     "1979;6:65-70.",
+    "fdr": "Benjamini Y, Hochberg Y. Controlling the false discovery rate: a practical and powerful approach to "
+    "multiple testing. Journal of the Royal Statistical Society, Series B 1995;57:289-300.",
     "torch": "Paszke A, Gross S, Massa F, et al. PyTorch: An imperative style, high-performance deep learning library. "
     "NeurIPS 2019.",
     "scikit-learn": "Pedregosa F, Varoquaux G, Gramfort A, et al. Scikit-learn: Machine learning in Python. Journal of "

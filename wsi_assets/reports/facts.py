@@ -129,6 +129,9 @@ class Protocol:
     test_where: str | None
     """In words that name nobody."""
     holds_sites_out: bool
+    held_out_groups: int
+    has_sites: bool
+    has_confounders: bool
     has_barcodes: bool
 
 

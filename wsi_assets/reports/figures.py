@@ -19,6 +19,7 @@ from wsi_assets.reports.charts import (
 )
 from wsi_assets.reports.experiment import OF_TEST_SET, Experiment, TestSet
 from wsi_assets.reports.ratios import ratio_charts
+from wsi_assets.reports.sites import site_chart
 from wsi_assets.reports.survival import survival_charts
 from wsi_assets.reports.times import ticks_to
 from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name
@@ -31,7 +32,7 @@ _PREDICTIONS = f"""FROM all_predictions WHERE {OF_TEST_SET} AND level = $unit AN
 
 def performance_charts(experiment: Experiment) -> Iterator[Exhibit]:
     for test_set in experiment.test_sets:
-        charts = (*_of_the_task(test_set), *ratio_charts(test_set), *_by_group(test_set))
+        charts = (*_of_the_task(test_set), *ratio_charts(test_set), *_by_group(test_set), site_chart(test_set))
         yield from (test_set.labelled(chart) for chart in charts if chart)
 
 
@@ -128,7 +129,8 @@ def _roc_points(predictions: Sequence[Row], positive: str, index: int) -> list[R
 
 def _calibration(pooled: Sequence[Row], classes: Sequence[str], whose: str) -> Exhibit:
     labels = np.array([classes.index(row["label"]) for row in pooled])
-    probabilities = np.array([row["probabilities"] for row in pooled])
+    is_calibrated = all(row["calibrated"] for row in pooled)
+    probabilities = np.array([row["calibrated" if is_calibrated else "probabilities"] for row in pooled])
     if len(classes) == 2:
         claimed, happened = probabilities[:, 1], labels == 1
         x, y = f"Predicted probability of {classes[1]}", f"Observed share of {classes[1]}"
@@ -138,7 +140,8 @@ def _calibration(pooled: Sequence[Row], classes: Sequence[str], whose: str) -> E
     bins = np.array_split(np.argsort(claimed, kind="stable"), min(_MOST_BINS, len(pooled) // _FEWEST_IN_A_BIN))
     rows = [{"x": float(claimed[own].mean()), "y": float(happened[own].mean()), "count": len(own)} for own in bins]
     curve = figure([_diagonal(0, 1), *series(rows, "lines+markers")], axis(x, range=(0, 1)), axis(y, range=(0, 1)))
-    caption = f"The model's own probabilities for {whose}, in groups of equal size."
+    which = "Probabilities, calibrated on other patients," if is_calibrated else "Uncalibrated probabilities"
+    caption = f"{which} for {whose}, in groups of equal size."
     return Exhibit("calibration", "Calibration", caption, rows, curve)
 
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.errors import counted
-from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, RESAMPLES
+from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, MANY_GROUPS, RESAMPLES
 from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
@@ -14,6 +14,7 @@ from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts, Selection
 from wsi_assets.reports.methods_data import flow, images, outcome, splits
 from wsi_assets.reports.methods_outcomes import KAPLAN_MEIER, probabilities, ratios
+from wsi_assets.reports.methods_trust import calibration, confounders, sites
 from wsi_assets.reports.wording import listed, metric_name, percent, ranging
 
 _MODELS = {
@@ -65,6 +66,9 @@ def methods_text(facts: Facts, selection: Selection | None = None) -> str:
         **_of_each(members, "Covariates", _covariates),
         "Predictions": _predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
         "Statistics": _statistics(facts),
+        "Calibration": calibration(facts),
+        "Sites": sites(facts),
+        "Confounders": confounders(facts),
         "Hazard ratios" if facts.quantity == "risk" else "Odds ratios": ratios(facts),
         "Probabilities of survival": probabilities(facts),
         "Software": _software(facts),
@@ -146,7 +150,7 @@ def _covariates(facts: Facts) -> Iterator[str]:
         return
     if facts.recipe.sees_image:
         yield f"{linear} model, fitted on each fold's training patients, joined {names} to the image model's output."
-        yield f"That output came from {INNER_FOLDS} further models, each blind to the patients that it predicted."
+        yield f"That output came from up to {INNER_FOLDS} further models, each blind to the patients that it predicted."
         yield "Where its weight came out negative, the image was left out."
     else:
         yield f"{linear} model, fitted on each fold's training patients, used {names} and no image."
@@ -235,7 +239,7 @@ def _choice(facts: Facts, selection: Selection) -> Iterator[str]:
 
 def _predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
     recipe = facts.recipe
-    cross_fitted = f"the fold's training patients, each predicted by one of {INNER_FOLDS} models that had not seen them"
+    cross_fitted = "the fold's training patients, each predicted by a further model that had not seen them"
     if point := facts.protocol.operating_point:
         yield f"The model gave a probability of {recipe.classes[1]}, which was its prediction from a threshold upwards."
         yield (
@@ -262,7 +266,7 @@ def _predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
     if recipe.classes and facts.flow.cohorts[1:] and not is_ensemble:
         yield (
             "The model for new scans, whose calibration we judged on external patients, averaged the folds' logits. "
-            f"Its temperature, and prediction sets that aimed to cover {percent(facts.protocol.coverage)}, were fitted "
+            f"Its calibration, and prediction sets that aimed to cover {percent(facts.protocol.coverage)}, were fitted "
             "on the internal test predictions."
         )
 
@@ -309,6 +313,9 @@ def _intervals(facts: Facts) -> Iterator[str]:
         yield "They were extended upwards to chance and to the result within folds, which pooling can lower."
     if column := facts.planned["splits"].group_by:
         yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
+        yield "Those of an AUC, C-index or balanced accuracy then also covered that width on the scale of log odds."
+    if facts.protocol.held_out_groups >= MANY_GROUPS:
+        yield f"Where a pooled result took in {MANY_GROUPS} or more of those values, they were resampled whole."
 
 
 def _named(metric: str) -> str:

@@ -20,6 +20,7 @@ from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
 from wsi_assets.reports.experiment import Experiment, Results, cautions
 from wsi_assets.reports.figures import learning_charts, performance_charts
+from wsi_assets.reports.panels import Panel
 from wsi_assets.reports.summary import result_paragraphs
 from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
@@ -269,7 +270,8 @@ def write_site(
     for sweep in sweeps:
         members = [one for one in experiments if one["sweep"] == sweep]
         figures = [*_data_efficiency(results, sweep, members), _side_by_side(sweep, members)]
-        report.write_page("sweep", sweep, members=members, figures=figures, marks=_marks_of(members))
+        panel = Panel(results, sweep)
+        report.write_page("sweep", sweep, members=members, figures=figures, marks=_marks_of(members), panel=panel)
     report.write_page(
         "index",
         study_folder.name,

@@ -12,6 +12,7 @@ from wsi_assets.reports.citations import bibtex, cite, cited_in
 from wsi_assets.reports.disclosure import FEWEST_HOLDERS
 from wsi_assets.reports.experiment import Experiment, cautions
 from wsi_assets.reports.figures import performance_charts
+from wsi_assets.reports.panels import METHODS, Panel
 from wsi_assets.reports.paper_figures import flow_diagram, heatmap_exhibit
 from wsi_assets.reports.patients import patient_table
 from wsi_assets.reports.printing import print_figures
@@ -30,11 +31,7 @@ def write_manuscript(
     """Write all but the CSV files. `columns` are for the table of patients. `pseudonym_of` takes a cohort and an id."""
     figures = list(_figures(experiment, pseudonym_of))
     tables, methods = [patient_table(experiment, columns), *result_tables(experiment)], experiment.methods
-    (folder / "figures").mkdir()
-    for one in figures:
-        assert one.figure
-        footnote = f"Marks: {', '.join(one.marks)}" if one.marks else ""  # It is often passed on without its legend.
-        print_figures([one.figure], folder / f"{one.stem}.svg", folder / f"{one.stem}.pdf", footnote=footnote)
+    _print(figures, folder)
     files = {one.name: f"{one.stem}.{'pdf' if one.figure else 'csv'}" for one in (*tables, *figures)}
     files |= {f"adjusted_{one.name}": files[one.name] for one in tables if one.rows[0].get("p, adjusted")}
     texts = {
@@ -47,6 +44,36 @@ def write_manuscript(
         advice = f"The numbers are those of the checklist{cite(source)}. Read its own words before you submit."
         rows = checklist(items, methods, files | {"results.md": "results.md"})
         texts[name] = [f"# {title}", advice, _markdown_table(list(rows))]
+    _write(texts, folder)
+    return [*figures, *tables]
+
+
+def write_panel(panel: Panel, folder: Path) -> list[Exhibit]:
+    """Write what a sweep's members have in common, but for the CSV files."""
+    figures, table = list(panel.charts), panel.table
+    _print(figures, folder)
+    each = "Each member's own methods, results and cautions are in the folder `experiments`."
+    results = [
+        "# Results",
+        f"Of the sweep {_escaped(panel.sweep)}. {NOTICE}",
+        _escaped(" ".join(panel.sentences)),
+        each,
+    ]
+    methods = ["# Methods", f"**Panel.** {_escaped(METHODS)}", each]
+    _write({"methods.md": methods, "results.md": [*results, *_exhibits(figures, [table])]}, folder)
+    return [*figures, table]
+
+
+def _print(figures: Sequence[Exhibit], folder: Path) -> None:
+    (folder / "figures").mkdir()
+    for one in figures:
+        assert one.figure
+        footnote = f"Marks: {', '.join(one.marks)}" if one.marks else ""  # It is often passed on without its legend.
+        print_figures([one.figure], folder / f"{one.stem}.svg", folder / f"{one.stem}.pdf", footnote=footnote)
+
+
+def _write(texts: Mapping[str, list[str]], folder: Path) -> None:
+    """Write each file's blocks of Markdown, with the references that they cite."""
     cited = set()
     for name, blocks in texts.items():
         if sources := cited_in(" ".join(blocks)):
@@ -54,7 +81,6 @@ def write_manuscript(
             cited.update(sources)
         (folder / name).write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
     (folder / "references.bib").write_text("\n".join(map(bibtex, sorted(cited))), encoding="utf-8")
-    return [*figures, *tables]
 
 
 def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
@@ -95,6 +121,10 @@ def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequenc
         yield "## Cautions"
         yield "Settle each, or report it as a limitation. The study's report gives the particulars."
         yield "\n".join(f"- {_escaped(warning)}" for warning in warnings)
+    yield from _exhibits(figures, tables)
+
+
+def _exhibits(figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:
     yield "## Tables"
     yield f"Tables and figures name no category that under {FEWEST_HOLDERS} patients have, apart from the outcome's."
     for table in tables:

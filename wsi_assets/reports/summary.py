@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import RATES
+from wsi_assets.reports.confounders import confounder_sentences
 from wsi_assets.reports.experiment import (
     AGAINST_COVARIATES,
     OF_SURVIVAL,
@@ -13,6 +14,7 @@ from wsi_assets.reports.experiment import (
     against_covariates,
 )
 from wsi_assets.reports.ratios import ratio_sentences
+from wsi_assets.reports.sites import site_sentences
 from wsi_assets.reports.survival import survival_sentences
 from wsi_assets.reports.wording import Row, interval_of, listed, metric_name, number
 
@@ -23,7 +25,7 @@ _COVERED = f"""SELECT avg((observed BETWEEN low AND high)::INTEGER) AS share FRO
 
 
 def result_paragraphs(experiment: Experiment) -> list[str]:
-    writers = (_results, survival_sentences, ratio_sentences)
+    writers = (_results, survival_sentences, ratio_sentences, confounder_sentences, site_sentences)
     return list(filter(None, (" ".join(write(test_set)) for test_set in experiment.test_sets for write in writers)))
 
 
@@ -60,15 +62,20 @@ def _results(test_set: TestSet) -> Iterator[str]:
             "At the operating point" if experiment.has_operating_point else "With the likelier class as the prediction"
         )
         yield f"{rule}, and by {unit}, {_all(rates, experiment.classes)}."
+    calibrated = {name: others.pop(name) for name in list(others) if name.startswith(("brier", "calibration_"))}
     if others:
         yield f"By {unit}, {_all(others)}."
+    if calibrated:
+        baseline = calibrated.pop("brier_of_prevalence")["value"]
+        yield f"For the calibrated probabilities, {_all(calibrated)}."
+        yield f"The prevalence alone had a Brier score of {number(baseline)}."
     for row in test_set.rows(_COVERED):
         yield f"The folds' conformal intervals held the observed value in {row['share']:.0%} of their predictions."
     yield from map(against_covariates, test_set.rows(f"FROM ({AGAINST_COVARIATES}) WHERE {OF_TEST_SET}"))
 
 
 def _all(metrics: dict[str, Row], classes: Sequence[str] = ()) -> str:
-    return listed(f"{_the(name, classes)} was {interval_of(row)}" for name, row in metrics.items())
+    return listed((f"{_the(name, classes)} was {interval_of(row)}" for name, row in metrics.items()), most=20)
 
 
 def _the(metric: str, classes: Sequence[str] = ()) -> str:

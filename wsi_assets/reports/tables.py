@@ -7,8 +7,10 @@ from wsi_assets.doubts import marks_among
 from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
+from wsi_assets.reports.confounders import confounder_table
 from wsi_assets.reports.experiment import OF_SURVIVAL, Experiment, TestSet
 from wsi_assets.reports.ratios import ratio_tables
+from wsi_assets.reports.sites import site_table
 from wsi_assets.reports.survival import survival_tables
 from wsi_assets.reports.wording import Row, capitalised, metric_name
 
@@ -96,7 +98,10 @@ _COEFFICIENTS = {None: "Changes in the logit", "value": "Changes in the outcome"
 
 
 def result_tables(experiment: Experiment) -> list[Exhibit]:
-    of_each = ((_performance(own), *survival_tables(own), *ratio_tables(own)) for own in experiment.test_sets)
+    of_each = (
+        (_performance(own), *survival_tables(own), *ratio_tables(own), confounder_table(own), site_table(own))
+        for own in experiment.test_sets
+    )
     tables = [table for own in of_each for table in own if table]
     for table in filter(None, (_subgroups(experiment), *_queried(experiment))):
         cohorts = {row.get("cohort", experiment.row["cohort"]) for row in table.rows}

@@ -11,11 +11,11 @@ QUERIES = (
     "SELECT experiment, fold, cohort, part, level, class, support, round(specificity, 9) FROM class_metrics",
     "SELECT experiment, fold, cohort, part, level, metric, round(value, 9), round(low, 9), note FROM metric_values",
     "SELECT experiment, cohort, part, level, metric, round(value, 9), round(high, 9) FROM pooled_metrics "
-    "WHERE NOT regexp_matches(metric, 'auprc|brier|calibration')",  # Those came later.
+    "WHERE NOT regexp_matches(metric, 'auprc|brier|calibration|hazard|follow_up')",  # Those came later.
     "SELECT experiment, fold, case_id, label, predicted, round(confidence, 4) FROM patient_predictions",
     "SELECT experiment, slide_id, class, round(probability, 4) FROM ensemble_probabilities",
     "SELECT experiment, part, slide_id, folds, predicted, round(confidence, 4) FROM slide_predictions",
-    "SELECT * EXCLUDE (key) FROM outcome_predictions",
+    "SELECT * EXCLUDE (key) REPLACE (round(predicted, 4) AS predicted) FROM outcome_predictions",
 )
 
 

@@ -71,6 +71,9 @@ def _protocol_of(experiment: ExperimentScope) -> Protocol:
         seen_patients=len(experiment.seen_patients),
         test_where=test_where and condition_in_words(test_where, experiment.cohorts[0].rows),
         holds_sites_out=experiment.held_out == "site",
+        held_out_groups=len(set(experiment.groups.values())),
+        has_sites=experiment.sites is not None,
+        has_confounders=bool(experiment.confounders),
         has_barcodes=any("TCGA-" in slide.row.case_id + slide.row.slide_id for slide in labelled),
     )
 

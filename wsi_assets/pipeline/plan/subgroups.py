@@ -7,7 +7,7 @@ import numpy as np
 
 from wsi_assets.cohorts.clinical import looks_like_a_number, read_numbers, stated, stated_in
 from wsi_assets.cohorts.leaks import confounding
-from wsi_assets.cohorts.sheet import MASK_PREFIX
+from wsi_assets.cohorts.sheet import MASK_PREFIX, Sheet
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.errors import StudyError
 from wsi_assets.pipeline.experiment.scope import Subgroups
@@ -26,13 +26,19 @@ def subgroups_of(design: Design) -> tuple[Subgroups, ...]:
 
 def by_site(design: Design) -> Subgroups | None:
     """A cohort that names no site is left out."""
+    sites = {cohort: _sites_as_written(cohort.sheet) for cohort in (design.cohort, *design.external)}
     slides = tuple(
-        (of.name, row.case_id, row.slide_id, of.sheet.sites.get(row.slide_id))
-        for of, row in design.slides
-        if of.sheet.sites
+        (of.name, row.case_id, row.slide_id, sites[of].get(row.slide_id)) for of, row in design.slides if sites[of]
     )
     are_several = len({(cohort, site) for cohort, _, _, site in slides}) > 1
     return Subgroups(design.cohort.sheet.site_column or "site", slides) if are_several else None
+
+
+def _sites_as_written(sheet: Sheet) -> dict[str, str]:
+    """The sheet compares sites without their letter case, and a reader wants it back."""
+    cells = (row.get(str(sheet.site_column)) or "" for row in sheet.rows)
+    written = {cell.casefold(): cell for cell in cells}
+    return {slide_id: written.get(site, site) for slide_id, site in sheet.sites.items()}
 
 
 def confounders_of(design: Design) -> tuple[Subgroups, ...]:

@@ -1,0 +1,92 @@
+"""A sweep in one table: which of its targets the images predict, allowing for how many were tried."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from wsi_assets.doubts import marks_among
+from wsi_assets.errors import counted
+from wsi_assets.grouping import grouped
+from wsi_assets.reports.charts import Exhibit, intervals
+from wsi_assets.reports.citations import cite
+from wsi_assets.reports.experiment import Results
+from wsi_assets.reports.wording import Row, capitalised, listed, metric_name
+
+_FALSE_DISCOVERIES = 0.05
+_ROWS = """FROM panel_metrics LEFT JOIN experiment_cohorts USING (experiment, cohort)
+    WHERE sweep = ? ORDER BY part DESC, cohort, q_value, experiment"""
+METHODS = (
+    "All members were trained and tested on the same folds. Each one's p-value is two-sided, tests its main measure "
+    "against chance, and is 1 at or below chance. It comes from the normal distribution and the lower half of the "
+    "95% interval, and so allows for what that does. The q-values control the false discovery rate by Benjamini and "
+    f"Hochberg's method{cite('fdr')}, over all members that had enough patients to be tested in that cohort."
+)
+
+
+class Panel:
+    def __init__(self, results: Results, sweep: str) -> None:
+        self.sweep, self._rows = sweep, results.rows(_ROWS, sweep)
+        self.members = list(dict.fromkeys(row["experiment"] for row in self._rows))
+        self.has_several_targets = len({row["target"] for row in self._rows}) > 1
+        self._by_cohort = grouped((f"{row['cohort']} ({row['part']})", row) for row in self._rows)
+
+    @property
+    def sentences(self) -> Iterator[str]:
+        for where, rows in self._by_cohort.items():
+            tested = [row for row in rows if row["q_value"] is not None]
+            found = [self._name(row) for row in tested if _is_found(row)]
+            yield (
+                f"In {where}, {len(found)} of {counted(len(tested), 'tested member')} beat chance at a false discovery "
+                f"rate of {_FALSE_DISCOVERIES:.0%}{f': {listed(found)}' if found else ''}."
+            )
+            if untested := [self._name(row) for row in rows if row["q_value"] is None]:
+                yield f"There was no test of {listed(untested)}."
+        if not self.has_several_targets and len(self.members) > 1:
+            yield "The members share one target. The best of their test results is too high, so do not choose by them."
+
+    @property
+    def table(self) -> Exhibit:
+        rows = [
+            {"member": self._name(row)}
+            | {name: row[name] for name in ("cohort", "part", "patients", "positive", "positives")}
+            | {metric_name(row["metric"]): row["value"], "CI low": row["low"], "CI high": row["high"]}
+            | {"average precision": row["auprc"], "p": row["p_value"], "q": row["q_value"]}
+            | {"held out": row["held_out"], "its marks": " ".join(row["marks"] or ()) or None, "note": row["note"]}
+            for row in self._rows
+        ]
+        caption = (
+            "Each member, pooled over its folds, with its 95% interval. Positives are patients, and their share is "
+            "about the average precision of chance. The q-value allows for the number of members."
+        )
+        return _marked(Exhibit("panel", "Panel", caption, rows), self._rows)
+
+    @property
+    def charts(self) -> Iterator[Exhibit]:
+        for where, own in self._by_cohort.items():
+            metric, cohort = own[0]["metric"], own[0]["cohort"]
+            rows = [
+                {
+                    "y": self._name(row) + " *" * _is_found(row),
+                    "x": row["value"],
+                    "low": row["low"],
+                    "high": row["high"],
+                }
+                for row in own
+                if row["value"] is not None
+            ]
+            name = "panel_test" if own[0]["part"] == "test" else f"panel_external_{cohort}"
+            caption = f"By {own[0]['level']}, with 95% intervals. A star marks q < {_FALSE_DISCOVERIES}."
+            chart = Exhibit(
+                name, f"{capitalised(metric_name(metric))}: {where}", caption, rows, intervals(rows, metric)
+            )
+            yield from filter(None, [_marked(chart, own)])
+
+    def _name(self, row: Row) -> str:
+        return str(row["experiment"]).removeprefix(f"{self.sweep}__")
+
+
+def _is_found(row: Row) -> bool:
+    return row["q_value"] is not None and row["q_value"] < _FALSE_DISCOVERIES
+
+
+def _marked(exhibit: Exhibit, rows: Sequence[Row]) -> Exhibit:
+    return replace(exhibit, marks=marks_among(mark for row in rows for mark in row["marks"] or ()))
