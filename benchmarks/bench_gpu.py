@@ -18,8 +18,9 @@ from safetensors.torch import save_file
 from wsi_assets import machine
 from wsi_assets.encoders.catalog import ENCODERS
 from wsi_assets.encoders.encoder import centred_cosine
+from wsi_assets.encoders.feeding import encode_patches
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.running import encode_patches, load_encoder
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.encoders.weights import untrained
 from wsi_assets.hidisc.sampling import Sampler, SlideEntry
 from wsi_assets.hidisc.training import pretrain

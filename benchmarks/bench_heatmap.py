@@ -9,7 +9,7 @@ from glas_layouts import big_slide, layouts_study
 from scipy.stats import spearmanr
 
 from wsi_assets import machine
-from wsi_assets.encoders.running import encode_patches
+from wsi_assets.encoders.feeding import encode_patches
 from wsi_assets.engine.workers import perform
 from wsi_assets.heatmaps.scoring import fine_heat
 from wsi_assets.operations.opening import open_live_study

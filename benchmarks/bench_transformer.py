@@ -9,7 +9,8 @@ from glas_layouts import big_slide
 from wsi_assets import machine
 from wsi_assets.encoders.catalog import ENCODERS
 from wsi_assets.encoders.encoder import centred_cosine
-from wsi_assets.encoders.running import encode_patches, load_encoder
+from wsi_assets.encoders.feeding import encode_patches
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patches import PatchBag
 

@@ -15,6 +15,8 @@ REGION_PX = 1024
 
 class Encoder(ABC):
     batch_size = 1
+    is_fast = False
+    """Whether fast precision was asked for, so that its patches may be resized in a quicker way."""
 
     def __init__(self, blueprint: Blueprint, runtime: str, dtype: str, *, streams: int) -> None:
         """`runtime` names the library and the device. `streams` is how many threads may call it at once."""

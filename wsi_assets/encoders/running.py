@@ -1,4 +1,4 @@
-"""Load an encoder into the runtime that suits its device and precision, and stream a slide's patches through it.
+"""Load an encoder into the runtime that suits its device and precision, and keep it for the next slide.
 
 Each runtime is imported only once it is chosen: PyTorch takes seconds, and OpenVINO is an extra.
 """
@@ -6,56 +6,57 @@ Each runtime is imported only once it is chosen: PyTorch takes seconds, and Open
 import gc
 import platform
 import sys
-from collections.abc import Generator
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import NamedTuple
 
 from wsi_assets.digests import stat_signature
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import Blueprint, EncoderSpec
-from wsi_assets.encoders.encoder import Encoder, Features
+from wsi_assets.encoders.encoder import Encoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import missing_extra
-from wsi_assets.machine import CPU, has_bfloat16, map_ahead
+from wsi_assets.machine import CPU, has_bfloat16, memory_bytes
 from wsi_assets.plugins.finding import code_of
-from wsi_assets.slides.slide import Pixels, Slide
 
-if TYPE_CHECKING:
-    from wsi_assets.slides.patches import PatchBag
-
-_MAX_READERS = 16
-_LOADED: dict[object, Encoder] = {}
+_MOST_SHARED_BYTES = 4 << 30
+"""Of the weights that a process holds at once. They must leave room for a batch on a small GPU."""
 
 
-def encode_patches(slide: Slide, bag: "PatchBag", encoder: Encoder, *, cores: int) -> Generator[Features]:
-    """Yield the bag's features in order, a batch at a time. Close it before closing the slide."""
+class _Loading(NamedTuple):
+    spec: EncoderSpec
+    weights: Path | None
+    rest: tuple[object, ...]
 
-    def read_batch(start: int) -> Pixels:
-        indices = range(start, min(start + encoder.batch_size, len(bag)))
-        return np.stack([bag.read(slide, index, size_px=encoder.blueprint.input_px) for index in indices])
 
-    starts = range(0, len(bag), encoder.batch_size)
-    with closing(map_ahead(read_batch, starts, threads=min(cores, _MAX_READERS))) as batches:
-        yield from map_ahead(encoder, batches, threads=encoder.streams)
+_LOADED: dict[_Loading, Encoder] = {}
 
 
 def loaded_encoder(
-    spec: EncoderSpec, weights: Path | None, cores: int, device: str = CPU, maps: bool = False
+    spec: EncoderSpec, weights: Path | None, cores: int, device: str = CPU, maps: bool = False, *, beside: bool = False
 ) -> Encoder:
-    """As `load_encoder`, but a process keeps its last one for the next slide."""
-    name = spec, spec.gpu_dtype, spec.pins, weights, stat_signature([weights] if weights else []), cores, device, maps
+    """As `load_encoder`, but a process keeps it for the next slide. It first drops all others, unless `beside`."""
+    stat = stat_signature([weights] if weights else [])
+    name = _Loading(spec, weights, (spec.gpu_dtype, spec.pins, stat, cores, device, maps))
     if name not in _LOADED:
-        unload_encoder()  # First, since two may not fit.
+        if not beside:
+            unload_encoder()  # First, since two may not fit.
         _LOADED[name] = load_encoder(spec, weights, cores=cores, device=device, maps=maps)
     return _LOADED[name]
 
 
+def fits_beside(spec: EncoderSpec, weights: Path | None) -> bool:
+    """Tell whether there is room for this encoder beside those that are loaded."""
+    together = {(spec, weights), *(name[:2] for name in _LOADED)}
+    return sum(resolve(*one)[1].stat().st_size for one in together) <= min(_MOST_SHARED_BYTES, memory_bytes() // 8)
+
+
 def unload_encoder() -> None:
+    """Free the memory of every encoder, and of the processes that read for them."""
     if _LOADED:
+        from wsi_assets.slides.readers import stop_readers
+
+        stop_readers()
         _LOADED.clear()
         gc.collect()
         if torch := sys.modules.get("torch"):  # Importing it would take seconds.
@@ -70,10 +71,13 @@ def load_encoder(
         code_of(spec.plugin)  # A cached export would run without it, and so only on some machines.
     blueprint, weights = resolve(spec, local_weights)
     if device != CPU:
-        return _on_gpu(spec, blueprint, weights, device, maps=maps)
-    if spec.precision == "exact" or maps:
-        return _exact(blueprint, weights, cores=cores, maps=maps)
-    return _fast(blueprint, weights, cores=cores)
+        encoder = _on_gpu(spec, blueprint, weights, device, maps=maps)
+    elif spec.precision == "exact" or maps:
+        encoder = _exact(blueprint, weights, cores=cores, maps=maps)
+    else:
+        encoder = _fast(blueprint, weights, cores=cores)
+    encoder.is_fast = spec.precision == "fast"
+    return encoder
 
 
 def _exact(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool) -> Encoder:
@@ -110,7 +114,7 @@ def _fast(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
 
         return TorchEncoder(blueprint, weights, "bfloat16", streams=cores)
     encoder = _exact(blueprint, weights, cores=cores, maps=False)
-    encoder.doubts[Doubt.PRECISION] = f'precision = "fast" ran as exact: {why_not_int8}, and this CPU has no bfloat16.'
+    encoder.doubts[Doubt.PRECISION] = f"Fast precision ran in float32: {why_not_int8}, and this CPU has no bfloat16."
     return encoder
 
 

@@ -1,6 +1,7 @@
 """Run an encoder in PyTorch: on one GPU, or on the CPU in bfloat16 or where it will not export."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,12 @@ class TorchEncoder(Encoder):
             return np.asarray(self._network(pixels.to(self._device)).float().cpu().numpy())
 
 
+@cache
+def _thread_of(gpu: str) -> ThreadPoolExecutor:
+    """cuDNN keeps its plans for each thread and never frees them, so every encoder's batches go through one."""
+    return ThreadPoolExecutor(1, initializer=make_current, initargs=(gpu,))
+
+
 class GpuEncoder(TorchEncoder):
     """One batch computes at a time, so that memory has one peak. A second thread has the next one ready."""
 
@@ -51,8 +58,7 @@ class GpuEncoder(TorchEncoder):
     def __init__(self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, gpu: str, maps: bool = False) -> None:
         super().__init__(blueprint, weights, dtype, streams=2, on=gpu, maps=maps)
         self._fitting_batch, self._calls_since_shortage = self.batch_size, 0
-        # cuDNN keeps its plans for each thread and never frees them, so all batches go through one.
-        self._thread = ThreadPoolExecutor(1, initializer=make_current, initargs=(gpu,))
+        self._thread = _thread_of(gpu)
 
     def __call__(self, pixels: Pixels) -> Features:
         return self._thread.submit(self._finite, pixels).result()

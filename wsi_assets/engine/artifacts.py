@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from filelock import FileLock
 
@@ -16,6 +16,9 @@ from wsi_assets.digests import cached_full_hash, digest, full_hash
 from wsi_assets.drafts import Json, put_in_place, read_cache, replacing, write_cache
 from wsi_assets.errors import Status
 from wsi_assets.machine import CPU
+
+if TYPE_CHECKING:
+    from wsi_assets.engine.task import Task
 
 METADATA = "metadata.json"
 _PROGRESS = ".progress"
@@ -116,6 +119,11 @@ class Artifact:
         stored.update(files=files, origin=Origin(**stored["origin"]))
         return Metadata(**stored)
 
+    @property
+    def checkpoint(self) -> Path:
+        """A file of work towards it, which outlasts a kill and is removed once the artefact is made."""
+        return self._draft_folder.with_suffix(".resume")
+
     def path_in_study(self, name: str) -> str:
         return f"{self.store.name}/{self.stage}/{self.key[:2]}/{self.key}/{name}"
 
@@ -198,8 +206,10 @@ class Draft:
         self.device = device
         self.afresh = afresh
         """Whether it must take nothing from earlier work."""
-        self.checkpoint = folder.with_suffix(".resume")
-        """A file that outlasts a kill, for work too long to start again."""
+        self.checkpoint = artifact.checkpoint
+        self.alongside: Sequence[Task] = ()
+        self.then: Task | None = None
+        """These two are its task's."""
         self.warnings: dict[str, str] = {}
         """Messages by kind. Each becomes a row of `warnings`."""
         self.lacking: set[str] = set()

@@ -1,7 +1,7 @@
 """The one way to make things: of some tasks, make those that are stale, and yield what became of each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -31,11 +31,14 @@ class Runner:
         self.failed: list[tuple[Task, BaseException]] = []
         self._workers, self._cluster = workers, cluster
         self._freshness, self._show = freshness, on_progress
+        self._readers: dict[Hashable, list[Task]] = {}
+        """The tasks that read the same pixels, in order."""
         self._redo = {task.artifact.key for task in redo}
 
     def make(self, tasks: Sequence[Task]) -> Iterator[Ended]:
         """Yield every task, done before or not, with its error if it has one. Each must come after those it needs."""
         self._freshness.refresh()
+        self._readers = grouped((read, task) for task in tasks if (read := task.stage.reading()))
         errors = self._stream_remote_slides(tasks)
         for asset, own in grouped((task.asset, task) for task in tasks).items():
             self._freshness.refresh()
@@ -97,7 +100,11 @@ class Runner:
         return errors
 
     def _as_asked(self, task: Task) -> Task:
-        return replace(task, redo=task.artifact.key in self._redo)
+        sharing = self._readers.get(task.stage.reading(), [])
+        later = {other.artifact.key: other for other in sharing[sharing.index(task) :]} if sharing else {}
+        wanted = (other for key, other in later.items() if key != task.artifact.key and key not in self._redo)
+        alongside = tuple(other for other in wanted if not self.is_done(other))
+        return replace(task, redo=task.artifact.key in self._redo, alongside=alongside)
 
     def _note(self, task: Task, error: BaseException | None) -> None:
         if isinstance(error, StudyError):  # It would fail every other task in the same way.

@@ -1,8 +1,9 @@
 """The owner's files, read so that a passing fault is never stored as a verdict on their content."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -52,9 +53,13 @@ class SourceFile:
         return slide_hash(self.path, parts_of(self.path), full_hash) if self.remote else None
 
     def open(self, *, colour_profile: bool = False) -> "Slide":
+        return self.opener(colour_profile=colour_profile)()
+
+    def opener(self, *, colour_profile: bool = False) -> Callable[[], "Slide"]:
+        """It can be sent to another process."""
         from wsi_assets.slides.opening import open_slide  # Cohorts of bags need no decoder.
 
-        return open_slide(self.path, precut=self.kind == "patch folder", colour_profile=colour_profile)
+        return partial(open_slide, self.path, precut=self.kind == "patch folder", colour_profile=colour_profile)
 
     def is_reachable(self) -> bool:
         return bool(self.remote.parts) if self.remote else self.path.exists()

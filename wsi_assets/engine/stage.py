@@ -1,7 +1,7 @@
 """What every stage declares, and how one stage refers to the output of another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -103,6 +103,10 @@ class Stage(ABC, Generic[Summary_co]):
     def uses_gpu(self) -> bool:
         """Tell whether its draft should name a GPU, where there is one. It then has that GPU to itself."""
         return self.takes_gpu
+
+    def reading(self) -> Hashable:
+        """Name the pixels that it reads, if it can use a draft's `alongside` and `then`."""
+        return None
 
     def resolved(self) -> "Stage[object]":
         """Return the stage in a standard form, such as with its weights located, so that equal work is recognised."""

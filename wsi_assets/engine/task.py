@@ -39,6 +39,10 @@ class Task:
     device: DeviceChoice = CPU
     """Where the study lets it run. Whoever starts it narrows that to one device."""
     redo: bool = False
+    alongside: tuple["Task", ...] = ()
+    """Later tasks that read the same pixels. It may do their work too, and leave that at their checkpoints."""
+    then: "Task | None" = None
+    """The task that its worker is to get next, for which it may begin to read."""
 
     # None of these enters the key, so equal work is shared and renaming costs nothing.
     asset: str

@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, TypeVar
 
 from loky import ProcessPoolExecutor
@@ -44,6 +45,8 @@ _T = TypeVar("_T")
 _CRASH_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE")
 _CRASHES_DECODER = Usability(status=Status.UNREADABLE, reason="It crashes the decoder.")
 _POLL_S = 0.25
+_BEST_ALONE: set[str] = set()
+"""The assets alongside which a task failed in this process, and without which it did not."""
 _WORKER_ENV = {
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take a loaded encoder for a leak, and restart the worker.
     "GOMP_SPINCOUNT": "1000",  # PyTorch's idle threads would spin, which is ruinous once another run shares the cores.
@@ -55,10 +58,21 @@ _WORKER_ENV = {
 
 def perform(task: Task, verdict: Usability | None = None) -> None:
     """Store the task's artefact unless it is there. With `verdict`, store that in place of doing the work."""
+    alongside = tuple(other for other in task.alongside if other.asset not in _BEST_ALONE)
+    if alongside:
+        with suppress(Exception):  # The fault may be another task's, which will meet it again in its own turn.
+            _perform(replace(task, alongside=alongside), verdict)
+            return
+    _perform(replace(task, alongside=()), verdict)
+    _BEST_ALONE.update(other.asset for other in alongside)
+
+
+def _perform(task: Task, verdict: Usability | None) -> None:
     assert isinstance(task.device, str), "Whoever starts a task gives it one device."
     with task.artifact.drafting(
         cores=task.cores, device=CPU if task.device == AUTO else task.device, afresh=task.redo
     ) as draft:
+        draft.alongside, draft.then = task.alongside, task.then
         read = {output.artifact: output.metadata() for output in task.reads}
         upstream, stored = upstream_hash(read.values()), task.artifact.metadata()
         if stored and stored.origin.upstream in {None, upstream} and not (task.redo or task.can_complete(stored)):
@@ -159,6 +173,7 @@ class Workers:
         self._pools: dict[int, ProcessPoolExecutor] = {}
         self._running: dict[Future[None], tuple[int, Task]] = {}
         self._left_out: set[int] = set()
+        self._promised: dict[int, Task] = {}
         self._surveys: dict[DeviceChoice, Survey] = {}
 
     def run(self, tasks: Iterable[Task], *, on_progress: Callable[[float], None]) -> Generator[Ended, None, None]:
@@ -183,7 +198,7 @@ class Workers:
                     self._pools.pop(worker).shutdown()
                     if task.artifact.key not in retried:
                         retried.add(task.artifact.key)
-                        waiting.appendleft(task)
+                        waiting.appendleft(replace(task, alongside=()))
                         continue
                     error = self._after_second_crash(worker, task, error)
                 if isinstance(error, GpuError):
@@ -243,8 +258,20 @@ class Workers:
             free = [worker for worker in on_gpus or range(len(busy) + 1) if worker not in busy]
             if not free or (busy and not on_gpus and task.cores + sum(busy.values()) > machine.cores()):
                 return
-            placed = replace(waiting.popleft(), device=on_gpus.get(free[0], CPU))
+            task, then = self._take(waiting, free[0], is_sole=bool(on_gpus) or task.cores == machine.cores())
+            placed = replace(task, device=on_gpus.get(free[0], CPU), then=then)
             self._running[self._submit(free[0], perform, placed)] = free[0], task
+
+    def _take(self, waiting: deque[Task], worker: int, *, is_sole: bool) -> tuple[Task, Task | None]:
+        """Take the worker's next task. One that has a device to itself is promised the one after, to read ahead."""
+        promised, first = self._promised.pop(worker, None), list(islice(waiting, len(self._pools) + 2))
+        task = promised if promised and promised in first and promised.cores == first[0].cores else first[0]
+        waiting.remove(task)
+        unpromised = (one for one in first if one is not task and one not in self._promised.values())
+        then = next(unpromised, None) if is_sole and task.stage.reading() else None
+        if then:
+            self._promised[worker] = then
+        return task, then
 
     def _gpu_workers(self, task: Task) -> dict[int, str]:
         numbered = {-number: gpu for number, gpu in enumerate(self.survey(task.device).gpus, start=1)}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
-from wsi_assets.encoders.running import encode_patches
+from wsi_assets.encoders.feeding import encode_patches
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import calls_of_folds
 from wsi_assets.heatmaps.painting import Binary, Coords, Grid, Values, percentiles

@@ -10,7 +10,8 @@ import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.encoders.encoder import centred_cosine
-from wsi_assets.encoders.running import encode_patches, load_encoder
+from wsi_assets.encoders.feeding import encode_patches
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.machine import CPU, repeatable

@@ -59,10 +59,7 @@ class PatchBag:
         x, y = self.coords[index].tolist()
         level = slide.level_for(self.side_px / size_px)
         read_px = round(self.side_px / slide.downsamples[level])
-        pixels = slide.read(x, y, level=level, width_px=read_px, height_px=read_px)
-        if read_px != size_px:
-            interpolation = cv2.INTER_AREA if read_px > size_px else cv2.INTER_CUBIC
-            pixels = np.asarray(cv2.resize(pixels, (size_px, size_px), interpolation=interpolation), np.uint8)
+        pixels = resized(slide.read(x, y, level=level, width_px=read_px, height_px=read_px), size_px)
         return slide.recolour(pixels) if slide.recolour else pixels
 
     def write_into(self, file: h5py.File) -> None:
@@ -82,6 +79,13 @@ class PatchBag:
             coords, stated = file["coords"], file["coords"].attrs
             overlap = float(stated.get("overlap_share", 0))
             return cls(coords[()], float(stated["side_px"]), float(stated["source_mpp"]), overlap)
+
+
+def resized(patch: Pixels, size_px: int) -> Pixels:
+    if len(patch) == size_px:
+        return patch
+    interpolation = cv2.INTER_AREA if len(patch) > size_px else cv2.INTER_CUBIC
+    return np.asarray(cv2.resize(patch, (size_px, size_px), interpolation=interpolation), np.uint8)
 
 
 @contextmanager

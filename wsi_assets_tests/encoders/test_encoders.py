@@ -5,7 +5,8 @@ import torchvision
 from safetensors.torch import save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
-from wsi_assets.encoders.running import encode_patches, load_encoder
+from wsi_assets.encoders.feeding import encode_patches
+from wsi_assets.encoders.running import load_encoder
 from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError

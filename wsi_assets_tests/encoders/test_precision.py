@@ -122,7 +122,7 @@ def test_the_first_releases_fast_features_are_another_kind(stored, differs):
 def test_a_model_of_fast_features_takes_exact_ones_with_a_warning(slide_study):
     exact_bag = slide_study / slide_study.value("SELECT min(path) FROM artifacts WHERE asset = 'features/tiny'")
     slide_study.replace("input_px = 64", 'input_px = 64\nprecision = "fast"')
-    assert "ran as exact" not in slide_study("run").err
+    assert "ran in float32" not in slide_study("run").err
     slide_study("deploy", "exp")
     scored = slide_study(
         "score", exact_bag, slide_study / "slides/000.tiff", "--experiment", "exp", "--preset", "bwh_biopsy"

@@ -9,7 +9,6 @@ import numpy as np
 
 from wsi_assets.bags.provenance import Provenance
 from wsi_assets.encoders.encoder import Encoder, Features
-from wsi_assets.encoders.running import encode_patches
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.pipeline.slide.features import FeaturesStage
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -36,6 +35,7 @@ class SampledFeaturesStage(FeaturesStage):
     ) -> tuple["PatchBag", Generator["Rows"]]:
         import torch
 
+        from wsi_assets.encoders.feeding import encode_patches
         from wsi_assets.models.aggregator import cached_model
         from wsi_assets.objectives.calibration import ClassCalibration
         from wsi_assets.scoring.trust import Trust

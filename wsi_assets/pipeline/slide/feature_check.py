@@ -9,7 +9,7 @@ import numpy as np
 from wsi_assets import machine
 from wsi_assets.digests import in_digest_order
 from wsi_assets.encoders.encoder import Encoder, Features
-from wsi_assets.encoders.running import encode_patches, loaded_encoder
+from wsi_assets.encoders.running import loaded_encoder
 from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.engine.artifacts import METADATA, Draft
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -92,6 +92,7 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
 
     def _both_ways(self, sample: BagAndSlide, encoder: Encoder, cores: int) -> tuple[Features, Features]:
         from wsi_assets.bags.files import read_checked_bag, read_placement
+        from wsi_assets.encoders.feeding import encode_patches
         from wsi_assets.slides.colour import NoFitError, fit_stain, normalised
 
         source_mpp, tiling = (sample.mask.measured() or sample.mask.summary()).source_mpp, self.space.tiling

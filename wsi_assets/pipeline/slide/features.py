@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Hashable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from wsi_assets.digests import digest
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
-from wsi_assets.encoders.running import encode_patches, loaded_encoder
+from wsi_assets.encoders.running import fits_beside, loaded_encoder, unload_encoder
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
-from wsi_assets.engine.artifacts import Draft, noted_for_reuse
+from wsi_assets.engine.artifacts import Artifact, Draft, noted_for_reuse
 from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage, Usability
@@ -29,14 +29,16 @@ from wsi_assets.errors import Status
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope, SlideScope
+from wsi_assets.pipeline.slide.stored_features import StoredFeatures, leaving, left_at
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.slide import Slide
 
 if TYPE_CHECKING:
-    from wsi_assets.bags.writing import Rows
+    from wsi_assets.bags.writing import FeaturesFile, Rows
+    from wsi_assets.encoders.feeding import Source, Taker
+    from wsi_assets.slides.colour import StainFit
     from wsi_assets.slides.patches import PatchBag
 
-_ROWS_AT_ONCE = 4096
 _OF_COLOUR = (Doubt.NO_COLOUR_PROFILE, Doubt.BAD_COLOUR_PROFILE)
 
 
@@ -120,31 +122,29 @@ class FeaturesStage(Stage[FeaturesSummary]):
         encoder = spec_of(provenance_of(blueprint, self.tiling, self.encoder))
         return replace(self, encoder=encoder, weights=SourceFile("weights", path, blueprint.weights_hash))
 
+    def reading(self) -> Hashable:
+        return (
+            self.slide.fingerprint,
+            self.patch_bag.artifact.key,
+            self.encoder.colour_profile,
+            self.encoder.max_patches,
+        )
+
     def make(self, draft: Draft) -> FeaturesSummary:
         from wsi_assets.bags.writing import write_features
-        from wsi_assets.slides.colour import NoFitError, fit_attribute, fit_stain, normalised
-        from wsi_assets.slides.patches import PatchBag, spread_sample
+        from wsi_assets.slides.colour import fit_attribute, normalised
 
         cut = self.patch_bag.summary()  # An unusable slide ends here.
-        spec, bag = self.encoder, PatchBag.load(self.patch_bag.path)
-        encoder = loaded_encoder(spec, self.weights_path, machine.cores(), draft.device)
-        encoder.doubts.pop(Doubt.OVERFLOW, None)  # It was an earlier slide's.
-        provenance = provenance_of(encoder.blueprint, self.tiling, spec) | {"arithmetic": encoder.dtype}
-        if not cut.resampled:
-            provenance["resampled"] = False
-        with reading(self.slide), self.slide.open(colour_profile=spec.colour_profile) as slide:
+        encoder = loaded_encoder(self.encoder, self.weights_path, machine.cores(), draft.device)
+        with reading(self.slide), self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
             draft.warnings |= {kind: text for kind, text in slide.doubts.items() if kind in _OF_COLOUR}
-            try:
-                fit = fit_stain(spec.stain, slide, bag, patch_px=self.tiling.patch_px, threads=draft.cores)
-            except NoFitError as error:
-                draft.warnings[Doubt.STAIN] = str(error)
-                fit, provenance["stain_fitted"] = None, False
+            provenance, fit, doubts = self._prepare(slide, encoder, draft.cores)
+            draft.warnings |= doubts
             method = _without_budget(provenance)
-            sample = spread_sample(bag, spec.max_patches)
-            bag, rows = self.encode(normalised(slide, fit), sample, encoder, method, draft)
+            bag, rows = self.encode(normalised(slide, fit), self._source().bag, encoder, method, draft)
             with closing(rows):
                 notes = {"provenance": json.dumps(provenance)} | fit_attribute(fit)
-                width = write_features(draft.folder / self.main_file, bag, rows, notes, spec.storage)
+                width = write_features(draft.folder / self.main_file, bag, rows, notes, self.encoder.storage)
         largest = self._largest_sample(method, draft)
         if not largest or largest.patches < len(bag):
             draft.artifact.note_for_reuse(self._key_of_samples(method))
@@ -159,10 +159,10 @@ class FeaturesStage(Stage[FeaturesSummary]):
     def encode(
         self, slide: Slide, bag: "PatchBag", encoder: Encoder, method: Provenance, draft: Draft
     ) -> tuple["PatchBag", Generator["Rows"]]:
-        """Return the patches to store, and their features a few at a time. What an earlier sample has is copied."""
-        in_float32 = {name: value for name, value in method.items() if name != "storage"}  # It serves for float16 too.
-        samples = (self._largest_sample(one, draft) for one in (method, in_float32))
-        earlier = max(filter(None, samples), key=attrgetter("patches"), default=None)
+        """Return the patches to store, and their features a few at a time. What is stored already is copied."""
+        from wsi_assets.encoders.feeding import Taker, encode_slide
+
+        earlier = self._earlier(method, draft.artifact, draft)
 
         def rows() -> Generator["Rows"]:
             is_new = np.ones(len(bag), bool)
@@ -172,23 +172,83 @@ class FeaturesStage(Stage[FeaturesSummary]):
                     is_new[places] = False
                     yield places, features
             new, done = np.flatnonzero(is_new), 0
-            with closing(encode_patches(slide, bag.select(new), encoder, cores=draft.cores)) as batches:
-                for batch in batches:
-                    yield new[done : done + len(batch)], batch
-                    done += len(batch)
+            source = self._source()._replace(bag=bag.select(new))
+            with ExitStack() as stack:
+                guests = [] if earlier else self._guests(slide, bag, method, draft, stack)
+                takers = [Taker(encoder, slide.recolour), *(taker for taker, _ in guests)]
+                encoded = encode_slide(slide, source, takers, cores=draft.cores, then=_next_source(draft))
+                for places, (own, *others) in stack.enter_context(closing(encoded)):
+                    for (_, file), features in zip(guests, others, strict=True):
+                        file.write(places, features)
+                    yield new[places], own
+                    done += len(places)
                     draft.report(done / len(new))
 
         return bag, rows()
 
     def decode(self) -> None:
-        from wsi_assets.slides.patches import PatchBag, spread_sample
-
-        bag = spread_sample(PatchBag.load(self.patch_bag.path), self.encoder.max_patches)
-        with self.slide.open(colour_profile=self.encoder.colour_profile) as slide:
+        _, opener, bag = self._source()
+        with opener() as slide:
             for index in range(len(bag)):
                 bag.read(slide, index, size_px=self.encoder.input_px or self.tiling.patch_px)
 
-    def _largest_sample(self, method: Provenance, draft: Draft) -> "_StoredFeatures | None":
+    def _source(self) -> "Source":
+        from wsi_assets.encoders.feeding import Source
+        from wsi_assets.slides.patches import PatchBag, spread_sample
+
+        bag = spread_sample(PatchBag.load(self.patch_bag.path), self.encoder.max_patches)
+        return Source(digest(self.reading()), self.slide.opener(colour_profile=self.encoder.colour_profile), bag)
+
+    def _prepare(
+        self, slide: Slide, encoder: Encoder, cores: int
+    ) -> tuple[dict[str, Any], "StainFit | None", dict[str, str]]:
+        """Return the features' provenance, the fit of the slide's stain, and any doubt of that."""
+        from wsi_assets.slides.colour import NoFitError, fit_stain
+        from wsi_assets.slides.patches import PatchBag
+
+        encoder.doubts.pop(Doubt.OVERFLOW, None)  # It was an earlier slide's.
+        provenance = provenance_of(encoder.blueprint, self.tiling, self.encoder) | {"arithmetic": encoder.dtype}
+        if not self.patch_bag.summary().resampled:
+            provenance["resampled"] = False
+        bag = PatchBag.load(self.patch_bag.path)
+        try:
+            fit = fit_stain(self.encoder.stain, slide, bag, patch_px=self.tiling.patch_px, threads=cores)
+        except NoFitError as error:
+            return provenance | {"stain_fitted": False}, None, {Doubt.STAIN: str(error)}
+        return provenance, fit, {}
+
+    def _guests(
+        self, slide: Slide, bag: "PatchBag", method: Provenance, draft: Draft, stack: ExitStack
+    ) -> list[tuple["Taker", "FeaturesFile"]]:
+        """Load the other encoders that want these patches, as far as they fit, and open a file for each."""
+        from wsi_assets.encoders.feeding import Taker
+        from wsi_assets.slides.colour import normalised
+
+        def unload_after_fault(fault: type[BaseException] | None, *_: object) -> None:
+            if fault and draft.alongside:  # It is tried again alone, and may need their memory.
+                unload_encoder()
+
+        stack.push(unload_after_fault)
+        guests, methods = [], [_in_float32(method)]
+        for task in draft.alongside:
+            stage = cast(FeaturesStage, task.stage)
+            if not fits_beside(stage.encoder, stage.weights_path):
+                continue
+            encoder = loaded_encoder(stage.encoder, stage.weights_path, machine.cores(), draft.device, beside=True)
+            provenance, fit, _ = stage._prepare(normalised(slide, None), encoder, draft.cores)
+            own = _without_budget(provenance)
+            if _in_float32(own) not in methods and not stage._earlier(own, task.artifact, draft):
+                methods.append(_in_float32(own))
+                file = leaving(task.artifact.checkpoint, bag, stage._key_of_samples(own), encoder.doubts)
+                guests.append((Taker(encoder, fit), stack.enter_context(file)))
+        return guests
+
+    def _earlier(self, method: Provenance, artifact: Artifact, draft: Draft) -> StoredFeatures | None:
+        left = None if draft.afresh else left_at(artifact.checkpoint, self._key_of_samples(method))
+        samples = (self._largest_sample(one, draft) for one in (method, _in_float32(method)))
+        return left or max(filter(None, samples), key=attrgetter("patches"), default=None)
+
+    def _largest_sample(self, method: Provenance, draft: Draft) -> StoredFeatures | None:
         """Of all that was encoded from the same pixels by this method, the store notes which is the largest."""
         found = noted_for_reuse(draft.artifact.store, self._key_of_samples(method))
         if draft.afresh or not found:
@@ -196,7 +256,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         artifact, stored = found
         if _without_budget(stored.summary.get("provenance", {})) != method:  # It was redone on another machine.
             return None
-        return _StoredFeatures(artifact.folder / self.main_file, stored.summary["patches"], stored.warnings)
+        return StoredFeatures(artifact.folder / self.main_file, stored.summary["patches"], stored.warnings)
 
     def _key_of_samples(self, method: Provenance) -> str:
         pixels = self.slide.fingerprint, self.patch_bag.metadata().output, FeaturesStage.version
@@ -220,6 +280,10 @@ class HidiscEmbeddingsStage(FeaturesStage):
     def weights_path(self) -> Path:
         return self.trained.path
 
+    def reading(self) -> Hashable:
+        """Its weights may not have been trained yet when another encoder reads the slide."""
+        return super().reading(), self.trained.artifact.key
+
     def partition(self, scope: Scope) -> str:
         return f"{self.trained.task.partition}|{scope.partition}"
 
@@ -234,23 +298,17 @@ BagFile = Encoded | SourceFile
 """A slide's features: made here, or brought from elsewhere."""
 
 
-class _StoredFeatures(NamedTuple):
-    path: Path
-    patches: int
-    warnings: Mapping[str, str]
+def _next_source(draft: Draft) -> "Source | None":
+    stage = draft.then.stage if draft.then else None
+    if isinstance(stage, FeaturesStage) and stage.slide.path.exists():
+        with suppress(OSError):  # An unusable slide has no patches.
+            return stage._source()
+    return None
 
-    def rows_of(self, bag: "PatchBag") -> Iterator["Rows"]:
-        """Yield the features of those patches of `bag` that it has."""
-        from wsi_assets.slides.patches import open_hdf5
 
-        place_of = {corner: place for place, corner in enumerate(map(tuple, bag.coords.tolist()))}
-        with open_hdf5(self.path) as file:
-            places = np.array([place_of.get(corner, -1) for corner in map(tuple, file["coords"][()].tolist())])
-            for start in range(0, len(places), _ROWS_AT_ONCE):
-                block = slice(start, start + _ROWS_AT_ONCE)
-                wanted = places[block] >= 0
-                if wanted.any():
-                    yield places[block][wanted], file["features"][block][wanted].astype(np.float32)
+def _in_float32(method: Provenance) -> Provenance:
+    """Such features serve for float16 too."""
+    return {name: value for name, value in method.items() if name != "storage"}
 
 
 def _without_budget(provenance: Provenance) -> Provenance:
