@@ -184,6 +184,7 @@ class Doubt(StrEnum):
     COVARIATES = _mark("A scan lacks a covariate, or has a value that the model does not know.", "labels")
     STALE_MODEL = _mark("The study, or wsi-assets, has changed since this model was trained.")
     OUTDATED = _inform("A score is the true record of an earlier model or release, and says so.", "rescore")
+    SHIFT = _mark("The scan came in a batch that differs from the training slides, or from its inbox's baseline.")
     UNFIT = _mark("A reviewer has ruled a scan out.")
     NO_CASE = _inform("No case is found in a scan's name, so it is scored alone.", "case_pattern")
     NO_LABELS = _inform("An inbox's sheet gives none of its scans a label.", "labels")

@@ -57,6 +57,8 @@ CREATE TABLE score_log (
     first_value DOUBLE,           -- the number or risk of a rescan's first scan
     covariates JSON,              -- those that the score used
     finding VARCHAR,              -- the class that a detection model looks for
+    batch INTEGER,                -- its row in inbox_shifts
+    shifted BOOLEAN,              -- that batch is shifted, and nobody has accepted it
     chained BOOLEAN NOT NULL,     -- it is by a second model, to which `then` sent the scan
     sent_as VARCHAR               -- the class for which it did, on the scan's present chained score alone
 );
@@ -139,6 +141,41 @@ JOIN (
     SELECT inbox, scan_id, min(scored_at) AS first_scored_at FROM score_log GROUP BY inbox, scan_id
 ) USING (inbox, scan_id)
 GROUP BY inbox, week;
+
+-- One row per inbox, model version and batch of up to twenty scans, in the order in which they were scored.
+CREATE TABLE inbox_shifts (
+    inbox VARCHAR NOT NULL,
+    model_version INTEGER NOT NULL,
+    batch INTEGER NOT NULL,
+    first_at TIMESTAMP NOT NULL,  -- UTC
+    last_at TIMESTAMP NOT NULL,
+    scans INTEGER NOT NULL,
+    p_value DOUBLE,               -- of the twenty cases that end with its last scan; NULL if they were not tested
+    shifted BOOLEAN NOT NULL,
+    against VARCHAR NOT NULL,     -- training or baseline
+    accepted BOOLEAN NOT NULL     -- its shift was accepted
+);
+
+-- One row per inbox, scan and experiment: its latest score by a training that was not deployed then.
+CREATE TABLE shadow_scores AS FROM scores;
+
+-- One row per inbox and experiment for which a training waits, over the scans that both models scored.
+CREATE TABLE challengers (
+    inbox VARCHAR NOT NULL,
+    experiment VARCHAR NOT NULL,
+    model_version INTEGER NOT NULL,
+    challenger_version INTEGER NOT NULL,  -- the number that it would get
+    scans INTEGER NOT NULL,
+    unusable INTEGER NOT NULL,            -- further scans that only the deployed model could use
+    agreement DOUBLE,                     -- the share with the same class or risk group, or the numbers' correlation
+    labelled INTEGER NOT NULL,
+    seen_in_training INTEGER,             -- further labelled scans, left out because either model trained on them
+    metric VARCHAR,
+    difference DOUBLE,                    -- the challenger's minus the deployed model's
+    low DOUBLE,
+    high DOUBLE,
+    note VARCHAR
+);
 
 -- One row per inbox and model version, over its labelled scans.
 CREATE TABLE inbox_metrics AS

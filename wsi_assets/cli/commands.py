@@ -306,6 +306,16 @@ def deploy(
 
 
 @app.command(rich_help_panel=_MODELS)
+def accept(
+    inbox: Annotated[str, typer.Argument(help="The inbox.")], reason: ReasonOption = None, study: StudyOption = HERE
+) -> None:
+    """Take an inbox's latest scans as its baseline, so that only a further change is a shift."""
+    from wsi_assets.cli.models import accept_inbox
+
+    accept_inbox(study, inbox, reason)
+
+
+@app.command(rich_help_panel=_MODELS)
 def import_model(
     checkpoints: Annotated[list[Path], typer.Argument(help="CLAM's checkpoints. Several make an ensemble.")],
     classes: Annotated[str, typer.Option(help="Their names, in the order of CLAM's label_dict: A,B.")],

@@ -1,4 +1,4 @@
-"""`wsi-assets deploy` and `score`."""
+"""`wsi-assets deploy`, `accept` and `score`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,18 +6,25 @@ from functools import partial
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
+from wsi_assets.engine.database import Row
 from wsi_assets.engine.layout import DATABASE, in_use
 from wsi_assets.errors import Status, some_of
+from wsi_assets.operations.challengers import challenger_rows
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import catch_up
 from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.scorer import NamedFiles
+from wsi_assets.serving.shift_watch import accept_baseline
+
+_COMPARISON = ("inbox", "scans", "unusable", "agreement", "labelled", "metric", "difference", "low", "high", "note")
 
 
 def deploy_experiment(path: Path, name: str, version: int | None, reason: str | None) -> None:
     study = open_live_study(path)
     versions = study.versions(name)
     before = versions.history.live
+    if version is None:
+        _print_challengers(list(challenger_rows(study, name)))
     with in_use(study.store):
         study.remember()
         versions.deploy(study.freshness, version, reason=reason)
@@ -29,6 +36,25 @@ def deploy_experiment(path: Path, name: str, version: int | None, reason: str | 
     except Exception:
         say(f"That is live, but not published yet in {DATABASE}. The next command tries again.")
         raise
+
+
+def _print_challengers(rows: Sequence[Row]) -> None:
+    if rows:
+        say(f"Version {rows[0]['challenger_version']} in the shadow of version {rows[0]['model_version']}:")
+        columns = [name for name in _COMPARISON if any(row.get(name) is not None for row in rows)]
+        print_answer(columns, [list(map(row.get, columns)) for row in rows])
+    for row in (row for row in rows if (row.get("high") or 0) < 0):
+        back = f"wsi-assets deploy {row['experiment']} --version {row['model_version']}"
+        say(f"Its {row['metric']} is clearly lower in {row['inbox']}. To go back: {back}")
+
+
+def accept_inbox(path: Path, name: str, reason: str | None) -> None:
+    study = open_live_study(path)
+    with in_use(study.store):
+        study.remember()
+        count = accept_baseline(study.inbox(name), reason)
+    say(f"{name} now has a baseline of {count} scans, and later ones are tested against those.")
+    catch_up(study.plan)
 
 
 def score_files(files: NamedFiles, paths: Sequence[Path], covariates: Path | None, *, csv: bool, strict: bool) -> int:

@@ -32,7 +32,9 @@ from wsi_assets.pipeline.plan.design_doubts import explain
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
+from wsi_assets.serving.batches import latest_batch
 from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.shift_watch import shift_note
 
 Rows = Sequence[Mapping[str, str | int | None]]
 _UP_TO_DATE = "up_to_date"
@@ -231,6 +233,14 @@ def current_scores(study: LiveStudy, states: Sequence[TaskState]) -> _Found | No
     return _Found(f"{scores_are} outdated: {some_of(outdated)}. {remedy}" if outdated else "")
 
 
+def no_shift(study: LiveStudy, _states: Sequence[TaskState]) -> _Found | None:
+    """Each inbox's latest scans are like its model's training slides, or like the baseline that was accepted."""
+    notes = [f"{inbox.name}: {note}" for inbox in study.inboxes if (note := shift_note(inbox))]
+    batches = (latest_batch(inbox.log, inbox.id) for inbox in study.inboxes)
+    is_tested = any(batch and (batch.verdict.baseline or batch.verdict.p_value is not None) for batch in batches)
+    return _Found(" ".join(notes)) if notes or is_tested else None
+
+
 def is_live(study: LiveStudy, states: Sequence[TaskState]) -> _Found | None:
     """The latest training is live, wherever an inbox or a deployment keeps to one version."""
     if all(one.state == "new" for one in states):
@@ -243,5 +253,5 @@ _WARNING_CHECKS: dict[str, Iterable[Callable[[LiveStudy, Sequence[TaskState]], _
     ExperimentInputsStage.name: (no_shortcut,),
     DeployedModelStage.name: (is_live,),
     BestModelStage.name: (is_live,),
-    ScanScoreStage.name: (usable_scans, current_scores),
+    ScanScoreStage.name: (usable_scans, current_scores, no_shift),
 }

@@ -37,6 +37,7 @@ from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook, undelivered
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.shift_watch import shift_note
 from wsi_assets.serving.watcher import point_out
 
 _STUDY_SENSOR = "study_partitions"
@@ -216,6 +217,7 @@ def _state_of(inbox: Inbox, found: Inventory) -> str:
         "Waiting for their second model": [scan.scan_id for scan in found.without_model],
     }
     notes = [f"{state}: {some_of(names)}." for state, names in others.items() if names]
+    notes += (note[0].upper() + note[1:] for note in filter(None, [shift_note(inbox)]))
     away = (note[0].upper() + note[1:] for note in folder_notes(inbox, replace(found, unreachable=[])))
     return " ".join([next(away, f"{counted(len(scores) - len(unusable), 'scan is', 'scans are')} scored."), *notes])
 

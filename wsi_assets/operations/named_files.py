@@ -168,7 +168,7 @@ def _as_read_in(inbox: Inbox, scan_id: str, files: NamedFiles) -> ScanScope:
         slide = replace(slide, segmentation=load_preset(files.preset, Path()))
     if slide and files.source_mpp:
         slide = replace(slide, given_mpp=GivenMpp(fallback=files.source_mpp, settles=True))
-    return replace(scan, slide=slide, samples_patches=False)
+    return replace(scan, slide=slide, sampled_for=None)
 
 
 def _chosen_folds(fold: str | None, count: int) -> list[int] | None:

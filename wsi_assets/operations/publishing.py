@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,13 +13,14 @@ from wsi_assets.engine.freshness import note_made
 from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.queries import Stamps, open_results, quoted, read_stamps
 from wsi_assets.errors import StudyError
-from wsi_assets.operations.record_rows import Pieces, record_tables, scan_rows, score_tables
+from wsi_assets.operations.record_rows import Pieces, record_tables, scan_rows, score_tables, shift_rows
 from wsi_assets.operations.results import lacks_records, stamps_of_records
 from wsi_assets.operations.study_rows import study_pieces
 from wsi_assets.operations.warnings import SCAN_WARNINGS, scan_warnings, warning_rows
 from wsi_assets.pipeline.plan.reviews import note_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.pages import write_site
+from wsi_assets.serving.batches import acceptances, batch_of
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 
@@ -48,6 +50,7 @@ def _terms(inbox: Inbox) -> str:
         inbox.segmentation,
         labels and labels.exists() and stat_signature([labels]),
         [(one.model_identity, one.log.versions(one.id)) for one in inbox.with_chains],
+        len(acceptances(inbox.log, inbox.id)),
     )
 
 
@@ -111,20 +114,32 @@ def _renew_scans(study: LiveStudy, inbox: Inbox) -> bool:
     if terms != _terms(inbox) or len(changes) < int(entries):  # It has fewer after a salvage.
         return False
     scan_ids = dict.fromkeys(changes[int(entries) :])
+    scan_ids |= dict.fromkeys(_marked_alike(inbox, scan_ids))
     for other in (other for other in study.inboxes if other is not inbox):
         if any(scan_id in other.known_files for scan_id in scan_ids):
             return False  # `warnings` must tell two scans of one id apart.
         if f" {len(other.log.changes(other.id))} " not in states.get(other.name, " 0 "):
             stamps = {}  # It has yet to publish a score.
     rows = scan_rows(study, inbox.id, scan_ids)
-    if inbox.settings.labels or any(row.get("label") for row in rows):
-        exceptions = ""  # The metrics and the sheet's warnings rest on all scans. The sensor or `run` renews those.
+    is_challenged = any(one.challenger for one in inbox.with_chains)
+    if inbox.settings.labels or is_challenged or any(row.get("label") for row in rows):
+        exceptions = ""  # Metrics, shadows and sheets' warnings rest on all scans. The sensor or `run` renews them.
     stamps[_INBOX_STATES] = json.dumps(states | {inbox.name: f"{terms} {len(changes)} {exceptions}"})
     keys, subjects = ", ".join(quoted(row["key"]) for row in rows), ", ".join(map(quoted, scan_ids))
     where = dict.fromkeys(("score_log", "score_log_probabilities"), f"key IN ({keys})")
     where["warnings"] = f"{SCAN_WARNINGS} AND cohort = {quoted(inbox.name)} AND subject IN ({subjects})"
     tables = score_tables(rows) | {"warnings": [frame(warning_rows(scan_warnings([inbox], only=scan_ids)))]}
+    where["inbox_shifts"] = f"inbox = {quoted(inbox.name)}"
+    tables["inbox_shifts"] = [frame(shift_rows(study, inbox.id))]
     return not scan_ids or replace_tables(study.settings.folder, tables, stamps, only_where=where)
+
+
+def _marked_alike(inbox: Inbox, scan_ids: Iterable[str]) -> Iterator[str]:
+    """Yield the scans of each batch whose verdict these may have turned."""
+    numbers = {score.batch for scan_id in scan_ids for score in inbox.log.of_scan(inbox.id, scan_id)}
+    for batch in filter(None, (batch_of(inbox.log, inbox.id, number) for number in numbers)):
+        if len({score.watched and score.watched.shifted for score in batch.scores}) > 1:
+            yield from (score.scan_id for score in batch.scores)
 
 
 def catch_up(plan: Plan) -> None:

@@ -9,15 +9,18 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.doubts import Doubt, marks_among
-from wsi_assets.engine.database import Row, frame, timestamp
+from wsi_assets.engine.database import Row, frame, table_columns, timestamp
 from wsi_assets.engine.records import Record
 from wsi_assets.errors import Status
 from wsi_assets.evaluation.judging import Labelled, Sample
 from wsi_assets.evaluation.metrics import class_estimates
 from wsi_assets.objectives.calibration import calibration_error, set_metrics
 from wsi_assets.objectives.classification import Subtyping
+from wsi_assets.operations.challengers import challenger_rows
 from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
 from wsi_assets.pipeline.shared.metric_rows import estimates
+from wsi_assets.scoring import NOTICE
+from wsi_assets.serving.batches import batches_of, with_shift
 from wsi_assets.serving.inbox import Chain, Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.inbox_scoring import finding_of
@@ -39,6 +42,9 @@ def record_tables(study: LiveStudy) -> Pieces:
         metrics += _metric_rows(own) if inbox_id in study.identities.inboxes.values() else ()
     return score_tables(rows) | {
         "inbox_metrics": [frame(metrics)],
+        "inbox_shifts": [frame(row for id_ in study.scores.by_inbox() for row in shift_rows(study, id_))],
+        "shadow_scores": [frame(_shadow_rows(study))],
+        "challengers": [frame(challenger_rows(study))],
         "model_versions": [frame(_version_rows(study))],
         "reviews": [frame(_review_row(study, review) for review in study.plan.reviews.by_id.values())],
         "audit_log": [frame(_audit_rows(study))],
@@ -65,11 +71,47 @@ def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> lis
             rows += _present_rows(study, present[id_], scores)
         else:
             newest_first = sorted(scores, key=lambda score: score.scored_at, reverse=True)
-            rows += [_score_row(study, score) | {"outdated": not score.is_of_this_release} for score in newest_first]
+            marked = (with_shift(study.scores, score) for score in newest_first)
+            rows += [_score_row(study, score) | {"outdated": not score.is_of_this_release} for score in marked]
     ranks = Counter[str]()
     for row in rows:
         row["rank"] = ranks[row["scan_id"]] = ranks[row["scan_id"]] + 1
     return rows
+
+
+def shift_rows(study: LiveStudy, inbox_id: str) -> Iterator[Row]:
+    for batch in batches_of(study.scores, inbox_id):
+        first, last = batch.scores[0], batch.scores[-1]
+        yield {
+            "inbox": study.identities.name_of("inbox", inbox_id),
+            "model_version": last.model_version,
+            "batch": batch.number,
+            "first_at": timestamp(first.scored_at),
+            "last_at": timestamp(last.scored_at),
+            "scans": len(batch.scores),
+            "p_value": batch.verdict.p_value,
+            "shifted": batch.verdict.shifted,
+            "against": batch.against,
+            "accepted": batch.is_accepted,
+        }
+
+
+def _shadow_rows(study: LiveStudy) -> Iterator[Row]:
+    """A challenger keeps its number only once it is used or deployed, so one that was passed over has none."""
+    for inbox in (one for first in study.inboxes for one in first.with_chains):
+        if not (inbox.versions and (shadows := inbox.log.shadows(inbox.id))):
+            continue
+        labels, challenger = InboxLabels(inbox), inbox.challenger
+        numbers = inbox.versions.history.numbers | ({challenger.identity: challenger.version} if challenger else {})
+        for score in (score for score in shadows.values() if score.experiment_id == inbox.versions.id):
+            label, patient = labels.of(score.scan_id)
+            row = _score_row(study, score) | {"model_version": numbers.get(score.model), "case_id": patient}
+            row |= {"label": label, "outdated": True, "notice": NOTICE}
+            if challenger and challenger.identity == score.model:
+                row["label"] = label and challenger.class_of_value.get(label.casefold(), label)
+                row["seen_in_training"] = score.seen_in_training or challenger.training_data.includes(patient)
+                row["outdated"] = score.settings != inbox.settings_hash(score.scan_id)
+            yield {name: row.get(name) for name in table_columns()["shadow_scores"]}
 
 
 def _score_row(study: LiveStudy, score: Score) -> Row:

@@ -20,6 +20,7 @@ from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
+from wsi_assets.serving.shift_watch import shift_note
 
 
 class Due(NamedTuple):
@@ -61,6 +62,7 @@ def inbox_notes(study: LiveStudy, inboxes: Iterable[Inbox]) -> Iterator[str]:
     for inbox in inboxes:
         found = study.looked_at(inbox)
         yield from (f"{inbox.name}: {note}" for note in folder_notes(inbox, found))
+        yield from (f"{inbox.name}: {note}" for note in filter(None, [shift_note(inbox)]))
         waiting = [*found.new, *found.to_rescore, *found.without_model]
         for one in inbox.with_chains:
             unscored = [scan.scan_id for scan in waiting if scan.inbox is one]

@@ -26,7 +26,7 @@ from wsi_assets.operations.status import choose_tasks
 from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.inbox import Arrived, Inbox
-from wsi_assets.serving.inbox_scoring import complete_score, score_scan, tell_webhook
+from wsi_assets.serving.inbox_scoring import complete_score, score_in_shadow, score_scan, tell_webhook
 from wsi_assets.serving.inventory import Inventory, inventory_when_settled, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
@@ -137,16 +137,19 @@ class Update:
                 self.study.remember(mending=False)  # The first scans' files too.
                 next_look = time.monotonic() + max(_LOOK_AGAIN_S, _WORK_PER_LOOK * (time.monotonic() - started))
                 on_progress = partial(show, len(tried) + len(waiting))
-                incomplete = {scan.partition for scan in found.incomplete}
+                incomplete, scored = {scan.partition for scan in found.incomplete}, []
                 for position, scan in enumerate(waiting):
                     fetch_ahead([one.file for one in waiting[position : position + 2]])
                     outcome = self._score_scan(scan, on_progress, is_scored=scan.partition in incomplete)
                     tried.add((scan.partition, scan.file.fingerprint))
+                    scored += [] if outcome.error or scan.partition in incomplete else [scan]
                     yield outcome
                     if time.monotonic() > next_look:
                         break
                 publish_scans(self.study, inbox)
                 is_listening = is_listening and tell_webhook(inbox)  # A dead one must not slow every scan.
+                for scan in scored:  # Last, so that no score waits for its shadow.
+                    self._score_in_shadow(scan)
 
     def _by_partition(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
         left = Counter((task.asset, task.partition) for task in tasks)
@@ -187,6 +190,12 @@ class Update:
             ended(scan.task, error)
         recorded = scan.inbox.log.of(scan.inbox.id)[score.key] if score else None  # With what it has just gained.
         return Outcome(scan.task.asset, scan.partition, failure, recorded)
+
+    def _score_in_shadow(self, scan: Arrived) -> None:
+        try:
+            score_in_shadow(scan, self._workers)
+        except WsiAssetsError as error:
+            self.notes.append(f"{scan.inbox.name}: the training that waits could not score {scan.scan_id}. {error}")
 
 
 def input_faults(plan: Plan, experiment: str) -> dict[str, str]:

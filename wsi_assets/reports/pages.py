@@ -35,6 +35,11 @@ _RANKED = """SELECT experiments.*, validation, pooled AS test, low AS "CI low", 
         validation DESC NULLS LAST, experiment"""
 """The experiments with their headline results: by name, and within a sweep by validation."""
 _INBOX_TABLES = {
+    "Shifts": """SELECT batch, model_version, strftime(last_at, '%Y-%m-%d %H:%M') AS "until (UTC)", scans, against,
+        format('{:.1g}', p_value) AS "p value", CASE WHEN accepted THEN 'accepted' WHEN shifted THEN '⚠ shifted'
+        WHEN p_value IS NULL THEN 'not tested' ELSE 'no shift' END AS verdict
+        FROM inbox_shifts WHERE inbox = ? ORDER BY batch DESC LIMIT 25""",
+    "In the shadow": "SELECT * EXCLUDE (inbox) FROM challengers WHERE inbox = ? ORDER BY experiment",
     "By week": "SELECT * EXCLUDE (inbox, predicted) FROM inbox_drift WHERE inbox = ? ORDER BY week DESC",
     "Against labels": """SELECT experiment, model_version, slides, excluded, seen_in_training, auc, auc_low, auc_high,
         accuracy, coverage, array_to_string(marks, ', ') AS marks FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
@@ -142,7 +147,10 @@ def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row
     """Write the page, and return the inbox's counts for the front page."""
     (counts,) = results.rows(
         """SELECT $1 AS inbox, count(*) AS scans, count(*) FILTER (doubtful) AS doubtful,
-        count(*) FILTER (status <> 'ok') AS unusable FROM scores WHERE inbox = $1""",
+        count(*) FILTER (status <> 'ok') AS unusable,
+        (SELECT arg_max(if(shifted AND NOT accepted, 'from the ' || against || ' scans', ''), batch) FROM inbox_shifts
+            WHERE inbox = $1).nullif('') AS shift
+        FROM scores WHERE inbox = $1""",
         inbox,
     )
     scans = results.rows("FROM scores WHERE inbox = ? ORDER BY scored_at DESC LIMIT ?", inbox, _NEWEST)
@@ -165,6 +173,7 @@ def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row
         scans=scans,
         sent_on={score["scan_id"]: score for score in sent_on},
         total=counts["scans"],
+        shift=counts["shift"],
         cases=results.rows("FROM case_scores WHERE inbox = ? ORDER BY scored_at DESC LIMIT ?", inbox, _NEWEST),
         tables={title: results.rows(query, inbox) for title, query in _INBOX_TABLES.items()},
     )

@@ -17,6 +17,7 @@ from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.scoring.model_folder import TRUST_FILES
+from wsi_assets.scoring.shift import Reference
 
 _ORDINARY_SHARE = 0.95
 _FOLDS = 10
@@ -86,6 +87,8 @@ class Trust:
     """One for each fold, if the model has covariates."""
     usual_scales: Sequence[float] = ()
     """Of its training bags. Formats 1 and 2 have none."""
+    reference: Reference | None = None
+    """What an inbox's scans are tested against."""
 
     def score(self, classes: Sequence[str], by_fold: Floats, mean_feature: Floats, patches: int) -> dict[str, Any]:
         """Return columns of `scores`, and any `probabilities`. `by_fold` holds each fold's prediction."""
@@ -110,7 +113,7 @@ class Trust:
         later = {"heads": list(map(asdict, self.heads)), "usual_scales": self.usual_scales}
         numbers |= {name: value for name, value in later.items() if value}
         (folder / _NUMBERS).write_text(json.dumps(numbers, indent=2), encoding="utf-8")
-        arrays = vars(self.novelty) if self.novelty else {}
+        arrays = (vars(self.novelty) if self.novelty else {}) | (self.reference.arrays if self.reference else {})
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / _ARRAYS)
 
     @classmethod
@@ -118,10 +121,11 @@ class Trust:
         numbers, arrays = json.loads((folder / _NUMBERS).read_bytes()), load_file(folder / _ARRAYS)
         return cls(
             OBJECTIVES[task].calibration(**numbers["calibration"]),
-            Novelty(**arrays) if arrays else None,
+            Novelty(arrays["centre"], arrays["spread"]) if "centre" in arrays else None,
             numbers["few_patches"],
             list(map(CovariateHead.from_json, numbers.get("heads", ()))),
             numbers.get("usual_scales", ()),
+            Reference.among(arrays),
         )
 
 

@@ -18,14 +18,16 @@ from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, UnreachableError, counted, some_of
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.pipeline.registry import with_needs
-from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.scan.scan_score import SKETCH, Prediction, ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.scoring import NOTICE
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.inbox import Arrived, Inbox
+from wsi_assets.serving.batches import with_shift
+from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.score_log import FirstScan, Score, score_columns, unchained
 from wsi_assets.serving.scorer import Progress, make_output, predict
+from wsi_assets.serving.shift_watch import space_of, with_verdict
 
 _TIMEOUT_S = 5
 _MOST_REFUSALS = 10
@@ -86,9 +88,35 @@ def score_scan(scan: Arrived, workers: Workers, on_progress: Progress) -> Score:
     inbox = scan.inbox
     assert inbox.model is not None
     scope, redo = inbox.scope(scan, inbox.model), scan.scan_id in inbox.redo
-    prediction = predict(workers, scope, on_progress, redo=redo)
-    task, now = scope.output(ScanScoreStage.of).task, datetime.now(UTC).isoformat()
-    score = Score(
+    score = _new_score(scan, scope, predict(workers, scope, on_progress, redo=redo))
+    sketch = scope.output(ScanScoreStage.of).file(SKETCH)  # What an earlier release stored has none.
+    if score.prediction.status == Status.OK and not isinstance(inbox, Chain) and sketch.exists():
+        score = with_verdict(inbox, scope.model, score, sketch.read_bytes())
+    inbox.redo.discard(scan.scan_id)
+    if redo and (chain := inbox.chain_after(score)):
+        chain.redo.add(scan.scan_id)
+    if not inbox.versions and score.model not in inbox.log.versions(inbox.id):
+        detail = f"The model in {as_text(scope.model.folder)} is version {score.model_version} of this inbox."
+        audit(inbox.plan.store, "deploy", inbox.name, detail, "It was found in the inbox's model_folder.")
+    if inbox.settings.webhook:
+        Outbox(inbox.plan.store, unchained(inbox.id)).expect(score.key)
+    return _complete_and_record(scan, score, scope, workers)
+
+
+def score_in_shadow(scan: Arrived, workers: Workers) -> None:
+    """Let any challenger score it too. It finds the scan's features stored, if it takes the same."""
+    inbox = scan.inbox
+    if inbox.model and inbox.challenger:
+        scope = inbox.scope(scan, inbox.challenger)
+        if scope.sampled_for:
+            has_same_features = space_of(inbox.model) == space_of(inbox.challenger)
+            scope = replace(scope, sampled_for=inbox.model if has_same_features else None)
+        inbox.log.add(replace(_new_score(scan, scope, predict(workers, scope)), is_shadow=True))
+
+
+def _new_score(scan: Arrived, scope: ScanScope, prediction: Prediction) -> Score:
+    inbox, task, now = scan.inbox, scope.output(ScanScoreStage.of).task, datetime.now(UTC).isoformat()
+    return Score(
         key=digest(inbox.id, scan.scan_id, task.artifact.key, now),
         inbox_id=inbox.id,
         scan_id=scan.scan_id,
@@ -106,15 +134,6 @@ def score_scan(scan: Arrived, workers: Workers, on_progress: Progress) -> Score:
         prediction=prediction,
         finding=finding_of(scope.model),
     )
-    inbox.redo.discard(scan.scan_id)
-    if redo and (chain := inbox.chain_after(score)):
-        chain.redo.add(scan.scan_id)
-    if not inbox.versions and score.model not in inbox.log.versions(inbox.id):
-        detail = f"The model in {as_text(scope.model.folder)} is version {score.model_version} of this inbox."
-        audit(inbox.plan.store, "deploy", inbox.name, detail, "It was found in the inbox's model_folder.")
-    if inbox.settings.webhook:
-        Outbox(inbox.plan.store, unchained(inbox.id)).expect(score.key)
-    return _complete_and_record(scan, score, scope, workers)
 
 
 def finding_of(model: ModelFolder) -> str | None:
@@ -132,9 +151,11 @@ def tell_webhook(inbox: Inbox) -> bool:
     if not inbox.settings.webhook:
         return True
     store, scores = inbox.plan.store, _all_scores(inbox)
-    return Outbox(store, inbox.id).deliver(
-        str(inbox.settings.webhook), scores, lambda key: score_columns(scores[key], store, inbox=inbox.name)
-    )
+
+    def message_of(key: str) -> Mapping[str, object]:
+        return score_columns(with_shift(inbox.log, scores[key]), store, inbox=inbox.name)
+
+    return Outbox(store, inbox.id).deliver(str(inbox.settings.webhook), scores, message_of)
 
 
 def undelivered(inbox: Inbox) -> str | None:
@@ -176,7 +197,7 @@ def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, workers: Workers) 
     first = inbox.first_scan(score.scan_id)
     assert first is not None
     try:
-        before = predict(workers, replace(scope, file=first.file, slide=first.slide, samples_patches=False))
+        before = predict(workers, replace(scope, file=first.file, slide=first.slide, sampled_for=None))
     except UnreachableError:
         return None
     if not (before.predicted and before.confidence and score.prediction.probabilities):

@@ -188,11 +188,19 @@ def _classify(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bo
             found.unreachable.append(scan_id)
             continue
         _enter(inbox.arrived(scan_id, known), found)
+    found.new.sort(key=_time_of_arrival)  # In the order of their names, one site's scans could pass for a shift.
     if waits and admits:
         if watched or earlier:
             write_cache(notes, watched)
         files.save()
     return found
+
+
+def _time_of_arrival(scan: Arrived) -> int:
+    """A copy may keep its date, but not this one. Remote files have none."""
+    with suppress(OSError):
+        return 0 if scan.file.remote else scan.file.path.lstat().st_ctime_ns
+    return 0
 
 
 def _has_settled(inbox: Inbox, path: Path, since: float) -> bool:

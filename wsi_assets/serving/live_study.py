@@ -133,6 +133,8 @@ class LiveStudy:
         self.freshness.refresh()
         for versions in map(self.versions, self.settings.experiments):
             versions.deploy_first(self.freshness)
+        for versions in filter(None, (one.versions for inbox in self.inboxes for one in inbox.with_chains)):
+            versions.note_training(self.freshness)
 
     def start_new_inboxes(self) -> None:
         while self.identities.newly_served:

@@ -14,7 +14,7 @@ from filelock import FileLock
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, replacing
 from wsi_assets.engine.artifacts import share
-from wsi_assets.engine.freshness import Freshness, last_made_of, of_earlier_versions
+from wsi_assets.engine.freshness import Freshness, last_made_of, note_made, of_earlier_versions
 from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
 from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage, model_of
@@ -246,12 +246,21 @@ class ModelVersions:
 
     def awaits_deployment(self, freshness: Freshness) -> bool:
         """Tell whether the latest training is not the live model, unless someone has gone back from it."""
-        live = self.history.live
-        model = live and (self.latest_training(freshness) or self._last_training())  # An edit deploys nothing.
-        if not (live and model):
-            return False
-        is_declined = self.history.rolled_back and self.history.version_of(model.identity)
-        return model.identity != live.model and not is_declined
+        model = self.history.live and (self.latest_training(freshness) or self._last_training())
+        return bool(model and self._is_waiting(model))  # An edit deploys nothing.
+
+    def challenger(self) -> ModelFolder | None:
+        """Return the training that waits, with the number that it would get. It needs no look at the experiment."""
+        with suppress(DamagedModelError):
+            if (model := self._last_training()) and self._is_waiting(model):
+                number = self.history.number_for(model.identity, self._scored())
+                return replace(model, experiment=self.name, version=number)
+        return None
+
+    def note_training(self, freshness: Freshness) -> None:
+        """Let a training that was just made challenge at once, before the run has published it."""
+        if (output := model_of(self._plan.experiment(self.name))) and freshness.current(output.task):
+            note_made(self._plan.store, [output.task])
 
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
@@ -283,6 +292,10 @@ class ModelVersions:
             return {"action": action, **version, "by_hand": by_hand, "reason": reason}
 
         self._deployments.add(self.id, event)
+
+    def _is_waiting(self, model: ModelFolder) -> bool:
+        is_declined = self.history.rolled_back and self.history.version_of(model.identity)
+        return bool(self.history.live and model.identity != self.history.live.model and not is_declined)
 
     def _last_training(self) -> ModelFolder | None:
         """Return the one that was last published, whatever the study asks for now."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.database import Row
@@ -26,6 +27,22 @@ class FirstScan:
     confidence: float | None = None
     probability_change: float | None = None
     value: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watched:
+    """A scan's part in the test of a shift. An arrival has the verdict on the scans that end with it."""
+
+    space: str
+    """A hash of how its features were made."""
+    sketch: str
+    """Its mean feature, narrowed and in base 64. This is personal data, and no table, message or export holds it."""
+    is_arrival: bool = False
+    """False for a scan that was scored again."""
+    baseline: str | None = None
+    """When what it was tested against was accepted. None stands for the training data."""
+    p_value: float | None = None
+    shifted: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +71,10 @@ class Score:
     first_scan: FirstScan | None = None
     finding: str | None = None
     """The class that its model detects, if that is its task."""
+    watched: Watched | None = None
+    batch: int | None = None
+    is_shadow: bool = False
+    """It is by a challenger. `ScoreLog` gives such a score only to whoever asks for `shadows`."""
 
     @property
     def is_of_this_release(self) -> bool:
@@ -68,10 +89,13 @@ class ScoreLog:
     """The record of scores. Each method first reads any new entries, and gives the oldest score first."""
 
     def __init__(self, store: Path) -> None:
+        self.store = store
         self._record = Record(store, "scores")
         self._entries: list[Json] = []
         self._by_inbox: dict[str, dict[str, Score]] = defaultdict(dict)
         self._by_scan: dict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
+        self._batches: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
+        self._shadows: dict[str, dict[str, Score]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[Score]:
         return (score for scores in self.by_inbox().values() for score in scores.values())
@@ -80,12 +104,10 @@ class ScoreLog:
         """Return the scores by key, under the id of each inbox and chain."""
         entries, known = self._record.entries(), len(self._entries)
         if entries[known - 1 : known] != self._entries[-1:]:  # It was salvaged.
-            for index in (self._entries, self._by_inbox, self._by_scan):
+            for index in (self._entries, self._by_inbox, self._by_scan, self._batches, self._shadows):
                 index.clear()
         for entry in entries[len(self._entries) :]:
-            first = entry["first_scan"] and FirstScan(**entry["first_scan"])
-            score = replace(Score(**entry), prediction=Prediction(**entry["prediction"]), first_scan=first)
-            self._by_inbox[score.inbox_id][score.key] = self._by_scan[score.inbox_id, score.scan_id][score.key] = score
+            self._index(_parsed(entry))
             self._entries.append(entry)
         return self._by_inbox
 
@@ -94,6 +116,14 @@ class ScoreLog:
 
     def of_scan(self, inbox_id: str, scan_id: str) -> list[Score]:
         return list(self._by_scan.get((inbox_id, scan_id), {}).values()) if self.of(inbox_id) else []
+
+    def batches(self, inbox_id: str) -> dict[int, dict[str, Score]]:
+        """Return the arrivals of each batch, by key."""
+        return self._batches.get(inbox_id, {}) if self.of(inbox_id) else {}
+
+    def shadows(self, inbox_id: str) -> dict[str, Score]:
+        """Return each scan's latest score by a challenger, by scan id."""
+        return self._shadows.get(inbox_id, {}) if self.of(inbox_id) else {}
 
     def versions(self, inbox_id: str) -> dict[str, int]:
         """Return the number of each model that has scored there, by its identity."""
@@ -107,6 +137,24 @@ class ScoreLog:
         """Record a score. One that later gains its heatmap or its first scan is added again, under the same key."""
         self._record.append(asdict(score))
 
+    def _index(self, score: Score) -> None:
+        if score.is_shadow:
+            self._shadows[score.inbox_id][score.scan_id] = score
+            return
+        self._by_inbox[score.inbox_id][score.key] = self._by_scan[score.inbox_id, score.scan_id][score.key] = score
+        if score.batch and score.watched and score.watched.is_arrival:
+            self._batches[score.inbox_id].setdefault(score.batch, {})[score.key] = score
+
+
+def _parsed(entry: Json) -> Score:
+    first, watched = entry["first_scan"], entry.get("watched")
+    return replace(
+        Score(**entry),
+        prediction=Prediction(**entry["prediction"]),
+        first_scan=first and FirstScan(**first),
+        watched=Watched(**watched) if watched else None,
+    )
+
 
 def unchained(id_or_name: str) -> str:
     """Return an inbox's id or name, given that or the id or name of one of its chains."""
@@ -119,7 +167,8 @@ def score_columns(score: Score, store: Path, *, inbox: str) -> Row:
     copied = ("key", "scan_id", "path", "fingerprint", "settings", "experiment", "model_version", "model_key")
     return {
         "inbox": inbox,
-        **{name: getattr(score, name) for name in (*copied, "seen_in_training", "scored_at", "finding")},
+        **{name: getattr(score, name) for name in (*copied, "seen_in_training", "scored_at", "finding", "batch")},
+        "shifted": Doubt.SHIFT in (score.prediction.doubts or ()) if score.watched else None,
         "chained": CHAIN_MARK in score.inbox_id,
         **asdict(score.prediction),
         "heatmap": heatmap.path_in_study(HeatmapStage.main_file) if heatmap and is_drawn else None,

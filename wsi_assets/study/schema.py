@@ -398,6 +398,7 @@ class InboxSettings(SettingsTable):
     """The experiment that also scores the scans of each class."""
     rescan_of: str | None = None
     rescore: bool = False
+    shadow: bool = True
     early_stop: bool = False
     settle_seconds: float = Field(10, ge=0, le=86_400)
     keep_warm: bool = True

@@ -80,7 +80,7 @@ def plan_with(finished_slide_study, tmp_path_factory):
         )
         of_scan = [
             scan.output(ScanScoreStage.of),
-            replace(scan, samples_patches=True, subject="sampled").output(ScanScoreStage.of),
+            replace(scan, sampled_for=scan.model, subject="sampled").output(ScanScoreStage.of),
             scan.heatmap(HeatmapSettings()),
             scan.bag_map(HeatmapSettings(), None, 0.5),
         ]

@@ -25,7 +25,7 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import (
     checkpoints_of,
     cross_fits_of,
 )
-from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, SlideName
+from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, SlideName, Subgroups
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
 from wsi_assets.pipeline.shared.predictions import (
     PREDICTIONS,
@@ -76,6 +76,7 @@ class MetricsStage(Stage[MetricsSummary]):
     operating_point: OperatingPoint | None = None
     horizons: tuple[float, ...] = ()
     groups: Annotated[Mapping[str, str], Called("labels or splits")]
+    sites: Annotated[Subgroups | None, Called("labels or splits")]
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -91,6 +92,7 @@ class MetricsStage(Stage[MetricsSummary]):
             operating_point=experiment.settings.operating_point,
             horizons=experiment.settings.horizons,
             groups=experiment.groups,
+            sites=experiment.sites,
         )
 
     def make(self, draft: Draft) -> MetricsSummary:
@@ -98,7 +100,14 @@ class MetricsStage(Stage[MetricsSummary]):
 
         from wsi_assets.models.aggregator import load_model
         from wsi_assets.pipeline.shared.overview import draw_overview
-        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, judge_trust, predict, with_novelty
+        from wsi_assets.pipeline.shared.predicting import (
+            CrossFitted,
+            calibrate,
+            judge_trust,
+            predict,
+            reference_of,
+            with_novelty,
+        )
         from wsi_assets.scoring.trust import Trust
 
         inputs = sound_inputs(self.inputs)
@@ -135,6 +144,7 @@ class MetricsStage(Stage[MetricsSummary]):
         trust = Trust(calibration, heads=heads, usual_scales=predicted.usual_scales)
         if self.recipe.sees_image:
             trust = with_novelty(trust, predicted.slides, self.groups)
+            trust = replace(trust, reference=reference_of(predicted.slides, objective, self.sites))
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}

@@ -20,7 +20,10 @@ from wsi_assets.pipeline.slide.features import BagFile
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder, scan_covariates
+from wsi_assets.scoring.shift import SKETCH_TYPE, sketch_of
 
+SKETCH = "sketch.bin"
+"""The features as they arrived, in brief, for the inbox's test of a shift."""
 _NOT_FINITE = "The model gives it a prediction that is NaN or infinite."
 
 
@@ -137,7 +140,7 @@ class ScanScoreStage(Stage[Prediction]):
 
     def make(self, draft: Draft) -> Prediction:
         try:
-            prediction = self._predict(draft.cores).if_finite()
+            prediction = self._predict(draft).if_finite()
         except UnusableSlideError as error:
             prediction = Prediction(status=error.status, reason=error.reason)
         marks = (mark for mark in marks_among(self.model.marks) if mark in MARKING_SCORES)
@@ -147,7 +150,7 @@ class ScanScoreStage(Stage[Prediction]):
             return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
         return prediction
 
-    def _predict(self, cores: int) -> Prediction:
+    def _predict(self, draft: Draft) -> Prediction:
         import torch
 
         from wsi_assets.bags.files import mean_feature, read_provenance
@@ -157,7 +160,7 @@ class ScanScoreStage(Stage[Prediction]):
         if not self.bags:
             reason = "The model was trained on features made elsewhere. Give it a bag made in the same way."
             raise UnusableSlideError(Status.UNSUPPORTED, reason)
-        torch.set_num_threads(cores)
+        torch.set_num_threads(draft.cores)
         model, by_fold, means, last = self.model, [], [], None
         for member, bag in zip(model.members, self.bags, strict=True):
             network = cached_model(model.folder / member.checkpoint, self.plugin)
@@ -177,6 +180,7 @@ class ScanScoreStage(Stage[Prediction]):
         provenance = read_provenance(bag.path, read.features.shape[1])
         if not np.isfinite(by_fold).all():  # A class or a risk group would be chosen from NaN without complaint.
             raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
+        (draft.folder / SKETCH).write_bytes(sketch_of(means[0]).astype(SKETCH_TYPE).tobytes())
         return Prediction(
             **trust.score(model.classes, network.objective.decode(np.array(by_fold)), means[0], patches),
             encoded_patches=len(read),

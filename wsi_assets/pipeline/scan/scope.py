@@ -31,7 +31,8 @@ class ScanScope(Scope):
     model: ModelFolder
     filed_as: Filing | None = None
     """What a bag's folders say of it, unless that is just what the model knows of its own bags."""
-    samples_patches: bool = False
+    sampled_for: ModelFolder | None = None
+    """With early stopping, the model whose class says when enough patches are encoded."""
     covariates: Mapping[str, str] = field(default_factory=dict)
     score: StatedScore | None = None
     """Once it is known, for the heatmap."""
@@ -41,8 +42,8 @@ class ScanScope(Scope):
         """One for each of the model's members, or none if the model cannot encode."""
         if self.slide is None:
             return (self.file,) * len(self.model.members)
-        if self.samples_patches and self._spaces:
-            sample = SampledFeaturesStage(**vars(FeaturesStage.of(self.slide, self._spaces[0])), model=self.model)
+        if self.sampled_for and self._spaces:
+            sample = SampledFeaturesStage(**vars(FeaturesStage.of(self.slide, self._spaces[0])), model=self.sampled_for)
             return (self.slide.plan(sample),) * len(self._spaces)
         return tuple(space.features(self.slide) for space in self._spaces)
 

@@ -23,9 +23,10 @@ from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.calibration import ClassCalibration, calibration_error, log_loss, set_metrics
 from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
-from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName
+from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName, Subgroups
 from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
 from wsi_assets.recipes import ModelRecipe
+from wsi_assets.scoring.shift import Reference, sketch_of
 from wsi_assets.scoring.trust import Novelty, Trust, few_patches
 
 _NOT_A_NUMBER = "The model's prediction for it is not a number."
@@ -241,6 +242,20 @@ def with_novelty(trust: Trust, slides: Sequence[Described], groups: Mapping[str,
     means = np.array([slide.mean_feature for slide in described])
     novelty = Novelty.fit(means, [slide.example.case_id for slide in described], groups)
     return replace(trust, novelty=novelty, few_patches=few_patches([slide.patches for slide in own]))
+
+
+def reference_of(slides: Sequence[Described], objective: Objective, sites: Subgroups | None) -> Reference | None:
+    """Describe the experiment's own patients, by one slide each. Their kinds are those by which folds are balanced."""
+    own = (one for one in slides if one.example.part != "external" and not one.example.is_unfit)
+    usable = (one for one in own if one.mean_feature is not None and one.example.label is not None)
+    chosen = {one.example.case_id: one for one in sorted(usable, key=lambda one: digest(one.example.slide_id))}
+    kinds = objective.strata({patient: one.example.label for patient, one in chosen.items()})
+    site_of = {(cohort, slide_id): site for cohort, _, slide_id, site in sites.slides} if sites else {}
+    return Reference.fit(
+        sketch_of(np.array([one.mean_feature for one in chosen.values()])),
+        [kinds[patient] for patient in chosen],
+        [site_of.get(one.example.name) for one in chosen.values()],
+    )
 
 
 def judge_trust(

@@ -1,0 +1,121 @@
+"""An inbox notices a change of its scans, and tries a newer training on them unseen."""
+
+import shutil
+import time
+
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from wsi_assets.defs.checks import no_shift
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.publishing import publish_scans
+from wsi_assets.operations.updating import Update
+from wsi_assets_tests.cli.test_inboxes import drop_bags, webhook  # noqa: F401
+from wsi_assets_tests.serving.test_versions import swap_labels
+from wsi_assets_tests.support.studies import draw_bag
+
+BATCHES = "SELECT scans, shifted, against, accepted FROM inbox_shifts ORDER BY batch"
+MARKED = "SELECT count(*) FROM scores WHERE shifted AND doubtful AND contains(warning, 'came in a batch')"
+
+
+def scan_with(stain, folder, numbers):
+    """A stain moves one feature, which says nothing of the class."""
+    for number in numbers:
+        bag = draw_bag(number % 2, number)
+        bag[:, stain] += 1
+        torch.save(bag, folder / f"n{number}.pt")
+
+
+def score_what_waits(study):
+    """As the warm scorer does, which publishes only the rows that have changed."""
+    live = open_live_study(study.folder)
+    list(Update(live).score(live.inbox("incoming"), lambda _: True))
+    publish_scans(live, live.inbox("incoming"))
+
+
+def test_a_shift_is_told_everywhere_until_it_is_accepted_or_ends(bag_study, webhook):  # noqa: F811
+    inbox = bag_study.add_inbox(more=f'webhook = "http://127.0.0.1:{webhook.server_port}"')
+    scan_with(5, inbox, range(100, 109))
+    bag_study("run")
+    assert bag_study.sql("SELECT scans, p_value, shifted FROM inbox_shifts") == [(9, None, False)]
+    assert "needs usable scans of 20 cases, and 'incoming' has 9" in bag_study("accept", "incoming", code=2).err
+
+    scan_with(5, inbox, range(109, 120))
+    score_what_waits(bag_study)
+    assert (bag_study.sql(BATCHES), bag_study.value(MARKED)) == ([(20, True, "training", False)], 20)
+    assert "incoming: its scans have shifted from the training slides" in bag_study("run").err
+    assert "wsi-assets accept incoming" in bag_study("status").err
+    assert "have shifted" in no_shift(open_live_study(bag_study.folder), []).text
+    (page,) = bag_study.folder.glob("reports/pages/inbox-*")
+    assert "have shifted" in page.read_text()
+    assert [(one["shifted"], one["batch"]) for one in (webhook.accepted[0], webhook.accepted[-1])] == [
+        (False, 1),
+        (True, 1),
+    ]
+
+    bag_study("accept", "incoming", "--reason", "A new hospital")
+    assert (bag_study.value(MARKED), "have shifted" in page.read_text()) == (0, False)
+    assert bag_study.sql("SELECT subject, reason FROM audit_log WHERE action = 'accept'") == [
+        ("incoming", "A new hospital")
+    ]
+    shutil.rmtree(bag_study / "store/scan_score")  # The baseline is a record, and needs no cache and no file.
+    for file in inbox.iterdir():
+        file.unlink()
+    scan_with(9, inbox, range(140, 160))
+    time.sleep(0.02)  # Scans are taken as they came and not by name, and a file's date is coarse.
+    scan_with(5, inbox, range(120, 140))
+    score_what_waits(bag_study)
+    assert bag_study.sql(BATCHES) == [
+        (20, True, "training", True),
+        (20, True, "baseline", False),
+        (20, False, "baseline", False),
+    ]
+    assert bag_study.value(MARKED) == 20
+    assert no_shift(open_live_study(bag_study.folder), []).text == ""
+
+
+def test_one_cases_slides_and_scoring_again_are_no_evidence(bag_study):
+    inbox = bag_study.add_inbox(more="case_pattern = '^n\\d\\d'")
+    scan_with(5, inbox, range(100, 112))
+    bag_study("run")
+    bag_study("run", "--redo", "scan_score", "n100")
+    assert bag_study.sql("SELECT scans, p_value FROM inbox_shifts") == [(12, None)]
+
+
+def test_a_challenger_scores_unseen_and_deploy_shows_how_it_compares(bag_study, webhook):  # noqa: F811
+    more = f'labels = "truth.csv"\nwebhook = "http://127.0.0.1:{webhook.server_port}"'
+    drop_bags(inbox := bag_study.add_inbox(more=more), [99])
+    bag_study("run")
+    assert bag_study.sql("FROM challengers") == []
+    swap_labels(bag_study)
+    drop_bags(inbox, range(100, 122))
+    rows = [f"n{number},{'AB'[number % 2]},{'p1' if number == 100 else number}" for number in range(100, 122)]
+    (bag_study / "truth.csv").write_text("\n".join(["slide_id,label,case_id", *rows]))
+    bag_study("run")
+
+    opposed = "FROM scores JOIN shadow_scores AS s USING (inbox, scan_id) WHERE scores.predicted <> s.predicted"
+    assert bag_study.sql(f"SELECT count(*), min(scores.model_version), min(s.model_version) {opposed}") == [(22, 1, 2)]
+    assert [one["model_version"] for one in webhook.accepted] == [1] * 23
+    for table in ("score_log", "inbox_metrics", "inbox_shifts", "model_versions"):
+        assert bag_study.sql(f"SELECT DISTINCT model_version FROM {table}") == [(1,)]
+    assert bag_study.value("SELECT sum(scans) FROM case_scores") == 22
+
+    def auc(table):
+        of_b = "SELECT label = 'B', if(predicted = 'B', confidence, 1 - confidence)"
+        rows = bag_study.sql(f"{of_b} FROM {table} WHERE label IS NOT NULL AND NOT seen_in_training")
+        return roc_auc_score(*zip(*rows, strict=True))
+
+    compared = bag_study.sql("SELECT scans, agreement, labelled, seen_in_training, difference FROM challengers")
+    assert compared == [(22, 0, 21, 1, pytest.approx(auc("shadow_scores") - auc("scores")))]
+    assert compared[0][-1] < -0.9
+
+    bag_study.append("shadow = false\n")
+    drop_bags(inbox, [122])
+    score_what_waits(bag_study)
+    assert bag_study.value("SELECT count(*) FROM shadow_scores") == 22
+    bag_study.replace("shadow = false", "")
+    said = bag_study("deploy", "exp")
+    assert f"{compared[0][-1]:.4f}" in said.out
+    assert said.err.index("Version 2 in the shadow of version 1") < said.err.index("exp is at version 2")
+    assert bag_study.sql("FROM challengers") == []
