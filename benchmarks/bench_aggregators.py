@@ -21,7 +21,7 @@ for name in ("abmil", "dsmil", "transformer", "transmil"):
 
 tables = (
     f"cohorts.{organ} = {{ labels = '{DATA}/tcga-{organ}/labels.csv', features = '{DATA}/tcga-{organ}/pt_files' }}\n"
-    f"experiments.{organ} = {{ cohort = '{organ}', model = 'abmil', splits.folder = '{organ}', "
+    f"experiments.{organ} = {{ cohort = '{organ}', model = 'abmil', site_robust = false, splits.folder = '{organ}', "
     "training.recipe = ['paper', 'batched'] }\n"
     for organ in ("lung", "kidney")
 )

@@ -45,7 +45,8 @@ def ten_folds():
     study = fresh_study(
         "ten_folds",
         f"cohorts.lung = {{ labels = '{lung}/labels.csv', features = '{lung}/pt_files' }}\n"
-        f"experiments.clam = {{ cohort = 'lung', splits.folder = '{lung}/splits', training.max_epochs = {EPOCHS} }}",
+        f"experiments.clam = {{ cohort = 'lung', splits.folder = '{lung}/splits', site_robust = false, "
+        f"training.max_epochs = {EPOCHS} }}",
     )
     experiment = Plan.of(study).experiment("clam")
     metrics = experiment.output(MetricsStage.of)

@@ -28,7 +28,7 @@ def cohort(name, organ, sheet=None):
 
 
 def experiment(name, of, *settings, model="abmil"):
-    return f"[experiments.{name}]\ncohort = '{of}'\nmodel = '{model}'\n" + "".join(settings)
+    return f"[experiments.{name}]\ncohort = '{of}'\nmodel = '{model}'\nsite_robust = false\n" + "".join(settings)
 
 
 def in_project(name, more=""):

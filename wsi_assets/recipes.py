@@ -13,6 +13,8 @@ Precision = Literal["exact", "fast"]
 Storage = Literal["float32", "float16"]
 COVARIATES_ONLY = "covariates_only"
 """The model that sees no image."""
+FEWEST_SITES = 3
+"""With fewer, leaving one out leaves no two to compare."""
 _T = TypeVar("_T")
 
 
@@ -193,6 +195,7 @@ class ModelRecipe:
     plugin: Plugin | None = None
     without_coords: bool = False
     """Set in training, where a bag has no coordinates in µm. The model is then never given any."""
+    site_robust: bool = False
     training: Training = Training()
     clam: ClamSettings = ClamSettings()
     nagcn: NagcnSettings = NagcnSettings()

@@ -21,6 +21,7 @@ CREATE TABLE experiments (
     event VARCHAR,              -- survival's event column; target is then its time
     covariates VARCHAR[] NOT NULL,
     init_from VARCHAR,
+    site_robust BOOLEAN,
     selection VARCHAR,          -- best or ensemble, for what select adds to a sweep; model then says the same
     horizons DOUBLE[],
     time_unit VARCHAR           -- days, weeks, months or years; NULL if it is not known
@@ -42,6 +43,18 @@ CREATE TABLE splits (
     slide_id VARCHAR NOT NULL,
     case_id VARCHAR NOT NULL,
     part VARCHAR NOT NULL
+);
+
+-- One row per site-robust experiment and fold: what its site map was learnt from.
+CREATE TABLE site_maps (
+    experiment VARCHAR NOT NULL,
+    fold INTEGER NOT NULL,
+    sites INTEGER NOT NULL,       -- the training sites that have two bags or more
+    reference_sites INTEGER NOT NULL,
+    rescans INTEGER NOT NULL,
+    strength DOUBLE NOT NULL,     -- of the sites' directions; at 0, sites are only weighed
+    directions INTEGER NOT NULL,  -- how many the map shrinks
+    key VARCHAR NOT NULL
 );
 
 -- One row per experiment, fold and epoch.

@@ -18,6 +18,7 @@ from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import read_description, row_of, write_description
+from wsi_assets.models.site_map import SiteMap
 from wsi_assets.objectives import objective_of
 from wsi_assets.plugins.finding import blaming_plugin, code_of
 from wsi_assets.plugins.plugin import Plugin
@@ -63,6 +64,7 @@ class Aggregator(nn.Module):
         self.recipe = recipe
         self.objective = objective_of(recipe)
         self.has_its_scaling = False
+        self.site_map = SiteMap(width)
         self.register_buffer("centre", torch.zeros(width), persistent=recipe.training.standardise)
         self.register_buffer("spread", torch.ones(width), persistent=recipe.training.standardise)
         self.register_buffer("output_scale", torch.tensor([1.0, 0.0]).double(), persistent=not recipe.classes)
@@ -102,16 +104,13 @@ class Aggregator(nn.Module):
     def prepare(self, bags: BagSet, val: BagSet) -> None:
         """Learn what needs no gradient, before the first epoch."""
         if self.recipe.training.standardise or self.recipe.training.mean_mixing:
-            within, self.bag_means = bags.moments()
+            self.bag_means = self.site_map.forward(bags.moments[1].to(self.device)).cpu()
         if self.recipe.training.standardise and not self.has_its_scaling:
-            means = self.bag_means
-            spread = (within.mean(dim=0) + means.var(dim=0, correction=0)).sqrt()
-            self.centre.copy_(means.mean(dim=0))
-            # A feature that is nearly constant in training must not be blown up in a later slide.
-            self.spread.copy_(spread.clamp(min=0.1 * spread.mean().item() + 1e-12))
+            self.centre.copy_(self.bag_means.mean(dim=0))
+            self.spread.copy_(bags.spread)  # Of the features as they came: the map's own would undo its shrinking.
 
     def standardised(self, features: torch.Tensor) -> torch.Tensor:
-        features = features.to(self.device)
+        features = self.site_map.forward(features.to(self.device))
         return (features - self.centre).div_(self.spread) if self.recipe.training.standardise else features
 
     def usable_coords(self, coords: torch.Tensor | None) -> torch.Tensor | None:
@@ -189,8 +188,9 @@ def load_model(path: Path, plugin: Plugin | None = None) -> Aggregator:
     width, recipe = read_description(path)
     if plugin and recipe.plugin:
         recipe = replace(recipe, plugin=replace(recipe.plugin, origin=plugin.origin))
-    model = build_model(width, recipe)
-    model.load_state_dict(load_file(path))
+    model, stored = build_model(width, recipe), load_file(path)
+    model.site_map.take_from(stored)
+    model.load_state_dict(stored)
     return model.eval()
 
 
@@ -204,13 +204,14 @@ def _cached_model(path: Path, plugin: Plugin | None, _stat: str) -> Aggregator:
 
 
 def start_from(model: Aggregator, path: Path) -> None:
-    """Take a checkpoint's weights and feature scaling, but no layer whose shape follows the number of outputs."""
+    """Take a checkpoint's weights, site map and scaling, but no layer whose shape follows the number of outputs."""
     more_classes = tuple(map(str, range(model.objective.outputs + 2)))
     wider = build_model(model.width, replace(model.recipe, classes=more_classes, outcome=None)).state_dict()
     own, stored = model.state_dict(), load_file(path)
     shared = own.keys() & wider.keys() & stored.keys()
     kept = {name: stored[name] for name in shared if own[name].shape == wider[name].shape == stored[name].shape}
     model.load_state_dict(kept, strict=False)
+    model.site_map.take_from(stored)
     model.has_its_scaling = True
 
 

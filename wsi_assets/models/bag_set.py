@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,8 @@ class BagSet:
     ) -> None:
         """`files` has those of each bag: one slide's, or all of a patient's."""
         self.targets = targets
+        self.weights: Floats | None = None
+        """How much each bag counts in training, where they differ."""
         self._files = files
         self._free_bytes = budget_bytes
         self._with_coords = with_coords
@@ -74,13 +77,21 @@ class BagSet:
     def is_in_memory(self, index: int) -> bool:
         return index in self._kept
 
+    @cached_property
     def moments(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the variance and the mean of each feature within each bag, both shaped [bags, width]."""
+        """The variance and the mean of each feature within each bag, both shaped [bags, width]."""
         # Small results that were kept one by one would strand the freed memory around them.
         moments = torch.empty(len(self), 2, self[0].features.shape[1])
         for own, bag in zip(moments, self, strict=True):
             own[0], own[1] = _moments(bag.features)
         return moments[:, 0], moments[:, 1]
+
+    @property
+    def spread(self) -> torch.Tensor:
+        """Each feature's standard deviation. One that is nearly constant here must not be blown up in a later slide."""
+        within, means = self.moments
+        spread = (within.mean(dim=0) + means.var(dim=0, correction=0)).sqrt()
+        return spread.clamp(min=0.1 * spread.mean().item() + 1e-12)
 
     def narrow(self, index: int, rows: torch.Tensor) -> None:
         """From now on this bag is only these rows."""

@@ -45,12 +45,14 @@ class MeanPool(Aggregator):
         )
         objective, can_choose = self.objective, self.objective.can_choose_by(val.targets)
         targets = objective.for_loss(bags.targets, bags.targets)
+        copies = np.ones(len(bags), int) if bags.weights is None else np.rint(bags.weights / bags.weights.min())
+        means, targets = (own.repeat(copies.astype(int), axis=0) for own in (means, targets))  # Any loss takes these.
         if self.recipe.outcome:
             penalties = _OUTCOME_PENALTIES if can_choose else [self.width]
-            fits = [fit_linear(objective, means, targets, penalty=penalty) for penalty in penalties]
+            fits = [fit_linear(objective, means, targets, penalty=penalty * copies.mean()) for penalty in penalties]
         else:
             inverse_penalties = _INVERSE_PENALTIES if can_choose else [_WITHOUT_VALIDATION]
-            fits = [self._logistic(means, targets, inverse) for inverse in inverse_penalties]
+            fits = [self._logistic(means, targets, inverse / copies.mean()) for inverse in inverse_penalties]
         if can_choose:
             held_out = objective.for_loss(val.targets, bags.targets)
             fits.sort(key=lambda fit: objective.loss(torch.from_numpy(val_means @ fit[0] + fit[1]), held_out).item())

@@ -172,7 +172,7 @@ class _Batches:
         return self._of_samples(sampled) if sampled else self._of_whole_bags()
 
     def _order(self) -> list[int]:
-        return draw_epoch(self._targets, self._rng, evenly=self._settings.weighted_sampling)
+        return draw_epoch(self._targets, self._rng, evenly=self._settings.weighted_sampling, weights=self._bags.weights)
 
     def _of_single_bags(self, order: list[int]) -> Iterator[torch.Tensor]:
         model = self._model
@@ -222,8 +222,10 @@ class _Batches:
             yield self._objective.loss(model.outputs_of(mixed), self._targets[batch])
 
     def _of_patches(self, model: "SameLabel") -> Iterator[torch.Tensor]:
-        share = min(1.0, _PATCHES_PER_EPOCH / sum(self._sizes))
-        drawn = [bag.features[torch.from_numpy(self._rng.random(len(bag)) < share)] for bag in self._bags]
+        weights = np.ones(len(self._bags)) if self._bags.weights is None else self._bags.weights
+        shares = weights * min(1 / weights.max(), _PATCHES_PER_EPOCH / (weights @ self._sizes))
+        by_bag = zip(self._bags, shares, strict=True)
+        drawn = [bag.features[torch.from_numpy(self._rng.random(len(bag)) < share)] for bag, share in by_bag]
         patches, targets = torch.cat(drawn), self._targets.repeat(list(map(len, drawn)))
         for batch in torch.from_numpy(self._rng.permutation(len(patches))).split(_PATCHES_AT_ONCE):
             yield self._objective.loss(model.patch_logits(model.standardised(patches[batch])), targets[batch.numpy()])
@@ -256,10 +258,16 @@ def passes_in_an_epoch(recipe: ModelRecipe, bag_sizes: Sequence[int]) -> int:
     return math.ceil(_FEWEST_STEPS / math.ceil(len(bag_sizes) / recipe.training.batch_bags))
 
 
-def draw_epoch(targets: Floats, rng: np.random.Generator, *, evenly: bool) -> list[int]:
-    """Return the bags of one epoch: shuffled, or drawn with replacement so that classes are even."""
-    if not evenly:
-        return [int(index) for index in rng.permutation(len(targets))]
-    labels = targets.astype(int)
-    weights = 1 / np.bincount(labels)[labels]
-    return [int(index) for index in rng.choice(len(labels), len(labels), p=weights / weights.sum())]
+def draw_epoch(targets: Floats, rng: np.random.Generator, *, evenly: bool, weights: Floats | None = None) -> list[int]:
+    """Return the bags of one epoch: shuffled, or drawn with replacement by weight or so that classes are even."""
+    count = len(targets)
+    if evenly:
+        weights = evened(np.ones(count) if weights is None else weights, targets)
+    drawn = rng.permutation(count) if weights is None else rng.choice(count, count, p=weights / weights.sum())
+    return [int(index) for index in drawn]
+
+
+def evened(weights: Floats, labels: Floats) -> Floats:
+    """Scale the weights so that those of each class sum to 1."""
+    classes = labels.astype(int)
+    return np.asarray(weights / np.bincount(classes, weights)[classes])

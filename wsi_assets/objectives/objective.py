@@ -133,6 +133,10 @@ class Objective(ABC):
     def for_loss(self, targets: Floats, training: Floats) -> Floats:
         return targets
 
+    def linear_targets(self, targets: Floats) -> Floats:
+        """Return columns whose least-squares fit, which is quick, stands in for a model of this objective."""
+        return np.eye(len(self.classes))[targets.astype(int)] if self.classes else targets[:, None]
+
     @abstractmethod
     def loss(self, outputs: "torch.Tensor", targets: Floats) -> "torch.Tensor":
         """Return the negative log-likelihood per row of outputs [rows, outputs]. The targets are from `for_loss`."""

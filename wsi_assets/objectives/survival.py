@@ -92,6 +92,12 @@ class Survival(Objective):
         events_first = np.asarray(order)[np.argsort(-targets[list(order), 1], kind="stable")]
         return [events_first[start::count] for start in range(count)]
 
+    def linear_targets(self, targets: Floats) -> Floats:
+        """Return the martingale residuals: each event, less the cohort's cumulative hazard until then."""
+        times, events = targets.T
+        has_passed = times[:, None] >= times
+        return np.asarray(events - has_passed @ (events / has_passed.sum(axis=0)))[:, None]
+
     def loss(self, outputs: "torch.Tensor", targets: Floats) -> "torch.Tensor":
         """The rows are one risk set. Tied times follow Efron."""
         times, moment_of = np.unique(targets[:, 0], return_inverse=True)

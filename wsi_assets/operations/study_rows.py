@@ -200,6 +200,7 @@ def _experiment_pieces(plan: Plan, name: str) -> Iterator[Piece]:
         "horizons": list(settings.horizons),
         "time_unit": settings.known_time_unit,
         "init_from": settings.init_from,
+        "site_robust": design.recipe.site_robust,
         "selection": settings.select,
         "unit": design.recipe.unit,
         "metric": design.objective.metric,

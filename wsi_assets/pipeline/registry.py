@@ -33,6 +33,7 @@ def asset_stages(study: StudySettings) -> list[type[Stage[object]]]:
         "feature_check": any(one.made_by for one in cohorts),
         "nagcn_codebook": any(one.model == "nagcn" for one in experiments),
         "starting_weights": any(one.init_from in study.experiments for one in experiments),
+        "site_reference": any(one.site_reference and one.site_robust is not False for one in experiments),
         "cross_fit": any(one.is_cross_fitted for one in experiments),
         "selection": any(one.select for one in experiments),
         "best_model": any(one.select == "best" for one in experiments),

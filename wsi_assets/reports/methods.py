@@ -1,7 +1,7 @@
 """An experiment's methods in plain prose. Each sentence comes from what the study asked for, or from what ran."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
@@ -107,8 +107,26 @@ def _model(facts: Facts) -> Iterator[str]:
     if recipe.training.standardise:
         whose = f"as in {start}" if start else "on each fold's training slides"
         yield f"Features were standardised {whose}."
+    if recipe.site_robust:
+        yield from _site_map(facts.planned.get("site_reference", ()))
     if seen := facts.protocol.seen_patients:
         yield f"Its encoder or its start had trained on {seen:,} of the tested patients, which flatters every result."
+
+
+def _site_map(references: Sequence[str]) -> Iterator[str]:
+    yield (
+        "In training, each site counted as the square root of its size. A linear map, which is part of the model, "
+        "shrank the directions in which the mean features of a fold's training sites differed within a class."
+    )
+    if references:
+        yield (
+            f"It also shrank those in which the sites or the rescans of {listed(references)} differed, which held no "
+            "patient or site that the fold held out."
+        )
+    yield (
+        "Its strength for sites, which could be zero, was chosen by cross-validating a ridge regression over the "
+        "training sites, or fixed beforehand where those were fewer than three."
+    )
 
 
 def _training(facts: Facts) -> Iterator[str]:

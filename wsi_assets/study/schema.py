@@ -302,6 +302,9 @@ class ExperimentSettings(SettingsTable):
     subgroups: Names = ()
     encoder: str | None = None
     model: str = DEFAULT_MODEL
+    site_robust: bool | None = None
+    """None: where every fold trains on five sites or more, or there is a reference."""
+    site_reference: Names = ()
     init_from: str | None = None
     select: Literal["best", "ensemble"] | None = None
     """Only the experiments that it adds to a sweep keep it."""

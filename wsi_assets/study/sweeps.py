@@ -14,13 +14,13 @@ from wsi_assets.study.schema import DEFAULT_MODEL, StudySettings
 
 Table = dict[str, Any]
 _MOST_EXPERIMENTS = 500
-_LISTABLE = ("target", "model", "encoder", "label_fraction")
+_LISTABLE = ("target", "model", "encoder", "label_fraction", "site_robust")
 _FAMILIES = ("clam", "nagcn")
 _OF_THE_QUESTION = ("target", "label_fraction")
 """Members that differ in these answer different questions, so each such group has its own best."""
 _BASELINES = {
     "image_only": ("covariates", "categorical", "knn"),
-    COVARIATES_ONLY: ("training", "clam", "nagcn", "knn", "init_from", "select"),
+    COVARIATES_ONLY: ("training", "clam", "nagcn", "knn", "init_from", "select", "site_robust", "site_reference"),
 }
 """The experiments that covariates add, each with the keys that it leaves out."""
 

@@ -64,6 +64,6 @@ def test_a_bags_moments_are_exact_far_from_zero(tmp_path, patches):
     features = torch.randn(patches, 5, generator=torch.Generator().manual_seed(0)) + 1e4
     features[:, 0] = 0.1
     bags = BagSet([[write_bag(tmp_path / "a.h5", features, (-1, 5))]], np.zeros(1), budget_bytes=0)
-    (variance,), (mean,) = bags.moments()
+    (variance,), (mean,) = bags.moments
     assert variance.tolist() == pytest.approx(features.double().numpy().var(axis=0), rel=1e-6)
     assert mean.tolist() == pytest.approx(features.double().numpy().mean(axis=0), rel=1e-6)

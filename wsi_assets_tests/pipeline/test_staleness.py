@@ -47,7 +47,13 @@ init_from = "exp"
 allow_seen_patients = true
 splits = { folds = 1 }
 
+[cohorts.again]
+labels = "labels.csv"
+slides = "slides"
+rescan_of = "main"
+
 [experiments.swept]
+site_reference = "again"
 cohort = "main"
 encoder = "tiny"
 model = ["abmil", "mean_pool"]

@@ -70,6 +70,7 @@ class DeployedModelStage(Stage[Json]):
         slides = [one.scope for one in own if one.scope]
         seen = experiment.seen_by_start.union(
             *experiment.seen_by_encoders,
+            *(reference.hashes for reference in experiment.references),
             [UNKNOWN] if experiment.start_has_unknown_patients else (),
             () if experiment.spaces[0] else (slide.file.fingerprint for slide in slides),  # They lie beside its bags.
         )

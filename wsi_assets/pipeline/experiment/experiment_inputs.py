@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations
+from itertools import combinations, product
 from typing import Annotated, Self
 
 import numpy as np
@@ -112,6 +112,7 @@ class ExperimentInputsStage(Stage[Json]):
     feature_checks: Annotated[tuple[Output[FeatureCheckStage], ...], Called("made_by")] = ()
     start: Annotated[Output[CohortManifestStage] | ModelFolder | None, Called("init_from")] = None
     """What says which features the model that it starts from takes. Planning has compared the study's own encoders."""
+    references: Annotated[Mapping[str, Output[CohortManifestStage]] | None, Called("site_reference")] = None
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -122,7 +123,13 @@ class ExperimentInputsStage(Stage[Json]):
             start = source
         elif source and not (source.spaces[0] or experiment.spaces[0]):
             start = source.cohorts[0].output(CohortManifestStage.of)
-        return cls(folds=experiment.folds, manifests=manifests, feature_checks=experiment.feature_checks, start=start)
+        return cls(
+            folds=experiment.folds,
+            manifests=manifests,
+            feature_checks=experiment.feature_checks,
+            start=start,
+            references=reference_manifests(experiment) or None,
+        )
 
     def make(self, draft: Draft) -> Json:
         listed = {
@@ -150,6 +157,9 @@ class ExperimentInputsStage(Stage[Json]):
         inputs.write_parquet(draft.folder / self.main_file)
         spaces = _provenances(inputs)
         self._require_suited_to_start(spaces)
+        held_out = [listed[name] for name in inputs.remove(part="train")["cohort", "slide_id"].unique().rows()]
+        for name, manifest in (self.references or {}).items():
+            _require_suited_reference(name, pl.read_parquet(manifest.path, glob=False), spaces, held_out)
         for doubt, keys, told, remedy in _mixtures(spaces):
             if cohort := self._cohort_given_away(inputs, keys):
                 leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."
@@ -191,6 +201,24 @@ class ExperimentInputsStage(Stage[Json]):
                     f"init_from names a model of features that are {describe_features(taken[0])}. "
                     f"This experiment's are {describe_features(space)}."
                 )
+
+
+def reference_manifests(experiment: ExperimentScope) -> dict[str, Output[CohortManifestStage]]:
+    return {cohort.cohort: cohort.output(CohortManifestStage.of) for cohort in experiment.reference_cohorts}
+
+
+def _require_suited_reference(name: str, listed: pl.DataFrame, spaces: list[Json], held_out: list[Json]) -> None:
+    for theirs, ours in product(_provenances(listed), spaces):
+        if conflict(ours, theirs):
+            raise StudyError(
+                f"The features of the reference '{name}' are {describe_features(theirs)}. "
+                f"This experiment's are {describe_features(ours)}. Make both with one encoder."
+            )
+    for content in ("hash_of_rows", "hash_of_copy"):
+        patient_with = {row[content]: row["case_id"] for row in held_out if row[content]}
+        rows = listed["slide_id", "case_id", content].rows()
+        if copies := [slide_id for slide_id, patient, own in rows if patient_with.get(own, patient) != patient]:
+            raise StudyError(f"The reference '{name}' has copies of held-out slides: {some_of(copies)}. Remove them.")
 
 
 def _provenances(rows: pl.DataFrame) -> list[Json]:

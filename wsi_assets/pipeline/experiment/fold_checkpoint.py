@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import polars as pl
 
@@ -20,6 +20,7 @@ from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, sound_inputs
 from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, FoldScope, LabelledBag
+from wsi_assets.pipeline.experiment.site_reference import SiteReferenceStage
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 
@@ -41,6 +42,22 @@ class TrainingStage(Stage[Json]):
     bags: Annotated[tuple[LabelledBag, ...], Called("labels or splits")]
     recipe: Annotated[ModelRecipe, Called("model settings")]
     threads: Annotated[int, Unkeyed("A study keeps its results on another machine.")]
+    sites: Annotated[Mapping[str, str] | None, Called("sites")] = None
+    reference: Annotated[Output[SiteReferenceStage] | None, Called("site_reference")] = None
+
+    @staticmethod
+    def inputs_of(fold: FoldScope) -> dict[str, Any]:
+        experiment, bags = fold.experiment, fold.bags("train", "val")
+        training = (one.slide_id for one in bags if one.part == "train" and experiment.recipe.site_robust)
+        return {
+            "inputs": experiment.output(ExperimentInputsStage.of),
+            "fold": fold.number,
+            "bags": bags,
+            "recipe": experiment.recipe,
+            "threads": fold.threads,
+            "sites": {one: experiment.site_of[one] for one in training if one in experiment.site_of} or None,
+            "reference": fold.output(SiteReferenceStage.of) if experiment.references else None,
+        }
 
     def cores(self) -> int:
         return self.threads
@@ -68,6 +85,8 @@ class TrainingStage(Stage[Json]):
             training_sizes=list(training.values()),
             codebook=codebook.path if codebook else None,
             start=start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None,
+            sites=self.sites,
+            reference=self.reference.path if self.reference else None,
             cores=draft.cores,
             device=draft.device,
         )
@@ -83,8 +102,7 @@ class StartingWeightsStage(TrainingStage):
     def of(cls, experiment: ExperimentScope) -> Self:
         source = experiment.start
         assert isinstance(source, ExperimentScope)
-        first, inputs = source.fold_scopes[0], source.output(ExperimentInputsStage.of)
-        return cls(inputs=inputs, fold=0, bags=first.bags("train", "val"), recipe=source.recipe, threads=first.threads)
+        return cls(**cls.inputs_of(source.fold_scopes[0]))
 
     def resolved(self) -> "FoldCheckpointStage":
         """This is a fold's checkpoint. It has its own stage only because an asset cannot depend on itself."""
@@ -102,33 +120,27 @@ class FoldCheckpointStage(TrainingStage):
     """One fold's trained model, as safetensors, with its training curve."""
 
     name, per, main_file = "fold_checkpoint", FoldScope, WEIGHTS
-    tables = ("training_curves",)
+    tables = ("training_curves", "site_maps")
 
     codebook: Annotated[Output[NagcnCodebookStage] | None, Called("nagcn_codebook")]
     start: Annotated[Start, Called("init_from")] = None
 
     @classmethod
     def of(cls, fold: FoldScope) -> Self:
-        recipe = fold.experiment.recipe
-        return cls(
-            inputs=fold.experiment.output(ExperimentInputsStage.of),
-            fold=fold.number,
-            bags=fold.bags("train", "val"),
-            recipe=recipe,
-            codebook=fold.output(NagcnCodebookStage.of) if row_of(recipe).family == "nagcn" else None,
-            start=_start_of(fold.experiment),
-            threads=fold.threads,
-        )
+        codebook = fold.output(NagcnCodebookStage.of) if row_of(fold.experiment.recipe).family == "nagcn" else None
+        return cls(**cls.inputs_of(fold), codebook=codebook, start=_start_of(fold.experiment))
 
     def make(self, draft: Draft) -> Json:
         from wsi_assets.models.aggregator import save_model
 
         trainer = self.trainer(draft, self.codebook, self.start)
         seed = random_seed(self.recipe.training.seed, self.fold)
-        model, history = trainer.train(trainer.bags("train"), seed=seed, on_progress=draft.report)
+        model, history, site_map = trainer.train(trainer.bags("train"), seed=seed, on_progress=draft.report)
         save_model(model, draft.folder / WEIGHTS)
         curve = pl.DataFrame(history.epochs).with_columns(kept=pl.col("epoch") == history.kept_epoch)
         curve.write_parquet(draft.folder / CURVES)
+        if site_map:
+            pl.DataFrame([site_map._asdict()]).write_parquet(draft.folder / "site_maps.parquet")
         return {
             "train_slides": len(trainer.training_sizes),
             "val_slides": len(bag_sizes(self.inputs, self.fold, "val")),
@@ -172,7 +184,7 @@ class CrossFitStage(TrainingStage):
         for inner in range(INNER_FOLDS):
             if not (held := [group for group in groups if self.inner_folds.get(group[0].slide_id) == inner]):
                 continue
-            model, _ = trainer.train(
+            model, *_ = trainer.train(
                 [group for group in groups if self.inner_folds.get(group[0].slide_id) != inner],
                 seed=random_seed(self.recipe.training.seed, self.fold, inner),
                 on_progress=partial(_report, draft, inner),

@@ -91,6 +91,24 @@ Folds = tuple[tuple[Example, ...], ...]
 
 
 @dataclass(frozen=True)
+class Reference:
+    """The slides that show one fold what sites and scanners do."""
+
+    of_sites: tuple[tuple[Example, str], ...]
+    """Each with its site."""
+    rescans: tuple[tuple[Example, Example], ...]
+    """Each after its first scan."""
+
+    @property
+    def slides(self) -> list[Example]:
+        return [*(one for one, _ in self.of_sites), *(one for pair in self.rescans for one in pair)]
+
+    @property
+    def hashes(self) -> set[str]:
+        return {own for one in self.slides for own in one.hashes}
+
+
+@dataclass(frozen=True)
 class Subgroups:
     column: str
     slides: tuple[tuple[str, str, str, str | None], ...]
@@ -157,6 +175,11 @@ class ExperimentScope(Scope):
     """What its test folds share with no training fold: `site`, or only `patient`."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """Each patient's site or other group, where the folds hold whole groups out."""
+    site_of: Mapping[str, str] = field(default_factory=dict)
+    """By the id of each of its own slides whose site is known."""
+    references: tuple[Reference, ...] = ()
+    """For each fold, if it has any."""
+    reference_cohorts: Sequence[CohortScope] = ()
     bag_source: BagSource = field(default_factory=BagSource)
     subgroups: tuple[Subgroups, ...] = ()
     sites: Subgroups | None = None

@@ -23,8 +23,10 @@ from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
 from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
-from wsi_assets.recipes import ModelRecipe, Training
+from wsi_assets.recipes import FEWEST_SITES, ModelRecipe, Training
 from wsi_assets.study.schema import ExperimentSettings, StudySettings
+
+_SITES_FOR_DEFAULT = 5
 
 
 class Design:
@@ -69,6 +71,7 @@ class Design:
         self.in_splits = {slide_id for parts in self._whole_parts for slide_id in parts}
         self.parts = self.splitter.keep_labelled(self.target, self._whole_parts)
         self.strata = self.splitter.strata(self.target)
+        self.recipe = replace(self.recipe, site_robust=self._is_site_robust())
         self._check_cohorts()
         self._check_validation()
         self.folder = chosen_folder(cohort, settings.encoder)
@@ -141,6 +144,22 @@ class Design:
         for rows, column in product(self.rows_by_cohort if settings.bag_unit == "patient" else (), columns):
             require_one_label(rows, partial(covariates.value, column), column)
         return covariates
+
+    def _is_site_robust(self) -> bool:
+        asked, references = self.settings.site_robust, self.settings.site_reference
+        if asked is False and references and not self.sweep:
+            raise StudyError("site_reference has no effect with site_robust = false. Remove one of them.")
+        if asked is False or not self.recipe.sees_image:
+            return False
+        site_of = self.cohort.sheet.sites
+        training = ({site_of.get(one) for one, part in parts.items() if part == "train"} for parts in self.parts)
+        fewest = min(len(sites - {None}) for sites in training)
+        if asked and not references and fewest < FEWEST_SITES:
+            raise StudyError(
+                f"site_robust needs {FEWEST_SITES} training sites, and a fold has {fewest}. Give the sheet a column "
+                "site, name a site_reference, or remove site_robust."
+            )
+        return bool(asked or references) or fewest >= _SITES_FOR_DEFAULT
 
     def _check_validation(self) -> None:
         point, classes = self.settings.operating_point, self.target.classes

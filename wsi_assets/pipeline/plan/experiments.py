@@ -41,7 +41,8 @@ def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFol
         recipe, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
         theirs = BagSource(encoder=start.encoder_name, geometry=start.geometry)
     else:
-        first = (one.hashes for one in start.folds[0] if one.part in {"train", "val"})
+        learnt = (one for one in start.folds[0] if one.part in {"train", "val"})
+        first = [one.hashes for one in learnt] + [one.hashes for one in start.references[:1]]
         recipe, seen, theirs = start.recipe, start.seen_by_encoders[0].union(*first), start.bag_source
         spaces = {*filter(None, experiment.spaces), experiment.space}
         if (start.spaces[0] or experiment.spaces[0]) and spaces != {start.space}:
@@ -141,6 +142,7 @@ def experiment_scope(
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
         held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
+        site_of=design.cohort.sheet.sites,
         bag_source=bag_source(design.read_as, design.folder, design.study.folder),
         subgroups=subgroups_of(design),
         sites=by_site(design),
@@ -225,6 +227,7 @@ def _facts(design: Design, encoder: EncoderPlan | None) -> dict[str, object]:
     where_given = {
         "target": design.recipe.outcome and design.target.columns,
         "init_from": design.settings.init_from,
+        "site_reference": design.recipe.site_robust and design.settings.site_reference,
         "covariates": design.covariates.columns,
         "stratified_by": design.stratified_by != design.target.columns[0] and design.stratified_by,
         "corrected_labels": len(design.reviewed.corrected),

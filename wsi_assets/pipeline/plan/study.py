@@ -24,6 +24,7 @@ from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
 from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
+from wsi_assets.pipeline.plan.references import with_references
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
 from wsi_assets.pipeline.slide.features import features_asset
@@ -104,6 +105,8 @@ class Plan:
                 encoders, made_by = self._encoders_by_fold(design), encoder_that_made(design.cohort, design.folder)
                 their_space = self.encoder(made_by).space if made_by else None
                 scope = experiment_scope(design, encoders, their_space, self.planner)
+                if design.recipe.site_robust and design.settings.site_reference:
+                    scope = with_references(scope, design, self.cohort)
                 if design.settings.init_from:
                     scope = self._started(design, scope, design.settings.init_from)
                 scope = replace(scope, members=tuple(map(self.experiment, members_of(self.study, name))))

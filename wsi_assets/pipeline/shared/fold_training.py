@@ -1,6 +1,6 @@
 """Train a network on some of a fold's bags."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,9 +20,11 @@ from wsi_assets.machine import CPU
 from wsi_assets.models.aggregator import Aggregator, build_model, network_of, start_from
 from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.nagcn import degrees_vary
-from wsi_assets.models.training import Epoch, History, train
+from wsi_assets.models.site_map import UNKNOWN_SITE, Fitted, TrainingSlides, fit_site_map, site_weights
+from wsi_assets.models.training import Epoch, History, evened, train
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.scope import LabelledBag
+from wsi_assets.pipeline.experiment.site_reference import read_shifts
 from wsi_assets.recipes import ModelRecipe
 
 Group = list[LabelledBag]
@@ -39,6 +41,9 @@ class FoldTraining:
     training_sizes: Sequence[int] = ()
     codebook: Path | None = None
     start: Path | None = None
+    sites: Mapping[str, str] | None = None
+    """Of the training slides, where they are known."""
+    reference: Path | None = None
     cores: int
     device: str = CPU
 
@@ -47,7 +52,7 @@ class FoldTraining:
 
     def train(
         self, training: Sequence[Group], *, seed: int, on_progress: Callable[[float], None]
-    ) -> tuple[Aggregator, History]:
+    ) -> tuple[Aggregator, History, Fitted | None]:
         settings, val = self.recipe.training, self.bags("val")
         if lack := objective_of(self.recipe).cannot_train([group[0].label for group in training]):
             raise StudyError(f"Without its unusable slides, fold {self.fold} has {lack}.")
@@ -65,8 +70,10 @@ class FoldTraining:
         try:
             with reading_bags():
                 bags, val_bags = self.bag_set(training, _MEMORY_FOR_TRAINING), self.bag_set(val, _MEMORY_FOR_VALIDATION)
-                model = self._untrained(bags[0].features.shape[1]).to(self.device)
-                return model, train(model, bags, val_bags, rng=np.random.default_rng(seed), on_epoch=report)
+                model = self._untrained(bags[0].features.shape[1])
+                fitted = self._make_site_robust(model, bags, training) if self.recipe.site_robust else None
+                history = train(model.to(self.device), bags, val_bags, rng=np.random.default_rng(seed), on_epoch=report)
+                return model, history, fitted
         finally:
             torch.set_flush_denormal(False)  # The worker's next task must not depend on this one.
 
@@ -77,6 +84,21 @@ class FoldTraining:
             budget_bytes=int(machine.memory_bytes() * min(1, self.cores / machine.cores()) * memory_share),
             with_coords=network_of(self.recipe).reads_coords,
         )
+
+    def _make_site_robust(self, model: Aggregator, bags: BagSet, training: Sequence[Group]) -> Fitted:
+        """Weigh the bags by their sites, and fit the model's site map."""
+        sites = [(self.sites or {}).get(group[0].slide_id, UNKNOWN_SITE) for group in training]
+        strata = model.objective.strata({group[0].slide_id: group[0].label for group in training})
+        bags.weights = site_weights(sites)
+        slides = TrainingSlides(
+            means=bags.moments[1].double().numpy(),
+            classes=list(strata.values()),
+            sites=sites,
+            targets=model.objective.linear_targets(bags.targets),
+            weights=evened(bags.weights, bags.targets) if self.recipe.classes else bags.weights,
+        )
+        reference, rescans = read_shifts(self.reference, model.width)
+        return fit_site_map(model.site_map, slides, reference, rescans, spread=bags.spread.double().numpy())
 
     @cached_property
     def _lacks_coords(self) -> bool:
