@@ -33,9 +33,9 @@ CREATE TABLE effect_ratios (
     cohort VARCHAR NOT NULL,
     part VARCHAR NOT NULL,
     outcome VARCHAR,            -- the class whose odds it is of; NULL for survival
-    analysis VARCHAR NOT NULL,  -- alone, adjusted or subgroup
+    analysis VARCHAR NOT NULL,  -- alone, adjusted, stratified or subgroup
     position INTEGER NOT NULL,  -- the order in which to read the rows
-    covariate VARCHAR,          -- NULL for the image; in a subgroup, the column within which the image is judged
+    covariate VARCHAR,          -- NULL for the image; if stratified or in a subgroup, the column within which the image is judged
     category VARCHAR,           -- NULL for a number; high for the image's risk group
     reference VARCHAR,          -- the category that it is against
     per DOUBLE,                 -- how many of a number's units it is for; the image's is the s.d. of training patients

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -79,21 +79,24 @@ class Patients:
     def where(self, chosen: np.ndarray) -> "Patients":
         return Patients(self.outcomes[chosen], self.folds[chosen], None if self.groups is None else self.groups[chosen])
 
-    def fit(self, inputs: Floats, *, predicted: int = 0) -> Fit:
+    def fit(self, inputs: Floats, *, predicted: int = 0, within: np.ndarray | None = None) -> Fit:
         """Fit Cox's or a logistic model to those whose inputs [patients, terms] hold no NaN.
 
         The first `predicted` inputs are the folds' own predictions, whose intervals allow for their shared training.
+        `within` names each patient's stratum, which divides their fold further.
         """
+        shared = predicted if len(set(self.folds)) > 1 else 0
+        strata = self.folds if within is None else np.unique(np.c_[self.folds, within], axis=0, return_inverse=True)[1]
         is_complete = np.asarray(np.isfinite(inputs).all(axis=1))
-        complete, inputs = self.where(is_complete), inputs[is_complete]
+        complete, inputs = replace(self, folds=strata).where(is_complete), inputs[is_complete]
         counts = len(inputs), int(complete.events.sum())
         tells = complete._in_a_fold_that_tells()
         judged, inputs = complete.where(tells), inputs[tells]
         cases = judged.events.sum() if self.outcomes.ndim == 2 else min(judged.events.sum(), (1 - judged.events).sum())
         if cases < max(FEWEST_TO_COMPARE, 2 * inputs.shape[1]):
-            note = f"Too few events, or patients of a class, for this model: {cases:.0f}."
+            note = f"Too few {'events' if self.outcomes.ndim == 2 else 'patients of a class'} for it: {cases:.0f}."
             return Fit([Ratio(note=note)] * inputs.shape[1], *counts)
-        found, overall = judged._ratios(inputs, predicted if len(set(self.folds)) > 1 else 0)
+        found, overall = judged._ratios(inputs, shared)
         return Fit([found.get(term, Ratio(note=_REDUNDANT)) for term in range(inputs.shape[1])], *counts, overall)
 
     def _in_a_fold_that_tells(self) -> np.ndarray:

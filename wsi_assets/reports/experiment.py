@@ -103,7 +103,7 @@ class Experiment:
         # What it is compared with depends on the rest of the study, of which its own report knows nothing.
         if tests := [_TESTS[row["method"]] for row in self.rows(_COMPARED_BY) if "Statistics" in texts]:
             texts["Statistics"] += (
-                f" It was compared with other models on the patients that both tested, by {listed(tests, 'or')}. "
+                f" The model was compared with others on the patients that both tested, by {listed(tests, 'or')}. "
                 f"Those p-values are also given adjusted by Holm's method{cite('holm')}."
             )
         return texts

@@ -32,8 +32,8 @@ _PREDICTIONS = f"""FROM all_predictions WHERE {OF_TEST_SET} AND level = $unit AN
 
 def performance_charts(experiment: Experiment) -> Iterator[Exhibit]:
     for test_set in experiment.test_sets:
-        charts = (*_of_the_task(test_set), *ratio_charts(test_set), *_by_group(test_set), site_chart(test_set))
-        yield from (test_set.labelled(chart) for chart in charts if chart)
+        charts = map(test_set.labelled, (*_of_the_task(test_set), *_by_group(test_set), site_chart(test_set)))
+        yield from filter(None, (*survival_charts(test_set), *charts, *ratio_charts(test_set)))
 
 
 def learning_charts(experiment: Experiment) -> list[Exhibit]:
@@ -90,11 +90,9 @@ def losses(epochs: Sequence[Row]) -> Exhibit:
 def _of_the_task(test_set: TestSet) -> Iterator[Exhibit]:
     experiment, pooled = test_set.experiment, test_set.rows(_PREDICTIONS)
     whose = f"{counted(len(pooled), experiment.unit)} in {test_set.in_words}, each counted once"
-    if experiment.quantity == "risk":
-        yield from survival_charts(test_set)
-    elif experiment.quantity == "value":
+    if experiment.quantity == "value":
         yield against_observed(pooled, experiment.row["target"], f"{whose}.")
-    elif pooled:
+    elif pooled and experiment.classes:
         yield from _of_classes(test_set, pooled, whose)
 
 

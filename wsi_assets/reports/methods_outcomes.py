@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from wsi_assets.evaluation.judging import FEWEST_GROUPS
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts
@@ -36,11 +37,14 @@ def ratios(facts: Facts) -> Iterator[str]:
         yield "Each of these models left out the patients who lacked one of its values."
     yield "Intervals and p-values are Wald's."
     if sees_image and len(set(facts.patients_in("test"))) > 1:
-        yield "The image's were widened near no effect, as other intervals were near chance."
+        yield "Near a ratio of 1, a prediction's were widened by up to √2, since the folds share their training."
     if column := facts.planned["splits"].group_by:
-        yield f"All were widened, where it mattered, for the likeness of patients with one value of {column}."
+        yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
     if is_survival:
         yield f"We tested proportional hazards by Schoenfeld's residuals{cite('proportional')}, on {KAPLAN_MEIER} time."
+    if is_survival and sees_image:
+        failing = ", and by each categorical covariate that failed that test at p < 0.05" * bool(covariates)
+        yield f"As sensitivity analyses, we stratified the image's model by site, where several were known{failing}."
     if sees_image and facts.protocol.subgroups:
         yield "The image's ratio was also fitted within each subgroup, and Wald's test compared those for interaction."
 

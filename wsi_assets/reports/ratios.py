@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
@@ -32,6 +34,8 @@ class _Ratios:
         column, category = row["covariate"], row["category"]
         if column is None:
             return "image: high against low risk" if category else "image, per SD"
+        if row["analysis"] == "stratified":
+            return f"image, per SD, stratified by {column}"
         if category is None:
             return f"{column}, per {row['per']:g}" if row["per"] else str(column)
         names = [self._category(column, own) for own in (category, row["reference"]) if own is not None]
@@ -54,6 +58,8 @@ class _Ratios:
         if gains and adjusted and (adjusted[0]["low"] or 0) > 1:
             yield "The image is thus associated with the outcome beyond those, but is not shown to predict it better."
         yield from self._proportionality()
+        for row in self.all["stratified"]:
+            yield f"Stratified by {row['covariate']}, the image's {'adjusted ' * bool(adjusted)}ratio {_was(row)}"
         tests = {row["covariate"]: row["p_interaction"] for row in self.named["subgroup"]}
         if told := [f"{p_is(p)} for {column}" for column, p in tests.items() if p is not None]:
             yield f"The test of whether the image's ratio differs between subgroups gave {listed(told)}."
@@ -70,11 +76,11 @@ class _Ratios:
 
     def tables(self) -> Iterator[Exhibit]:
         adjusted, rows = {row["term"]: row for row in self.named["adjusted"]}, []
-        for row in self.named["alone"]:
-            other = adjusted.get(row["term"], {})
+        for row in (*self.named["alone"], *self.named["stratified"]):
+            alone, other = (row, adjusted.get(row["term"], {})) if row["analysis"] == "alone" else ({}, row)
             rows.append(
                 {"term": row["term"], f"patients ({self.events})": self._counts(row)}
-                | _cells(row, "alone", "p")
+                | _cells(alone, "alone", "p")
                 | _cells(other, "adjusted", "p, adjusted")
                 | {"p, proportional hazards": p_cell((other or row)["p_proportional"])}
                 | {"note": " ".join(dict.fromkeys(filter(None, (row["note"], other.get("note"))))) or None}
@@ -143,11 +149,17 @@ def ratio_sentences(test_set: TestSet) -> Iterator[str]:
 
 
 def ratio_tables(test_set: TestSet) -> list[Exhibit]:
-    return [test_set.labelled(table) for ratios in _by_outcome(test_set) for table in ratios.tables()]
+    return [_labelled(test_set, table) for ratios in _by_outcome(test_set) for table in ratios.tables()]
 
 
 def ratio_charts(test_set: TestSet) -> list[Exhibit]:
-    return [chart for ratios in _by_outcome(test_set) for chart in ratios.charts()]
+    return [_labelled(test_set, chart) for ratios in _by_outcome(test_set) for chart in ratios.charts()]
+
+
+def _labelled(test_set: TestSet, exhibit: Exhibit) -> Exhibit:
+    """These models leave out a patient who lacks a value, and give nobody the average."""
+    marks = [mark for mark in test_set.marks if mark is not Doubt.MISSING_COVARIATE]
+    return replace(test_set.labelled(exhibit), marks=marks)
 
 
 def _by_outcome(test_set: TestSet) -> list[_Ratios]:

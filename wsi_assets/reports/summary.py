@@ -49,6 +49,10 @@ def _results(test_set: TestSet) -> Iterator[str]:
     by_patient = test_set.pooled("patient")
     if unit == "slide" and by_patient[experiment.metric]["value"] is not None:
         yield f"By patient it was {interval_of(by_patient[experiment.metric])}."
+    alone = {"image": test_set.of_baseline("image_only"), "covariates": test_set.of_baseline("covariates_only")}
+    if parts := {name: own.headline for name, own in alone.items() if own and own.headline["value"] is not None}:
+        each = listed(f"the {name} alone gave {interval_of(row)}" for name, row in parts.items())
+        yield f"That is for the image with {listed(experiment.row['covariates'])}. By {unit}, {each}."
     yield test_set.held_out
     if marks := test_set.marks:
         yield f"These results carry {counted(len(marks), 'mark')}. {' '.join(mark.message for mark in marks)}"

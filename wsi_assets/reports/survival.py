@@ -51,6 +51,8 @@ def kaplan_meier(steps: Sequence[Row], time_title: str, caption: str, name: str 
 
 def survival_charts(test_set: TestSet) -> Iterator[Exhibit]:
     experiment = test_set.experiment
+    if experiment.quantity != "risk":
+        return
     for name, (source, own) in zip(("kaplan_meier", "kaplan_meier_image"), _risks(test_set).items(), strict=False):
         steps = _steps(own)
         unit, size = time_scale(max((step["time"] for step in steps), default=0), experiment.row["time_unit"])
@@ -59,10 +61,9 @@ def survival_charts(test_set: TestSet) -> Iterator[Exhibit]:
             f"their risk from {source}, cut at the training median. {_high_against_low(own)}"
         )
         scaled = [step | {"time": step["time"] / size} for step in steps]
-        yield kaplan_meier(scaled, f"Time ({unit or experiment.row['target']})", caption, name)
+        yield own.labelled(kaplan_meier(scaled, f"Time ({unit or experiment.row['target']})", caption, name))
     for horizon in experiment.row["horizons"] or ():
-        yield _calibration(test_set, horizon)
-        yield _decisions(test_set, horizon)
+        yield from map(test_set.labelled, (_calibration(test_set, horizon), _decisions(test_set, horizon)))
 
 
 def survival_tables(test_set: TestSet) -> list[Exhibit]:
@@ -80,7 +81,7 @@ def survival_sentences(test_set: TestSet) -> Iterator[str]:
         interval = f" (95% CI {ends[0]} to {ends[1]})" if len(ends) == 2 else ""
         yield f"The median follow-up was {time_in_words(median['value'], unit)}{interval}."
     if comparison := _high_against_low(test_set):
-        yield f"They were put into two groups by their risk from {next(iter(_risks(test_set)))}. {comparison}"
+        yield f"The patients were put into two groups by their risk from {next(iter(_risks(test_set)))}. {comparison}"
     for horizon in experiment.row["horizons"] or ():
         found, at = _of_horizon(test_set, horizon), _at(test_set, horizon)
         if not found or found["brier"]["value"] is None:
@@ -210,7 +211,7 @@ def _decisions(test_set: TestSet, horizon: float) -> Exhibit:
 
 
 def _numbers_at_risk(lines: Sequence[Json], ticks: Sequence[float], rows: Sequence[Row]) -> Iterator[Json]:
-    below, aside = {"yref": "paper", "yanchor": "top"}, {"xref": "paper", "xanchor": "right", "xshift": -14}
+    below, aside = {"yref": "paper", "yanchor": "top"}, {"xref": "paper", "xanchor": "right", "xshift": -18}
     yield annotation("At risk", 0, 0, yshift=-38, **below, **aside)
     for number, line in enumerate(lines):
         own = below | {"yshift": -54 - 16 * number, "font": {"color": line["line"]["color"]}}

@@ -23,5 +23,5 @@ def time_in_words(time: float, unit: str | None, *, like: float | None = None) -
 
 
 def ticks_to(last: float) -> list[float]:
-    step = round_step(last / 6)
+    step = round_step(last / 7)
     return [round(step * number, 12) for number in range(int(last / step) + 1)]

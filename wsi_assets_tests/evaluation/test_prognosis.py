@@ -51,6 +51,14 @@ def test_each_fold_has_its_own_baseline_and_proportional_hazards_are_tested_as_l
     assert alone.p_proportional == pytest.approx(alone.ratios[0].p_proportional)
 
 
+def test_strata_divide_each_fold_further():
+    grades = BREAST["tgrade"].str.len().to_numpy()
+    fit = Patients(FOLLOW_UP, BREAST["fold"].to_numpy()).fit(np.c_[BREAST["pnodes"], grades], within=grades)
+    expected = cox(BREAST, "pnodes", strata=["fold", "tgrade"]).summary
+    assert fit.ratios[0][:2] == pytest.approx(expected[["coef", "se(coef)"]].to_numpy()[0], rel=1e-3)
+    assert "does not vary" in fit.ratios[1].note
+
+
 def test_odds_ratios_are_scikit_learns_and_woolfs():
     arrested, inputs, folds = ROSSI["arrest"].to_numpy(), ROSSI[["fin", "age"]].to_numpy(), np.arange(432) % 2
     expected = LogisticRegression(C=np.inf, tol=1e-10, solver="newton-cholesky").fit(np.c_[inputs, folds], arrested)

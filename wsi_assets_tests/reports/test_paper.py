@@ -213,7 +213,7 @@ def test_the_paper_and_the_page_give_the_same_interval_and_cite_what_they_use(st
 
 
 def test_the_methods_speak_of_comparisons_only_where_there_are_some(papers):
-    assert not re.search("other model|Holm", (papers / "os/methods.md").read_text())
+    assert not re.search("compared with others|Holm", (papers / "os/methods.md").read_text())
     assert "by a paired bootstrap within each fold" in (papers / "level__best/methods.md").read_text()
     assert "| 16 | Multivariable analyses | left to the author |" in (papers / "os/remark.md").read_text()
 

@@ -59,6 +59,7 @@ class Effects:
     columns: tuple[str, ...]
     values: tuple[tuple[str, str, Values], ...]
     """Each tested slide's cohort, patient and covariates, as the sheet spells them."""
+    sites: Subgroups | None
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self | None:
@@ -77,6 +78,7 @@ class Effects:
             image_only=results_of(experiment.image_only) if experiment.image_only else None,
             columns=columns,
             values=tuple(values) if columns else (),
+            sites=experiment.sites,
         )
 
     def rows(
@@ -111,12 +113,32 @@ class Effects:
             images.append(_Factor([{"category": "high", "reference": "low"}], is_high))
         for factor in (*images, *covariates):
             yield from _model("alone", patients, [factor])
+        adjusted = []
         if len(images[:1] + covariates) > 1:
-            first, *others = list(_model("adjusted", patients, images[:1] + covariates))
-            yield first
+            adjusted = list(_model("adjusted", patients, images[:1] + covariates))
+            yield adjusted[0]
             # The risk group takes the score's place in a model of its own, whose covariates would only repeat these.
             yield from (next(_model("adjusted", patients, [group, *covariates])) for group in images[1:])
-            yield from others
+            yield from adjusted[1:]
+        if images and patients.outcomes.ndim == 2:
+            yield from self._stratified(patients, once, [images[0], *covariates], adjusted)
+
+    def _stratified(
+        self, patients: "Patients", once: pl.DataFrame, factors: Sequence[_Factor], adjusted: Sequence[Row]
+    ) -> Iterator[Row]:
+        """Judge the image again within sites, and within each covariate whose categories' hazards are out of step."""
+        changing = {row["covariate"] for row in adjusted if "reference" in row and (row["p_proportional"] or 1) < 0.05}
+        strata = {
+            column: one.inputs @ np.arange(1, len(one.terms) + 1)
+            for one in factors
+            if (column := one.terms[0].get("covariate")) in changing
+        }
+        if self.sites and len(set(sites := _names(self.sites, once)) - {""}) > 1:
+            strata[self.sites.column] = np.where(sites == "", np.nan, np.unique(sites, return_inverse=True)[1])
+        for column, within in strata.items():
+            inputs = np.where(np.isnan(within)[:, None], np.nan, np.hstack([one.inputs for one in factors]))
+            fit = patients.fit(inputs, predicted=1, within=np.nan_to_num(within))
+            yield _row("stratified", fit, fit.ratios[0]) | {"covariate": column, "per": 1.0}
 
 
 def _outcomes(objective: Objective) -> dict[str | None, list[int]]:
@@ -172,13 +194,10 @@ def _model(analysis: str, patients: "Patients", factors: Sequence[_Factor]) -> I
 
 
 def _within(subgroups: Subgroups, patients: "Patients", once: pl.DataFrame) -> list[Row]:
-    """Judge the image in each group. A patient with no value, or whose slides differ, is in none."""
+    """Judge the image in each group."""
     from wsi_assets.evaluation.ratios import interaction
 
-    stated = grouped(((cohort, case_id), name) for cohort, case_id, _, name in subgroups.slides if name)
-    by_patient = (set(stated[patient]) for patient in once["cohort", "case_id"].rows())
-    names = np.array([min(own) if len(own) == 1 else "" for own in by_patient])
-    scores = once.select("value").to_numpy()
+    names, scores = _names(subgroups, once), once.select("value").to_numpy()
     fits = {
         name: patients.where(names == name).fit(scores[names == name], predicted=1)
         for name in sorted(filter(None, set(names.tolist())), key=as_people_sort)
@@ -189,6 +208,13 @@ def _within(subgroups: Subgroups, patients: "Patients", once: pl.DataFrame) -> l
         "p_interaction": interaction([one.ratios[0] for one in fits.values()]),
     }
     return [_row("subgroup", fit, fit.ratios[0]) | shared | {"category": name} for name, fit in fits.items()]
+
+
+def _names(subgroups: Subgroups, once: pl.DataFrame) -> np.ndarray:
+    """Return each patient's group. It is empty for one with no value, or whose slides differ."""
+    stated = grouped(((cohort, case_id), name) for cohort, case_id, _, name in subgroups.slides if name)
+    by_patient = (set(stated[patient]) for patient in once["cohort", "case_id"].rows())
+    return np.array([min(own) if len(own) == 1 else "" for own in by_patient])
 
 
 def _row(analysis: str, fit: "Fit", ratio: "Ratio") -> Row:
