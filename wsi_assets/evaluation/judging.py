@@ -269,7 +269,9 @@ class Sample:
         if not self.folds:
             return of(self.rows)
         by_fold = np.array([of(fold) for fold in self.folds])
-        pairs = np.array([_pairs(fold.targets) for fold in self.folds], float)[:, None] * np.isfinite(by_fold)
+        # A fold that loses its one large site has few pairs left, and those must not speak for all that it had.
+        kept = np.array([weights[:, self.patients.searchsorted(fold.patients)].mean(axis=1) for fold in self.folds])
+        pairs = np.array([_pairs(fold.targets) for fold in self.folds], float)[:, None] * kept**2 * np.isfinite(by_fold)
         return weighted.ratio(np.nansum(by_fold * pairs, axis=0), pairs.sum(axis=0))
 
 

@@ -67,6 +67,8 @@ def log_rank(sample: Sample, is_high: NDArray[np.bool_]) -> tuple[float, float] 
     if follow_up[:, 1].sum() < FEWEST_TO_COMPARE or min(is_high.sum(), (~is_high).sum()) < FEWEST_CASES:
         return None
     plain, without_each = z(np.ones_like(is_high)), np.array([z(kept > 0) for kept in sample.without_each_group])
+    # The statistic grows with the root of the events, so it falls without a large group even if all groups agree.
+    without_each *= np.sqrt(follow_up[:, 1].sum() / np.maximum(sample.without_each_group @ follow_up[:, 1], 1))
     allowed = plain / for_groups(np.nan_to_num(without_each), 1)
     allowed /= for_shared_training(allowed) if sample.folds else 1
     return (plain**2, 2 * float(norm.sf(abs(allowed)))) if np.isfinite(plain) else None

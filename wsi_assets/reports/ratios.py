@@ -139,7 +139,7 @@ class _Ratios:
 
     def _forest(self, name: str, title: str, caption: str, sections: Mapping[str, Sequence[Row]]) -> Exhibit:
         rows = [{column: row[column] for column in _IN_CSV} for own in sections.values() for row in own]
-        if not any(row["ratio"] for row in rows):
+        if sum(bool(row["ratio"]) for row in rows) < 2:
             return Exhibit(name, title, caption, [])
         return Exhibit(f"{name}{self.suffix}", title, caption, rows, _forest(sections, capitalised(self.kind)))
 

@@ -90,7 +90,9 @@ def survival_sentences(test_set: TestSet) -> Iterator[str]:
             continue
         told = (name for name in _AT_A_HORIZON if "survival" not in name and found[name]["value"] is not None)
         figures = listed(f"the {_AT_A_HORIZON[name]} was {interval_of(found[name])}" for name in told)
-        yield f"{capitalised(at)}, {figures}."
+        judged = found["brier"]["patients"]
+        among = f", among the {judged:,} whose folds trained on so long a follow-up"
+        yield f"{capitalised(at)}{among * (judged < _total(steps, 'events', 'censored'))}, {figures}."
         yield f"Giving everyone the observed share would have had a Brier score of {_null_brier(found):.3f}."
 
 

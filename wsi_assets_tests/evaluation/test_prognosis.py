@@ -10,9 +10,10 @@ from scipy.stats import chi2
 from sklearn.linear_model import LogisticRegression
 
 from wsi_assets.evaluation.horizons import calibration_curve, decision_curve, horizon_estimates
-from wsi_assets.evaluation.judging import Labelled, Sample
-from wsi_assets.evaluation.kaplan_meier import median_follow_up, survival_curve
+from wsi_assets.evaluation.judging import Labelled, Sample, judge
+from wsi_assets.evaluation.kaplan_meier import log_rank, median_follow_up, survival_curve
 from wsi_assets.evaluation.ratios import Patients, interaction
+from wsi_assets.evaluation.weighted import harrell_c
 from wsi_assets.objectives.objective import HeldOut
 from wsi_assets.objectives.survival import Survival
 from wsi_assets.study.schema import ExperimentSettings
@@ -101,6 +102,19 @@ def test_intervals_allow_for_held_out_sites_and_for_shared_training():
     in_folds, noise = Patients(follow_up, sites % 2), rng.normal(size=(400, 1))
     plain, predicted = (in_folds.fit(noise, predicted=count).ratios[0].error for count in (0, 1))
     assert predicted == pytest.approx(2**0.5 * plain)
+
+
+def test_large_sites_that_agree_leave_a_strong_result_significant():
+    """Each fold is one large site, and one of three patients who tell nothing."""
+    rng, ids = np.random.default_rng(0), np.array([f"{at:03}" for at in range(500)])
+    folds, is_small, risks = np.arange(500) // 100, np.arange(500) % 100 < 3, rng.normal(size=(500, 1))
+    follow_up = np.c_[rng.exponential(np.exp(np.where(is_small, 1, -1) * risks[:, 0])), np.ones(500)]
+    by_fold = [Labelled(ids[own].tolist(), follow_up[own], risks[own]) for own in folds == np.arange(5)[:, None]]
+    sites = dict(zip(ids.tolist(), map(str, 2 * folds + is_small), strict=True))
+    sample = Sample(Labelled(ids.tolist(), follow_up, risks), by_fold, sites)
+    found = judge(sample, harrell_c)
+    assert found.high - found.low < 0.12  # Patients alone would give about 0.05.
+    assert log_rank(sample, risks[:, 0] > 0)[1] < 1e-6
 
 
 def test_follow_up_and_the_curves_band_are_lifelines():

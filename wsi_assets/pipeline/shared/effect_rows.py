@@ -145,7 +145,8 @@ def _outcomes(objective: Objective) -> dict[str | None, list[int]]:
     """Return each outcome's name and its classes. Survival has one, with neither."""
     names = objective.classes
     if len(names) > 2 and isinstance(objective, Ordinal):
-        return {f"{name} or higher": list(range(at, len(names))) for at, name in enumerate(names) if at}
+        upwards = (list(range(at, len(names))) for at in range(1, len(names)))
+        return {names[own[0]] + " or higher" * (len(own) > 1): own for own in upwards}
     return {name: [at] for at, name in enumerate(names) if at or len(names) > 2} or {None: []}
 
 
