@@ -59,6 +59,17 @@ def covariates():
     return tables, [MEANS, PAIRS.format("baseline LIKE '%covariates_only'")]
 
 
+def prognosis():
+    """With the default splits, which hold sites out. `export --paper` takes its experiment."""
+    more = "covariates = ['age', 'stage']\nsubgroups = ['sex', 'stage']\nhorizons = [1096, 1826]\n"
+    tables = [cohort("kirc", "kidney"), experiment("os", "kirc", in_project("kirc"), SURVIVAL, more)]
+    ratios = """SELECT analysis, covariate, category, ratio, low, high, p_value FROM effect_ratios
+        WHERE experiment = 'os' ORDER BY position"""
+    metrics = """SELECT experiment, metric, value, low, high FROM pooled_metrics
+        WHERE part = 'test' AND subgroup IS NULL ORDER BY metric, experiment"""
+    return tables, [ratios, metrics]
+
+
 def regression():
     tables = []
     for name in ("kirc", "luad"):
@@ -135,4 +146,4 @@ def run_named(*offered):
 
 
 if __name__ == "__main__":
-    run_named(survival, covariates, regression, grade, batched, shuffled)
+    run_named(survival, covariates, prognosis, regression, grade, batched, shuffled)

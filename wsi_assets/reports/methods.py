@@ -317,8 +317,10 @@ def _statistics(facts: Facts) -> Iterator[str]:
         yield "Uno's C took the whole of follow-up, with no horizon."
         yield f"The median follow-up is by the reverse {KAPLAN_MEIER} method{cite('follow_up')}."
         curves = f"{KAPLAN_MEIER} curves{cite('kaplan_meier')}"
-        yield f"The risk groups were compared by {curves}, their hazard ratio and an unstratified log-rank test."
-        yield "That test's p-value allowed for the folds and any held-out groups as the intervals did."
+        yield f"The risk groups were compared by {curves}, their hazard ratio and the log-rank test."
+        if len(set(facts.patients_in("test"))) > 1:
+            yield "That ratio was within folds, whereas the curves and the test pooled them."
+        yield "The test's p-value allowed for the folds and any held-out groups as the intervals did."
 
 
 def _intervals(facts: Facts) -> Iterator[str]:

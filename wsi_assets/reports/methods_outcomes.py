@@ -42,9 +42,10 @@ def ratios(facts: Facts) -> Iterator[str]:
         yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
     if is_survival:
         yield f"We tested proportional hazards by Schoenfeld's residuals{cite('proportional')}, on {KAPLAN_MEIER} time."
-    if is_survival and sees_image:
-        failing = ", and by each categorical covariate that failed that test at p < 0.05" * bool(covariates)
-        yield f"As sensitivity analyses, we stratified the image's model by site, where several were known{failing}."
+    strata = ["site"] * facts.protocol.has_sites
+    strata += ["any categorical covariate that failed that test at p < 0.05"] * bool(covariates)
+    if is_survival and sees_image and strata:
+        yield f"To test its sensitivity, we fitted the image's ratio again, stratified by {' or by '.join(strata)}."
     if sees_image and facts.protocol.subgroups:
         yield "The image's ratio was also fitted within each subgroup, and Wald's test compared those for interaction."
 

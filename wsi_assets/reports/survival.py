@@ -114,8 +114,10 @@ def _total(steps: Sequence[Row], *counts: str) -> int:
 def _high_against_low(test_set: TestSet) -> str:
     metrics = test_set.pooled("patient")
     ratio, test = metrics.get("hazard_ratio", {}), metrics.get("log_rank_p")
-    found = [f"the hazard ratio was {ratio_of(ratio, 'value')}"] if ratio.get("value") else []
-    found += [f"the log-rank test gave {p_is(test['value'])}"] if test else []
+    folds_differ = any(fold["patients"] < test_set.headline["patients"] for fold in test_set.folds)
+    within, pooled = (" within folds", " of all folds together") if folds_differ else ("", "")
+    found = [f"the hazard ratio{within} was {ratio_of(ratio, 'value')}"] if ratio.get("value") else []
+    found += [f"the log-rank test{pooled} gave {p_is(test['value'])}"] if test else []
     return f"For high against low risk, {listed(found)}." if found else ""
 
 
