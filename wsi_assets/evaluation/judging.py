@@ -298,8 +298,10 @@ def p_above_chance(sample: Sample, metric: Metric, found: Estimate) -> float | N
 
     A share of the resamples could not be small enough to outlast a correction for many targets.
     """
+    if found.value is None or (found.low is None and found.value < 1):
+        return None
     chance, cases = _chance(metric, sample.rows), sample.pooled.cases(metric)
-    if found.value is None or chance is None or cases < FEWEST_CASES or (found.low is None and found.value < 1):
+    if chance is None or cases < FEWEST_CASES:
         return None
     # Resamples of a nearly perfect result hardly vary, but by chance alone it would vary this much.
     by_chance = (1 - chance) / (3 * cases) ** 0.5

@@ -119,7 +119,7 @@ def _write_experiment(plan: Plan, results: Results, name: str, folder: Path) -> 
     from wsi_assets.reports.paper import write_manuscript
 
     design = plan.design(name)
-    columns = _named_columns(design, [groups.column for groups in plan.experiment(name).confounders])
+    columns = _named_columns(design)
     rows = [row for cohort in (design.cohort, *design.external) for row in cohort.sheet.rows]
     public = {column: public_values(rows, column) for column in columns}
     public |= {column: {plain(row.get(column) or "") for row in rows} for column in design.target.columns[-1:]}
@@ -136,14 +136,13 @@ def _with_data(exhibits: list[Exhibit], folder: Path) -> list[Exhibit]:
     return exhibits
 
 
-def _named_columns(design: Design, confounders: Sequence[str]) -> dict[str, bool]:
+def _named_columns(design: Design) -> dict[str, bool]:
     """Return the only columns that the paper may tell of, and whether each holds codes even if they are numbers."""
     settings, sheet = design.settings, design.cohort.sheet
     sites = [sheet.column(sheet.site_column)] if sheet.site_column else []
     outcome = design.target.columns[-1]  # A median of times that were partly censored would mislead.
     demographics = [name for name in sheet.columns if name in {"age", "sex", "gender"}]
     named = [outcome, *demographics, *design.covariates.columns, *map(sheet.column, settings.subgroups), *sites]
-    named += confounders
     codes = {*map(sheet.column, settings.categorical), *sites}
     unnamed = {*ID_COLUMNS, settings.splits.group_by and sheet.column(settings.splits.group_by)} - {*sites}
     return {name: name in codes or bool(re.search(SITE_COLUMNS, name)) for name in named if name not in unnamed}

@@ -30,14 +30,15 @@ def confounder_table(test_set: TestSet) -> Exhibit:
     ]
     caption = (
         f"By {test_set.experiment.unit}, with 95% intervals, for each column that predicts the outcome. Recognising "
-        "the column cannot raise a result within its values. The column's own figure was fitted on these patients."
+        "the column cannot raise a result within its values. The column's own figure was fitted on these patients. "
+        "A paper gives single values only of a column that is among the experiment's subgroups."
     )
     title = f"{capitalised(metric_name(test_set.experiment.metric))} within confounders"
     return test_set.labelled(Exhibit("confounders", title, caption, rows))
 
 
 def _printable(test_set: TestSet) -> list[Row]:
-    """A column that may be named at all has a name for its missing values."""
-    printable = test_set.experiment.printable
-    named = ((row, printable(row["column"], row["within"] or "(missing)")) for row in test_set.rows(_ROWS))
-    return [row | {"within": row["within"] and name} for row, name in named if name]
+    """A paper names no value of a column that the study does not name, since it could be a doctor or a date."""
+    rows, printable = test_set.rows(_ROWS), test_set.experiment.printable
+    named = ((row, row["within"] and printable(row["column"], row["within"])) for row in rows)
+    return [row | {"within": name} for row, name in named if name or row["within"] is None]

@@ -255,6 +255,8 @@ def test_no_paper_is_written_of_stale_results(study, tmp_path, old, new, name):
     assert not (tmp_path / "paper").exists()
 
 
-def test_a_paper_needs_one_experiment(study, tmp_path):
+def test_a_paper_needs_an_experiment_or_a_sweep(study, tmp_path):
     assert "--paper needs --experiment" in study("export", "--paper", tmp_path / "paper", code=2).err
-    assert "is a sweep" in study("export", "--paper", tmp_path / "paper", "--experiment", "level", code=2).err
+    assert "level" in study("export", "--paper", tmp_path / "paper", "--experiment", "levle", code=2).err
+    study.export_paper_without_drawing(tmp_path / "paper", "level")
+    assert [path.name for path in tmp_path.glob("paper/experiments/*")] == ["level__best"]

@@ -86,6 +86,8 @@ def test_a_model_that_sees_only_the_confounder_is_shown_to_have_nothing_within_i
     assert not study.sql(query, "genes__coin")
     text = (study / f"paper/experiments/{GENE}/results.md").read_text()
     assert f"Between patients with the same kind, the model's AUC was {expected[2]:.3f}" in text
+    assert ") for x and " in (study / "reports" / page_of("experiment", GENE)).read_text()
+    assert ") for x and " not in text
 
 
 def test_a_panel_has_one_row_for_each_target(study, tested):
