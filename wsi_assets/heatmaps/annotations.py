@@ -1,4 +1,4 @@
-"""Drawn regions: read from ASAP's XML and QuPath's GeoJSON as data only, turned into pixels, and written for QuPath."""
+"""Drawn regions: read from XML and GeoJSON as data only, turned into pixels, and written for QuPath."""
 
 import gzip
 import io
@@ -6,7 +6,7 @@ import json
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from shapely.geometry.base import BaseGeometry
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, UNCLASSIFIED, ClassChoice
+from wsi_assets.heatmaps.imagescope import imagescope_shapes
 from wsi_assets.heatmaps.painting import Canvas
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.patches import PatchBag
@@ -42,6 +43,13 @@ _NUDGE_PX = 1e-6
 """Drawn corners are whole pixels, so points often lie on an edge. Of two opposite edges, one must take them."""
 Feature = dict[str, Any]
 _BAND_ROWS = 512
+_Corner = tuple[int, int]
+_CANVAS: _Corner = (0, 0)
+_OF_GEOJSON = {"features", "geometry", "coordinates", "root"}
+_OF_QUPATH, _OF_TRIDENT = {"objectType", "object_type", "isLocked"}, "tissue_id"
+"""Keys that show which tool wrote a file."""
+_OF_ANOTHER_TOOL = "Its drawn regions are neither GeoJSON nor the XML of ASAP or ImageScope. Convert them to GeoJSON."
+_CLEARLY_MORE, _PROBES = 0.2, 512
 
 
 class Region(NamedTuple):
@@ -50,10 +58,7 @@ class Region(NamedTuple):
     """In level-0 pixels. It is empty for a point, a line or a detection."""
 
 
-def _asap_shapes(content: bytes) -> Iterator[Region]:
-    root = ElementTree.fromstring(content)
-    if root.tag != "ASAP_Annotations":
-        raise ValueError(f"it begins with <{root.tag}>")
+def _asap_shapes(root: Any) -> Iterator[Region]:
     parents = {group.get("Name"): group.get("PartOfGroup") for group in root.iter("Group")}
     for annotation in root.iter("Annotation"):
         ordered = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
@@ -114,18 +119,74 @@ def _class_of(classification: Any) -> str | None:
     return ": ".join(filter(None, names)) or None
 
 
-def read_annotations(path: Path, bounds: Box) -> list[Region]:
-    """QuPath counts from the corner of `bounds`, and ASAP from the canvas's. Content tells them apart, not names."""
+def read_annotations(path: Path, bounds: Box, tissue: Callable[[], TissueMask] | None = None) -> list[Region]:
+    """Some tools count from the corner of `bounds`, and some from the canvas's. Content tells them apart, not names.
+
+    `tissue` is asked only about a file that does not say which it does.
+    """
     with path.open("rb") as file:
         packed = _within_limit(file.read(_MAX_BYTES + 1))
     try:  # The disk is done with, so an OSError here is damage.
         content = _within_limit(_unpacked(packed))
-        if content.lstrip(_BEFORE_TEXT).startswith(b"<"):
-            return [_repaired(region, 0, 0) for region in _asap_shapes(content)]
-        return [_repaired(region, bounds.x, bounds.y) for region in _qupath_shapes(json.loads(content))]
+        parse = _from_xml if content.lstrip(_BEFORE_TEXT).startswith(b"<") else _from_json
+        drawn, corners = parse(content, bounds)
+        readings = [[_repaired(region, x, y) for region in drawn] for x, y in sorted(corners, reverse=True)]
     except (*_OF_UNPACKING, *_OF_PARSING) as error:
-        reason = "Its file of drawn regions is damaged, or is neither ASAP XML nor QuPath GeoJSON. Export it again."
-        raise UnusableSlideError(Status.UNREADABLE, reason) from error
+        raise UnusableSlideError(Status.UNREADABLE, "Its file of drawn regions is damaged. Export it again.") from error
+    return _that_fits(readings, bounds, tissue) if len(readings) > 1 else readings[0]
+
+
+def _from_xml(content: bytes, bounds: Box) -> tuple[list[Region], set[_Corner]]:
+    root = ElementTree.fromstring(content)
+    if root.tag == "ASAP_Annotations":
+        return list(_asap_shapes(root)), {_CANVAS}
+    if root.tag != "Annotations" or root.find("Annotation/Regions") is None:
+        raise UnusableSlideError(Status.UNSUPPORTED, _OF_ANOTHER_TOOL)
+    return [Region(*named) for named in imagescope_shapes(root)], {_CANVAS, bounds[:2]}
+
+
+def _from_json(content: bytes, bounds: Box) -> tuple[list[Region], set[_Corner]]:
+    keys: set[str] = set()
+
+    def noted(node: Feature) -> Feature:
+        keys.update(node)
+        return node
+
+    parsed = json.loads(content, object_hook=noted)
+    if keys and keys.isdisjoint(_OF_GEOJSON):
+        raise UnusableSlideError(Status.UNSUPPORTED, _OF_ANOTHER_TOOL)
+    corners = {bounds[:2]} if keys & _OF_QUPATH else {_CANVAS} if _OF_TRIDENT in keys else {_CANVAS, bounds[:2]}
+    return list(_qupath_shapes(parsed)), corners
+
+
+def _that_fits(readings: list[list[Region]], bounds: Box, tissue: Callable[[], TissueMask] | None) -> list[Region]:
+    """Choose between two placings by the scanned area, or else by the tissue."""
+    areas = [shapely.union_all([region.shape for region in reading]) for reading in readings]
+    if areas[0].is_empty:
+        return readings[0]
+    shares = [_scanned(bounds).intersection(area).area / area.area for area in areas]
+    if tissue and abs(shares[0] - shares[1]) < _CLEARLY_MORE:
+        mask = tissue()
+        shares = [_share_on_tissue(area, mask) for area in areas]
+    if abs(shares[0] - shares[1]) < _CLEARLY_MORE and max(shares) > 0:
+        reason = (
+            "Its drawn regions may count from the corner of the canvas or from that of the scanned area, and fit "
+            "either. Import them into QuPath, see that they lie where they should, and export them from there."
+        )
+        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+    return readings[np.argmax(shares)]
+
+
+def _scanned(bounds: Box) -> shapely.Polygon:
+    return shapely.box(bounds.x, bounds.y, bounds.x + bounds.width, bounds.y + bounds.height)
+
+
+def _share_on_tissue(area: BaseGeometry, mask: TissueMask) -> float:
+    left, top, right, bottom = area.bounds
+    xs, ys = np.linspace(left, right, _PROBES), np.linspace(top, bottom, _PROBES)
+    shapely.prepare(area)
+    covered = mask.on_grid(xs, ys)[shapely.intersects_xy(area, xs, ys[:, None])]
+    return float(np.count_nonzero(covered == TISSUE) / max(1, covered.size))
 
 
 def _unpacked(content: bytes) -> bytes:
@@ -181,8 +242,7 @@ class DrawnRegions:
         """Yield a kind of warning and its message, which is the same for every slide."""
         if self._skips_shapes:
             yield "without_area", "Points, lines and detections are left out: only drawn areas count."
-        scanned = shapely.box(bounds.x, bounds.y, bounds.x + bounds.width, bounds.y + bounds.height)
-        if any(not scanned.intersects(shape) for shape in self.counted):
+        if any(not _scanned(bounds).intersects(shape) for shape in self.counted):
             yield "off_slide", "A drawn region lies off the slide. Was it drawn on another scan, or at another scale?"
 
 

@@ -10,12 +10,6 @@ from numpy.typing import NDArray
 
 from wsi_assets.slides.slide import Pixels
 
-_SAMPLED_PIXELS = 250_000
-_DARKEST_GLASS, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
-_MOST_FLAT_PINK, _LEAST_PINK_GLASS = 12, 0.7
-_LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
-_PADDING = 252
-"""White padding reads as this or more after compression."""
 BLACK = 50
 """Below this in every channel, saturation is noise."""
 _LARGEST_DISC_PX = 27
@@ -62,35 +56,6 @@ def colour_bins(pixels: Pixels) -> NDArray[np.int32]:
     """Return each pixel's place in the tables of `Colour`."""
     red, green, blue = np.moveaxis(pixels // _STEP, -1, 0)
     return np.asarray((red.astype(np.int32) * _BINS + green) * _BINS + blue, np.int32)
-
-
-def on_white_glass(pixels: Pixels) -> Pixels:
-    """Divide out the glass's own tint, which would otherwise pass for stain."""
-    step = max(1, round((pixels.size / 3 / _SAMPLED_PIXELS) ** 0.5))
-    sample, beside = (pixels[::step, start : pixels.shape[1] - 1 + start : step].reshape(-1, 3) for start in (0, 1))
-    sample = sample.astype(np.int16)
-    lowest, highest = sample.min(axis=1, initial=255), sample.max(axis=1, initial=0)
-    plain = (np.abs(sample - beside) <= _MOST_GRAIN).all(axis=1) & (highest - lowest <= _MOST_TINT)
-    plain &= (lowest >= _DARKEST_GLASS) & (lowest < 255)  # Unscanned areas read as pure white.
-    pink = sample[:, [0, 2]].min(axis=1, initial=255) - sample[:, 1]
-    # Glass can be faintly pink too. It is then most of the scan, and flatter than any tissue.
-    flat = plain & (pink > _MOST_PINK) & (pink <= _MOST_FLAT_PINK) & (np.abs(sample - beside) <= 1).all(axis=1)
-    plain = flat if np.count_nonzero(flat) > len(sample) * _LEAST_PINK_GLASS else plain & (pink <= _MOST_PINK)
-    if np.count_nonzero(plain) <= len(sample) / 50:
-        return pixels
-    return np.asarray(cv2.transform(pixels, np.diag(255 / _glass_among(sample[plain]))), np.uint8)
-
-
-def _glass_among(plain: NDArray[np.int16]) -> NDArray[np.float64]:
-    """The commonest plain colour, unless that is a pool of mucin or counterstain, darker and bluer than the glass."""
-    usual = np.median(plain, axis=0)
-    brighter = plain[(plain[:, :2] >= usual[:2] + _LEAST_POOL_DEPTH).all(axis=1) & (plain.min(axis=1) < _PADDING)]
-    if len(brighter) > len(plain) / 20:
-        glass = np.median(brighter, axis=0)
-        red, green, blue = glass - usual
-        if min(red, green) - blue > _LEAST_POOL_TINT:
-            return np.asarray(glass, np.float64)
-    return np.asarray(usual, np.float64)
 
 
 def tinted(grey: Pixels) -> Pixels:

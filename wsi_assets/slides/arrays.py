@@ -1,5 +1,6 @@
 """What TIFF series and OME-Zarr images share: OME's metadata, and a pyramid of chunked arrays with named axes."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from defusedxml import ElementTree
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
@@ -125,6 +126,8 @@ def _rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
 class ArrayPyramid(StoredPyramid):
     """`axes` has a letter for each dimension: Y and X, S or C for colour, and any other for a stack of planes."""
 
+    _may_be_shallow = True
+
     def __init__(self, levels: Sequence[Any], axes: str, stated: OmeImage) -> None:
         bits, sizes = stated.bits(levels[0].dtype), dict(zip(axes, levels[0].shape, strict=True))
         self._levels, self._axes, self._bits = levels, axes, bits
@@ -135,7 +138,7 @@ class ArrayPyramid(StoredPyramid):
         super().__init__(Box(0, 0, sizes["X"], sizes["Y"]), downsamples, stated.scale)
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
         self._order, self.doubts = _rgb_order(stated.channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
-        if bits == 16:
+        if bits == 16 and self._may_be_shallow:
             with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
                 self._bits = _used_bits(levels[-1], axes)
         if self._bits != bits:
@@ -143,24 +146,30 @@ class ArrayPyramid(StoredPyramid):
                 f"It stores 16 bits, but its values fit {self._bits}, so {2**self._bits - 1} is taken for white."
             )
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
-        planes = np.prod([size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)])
+        self.note_planes(math.prod(size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)))
+
+    def note_planes(self, planes: int) -> None:
         if planes > 1:
             self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = f"It is a stack of {planes} planes. The middle one is read."
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         left, top = (round(at / self.downsamples[level]) for at in (x, y))
         spans = {"X": slice(max(left, 0), max(left + width_px, 0)), "Y": slice(max(top, 0), max(top + height_px, 0))}
-        spans |= {self._colour_axis: slice(3)} if self._colour_axis else {}
+        spans |= {self._colour_axis: slice(None)} if self._colour_axis else {}
         with decoding():
             stored = self._levels[level][tuple(spans.get(axis, self._planes[axis]) for axis in self._axes)]
         kept = [axis for axis in self._axes if axis in spans]
         stored = np.atleast_3d(stored.transpose([kept.index(axis) for axis in sorted(kept, key="YXSC".index)]))
+        stored = self._grey_or_rgb(stored)
         if self._order != sorted(self._order):
             stored = stored[..., self._order]
         region = np.full((height_px, width_px, 3), 255, np.uint8)
         within = region[max(-top, 0) :, max(-left, 0) :][: stored.shape[0], : stored.shape[1]]
-        within[:] = np.minimum(stored[..., : 3 if stored.shape[2] == 3 else 1] >> (self._bits - 8), 255)
+        within[:] = np.minimum(stored[..., : 3 if stored.shape[2] >= 3 else 1] >> (self._bits - 8), 255)
         return region
+
+    def _grey_or_rgb(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return stored
 
 
 def not_brightfield() -> UnusableSlideError:

@@ -3,6 +3,7 @@
 An inbox asks often, so answers are remembered.
 """
 
+import math
 import os
 import re
 import time
@@ -12,7 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom"})
 _PREAMBLE_BYTES = 128
@@ -114,28 +118,44 @@ def _header(path: str, *_stat: int) -> DicomHeader:
     return DicomHeader(is_dicom=True)
 
 
-def pixel_spacings(levels: Iterable[Path]) -> dict[tuple[int, int], float]:
-    """Return them by the size of the level. OpenSlide tells only that of level 0."""
+def read_tags(files: Iterable[Path]) -> Iterator["Dataset"]:
+    """Yield all the tags of each file that is sound."""
     from pydicom import dcmread
 
-    spacings = {}
-    for file in levels:
+    for file in files:
+        tags = None
         with _if_sound():
             tags = dcmread(file, stop_before_pixels=True)
+        yield from filter(None, [tags])
+
+
+def pixel_spacings(levels: Iterable["Dataset"]) -> dict[tuple[int, int], float]:
+    """Return them by the size of the level. OpenSlide tells only that of level 0."""
+    spacings = {}
+    for tags in levels:
+        with _if_sound():
             spacing = tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing[1]
             spacings[tags.TotalPixelMatrixColumns, tags.TotalPixelMatrixRows] = float(spacing)
     return spacings
 
 
-def is_fluorescence(file: Path) -> bool:
-    from pydicom import dcmread
+def tile_grid(tags: "Dataset") -> tuple[int, int]:
+    return math.ceil(tags.TotalPixelMatrixRows / tags.Rows), math.ceil(tags.TotalPixelMatrixColumns / tags.Columns)
 
+
+def is_stack(tags: "Dataset") -> bool:
+    """Tell whether a level has several frames for one tile. OpenSlide would fail, or take any of them."""
     with _if_sound():
-        paths = dcmread(file, stop_before_pixels=True, specific_tags=["OpticalPathSequence"]).OpticalPathSequence
+        return bool(tags.get("TotalPixelMatrixFocalPlanes", 1) > 1 or tags.NumberOfFrames > math.prod(tile_grid(tags)))
+    return False
+
+
+def is_fluorescence(tags: "Dataset") -> bool:
+    with _if_sound():
         return any(
             code.get("CodeValue") == _EPIFLUORESCENCE
             or re.search("fluoresc|dark ?field", str(code.get("CodeMeaning")).lower())
-            for path in paths
+            for path in tags.OpticalPathSequence
             for code in path.get("IlluminationTypeCodeSequence") or ()
         )
     return False

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ UNREAD_SUFFIXES = frozenset(_REMEDIES)
 SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | ANY_BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
+_MIRAX_SETTINGS = "Slidedat.ini"
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
@@ -73,17 +75,20 @@ def is_one_slide(files: Collection[Path], *, photos: bool) -> bool:
 
 def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False) -> dict[str, list[Path]]:
     """Map every id that a sheet could use to the files or folders below `root` that carry it."""
-    index, around_dicom = defaultdict(list), defaultdict(set)
+    index, around_parts = defaultdict(list), defaultdict(set)
     for folder, files in files_by_folder(root, suffixes):
         within = folder.relative_to(root)
         if folder == root:
             for series in dicom.by_series(filter(dicom.is_dicom, files)):
                 if (uid := dicom.series_uid(series[0])) and all(without_suffix(file.name) != uid for file in series):
                     index[uid].append(series[0])
+        elif ".mrxs" in suffixes and is_mirax_folder(folder):
+            for name in (folder.name, within.as_posix()):
+                around_parts[name].add(folder)
         elif any(map(dicom.is_dicom, files)):
             for above in (within, *within.parents[:-1]):
-                around_dicom[above.name].add(root / above)
-                around_dicom[above.as_posix()].add(root / above)
+                around_parts[above.name].add(root / above)
+                around_parts[above.as_posix()].add(root / above)
         if folder != root and is_one_slide(files, photos=photos):
             index[folder.name].append(folder)
             files = [file for file in files if without_suffix(file.name) != folder.name]
@@ -92,7 +97,7 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
             for file in files:
                 index[without_suffix(prefix + file.name)].append(file)
     # An archive's export nests its series in folders of its own, or puts a JPEG of the label beside it.
-    fallbacks = {name: sorted(folders) for name, folders in around_dicom.items() if name not in index}
+    fallbacks = {name: sorted(folders) for name, folders in around_parts.items() if name not in index}
     return {name: _converted_if_any(paths) for name, paths in index.items()} | fallbacks
 
 
@@ -136,13 +141,22 @@ def is_zarr(path: Path) -> bool:
     return path.is_dir() and _is_zarr_folder(str(path))
 
 
+def is_mirax_folder(path: Path) -> bool:
+    """It holds the whole scan. The `.mrxs` file beside it is only a thumbnail, and is often left behind."""
+    return os.access(path / _MIRAX_SETTINGS, os.F_OK)
+
+
+def has_czi_reader() -> bool:
+    return find_spec("pylibCZIrw") is not None
+
+
 def lacks_parts(path: Path) -> bool:
     """Tell whether an `.mrxs` lacks its `Slidedat.ini` or a data file which that names, or a Zarr its metadata."""
     if path.suffix.lower() == ".zarr":
-        return not any((path / mark).exists() for mark in _ZARR_MARKS)
-    if path.suffix.lower() != ".mrxs":
+        return not any((path / mark).exists() for mark in (*_ZARR_MARKS, ".zarray"))
+    if path.suffix.lower() != ".mrxs" and not is_mirax_folder(path):
         return False
-    settings = path.with_suffix("") / "Slidedat.ini"
+    settings = (path if path.is_dir() else path.with_suffix("")) / _MIRAX_SETTINGS
     if not settings.is_file():
         return True
     named = re.findall(rb"^(?:INDEXFILE|FILE_\d+) *= *(\S+)", settings.read_bytes(), re.MULTILINE)
@@ -154,11 +168,12 @@ def parts_of(path: Path) -> list[Path]:
     if path.is_dir():
         if is_zarr(path):
             return _all_below(path)
+        if is_mirax_folder(path):
+            return _mirax_data(path)
         own = [file for file in _visible_files(path) if _is_among(file, READABLE_SUFFIXES)]
         return own or [file for _, files in files_by_folder(path, dicom.DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
-        data = _visible_files(path.with_suffix(""))
-        return [path, *(file for file in data if file.suffix.lower() in {".dat", ".ini"})]
+        return [path, *_mirax_data(path.with_suffix(""))]
     return dicom.series_of(path) if dicom.is_dicom(path) else [path]
 
 
@@ -193,6 +208,10 @@ def _is_zarr_folder(folder: str) -> bool:
 
 def _visible_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+
+
+def _mirax_data(folder: Path) -> list[Path]:
+    return [file for file in _visible_files(folder) if file.suffix.lower() in {".dat", ".ini"}]
 
 
 def _all_below(folder: Path) -> list[Path]:

@@ -9,20 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import zarr
+from numcodecs.errors import UnknownCodecError
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, agreeing, counted, some_of
 from wsi_assets.slides.arrays import DYES, RGB, ArrayPyramid, Channel, OmeImage, named_order, ome_images
 from wsi_assets.slides.resolution import positive, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import Scale, StoredPyramid
+from wsi_assets.slides.slide import Scale, StoredPyramid, unsupported
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
+_NEWEST = [0, 6]
 _METADATA_FILES = {".zarray", ".zattrs", "zarr.json"}
 
 
 def zarr_scenes(path: Path) -> list[StoredPyramid]:
-    root = zarr.open_group(path, mode="r")
+    try:
+        return _scenes(path)
+    except (UnknownCodecError, zarr.errors.UnknownCodecError) as error:
+        raise unsupported(f"Its compression is unknown ({error})") from error
+
+
+def _scenes(path: Path) -> list[StoredPyramid]:
+    root = zarr.open(path, mode="r")
+    if isinstance(root, zarr.Array):
+        raise unsupported("It is a bare Zarr array")
+    version = str(_attributes(root).get("version", ""))
+    if [int(number) for number in re.findall(r"\d+", version)[:2]] > _NEWEST:
+        raise unsupported(f"It is of OME-Zarr {version}")
     xml = path / "OME" / "METADATA.ome.xml"
     described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
     images, absent = [], []
@@ -31,7 +45,7 @@ def zarr_scenes(path: Path) -> list[StoredPyramid]:
             absent.append(name)
             continue
         group: Any = root[name] if name else root
-        stated, multiscale = described.get(at, OmeImage()), _attributes(group)["multiscales"][0]
+        stated, multiscale = described.get(at, OmeImage()), _multiscale(group)
         sizes = dict(zip(_axes(multiscale), group[multiscale["datasets"][0]["path"]].shape, strict=True))
         label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
         images.append(SubImage(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
@@ -64,6 +78,17 @@ def _attributes(group: Any) -> dict[str, Any]:
     return dict(group.attrs.get("ome") or group.attrs)
 
 
+def _multiscale(group: Any) -> dict[str, Any]:
+    """Return it as version 0.5 has it. In 0.6 the axes are those of the system that the levels are mapped to."""
+    multiscale = dict(_attributes(group)["multiscales"][0])
+    if systems := multiscale.get("coordinateSystems"):
+        output = multiscale["datasets"][0]["coordinateTransformations"][0].get("output") or systems[0]
+        name = output["name"] if isinstance(output, dict) else output
+        multiscale["axes"] = {system["name"]: system["axes"] for system in systems}[name]
+        multiscale.pop("coordinateTransformations", None)  # They lead on to other systems.
+    return multiscale
+
+
 def _channels(group: Any) -> list[Channel]:
     """Return the settings for display. They are optional, so malformed ones count as none."""
     omero = _attributes(group).get("omero")
@@ -79,7 +104,8 @@ def _axes(multiscale: dict[str, Any]) -> str:
 
 
 def _factor(holder: dict[str, Any], axis: int) -> float:
-    steps = holder.get("coordinateTransformations") or []
+    listed = holder.get("coordinateTransformations") or []
+    steps = [step for one in listed for step in one.get("transformations", [one])]  # One may be a sequence.
     return float(prod(step["scale"][axis] for step in steps if step["type"] == "scale"))
 
 
@@ -91,7 +117,7 @@ def _mpp(multiscale: dict[str, Any], axis: int) -> float | None:
 
 class _ZarrImage(ArrayPyramid):
     def __init__(self, folder: Path, group: Any, stated: OmeImage) -> None:
-        multiscale, shown = _attributes(group)["multiscales"][0], _channels(group)
+        multiscale, shown = _multiscale(group), _channels(group)
         channels = shown if any(channel.name for channel in shown) else stated.channels
         colours = [channel.colour for channel in shown if channel.colour]
         # Writers that are given no colours show every channel in white.

@@ -2,13 +2,23 @@
 
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from openslide import OpenSlide
 
-from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.errors import Status, UnusableSlideError, missing_extra
 from wsi_assets.slides.dicom import is_dicom
-from wsi_assets.slides.files import CAMERA_SUFFIXES, PHOTO_SUFFIXES, TIFF_SUFFIXES, is_zarr, lacks_parts, readable_parts
-from wsi_assets.slides.openslide_file import OpenSlideFile, dicom_scenes
+from wsi_assets.slides.files import (
+    CAMERA_SUFFIXES,
+    PHOTO_SUFFIXES,
+    TIFF_SUFFIXES,
+    has_czi_reader,
+    is_mirax_folder,
+    is_zarr,
+    lacks_parts,
+    readable_parts,
+)
+from wsi_assets.slides.openslide_file import OpenSlideFile, dicom_scenes, if_supported
 from wsi_assets.slides.photos import PatchFolder, photographs
 from wsi_assets.slides.scenes import Scene, SideBySide
 from wsi_assets.slides.slide import Slide, StoredPyramid, decoding
@@ -36,6 +46,10 @@ def _stored_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
         from wsi_assets.slides.ome_zarr import zarr_scenes  # Zarr is slow to import.
 
         return zarr_scenes(path)
+    if is_mirax_folder(path):
+        return [_mirax_folder(path, open_files)]
+    if path.suffix.lower() == ".czi":
+        return [if_supported(path, open_files) or _czi(path, open_files)]
     parts = readable_parts(path)
     scans = [part for part in parts if part.suffix.lower() not in CAMERA_SUFFIXES]
     if scans and all(map(is_dicom, scans)):
@@ -55,3 +69,19 @@ def _stored_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
         scenes = [open_files.enter_context(OpenSlideFile(path))] if is_scan else photographs(parts)
         scenes[0].doubts |= doubts
     return scenes
+
+
+def _mirax_folder(folder: Path, open_files: ExitStack) -> StoredPyramid:
+    """OpenSlide wants an `.mrxs` file beside it, but never reads that."""
+    beside = Path(open_files.enter_context(TemporaryDirectory()))
+    (beside / "scan").symlink_to(folder.absolute())
+    (beside / "scan.mrxs").touch()
+    return open_files.enter_context(OpenSlideFile(beside / "scan.mrxs"))
+
+
+def _czi(path: Path, open_files: ExitStack) -> StoredPyramid:
+    if not has_czi_reader():
+        raise UnusableSlideError(Status.UNSUPPORTED, str(missing_extra("This kind of CZI", "czi")))
+    from wsi_assets.slides.czi import czi_image
+
+    return czi_image(path, open_files)

@@ -13,19 +13,21 @@ from PIL import Image
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.slides import dicom
-from wsi_assets.slides.arrays import not_brightfield
-from wsi_assets.slides.files import BY_BIO_FORMATS
+from wsi_assets.slides.arrays import DYES, not_brightfield
 from wsi_assets.slides.resolution import described_scale, positive, tagged_or_described, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid
+from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid, unsupported
 from wsi_assets.slides.stored_tiles import StoredTiles
-from wsi_assets.slides.tiffs import file_scale
+from wsi_assets.slides.tiffs import file_scale, is_whole_tiff, ndpi_filter
 
-_NO_DECODER = re.compile(
-    r"JPEG ?XR|(compression|pixel type|main images).* not supported|Unrecognized subblock dimension"
-    r"|Unsupported (TIFF compression|compression|transfer syntax|photometric)",
+_NOT_DAMAGE = re.compile(
+    r"JPEG ?XR|not supported|Unsupported (?!or missing)|Unrecognized (subblock dimension|image format)"
+    r"|Bad direction attribute|Unexpected tile join|(Can't|Couldn't) find main image|Cannot handle ImageDepth"
+    r"|Slide contains unexpected image|Attribute \w+ value|Expected one WSI image|Expected 3 image components"
+    r"|Tile size mismatch|origin not divisible|must be (36|RGB)",
     re.IGNORECASE,
 )
+"""What OpenSlide says of a sound file that it has no code for."""
 _SCALE_PROPERTIES = ("mpp-x", "mpp-y", "objective-power")
 _NOMINAL_POWERS = {"aperio", "hamamatsu"}
 _PLAINLY_TILED = {"aperio", "generic-tiff"}
@@ -38,8 +40,13 @@ class OpenSlideFile(StoredPyramid):
         try:
             self._slide = openslide.OpenSlide(path)
         except openslide.OpenSlideError as error:
+            if isinstance(error, openslide.OpenSlideUnsupportedFormatError) and is_whole_tiff(path):
+                raise unsupported("It is a TIFF of a layout that OpenSlide does not know") from error
             raise _refusal(error, "OpenSlide cannot open it") from error
         stated = self._slide.properties
+        dye = ndpi_filter(path) if stated["openslide.vendor"] == "hamamatsu" else stated.get("aperio.Dye", "")
+        if DYES.search(dye) or "FLUORESCENCE" in stated.get("mirax.GENERAL.SLIDE_TYPE", ""):
+            raise not_brightfield()
         canvas = Box(0, 0, *self._slide.dimensions)
         bounds = Box(*(int(stated.get(f"openslide.bounds-{name}", whole)) for name, whole in canvas._asdict().items()))
         vendor = stated["openslide.vendor"]
@@ -93,10 +100,19 @@ class OpenSlideFile(StoredPyramid):
 
 
 def _refusal(error: openslide.OpenSlideError, fault: str) -> UnusableSlideError:
-    if _NO_DECODER.search(str(error)):
-        reason = f"OpenSlide cannot decode it: {error}. {BY_BIO_FORMATS}, and move the original out of the folder."
-        return UnusableSlideError(Status.UNSUPPORTED, reason)
+    if _NOT_DAMAGE.search(str(error)):
+        return unsupported(f"It is of a kind that OpenSlide does not know ({error})")
     return UnusableSlideError(Status.UNREADABLE, f"{fault}: {error}")
+
+
+def if_supported(path: Path, open_files: ExitStack) -> StoredPyramid | None:
+    """Return None for a sound file that another reader may know."""
+    try:
+        return open_files.enter_context(OpenSlideFile(path))
+    except UnusableSlideError as error:
+        if error.status != Status.UNSUPPORTED:
+            raise
+        return None
 
 
 def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> list[StoredPyramid]:
@@ -114,7 +130,7 @@ def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> list[StoredPyr
 
     def image_of(series: list[Path]) -> SubImage:
         size = sum(file.stat().st_size for file in series)
-        return SubImage(f"the series of {series[0].name}", size, lambda: open_files.enter_context(_DicomSeries(series)))
+        return SubImage(f"the series of {series[0].name}", size, lambda: _dicom_series(series, open_files))
 
     scenes = choose_scenes(list(map(image_of, scans)))
     unread = [file for series in groups if series not in scans for file in series]
@@ -123,18 +139,17 @@ def dicom_scenes(files: Sequence[Path], open_files: ExitStack) -> list[StoredPyr
     return scenes
 
 
-class _DicomSeries(OpenSlideFile):
-    states_each_spacing = True
+def _dicom_series(files: Sequence[Path], open_files: ExitStack) -> StoredPyramid:
+    from wsi_assets.slides.dicom_frames import DicomFrames  # pydicom is slow to import.
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        levels = [file for file in files if dicom.header_of(file).is_level]
-        if dicom.is_fluorescence(levels[0]):
-            raise not_brightfield()
-        super().__init__(levels[0])
-        spacings = dicom.pixel_spacings(levels)
-        if finest := spacings.get(self.level_sizes[0]):
-            self.stated_downsamples = {
-                level: round(spacings[size] / finest, 6)
-                for level, size in enumerate(self.level_sizes)
-                if size in spacings
-            }
+    levels = [file for file in files if dicom.header_of(file).is_level]
+    stated = list(dicom.read_tags(levels))
+    if any(map(dicom.is_fluorescence, stated)):
+        raise not_brightfield()
+    series = None if any(map(dicom.is_stack, stated)) else if_supported(levels[0], open_files)
+    series = series or DicomFrames(levels, open_files)
+    spacings, series.states_each_spacing = dicom.pixel_spacings(stated), True
+    if finest := spacings.get(series.level_sizes[0]):
+        sizes = enumerate(series.level_sizes)
+        series.stated_downsamples = {at: round(spacings[size] / finest, 6) for at, size in sizes if size in spacings}
+    return series

@@ -98,6 +98,7 @@ class Scene(Slide):
         self._levels = true_levels(stored)
         super().__init__(stored.bounds, [level.downsample for level in self._levels], stored.scale)
         self._profile = stored.icc_profile() if colour_profile else None
+        self.read_otherwise = stored.read_otherwise
         self.doubts = stored.doubts | (profile_doubts(self._profile) if colour_profile else {})
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
@@ -125,6 +126,7 @@ class SideBySide(Slide):
         super().__init__(bounds, main.downsamples, main.scale, fields)
         for scene in scenes:
             self.doubts |= scene.doubts
+            self.read_otherwise |= scene.read_otherwise
 
     def read(self, x: int, y: int, *, level: int, width_px: int, height_px: int) -> Pixels:
         region, downsample = np.full((height_px, width_px, 3), 255, np.uint8), self.downsamples[level]

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.appearance import BLACK, area_mm2, morph, odd_px, on_white_glass, pieces_with, tinted, whitened
+from wsi_assets.slides.appearance import BLACK, area_mm2, morph, odd_px, pieces_with, tinted, whitened
 from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
+from wsi_assets.slides.glass import on_white_glass
 from wsi_assets.slides.marks import find_fill, find_marks, is_lit_amid_fill
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, Overview, TissueMask
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
@@ -66,19 +67,18 @@ class Segmented(NamedTuple):
 
 
 def segment(overview: Overview, settings: Segmentation) -> Segmented:
-    mask = overview.mask(np.zeros(overview.pixels.shape[:2], np.uint8))
-    windows = [mask.window(field) for field in overview.fields]
-    _require_brightfield([overview.pixels[window] for window in windows])
+    _require_brightfield(overview)
     if not settings.whole_field:
         return _find_tissue(overview, settings)
-    fill_mm2 = 0.0
-    for window in windows:
+    mask, fill_mm2 = overview.mask(np.zeros(overview.pixels.shape[:2], np.uint8)), 0.0
+    on_white = on_white_glass(overview.pixels, overview.mpp)
+    for window in map(mask.window, overview.fields):
         ring = _eyepiece_ring(overview.pixels[window], overview.mpp)
-        is_blank = _is_blank(overview.pixels[window], ring == 0, settings)
+        is_blank = _is_blank(on_white[window], ring == 0, settings)
         mask.labels[window] = GLASS if is_blank else np.where(ring, GLASS, TISSUE)
         fill_mm2 += area_mm2(ring, overview.mpp)
     doubts: dict[str, str] = {}
-    is_glass = overview.pixels[mask.labels == TISSUE].min(axis=1) > _DARKEST_GLASS
+    is_glass = on_white[mask.labels == TISSUE].min(axis=1) > _DARKEST_GLASS
     if mask.tissue_mm2 > _LARGEST_PHOTO_MM2 and is_glass.mean() >= 0.5:
         doubts[Doubt.GLASS_AS_TISSUE] = (
             f"All its {mask.tissue_mm2:.0f} mm² count as tissue, as a photograph's do, though {is_glass.mean():.0%} is "
@@ -89,7 +89,8 @@ def segment(overview: Overview, settings: Segmentation) -> Segmented:
 
 def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: Segmentation) -> Segmented:
     """Take what was drawn for tissue, unless it is plainly of another slide."""
-    depths = 255 - on_white_glass(overview.pixels)[inside].min(axis=1)
+    _require_brightfield(overview)
+    depths = 255 - on_white_glass(overview.pixels, overview.mpp)[inside].min(axis=1)
     if inside.any() and (depths >= settings.min_saturation).mean() < _LEAST_STAINED_IN_OUTLINE:
         reason = "Its outline holds almost only glass. If it was drawn on this slide, set mask.min_saturation to 0."
         raise UnusableSlideError(Status.NO_TISSUE, reason)
@@ -99,7 +100,7 @@ def segment_by_outline(overview: Overview, inside: NDArray[np.bool_], settings: 
 def _find_tissue(overview: Overview, settings: Segmentation) -> Segmented:
     mpp, nothing = overview.mpp, np.zeros(overview.pixels.shape[:2], np.uint8)
     fill = find_fill(overview.pixels) if settings.remove_marks else nothing
-    pixels = on_white_glass(whitened(overview.pixels, fill))
+    pixels = on_white_glass(whitened(overview.pixels, fill), mpp)
     red, green, blue = np.moveaxis(pixels, -1, 0)
     if (red == green).all() and (green == blue).all():  # A grey scan has no saturation, so darkness stands for stain.
         pixels = tinted(green)
@@ -174,7 +175,9 @@ def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentati
     labels[(reach > 0) & (unaided == TISSUE)] = TISSUE
 
 
-def _require_brightfield(fields: list[Pixels]) -> None:
+def _require_brightfield(overview: Overview) -> None:
+    window = overview.mask(overview.pixels[..., 0]).window
+    fields = [overview.pixels[window(field)] for field in overview.fields]
     grey = np.concatenate([cv2.cvtColor(field, cv2.COLOR_RGB2GRAY).ravel() for field in fields])
     imaged = grey[grey < 255]  # Unscanned areas read as pure white.
     black, bright = np.count_nonzero(imaged < BLACK), np.count_nonzero(imaged > _BRIGHT)

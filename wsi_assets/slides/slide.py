@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.files import BY_BIO_FORMATS
 
 Pixels = NDArray[np.uint8]
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, SyntaxError, EOFError, struct.error)
@@ -68,6 +69,8 @@ class Slide(ABC):
         self.downsamples, self.scale, self.stated_mpp = tuple(downsamples), scale, scale.mpp
         self.doubts: dict[str, str] = {}
         """What opening skipped, corrected or doubts: a message for each kind."""
+        self.read_otherwise: set[str] = set()
+        """Why an earlier release gave other pixels for it, so that its features are not reused."""
         self.recolour: Callable[[Pixels], Pixels] | None = None
         """The last step in reading a patch. It comes after resampling, so that its cost is the same for any scanner."""
         self.open_files = ExitStack()
@@ -106,11 +109,19 @@ class StoredPyramid(Slide):
         return None
 
 
+def unsupported(trait: str) -> UnusableSlideError:
+    """Refuse a file that is sound."""
+    reason = f"{trait}, which cannot be read here. {BY_BIO_FORMATS}, and move the original out of the folder."
+    return UnusableSlideError(Status.UNSUPPORTED, reason)
+
+
 @contextmanager
 def decoding(subject: str = "The image or its metadata") -> Iterator[None]:
     """Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one."""
     try:
         yield
+    except NotImplementedError as error:
+        raise unsupported(f"It is of a rare kind ({error})") from error
     except (*MALFORMED, RuntimeError, zlib.error, OSError) as error:
         if getattr(error, "errno", None):  # Those of gzip, Pillow and h5py have no number.
             raise

@@ -1,6 +1,6 @@
 """TIFFs through tifffile: the resolution that one states, and the pixels of those that OpenSlide cannot read whole.
 
-Those are OME-TIFF, and plain ones of several scenes or of unused bits.
+Those are OME-TIFF, and plain ones of several scenes, with levels in SubIFDs, or of rarer samples or compressions.
 """
 
 import logging
@@ -13,25 +13,40 @@ from typing import Any
 
 import numpy as np
 import tifffile
+from numpy.typing import NDArray
+from tifffile import COMPRESSION, PHOTOMETRIC
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides import photometric
 from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield, ome_images
 from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, tagged_or_described, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import MALFORMED, MICRONS_PER_INCH, Scale, StoredPyramid, decoding
+from wsi_assets.slides.slide import MALFORMED, MICRONS_PER_INCH, Scale, StoredPyramid, decoding, unsupported
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 _MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: MICRONS_PER_INCH, tifffile.RESUNIT.CENTIMETER: 10_000}
 _MAX_FLATBED_DPI = 9600
 _MAX_PIECE_PIXELS = 180e6
 _LEAST_LEVEL_RATIO = 1.2
+_NDPI_FILTER_TAG = 65434
+_RARE_COMPRESSIONS = {COMPRESSION[name] for name in ("JPEG2000", "JPEGXL", "JPEGXR", "LZMA", "PNG", "WEBP", "ZSTD")}
 
 
 def is_ome(path: Path) -> bool:
     with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
         return bool(tiff.pages.first.is_ome)
     return False  # The next reader says what is wrong.
+
+
+def is_whole_tiff(path: Path) -> bool:
+    """Tell whether the list of its pages comes to a proper end, and all their pixels lie within the file."""
+    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
+        ends = [max(np.add(page.dataoffsets, page.databytecounts)) for page in tiff.pages]
+        tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+        is_ended = tiff.filehandle.read(tiff.tiff.offsetsize) == bytes(tiff.tiff.offsetsize)
+        return bool(is_ended and 0 < min(ends) <= max(ends) <= tiff.filehandle.size)
+    return False
 
 
 def ome_tiff_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
@@ -54,7 +69,7 @@ def plain_tiff_scenes(path: Path, open_files: ExitStack) -> tuple[list[StoredPyr
     with suppress(UnusableSlideError), decoding():  # The next reader says what is wrong.
         pyramids = _pyramids(open_files.enter_context(tifffile.TiffFile(path)))
     if len(pyramids) < 2:
-        return [_TiffImage(pages) for pages in pyramids if _is_shallow(pages)], {}
+        return [_TiffImage(pages) for pages in pyramids if _needs_tifffile(pages)], {}
     first = pyramids[0][0]
     if any(pages[0].samplesperpixel < 3 for pages in pyramids):
         if first.is_qpi:
@@ -63,13 +78,13 @@ def plain_tiff_scenes(path: Path, open_files: ExitStack) -> tuple[list[StoredPyr
     images = [SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_TiffImage, pages)) for pages in pyramids]
     scenes = choose_scenes(images, may_be_planes=True)
     is_only_first = [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]
-    if is_only_first and not _is_shallow(pyramids[0]):
+    if is_only_first and not _needs_tifffile(pyramids[0]):
         return [], {kind: text for kind, text in scenes[0].doubts.items() if kind == Doubt.IMAGES_LEFT_OUT}
     return scenes, {}
 
 
 def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
-    """Group each full page with the reduced ones after it."""
+    """Group each full page with the reduced ones after it, or below it."""
     pyramids: list[list[tifffile.TiffPage]] = []
     for page in (stored.aspage() for stored in tiff.pages):
         if page.is_mask:
@@ -83,7 +98,9 @@ def _pyramids(tiff: tifffile.TiffFile) -> list[list[tifffile.TiffPage]]:
             or (page.is_tiled == tiff.pages.first.is_tiled and not page.is_reduced)
             or _may_be_scene(page, tiff.pages.first)
         ):
-            pyramids.append([page])
+            below = [one for one in (stored.aspage() for stored in page.pages or ()) if one.axes == page.axes]
+            reduced = [one for one in below if one.imagewidth < page.imagewidth and not one.is_mask]
+            pyramids.append([page, *sorted(reduced, key=_area_px, reverse=True)])
     return pyramids
 
 
@@ -97,9 +114,21 @@ def _may_be_scene(page: tifffile.TiffPage, first: tifffile.TiffPage) -> bool:
     return _area_px(page) * _LEAST_LEVEL_RATIO > _area_px(first) * (1 if page.is_reduced else 0.25)
 
 
-def _is_shallow(pages: list[tifffile.TiffPage]) -> bool:
-    """Tell whether it uses only some of its 16 bits. OpenSlide and Pillow would keep the upper eight."""
-    if pages[0].bitspersample == 16 and pages[0].samplesperpixel in (1, 3):
+def _needs_tifffile(pages: list[tifffile.TiffPage]) -> bool:
+    """Tell whether OpenSlide or Pillow would refuse it, miss its levels, or give wrong pixels."""
+    page = pages[0]
+    if page.dtype not in (np.uint8, np.uint16, np.bool_) or page.samplesperpixel > 4 or pages[-1].is_subifd:
+        return True
+    if page.compression in _RARE_COMPRESSIONS or page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        return True
+    is_rgba = page.photometric == PHOTOMETRIC.RGB and not photometric.is_as_stored(page)
+    if page.is_tiled and page.extrasamples and not is_rgba:
+        return True
+    if page.photometric == PHOTOMETRIC.YCBCR:
+        return not photometric.is_as_stored(page) and page.subsampling == (1, 1)
+    if page.bitspersample > 8 and (page.bitspersample < 16 or not photometric.is_as_stored(page)):
+        return True
+    if page.bitspersample == 16:  # Where only some bits are used, they would keep the upper eight.
         with suppress(UnusableSlideError), decoding():
             return Doubt.BIT_DEPTH_INFERRED in _TiffImage(pages).doubts
     return False
@@ -122,15 +151,28 @@ class _TiffImage(ArrayPyramid):
         self._page = levels[0].keyframe
         own, doubts = _page_scale(self._page)
         stated = stated or OmeImage(scale=own)
-        white = 2 ** stated.bits(levels[0].dtype) - 1
+        blank = photometric.unscanned(self._page, white=2 ** stated.bits(levels[0].dtype) - 1)
+        self._convert = None if photometric.is_as_stored(self._page) else photometric.converter(self._page)
+        self._may_be_shallow = self._page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+        if self._page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise unsupported(f"Its compression is {getattr(self._page.compression, 'name', self._page.compression)}")
+        if self._page.samplesperpixel > 4 and self._page.photometric == PHOTOMETRIC.MINISBLACK:
+            raise not_brightfield()
         if np.prod(self._page.chunks[:2]) > _MAX_PIECE_PIXELS:
             raise UnusableSlideError(Status.UNSUPPORTED, "It is too large to be one piece. Save it with tiles.")
-        arrays = [zarr.open(level.aszarr(level=0, fillvalue=white), mode="r") for level in levels]  # Where unscanned.
+        arrays = [zarr.open(level.aszarr(level=0, fillvalue=blank), mode="r") for level in levels]
         scale = stated.scale
         if believable_mpp(own) and not believable_mpp(Scale(scale.x_mpp)):
             scale = scale._replace(x_mpp=own.x_mpp, y_mpp=own.y_mpp)
         super().__init__(arrays, levels[0].axes, stated._replace(scale=scale))
         self.doubts |= doubts | two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp))
+        if self._convert:
+            self.read_otherwise.add("photometric")
+        if isinstance(levels[0], tifffile.TiffPage) and levels[-1].is_subifd:
+            self.read_otherwise.add("subifds")
+
+    def _grey_or_rgb(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return self._convert(stored, 2**self._bits - 1) if self._convert else stored
 
     def icc_profile(self) -> bytes | None:
         return bytes(self._page.iccprofile or b"") or None
@@ -141,6 +183,13 @@ def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:
     with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
         return _page_scale(tiff.pages.first)
     return Scale(), {}
+
+
+def ndpi_filter(path: Path) -> str:
+    """Return the name of the filter that a Hamamatsu scanner lit it through."""
+    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
+        return str(tiff.pages.first.tags.valueof(_NDPI_FILTER_TAG, ""))
+    return ""
 
 
 def _page_scale(page: tifffile.TiffPage) -> tuple[Scale, dict[str, str]]:

@@ -96,7 +96,8 @@ class Endpoints:
     def annotations(self, ref: SlideRef) -> Json:
         viewed = self._find(ref)
         bounds = cached_slide(viewed.slide_layer().file).bounds
-        return {"type": "FeatureCollection", "features": list(drawn_regions(viewed.annotations, bounds))}
+        drawn = drawn_regions(viewed.annotations, bounds, viewed.mask_layer())
+        return {"type": "FeatureCollection", "features": list(drawn)}
 
     def heat(self, query: SlideQuery) -> Json:
         return self._heat_layer(query).as_json()

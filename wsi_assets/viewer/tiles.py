@@ -208,10 +208,10 @@ class HeatLayer:
         return [int(name.removeprefix("word ")) for name, _ in legend if name.startswith("word ")] or None
 
 
-def drawn_regions(files: Mapping[str, SourceFile], bounds: Box) -> Iterator[Json]:
+def drawn_regions(files: Mapping[str, SourceFile], bounds: Box, masked: MaskLayer | None) -> Iterator[Json]:
     """Yield features in level-0 pixels."""
     for annotator, file in files.items():
-        for group, shape in read_annotations(file.path, bounds):
+        for group, shape in read_annotations(file.path, bounds, (lambda: masked.mask) if masked else None):
             if not shape.is_empty:
                 properties = {"annotator": annotator, "group": group or UNCLASSIFIED}
                 yield {"type": "Feature", "geometry": mapping(shape), "properties": properties}

@@ -60,10 +60,11 @@ def test_one_bad_outline_costs_one_slide(tmp_path):
     files = {"a.geojson": good, "b.geojson": good[:50], "c.xml": b"<Annotations/>", "d.ndpi.ndpa": b"<annotations/>"}
     study = outlined_study(tmp_path, "abcdef", files | {"e.json": good, "e.geojson": good, "nobody.geojson": good})
     (study / "drawn/f.geojson").symlink_to("nowhere")
-    assert study("run").err.count("neither ASAP XML nor") == 1
+    assert study("run").err.count("neither GeoJSON nor the XML") == 1
     assert study.sql("SELECT status, outlined FROM slides ORDER BY slide_id") == [
         ("ok", True),
-        *[("unreadable", None)] * 2,
+        ("unreadable", None),
+        ("unsupported", None),
         *[("ok", False)] * 3,
     ]
     assert warned(study, "%outline") == {

@@ -73,7 +73,7 @@ def test_asap_decimal_commas_crossed_outlines_and_cut_outs(read):
     ],
 )
 def test_other_files_are_refused(read, text, suffix):
-    with pytest.raises(UnusableSlideError, match="neither ASAP XML nor QuPath GeoJSON"):
+    with pytest.raises(UnusableSlideError, match=r"is damaged|neither GeoJSON nor the XML"):
         read(text, suffix)
 
 

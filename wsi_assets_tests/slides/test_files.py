@@ -96,8 +96,11 @@ def test_a_known_format_is_unsupported_until_it_is_converted(tmp_path, suffix):
     assert scans(tmp_path) == {"a": converted}
 
 
-def test_a_compression_that_openslide_lacks_is_unsupported_and_not_damage(tmp_path):
-    path = write_tiff(tmp_path / "a.tif", [PIXELS], compression="jpegxr")
+@pytest.mark.parametrize("description", ["", "Aperio Image Library"])
+def test_a_compression_that_no_reader_has_is_unsupported_and_not_damage(tmp_path, description):
+    path = write_tiff(tmp_path / "a.tif", [PIXELS], description=description)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages.first.tags["Compression"].overwrite(tifffile.COMPRESSION.JBIG2)
     with pytest.raises(UnusableSlideError, match="bioformats2raw") as refusal:
         read_fields(path)
     assert refusal.value.status == Status.UNSUPPORTED

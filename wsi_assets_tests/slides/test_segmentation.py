@@ -7,7 +7,7 @@ from PIL import Image
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.plan.cohort_files import load_preset
-from wsi_assets.slides.mask import Overview, read_overview
+from wsi_assets.slides.mask import Overview
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.slides.resolution import GivenMpp
@@ -89,6 +89,6 @@ def test_presets_equal_the_authors_files(data, name):
 
 @pytest.mark.real_data
 def test_a_real_fluorescence_scan_is_refused(data):
-    with open_slide(data / "slides/test3-TRITC 2 (560).ndpi") as slide, pytest.raises(UnusableSlideError) as refusal:
-        segment(read_overview(slide, slide.stated_mpp), PRESETS["tcga"])
+    with pytest.raises(UnusableSlideError, match="fluorescence") as refusal:
+        open_slide(data / "slides/test3-TRITC 2 (560).ndpi")
     assert refusal.value.status == Status.UNSUPPORTED

@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 import tifffile
 import zarr
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.dataset import FileMetaDataset
+from pydicom.encaps import encapsulate
 from pydicom.uid import ExplicitVRLittleEndian, VLWholeSlideMicroscopyImageStorage, generate_uid
 
 from wsi_assets.slides.opening import open_slide
@@ -66,7 +67,7 @@ def write_dicom(folder, levels, *, name="level{}.dcm", patient="p1", kind="VOLUM
     for number, (mpp, pixels) in enumerate(levels.items()):
         whole = padded(pixels)
         frames = whole.reshape(len(whole) // TILE_PX, TILE_PX, -1, TILE_PX, 3).swapaxes(1, 2)
-        tags = _dataset(
+        tags = dataset(
             ImageType=["DERIVED", "PRIMARY", kind, "RESAMPLED"] if number else ["ORIGINAL", "PRIMARY", kind, "NONE"],
             SOPClassUID=VLWholeSlideMicroscopyImageStorage,
             SOPInstanceUID=generate_uid(),
@@ -85,21 +86,37 @@ def write_dicom(folder, levels, *, name="level{}.dcm", patient="p1", kind="VOLUM
             PixelRepresentation=0,
             TotalPixelMatrixColumns=pixels.shape[1],
             TotalPixelMatrixRows=pixels.shape[0],
-            SharedFunctionalGroupsSequence=[_dataset(PixelMeasuresSequence=[_dataset(PixelSpacing=[mpp / 1000] * 2)])],
+            SharedFunctionalGroupsSequence=[dataset(PixelMeasuresSequence=[dataset(PixelSpacing=[mpp / 1000] * 2)])],
             PixelData=frames.tobytes(),
         )
         if profile:
-            tags.OpticalPathSequence = [_dataset(ICCProfile=profile)]
+            tags.OpticalPathSequence = [dataset(ICCProfile=profile)]
         tags.file_meta = FileMetaDataset()
         tags.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         tags.save_as(folder / name.format(number), enforce_file_format=True)
     return series
 
 
-def _dataset(**values):
-    dataset = Dataset()
-    dataset.update(values)
-    return dataset
+def rewrite_dicom(path, planes, *, encode=None, syntax=None, **values):
+    """Give a file these focal planes for its pixels. `encode` compresses a frame, in the transfer `syntax`."""
+    tags = dcmread(path)
+    tiles = [padded(np.atleast_3d(plane)) for plane in planes]
+    frames = [
+        np.ascontiguousarray(plane[top : top + TILE_PX, left : left + TILE_PX])
+        for plane in tiles
+        for top in range(0, plane.shape[0], TILE_PX)
+        for left in range(0, plane.shape[1], TILE_PX)
+    ]
+    tags.update({"NumberOfFrames": len(frames), "TotalPixelMatrixFocalPlanes": len(planes)} | values)
+    tags.PixelData = encapsulate(list(map(encode, frames))) if encode else np.array(frames).tobytes()
+    tags.file_meta.TransferSyntaxUID = syntax or ExplicitVRLittleEndian
+    tags.save_as(path, enforce_file_format=True)
+
+
+def dataset(**values):
+    tags = Dataset()
+    tags.update(values)
+    return tags
 
 
 def write_ome_zarr(path, pixels, *, version="0.4", mpp=0.5, **attributes):

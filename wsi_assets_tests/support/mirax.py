@@ -10,7 +10,7 @@ _LEVELS = 2
 _SLIDE_ID = "0123456789abcdef0123456789abcdef"
 
 
-def write_mrxs(path, pixels, *, mpp=0.328, first_tile=(4, 2)):
+def write_mrxs(path, pixels, *, mpp=0.328, first_tile=(4, 2), light="BRIGHTFIELD"):
     """Return the level-0 position of `pixels`. `first_tile` must be even, to line up on both levels."""
     folder = path.with_suffix("")
     folder.mkdir(parents=True)
@@ -30,7 +30,7 @@ def write_mrxs(path, pixels, *, mpp=0.328, first_tile=(4, 2)):
         pages.append(page)
     (folder / "Data0000.dat").write_bytes(data)
     (folder / "Index.dat").write_bytes(_index(pages))
-    _write_settings(folder / "Slidedat.ini", across, down, mpp)
+    _write_settings(folder / "Slidedat.ini", across, down, mpp, light)
     path.write_bytes(cv2.imencode(".jpg", pixels[::16, ::16, ::-1])[1].tobytes())
     return first_tile[0] * TILE_PX, first_tile[1] * TILE_PX
 
@@ -46,11 +46,12 @@ def _index(pages):
     return head + struct.pack("<2i", table_at, 0) + pointers + lists
 
 
-def _write_settings(path, across, down, mpp):
+def _write_settings(path, across, down, mpp, light):
     settings = ConfigParser()
     settings.optionxform = str
     settings["GENERAL"] = {
         "SLIDE_ID": _SLIDE_ID,
+        "SLIDE_TYPE": f"SLIDE_TYPE_{light}",
         "IMAGENUMBER_X": across,
         "IMAGENUMBER_Y": down,
         "OBJECTIVE_MAGNIFICATION": 20,

@@ -20,7 +20,7 @@ from wsi_assets.recipes import HeatmapSettings
 
 if TYPE_CHECKING:
     from wsi_assets.heatmaps.annotations import DrawnRegions
-    from wsi_assets.slides.slide import Box
+    from wsi_assets.slides.mask import TissueMask
 
 _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
 
@@ -31,7 +31,7 @@ class AnnotationMetricsStage(Stage[Json]):
 
     name, per, group, main_file = "annotation_metrics", ExperimentScope, "reports", "annotation_metrics.parquet"
     takes_every_core = takes_gpu = True
-    version = 2
+    version = 3
     tables = ("annotation_metrics",)
 
     heatmap: Annotated[HeatmapStage, Called("threshold or class")]
@@ -85,7 +85,7 @@ class AnnotationMetricsStage(Stage[Json]):
             "overlap": heat.overlap,
             "method": heat.method,
         }
-        drawings = self._drawings(mask.bounds, about["class"], draft)
+        drawings = self._drawings(mask, about["class"], draft)
         rows = [
             shared | {"annotator": annotator} | agreement(attended[tissue], drawing.pixels(*canvas.centres())[tissue])
             for annotator, drawing in drawings.items()
@@ -94,7 +94,7 @@ class AnnotationMetricsStage(Stage[Json]):
         classes = sorted({name for drawing in drawings.values() for name in drawing.classes})
         return {"status": Status.OK, "annotators": len(rows), "drawn_classes": classes}
 
-    def _drawings(self, bounds: "Box", shown: str, draft: Draft) -> dict[str, "DrawnRegions"]:
+    def _drawings(self, mask: "TissueMask", shown: str, draft: Draft) -> dict[str, "DrawnRegions"]:
         """One annotator's bad file leaves the others' rows."""
         from wsi_assets.heatmaps.annotations import DrawnRegions, read_annotations
 
@@ -104,11 +104,12 @@ class AnnotationMetricsStage(Stage[Json]):
         for annotator, file in self.annotations.items():
             try:
                 with reading(file):
-                    drawings[annotator] = drawing = DrawnRegions(read_annotations(file.path, bounds), choice)
+                    drawn = read_annotations(file.path, mask.bounds, lambda: mask)
             except UnusableSlideError as error:
                 faults[annotator] = error
             else:
-                draft.warnings |= {Doubt.of(f"annotation_{kind}"): message for kind, message in drawing.doubts(bounds)}
+                drawings[annotator] = drawing = DrawnRegions(drawn, choice)
+                draft.warnings |= {Doubt.of(f"annotation_{kind}"): text for kind, text in drawing.doubts(mask.bounds)}
         if not drawings:
             raise next(iter(faults.values()))
         if faults:

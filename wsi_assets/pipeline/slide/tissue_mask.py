@@ -10,6 +10,7 @@ from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.scope import SlideScope
+from wsi_assets.slides.files import has_czi_reader
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
 
@@ -34,7 +35,7 @@ class MaskSummary(Usability):
     blur: float | None
     outlined: bool
     read_otherwise: list[str] | None = None
-    """The kinds of doubt that opening it gave. Its pixels may then differ from an earlier release's."""
+    """The doubts of opening it, and other reasons why its pixels may differ from an earlier release's."""
     drawn_classes: list[str] | None = None
     hash_of_copy: str | None = None
     """Of a file in object storage, so that it is known for the same as its twin on disk."""
@@ -45,7 +46,7 @@ class TissueMaskStage(Stage[MaskSummary]):
     """Where a slide's tissue is, with a preview for checking by eye."""
 
     name, per, group, main_file = "tissue_mask", SlideScope, "slides", "mask.png"
-    version = 3
+    version = 4
     tables = ("slides",)
     illustrations = (PREVIEW,)
     runs_on_cluster = True
@@ -55,6 +56,8 @@ class TissueMaskStage(Stage[MaskSummary]):
     segmentation: Annotated[Segmentation, Called("preset")]
     outline: SourceFile | None = None
     outline_classes: tuple[str, ...] = ()
+    with_czi_reader: Annotated[bool, Called("the extra czi")] = False
+    """Installing it must give a slide that was unsupported another try."""
 
     @classmethod
     def of(cls, slide: SlideScope) -> Self:
@@ -64,6 +67,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             segmentation=slide.segmentation,
             outline=slide.outline,
             outline_classes=slide.outline_classes if slide.outline else (),
+            with_czi_reader=slide.file.path.suffix.lower() == ".czi" and has_czi_reader(),
         )
 
     def make(self, draft: Draft) -> MaskSummary:
@@ -103,7 +107,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             **{name: area for name, area in found._asdict().items() if name.endswith("_mm2")},
             blur=blur,
             outlined=bool(self.outline),
-            read_otherwise=sorted(slide.doubts) or None,
+            read_otherwise=sorted({*slide.doubts, *slide.read_otherwise}) or None,
             drawn_classes=drawn_classes,
             hash_of_copy=hash_of_copy,
         )
@@ -119,11 +123,12 @@ class TissueMaskStage(Stage[MaskSummary]):
         from wsi_assets.heatmaps.annotations import DrawnRegions, read_annotations
         from wsi_assets.heatmaps.drawn_classes import ClassChoice
         from wsi_assets.heatmaps.painting import Canvas
-        from wsi_assets.slides.segmentation import segment_by_outline
+        from wsi_assets.slides.segmentation import segment, segment_by_outline
 
         height, width, _ = overview.pixels.shape
         with reading(outline):
-            marking = DrawnRegions(read_annotations(outline.path, overview.bounds), ClassChoice(self.outline_classes))
+            drawn = read_annotations(outline.path, overview.bounds, lambda: segment(overview, self.segmentation).mask)
+        marking = DrawnRegions(drawn, ClassChoice(self.outline_classes))
         doubts: dict[str, str] = {Doubt.of(f"outline_{kind}"): text for kind, text in marking.doubts(overview.bounds)}
         if off_slide := doubts.get(Doubt.OUTLINE_OFF_SLIDE):
             raise UnusableSlideError(Status.UNSUPPORTED, f"{off_slide} Correct or remove its file in outlines.")
