@@ -75,7 +75,7 @@ class Doubt(StrEnum):
     TWIN_LABELS = _refuse("Labels that are the same number, such as 1 and 01, may be one class or two.", "classes")
     PLACEHOLDER_LABEL = _refuse("A label such as none may be a class, or may mean that nothing is known.", "classes")
     CENSORSHIP = _refuse("It is not clear which value of the event column means that the event happened.", "positive")
-    LOST_OUTCOMES = _refuse("Most of the living, or of those with an event, have no time or no status.", "where")
+    LOST_OUTCOMES = _refuse("Many of the living, or of those with an event, have no time or no status.", "where")
     UNEVEN_FOLLOW_UP = _mark("The patients who are left out for want of a time are mostly of one outcome.", "time")
     ASSUMED_POSITIVE = _refuse("A threshold is asked for, and neither class is plainly the positive one.", "positive")
     GIVEAWAY_COVARIATE = _refuse("A covariate all but gives the target away.", "not_shortcuts")

@@ -1,6 +1,7 @@
 """Bags that are bare numbers: a table of text, as DSMIL writes, or NumPy's files."""
 
 import csv
+import gzip
 import re
 import zipfile
 import zlib
@@ -12,7 +13,7 @@ import numpy as np
 
 from wsi_assets.errors import Status, UnusableSlideError
 
-_FEWEST_NUMBERED = 3
+_FEWEST_NUMBERED, _FAR_BEYOND = 3, 10
 _NO_FEATURE = re.compile(
     r"^$|unnamed|(?<![a-z])([xyzijwh]|[xy][01]|row|col|column|left|top|width|height|level|index|idx|id|name|slide|case"
     r"|patient|patch|tile|labels?|class|target|split|fold)(?![a-z])|coord"
@@ -22,12 +23,13 @@ _NO_FEATURE = re.compile(
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Return the file's arrays of numbers by name. A bare one is `features`."""
     try:
-        if path.suffix.lower() in {".csv", ".tsv"}:
-            return {"features": _read_table(path)}
+        if path.suffix.lower() not in {".npy", ".npz"}:
+            with np.errstate(invalid="ignore"):  # An infinite value is refused later.
+                return {"features": _read_table(path)}
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
             arrays = {"features": content} if isinstance(content, np.ndarray) else dict(content)
-    except (ValueError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, csv.Error, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         reason = "It is cut short, or is not one row of plain numbers for each patch. Save it again."
         raise UnusableSlideError(Status.UNREADABLE, reason) from error
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
@@ -35,7 +37,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_table(path: Path) -> np.ndarray:
-    with path.open(encoding="utf-8-sig") as file:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
         top = next(filter(str.strip, file), "")
         separator = next((own for own in "\t;," if own in top), " ")
         lines = filter(str.strip, chain([top], file))
@@ -49,8 +51,18 @@ def _read_table(path: Path) -> np.ndarray:
         table = np.loadtxt(
             body, np.float32, comments=None, delimiter=separator, quotechar='"', usecols=columns, ndmin=2
         )
-    is_row_number = header is None and len(table) > 1 and table[0, 0] in (0, 1) and (np.diff(table[:, 0]) == 1).all()
-    return np.ascontiguousarray(table[:, 1:]) if is_row_number else table
+    has_names = header is not None and sum(map(_is_number, header)) < len(header) / 2
+    return table if has_names else np.ascontiguousarray(_without_places(table))
+
+
+def _without_places(table: np.ndarray) -> np.ndarray:
+    """Where no header tells, row numbers count up, and x and y are whole numbers far beyond any feature."""
+    if len(table) > 1 and table[0, 0] in (0, 1) and (np.diff(table[:, 0]) == 1).all():
+        table = table[:, 1:]
+    for pair, rest in ((table[:, :2], table[:, 2:]), (table[:, -2:], table[:, :-2])):
+        if not (pair % 1).any() and (rest % 1).any() and pair.max() > _FAR_BEYOND * np.abs(rest).max():
+            return rest
+    return table
 
 
 def _is_header(row: list[str]) -> bool:
@@ -63,10 +75,12 @@ def _feature_columns(header: list[str] | None, first_row: list[str]) -> list[int
     """Leave out row numbers, coordinates, file names and above all a label, which a model would read off."""
     if header is None:
         columns = [at for at, cell in enumerate(first_row) if _is_number(cell)]
+    elif not 0 <= len(first_row) - len(header) <= 1:
+        raise ValueError("Its first row is no header of the others.")
     else:
         names = [""] * (len(first_row) - len(header)) + header  # R gives its row names no header.
         names = [name.lstrip("# ").lower() for name in names]
-        stems = [re.sub(r"\d+$", "#", name) for name in names]
+        stems = ["#" if _is_number(name) else re.sub(r"\d+$", "#", name) for name in names]
         sizes = Counter(stem for stem in stems if stem.endswith("#"))
         columns = [at for at, stem in enumerate(stems) if sizes[stem] >= _FEWEST_NUMBERED]
         if len(columns) < len(names) / 2:  # The features have names of their own.

@@ -15,6 +15,8 @@ from wsi_assets.errors import StudyError, counted, some_of
 _NAMES_A_VISIT = re.compile(r"follow|[ck]onta[ck]t|visit|seen|alive|[cz]ens|last|(?<![a-z])l?fup?(?![a-z])")
 _NAMES_A_UNIT = re.compile(r"(?<![a-z])(day|week|month|year)s?(?![a-z])")
 _NEARLY_ALL, _UNEVEN, _FEWEST_LOST = 0.9, 0.1, 2
+_MOST_LIVING_LOST, _MOST_EVENTS_LOST = 0.25, 0.5
+"""Deaths often lack a date. The living lack a visit when its column or file was overlooked."""
 _TO_ACCEPT = "To study only the others, select them with `where`."
 
 
@@ -24,20 +26,25 @@ def read_follow_up(
     everyone = [row for rows in cohorts for row in rows]
     times = _read_times(cohorts, of_time)
     events = read_events(everyone, of_event, positive)
-    happened = {row.slide_id: events[text] for row in everyone if (text := row.get(of_event)) in events}
-    for_events = _dating_the_event(everyone, of_time, happened)
-    of_death = list(filter(NAMES_A_DEATH.search, for_events)) if len(for_events) < len(of_time) else []
-    _require_day_of_death(everyone, of_time, of_event, happened)
+    known = [(events[text], row) for row in everyone if (text := row.get(of_event)) in events]
+
+    def times_of(row: SheetRow) -> dict[str, float]:
+        """A reviewer's time outranks the others. A 0 beside a later time is how some programs fill a gap."""
+        columns = [column for column in row.reviewed if column in of_time][:1] or of_time
+        own = {column: times[text] for column in columns if (text := row.get(column)) in times}
+        return {column: time for column, time in own.items() if time} or own
+
+    for_events = _dating_the_event(of_time, [(event, times_of(row)) for event, row in known])
+    of_death = set(filter(NAMES_A_DEATH.search, for_events)) if len(for_events) < len(of_time) else set()
+    _require_day_of_death([row for event, row in known if event], of_time, of_event)
 
     def label(row: SheetRow) -> FollowUp | None:
-        event = events.get(status := row.get(of_event) or "")
-        reviewed = [column for column in row.reviewed if column in of_time]
-        texts = ((column, stated(row.get(column))) for column in reviewed or (for_events if event else of_time))
-        column, text = next(((column, text) for column, text in texts if text), ("", ""))
-        is_dead_and_alive = column in of_death and plain(status) in ALIVE - {"censored"} and not reviewed
-        if event is None or text not in times or is_dead_and_alive:
-            return None
-        return FollowUp(times[text], event)
+        status, own = row.get(of_event) or "", times_of(row)
+        event = events.get(status)
+        fitting = [column for column in own if column in (*for_events, *row.reviewed) or not event]
+        has_day_of_death = any(map(own.get, of_death.difference(row.reviewed)))
+        is_dead_and_alive = has_day_of_death and plain(status) in ALIVE - {"censored"}
+        return None if event is None or not fitting or is_dead_and_alive else FollowUp(own[fitting[0]], event)
 
     doubts: list[RaisedDoubt] = []
     for rows in cohorts:
@@ -82,11 +89,11 @@ def _read_times(cohorts: Sequence[Sequence[SheetRow]], columns: Sequence[str]) -
     return times
 
 
-def _dating_the_event(rows: Sequence[SheetRow], columns: Sequence[str], happened: Mapping[str, bool]) -> Sequence[str]:
+def _dating_the_event(columns: Sequence[str], rows: Sequence[tuple[bool, Mapping[str, float]]]) -> Sequence[str]:
     """Return the columns that may give an event's time. The last visit of a patient who died later does not."""
-    sizes, own = Counter(happened.values()), []
+    sizes, own = Counter(event for event, _ in rows), []
     for column in columns:
-        holders = Counter(happened[slide_id] for slide_id in stated_in(rows, column) if slide_id in happened)
+        holders = Counter(event for event, times in rows if column in times)
         is_theirs = holders[True] >= _NEARLY_ALL * holders.total() and holders[False] <= sizes[False] / 2
         is_named = NAMES_THE_EVENT.search(column) or NAMES_A_DEATH.search(column)
         if is_theirs and (is_named or (holders[True] > sizes[True] / 2 and not _NAMES_A_VISIT.search(column))):
@@ -94,11 +101,8 @@ def _dating_the_event(rows: Sequence[SheetRow], columns: Sequence[str], happened
     return own or [column for column in columns if not _NAMES_A_VISIT.search(column)] or columns
 
 
-def _require_day_of_death(
-    rows: Sequence[SheetRow], of_time: Sequence[str], of_event: str, happened: Mapping[str, bool]
-) -> None:
+def _require_day_of_death(dead: Sequence[SheetRow], of_time: Sequence[str], of_event: str) -> None:
     """Refuse to date deaths by the last visit, where the sheet has their own days in a column that is not used."""
-    dead = [row for row in rows if happened.get(row.slide_id)]
     is_of_death = NAMES_A_DEATH.search(of_event) or any(plain(row.get(of_event) or "") in DEAD for row in dead)
     unit = _NAMES_A_UNIT.search(of_time[0])
     if not (is_of_death and unit and all("last" in column and not NAMES_A_DEATH.search(column) for column in of_time)):
@@ -126,7 +130,7 @@ def _of_undated(
         lack = f"for want of a fitting {' or '.join(columns[event])}"
         said = f"Of the {lost[event] + kept[event]} {who}, {count} lost {lack}: {names}."
         excess = share[event] - share[not event] if lost[event] >= _FEWEST_LOST else 0
-        if share[event] > 0.5 and excess > 2 * _UNEVEN:
+        if excess > (_MOST_EVENTS_LOST if event else _MOST_LIVING_LOST):
             raise Doubt.LOST_OUTCOMES.refusal(
                 f"{said} Add the column that has their times to `time`. An export of the GDC needs its follow_up.tsv "
                 f"beside the table of patients. {_TO_ACCEPT}"

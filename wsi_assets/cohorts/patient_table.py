@@ -57,8 +57,8 @@ def join_patients(
         theirs = _of_primary_disease(rows_of[joined], columns)
         for name in columns:
             if name in of_last_visit:
-                days = _values([*(one.get(name, "") for one in rows_of[joined]), *visits_of[joined]], missing)
-                values = _values([cells.get(name, ""), *_latest(days)], missing)
+                days = [one.get(name, "") for one in (cells, *rows_of[joined])] + visits_of[joined]
+                values = _latest(_values(days, missing))
             else:
                 values = _values((one.get(name, "") for one in (cells, *theirs)), missing)
             if len(values) > 1:

@@ -19,7 +19,7 @@ PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
 _SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
 READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | dicom.DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
 BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
-OTHER_BAG_SUFFIXES = frozenset({".csv", ".tsv", ".npy", ".npz", ".pth"})
+OTHER_BAG_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".gz", ".npy", ".npz", ".pth"})
 """Much else has these too, so they count only where bags are asked for and there is no usual one."""
 ANY_BAG_SUFFIXES = BAG_SUFFIXES | OTHER_BAG_SUFFIXES
 BY_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF"
@@ -46,7 +46,7 @@ def without_suffix(name: str) -> str:
     stem, dot, suffix = name.rpartition(".")
     if not stem or (dot + suffix).lower() not in _KNOWN_SUFFIXES:
         return name
-    return stem[:-4] if stem.lower().endswith(".ome") else stem
+    return stem[:-4] if stem.lower().endswith((".ome", ".csv", ".tsv", ".txt")) else stem
 
 
 def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Path, list[Path]]]:

@@ -23,6 +23,8 @@ def rows(form="{row}", features=FEATURES):
         NUMBERED + rows(),
         rows(),
         rows("{at},{row}"),
+        rows("{at}00,512,{row}"),
+        NUMBERED.replace("\n", ",8,9\n") + rows("{row},512.0,{at}00.0"),
         rows("patch{at}.jpg,{row}"),
         rows().replace(",", " "),
         "\ufeff" + (NUMBERED + rows() + "\n").replace("\n", "\r\n"),
@@ -43,10 +45,11 @@ def test_a_table_gives_its_features_and_nothing_else(tmp_path, text):
     assert np.array_equal(read_checked_bag(tmp_path / "a.csv"), FEATURES)
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.npy", "a.npz", "a.pth"])
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.npy", "a.npz", "a.pth"])
 def test_every_reader_takes_them(tmp_path, name):
     coords = np.arange(40).reshape(20, 2) // 2 * [256, 0]
     (tmp_path / "a.csv").write_text(NUMBERED + rows())
+    np.savetxt(tmp_path / "a.csv.gz", FEATURES)
     np.save(tmp_path / "a.npy", FEATURES.astype(">f8"))
     np.savez_compressed(tmp_path / "a.npz", coords=coords, features=FEATURES)
     torch.save(torch.from_numpy(FEATURES), tmp_path / "a.pth")
@@ -66,6 +69,7 @@ def test_every_reader_takes_them(tmp_path, name):
         (NUMBERED + rows()[:-30], "unreadable"),
         (NUMBERED + rows() + "1,2,,4,5,6,7,8\n", "unreadable"),
         (NUMBERED + "1,2,,4,5,6,7,8\n" + rows(), "unreadable"),
+        ("sep=,\n" + NUMBERED + rows(), "unreadable"),
         ("x,y\n0,0\n256,0\n", "unreadable"),
     ],
 )
@@ -88,7 +92,7 @@ def test_a_cohort_and_a_folder_to_score_may_be_tables_but_a_usual_bag_comes_firs
     (bag_study / "tables").mkdir()
     for name, folder in (("s0", "bags"), ("s1", "tables")):
         np.savetxt(bag_study / folder / f"{name}.csv", torch.load(bag_study / "bags/s1.pt"), delimiter=",")
-    columns = ("scan_id", "status", "confidence", "seen_in_training")
+    columns = ("scan_id", "status", "predicted", "confidence")
     assert study.score(bag_study / "tables", experiment="exp")[columns].rows() == before[columns].rows()
     assert np.array_equal(study.bag("main", "s0").features, draw_bag(0, 0))
     (bag_study / "bags/s1.pt").unlink()

@@ -85,6 +85,12 @@ def test_a_death_is_never_dated_by_a_visit(tmp_path, time):
     assert "uneven_follow_up" in plan.experiment("exp").marks
 
 
+def test_a_zero_that_fills_a_gap_is_no_time(tmp_path):
+    rows = [gdc_row(at) | {"died": int(OUTCOMES[at][1])} for at in PATIENTS]
+    rows = [row | ({DEATH: 0} if row[DEATH] in {NONE, 100} else {}) for row in rows]
+    assert labels(joined(tmp_path, rows, survival([DEATH, VISIT], "died"))) == [None, *OUTCOMES[1:]]
+
+
 def test_a_recurrence_is_not_dated_by_a_death_but_censored_by_one(tmp_path):
     more = [{"recurred": int(at < 12), "days_to_recurrence": 50 if 0 < at < 12 else NONE} for at in PATIENTS]
     question = survival(["days_to_recurrence", DEATH, VISIT], "recurred")
@@ -108,7 +114,7 @@ def test_a_living_patient_with_a_day_of_death_is_left_out_until_a_review_settles
     ("change", "question", "words"),
     [
         (lambda row: {VISIT: NONE}, OF_GDC, r"8 living.*every one was lost.*follow_up\.tsv"),
-        (lambda row: {VISIT: NONE} if row[VISIT] > 500 else {}, OF_GDC, "8 living.*6 were lost"),
+        (lambda row: {VISIT: NONE} if row[VISIT] > 1000 else {}, OF_GDC, "8 living.*3 were lost"),
         (lambda row: {}, survival(DEATH, STATUS), "8 living.*every one was lost"),
         (lambda row: {DEATH: NONE}, OF_GDC, "No row has a value|16 patients who had the event, every one"),
         (lambda row: {STATUS: row[STATUS].replace("Alive", "")}, OF_GDC, "8 others have no.*every one was lost"),
