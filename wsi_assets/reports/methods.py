@@ -331,7 +331,8 @@ def _intervals(facts: Facts) -> Iterator[str]:
     if len(set(facts.patients_in("test"))) > 1:
         yield "Near chance they were widened by up to √2, since folds train on each other's test patients."
         yield "They were extended upwards to chance and to the result within folds, which pooling can lower."
-    if column := facts.planned["splits"].group_by:
+    if facts.protocol.held_out_groups:
+        column = facts.planned["splits"].group_by or "the site"
         yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
         yield "Those of an AUC, C-index or balanced accuracy then also covered that width on the scale of log odds."
     if facts.protocol.held_out_groups >= MANY_GROUPS:

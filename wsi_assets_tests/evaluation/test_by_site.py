@@ -45,6 +45,13 @@ def test_cross_fitting_holds_whole_sites_out(sites):
     assert len(set(folds.values())) == min(sites, 4)
 
 
+@pytest.mark.parametrize(("condition", "sites"), [("site < 'h6'", 12), ("side = 'left'", 0)])
+def test_a_fixed_test_set_of_whole_sites_is_judged_as_sites(tmp_path, condition, sites):
+    columns = {"site": lambda at: f"h{at // 10:x}", "side": lambda at: "left" if at % 10 < 4 else "right"}
+    plan = planned(tmp_path, columns, f'splits = {{ test_where = "{condition}", folds = 1 }}')
+    assert len(set(plan.experiment("exp").groups.values())) == sites
+
+
 def test_the_site_signal_is_the_best_that_a_linear_rule_can_do_and_ignores_a_patients_second_slide():
     rng, site = np.random.default_rng(0), np.arange(200) % 2
     patients, sites, noise = [*map(str, range(200))], [*map(str, site)], rng.normal(size=(200, 5))

@@ -105,9 +105,10 @@ class Design:
 
     @property
     def held_out_groups(self) -> dict[str, str]:
-        """Each patient's site or other group, where the folds hold whole groups out."""
+        """Each patient's site or other group, where the folds hold whole groups out. Split files may do so too."""
         sheet, column = self.cohort.sheet, self.settings.splits.group_by
-        if column and self.has_default_splits:
+        is_by_site = self.has_default_splits if column else self.held_out(self.cohort) == "site"
+        if is_by_site:
             return site_of_patients(sheet, self.labelled_rows)
         return groups_by_column(sheet, self.labelled_rows, sheet.column(column)) if column else {}
 
