@@ -28,6 +28,7 @@ _NEAR, _FAR = Z_95 * 2**0.5, 4.0
 """Distances from chance, in standard errors."""
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 FEWEST_TO_COMPARE = 10
+TOO_RARE = "No interval: a class or the event is so rare that it rests on"
 _OF_RISKS = (weighted.harrell_c, weighted.uno_c)
 _OF_EACH_CLASS = (weighted.auc, weighted.class_auc, weighted.balanced_accuracy)
 _CORRELATIONS = (weighted.pearson_r, weighted.spearman_r, weighted.weighted_kappa)
@@ -85,9 +86,7 @@ def with_interval(value: float, low: float, high: float, *, patients: int, cases
 
 
 def too_few_cases(value: float, cases: int) -> Estimate:
-    return Estimate(
-        value, note=f"No interval: a class or the event is so rare that it rests on {counted(cases, 'patient')}."
-    )
+    return Estimate(value, note=f"{TOO_RARE} {counted(cases, 'patient')}.")
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

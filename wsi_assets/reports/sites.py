@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from wsi_assets.errors import counted
-from wsi_assets.evaluation.judging import FEWEST_PATIENTS
+from wsi_assets.evaluation.judging import FEWEST_PATIENTS, TOO_RARE
 from wsi_assets.evaluation.site_signal import FOLDS
 from wsi_assets.grouping import grouped
 from wsi_assets.recipes import COVARIATES_ONLY
@@ -22,7 +22,7 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
     if len(large) > 1:
         values = [row["value"] for row in large.values()]
         yield (
-            f"Among {counted(len(large), 'site')} of {test_set.cohort} with {FEWEST_PATIENTS} tested patients or more, "
+            f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough tested patients to judge, "
             f"the {metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
             "Chance alone spreads the results of small sites."
         )
@@ -63,8 +63,8 @@ def site_chart(test_set: TestSet) -> Exhibit:
         if row["value"] is not None
     ]
     caption = (
-        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have a result and {FEWEST_PATIENTS} "
-        "patients or more. Bars are 95% intervals where one can be given, and brackets count patients."
+        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have enough patients "
+        "to judge. Bars are 95% intervals where one can be given, and brackets count patients."
     )
     return Exhibit("by_site", f"{capitalised(metric_name(metric))} by site", caption, rows, intervals(rows, metric))
 
@@ -83,4 +83,6 @@ def _comparable(test_set: TestSet) -> tuple[str, dict[str, Row]]:
     large.pop("(missing)", None)
     if test_set.experiment.classes and 2 * sum(own[metric]["value"] is None for own in large.values()) > len(large):
         metric = "accuracy"
-    return metric, {site: own[metric] for site, own in large.items() if own[metric]["value"] is not None}
+    rows = {site: own[metric] for site, own in large.items() if own[metric]["value"] is not None}
+    # With no bar, a result that rests on one or two patients would look the surest of all.
+    return metric, {site: row for site, row in rows.items() if TOO_RARE not in (row["note"] or "")}
