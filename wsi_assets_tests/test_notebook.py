@@ -17,7 +17,7 @@ def test_every_table_is_a_frame_with_the_rows_of_the_database(finished_slide_stu
     study = wsi_assets.open_study(str(finished_slide_study.folder))
     assert {"slides", "experiment_metrics"} < set(study.tables())
     for name in study.tables():
-        assert len(study.table(name)) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
+        assert len(study.table(name).to_pandas()) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
     assert study.table("scores").schema["confidence"] == pl.Float64
     assert study.sql("SELECT status FROM slides WHERE slide_id = ?", "007").item() == "ok"
     assert study.sql("leaderboard")["experiment"].to_list() == ["exp"]
