@@ -92,6 +92,8 @@ class Doubt(StrEnum):
     SHORTCUT = _mark("A column such as the site predicts the label, and is shared with training.", "not_shortcuts")
     SEEN_PATIENTS = _refuse("The encoder or starting model trained on tested patients.", "allow_seen_patients")
     UNKNOWN_START = _refuse("The encoder or starting model may have trained on tested patients.", "allow_seen_patients")
+    LOOK_ALIKES = _inform("Slides of two patients look like one slide, and are kept on one side of every split.")
+    DIVIDED_LOOK_ALIKES = _refuse("What looks like one slide is on both sides of a split.", "allow_seen_patients")
     SEEN_BY_START = _mark("The starting model trained on patients who are held out for validation.")
 
     # Reading a slide

@@ -171,7 +171,10 @@ class HeatmapSettings:
     method: str = "auto"
     show: str = "auto"
     smooth: bool = False
+    least_shown: float | None = None
+    """A lower value gets no colour."""
     threshold: float | None = None
+    """For a comparison with annotations: half of the windows over a place must reach it."""
     opacity: float = 0.5
     top: int = 15
     max_px: int = 4096

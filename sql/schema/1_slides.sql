@@ -17,7 +17,7 @@ CREATE TABLE slides (
     blur DOUBLE,           -- the share of sampled spots that are out of focus
     outlined BOOLEAN,      -- a drawn outline replaces the mask
     provenance JSON,       -- what a bag made elsewhere says of itself
-    patches INTEGER,       -- at the study's default geometry
+    patches INTEGER,       -- at the default geometry, unless only other encoders or folders are used: then the first's
     path VARCHAR,
     reachable BOOLEAN,     -- false: the file is gone for now, and its results are kept
     preview VARCHAR,       -- the mask's picture, relative to the study

@@ -183,6 +183,19 @@ def sql(
 
 
 @app.command(rich_help_panel=_RESULTS)
+def similar(
+    slide: Annotated[str, typer.Argument(help="A slide id or a scan id.")],
+    top: Annotated[int, typer.Option(min=1, help="How many to list.")] = 10,
+    csv: CsvOption = False,
+    study: StudyOption = HERE,
+) -> None:
+    """List the slides and scans that are most like this one."""
+    from wsi_assets.cli.similar import print_similar
+
+    print_similar(study, slide, top, csv=csv)
+
+
+@app.command(rich_help_panel=_RESULTS)
 def heatmap(
     slide: Annotated[str, typer.Argument(help="A slide id, a scan id or a file.")],
     experiment: ExperimentOption = None,
@@ -218,7 +231,7 @@ def heatmap(
         method=method,
         show=show,
         smooth=smooth,
-        threshold=threshold,
+        least_shown=threshold,
         top=top,
     )
     with chosen_model(study, experiment, model, preset, source_mpp) as (files, live):

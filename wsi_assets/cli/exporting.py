@@ -24,7 +24,7 @@ from wsi_assets.operations.exports import (
     write_paper,
 )
 from wsi_assets.operations.named_files import Heatmap, plan_heatmap
-from wsi_assets.operations.publishing import is_published
+from wsi_assets.operations.publishing import is_published, write_report
 from wsi_assets.pipeline.plan.cohort_files import slug
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
@@ -59,6 +59,8 @@ def draw_named(
         (page / "heatmap.json").write_text(json.dumps(described, indent=2), encoding="utf-8")
         write_standalone_page(page, experiment)
         copy_into(page, folder)
+    if live and not out and read_stamps(live.settings.folder):
+        write_report(live.plan)  # Its front page links to the map.
     drawn, subject = heatmap.metadata().summary, heatmap.inputs.subject
     score, seen = subject.score, ", which trained on this patient" if subject.seen_in_training else ""
     probability = f", with probability {score.confidence:.2f}" if score and score.confidence else ""

@@ -12,7 +12,7 @@ from typing import Literal
 
 from wsi_assets.digests import in_digest_order
 from wsi_assets.errors import StudyError, agreeing, some_of
-from wsi_assets.grouping import grouped
+from wsi_assets.grouping import grouped, linked
 from wsi_assets.recipes import Splits
 
 Part = Literal["train", "val", "test", "external"]
@@ -29,14 +29,17 @@ def split_patients(
     groups: Mapping[str, str] | None = None,
     fixed_test: Collection[str] = (),
     every_class: bool = True,
+    alike: Iterable[Collection[str]] = (),
 ) -> list[dict[str, Part]]:
     """Return each patient's part in each fold. `classes` and `groups` are keyed by patient.
 
-    Without `every_class`, a part may lack a rare one, as it may lack an event.
+    Without `every_class`, a part may lack a rare one, as it may lack an event. Patients who are `alike` move
+    together, and so do their groups, unless the user has chosen who is tested.
     """
     if splits.scheme == "leave_one_out" and groups:
-        return _leaving_each_out(classes, splits, groups)
+        return _leaving_each_out(classes, splits, groups, joined({patient: patient for patient in classes}, alike))
     unit_of = groups or {patient: patient for patient in classes}
+    unit_of = joined(unit_of, ({*patients} - {*fixed_test} for patients in alike))
     pool: Units = defaultdict(Counter)
     for patient in classes.keys() - set(fixed_test):
         pool[unit_of[patient]][classes[patient]] += 1
@@ -61,18 +64,29 @@ def split_patients(
     return folds
 
 
-def inner_folds(strata: Mapping[str, str], groups: Mapping[str, str]) -> dict[str, int]:
+def joined(unit_of: Mapping[str, str], alike: Iterable[Collection[str]]) -> dict[str, str]:
+    """Return each patient's unit, after merging the units of those who may be one person."""
+    merged = linked({unit_of[patient] for patient in patients if patient in unit_of} for patients in alike)
+    first = {unit: min(units) for units in merged for unit in units}
+    return {patient: first.get(unit, unit) for patient, unit in unit_of.items()}
+
+
+def inner_folds(
+    strata: Mapping[str, str], groups: Mapping[str, str], alike: Collection[Collection[str]] = ()
+) -> dict[str, int]:
     """Deal training patients out for cross-fitting. The only one of a stratum is never held out.
 
     Their `groups` stay whole, provided that every stratum has three or more.
     """
+    groups, first = joined(groups, alike), joined({patient: patient for patient in strata}, alike)
     holders = Counter(stratum for stratum, _ in {(strata[one], groups[one]) for one in strata if one in groups})
     count = min(INNER_FOLDS, min(holders.values(), default=0))
     if strata.keys() <= groups.keys() and count >= _FEWEST_INNER_GROUPS:
         folds = split_patients(strata, Splits(scheme="kfold", folds=count, val=0), groups=groups)
         return {patient: at for at, parts in enumerate(folds) for patient, part in parts.items() if part == "test"}
     sizes, in_order = Counter(strata.values()), sorted(in_digest_order(strata, "inner"), key=strata.__getitem__)
-    return {patient: at % INNER_FOLDS for at, patient in enumerate(in_order) if sizes[strata[patient]] > 1}
+    dealt = {patient: at % INNER_FOLDS for at, patient in enumerate(in_order) if sizes[strata[patient]] > 1}
+    return {patient: dealt[first[patient]] for patient in dealt if first[patient] in dealt}
 
 
 def keep_fraction(classes: Mapping[str, str], fraction: float, *, salt: object) -> set[str]:
@@ -89,7 +103,9 @@ def patients_on_both_sides(assignments: Iterable[tuple[str, str]]) -> list[str]:
     return sorted(patient for patient, parts in grouped(assignments).items() if len(set(parts)) > 1)
 
 
-def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mapping[str, str]) -> list[dict[str, Part]]:
+def _leaving_each_out(
+    classes: Mapping[str, str], splits: Splits, groups: Mapping[str, str], unit_of: Mapping[str, str]
+) -> list[dict[str, Part]]:
     """Test on each group in turn. Validation draws patients from all others: a whole group would cost too many."""
     names = sorted(set(groups.values()))
     if not 2 <= len(names) <= _MOST_LEFT_OUT:
@@ -100,9 +116,10 @@ def _leaving_each_out(classes: Mapping[str, str], splits: Splits, groups: Mappin
         )
     folds = []
     for name in names:
-        rest = {patient: Counter([label]) for patient, label in classes.items() if groups[patient] != name}
+        others = grouped((unit_of[patient], label) for patient, label in classes.items() if groups[patient] != name)
+        rest = {unit: Counter(labels) for unit, labels in others.items()}
         val = _draw(rest, _quota(_total(rest), splits.val), (splits.seed, name, "val"), spare=1)
-        folds.append({patient: _part(patient, rest, val) for patient in classes})
+        folds.append({one: "test" if groups[one] == name else _part(unit_of[one], rest, val) for one in classes})
     return folds
 
 

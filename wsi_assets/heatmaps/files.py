@@ -12,7 +12,7 @@ from PIL import Image
 
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.annotations import regions, tiles, tissue_outlines, write_features
-from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, passing, pixel_values
+from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, pixel_values
 from wsi_assets.heatmaps.scoring import Heat, ScoredSlide
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.slides.mask import TISSUE, TissueMask, read_overview
@@ -57,8 +57,8 @@ def write_heatmap(folder: Path, scored: ScoredSlide, settings: HeatmapSettings) 
     counts = Counter(sorted(heat.patches.astype(int).tolist()) if heat.kind == "word" else ())
     words = [word for word, _ in counts.most_common(len(WORD_COLOURS))]
     values = pixel_values(heat.grids, canvas, mask, smooth=settings.smooth and not words)
-    if settings.threshold is not None and not words:
-        values[~passing(heat.grids, canvas, mask, settings.threshold)] = np.nan
+    if settings.least_shown is not None and not words:
+        values[values < settings.least_shown] = np.nan
     overlay = colour(values, words=words)
     blended = blend(tissue, overlay, settings.opacity)
     Image.fromarray(tissue).save(folder / "tissue.jpg", quality=88)
@@ -73,7 +73,7 @@ def write_heatmap(folder: Path, scored: ScoredSlide, settings: HeatmapSettings) 
         write_features(folder / "tissue.geojson", tissue_outlines(mask))
         write_features(folder / "tiles.geojson", tiles(bag, mask.bounds, heat.kind, heat.patches))
         if not words:
-            high = passing(heat.grids, canvas, mask, _HIGH if settings.threshold is None else settings.threshold)
+            high = values >= (_HIGH if settings.least_shown is None else settings.least_shown)
             hot = regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
             write_features(folder / "regions.geojson", hot)
 
@@ -85,7 +85,7 @@ def write_heatmap(folder: Path, scored: ScoredSlide, settings: HeatmapSettings) 
         "kind": heat.kind,
         "method": heat.method,
         "overlap": heat.overlap,
-        "threshold": settings.threshold,
+        "threshold": None if words else settings.least_shown,
         "smooth": settings.smooth,
         "opacity": settings.opacity,
         "box": box,

@@ -13,6 +13,7 @@ from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.stage import Output, Usability
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import Status, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.experiment.selection import counted_inputs
 from wsi_assets.pipeline.plan.cohort_files import as_text
@@ -43,13 +44,16 @@ class SlideRows:
             and (stored := freshness.current(task))
             and stored.status == Status.UNREADABLE
         }
+        self._encoded = grouped(
+            ((task.stage.slide.fingerprint, task.subject), task.stage)
+            for task in tasks
+            if isinstance(task.stage, FeaturesStage)
+        )
 
     def of(self, cohort: CohortPlan) -> Iterator[Row]:
         """Yield a row for each slide of the sheet. A column that is not known yet reads as None."""
-        manifest = cohort.scope.output(CohortManifestStage.of)
-        inspected = {}
-        if self._freshness.current(manifest.task):
-            inspected = pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
+        inspected = self._manifest(cohort)
+        brought = next(map(self._manifest, cohort.folders_in_use.values()), {})
         for row in cohort.reviewed_sheet.rows:
             located = cohort.located.get(row.slide_id)
             listed = inspected.get(row.slide_id, {})
@@ -58,6 +62,8 @@ class SlideRows:
                 known |= listed
             if located and known.get("status") == Status.OK:
                 known |= self._unpredicted.get(located.file.fingerprint, {})
+            if located and row.slide_id in brought and not self._encoded[located.file.fingerprint, row.slide_id]:
+                known |= {"patches": brought[row.slide_id]["patches"]}
             known |= {
                 "cohort": cohort.name,
                 "slide_id": row.slide_id,
@@ -66,11 +72,20 @@ class SlideRows:
             }
             yield defaultdict(lambda: None, known)
 
+    def _manifest(self, cohort: CohortPlan) -> dict[str, Row]:
+        manifest = cohort.scope.output(CohortManifestStage.of)
+        if not self._freshness.current(manifest.task):
+            return {}
+        return pl.read_parquet(manifest.path, glob=False).rows_by_key("slide_id", named=True, unique=True)
+
     def _measured(self, located: Located) -> Row:
         known: Row = {"path": as_text(located.file.address), "reachable": located.reachable}
         if slide := located.slide:
             mask = slide.output(TissueMaskStage.of)
             known |= self._summary(mask) | self._summary(slide.output(PatchBagStage.of, slide.tiling))
+            encoded = self._encoded[located.file.fingerprint, slide.subject]
+            if encoded and all(one.tiling != slide.tiling for one in encoded):  # Nothing reads the study's own.
+                known["patches"] = self._summary(encoded[0].patch_bag).get("patches")
             known |= self._damaged.get(located.file.fingerprint, {})
             known["preview"] = mask.artifact.path_in_study(PREVIEW) if "tissue_mm2" in known else None
         return known

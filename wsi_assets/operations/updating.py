@@ -25,6 +25,7 @@ from wsi_assets.operations.publishing import front_page, publish_planned, publis
 from wsi_assets.operations.status import choose_tasks
 from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.slide.slide_map import SlideMapStage
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_scoring import complete_score, score_in_shadow, score_scan, tell_webhook
 from wsi_assets.serving.inventory import Inventory, inventory_when_settled, take_inventory
@@ -104,10 +105,17 @@ class Update:
     def make(self) -> Iterator[Outcome]:
         """Make the tasks, and yield each partition as soon as it is settled. Unsound inputs stop all that follows."""
         self.study.remember()
-        is_inputs = [isinstance(task.stage, ExperimentInputsStage) for task in self.tasks]
-        checked_after = len(is_inputs) - is_inputs[::-1].index(True) if any(is_inputs) else 0
-        refusals = []
-        for outcome in self._by_partition(self.tasks[:checked_after]):
+        inputs = (task.stage for task in self.tasks if isinstance(task.stage, ExperimentInputsStage))
+        searches = dict.fromkeys(stage.search.task for stage in inputs if stage.search)
+        self.tasks = [*(task for task in searches if task not in self.tasks), *self.tasks]  # Dagster picks only assets.
+        first, _ = _through(SlideMapStage, self.tasks)
+        yield from self._by_partition(first)
+        if first and self.study.plan.look_alikes.take_found(self.study.plan.tasks, self.study.freshness):
+            self._split_again()
+        tried, refusals = {task.artifact.key for task in first}, []
+        left = [task for task in self.tasks if task.artifact.key not in tried]
+        checked, rest = _through(ExperimentInputsStage, left)
+        for outcome in self._by_partition(checked):
             is_checked = outcome.asset == ExperimentInputsStage.name and not outcome.error
             if is_checked and (faults := input_faults(self.study.plan, outcome.partition)):
                 refusals.append(StudyError(f"[experiments.{outcome.partition}] {next(iter(faults.values()))}"))
@@ -116,7 +124,15 @@ class Update:
                 yield outcome
         if refusals:
             raise refusals[0]
-        yield from self._by_partition(self.tasks[checked_after:])
+        yield from self._by_partition(rest)
+
+    def _split_again(self) -> None:
+        """Plan the same partitions anew, now that other look-alikes are known."""
+        plan, places = self.study.plan, {(task.asset, task.partition) for task in self.tasks}
+        unwanted = {task.artifact.key for task in plan.tasks} - {task.artifact.key for task in self.tasks}
+        plan.split_again()
+        wanted = (task for task in plan.tasks if task.artifact.key not in unwanted)
+        self.tasks = [task for task in wanted if (task.asset, task.partition) in places]
 
     def score(
         self, inbox: Inbox, is_wanted: Callable[[Arrived], bool], look: Callable[[Inbox], Inventory] = take_inventory
@@ -158,7 +174,7 @@ class Update:
             left[place] -= 1
             if left[place] == 0 or (error and left[place] > 0):
                 left[place] = 0
-                yield Outcome(*place, error)
+                yield from [Outcome(*place, error)] if task.stage.is_asset else ()
 
     def _score_inboxes(self) -> Iterator[Outcome]:
         damaged = set()
@@ -196,6 +212,12 @@ class Update:
             score_in_shadow(scan, self._workers)
         except WsiAssetsError as error:
             self.notes.append(f"{scan.inbox.name}: the training that waits could not score {scan.scan_id}. {error}")
+
+
+def _through(stage: type, tasks: Sequence[Task]) -> tuple[Sequence[Task], Sequence[Task]]:
+    """Cut the tasks after the last one of this stage."""
+    end = max((at + 1 for at, task in enumerate(tasks) if isinstance(task.stage, stage)), default=0)
+    return tasks[:end], tasks[end:]
 
 
 def input_faults(plan: Plan, experiment: str) -> dict[str, str]:

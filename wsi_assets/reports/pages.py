@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +19,7 @@ from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
+from wsi_assets.reports.cohort_map import cohort_maps, look_alikes_of
 from wsi_assets.reports.experiment import Experiment, Results, cautions
 from wsi_assets.reports.figures import learning_charts, performance_charts
 from wsi_assets.reports.panels import Panel
@@ -140,7 +142,16 @@ def _write_cohort_page(report: ReportFolder, results: Results, cohort: Row) -> N
         rows = [row for row in counts if row["name"] == column]
         figures.append(Exhibit(column, f"Slides by {column}", "", rows, bars(rows, column)))
     slides = results.rows("FROM slides WHERE cohort = ? ORDER BY slide_id", name)
-    report.write_page("cohort", name, cohort=cohort, slides=slides, figures=figures)
+    pairs = look_alikes_of(results, name)
+    report.write_page(
+        "cohort",
+        name,
+        maps=list(cohort_maps(results, name, pairs)),
+        look_alikes=pairs,
+        cohort=cohort,
+        slides=slides,
+        figures=figures,
+    )
 
 
 def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row:
@@ -259,6 +270,13 @@ def _codebooks(experiment: Experiment, heatmaps: Sequence[Row]) -> Iterator[Row]
             }
 
 
+def _asked_heatmaps(folder: Path) -> Iterator[Row]:
+    """Yield those that `wsi-assets heatmap` has written into the report's folder."""
+    for page in sorted(folder.glob("heatmaps/*/index.html")):
+        with suppress(OSError, ValueError):  # The folder is the user's to change.
+            yield read_heatmap(page.parent) | {"folder": page.parent.name}
+
+
 def write_site(
     database: duckdb.DuckDBPyConnection, study_folder: Path, folder: Path, *, inboxes: Sequence[str]
 ) -> None:
@@ -289,6 +307,7 @@ def write_site(
         experiments=experiments,
         marks=_marks_of(experiments),
         sweeps=sweeps,
+        heatmaps=list(_asked_heatmaps(folder)),
         inboxes=[_write_inbox_page(report, results, inbox) for inbox in inboxes],
         warnings=results.rows("SELECT kind, effect, subject, cohort, message FROM warnings ORDER BY ALL"),
     )

@@ -3,6 +3,7 @@
 This knows no chart of ours: only scatter and heatmap traces, and a layout's axes, annotations and images.
 """
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
@@ -19,6 +20,7 @@ from PIL import Image
 
 from wsi_assets.drafts import Json
 from wsi_assets.reports.charts import DASHES, SYMBOLS
+from wsi_assets.reports.fonts import fonts_for
 
 _PT_PER_PX = 7 / 12
 """Plotly's 12-pixel text is printed at 7 points, and all else in proportion."""
@@ -44,10 +46,15 @@ _UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 def print_figures(figures: Sequence[Json], *paths: Path, footnote: str = "", dpi: int = 600) -> None:
     """Print them side by side, each as wide as a journal's column. The same figures give the same files."""
+    written = json.dumps([figures, footnote], ensure_ascii=False, default=list)
+    families, lacking = fonts_for(written)
+    if lacking:
+        figures, footnote = json.loads(written.translate({ord(one): f"[U+{ord(one):04X}]" for one in lacking}))
+        footnote += " No installed font has the characters in brackets. Install one, such as Noto, and export again."
     widths, heights = zip(*(_size_px(figure["layout"]) for figure in figures), strict=True)
     footnote = fill(footnote, 70 * len(figures))
     size_px = np.array([sum(widths), max(heights) + LINE_PX * len(footnote.splitlines())])
-    with rc_context(_STYLE):
+    with rc_context(_STYLE | {"font.family": families}):
         page = Figure(figsize=tuple(size_px * _PT_PER_PX / 72), layout="constrained")
         panels = page.subfigures(1, len(figures), width_ratios=widths, squeeze=False)
         for panel, figure in zip(panels.flat, figures, strict=True):
@@ -61,6 +68,8 @@ def print_figures(figures: Sequence[Json], *paths: Path, footnote: str = "", dpi
 def _size_px(layout: Json) -> tuple[float, float]:
     if len(_categories(layout["xaxis"])) > _MOST_CATEGORIES_IN_A_COLUMN:
         return _TWO_COLUMNS_PX, 0.9 * _TWO_COLUMNS_PX
+    if any("\n" in name for name in _categories(layout["xaxis"])):  # Such names take half a column on two sides.
+        return 1.5 * COLUMN_PX, 1.4 * COLUMN_PX
     wrapped_lines = sum(name.count("\n") for name in _categories(layout["yaxis"]))
     return COLUMN_PX, layout.get("height", 0.9 * COLUMN_PX) + LINE_PX * wrapped_lines
 
@@ -81,7 +90,7 @@ def _draw(panel: SubFigure, traces: Sequence[Json], layout: Json) -> None:
             continue
         handle = _draw_scatter(axes, trace, layout)
         if trace["showlegend"]:
-            named[fill(trace["name"], 60)] = handle
+            named[fill(trace["name"], 50)] = handle
     if named:
         columns = 1 if max(map(len, named)) > 20 else min(len(named), 3)
         title = _title(layout.get("legend", {}))

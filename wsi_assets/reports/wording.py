@@ -103,6 +103,11 @@ def read_heatmap(folder: Path) -> Row:
 def heatmap_note(about: Row) -> str:
     """Return what a reader must know so as not to misread this heatmap. It is empty for most that show no attention."""
     notes = []
+    if (threshold := about.get("threshold")) is not None:
+        least = (
+            f"a probability of {threshold:g}" if about["kind"] == "probability" else f"percentile {100 * threshold:g}"
+        )
+        notes.append(f"Only what reaches the threshold of {threshold:g}, which is {least}, is coloured.")
     if "sample" in about:
         notes.append("The prediction is from a sample of {:,} of its {:,} patches.".format(*about["sample"]))
         if about["method"] == "plain":

@@ -9,6 +9,7 @@ from wsi_assets.drafts import Json
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import UnusableSlideError, WsiAssetsError, describe
 from wsi_assets.operations.record_rows import in_words
+from wsi_assets.operations.similar import Entry, Place, most_similar
 from wsi_assets.operations.warnings import why_lapsed
 from wsi_assets.pipeline.plan.reviews import Review
 from wsi_assets.serving.inbox_labels import InboxLabels
@@ -24,7 +25,12 @@ _WARNINGS = """
         AND NOT starts_with(message, '(unfit)')
     ORDER BY kind"""
 """Whether it is outdated or unfit comes from the records, which may be newer."""
-_MOST_WAITING, _MOST_REVIEWED, _MOST_FOUND = 200, 20, 200
+LOOK_ALIKES = """
+    SELECT other_cohort AS cohort, other_slide_id AS slide_id, similarity FROM look_alikes
+    WHERE cohort = $cohort AND slide_id = $slide
+    UNION ALL SELECT cohort, slide_id, similarity FROM look_alikes
+    WHERE other_cohort = $cohort AND other_slide_id = $slide"""
+_MOST_WAITING, _MOST_REVIEWED, _MOST_FOUND, _MOST_SIMILAR = 200, 20, 200, 5
 """The first two are for each reason."""
 _WEIGHT = ("agree", "correct", "unfit")
 
@@ -66,6 +72,20 @@ def describe_image(viewed: ViewedSlide) -> Json:
         "coarsest_level": coarsest_level(slide.bounds),
         "mask": mask and mask.version,
     }
+
+
+def describe_similar(ref: SlideRef, known: list[Entry], look_alikes: list[Json]) -> Json:
+    twins = {Place(row["cohort"], None, row["slide_id"]): row["similarity"] for row in look_alikes}
+    nearest = twins | dict(most_similar(Place(ref.cohort, ref.inbox, ref.slide), known, _MOST_SIMILAR))
+    items = [
+        {
+            "ref": SlideRef(cohort=place.cohort, inbox=place.inbox, slide=place.slide_id).names,
+            "similarity": similarity,
+            "look_alike": place in twins,
+        }
+        for place, similarity in nearest.items()
+    ]
+    return {"items": items}
 
 
 def _reviews_of(cache: StudyCache, viewed: ViewedSlide, form: LabelForm) -> list[Review]:

@@ -31,9 +31,17 @@ from wsi_assets.engine.records import signed
 from wsi_assets.errors import WsiAssetsError, describe
 from wsi_assets.operations.publishing import publish_scores
 from wsi_assets.operations.results import lacks_records, warn_of_lag
+from wsi_assets.operations.similar import MAPS, entries, scan_bags
 from wsi_assets.scoring import NOTICE
 from wsi_assets.viewer import heat
-from wsi_assets.viewer.describing import describe_image, describe_slide, review_queue, search
+from wsi_assets.viewer.describing import (
+    LOOK_ALIKES,
+    describe_image,
+    describe_similar,
+    describe_slide,
+    review_queue,
+    search,
+)
 from wsi_assets.viewer.lookup import NotFoundError, SlideRef, StudyCache, ViewedSlide, find
 from wsi_assets.viewer.reviewing import ReviewRequest, UndoRequest, add_review, undo_review
 from wsi_assets.viewer.tiles import HeatLayer, MaskLayer, SlideLayer, Tile, cached_slide, drawn_regions
@@ -88,6 +96,13 @@ class Endpoints:
             viewed = find(self._cache, query)
             described = describe_slide(self._cache, viewed, query.experiment)
         return described | {"image": describe_image(viewed)}
+
+    def similar(self, ref: SlideRef) -> Json:
+        with self._cache.lock:
+            ref = find(self._cache, ref).ref
+            maps, scans = self._cache.rows(MAPS), scan_bags(self._cache.now)
+            look_alikes = self._cache.rows(LOOK_ALIKES, cohort=ref.cohort, slide=ref.slide)
+        return describe_similar(ref, list(entries(self._cache.folder, maps, scans)), look_alikes)
 
     def centre(self, ref: SlideRef) -> Json:
         mask = self._find(ref).mask_layer()
@@ -173,6 +188,7 @@ def build_app(study_folder: Path) -> Starlette:
         _get_route("/api/queue", SearchQuery, endpoints.queue),
         _get_route("/api/slides", SearchQuery, endpoints.search),
         _get_route("/api/slide", SlideQuery, endpoints.slide),
+        _get_route("/api/similar", SlideRef, endpoints.similar, at_once=1),
         _get_route("/api/centre", SlideRef, endpoints.centre),
         _get_route("/api/annotations", SlideRef, endpoints.annotations),
         _get_route("/api/heat", SlideQuery, endpoints.heat, at_once=1),

@@ -24,6 +24,7 @@ def test_an_external_cohort_tests_each_fold_and_the_ensemble_without_retraining(
         "experiment_inputs",
         "metrics",
         "report",
+        *["slide_map"] * 2,  # Of the new cohort, and of both together.
         "statistics",
     ]
     assert "version 1 already" in bag_study("deploy", "exp").err

@@ -47,7 +47,7 @@ def test_a_slide_in_two_cohorts_is_encoded_once(slide_study):
     shutil.copy(slide_study / "slides/001.tiff", slide_study / "copies/a|b <x>.tiff")
     (slide_study / "other.csv").write_text("case_id,slide_id\nq,a|b <x>\n")
     slide_study.append('[cohorts.other]\nlabels="other.csv"\nslides="copies"\npreset="bwh_biopsy"\nencoders=["tiny"]')
-    assert rerun(slide_study) == ["cohort_manifest"]
+    assert rerun(slide_study) == ["cohort_manifest", "slide_map"]
     assert slide_study.value("SELECT count(*) FROM artifacts WHERE subject = 'a|b <x>'") == 3
 
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps.painting import SCALE
 from wsi_assets.slides.slide import Box
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
@@ -63,6 +64,16 @@ def test_a_region_of_interest_and_a_threshold(slide_study, tmp_path):
     centres = [(patch["x"] + 128, patch["y"] + 128) for patch in (*about["top"], *about["bottom"])]
     assert centres
     assert all(200 <= x <= 800 and 200 <= y <= 600 for x, y in centres)
+
+
+def test_a_fine_map_paints_nothing_below_its_threshold_and_says_so(slide_study):
+    options = "--experiment", "exp", "--threshold", "0.25", "--show", "attention"
+    folder = Path(slide_study("heatmap", "001", *options).out.split("\n")[0]).parent
+    overlay = np.asarray(Image.open(folder / "overlay.png"))
+    colours = set(map(tuple, overlay[overlay[..., 3] > 0][:, :3].tolist()))
+    assert set() < colours <= set(map(tuple, SCALE[64:].tolist()))
+    assert "percentile 25" in (folder / "index.html").read_text()
+    assert f'href="heatmaps/{folder.name}/index.html"' in (slide_study / "reports/index.html").read_text()
 
 
 def test_a_region_leaves_the_whole_map_alone_and_one_within_a_patch_lists_that(slide_study):

@@ -58,6 +58,12 @@ def test_an_exported_model_treats_a_scan_as_its_cohort_was_and_refuses_other_bag
     assert (refused["status"], "Macenko" in refused["reason"]) == ("unsupported", True)
 
 
+def test_a_slide_is_said_to_have_the_patches_of_the_tiling_that_is_used(study):
+    patches = len(wsi_assets.open_study(study.folder).bag("main", "003").coords)
+    assert study.value("SELECT patches FROM slides WHERE cohort = 'main' AND slide_id = '003'") == patches
+    assert f"mm², {patches} patches" in next(study.folder.glob("reports/pages/cohort-main*")).read_text()
+
+
 def test_a_heatmaps_windows_see_the_colours_that_its_patches_did(study, tmp_path):
     """Some of the windows that are encoded anew are the bag's patches, and must score as they do."""
     by_corner = []

@@ -16,11 +16,11 @@ RESULTS = (
     "SELECT experiment, fold, slide_id, class, round(probability, 4) FROM probabilities ORDER BY ALL",
     "SELECT scan_id, model_version, predicted, confidence, prediction_set, scored_at, key, model_key FROM score_log",
     "SELECT experiment, model_version, current, deployed_at, key FROM model_versions ORDER BY ALL",
-    # A release may find the tissue, judge and draw again, which is quick. Format 1 had no statistics.
+    # A release may find the tissue, judge and draw again, which is quick. Format 1 had no statistics or map.
     """SELECT asset, subject, created_at, seconds FROM artifacts
     WHERE asset NOT IN (
         'tissue_mask', 'patch_bag', 'cohort_manifest', 'experiment_inputs', 'metrics', 'deployed_model', 'report',
-        'statistics', 'knn_metrics'
+        'statistics', 'knn_metrics', 'slide_map'
     )
     ORDER BY ALL""",
 )

@@ -157,3 +157,19 @@ def test_a_heatmap_figure_has_its_bars_and_its_values(report):
         values = [float(row[-1]) for row in list(csv.reader(file))[1:]]
     assert 0 <= min(values) < max(values) <= 100
     assert "visual word, in fold" in (report.parent / "s__nagcn/figures/heatmap_01.svg").read_text()
+
+
+def test_a_pinch_zooms_a_heatmap_about_the_fingers(report, page):
+    touch = page.context.new_cdp_session(page)
+    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    page.goto(next(report.glob("pages/slide-incoming*")).as_uri())
+    box, before = page.locator("#viewer").bounding_box(), page.evaluate("viewer.layout.xaxis.range")
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    for kind, reach in (("touchStart", 50), ("touchMove", 100), ("touchMove", 150)):
+        fingers = [{"id": 0, "x": x - reach, "y": y}, {"id": 1, "x": x + reach, "y": y}]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_timeout(300)
+    after = page.evaluate("viewer.layout.xaxis.range")
+    assert np.ptp(after) == pytest.approx(np.ptp(before) / 3, rel=0.02)
+    assert np.mean(after) == pytest.approx(np.mean(before), abs=2)

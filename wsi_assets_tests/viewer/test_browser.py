@@ -191,3 +191,13 @@ def test_from_a_doubtful_scan_to_the_next_model_through_a_restart(page, scanned,
         assert page.inner_text("#predicted") == study.value("SELECT predicted FROM scores WHERE model_version = 2")
     actions = [action for (action,) in study.sql('SELECT action FROM audit_log ORDER BY "at"')]
     assert actions == ["deploy", "review", "undo_review", "review", "deploy"]
+
+
+def test_the_slides_most_like_a_scan_are_listed_and_open(page, address):
+    page.goto(f"{address}#inbox=incoming&slide=003")
+    first = page.locator("#similar button span").first
+    name = first.inner_text()
+    assert page.locator("#similar button").count() == 5
+    first.click()
+    page.wait_for_function("name => document.title === name", arg=name)
+    assert name.startswith("main/")

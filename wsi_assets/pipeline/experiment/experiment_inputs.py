@@ -17,13 +17,14 @@ from wsi_assets.cohorts.targets import Label
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
+from wsi_assets.engine.keys import AnyOutput, Called, Gate
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import Encoded
+from wsi_assets.pipeline.slide.slide_map import SlideMapStage
 from wsi_assets.scoring.model_card import describe_features
 from wsi_assets.scoring.model_folder import ModelFolder
 
@@ -112,6 +113,9 @@ class ExperimentInputsStage(Stage[Json]):
     feature_checks: Annotated[tuple[Output[FeatureCheckStage], ...], Called("made_by")] = ()
     start: Annotated[Output[CohortManifestStage] | ModelFolder | None, Called("init_from")] = None
     """What says which features the model that it starts from takes. Planning has compared the study's own encoders."""
+    search: Annotated[Output[SlideMapStage] | None, Gate()] = None
+    """What it finds has gone into `folds`."""
+    divided_look_alikes: Annotated[tuple[str, ...], Called("look-alikes")] = ()
     references: Annotated[Mapping[str, Output[CohortManifestStage]] | None, Called("site_reference")] = None
 
     @classmethod
@@ -128,8 +132,13 @@ class ExperimentInputsStage(Stage[Json]):
             manifests=manifests,
             feature_checks=experiment.feature_checks,
             start=start,
+            search=experiment.search,
+            divided_look_alikes=experiment.divided_look_alikes,
             references=reference_manifests(experiment) or None,
         )
+
+    def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
+        return []
 
     def make(self, draft: Draft) -> Json:
         listed = {
@@ -155,6 +164,12 @@ class ExperimentInputsStage(Stage[Json]):
         rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
         inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
         inputs.write_parquet(draft.folder / self.main_file)
+        if self.divided_look_alikes and not no_shared_content(inputs):  # That check has the surer word.
+            raise Doubt.DIVIDED_LOOK_ALIKES.refusal(
+                "These pairs look like one slide under two patients, and are on both sides of a split: "
+                f"{some_of(self.divided_look_alikes)}. Compare them in `wsi-assets view`. Then remove one of each "
+                "pair, or put both on one side. Otherwise set allow_seen_patients = true, which marks every result."
+            )
         spaces = _provenances(inputs)
         self._require_suited_to_start(spaces)
         held_out = [listed[name] for name in inputs.remove(part="train")["cohort", "slide_id"].unique().rows()]

@@ -20,6 +20,7 @@ from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
 from wsi_assets.pipeline.slide.scope import CohortScope, Located, SlideScope
+from wsi_assets.pipeline.slide.slide_map import FeaturesScope, SlideMapStage
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.scoring.seen import Seen, patient_hashes
@@ -180,6 +181,14 @@ class ExperimentScope(Scope):
     references: tuple[Reference, ...] = ()
     """For each fold, if it has any."""
     reference_cohorts: Sequence[CohortScope] = ()
+    maps: tuple[FeaturesScope, ...] = ()
+    """The bags of each of its cohorts."""
+    search: Output[SlideMapStage] | None = None
+    """For look-alikes among all of those."""
+    alike: Sequence[set[str]] = ()
+    """Each set of patients whose slides look like one person's."""
+    divided_look_alikes: tuple[str, ...] = ()
+    """The pairs that its splits cannot keep together, unless the study allows that."""
     bag_source: BagSource = field(default_factory=BagSource)
     subgroups: tuple[Subgroups, ...] = ()
     sites: Subgroups | None = None
@@ -291,5 +300,5 @@ class FoldScope(Scope):
         """The inner fold that holds each training slide out."""
         training = [one for one in self.experiment.folds[self.number] if one.part == "train"]
         strata = objective_of(self.experiment.recipe).strata_of((one.case_id, one.label) for one in training)
-        by_patient = inner_folds(strata, self.experiment.groups)
+        by_patient = inner_folds(strata, self.experiment.groups, self.experiment.alike)
         return {one.slide_id: by_patient[one.case_id] for one in training if one.case_id in by_patient}

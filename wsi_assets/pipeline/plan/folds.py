@@ -11,10 +11,10 @@ from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import one_spelling_each
 from wsi_assets.cohorts.split_files import read_split_folder
-from wsi_assets.cohorts.splits import Part, keep_fraction, patients_on_both_sides, split_patients
+from wsi_assets.cohorts.splits import Part, joined, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.cohorts.targets import Target
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
-from wsi_assets.grouping import grouped
+from wsi_assets.grouping import grouped, linked
 from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.recipes import Splits
@@ -36,6 +36,8 @@ class Splitter:
     targets: Sequence[Target]
     """The first is the one to stratify by."""
     study_folder: Path
+    alike: Sequence[set[str]] = ()
+    """Each set of patients whose slides look like one person's."""
 
     def chosen(self) -> tuple[Splits, list[Fold], str | None]:
         """Return the experiment's splits and their folds, and why the default has sites on both sides, if it has."""
@@ -45,7 +47,7 @@ class Splitter:
         by_patient = replace(asked, scheme="kfold", folds=_FOLDS)
         if len(sites_of(self.sheet, self._labelled)) < 2:
             return by_patient, self.divide(by_patient), None
-        site_of = site_of_patients(self.sheet, self._labelled)
+        site_of = joined(site_of_patients(self.sheet, self._labelled), self.alike)
         why = _too_few_sites(site_of, [self.strata(target) for target in self.targets if target.classes])
         most_tested = _LARGEST_TEST_SHARE * len(site_of)
         is_possible = not why and max(Counter(site_of.values()).values()) <= most_tested
@@ -76,7 +78,9 @@ class Splitter:
         if splits.group_by and not groups:
             groups = groups_by_column(sheet, rows, sheet.column(splits.group_by))
         fixed_test = _fixed_test(sheet, rows, splits.test_where, groups) if splits.test_where else ()
-        folds = split_patients(strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes))
+        folds = split_patients(
+            strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes), alike=self.alike
+        )
         return [{row.slide_id: parts[row.case_id] for row in rows} for parts in folds]
 
     def keep_labelled(self, target: Target, folds: Sequence[Fold]) -> list[Fold]:
@@ -128,11 +132,8 @@ def site_of_patients(sheet: Sheet, rows: Sequence[SheetRow]) -> dict[str, str]:
     """Sites that share a patient move together, and so do the patients whose site is unknown."""
     rows_of = grouped((row.case_id, row) for row in rows)
     of_patient = {patient: sites_of(sheet, own) for patient, own in rows_of.items()}
-    linked: dict[str, set[str]] = {}
-    for sites in (sites for sites in of_patient.values() if len(sites) > 1):
-        together = sites.union(*(linked.get(site, ()) for site in sites))
-        linked |= dict.fromkeys(together, together)
-    return {patient: min(linked.get(min(own), own)) if own else _UNKNOWN for patient, own in of_patient.items()}
+    first = {site: min(sites) for sites in linked(of_patient.values()) for site in sites}
+    return {patient: first[min(own)] if own else _UNKNOWN for patient, own in of_patient.items()}
 
 
 def _fixed_test(sheet: Sheet, rows: Sequence[SheetRow], condition: str, groups: Mapping[str, str] | None) -> set[str]:

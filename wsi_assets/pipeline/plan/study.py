@@ -24,6 +24,7 @@ from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
 from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
+from wsi_assets.pipeline.plan.look_alikes import LookAlikes, doubts_of, with_look_alikes
 from wsi_assets.pipeline.plan.references import with_references
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
@@ -54,6 +55,7 @@ class Plan:
         self.planner = planner or Planner(self.store, device=study.compute.local_device)
         self.reviews = reviews or Reviews(self.store)
         self.plugins = Plugins(study.plugins, study.folder)
+        self.look_alikes = LookAlikes(self.store, self.planner)
         self._cohorts: dict[str, CohortPlan] = {}
         self._designs: dict[str, Design] = {}
         self._doubts: dict[str, list[RaisedDoubt]] = {}
@@ -65,6 +67,13 @@ class Plan:
     @classmethod
     def of(cls, path: Path) -> Self:
         return cls(load_study(path))
+
+    def split_again(self) -> None:
+        """Forget all that rests on the splits, since other look-alikes have been found."""
+        for kept in (self._designs, self._doubts, self._shortcuts, self._encoders, self._experiments, self._outputs):
+            kept.clear()
+        for name in ("tasks", "partitions", "_tasks_by_partition"):
+            vars(self).pop(name, None)
 
     def cohort(self, name: str, *, _within: tuple[str, ...] = ()) -> CohortPlan:
         if name not in self.study.cohorts:
@@ -95,7 +104,9 @@ class Plan:
                 external = [self.cohort(other) for other in dict.fromkeys(settings.external)]
                 for cohort in (self.cohort(settings.cohort), *external):
                     cohort.require_clear_ids()
-                self._designs[name] = Design(self.study, name, self.cohort(settings.cohort), external, self.plugins)
+                own = self.cohort(settings.cohort)
+                alike = self.look_alikes.patients(own)
+                self._designs[name] = Design(self.study, name, own, external, self.plugins, alike)
         return self._designs[name]
 
     def experiment(self, name: str) -> ExperimentScope:
@@ -107,12 +118,13 @@ class Plan:
                 scope = experiment_scope(design, encoders, their_space, self.planner)
                 if design.recipe.site_robust and design.settings.site_reference:
                     scope = with_references(scope, design, self.cohort)
+                scope = with_look_alikes(scope, design, self.look_alikes)
                 if design.settings.init_from:
                     scope = self._started(design, scope, design.settings.init_from)
                 scope = replace(scope, members=tuple(map(self.experiment, members_of(self.study, name))))
                 if scope.covariates and scope.recipe.sees_image:
                     scope = replace(scope, image_only=self.experiment(f"{name}__image_only"))
-                doubts = design_doubts(design, self.shortcuts(name))
+                doubts = [*design_doubts(design, self.shortcuts(name)), *doubts_of(self.look_alikes, design)]
                 self._doubts[name] = [*doubts, *doubts_of_seen(scope), *design.reviewed.doubts()]
             kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in scope.members for kind in one.marks]
             marks = marks_among([*kinds, *marks_of_files(design)])
@@ -175,10 +187,12 @@ class Plan:
         outputs: list[AnyOutput] = []
         for cohort in (cohort for cohort in self.cohorts if cohort.name in wanted):
             outputs += _cohort_outputs(cohort)
+            if not cohort.has_slides:
+                outputs += wanted_in(self.look_alikes.scope(cohort, None))
             for name in cohort.settings.encoders:
                 with blaming(f"cohorts.{cohort.name}"):
                     encoder = self.encoder(name)
-                outputs += (*encoder.outputs, *map(encoder.space.features, cohort.slides))
+                outputs += (*encoder.outputs, *wanted_in(self.look_alikes.scope(cohort, encoder.space)))
         for name in (name for name in self.cohort_trained_encoders if name in wanted):
             outputs += self.encoder(name).outputs
         for name in (name for name in self.study.experiments if name in wanted):
@@ -248,6 +262,7 @@ class Plan:
                 *(output for cohort in (design.cohort, *design.external) for output in _cohort_outputs(cohort)),
                 *(output for encoder in self._encoders_by_fold(design) for output in encoder.outputs),
                 *(output for member in scope.members for output in self._experiment_outputs(member.subject)),
+                *(output for bags in scope.maps for output in wanted_in(bags)),
                 *experiment_outputs(scope),
             ]
         return self._outputs[name]

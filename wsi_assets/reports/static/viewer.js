@@ -40,6 +40,24 @@ Plotly.newPlot(viewer, [], layout, { scrollZoom: true, responsive: true, display
   drawScaleBar();
   viewer.on("plotly_relayout", drawScaleBar);
 });
+// Plotly knows no pinch, and would pan by the first finger. What lay between the two fingers stays between them.
+let pinched = null;
+function pinch(event) {
+  if (event.touches.length !== 2) return void (pinched = null);
+  event.preventDefault();
+  event.stopPropagation();
+  const [one, other] = event.touches, box = viewer.getBoundingClientRect();
+  const apart = Math.hypot(one.clientX - other.clientX, one.clientY - other.clientY) || 1;
+  const shares = [((one.clientX + other.clientX) / 2 - box.left) / box.width, (box.bottom - (one.clientY + other.clientY) / 2) / box.height];
+  pinched ??= { apart, shares, ranges: [[...viewer.layout.xaxis.range], [...viewer.layout.yaxis.range]] };
+  const [across, up] = pinched.ranges.map(([from, to], axis) => {
+    const held = from + (to - from) * pinched.shares[axis], span = ((to - from) * pinched.apart) / apart;
+    return [held - span * shares[axis], held + span * (1 - shares[axis])];
+  });
+  Plotly.relayout(viewer, { "xaxis.range": across, "yaxis.range": up });
+}
+for (const kind of ["touchstart", "touchmove", "touchend"]) viewer.addEventListener(kind, pinch, { capture: true, passive: false });
+
 opacity.addEventListener("input", () => Plotly.relayout(viewer, { "images[1].opacity": Number(opacity.value) }));
 for (const patch of document.querySelectorAll(".patches button")) {
   patch.addEventListener("click", () => showPatch(patch.querySelector("img").src, Number(patch.dataset.x), Number(patch.dataset.y)));

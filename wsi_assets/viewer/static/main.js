@@ -8,6 +8,7 @@ import { byId, complain, element, get, isSame, nameOf, post, toast } from "./pag
 import { Pane } from "./pane.js";
 import { choicesOf, showPrediction, showReview } from "./panel.js";
 import { FirstScan } from "./rescan.js";
+import { showSimilar } from "./similar.js";
 
 const POWERS = [2, 5, 10, 20, 40], PAN_SHARE = 0.25, REFRESH_MS = 15_000;
 const pane = new Pane(byId("pane"));
@@ -51,6 +52,7 @@ async function open({ ref, experiment, className, view, reason }, { isFromAddres
   list.reveal();
   writeAddress((slide = opened), layers.className, pane.slide && pane.view, { isNew: !isFromAddress });
   document.body.ariaBusy = false;
+  showSimilar(opened, (item) => open(item).catch(complain), loading.signal).catch(complain);
   await firstScan.show(opened);
 }
 

@@ -1,0 +1,140 @@
+"""Which bags are searched for look-alikes, and what the pairs that were found mean for an experiment.
+
+Splits are planned before there are features. So a plan goes by the pairs that the last run found, and a run that finds
+others plans its splits again before anything trains.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from wsi_assets.cohorts.sheet import SheetRow
+from wsi_assets.doubts import Doubt, RaisedDoubt
+from wsi_assets.drafts import read_cache, write_cache
+from wsi_assets.engine.freshness import Freshness
+from wsi_assets.engine.task import Planner, Task
+from wsi_assets.errors import counted, some_of
+from wsi_assets.grouping import linked
+from wsi_assets.pipeline.experiment.scope import ExperimentScope
+from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.designs import Design
+from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
+from wsi_assets.pipeline.slide.slide_map import FeaturesScope, Name, SlideMapStage
+
+Pair = tuple[Name, Name]
+_FOUND = "look_alikes.json"
+
+
+class LookAlikes:
+    def __init__(self, store: Path, planner: Planner) -> None:
+        self._file, self._planner = store / _FOUND, planner
+        self._scopes: dict[object, FeaturesScope] = {}
+        self.pairs = _as_pairs(read_cache(self._file).get("pairs", ()))
+
+    def scope(
+        self,
+        cohort: CohortPlan,
+        space: FeatureSpace | None,
+        where: str | None = None,
+        external: Sequence[CohortPlan] = (),
+    ) -> FeaturesScope:
+        """Plan a search of the cohort's bags. `where` keeps it to the slides that are encoded for an experiment."""
+        is_encoded = bool(space and cohort.has_slides)
+        where = where if is_encoded else None
+        name = space.name if space and is_encoded else cohort.subject.removeprefix(cohort.name).removeprefix("/")
+        features = f"{name} where {where}" if where else name or next(iter(cohort.folder_names), "")
+        if (key := (cohort, features, *external)) not in self._scopes:
+            self._scopes[key] = FeaturesScope(
+                planner=self._planner,
+                cohort=cohort.name,
+                subject="/".join(filter(None, (cohort.name, features, *(other.name for other in external)))),
+                partition=cohort.name,
+                features=features,
+                bags=_bags(cohort, cohort.rows_where(where), space),
+                external={name: bag for one in external for name, bag in _bags(one, one.sheet.rows, space).items()},
+            )
+        return self._scopes[key]
+
+    def take_found(self, tasks: Iterable[Task], freshness: Freshness) -> bool:
+        """Note what the study's searches found, and tell whether that is news. No pair goes while one is undone."""
+        searches = [freshness.current(task) for task in tasks if isinstance(task.stage, SlideMapStage)]
+        found = _as_pairs(pair for stored in searches if stored for pair in stored.summary["look_alikes"])
+        before, self.pairs = self.pairs, found if all(searches) else found | self.pairs
+        if self.pairs != before:
+            write_cache(self._file, {"pairs": sorted((*one, *other) for one, other in self.pairs)})
+        return self.pairs != before
+
+    def among(self, *cohorts: CohortPlan) -> list[tuple[SheetRow, SheetRow]]:
+        """Return the pairs of two patients. Files with the very same content have a refusal of their own."""
+        leaves = {leaf.name: leaf for cohort in cohorts for leaf in cohort.leaves}
+        found = []
+        for pair in sorted(self.pairs):
+            if all(cohort in leaves and slide_id in leaves[cohort].sheet.by_slide for cohort, slide_id in pair):
+                one, other = (leaves[cohort].sheet.by_slide[slide_id] for cohort, slide_id in pair)
+                files = [leaves[cohort].found.get(slide_id) for cohort, slide_id in pair]
+                is_copy = all(files) and len({own.file.fingerprint for own in files if own}) == 1
+                if one.case_id != other.case_id and not is_copy:
+                    found.append((one, other))
+        return found
+
+    def patients(self, cohort: CohortPlan) -> list[set[str]]:
+        """Return each set of patients who may be one person."""
+        return linked({one.case_id, other.case_id} for one, other in self.among(cohort))
+
+
+def with_look_alikes(scope: ExperimentScope, design: Design, look_alikes: LookAlikes) -> ExperimentScope:
+    """An encoder that is trained in each fold cannot be searched by, since its features follow from the splits."""
+    if not design.settings.allow_seen_patients:
+        scope = replace(scope, divided_look_alikes=tuple(_divided(look_alikes, design)))
+    scope, space = replace(scope, alike=design.splitter.alike), scope.spaces[0]
+    if space and (table := design.study.encoders.get(space.name)) and table.fit_on == "fold":
+        return scope
+    (own, *external), where = design.read_as.values(), design.settings.where
+    maps = (look_alikes.scope(own, space, where), *(look_alikes.scope(other, space) for other in external))
+    return replace(scope, maps=maps, search=look_alikes.scope(own, space, where, external).output(SlideMapStage.of))
+
+
+def _divided(look_alikes: LookAlikes, design: Design) -> list[str]:
+    """Name the pairs whose patients play different parts in some fold: in splits of the user's, or as external ones."""
+    pairs = look_alikes.among(design.cohort, *design.external)
+    external = dict.fromkeys((row.case_id for _, row in design.external_slides if pairs), "external")
+    by_slide = design.cohort.sheet.by_slide
+    folds = [{by_slide[one].case_id: part for one, part in parts.items()} | external for parts in design.parts if pairs]
+    return [
+        _in_words(pair)
+        for pair in pairs
+        if any(len({fold[row.case_id] for row in pair if row.case_id in fold}) > 1 for fold in folds)
+    ]
+
+
+def doubts_of(look_alikes: LookAlikes, design: Design) -> Iterator[RaisedDoubt]:
+    apart, patients = _divided(look_alikes, design), design.patients.keys()
+    if apart:
+        yield Doubt.DIVIDED_LOOK_ALIKES, f"{_may_be_one(apart)} They are on both sides of a split."
+    own = (pair for pair in look_alikes.among(design.cohort) if all(row.case_id in patients for row in pair))
+    if together := [pair for pair in map(_in_words, own) if pair not in apart]:
+        sites = " Where they are from two sites, those are held out together." * bool(design.held_out_groups)
+        yield Doubt.LOOK_ALIKES, f"{_may_be_one(together)} Each pair is kept on one side of every split.{sites}"
+
+
+def _may_be_one(pairs: Collection[str]) -> str:
+    look = counted(len(pairs), "pair of slides looks", "pairs of slides look")
+    return f"{look} like one slide under two patients: {some_of(pairs)}."
+
+
+def _in_words(pair: tuple[SheetRow, SheetRow]) -> str:
+    return " and ".join(row.slide_id for row in pair)
+
+
+def _as_pairs(rows: Iterable[Sequence[str]]) -> set[Pair]:
+    return {((cohort, slide_id), (other_cohort, other_id)) for cohort, slide_id, other_cohort, other_id in rows}
+
+
+def _bags(cohort: CohortPlan, rows: Iterable[SheetRow], space: FeatureSpace | None) -> Mapping[Name, BagFile]:
+    chosen = {row.slide_id for row in rows}
+    return {
+        (leaf.name, slide_id): space.features(slide) if space and slide else file
+        for leaf in cohort.leaves
+        for slide_id, (file, slide, _) in leaf.found.items()
+        if slide_id in chosen and (space or not slide)
+    }
