@@ -32,7 +32,8 @@ CREATE TABLE experiment_cohorts (
     experiment VARCHAR NOT NULL,
     cohort VARCHAR NOT NULL,
     held_out VARCHAR NOT NULL,  -- site if the tested sites are known to be new to the model, else patient
-    marks VARCHAR[]             -- the kinds of warning that make its figures doubtful; NULL if there is none
+    marks VARCHAR[],            -- the kinds of warning that make its figures doubtful; NULL if there is none
+    features VARCHAR            -- their name in slide_map and site_signal, if it reads one set of them
 );
 
 -- One row per experiment, fold and slide, usable or not.

@@ -44,6 +44,9 @@ Piece = tuple[str, pl.LazyFrame]
 class _ExperimentMarks:
     def __init__(self, plan: Plan, experiment: str, warnings: Iterable[StudyWarning]) -> None:
         self._design, self._planned = plan.design(experiment), set(plan.experiment(experiment).marks)
+        scope = plan.experiment(experiment)
+        read = {(bags.cohort, bags.features) for one in scope.members or [scope] for bags in one.maps}
+        self._features = dict(read) if len(dict(read)) == len(read) and scope.recipe.sees_image else {}
         marked = [one for one in warnings if marks_among([one.kind]) and not one.is_of_design]
         own = {task.artifact.key for task in plan.tasks_of([experiment])} if any(one.task for one in marked) else set()
         self._warnings = [one for one in marked if not one.task or one.task.artifact.key in own]
@@ -64,6 +67,7 @@ class _ExperimentMarks:
                 "cohort": cohort.name,
                 "held_out": design.held_out(cohort),
                 "marks": marks,
+                "features": self._features.get(cohort.name),
             }
 
     def on_external_scores(self, scores: pl.LazyFrame) -> pl.LazyFrame:

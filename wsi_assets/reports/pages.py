@@ -23,6 +23,7 @@ from wsi_assets.reports.cohort_map import cohort_maps, look_alikes_of
 from wsi_assets.reports.experiment import Experiment, Results, cautions
 from wsi_assets.reports.figures import learning_charts, performance_charts
 from wsi_assets.reports.panels import Panel
+from wsi_assets.reports.sites import encoders_by_site_signal
 from wsi_assets.reports.summary import result_paragraphs
 from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
@@ -148,6 +149,7 @@ def _write_cohort_page(report: ReportFolder, results: Results, cohort: Row) -> N
         name,
         maps=list(cohort_maps(results, name, pairs)),
         look_alikes=pairs,
+        site_signal=encoders_by_site_signal(results, name),
         cohort=cohort,
         slides=slides,
         figures=figures,

@@ -6,15 +6,15 @@ from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import FEWEST_PATIENTS, TOO_RARE
 from wsi_assets.evaluation.site_signal import FOLDS
 from wsi_assets.grouping import grouped
-from wsi_assets.recipes import COVARIATES_ONLY
 from wsi_assets.reports.charts import Exhibit, intervals
-from wsi_assets.reports.experiment import OF_TEST_SET, TestSet
+from wsi_assets.reports.experiment import OF_TEST_SET, Results, TestSet
 from wsi_assets.reports.wording import Row, capitalised, interval_of, metric_name, number
 
 _MOST_IN_A_CHART = 30
 _BY_SITE = f"""FROM all_metrics WHERE {OF_TEST_SET} AND kind = 'site' AND class IS NULL
     ORDER BY patients DESC, subgroup_value"""
-_SIGNAL = "FROM site_signal WHERE cohort = $cohort AND features = coalesce($encoder, '')"
+_SIGNAL = """FROM site_signal JOIN experiment_cohorts USING (cohort, features)
+    WHERE experiment = $experiment AND cohort = $cohort"""
 
 
 def site_sentences(test_set: TestSet) -> Iterator[str]:
@@ -26,15 +26,27 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
             f"the {metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
             "Chance alone spreads the results of small sites."
         )
-    sees_image = test_set.experiment.row["model"] != COVARIATES_ONLY
-    for row in test_set.rows(_SIGNAL) if test_set.part == "test" and sees_image else ():
+    for row in test_set.rows(_SIGNAL):
         yield (
             f"From the features, as they were before any training, a linear model told {row['sites']} sites of "
-            f"{test_set.cohort} apart with a mean AUC of {number(row['auc'])}, and a balanced accuracy of "
-            f"{interval_of(row, 'balanced_accuracy')} where chance is {number(row['chance'])}. "
-            "It was a ridge classifier of one "
-            f"slide's mean feature for each of {counted(row['patients'], 'patient')}, in {FOLDS}-fold cross-validation."
+            f"{test_set.cohort} apart with a mean AUC of {number(row['auc'])}. Its balanced accuracy was "
+            f"{interval_of(row, 'balanced_accuracy')}, where chance is {number(row['chance'])}. It was a ridge "
+            f"classifier of one slide's mean feature for each of {counted(row['patients'], 'patient')}, in "
+            f"{FOLDS}-fold cross-validation."
         )
+
+
+def encoders_by_site_signal(results: Results, cohort: str) -> Exhibit:
+    rows = results.rows(
+        """SELECT nullif(features, '') AS features, sites, patients, balanced_accuracy, low AS "CI low",
+            high AS "CI high", chance, auc FROM site_signal WHERE cohort = ? ORDER BY balanced_accuracy, features""",
+        cohort,
+    )
+    caption = (
+        "By a cross-validated linear model, with no label. The most robust features come first. Sites that differ in "
+        "their diseases raise the figure for all of them."
+    )
+    return Exhibit("site_signal", "How well the features predict the site", caption, rows)
 
 
 def site_table(test_set: TestSet) -> Exhibit:

@@ -54,13 +54,13 @@ def test_a_fixed_test_set_of_whole_sites_is_judged_as_sites(tmp_path, condition,
 
 def test_the_site_signal_is_the_best_that_a_linear_rule_can_do_and_ignores_a_patients_second_slide():
     rng, site = np.random.default_rng(0), np.arange(200) % 2
-    patients, sites, noise = [*map(str, range(200))], [*map(str, site)], rng.normal(size=(200, 5))
-    (shifted,) = site_signal(noise + np.outer(site, [2, 0, 0, 0, 0]), patients, sites)
+    origins, noise = [(f"p{at}", f"s{own}") for at, own in enumerate(site)], rng.normal(size=(200, 5))
+    (shifted,) = site_signal(noise + np.outer(site, [2, 0, 0, 0, 0]), origins)
     assert (shifted["balanced_accuracy"], shifted["auc"]) == pytest.approx(norm.cdf([1, 2**0.5]), abs=0.05)
-    (twice,) = site_signal(np.tile(rng.normal(size=(60, 80)), (2, 1)), patients[:60] * 2, sites[:60] * 2)
+    (twice,) = site_signal(np.tile(rng.normal(size=(60, 80)), (2, 1)), origins[:60] * 2)
     assert twice["low"] < twice["chance"] == 0.5 < twice["high"]
     assert twice["patients"] == 60
-    assert site_signal(noise[:19], patients[:19], sites[:19]) == []
+    assert site_signal(noise[:19], origins[:19]) == []
 
 
 def test_the_p_value_agrees_with_the_interval_and_holds_its_level():

@@ -40,6 +40,10 @@ slides = "slides"
 features = "bags"
 made_by = "tiny"
 
+[cohorts.placed]
+labels = "placed.csv"
+features = "bags"
+
 [experiments.started]
 cohort = "joined"
 covariates = "case_id"
@@ -74,6 +78,9 @@ def plan_with(finished_slide_study, tmp_path_factory):
     (study / "drawn").mkdir()
     (study / "bags").mkdir()
     (study / "bags/001.h5").write_bytes(b"Planning only hashes it.")
+    (study / "placed.csv").write_text("case_id,slide_id,site" + "".join(f"\nq{at},b{at},{at % 2}" for at in range(20)))
+    for at in range(20):
+        (study / f"bags/b{at}.h5").write_text(str(at))
     (study / "drawn/001.geojson").write_text("[]")
     live = open_live_study(study.folder)
     model, settings = live.versions("exp").load(), load_study(study.folder)

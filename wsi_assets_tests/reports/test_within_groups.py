@@ -16,6 +16,10 @@ from wsi_assets_tests.support.studies import StudyFolder
 
 GENE = "genes__mutated"
 SWEEP = """
+[cohorts.unlabelled]
+labels = "unlabelled.csv"
+features = { stained = "bags", robust = "robust" }
+
 [experiments.genes]
 cohort = "main"
 target = ["mutated", "coin"]
@@ -27,14 +31,17 @@ splits = { scheme = "kfold", folds = 2, group_by = "site", val = 0 }
 def make(folder):
     study, rng, rows = StudyFolder(folder), np.random.default_rng(0), []
     (study / "bags").mkdir()
+    (study / "robust").mkdir()
     for at in range(123):
         site, kind = at // 20, at % 2  # The seventh has three patients.
         bag = bag_of(kind, at)
+        torch.save(bag, study / f"robust/s{at}.pt")
         bag[:, 1 + site % 5] += 3
         torch.save(bag, study / f"bags/s{at}.pt")
         labels = {"mutated": int(rng.random() < 0.25 + 0.65 * kind), "coin": rng.integers(2)}
         rows.append({"case_id": f"p{at}", "slide_id": f"s{at}", "site": f"H{site}", "kind": "xy"[kind], **labels})
     write_rows(study / "labels.csv", rows)
+    pl.DataFrame(rows)["case_id", "slide_id", "site"].write_csv(study / "unlabelled.csv")
     (study / "study.toml").write_text(COHORT + SWEEP)
     study("run")
     study.export_paper_without_drawing(study / "paper", "genes")
@@ -72,6 +79,16 @@ def test_each_site_has_its_result_and_a_paper_names_none_of_few_patients(study, 
     )
     assert "H6" in (study / "reports" / page_of("experiment", GENE)).read_text()
     assert [row["site"] for row in read(study / f"paper/experiments/{GENE}/tables/sites_test.csv")] == sorted(sites)
+
+
+def test_the_site_signal_ranks_features_with_no_label_and_reaches_the_paper(study):
+    ranked = "SELECT features, low, high FROM site_signal WHERE cohort = 'unlabelled' ORDER BY balanced_accuracy"
+    robust, stained = study.sql(ranked)
+    assert (robust[0], stained[0]) == ("robust", "stained")
+    assert robust[1] < 1 / 6 < robust[2] < stained[1] < 5 / 6 < stained[2]  # Two of the six sites look alike.
+    page = (study / "reports" / page_of("cohort", "unlabelled")).read_text()
+    assert page.index("<td>robust<") < page.index("<td>stained<")
+    assert "told 6 sites of main apart" in (study / f"paper/experiments/{GENE}/results.md").read_text()
 
 
 def test_a_model_that_sees_only_the_confounder_is_shown_to_have_nothing_within_it(study, tested):

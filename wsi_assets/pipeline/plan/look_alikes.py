@@ -44,13 +44,16 @@ class LookAlikes:
         name = space.name if space and is_encoded else cohort.subject.removeprefix(cohort.name).removeprefix("/")
         features = f"{name} where {where}" if where else name or next(iter(cohort.folder_names), "")
         if (key := (cohort, features, *external)) not in self._scopes:
+            bags, sheet = _bags(cohort, cohort.rows_where(where), space), cohort.sheet
+            placed = (name for name in bags if name[1] in sheet.sites)
             self._scopes[key] = FeaturesScope(
                 planner=self._planner,
                 cohort=cohort.name,
                 subject="/".join(filter(None, (cohort.name, features, *(other.name for other in external)))),
                 partition=cohort.name,
                 features=features,
-                bags=_bags(cohort, cohort.rows_where(where), space),
+                bags=bags,
+                origins={name: (sheet.by_slide[name[1]].case_id, sheet.sites[name[1]]) for name in placed},
                 external={name: bag for one in external for name, bag in _bags(one, one.sheet.rows, space).items()},
             )
         return self._scopes[key]

@@ -188,7 +188,10 @@ class Plan:
         for cohort in (cohort for cohort in self.cohorts if cohort.name in wanted):
             outputs += _cohort_outputs(cohort)
             if not cohort.has_slides:
-                outputs += wanted_in(self.look_alikes.scope(cohort, None))
+                # With no experiment to choose among its folders, it is there to have them compared.
+                is_used = any(cohort.name in (own.cohort, *own.external) for own in self.study.experiments.values())
+                for bags in (cohort, *map(cohort.of_folder, () if is_used else cohort.folder_names[1:])):
+                    outputs += wanted_in(self.look_alikes.scope(bags, None))
             for name in cohort.settings.encoders:
                 with blaming(f"cohorts.{cohort.name}"):
                     encoder = self.encoder(name)

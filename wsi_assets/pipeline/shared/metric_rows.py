@@ -20,6 +20,7 @@ SMALL_GROUP = 30
 """A subgroup of fewer patients than this gets a note."""
 _CHOSEN_HERE = "These patients made the choice, so it flatters."
 _MOST_CLASSES_IN_FULL = 8
+_OF_TWO_CLASSES = {"calibration_slope": calibration_slope, "calibration_intercept": calibration_intercept}
 _NO_FIT = Estimate(note="It is undefined: the probabilities part the classes perfectly, or nothing varies.")
 
 
@@ -51,9 +52,9 @@ def of_probabilities(
     for index, suffix in suffixes.items() if len(classes) <= _MOST_CLASSES_IN_FULL else ():
         two = np.column_stack([np.delete(probabilities, index, axis=1).sum(axis=1), probabilities[:, index]])
         alone = replace(sample, rows=Labelled(sample.rows.patients, (labels == index).astype(float), two))
-        for metric in (calibration_slope, calibration_intercept):
+        for name, metric in _OF_TWO_CLASSES.items():
             own = judge(alone, metric)
-            found[f"{metric.__name__}{suffix}"] = _NO_FIT if own.value is None else own
+            found[f"{name}{suffix}"] = _NO_FIT if own.value is None else own
     return found
 
 

@@ -36,6 +36,8 @@ class FeaturesScope(Scope):
     features: str
     bags: Mapping[Name, BagFile]
     external: Mapping[Name, BagFile]
+    origins: Mapping[Name, tuple[str, str]]
+    """The patient and the site of each of its own bags that has a site."""
 
     @property
     def columns(self) -> Mapping[str, object]:
