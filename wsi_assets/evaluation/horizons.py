@@ -24,7 +24,8 @@ def horizon_estimates(sample: Sample, horizon: float) -> dict[str, Estimate]:
     observed = survival_at(follow_up, horizon)
     ratio = ((1 - np.array([observed.value, observed.high, observed.low])) / (1 - free.mean())).tolist()
     return {
-        "auc": judge(known, auc),
+        # A fold that tests the deadlier sites has learnt a milder baseline, which would lower a pooled AUC.
+        "auc": judge(known, auc, within_folds=True),
         "brier": judge(known, brier),
         "observed_survival": observed,
         "predicted_survival": Estimate(float(free.mean())),

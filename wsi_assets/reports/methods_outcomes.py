@@ -61,9 +61,11 @@ def probabilities(facts: Facts) -> Iterator[str]:
         f"{cite('breslow')} to the same cross-fitted risks of its training patients that set its risk groups."
     )
     yield (
-        f"The time-dependent AUC{cite('auc_at')} and the Brier score{cite('brier_at')} pooled all folds' "
-        f"probabilities, and weighted each patient by the inverse of {KAPLAN_MEIER}'s chance of being uncensored."
+        f"The time-dependent AUC{cite('auc_at')} and the Brier score{cite('brier_at')} weighted each patient by the "
+        f"inverse of {KAPLAN_MEIER}'s chance of being uncensored."
     )
+    if len(set(facts.patients_in("test"))) > 1:
+        yield "That AUC compared patients only within a fold, and the other measures pooled all folds' probabilities."
     yield "Those weights took censoring to be independent of the risk, and stayed fixed in the bootstrap."
     yield (
         f"We judged calibration by {KAPLAN_MEIER}'s share with the event, overall and in up to five groups, and by "

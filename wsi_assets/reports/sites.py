@@ -23,7 +23,7 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
         values = [row["value"] for row in large.values()]
         yield (
             f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough tested patients to judge, "
-            f"the {metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
+            f"{metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
             "Chance alone spreads the results of small sites."
         )
     for row in test_set.rows(_SIGNAL):

@@ -159,6 +159,16 @@ def test_the_figures_at_a_horizon_are_scikit_survivals_and_lifelines():
     assert benefit == pytest.approx(treated.mean() * (happened(treated) - (1 - happened(treated)) * 0.4 / 0.6))
 
 
+def test_a_folds_baseline_does_not_move_the_time_dependent_auc():
+    def area(power):
+        ids, folds = np.array([f"{at:03}" for at in range(686)]), BREAST["fold"].to_numpy()
+        free = (FREE ** (power**folds))[:, None]
+        by_fold = [Labelled(ids[own].tolist(), FOLLOW_UP[own], free[own]) for own in folds == np.arange(3)[:, None]]
+        return horizon_estimates(Sample(Labelled(ids.tolist(), FOLLOW_UP, free), by_fold), HORIZON)["auc"].value
+
+    assert area(3) == pytest.approx(area(1))
+
+
 def test_those_whose_follow_up_ends_at_the_horizon_count_as_free():
     rows = Labelled([f"{at:03}" for at in range(432)], ROSSI[["week", "arrest"]].to_numpy(), np.full((432, 1), 0.7))
     assert horizon_estimates(Sample(rows), 52)["brier"].value == pytest.approx((114 * 0.7**2 + 318 * 0.3**2) / 432)
