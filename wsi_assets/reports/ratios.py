@@ -13,8 +13,8 @@ from wsi_assets.reports.charts import Exhibit, annotation, axis, figure, guide, 
 from wsi_assets.reports.experiment import AGAINST_COVARIATES, OF_TEST_SET, TestSet
 from wsi_assets.reports.wording import Row, capitalised, listed, p_cell, p_is, ratio_of
 
-_IN_CSV = ("analysis", "term", "patients", "events", "ratio", "low", "high", "p_value", "p_proportional")
-_ROW_PX, _MARGINS_PX, _LONGEST_TERM, _MOST_TICKS = 18, 60, 34, 5
+_IN_CSV = ("analysis", "term", "patients", "events", "ratio", "low", "high", "p_value", "p_interaction")
+_ROW_PX, _MARGINS_PX, _LONGEST_TERM, _MOST_TICKS = 18, 60, 26, 5
 
 
 class _Ratios:
@@ -33,7 +33,7 @@ class _Ratios:
         """Return None for what a paper may not name."""
         column, category = row["covariate"], row["category"]
         if column is None:
-            return "image: high against low risk" if category else "image, per SD"
+            return "image: high against low" if category else "image, per SD"
         if row["analysis"] == "stratified":
             return f"image, per SD, stratified by {column}"
         if category is None:
@@ -102,8 +102,7 @@ class _Ratios:
         yield self._forest("forest", title, self._caption(), sections)
         sections = {"Everyone": self.named["alone"][:1]} if self._subgroups else {}
         for column, own in self._subgroups.items():
-            p = own[0]["p_interaction"]
-            sections[column if p is None else f"{column}, interaction {p_is(p)}"] = own
+            sections[column] = [row | {"label": row["term"].removeprefix(f"{column}: ")} for row in own]
         yield self._forest("forest_subgroups", f"{title} in subgroups", self._of_subgroups(), sections)
 
     @property
@@ -186,16 +185,24 @@ def _brief(row: Row) -> str:
     return ratio_of(row).replace("95% CI ", "")
 
 
+def _shortened(term: str) -> str:
+    """The plot must keep some width. Its CSV file and the table have the whole."""
+    half = _LONGEST_TERM // 2
+    return term if len(term) <= _LONGEST_TERM else f"{term[: half - 1]}…{term[-half:]}"
+
+
 def _forest(sections: Mapping[str, Sequence[Row]], title: str) -> Json:
     """The x axis counts in logarithms, and the y axis in lines from the top."""
     labels: dict[int, str] = {}
     points, bars, texts, line = [], [], [], 0
     left, right = ({"xref": "paper", "yanchor": "middle", "xanchor": side} for side in ("right", "left"))
     for heading, rows in sections.items():
-        texts.append(annotation(heading, 0, line, xshift=-6, font={"weight": "bold"}, **left))
+        texts.append(annotation(_shortened(heading), 0, line, xshift=-6, font={"weight": "bold"}, **left))
+        if rows[0]["p_interaction"] is not None:
+            texts.append(annotation(f"interaction {p_is(rows[0]['p_interaction'])}", 1, line, xshift=6, **right))
         for at, row in enumerate(rows, start=line + 1):
             term = row["term"]
-            labels[at] = term if len(term) <= _LONGEST_TERM else f"{term[:16]}…{term[-17:]}"
+            labels[at] = _shortened(row.get("label") or term)
             texts.append(annotation(_brief(row) if row["ratio"] else "no estimate", 1, at, xshift=6, **right))
             if row["ratio"]:
                 points.append({"x": math.log(row["ratio"]), "y": at, "text": f"{term}: {ratio_of(row)}"})

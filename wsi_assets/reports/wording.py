@@ -92,7 +92,8 @@ def ratio_of(row: Row, column: str = "ratio") -> str:
     """Two decimals, or as many as tell a ratio near 1 or 0 from its interval's ends."""
     ends = (row[column], row["low"], row["high"])
     decimals = next((count for count in range(2, 6) if len({0, *(round(end, count) for end in ends)}) == 4), 6)
-    return "{1:.{0}f} (95% CI {2:.{0}f} to {3:.{0}f})".format(decimals, *ends)
+    value, low, high = (f"{end:.{decimals if end < 100 else 0}f}" for end in ends)
+    return f"{value} (95% CI {low} to {high})"
 
 
 def read_heatmap(folder: Path) -> Row:
