@@ -45,7 +45,7 @@ def converter(page: tifffile.TiffPage) -> Callable[[_Samples, int], _Samples]:
         elif page.photometric == PHOTOMETRIC.YCBCR:
             colours = _from_ycbcr(stored[..., :3], white, page)
         if alpha:
-            opacity = shares[..., own + page.extrasamples.index(alpha), None]
+            opacity = shares[..., own + page.extrasamples.index(alpha), None].clip(max=1)
             colours = colours * (1 if alpha == EXTRASAMPLE.ASSOCALPHA else opacity) + 1 - opacity
         return np.asarray((colours.clip(0, 1) * white).round(), stored.dtype)
 

@@ -31,7 +31,7 @@ _KEPT = {
     Doubt.POSSIBLE_EDGE_KEPT: "lies in a long, thin line, as a needle core does. If it is a coverslip's edge",
     Doubt.POSSIBLE_HAZE_KEPT: "is pale and even, as mucin and counterstain are. If it is a smear of mountant",
 }
-_BRIGHT = 140
+_BRIGHT, _UNLIT = 140, 20
 _MIN_BRIGHT_SHARE = 0.05
 _BLANK_CONTRAST = 3.0
 _LEAST_STAINED_IN_OUTLINE = 0.05
@@ -182,6 +182,9 @@ def _require_brightfield(overview: Overview) -> None:
     imaged = grey[grey < 255]  # Unscanned areas read as pure white.
     black, bright = np.count_nonzero(imaged < BLACK), np.count_nonzero(imaged > _BRIGHT)
     dark = black > len(grey) / 10 and black > len(imaged) / 2 and bright < len(imaged) * _MIN_BRIGHT_SHARE
+    # Where dyes fill the scan there is no black, but a channel that none of them lights.
+    lit = sum(np.count_nonzero(cv2.inRange(field, np.full(3, _UNLIT), np.full(3, 255))) for field in fields)
+    dark |= lit - (len(grey) - len(imaged)) < len(imaged) * _MIN_BRIGHT_SHARE and len(imaged) > len(grey) / 2
     if dark and not any(map(is_lit_amid_fill, fields)):
         reason = "Its background is black, as in fluorescence. Only brightfield slides are supported."
         raise UnusableSlideError(Status.UNSUPPORTED, reason)

@@ -48,8 +48,9 @@ def test_a_black_border_is_not_tissue():
     assert segmented(pixels, "tcga").mask.tissue_mm2 == 0
 
 
-def test_fluorescence_is_refused():
-    pixels = cv2.circle(np.zeros((300, 300, 3), np.uint8), (150, 150), 60, (140, 0, 0), -1)
+@pytest.mark.parametrize(("radius_px", "dye"), [(60, (140, 0, 0)), (300, (5, 150, 200))], ids=["on_black", "all_over"])
+def test_fluorescence_is_refused(radius_px, dye):
+    pixels = cv2.circle(np.zeros((300, 300, 3), np.uint8), (150, 150), radius_px, dye, -1)
     with pytest.raises(UnusableSlideError, match="brightfield"):
         segmented(pixels, "tcga")
 
