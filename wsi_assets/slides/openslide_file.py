@@ -18,7 +18,7 @@ from wsi_assets.slides.resolution import described_scale, positive, tagged_or_de
 from wsi_assets.slides.scenes import SubImage, choose_scenes
 from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid, unsupported
 from wsi_assets.slides.stored_tiles import StoredTiles
-from wsi_assets.slides.tiffs import file_scale, is_whole_tiff, ndpi_filter
+from wsi_assets.slides.tiffs import file_scale, has_empty_tiles, is_whole_tiff, ndpi_filter
 
 _NOT_DAMAGE = re.compile(
     r"JPEG ?XR|not supported|Unsupported (?!or missing)|Unrecognized (subblock dimension|image format)"
@@ -44,12 +44,12 @@ class OpenSlideFile(StoredPyramid):
                 raise unsupported("It is a TIFF of a layout that OpenSlide does not know") from error
             raise _refusal(error, "OpenSlide cannot open it") from error
         stated = self._slide.properties
-        dye = ndpi_filter(path) if stated["openslide.vendor"] == "hamamatsu" else stated.get("aperio.Dye", "")
+        self._vendor = vendor = stated["openslide.vendor"]
+        dye = ndpi_filter(path) if vendor == "hamamatsu" else stated.get("aperio.Dye", "")
         if DYES.search(dye) or "FLUORESCENCE" in stated.get("mirax.GENERAL.SLIDE_TYPE", ""):
             raise not_brightfield()
         canvas = Box(0, 0, *self._slide.dimensions)
         bounds = Box(*(int(stated.get(f"openslide.bounds-{name}", whole)) for name, whole in canvas._asdict().items()))
-        vendor = stated["openslide.vendor"]
         x_mpp, y_mpp, power = (positive(stated.get(f"openslide.{key}")) for key in _SCALE_PROPERTIES)
         scale = Scale(x_mpp, y_mpp, power, is_nominal=vendor in _NOMINAL_POWERS)
         described = described_scale(stated.get("tiff.ImageDescription", ""), positive(stated.get("tiff.XResolution")))
@@ -92,6 +92,8 @@ class OpenSlideFile(StoredPyramid):
         except openslide.OpenSlideError as error:
             with suppress(openslide.OpenSlideError):  # A handle that has failed once fails for every other tile too.
                 self._slide = openslide.OpenSlide(self._path)
+            if self._vendor == "ventana" and has_empty_tiles(self._path):  # As a DP 200 writes them.
+                raise unsupported("It is a Ventana scan with empty tiles") from error
             raise _refusal(error, f"It is damaged near ({x}, {y})") from error
         rgba = np.asarray(region)
         if rgba[..., 3].min() < 255:  # Dropping alpha would turn unscanned glass black.

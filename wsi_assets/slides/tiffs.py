@@ -49,6 +49,12 @@ def is_whole_tiff(path: Path) -> bool:
     return False
 
 
+def has_empty_tiles(path: Path) -> bool:
+    with suppress(UnusableSlideError), decoding(), tifffile.TiffFile(path) as tiff:
+        return any(0 in page.databytecounts for page in tiff.pages) and is_whole_tiff(path)
+    return False
+
+
 def ome_tiff_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
     tiff = open_files.enter_context(tifffile.TiffFile(path))
     images: list[SubImage] = []
@@ -74,6 +80,8 @@ def plain_tiff_scenes(path: Path, open_files: ExitStack) -> tuple[list[StoredPyr
     if any(pages[0].samplesperpixel < 3 for pages in pyramids):
         if first.is_qpi:
             raise not_brightfield()
+        if first.is_imagej and "C" in first.parent.series[0].axes:  # A page for each channel.
+            return [_TiffImage(first.parent.series[0].levels)], {}
         return [], {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
     images = [SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_TiffImage, pages)) for pages in pyramids]
     scenes = choose_scenes(images, may_be_planes=True)
@@ -168,8 +176,8 @@ class _TiffImage(ArrayPyramid):
         self.doubts |= doubts | two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp))
         if self._convert:
             self.read_otherwise.add("photometric")
-        if isinstance(levels[0], tifffile.TiffPage) and levels[-1].is_subifd:
-            self.read_otherwise.add("subifds")
+        if not self._page.parent.is_ome and (levels[-1].keyframe.is_subifd or "C" in levels[0].axes):
+            self.read_otherwise.add("pages")
 
     def _grey_or_rgb(self, stored: NDArray[Any]) -> NDArray[Any]:
         return self._convert(stored, 2**self._bits - 1) if self._convert else stored

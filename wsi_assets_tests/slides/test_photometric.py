@@ -77,6 +77,11 @@ def test_other_samples_are_unsupported_and_not_damaged(tmp_path, stored, options
     assert refusal.value.status == Status.UNSUPPORTED
 
 
+def test_the_channels_of_an_imagej_file_make_one_picture(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"})
+    np.testing.assert_array_equal(read_fields(tmp_path / "a.tif"), [RGB])
+
+
 def test_levels_in_sub_ifds_make_a_pyramid(tmp_path):
     pixels = specimen()
     with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
@@ -85,4 +90,5 @@ def test_levels_in_sub_ifds_make_a_pyramid(tmp_path):
             tiff.write(shrunk(pixels, times), tile=(128, 128), subfiletype=1)
     with open_slide(tmp_path / "a.tif") as slide:
         assert (slide.downsamples, slide.stated_mpp, slide.doubts) == ((1, 2, 4), 0.5, {})
+        assert slide.read_otherwise == {"pages"}
     np.testing.assert_array_equal(read_fields(tmp_path / "a.tif", level=2), [shrunk(pixels, 4)])

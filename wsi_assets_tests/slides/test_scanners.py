@@ -10,12 +10,15 @@ import tifffile
 import zarr
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.operations.opening import open_live_study
+from wsi_assets.pipeline.slide import tissue_mask
 from wsi_assets.slides import opening
 from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name
 from wsi_assets.slides.opening import open_slide
 from wsi_assets_tests.slides.test_ome import status_of
 from wsi_assets_tests.support.containers import read_fields, shrunk, specimen, write_ome_zarr, write_tiff
 from wsi_assets_tests.support.mirax import write_mrxs
+from wsi_assets_tests.support.studies import StudyFolder
 
 PIXELS = specimen()[100:612, 100:612]
 JXR_RGB, JXR_BGR = bytes.fromhex("3d77768dc90d"), bytes.fromhex("3d77768dc90c")  # How their GUIDs end.
@@ -66,6 +69,13 @@ def test_a_ventana_scan_is_read_or_else_unsupported_with_advice(tmp_path):
         with pytest.raises(UnusableSlideError, match=f"{direction}.*bioformats2raw") as refusal:
             open_slide(write_bif(tmp_path / "other.bif", direction))
         assert refusal.value.status == Status.UNSUPPORTED
+
+
+def test_a_ventana_scan_with_empty_tiles_is_not_called_damaged(tmp_path):
+    with tifffile.TiffFile(path := write_bif(tmp_path / "a.bif", "RIGHT"), mode="r+") as tiff:
+        for tag in (tiff.pages[1].tags[name] for name in ("TileOffsets", "TileByteCounts")):
+            tag.overwrite((0, *tag.value[1:]))
+    assert status_of(path) == Status.UNSUPPORTED
 
 
 def test_a_tiff_that_openslide_does_not_know_is_damaged_only_if_it_is_cut_short(tmp_path):
@@ -137,6 +147,22 @@ def test_a_czi_in_jpeg_xr_gives_its_pixels_pyramid_and_resolution(tmp_path, monk
     monkeypatch.setattr(opening, "has_czi_reader", lambda: False)
     with pytest.raises(UnusableSlideError, match="extra 'czi'"):
         open_slide(path)
+
+
+def test_installing_the_czi_reader_makes_only_its_slides_stale(tmp_path, monkeypatch):
+    study = StudyFolder(tmp_path)
+    write_tiff(study / "slides/other.tif", [PIXELS])
+    write_czi(study / "slides/zeiss.czi", (PIXELS, {}))
+    (study / "labels.csv").write_text("case_id,slide_id\na,other\nb,zeiss\n")
+    (study / "study.toml").write_text('[cohorts.main]\nlabels = "labels.csv"\nslides = "slides"\n')
+
+    def keys():
+        slides = open_live_study(tmp_path).plan.cohort("main").slides
+        return {slide.subject: slide.output(tissue_mask.TissueMaskStage.of).artifact.key for slide in slides}
+
+    installed = keys()
+    monkeypatch.setattr(tissue_mask, "has_czi_reader", lambda: False)
+    assert [name for name, key in keys().items() if key != installed[name]] == ["zeiss"]
 
 
 def test_the_scenes_of_a_czi_lie_on_white_glass_and_its_middle_plane_is_read(tmp_path):
