@@ -12,6 +12,8 @@ _DARKEST_PLAIN, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
 _DARKEST_FLAT, _LEAST_BALANCE = 130, 0.72
 """In its darkest channel, and as a share of its brightest. Beyond them it is a stain, however flat."""
 _MILD_PINK = 12
+_SURROUNDING = 0.9
+"""Of the scan's border. What lies all around the tissue is its glass, even if a lumen is brighter."""
 _LEAST_GLASS, _LEAST_FITTED = 0.02, 0.2
 """Of the overview, and of its imaged part."""
 _LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
@@ -73,6 +75,9 @@ def _tinted_glass(pixels: Pixels, cells: Pixels, flat: NDArray[np.bool_], bare: 
     if len(tinted) <= max(_LEAST_GLASS * bare.size, len(colours) / 2):
         return None
     usual = np.asarray(np.median(colours, axis=0))
+    border = np.concatenate([*cells[[0, -1]], *cells.swapaxes(0, 1)[[0, -1]]])
+    if (np.abs(border - usual) <= _LEAST_POOL_DEPTH).all(axis=1).mean() > _SURROUNDING:
+        return usual
     darkest_channel = usual.argmin()
     brighter = cells[..., darkest_channel] > np.percentile(tinted[:, darkest_channel], 95) + _LEAST_POOL_TINT
     if _is_padded(pixels):

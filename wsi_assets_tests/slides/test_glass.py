@@ -35,6 +35,14 @@ def test_tinted_glass_is_glass(tint, section):
     assert misjudged(scan(tint, section), section) < 0.02
 
 
+def test_glass_all_around_the_tissue_is_glass_though_a_lumen_is_whiter():
+    pixels = scan(MAGENTA, section := np.s_[20:220, 20:220])
+    pixels[110:130, 40:200] = pixels[40:200, 110:130] = 248
+    tissue = tissue_in(segmented(pixels, "auto"))
+    assert tissue[section].mean() > 0.8
+    assert not tissue[:15].any()
+
+
 @pytest.mark.parametrize("fill", [255, 0])
 def test_what_was_never_scanned_is_not_taken_for_the_glass(fill):
     assert misjudged(np.pad(scan(MAGENTA), ((0, 200), (0, 60), (0, 0)), constant_values=fill), SMALL) < 0.01
