@@ -12,7 +12,7 @@ from wsi_assets.cohorts.patient_table import visit_files
 from wsi_assets.engine.layout import DATABASE, HISTORY
 from wsi_assets.engine.snapshots import RECEIPT, Snapshot, walk
 from wsi_assets.engine.task import Task
-from wsi_assets.errors import WsiAssetsError
+from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.status import lag_of_database
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
@@ -55,6 +55,7 @@ def is_at_rest(study: LiveStudy, tasks: Iterable[Task], inboxes: Sequence[Inbox]
     now = LiveStudy(study.plan)  # Another process may have changed the store.
     return (
         not _has_remote_folder(study.settings)
+        and not any(map(_has_unopened_file, study.plan.cohorts))
         and all(replace(study.looked_at(inbox), scored=[]) == Inventory() for inbox in inboxes)
         and not any(map(undelivered, inboxes))
         and all(map(now.freshness.is_done, tasks))
@@ -135,6 +136,15 @@ def _found_in_planning(folder: Path, cohorts: Iterable[CohortPlan]) -> Iterator[
 
 def _preset_files(folder: Path, presets: Iterable[object]) -> Iterator[Path]:
     return (folder / str(preset) for preset in presets if preset and preset not in PRESETS)
+
+
+def _has_unopened_file(cohort: CohortPlan) -> bool:
+    """A disk's fault may pass, and leave no trace in the file's dates."""
+    for own in (cohort, *cohort.folders_in_use.values()):
+        doubted = (slide_id for slide_id, doubt in own.file_doubts.items() if doubt.status == Status.UNREADABLE)
+        if any(slide_id not in own.found or not own.found[slide_id].reachable for slide_id in doubted):
+            return True
+    return False
 
 
 def _has_remote_folder(study: StudySettings) -> bool:

@@ -1,5 +1,6 @@
 """A run with nothing to do answers from the last one's receipt, and never when anything has changed."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from wsi_assets.drafts import read_cache
 from wsi_assets.engine.records import audit
 from wsi_assets.engine.snapshots import RECEIPT, Snapshot
 from wsi_assets.operations.updating import Update
+from wsi_assets.slides.files import parts_of
 from wsi_assets_tests.support.studies import draw_bag
 
 PLUGIN = """
@@ -119,6 +121,18 @@ def test_an_edit_during_a_run_leaves_no_receipt_that_holds(bag_study, monkeypatc
     monkeypatch.setattr(Update, "run", run_and_take_a_bag_away)
     bag_study("run")
     assert not is_idle(bag_study)
+
+
+def test_a_file_that_cannot_be_read_just_now_is_tried_again(slide_study, monkeypatch):
+    def failing(path):
+        if path.stem == "absent":
+            raise OSError(errno.EIO, "Input/output error")
+        return parts_of(path)
+
+    (slide_study / "slides/absent.svs").write_bytes(b"It has come.")
+    monkeypatch.setattr("wsi_assets.engine.file_index.parts_of", failing)
+    assert "cannot be opened" in slide_study("run").err
+    assert not is_idle(slide_study)
 
 
 def test_an_idle_run_is_as_strict(slide_study):
