@@ -9,7 +9,7 @@ from common import DATA, WORK, write_study
 from PIL import Image
 
 from wsi_assets.cohorts.sheet import read_sheet
-from wsi_assets.cohorts.splits import read_split_folder
+from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.slides.synthetic import write_pyramid
 
 GLAS_MPP = 0.62

@@ -93,6 +93,7 @@ def _warm_workers():
     with pytest.MonkeyPatch.context() as patch:
         for module in _STARTING_WORKERS:
             patch.setattr(f"wsi_assets.{module}.Workers", lambda: workers)
+        patch.setattr("wsi_assets.engine.pools.start_ahead", lambda _: None)
         yield
     Workers.close(workers)
 

@@ -20,6 +20,12 @@ PluginOption = Annotated[
     list[str] | None, typer.Option(metavar="FILE", help="A file or module that holds a plug-in. Repeat it for several.")
 ]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+_FIRST_NEEDED = (
+    "wsi_assets.engine.workers",
+    "wsi_assets.pipeline.slide.cohort_manifest",
+    "wsi_assets.encoders.feeding",
+)
+"""A worker imports these while `run` loads and plans."""
 _STARTING, _RUNNING, _RESULTS, _MODELS = "Getting started", "Running a study", "Results", "Using a model"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -96,6 +102,9 @@ def run(
 
     code = None if redo else Receipt(study, names or []).repeat(strict=strict)
     if code is None:
+        from wsi_assets.engine.pools import start_ahead
+
+        start_ahead(_FIRST_NEEDED)
         from wsi_assets.cli.running import run_study
 
         code = run_study(study, names or [], strict=strict, redo=redo)

@@ -43,6 +43,8 @@ def print_leaderboard(study_folder: Path, experiments: Collection[str]) -> None:
         rows = (dict(zip(columns, row, strict=True)) for row in answer)
         return [row for row in rows if row["experiment"] in experiments]
 
+    if not experiments:
+        return
     with open_results(study_folder):  # The queries then share one DuckDB, which is slow to start.
         results, reviewed, chosen, compared = map(rows_of, ("leaderboard", _REVIEWED, _CHOSEN, AGAINST_COVARIATES))
     tables = grouped(((row["metric"] or "auc", row["cohort"], row["part"]), row) for row in results)

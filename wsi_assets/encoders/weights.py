@@ -140,15 +140,26 @@ def _pinned_file(spec: EncoderSpec, *names: str) -> Path:
     return _download(hub_id, revision, names)
 
 
+def _cached_snapshot(hub_id: str, revision: str) -> Path:
+    """Follow the documented layout of the hub's cache. Its own function for that imports a whole HTTP client."""
+    from huggingface_hub import constants
+
+    model = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
+    with suppress(OSError):  # A branch or a tag names its commit.
+        revision = (model / "refs" / revision).read_text(encoding="utf-8")
+    return model / "snapshots" / revision
+
+
 def _download(hub_id: str, revision: str | None, names: Sequence[str]) -> Path:
     """Return the first of these files that the repository has."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # Slow to import, like timm.
+    snapshot = _cached_snapshot(hub_id, revision or "main")
+    for name in names:
+        with suppress(OSError):
+            if (snapshot / name).is_file():
+                return snapshot / name
+    from huggingface_hub import errors, hf_hub_download  # Slow to import, like timm.
 
     try:
-        for name in names:
-            cached = try_to_load_from_cache(hub_id, name, revision=revision)
-            if isinstance(cached, str):
-                return Path(cached)
         for name in names[:-1]:
             with suppress(errors.RemoteEntryNotFoundError):
                 return Path(hf_hub_download(hub_id, name, revision=revision))

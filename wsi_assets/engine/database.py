@@ -14,7 +14,7 @@ import duckdb
 import polars as pl
 
 from wsi_assets.digests import digest
-from wsi_assets.drafts import put_in_place
+from wsi_assets.drafts import put_in_place, read_cache, write_cache
 from wsi_assets.engine.layout import DATABASE
 from wsi_assets.engine.queries import (
     Stamps,
@@ -25,6 +25,7 @@ from wsi_assets.engine.queries import (
     schema_scripts,
 )
 from wsi_assets.errors import WsiAssetsError
+from wsi_assets.shipped import cache_folder
 
 Row = dict[str, Any]
 Tables = Mapping[str, Sequence[pl.LazyFrame]]
@@ -69,13 +70,19 @@ def replace_tables(study_folder: Path, tables: Tables, stamps: Stamps, *, only_w
 
 @cache
 def table_columns() -> dict[str, dict[str, str]]:
-    """Return the type of each column of each table and view."""
+    """Return the type of each column of each table and view. It is kept, since DuckDB is slow to bind the views."""
+    name = digest(schema_scripts(), duckdb.__version__)
+    with suppress(OSError):  # A full or read-only cache only costs time.
+        if cached := read_cache(cache_folder("tables") / name):
+            return cached
     with duckdb.connect() as database:
         database.execute("\n".join(schema_scripts()))
         listed = "SELECT table_name, column_name, data_type FROM information_schema.columns ORDER BY ordinal_position"
         columns: dict[str, dict[str, str]] = defaultdict(dict)
         for table, column, kind in database.sql(listed).fetchall():
             columns[table][column] = kind
+    with suppress(OSError):
+        write_cache(cache_folder("tables") / name, columns, flush=False)
     return dict(columns)
 
 

@@ -1,10 +1,6 @@
 """Make artefacts side by side in worker processes, so that a crash costs one task and not the run."""
 
-import gc
 import logging
-import os
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -21,6 +17,7 @@ from loky.process_executor import TerminatedWorkerError
 from wsi_assets import machine
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft, Origin, noted_for_reuse
+from wsi_assets.engine.pools import new_pool
 from wsi_assets.engine.sources import staged
 from wsi_assets.engine.stage import Stage, Usability
 from wsi_assets.engine.task import Task, upstream_hash
@@ -28,7 +25,6 @@ from wsi_assets.errors import GpuError, Status, UnreachableError, UnusableSlideE
 from wsi_assets.machine import (
     AUTO,
     CPU,
-    WITHOUT_GPUS,
     DeviceChoice,
     Survey,
     as_gpu_error,
@@ -47,13 +43,6 @@ _CRASHES_DECODER = Usability(status=Status.UNREADABLE, reason="It crashes the de
 _POLL_S = 0.25
 _BEST_ALONE: set[str] = set()
 """The assets alongside which a task failed in this process, and without which it did not."""
-_WORKER_ENV = {
-    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take a loaded encoder for a leak, and restart the worker.
-    "GOMP_SPINCOUNT": "1000",  # PyTorch's idle threads would spin, which is ruinous once another run shares the cores.
-    # glibc would hand a training step's tensors back to the system, and fault them in again at the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-}
 
 
 def perform(task: Task, verdict: Usability | None = None) -> None:
@@ -284,12 +273,7 @@ class Workers:
 
     def _submit(self, worker: int, function: Callable[..., _T], *arguments: object) -> Future[_T]:
         if worker not in self._pools:
-            self._pools[worker] = ProcessPoolExecutor(
-                1,
-                initializer=_follow_parent,
-                initargs=(os.getpid(),),
-                env=_WORKER_ENV | (WITHOUT_GPUS if worker >= 0 else {}),
-            )
+            self._pools[worker] = new_pool(sees_gpus=worker < 0)
         try:
             future: Future[_T] = self._pools[worker].submit(function, *arguments)
         except TerminatedWorkerError:  # It died while idle.
@@ -310,16 +294,3 @@ def _survey_apart(choice: DeviceChoice) -> Survey:
 
 def _fatal_signal(crash: BaseException) -> str | None:
     return next((name for name in _CRASH_SIGNALS if name in str(crash)), None)
-
-
-def _follow_parent(parent: int) -> None:
-    """Leave Ctrl-C to the run, and exit when the run is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_S)
-        os._exit(1)
-
-    gc.set_threshold(50_000)  # A task of 10,000 bags is many small objects, none of them garbage.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()

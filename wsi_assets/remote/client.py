@@ -15,7 +15,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replacing
@@ -23,7 +23,9 @@ from wsi_assets.errors import StudyError, UnreachableError, WsiAssetsError, is_f
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.dicom import DICOM_SUFFIXES, may_be_bare_dicom
 from wsi_assets.slides.files import SLIDE_SUFFIXES, files_by_folder, parts_of
-from wsi_assets.study.schema import Url
+
+if TYPE_CHECKING:  # A worker needs no pydantic.
+    from wsi_assets.study.schema import Url
 
 _S3, _SFTP = ("s3://", "s3a://"), ("sftp://", "ssh://")
 _CHUNK_BYTES = 32 << 20
@@ -181,7 +183,7 @@ def _talking(failure: str, *, of: str | None = None) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Listing:
-    url: Url
+    url: "Url"
     root: Path
     """The skeleton. It lasts as long as `listed` is open."""
     objects: Mapping[Path, RemoteObject]
@@ -202,7 +204,7 @@ class Listing:
 
 
 @contextmanager
-def listed(url: Url, *, still_filling: bool = False) -> Iterator[Listing]:
+def listed(url: "Url", *, still_filling: bool = False) -> Iterator[Listing]:
     """With `still_filling`, as for an inbox, the skeleton also tells whether an `.mrxs` lacks parts."""
     found = list_objects(url)
     usable = {name: own for name, own in found.items() if all(map(_is_file_name, name.split("/")))}

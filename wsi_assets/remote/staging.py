@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock
 
@@ -19,7 +19,9 @@ from wsi_assets.digests import digest, stat_signature
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.remote.client import RemoteObject, download, side_by_side
 from wsi_assets.shipped import cache_folder
-from wsi_assets.study.schema import ComputeSettings
+
+if TYPE_CHECKING:  # A worker needs no pydantic.
+    from wsi_assets.study.schema import ComputeSettings
 
 _POLL_S = 0.2
 
@@ -32,7 +34,7 @@ class Scratch:
     limit_bytes: int
 
     @classmethod
-    def of(cls, compute: ComputeSettings) -> Self:
+    def of(cls, compute: "ComputeSettings") -> Self:
         """The scratch deletes files, so it keeps to a folder of its own within the one that the study names."""
         folder = compute.scratch / f"wsi-assets-{os.getuid()}" if compute.scratch else cache_folder("scratch")
         return cls(folder, int(compute.scratch_gb * 1e9))

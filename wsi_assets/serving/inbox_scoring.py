@@ -7,7 +7,6 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-import requests
 from filelock import FileLock
 from pydantic_core import to_json
 
@@ -58,6 +57,8 @@ class Outbox:
 
     def deliver(self, url: str, recorded: Container[str], message_of: Callable[[str], Mapping[str, object]]) -> bool:
         """Offer what waits, and return whether the webhook seems to be listening."""
+        import requests  # Slow to import, and most studies have no webhook.
+
         refusals = 0
         with FileLock(self.folder.with_name(f"{self.folder.name}.lock")):
             for key in self.waiting(recorded):
@@ -78,6 +79,8 @@ class Outbox:
 
 
 def _post(url: str, message: Mapping[str, object]) -> int:
+    import requests
+
     body = to_json({**message, "notice": NOTICE}, inf_nan_mode="null")
     headers = {"Content-Type": "application/json"}
     return requests.post(url, body, headers=headers, timeout=_TIMEOUT_S, allow_redirects=False).status_code
