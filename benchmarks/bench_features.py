@@ -24,6 +24,8 @@ def our_tasks():
 
 
 def ours(path, precision):
+    from glas_layouts import big_slide  # The timed process does not need it.
+
     fresh_study(
         STUDY.name,
         f"encoders.resnet50_a1.precision = '{precision}'\n"
@@ -89,7 +91,7 @@ def compare(path):
 
 if sys.argv[1:] == ["ours"]:
     our_tasks()
-else:
+elif __name__ == "__main__":
     from glas_layouts import big_slide
 
     for precision in ("exact", "fast"):  # An encoder is exported once per user.

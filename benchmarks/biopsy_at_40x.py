@@ -18,6 +18,11 @@ MPP, TILE_PX, DOWNSAMPLES = 0.263, 256, (1, 4, 16)
 _BLOCK_PX, _MARGIN_PX = 2048, 8
 
 
+def stored_tiles(page, content):
+    tiles = [content[at : at + size] for at, size in zip(page.dataoffsets, page.databytecounts, strict=True)]
+    return np.array(tiles, object).reshape(page.chunked[:2])
+
+
 @cache
 def _tiles():
     """Return each level's grid of JPEG tiles."""
@@ -34,6 +39,9 @@ def _tiles():
         pixels = slide.read(x - _MARGIN_PX, y - _MARGIN_PX, level=0, width_px=side_px, height_px=side_px)
         return [encoded(pixels, downsample) for downsample in DOWNSAMPLES]
 
+    if made := sorted(WORK.glob("biopsy_1x1_*.tiff")):  # Enlarging takes half a minute.
+        with tifffile.TiffFile(made[0]) as tiff:
+            return [stored_tiles(page, made[0].read_bytes()) for page in tiff.pages]
     with open_slide(BIOPSY) as slide:
         xs, ys = (range(0, side, _BLOCK_PX) for side in slide.bounds[2:])
         blocks = [[block(x, y) for x in xs] for y in ys]

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 _READY_BATCHES = 200
+BASELINE = "009a6d5"
 HERE = Path(__file__).parent
 WORK = Path(os.environ.get("WSI_ASSETS_BENCH_FOLDER", HERE / "work"))
 DATA = Path(
@@ -28,6 +29,15 @@ def write_study(name, more=""):
     text = Template((HERE / "studies" / f"{name}.toml").read_text()).substitute(data=DATA.as_posix())
     (folder / "study.toml").write_text(text + more)
     return folder
+
+
+def baseline_checkout():
+    """Return the folder with the source of the release that speeds are compared with, for PYTHONPATH."""
+    if not (folder := WORK / BASELINE).exists():
+        WORK.mkdir(exist_ok=True)
+        subprocess.run(["git", "archive", BASELINE, "--output", f"{folder.resolve()}.tar"], cwd=HERE.parent, check=True)
+        shutil.unpack_archive(f"{folder}.tar", folder, filter="data")
+    return folder.resolve()
 
 
 def fresh_study(name, text):

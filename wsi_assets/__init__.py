@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from wsi_assets.defs.definitions import StudyComponent, build_definitions
     from wsi_assets.defs.resources import StudyResource
     from wsi_assets.encoders.catalog import register_encoder
+    from wsi_assets.encoders.slide_encoders import register_slide_encoder
     from wsi_assets.errors import StudyError, WsiAssetsError
     from wsi_assets.models.catalog import register_model
     from wsi_assets.notebook import Bag, Study, open_study, score
@@ -27,6 +28,7 @@ __all__ = [
     "open_study",
     "register_encoder",
     "register_model",
+    "register_slide_encoder",
     "score",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "WsiAssetsError": "errors",
     "register_encoder": "encoders.catalog",
     "register_model": "models.catalog",
+    "register_slide_encoder": "encoders.slide_encoders",
 }
 
 # ONNX Runtime and the Hugging Face hub report to their makers unless told not to. Each reads that once, as it loads,

@@ -53,6 +53,13 @@ def write_features(path: Path, bag: PatchBag, rows: Iterable[Rows], notes: Mappi
         return file.width
 
 
+def write_slide_features(path: Path, row: NDArray[np.float32], notes: Mapping[str, str]) -> None:
+    """One row for a whole slide has no coordinates."""
+    with h5py.File(path, "w", locking=False) as file:
+        file["features"] = _as_stored(row, "float32")
+        file.attrs.update(notes)
+
+
 def _as_stored(features: NDArray[np.float32], storage: Storage) -> NDArray[np.floating]:
     if not np.isfinite(features).all():
         raise WsiAssetsError("The encoder gave NaN or infinite features. Check its weights, mean and std.")

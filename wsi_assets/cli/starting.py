@@ -6,6 +6,7 @@ from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.encoders.slide_encoders import SLIDE_ENCODER, patch_encoder_of
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import MODEL, MODELS, OF_PLUGINS
@@ -69,12 +70,17 @@ def _choices(found: Sequence[Found]) -> Iterator[tuple[str, str, str, str]]:
     for name, spec in ENCODERS.items():
         yield "encoder", name, _about_encoder(spec), spec.hub_id or "your own weights file"
     for one in found:
-        about = OF_PLUGINS.about if one.plugin.kind == MODEL else _about_encoder(spec_of_plugin(one))
-        yield one.plugin.kind, one.plugin.name, about, f"plug-in {one.plugin.origin}"
+        yield one.plugin.kind, one.plugin.name, _about_plugin(one), f"plug-in {one.plugin.origin}"
     for name, preset in PRESETS.items():
         yield "preset", name, _about_preset(preset), _BUILT_IN
     for name, path in ready_queries().items():
         yield "query", name, path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("-- "), _BUILT_IN
+
+
+def _about_plugin(found: Found) -> str:
+    if found.plugin.kind == SLIDE_ENCODER:
+        return f"One row for a slide, from the features of {patch_encoder_of(found) or 'any encoder'}."
+    return OF_PLUGINS.about if found.plugin.kind == MODEL else _about_encoder(spec_of_plugin(found))
 
 
 def _about_encoder(spec: EncoderSpec) -> str:

@@ -17,7 +17,7 @@ from wsi_assets.notebook import Bag, Study, bag_in, open_study
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.status import present_scores
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
-from wsi_assets.pipeline.slide.features import FeaturesStage
+from wsi_assets.pipeline.slide.features import FeaturesStage, SlideFeaturesStage
 from wsi_assets.serving.live_study import LiveStudy
 
 _DIMENSIONS = {("hidisc_runs", "slides"): ("run", "slide"), ("experiments", "folds"): ("experiment", "fold")}
@@ -148,4 +148,4 @@ def _features_or_file(task: Task) -> Bag | Path | None:
     """An unusable slide gives None."""
     if task.output.usability().reason:
         return None
-    return bag_in(task.output.path) if isinstance(task.stage, FeaturesStage) else task.output.path
+    return bag_in(task.output.path) if isinstance(task.stage, FeaturesStage | SlideFeaturesStage) else task.output.path

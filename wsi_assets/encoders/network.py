@@ -211,8 +211,11 @@ _LAYERS = {"swiglu": SwiGLUPacked, "convolutional_stem": _ConvolutionalStem}
 """A blueprint is JSON, so it names these."""
 
 
-def build_plugin(plugin: Plugin, input_px: int, weights: Path | None) -> nn.Module:
-    """What it leaves at random is the same in every process. It is tried, so that a fault is told in plain words."""
+def build_plugin(plugin: Plugin, input_px: int | None, weights: Path | None) -> nn.Module:
+    """What it leaves at random is the same in every process.
+
+    One that takes images of `input_px` is tried on some, so that a fault is told in plain words.
+    """
     found = code_of(plugin)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -221,8 +224,9 @@ def build_plugin(plugin: Plugin, input_px: int, weights: Path | None) -> nn.Modu
             if not isinstance(network, nn.Module):
                 raise StudyError(f"it gives a {type(network).__name__}, and should give a torch.nn.Module")
             network.cpu().float().eval()
-        for count in _TRIAL_BATCHES:
-            _try(found.plugin, network, torch.randn(count, 3, input_px, input_px))
+        if input_px:
+            for count in _TRIAL_BATCHES:
+                _try(found.plugin, network, torch.randn(count, 3, input_px, input_px))
     if weights:
         with blaming_plugin(f"{weights} does not load into the {plugin}", found.plugin.origin):
             state = torch.load(weights, map_location="cpu", weights_only=True)  # It reads safetensors too.
@@ -231,7 +235,7 @@ def build_plugin(plugin: Plugin, input_px: int, weights: Path | None) -> nn.Modu
     return network
 
 
-def own_weights(plugin: Plugin, input_px: int) -> Path:
+def own_weights(plugin: Plugin, input_px: int | None) -> Path:
     """Return a file of the weights that it has once built. Features record its hash, and a model takes a copy."""
     path, known = _OWN_WEIGHTS.get(plugin, (None, None))
     if path and path.is_file() and cached_full_hash([path]) == known:

@@ -63,6 +63,8 @@ def plan_heatmap(
     """`name` is a slide's or scan's id, `cohort/id`, `inbox/id` or a path. Only a path needs no study."""
     if not files.model.sees_image:
         raise StudyError(f"{files.model.experiment} judges by its covariates alone, so it has no heatmap.")
+    if files.model.pools_slides:
+        raise StudyError(f"{files.model.experiment} sees one row for a whole slide, so it has no heatmap.")
     if study and (slide := _named_slide(study, files.model.experiment, name)):
         return _of_slide(study, files, slide, settings, fold)
     holder = _holder(study, files, name) if study else None

@@ -30,6 +30,7 @@ def asset_stages(study: StudySettings) -> list[type[Stage[object]]]:
     is_used = {
         **dict.fromkeys(("tissue_mask", "patch_bag", "features"), any(one.slides for one in cohorts)),
         **dict.fromkeys(("hidisc_encoder", "hidisc_embeddings"), bool(trained)),
+        "slide_features": any(one.slide_encoder for one in study.encoders.values()),
         "feature_check": any(one.made_by for one in cohorts),
         "nagcn_codebook": any(one.model == "nagcn" for one in experiments),
         "starting_weights": any(one.init_from in study.experiments for one in experiments),

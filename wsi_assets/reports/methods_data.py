@@ -223,7 +223,9 @@ def _encoder(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
     crop = f", of which it saw the central {encoder['crop_px']}" if encoder.get("crop_px") else ""
     pooling = f", from {_POOLINGS[encoder['pooling']]}" if encoder["pooling"] in _POOLINGS else ""
     yield f"The encoder was {network}, and took each patch at {encoder['input_px']} px{crop}."
-    yield f"It gave {provenance['width']:,} features for each patch{pooling}."
+    pooler, width = provenance.get("slide_encoder"), provenance["width"]
+    if not pooler:
+        yield f"It gave {width:,} features for each patch{pooling}."
     if hidisc and hidisc.iterations:
         yield _pretraining(hidisc, per_fold=facts.protocol.encoder_per_fold)
     else:
@@ -234,6 +236,11 @@ def _encoder(facts: Facts, provenance: Mapping[str, Any]) -> Iterator[str]:
         yield f"Features were computed in {listed([name.replace(INT8, '8-bit integers') for name in arithmetic])}."
     if "storage" in provenance:
         yield f"They were stored as {provenance['storage']}."
+    if pooler:
+        yield (
+            f"The slide encoder {pooler['plugin']['name']} (checksum {pooler['weights_hash'][:8]}), which was not "
+            f"trained further, turned each slide's patch features into one row of {width:,}."
+        )
 
 
 def _pretraining(settings: HiDiscSettings, *, per_fold: bool) -> str:

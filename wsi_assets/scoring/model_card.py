@@ -90,6 +90,9 @@ def _write(model: ModelFolder, facts: Mapping[str, object], limits: Sequence[obj
     if isinstance(encoder, dict) and (plugin := encoder.get("plugin")):
         source = plugin["fingerprint"][:8]
         usage += f" Slides need `--plugin FILE`, with the encoder `{plugin['name']}` (source {source})."
+    if pooler := model.members[0].provenance.get("slide_encoder", {}).get("plugin"):
+        source = pooler["fingerprint"][:8]
+        usage += f" Slides need `--plugin FILE`, with the slide encoder `{pooler['name']}` (source {source})."
     marks = [f"- `{mark}`: {mark.message}" for mark in marks_among(model.marks)]
     lines = [
         f"# {model.experiment}\n\n**{NOTICE}**\n\n| | |\n|---|---|",
@@ -113,8 +116,11 @@ def describe_features(provenance: Mapping[str, Any]) -> str:
         return f"{provenance['width']} wide, made elsewhere" + (f" ({stated})" if stated else "")
     weights = provenance.get("weights_hash") or encoder["weights_fingerprint"]
     asked = ", at fast precision" if provenance.get("precision") == "fast" else ""  # All that format 1 recorded.
+    pooled = ""
+    if pooler := provenance.get("slide_encoder"):
+        pooled = f"one row for a slide by {pooler['plugin']['name']} (weights {pooler['weights_hash'][:8]}), "
     return (
-        f"{provenance['width']} wide, from {encoder['architecture']} (weights {weights[:8]}) "
+        f"{provenance['width']} wide, {pooled}from {encoder['architecture']} (weights {weights[:8]}) "
         f"on patches of {provenance['patch_px']} px at {provenance['mpp']:g} µm/px"
         f"{' in sRGB by their ICC profile' if provenance.get('colour_profile') else ''}"
         + (f", overlapping by {provenance['overlap']:.0%}" if "overlap" in provenance else "")

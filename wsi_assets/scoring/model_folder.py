@@ -34,11 +34,12 @@ class FoldModel:
     """None if it was trained on bags made elsewhere, by an encoder that we do not have."""
     trained_on: dict[str, Any] | None = None
     """The bags made elsewhere that it also takes, where our encoder was shown to give the same."""
+    slide_encoder_weights: str | None = None
 
     @property
     def files(self) -> list[str]:
         described = Path(self.checkpoint).with_suffix(".json").name
-        return [self.checkpoint, described, *filter(None, [self.encoder_weights])]
+        return [self.checkpoint, described, *filter(None, [self.encoder_weights, self.slide_encoder_weights])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,11 @@ class ModelFolder:
     def identity(self) -> str:
         """A hash of all that decides its scores, and of no name."""
         return self.export_of or self._content
+
+    @property
+    def pools_slides(self) -> bool:
+        """Whether a slide encoder gives it one row for each slide, which leaves nothing to draw."""
+        return any(member.slide_encoder_weights for member in self.members)
 
     def as_input(self) -> tuple[str, str]:
         return "model", self.identity

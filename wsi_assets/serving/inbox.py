@@ -47,6 +47,8 @@ def require_safe_to_sample(model: ModelFolder | None, experiment: ExperimentSett
         raise StudyError("early_stop judges by the image alone, and this model has covariates. Remove it.")
     if model and model.plugin:
         raise StudyError("early_stop gives a model parts of a bag, which a plug-in may not expect. Remove it.")
+    if model and model.pools_slides:
+        raise StudyError("early_stop judges parts of a bag, and this model's slide encoder takes it whole. Remove it.")
     if model and len({member.encoder_weights for member in model.members}) > 1:
         raise StudyError("early_stop needs one encoder, and this model has one per fold. Remove it.")
 
@@ -252,7 +254,7 @@ class Inbox:
         if scan.file.kind == "bag file" or (heatmap and heatmap.metadata()):
             return False
         model = self.model_of(score)
-        return model is None or model.sees_image
+        return model is None or (model.sees_image and not model.pools_slides)
 
     def lacks_first_scan(self, score: Score) -> bool:
         first, compared = self.first_scan(score.scan_id), score.first_scan and score.first_scan.fingerprint

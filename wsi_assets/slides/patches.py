@@ -150,8 +150,10 @@ def nominal_magnification(mpp: float) -> int:
 def add_magnifications(path: Path) -> None:
     """TRIDENT reads `patch_size` at the target magnification, and CLAM at level 0. So the target is level 0's own."""
     with h5py.File(path, "r+", locking=False) as file:
-        stated = file["coords"].attrs
-        stated["level0_magnification"] = stated["target_magnification"] = nominal_magnification(stated["source_mpp"])
+        if "coords" in file:  # A slide encoder's row has none.
+            stated = file["coords"].attrs
+            power = nominal_magnification(stated["source_mpp"])
+            stated.update(level0_magnification=power, target_magnification=power)
 
 
 def blurred_share(slide: Slide, mask: TissueMask) -> float | None:

@@ -247,6 +247,7 @@ class EncoderSettings(SettingsTable):
     max_patches: Annotated[int, Field(ge=1, strict=True)] | None = None
     storage: Storage | None = None
     colour_profile: bool | None = None
+    slide_encoder: str | None = None
     method: Literal["hidisc"] | None = None
     cohort: str | None = None
     where: str | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from wsi_assets.bags.provenance import conflict
+from wsi_assets.digests import cached_full_hash
 from wsi_assets.doubts import marks_among
 from wsi_assets.drafts import Json
 from wsi_assets.encoders.weights import provenance_of, resolve
@@ -22,7 +23,7 @@ from wsi_assets.pipeline.experiment.metrics import MetricsStage, MetricsSummary
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
 from wsi_assets.pipeline.experiment.selection import SelectionStage
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
-from wsi_assets.pipeline.slide.features import FeatureSpace
+from wsi_assets.pipeline.slide.features import FeatureSpace, SlideEncoder
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.scoring.model_folder import MANIFEST, TRUST_FILES, FoldModel, ModelFolder, usual_rules
@@ -124,7 +125,8 @@ class DeployedModelStage(Stage[Json]):
             if self.feature_check:
                 provenance, trained_on = self.feature_check.summary().provenance, provenance
             weights = _add_weights(space, provenance, draft).name if space else None
-            members.append(FoldModel(checkpoint.name, provenance, weights, trained_on))
+            pooler = _add_slide_weights(space.slide_encoder, provenance, draft) if space else None
+            members.append(FoldModel(checkpoint.name, provenance, weights, trained_on, pooler))
         for name in TRUST_FILES:
             share(self.metrics.file(name), draft.folder / name)
         model = ModelFolder(
@@ -185,6 +187,18 @@ def _add_weights(space: FeatureSpace, provenance: dict[str, Any], draft: Draft) 
         shutil.copyfile(weights, target)
     keep_once(draft.artifact.store, target)
     return target
+
+
+def _add_slide_weights(encoder: SlideEncoder | None, provenance: dict[str, Any], draft: Draft) -> str | None:
+    """Put any slide encoder's weights into the model's folder, and return their name there."""
+    if encoder is None:
+        return None
+    target = draft.folder / "slide_encoder.safetensors"
+    if not target.exists():
+        keep_once(draft.artifact.store, shutil.copyfile(encoder.weights_path, target))
+    if cached_full_hash([target]) != provenance["slide_encoder"]["weights_hash"]:
+        raise WsiAssetsError(f"The {encoder.plugin} has other weights now. Run `wsi-assets run --redo slide_features`.")
+    return target.name
 
 
 @dataclass(frozen=True, kw_only=True)

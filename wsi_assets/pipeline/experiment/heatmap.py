@@ -103,7 +103,7 @@ class HeatmapStage(Stage[Json]):
         folds: list[int] | None = None,
     ) -> Self | None:
         """Return None where there is nothing to draw. Without `folds`, those that saw least of the patient draw it."""
-        if not experiment.recipe.sees_image:
+        if not experiment.recipe.sees_image or (experiment.space and experiment.space.slide_encoder):
             return None
         scope, parts = slide.scope, experiment.parts_of(slide)
         least_seen = min(parts, key=_LEAST_SEEN_FIRST.index)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.encoders.catalog import ENCODER, ENCODERS, EncoderSpec, spec_of_plugin
+from wsi_assets.encoders.slide_encoders import SLIDE_ENCODER, patch_encoder_of, require_buildable
 from wsi_assets.engine.hub_pins import HubPins
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
@@ -14,10 +15,10 @@ from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.registry import wanted_in
-from wsi_assets.pipeline.slide.features import FeatureSpace
+from wsi_assets.pipeline.slide.features import FeatureSpace, SlideEncoder
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope
-from wsi_assets.plugins.finding import Plugins
+from wsi_assets.plugins.finding import Found, Plugins
 from wsi_assets.recipes import HiDiscSettings, Tiling
 from wsi_assets.scoring.seen import seen_by_weights
 from wsi_assets.study.schema import EncoderSettings, StudySettings
@@ -63,6 +64,8 @@ def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSp
         return next(named, EncoderSpec(hub_id=hub_id.removeprefix("hf-hub:").removeprefix("hf_hub:")))
     if found := plugins.find(ENCODER, name):
         return spec_of_plugin(found)
+    if name in plugins.names(SLIDE_ENCODER):
+        raise StudyError(f"'{name}' is a slide encoder. Give it a table: [encoders.{name}] slide_encoder = \"{name}\".")
     raise StudyError(
         f"There is no encoder '{name}'. {suggest(name, [*plugins.names(ENCODER), *ENCODERS, *others])} "
         "A timm model goes by its hub id, such as 'timm/resnet18.a1_in1k', and a plug-in's file goes in plugins."
@@ -80,8 +83,11 @@ def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple
     table = study.encoders[name]
     if (parent := study.encoders.get(table.base or "")) and parent.method:
         raise StudyError(f"'{table.base}' is trained by this study, so it cannot be a base. Name its weights file.")
-    if table.base or _adjusts_its_namesake(name, table, plugins):
-        base = feature_space(study, table.base or name, plugins, _within=within)
+    pooler = _slide_encoder(table.slide_encoder, plugins) if table.slide_encoder else None
+    trained_on = patch_encoder_of(pooler) if pooler else None
+    base_name = _base_of(name, table, plugins) or (None if table.architecture else trained_on)
+    if base_name:
+        base = feature_space(study, base_name, plugins, _within=within)
     elif table.method and not table.weights:
         input_px = table.patch_px or study.tiling.patch_px
         from_scratch = EncoderSpec(architecture="resnet50", input_px=input_px, mean=(0, 0, 0), std=(1, 1, 1))
@@ -100,12 +106,43 @@ def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple
     def given(*keys: str) -> dict[str, Any]:
         return table.model_dump(include=set(keys), exclude_none=True)
 
-    return FeatureSpace(
+    space = FeatureSpace(
         name=name,
         encoder=replace(base.encoder, **given(*_SPEC_KEYS)),
         weights=SourceFile.read("weights", table.weights) if table.weights else base.weights,
         tiling=replace(base.tiling, **given("mpp", "patch_px", "overlap")),
+        slide_encoder=SlideEncoder(pooler.plugin) if pooler else base.slide_encoder,
     )
+    if space.slide_encoder and table.method:
+        raise StudyError("A slide encoder has not learnt the features of an encoder that this study trains.")
+    if space.slide_encoder and space.tiling.overlap:
+        raise StudyError("A slide encoder takes patches that do not overlap. Give its table overlap = 0.")
+    if trained_on and trained_on not in {name, *_bases(study, base_name)}:
+        raise StudyError(f'{table.slide_encoder} takes only the features of {trained_on}. Set base = "{trained_on}".')
+    return space
+
+
+def _slide_encoder(name: str, plugins: Plugins) -> Found:
+    if found := plugins.find(SLIDE_ENCODER, name):
+        require_buildable(found.plugin)
+        return found
+    raise StudyError(
+        f"There is no slide encoder '{name}'. {suggest(name, plugins.names(SLIDE_ENCODER))} "
+        "Its plug-in's file goes in plugins."
+    )
+
+
+def _base_of(name: str, table: EncoderSettings, plugins: Plugins) -> str | None:
+    return table.base or (name if _adjusts_its_namesake(name, table, plugins) else None)
+
+
+def _bases(study: StudySettings, name: str | None) -> list[str]:
+    """Return the name, that of its base, and so on."""
+    names: list[str] = []
+    while name and name not in names:
+        names.append(name)
+        name = study.encoders.get(name, EncoderSettings()).base
+    return names
 
 
 class EncoderPlan(NamedTuple):

@@ -16,7 +16,7 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
 from wsi_assets.pipeline.experiment.heatmap import StatedScore
 from wsi_assets.pipeline.scan.scope import ScanScope
-from wsi_assets.pipeline.slide.features import BagFile
+from wsi_assets.pipeline.slide.features import BagFile, patches_in
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder, scan_covariates
@@ -176,15 +176,16 @@ class ScanScoreStage(Stage[Prediction]):
             values, assumed = scan_covariates(trust.heads, dict(self.covariates), self.model.units)
             by_fold = [head([values], own[None])[0] for head, own in zip(trust.heads, by_fold, strict=True)]
             doubts |= assumed
-        patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or len(read)
+        encoded = patches_in(bag, len(read))
+        patches = (bag.summary().of_patches if isinstance(bag, Output) else None) or encoded
         provenance = read_provenance(bag.path, read.features.shape[1])
         if not np.isfinite(by_fold).all():  # A class or a risk group would be chosen from NaN without complaint.
             raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
         (draft.folder / SKETCH).write_bytes(sketch_of(means[0]).astype(SKETCH_TYPE).tobytes())
         return Prediction(
             **trust.score(model.classes, network.objective.decode(np.array(by_fold)), means[0], patches),
-            encoded_patches=len(read),
+            encoded_patches=encoded,
             doubts=doubts,
-            stopped_early=len(read) < min(patches, provenance.get("max_patches", patches)),
+            stopped_early=encoded < min(patches, provenance.get("max_patches", patches)),
             arithmetic=provenance.get("arithmetic"),
         )

@@ -12,7 +12,7 @@ from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
 from wsi_assets.pipeline.experiment.heatmap import FoldReader, HeatmapStage, HeatmapSubject, StatedScore
 from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
-from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace, FeaturesStage
+from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace, FeaturesStage, SlideEncoder
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.finding import stated_plugin
@@ -60,7 +60,7 @@ class ScanScope(Scope):
 
     def heatmap(self, settings: HeatmapSettings, folds: list[int] | None = None) -> Output[HeatmapStage] | None:
         """Return None where there are no pixels, no encoder or nothing to show."""
-        can_be_drawn = self.slide and self.bags and self.model.sees_image
+        can_be_drawn = self.slide and self.bags and self.model.sees_image and not self.model.pools_slides
         return self.plan(self._heatmap(settings, folds)) if can_be_drawn else None
 
     def bag_map(
@@ -91,12 +91,20 @@ class ScanScope(Scope):
 
 
 def _space_of(member: FoldModel, model: ModelFolder) -> FeatureSpace:
-    provenance, weights = member.provenance, str(member.encoder_weights)
-    saved_hash = model.file_hashes[weights]
+    provenance, slide_encoder = member.provenance, None
+    if member.slide_encoder_weights:
+        plugin = stated_plugin(provenance["slide_encoder"]["plugin"])
+        slide_encoder = SlideEncoder(plugin, _weights_in(model, member.slide_encoder_weights))
     return FeatureSpace(
         name=provenance["encoder"]["architecture"],
         encoder=spec_of(provenance),
-        # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
-        weights=SourceFile("weights", model.folder / weights, saved_hash, frozenset([saved_hash]), stat=""),
+        weights=_weights_in(model, str(member.encoder_weights)),
         tiling=tiling_of(provenance),
+        slide_encoder=slide_encoder,
     )
+
+
+def _weights_in(model: ModelFolder, name: str) -> SourceFile:
+    saved_hash = model.file_hashes[name]
+    # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
+    return SourceFile("weights", model.folder / name, saved_hash, frozenset([saved_hash]), stat="")

@@ -25,6 +25,7 @@ from wsi_assets.objectives.covariate_head import CovariateHead, with_rare_pooled
 from wsi_assets.objectives.objective import Calibration, HeldOut, Objective
 from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName, Subgroups
 from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
+from wsi_assets.pipeline.slide.features import patches_in
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.shift import Reference, sketch_of
 from wsi_assets.scoring.trust import Novelty, Trust, few_patches
@@ -120,7 +121,7 @@ def predict(
             word_counts += _word_counts(models[fold], bag, fold, example)
             if example.name not in slides:
                 mean = mean_feature(bag.features) if fold == 0 or not encoder_per_fold else None
-                slides[example.name] = Described(example, [], mean, len(bag))
+                slides[example.name] = Described(example, [], mean, patches_in(example.bag, len(bag)))
                 scales[example.name] = scale_of(bag.features)
             slides[example.name].by_fold.append(bags[-1].values)
         on_progress(done / len(readers))

@@ -56,6 +56,11 @@ class FeatureCheckStage(Stage[FeatureCheckSummary]):
 
     @classmethod
     def of(cls, bags: CohortScope, slides: CohortScope, space: FeatureSpace) -> Self:
+        if space.slide_encoder:
+            raise StudyError(
+                f"made_by is checked patch by patch, and {space.name} gives one row for a slide. To score scans, "
+                f'train on the slides, with encoder = "{space.name}".'
+            )
         both = in_digest_order(bags.located.keys() & slides.located.keys(), "made_by")[:_SLIDES]
         samples = tuple(
             BagAndSlide(bags.located[name].file, slide.file, slide.output(TissueMaskStage.of))

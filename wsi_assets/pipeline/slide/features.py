@@ -2,23 +2,24 @@
 
 import json
 import re
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 import numpy as np
 
 from wsi_assets import machine
 from wsi_assets.bags.provenance import Provenance
-from wsi_assets.digests import digest
+from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
 from wsi_assets.encoders.running import fits_beside, loaded_encoder, unload_encoder
+from wsi_assets.encoders.slide_encoders import pool, weights_of
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
 from wsi_assets.engine.artifacts import Artifact, Draft, noted_for_reuse
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -30,6 +31,7 @@ from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope, SlideScope
 from wsi_assets.pipeline.slide.stored_features import StoredFeatures, leaving, left_at
+from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.slide import Slide
 
@@ -42,6 +44,17 @@ if TYPE_CHECKING:
 _OF_COLOUR = (Doubt.NO_COLOUR_PROFILE, Doubt.BAD_COLOUR_PROFILE)
 
 
+@dataclass(frozen=True)
+class SlideEncoder:
+    plugin: Plugin
+    weights: SourceFile | None = None
+    """A model's copy. Without that, they are the plug-in's own."""
+
+    @property
+    def weights_path(self) -> Path:
+        return self.weights.path if self.weights else weights_of(self.plugin)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FeatureSpace:
     """A network, its weights and a geometry. Without weights, they come from the hub."""
@@ -50,12 +63,15 @@ class FeatureSpace:
     encoder: EncoderSpec
     weights: SourceFile | Output[HidiscEncoderStage] | None
     tiling: Tiling
+    slide_encoder: SlideEncoder | None = None
 
     @property
     def weights_path(self) -> Path | None:
         return self.weights.path if self.weights else None
 
-    def features(self, slide: SlideScope) -> Output["FeaturesStage"]:
+    def features(self, slide: SlideScope) -> "Encoded":
+        if self.slide_encoder:
+            return slide.output(SlideFeaturesStage.of, self)
         return slide.output(FeaturesStage.of, self)
 
 
@@ -64,6 +80,8 @@ class FeaturesSummary(Usability):
     patches: int
     of_patches: int | None = None
     """How many the slide has, where only a sample of them was encoded."""
+    pooled_patches: int | None = None
+    """How many its one row stands for, where a slide encoder made it."""
     runtime: str
     provenance: dict[str, Any]
 
@@ -293,9 +311,51 @@ class HidiscEmbeddingsStage(FeaturesStage):
         return FeaturesStage(**{field.name: getattr(settled, field.name) for field in fields(FeaturesStage)})
 
 
-Encoded = Output[FeaturesStage] | Output[HidiscEmbeddingsStage]
+@dataclass(frozen=True, kw_only=True)
+class SlideFeaturesStage(Stage[FeaturesSummary]):
+    """One vector for the whole slide, from its patches' features, as HDF5."""
+
+    name, per, group, main_file = "slide_features", SlideScope, "slides", "features.h5"
+    takes_every_core = takes_gpu = runs_on_cluster = True
+    datasets = MappingProxyType({"features": ("float32 [1, width]", "The slide encoder's one row.")})
+
+    features: Output[FeaturesStage]
+    slide_encoder: SlideEncoder
+
+    @classmethod
+    def of(cls, slide: SlideScope, space: FeatureSpace) -> Self:
+        assert space.slide_encoder
+        return cls(features=slide.output(FeaturesStage.of, space), slide_encoder=space.slide_encoder)
+
+    def make(self, draft: Draft) -> FeaturesSummary:
+        import torch
+
+        from wsi_assets.bags.files import read_bag
+        from wsi_assets.bags.writing import write_slide_features
+        from wsi_assets.slides.patches import PatchBag
+
+        encoded = self.features.summary()  # An unusable slide ends here.
+        plugin, weights = self.slide_encoder.plugin, self.slide_encoder.weights_path
+        torch.set_num_threads(draft.cores)
+        row = pool(plugin, weights, read_bag(self.features.path), PatchBag.load(self.features.path), draft.device)
+        stated = {"plugin": plugin.as_json(), "weights_hash": cached_full_hash([weights])}
+        provenance = encoded.provenance | {"slide_encoder": stated, "width": row.shape[1]}
+        write_slide_features(draft.folder / self.main_file, row, {"provenance": json.dumps(provenance)})
+        draft.warnings |= self.passed_on()
+        return replace(encoded, patches=1, pooled_patches=encoded.patches, provenance=provenance)
+
+    def passed_on(self) -> Mapping[str, str]:
+        return self.features.metadata().warnings
+
+
+Encoded = Output[FeaturesStage] | Output[HidiscEmbeddingsStage] | Output[SlideFeaturesStage]
 BagFile = Encoded | SourceFile
 """A slide's features: made here, or brought from elsewhere."""
+
+
+def patches_in(bag: BagFile | None, rows: int) -> int:
+    """Return how many patches went into a bag of so many rows."""
+    return (bag.summary().pooled_patches if isinstance(bag, Output) else None) or rows
 
 
 def _next_source(draft: Draft) -> "Source | None":
