@@ -150,12 +150,9 @@ class StandIn(torch.nn.Module):
 def test_the_examples_run_on_stand_ins_and_titan_gets_a_cell_for_each_patch(tmp_path, monkeypatch):
     hub = SimpleNamespace(from_pretrained=lambda *_, **__: StandIn())
     monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(AutoModel=hub))
-    titan, prism = (
-        space_of(
-            tmp_path, name, (EXAMPLES / f"{name}_plugin.py").read_text(), f"encoders.{name}.slide_encoder = '{name}'"
-        )
-        for name in ("titan", "prism")
-    )
+    tables = "encoders.titan.slide_encoder = 'titan'\nencoders.prism.slide_encoder = 'prism'"
+    (tmp_path / "study.toml").write_text(f"plugins = {[str(path) for path in EXAMPLES.glob('*_plugin.py')]}\n{tables}")
+    titan, prism = (Plan.of(tmp_path).encoder(name).space for name in ("titan", "prism"))
     assert (prism.encoder.hub_id, prism.tiling.patch_px, titan.tiling.patch_px) == ("paige-ai/Virchow", 224, 512)
     assert pooled(prism, torch.ones(3, 2), row_of(3, 224)).tolist() == [[3, 3]]
     assert PatchNetwork(*resolve(titan.encoder)).width() == 3
