@@ -28,6 +28,8 @@ _NEAR, _FAR = Z_95 * 2**0.5, 4.0
 """Distances from chance, in standard errors."""
 RATES = ("sensitivity", "specificity", "ppv", "npv")
 FEWEST_TO_COMPARE = 10
+_LEAST_P = 1e-10
+"""No approximation holds further into the tail."""
 TOO_RARE = "No interval: a class or the event is so rare that it rests on"
 _OF_RISKS = (weighted.harrell_c, weighted.uno_c)
 _OF_EACH_CLASS = (weighted.auc, weighted.class_auc, weighted.balanced_accuracy)
@@ -305,7 +307,7 @@ def p_above_chance(sample: Sample, metric: Metric, found: Estimate) -> float | N
     # Resamples of a nearly perfect result hardly vary, but by chance alone it would vary this much.
     by_chance = (1 - chance) / (3 * cases) ** 0.5
     error = max(by_chance, 0 if found.low is None else (found.value - found.low) / Z_95)
-    return min(1.0, math.erfc((found.value - chance) / error / 2**0.5))
+    return float(np.clip(math.erfc((found.value - chance) / error / 2**0.5), _LEAST_P, 1))
 
 
 def difference(own: Sample, theirs: Sample, metric: Metric) -> tuple[Estimate, float | None]:

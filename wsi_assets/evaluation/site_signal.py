@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from wsi_assets.digests import in_digest_order
-from wsi_assets.evaluation.judging import FEWEST_PATIENTS, Labelled, Sample, judge
+from wsi_assets.evaluation.judging import FEWEST_PATIENTS, Labelled, Sample, estimate
 from wsi_assets.evaluation.weighted import Floats, auc, balanced_accuracy, unweighted
 from wsi_assets.grouping import grouped
 
@@ -42,7 +42,9 @@ def site_signal(means: Floats, origins: Sequence[Origin]) -> list[dict[str, floa
     model = make_pipeline(StandardScaler(), RidgeClassifierCV(alphas=np.logspace(-1, 4, 6), class_weight="balanced"))
     scores = cross_val_predict(model, means[slides], site, cv=StratifiedKFold(FOLDS), method="decision_function")
     scores = np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
-    found = judge(Sample(Labelled([origins[at][0] for at in slides], site.astype(float), scores)), balanced_accuracy)
+    sample = Sample(Labelled([origins[at][0] for at in slides], site.astype(float), scores))
+    # `judge` would widen it for the smallest site, which is only one of many here.
+    found = estimate(sample.resampled(balanced_accuracy), patients=len(slides))
     counts = {"sites": len(chosen), "patients": len(slides), "chance": 1 / len(chosen)}
     accuracy = {"balanced_accuracy": found.value, "low": found.low, "high": found.high}
     return [counts | accuracy | {"auc": unweighted(auc, site.astype(float), scores)}]

@@ -16,9 +16,9 @@ _ROWS = """FROM panel_metrics LEFT JOIN experiment_cohorts USING (experiment, co
     WHERE sweep = ? ORDER BY part DESC, cohort, q_value, experiment"""
 METHODS = (
     "All members were trained and tested on the same folds. Each one's p-value is two-sided, tests its main measure "
-    "against chance, and is 1 at or below chance. It comes from the normal distribution and the lower half of the "
-    "95% interval, and so allows for what that does. The q-values control the false discovery rate by Benjamini and "
-    f"Hochberg's method{cite('fdr')}, over all members that had enough patients to be tested in that cohort."
+    "against chance, and is 1 at or below chance and at least 1e-10. It comes from the normal distribution and the "
+    "lower half of the 95% interval, and so allows for what that does. The q-values control the false discovery rate "
+    f"by Benjamini and Hochberg's method{cite('fdr')}, over all members with enough patients to be tested."
 )
 
 
