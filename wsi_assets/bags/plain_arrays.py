@@ -13,7 +13,7 @@ import numpy as np
 
 from wsi_assets.errors import Status, UnusableSlideError
 
-_FEWEST_NUMBERED, _FAR_BEYOND = 3, 10
+_FEWEST_NUMBERED, _FAR_BEYOND, _WIDTH_STEP = 3, 10, 8
 _NO_FEATURE = re.compile(
     r"^$|unnamed|(?<![a-z])([xyzijwh]|[xy][01]|row|col|column|left|top|width|height|level|index|idx|id|name|slide|case"
     r"|patient|patch|tile|labels?|class|target|split|fold)(?![a-z])|coord"
@@ -28,7 +28,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 return {"features": _read_table(path)}
         with path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
-            arrays = {"features": content} if isinstance(content, np.ndarray) else dict(content)
+            arrays = {"features": _without_extras(content)} if isinstance(content, np.ndarray) else dict(content)
     except (ValueError, EOFError, csv.Error, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         reason = "It is cut short, or is not one row of plain numbers for each patch. Save it again."
         raise UnusableSlideError(Status.UNREADABLE, reason) from error
@@ -52,7 +52,20 @@ def _read_table(path: Path) -> np.ndarray:
             body, np.float32, comments=None, delimiter=separator, quotechar='"', usecols=columns, ndmin=2
         )
     has_names = header is not None and sum(map(_is_number, header)) < len(header) / 2
-    return table if has_names else np.ascontiguousarray(_without_places(table))
+    return table if has_names else np.ascontiguousarray(_without_places(_without_extras(table)))
+
+
+def _without_extras(table: np.ndarray) -> np.ndarray:
+    """Encoders' widths are multiples of 8. Whole numbers beyond that, at either end, are a zoom, a place or a label."""
+    if table.ndim != 2 or table.dtype.kind != "f" or table.shape[1] < _WIDTH_STEP:
+        return table
+    extras = table.shape[1] % _WIDTH_STEP
+    for first in range(extras, -1, -1) if extras else ():
+        kept = slice(first, table.shape[1] - extras + first)
+        edges = np.delete(table, kept, axis=1)
+        if (edges == edges.round()).all() and (table[:, kept] != table[:, kept].round()).any():
+            return np.ascontiguousarray(table[:, kept])
+    return table
 
 
 def _without_places(table: np.ndarray) -> np.ndarray:

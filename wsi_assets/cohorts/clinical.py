@@ -22,6 +22,8 @@ _SAME_UNITS = {
     "%": "percent pct",
 }
 _UNIT_OF = {other: unit for unit, others in _SAME_UNITS.items() for other in (unit, *others.split())}
+_FOR_UNKNOWN = re.compile(r"-9+|99+[78]?|7{3,}|8{3,}")
+"""What registries and statistics programs write where a number is unknown."""
 _IN_DAYS = re.compile(r"(?<![a-z])(days?|tage|jours|d[ií]as|giorni|dagen)(?![a-z])")
 Value = float | str | None
 Values = tuple[Value, ...]
@@ -98,6 +100,12 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
         refuse(lambda text: {".", ","} & set(text), fault)
     numbers = {text: _parsed(own, mark or ".") for text, own in texts.items()}
     refuse(lambda text: not math.isfinite(numbers[text]), f"cannot be read as a number with '{mark}' for decimals.")
+    codes = {text for text, own in texts.items() if _FOR_UNKNOWN.fullmatch(own)}
+    others = {numbers[text] for text in numbers.keys() - codes}
+    if len(others) > 1:
+        low, high = 2 * min(0, *others), 2 * max(0, *others)
+        fault = "may stand for unknown. List that text under the cohort's `missing`, or add .0 to a true value."
+        refuse({text for text in codes if not low <= numbers[text] <= high}.__contains__, fault + remedy)
     return numbers
 
 

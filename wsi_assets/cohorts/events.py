@@ -45,6 +45,10 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
         happened = {slide_id: plain(text) == "0" for slide_id, text in cells.items()}
         if not (is_cdisc and _contradiction(rows, column, happened)):
             return {text: happened[slide_id] for slide_id, text in cells.items()}
+    # cBioPortal writes `1:Recurred/Progressed` and `0:DiseaseFree`. The words must bear the numbers out.
+    coded = {(value[:2], bool(_NAMES_AN_ABSENCE.search(value))) for value in counts}
+    if positive is None and len(counts) == 2 and coded == {("0:", True), ("1:", False)}:
+        return {text: plain(text).startswith("1") for text in cells.values()}
     if positive is None and counts.keys() <= _HAPPENED | _CENSORED:
         happened = {slide_id: plain(text) in _HAPPENED for slide_id, text in cells.items()}
         why = None if counts.keys() <= _VITAL else _why_direction_is_unclear(rows, column, happened)
@@ -66,7 +70,7 @@ def read_events(rows: Sequence[SheetRow], column: str, positive: str | None) -> 
         )
     if positive is None:
         values = " and ".join(f"'{text}'" for text in sorted(set(cells.values())))
-        raise StudyError(f"Column '{column}' has {values}. Name the one that is the event, as in positive = \"Dead\".")
+        raise StudyError(f"Column '{column}' has {values}. Name the one that is the event: positive = \"…\".")
     return {text: plain(text) == plain(positive) for text in cells.values()}
 
 

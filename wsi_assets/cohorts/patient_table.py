@@ -10,7 +10,14 @@ from wsi_assets.cohorts.spellings import is_no_value, patient_of, plain, point_z
 from wsi_assets.errors import StudyError, some_of, suggest
 from wsi_assets.grouping import grouped
 
-_OTHER_KEYS = ("case_submitter_id", "cases.submitter_id", "submitter_id", "bcr_patient_barcode", "usubjid")
+_OTHER_KEYS = (
+    "case_submitter_id",
+    "cases.submitter_id",
+    "submitter_id",
+    "bcr_patient_barcode",
+    "usubjid",
+    "patient_id",
+)
 """The GDC's own `case_id` is a UUID that no slide is named after."""
 _LAST_SEEN = re.compile(r"(.*\.)?(days_to_(last_)?follow_?up|last_contact_days_to)")
 _OF_A_DIAGNOSIS = ("diagnoses.", "treatments.")

@@ -18,6 +18,7 @@ from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.dicom import is_dicom
 from wsi_assets.slides.files import (
     BAG_SUFFIXES,
+    OTHER_BAG_SUFFIXES,
     PHOTO_SUFFIXES,
     READABLE_SUFFIXES,
     SLIDE_SUFFIXES,
@@ -101,9 +102,9 @@ def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[P
 
 
 def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
-    """Tell whether the file may be a part of a series, one photo of several, or the original of a converted copy."""
-    suffix = file.suffix.lower()
-    return suffix in UNREAD_SUFFIXES or (photos and suffix in PHOTO_SUFFIXES) or (file.is_file() and is_dicom(file))
+    """Tell whether the file may be a part of a series, one photo of several, or a second file of one scan."""
+    suffixes = UNREAD_SUFFIXES | OTHER_BAG_SUFFIXES | (PHOTO_SUFFIXES if photos else set())
+    return file.suffix.lower() in suffixes or (file.is_file() and is_dicom(file))
 
 
 def _holds_parts(folder: Path) -> bool:
@@ -262,8 +263,8 @@ def _files(inbox: Inbox, root: Path, near: Collection[Path] | None = None) -> di
     """Of two files that differ only in extension, the one that came later keeps its extension in its id."""
     named, photos = defaultdict(list), inbox.segmentation.whole_field
     for path in scans_in(root, photos=photos) if near is None else scans_near(root, near, photos=photos):
-        within = as_text(path.relative_to(root).as_posix())
-        named[as_text(scan_id_of(root, path))].append((within, path))
+        if path != inbox.settings.labels:
+            named[as_text(scan_id_of(root, path))].append((as_text(path.relative_to(root).as_posix()), path))
     files = {}
     for scan_id, rivals in named.items():
         last = inbox.known_files.get(scan_id)

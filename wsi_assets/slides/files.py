@@ -1,10 +1,13 @@
 """Which files are slides, which belong together as one, and which one a sheet's id names. Nothing here decodes."""
 
+import gzip
 import os
 import re
 import unicodedata
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +22,11 @@ PHOTO_SUFFIXES = CAMERA_SUFFIXES | {".tif", ".tiff"}
 _SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".avs"})
 READABLE_SUFFIXES = PHOTO_SUFFIXES | TIFF_SUFFIXES | dicom.DICOM_SUFFIXES | _SCANNER_SUFFIXES | {".zarr"}
 BAG_SUFFIXES = frozenset({".pt", ".h5", ".hdf5"})
-OTHER_BAG_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".gz", ".npy", ".npz", ".pth"})
-"""Much else has these too, so they count only where bags are asked for and there is no usual one."""
+_TABLE_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".gz"})
+OTHER_BAG_SUFFIXES = _TABLE_SUFFIXES | {".npy", ".npz", ".pth"}
+"""Much else has these too, so they count only where there is no usual file of that name."""
+_FEWEST_DECIMALS, _LONGEST_LINE = 6, 1 << 20
+_DECIMAL = re.compile(rb"(?<![\w.:/-])-?\d+\.\d+(?:e[+-]?\d+)?(?![\w.])|(?<=;)-?\d+,\d+", re.IGNORECASE)
 ANY_BAG_SUFFIXES = BAG_SUFFIXES | OTHER_BAG_SUFFIXES
 BY_BIO_FORMATS = "Convert it to OME-Zarr with bioformats2raw, or export it from QuPath as OME-TIFF"
 _BY_ITS_MAKER = "Export it from the scanner's own software as SVS, DICOM or a tiled TIFF"
@@ -36,7 +42,7 @@ SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | ANY_BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
 _MIRAX_SETTINGS = "Slidedat.ini"
-_NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | BAG_SUFFIXES
+_NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | ANY_BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
 
@@ -109,16 +115,30 @@ def finished_bags(paths: list[Path]) -> list[Path]:
     return [path for path in done if not (placed and path.suffix == ".pt" and path.parents[1] in placed)]
 
 
+def may_be_bag(file: Path) -> bool:
+    """Tell a table of features from a log or a list of slides, by the numbers that begin its second line."""
+    if (suffix := file.suffix.lower()) not in _TABLE_SUFFIXES:
+        return suffix in ANY_BAG_SUFFIXES
+    with suppress(OSError, EOFError, zlib.error), (gzip.open if suffix == ".gz" else open)(file, "rb") as text:
+        first, second = text.readline(_LONGEST_LINE), text.readline(_LONGEST_LINE)
+        return len(_DECIMAL.findall((second.strip() or first)[:1000])) >= _FEWEST_DECIMALS
+    return False
+
+
 def scans_in(root: Path, *, photos: bool, below: Path | None = None) -> Iterator[Path]:
     """Yield one path for every slide or bag below `root`, or only for those `below` one of its folders.
 
     A subfolder of one DICOM series, or of photographs if `photos`, is one. Any other series is its first file by name.
     """
-    for folder, files in files_by_folder(below or root, SLIDE_SUFFIXES | BAG_SUFFIXES):
+    for folder, found in files_by_folder(below or root, _KNOWN_SUFFIXES):
+        files = [file for file in found if file.suffix.lower() not in OTHER_BAG_SUFFIXES]
         series = dicom.by_series(filter(dicom.is_dicom, files))
         if folder != root and is_one_slide(files, photos=photos) and sum(map(dicom.has_levels, series)) <= 1:
             yield folder
             files = [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]
+        elif len(files) < len(found):
+            taken = {without_suffix(file.name) for file in files}
+            files += [file for file in found if without_suffix(file.name) not in taken and may_be_bag(file)]
         followers = {file.name for members in series for file in members[1:]}
         readable = {without_suffix(file.name) for file in files if file.suffix.lower() not in _NO_CONVERSIONS}
         for file in files:

@@ -6,6 +6,7 @@ import wsi_assets
 from wsi_assets.bags.feature_bag import FeatureBag, RowReader
 from wsi_assets.bags.files import read_checked_bag, read_placement, read_provenance
 from wsi_assets.errors import UnusableSlideError
+from wsi_assets.slides.files import scans_in
 from wsi_assets_tests.support.studies import draw_bag
 
 FEATURES = np.random.default_rng(0).normal(size=(20, 8)).round(4).astype(np.float32)
@@ -25,6 +26,9 @@ def rows(form="{row}", features=FEATURES):
         rows("{at},{row}"),
         rows("{at}00,512,{row}"),
         NUMBERED.replace("\n", ",8,9\n") + rows("{row},512.0,{at}00.0"),
+        rows("{row},1"),
+        rows("16,{at},3,{row},0"),
+        NUMBERED.replace("\n", ",8\n") + rows("{row},0"),
         rows("patch{at}.jpg,{row}"),
         rows().replace(",", " "),
         "\ufeff" + (NUMBERED + rows() + "\n").replace("\n", "\r\n"),
@@ -80,6 +84,13 @@ def test_a_table_with_a_gap_is_unusable(tmp_path, text, status):
     assert unusable.value.status == status
 
 
+def test_an_array_loses_its_zoom_and_tile_address_but_no_feature_that_is_zero(tmp_path):
+    features = FEATURES * np.float32([0, 1, 1, 1, 1, 1, 1, 0])
+    for content in (features, np.c_[np.full(20, 16), np.arange(20) % 5, np.arange(20) // 5, features]):
+        np.save(tmp_path / "a.npy", content)
+        assert np.array_equal(read_checked_bag(tmp_path / "a.npy"), features)
+
+
 def test_numpys_pickles_are_not_loaded(tmp_path):
     np.save(tmp_path / "a.npy", {"features": FEATURES})
     with pytest.raises(UnusableSlideError, match="plain numbers"):
@@ -100,3 +111,17 @@ def test_a_cohort_and_a_folder_to_score_may_be_tables_but_a_usual_bag_comes_firs
     study.run("main")
     assert study.sql("SELECT status, patches FROM slides WHERE slide_id = 's1'").rows() == [("ok", 7)]
     assert np.array_equal(study.bag("main", "s1").features, draw_bag(1, 1))
+
+
+def test_an_inbox_takes_tables_and_arrays_but_not_what_lies_beside_its_scans(tmp_path):
+    bags = {"a.csv": NUMBERED + rows(), "b.txt": rows(features=FEATURES[:1]).replace(",", " "), "c.npy": "", "d.h5": ""}
+    bags["e.csv"] = rows("{at},{row}").replace(",", ";").replace(".", ",")
+    others = {
+        "d.csv": rows(),
+        "list.csv": "slide_id,age,mpp\na,61,0.25\n",
+        "log.txt": "\n" + "1.2.840.3 10:00:01.5 " * 9,
+    }
+    for name, text in (bags | others | {"old.tar.gz": "x"}).items():
+        (tmp_path / name).write_text(text)
+    np.savetxt(tmp_path / "f.csv.gz", FEATURES)
+    assert {path.name for path in scans_in(tmp_path, photos=False)} == {*bags, "f.csv.gz"}

@@ -231,3 +231,35 @@ def test_an_external_cohort_must_have_the_same_unit(tmp_path):
     external = 'external = ["other"]\n[cohorts.other]\nlabels = "other.csv"\nfeatures = "bags"\n'
     with pytest.raises(StudyError, match="differ in their units"):
         covariate(tmp_path, "{} mm".format, external)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ("0:LIVING", "1:DECEASED"),
+        ("0:DiseaseFree", "1:Recurred/Progressed"),
+        ("0:CENSORED", "1:PROGRESSION"),
+        ("0:ALIVE OR DEAD TUMOR FREE", "1:DEAD WITH TUMOR"),
+    ],
+)
+def test_cbioportals_table_needs_no_editing(tmp_path, values):
+    rows = [
+        {"PATIENT_ID": f"TCGA-ZZ-{at:04}", "X_MONTHS": time, "X_STATUS": values[event]}
+        for at, (time, event) in enumerate(OUTCOMES)
+    ]
+    assert labels(joined(tmp_path, rows, survival("X_MONTHS", "X_STATUS"))) == OUTCOMES
+
+
+def test_a_code_that_its_words_contradict_is_not_followed(tmp_path):
+    columns = trial() | {"state": lambda at: "0:Relapsed" if OUTCOMES[at][1] else "1:Disease free"}
+    with pytest.raises(StudyError, match="Name the one that is the event"):
+        planned(tmp_path, columns, survival("AVAL", "state"), patients=24)
+
+
+@pytest.mark.parametrize("code", ["9999", "8888", "-99"])
+def test_a_registrys_code_for_unknown_is_no_number(tmp_path, code):
+    columns = trial() | {"AVAL": lambda at: {0: code, 1: 999}.get(at, OUTCOMES[at][0])}
+    with pytest.raises(StudyError, match=rf"the row s0 \('{code}'\) may stand for unknown"):
+        planned(tmp_path, columns, survival("AVAL", "CNSR"), patients=24)
+    plan = planned(tmp_path, columns, survival("AVAL", "CNSR"), cohort=f'missing = ["{code}"]', patients=24)
+    assert labels(plan) == [None, (999, True), *OUTCOMES[2:]]

@@ -31,10 +31,39 @@ def parts(folder, text, *, name="splits_0.csv", patient="p{}", slide="s{}"):
             json.dumps({"splits": [{"train_patients": ["p1", "p2"], "val_patients": ["p3"], "test_patients": ["p4"]}]}),
             {"name": "splits.json"},
         ),
+        ("case_id,label,split\np1,a,Train\np2,b,train\np3,a,valid\np4,b,test\n", {"name": "splits.csv"}),
     ],
 )
 def test_a_listed_patient_brings_all_their_slides(tmp_path, text, options):
     assert parts(tmp_path, text, **options) == PARTS
+
+
+@pytest.mark.parametrize("text", [",train,val\n0,p1,p3\n1,p2,p4\n", "train,val,test\np1,p3,p4\np2,p4,p3\n"])
+def test_the_only_part_that_is_held_out_is_tested_and_does_not_validate(tmp_path, text):
+    assert parts(tmp_path, text) == ["train"] * 4 + ["test"] * 4
+
+
+def test_an_empty_test_column_leaves_val_to_validate(tmp_path):
+    assert parts(tmp_path, "train,val,test\np1,p3,\np2,p4,\n") == ["train"] * 4 + ["val"] * 4
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"k=all.tsv": "case_id\tslide_id\tfold_0\tfold_1\np\ta\ttrain\ttest\nq\tb\ttest\ttrain\n"},
+        {
+            f"BRCA_survival_k={fold}/{part}.csv": f"case_id,slide_id\n{row}\n"
+            for fold, rows in enumerate([("p,a", "q,b"), ("q,b", "p,a")])
+            for part, row in zip(("train", "test"), rows, strict=True)
+        },
+    ],
+)
+def test_a_fold_may_be_a_column_or_a_folder(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    folds = read_split_folder(tmp_path, {"a": "p", "b": "q"})
+    assert folds == [{"a": "train", "b": "test"}, {"a": "test", "b": "train"}]
 
 
 def test_a_listed_slide_brings_no_other(tmp_path):
@@ -48,6 +77,8 @@ def test_a_listed_slide_brings_no_other(tmp_path):
         ("train,test\np1,p2\np2,p3\n", {}, PatientOverlapError, "in more than one part: p2"),
         ("train,test\np1,p2\np9,p3\n", {}, StudyError, "1 patient is not in the label sheet: p9"),
         ("train,test\n1,3\n", {"patient": "{}", "slide": "{}"}, StudyError, "of slides or of patients"),
+        ("slide_id,split\ns1,train\ns2,test\n", {}, PatientOverlapError, "in more than one part: p1"),
+        ("slide_id,split\ns1,train\ns3,holdout\n", {}, StudyError, "'holdout' under 'split'"),
         ("[]", {"name": "splits.json"}, StudyError, "not STAMP's"),
     ],
 )

@@ -7,7 +7,7 @@ from wsi_assets.serving.inventory import FolderWatch, scans_near
 from wsi_assets.slides.files import scans_in
 
 FILES = [
-    *("a.svs", "b.pt", "notes.txt", "c.svs.part", ".d.svs", ".hidden/e.svs", "f.vsi", "g.jpg"),
+    *("a.svs", "b.pt", "notes.txt", "c.svs.part", ".d.svs", ".hidden/e.svs", "f.vsi", "g.jpg", "h.npy", "a.npy"),
     *("day/a.svs", "day/deep/er/b.NDPI", "fields/1.jpg", "fields/2.jpg", "series/1.dcm", "series/2.dcm"),
     *("m.mrxs", "m/Data0000.dat", "m/Slidedat.ini", "z.ome.zarr/0/0/chunk", "z.ome.zarr/labels/l.tiff"),
 ]

@@ -112,12 +112,12 @@ def test_a_correction_reaches_a_patients_other_slide_only_if_they_must_agree(tmp
 
 
 def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study, viewer, finished):
-    viewer.review("main/s0b", "correct", {"died": "1", "days": "99999"}, experiment="life")
+    viewer.review("main/s0b", "correct", {"died": "1", "days": "90000"}, experiment="life")
     viewer.review("main/s1a", "correct", {"level": "99,5"}, experiment="level")
     viewer.review("main/s2a", "unfit")
     rows = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
-    assert rows["s0a"].get("days") == rows["s0b"].get("days") == "99999"
-    assert study.value("SELECT label FROM reviews WHERE slide_id = 's0b'") == "days 99999, died 1"
+    assert rows["s0a"].get("days") == rows["s0b"].get("days") == "90000"
+    assert study.value("SELECT label FROM reviews WHERE slide_id = 's0b'") == "days 90000, died 1"
     study("run")
 
     def judged(table, name, level, metric):
@@ -129,7 +129,7 @@ def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study,
 
     levels, risks = predicted("level"), predicted("life")
     folds = dict(study.sql(f"SELECT case_id, fold {TESTED}", "life"))
-    changes = {"p0": {"died": 1, "days": 99999}, "p1": {"level": "99,5"}}
+    changes = {"p0": {"died": 1, "days": 90000}, "p1": {"level": "99,5"}}
     reviewed = [row | changes.get(row["case_id"], {}) for row in finished.rows if row["case_id"] != "p2"]
     for table, rows in (("pooled_metrics", finished.rows), ("reviewed_metrics", reviewed)):
         mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in rows])

@@ -182,9 +182,8 @@ class Design:
             labels = {self.target.label(row) for row in self.rows if parts.get(row.slide_id) == "val"}
             if not labels or (point and classes[bool(point.sensitivity)] not in labels):
                 key, lack = ("operating_point", point.set_by) if point else ("select", "patients")
-                raise StudyError(
-                    f"{key} chooses on validation, and fold {fold} has no validation {lack}. Raise splits.val."
-                )
+                remedy = "List some under val, beside test." if self.settings.splits.folder else "Raise splits.val."
+                raise StudyError(f"{key} chooses on validation, and fold {fold} has no validation {lack}. {remedy}")
 
     def _check_cohorts(self) -> None:
         if not all(leaf.settings.resample for leaf in self.cohort.leaves):
