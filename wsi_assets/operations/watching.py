@@ -71,6 +71,7 @@ class KeptPlan:
         self._snapshot = _empty_snapshot(folder)
         self._snapshot.add([folder / STUDY_FILE, folder / "store" / "records"])
         self._dates: dict[Path, int] = {}
+        self._cohorts: set[str] = set()
         for root in _named_paths(load_study(folder)):
             found = walk(str(root), self._snapshot.passed_over)
             dates = {Path(path): one.st_ctime_ns for path, one in found if one and stat.S_ISDIR(one.st_mode)}
@@ -80,7 +81,9 @@ class KeptPlan:
         self._is_local = not _has_remote_folder(self.plan.study)
 
     def look_up(self, cohort: str, find: Callable[[Plan], _Found]) -> _Found:
-        self._snapshot.add(_found_in_planning(self.plan.study.folder, [self.plan.cohort(cohort)]))
+        if cohort not in self._cohorts:
+            self._snapshot.add(_found_in_planning(self.plan.study.folder, [self.plan.cohort(cohort)]))
+            self._cohorts.add(cohort)
         found = find(self.plan)
         self._snapshot.add(imported_files())  # An installed plug-in is imported only once it is needed.
         return found
