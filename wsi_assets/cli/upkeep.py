@@ -17,9 +17,9 @@ from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_warnings
 from wsi_assets.defs.instance import require_database
 from wsi_assets.doubts import Doubt
-from wsi_assets.engine.cluster import Cluster
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, format_of, store_of
 from wsi_assets.engine.records import RECORDS, Record, audit
+from wsi_assets.engine.slurm import cluster_of
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import (
     StudyError,
@@ -68,7 +68,7 @@ def examine(path: Path) -> int:
         print(f"Device: {account}")
         checks = [_trains_as_the_cpu(gpu, workers) for gpu in dict.fromkeys(gpus)]
         _list_plugins(plan)
-        _reach_services(study.compute, workers)
+        _reach_services(study.compute, live.store, workers)
         masks = _spread(_read_headers(plan, workers))
         print_warnings(warning for warning in study_warnings(live, plan.tasks) if warning.kind != Doubt.UNUSABLE)
         for name, stage in _encoders(plan).items():
@@ -117,13 +117,14 @@ def _list_plugins(plan: Plan) -> None:
         complain(str(fault))
 
 
-def _reach_services(compute: ComputeSettings, workers: Workers) -> None:
+def _reach_services(compute: ComputeSettings, store: Path, workers: Workers) -> None:
     if compute.postgres:
         require_database(compute.postgres)
         print("PostgreSQL: it answers.")
-    if compute.scheduler:
-        with closing(Cluster(compute.scheduler, workers)) as cluster:
-            print(f"Dask: {counted(cluster.workers(), 'worker')}.")
+    cluster = cluster_of(compute, store, workers)
+    if cluster:
+        with closing(cluster):
+            print(cluster.describe())
 
 
 def _read_headers(plan: Plan, workers: Workers) -> list[TissueMaskStage]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from wsi_assets.engine.streaming import SlideTasks, in_step
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Ended, Workers, ended, perform
-from wsi_assets.errors import StudyError, WsiAssetsError, missing_extra
+from wsi_assets.errors import StudyError, WsiAssetsError, counted, missing_extra
 from wsi_assets.machine import AUTO, CPU, WITHOUT_GPUS, DeviceChoice, survey
 from wsi_assets.remote.staging import RemoteFile, on_disk
 
@@ -53,12 +53,19 @@ class Cluster:
         except (OSError, RuntimeError):
             raise self._lost() from None
 
+    def describe(self) -> str:
+        """Say how it stands, or raise what keeps it from working."""
+        return f"Dask: {counted(self.workers(), 'worker')}."
+
     def close(self) -> None:
         if client := vars(self).pop("_client", None):
             client.close()
 
     @cached_property
     def _client(self) -> "Client":
+        return self._connect()
+
+    def _connect(self) -> "Client":
         if not find_spec("distributed"):
             raise missing_extra("compute.scheduler", "dask")
         from distributed import Client
@@ -67,6 +74,9 @@ class Cluster:
             return Client(self.address, timeout=_CONNECT_S, set_as_default=False)
         except OSError:
             raise self._lost() from None
+
+    def _tend(self, tasks: int) -> None:
+        """Adapt to how many tasks are left. The owner of a scheduler starts its workers."""
 
     def _run(
         self, assignments: Iterable[_Assignment], on_progress: Callable[[float], None]
@@ -79,6 +89,7 @@ class Cluster:
         if not self.workers():
             logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
         while waiting or running:
+            self._tend(len(waiting) + len(running))
             room = _TASKS_PER_WORKER * max(1, self.workers())
             while waiting and len(running) < room:
                 slide, tasks = waiting.popleft()
@@ -94,13 +105,16 @@ class Cluster:
         if future.cancelled():
             raise self._lost()
         if isinstance(error := future.exception(), KilledWorker):
-            # Dask does not say why its workers died. A local one tells a decoder's crash from a lack of memory.
-            yield from in_step([tasks], self._local)
+            yield from self._after_deaths(tasks)
             return
         made, error = (0, error) if error else future.result()
         yield from ((task, None) for task in tasks[:made])
         if error:
             yield ended(tasks[made], error)
+
+    def _after_deaths(self, tasks: list[Task]) -> Iterator[Ended]:
+        """Dask does not say why its workers died. A local one tells a decoder's crash from a lack of memory."""
+        return in_step([tasks], self._local)
 
     def _lost(self) -> WsiAssetsError:
         return WsiAssetsError(

@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 
 from filelock import FileLock
 
-from wsi_assets.engine.cluster import Cluster
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.queries import require_own_database
 from wsi_assets.engine.records import audit
 from wsi_assets.engine.runner import Progress, Runner
+from wsi_assets.engine.slurm import cluster_of
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.streaming import fetch_ahead
 from wsi_assets.engine.task import Task
@@ -61,8 +61,7 @@ class Update:
     ) -> None:
         self.study, self.tasks, self.inboxes = study, tasks, inboxes
         self._workers, self._show = workers or Workers(), on_progress
-        compute = study.settings.compute
-        cluster = Cluster(compute.scheduler, self._workers, compute.device) if compute.scheduler else None
+        cluster = cluster_of(study.settings.compute, study.store, self._workers)
         self.runner = Runner(self._workers, study.freshness, on_progress, redo=redo, cluster=cluster)
         self.scores: list[Score] = []
         self.notes: list[str] = []

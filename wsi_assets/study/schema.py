@@ -43,6 +43,7 @@ Url = NewType("Url", str)
 _NAME = "[A-Za-z0-9][A-Za-z0-9_-]*"
 Name = Annotated[str, Field(pattern=f"^{_NAME}$", max_length=200)]
 _ONE_OR_BY_NAME = BeforeValidator(lambda one: one if isinstance(one, dict) else {"": one})
+SlurmName = Annotated[str, Field(pattern=r"^\w[\w.,@+-]*$")]
 Mpp = Annotated[float, Field(ge=0.05, le=50)]
 _ONE_OR_SEVERAL = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_SEVERAL]
@@ -159,17 +160,47 @@ class SettingsTable(BaseModel):
             raise ValueError(f"{clashing[0]} has no effect beside {key}. Remove one of them")
 
 
+class SlurmSettings(SettingsTable):
+    partition: SlurmName | None = None
+    account: SlurmName | None = None
+    jobs: int = Field(4, ge=1, le=1000)
+    gpus: int = Field(0, ge=0)
+    cores: int = Field(8, ge=1)
+    memory_gb: int = Field(32, ge=1)
+    walltime: Annotated[str, Field(strict=True)] = "04:00:00"
+    options: Names = ()
+    interface: SlurmName | None = None
+
+    @model_validator(mode="after")
+    def _makes_a_sound_script(self) -> Self:
+        if self.gpus > 1:
+            raise ValueError("gpus are those of each job, whose worker uses one. Set gpus = 1, and raise jobs")
+        if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", self.walltime):
+            raise ValueError("walltime should be a time such as 04:00:00, or 2-00:00:00 for two days")
+        if not all(re.fullmatch(r"-.+", option) and option.isprintable() for option in self.options):
+            raise ValueError('each of options should be one option of sbatch, as in options = ["--qos=long"]')
+        return self
+
+
 class ComputeSettings(SettingsTable):
     device: Annotated[DeviceChoice, BeforeValidator(_device_choice)] = AUTO
     scheduler: Annotated[str, AfterValidator(_scheduler_address)] | None = None
+    slurm: SlurmSettings | None = None
     postgres: Annotated[str, AfterValidator(_database_url)] | None = None
     scratch: StudyPath | None = None
     scratch_gb: Annotated[float, Field(gt=0)] = 50
 
     @property
     def local_device(self) -> DeviceChoice:
-        """With a scheduler, `device` is of its workers, and this machine may have no GPU."""
-        return AUTO if self.scheduler and self.device != CPU else self.device
+        """With a cluster, `device` is of its workers, and this machine may have no GPU."""
+        return AUTO if (self.scheduler or self.slurm) and self.device != CPU else self.device
+
+    @model_validator(mode="after")
+    def _has_one_cluster(self) -> Self:
+        self.refuse_beside("slurm", "scheduler")
+        if self.slurm and self.device not in (AUTO, EVERY_GPU if self.slurm.gpus else CPU):
+            raise ValueError("Slurm gives each job its device. Set slurm.gpus = 1 or 0, and remove device")
+        return self
 
 
 class Columns(SettingsTable):
