@@ -17,7 +17,7 @@ from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, UnreachableError, counted, some_of
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.pipeline.registry import with_needs
-from wsi_assets.pipeline.scan.scan_score import SKETCH, Prediction, ScanScoreStage
+from wsi_assets.pipeline.scan.scan_score import SKETCH, Prediction, ScanScoreStage, was_seen
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.scoring import NOTICE
@@ -132,7 +132,7 @@ def _new_score(scan: Arrived, scope: ScanScope, prediction: Prediction) -> Score
         model_key=scope.model.key,
         model_version=scope.model.version,
         stage_versions={one.stage.name: one.stage.version for one in with_needs([task])},
-        seen_in_training=scope.is_seen_by_model,
+        seen_in_training=was_seen(scope),
         scored_at=now,
         prediction=prediction,
         finding=finding_of(scope.model),

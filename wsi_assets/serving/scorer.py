@@ -23,7 +23,7 @@ from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import as_text, load_preset
 from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.registry import with_needs
-from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage
+from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage, was_seen
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.plugins.finding import code_of, stated_plugin
 from wsi_assets.plugins.plugin import Plugin
@@ -33,6 +33,7 @@ from wsi_assets.slides.files import (
     BAG_SUFFIXES,
     files_by_folder,
     finished_bags,
+    may_be_bag,
     parts_of,
     without_suffix,
 )
@@ -100,9 +101,11 @@ def _files_at(path: Path) -> list[NamedBag]:
     """A folder stands for the bags below it, unless it holds none or is itself one slide."""
     if not path.exists():
         raise StudyError(f"{path} does not exist.")
-    bags = [bag for _, own in files_by_folder(path, BAG_SUFFIXES) for bag in own]
-    if not (bags or parts_of(path)):
-        bags = [bag for _, own in files_by_folder(path, ANY_BAG_SUFFIXES) for bag in own]
+    bags = [bag for _, own in files_by_folder(path, ANY_BAG_SUFFIXES) for bag in own]
+    if any(bag.suffix.lower() in BAG_SUFFIXES for bag in bags):
+        bags = list(filter(may_be_bag, bags))
+    elif parts_of(path):
+        bags = []
     if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
         return [NamedBag(without_suffix(path.absolute().name), path)]
     by_name = grouped((without_suffix(bag.name), bag) for bag in bags)
@@ -218,7 +221,7 @@ class NamedFiles:
                 except WsiAssetsError as error:
                     failures.append(f"Failed: {file.path}. {error}")
                 else:
-                    rows.append(self._row(file, prediction, seen=scan.is_seen_by_model))
+                    rows.append(self._row(file, prediction, seen=was_seen(scan)))
         return rows, failures
 
     def _inbox_holding(self, path: Path) -> InboxSettings | None:

@@ -103,9 +103,19 @@ def test_a_cohort_and_a_folder_to_score_may_be_tables_but_a_usual_bag_comes_firs
     (bag_study / "tables").mkdir()
     for name, folder in (("s0", "bags"), ("s1", "tables")):
         np.savetxt(bag_study / folder / f"{name}.csv", torch.load(bag_study / "bags/s1.pt"), delimiter=",")
-    columns = ("scan_id", "status", "predicted", "confidence")
+    columns = ("scan_id", "status", "predicted", "confidence", "seen_in_training")
+    assert before["seen_in_training"].to_list() == [True]
     assert study.score(bag_study / "tables", experiment="exp")[columns].rows() == before[columns].rows()
     assert np.array_equal(study.bag("main", "s0").features, draw_bag(0, 0))
+    inbox = bag_study.add_inbox()
+    np.save(inbox / "again.npy", draw_bag(1, 1))
+    np.savetxt(inbox / "new.csv", draw_bag(1, 999), delimiter=",")
+    torch.save(draw_bag(0, 998), inbox / "usual.pt")
+    (inbox / "log.txt").write_text("Done.")
+    study.run("incoming")
+    expected = [("again", "ok", True), ("new", "ok", False), ("usual", "ok", False)]
+    assert study.sql("SELECT scan_id, status, seen_in_training FROM scores ORDER BY 1").rows() == expected
+    assert study.score(inbox, experiment="exp")["scan_id", "status", "seen_in_training"].rows() == expected
     (bag_study / "bags/s1.pt").unlink()
     (bag_study / "tables/s1.csv").rename(bag_study / "bags/s1.csv")
     study.run("main")

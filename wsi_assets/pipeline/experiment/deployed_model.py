@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -129,6 +130,7 @@ class DeployedModelStage(Stage[Json]):
             members.append(FoldModel(checkpoint.name, provenance, weights, trained_on, pooler))
         for name in TRUST_FILES:
             share(self.metrics.file(name), draft.folder / name)
+        hashes = slides.select("^(fingerprint|content|hash_of_rows)$").rows()
         model = ModelFolder(
             folder=draft.folder,
             experiment=self.experiment,
@@ -141,9 +143,7 @@ class DeployedModelStage(Stage[Json]):
             class_of_value=dict(self.class_of_value),
             members=members,
             best_of=best_of,
-            seen=sorted(
-                {*patient_hashes(slides["case_id"]), *slides["fingerprint"], *slides["content"], *self.seen_by_encoder}
-            ),
+            seen=sorted(patient_hashes(slides["case_id"]).union(self.seen_by_encoder, filter(None, chain(*hashes)))),
             masks={kind: asdict(rules) for kind, rules in self.masks.items()},
             encoder_name=self.encoder_name,
             geometry=None if "magnification" in (trained_on or provenance) else self.geometry,

@@ -31,7 +31,7 @@ from wsi_assets.scoring.model_folder import ModelFolder
 _USABLE = pl.col("status") == Status.OK.value
 _TEXT_COLUMNS = (
     *("cohort", "slide_id", "case_id", "label", "part", "status", "reason"),
-    *("provenance", "fingerprint", "content"),
+    *("provenance", "fingerprint", "content", "hash_of_rows"),
 )
 _UNFIT = {"status": Status.UNFIT, "reason": "A reviewer marked it unfit.", "patches": None, "provenance": None}
 _SCHEMA = pl.Schema({"fold": pl.Int64(), **dict.fromkeys(_TEXT_COLUMNS, pl.String()), "patches": pl.Int64()})

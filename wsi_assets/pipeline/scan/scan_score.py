@@ -24,6 +24,7 @@ from wsi_assets.scoring.shift import SKETCH_TYPE, sketch_of
 
 SKETCH = "sketch.bin"
 """The features as they arrived, in brief, for the inbox's test of a shift."""
+_HASH_OF_ROWS = "rows.hash"
 _NOT_FINITE = "The model gives it a prediction that is NaN or infinite."
 
 
@@ -153,7 +154,7 @@ class ScanScoreStage(Stage[Prediction]):
     def _predict(self, draft: Draft) -> Prediction:
         import torch
 
-        from wsi_assets.bags.files import mean_feature, read_provenance
+        from wsi_assets.bags.files import hash_of_rows, mean_feature, read_provenance
         from wsi_assets.models.aggregator import cached_model
         from wsi_assets.pipeline.shared.applying import read_features, require_suited, trust_of
 
@@ -181,6 +182,8 @@ class ScanScoreStage(Stage[Prediction]):
         provenance = read_provenance(bag.path, read.features.shape[1])
         if not np.isfinite(by_fold).all():  # A class or a risk group would be chosen from NaN without complaint.
             raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
+        if not isinstance(bag, Output):
+            (draft.folder / _HASH_OF_ROWS).write_text(hash_of_rows(read.features))
         (draft.folder / SKETCH).write_bytes(sketch_of(means[0]).astype(SKETCH_TYPE).tobytes())
         return Prediction(
             **trust.score(model.classes, network.objective.decode(np.array(by_fold)), means[0], patches),
@@ -189,3 +192,9 @@ class ScanScoreStage(Stage[Prediction]):
             stopped_early=encoded < min(patches, provenance.get("max_patches", patches)),
             arithmetic=provenance.get("arithmetic"),
         )
+
+
+def was_seen(scored: ScanScope) -> bool | None:
+    """A training bag that was saved again, as another kind of file, is known by its rows once they have been read."""
+    rows = scored.output(ScanScoreStage.of).file(_HASH_OF_ROWS)
+    return (rows.exists() and scored.model.training_data.includes(files=[rows.read_text()])) or scored.is_seen_by_model
