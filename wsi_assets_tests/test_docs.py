@@ -40,7 +40,8 @@ STUDY_OF_EVERY_ASSET = """
 cohorts.main = { labels = "main.csv", slides = "slides", annotations = "drawn" }
 cohorts.bags = { labels = "bags.csv", slides = "slides", features = "bags", made_by = "uni" }
 encoders.own = { method = "hidisc", cohort = "main", base = "resnet50_a1" }
-experiments.plain = { cohort = "main" }
+encoders.whole = { base = "virchow", slide_encoder = "prism" }
+experiments.plain = { cohort = "main", site_reference = "bags" }
 experiments.tuned = { cohort = "main", init_from = "plain", covariates = ["age"] }
 experiments.sweep = { cohort = "main", encoder = "own", model = ["mean_pool", "nagcn"], select = "best" }
 inboxes.incoming = { folder = "inbox", experiment = "plain" }

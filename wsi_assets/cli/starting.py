@@ -70,7 +70,8 @@ def _choices(found: Sequence[Found]) -> Iterator[tuple[str, str, str, str]]:
     for name, spec in ENCODERS.items():
         yield "encoder", name, _about_encoder(spec), spec.hub_id or "your own weights file"
     for one in found:
-        yield one.plugin.kind, one.plugin.name, _about_plugin(one), f"plug-in {one.plugin.origin}"
+        kind = "encoder" if one.plugin.kind == SLIDE_ENCODER else one.plugin.kind
+        yield kind, one.plugin.name, _about_plugin(one), f"plug-in {one.plugin.origin}"
     for name, preset in PRESETS.items():
         yield "preset", name, _about_preset(preset), _BUILT_IN
     for name, path in ready_queries().items():
@@ -79,7 +80,7 @@ def _choices(found: Sequence[Found]) -> Iterator[tuple[str, str, str, str]]:
 
 def _about_plugin(found: Found) -> str:
     if found.plugin.kind == SLIDE_ENCODER:
-        return f"One row for a slide, from the features of {patch_encoder_of(found) or 'any encoder'}."
+        return f"A slide_encoder: one row for a slide, from the features of {patch_encoder_of(found) or 'any encoder'}."
     return OF_PLUGINS.about if found.plugin.kind == MODEL else _about_encoder(spec_of_plugin(found))
 
 

@@ -22,7 +22,21 @@ from wsi_assets.slides.resolution import GivenMpp
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import write_slide
 
+SLIDE_ENCODER = """
+import torch, wsi_assets
+@wsi_assets.register_slide_encoder("whole")
+class Whole(torch.nn.Module): ...
+"""
 EVERY_STAGE = """
+[encoders.pooled]
+base = "tiny"
+slide_encoder = "whole"
+
+[experiments.pooled]
+cohort = "main"
+encoder = "pooled"
+splits = { folds = 1 }
+
 [encoders.trained]
 method = "hidisc"
 base = "tiny"
@@ -75,6 +89,8 @@ def plan_with(finished_slide_study, tmp_path_factory):
     study = finished_slide_study.copy_to(tmp_path_factory.mktemp("stages") / "study")
     study.replace('slides = "slides"', 'slides = "slides"\nannotations = "drawn"\noutlines = "drawn"')
     study.append(EVERY_STAGE)
+    study.replace("[encoders.tiny]", 'plugins = ["whole.py"]\n[encoders.tiny]')
+    (study / "whole.py").write_text(SLIDE_ENCODER)
     (study / "drawn").mkdir()
     (study / "bags").mkdir()
     (study / "bags/001.h5").write_bytes(b"Planning only hashes it.")

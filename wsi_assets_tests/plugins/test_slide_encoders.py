@@ -70,6 +70,7 @@ def test_a_slides_row_is_the_modules_of_the_patch_features_that_were_stored_alre
     expected = [*2 * patches.features.mean(axis=0), *patches.coords.max(axis=0) / 256 / 100]
     np.testing.assert_allclose(whole.features, [expected], atol=1e-5)
     assert whole.coords is None
+    assert "encoder,whole," in finished("list", "encoders", "--csv").out
     assert finished.made.count("features") == 1  # Only the scan's.
     assert finished.value("SELECT count(DISTINCT slide_id) FROM predictions WHERE experiment = 'whole'") == 12
 
