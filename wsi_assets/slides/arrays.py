@@ -46,8 +46,11 @@ class OmeImage(NamedTuple):
     def bits(self, dtype: DTypeLike) -> int:
         """Return how many of the stored bits are said to count. Refuse what cannot be brightfield."""
         stored = np.dtype(dtype)
-        if self.is_fluorescence or stored.kind != "u" or stored.itemsize > 2:
+        if self.is_fluorescence:
             raise not_brightfield()
+        if stored.kind != "u" or stored.itemsize > 2:
+            reason = f"Its samples are {stored.name}. Only brightfield slides of unsigned 8 or 16 bits are supported."
+            raise UnusableSlideError(Status.UNSUPPORTED, reason)
         return 8 if stored.itemsize == 1 else min(16, max(8, self.significant_bits or 16))
 
 

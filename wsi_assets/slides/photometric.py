@@ -13,7 +13,7 @@ from wsi_assets.slides.slide import unsupported
 _Samples = NDArray[Any]
 _JPEG = {COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY}
 _AS_STORED = {PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB}
-_CONVERTED = {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED}
+KNOWN = _AS_STORED | {PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _LUMA = (299, 1000, 587, 1000, 114, 1000)
 
@@ -27,7 +27,7 @@ def is_as_stored(page: tifffile.TiffPage) -> bool:
 
 def converter(page: tifffile.TiffPage) -> Callable[[_Samples, int], _Samples]:
     """Return what takes rows, columns and samples, and the value of white, to grey or RGB on white glass."""
-    if page.photometric not in _AS_STORED | _CONVERTED:
+    if page.photometric not in KNOWN:
         raise unsupported(f"Its colours are stored as {getattr(page.photometric, 'name', page.photometric)}")
     own = page.samplesperpixel - len(page.extrasamples)
     alpha = next((kind for kind in page.extrasamples if kind in _ALPHAS), None)

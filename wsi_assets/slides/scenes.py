@@ -41,6 +41,7 @@ def choose_scenes(images: Sequence[SubImage], *, may_be_planes: bool = False) ->
     main = wanted[order[0]].open()
     scenes, largest = {order[0]: main}, wanted[order[0]].size
     left_out = [f"{image.name} (By its name it is no scene)" for image in images if image.size > largest]
+    planes: dict[int, list[tuple[str, StoredPyramid]]] = {}
     for at in order[1:]:
         try:
             with decoding():
@@ -48,15 +49,19 @@ def choose_scenes(images: Sequence[SubImage], *, may_be_planes: bool = False) ->
         except UnusableSlideError as error:
             left_out.append(f"{wanted[at].name} ({error.reason.partition('. ')[0].rstrip('.')})")
             continue
-        original = next((scene for scene in scenes.values() if _is_copy(other, scene)), None)
-        if original and other.bounds.width < original.bounds.width:
+        original = next((place for place, scene in scenes.items() if _is_copy(other, scene)), None)
+        if original is not None and other.bounds.width < scenes[original].bounds.width:
             continue  # Only a level of that one's pyramid.
-        if original and may_be_planes:
-            left_out.append(f"{wanted[at].name} (It shows the same area as another)")
+        if original is not None and may_be_planes:
+            planes.setdefault(original, [(wanted[original].name, scenes[original])]).append((wanted[at].name, other))
         elif fault := _why_no_scene(other, main):
             left_out.append(f"{wanted[at].name} ({fault})")
         else:
             scenes[at] = other
+    for at, stack in planes.items():  # Of only two, the second is as likely to be a copy that was worked on.
+        _, scenes[at] = stack.pop(len(stack) // 2 if len(stack) > 2 else 0)
+        left_out += [f"{name} (It shows the same area as another)" for name, _ in stack]
+    main = scenes[order[0]]
     if left_out:
         these_are = agreeing(len(left_out), "this is", "these are")
         main.doubts[Doubt.IMAGES_LEFT_OUT] = f"Of its {len(images)} images, {these_are} left out: {some_of(left_out)}."

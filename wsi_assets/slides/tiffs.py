@@ -80,12 +80,12 @@ def plain_tiff_scenes(path: Path, open_files: ExitStack) -> tuple[list[StoredPyr
     if any(pages[0].samplesperpixel < 3 for pages in pyramids):
         if first.is_qpi:
             raise not_brightfield()
-        if first.is_imagej and "C" in first.parent.series[0].axes:  # A page for each channel.
+        if first.is_imagej and {"C", "Z"} & {*first.parent.series[0].axes}:  # A page for each channel or plane.
             return [_TiffImage(first.parent.series[0].levels)], {}
         return [], {Doubt.IMAGES_LEFT_OUT: f"Of its {len(pyramids)} images, only the first is read."}
     images = [SubImage(_page_name(pages[0]), _area_px(pages[0]), partial(_TiffImage, pages)) for pages in pyramids]
     scenes = choose_scenes(images, may_be_planes=True)
-    is_only_first = [scene.level_sizes[0] for scene in scenes] == [(first.imagewidth, first.imagelength)]
+    is_only_first = [scene.page for scene in scenes if isinstance(scene, _TiffImage)] == [first]
     if is_only_first and not _needs_tifffile(pyramids[0]):
         return [], {kind: text for kind, text in scenes[0].doubts.items() if kind == Doubt.IMAGES_LEFT_OUT}
     return scenes, {}
@@ -129,6 +129,10 @@ def _needs_tifffile(pages: list[tifffile.TiffPage]) -> bool:
         return True
     if page.compression in _RARE_COMPRESSIONS or page.compression not in tifffile.TIFF.DECOMPRESSORS:
         return True
+    if page.is_tiled and (_is_turned(page) or page.photometric not in photometric.KNOWN):
+        return True
+    if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None and page.colormap.max() < 256:
+        return True
     is_rgba = page.photometric == PHOTOMETRIC.RGB and not photometric.is_as_stored(page)
     if page.is_tiled and page.extrasamples and not is_rgba:
         return True
@@ -140,6 +144,11 @@ def _needs_tifffile(pages: list[tifffile.TiffPage]) -> bool:
         with suppress(UnusableSlideError), decoding():
             return Doubt.BIT_DEPTH_INFERRED in _TiffImage(pages).doubts
     return False
+
+
+def _is_turned(page: tifffile.TiffPage) -> bool:
+    """OpenSlide would turn each tile where it lies, which scrambles the picture."""
+    return bool(page.tags.valueof("Orientation", 1) != 1)
 
 
 def _page_name(page: tifffile.TiffPage) -> str:
@@ -156,17 +165,17 @@ class _TiffImage(ArrayPyramid):
         """`levels` are series or pages. `stated` is what OME metadata says of them."""
         import zarr  # Slow to import.
 
-        self._page = levels[0].keyframe
-        own, doubts = _page_scale(self._page)
+        self.page = levels[0].keyframe
+        own, doubts = _page_scale(self.page)
         stated = stated or OmeImage(scale=own)
-        blank = photometric.unscanned(self._page, white=2 ** stated.bits(levels[0].dtype) - 1)
-        self._convert = None if photometric.is_as_stored(self._page) else photometric.converter(self._page)
-        self._may_be_shallow = self._page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
-        if self._page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            raise unsupported(f"Its compression is {getattr(self._page.compression, 'name', self._page.compression)}")
-        if self._page.samplesperpixel > 4 and self._page.photometric == PHOTOMETRIC.MINISBLACK:
+        blank = photometric.unscanned(self.page, white=2 ** stated.bits(levels[0].dtype) - 1)
+        self._convert = None if photometric.is_as_stored(self.page) else photometric.converter(self.page)
+        self._may_be_shallow = self.page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+        if self.page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise unsupported(f"Its compression is {getattr(self.page.compression, 'name', self.page.compression)}")
+        if self.page.samplesperpixel > 4 and self.page.photometric == PHOTOMETRIC.MINISBLACK:
             raise not_brightfield()
-        if np.prod(self._page.chunks[:2]) > _MAX_PIECE_PIXELS:
+        if np.prod(self.page.chunks[:2]) > _MAX_PIECE_PIXELS:
             raise UnusableSlideError(Status.UNSUPPORTED, "It is too large to be one piece. Save it with tiles.")
         arrays = [zarr.open(level.aszarr(level=0, fillvalue=blank), mode="r") for level in levels]
         scale = stated.scale
@@ -176,14 +185,15 @@ class _TiffImage(ArrayPyramid):
         self.doubts |= doubts | two_resolutions(("OME metadata", stated.scale.x_mpp), ("tags", own.x_mpp))
         if self._convert:
             self.read_otherwise.add("photometric")
-        if not self._page.parent.is_ome and (levels[-1].keyframe.is_subifd or "C" in levels[0].axes):
+        is_rearranged = levels[-1].keyframe.is_subifd or "C" in levels[0].axes or _is_turned(self.page)
+        if is_rearranged and not self.page.parent.is_ome:
             self.read_otherwise.add("pages")
 
     def _grey_or_rgb(self, stored: NDArray[Any]) -> NDArray[Any]:
         return self._convert(stored, 2**self._bits - 1) if self._convert else stored
 
     def icc_profile(self) -> bytes | None:
-        return bytes(self._page.iccprofile or b"") or None
+        return bytes(self.page.iccprofile or b"") or None
 
 
 def file_scale(path: Path) -> tuple[Scale, dict[str, str]]:

@@ -1,5 +1,6 @@
 """However a TIFF stores its colours or its levels, it gives the picture that it means."""
 
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -20,6 +21,7 @@ KINDS = {
     "min_is_white": (255 - GREY, {"photometric": "miniswhite"}, GREYS),
     "min_is_white_16": (65535 - GREY.astype(np.uint16) * 257, {"photometric": "miniswhite"}, GREYS),
     "palette": (np.asarray(INDEXED), {"photometric": "palette", "colormap": PALETTE}, INDEXED.convert("RGB")),
+    "palette_8": (np.asarray(INDEXED), {"photometric": "palette", "colormap": PALETTE // 257}, INDEXED.convert("RGB")),
     "ycbcr": (YCBCR, {"photometric": "ycbcr", "subsampling": (1, 1), "compression": "zlib"}, RGB),
     "cmyk": (np.asarray(Image.fromarray(RGB).convert("CMYK")), {"photometric": "separated"}, RGB),
     "alpha": (np.dstack([RGB, OPACITY]), {"extrasamples": ["unassalpha"]}, RGB * SHARE + 255 - OPACITY),
@@ -80,6 +82,29 @@ def test_other_samples_are_unsupported_and_not_damaged(tmp_path, stored, options
 def test_the_channels_of_an_imagej_file_make_one_picture(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", RGB.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"})
     np.testing.assert_array_equal(read_fields(tmp_path / "a.tif"), [RGB])
+
+
+def test_tiles_in_lab_colours_are_not_taken_for_rgb(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, photometric="cielab", tile=(64, 64))
+    with pytest.raises(UnusableSlideError, match="CIELAB"):
+        open_slide(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 4, 6])
+def test_an_orientation_does_not_scramble_the_tiles(tmp_path, orientation):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, tile=(64, 64), extratags=[(274, "H", 1, orientation)])
+    np.testing.assert_array_equal(read_fields(tmp_path / "a.tif"), [RGB])
+
+
+@pytest.mark.parametrize(
+    ("sharp", "options"),
+    [(specimen(), {}), (specimen(), {"tile": (64, 64)}), (GREY, {"imagej": True, "metadata": {"axes": "ZYX"}})],
+    ids=["strips", "tiles", "grey_imagej"],
+)
+def test_of_pages_that_are_focal_planes_the_middle_one_is_read(tmp_path, sharp, options):
+    blurred = cv2.GaussianBlur(sharp, (0, 0), 1)
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([blurred, blurred, sharp, blurred, blurred]), **options)
+    assert (read_fields(tmp_path / "a.tif")[0] == np.atleast_3d(sharp)).all()
 
 
 def test_levels_in_sub_ifds_make_a_pyramid(tmp_path):
