@@ -4,18 +4,21 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from wsi_assets.slides.appearance import BLACK
 from wsi_assets.slides.slide import Pixels
 
 _Colours = NDArray[np.float64]
 _SAMPLED_PIXELS, _FITTED_CELLS = 250_000, 5000
 _DARKEST_PLAIN, _MOST_TINT, _MOST_PINK, _MOST_GRAIN = 170, 35, 5, 3
-_DARKEST_FLAT, _LEAST_BALANCE = 130, 0.72
-"""In its darkest channel, and as a share of its brightest. Beyond them it is a stain, however flat."""
+_DARKEST_MILD, _LEAST_BALANCE = 130, 0.72
+"""In its darkest channel, and as a share of its brightest. A stronger tint takes more proof that it is no stain."""
 _MILD_PINK = 12
 _SURROUNDING = 0.9
 """Of the scan's border. What lies all around the tissue is its glass, even if a lumen is brighter."""
-_LEAST_GLASS, _LEAST_FITTED = 0.02, 0.2
-"""Of the overview, and of its imaged part."""
+_LEAST_GLASS = 0.02
+"""Of the overview."""
+_LEAST_GROUND, _LEAST_FITTED = 0.1, 0.2
+"""Of its imaged part."""
 _LEAST_POOL_DEPTH, _LEAST_POOL_TINT = 8, 5
 _MOST_MISFIT, _LEAST_DRIFT, _REFITS = 3, 5, 4
 _PADDING = 252
@@ -31,7 +34,9 @@ def on_white_glass(pixels: Pixels, mpp: float) -> Pixels:
     cells = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
     flat = _brightest(cv2.morphologyEx(cells, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))) <= _MOST_GRAIN
     lowest, highest = _darkest(cells), _brightest(cells)
-    bare = flat & (lowest >= _DARKEST_FLAT) & (lowest < _PADDING) & (lowest >= _LEAST_BALANCE * highest)
+    bare = flat & (lowest >= BLACK) & (lowest < _PADDING)
+    if not _is_ground(cells, bare):
+        bare &= (lowest >= _DARKEST_MILD) & (lowest >= _LEAST_BALANCE * highest)
     glass = _tinted_glass(pixels, cells, flat, bare)
     if glass is None:
         glass = _neutral_glass(pixels)
@@ -41,6 +46,18 @@ def on_white_glass(pixels: Pixels, mpp: float) -> Pixels:
     if drifting is None:
         return np.asarray(cv2.transform(pixels, np.diag(255 / glass)), np.uint8)
     return np.asarray(cv2.divide(pixels, cv2.resize(drifting, pixels.shape[1::-1]), scale=255), np.uint8)
+
+
+def _is_ground(cells: Pixels, bare: NDArray[np.bool_]) -> bool:
+    """Tell whether what is flat fills much of the scan, and all else in it is darker, as what lies on glass is."""
+    imaged = cv2.erode((_darkest(cells) < _PADDING).view(np.uint8), np.ones((5, 5), np.uint8)) > 0
+    if np.count_nonzero(bare & imaged) <= _LEAST_GROUND * np.count_nonzero(imaged):
+        return False
+    least, most = np.percentile(cells[bare], [5, 95], axis=0)
+    others = cells[imaged & ~bare]
+    brighter = np.count_nonzero((others > most + _LEAST_POOL_DEPTH).any(axis=1))
+    darker = np.count_nonzero((others < least - _LEAST_POOL_DEPTH).any(axis=1))
+    return bool(darker > 20 * brighter or (imaged.all() and not brighter))
 
 
 def _darkest(pixels: cv2.typing.MatLike) -> Pixels:

@@ -14,6 +14,7 @@ PINKISH, MAGENTA, YELLOW, BLUE, DIM = (
     (200, 218, 248),
     (165, 150, 160),
 )
+ROSE, AMBER, DUSK = (235, 160, 200), (240, 215, 140), (125, 115, 100)
 SMALL, LARGE = np.s_[90:170, 70:170], np.s_[:, :210]
 
 
@@ -30,7 +31,7 @@ def misjudged(pixels, section):
 
 
 @pytest.mark.parametrize("section", [SMALL, LARGE, np.s_[:0]], ids=["much_glass", "little_glass", "blank"])
-@pytest.mark.parametrize("tint", [PINKISH, MAGENTA, YELLOW, BLUE, DIM], ids=str)
+@pytest.mark.parametrize("tint", [PINKISH, MAGENTA, YELLOW, BLUE, DIM, ROSE, AMBER, DUSK], ids=str)
 def test_tinted_glass_is_glass(tint, section):
     assert misjudged(scan(tint, section), section) < 0.02
 
@@ -44,8 +45,9 @@ def test_glass_all_around_the_tissue_is_glass_though_a_lumen_is_whiter():
 
 
 @pytest.mark.parametrize("fill", [255, 0])
-def test_what_was_never_scanned_is_not_taken_for_the_glass(fill):
-    assert misjudged(np.pad(scan(MAGENTA), ((0, 200), (0, 60), (0, 0)), constant_values=fill), SMALL) < 0.01
+@pytest.mark.parametrize("tint", [MAGENTA, ROSE], ids=str)
+def test_what_was_never_scanned_is_not_taken_for_the_glass(fill, tint):
+    assert misjudged(np.pad(scan(tint), ((0, 200), (0, 60), (0, 0)), constant_values=fill), SMALL) < 0.01
 
 
 @pytest.mark.parametrize("ends", [((244, 244, 244), PINKISH), (PINKISH, (236, 212, 230)), ((244, 244, 244), BLUE)])
@@ -61,9 +63,10 @@ def test_a_mild_tint_under_the_coverslip_is_glass_beside_cleaner_glass():
 
 
 @pytest.mark.parametrize("glass", [243, 255])
-def test_a_flat_pink_pool_on_clean_glass_is_tissue(glass):
+@pytest.mark.parametrize("colour", [(245, 215, 235), ROSE], ids=str)
+def test_a_flat_pink_pool_on_clean_glass_is_tissue(glass, colour):
     pool = cv2.circle(np.zeros((240, 240), np.uint8), (120, 120), 115, 1, cv2.FILLED) > 0
-    assert misjudged(stained(scan((glass,) * 3, noise=0), pool, (245, 215, 235), grain=0), pool) < 0.03
+    assert misjudged(stained(scan((glass,) * 3, noise=0), pool, colour, grain=0), pool) < 0.03
 
 
 def test_pale_tissue_that_shows_no_glass_is_kept_whole():
