@@ -80,6 +80,13 @@ class Sheet:
         return frozenset(row.case_id for row in self.rows)
 
     @cached_property
+    def origins(self) -> dict[str, tuple[str, str]]:
+        """The patient and the site of each slide whose site is known."""
+        return {
+            row.slide_id: (row.case_id, self.sites[row.slide_id]) for row in self.rows if row.slide_id in self.sites
+        }
+
+    @cached_property
     def barcode_sites(self) -> dict[str, str]:
         """The code of each slide's hospital, where it has a barcode of TCGA."""
         barcodes = ((row.slide_id, barcode_in(row.case_id) or barcode_in(row.slide_id) or "") for row in self.rows)

@@ -5,7 +5,7 @@ not do: where a site holds one class it removes the class, and a new site has no
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -74,15 +74,16 @@ def site_weights(sites: Sequence[str]) -> Floats:
     return np.asarray(sizes[site_of] ** -0.5)
 
 
-def site_shifts(means: Floats, classes: Sequence[str], sites: Sequence[str]) -> Shifts:
+def site_shifts(means: Floats, classes: Sequence[str], sites: Sequence[str], patients: Sequence[str]) -> Shifts:
     """Take each slide about the mean of its own class, so that biology is not counted as site.
 
-    A site of one slide is left out: its shift would be that patient's features, and a model is handed on.
+    A site of one patient is left out: its shift would be their features, and a model is handed on.
     """
     weights, residuals = site_weights(sites), means.copy()
     for own in _positions(classes).values():
         residuals[own] -= np.average(means[own], axis=0, weights=weights[own])
-    of_sites = [own for site, own in _positions(sites).items() if site != UNKNOWN_SITE and len(own) > 1]
+    known = (own for site, own in _positions(sites).items() if site != UNKNOWN_SITE)
+    of_sites = [own for own in known if len({patients[at] for at in own}) > 1]
     rows = np.reshape([residuals[own].mean(axis=0) for own in of_sites], (-1, means.shape[1]))
     return Shifts(rows, np.array([weights[own].sum() for own in of_sites]))
 
@@ -95,12 +96,14 @@ class TrainingSlides:
     classes: Sequence[str]
     """Or what stands for them, such as a number's quantiles."""
     sites: Sequence[str]
+    patients: Sequence[str]
     targets: Floats
     """What a linear model should give."""
     weights: Floats
 
     def shifts(self, rows: Sequence[int] | range) -> Shifts:
-        return site_shifts(self.means[rows], [self.classes[at] for at in rows], [self.sites[at] for at in rows])
+        classes, sites, patients = ([own[at] for at in rows] for own in (self.classes, self.sites, self.patients))
+        return site_shifts(self.means[rows], classes, sites, patients)
 
 
 class Fitted(NamedTuple):
@@ -129,7 +132,7 @@ def fit_site_map(
     reference, rescans = (one._replace(rows=standardised(one.rows)) for one in (reference, rescans))
     # The map acts only within the span of these rows, which for wide features is far smaller than the whole.
     span = np.linalg.qr(np.vstack([means, reference.rows, rescans.rows]).T).Q
-    slides = TrainingSlides(**vars(slides) | {"means": means @ span})
+    slides = replace(slides, means=means @ span)
     reference, rescans = (one._replace(rows=one.rows @ span) for one in (reference, rescans))
 
     of_scanners = _SCANNER_STRENGTH * rescans.scatter()

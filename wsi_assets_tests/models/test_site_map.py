@@ -12,7 +12,8 @@ NONE = Shifts(np.zeros((0, WIDTH)), np.zeros(0))
 
 
 def slides_of(means, labels, sites):
-    return TrainingSlides(means, list(map(str, labels)), list(map(str, sites)), np.eye(2)[labels], site_weights(sites))
+    names = (list(map(str, own)) for own in (labels, sites, range(len(means))))
+    return TrainingSlides(means, *names, np.eye(2)[labels], site_weights(sites))
 
 
 def one_site(rng):
@@ -24,8 +25,9 @@ def applied(site_map, rows):
 
 
 def test_a_site_is_measured_about_its_classes_and_counts_as_the_root_of_its_size():
-    means = np.array([[1.0, 0]] * 4 + [[-2, 0]] * 9 + [[50, 7]] * 4 + [[0, 99]])
-    shifts = site_shifts(means, "A" * 13 + "B" * 4 + "C", ["x"] * 4 + ["y"] * 9 + ["z"] * 4 + ["of one slide"])
+    means = np.array([[1.0, 0]] * 4 + [[-2, 0]] * 9 + [[50, 7]] * 4 + [[0, 99]] * 2)
+    sites, patients = ["x"] * 4 + ["y"] * 9 + ["z"] * 4 + ["of one patient"] * 2, [*range(17), "one", "one"]
+    shifts = site_shifts(means, "A" * 13 + "B" * 4 + "CC", sites, patients)
     # The mean of A is (2 x 1 + 3 x -2) / 5. Site z has a class to itself, so nothing of it is known to be site.
     assert shifts.rows == pytest.approx(np.array([[1.8, 0], [-1.2, 0], [0, 0]]))
     assert shifts.weights == pytest.approx([2, 3, 2])

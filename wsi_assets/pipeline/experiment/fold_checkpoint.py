@@ -42,7 +42,7 @@ class TrainingStage(Stage[Json]):
     bags: Annotated[tuple[LabelledBag, ...], Called("labels or splits")]
     recipe: Annotated[ModelRecipe, Called("model settings")]
     threads: Annotated[int, Unkeyed("A study keeps its results on another machine.")]
-    sites: Annotated[Mapping[str, str] | None, Called("sites")] = None
+    origins: Annotated[Mapping[str, tuple[str, str]] | None, Called("sites")] = None
     reference: Annotated[Output[SiteReferenceStage] | None, Called("site_reference")] = None
 
     @staticmethod
@@ -55,7 +55,7 @@ class TrainingStage(Stage[Json]):
             "bags": bags,
             "recipe": experiment.recipe,
             "threads": fold.threads,
-            "sites": {one: experiment.site_of[one] for one in training if one in experiment.site_of} or None,
+            "origins": {one: experiment.origins[one] for one in training if one in experiment.origins} or None,
             "reference": fold.output(SiteReferenceStage.of) if experiment.references else None,
         }
 
@@ -85,7 +85,7 @@ class TrainingStage(Stage[Json]):
             training_sizes=list(training.values()),
             codebook=codebook.path if codebook else None,
             start=start.file(WEIGHTS) if isinstance(start, Output) else start.path if start else None,
-            sites=self.sites,
+            origins=self.origins,
             reference=self.reference.path if self.reference else None,
             cores=draft.cores,
             device=draft.device,

@@ -176,8 +176,8 @@ class ExperimentScope(Scope):
     """What its test folds share with no training fold: `site`, or only `patient`."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """Each patient's site or other group, where the folds hold whole groups out."""
-    site_of: Mapping[str, str] = field(default_factory=dict)
-    """By the id of each of its own slides whose site is known."""
+    origins: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    """The patient and the site of each of its own slides whose site is known."""
     references: tuple[Reference, ...] = ()
     """For each fold, if it has any."""
     reference_cohorts: Sequence[CohortScope] = ()

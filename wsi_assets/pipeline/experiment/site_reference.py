@@ -65,11 +65,15 @@ class SiteReferenceStage(Stage[Json]):
         rescans = [means[again] - means[first] for first, again in pairs if first in means and again in means]
         shifts = {"rescans": np.array(rescans)}
         if of_sites:
-            classes, sites = zip(*((str(one.label), site) for one, site in of_sites), strict=True)
-            own = site_shifts(np.array([means[one.name] for one, _ in of_sites]), classes, sites)
+            classes, sites, patients = zip(
+                *((str(one.label), site, one.case_id) for one, site in of_sites), strict=True
+            )
+            own = site_shifts(np.array([means[one.name] for one, _ in of_sites]), classes, sites, patients)
             shifts |= {"sites": own.rows, "site_weights": own.weights}
         if self.reference.of_sites and np.allclose(shifts.get("sites", 0), 0, atol=1e-12):
-            raise StudyError("site_reference needs two sites with the same label, each with two usable slides or more.")
+            raise StudyError(
+                "site_reference needs two sites with the same label, each with two usable patients or more."
+            )
         if self.reference.rescans and not rescans:
             raise StudyError("site_reference has no rescan that is usable together with its first scan.")
         save_file(shifts, draft.folder / self.main_file)

@@ -142,7 +142,7 @@ def experiment_scope(
         seen_by_encoders=[encoder.seen for encoder in encoders] or [frozenset()] * len(spaces),
         held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
-        site_of=design.cohort.sheet.sites,
+        origins=design.cohort.sheet.origins,
         bag_source=bag_source(design.read_as, design.folder, design.study.folder),
         subgroups=subgroups_of(design),
         sites=by_site(design),

@@ -44,8 +44,7 @@ class LookAlikes:
         name = space.name if space and is_encoded else cohort.subject.removeprefix(cohort.name).removeprefix("/")
         features = f"{name} where {where}" if where else name or next(iter(cohort.folder_names), "")
         if (key := (cohort, features, *external)) not in self._scopes:
-            bags, sheet = _bags(cohort, cohort.rows_where(where), space), cohort.sheet
-            placed = (name for name in bags if name[1] in sheet.sites)
+            bags, origins = _bags(cohort, cohort.rows_where(where), space), cohort.sheet.origins
             self._scopes[key] = FeaturesScope(
                 planner=self._planner,
                 cohort=cohort.name,
@@ -53,7 +52,7 @@ class LookAlikes:
                 partition=cohort.name,
                 features=features,
                 bags=bags,
-                origins={name: (sheet.by_slide[name[1]].case_id, sheet.sites[name[1]]) for name in placed},
+                origins={name: origins[name[1]] for name in bags if name[1] in origins},
                 external={name: bag for one in external for name, bag in _bags(one, one.sheet.rows, space).items()},
             )
         return self._scopes[key]

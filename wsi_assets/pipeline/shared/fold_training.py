@@ -41,8 +41,8 @@ class FoldTraining:
     training_sizes: Sequence[int] = ()
     codebook: Path | None = None
     start: Path | None = None
-    sites: Mapping[str, str] | None = None
-    """Of the training slides, where they are known."""
+    origins: Mapping[str, tuple[str, str]] | None = None
+    """The patient and the site of each training slide whose site is known."""
     reference: Path | None = None
     cores: int
     device: str = CPU
@@ -87,13 +87,15 @@ class FoldTraining:
 
     def _make_site_robust(self, model: Aggregator, bags: BagSet, training: Sequence[Group]) -> Fitted:
         """Weigh the bags by their sites, and fit the model's site map."""
-        sites = [(self.sites or {}).get(group[0].slide_id, UNKNOWN_SITE) for group in training]
+        origins = ((self.origins or {}).get(group[0].slide_id, ("", UNKNOWN_SITE)) for group in training)
+        patients, sites = zip(*origins, strict=True)
         strata = model.objective.strata({group[0].slide_id: group[0].label for group in training})
         bags.weights = site_weights(sites)
         slides = TrainingSlides(
             means=bags.moments[1].double().numpy(),
             classes=list(strata.values()),
             sites=sites,
+            patients=patients,
             targets=model.objective.linear_targets(bags.targets),
             weights=evened(bags.weights, bags.targets) if self.recipe.classes else bags.weights,
         )
