@@ -109,7 +109,7 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Usability | None) -
     for source in task.changeable:
         source.require_unchanged()
     for file in draft.folder.glob("*.parquet"):
-        if file.name != stage.main_file and file.stem not in stage.tables:
+        if file.name != stage.main_file and file.stem not in stage.resolved().tables:
             raise TypeError(f"{stage.name} wrote {file.name}, which would never be published. Add it to `tables`.")
     seconds, now = time.monotonic() - started, datetime.now(UTC).isoformat()
     stated = summary if isinstance(summary, dict) else asdict(summary)

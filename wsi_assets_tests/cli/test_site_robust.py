@@ -78,6 +78,17 @@ def test_an_exported_model_scores_a_rescan_as_its_first_scan(finished, tmp_path,
     assert (first["predicted"], again["predicted"]) == ("A", "B" if is_moved else "A")
 
 
+def test_a_model_can_start_from_one_that_has_a_site_map(tmp_path):
+    study = make_study(tmp_path)
+    network = 'model = "abmil"\ntraining = { recipe = "batched", max_epochs = 1 }\nsplits = { folds = 1 }\n'
+    study.append(f'[experiments.first]\ncohort = "others"\n{network}')
+    study.append(f'[experiments.second]\ncohort = "main"\ninit_from = "first"\nsite_robust = true\n{network}')
+    study.replace("C,t0", "D,t0", "others.csv")
+    study.replace("C,t1", "D,t1", "others.csv")
+    study("run", "second")
+    assert study.sql("SELECT fold FROM site_maps WHERE experiment = 'second'") == [(0,)]
+
+
 @pytest.mark.parametrize("file", ["others/o3.pt", "again/m0.pt", "main/m0.pt"])
 def test_changing_a_reference_slide_makes_the_robust_model_stale(tmp_path, file):
     study = make_study(tmp_path)
