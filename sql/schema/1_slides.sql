@@ -1,5 +1,5 @@
 -- One row per cohort.
-CREATE TABLE cohorts (cohort VARCHAR NOT NULL, rescan_of VARCHAR, resample BOOLEAN NOT NULL);
+CREATE TABLE cohorts (cohort VARCHAR NOT NULL, rescan_of VARCHAR, resample BOOLEAN NOT NULL, id_prefix VARCHAR NOT NULL);
 
 -- One row per cohort and slide. status is NULL until the slide has been looked at.
 CREATE TABLE slides (

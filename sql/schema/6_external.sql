@@ -32,12 +32,14 @@ WITH pairs AS (
         first_predicted, first_confidence, predicted, confidence, probability_change
     FROM score_log WHERE rank = 1 AND first_predicted IS NOT NULL
     UNION ALL
-    SELECT NULL, rescan.cohort, rescan.slide_id, rescan_of, rescan.experiment, NULL, rescan.label,
+    SELECT NULL, rescan.cohort, rescan.slide_id, again.rescan_of, rescan.experiment, NULL, rescan.label,
         original.predicted, original.confidence, rescan.predicted, rescan.confidence, probability - original.confidence
     FROM external_scores AS rescan
-    JOIN cohorts USING (cohort)
+    JOIN cohorts AS again USING (cohort)
+    JOIN cohorts AS earlier ON earlier.cohort = again.rescan_of
     JOIN external_scores AS original
-        ON (original.experiment, original.cohort, original.slide_id) = (rescan.experiment, rescan_of, rescan.slide_id)
+        ON (original.experiment, original.cohort, original.slide_id)
+        = (rescan.experiment, earlier.cohort, earlier.id_prefix || rescan.slide_id[length(again.id_prefix) + 1:])
     JOIN external_probabilities AS later
         ON (later.experiment, later.cohort, later.slide_id, later.class)
         = (rescan.experiment, rescan.cohort, rescan.slide_id, original.predicted)

@@ -21,12 +21,14 @@ CREATE TABLE look_alike_pairs (
 
 -- One row per pair of slides of different patients that look like one slide. A declared rescan is left out.
 CREATE VIEW look_alikes AS
+WITH scanned AS (
+    SELECT cohort, slide_id, case_id, (coalesce(rescan_of, cohort), slide_id[length(id_prefix) + 1:]) AS first_scan
+    FROM slides JOIN cohorts USING (cohort)
+)
 SELECT one.cohort, one.slide_id, one.case_id, other.cohort AS other_cohort, other.slide_id AS other_slide_id,
     other.case_id AS other_case_id, max(similarity) AS similarity
 FROM look_alike_pairs pair
-JOIN (FROM slides JOIN cohorts USING (cohort)) one ON one.cohort = first_cohort AND one.slide_id = pair.slide_id
-JOIN (FROM slides JOIN cohorts USING (cohort)) other ON other.cohort = other_cohort AND other.slide_id = other_slide_id
-WHERE one.case_id <> other.case_id
-    AND NOT (one.rescan_of IS NOT DISTINCT FROM other.cohort AND ends_with(one.case_id, other.case_id))
-    AND NOT (other.rescan_of IS NOT DISTINCT FROM one.cohort AND ends_with(other.case_id, one.case_id))
+JOIN scanned one ON one.cohort = first_cohort AND one.slide_id = pair.slide_id
+JOIN scanned other ON other.cohort = other_cohort AND other.slide_id = other_slide_id
+WHERE one.case_id <> other.case_id AND one.first_scan <> other.first_scan
 GROUP BY ALL;

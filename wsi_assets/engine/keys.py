@@ -32,7 +32,7 @@ class Unkeyed:
 
 @dataclass(frozen=True)
 class Gate:
-    """Marks an output that must be made first but stays out of the key.
+    """Marks an output, or a tuple of them, that must be made first but stays out of the key.
 
     The stage reads only a part of it, which its other inputs decide. `Stage.read_from_gates` returns that part.
     """
@@ -113,10 +113,10 @@ class Tracer:
 
     def inputs(self, stage: Stage[object]) -> Inputs:
         by_label: dict[str, list[object]] = defaultdict(list)
-        gates = []
+        gates: list[AnyOutput] = []
         for field, value in _keyed_values(stage):
             if field.is_gate:
-                gates.append(value)
+                gates += value if isinstance(value, tuple) else [value]
             else:
                 by_label[field.label] += field.name, value
         traced = {label: self._joined("", items, items) for label, items in by_label.items()}

@@ -179,7 +179,8 @@ def _stored_tables(task: Task, tables: Iterable[str]) -> Iterator[Piece]:
 
 
 def _cohort_pieces(cohort: CohortPlan) -> Iterator[Piece]:
-    yield "cohorts", frame([{"cohort": cohort.name, **cohort.settings.model_dump(include={"rescan_of", "resample"})}])
+    settings = cohort.settings.model_dump(include={"rescan_of", "resample", "id_prefix"})
+    yield "cohorts", frame([{"cohort": cohort.name, **settings}])
     attributes = (
         {"cohort": cohort.name, "slide_id": row.slide_id, "name": name, "value": value}
         for row in cohort.reviewed_sheet.rows

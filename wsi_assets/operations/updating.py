@@ -105,7 +105,7 @@ class Update:
         """Make the tasks, and yield each partition as soon as it is settled. Unsound inputs stop all that follows."""
         self.study.remember()
         inputs = (task.stage for task in self.tasks if isinstance(task.stage, ExperimentInputsStage))
-        searches = dict.fromkeys(stage.search.task for stage in inputs if stage.search)
+        searches = dict.fromkeys(search.task for stage in inputs for search in stage.searches)
         self.tasks = [*(task for task in searches if task not in self.tasks), *self.tasks]  # Dagster picks only assets.
         first, _ = _through(SlideMapStage, self.tasks)
         yield from self._by_partition(first)

@@ -68,6 +68,41 @@ def test_sides_that_the_user_chose_are_refused_until_they_are_allowed(study, tmp
     assert "divided_look_alikes" in study.value("SELECT marks FROM headline_metrics WHERE part = 'external'")
 
 
+@pytest.mark.parametrize(
+    "teaching",
+    ['site_reference = ["far"]\n', 'init_from = "start"\n[experiments.start]\ncohort = "far"\nmodel = "abmil"\n'],
+)
+def test_a_held_out_slide_may_not_teach_under_another_name(study, tmp_path, teaching):
+    study = study.copy_to(tmp_path / "study")
+    write_bag_cohort(study, sheet="far.csv", bags="far", first=100, patients=24)
+    study.replace("site", "hospital", "far.csv")
+    torch.save(rescan_of(17), study / "far/s101.pt")
+    study.replace("[experiments", '[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n[experiments')
+    study.replace("mean_pool", "abmil")
+    study.append(teaching + "splits = { folds = 1 }\n" * ("start" in teaching))
+    assert "s101 and s17" in study("run", code=2).err
+
+
+def test_declared_rescans_are_no_look_alikes_whatever_their_prefixes(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    study.replace('splits = { scheme = "kfold", folds = 2, val = 0.2 }', 'model = "mean_pool"\nsplits = { folds = 1 }')
+    write_bag_cohort(study, sheet="far.csv", bags="far", first=100, patients=4)
+    shutil.copytree(study / "far", study / "again")
+    for number, shown in ((100, 100), (101, 101), (102, 101)):
+        torch.save(rescan_of(shown), study / f"again/s{number}.pt")
+    study.append(
+        'external = ["far", "b", "c"]\n[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\nid_prefix = "a-"\n'
+    )
+    for name in "bc":
+        study.append(
+            f'[cohorts.{name}]\nlabels = "far.csv"\nfeatures = "again"\nid_prefix = "{name}-"\nrescan_of = "far"\n'
+        )
+    study("run")
+    across = "SELECT DISTINCT list_sort([slide_id[3:], other_slide_id[3:]]) FROM look_alikes WHERE cohort <> 'main'"
+    assert study.sql(across) == [(["s101", "s102"],)]
+    assert study.value("SELECT count(*) FROM rescan_agreement") == 8
+
+
 def test_a_scan_is_most_like_the_slide_that_it_copies(slide_study):
     shutil.copy(slide_study / "slides/003.tiff", slide_study.add_inbox() / "again.tiff")
     slide_study("run")

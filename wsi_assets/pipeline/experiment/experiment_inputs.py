@@ -113,8 +113,8 @@ class ExperimentInputsStage(Stage[Json]):
     feature_checks: Annotated[tuple[Output[FeatureCheckStage], ...], Called("made_by")] = ()
     start: Annotated[Output[CohortManifestStage] | ModelFolder | None, Called("init_from")] = None
     """What says which features the model that it starts from takes. Planning has compared the study's own encoders."""
-    search: Annotated[Output[SlideMapStage] | None, Gate()] = None
-    """What it finds has gone into `folds`."""
+    searches: Annotated[tuple[Output[SlideMapStage], ...], Gate()] = ()
+    """What they find has gone into `folds`."""
     divided_look_alikes: Annotated[tuple[str, ...], Called("look-alikes")] = ()
     references: Annotated[Mapping[str, Output[CohortManifestStage]] | None, Called("site_reference")] = None
 
@@ -132,7 +132,7 @@ class ExperimentInputsStage(Stage[Json]):
             manifests=manifests,
             feature_checks=experiment.feature_checks,
             start=start,
-            search=experiment.search,
+            searches=experiment.searches,
             divided_look_alikes=experiment.divided_look_alikes,
             references=reference_manifests(experiment) or None,
         )
@@ -164,17 +164,17 @@ class ExperimentInputsStage(Stage[Json]):
         rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
         inputs = pl.DataFrame({name: [row.get(name) for row in rows] for name in _SCHEMA}, schema=_SCHEMA)
         inputs.write_parquet(draft.folder / self.main_file)
-        if self.divided_look_alikes and not no_shared_content(inputs):  # That check has the surer word.
-            raise Doubt.DIVIDED_LOOK_ALIKES.refusal(
-                "These pairs look like one slide under two patients, and are on both sides of a split: "
-                f"{some_of(self.divided_look_alikes)}. Compare them in `wsi-assets view`. Then remove one of each "
-                "pair, or put both on one side. Otherwise set allow_seen_patients = true, which marks every result."
-            )
         spaces = _provenances(inputs)
         self._require_suited_to_start(spaces)
         held_out = [listed[name] for name in inputs.remove(part="train")["cohort", "slide_id"].unique().rows()]
         for name, manifest in (self.references or {}).items():
             _require_suited_reference(name, pl.read_parquet(manifest.path, glob=False), spaces, held_out)
+        if self.divided_look_alikes and not no_shared_content(inputs):  # Exact copies have the surer word.
+            raise Doubt.DIVIDED_LOOK_ALIKES.refusal(
+                "These pairs look like one slide under two patients, and are on both sides of a split: "
+                f"{some_of(self.divided_look_alikes)}. Compare them in `wsi-assets view`. Then remove one of each "
+                "pair, or put both on one side. Otherwise set allow_seen_patients = true, which marks every result."
+            )
         for doubt, keys, told, remedy in _mixtures(spaces):
             if cohort := self._cohort_given_away(inputs, keys):
                 leak = f"In {cohort} that follows the label, so a model could learn it in place of the tissue."

@@ -183,8 +183,8 @@ class ExperimentScope(Scope):
     reference_cohorts: Sequence[CohortScope] = ()
     maps: tuple[FeaturesScope, ...] = ()
     """The bags of each of its cohorts."""
-    search: Output[SlideMapStage] | None = None
-    """For look-alikes among all of those."""
+    searches: tuple[Output[SlideMapStage], ...] = ()
+    """For look-alikes: among its own bags, and between those and all others that it is taught or tested by."""
     alike: Sequence[set[str]] = ()
     """Each set of patients whose slides look like one person's."""
     divided_look_alikes: tuple[str, ...] = ()
@@ -204,6 +204,14 @@ class ExperimentScope(Scope):
     def space(self) -> FeatureSpace | None:
         """The encoder of its first fold, or the one that `made_by` names."""
         return self.feature_checks[0].inputs.space if self.feature_checks else self.spaces[0]
+
+    def taught_by(self, fold: int) -> list[Example]:
+        """Return the slides that a fold learns from by way of its references or its start."""
+        of_start = self.start.learnt_from(0) if isinstance(self.start, ExperimentScope) else ()
+        return [*(self.references[fold].slides if self.references else ()), *of_start]
+
+    def learnt_from(self, fold: int) -> list[Example]:
+        return [*(one for one in self.folds[fold] if one.part in {"train", "val"}), *self.taught_by(fold)]
 
     def patients_seen_by_start(self, *parts: str) -> list[str]:
         examples = {one for fold in self.folds if self.seen_by_start for one in fold if one.part in parts}

@@ -83,7 +83,10 @@ class Design:
         self.folder = chosen_folder(cohort, settings.encoder)
         self.read_as = {cohort: cohort if self.folder is None else cohort.of_folder(self.folder)}
         """Each cohort with the files that its bags come from: its slides, or one folder of features."""
-        self.read_as |= {other: read_as(other, cohort, self.folder, settings.encoder) for other in external}
+        self.read_as |= {other: self.read_like(other) for other in external}
+
+    def read_like(self, other: CohortPlan) -> CohortPlan:
+        return read_as(other, self.cohort, self.folder, self.settings.encoder)
 
     @cached_property
     def reviewed(self) -> "Reviewed":

@@ -41,8 +41,7 @@ def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFol
         recipe, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
         theirs = BagSource(encoder=start.encoder_name, geometry=start.geometry)
     else:
-        learnt = (one for one in start.folds[0] if one.part in {"train", "val"})
-        first = [one.hashes for one in learnt] + [one.hashes for one in start.references[:1]]
+        first = (one.hashes for one in start.learnt_from(0))
         recipe, seen, theirs = start.recipe, start.seen_by_encoders[0].union(*first), start.bag_source
         spaces = {*filter(None, experiment.spaces), experiment.space}
         if (start.spaces[0] or experiment.spaces[0]) and spaces != {start.space}:
@@ -143,6 +142,7 @@ def experiment_scope(
         held_out=design.held_out(design.cohort),
         groups=design.held_out_groups,
         origins=design.cohort.sheet.origins,
+        alike=design.splitter.alike,
         bag_source=bag_source(design.read_as, design.folder, design.study.folder),
         subgroups=subgroups_of(design),
         sites=by_site(design),

@@ -22,6 +22,8 @@ from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace
 from wsi_assets.pipeline.slide.slide_map import FeaturesScope, Name, SlideMapStage
 
 Pair = tuple[Name, Name]
+Beside = Sequence[tuple[CohortPlan, Sequence[SheetRow]]]
+"""Further cohorts to compare one with, and the rows of each."""
 _FOUND = "look_alikes.json"
 
 
@@ -32,28 +34,25 @@ class LookAlikes:
         self.pairs = _as_pairs(read_cache(self._file).get("pairs", ()))
 
     def scope(
-        self,
-        cohort: CohortPlan,
-        space: FeatureSpace | None,
-        where: str | None = None,
-        external: Sequence[CohortPlan] = (),
+        self, cohort: CohortPlan, space: FeatureSpace | None, where: str | None = None, beside: Beside = ()
     ) -> FeaturesScope:
         """Plan a search of the cohort's bags. `where` keeps it to the slides that are encoded for an experiment."""
         is_encoded = bool(space and cohort.has_slides)
         where = where if is_encoded else None
         name = space.name if space and is_encoded else cohort.subject.removeprefix(cohort.name).removeprefix("/")
         features = f"{name} where {where}" if where else name or next(iter(cohort.folder_names), "")
-        if (key := (cohort, features, *external)) not in self._scopes:
+        key = (cohort, features, *((other, *(row.slide_id for row in rows)) for other, rows in beside))
+        if key not in self._scopes:
             bags, origins = _bags(cohort, cohort.rows_where(where), space), cohort.sheet.origins
             self._scopes[key] = FeaturesScope(
                 planner=self._planner,
                 cohort=cohort.name,
-                subject="/".join(filter(None, (cohort.name, features, *(other.name for other in external)))),
+                subject="/".join(filter(None, (cohort.name, features, *(other.name for other, _ in beside)))),
                 partition=cohort.name,
                 features=features,
                 bags=bags,
                 origins={name: origins[name[1]] for name in bags if name[1] in origins},
-                external={name: bag for one in external for name, bag in _bags(one, one.sheet.rows, space).items()},
+                external={name: bag for other, rows in beside for name, bag in _bags(other, rows, space).items()},
             )
         return self._scopes[key]
 
@@ -84,24 +83,31 @@ class LookAlikes:
         return linked({one.case_id, other.case_id} for one, other in self.among(cohort))
 
 
-def with_look_alikes(scope: ExperimentScope, design: Design, look_alikes: LookAlikes) -> ExperimentScope:
-    """An encoder that is trained in each fold cannot be searched by, since its features follow from the splits."""
-    if not design.settings.allow_seen_patients:
-        scope = replace(scope, divided_look_alikes=tuple(_divided(look_alikes, design)))
-    scope, space = replace(scope, alike=design.splitter.alike), scope.spaces[0]
+def with_searches(scope: ExperimentScope, design: Design, teachers: Beside, look_alikes: LookAlikes) -> ExperimentScope:
+    """`teachers` are its references, and the cohort of the experiment that it starts from.
+
+    An encoder that is trained in each fold cannot be searched by, since its features follow from the splits.
+    """
+    space, where = scope.spaces[0], design.settings.where
     if space and (table := design.study.encoders.get(space.name)) and table.fit_on == "fold":
         return scope
-    (own, *external), where = design.read_as.values(), design.settings.where
+    own, *external = design.read_as.values()
     maps = (look_alikes.scope(own, space, where), *(look_alikes.scope(other, space) for other in external))
-    return replace(scope, maps=maps, search=look_alikes.scope(own, space, where, external).output(SlideMapStage.of))
+    beside = [*((other, other.sheet.rows) for other in external), *teachers]
+    searched = dict.fromkeys([maps[0], look_alikes.scope(own, space, where, beside)])
+    return replace(scope, maps=maps, searches=tuple(one.output(SlideMapStage.of) for one in searched))
 
 
-def _divided(look_alikes: LookAlikes, design: Design) -> list[str]:
-    """Name the pairs whose patients play different parts in some fold: in splits of the user's, or as external ones."""
-    pairs = look_alikes.among(design.cohort, *design.external)
-    external = dict.fromkeys((row.case_id for _, row in design.external_slides if pairs), "external")
-    by_slide = design.cohort.sheet.by_slide
-    folds = [{by_slide[one].case_id: part for one, part in parts.items()} | external for parts in design.parts if pairs]
+def divided(scope: ExperimentScope, design: Design, teachers: Beside, look_alikes: LookAlikes) -> list[str]:
+    """Name the pairs whose patients play different parts in some fold. Whoever teaches a fold counts as training."""
+    pairs = look_alikes.among(design.cohort, *design.external, *(cohort for cohort, _ in teachers))
+    external = dict.fromkeys((row.case_id for _, row in design.external_slides), "external")
+    folds = [
+        dict.fromkeys((one.case_id for one in scope.taught_by(fold)), "train")
+        | {one.case_id: one.part for one in examples}
+        | external
+        for fold, examples in enumerate(scope.folds if pairs else ())
+    ]
     return [
         _in_words(pair)
         for pair in pairs
@@ -109,11 +115,10 @@ def _divided(look_alikes: LookAlikes, design: Design) -> list[str]:
     ]
 
 
-def doubts_of(look_alikes: LookAlikes, design: Design) -> Iterator[RaisedDoubt]:
-    apart, patients = _divided(look_alikes, design), design.patients.keys()
+def doubts_of(look_alikes: LookAlikes, design: Design, apart: Collection[str]) -> Iterator[RaisedDoubt]:
     if apart:
         yield Doubt.DIVIDED_LOOK_ALIKES, f"{_may_be_one(apart)} They are on both sides of a split."
-    own = (pair for pair in look_alikes.among(design.cohort) if all(row.case_id in patients for row in pair))
+    own = (pair for pair in look_alikes.among(design.cohort) if all(row.case_id in design.patients for row in pair))
     if together := [pair for pair in map(_in_words, own) if pair not in apart]:
         sites = " Where they are from two sites, those are held out together." * bool(design.held_out_groups)
         yield Doubt.LOOK_ALIKES, f"{_may_be_one(together)} Each pair is kept on one side of every split.{sites}"

@@ -11,7 +11,7 @@ from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Reference
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
-from wsi_assets.pipeline.plan.feature_folders import bag_source, read_as
+from wsi_assets.pipeline.plan.feature_folders import bag_source
 from wsi_assets.pipeline.slide.features import FeatureSpace
 
 Pair = tuple[SheetRow, SheetRow]
@@ -22,8 +22,7 @@ def with_references(experiment: ExperimentScope, design: Design, named: Callable
     """`named` gives any of the study's cohorts."""
     cohorts = list(map(named, dict.fromkeys(design.settings.site_reference)))
     first_of = {cohort: named(cohort.settings.rescan_of) for cohort in cohorts if cohort.settings.rescan_of}
-    used = (*cohorts, *first_of.values())
-    files = {one: read_as(one, design.cohort, design.folder, design.settings.encoder) for one in used}
+    files = {one: design.read_like(one) for one in (*cohorts, *first_of.values())}
     bag_source(design.read_as | files, design.folder, design.study.folder)
     for cohort in files:
         cohort.require_clear_ids()
@@ -38,12 +37,12 @@ def with_references(experiment: ExperimentScope, design: Design, named: Callable
 
     @cache
     def of_sites(space: FeatureSpace | None) -> tuple[tuple[Example, str], ...]:
-        rows = ((cohort, row) for cohort in cohorts if cohort not in first_of for row in _with_sites(cohort))
+        rows = ((cohort, row) for cohort in cohorts if cohort not in first_of for row in reference_rows(cohort))
         return tuple((example(of, row, space), f"{of.name}/{of.sheet.sites[row.slide_id]}") for of, row in rows)
 
     sides = _Sides(design)
     for cohort in (cohort for cohort in cohorts if cohort not in first_of):
-        sides.require_apart(cohort, _with_sites(cohort))
+        sides.require_apart(cohort, reference_rows(cohort))
     pairs = {cohort: sides.training_pairs(first, cohort) for cohort, first in first_of.items()}
 
     def rescans(fold: int, space: FeatureSpace | None) -> Iterator[tuple[Example, Example]]:
@@ -59,7 +58,9 @@ def with_references(experiment: ExperimentScope, design: Design, named: Callable
     return replace(experiment, references=by_fold, reference_cohorts=[one.scope for one in files.values()])
 
 
-def _with_sites(cohort: CohortPlan) -> list[SheetRow]:
+def reference_rows(cohort: CohortPlan) -> Sequence[SheetRow]:
+    if cohort.settings.rescan_of:
+        return cohort.sheet.rows
     if len(set(cohort.sheet.sites.values())) < 2:
         raise StudyError(
             f"site_reference names '{cohort.name}', which has fewer than two sites. Give its sheet a column site, or "

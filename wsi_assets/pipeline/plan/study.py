@@ -24,8 +24,8 @@ from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
 from wsi_assets.pipeline.plan.experiments import doubts_of_seen, experiment_outputs, experiment_scope, starting_from
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
-from wsi_assets.pipeline.plan.look_alikes import LookAlikes, doubts_of, with_look_alikes
-from wsi_assets.pipeline.plan.references import with_references
+from wsi_assets.pipeline.plan.look_alikes import Beside, LookAlikes, divided, doubts_of, with_searches
+from wsi_assets.pipeline.plan.references import reference_rows, with_references
 from wsi_assets.pipeline.plan.reviews import Reviews
 from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
 from wsi_assets.pipeline.slide.features import features_asset
@@ -118,13 +118,17 @@ class Plan:
                 scope = experiment_scope(design, encoders, their_space, self.planner)
                 if design.recipe.site_robust and design.settings.site_reference:
                     scope = with_references(scope, design, self.cohort)
-                scope = with_look_alikes(scope, design, self.look_alikes)
                 if design.settings.init_from:
                     scope = self._started(design, scope, design.settings.init_from)
+                teachers = self._teachers(design, scope)
+                scope = with_searches(scope, design, teachers, self.look_alikes)
+                apart = divided(scope, design, teachers, self.look_alikes)
+                if not design.settings.allow_seen_patients:
+                    scope = replace(scope, divided_look_alikes=tuple(apart))
                 scope = replace(scope, members=tuple(map(self.experiment, members_of(self.study, name))))
                 if scope.covariates and scope.recipe.sees_image:
                     scope = replace(scope, image_only=self.experiment(f"{name}__image_only"))
-                doubts = [*design_doubts(design, self.shortcuts(name)), *doubts_of(self.look_alikes, design)]
+                doubts = [*design_doubts(design, self.shortcuts(name)), *doubts_of(self.look_alikes, design, apart)]
                 self._doubts[name] = [*doubts, *doubts_of_seen(scope), *design.reviewed.doubts()]
             kinds = [kind for kind, _ in self._doubts[name]] + [kind for one in scope.members for kind in one.marks]
             marks = marks_among([*kinds, *marks_of_files(design)])
@@ -257,6 +261,14 @@ class Plan:
             hint = suggest(init_from, self.study.experiments)
             raise StudyError(f"init_from names neither an experiment nor a folder. {hint}")
         return starting_from(scope, ModelFolder.load(folder))
+
+    def _teachers(self, design: Design, scope: ExperimentScope) -> Beside:
+        references = map(self.cohort, design.settings.site_reference if scope.references else ())
+        teachers = [(design.read_like(cohort), reference_rows(cohort)) for cohort in references]
+        if isinstance(scope.start, ExperimentScope):
+            start = self.design(scope.start.subject)
+            teachers.append((start.read_as[start.cohort], start.labelled_rows))
+        return teachers
 
     def _experiment_outputs(self, name: str) -> list[AnyOutput]:
         if name not in self._outputs:

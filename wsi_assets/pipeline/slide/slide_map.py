@@ -29,7 +29,7 @@ Name = tuple[str, str]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FeaturesScope(Scope):
-    """A cohort's bags from one encoder or folder, perhaps beside those of cohorts that only test."""
+    """A cohort's bags from one encoder or folder, perhaps beside those of further cohorts."""
 
     partitioned_by = ("cohorts",)
 
@@ -55,7 +55,7 @@ class SlideMapStage(Stage[Json]):
 
     bags: Annotated[Mapping[Name, BagFile], Called("its slides")]
     external: Annotated[Mapping[Name, BagFile], Called("its slides")] = field(default_factory=dict)
-    """These are only searched. Each of their cohorts has a map of its own."""
+    """With these it is only a search, for the pairs that the cohort's own cannot find."""
 
     @classmethod
     def of(cls, scope: FeaturesScope) -> Self:
@@ -71,7 +71,11 @@ class SlideMapStage(Stage[Json]):
             found = look_alikes(sketches, lambda at: checked_features(bags[names[at]]))
             means = np.array([one.mean for one in sketches], np.float32)
             places = [] if self.external else list(_places(names, means))
-        pairs = [(*names[one], *names[other], min(similarity, 1.0)) for (one, other), similarity in found.items()]
+        pairs = [
+            (*names[one], *names[other], min(similarity, 1.0))
+            for (one, other), similarity in found.items()
+            if not (self.external and names[one] in self.bags and names[other] in self.bags)
+        ]
         columns = ("first_cohort", "slide_id", "other_cohort", "other_slide_id", "similarity")
         rows = [dict(zip(columns, pair, strict=True)) for pair in pairs]
         write_tables(draft.folder, {"slide_map": places, "look_alike_pairs": rows})
