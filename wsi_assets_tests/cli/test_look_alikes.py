@@ -83,6 +83,16 @@ def test_a_held_out_slide_may_not_teach_under_another_name(study, tmp_path, teac
     assert "s101 and s17" in study("run", code=2).err
 
 
+def test_a_replaced_slide_is_cleared_although_another_cohort_is_not_searched_yet(study, tmp_path):
+    study = study.copy_to(tmp_path / "study")
+    write_bag_cohort(study, sheet="far.csv", bags="far", first=100, patients=4)
+    study.append("splits = { folds = 1, test_where = \"site = 'site4'\" }\n")
+    study.append('[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n')
+    torch.save(draw_bag(0, 8), study / "bags/s8.pt")
+    study("run", "exp")
+    assert study.value("SELECT count(*) FROM warnings WHERE kind LIKE '%look_alikes'") == 0
+
+
 def test_declared_rescans_are_no_look_alikes_whatever_their_prefixes(tmp_path):
     study = make_bag_study(tmp_path, patients=12)
     study.replace('splits = { scheme = "kfold", folds = 2, val = 0.2 }', 'model = "mean_pool"\nsplits = { folds = 1 }')

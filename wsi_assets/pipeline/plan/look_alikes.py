@@ -57,10 +57,15 @@ class LookAlikes:
         return self._scopes[key]
 
     def take_found(self, tasks: Iterable[Task], freshness: Freshness) -> bool:
-        """Note what the study's searches found, and tell whether that is news. No pair goes while one is undone."""
-        searches = [freshness.current(task) for task in tasks if isinstance(task.stage, SlideMapStage)]
-        found = _as_pairs(pair for stored in searches if stored for pair in stored.summary["look_alikes"])
-        before, self.pairs = self.pairs, found if all(searches) else found | self.pairs
+        """Note what the study's searches found, and tell whether that is news.
+
+        An earlier pair stays while some of its bags have yet to be searched, such as those of a second encoder.
+        """
+        searches = [(task.stage, freshness.current(task)) for task in tasks if isinstance(task.stage, SlideMapStage)]
+        found = _as_pairs(pair for _, stored in searches if stored for pair in stored.summary["look_alikes"])
+        every, done = [stage for stage, _ in searches], [stage for stage, stored in searches if stored]
+        unsettled = {pair for pair in self.pairs if _compared(pair, every) - _compared(pair, done)}
+        before, self.pairs = self.pairs, found | unsettled
         if self.pairs != before:
             write_cache(self._file, {"pairs": sorted((*one, *other) for one, other in self.pairs)})
         return self.pairs != before
@@ -131,6 +136,12 @@ def _may_be_one(pairs: Collection[str]) -> str:
 
 def _in_words(pair: tuple[SheetRow, SheetRow]) -> str:
     return " and ".join(row.slide_id for row in pair)
+
+
+def _compared(pair: Pair, searches: Iterable[SlideMapStage]) -> set[tuple[BagFile | None, ...]]:
+    """Return the two bags by which each search that has both slides knows them."""
+    bags = (tuple(search.bags.get(name) or search.external.get(name) for name in pair) for search in searches)
+    return set(filter(all, bags))
 
 
 def _as_pairs(rows: Iterable[Sequence[str]]) -> set[Pair]:
