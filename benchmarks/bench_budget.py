@@ -19,7 +19,8 @@ def encode(slide, more):
     planning, tasks = timed(lambda: Plan.of(WORK / "budget").tasks)
     seconds = {"planning": planning} | {task.stage.name: timed(lambda task=task: perform(task))[0] for task in tasks}
     parts = ", ".join(f"{name} {own:.1f}" for name, own in seconds.items())
-    print(f"{tasks[-1].output.summary().patches} patches in {sum(seconds.values()):.1f} s: {parts}.")
+    (features,) = (task.output for task in tasks if task.stage.name == "features")
+    print(f"{features.summary().patches} patches in {sum(seconds.values()):.1f} s: {parts}.")
     return sum(seconds.values())
 
 

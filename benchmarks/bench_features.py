@@ -35,7 +35,7 @@ def ours(path, precision):
     (STUDY / "first.tiff").symlink_to(big_slide(2, 2).resolve())
     (STUDY / "timed.tiff").symlink_to(path.resolve())
     cold_seconds, peak_gb = watch([sys.executable, __file__, "ours"])
-    stored = Plan.of(STUDY).tasks[-1].output
+    *_, stored = (task.output for task in Plan.of(STUDY).tasks if task.stage.name == "features")
     with h5py.File(stored.path) as file:
         coords, features = file["coords"][()].tolist(), file["features"][()]
     rate = len(coords) / float((STUDY / "seconds").read_text())
