@@ -37,10 +37,6 @@ def glas():
     return write_study("glas"), []
 
 
-def sites():
-    return write_study("sites"), []
-
-
 def lung():
     return write_study("lung"), [_TUNED, _SECONDS_PER_FOLD]
 
@@ -107,7 +103,7 @@ def trust():
             tables.append(f"[cohorts.{name}]\nlabels = '{name}.csv'\nfeatures = '{DATA}/tcga-lung/pt_files'")
         tables.append(
             f"[experiments.e{fifth}]\ncohort = 'rest{fifth}'\nexternal = ['held{fifth}', 'kidney']\n"
-            "splits = { scheme = 'kfold', folds = 3 }\ntraining = { min_epochs = 0, patience = 5 }"
+            "site_robust = false\nsplits = { scheme = 'kfold', folds = 3 }\ntraining = { min_epochs = 0, patience = 5 }"
         )
     folder = write_study("trust", "\n".join(tables))
     for name, own in sheets.items():
@@ -133,7 +129,7 @@ def layouts():
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (glas, fast, sites, lung, kidney, sweep, hidisc, trust, layouts)}
+    studies = {study.__name__: study for study in (glas, fast, lung, kidney, sweep, hidisc, trust, layouts)}
     if len(sys.argv) != 2 or sys.argv[1] not in studies:
         sys.exit(f"Name one of: {', '.join(studies)}")
     folder, queries = studies[sys.argv[1]]()

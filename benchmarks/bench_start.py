@@ -15,7 +15,7 @@ from common import COMMAND, DATA, HERE, WORK, fresh_study, timed, write_study
 ROUNDS, EARLIER = 3, "009a6d5"
 ONE_SLIDE = 'cohorts.one = { labels = "labels.csv", slides = ".", encoders = ["resnet50_a1"] }'
 MANY_BAGS = """cohorts.all = { labels = "labels.csv", features = "../start_bags" }
-experiments.clam = { cohort = "all", splits.scheme = "monte_carlo", training.max_epochs = 1 }"""
+experiments.clam = { cohort = "all", splits.scheme = "monte_carlo", model = "mean_pool" }"""
 PLUGIN = """
 import torch
 import wsi_assets

@@ -42,7 +42,7 @@ def few_labels():
 
 
 def default_model():
-    return [*cohorts("lung"), *each_way("lung", "lung", "", {"default": ""})], FIGURES
+    return [*cohorts("lung"), *each_way("lung", "lung", "", {way: WAYS[way] for way in ("plain", "default")})], FIGURES
 
 
 def other_tasks():
