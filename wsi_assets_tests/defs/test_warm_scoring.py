@@ -71,7 +71,7 @@ def test_rows_that_are_added_one_by_one_are_those_of_a_whole_publication(desk):
         (inbox / "it's.pt").write_bytes(b"cut")
         desk.work()
         assert desk.tick().skip_message == "3 scans are scored. Unusable: it's."
-        torch.save(draw_bag(1, 7), inbox / "draft")
+        torch.save(draw_bag(1, 107), inbox / "draft")
         (inbox / "draft").rename(inbox / "it's.pt")
         desk.work()
     added = desk.tables()
@@ -89,7 +89,7 @@ def test_the_sensor_points_out_a_write_in_place_and_renews_the_metrics(desk):
     desk.work()
     drop_bags(inbox, [101])
     desk.work()
-    torch.save(draw_bag(1, 7), inbox / "n100.pt")
+    torch.save(draw_bag(1, 107), inbox / "n100.pt")
     assert desk.tick().skip_message == "1 scan is scored. Being copied: n100."
     assert desk.study.sql("SELECT slides, accuracy FROM inbox_metrics") == [(2, 1)]
     desk.work()
