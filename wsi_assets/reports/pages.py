@@ -45,7 +45,7 @@ _INBOX_TABLES = {
     "In the shadow": "SELECT * EXCLUDE (inbox) FROM challengers WHERE inbox = ? ORDER BY experiment",
     "By week": "SELECT * EXCLUDE (inbox, predicted) FROM inbox_drift WHERE inbox = ? ORDER BY week DESC",
     "Against labels": """SELECT experiment, model_version, slides, excluded, seen_in_training, auc, auc_low, auc_high,
-        accuracy, coverage, array_to_string(marks, ', ') AS marks FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
+        accuracy, coverage, marks FROM inbox_metrics WHERE inbox = ? ORDER BY ALL""",
     "Against first scans": """SELECT count(*) AS pairs, agreement_rate,
         avg(abs(probability_change)) AS mean_probability_change FROM rescan_agreement WHERE inbox = ? GROUP BY ALL""",
 }
