@@ -39,17 +39,18 @@ def sketches(*parts):
     return np.vstack([part["sketch"].to_numpy() for part in parts])
 
 
-def watch(reference, stream):
-    """Return whether the inbox is shifted after each scan."""
+def watch(reference, stream, *, knows_cases=False):
+    """Return whether the inbox is shifted after each scan. It is slower to say so if cases are unknown."""
     states = [False]
     for end in range(1, len(stream) + 1):
-        states.append(reference.judge(stream[max(0, end - WINDOW) : end], was_shifted=states[-1]).shifted)
+        latest = stream[max(0, end - WINDOW) : end]
+        states.append(reference.judge(latest, was_shifted=states[-1], knows_cases=knows_cases).shifted)
     return np.array(states[1:])
 
 
-def alarms(reference, stream):
+def alarms(reference, stream, *, knows_cases=True):
     """Return, for each scan, whether a shift starts with it."""
-    return np.diff(watch(reference, stream).astype(int), prepend=0) > 0
+    return np.diff(watch(reference, stream, knows_cases=knows_cases).astype(int), prepend=0) > 0
 
 
 def measure(slides, most_patients=None):
@@ -64,7 +65,7 @@ def measure(slides, most_patients=None):
             for own in shuffled(known).partition_by("label"):
                 found["one class"] += [*alarms(reference, sketches(own))]
             every_slide = shuffled(known).select("case_id").join(slides, "case_id", maintain_order="left")
-            found["all of a patient's slides, cases unknown"] += [*alarms(reference, sketches(every_slide))]
+            found["every slide, cases unknown"] += [*alarms(reference, sketches(every_slide), knows_cases=False)]
         found["site after site"] += [*alarms(reference, sketches(known.sort("site")))]
         new_sites = slides.filter(is_new).partition_by("site")
         for site in (own for own in new_sites if own["case_id"].n_unique() >= WINDOW for _ in range(DRAWS)):

@@ -20,7 +20,7 @@ from wsi_assets.operations.warnings import SCAN_WARNINGS, scan_warnings, warning
 from wsi_assets.pipeline.plan.reviews import note_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.pages import write_site
-from wsi_assets.serving.batches import acceptances, batch_of
+from wsi_assets.serving.batches import acceptances
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 
@@ -137,9 +137,10 @@ def _renew_scans(study: LiveStudy, inbox: Inbox) -> bool:
 def _marked_alike(inbox: Inbox, scan_ids: Iterable[str]) -> Iterator[str]:
     """Yield the scans of each batch whose verdict these may have turned."""
     numbers = {score.batch for scan_id in scan_ids for score in inbox.log.of_scan(inbox.id, scan_id)}
-    for batch in filter(None, (batch_of(inbox.log, inbox.id, number) for number in numbers)):
-        if len({score.watched and score.watched.shifted for score in batch.scores}) > 1:
-            yield from (score.scan_id for score in batch.scores)
+    batches = inbox.log.batches(inbox.id)
+    for number in filter(None, numbers):
+        if any(score.watched and score.watched.shifted for score in batches.get(number, {}).values()):
+            yield from (score.scan_id for own in (number - 1, number) for score in batches.get(own, {}).values())
 
 
 def catch_up(plan: Plan) -> None:

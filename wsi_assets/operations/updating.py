@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
 from pathlib import Path
@@ -66,6 +66,7 @@ class Update:
         self.scores: list[Score] = []
         self.notes: list[str] = []
         self._faults_of_inboxes: list[str] = []
+        self._failed_shadows: set[str] = set()
 
     @classmethod
     def of(cls, path: Path, names: Collection[str], redo: str | None, on_progress: Progress = lambda *_: None) -> Self:
@@ -148,6 +149,7 @@ class Update:
                 started, found = time.monotonic(), look(inbox)
                 untried = (scan for scan in found.pending if (scan.partition, scan.file.fingerprint) not in tried)
                 if not (waiting := list(filter(is_wanted, untried))):
+                    self._score_in_shadow(filter(is_wanted, found.unshadowed))
                     return
                 self.study.remember(mending=False)  # The first scans' files too.
                 next_look = time.monotonic() + max(_LOOK_AGAIN_S, _WORK_PER_LOOK * (time.monotonic() - started))
@@ -163,8 +165,7 @@ class Update:
                         break
                 publish_scans(self.study, inbox)
                 is_listening = is_listening and tell_webhook(inbox)  # A dead one must not slow every scan.
-                for scan in scored:  # Last, so that no score waits for its shadow.
-                    self._score_in_shadow(scan)
+                self._score_in_shadow(scored)  # Last, so that no score waits for its shadow.
 
     def _by_partition(self, tasks: Sequence[Task]) -> Iterator[Outcome]:
         left = Counter((task.asset, task.partition) for task in tasks)
@@ -185,10 +186,10 @@ class Update:
             found = inventory_when_settled(inbox) if inbox.model else Inventory()
             if found.fault:
                 self._faults_of_inboxes.append(f"{inbox.name}: {found.fault}")
-            if found.pending:
-                yield from self.score(inbox, lambda _: True)  # Someone who asks for a run wants any retry now.
-            else:
+            if not found.pending:
                 tell_webhook(inbox)
+            if found.pending or found.unshadowed:
+                yield from self.score(inbox, lambda _: True)  # Someone who asks for a run wants any retry now.
 
     def _score_scan(self, scan: Arrived, on_progress: Callable[[float], None], *, is_scored: bool) -> Outcome:
         score, failure = scan.score, None
@@ -206,11 +207,13 @@ class Update:
         recorded = scan.inbox.log.of(scan.inbox.id)[score.key] if score else None  # With what it has just gained.
         return Outcome(scan.task.asset, scan.partition, failure, recorded)
 
-    def _score_in_shadow(self, scan: Arrived) -> None:
-        try:
-            score_in_shadow(scan, self._workers)
-        except WsiAssetsError as error:
-            self.notes.append(f"{scan.inbox.name}: the training that waits could not score {scan.scan_id}. {error}")
+    def _score_in_shadow(self, scans: Iterable[Arrived]) -> None:
+        for scan in (scan for scan in scans if scan.partition not in self._failed_shadows):
+            try:
+                score_in_shadow(scan, self._workers)
+            except WsiAssetsError as error:
+                self._failed_shadows.add(scan.partition)
+                self.notes.append(f"{scan.inbox.name}: the training that waits could not score {scan.scan_id}. {error}")
 
 
 def _through(stage: type, tasks: Sequence[Task]) -> tuple[Sequence[Task], Sequence[Task]]:

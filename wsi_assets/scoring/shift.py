@@ -17,7 +17,7 @@ from wsi_assets.grouping import grouped
 WINDOW, FEWEST_TO_TEST = 20, 10
 FEWEST_OF_A_KIND, _FEWEST_OF_A_SITE = 5, 10
 """A model is handed on, so it holds no mean of fewer patients."""
-_STARTS_BELOW, _LASTS_BELOW = 0.002, 0.1
+_STARTS_BELOW, LASTS_BELOW = 0.002, 0.1
 """The p-values at which a shift starts, and goes on. With only one, a faint shift would come and go."""
 _SKEW = 0.25
 """The share of scans that may come from any known sites, while the rest come as in training. With more, some mix of
@@ -93,12 +93,15 @@ class Reference:
         own = {name.removeprefix(_PREFIX): array for name, array in arrays.items() if name.startswith(_PREFIX)}
         return cls(**own) if own else None
 
-    def judge(self, sketches: Floats, *, was_shifted: bool) -> Verdict:
-        """Test the latest scans, each of another patient."""
+    def judge(self, sketches: Floats, *, was_shifted: bool, knows_cases: bool = False) -> Verdict:
+        """Test the latest scans, in the order of their arrival. If it `knows_cases`, each is of another patient."""
         if len(sketches) < FEWEST_TO_TEST:
             return Verdict()
-        p_value = self._p_value(_unit((sketches - self.centre) @ self.whitening))
-        return Verdict(p_value, p_value < (_LASTS_BELOW if was_shifted else _STARTS_BELOW))
+        directions = _unit((sketches - self.centre) @ self.whitening)
+        p_value = self._p_value(directions)
+        if was_shifted or p_value >= _STARTS_BELOW:
+            return Verdict(p_value, was_shifted and p_value < LASTS_BELOW)
+        return Verdict(p_value, knows_cases or self._p_value(self._one_of_each_run(directions)) < _STARTS_BELOW)
 
     def without_kinds(self, sketches: Floats) -> Floats:
         """Whiten them, and take out what tells the kinds apart. A baseline is too small to learn either by itself."""
@@ -106,6 +109,13 @@ class Reference:
         axes, _ = np.linalg.qr((means[1:] - means[0]).T)
         whitened = (sketches - self.centre) @ self.whitening
         return np.asarray(whitened - whitened @ axes @ axes.T)
+
+    def _one_of_each_run(self, directions: Floats) -> Floats:
+        """A patient's slides tend to come together. A shift makes all pairs alike, and not just neighbours."""
+        alike = directions @ directions.T
+        usual = np.median(alike[np.triu_indices(len(alike), 1)])
+        is_another = np.diag(alike, 1) < usual + _MOST_ALIKE * np.sqrt(self.pairs[0])
+        return np.asarray(directions[np.append(True, is_another)])
 
     def _usual_shares(self, kinds: Floats) -> Floats:
         """Return, for each of these kinds, the share of its patients that each group has."""
@@ -118,6 +128,8 @@ class Reference:
 
         # Find the mix of groups that is nearest to the scans. The heavy last equation makes its shares add up to 1.
         heavy, count = 100, len(directions)
+        if count < 2:
+            return 1
         extremes = _SKEW * np.eye(len(self.groups)) + (1 - _SKEW) * self._usual_shares(self.kinds)
         equations = np.vstack([(extremes @ self.groups).T, np.full(len(extremes), heavy)])
         shares = nnls(equations, np.append(directions.mean(axis=0), heavy))[0] @ extremes

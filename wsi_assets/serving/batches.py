@@ -6,6 +6,7 @@ from typing import NamedTuple
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import counted
+from wsi_assets.scoring.shift import LASTS_BELOW
 from wsi_assets.serving.score_log import Score, ScoreLog, Watched
 
 _ACCEPT = "accept"
@@ -52,10 +53,16 @@ def record_acceptance(
 
 
 def batch_of(log: ScoreLog, inbox_id: str, number: int | None) -> Batch | None:
-    if not (number and (scores := list(log.batches(inbox_id).get(number, {}).values()))):
+    batches = log.batches(inbox_id)
+    if number is None or number not in batches:
         return None
+    scores = list(batches[number].values())
     verdict = scores[-1].watched
+    later = next((score.watched for score in reversed(batches.get(number + 1, {}).values())), None)
     assert verdict is not None
+    if later and later.shifted and later.is_comparable(verdict) and verdict.p_value is not None:
+        # A shift is sure only some scans after it began, and those may be this batch's.
+        verdict = replace(verdict, shifted=verdict.p_value < LASTS_BELOW)
     is_accepted = verdict.shifted and any(number in one.batches for one in acceptances(log, inbox_id))
     return Batch(number, scores, verdict, is_accepted)
 

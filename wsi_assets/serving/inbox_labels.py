@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
-from wsi_assets.cohorts.spellings import is_rewritten, patient_of, point_zero_twins, refuse_point_zero, slips
+from wsi_assets.cohorts.spellings import (
+    barcode_in,
+    is_rewritten,
+    patient_of,
+    point_zero_twins,
+    refuse_point_zero,
+    slips,
+)
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.serving.inbox import Chain, Inbox, require_safe_to_sample
@@ -23,7 +30,7 @@ class Truth(NamedTuple):
 
 
 class InboxLabels:
-    """Each scan's label and patient: from the inbox's sheet, the first scan's row, or `case_pattern`."""
+    """Each scan's label and patient: from the inbox's sheet, the first scan's row, `case_pattern` or a barcode."""
 
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
@@ -94,7 +101,7 @@ class InboxLabels:
         """The pattern is tried on the whole id, and then on the name without its subfolder."""
         settings = self._inbox.settings
         matches = (re.search(settings.case_pattern, name) for name in names_of(scan_id) if settings.case_pattern)
-        case_id = next((text for match in matches if match and (text := match[match.re.groups])), None)
+        case_id = next((text for match in matches if match and (text := match[match.re.groups])), barcode_in(scan_id))
         return case_id and settings.id_prefix + patient_of(case_id)
 
 

@@ -136,6 +136,7 @@ def _new_score(scan: Arrived, scope: ScanScope, prediction: Prediction) -> Score
         scored_at=now,
         prediction=prediction,
         finding=finding_of(scope.model),
+        challenger=inbox.challenger.identity if inbox.challenger else None,
     )
 
 

@@ -128,6 +128,8 @@ class Inventory:
     incomplete: list[Arrived] = field(default_factory=list)
     """Scored, but lacking a heatmap or a comparison with the first scan that can be made now."""
     scored: list[Arrived] = field(default_factory=list)
+    unshadowed: list[Arrived] = field(default_factory=list)
+    """Those of `scored` that the challenger still owes a score. No score waits for that, so they are not `pending`."""
     without_model: list[Arrived] = field(default_factory=list)
     """Sent on to a chain that has no sound model."""
     copying: dict[str, Path] = field(default_factory=dict)
@@ -227,6 +229,8 @@ def _enter(scan: Arrived, found: Inventory) -> None:
         scan = scan._replace(score=score)
     group = _group_of(scan, found)
     group.append(scan)
+    if group is found.scored and _lacks_shadow(scan):
+        found.unshadowed.append(scan)
     if group is not found.to_rescore and (chain := inbox.chain_after(scan.score)):
         _enter(Arrived(chain, scan.scan_id, scan.file), found)
 
@@ -249,6 +253,18 @@ def _group_of(scan: Arrived, found: Inventory) -> list[Arrived]:
         if lacks and score.is_of_this_release and inbox.model_of(score):
             return found.incomplete
     return found.scored
+
+
+def _lacks_shadow(scan: Arrived) -> bool:
+    """It may have been lost to a kill or a fault, or have come before the covariates that only the challenger takes."""
+    inbox, score = scan.inbox, scan.score
+    if not (score and score.challenger and inbox.challenger and score.challenger == inbox.challenger.identity):
+        return False
+    shadow = inbox.log.shadows(inbox.id).get(scan.scan_id)
+    if shadow is None or shadow.scored_at < score.scored_at:
+        return True
+    now = inbox.covariates_of(scan.scan_id, inbox.challenger)
+    return bool(now) and now != shadow.prediction.covariates
 
 
 def _has_new_covariates(inbox: Inbox, score: Score) -> bool:

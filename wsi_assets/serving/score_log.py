@@ -44,6 +44,9 @@ class Watched:
     p_value: float | None = None
     shifted: bool = False
 
+    def is_comparable(self, other: "Watched") -> bool:
+        return (self.space, self.baseline) == (other.space, other.baseline)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
@@ -73,6 +76,8 @@ class Score:
     """The class that its model detects, if that is its task."""
     watched: Watched | None = None
     batch: int | None = None
+    challenger: str | None = None
+    """The identity of the training that waited at the time, and so owes this scan a shadow score."""
     is_shadow: bool = False
     """It is by a challenger. `ScoreLog` gives such a score only to whoever asks for `shadows`."""
 

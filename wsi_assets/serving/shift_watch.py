@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
-from wsi_assets.cohorts.spellings import patient_of
 from wsi_assets.digests import digest
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
@@ -40,9 +39,12 @@ def with_verdict(inbox: Inbox, model: ModelFolder, score: Score, sketch: bytes) 
     baseline = _baseline_in(inbox, own.space, accepted) if accepted else []
     own = replace(own, is_arrival=True, baseline=accepted.at if accepted and baseline else None)
     score, latest = replace(score, watched=own), latest_batch(inbox.log, inbox.id)
-    goes_on = bool(latest and _are_comparable(latest.verdict, own))
-    window = islice(_one_of_each_case(inbox, _arrivals(inbox, score)), WINDOW)
-    verdict = _judge(model, list(window), baseline, was_shifted=bool(latest and goes_on and latest.verdict.shifted))
+    goes_on = bool(latest and latest.verdict.is_comparable(own))
+    window = list(islice(_one_of_each_case(inbox, _arrivals(inbox, score)), WINDOW))
+    reference, sketches = _to_test(model, window, baseline)
+    was_shifted = bool(latest and goes_on and latest.verdict.shifted)
+    knows_cases = all(_labels_of(inbox).of(one.scan_id).case_id for one in window)
+    verdict = reference.judge(sketches, was_shifted=was_shifted, knows_cases=knows_cases) if reference else Verdict()
     has_room = latest and goes_on and latest.scores[-1].model == score.model and len(latest.scores) < WINDOW
     number = (latest.number if latest else 0) + (not has_room)
     return replace(score, watched=replace(own, **verdict._asdict()), batch=number)
@@ -93,17 +95,13 @@ def shift_note(inbox: Inbox) -> str | None:
     return None
 
 
-def _are_comparable(one: Watched, other: Watched) -> bool:
-    return (one.space, one.baseline) == (other.space, other.baseline)
-
-
 def _arrivals(inbox: Inbox, newest: Score) -> Iterator[Score]:
     """Yield it, and then the scans before it, back to the last change of features or of baseline."""
     assert newest.watched is not None
     yield newest
     for batch in reversed(inbox.log.batches(inbox.id).values()):
         for score in reversed(batch.values()):
-            if not (score.watched and _are_comparable(score.watched, newest.watched)):
+            if not (score.watched and score.watched.is_comparable(newest.watched)):
                 return
             yield score
 
@@ -112,7 +110,7 @@ def _one_of_each_case(inbox: Inbox, scores: Iterable[Score]) -> Iterator[Score]:
     """A patient's slides are alike, and would pass for a shift. So would copies of one file."""
     labels, cases, files = _labels_of(inbox), set(), set()
     for score in scores:
-        case = labels.of(score.scan_id).case_id or patient_of(score.scan_id)
+        case = labels.of(score.scan_id).case_id or score.scan_id
         if case not in cases and score.fingerprint not in files:
             yield score
         cases.add(case)
@@ -130,13 +128,13 @@ def _baseline_in(inbox: Inbox, space: str, accepted: Acceptance) -> list[Score]:
     return list(scores.values()) if len(scores) >= FEWEST_TO_TEST else []
 
 
-def _judge(model: ModelFolder, window: Sequence[Score], baseline: Sequence[Score], *, was_shifted: bool) -> Verdict:
+def _to_test(model: ModelFolder, window: Sequence[Score], baseline: Sequence[Score]) -> tuple[Reference | None, Floats]:
     reference, sketches = _reference_of(model), _decoded(_sketches(window))
     if baseline:
         sketches = reference.without_kinds(sketches) if reference else sketches
         kinds = tuple(score.prediction.predicted or score.prediction.risk_group for score in baseline)
         reference = _fitted(_sketches(baseline), kinds, reference)
-    return reference.judge(sketches, was_shifted=was_shifted) if reference else Verdict()
+    return reference, sketches
 
 
 @lru_cache(maxsize=8)

@@ -62,3 +62,14 @@ def test_a_reference_holds_no_mean_of_few_patients_and_few_scans_get_no_verdict(
     assert reference.judge(training[:9], was_shifted=False) == Verdict(None, False)
     assert Reference.fit(training[:12], np.arange(12) % 3) is None
     assert not Reference.fit(np.ones((12, 4)), [0] * 12).judge(np.ones((20, 4)), was_shifted=False).shifted
+
+
+def test_eight_slides_of_one_patient_in_a_row_start_no_shift_unless_they_are_known_to_be_eight_patients():
+    random, one_class = np.random.default_rng(0), np.zeros(300, int)
+    reference = Reference.fit(slides(random, one_class, 64), one_class)
+
+    def with_a_run():
+        return slides(random, one_class[:13], 64)[[*range(13), *[12] * 7]] + random.normal(scale=0.4, size=(20, 64))
+
+    assert share_flagged(reference, with_a_run) <= 1 / STREAMS
+    assert any(reference.judge(with_a_run(), was_shifted=False, knows_cases=True).shifted for _ in range(STREAMS))

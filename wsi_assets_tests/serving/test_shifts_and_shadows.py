@@ -2,18 +2,21 @@
 
 import shutil
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
+from scipy.stats import kendalltau, pearsonr
 from sklearn.metrics import roc_auc_score
 
 from wsi_assets.defs.checks import no_shift
+from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import publish_scans
 from wsi_assets.operations.updating import Update
 from wsi_assets_tests.cli.test_inboxes import drop_bags, webhook  # noqa: F401
 from wsi_assets_tests.serving.test_versions import swap_labels
-from wsi_assets_tests.support.studies import draw_bag
+from wsi_assets_tests.support.studies import draw_bag, write_slide
 
 BATCHES = "SELECT scans, shifted, against, accepted FROM inbox_shifts ORDER BY batch"
 MARKED = "SELECT count(*) FROM scores WHERE shifted AND doubtful AND contains(warning, 'came in a batch')"
@@ -44,11 +47,14 @@ def test_a_shift_is_told_everywhere_until_it_is_accepted_or_ends(bag_study, webh
     scan_with(5, inbox, range(109, 120))
     score_what_waits(bag_study)
     assert (bag_study.sql(BATCHES), bag_study.value(MARKED)) == ([(20, True, "training", False)], 20)
+    (bag_study / "truth.csv").write_text("slide_id,label\nn100,A")
+    bag_study.append('labels = "truth.csv"\n')
     assert "incoming: its scans have shifted from the training slides" in bag_study("run").err
     assert "wsi-assets accept incoming" in bag_study("status").err
     assert "have shifted" in no_shift(open_live_study(bag_study.folder), []).text
     (page,) = bag_study.folder.glob("reports/pages/inbox-*")
     assert "have shifted" in page.read_text()
+    assert ">shift</mark>" in page.read_text()
     assert [(one["shifted"], one["batch"]) for one in (webhook.accepted[0], webhook.accepted[-1])] == [
         (False, 1),
         (True, 1),
@@ -73,6 +79,33 @@ def test_a_shift_is_told_everywhere_until_it_is_accepted_or_ends(bag_study, webh
     ]
     assert bag_study.value(MARKED) == 20
     assert no_shift(open_live_study(bag_study.folder), []).text == ""
+
+
+def test_the_scans_that_began_a_shift_are_marked_though_their_batch_was_full(bag_study):
+    inbox, tests = bag_study.add_inbox(), iter([0.5] * 11 + [0.05] * 20 + [1e-9] * 9)
+    for numbers in (range(100, 140), [140]):
+        drop_bags(inbox, numbers)
+        with patch("wsi_assets.scoring.shift.Reference._p_value", side_effect=tests):
+            score_what_waits(bag_study)
+    assert bag_study.sql("SELECT scans, shifted FROM inbox_shifts ORDER BY batch") == [
+        (20, False),
+        (20, True),
+        (1, True),
+    ]
+    assert bag_study.value(MARKED) == 21
+    bag_study("accept", "incoming")
+    assert bag_study.value(MARKED) == 0
+
+
+def test_a_barcode_in_a_scans_name_gives_its_patient(bag_study):
+    bag_study.replace("p1,", "TCGA-AB-0001,", "labels.csv")
+    inbox = bag_study.add_inbox()
+    bag_study("run"), bag_study("deploy", "exp")
+    for seed, patient in enumerate(("0001", "0002"), start=100):
+        torch.save(draw_bag(0, seed), inbox / f"TCGA-AB-{patient}-01Z-00-DX2.pt")
+    score_what_waits(bag_study)
+    found = bag_study.sql("SELECT case_id, seen_in_training FROM scores ORDER BY 1")
+    assert found == [("TCGA-AB-0001", True), ("TCGA-AB-0002", False)]
 
 
 def test_one_cases_slides_and_scoring_again_are_no_evidence(bag_study):
@@ -119,3 +152,70 @@ def test_a_challenger_scores_unseen_and_deploy_shows_how_it_compares(bag_study, 
     assert f"{compared[0][-1]:.4f}" in said.out
     assert said.err.index("Version 2 in the shadow of version 1") < said.err.index("exp is at version 2")
     assert bag_study.sql("FROM challengers") == []
+
+
+OUTCOMES = """
+[experiments.{name}]
+cohort = "outcomes"
+model = "mean_pool"
+splits = {{ scheme = "kfold", folds = 2, val = 0.2 }}
+label_fraction = 1.0
+{keys}
+[inboxes.{name}]
+folder = "inbox/incoming"
+experiment = "{name}"
+labels = "outcomes.csv"
+settle_seconds = 0
+"""
+
+
+def test_challengers_of_numbers_survival_and_chains_are_compared_and_a_lost_shadow_is_made_up(bag_study):
+    """Every patient dies, each on another day, so the C-index is the share of pairs that are in order."""
+    days = {number: 2000 - 1000 * (number % 2) + 7 * number % 200 for number in (*range(48), *range(100, 112))}
+    rows = [f"p{number},{'sn'[number > 99]}{number},{day},1,{int(number < 99)}" for number, day in days.items()]
+    (bag_study / "outcomes.csv").write_text("\n".join(["case_id,slide_id,days,dead,old", *rows]))
+    (bag_study / "earlier.csv").write_text("\n".join(["case_id,slide_id,days,dead,old", *rows[:48]]))
+    bag_study.append('[cohorts.outcomes]\nlabels = "earlier.csv"\nfeatures = "bags"\n')
+    bag_study.append(OUTCOMES.format(name="number", keys='task = "regression"\ntarget = "days"'))
+    bag_study.append(OUTCOMES.format(name="risk", keys='task = "survival"\ntime = "days"\nevent = "dead"'))
+    inbox = bag_study.add_inbox(more='then = { B = "number" }')
+    bag_study("run")
+    bag_study.replace("label_fraction = 1.0", "label_fraction = 0.6")
+    drop_bags(inbox, range(100, 112))
+    with patch("wsi_assets.operations.updating.score_in_shadow", side_effect=WsiAssetsError("No memory.")):
+        assert bag_study("run").err.count("risk: the training that waits could not score n100.") == 1
+    bag_study("run")
+
+    def judged(table):
+        of = f"FROM {table} WHERE inbox = ? ORDER BY scan_id"
+        values = [value for (value,) in bag_study.sql(f"SELECT predicted_value {of}", "number")]
+        risks = [risk for (risk,) in bag_study.sql(f"SELECT risk {of}", "risk")]
+        truth = [days[number] for number in range(100, 112)]
+        return values, pearsonr(values, truth).statistic, (1 - kendalltau(risks, truth).statistic) / 2
+
+    (values, r, c_index), (shadows, shadow_r, shadow_c_index) = judged("scores"), judged("shadow_scores")
+    assert bag_study.sql("SELECT inbox, experiment, scans, labelled, difference FROM challengers ORDER BY 1") == [
+        ("incoming", "number", 6, 0, None),
+        ("number", "number", 12, 12, pytest.approx(shadow_r - r)),
+        ("risk", "risk", 12, 12, pytest.approx(shadow_c_index - c_index)),
+    ]
+    agreement = bag_study.value("SELECT agreement FROM challengers WHERE inbox = 'number'")
+    assert agreement == pytest.approx(pearsonr(values, shadows).statistic)
+
+
+def test_a_challenger_takes_the_sample_of_early_stop_unless_it_needs_other_features(slide_study):
+    inbox = slide_study.add_inbox(more="early_stop = true")
+    slide_study("deploy", "exp")
+    slide_study.replace('encoder = "tiny"', 'encoder = "tiny"\nmodel = "mean_pool"')
+    write_slide(inbox / "a.tiff", seed=60)
+    before = slide_study.stored()
+    slide_study("run")
+    made = slide_study.stages_made_since(before)
+    assert [made.count(stage) for stage in ("sampled_features", "features", "scan_score")] == [1, 0, 2]
+
+    slide_study.replace("input_px = 64", "input_px = 64\npatch_px = 384")
+    write_slide(inbox / "b.tiff", seed=61)
+    slide_study("run")
+    fewer = "SELECT s.patches < scores.patches FROM scores JOIN shadow_scores AS s USING (scan_id) ORDER BY scan_id"
+    assert slide_study.sql(fewer) == [(False,), (True,)]
+    assert slide_study.sql("SELECT scans FROM challengers") == [(1,)]
