@@ -32,7 +32,6 @@ from wsi_assets.pipeline.plan.design_doubts import explain
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
-from wsi_assets.serving.batches import latest_batch
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.shift_watch import shift_note
 
@@ -233,12 +232,9 @@ def current_scores(study: LiveStudy, states: Sequence[TaskState]) -> _Found | No
     return _Found(f"{scores_are} outdated: {some_of(outdated)}. {remedy}" if outdated else "")
 
 
-def no_shift(study: LiveStudy, _states: Sequence[TaskState]) -> _Found | None:
-    """Each inbox's latest scans are like its model's training slides, or like the baseline that was accepted."""
-    notes = [f"{inbox.name}: {note}" for inbox in study.inboxes if (note := shift_note(inbox))]
-    batches = (latest_batch(inbox.log, inbox.id) for inbox in study.inboxes)
-    is_tested = any(batch and (batch.verdict.baseline or batch.verdict.p_value is not None) for batch in batches)
-    return _Found(" ".join(notes)) if notes or is_tested else None
+def no_shift(study: LiveStudy, _states: Sequence[TaskState]) -> _Found:
+    """No inbox's latest scans have shifted from its model's training slides or its baseline. Ten are needed to tell."""
+    return _Found(" ".join(f"{inbox.name}: {note}" for inbox in study.inboxes if (note := shift_note(inbox))))
 
 
 def is_live(study: LiveStudy, states: Sequence[TaskState]) -> _Found | None:
