@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_assets.evaluation.judging import FEWEST_CASES, Estimate, Labelled, Sample, judge
+from wsi_assets.evaluation.judging import FEWEST_CASES, Z_95, Estimate, Labelled, Sample, for_groups, judge
 from wsi_assets.evaluation.kaplan_meier import kaplan_meier, survival_at
 from wsi_assets.evaluation.ratios import Patients
 from wsi_assets.evaluation.weighted import Floats, auc, brier
@@ -21,16 +21,14 @@ def horizon_estimates(sample: Sample, horizon: float) -> dict[str, Estimate]:
         return dict.fromkeys(("auc", "brier"), Estimate(note=note))
     folds = [_known_at(fold, horizon) for fold in sample.folds]
     known = replace(sample, rows=_known_at(sample.rows, horizon), folds=[fold for fold in folds if fold.patients])
-    observed = survival_at(follow_up, horizon)
-    ratio = ((1 - np.array([observed.value, observed.high, observed.low])) / (1 - free.mean())).tolist()
     return {
         # A fold that tests the deadlier sites has learnt a milder baseline, which would lower a pooled AUC.
         "auc": judge(known, auc, within_folds=True),
         "brier": judge(known, brier),
-        "observed_survival": observed,
+        "observed_survival": survival_at(follow_up, horizon),
         "predicted_survival": Estimate(float(free.mean())),
-        "observed_to_expected": Estimate(*ratio) if free.mean() < 1 else Estimate(note="No event was expected."),
-        "calibration_slope": _calibration_slope(follow_up, free, horizon),
+        "observed_to_expected": _observed_to_expected(sample, horizon),
+        "calibration_slope": _calibration_slope(sample, horizon),
     }
 
 
@@ -87,9 +85,23 @@ def _known_at(rows: Labelled, horizon: float) -> Labelled:
     )
 
 
-def _calibration_slope(follow_up: Floats, free: Floats, horizon: float) -> Estimate:
+def _observed_to_expected(sample: Sample, horizon: float) -> Estimate:
+    """Kaplan-Meier's interval is stretched, in logarithms, to that of a jackknife over any held-out sites."""
+    follow_up, expected = sample.rows.targets, 1 - sample.rows.predicted[:, 0]
+    if not expected.any():
+        return Estimate(note="No event was expected.")
+    observed = survival_at(follow_up, horizon)
+    value, low, high = np.log((1 - np.array([observed.value, observed.high, observed.low])) / expected.mean())
+    others = sample.without_each_group > 0
+    without_each = np.array([(1 - kaplan_meier(follow_up[o]).evaluate(horizon)) / expected[o].mean() for o in others])
+    widening = for_groups(without_each / np.exp(value), (high - low) / 2 / Z_95)
+    return Estimate(*np.exp(value + widening * (np.array([value, low, high]) - value)).tolist())
+
+
+def _calibration_slope(sample: Sample, horizon: float) -> Estimate:
     """Cox's coefficient of the predicted log cumulative hazard, with follow-up ended at the horizon."""
+    follow_up, free = sample.rows.targets, sample.rows.predicted[:, 0]
     ended = np.c_[np.minimum(follow_up[:, 0], horizon), _sides(follow_up, horizon)[0]]
     log_hazards = np.log(-np.log(free.clip(1e-12, 1 - 1e-12)))
-    (slope,) = Patients(ended, np.zeros(len(free))).fit(log_hazards[:, None]).ratios
+    (slope,) = Patients.of(ended, [0] * len(free), sample.rows.patients, sample.groups).fit(log_hazards[:, None]).ratios
     return slope.logged

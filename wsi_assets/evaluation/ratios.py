@@ -1,7 +1,8 @@
-"""Hazard and odds ratios, by statsmodels, with the tests of proportional hazards and of interaction."""
+"""Hazard and odds ratios, by statsmodels, with the log-rank test and those of proportional hazards and interaction."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from scipy.stats import chi2, norm
 
 from wsi_assets.evaluation.judging import (
+    FEWEST_CASES,
     FEWEST_GROUPS,
     FEWEST_TO_COMPARE,
     Z_95,
@@ -34,6 +36,8 @@ class Ratio(NamedTuple):
     error: float = np.nan
     p_proportional: float | None = None
     note: str | None = None
+    widening: float = 1
+    """The factor by which the error allows for held-out sites and shared training."""
 
     @property
     def logged(self) -> Estimate:
@@ -83,8 +87,12 @@ class Patients:
         """Fit Cox's or a logistic model to those whose inputs [patients, terms] hold no NaN.
 
         The first `predicted` inputs are the folds' own predictions, whose intervals allow for their shared training.
-        `within` names each patient's stratum, which divides their fold further.
+        `within` names each patient's stratum, which divides their fold further. In a logistic model it only adds an
+        intercept, since one for each small part of a fold would inflate the ratios.
         """
+        if within is not None and self.outcomes.ndim == 1:
+            fit = self.fit(np.c_[inputs, within[:, None] == np.unique(within)[1:]], predicted=predicted)
+            return fit._replace(ratios=fit.ratios[: inputs.shape[1]])
         shared = predicted if len(set(self.folds)) > 1 else 0
         strata = self.folds if within is None else np.unique(np.c_[self.folds, within], axis=0, return_inverse=True)[1]
         is_complete = np.asarray(np.isfinite(inputs).all(axis=1))
@@ -98,6 +106,20 @@ class Patients:
             return Fit([Ratio(note=note)] * inputs.shape[1], *counts)
         found, overall = judged._ratios(inputs, shared)
         return Fit([found.get(term, Ratio(note=_REDUNDANT)) for term in range(inputs.shape[1])], *counts, overall)
+
+    def high_against_low(self, is_high: np.ndarray) -> dict[str, Estimate]:
+        """Return the risk groups' hazard ratio and log-rank test. Both are within folds, and are widened alike."""
+        from statsmodels.duration.survfunc import survdiff  # Slow to import.
+
+        (ratio,) = self.fit(np.asarray(is_high, float)[:, None], predicted=1).ratios
+        found = {"hazard_ratio": ratio.estimate}
+        if ratio.note in {None, _RUNAWAY} and min(is_high.sum(), (~is_high).sum()) >= FEWEST_CASES:
+            with suppress(np.linalg.LinAlgError):  # The groups were never at risk together.
+                z = float(survdiff(*self.outcomes.T, is_high, strata=self.folds)[0]) ** 0.5
+                # A group with no event leaves no ratio, and so nothing shows how the sites differ.
+                widening = for_shared_training(z) if ratio.note and len(set(self.folds)) > 1 else ratio.widening
+                found |= {"log_rank": Estimate(z**2), "log_rank_p": Estimate(2 * float(norm.sf(z / widening)))}
+        return found
 
     def _in_a_fold_that_tells(self) -> np.ndarray:
         """A fold with no event, or with one class, says nothing of any ratio."""
@@ -119,9 +141,12 @@ class Patients:
         found = dict.fromkeys(terms, Ratio(note=_RUNAWAY))
         for at, p_proportional in zip(finite, each, strict=True):
             log, error = fitted.params[at], errors[at]
-            for_folds = for_shared_training(log / error) if terms[at] < predicted else 1
-            error *= max(for_folds, for_groups(without_each[:, at], error))
-            found[terms[at]] = Ratio(float(log / spreads[at]), float(error / spreads[at]), p_proportional)
+            widening = for_groups(without_each[:, at], error)
+            # A fluke of the sites is learnt and found again too, so the two factors multiply.
+            widening *= for_shared_training(log / error / widening) if terms[at] < predicted else 1
+            found[terms[at]] = Ratio(
+                float(log / spreads[at]), float(widening * error / spreads[at]), p_proportional, widening=widening
+            )
         return found, overall
 
     def _fitted(self, inputs: Floats, of_folds: Floats) -> tuple[Any, Floats]:

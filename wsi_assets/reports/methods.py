@@ -319,8 +319,8 @@ def _statistics(facts: Facts) -> Iterator[str]:
         curves = f"{KAPLAN_MEIER} curves{cite('kaplan_meier')}"
         yield f"The risk groups were compared by {curves}, their hazard ratio and the log-rank test."
         if len(set(facts.patients_in("test"))) > 1:
-            yield "That ratio was within folds, whereas the curves and the test pooled them."
-        yield "The test's p-value allowed for the folds and any held-out groups as the intervals did."
+            yield "That ratio and the test were stratified by fold, whereas the curves pooled the folds."
+        yield "The test's p-value allowed for the folds and any held-out groups as that ratio's interval did."
 
 
 def _intervals(facts: Facts) -> Iterator[str]:

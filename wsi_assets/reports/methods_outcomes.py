@@ -36,16 +36,18 @@ def ratios(facts: Facts) -> Iterator[str]:
         yield f"Numbers entered linearly, and categories of under {FEWEST_IN_CATEGORY} patients were pooled."
         yield "Each of these models left out the patients who lacked one of its values."
     yield "Intervals and p-values are Wald's."
-    if sees_image and len(set(facts.patients_in("test"))) > 1:
-        yield "Near a ratio of 1, a prediction's were widened by up to √2, since the folds share their training."
     if column := facts.planned["splits"].group_by:
         yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
+    if sees_image and len(set(facts.patients_in("test"))) > 1:
+        yield "Near a ratio of 1, a prediction's were then widened by up to √2, since the folds share their training."
     if is_survival:
         yield f"We tested proportional hazards by Schoenfeld's residuals{cite('proportional')}, on {KAPLAN_MEIER} time."
     strata = ["site"] * facts.protocol.has_sites
     strata += ["any categorical covariate that failed that test at p < 0.05"] * bool(covariates)
     if is_survival and sees_image and strata:
         yield f"To test its sensitivity, we fitted the image's ratio again, stratified by {' or by '.join(strata)}."
+    if not is_survival and sees_image and facts.protocol.has_confounders:
+        yield "We fitted the image's ratio again for each confounder of few values, with an intercept for each value."
     if sees_image and facts.protocol.subgroups:
         yield "The image's ratio was also fitted within each subgroup, and Wald's test compared those for interaction."
 
@@ -71,5 +73,7 @@ def probabilities(facts: Facts) -> Iterator[str]:
         f"We judged calibration by {KAPLAN_MEIER}'s share with the event, overall and in up to five groups, and by "
         "Cox's coefficient of the predicted log cumulative hazard, with follow-up ended at the horizon."
     )
-    yield "The intervals of those took patients to be independent."
+    if facts.protocol.held_out_groups >= FEWEST_GROUPS:
+        yield "The intervals of that slope and of the ratio of observed to expected events had the same jackknife."
+    yield f"{KAPLAN_MEIER}'s own intervals took patients to be independent."
     yield f"Decision curves{cite('decision')} gave the net benefit of acting on the probabilities."

@@ -9,11 +9,13 @@ from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, intervals
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.experiment import Results
-from wsi_assets.reports.wording import Row, capitalised, listed, metric_name
+from wsi_assets.reports.wording import Row, capitalised, interval_of, listed, metric_name
 
 _FALSE_DISCOVERIES = 0.05
 _ROWS = """FROM panel_metrics LEFT JOIN experiment_cohorts USING (experiment, cohort)
     WHERE sweep = ? ORDER BY part DESC, cohort, q_value, experiment"""
+_WITHIN = """FROM confounder_metrics WHERE experiment = ? AND within IS NULL AND value NOT NULL
+    ORDER BY alone DESC NULLS LAST, "column" LIMIT 1"""
 METHODS = (
     "All members were trained and tested on the same folds. Each one's p-value is two-sided, tests its main measure "
     "against chance, and is 1 at or below chance and at least 1e-10. It comes from the normal distribution and the "
@@ -24,7 +26,7 @@ METHODS = (
 
 class Panel:
     def __init__(self, results: Results, sweep: str) -> None:
-        self.sweep, self._rows = sweep, results.rows(_ROWS, sweep)
+        self.sweep, self._results, self._rows = sweep, results, results.rows(_ROWS, sweep)
         self.members = list(dict.fromkeys(row["experiment"] for row in self._rows))
         self.has_several_targets = len({row["target"] for row in self._rows}) > 1
         self._by_cohort = grouped((f"{row['cohort']} ({row['part']})", row) for row in self._rows)
@@ -38,6 +40,12 @@ class Panel:
                 f"In {where}, {len(found)} of {counted(len(tested), 'tested member')} beat chance at a false discovery "
                 f"rate of {_FALSE_DISCOVERIES:.0%}{f': {listed(found)}' if found else ''}."
             )
+            for row in (row for row in tested if _is_found(row) and row["part"] == "test"):
+                yield from (
+                    f"The column {own['column']} predicted {row['target']} too. Between patients who share its value, "
+                    f"{self._name(row)} gave {interval_of(own)}."
+                    for own in self._results.rows(_WITHIN, row["experiment"])
+                )
             if untested := [self._name(row) for row in rows if row["q_value"] is None]:
                 yield f"There was no test of {listed(untested)}."
         if not self.has_several_targets and len(self.members) > 1:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from textwrap import wrap
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
@@ -14,7 +15,7 @@ from wsi_assets.reports.experiment import AGAINST_COVARIATES, OF_TEST_SET, TestS
 from wsi_assets.reports.wording import Row, capitalised, listed, p_cell, p_is, ratio_of
 
 _IN_CSV = ("analysis", "term", "patients", "events", "ratio", "low", "high", "p_value", "p_interaction")
-_ROW_PX, _MARGINS_PX, _LONGEST_TERM, _MOST_TICKS = 18, 60, 26, 5
+_ROW_PX, _MARGINS_PX, _LONGEST_LINE, _MOST_TICKS = 18, 60, 26, 5
 
 
 class _Ratios:
@@ -185,37 +186,37 @@ def _brief(row: Row) -> str:
     return ratio_of(row).replace("95% CI ", "")
 
 
-def _shortened(term: str) -> str:
-    """The plot must keep some width. Its CSV file and the table have the whole."""
-    half = _LONGEST_TERM // 2
-    return term if len(term) <= _LONGEST_TERM else f"{term[: half - 1]}…{term[-half:]}"
-
-
 def _forest(sections: Mapping[str, Sequence[Row]], title: str) -> Json:
     """The x axis counts in logarithms, and the y axis in lines from the top."""
-    labels: dict[int, str] = {}
-    points, bars, texts, line = [], [], [], 0
+    texts: list[Json] = []
+    points, bars, line = [], [], 0
     left, right = ({"xref": "paper", "yanchor": "middle", "xanchor": side} for side in ("right", "left"))
+
+    def label(text: str, at: int, **style: object) -> int:
+        """Wrap it, so that the plot keeps its width, and return the next free line."""
+        parts = wrap(text, _LONGEST_LINE)
+        texts.extend(annotation(part, 0, at + 0.8 * row, xshift=-6, **style, **left) for row, part in enumerate(parts))
+        return at + len(parts)
+
     for heading, rows in sections.items():
-        texts.append(annotation(_shortened(heading), 0, line, xshift=-6, font={"weight": "bold"}, **left))
         if rows[0]["p_interaction"] is not None:
             texts.append(annotation(f"interaction {p_is(rows[0]['p_interaction'])}", 1, line, xshift=6, **right))
-        for at, row in enumerate(rows, start=line + 1):
-            term = row["term"]
-            labels[at] = _shortened(row.get("label") or term)
+        line = label(heading, line, font={"weight": "bold"})
+        for row in rows:
+            at, term = line, row["term"]
+            line = label(row.get("label") or term, at)
             texts.append(annotation(_brief(row) if row["ratio"] else "no estimate", 1, at, xshift=6, **right))
             if row["ratio"]:
                 points.append({"x": math.log(row["ratio"]), "y": at, "text": f"{term}: {ratio_of(row)}"})
                 bars.append(guide((math.log(row["low"]), math.log(row["high"])), (at, at), width=1.2))
-        line += len(rows) + 1
     ends = [0, *(end for bar in bars for end in bar["x"])]
     span = min(ends) - 0.15, max(ends) + 0.15
     step = math.ceil((span[1] - span[0]) / math.log(2) / _MOST_TICKS)
     powers = [power for power in range(-60 * step, 60 * step, step) if span[0] <= power * math.log(2) <= span[1]]
-    ticks = [2.0**power for power in powers] if len(powers) > 2 else [0.5, 0.7, 1, 1.4, 2]
+    ticks = [2.0**power for power in powers] if len(powers) > 2 or step > 1 else [0.5, 0.7, 1, 1.4, 2]
     ticks = [tick for tick in ticks if span[0] <= math.log(tick) <= span[1]]
     x = axis(title, range=span, tickvals=list(map(math.log, ticks)), ticktext=[f"{tick:.3g}" for tick in ticks])
-    y = axis("", range=(line - 0.5, -0.5), tickvals=list(labels), ticktext=list(labels.values()), showgrid=False)
+    y = axis("", range=(line - 0.5, -0.5), tickvals=[], showgrid=False)
     markers = [trace | {"hoverinfo": "text"} for trace in series(points, "markers")]
     traces = [guide((0, 0), (-0.5, line - 0.5), "#999", dash="dot"), *bars, *markers]
     return figure(traces, x, y, annotations=texts, height=_MARGINS_PX + _ROW_PX * line, margin={"l": 180, "r": 130})

@@ -22,7 +22,7 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
     if len(large) > 1:
         values = [row["value"] for row in large.values()]
         yield (
-            f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough tested patients to judge, "
+            f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough of each outcome to judge, "
             f"{metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
             "Chance alone spreads the results of small sites."
         )
@@ -32,7 +32,7 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
             f"{test_set.cohort} apart with a mean AUC of {number(row['auc'])}. Its balanced accuracy was "
             f"{interval_of(row, 'balanced_accuracy')}, where chance is {number(row['chance'])}. It was a ridge "
             f"classifier of one slide's mean feature for each of {counted(row['patients'], 'patient')}, in "
-            f"{FOLDS}-fold cross-validation."
+            f"{FOLDS}-fold cross-validation. They came from the whole sheet, whatever this experiment left out."
         )
 
 
@@ -75,7 +75,7 @@ def site_chart(test_set: TestSet) -> Exhibit:
         if row["value"] is not None
     ]
     caption = (
-        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have enough patients "
+        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have enough of each outcome "
         "to judge. Bars are 95% intervals where one can be given, and brackets count patients."
     )
     return Exhibit("by_site", f"{capitalised(metric_name(metric))} by site", caption, rows, intervals(rows, metric))

@@ -60,6 +60,7 @@ def survival_charts(test_set: TestSet) -> Iterator[Exhibit]:
             f"{counted(_total(steps, 'events', 'censored'), 'patient')} in {test_set.in_words}, each counted once, by "
             f"their risk from {source}, cut at the training median. {_high_against_low(own)}"
         )
+        caption += " The curves pool the folds, and so may lie closer or further apart." * _folds_differ(own)
         scaled = [step | {"time": step["time"] / size} for step in steps]
         yield own.labelled(kaplan_meier(scaled, f"Time ({unit or experiment.row['target']})", caption, name))
     for horizon in experiment.row["horizons"] or ():
@@ -114,11 +115,13 @@ def _total(steps: Sequence[Row], *counts: str) -> int:
 def _high_against_low(test_set: TestSet) -> str:
     metrics = test_set.pooled("patient")
     ratio, test = metrics.get("hazard_ratio", {}), metrics.get("log_rank_p")
-    folds_differ = any(fold["patients"] < test_set.headline["patients"] for fold in test_set.folds)
-    within, pooled = (" within folds", " of all folds together") if folds_differ else ("", "")
-    found = [f"the hazard ratio{within} was {ratio_of(ratio, 'value')}"] if ratio.get("value") else []
-    found += [f"the log-rank test{pooled} gave {p_is(test['value'])}"] if test else []
-    return f"For high against low risk, {listed(found)}." if found else ""
+    found = [f"the hazard ratio was {ratio_of(ratio, 'value')}"] if ratio.get("value") else []
+    found += [f"the log-rank test gave {p_is(test['value'])}"] if test else []
+    return f"For high against low risk{' within folds' * _folds_differ(test_set)}, {listed(found)}." if found else ""
+
+
+def _folds_differ(test_set: TestSet) -> bool:
+    return any(fold["patients"] < test_set.headline["patients"] for fold in test_set.folds)
 
 
 def _risk_groups(test_set: TestSet) -> Exhibit:

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.datasets import load_gbsg2, load_rossi
-from lifelines.statistics import proportional_hazard_test
+from lifelines.statistics import multivariate_logrank_test, proportional_hazard_test
 from lifelines.utils import median_survival_times
 from scipy.stats import chi2
 from sklearn.linear_model import LogisticRegression
 
 from wsi_assets.evaluation.horizons import calibration_curve, decision_curve, horizon_estimates
 from wsi_assets.evaluation.judging import Labelled, Sample, judge
-from wsi_assets.evaluation.kaplan_meier import log_rank, median_follow_up, survival_curve
+from wsi_assets.evaluation.kaplan_meier import median_follow_up, survival_curve
 from wsi_assets.evaluation.ratios import Patients, interaction
 from wsi_assets.evaluation.weighted import harrell_c
 from wsi_assets.objectives.objective import HeldOut
@@ -114,7 +114,35 @@ def test_large_sites_that_agree_leave_a_strong_result_significant():
     sample = Sample(Labelled(ids.tolist(), follow_up, risks), by_fold, sites)
     found = judge(sample, harrell_c)
     assert found.high - found.low < 0.12  # Patients alone would give about 0.05.
-    assert log_rank(sample, risks[:, 0] > 0)[1] < 1e-6
+    assert Patients.of(follow_up, folds, ids, sites).high_against_low(risks[:, 0] > 0)["log_rank_p"].value < 1e-6
+
+
+def test_the_log_rank_test_is_within_folds_and_agrees_with_the_hazard_ratio():
+    """The deadliest fold calls the fewest patients high, so the pooled groups hardly differ."""
+    rng, folds = np.random.default_rng(0), np.arange(600) // 200
+    is_high = rng.random(600) < np.array([0.75, 0.5, 0.25])[folds]
+    follow_up = np.c_[np.ceil(rng.exponential(90 / np.exp(0.7 * is_high + folds))), rng.random(600) < 0.7]
+    found = Patients(follow_up, folds, np.arange(600) // 50).high_against_low(is_high)
+    wald = np.log(found["hazard_ratio"].value) / np.log(found["hazard_ratio"].high / found["hazard_ratio"].value) * 1.96
+    assert chi2.isf(found["log_rank_p"].value, 1) ** 0.5 == pytest.approx(wald, rel=0.05)
+    pooled = multivariate_logrank_test(follow_up[:, 0], is_high, follow_up[:, 1])
+    assert found["log_rank_p"].value < 0.001 < 0.05 < pooled.p_value
+    spared = Patients(np.c_[follow_up[:, 0], is_high], folds).high_against_low(is_high)
+    assert spared["hazard_ratio"].value is None
+    assert spared["log_rank_p"].value < 0.001
+    assert "log_rank" not in Patients(follow_up, folds).high_against_low(folds == 1)
+
+
+def test_calibration_at_a_horizon_is_less_sure_where_held_out_sites_differ():
+    rng, ids, sites = np.random.default_rng(0), [f"{at:03}" for at in range(600)], np.arange(600) // 60
+    risks = rng.normal(size=600)
+    hazards = np.exp(risks * rng.uniform(0, 2, 10)[sites] + rng.normal(size=10)[sites])
+    follow_up, expected = np.c_[rng.exponential(1 / hazards), np.ones(600)], 1 - np.exp(-np.exp(risks) / 2)
+    rows = Labelled(ids, follow_up, 1 - expected[:, None])
+    plain, by_site = (horizon_estimates(Sample(rows, groups=g), 0.5) for g in ({}, dict(zip(ids, sites, strict=True))))
+    for name in ("observed_to_expected", "calibration_slope"):
+        assert by_site[name].value == pytest.approx(plain[name].value)
+        assert by_site[name].high - by_site[name].low > 2 * (plain[name].high - plain[name].low)
 
 
 def test_follow_up_and_the_curves_band_are_lifelines():

@@ -12,7 +12,8 @@ from sklearn import metrics
 
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value
-from wsi_assets.evaluation.kaplan_meier import log_rank, survival_curve
+from wsi_assets.evaluation.kaplan_meier import survival_curve
+from wsi_assets.evaluation.ratios import Patients
 
 AUPRC_OF_SECOND = partial(weighted.class_auprc, 1)
 AUPRC_OF_SECOND.__name__ = "class_auprc"
@@ -64,8 +65,9 @@ def test_unos_c_undoes_the_censoring_that_flatters_harrells():
 def test_rossis_curves_and_log_rank():
     rossi = load_rossi()
     groups = [own[["week", "arrest"]].to_numpy(float) for _, own in rossi.groupby("fin")]
-    everyone = Labelled([f"{at:03}" for at in rossi.index], rossi[["week", "arrest"]].to_numpy(float), np.empty(0))
-    assert log_rank(Sample(everyone), rossi["fin"].to_numpy() == 1) == pytest.approx((3.838, 0.0501), abs=1e-3)
+    everyone = Patients(rossi[["week", "arrest"]].to_numpy(float), np.zeros(432))
+    found = everyone.high_against_low(rossi["fin"].to_numpy() == 1)
+    assert (found["log_rank"].value, found["log_rank_p"].value) == pytest.approx((3.838, 0.0501), abs=1e-3)
     fitted, steps = KaplanMeierFitter().fit(*groups[0].T), list(survival_curve(groups[0]))
     assert [step["survival"] for step in steps] == pytest.approx(fitted.survival_function_.iloc[1:, 0].tolist())
     assert [step["at_risk"] for step in steps] == fitted.event_table["at_risk"].iloc[1:].tolist()

@@ -4,6 +4,7 @@ import warnings
 from wsi_assets.reports.figures import confusion, roc
 from wsi_assets.reports.pages import ReportFolder
 from wsi_assets.reports.printing import print_figures
+from wsi_assets.reports.ratios import _forest
 from wsi_assets.reports.survival import kaplan_meier
 
 DIAGNOSES = [
@@ -57,6 +58,15 @@ def test_each_censoring_is_a_tick_that_can_be_seen(page, tmp_path):
     assert [tick.evaluate("one => parseFloat(one.style.strokeWidth) * one.getBBox().height > 5") for tick in ticks] == [
         True
     ] * 2
+
+
+def test_a_forest_keeps_long_terms_whole_and_its_ticks_apart():
+    rows = [{"term": name, "ratio": 2, "low": 0.38, "high": 9.3, "p_interaction": None} for name in DIAGNOSES]
+    layout = _forest({"Alone": rows}, "Hazard ratio")["layout"]
+    lines = [one["text"] for one in layout["annotations"] if one["xanchor"] == "right"]
+    assert " ".join(lines) == " ".join(["Alone", *DIAGNOSES])
+    assert max(map(len, lines)) < 30
+    assert layout["xaxis"]["ticktext"] == ["1", "4"]
 
 
 def test_no_character_is_printed_as_a_box(tmp_path):

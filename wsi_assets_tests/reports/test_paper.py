@@ -141,7 +141,7 @@ def test_the_methods_say_what_ran_and_nothing_else(study):
     assert "aiming at a sensitivity of 90%" in text
     text = methods(study, "os")
     assert "The penalty was fixed beforehand in every fold" in text
-    assert not re.search("Adam|epoch|stratified|standard deviation over folds", text)
+    assert not re.search("Adam|epoch|stratified|standard deviation(?!s of its fold's training patients)", text)
     text = methods(study, "level__best")
     assert "Training of level__max_epochs_1. " in text
     assert "3 epochs, which made 6 passes" in text  # Some 60 bags fill two steps of 32, and an epoch takes four.

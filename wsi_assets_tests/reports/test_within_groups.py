@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from scipy.stats import false_discovery_control
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
 from wsi_assets.reports.pages import page_of
@@ -107,6 +108,23 @@ def test_a_model_that_sees_only_the_confounder_is_shown_to_have_nothing_within_i
     assert ") for x and " not in text
 
 
+def test_the_images_odds_ratio_is_scikit_learns_and_is_gone_within_the_confounder(study):
+    query = """SELECT slide_id, fold, (odds - avg(odds) FILTER (part = 'train') OVER own)
+            / stddev_pop(odds) FILTER (part = 'train') OVER own
+        FROM (SELECT *, ln(probability / (1 - probability)) AS odds FROM probabilities)
+        WHERE (experiment, class) = (?, '1') WINDOW own AS (PARTITION BY fold) QUALIFY part = 'test'"""
+    rows = pl.DataFrame(study.sql(query, GENE), ["slide_id", "fold", "image"], orient="row")
+    rows = rows.join(pl.read_csv(study / "labels.csv"), "slide_id").with_columns(kind=pl.col("kind") == "y")
+    model = LogisticRegression(C=np.inf, tol=1e-10, solver="newton-cholesky")
+    ratios = "SELECT ratio, low FROM effect_ratios WHERE experiment = ? ORDER BY position"
+    alone, within = study.sql(ratios, GENE)
+    for (ratio, _), terms in ((alone, ["image", "fold"]), (within, ["image", "fold", "kind"])):
+        assert ratio == pytest.approx(np.exp(model.fit(rows[terms].to_numpy(), rows["mutated"]).coef_[0, 0]), rel=1e-3)
+    assert within[1] < 1 < alone[1]
+    text = (study / f"paper/experiments/{GENE}/results.md").read_text()
+    assert f"Stratified by kind, the image's ratio was {within[0]:.2f}" in text
+
+
 def test_a_panel_has_one_row_for_each_target(study, tested):
     gene, coin = rows = read(study / "paper/tables/panel.csv")
     assert (gene["member"], coin["member"], int(gene["positives"])) == ("mutated", "coin", tested["mutated"].sum())
@@ -116,6 +134,7 @@ def test_a_panel_has_one_row_for_each_target(study, tested):
     assert q_values == pytest.approx(false_discovery_control(p_values))
     for text in (study / "paper/results.md", study / "reports" / page_of("sweep", "genes")):
         assert re.search(r"1 of 2 tested members beat chance[^:]*: mutated\.", text.read_text())
+        assert "The column kind predicted mutated too." in text.read_text()
     assert "Benjamini" in (study / "paper/references.bib").read_text()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from wsi_assets.evaluation.judging import difference
-from wsi_assets.evaluation.kaplan_meier import log_rank
+from wsi_assets.evaluation.ratios import Patients
 from wsi_assets.objectives.classification import Ordinal, Subtyping
 from wsi_assets.objectives.covariate_head import CovariateHead
 from wsi_assets.objectives.regression import Regression
@@ -120,6 +120,7 @@ def trial_of_image(seed, task, signal=0, by_site=False):
         ),
     }
     if task == "survival":
-        test = log_rank(samples["image"], samples["image"].rows.predicted[:, 0] > 0)
-        claims["the log-rank test is significant"] = test[1] < 0.05
+        own = samples["image"].rows
+        found = Patients.of(own.targets, group % FOLDS, own.patients, sites).high_against_low(own.predicted[:, 0] > 0)
+        claims["the log-rank test is significant"] = found["log_rank_p"].value < 0.05
     return claims

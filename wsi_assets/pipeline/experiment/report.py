@@ -171,7 +171,7 @@ class ReportStage(Stage[Json]):
 
     name, per, group, main_file = "report", ExperimentScope, "reports", "methods.parquet"
     is_wanted = True
-    version = 3
+    version = 4
     tables = ("methods", "flow_counts", "flow_slides", "confident_errors", "pca_slides", "pca_patches", "heatmaps")
     path_columns = ("path",)
 

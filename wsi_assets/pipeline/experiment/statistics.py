@@ -34,7 +34,7 @@ class StatisticsStage(Stage[Json]):
 
     name, per, group, main_file = "statistics", ExperimentScope, "experiments", "all_metrics.parquet"
     is_wanted = True
-    version = 4
+    version = 5
     tables = ("all_metrics", "all_predictions", "survival_curves", "horizon_curves", "effect_ratios")
 
     metrics: Results

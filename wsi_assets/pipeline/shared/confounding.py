@@ -13,7 +13,7 @@ from wsi_assets.pipeline.experiment.scope import Subgroups
 from wsi_assets.pipeline.shared.metric_rows import Evaluation, estimate_rows, in_subgroups
 from wsi_assets.pipeline.shared.predictions import IS_LABELLED, sample_of
 
-_MOST_VALUES = 12
+MOST_VALUES = 12
 """More would make a long list, and would flatter a prediction that is fitted to each."""
 
 
@@ -33,7 +33,7 @@ def confounder_rows(evaluation: Evaluation, confounder: Subgroups, level: str) -
         np.concatenate([own.targets for own in by_value]),
         np.vstack([np.tile(_usual(objective, own.targets), (len(own.targets), 1)) for own in by_value]),
     )
-    metric, has_few = objective.metrics[name], len(each) <= _MOST_VALUES
+    metric, has_few = objective.metrics[name], len(each) <= MOST_VALUES
     found = {
         "confounder": judge(replace(whole, folds=strata), metric, within_folds=True),
         "confounder_alone": judge(Sample(alone), metric, with_interval=False) if has_few else Estimate(),

@@ -20,6 +20,7 @@ from wsi_assets.objectives.covariate_head import RARE, common_categories
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, results_of
+from wsi_assets.pipeline.shared.confounding import MOST_VALUES
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
     IS_TESTED,
@@ -38,8 +39,21 @@ _MOST_CLASSES = 8
 def has_ratios(experiment: ExperimentScope) -> bool:
     """An odds ratio with nothing to adjust for or to compare says no more than the AUC."""
     if classes := experiment.recipe.classes:
-        return len(classes) <= _MOST_CLASSES and bool(experiment.covariates or experiment.subgroups)
+        return len(classes) <= _MOST_CLASSES and bool(
+            experiment.covariates or experiment.subgroups or _strata(experiment)
+        )
     return bool(experiment.settings.event)
+
+
+def _strata(experiment: ExperimentScope) -> tuple[Subgroups, ...]:
+    """Cox's model bears any number of sites. An intercept for each of many values would inflate an odds ratio."""
+    if not experiment.recipe.classes:
+        return (experiment.sites,) if experiment.sites else ()
+    return tuple(
+        own
+        for own in experiment.confounders
+        if own.column not in experiment.covariates and len({name for *_, name in own.slides if name}) <= MOST_VALUES
+    )
 
 
 class _Factor(NamedTuple):
@@ -59,7 +73,8 @@ class Effects:
     columns: tuple[str, ...]
     values: tuple[tuple[str, str, Values], ...]
     """Each tested slide's cohort, patient and covariates, as the sheet spells them."""
-    sites: Subgroups | None
+    strata: tuple[Subgroups, ...]
+    """The columns within whose values the image is judged again."""
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self | None:
@@ -78,7 +93,7 @@ class Effects:
             image_only=results_of(experiment.image_only) if experiment.image_only else None,
             columns=columns,
             values=tuple(values) if columns else (),
-            sites=experiment.sites,
+            strata=_strata(experiment),
         )
 
     def rows(
@@ -120,21 +135,22 @@ class Effects:
             # The risk group takes the score's place in a model of its own, whose covariates would only repeat these.
             yield from (next(_model("adjusted", patients, [group, *covariates])) for group in images[1:])
             yield from adjusted[1:]
-        if images and patients.outcomes.ndim == 2:
+        if images:
             yield from self._stratified(patients, once, [images[0], *covariates], adjusted)
 
     def _stratified(
         self, patients: "Patients", once: pl.DataFrame, factors: Sequence[_Factor], adjusted: Sequence[Row]
     ) -> Iterator[Row]:
-        """Judge the image again within sites, and within each covariate whose categories' hazards are out of step."""
+        """Judge the image again within `strata`, and each covariate whose categories' hazards are out of step."""
         changing = {row["covariate"] for row in adjusted if "reference" in row and (row["p_proportional"] or 1) < 0.05}
         strata = {
             column: one.inputs @ np.arange(1, len(one.terms) + 1)
             for one in factors
             if (column := one.terms[0].get("covariate")) in changing
         }
-        if self.sites and len(set(sites := _names(self.sites, once)) - {""}) > 1:
-            strata[self.sites.column] = np.where(sites == "", np.nan, np.unique(sites, return_inverse=True)[1])
+        for own in self.strata:
+            if len(set(names := _names(own, once)) - {""}) > 1:
+                strata[own.column] = np.where(names == "", np.nan, np.unique(names, return_inverse=True)[1])
         for column, within in strata.items():
             inputs = np.where(np.isnan(within)[:, None], np.nan, np.hstack([one.inputs for one in factors]))
             fit = patients.fit(inputs, predicted=1, within=np.nan_to_num(within))

@@ -47,7 +47,7 @@ def survival_tables(predictions: pl.DataFrame, folder: Path, groups: Mapping[str
 
 
 def _add_risk_groups(tables: dict[str, list[Row]], where: Row, rows: pl.DataFrame, groups: Mapping[str, str]) -> None:
-    from wsi_assets.evaluation.kaplan_meier import log_rank, median_follow_up, survival_curve
+    from wsi_assets.evaluation.kaplan_meier import median_follow_up, survival_curve
     from wsi_assets.evaluation.ratios import Patients
 
     sample, once = sample_of(rows, Survival(), groups), each_once(rows, Survival())
@@ -56,11 +56,8 @@ def _add_risk_groups(tables: dict[str, list[Row]], where: Row, rows: pl.DataFram
         steps = survival_curve(sample.rows.targets[names == name])
         tables["survival_curves"] += [where | {"risk_group": name} | step for step in steps]
     found = {"median_follow_up": median_follow_up(sample.rows.targets)}
-    if test := log_rank(sample, names == "high"):
-        found |= {"log_rank": Estimate(test[0]), "log_rank_p": Estimate(test[1])}
     patients = Patients.of(sample.rows.targets, once["fold"], once["case_id"], sample.groups)
-    (ratio,) = patients.fit(np.asarray(names == "high", float)[:, None], predicted=1).ratios
-    tables["all_metrics"] += _metric_rows(where, sample, found | {"hazard_ratio": ratio.estimate})
+    tables["all_metrics"] += _metric_rows(where, sample, found | patients.high_against_low(names == "high"))
 
 
 def _add_horizon(tables: dict[str, list[Row]], where: Row, sample: Sample, horizon: float) -> None:
