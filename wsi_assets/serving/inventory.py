@@ -18,6 +18,7 @@ from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.dicom import is_dicom
 from wsi_assets.slides.files import (
     BAG_SUFFIXES,
+    MIRAX_SETTINGS,
     OTHER_BAG_SUFFIXES,
     PHOTO_SUFFIXES,
     READABLE_SUFFIXES,
@@ -102,9 +103,9 @@ def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[P
 
 
 def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
-    """Tell whether the file may be a part of a series, one photo of several, or a second file of one scan."""
+    """Tell whether the file may be a part of a scan, one photo of several, or a second file of one scan."""
     suffixes = UNREAD_SUFFIXES | OTHER_BAG_SUFFIXES | (PHOTO_SUFFIXES if photos else set())
-    return file.suffix.lower() in suffixes or (file.is_file() and is_dicom(file))
+    return file.suffix.lower() in suffixes or file.name == MIRAX_SETTINGS or (file.is_file() and is_dicom(file))
 
 
 def _holds_parts(folder: Path) -> bool:

@@ -41,7 +41,7 @@ UNREAD_SUFFIXES = frozenset(_REMEDIES)
 SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | ANY_BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
-_MIRAX_SETTINGS = "Slidedat.ini"
+MIRAX_SETTINGS = "Slidedat.ini"
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | ANY_BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
@@ -128,12 +128,15 @@ def may_be_bag(file: Path) -> bool:
 def scans_in(root: Path, *, photos: bool, below: Path | None = None) -> Iterator[Path]:
     """Yield one path for every slide or bag below `root`, or only for those `below` one of its folders.
 
-    A subfolder of one DICOM series, or of photographs if `photos`, is one. Any other series is its first file by name.
+    A subfolder of one DICOM series, of MIRAX data, or of photographs if `photos`, is one. Any other series is its first
+    file by name.
     """
     for folder, found in files_by_folder(below or root, _KNOWN_SUFFIXES):
         files = [file for file in found if file.suffix.lower() not in OTHER_BAG_SUFFIXES]
         series = dicom.by_series(filter(dicom.is_dicom, files))
-        if folder != root and is_one_slide(files, photos=photos) and sum(map(dicom.has_levels, series)) <= 1:
+        if folder != root and is_mirax_folder(folder):
+            yield folder
+        elif folder != root and is_one_slide(files, photos=photos) and sum(map(dicom.has_levels, series)) <= 1:
             yield folder
             files = [file for file in files if file.suffix.lower() in UNREAD_SUFFIXES]
         elif len(files) < len(found):
@@ -163,7 +166,7 @@ def is_zarr(path: Path) -> bool:
 
 def is_mirax_folder(path: Path) -> bool:
     """It holds the whole scan. The `.mrxs` file beside it is only a thumbnail, and is often left behind."""
-    return os.access(path / _MIRAX_SETTINGS, os.F_OK)
+    return os.access(path / MIRAX_SETTINGS, os.F_OK)
 
 
 def has_czi_reader() -> bool:
@@ -176,7 +179,7 @@ def lacks_parts(path: Path) -> bool:
         return not any((path / mark).exists() for mark in (*_ZARR_MARKS, ".zarray"))
     if path.suffix.lower() != ".mrxs" and not is_mirax_folder(path):
         return False
-    settings = (path if path.is_dir() else path.with_suffix("")) / _MIRAX_SETTINGS
+    settings = (path if path.is_dir() else path.with_suffix("")) / MIRAX_SETTINGS
     if not settings.is_file():
         return True
     named = re.findall(rb"^(?:INDEXFILE|FILE_\d+) *= *(\S+)", settings.read_bytes(), re.MULTILINE)

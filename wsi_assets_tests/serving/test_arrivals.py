@@ -42,6 +42,16 @@ def test_an_mrxs_waits_for_every_data_file(inbox, tmp_path):
     assert (inbox(1), inbox(11)) == ([], ["a"])
 
 
+def test_a_data_folder_arrives_without_its_mrxs_and_is_one_scan_with_it(inbox, tmp_path):
+    write_mrxs(inbox.folder / "a.1.mrxs", draw_slide("glands", seed=0, mpp=2))
+    for name in ("a.1.mrxs", "a.1/Data0000.dat"):
+        shutil.move(inbox.folder / name, tmp_path)
+    assert inbox(0) == inbox(100) == []
+    for name, folder in (("Data0000.dat", "a.1"), ("a.1.mrxs", ".")):
+        shutil.move(tmp_path / name, inbox.folder / folder)
+        assert (inbox(1), inbox(11)) == ([], ["a.1"])
+
+
 @pytest.mark.real_data
 def test_a_real_mrxs_caught_half_way_waits_ten_minutes_for_its_row(inbox, data):
     shutil.copytree(data / "slides/mrxs-metadata-only", inbox.folder, dirs_exist_ok=True)
