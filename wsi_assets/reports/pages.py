@@ -1,6 +1,7 @@
 """The whole report: its front page, and a page for each cohort, experiment, sweep and inbox."""
 
 import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -105,7 +106,12 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader("wsi_assets.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.globals["page_of"] = page_of
-    environment.filters |= {"counted": counted, "figures": number, "filled_columns": filled_columns}
+    environment.filters |= {
+        "counted": counted,
+        "figures": number,
+        "filled_columns": filled_columns,
+        "loads": json.loads,
+    }
     return environment
 
 

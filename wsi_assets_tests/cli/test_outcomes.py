@@ -202,6 +202,8 @@ def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path
     assert scores["risk_percentile"].item() == grave[3]
     free = dict(study.sql("SELECT scan_id, (survival ->> '200')::DOUBLE FROM scores WHERE inbox = 'os_in'"))
     assert scores["survival_at_730.5"].item() < scores["survival_at_200"].item() == free["grave"] < 0.2 < free["mild"]
+    page = next(study.folder.glob("reports/pages/inbox-os_in-*.html")).read_text()
+    assert f"; {free['mild']:.0%} free of the event at time 200; " in page
 
 
 def test_each_input_redoes_only_its_own_work_and_no_test_patient_shapes_a_prediction(finished, tmp_path):
