@@ -1,6 +1,7 @@
 import re
 import warnings
 
+from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.figures import confusion, roc
 from wsi_assets.reports.pages import ReportFolder
 from wsi_assets.reports.printing import print_figures
@@ -60,9 +61,12 @@ def test_each_censoring_is_a_tick_that_can_be_seen(page, tmp_path):
     ] * 2
 
 
-def test_a_forest_keeps_long_terms_whole_and_its_ticks_apart():
+def test_a_forest_keeps_long_terms_whole_and_its_ticks_apart(page, tmp_path):
     rows = [{"term": name, "ratio": 2, "low": 0.38, "high": 9.3, "p_interaction": None} for name in DIAGNOSES]
-    layout = _forest({"Alone": rows}, "Hazard ratio")["layout"]
+    forest = _forest({"Alone": rows}, "Hazard ratio")
+    show(page, tmp_path, [Exhibit("forest", "", "", rows, forest)])
+    assert page.locator(".nsewdrag").bounding_box()["width"] > 230
+    layout = forest["layout"]
     lines = [one["text"] for one in layout["annotations"] if one["xanchor"] == "right"]
     assert " ".join(lines) == " ".join(["Alone", *DIAGNOSES])
     assert max(map(len, lines)) < 30
