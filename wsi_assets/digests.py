@@ -91,8 +91,11 @@ def is_small(files: Iterable[Path]) -> bool:
 
 
 def stat_signature(files: Iterable[Path]) -> str:
-    """Hash what `stat` says. The change time catches a copy that kept size and date."""
-    stats = [(path.name, path.stat()) for path in files]
+    """Hash what `stat` says. The change time catches a copy that kept size and date.
+
+    A link goes by its target, since small bags that were written in one tick of the clock agree in all else.
+    """
+    stats = [(str(path.readlink()) if path.is_symlink() else path.name, path.stat()) for path in files]
     return digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
 
 

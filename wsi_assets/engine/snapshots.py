@@ -58,7 +58,7 @@ def _state(found: os.stat_result | None) -> object:
     """A folder's date is left out, since a passing lock or draft changes it."""
     if found is None or stat.S_ISDIR(found.st_mode):
         return found and found.st_mode
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _beginning_of(path: str) -> bytes:

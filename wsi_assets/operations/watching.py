@@ -119,6 +119,7 @@ def _empty_snapshot(folder: Path) -> Snapshot:
 def _named_paths(study: StudySettings) -> Iterator[Path]:
     """A setting of the type `StudyPath` is found by itself. Any other file that a plan seeks needs a line here."""
     yield from (value for value in _values_in(study.model_dump(exclude={"compute"})) if isinstance(value, Path))
+    yield from (study.folder / Path(name).expanduser() for name in study.plugins if name.endswith(".py"))  # If links.
     for cohort in study.cohorts.values():
         yield from visit_files(cohort.patients) if cohort.patients else ()
     tables: list[CohortSettings | InboxSettings] = [*study.cohorts.values(), *study.inboxes.values()]

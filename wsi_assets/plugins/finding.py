@@ -80,7 +80,7 @@ def _import(origin: Origin) -> _Imported:
     if not found:
         raise StudyError("it registers nothing. Put a decorator such as @wsi_assets.register_encoder(NAME) in it")
     files = [Path(file) for one in modules.values() if (file := getattr(one, "__file__", None))]
-    files += [*sources.files, *(path for one in registrations for path in one.reads)]
+    files += [*sources.files, *own.sought, *(path for one in registrations for path in one.reads)]
     return _Imported(found, _hashes(files), set(modules))
 
 

@@ -29,11 +29,21 @@ class OwnModules:
 
     def __init__(self, folder: Path | None, package: str | None = None) -> None:
         self._folder, self._package = folder, package
+        self.sought: set[Path] = set()
+        """Every file that was looked for. One that is absent now would change an import by appearing."""
 
     def file_of(self, module: str) -> Path | None:
         top, *below = module.split(".")
+        if self._folder:
+            self.file_at(self._folder / top)
         base = self._base_of(top)
-        return _module_file(base.joinpath(*below)) if base else None
+        return self.file_at(base.joinpath(*below)) if base else None
+
+    def file_at(self, path: Path) -> Path | None:
+        """Return the source of the package or module that lies at `path`, given without a suffix."""
+        files = (path / "__init__.py", path.with_suffix(".py"))
+        self.sought.update(files)
+        return next(filter(Path.is_file, files), None)
 
     def imported(self) -> dict[str, ModuleType]:
         modules = dict(sys.modules)
@@ -52,11 +62,6 @@ class OwnModules:
             return None
         base = Path(place).with_name(top) if spec.submodule_search_locations is None else Path(place)
         return base if top == self._package or base.parent.resolve() == self._folder else None
-
-
-def _module_file(path: Path) -> Path | None:
-    """Return the source of the package or module that lies at `path`, given without a suffix."""
-    return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +142,7 @@ class Sources:
     def _imports(self, statement: ast.stmt, importer: Path) -> Iterator[tuple[Path | None, str | None]]:
         def file_of(level: int, *parts: str) -> Path | None:
             if level:
-                return _module_file(importer.parents[level - 1].joinpath(*parts))
+                return self._modules.file_at(importer.parents[level - 1].joinpath(*parts))
             return self._modules.file_of(".".join(parts))
 
         def whole(level: int, parts: list[str]) -> Iterator[tuple[Path | None, None]]:

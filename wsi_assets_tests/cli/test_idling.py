@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from wsi_assets.cli.idling import Receipt
+from wsi_assets.digests import stat_signature
 from wsi_assets.drafts import read_cache
 from wsi_assets.engine.records import audit
 from wsi_assets.engine.snapshots import RECEIPT, Snapshot
@@ -97,6 +98,41 @@ def test_any_change_to_what_a_run_reads_or_writes_voids_its_receipt(bag_study, t
     (tmp_path / "packages/new-1.0.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "packages")
     assert not is_idle(study)
+
+
+def test_a_receipt_covers_a_link_to_a_plugin_and_a_module_that_it_seeks(bag_study):
+    study = bag_study
+    (study / "v1.py").write_text(f"{PLUGIN}\ntry:\n    import local_settings\nexcept ImportError:\n    pass\n")
+    (study / "v2.py").write_text(PLUGIN)
+    (study / "own.py").symlink_to("v1.py")
+    study.replace("[cohorts.main]", 'plugins = "own.py"\n[cohorts.main]')
+    study("run")
+    assert is_idle(study)
+    (study / "local_settings.py").touch()
+    assert not is_idle(study)
+    (study / "local_settings.py").unlink()
+    assert is_idle(study)
+    (study / "own.py").unlink()
+    (study / "own.py").symlink_to("v2.py")
+    assert not is_idle(study)
+
+
+def test_a_link_that_is_turned_to_a_file_of_the_same_size_and_dates_has_changed(tmp_path, monkeypatch):
+    def in_one_tick(path, **options):
+        return os.stat_result(stat(path, **options), {"st_mtime_ns": 1, "st_ctime_ns": 1})
+
+    stat, link = os.stat, tmp_path / "bags/s1.h5"
+    link.parent.mkdir()
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    link.symlink_to(tmp_path / "a")
+    monkeypatch.setattr(os, "stat", in_one_tick)
+    snapshot, signature = Snapshot(passed_over=[]), stat_signature([link])
+    snapshot.add([link.parent])
+    link.unlink()
+    link.symlink_to(tmp_path / "b")
+    assert not snapshot.is_current()
+    assert stat_signature([link]) != signature
 
 
 def test_a_receipt_covers_the_files_that_a_study_names_in_plain_text(slide_study):
