@@ -1,7 +1,6 @@
 """Every file that planning a study reads. While none of them changes, a plan or a finished run still holds."""
 
 import stat
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -39,7 +38,6 @@ def snapshot_of_inputs(folder: Path) -> Snapshot:
     """Take it before planning, so that an edit during the work is seen afterwards."""
     snapshot = _empty_snapshot(folder)
     snapshot.add([folder / STUDY_FILE, PACKAGE, SQL_SCHEMA, SQL_QUERIES])
-    snapshot.add([Path(sysconfig.get_path("platlib"), "pylibCZIrw")])  # Installing it makes more slides readable.
     snapshot.add(_named_paths(load_study(folder)))
     return snapshot
 
