@@ -84,6 +84,6 @@ def test_lung_with_only_a_cohort_holds_its_sites_out(data, tmp_path):
         "SELECT held_out, marks, patients, pooled FROM headline_metrics WHERE part = 'test'"
     )
     assert (held_out, marks, patients) == ("site", None, 862)
-    assert 0.7 < auc < 0.85  # With its sites shared it is over 0.9.
+    assert 0.8 < auc < 0.88  # Without site-robust training it is 0.78, and with its sites shared over 0.9.
     shared = "SELECT fold, case_id[6:7] FROM splits GROUP BY ALL HAVING count(DISTINCT part) > 1"
     assert study.sql(shared) == []

@@ -28,7 +28,8 @@ def study(tmp_path_factory):
 def test_a_paper_gives_the_marks_in_its_text_legends_figures_and_data(study):
     paper = study.folder.parent / "few"
     paragraphs = (paper / "results.md").read_text().split("\n\n")
-    for start in ("Among 30 patients", "**Performance", "**ROC", "**Confusion", "**AUC by fold"):
+    legends = ("Performance:", "Performance by site", "ROC", "Confusion", "Calibration", "AUC by fold", "AUC by site")
+    for start in ("Among 30 patients", *(f"**{legend}" for legend in legends)):
         (paragraph,) = (one for one in paragraphs if one.startswith(start))
         assert (Doubt.SHARED_SITES.message in paragraph, BY_PATIENT in paragraph) == (True, True)
     assert "Marks: shared_sites" in (paper / "figures/roc_test.svg").read_text()
