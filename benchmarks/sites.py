@@ -22,30 +22,30 @@ def each_way(name, of, settings, ways=WAYS):
     return [f"[experiments.{name}_{way}]\ncohort = '{of}'\n{settings}{own}" for way, own in ways.items()]
 
 
-def new_sites():
+def unseen():
     """In the control, the reference's patients swap sites within their cancer."""
     sheet = pl.read_csv(DATA / "tcga-other/labels.csv", infer_schema=False)
     shuffled = sheet.with_columns(pl.col("site").shuffle(seed=0).over("label"))
-    shuffled.rename({"site": "drawn"}).write_csv(WORK / "new_sites/shuffled.csv")
+    shuffled.rename({"site": "drawn"}).write_csv(WORK / "unseen/shuffled.csv")
     control = cohort("shuffled", "other", "shuffled.csv") + "columns = { site = 'drawn' }\n"
     ways = WAYS | {"shuffled": "site_reference = 'shuffled'\n"}
     return [*cohorts(*ORGANS), control, *(one for of in ORGANS for one in each_way(of, of, BATCHED, ways))], FIGURES
 
 
-def known_sites():
+def shared():
     return [*cohorts(*ORGANS), *(one for of in ORGANS for one in each_way(of, of, BATCHED + FIVE_FOLDS))], FIGURES
 
 
-def few_labels():
+def tenth():
     tenth = BATCHED + "label_fraction = 0.1\n"
     return [*cohorts(*ORGANS), *(one for of in ORGANS for one in each_way(of, of, tenth))], FIGURES
 
 
-def default_model():
+def clam():
     return [*cohorts("lung"), *each_way("lung", "lung", "", {way: WAYS[way] for way in ("plain", "default")})], FIGURES
 
 
-def other_tasks():
+def tasks():
     in_kirc = BATCHED + in_project("kirc")
     survival = each_way("survival", "kirc", in_kirc + SURVIVAL)
     number = each_way("leukocytes", "kirc", in_kirc + "task = 'regression'\ntarget = 'leukocyte_fraction'\n")
@@ -53,4 +53,4 @@ def other_tasks():
 
 
 if __name__ == "__main__":
-    run_named(new_sites, known_sites, few_labels, default_model, other_tasks)
+    run_named(unseen, shared, tenth, clam, tasks)

@@ -187,6 +187,15 @@ class Inbox:
         ready = [inbox for inbox in self.with_chains if inbox.can_score]
         return [inbox.arrived(*scan).task for inbox in ready for scan in self.known_files.items()]
 
+    def known_shadow_tasks(self) -> list[Task]:
+        """Return those by which a challenger scores each known file. Once it is deployed, they are the inbox's own."""
+        return [
+            inbox.scope(inbox.arrived(*scan), inbox.challenger).output(ScanScoreStage.of).task
+            for inbox in self.with_chains
+            if inbox.can_score and inbox.challenger
+            for scan in self.known_files.items()
+        ]
+
     def present_score(self, scan_id: str) -> Score | None:
         """Return the score that counts for this scan, even if its file has gone."""
         return max(self.log.of_scan(self.id, scan_id), key=self.precedence, default=None)

@@ -85,7 +85,7 @@ def test_one_encoders_fault_costs_the_others_nothing(study, monkeypatch):
     monkeypatch.setattr("wsi_assets.slides.colour.Reinhard.__call__", lambda *_: 1 / 0)
     study.replace('["tiny", "stained", "wide"]', '["plain", "stained"]\n[encoders.plain]\nbase = "tiny"')
     tasks, failed = make(study)
-    assert (tasks[0].asset, failed) == ("features/plain", {"features/stained"})
+    assert (tasks[0].asset, failed) == ("features/plain", {"features/stained", "slide_map"})  # That map needs them.
     assert_as_alone(tasks[:2])
 
 

@@ -1,5 +1,7 @@
 """Results that were stored as one file for each of today's views."""
 
+import re
+
 import pytest
 
 from wsi_assets_tests.released.test_promises import unpacked
@@ -26,12 +28,14 @@ def test_the_views_hold_what_the_tables_held_and_nothing_is_trained_again(tmp_pa
     def results():
         return [study.sql(f"{query} ORDER BY ALL") for query in QUERIES]
 
-    before, stored = results(), study.stored()
+    before = results()
     assert all(before)
     study("sql", "leaderboard")  # It carries the old rows over.
     assert results() == before
-    study("run")
+    told = study("run").err
     assert results() == before
     assert study.value("SELECT count(DISTINCT kind) FROM all_metrics") >= 3
     judging = {"metrics", "selection", "statistics", "report", "deployed_model", "best_model"}
-    assert {"statistics"} <= set(study.stages_made_since(stored)) <= judging
+    (line,) = re.findall(r"^Made (.*)", told, re.MULTILINE)  # All else is reused, since the masks come out the same.
+    made = set(re.findall(r"\d+ (\w+)", line))
+    assert {"statistics"} <= made <= {*judging, "tissue_mask", "patch_bag", "slide_map"}

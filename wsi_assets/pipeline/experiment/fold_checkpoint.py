@@ -42,7 +42,7 @@ class TrainingStage(Stage[Json]):
     bags: Annotated[tuple[LabelledBag, ...], Called("labels or splits")]
     recipe: Annotated[ModelRecipe, Called("model settings")]
     threads: Annotated[int, Unkeyed("A study keeps its results on another machine.")]
-    origins: Annotated[Mapping[str, tuple[str, str]] | None, Called("sites")] = None
+    origins: Annotated[Mapping[str, tuple[str, str]] | None, Called("labels or splits")] = None
     reference: Annotated[Output[SiteReferenceStage] | None, Called("site_reference")] = None
 
     @staticmethod
