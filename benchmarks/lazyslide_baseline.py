@@ -17,7 +17,7 @@ normalised = v2.Compose(
 
 slide = lazyslide.open_wsi(sys.argv[1], reader="openslide")
 lazyslide.pp.find_tissues(slide)
-lazyslide.pp.tile_tissues(slide, 256, mpp=0.5)
+lazyslide.pp.tile_tissues(slide, 256, mpp=max(0.5, slide.properties.mpp))  # It refuses to enlarge.
 started = time.perf_counter()  # Only its encoding is timed, so that no import or compilation counts against it.
 features = lazyslide.tl.feature_extraction(
     slide,
