@@ -22,7 +22,7 @@ def site_sentences(test_set: TestSet) -> Iterator[str]:
     if len(large) > 1:
         values = [row["value"] for row in large.values()]
         yield (
-            f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough of each outcome to judge, "
+            f"Among {counted(len(large), 'site')} of {test_set.cohort} with enough cases to judge, "
             f"{metric_name(metric)} ranged from {number(min(values))} to {number(max(values))}. "
             "Chance alone spreads the results of small sites."
         )
@@ -75,7 +75,7 @@ def site_chart(test_set: TestSet) -> Exhibit:
         if row["value"] is not None
     ]
     caption = (
-        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have enough of each outcome "
+        f"By {test_set.experiment.unit}, at the {len(largest)} largest sites that have enough cases "
         "to judge. Bars are 95% intervals where one can be given, and brackets count patients."
     )
     return Exhibit("by_site", f"{capitalised(metric_name(metric))} by site", caption, rows, intervals(rows, metric))
