@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -84,7 +85,7 @@ class Cluster:
         if not (waiting := deque(assignments)):
             return
         executor, release = self._client.get_executor(pure=False), version("wsi-assets")
-        running: dict[Future[_Result], list[Task]] = {}
+        running: dict[Future[_Result], _Assignment] = {}
         count = 0
         if not self.workers():
             logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
@@ -93,11 +94,15 @@ class Cluster:
             room = _TASKS_PER_WORKER * max(1, self.workers())
             while waiting and len(running) < room:
                 slide, tasks = waiting.popleft()
-                running[executor.submit(_perform_here, slide, tasks, release, self._device)] = tasks
+                running[executor.submit(_perform_here, slide, tasks, release, self._device)] = slide, tasks
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+                slide, tasks = running.pop(future)
+                if was_mislaid(future):
+                    waiting.appendleft((slide, tasks))
+                    continue
                 count += 1
-                yield from self._outcomes(running.pop(future), future)
-            on_progress(count + sum(tasks[0].artifact.progress() for tasks in running.values()))
+                yield from self._outcomes(tasks, future)
+            on_progress(count + sum(tasks[0].artifact.progress() for _, tasks in running.values()))
 
     def _outcomes(self, tasks: list[Task], future: Future[_Result]) -> Iterator[Ended]:
         from distributed import KilledWorker
@@ -121,6 +126,12 @@ class Cluster:
             f"No Dask scheduler answers at {self.address}. Start it, or remove compute.scheduler, and run again: "
             "what is done is kept."
         )
+
+
+def was_mislaid(future: Future[_Result]) -> bool:
+    """If a worker dies as its result is fetched, Dask's executor takes it for an error, and cannot unpack it."""
+    error = None if future.cancelled() else future.exception()
+    return isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].name == "_cascade_future"
 
 
 def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str, choice: DeviceChoice) -> _Result:
