@@ -50,7 +50,7 @@ CREATE TABLE splits (
 CREATE TABLE site_maps (
     experiment VARCHAR NOT NULL,
     fold INTEGER NOT NULL,
-    sites INTEGER NOT NULL,       -- the training sites that have two bags or more
+    sites INTEGER NOT NULL,       -- the training sites that have two patients or more
     reference_sites INTEGER NOT NULL,
     rescans INTEGER NOT NULL,
     strength DOUBLE NOT NULL,     -- of the sites' directions; at 0, sites are only weighed

@@ -32,6 +32,7 @@ from wsi_assets.operations.publishing import (
 )
 from wsi_assets.operations.status import folder_notes
 from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.reports.wording import capitalised
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inbox_scoring import tell_webhook, undelivered
@@ -217,8 +218,8 @@ def _state_of(inbox: Inbox, found: Inventory) -> str:
         "Waiting for their second model": [scan.scan_id for scan in found.without_model],
     }
     notes = [f"{state}: {some_of(names)}." for state, names in others.items() if names]
-    notes += (note[0].upper() + note[1:] for note in filter(None, [shift_note(inbox)]))
-    away = (note[0].upper() + note[1:] for note in folder_notes(inbox, replace(found, unreachable=[])))
+    notes += map(capitalised, filter(None, [shift_note(inbox)]))
+    away = map(capitalised, folder_notes(inbox, replace(found, unreachable=[])))
     return " ".join([next(away, f"{counted(len(scores) - len(unusable), 'scan is', 'scans are')} scored."), *notes])
 
 

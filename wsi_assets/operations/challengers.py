@@ -26,7 +26,7 @@ Pair = tuple[Score, Score]
 
 def challenger_rows(study: LiveStudy, experiment: str | None = None) -> Iterator[Row]:
     """Yield the rows of `challengers`: all, or those of one experiment."""
-    for inbox in (one for first in study.inboxes for one in first.with_chains):
+    for inbox in study.inboxes_with_chains:
         is_asked_for = inbox.versions and experiment in {None, inbox.versions.name}
         if is_asked_for and inbox.can_score and inbox.versions and inbox.model and inbox.challenger:
             yield {

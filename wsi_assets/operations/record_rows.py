@@ -63,7 +63,7 @@ def score_tables(rows: list[Row]) -> Pieces:
 
 def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> list[Row]:
     """Return every score that these scans have had. Scores by a chain rank after those by the inbox's own model."""
-    present = {one.id: one for inbox in study.inboxes for one in inbox.with_chains}
+    present = {one.id: one for one in study.inboxes_with_chains}
     rows: list[Row] = []
     for id_ in sorted(id_ for id_ in study.scores.by_inbox() if unchained(id_) == inbox_id):
         scores = [score for scan_id in scan_ids for score in study.scores.of_scan(id_, scan_id)]
@@ -98,7 +98,7 @@ def shift_rows(study: LiveStudy, inbox_id: str) -> Iterator[Row]:
 
 def _shadow_rows(study: LiveStudy) -> Iterator[Row]:
     """A challenger keeps its number only once it is used or deployed, so one that was passed over has none."""
-    for inbox in (one for first in study.inboxes for one in first.with_chains):
+    for inbox in study.inboxes_with_chains:
         if not (inbox.versions and (shadows := inbox.log.shadows(inbox.id))):
             continue
         labels, challenger = InboxLabels(inbox), inbox.challenger

@@ -86,7 +86,7 @@ def folder_notes(inbox: Inbox, found: Inventory) -> Iterator[str]:
 
 def undeployed_notes(study: LiveStudy, experiments: Iterable[str]) -> Iterator[str]:
     """Name whatever keeps to one version of these experiments while another is their latest training."""
-    inboxes = [one for inbox in study.inboxes for one in inbox.with_chains]
+    inboxes = study.inboxes_with_chains
     for versions in map(study.versions, experiments):
         keeping = [one.name for one in inboxes if one.settings.experiment == versions.name]
         keeping += [versions.name] if versions.history.by_hand and not keeping else []

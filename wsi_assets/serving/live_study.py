@@ -66,6 +66,10 @@ class LiveStudy:
 
         return Identities(self.plan, has_records)
 
+    @property
+    def inboxes_with_chains(self) -> list[Inbox]:
+        return [one for inbox in self.inboxes for one in inbox.with_chains]
+
     def versions(self, experiment: str) -> ModelVersions:
         id_ = self.identities.experiments[self.plan.known_experiment(experiment)]
         return ModelVersions(self.plan, self.deployments, self.scores, experiment, id_)
@@ -133,7 +137,7 @@ class LiveStudy:
         self.freshness.refresh()
         for versions in map(self.versions, self.settings.experiments):
             versions.deploy_first(self.freshness)
-        for versions in filter(None, (one.versions for inbox in self.inboxes for one in inbox.with_chains)):
+        for versions in filter(None, (one.versions for one in self.inboxes_with_chains)):
             versions.note_training(self.freshness)
 
     def start_new_inboxes(self) -> None:
