@@ -16,7 +16,7 @@ SIDE, SLIDES = 100, 200
 
 call(trained := layouts_study(), "run", quietly=True)
 call(encoded_fields := write_study("glas"), "run", quietly=True)
-model = open_live_study(trained).versions("glas").load()
+model = open_live_study(trained).versions("glas").load(1)
 
 
 def agreement():

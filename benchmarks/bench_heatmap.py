@@ -22,7 +22,7 @@ SAMPLE, CELLS_PER_REGION = 1000, 48
 FINEST = HeatmapSettings(overlap=0.95)
 
 call(study := layouts_study(), "run", quietly=True)
-model, cores = open_live_study(study).versions("glas").load(), machine.cores()
+model, cores = open_live_study(study).versions("glas").load(1), machine.cores()
 heatmap = NamedFiles(study / "store", model).scope(big_slide(8, 10)).heatmap(HeatmapSettings(show="attention"))
 *encoding, _ = with_needs([heatmap.task])
 for step in encoding:

@@ -27,8 +27,7 @@ def deploy_experiment(path: Path, name: str, version: int | None, reason: str | 
         _print_challengers(list(challenger_rows(study, name)))
     with in_use(study.store):
         study.remember()
-        versions.deploy(study.freshness, version, reason=reason)
-    now = versions.load().version
+        now = versions.deploy(study.freshness, version, reason=reason)
     was = "." if before is None else " already." if now == before.number else f", and was at {before.number}."
     say(f"{name} is at version {now}{was}")
     try:

@@ -185,7 +185,7 @@ def salvage_records(path: Path) -> None:
         if live := versions.history.live:
             say(f"{versions.name} is now at version {live.number}. To change that, use `wsi-assets deploy`.")
         else:
-            say(f"{versions.name} now has no live model. The next run deploys its latest training.")
+            say(f"{versions.name} now has no live model. An inbox gets its latest training at the next run.")
     publish_scores(folder)
 
 

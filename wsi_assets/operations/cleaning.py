@@ -35,9 +35,7 @@ def unneeded(study: LiveStudy) -> list[Path]:
     ]
     drafts = _named_by_key(store / "drafts")
     unfinished = [path for path in drafts if not (path.suffix == ".resume" and path.stem in needed)]
-    kept_models = {
-        version.model for history in study.lasting_histories().values() for version in history.versions.values()
-    }
+    kept_models = {model for history in study.lasting_histories().values() for model in history.numbers}
     kept_models |= {score.model for score in study.scores}
     models = [folder for folder in _named_by_key(store / "models") if folder.name not in kept_models]
     found = [*artifacts, *unfinished, *models, *unneeded_of_format_1(store, archived), *store.glob(f"{WAY_BACK}*")]

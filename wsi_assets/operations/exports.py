@@ -83,8 +83,8 @@ def export_model(model: ModelFolder, target: Path) -> list[str]:
         for member in model.members:  # Sealing changes a hash, and format 1 knew its weights by the file alone.
             original = {"weights_hash": model.file_hashes[member.encoder_weights]} if member.encoder_weights else {}
             members.append(replace(member, provenance=original | member.provenance))
-        export_of = None if notes else model.identity
-        replace(model, folder=draft, members=members, seen=sealed(model.seen), export_of=export_of).save()
+        identity = "" if notes else model.identity
+        replace(model, folder=draft, members=members, seen=sealed(model.seen), identity=identity).save()
     return notes
 
 

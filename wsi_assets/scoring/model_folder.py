@@ -11,9 +11,12 @@ from typing import Any, Self
 from wsi_assets.cohorts.clinical import Value, Values, numbers_among, units_of
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.digests import cached_full_hash, digest
-from wsi_assets.doubts import Doubt
+from wsi_assets.doubts import MARKING_SCORES, Doubt
+from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import DamagedModelError, Status, StudyError, UnusableSlideError, WsiAssetsError, some_of
+from wsi_assets.models.catalog import read_description
 from wsi_assets.objectives.covariate_head import Coding, CovariateHead
+from wsi_assets.recipes import ClamSettings, Training
 from wsi_assets.scoring.seen import UNKNOWN, Seen
 from wsi_assets.slides.files import CAMERA_SUFFIXES, PHOTO_SUFFIXES, READABLE_SUFFIXES, parts_of
 from wsi_assets.slides.presets import PRESETS, Segmentation
@@ -45,6 +48,8 @@ class FoldModel:
 @dataclass(frozen=True, kw_only=True)
 class ModelFolder:
     folder: Path
+    identity: str = ""
+    """A hash of all that decides its scores, and of nothing else. `save` sets it once, and every copy keeps it."""
     key: str = ""
     """What SQL calls it: its `identity`, or the key that format 1 gave it."""
     experiment: str
@@ -65,7 +70,7 @@ class ModelFolder:
     plugin: dict[str, str] | None = None
     """The name and source's hash of its aggregator, where that is a plug-in."""
     best_of: int = 0
-    """How many a sweep chose it from. That gives it an identity of its own, and so a card with the honest result."""
+    """How many a sweep chose it from."""
     masks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The rules by which most of its training files' tissue was found, for each kind of file: `slide` or `photo`."""
     encoder_name: str | None = None
@@ -80,19 +85,12 @@ class ModelFolder:
     """The kinds of doubt that mark its training and its test."""
     held_out: str | None = None
     """What its test shared with no training: `site`, or only `patient`. Formats 1 and 2 do not say."""
-    export_of: str | None = None
-    """The identity of the study's model, where this is a sealed copy that scores alike."""
     file_hashes: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def horizons(self) -> list[str]:
         """The times at which it gives a probability of survival."""
         return list(json.loads((self.folder / TRUST_FILES[0]).read_bytes())["calibration"].get("hazards", ()))
-
-    @property
-    def identity(self) -> str:
-        """A hash of all that decides its scores, and of no name."""
-        return self.export_of or self._content
 
     @property
     def pools_slides(self) -> bool:
@@ -102,11 +100,29 @@ class ModelFolder:
     def as_input(self) -> tuple[str, str]:
         return "model", self.identity
 
-    @cached_property
-    def _content(self) -> str:
+    def _how_it_scores(self) -> str:
+        """How it was trained or tested, and on whom, counts only by the numbers that came of it."""
+        members = []
+        for member in self.members:
+            width, recipe = read_description(self.folder / member.checkpoint)
+            network = replace(
+                recipe, training=Training(), clam=ClamSettings(), unit="slide", site_robust=False, plugin=None
+            )
+            weights = [self.file_hashes[name] for name in member.files if not name.endswith(".json")]
+            members.append((weights, width, network, member.provenance, member.trained_on))
+        return digest(
+            members,
+            [self.file_hashes[name] for name in TRUST_FILES],
+            {kind: Segmentation(**rules) for kind, rules in self.masks.items()},
+            [mark for mark in self.marks if mark in MARKING_SCORES],
+            (self.task, self.classes, self.covariates, self.units, self.sees_image, self.plugin),
+            (self.imported, self.encoder_name, self.geometry),
+        )
+
+    def _checksum(self) -> str:
         members = [([self.file_hashes[name] for name in one.files], one.provenance) for one in self.members]
         trust = [self.file_hashes[name] for name in TRUST_FILES]
-        # What is at its default is left out, so that a model keeps its identity in later releases.
+        # What is at its default is left out, so that a model stays sound in later releases.
         later = [
             self.covariates,
             self.units,
@@ -114,7 +130,7 @@ class ModelFolder:
             self.plugin,
             self.best_of,
             *(one.trained_on for one in self.members),
-            *(self.masks, self.encoder_name, self.marks, self.held_out, self.export_of, self.geometry),
+            *(self.masks, self.encoder_name, self.marks, self.held_out, self.identity, self.geometry),
         ]
         return digest(
             members, trust, self.task, self.classes, self.class_of_value, self.seen, self.imported, *filter(None, later)
@@ -133,10 +149,11 @@ class ModelFolder:
     def save(self) -> Self:
         """Describe the files that are in the folder now."""
         model = self._hashed()
-        model = replace(model, key=self.key or model.identity)
+        identity = self.identity or model._how_it_scores()
+        model = replace(model, identity=identity, key=self.key or identity)
         stated = {name: value for name, value in asdict(model).items() if name != "folder"}
-        text = json.dumps({"format": MODEL_FORMAT, **stated, "identity": model._content}, indent=2)
-        (self.folder / MANIFEST).write_text(text, encoding="utf-8")
+        text = json.dumps({"format": MODEL_FORMAT, **stated, "checksum": model._checksum()}, indent=2)
+        replace_bytes(self.folder / MANIFEST, text.encode())
         return model
 
     @classmethod
@@ -154,18 +171,20 @@ class ModelFolder:
                 raise StudyError(
                     f"{folder} has format {found}, and this release reads {MODEL_FORMAT}. Upgrade wsi-assets."
                 )
-            sizes, identity = (stated.pop("file_bytes"), None) if found == 1 else ({}, stated.pop("identity"))
+            if found > 1 and "checksum" not in stated:  # Its checksum was its identity too.
+                stated |= {"checksum": stated["identity"], "identity": stated.pop("export_of", None) or ""}
+            sizes, checksum = (stated.pop("file_bytes"), None) if found == 1 else ({}, stated.pop("checksum"))
             saved = cls(**stated | {"folder": folder, "members": [FoldModel(**member) for member in stated["members"]]})
             model = saved._hashed()
             changed = [name for name, size in sizes.items() if (folder / name).stat().st_size != size]
             changed += [name for name, own in saved.file_hashes.items() if model.file_hashes[name] != own]
-            if changed or identity not in {None, model._content}:
+            if changed or checksum not in {None, model._checksum()}:
                 raise _damaged(folder, f"{(changed or [MANIFEST])[0]} is not as it was saved")
         except FileNotFoundError as error:
             raise _damaged(folder, f"there is no {Path(error.filename).name}") from None
         except (AttributeError, KeyError, TypeError, ValueError):
             raise _damaged(folder, f"{MANIFEST} cannot be read") from None
-        return model
+        return replace(model, identity=model.identity or model._checksum())
 
     def require_unchanged(self) -> None:
         if self.load(self.folder).identity != self.identity:

@@ -111,8 +111,8 @@ class Inbox:
             with blaming(self.table):
                 if self.settings.model_folder:
                     model = self._numbered(ModelFolder.load(self.settings.model_folder))
-                elif self.versions and self.versions.history.live:
-                    model = self.versions.load()
+                elif self.versions and (live := self.versions.history.live):
+                    model = self.versions.load(live.number)
                 else:
                     return None
                 if self.settings.early_stop:

@@ -135,10 +135,9 @@ class LiveStudy:
 
     def deploy_first_models(self) -> None:
         self.freshness.refresh()
-        for versions in map(self.versions, self.settings.experiments):
-            versions.deploy_first(self.freshness)
-        for versions in filter(None, (one.versions for one in self.inboxes_with_chains)):
-            versions.note_training(self.freshness)
+        served = {inbox.settings.experiment for inbox in self.inboxes_with_chains}
+        for name in self.settings.experiments:
+            self.versions(name).follow_training(self.freshness, is_served=name in served)
 
     def start_new_inboxes(self) -> None:
         while self.identities.newly_served:

@@ -1,6 +1,7 @@
 """An experiment's model versions: the record of which is live, their folders, and which one a user means."""
 
 import json
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +13,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.drafts import Json, replacing
+from wsi_assets.drafts import Json, replace_bytes, replacing
 from wsi_assets.engine.artifacts import share
 from wsi_assets.engine.freshness import Freshness, last_made_of, note_made, of_earlier_versions
+from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
 from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage, model_of
@@ -23,6 +25,10 @@ from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.study.sweeps import require_deployable
+
+_FOR_AN_INBOX = "Its first inbox begins with the latest training."
+_BESIDE_ITS_SCORES = ("seen", "class_of_value", "marks", "held_out", "best_of", "feature_folder", "unrelated_folders")
+"""What a later training may know better of a model that scores alike."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Version:
 @dataclass
 class VersionHistory:
     versions: dict[int, Version] = field(default_factory=dict)
+    """Those that have been deployed."""
     live: Version | None = None
     by_hand: bool = False
     """Whether anyone has deployed or rolled back, beyond what a run does unasked."""
@@ -55,9 +62,6 @@ class VersionHistory:
         """`scored` has the versions that scores name, by model. No other gets their numbers, even after a salvage."""
         numbers = {**scored, **self.numbers}
         return numbers.get(model, max(numbers.values(), default=0) + 1)
-
-    def version_of(self, model: str) -> Version | None:
-        return next((version for version in self.versions.values() if version.model == model), None)
 
 
 class Deployments:
@@ -103,13 +107,12 @@ def _replay(entries: Sequence[Json]) -> dict[str, VersionHistory]:
 
 
 def kept_folder(store: Path, identity: str) -> Path:
-    """A deployed version's folder is no cache: only `clean` removes it, once nothing refers to it."""
+    """A version's folder is no cache: only `clean` removes it, once nothing refers to it."""
     return store / "models" / identity
 
 
 def _load_kept(store: Path, identity: str) -> ModelFolder:
-    folder = kept_folder(store, identity)
-    model = ModelFolder.load(folder)
+    model = ModelFolder.load(folder := kept_folder(store, identity))
     if model.identity != identity:
         raise DamagedModelError(f"The model in {folder} is not the one that was deployed.", "another model is")
     return model
@@ -122,15 +125,21 @@ def kept_if_sound(store: Path, identity: str) -> ModelFolder | None:
 
 
 def keep(store: Path, model: ModelFolder) -> None:
-    """Give the model a folder of its own, unless it has a sound one. Its large files are not copied."""
+    """Give the model a folder of its own, without copying its large files, or tell that folder what is new of it."""
     with FileLock(store / "locks" / "models.lock"):
-        if not kept_if_sound(store, model.identity):
+        if (kept := kept_if_sound(store, model.identity)) is None:
             with replacing(kept_folder(store, model.identity), over_folder=True) as draft:
                 for name in model.file_hashes:
                     _place(model.folder / name, draft / name)
                 with suppress(FileNotFoundError):
                     _place(model.folder / CARD, draft / CARD)
                 replace(model, folder=draft).save()
+            return
+        described = replace(kept, **{name: getattr(model, name) for name in _BESIDE_ITS_SCORES})
+        # A sweep's winner keeps the card that allows for the choice, even if it is deployed under its own name too.
+        if described != kept and model.best_of >= kept.best_of:
+            replace_bytes(kept.folder / CARD, (model.folder / CARD).read_bytes())
+            described.save()
 
 
 def _mend(store: Path, identity: str) -> None:
@@ -156,120 +165,114 @@ def _place(source: Path, target: Path) -> None:
     (share if source.suffix not in {".json", ".md"} else shutil.copyfile)(source, target)
 
 
+@dataclass(frozen=True)
 class ModelVersions:
-    def __init__(self, plan: Plan, deployments: Deployments, log: ScoreLog, name: str, id_: str) -> None:
-        self.name = name
-        self.id = id_
-        self._plan = plan
-        self._log = log
-        self._deployments = deployments
+    """One experiment's. A training that scores as an earlier one did has that one's identity, and so its number."""
+
+    plan: Plan
+    deployments: Deployments
+    log: ScoreLog
+    name: str
+    id: str
 
     @property
     def history(self) -> VersionHistory:
-        return self._deployments.of(self.id)
+        return self.deployments.of(self.id)
 
-    def load(self, number: int | None = None) -> ModelFolder:
-        """Return the given version, by default the live one."""
-        version = self._version(number)
+    def load(self, number: int) -> ModelFolder:
+        """Return a version that has been deployed or used, or the last training if it would get that number."""
+        identities = {own: identity for identity, own in self.history.numbers.items()}
+        if number not in identities:
+            require_deployable(self.plan.study, self.name)
+            last = [self._as_version(model) for model in filter(None, [self._last_training()])]
+            if last and last[0].version == number:
+                return last[0]
+            known = some_of(sorted({*identities, *(model.version for model in last)})) or "no model yet"
+            raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {known}.")
         try:
-            model = _load_kept(self._plan.store, version.model)
+            return self._as_version(_load_kept(self.plan.store, identities[number]))
         except DamagedModelError as error:
             raise DamagedModelError(
-                f"Version {version.number} of {self.name} is damaged: {error.fault} in "
-                f"{kept_folder(self._plan.store, version.model)}. `wsi-assets run` mends it where training gives the "
-                "same model again. Otherwise copy a backup or an export of that version into the folder, or put the "
-                f"latest training in its place: wsi-assets deploy {self.name}"
+                f"Version {number} of {self.name} is damaged: {error.fault} in "
+                f"{kept_folder(self.plan.store, identities[number])}. `wsi-assets run` mends it where training gives "
+                "the same model again. Otherwise copy a backup or an export of that version into the folder, or put "
+                f"the latest training in its place: wsi-assets deploy {self.name}"
             ) from None
-        return replace(model, experiment=self.name, version=version.number, key=version.key)
-
-    def deploy(self, freshness: Freshness, number: int | None = None, *, reason: str | None = None) -> None:
-        """Put the latest training to use, or go back to an earlier version."""
-        require_deployable(self._plan.study, self.name)
-        if number is not None:
-            self.mend()
-        model = self.latest_training(freshness) if number is None else self.load(number)
-        if model is None:
-            raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
-        self._go_live(model, reason, by_hand=True)
-
-    def deploy_first(self, freshness: Freshness) -> None:
-        if not self.history.live and (model := self.latest_training(freshness)):
-            self._go_live(model, "An experiment's first model goes live.", by_hand=False)
-
-    def deploy_for_first_inbox(self, freshness: Freshness) -> None:
-        """That inbox has no version to keep, so it begins with the latest training, even if the study has changed."""
-        if self.history.live and not (self.history.by_hand or self._scored()):
-            # The last training is found by name, and a renamed experiment's name may have been another's.
-            model = self.latest_training(freshness) or (self._last_training() if self.id == self.name else None)
-            if model:
-                self._go_live(model, "Its first inbox begins with the latest training.", by_hand=False)
 
     def meant(self, freshness: Freshness, number: int | None = None) -> tuple[ModelFolder, str | None]:
         """Return the model for a user who names the experiment: the one that someone deployed, or else the latest.
 
         With it comes a warning, if the study has changed since it was trained.
         """
-        if number is not None or self.history.by_hand:
-            return self.load(number), None
-        require_deployable(self._plan.study, self.name)
-        try:
-            model, stale = self.latest_training(freshness), None
-        except StudyError:  # A sheet that is being edited must not stop all scoring.
-            model = None
-        if model is None:
-            model = self._last_training()
-            stale = f"{Doubt.STALE_MODEL.message} Run `wsi-assets run {self.name}`."
-        if model is None:
-            raise StudyError(
-                f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first, or choose its "
-                f"earlier model: wsi-assets deploy {self.name} --version {self._version(None).number}"
-            )
-        known = self.history.version_of(model.identity)
-        number = self.history.numbers.get(model.identity) or self.note_use(model)
-        return replace(model, experiment=self.name, version=number, key=known.key if known else model.key), stale
+        if number is None and self.history.by_hand and self.history.live:
+            number = self.history.live.number
+        model, stale = self._newest(freshness) if number is None else (self.load(number), None)
+        if model.identity not in self.history.numbers:
+            self.note_use(model)
+        return self._as_version(model), stale
 
-    def note_use(self, model: ModelFolder) -> int:
-        """Return the model's number, which it keeps from now on."""
-        if not (self.history.used and model.identity in self.history.numbers):
+    def note_use(self, model: ModelFolder) -> None:
+        """Keep the model and its number from now on, so that what it gave can be had again."""
+        is_noted = self.history.used and model.identity in self.history.numbers
+        if not is_noted and os.access(self.plan.store, os.W_OK):
+            keep(self.plan.store, model)
             use, scored = {"action": "use", "model": model.identity}, self._scored()
-            self._deployments.add(self.id, lambda now: use | {"version": now.number_for(model.identity, scored)})
+            self.deployments.add(self.id, lambda now: use | {"version": now.number_for(model.identity, scored)})
+
+    def deploy(self, freshness: Freshness, number: int | None = None, *, reason: str | None = None) -> int:
+        """Put the latest training to use, or go back to an earlier version. Return its number."""
+        require_deployable(self.plan.study, self.name)
+        if number is not None:
+            self.mend()
+        model = self._latest_training(freshness) if number is None else self.load(number)
+        if model is None:
+            raise StudyError(f"Experiment '{self.name}' is not up to date. Run `wsi-assets run {self.name}` first.")
+        self._go_live(model, reason, by_hand=True)
         return self.history.numbers[model.identity]
 
-    def latest_training(self, freshness: Freshness) -> ModelFolder | None:
-        """Return None unless it is of the study as that is now."""
-        output = model_of(self._plan.experiment(self.name))
-        return ModelFolder.load(output.artifact.folder) if output and freshness.current(output.task) else None
+    def deploy_for_first_inbox(self, freshness: Freshness) -> None:
+        """That inbox has no version to keep, so it begins with the latest training, even if the study has changed."""
+        if not (self.history.by_hand or self._scored()):
+            # The last training is found by name, and a renamed experiment's name may have been another's.
+            model = self._latest_training(freshness) or (self._last_training() if self.id == self.name else None)
+            if model:
+                self._go_live(model, _FOR_AN_INBOX, by_hand=False)
+
+    def follow_training(self, freshness: Freshness, *, is_served: bool) -> None:
+        """Take in the latest training. Only for an inbox that has no model yet is it deployed unasked."""
+        if not ((is_served or self.history.numbers) and (model := self._latest_training(freshness))):
+            return
+        if is_served and (output := self._output()):
+            note_made(self.plan.store, [output.task])  # It challenges at once, before the run has published it.
+        if is_served and not self.history.live:
+            self._go_live(model, _FOR_AN_INBOX, by_hand=False)
+        elif model.identity in self.history.numbers:
+            keep(self.plan.store, model)
 
     def was_trained_by_earlier_release(self, freshness: Freshness) -> bool:
-        output = model_of(self._plan.experiment(self.name))
-        return bool(output and any(of_earlier_versions(self._plan.store, [output.task], freshness)))
+        output = self._output()
+        return bool(output and any(of_earlier_versions(self.plan.store, [output.task], freshness)))
 
     def awaits_deployment(self, freshness: Freshness) -> bool:
         """Tell whether the latest training is not the live model, unless someone has gone back from it."""
-        model = self.history.live and (self.latest_training(freshness) or self._last_training())
+        model = self.history.live and (self._latest_training(freshness) or self._last_training())
         return bool(model and self._is_waiting(model))  # An edit deploys nothing.
 
     def challenger(self) -> ModelFolder | None:
         """Return the training that waits, with the number that it would get. It needs no look at the experiment."""
         with suppress(DamagedModelError):
             if (model := self._last_training()) and self._is_waiting(model):
-                number = self.history.number_for(model.identity, self._scored())
-                return replace(model, experiment=self.name, version=number)
+                return self._as_version(model)
         return None
-
-    def note_training(self, freshness: Freshness) -> None:
-        """Let a training that was just made challenge at once, before the run has published it."""
-        if (output := model_of(self._plan.experiment(self.name))) and freshness.current(output.task):
-            note_made(self._plan.store, [output.task])
 
     def mend(self) -> dict[Version, str]:
         """Restore damaged versions from the store where that is possible, and say what is wrong with the others."""
         for version in self.damage():
-            _mend(self._plan.store, version.model)
+            _mend(self.plan.store, version.model)
         return self.damage()
 
     def damage(self) -> dict[Version, str]:
-        """Say what is wrong with each version that does not load."""
+        """Say what is wrong with each deployed version that does not load."""
         faults = {}
         for version in self.history.versions.values():
             try:
@@ -280,37 +283,58 @@ class ModelVersions:
 
     def _go_live(self, model: ModelFolder, reason: str | None, *, by_hand: bool) -> None:
         """It becomes the next version, unless it has been one. A run never overrules a person."""
-        keep(self._plan.store, model)
+        keep(self.plan.store, model)
         scored = self._scored()
 
         def event(history: VersionHistory) -> Json | None:
             number, before = history.number_for(model.identity, scored), history.live.number if history.live else None
             if not by_hand and (history.by_hand or number == before):
                 return None
-            action = "rollback" if before and number < before and history.version_of(model.identity) else "deploy"
+            action = "rollback" if before and number < before else "deploy"
             version = {"version": number, "before": before, "model": model.identity, "key": model.key}
             return {"action": action, **version, "by_hand": by_hand, "reason": reason}
 
-        self._deployments.add(self.id, event)
+        self.deployments.add(self.id, event)
+
+    def _newest(self, freshness: Freshness) -> tuple[ModelFolder, str | None]:
+        require_deployable(self.plan.study, self.name)
+        with suppress(StudyError):  # A sheet that is being edited must not stop all scoring.
+            if model := self._latest_training(freshness):
+                return model, None
+        run = f"Run `wsi-assets run {self.name}`"
+        if model := self._last_training():
+            return model, f"{Doubt.STALE_MODEL.message} {run}."
+        if not self.history.numbers:
+            raise StudyError(f"Experiment '{self.name}' has no model yet. {run} first.")
+        back = f"wsi-assets deploy {self.name} --version {max(self.history.numbers.values())}"
+        raise StudyError(
+            f"Experiment '{self.name}' is not up to date. {run} first, or choose its earlier model: {back}"
+        )
+
+    def _as_version(self, model: ModelFolder) -> ModelFolder:
+        history = self.history
+        number = history.numbers.get(model.identity) or history.number_for(model.identity, self._scored())
+        key = history.versions[number].key if number in history.versions else model.key
+        return replace(model, experiment=self.name, version=number, key=key)
 
     def _is_waiting(self, model: ModelFolder) -> bool:
-        is_declined = self.history.rolled_back and self.history.version_of(model.identity)
-        return bool(self.history.live and model.identity != self.history.live.model and not is_declined)
+        history = self.history
+        is_declined = history.rolled_back and history.numbers.get(model.identity) in history.versions
+        return bool(history.live and model.identity != history.live.model and not is_declined)
+
+    def _output(self) -> AnyOutput | None:
+        return model_of(self.plan.experiment(self.name))
+
+    def _latest_training(self, freshness: Freshness) -> ModelFolder | None:
+        """Return None unless it is of the study as that is now."""
+        output = self._output()
+        return ModelFolder.load(output.artifact.folder) if output and freshness.current(output.task) else None
 
     def _last_training(self) -> ModelFolder | None:
         """Return the one that was last published, whatever the study asks for now."""
-        stage = BestModelStage if self._plan.study.experiments[self.name].select else DeployedModelStage
-        last = last_made_of(self._plan.store, stage.name, self.name)
+        stage = BestModelStage if self.plan.study.experiments[self.name].select else DeployedModelStage
+        last = last_made_of(self.plan.store, stage.name, self.name)
         return ModelFolder.load(last.folder) if last and last.metadata() else None
 
     def _scored(self) -> dict[str, int]:
-        return {score.model: score.model_version for score in self._log if score.experiment_id == self.id}
-
-    def _version(self, number: int | None) -> Version:
-        if (live := self.history.live) is None:
-            require_deployable(self._plan.study, self.name)
-            raise StudyError(f"Experiment '{self.name}' has no model yet. Run `wsi-assets run {self.name}` first.")
-        versions = self.history.versions
-        if number is not None and number not in versions:
-            raise StudyError(f"Experiment '{self.name}' has no version {number}: it has {some_of(versions)}.")
-        return live if number is None else versions[number]
+        return {score.model: score.model_version for score in self.log if score.experiment_id == self.id}

@@ -35,9 +35,9 @@ def test_a_dropped_sweep_is_freed_unless_a_model_scored_or_was_deployed_by_hand(
     bag_study("score", bag_study / "bags/s0.pt", "--experiment", "s__f70")
     (bag_study / "study.toml").write_text(kept)
     bag_study("clean", "--yes", "--reason", "The sweep is over")
-    versions = bag_study.sql("SELECT experiment, path FROM model_versions ORDER BY 1")
-    assert [name for name, _ in versions] == ["exp", "s__f50", "s__f70"]
-    assert sorted(bag_study.folder.glob("store/models/*")) == sorted(bag_study / path for _, path in versions)
+    assert bag_study.sql("SELECT experiment FROM model_versions") == [("s__f50",)]
+    kept = (json.loads(file.read_bytes()) for file in bag_study.folder.glob("store/models/*/model.json"))
+    assert sorted(model["experiment"] for model in kept) == ["s__f50", "s__f70"]
     assert bag_study.value("SELECT reason FROM audit_log WHERE action = 'clean'") == "The sweep is over"
 
 

@@ -77,6 +77,7 @@ def test_a_live_model_that_cannot_be_remade_is_named_with_the_way_out(bag_study,
 
 
 def test_a_record_with_no_sound_copy_stops_every_command_until_it_is_salvaged(bag_study):
+    bag_study("deploy", "exp")
     for copy in bag_study.folder.glob("store/records/**/deployments.jsonl"):
         copy.write_bytes(copy.read_bytes() + b"junk\n")
     before = bag_study.sql("FROM model_versions")

@@ -15,6 +15,7 @@ def add_external(study, **cohorts):
 def test_an_external_cohort_tests_each_fold_and_the_ensemble_without_retraining(bag_study):
     write_bag_cohort(bag_study, sheet="far.csv", bags="far", first=100, patients=20)
     bag_study.replace("s100,A", "s100,", "far.csv")
+    bag_study("deploy", "exp")
     add_external(bag_study, far='labels = "far.csv"\nfeatures = "far"')
     before = bag_study.stored()
     bag_study("run")

@@ -135,9 +135,9 @@ def test_features_record_their_arithmetic_and_a_model_only_warns_of_another(slid
 
 
 @pytest.mark.parametrize("suffix", ["fold_0.safetensors", "trust.json", "model.json"])
-def test_a_model_folder_with_one_byte_changed_is_refused(finished_bag_study, tmp_path, suffix):
-    finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
+def test_a_model_folder_with_one_byte_changed_is_refused(bag_study, tmp_path, suffix):
+    bag_study("export", "--experiment", "exp", tmp_path / "model")
     content = (file := tmp_path / "model" / suffix).read_bytes()
     file.write_bytes(content.replace(b'"A"', b'"C"') if suffix == "model.json" else content[:-1] + b" ")
-    refused = finished_bag_study("score", finished_bag_study / "bags/s0.pt", "--model", tmp_path / "model", code=2)
+    refused = bag_study("score", bag_study / "bags/s0.pt", "--model", tmp_path / "model", code=2)
     assert f"{suffix} is not as it was saved" in refused.err

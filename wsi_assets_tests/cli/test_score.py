@@ -27,11 +27,11 @@ def test_an_exported_model_scores_alike_without_its_study(slide_study, tmp_path)
     assert "6 `glands`, 6 `sheets`" in (tmp_path / "model/MODEL_CARD.md").read_text()
 
 
-def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path, monkeypatch):
-    finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
+def test_an_inbox_can_use_an_exported_model(bag_study, tmp_path, monkeypatch):
+    bag_study("export", "--experiment", "exp", tmp_path / "model")
     study = StudyFolder(tmp_path)
     (study / "study.toml").write_text('[inboxes.in]\nfolder = "in"\nmodel_folder = "model"\nsettle_seconds = 0')
-    shutil.copytree(finished_bag_study / "bags", study / "in")
+    shutil.copytree(bag_study / "bags", study / "in")
     study("run")
     assert study.sql("SELECT DISTINCT experiment, model_version, seen_in_training FROM scores") == [("exp", 1, True)]
     assert study.value("SELECT count(*) FROM scores WHERE predicted = 'A'") == 24
@@ -46,8 +46,8 @@ def test_an_inbox_can_use_an_exported_model(finished_bag_study, tmp_path, monkey
     ("name", "content", "message"),
     [("model.json", '{"format": 4}', "Upgrade"), ("model.json", "{", "damaged"), ("fold_1.safetensors", "", "damaged")],
 )
-def test_a_newer_or_damaged_model_is_refused(finished_bag_study, tmp_path, name, content, message):
-    finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
+def test_a_newer_or_damaged_model_is_refused(bag_study, tmp_path, name, content, message):
+    bag_study("export", "--experiment", "exp", tmp_path / "model")
     (tmp_path / "model" / name).write_text(content)
-    finished = cli("score", finished_bag_study / "bags/s0.pt", "--model", tmp_path / "model")
+    finished = cli("score", bag_study / "bags/s0.pt", "--model", tmp_path / "model")
     assert (finished.code, message in finished.err) == (2, True)

@@ -54,8 +54,8 @@ def test_one_site_cannot_be_two_groups(tmp_path):
         assert len({fold[f"s{number}"] for number in (0, 1, 12, 24, 36)}) == 1
 
 
-def test_a_model_knows_its_patient_with_point_zero(finished_bag_study, tmp_path):
-    finished_bag_study("export", "--experiment", "exp", tmp_path / "model")
+def test_a_model_knows_its_patient_with_point_zero(bag_study, tmp_path):
+    bag_study("export", "--experiment", "exp", tmp_path / "model")
     model = ModelFolder.load(tmp_path / "model")
     assert [model.training_data.includes(patient) for patient in ("p7.0", "p700")] == [True, False]
 

@@ -99,7 +99,7 @@ def plan_with(finished_slide_study, tmp_path_factory):
         (study / f"bags/b{at}.h5").write_text(str(at))
     (study / "drawn/001.geojson").write_text("[]")
     live = open_live_study(study.folder)
-    model, settings = live.versions("exp").load(), load_study(study.folder)
+    model, settings = live.versions("exp").load(1), load_study(study.folder)
     scan_file = SourceFile.read("slide file", write_slide(study / "scan.tiff", seed=50))
 
     def plan(planner):
@@ -126,8 +126,7 @@ def variants(value, rng):
     elif isinstance(value, SourceFile):
         yield replace(value, fingerprint="other")
     elif isinstance(value, ModelFolder):
-        yield replace(value, classes=value.classes[::-1])
-        yield replace(value, file_hashes=dict.fromkeys(value.file_hashes, "other"))
+        yield replace(value, identity="other")  # test_versions.py tries what changes that.
     elif is_dataclass(value):
         for name in keyed_fields(value):
             yield from (replace(value, **{name: other}) for other in variants(getattr(value, name), rng))

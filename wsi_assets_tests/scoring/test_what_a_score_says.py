@@ -66,13 +66,13 @@ def test_rules_for_photographs_are_not_used_on_a_scanned_slide():
         assert not rules_for(Path("b.svs"), model).whole_field
 
 
-def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(finished_slide_study, tmp_path):
+def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(slide_study, tmp_path):
     pixels = draw_slide("glands", seed=77, mpp=0.5, tissue_um=(400, 300), margin_um=60)
     for power in (20, 80):
         tifffile.imwrite(
             tmp_path / f"{power}.svs", pixels, tile=(256, 256), description=f"Aperio\n|AppMag = {power}", metadata=None
         )
-    finished_slide_study("export", "--experiment", "exp", tmp_path / "model")
+    slide_study("export", "--experiment", "exp", tmp_path / "model")
     files = [tmp_path / "20.svs", tmp_path / "80.svs"]
     sound, misread = wsi_assets.score(*files, model=tmp_path / "model", source_mpp=0.5).iter_rows(named=True)
     assert sound["p_glands"] == misread["p_glands"]
@@ -163,8 +163,8 @@ def test_a_model_knows_the_encoder_and_geometry_of_its_folders_and_which_name_is
     assert outcomes(model, *expected) == list(expected.values())
 
 
-def test_a_model_of_an_unknown_encoder_marks_only_a_bag_that_names_one(finished_bag_study, tmp_path):
-    finished_bag_study("export", "--experiment", "exp", model := tmp_path / "model")
+def test_a_model_of_an_unknown_encoder_marks_only_a_bag_that_names_one(bag_study, tmp_path):
+    bag_study("export", "--experiment", "exp", model := tmp_path / "model")
     assert outcomes(model, tmp_path / "features_conch_v15/a.pt", tmp_path / "new/a.pt") == ["marked", "ok"]
 
 
@@ -211,8 +211,8 @@ def test_a_name_speaks_of_an_encoder_only_in_whole_words(name, encoder):
     assert encoder_called(name) == encoder
 
 
-def test_an_absurd_bag_or_prediction_is_no_score(finished_bag_study, tmp_path):
-    finished_bag_study("export", "--experiment", "exp", model := tmp_path / "model")
+def test_an_absurd_bag_or_prediction_is_no_score(bag_study, tmp_path):
+    bag_study("export", "--experiment", "exp", model := tmp_path / "model")
     bags = [saved(tmp_path / f"{scale}.pt", draw_bag(0, 500) * scale) for scale in (2, 1e4, 1e30)]
     assert wsi_assets.score(*bags, model=model)["status"].to_list() == ["ok", "unreadable", "unreadable"]
 
@@ -221,7 +221,7 @@ def test_an_absurd_bag_or_prediction_is_no_score(finished_bag_study, tmp_path):
     save_file(
         {name: one * 1e30 if one.ndim > 1 else one for name, one in weights.items()}, broken / "fold_1.safetensors"
     )
-    replace(sound, folder=broken).save()
+    replace(sound, folder=broken, identity="").save()
     score = wsi_assets.score(bags[0], model=broken)
     assert score.select("status", "predicted", "p_A").row(0) == ("unreadable", None, None)
     assert "NaN" in score["reason"].item()

@@ -15,6 +15,7 @@ RESULTS = "SELECT (SELECT count(*) FROM predictions), (SELECT count(*) FROM pool
 
 
 def test_a_deployment_that_was_not_published_is_told_and_the_next_command_mends_it(retrained):  # noqa: F811
+    retrained("deploy", "exp", "--version", "1")
     with patch("shutil.copyfile", wraps=_filling_the_disk):
         assert "not published yet" in retrained("deploy", "exp", code=1).err
     assert retrained.value(LIVE) == 1
@@ -58,6 +59,7 @@ def test_an_edit_during_a_run_takes_none_of_its_results_and_is_told(bag_study, e
 
 
 def test_no_page_database_or_backup_of_the_users_is_replaced_or_cleaned(bag_study):
+    bag_study("deploy", "exp")
     (backup := bag_study / "store/models/backup.tar").write_text("Mine")
     bag_study("clean", "--yes")
     assert backup.exists()

@@ -27,7 +27,9 @@ def called(study, **options):
 @pytest.fixture(scope="session")
 def retrained_once(made_once, finished_bag_study):
     def make(folder):
-        swap_labels(study := finished_bag_study.copy_to(folder / "study"))
+        study = finished_bag_study.copy_to(folder / "study")
+        scored(study)  # That makes it version 1.
+        swap_labels(study)
         study("run")
         return study
 
@@ -45,6 +47,7 @@ def test_the_latest_training_is_used_until_someone_deploys(retrained, tmp_path):
     assert wsi_assets.score(retrained / "bags/s0.pt", model=tmp_path / "model")["predicted"].item() == "B"
     assert "everything is up to date" in retrained("status").out
 
+    assert retrained.sql("FROM model_versions") == []  # No inbox uses it.
     retrained("deploy", "exp", "--version", "1")
     assert called(retrained) == ("A", 1)
     status = retrained("status")
@@ -61,7 +64,8 @@ def test_a_training_that_the_study_has_left_behind_is_never_used_in_silence(retr
         assert (row["predicted"], row["doubtful"], "wsi-assets run exp" in row["warning"]) == ("B", True, True)
         retrained("export", "--experiment", "exp", tmp_path / "model", code=2)
     shutil.rmtree(retrained / "store/deployed_model")
-    assert "--version 1" in retrained("score", retrained / "bags/s0.pt", "--experiment", "exp", code=2).err
+    assert "--version 2" in retrained("score", retrained / "bags/s0.pt", "--experiment", "exp", code=2).err
+    assert called(retrained, version=2) == ("B", 2)
 
 
 def test_a_first_inbox_begins_with_the_latest_training_and_then_keeps_its_version(retrained):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from wsi_assets.bags.provenance import conflict
 from wsi_assets.digests import cached_full_hash
-from wsi_assets.doubts import marks_among
+from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.drafts import Json
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.engine.artifacts import Artifact, Draft, keep_once, share
@@ -34,7 +34,7 @@ from wsi_assets.slides.presets import Segmentation
 
 @dataclass(frozen=True, kw_only=True)
 class DeployedModelStage(Stage[Json]):
-    """The folds as one calibrated model. The first is deployed at once, and later ones by `wsi-assets deploy`."""
+    """The folds as one calibrated model. An inbox begins with it, and gets later ones by `wsi-assets deploy`."""
 
     name, per, group, main_file = "deployed_model", ExperimentScope, "scoring", MANIFEST
     is_wanted = True
@@ -77,6 +77,8 @@ class DeployedModelStage(Stage[Json]):
             () if experiment.spaces[0] else (slide.file.fingerprint for slide in slides),  # They lie beside its bags.
         )
         masks = {slide.subject: slide.output(TissueMaskStage.of).artifact for slide in slides if experiment.spaces[0]}
+        # An external patient whom its encoder knows marks that cohort's result, and says nothing of the model.
+        knows_its_own = not {one.case_id for one in examples}.isdisjoint(experiment.seen_patients)
         return cls(
             experiment=experiment.subject,
             inputs=experiment.output(ExperimentInputsStage.of),
@@ -87,7 +89,7 @@ class DeployedModelStage(Stage[Json]):
             recipe=experiment.recipe,
             class_of_value=experiment.class_of_value,
             seen_by_encoder=tuple(sorted(seen)),
-            marks=experiment.marks,
+            marks=tuple(mark for mark in experiment.marks if mark != Doubt.SEEN_PATIENTS or knows_its_own),
             held_out=experiment.held_out,
             masks=usual_rules((slide.file.path, slide.segmentation) for slide in slides if experiment.space),
             of_slides=tuple((masks[slide_id], features) for features, slide_id in encoded.items()),
