@@ -7,11 +7,13 @@ import errno
 import json
 import os
 import shutil
+import subprocess
 import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 Json = dict[str, Any]
@@ -77,6 +79,24 @@ def discard(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def removed_afterwards(path: Path) -> Iterator[Path]:
+    """Have a shell remove it when we say so, or when `kill -9` closes our end of its pipe."""
+    command = ["sh", "-c", 'read _; rm -rf -- "$0"', path]
+    remover = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield path
+    finally:
+        remover.communicate(b"\n")
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with removed_afterwards(Path(gettempdir(), f"wsi-assets-{uuid.uuid4().hex[:12]}")) as folder:
+        folder.mkdir(mode=0o700)
+        yield folder
 
 
 def write_cache(path: Path, content: Json, *, flush: bool = True) -> None:

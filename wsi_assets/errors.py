@@ -46,6 +46,10 @@ class UnreachableError(WsiAssetsError):
     """A file that the work needs is not there now."""
 
 
+class WriteError(WsiAssetsError):
+    """A file for the user could not be written. It may lie on another disk than the study."""
+
+
 class GpuError(WsiAssetsError):
     """A GPU was full or faulty. Another may do the same work."""
 
@@ -90,7 +94,7 @@ def missing_extra(key: str, extra: str) -> StudyError:
 
 
 def describe(error: BaseException) -> str:
-    if is_full_disk(error):
+    if is_full_disk(error) and not isinstance(error, WriteError):
         return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."
     is_plain = isinstance(error, WsiAssetsError | OSError)
     return without_secrets(str(error) if is_plain else f"{type(error).__name__}: {error}")

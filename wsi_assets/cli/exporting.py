@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from wsi_assets.cli.printing import progress_bars, say
+from wsi_assets.drafts import scratch_folder
 from wsi_assets.engine.artifacts import METADATA
 from wsi_assets.engine.exporting import copy_into, export_tables, new_folder
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.queries import open_results, read_stamps
+from wsi_assets.engine.records import Record, signed
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, counted
 from wsi_assets.operations.exports import (
@@ -25,7 +26,7 @@ from wsi_assets.operations.exports import (
 )
 from wsi_assets.operations.named_files import Heatmap, plan_heatmap
 from wsi_assets.operations.publishing import is_published, write_report
-from wsi_assets.pipeline.plan.cohort_files import slug
+from wsi_assets.pipeline.plan.cohort_files import as_text, slug
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.features import FeaturesStage
@@ -50,8 +51,8 @@ def draw_named(
     usability = heatmap.usability()
     if usability.status != Status.OK:
         raise WsiAssetsError(f"The slide is unusable ({usability.status}). {usability.reason}")
-    with TemporaryDirectory(prefix="wsi-assets-") as scratch:
-        page = Path(scratch, "page")
+    with scratch_folder() as scratch:
+        page = scratch / "page"
         shutil.copytree(heatmap.artifact.folder, page, ignore=shutil.ignore_patterns(METADATA))
         described = read_heatmap(page) | {"experiment": experiment}
         if files.stale and not described.get("warning"):  # It states no score, which would have said so.
@@ -110,7 +111,17 @@ def export_data(
             _say_if_behind(study)
             with open_results(plan.study.folder) as database:
                 written = counted(export_tables(database, draft, as_workbook=tables == "xlsx"), "table")
-    say(f"Wrote {written} to {target}.")
+    _record(study, target, f"Wrote {written} to {target}.")
+
+
+def _record(study: LiveStudy, target: Path, done: str, model: str | None = None) -> None:
+    """Say what is done, and keep that, so that `forget` can name what has left the study."""
+    say(done)
+    entry = {"action": "export", "subject": as_text(target.resolve()), "detail": as_text(done), "model": model}
+    try:
+        Record(study.store, "audit").append(signed() | entry)
+    except OSError as error:
+        say(f"The study's audit log cannot be written ({error.strerror}), so it does not know of this export.")
 
 
 def _say_if_behind(study: LiveStudy) -> None:
@@ -124,7 +135,7 @@ def export_paper(study: LiveStudy, name: str, target: Path) -> None:
     with new_folder(target) as draft:
         is_figure = [bool(exhibit.figure) for exhibit in write_paper(study, name, draft)]
     figures, tables = counted(is_figure.count(True), "figure"), counted(is_figure.count(False), "table")
-    say(f"Wrote the methods, the results, {figures} and {tables} to {target}.")
+    _record(study, target, f"Wrote the methods, the results, {figures} and {tables} to {target}.")
     within = target / "experiments" / "*" if name in study.settings.sweeps else target
     say(f"{within / 'tripod_ai.md'} lists what is left for you to write.")
 
@@ -136,7 +147,8 @@ def export_experiment(study: LiveStudy, name: str, version: int | None, target: 
     require_no_rare_category(model, study.plan.cohort(study.settings.experiments[name].cohort).sheet.rows)
     for note in export_model(model, target):
         say(note)
-    say(f"Wrote version {model.version} of {name} to {target}. Use it with `wsi-assets score FILE --model {target}`.")
+    _record(study, target, f"Wrote version {model.version} of {name} to {target}.", model.identity)
+    say(f"Use it with `wsi-assets score FILE --model {target}`.")
     for plugin in needed_plugins(model):
         source = plugin.origin.name if plugin.origin else "FILE"
         is_installed = plugin.origin and plugin.origin.folder is None

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 import duckdb
 import polars as pl
 
 from wsi_assets.digests import digest
-from wsi_assets.drafts import put_in_place, read_cache, write_cache
+from wsi_assets.drafts import put_in_place, read_cache, removed_afterwards, write_cache
 from wsi_assets.engine.layout import DATABASE
 from wsi_assets.engine.queries import (
     Stamps,
@@ -162,9 +162,9 @@ def _replacing(study_folder: Path) -> Iterator[Path]:
     target = study_folder / DATABASE
     for abandoned in study_folder.glob(".publishing-*"):  # Publishers take turns, so these were killed.
         shutil.rmtree(abandoned, ignore_errors=True)
-    with TemporaryDirectory(prefix=".publishing-", dir=study_folder) as scratch:
+    with removed_afterwards(Path(mkdtemp(prefix=".publishing-", dir=study_folder))) as scratch:
         shutil.copymode(study_folder, scratch)  # After a kill, the rest of the group must be able to remove it.
-        draft = Path(scratch, DATABASE)
+        draft = scratch / DATABASE
         yield draft
         # An analyst who wrote to the old file left a log that does not fit the new one.
         target.with_suffix(".duckdb.wal").unlink(missing_ok=True)

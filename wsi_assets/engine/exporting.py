@@ -1,17 +1,24 @@
 """What is handed to a user: a folder, never over anything of theirs, and tables in which their text stays text."""
 
 import csv
+import io
 import os
 import re
 import shutil
+import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
+
 from wsi_assets.digests import full_hash
-from wsi_assets.drafts import read_cache, replacing, write_cache
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.drafts import discard, put_in_place, read_cache, removed_afterwards, replacing, write_cache
+from wsi_assets.errors import StudyError, WriteError, is_full_disk, some_of
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -25,12 +32,42 @@ _ROWS_PER_WORKSHEET = 1_048_575
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Yield a draft that becomes `target`."""
+    """Yield a draft that becomes `target`. A fault or a kill leaves nothing, not even the folders above it."""
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise StudyError(f"{target} already holds something. Name a new folder.")
-    with replacing(target.resolve()) as draft:
-        draft.mkdir()
-        yield draft
+    above = next(folder for folder in target.resolve().parents if folder.exists())
+    for lock in above.glob(".wsi-assets-*.draft/lock"):  # After a power cut, nobody was left to remove it.
+        with suppress(OSError), FileLock(lock, blocking=False):
+            discard(lock.parent)
+    with removed_afterwards(above / f".wsi-assets-{uuid.uuid4().hex}.draft") as scratch:
+        draft = scratch / "folder"
+        try:
+            draft.mkdir(parents=True)
+            with FileLock(scratch / "lock"):
+                yield draft
+                put_in_place(draft, target.resolve())
+        except Exception as error:
+            if not _is_failed_write(error, scratch):
+                raise
+            why = "The disk is full" if is_full_disk(error) else getattr(error, "strerror", None) or error
+            raise WriteError(
+                f"Cannot write {target / _file_in_hand(error, draft)}. {why}. "
+                "Nothing was kept. Mend that, or name another folder."
+            ) from None
+
+
+def _is_failed_write(error: Exception, within: Path) -> bool:
+    if not isinstance(error, OSError):
+        return is_full_disk(error)
+    named = [Path(name) for name in (error.filename, error.filename2) if isinstance(name, str | Path)]
+    return not named or any(path.is_relative_to(within) for path in named)
+
+
+def _file_in_hand(error: Exception, draft: Path) -> Path:
+    """The system does not say which file a failed write was to. The innermost call that holds one of ours does."""
+    held = [value for frame, _ in walk_tb(error.__traceback__) for value in frame.f_locals.values()]
+    files = (one for one in reversed(held) if isinstance(one, Path) and one.is_relative_to(draft) and not one.is_dir())
+    return next(files, draft).relative_to(draft)
 
 
 def copy_into(source: Path, target: Path) -> None:
@@ -91,14 +128,19 @@ def _write_workbook(path: Path, tables: Mapping[str, Iterator[list[Any]]]) -> No
         return cell
 
     book = openpyxl.Workbook(write_only=True)
-    for name, rows in tables.items():
-        header = next(rows)
-        for number, row in enumerate(rows):
-            if number % _ROWS_PER_WORKSHEET == 0:
-                sheet = book.create_sheet(name)
-                sheet.append(header)
-            sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
-    book.save(path)
+    usual, tempfile.tempdir = tempfile.tempdir, str(path.parent)  # Its temporary files must go with the draft.
+    try:
+        for name, rows in tables.items():
+            header = next(rows)
+            for first in rows:
+                with closing(book.create_sheet(name)) as sheet:
+                    for row in chain([header, first], islice(rows, _ROWS_PER_WORKSHEET - 1)):
+                        sheet.append([as_text(sheet, cell) if isinstance(cell, str) else cell for cell in row])
+    finally:
+        tempfile.tempdir = usual
+    saved = io.BytesIO()  # An archive that could not be written would complain again as it is collected.
+    book.save(saved)
+    path.write_bytes(saved.getbuffer())
 
 
 def _header_and_rows(database: "DuckDBPyConnection", name: str) -> Iterator[list[Any]]:

@@ -4,9 +4,11 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
-from wsi_assets.drafts import read_cache
+from wsi_assets.drafts import read_cache, removed_afterwards
 from wsi_assets.engine.artifacts import METADATA, Artifact
 from wsi_assets.engine.freshness import of_earlier_versions
 from wsi_assets.engine.layout import alone, store_of
@@ -19,6 +21,9 @@ from wsi_assets.pipeline.registry import stages, with_needs
 from wsi_assets.serving.live_study import LiveStudy
 
 _OUR_NAME = re.compile(r"\.?[0-9a-f]{32}(\.(draft|replaced|resume|lock|safetensors|pt|pth|bin|ckpt))?")
+_LEFT_DRAFT = f".{'[0-9a-f]' * 32}.draft"
+_RECORD_OWED = f"drafts/{'0' * 32}"
+"""An empty file, which fits on a full disk. It is there while `clean` makes room for its own record."""
 
 
 def unneeded(study: LiveStudy) -> list[Path]:
@@ -33,7 +38,7 @@ def unneeded(study: LiveStudy) -> list[Path]:
         and not (folder / RECORD).exists()
         and read_cache(folder / METADATA).get("origin", {}).get("slide") not in archived
     ]
-    drafts = _named_by_key(store / "drafts")
+    drafts = {*_named_by_key(store / "drafts"), *store.glob(_LEFT_DRAFT), *store.glob(f"*/{_LEFT_DRAFT}")}
     unfinished = [path for path in drafts if not (path.suffix == ".resume" and path.stem in needed)]
     kept_models = {model for history in study.lasting_histories().values() for model in history.numbers}
     kept_models |= {score.model for score in study.scores}
@@ -54,24 +59,47 @@ def bytes_freed(paths: Collection[Path]) -> dict[Path, int]:
 
 
 def remove(study_folder: Path, shown: Collection[Path], reason: str | None) -> int:
-    """Remove those of `shown` that are still unneeded, and return how many. It works on a full disk."""
+    """Remove those of `shown` that are still unneeded, and return how many. The record comes first."""
     store = store_of(study_folder)
-    with alone(store, otherwise="nothing was removed"):
+    owed = store / _RECORD_OWED
+    with alone(store, otherwise="nothing was removed"), removed_afterwards(store / "drafts" / uuid4().hex) as bin_:
         study = open_live_study(study_folder, only_looking=True)  # It may have changed while the question stood.
-        removed = set(shown).intersection(unneeded(study))
-        kinds = Counter(path.relative_to(store).parts[0] for path in sorted(removed))
-        detail = f"Removed {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
-        detail += f", which freed {sum(bytes_freed(removed).values())} bytes."
-        try:
-            _retire_dropped_experiments(study)  # First, so that a kill leaves no version without its files.
-        except OSError as error:
-            if not is_full_disk(error):
-                raise
-        _delete(removed)
-        _retire_dropped_experiments(study)  # A full disk has room for that only now.
-        _delete(note for note in store.glob("reuse/??/*") if not _leads_somewhere(store, note))
-        audit(store, "clean", study_folder.name, detail, reason)
+        removed = sorted(set(shown).intersection(unneeded(study)) - {owed})
+        detail = _account_of(removed, store)
+        left = sorted(removed, key=lambda path: path.parent.name != "models")  # Those go last, once they are retired.
+        bin_.parent.mkdir(exist_ok=True)
+        while True:
+            try:
+                _retire_dropped_experiments(study)
+                audit(store, "clean", study_folder.name, detail, reason)
+                break
+            except OSError as error:
+                if not (is_full_disk(error) and left):
+                    raise
+            with suppress(OSError):
+                owed.touch()
+            _delete(left.pop(), bin_)
+        owed.unlink(missing_ok=True)
+        for path in left:
+            _delete(path, bin_)
+        for note in store.glob("reuse/??/*"):
+            if not (noted := read_cache(note)) or not Artifact(store, **noted).folder.exists():
+                note.unlink()
     return len(removed)
+
+
+def _account_of(removed: Collection[Path], store: Path) -> str:
+    kinds = Counter(path.relative_to(store).parts[0] for path in removed)
+    listed = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "nothing"
+    account = f"Removing {listed}, which frees {sum(bytes_freed(removed).values())} bytes."
+    if (store / _RECORD_OWED).exists():
+        account += " An earlier clean began to remove such things, and was cut short on a disk too full for its record."
+    return account
+
+
+def _delete(path: Path, bin_: Path) -> None:
+    """A folder is moved first, so that a kill leaves no half of it."""
+    shutil.rmtree(path.rename(bin_)) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _named_by_key(folder: Path) -> list[Path]:
@@ -97,16 +125,6 @@ def _archived(study: LiveStudy) -> set[str]:
     index = study.plan.files
     files = [file for source in index.sources.values() for file in source.values()]
     return {file.fingerprint for file in files} - {file.fingerprint for file in files if index.is_reachable(file)}
-
-
-def _leads_somewhere(store: Path, reuse_note: Path) -> bool:
-    noted = read_cache(reuse_note)
-    return bool(noted) and Artifact(store, **noted).folder.exists()
-
-
-def _delete(paths: Iterable[Path]) -> None:
-    for path in list(paths):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _links(paths: Iterable[Path]) -> Counter[int]:

@@ -1,6 +1,7 @@
 """Models, papers, features and masks, for use elsewhere: in another lab, a journal, CLAM, QuPath or a notebook."""
 
 import csv
+import io
 import re
 import secrets
 import shutil
@@ -181,7 +182,9 @@ def write_clam_folders(plan: Plan, name: str, encoder: str | None, folder: Path,
     rows, sheet = [], cohort.reviewed_sheet
     for slide_id, stem, stored in _usable(features, on_progress):
         add_magnifications(shutil.copyfile(stored, folder / "h5_files" / f"{stem}.h5"))
-        torch.save(read_bag(stored), folder / "pt_files" / f"{stem}.pt")
+        saved = io.BytesIO()  # PyTorch would not say why a write has failed.
+        torch.save(read_bag(stored), saved)
+        (folder / "pt_files" / f"{stem}.pt").write_bytes(saved.getbuffer())
         rows.append({column: sheet.by_slide[slide_id].get(column) for column in sheet.columns})
         rows[-1]["slide_id"] = stem
     write_csv(folder / "labels.csv", [sheet.columns, *map(dict.values, rows)], encoding="utf-8")
