@@ -84,7 +84,7 @@ def discard(path: Path) -> None:
 @contextmanager
 def removed_afterwards(path: Path) -> Iterator[Path]:
     """Have a shell remove it when we say so, or when `kill -9` closes our end of its pipe."""
-    command = ["sh", "-c", 'read _; rm -rf -- "$0"', path]
+    command = ["sh", "-c", 'read _; rm -rf -- "$0"', str(path)]
     remover = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield path

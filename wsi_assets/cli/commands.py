@@ -125,12 +125,13 @@ def ui(
     viewer_port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The slide viewer's. Default: 3001, or else any free one.")
     ] = None,
+    systemd: Annotated[bool, typer.Option("--systemd", help="Only print a systemd unit that runs this.")] = False,
     study: StudyOption = HERE,
 ) -> None:
     """Serve Dagster's UI and sensors, and the slide viewer."""
-    from wsi_assets.cli.servers import serve_ui
+    from wsi_assets.cli.servers import print_unit, serve_ui
 
-    serve_ui(study, port, viewer_port)
+    (print_unit if systemd else serve_ui)(study, port, viewer_port)
 
 
 @app.command(rich_help_panel=_RUNNING)

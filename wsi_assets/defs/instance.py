@@ -19,17 +19,18 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from wsi_assets.defs.history import history_files, note_damage, require_writable, set_aside_damage, share_own
 from wsi_assets.defs.recording import Recorder
-from wsi_assets.defs.resources import StudyResource
+from wsi_assets.defs.resources import INBOX_TAG, KILLED, UNDER_WAY, StudyResource
 from wsi_assets.digests import digest
 from wsi_assets.drafts import replace_bytes
 from wsi_assets.engine.layout import HISTORY
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, missing_extra
-from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.operations.opening import open_valid_study
+from wsi_assets.serving.live_study import LiveStudy, note_valid
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import StudySettings
 
 _STORAGE_KEYS = {"storage", "run_storage", "event_log_storage", "schedule_storage"}
-_CONNECT_S = 10
+_CONNECT_S, _RECORDING_AT_START_S = 10, 15
 _LEAST_FREE_BYTES = 128 << 10
 _REASON_LETTERS = 300
 
@@ -49,6 +50,18 @@ def record_in_own_instance(study: LiveStudy, *, within_s: float = 60) -> bool:
         logging.getLogger(__name__).warning("Dagster's history was not written, and no result is lost. %s", reason)
         return False
     return time.monotonic() < deadline
+
+
+def prepare_to_serve(study: StudySettings, location: str) -> Path:
+    """Bring the history up to date for `ui`, and return DAGSTER_HOME. What Dagster's log would bury fails here."""
+    with open_instance(study) as instance, suppress(StudyError):  # The page shows what is wrong with the study.
+        for run in instance.get_runs(dg.RunsFilter(statuses=UNDER_WAY)):
+            if INBOX_TAG in run.tags or (run.remote_job_origin and run.remote_job_origin.location_name == location):
+                instance.report_run_failed(run, KILLED)
+        valid = open_valid_study(study.folder, only_looking=True)
+        note_valid(valid.settings)
+        record_in_own_instance(valid, within_s=_RECORDING_AT_START_S)
+    return home_of(study)
 
 
 def home_of(study: StudySettings) -> Path:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from wsi_assets.defs.checks import results_despite
 from wsi_assets.defs.recording import Event, Recorder, report_new
-from wsi_assets.defs.resources import StudyResource
+from wsi_assets.defs.resources import INBOX_TAG, StudyResource
 from wsi_assets.engine.layout import in_use
 from wsi_assets.errors import StudyError, WsiAssetsError, some_of
 from wsi_assets.operations.opening import open_for_scoring
@@ -22,8 +22,6 @@ from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.inbox_scoring import tell_webhook
 
 SCORING_JOB = "score_inbox"
-INBOX_TAG = "wsi-assets/inbox"
-"""A run of the scoring job takes the inbox of this tag, or else all inboxes."""
 _RECORDING_S = 60
 _BACKFILLS = {
     "segment_slides": (["tissue_mask", "patch_bag"], "Find the chosen slides' tissue, and lay their patches."),

@@ -20,6 +20,10 @@ from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.slide.features import FeaturesStage, SlideFeaturesStage
 from wsi_assets.serving.live_study import LiveStudy
 
+INBOX_TAG = "wsi-assets/inbox"
+"""A run of the scoring job takes the inbox of this tag, or else all inboxes."""
+UNDER_WAY = [dg.DagsterRunStatus[name] for name in ("NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
+KILLED = "Its process was killed. What it had finished is kept."
 _DIMENSIONS = {("hidisc_runs", "slides"): ("run", "slide"), ("experiments", "folds"): ("experiment", "fold")}
 
 
@@ -91,7 +95,7 @@ class StudyResource(dg.ConfigurableResource["StudyResource"]):
             if not is_held(marker.with_suffix(".lock")) and marker.exists():
                 run = context.instance.get_run_by_id(marker.stem)  # Only now is it opened, which is slow.
                 if run and not run.is_finished:
-                    context.instance.report_run_failed(run, "Its process was killed. What it had finished is kept.")
+                    context.instance.report_run_failed(run, KILLED)
                 _forget(marker)
 
     def _markers(self) -> list[Path]:

@@ -13,9 +13,9 @@ import dagster as dg
 from pydantic import BaseModel, ValidationError
 
 from wsi_assets.defs.checks import results_despite
-from wsi_assets.defs.jobs import INBOX_TAG, SCORING_JOB, unused_name
+from wsi_assets.defs.jobs import SCORING_JOB, unused_name
 from wsi_assets.defs.recording import Recorder, report_new
-from wsi_assets.defs.resources import StudyResource
+from wsi_assets.defs.resources import INBOX_TAG, UNDER_WAY, StudyResource
 from wsi_assets.defs.warm_scoring import WarmProcess
 from wsi_assets.engine.freshness import TaskState
 from wsi_assets.engine.layout import is_held, is_in_use
@@ -48,7 +48,7 @@ _RECORDING_S = 15
 """A tick must end. The partitions that are left wait for the next one."""
 _STARTING_S, _RETRY_S = 45, 60
 _BUSY = "A run is scoring this inbox, and takes new scans as they come."
-_UNFINISHED = [dg.DagsterRunStatus[name] for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")]
+_UNFINISHED = [dg.DagsterRunStatus.QUEUED, *UNDER_WAY]
 
 
 class _Cursor(BaseModel):

@@ -1,22 +1,22 @@
-"""Serve Dagster's page and daemon for a study. This file and `location.py` hold all that is beyond its public API.
+"""Dagster's code server, daemon and web server for a study, as Dagster's guide to deployment has them.
 
-`dagster dev` starts the two, and we wrap each: the page needs its guard, and the daemon's log needs no tracebacks.
-The one change to Dagster's own behaviour is how the page tells what is unsynced.
+Each runs through this module, which makes our few changes to it. With `location.py` it holds all that is beyond
+Dagster's public API.
 """
 
 import json
 import logging
 import os
-import runpy
 import signal
 import sys
-import sysconfig
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from subprocess import Popen
+from typing import Any
 
 import dagster as dg
 from starlette.requests import Request
@@ -26,41 +26,49 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from wsi_assets.access import HOST, Guard, token_of
 from wsi_assets.shipped import cache_folder
 
-_STUDY, _VIEWER_PORT = "WSI_ASSETS_STUDY", "WSI_ASSETS_VIEWER_PORT"
+LOCATION = "wsi_assets.defs.location"
+_STUDY, _VIEWER_PORT, _SOCKET = "WSI_ASSETS_STUDY", "WSI_ASSETS_VIEWER_PORT", "WSI_ASSETS_CODE_SOCKET"
 _LONGEST_TICK_S = "600"
 """One look at a study of 100,000 slides takes longer than the minute that Dagster allows."""
+_BACKFILL_TICK_S = 5
+"""A backfill waits so long between one kind of asset and the next. Dagster's 30 seconds have no setting."""
 
 
-def serve(study_folder: Path, home: Path, port: int, viewer_port: int) -> NoReturn:
-    """Become `dagster dev`, so that signals reach it directly."""
-    environment = os.environ | {
-        "DAGSTER_HOME": str(home),
-        _STUDY: str(study_folder),
-        _VIEWER_PORT: str(viewer_port),
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
-        "DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS": os.environ.get("DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS", _LONGEST_TICK_S),
-        "PYTHONWARNINGS": "ignore:Function `dev_command` is superseded",
+def programs(
+    study_folder: Path, home: Path, scratch: Path, port: int, viewer_port: int
+) -> dict[str, Callable[..., Popen[Any]]]:
+    """Return how to start each. They meet at a socket in `scratch`, which only this user may enter."""
+    socket, workspace = str(scratch / "code"), scratch / "workspace.yaml"
+    workspace.write_text(json.dumps({"load_from": [{"grpc_server": {"socket": socket, "location_name": LOCATION}}]}))
+    folder = cache_folder("homes")  # Dagster would take modules and settings from the current one.
+    environment = {"DAGSTER_SENSOR_GRPC_TIMEOUT_SECONDS": _LONGEST_TICK_S, **os.environ, "DAGSTER_HOME": str(home)}
+    environment |= {_STUDY: str(study_folder), _VIEWER_PORT: str(viewer_port), _SOCKET: socket}
+    environment["WSI_ASSETS_CACHE"] = str(folder.parent)  # It may have been given relative to the current folder.
+
+    def program(words: str, last: str | Path) -> Callable[..., Popen[Any]]:
+        return partial(Popen, [sys.executable, "-m", __name__, *words.split(), last], env=environment, cwd=folder)
+
+    code = f"--module-name {LOCATION} --location-name {LOCATION} --use-python-environment-entry-point"
+    page = f"--host {HOST} --port {port} --dagster-log-level warning"
+    return {
+        "Dagster's code server": program(f"dagster code-server start {code} --log-level warning --socket", socket),
+        "Dagster's daemon": program("dagster-daemon run --log-level warning --workspace", workspace),
+        "Dagster's web server": program(f"dagster-webserver {page} --workspace", workspace),
     }
-    os.chdir(cache_folder("homes"))  # Dagster would take modules and settings from the current folder.
-    options = f"--module-name wsi_assets.defs.location --host {HOST} --port {port} --log-level warning".split()
-    # A script's background job ignores SIGINT, and Dagster would then ignore SIGTERM too.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.execve(sys.executable, [*_command_for(run_dev), *options], environment)
 
 
-def _command_for(function: Callable[[], None]) -> list[str]:
-    return [sys.executable, "-c", f"from {__name__} import {function.__name__} as main; main()"]
+def _run_code_server() -> None:
+    def end_if_killed(*_: object) -> None:
+        """Its child holds the definitions. Dagster would wait for a dead one for ever, so `ui` must start both anew."""
+        with suppress(ChildProcessError):
+            if os.WIFSIGNALED(os.waitpid(-1, os.WNOHANG)[1]):
+                os._exit(1)
+
+    signal.signal(signal.SIGCHLD, end_if_killed)
+    import_module("dagster._cli").main()
 
 
-def run_dev() -> None:
-    """It starts its two children as `python -m MODULE ...`."""
-    dev: Any = import_module("dagster._cli.dev")
-    start, ours = dev.open_ipc_subprocess, {"dagster._daemon": run_daemon, "dagster_webserver": run_web_server}
-    dev.open_ipc_subprocess = lambda command, **options: start(_command_for(ours[command[2]]) + command[3:], **options)
-    dev.dev_command()
-
-
-def run_daemon() -> None:
+def _run_daemon() -> None:
     last_logged = ""
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -74,10 +82,11 @@ def run_daemon() -> None:
         return bool(is_new)
 
     logging.getLogger("dagster.daemon.SensorDaemon").addFilter(is_news)
-    runpy.run_module("dagster._daemon", run_name="__main__")
+    vars(import_module("dagster._daemon.controller"))["DEFAULT_DAEMON_INTERVAL_SECONDS"] = _BACKFILL_TICK_S
+    _after_code_server(import_module("dagster._daemon.cli").main)
 
 
-def run_web_server() -> None:
+def _run_web_server() -> None:
     """The guard wraps the app itself. A proxy would leave the inner port open to everyone on the machine."""
     cli: Any = import_module("dagster_webserver.cli")
     create, folder = cli.create_app_from_workspace_process_context, Path(os.environ[_STUDY])
@@ -86,7 +95,13 @@ def run_web_server() -> None:
     )
     with suppress(ImportError, AttributeError):  # Another Dagster keeps its own marks, and the checks are still true.
         _mark_unsynced_by_the_plan(folder)
-    cli.main()
+    _after_code_server(cli.main)
+
+
+def _after_code_server(main: Callable[[], None]) -> None:
+    while not Path(os.environ[_SOCKET]).exists():
+        time.sleep(0.1)
+    main()
 
 
 class _OwnRoutes:
@@ -148,3 +163,8 @@ def _mark_unsynced_by_the_plan(study_folder: Path) -> None:
             return [StaleCause(AssetKeyPartitionKey(key, partition_key), StaleCauseCategory.DATA, why) for why in whys]
 
     workspace.CachingStaleStatusResolver = PlannedStaleness
+
+
+if __name__ == "__main__":
+    del sys.argv[0]
+    {"dagster": _run_code_server, "dagster-daemon": _run_daemon, "dagster-webserver": _run_web_server}[sys.argv[0]]()

@@ -17,9 +17,9 @@ import dagster as dg
 from filelock import FileLock
 
 from wsi_assets.defs.instance import OwnStudy, open_instance
-from wsi_assets.defs.jobs import INBOX_TAG, raise_failures, scoring_job
+from wsi_assets.defs.jobs import raise_failures, scoring_job
 from wsi_assets.defs.recording import Event, Recorder
-from wsi_assets.defs.resources import StudyResource
+from wsi_assets.defs.resources import INBOX_TAG, StudyResource
 from wsi_assets.engine.layout import in_use, is_held
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import StudyError, WsiAssetsError
