@@ -16,17 +16,16 @@ import torch
 from safetensors.torch import save_file
 
 from wsi_assets import machine
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.encoders.catalog import ENCODERS
 from wsi_assets.encoders.encoder import centred_cosine
 from wsi_assets.encoders.feeding import encode_patches
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.running import load_encoder
 from wsi_assets.encoders.weights import untrained
-from wsi_assets.hidisc.sampling import Sampler, SlideEntry
-from wsi_assets.hidisc.training import pretrain
+from wsi_assets.hidisc.training import Sampler, SlideEntry, pretrain
 from wsi_assets.machine import AUTO, CPU, repeatable, survey
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import train
 from wsi_assets.recipes import HiDiscSettings, ModelRecipe, Training
 from wsi_assets.slides.opening import open_slide

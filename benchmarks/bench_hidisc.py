@@ -12,8 +12,7 @@ from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import untrained
 from wsi_assets.engine.workers import Workers
-from wsi_assets.hidisc.sampling import PatchReader, Sampler, SlideEntry
-from wsi_assets.hidisc.training import pretrain
+from wsi_assets.hidisc.training import PatchReader, Sampler, SlideEntry, pretrain
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.opening import open_slide
 from wsi_assets.slides.patches import PatchBag

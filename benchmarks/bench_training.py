@@ -8,9 +8,9 @@ import torch
 from common import DATA, WORK, fresh_study, timed
 from sklearn.metrics import roc_auc_score
 
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.engine.workers import Workers, perform
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import train
 from wsi_assets.pipeline.experiment.metrics import MetricsStage
 from wsi_assets.pipeline.plan.study import Plan

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from wsi_assets.defs.definitions import StudyComponent, build_definitions
     from wsi_assets.defs.resources import StudyResource
-    from wsi_assets.encoders.catalog import register_encoder
-    from wsi_assets.encoders.slide_encoders import register_slide_encoder
+    from wsi_assets.encoders.plugged_in import register_encoder, register_slide_encoder
     from wsi_assets.errors import StudyError, WsiAssetsError
     from wsi_assets.models.catalog import register_model
     from wsi_assets.notebook import Bag, Study, open_study, score
@@ -38,9 +37,9 @@ _HOMES = {
     "StudyResource": "defs.resources",
     "StudyError": "errors",
     "WsiAssetsError": "errors",
-    "register_encoder": "encoders.catalog",
+    "register_encoder": "encoders.plugged_in",
     "register_model": "models.catalog",
-    "register_slide_encoder": "encoders.slide_encoders",
+    "register_slide_encoder": "encoders.plugged_in",
 }
 
 # ONNX Runtime and the Hugging Face hub report to their makers unless told not to. Each reads that once, as it loads,

@@ -82,7 +82,9 @@ def survey(choice: DeviceChoice) -> Survey:
     complaints = [f"{gpu} cannot be used: {fault}" for gpu, fault in faults.items() if fault]
     if not gpus or (complaints and not isinstance(choice, str)):
         return without_working_gpu(choice, " ".join(complaints) or why_none)
-    used = ", ".join(f"{gpu} ({_name_of(gpu)})" for gpu in dict.fromkeys(gpus))
+    import torch
+
+    used = ", ".join(f"{gpu} ({torch.cuda.get_device_name(gpu)})" for gpu in dict.fromkeys(gpus))
     return Survey(gpus, " ".join([f"Work runs on {used}.", *complaints, *([_ADVICE] if complaints else [])]))
 
 
@@ -172,12 +174,6 @@ def _fault_of(gpu: str) -> str | None:
     except Exception as error:  # A check that PyTorch deferred until first use raises no RuntimeError.
         return _first_line(error)
     return None if total == 8 * 3 * 3 * 6 * 6 * 8 else "A trial sum came out wrong."
-
-
-def _name_of(gpu: str) -> str:
-    import torch
-
-    return torch.cuda.get_device_name(gpu)
 
 
 def _first_line(message: object) -> str:

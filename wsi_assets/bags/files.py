@@ -19,6 +19,7 @@ from wsi_assets.digests import digest
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.files import OTHER_BAG_SUFFIXES
 from wsi_assets.slides.patches import PatchBag, open_hdf5
+from wsi_assets.slides.slide import unreadable
 
 Shape = tuple[int, ...]
 _NAMES = ("features", "feats", "feature", "feat", "embeddings", "embedding", "embeds")
@@ -39,8 +40,7 @@ def _features_among(arrays: Mapping[str, Any]) -> Any:
     shapes = {name: unpadded(array.shape) for name, array in arrays.items() if array.ndim > 1}
     wide = [name for name, shape in shapes.items() if len(shape) == 2 and shape[1] > _MOST_COORDINATES]
     if len(wide) != 1:
-        reason = "It has no array named 'features', and no single matrix that could be them."
-        raise UnusableSlideError(Status.UNREADABLE, reason)
+        raise unreadable("It has no array named 'features', and no single matrix that could be them.")
     return arrays[wide[0]]
 
 
@@ -73,13 +73,13 @@ def read_bag(path: Path) -> torch.Tensor:
 
 def stored_features(path: Path, *, mapped: bool = False) -> torch.Tensor:
     """As `read_bag`, but in any type. With `mapped`, a `.pt` file's rows are read only as they are used."""
-    features = _read_hdf5(path) if is_hdf5(path) else _features_tensor(_read_tensors(path, mapped=mapped))
+    content = {"features": _read_hdf5(path)} if is_hdf5(path) else _read_tensors(path, mapped=mapped)
+    features: torch.Tensor = _features_among({name: one for name, one in content.items() if _is_plain(one)}).detach()
     if features.numel() == 0:
         raise UnusableSlideError(Status.NO_TISSUE, "Its bag is empty.")
     shape = unpadded(features.shape)
     if len(shape) != 2:
-        reason = f"Its features' shape is {len(shape)}-dimensional, and not one row of features per patch."
-        raise UnusableSlideError(Status.UNREADABLE, reason)
+        raise unreadable(f"Its features' shape is {len(shape)}-dimensional, and not one row of features per patch.")
     return features.reshape(shape)
 
 
@@ -87,12 +87,12 @@ def read_checked_bag(path: Path) -> torch.Tensor:
     """Read a bag that was made elsewhere and has not been seen before."""
     features = read_bag(path)
     if not features.isfinite().all():
-        raise UnusableSlideError(Status.UNREADABLE, "Its features hold NaN or infinite values.")
+        raise unreadable("Its features hold NaN or infinite values.")
     if not features.any():
-        raise UnusableSlideError(Status.UNREADABLE, "Its features are all zero.")
+        raise unreadable("Its features are all zero.")
     scale = scale_of(features)
     if not _POSSIBLE_SCALES[0] <= scale <= _POSSIBLE_SCALES[1]:
-        raise UnusableSlideError(Status.UNREADABLE, f"Its features' scale is {scale:.2g}, which no encoder gives.")
+        raise unreadable(f"Its features' scale is {scale:.2g}, which no encoder gives.")
     return features
 
 
@@ -138,22 +138,17 @@ def _read_tensors(path: Path, *, mapped: bool = False) -> dict[str, Any]:
             content = torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             reason = "It is not a plain tensor, and nothing else is unpickled. If TRIDENT made it, use its .h5 file."
-            raise UnusableSlideError(Status.UNREADABLE, reason) from error
+            raise unreadable(reason) from error
         except Exception as error:  # A damaged pickle can raise anything at all.
-            raise UnusableSlideError(Status.UNREADABLE, "The tensor file is damaged.") from error
+            raise unreadable("The tensor file is damaged.") from error
     if not isinstance(content, torch.Tensor | dict):
-        raise UnusableSlideError(Status.UNREADABLE, f"It holds a {type(content).__name__}, not a tensor.")
+        raise unreadable(f"It holds a {type(content).__name__}, not a tensor.")
     return content if isinstance(content, dict) else {"features": content}
 
 
 def features_dataset(file: h5py.File) -> h5py.Dataset:
     datasets = {name: one for name, one in file.items() if isinstance(one, h5py.Dataset)}
     return _features_among({name: one for name, one in datasets.items() if one.shape and one.dtype.kind in "fiub"})
-
-
-def _features_tensor(content: Mapping[str, Any]) -> torch.Tensor:
-    features: torch.Tensor = _features_among({name: one for name, one in content.items() if _is_plain(one)})
-    return features.detach()
 
 
 def _is_plain(tensor: object) -> bool:
@@ -170,7 +165,7 @@ def _read_hdf5(path: Path) -> torch.Tensor:
         if getattr(error, "errno", None):  # h5py reports damage as an OSError too, but with no number.
             raise
         # h5py's own words name the file's size, so a hundred cut files would print a hundred lines.
-        raise UnusableSlideError(Status.UNREADABLE, "The HDF5 file is damaged or incomplete.") from error
+        raise unreadable("The HDF5 file is damaged or incomplete.") from error
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
         # PyTorch widens float16 several times as quickly as NumPy.
         return torch.from_numpy(stored if stored.dtype == np.float16 else stored.astype(np.float32, copy=False))
@@ -240,17 +235,15 @@ def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     return PatchBag(np.round(coords).astype(np.int64), float(side), mpp, stated.get("overlap_share", overlap))
 
 
-def read_places_um(path: Path) -> tuple[np.ndarray, float] | None:
-    """Return the patches' corners and their side in µm, or None if the file alone does not tell."""
+def read_places_um(path: Path) -> np.ndarray | None:
+    """Return the patches' corners in µm, or None if the file alone does not tell."""
     if not is_hdf5(path):
         return None
     with open_hdf5(path) as file:
         stated, in_um = _attributes(file), "feats" in file
     nominal = _MPP_AT_1X / stated["level0_magnification"] if stated.get("level0_magnification") else None
     placed = read_placement(path, source_mpp=1.0 if in_um else nominal)
-    if not placed or not placed.source_mpp:
-        return None
-    return placed.coords * placed.source_mpp, placed.side_px * placed.source_mpp
+    return placed.coords * placed.source_mpp if placed and placed.source_mpp else None
 
 
 def _attributes(file: h5py.File) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.slides.slide import unreadable
 
 _FEWEST_NUMBERED, _FAR_BEYOND, _WIDTH_STEP = 3, 10, 8
 _NO_FEATURE = re.compile(
@@ -31,7 +31,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             arrays = {"features": _without_extras(content)} if isinstance(content, np.ndarray) else dict(content)
     except (ValueError, EOFError, csv.Error, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         reason = "It is cut short, or is not one row of plain numbers for each patch. Save it again."
-        raise UnusableSlideError(Status.UNREADABLE, reason) from error
+        raise unreadable(reason) from error
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused for that.
         return {name: one.astype(np.float32) for name, one in arrays.items() if one.dtype.kind in "fiub"}
 

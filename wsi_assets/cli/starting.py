@@ -5,8 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from wsi_assets.cli.printing import complain, print_answer
-from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec, spec_of_plugin
-from wsi_assets.encoders.slide_encoders import SLIDE_ENCODER, patch_encoder_of
+from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
+from wsi_assets.encoders.plugged_in import SLIDE_ENCODER, patch_encoder_of, spec_of_plugin
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import MODEL, MODELS, OF_PLUGINS

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.machine import map_ahead
-from wsi_assets.slides.patch_rows import View, in_strips, read_patches
-from wsi_assets.slides.patches import Indices, PatchBag
+from wsi_assets.slides.patches import Indices, PatchBag, View, in_strips, read_patches
 from wsi_assets.slides.readers import Chunk, Order, feed_of, read_ahead
 from wsi_assets.slides.slide import Pixels, Slide
 
@@ -39,6 +37,10 @@ class Taker(NamedTuple):
     @property
     def view(self) -> View:
         return View(self.encoder.blueprint.input_px, self.recolour, self.encoder.is_fast)
+
+    def features_of(self, patches: Pixels) -> Features:
+        size = self.encoder.batch_size
+        return np.concatenate([self.encoder(patches[start : start + size]) for start in range(0, len(patches), size)])
 
 
 def encode_patches(slide: Slide, bag: PatchBag, encoder: Encoder, *, cores: int) -> Generator[Features]:
@@ -97,15 +99,11 @@ def _in_threads(
 
 
 def _encoded(chunks: Generator[Chunk], takers: Sequence[Taker]) -> Generator[Encoded]:
-    streams = min(taker.encoder.streams for taker in takers)
+    views = _views(takers)
+
+    def encode(chunk: Chunk) -> Encoded:
+        places, by_view = chunk
+        return places, [taker.features_of(by_view[views.index(taker.view)]) for taker in takers]
+
     with closing(chunks):
-        yield from map_ahead(partial(_encode_chunk, takers), chunks, threads=streams)
-
-
-def _encode_chunk(takers: Sequence[Taker], chunk: Chunk) -> Encoded:
-    (places, by_view), views, by_encoder = chunk, _views(takers), []
-    for taker in takers:
-        patches, size = by_view[views.index(taker.view)], taker.encoder.batch_size
-        batches = np.split(patches, range(size, len(patches), size))
-        by_encoder.append(np.concatenate(list(map(taker.encoder, batches))))
-    return places, by_encoder
+        yield from map_ahead(encode, chunks, threads=min(taker.encoder.streams for taker in takers))

@@ -16,7 +16,7 @@ from wsi_assets.bags.provenance import INT8
 from wsi_assets.encoders.catalog import Blueprint
 from wsi_assets.encoders.encoder import Encoder, Features, centred_cosine
 from wsi_assets.encoders.onnx_encoder import NoExportError, OnnxEncoder, cached_export, exported
-from wsi_assets.grouping import grouped
+from wsi_assets.grouping import grouped, linked
 from wsi_assets.slides.slide import Pixels
 from wsi_assets.slides.synthetic import draw_patches
 
@@ -253,9 +253,9 @@ def _resize_positions_once(graph: _Graph, patch: Pixels) -> None:
 
 def _is_resnet(graph: _Graph) -> bool:
     kinds = [node.op_type for node in graph.nodes]
-    grouped = any(stated.name == "group" and stated.i > 1 for node in graph.nodes for stated in node.attribute)
+    has_groups = any(stated.name == "group" and stated.i > 1 for node in graph.nodes for stated in node.attribute)
     after_normalising = kinds[next(index for index, kind in enumerate(kinds) if kind not in _NORMALISING) :]
-    return not grouped and "Conv" in kinds and set(after_normalising) <= {"Conv", *_SCALE_KEEPING}
+    return not has_groups and "Conv" in kinds and set(after_normalising) <= {"Conv", *_SCALE_KEEPING}
 
 
 def _rewrite_resnet(graph: _Graph, patches: Pixels) -> None:
@@ -263,8 +263,8 @@ def _rewrite_resnet(graph: _Graph, patches: Pixels) -> None:
 
     The scales that even out the channels go into the weights on both sides, so they cost nothing.
     """
-    first, *convolutions = (node for node in graph.nodes if node.op_type == "Conv")
-    measured = graph.measure((node.input[0] for node in convolutions), patches, axis=1)
+    convolutions = [node for node in graph.nodes if node.op_type == "Conv"]
+    measured = graph.measure((node.input[0] for node in convolutions[1:]), patches, axis=1)
     scales = _scales(graph, convolutions, measured)
     rounded_as: dict[str, str] = {}
     for node in graph.nodes:
@@ -273,7 +273,7 @@ def _rewrite_resnet(graph: _Graph, patches: Pixels) -> None:
             weight, *given = map(graph.constant, node.input[1:])
             written = scales.get(node.output[0], np.ones(len(weight), np.float32))
             weight, bias = weight / written[:, None, None, None], (given[0] if given else 0) / written
-            if node is first:
+            if node is convolutions[0]:
                 inputs[1:] = graph.store(weight), graph.store(bias)
             else:
                 read = scales[node.input[0]]
@@ -289,19 +289,12 @@ def _rewrite_resnet(graph: _Graph, patches: Pixels) -> None:
 
 
 def _scales(graph: _Graph, convolutions: list[onnx.NodeProto], measured: Mapping[str, _Channels]) -> dict[str, Floats]:
+    """Tensors that no convolution parts, such as all those along a residual stream, must be scaled together."""
+    between = (node for node in graph.nodes if node.op_type in _SCALE_KEEPING)
+    touching = ([*node.output, *(name for name in node.input if graph.rank_of(name) is None)] for node in between)
     scales: dict[str, Floats] = {}
-    for joined in _joined_tensors(graph.nodes):
-        if readers := [node for node in convolutions if node.input[0] in joined]:
+    for joined in linked([*touching, *(node.output for node in convolutions)]):
+        if readers := [node for node in convolutions[1:] if node.input[0] in joined]:
             peaks = np.max([measured[node.input[0]].high for node in readers], axis=0)
             scales |= dict.fromkeys(joined, _evening_scales(peaks, (graph.constant(node.input[1]) for node in readers)))
     return scales
-
-
-def _joined_tensors(nodes: Iterable[onnx.NodeProto]) -> set[frozenset[str]]:
-    """Group the tensors whose channels must be scaled together, such as all those along a residual stream."""
-    group_of: dict[str, frozenset[str]] = {}
-    for node in (node for node in nodes if node.op_type not in _NORMALISING):
-        inputs = () if node.op_type == "Conv" else node.input
-        group = frozenset(node.output).union(*(group_of.get(name, ()) for name in inputs))
-        group_of |= dict.fromkeys(group, group)
-    return set(group_of.values())

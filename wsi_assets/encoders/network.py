@@ -1,33 +1,36 @@
-"""An encoder as a PyTorch module, from raw pixels to pooled features: timm's, transformers' or a plug-in's."""
+"""An encoder in PyTorch, from raw pixels to pooled features: timm's, transformers' or a plug-in's network.
 
-import hashlib
+It runs so on a GPU, and on a CPU in bfloat16 or where it will not export.
+"""
+
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
-from safetensors.torch import save, save_file
+from safetensors.torch import save_file
 from timm.layers.mlp import SwiGLUPacked
 from torch import nn
 
-from wsi_assets.digests import cached_full_hash, digest
-from wsi_assets.drafts import replace_bytes
-from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint
-from wsi_assets.encoders.encoder import REGION_PX
-from wsi_assets.errors import StudyError, missing_extra, some_of
-from wsi_assets.plugins.finding import blaming_plugin, code_of
-from wsi_assets.plugins.plugin import Plugin
-from wsi_assets.shipped import cache_folder
+from wsi_assets.doubts import Doubt
+from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint, FloatType
+from wsi_assets.encoders.encoder import REGION_PX, Encoder, Features
+from wsi_assets.encoders.plugged_in import build_plugin, refuse_layers
+from wsi_assets.errors import StudyError, missing_extra
+from wsi_assets.machine import CPU, is_out_of_memory, make_current
+from wsi_assets.slides.slide import Pixels
 
-_TRIAL_BATCHES = (1, 2)
-_OWN_WEIGHTS: dict[Plugin, tuple[Path, str]] = {}
 _STAGE_3 = 3
 _HEADS = ("head.", "fc.", "classifier.", "pooler.", "mask_token")
 _PROBE_PX = 512
+_CALLS_BEFORE_GROWING = 100
 
 
 class PatchNetwork(nn.Module):
@@ -39,11 +42,7 @@ class PatchNetwork(nn.Module):
     def __init__(self, blueprint: Blueprint, weights: Path | None, *, maps: bool = False) -> None:
         """Without weights it starts at random."""
         super().__init__()
-        self.maps = maps
-        self.pooling = blueprint.pooling
-        self.input_px = blueprint.input_px
-        self.crop_px = blueprint.crop_px
-        self.is_plugin = blueprint.plugin is not None
+        self.blueprint, self.maps, self.input_px = blueprint, maps, blueprint.input_px
         self.backbone = _build_backbone(blueprint, weights)
         self.register_buffer("mean", 255 * torch.tensor(blueprint.mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(blueprint.std).view(1, 3, 1, 1))
@@ -52,12 +51,12 @@ class PatchNetwork(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         if self.maps:
             return self._feature_map(pixels).permute(0, 2, 3, 1)
-        if self.pooling == "stage3_mean":
+        if self.blueprint.pooling == "stage3_mean":
             return self._feature_map(pixels).mean(dim=(2, 3))
-        if self.pooling == "class_and_mean":
+        if self.blueprint.pooling == "class_and_mean":
             tokens = self._feature_map(pixels)
             return torch.cat([tokens[:, 0], tokens[:, self.backbone.num_prefix_tokens :].mean(dim=1)], dim=1)
-        if self.is_plugin:  # It may well call `view`, which needs the usual layout.
+        if self.blueprint.plugin:  # It may well call `view`, which needs the usual layout.
             return torch.as_tensor(self.backbone(self._normalised(pixels).contiguous())).float()
         return torch.as_tensor(self.backbone(self._normalised(pixels)))
 
@@ -71,13 +70,13 @@ class PatchNetwork(nn.Module):
     @torch.inference_mode()
     def stride_px(self) -> int | None:
         """Return the pitch of the feature map, if features are its mean and each cell sees only its surroundings."""
-        if self.is_plugin:
+        if self.blueprint.plugin or self.blueprint.crop_px:
             return None
         side_px = max(_PROBE_PX, self.input_px)
         pixels = 255 * torch.rand(1, side_px, side_px, 3, generator=torch.Generator().manual_seed(0))
         patch = pixels[:, : self.input_px, : self.input_px]
         cells, features = self._feature_map(patch), self(patch)
-        if self.crop_px or cells.ndim != 4 or cells.shape[1] != features.shape[1] or self.input_px % cells.shape[2]:
+        if cells.ndim != 4 or cells.shape[1] != features.shape[1] or self.input_px % cells.shape[2]:
             return None
         stride_px = self.input_px // cells.shape[2]
         if not cells.mean(dim=(2, 3)).allclose(features, atol=1e-4) or REGION_PX % stride_px:
@@ -87,7 +86,7 @@ class PatchNetwork(nn.Module):
         return stride_px if before.allclose(self._feature_map(pixels)[..., -1, -1], atol=1e-5) else None
 
     def _feature_map(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.pooling != "stage3_mean":
+        if self.blueprint.pooling != "stage3_mean":
             return torch.as_tensor(self.backbone.forward_features(self._normalised(pixels)))
         maps: list[torch.Tensor] = self.backbone.forward_intermediates(
             self._normalised(pixels), indices=[_STAGE_3], stop_early=True, intermediates_only=True
@@ -95,10 +94,79 @@ class PatchNetwork(nn.Module):
         return maps[0]
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        if self.crop_px:
-            margin = (self.input_px - self.crop_px) // 2
-            pixels = pixels[:, margin : margin + self.crop_px, margin : margin + self.crop_px]
+        if self.blueprint.crop_px:
+            margin = (self.input_px - self.blueprint.crop_px) // 2
+            pixels = pixels[:, margin : margin + self.blueprint.crop_px, margin : margin + self.blueprint.crop_px]
         return (pixels.permute(0, 3, 1, 2).float() - self.mean) / self.std
+
+
+class TorchEncoder(Encoder):
+    """On the CPU it takes one small batch per core, which keeps activations in that core's cache."""
+
+    batch_size = 4
+
+    def __init__(
+        self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, streams: int, on: str = CPU, maps: bool = False
+    ) -> None:
+        self._device = torch.device(on)
+        super().__init__(blueprint, f"torch {self._device.type}", dtype, streams=streams)
+        self._network = PatchNetwork(blueprint, weights, maps=maps).to(self._device)
+        self._network.width()  # Refuses a wrong size in plain words.
+
+    def __call__(self, pixels: Pixels) -> Features:
+        # It is per calling thread, and setting it empties oneDNN's cache.
+        if torch.get_num_threads() > 1 and not self._network.maps:
+            torch.set_num_threads(1)
+        with torch.inference_mode():
+            return self._encode(torch.from_numpy(pixels), self.dtype)
+
+    def _encode(self, pixels: torch.Tensor, dtype: str) -> Features:
+        """In 16 bits, sums and norms stay in float32."""
+        short_type = torch.bfloat16 if dtype == "bfloat16" else torch.float16
+        with torch.no_grad(), torch.autocast(self._device.type, short_type, enabled=dtype != "float32"):
+            return np.asarray(self._network(pixels.to(self._device)).float().cpu().numpy())
+
+
+@cache
+def _thread_of(gpu: str) -> ThreadPoolExecutor:
+    """cuDNN keeps its plans for each thread and never frees them, so every encoder's batches go through one."""
+    return ThreadPoolExecutor(1, initializer=make_current, initargs=(gpu,))
+
+
+class GpuEncoder(TorchEncoder):
+    """One batch computes at a time, so that memory has one peak. A second thread has the next one ready."""
+
+    batch_size = 128
+
+    def __init__(self, blueprint: Blueprint, weights: Path, dtype: FloatType, *, gpu: str, maps: bool = False) -> None:
+        super().__init__(blueprint, weights, dtype, streams=2, on=gpu, maps=maps)
+        self._fitting_batch, self._calls_since_shortage = self.batch_size, 0
+        self._thread = _thread_of(gpu)
+
+    def __call__(self, pixels: Pixels) -> Features:
+        return self._thread.submit(self._finite, pixels).result()
+
+    def _finite(self, pixels: Pixels) -> Features:
+        features = self._halving(torch.from_numpy(pixels), self.dtype)
+        overflowed = ~np.isfinite(features).reshape(len(features), -1).all(axis=1)
+        if overflowed.any() and self.dtype != "float32":
+            features[overflowed] = self._halving(torch.from_numpy(pixels[overflowed]), "float32")
+            self.doubts[Doubt.OVERFLOW] = f"Some patches overflowed {self.dtype}, and were encoded in float32."
+        return features
+
+    def _halving(self, pixels: torch.Tensor, dtype: str) -> Features:
+        """Later batches start at the size that fitted, until the shortage may have passed."""
+        self._calls_since_shortage += 1
+        if self._calls_since_shortage > _CALLS_BEFORE_GROWING:
+            self._fitting_batch = self.batch_size
+        while True:
+            size = min(self._fitting_batch, len(pixels))
+            try:
+                return np.concatenate([self._encode(some, dtype) for some in pixels.split(size)])
+            except RuntimeError as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                self._fitting_batch, self._calls_since_shortage = size // 2, 0
 
 
 def _build_backbone(blueprint: Blueprint, weights: Path | None) -> Any:
@@ -140,7 +208,7 @@ def _in_timm(blueprint: Blueprint, state: dict[str, Any] | None) -> nn.Module:
         state = _of_dinov2_teacher(state["teacher"]) if "teacher" in state else state
         adapt = getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None)
         absent, extra = backbone.load_state_dict(adapt(state, backbone) if adapt else state, strict=False)
-        _refuse_layers(absent + [name for name in extra if name not in whole and not name.startswith(_HEADS)])
+        refuse_layers(absent + [name for name in extra if name not in whole and not name.startswith(_HEADS)])
     return backbone
 
 
@@ -165,13 +233,8 @@ def _in_transformers(blueprint: Blueprint, state: dict[str, Any] | None) -> nn.M
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
     odd = (*loading["missing_keys"], *loading["unexpected_keys"])
-    _refuse_layers([name for name in odd if not name.startswith(_HEADS)])
+    refuse_layers([name for name in odd if not name.startswith(_HEADS)])
     return _LikeTimm(model)
-
-
-def _refuse_layers(odd: list[str]) -> None:
-    if odd:
-        raise StudyError(f"only one of them has {some_of(odd, 3)}.")
 
 
 class _ConvolutionalStem(nn.Module):
@@ -209,61 +272,3 @@ class _LikeTimm(nn.Module):
 
 _LAYERS = {"swiglu": SwiGLUPacked, "convolutional_stem": _ConvolutionalStem}
 """A blueprint is JSON, so it names these."""
-
-
-def build_plugin(plugin: Plugin, input_px: int | None, weights: Path | None) -> nn.Module:
-    """What it leaves at random is the same in every process.
-
-    One that takes images of `input_px` is tried on some, so that a fault is told in plain words.
-    """
-    found = code_of(plugin)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        with blaming_plugin(f"The {plugin} cannot be built", found.plugin.origin):
-            network = found.registration.target()
-            if not isinstance(network, nn.Module):
-                raise StudyError(f"it gives a {type(network).__name__}, and should give a torch.nn.Module")
-            network.cpu().float().eval()
-        if input_px:
-            for count in _TRIAL_BATCHES:
-                _try(found.plugin, network, torch.randn(count, 3, input_px, input_px))
-    if weights:
-        with blaming_plugin(f"{weights} does not load into the {plugin}", found.plugin.origin):
-            state = torch.load(weights, map_location="cpu", weights_only=True)  # It reads safetensors too.
-            absent, extra = network.load_state_dict(state, strict=False)
-            _refuse_layers(absent + extra)
-    return network
-
-
-def own_weights(plugin: Plugin, input_px: int | None) -> Path:
-    """Return a file of the weights that it has once built. Features record its hash, and a model takes a copy."""
-    path, known = _OWN_WEIGHTS.get(plugin, (None, None))
-    if path and path.is_file() and cached_full_hash([path]) == known:
-        return path
-    network = build_plugin(plugin, input_px, None)
-    with blaming_plugin(f"The weights of the {plugin} cannot be saved", plugin.origin):
-        # Cloned, since safetensors refuses tied weights.
-        content = save({name: value.contiguous().clone() for name, value in network.state_dict().items()})
-    path = cache_folder("plugins") / f"{digest(hashlib.sha256(content).hexdigest())}.safetensors"
-    if not path.is_file() or path.read_bytes() != content:
-        replace_bytes(path, content)
-    _OWN_WEIGHTS[plugin] = path, cached_full_hash([path])
-    return path
-
-
-def _try(plugin: Plugin, network: nn.Module, images: torch.Tensor) -> None:
-    shape = list(images.shape)
-    with blaming_plugin(f"The {plugin} fails on images shaped {shape}", plugin.origin), torch.no_grad():
-        features = network(images)
-    if not isinstance(features, torch.Tensor):
-        given = f"a {type(features).__name__}"
-    elif features.ndim != 2 or len(features) != len(images) or not features.numel():
-        given = f"the shape {list(features.shape)}"
-    elif not features.is_floating_point() or not features.isfinite().all():
-        given = "whole numbers, NaN or infinity"
-    else:
-        return
-    raise StudyError(
-        f"The {plugin} gives {given} for images shaped {shape}. "
-        f"It should give one tensor of finite floats, shaped [{len(images)}, feature_dim]."
-    )

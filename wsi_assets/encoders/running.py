@@ -8,7 +8,6 @@ import platform
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from wsi_assets.digests import stat_signature
 from wsi_assets.doubts import Doubt
@@ -21,15 +20,7 @@ from wsi_assets.plugins.finding import code_of
 
 _MOST_SHARED_BYTES = 4 << 30
 """Of the weights that a process holds at once. They must leave room for a batch on a small GPU."""
-
-
-class _Loading(NamedTuple):
-    spec: EncoderSpec
-    weights: Path | None
-    rest: tuple[object, ...]
-
-
-_LOADED: dict[_Loading, Encoder] = {}
+_LOADED: dict[tuple[EncoderSpec, Path | None, object], Encoder] = {}
 
 
 def loaded_encoder(
@@ -37,7 +28,7 @@ def loaded_encoder(
 ) -> Encoder:
     """As `load_encoder`, but a process keeps it for the next slide. It first drops all others, unless `beside`."""
     stat = stat_signature([weights] if weights else [])
-    name = _Loading(spec, weights, (spec.gpu_dtype, spec.pins, stat, cores, device, maps))
+    name = spec, weights, (spec.gpu_dtype, spec.pins, stat, cores, device, maps)
     if name not in _LOADED:
         if not beside:
             unload_encoder()  # First, since two may not fit.
@@ -86,7 +77,7 @@ def _exact(blueprint: Blueprint, weights: Path, *, cores: int, maps: bool) -> En
     try:
         return OnnxEncoder(blueprint, exported(blueprint, weights, maps=maps), cores=cores, maps=maps)
     except NoExportError as error:
-        from wsi_assets.encoders.torch_encoders import TorchEncoder
+        from wsi_assets.encoders.network import TorchEncoder
 
         encoder = TorchEncoder(blueprint, weights, "float32", streams=1 if maps else cores, maps=maps)
         encoder.doubts[Doubt.RUNTIME] = (
@@ -110,7 +101,7 @@ def _fast(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
             return OpenVinoEncoder(blueprint, model, cores=cores)
         why_not_int8 = f"{blueprint.architecture} has no faithful 8-bit form"
     if has_bfloat16(CPU):
-        from wsi_assets.encoders.torch_encoders import TorchEncoder
+        from wsi_assets.encoders.network import TorchEncoder
 
         return TorchEncoder(blueprint, weights, "bfloat16", streams=cores)
     encoder = _exact(blueprint, weights, cores=cores, maps=False)
@@ -119,7 +110,7 @@ def _fast(blueprint: Blueprint, weights: Path, *, cores: int) -> Encoder:
 
 
 def _on_gpu(spec: EncoderSpec, blueprint: Blueprint, weights: Path, gpu: str, *, maps: bool) -> Encoder:
-    from wsi_assets.encoders.torch_encoders import GpuEncoder
+    from wsi_assets.encoders.network import GpuEncoder
 
     lacks_dtype = spec.gpu_dtype == "bfloat16" and not has_bfloat16(gpu)
     dtype = "float32" if lacks_dtype else spec.gpu_dtype

@@ -11,9 +11,9 @@ from typing import Any, get_args
 from wsi_assets.digests import cached_full_hash, digest, sample_hash
 from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.encoders.catalog import TRANSFORMERS, Blueprint, EncoderSpec, FloatType
+from wsi_assets.encoders.plugged_in import own_weights
 from wsi_assets.errors import StudyError
 from wsi_assets.plugins.finding import stated_plugin
-from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import Tiling
 from wsi_assets.shipped import cache_folder
 
@@ -28,12 +28,10 @@ def resolve(spec: EncoderSpec, local_weights: Path | None = None) -> tuple[Bluep
     if not (local_weights or spec.hub_id or spec.plugin):
         raise StudyError(f"This encoder ({spec.architecture}) is not on the hub. {_LOCAL_HINT}")
     blueprint = untrained(spec, local_weights)
-    weights = local_weights
-    if spec.plugin and not weights:
-        from wsi_assets.encoders.network import own_weights  # Imports PyTorch.
-
-        weights = own_weights(spec.plugin, blueprint.input_px)
-    weights = weights or _pinned_file(spec, *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
+    if spec.plugin:
+        weights = local_weights or own_weights(spec.plugin, blueprint.input_px)
+    else:
+        weights = local_weights or _pinned_file(spec, *([spec.hub_file] if spec.hub_file else _WEIGHT_FILES))
     hashes = spec.original_hashes or (sample_hash([weights]), cached_full_hash([weights]))
     return replace(blueprint, weights_fingerprint=hashes[0], weights_hash=hashes[1]), weights
 
@@ -101,20 +99,6 @@ def spec_of(provenance: dict[str, Any]) -> EncoderSpec:
         original_hashes=hashes if all(hashes) else None,
         **{name: provenance[name] for name in _OPTIONS if name in provenance},
     )
-
-
-def require_working(spec: EncoderSpec, weights: Path | None) -> None:
-    """Try a plug-in's network once, so that its faults stop the plan and not each slide."""
-    plugin, input_px = spec.plugin, spec.input_px
-    if plugin is None or input_px is None:
-        return
-
-    def build() -> None:
-        from wsi_assets.encoders.network import build_plugin  # Imports PyTorch.
-
-        build_plugin(plugin, input_px, weights)
-
-    try_once(plugin, (input_px, weights and cached_full_hash([weights])), build)
 
 
 def _timm_defaults(architecture: str) -> dict[str, Any]:

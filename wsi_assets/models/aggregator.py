@@ -10,13 +10,12 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
-from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.bags.feature_bag import BagSet, FeatureBag
 from wsi_assets.digests import stat_signature
 from wsi_assets.errors import StudyError
 from wsi_assets.evaluation.weighted import Floats
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import read_description, row_of, write_description
 from wsi_assets.models.site_map import SiteMap
 from wsi_assets.objectives import objective_of
@@ -31,15 +30,15 @@ class Evidence(NamedTuple):
     """What a model can say of each patch."""
 
     kind: Literal["attention", "probability", "prediction", "word"]
-    values: torch.Tensor
+    values: Tensor
     """Shaped [maps, patches]. Attention is raw, before its softmax."""
 
 
 class Embedded(NamedTuple):
     """A slide and its patches in the model's own space, and the class that it gives each patch, if any."""
 
-    slide: torch.Tensor
-    patches: torch.Tensor
+    slide: Tensor
+    patches: Tensor
     calls: list[str | None]
 
 
@@ -49,9 +48,9 @@ class Aggregator(nn.Module):
     Those and `loss` take features from `standardised`, and their coordinates in µm, if known.
     """
 
-    centre: torch.Tensor
-    spread: torch.Tensor
-    output_scale: torch.Tensor
+    centre: Tensor
+    spread: Tensor
+    output_scale: Tensor
     reads_coords: ClassVar[bool] = False
     reads_whole_bag: ClassVar[bool] = False
     """Whether a patch's evidence depends on the others. Its heatmap then has only the bag's own patches."""
@@ -78,25 +77,25 @@ class Aggregator(nn.Module):
         """One heatmap for each class, or one for a number."""
         return len(self.recipe.classes) or 1
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         """Turn one bag [patches, width] into `objective.outputs` numbers."""
         return self.forward_batch(features[None], [coords])[0]
 
-    def forward_batch(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    def forward_batch(self, features: Tensor, coords: Sequence[Tensor | None]) -> Tensor:
         """`features` is shaped [bags, patches, width]."""
         return torch.stack(list(map(self, features, coords)))
 
-    def loss(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats) -> torch.Tensor:
+    def loss(self, features: Tensor, coords: Sequence[Tensor | None], targets: Floats) -> Tensor:
         return self.objective.loss(self.forward_batch(features, coords), targets)
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         raise NotImplementedError
 
-    def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def votes(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         """A model with attention also says what it would predict from each patch on its own."""
         return self.evidence(features, coords)
 
-    def patch_predictions(self, outputs: torch.Tensor) -> Evidence:
+    def patch_predictions(self, outputs: Tensor) -> Evidence:
         """Decode the outputs [patches, outputs] that single patches give."""
         decoded = torch.from_numpy(self.objective.decode(self.scaled(outputs))).float()
         return Evidence("probability" if self.recipe.classes else "prediction", decoded.T)
@@ -109,17 +108,17 @@ class Aggregator(nn.Module):
             self.centre.copy_(self.bag_means.mean(dim=0))
             self.spread.copy_(bags.spread)  # Of the features as they came: the map's own would undo its shrinking.
 
-    def standardised(self, features: torch.Tensor) -> torch.Tensor:
+    def standardised(self, features: Tensor) -> Tensor:
         features = self.site_map.forward(features.to(self.device))
         return (features - self.centre).div_(self.spread) if self.recipe.training.standardise else features
 
-    def usable_coords(self, coords: torch.Tensor | None) -> torch.Tensor | None:
+    def usable_coords(self, coords: Tensor | None) -> Tensor | None:
         return None if coords is None or self.recipe.without_coords else coords.to(self.device)
 
     def misses_coords(self, bag: FeatureBag) -> bool:
         return self.reads_coords and not self.recipe.without_coords and bag.coords_um is None
 
-    def drop(self, values: torch.Tensor, *, times: int = 1) -> torch.Tensor:
+    def drop(self, values: Tensor, *, times: int = 1) -> Tensor:
         """Apply the recipe's dropout while training."""
         kept = (1 - self.recipe.training.dropout) ** times
         if not self.training or kept == 1:
@@ -130,29 +129,29 @@ class Aggregator(nn.Module):
         return values * masks
 
     @torch.inference_mode()
-    def predict(self, bag: FeatureBag) -> torch.Tensor:
+    def predict(self, bag: FeatureBag) -> Tensor:
         """Return the outputs as the loss sees them, on the CPU. The model must be in eval mode."""
         return torch.as_tensor(self(self.standardised(bag.features), self.usable_coords(bag.coords_um))).cpu()
 
-    def predict_all(self, bags: BagSet) -> torch.Tensor:
+    def predict_all(self, bags: BagSet) -> Tensor:
         return torch.stack([self.predict(bag) for bag in bags])
 
-    def scaled(self, outputs: torch.Tensor) -> Floats:
+    def scaled(self, outputs: Tensor) -> Floats:
         """Put outputs into the units of what is predicted."""
         factor, shift = self.output_scale.tolist()
         return np.asarray(outputs.detach().cpu().double().numpy() * factor + shift)
 
-    def prediction(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Floats:
+    def prediction(self, features: Tensor, coords: Tensor | None = None) -> Floats:
         """Return the classes' probabilities, or the one number, from the image alone."""
         return self.objective.decode(self.scaled(self.predict(FeatureBag(features, coords))))
 
     @torch.inference_mode()
-    def explain(self, features: torch.Tensor, coords: torch.Tensor | None = None, *, votes: bool = False) -> Evidence:
+    def explain(self, features: Tensor, coords: Tensor | None = None, *, votes: bool = False) -> Evidence:
         coords = self.usable_coords(coords)
         kind, values = (self.votes if votes else self.evidence)(self.standardised(features), coords)
         return Evidence(kind, values.cpu())
 
-    def embed(self, features: torch.Tensor) -> Embedded:
+    def embed(self, features: Tensor) -> Embedded:
         if self.reads_whole_bag:
             return Embedded(features.mean(dim=0), features, [None] * len(features))
         kind, values = self.explain(features)
@@ -227,27 +226,27 @@ class PluggedIn(Aggregator):
         if not isinstance(self.network, torch.nn.Module):
             raise StudyError(f"The {self._plugin} gives a {type(self.network).__name__}, and not a torch.nn.Module.")
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         return self._call("forward", features, coords)
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         if not hasattr(self.network, "attention"):
             return self.votes(features, coords)
         return Evidence("attention", self._call("attention", features, coords).expand(self.maps, -1))
 
-    def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def votes(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         """Each patch is given to it as a bag of one."""
         places = [None] * len(features) if coords is None else list(coords[:, None])
         return self.patch_predictions(self.forward_batch(features[:, None], places))
 
-    def _call(self, method: str, features: torch.Tensor, coords: torch.Tensor | None) -> torch.Tensor:
+    def _call(self, method: str, features: Tensor, coords: Tensor | None) -> Tensor:
         without = " with coords = None, since a file does not give them in µm" if coords is None else ""
         with blaming_plugin(f"The {self._plugin} fails in {method}{without}", self._plugin.origin):
             call = self.network if method == "forward" else getattr(self.network, method)
             # It may change its arguments in place, and a kept bag is used again.
             given = call(features.clone(), coords if coords is None else coords.clone())
         of, length = ("outputs", self.objective.outputs) if method == "forward" else ("patches", len(features))
-        if not isinstance(given, torch.Tensor):
+        if not isinstance(given, Tensor):
             found = f"a {type(given).__name__}"
         elif given.shape != (length,) or not given.is_floating_point():
             found = f"{given.dtype} shaped {list(given.shape)}"

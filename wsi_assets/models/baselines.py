@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator, Evidence, xavier_linear
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.objectives.covariate_head import fit_linear
 from wsi_assets.recipes import ModelRecipe
 
@@ -22,7 +22,7 @@ class Blind(Aggregator):
         super().__init__(width, recipe)
         self.nothing = torch.nn.Parameter(torch.zeros(self.objective.outputs))
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         return self.nothing.detach().clone()
 
 
@@ -31,10 +31,10 @@ class MeanPool(Aggregator):
         super().__init__(width, recipe)
         self.classifier = nn.Linear(width, self.objective.outputs)
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         return torch.as_tensor(self.classifier(features.mean(dim=0)))
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         return self.patch_predictions(self.classifier(features))
 
     def prepare(self, bags: BagSet, val: BagSet) -> None:
@@ -68,37 +68,24 @@ class MeanPool(Aggregator):
         return np.pad(fit.coef_.T, [(0, 0), (absent, 0)]), np.pad(fit.intercept_, (absent, 0))
 
 
-class _PatchClassifier(Aggregator):
+class PatchClassifier(Aggregator):
+    """`mil`, `mmil` and `sl` classify each patch, and differ in how the slide follows from those."""
+
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__(width, recipe)
         self.embedding = xavier_linear(width, recipe.training.hidden_width)
         self.classifier = xavier_linear(recipe.training.hidden_width, len(recipe.classes))
 
-    def patch_logits(self, patches: torch.Tensor) -> torch.Tensor:
+    def patch_logits(self, patches: Tensor) -> Tensor:
         return torch.as_tensor(self.classifier(self.drop(self.embedding(patches).relu_())))
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
+        logits = self.patch_logits(features)
+        if self.recipe.model == "mil":  # Its most positive patch.
+            return logits[logits.detach().diff().argmax()]
+        if self.recipe.model == "mmil":  # Its most confident patch.
+            return logits[logits.detach().log_softmax(dim=1).amax(dim=1).argmax()]
+        return logits.log_softmax(dim=1).logsumexp(dim=0) - math.log(len(features))  # Its patches' mean probability.
+
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         return Evidence("probability", self.patch_logits(features).softmax(dim=1).T)
-
-
-class Mil(_PatchClassifier):
-    """The slide is its most positive patch."""
-
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        logits = self.patch_logits(features)
-        return logits[logits.detach().diff().argmax()]
-
-
-class MulticlassMil(_PatchClassifier):
-    """The slide is its most confident patch."""
-
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        logits = self.patch_logits(features)
-        return logits[logits.detach().log_softmax(dim=1).amax(dim=1).argmax()]
-
-
-class SameLabel(_PatchClassifier):
-    """Every patch learns its slide's label, and the slide is the mean of its patches' probabilities."""
-
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
-        return self.patch_logits(features).log_softmax(dim=1).logsumexp(dim=0) - math.log(len(features))

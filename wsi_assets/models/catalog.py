@@ -65,23 +65,23 @@ MODELS = {
     "clam_sb": ModelRow("clam:Clam", "CLAM, with a single attention branch.", family="clam"),
     "abmil": ModelRow("clam:Clam", "Gated attention alone."),
     "transmil": _of_whole_bags(
-        "transformers:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
+        "whole_bag:TransMil", "Nyström attention, with convolutions between its layers.", learning_rate=2e-4
     ),
     "transformer": _of_whole_bags(
-        "transformers:Transformer", "A small transformer with a class token.", learning_rate=2e-5
+        "whole_bag:Transformer", "A small transformer with a class token.", learning_rate=2e-5
     ),
     "dsmil": _of_whole_bags(
-        "dsmil:Dsmil", "Attention to the patches that resemble the most telling one.", learning_rate=1e-4
+        "whole_bag:Dsmil", "Attention to the patches that resemble the most telling one.", learning_rate=1e-4
     ),
     "mil": ModelRow(
-        "baselines:Mil",
+        "baselines:PatchClassifier",
         "The likeliest positive patch decides between two classes.",
         only_classes=True,
         most_classes=2,
     ),
-    "mmil": ModelRow("baselines:MulticlassMil", "The patch that is surest of any class decides.", only_classes=True),
+    "mmil": ModelRow("baselines:PatchClassifier", "The patch that is surest of any class decides.", only_classes=True),
     "sl": ModelRow(
-        "baselines:SameLabel",
+        "baselines:PatchClassifier",
         "Every patch takes its slide's class.",
         paper=Training(min_epochs=0, weighted_sampling=False),
         batching="patches",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.nn.functional import softplus
 
 from wsi_assets.errors import StudyError, some_of
@@ -15,7 +16,7 @@ from wsi_assets.recipes import ClamSettings, ModelRecipe
 
 _ATTENTION_SHARE = {"small": 0.5, "big": 0.75}
 _SVM_MARGIN = 1.0
-State = dict[str, torch.Tensor]
+State = dict[str, Tensor]
 _OPEN_GATE = 30.0
 """Its sigmoid is 1 in float32."""
 # From CLAM's layers to ours. The number after attention_net depends on whether there was dropout.
@@ -28,7 +29,7 @@ _LAYERS = {
 }
 
 
-def instance_loss(scores: torch.Tensor, signs: torch.Tensor, *, margin: float) -> torch.Tensor:
+def instance_loss(scores: Tensor, signs: Tensor, *, margin: float) -> Tensor:
     """Return the smooth SVM loss of two-class scores [..., 2]. With no margin it is cross-entropy.
 
     `signs` is 1 where the target is the second class, and -1 where it is the first.
@@ -36,7 +37,7 @@ def instance_loss(scores: torch.Tensor, signs: torch.Tensor, *, margin: float) -
     return softplus(margin - signs * scores.diff().squeeze(-1))
 
 
-def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _clustering_plan(classes: int, *, subtyping: bool) -> tuple[Tensor, Tensor]:
     """Return the sign and the weight of each term, both shaped [label, selection, classifier].
 
     Selection c is the patches that branch c attends to most. The last is those the label's branch attends to least.
@@ -54,8 +55,8 @@ class Clam(Aggregator):
     """`clam_sb`, `clam_mb` with a branch for each class, and `abmil`: gated attention alone (Ilse et al., 2018)."""
 
     most_dropout_masks = 512
-    term_signs: torch.Tensor
-    term_weights: torch.Tensor
+    term_signs: Tensor
+    term_weights: Tensor
 
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__(width, recipe)
@@ -75,24 +76,24 @@ class Clam(Aggregator):
         self.register_buffer("term_signs", signs, persistent=False)
         self.register_buffer("term_weights", weights, persistent=False)
 
-    def attend(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def attend(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the patch embeddings [patches, hidden] and raw attention scores [branches, patches]."""
         patches = self.drop(self.embedding(features).relu_())
         content, gate = self.gates(patches).chunk(2, dim=1)
         # A product survives only if both factors do, so one mask stands for the paper's two.
         return patches, self.scores(self.drop(content.tanh() * gate.sigmoid(), times=2)).T
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         return self._classify(*self.attend(features))
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         return Evidence("attention", self.attend(features)[1].expand(self.maps, -1))
 
-    def votes(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def votes(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         return self.patch_predictions(self.classifier(self.embedding(features).relu_()))
 
     @torch.inference_mode()
-    def embed(self, features: torch.Tensor) -> Embedded:
+    def embed(self, features: Tensor) -> Embedded:
         """A patch is called by its surest instance classifier. In detection only the positive class's counts."""
         classes = self.recipe.classes
         patches, attention = self.attend(self.standardised(features))
@@ -106,7 +107,7 @@ class Clam(Aggregator):
             (branch.softmax(dim=0) @ patches).cpu(), patches.cpu(), [call if self.clusters else None for call in calls]
         )
 
-    def loss(self, features: torch.Tensor, coords: Sequence[torch.Tensor | None], targets: Floats) -> torch.Tensor:
+    def loss(self, features: Tensor, coords: Sequence[Tensor | None], targets: Floats) -> Tensor:
         settings, by_bag = self.recipe.clam, features.shape[:2]
         patches, attention = self.attend(features.flatten(0, 1))
         patches, attention = patches.unflatten(0, by_bag), attention.unflatten(1, by_bag).transpose(0, 1)
@@ -119,14 +120,12 @@ class Clam(Aggregator):
         labels = torch.as_tensor(targets, device=self.device).long()
         return self._clustering_loss(patches, attention.detach(), labels, count).lerp(bag_loss, settings.bag_weight)
 
-    def _classify(self, patches: torch.Tensor, attention: torch.Tensor) -> torch.Tensor:
+    def _classify(self, patches: Tensor, attention: Tensor) -> Tensor:
         # Class c reads branch c. A single branch is broadcast to every output.
         pooled = attention.softmax(dim=-1) @ patches
         return (pooled * self.classifier.weight).sum(dim=-1) + self.classifier.bias
 
-    def _clustering_loss(
-        self, patches: torch.Tensor, attention: torch.Tensor, labels: torch.Tensor, count: int
-    ) -> torch.Tensor:
+    def _clustering_loss(self, patches: Tensor, attention: Tensor, labels: Tensor, count: int) -> Tensor:
         classes, bags = len(self.recipe.classes), torch.arange(len(labels), device=self.device)
         margin = _SVM_MARGIN if self.recipe.clam.instance_loss == "svm" else 0.0
         attention = attention.expand(-1, classes, -1)
@@ -167,7 +166,7 @@ def _tensors(path: Path) -> State:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except Exception:  # A damaged pickle can raise anything at all.
             raise StudyError(f"{path} is damaged, or holds more than tensors. Nothing else is unpickled.") from None
-    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+    if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise StudyError(f"{path} is not a state dict, such as CLAM's s_0_checkpoint.pt.")
     if not all(value.isfinite().all() for value in state.values()):
         raise StudyError(f"{path} holds NaN or infinite weights: its training diverged.")
@@ -178,7 +177,7 @@ def _in_our_layout(path: Path, stored: State) -> State:
     """Stack what CLAM keeps as one layer per class or per gate."""
     # Training on several GPUs puts "module" before or after the first name.
     named = {re.sub(r"^module\.|^(\w+\.)module\.", r"\1", key): value for key, value in stored.items()}
-    stacks: dict[str, list[torch.Tensor]] = {}
+    stacks: dict[str, list[Tensor]] = {}
     for key in sorted(named, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(4), key)):
         layer, _, kind = key.rpartition(".")
         ours = next((name for pattern, name in _LAYERS.items() if re.fullmatch(pattern, layer)), None)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, pad
 from torch.utils.checkpoint import checkpoint
 
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.errors import StudyError
 from wsi_assets.models.aggregator import Aggregator, Evidence
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.recipes import ModelRecipe, NagcnSettings
 
 _BATCH = 10_000
@@ -25,7 +25,7 @@ _VALUES_PER_PASS = 8 << 20
 
 
 class PatchSample(NamedTuple):
-    features: torch.Tensor
+    features: Tensor
     origins: NDArray[np.int64]
     """Each row's bag, and its row in that bag."""
 
@@ -41,7 +41,7 @@ def degrees_vary(settings: NagcnSettings, words: int, bag_sizes: Sequence[int]) 
 
 
 def sample_patches(
-    read: Callable[[int], torch.Tensor],
+    read: Callable[[int], Tensor],
     bag_sizes: Sequence[int],
     rng: np.random.Generator,
     *,
@@ -58,7 +58,7 @@ def sample_patches(
     return PatchSample(torch.cat(rows), np.concatenate(origins))
 
 
-def fit_codebook(patches: torch.Tensor, words: int, *, seed: int) -> torch.Tensor:
+def fit_codebook(patches: Tensor, words: int, *, seed: int) -> Tensor:
     from sklearn.cluster import MiniBatchKMeans  # Slow to import, and scoring does not need it.
 
     if len(patches) < words:
@@ -69,7 +69,7 @@ def fit_codebook(patches: torch.Tensor, words: int, *, seed: int) -> torch.Tenso
     return torch.from_numpy(clusters.cluster_centers_).float()
 
 
-def nearest_words(bag: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
+def nearest_words(bag: Tensor, codebook: Tensor) -> Tensor:
     centre = codebook.mean(dim=0)  # Distances by matrix product lose digits far from the origin.
     return torch.cdist(bag - centre, codebook - centre).argmin(dim=1)
 
@@ -77,14 +77,14 @@ def nearest_words(bag: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
 class WordGraph(NamedTuple):
     """Only real nodes are kept, and the adjacency is never built: inner edges follow from `sub_bags`."""
 
-    nodes: torch.Tensor
-    sub_bags: torch.Tensor
+    nodes: Tensor
+    sub_bags: Tensor
     """Each node's word. In a batch, slide s has the sub-bags from s x words on."""
-    senders: torch.Tensor
+    senders: Tensor
     """The outer edges: the nodes that node 0 receives from, then those of node 1, and so on."""
-    outer_degrees: torch.Tensor
+    outer_degrees: Tensor
 
-    def propagate(self, values: torch.Tensor, *, averaged: bool) -> torch.Tensor:
+    def propagate(self, values: Tensor, *, averaged: bool) -> Tensor:
         """Return A @ values. With `averaged`, each row of A sums to 1."""
         sizes = self.sub_bags.bincount()
         inner = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, self.sub_bags, values)
@@ -93,7 +93,7 @@ class WordGraph(NamedTuple):
         return total / (sizes[self.sub_bags] + self.outer_degrees)[:, None] if averaged else total
 
 
-def sample_nodes(bag: torch.Tensor, words: torch.Tensor, slots: int, rng: np.random.Generator) -> torch.Tensor:
+def sample_nodes(bag: Tensor, words: Tensor, slots: int, rng: np.random.Generator) -> Tensor:
     """Return the rows that become nodes, in word order: all of a small sub-bag, else one of each local cluster."""
     features, words_of = bag.cpu().numpy(), words.cpu().numpy()
     rows = []
@@ -108,7 +108,7 @@ def sample_nodes(bag: torch.Tensor, words: torch.Tensor, slots: int, rng: np.ran
     return torch.from_numpy(np.concatenate(rows))
 
 
-def connect(nodes: torch.Tensor, words: torch.Tensor, neighbours: int) -> tuple[torch.Tensor, torch.Tensor]:
+def connect(nodes: Tensor, words: Tensor, neighbours: int) -> tuple[Tensor, Tensor]:
     """Give each node its nearest nodes of other words, ties to the lower index. Return senders and degrees."""
     centred = (nodes - nodes.mean(dim=0)).double()
     distances = torch.cdist(centred, centred).masked_fill_(words[:, None] == words, torch.inf)
@@ -127,7 +127,7 @@ def _batch_graphs(graphs: Sequence[WordGraph], words: int) -> WordGraph:
 
 
 class Nagcn(Aggregator):
-    codebook: torch.Tensor
+    codebook: Tensor
 
     def __init__(self, width: int, recipe: ModelRecipe) -> None:
         super().__init__(width, recipe)
@@ -144,24 +144,24 @@ class Nagcn(Aggregator):
             nn.ReLU(),
             nn.Linear(hidden, 1 if len(recipe.classes) == 2 else self.objective.outputs),
         )
-        self._sampled: dict[tuple[int, int], tuple[torch.Tensor, ...]] = {}
+        self._sampled: dict[tuple[int, int], tuple[Tensor, ...]] = {}
 
-    def forward(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, coords: Tensor | None = None) -> Tensor:
         return self.outputs_of([self.graph(features, self.settings.slots, np.random.default_rng(0))[1]])[0]
 
-    def graph(self, bag: torch.Tensor, slots: int, rng: np.random.Generator) -> tuple[torch.Tensor, WordGraph]:
+    def graph(self, bag: Tensor, slots: int, rng: np.random.Generator) -> tuple[Tensor, WordGraph]:
         """Return the bag's rows that are nodes, and their graph."""
         words = self.words_of(bag)
         rows = sample_nodes(bag, words, slots, rng)
         return rows, WordGraph(bag[rows], words[rows], *connect(bag[rows], words[rows], self.settings.neighbours))
 
-    def words_of(self, bag: torch.Tensor) -> torch.Tensor:
+    def words_of(self, bag: Tensor) -> Tensor:
         return nearest_words(bag, self.standardised(self.codebook))
 
-    def evidence(self, features: torch.Tensor, coords: torch.Tensor | None = None) -> Evidence:
+    def evidence(self, features: Tensor, coords: Tensor | None = None) -> Evidence:
         return Evidence("word", self.words_of(features).expand(self.maps, -1))
 
-    def pool(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
+    def pool(self, graphs: Sequence[WordGraph]) -> Tensor:
         """Return one row per slide: each sub-bag's maximum, in word order. An empty sub-bag is zero."""
         graph = _batch_graphs(graphs, self.words)
         first, second, third = self.layers
@@ -188,11 +188,11 @@ class Nagcn(Aggregator):
         return WordGraph(self.standardised(bags[index].features), *self._sampled[name])
 
     @torch.no_grad()
-    def predict_all(self, bags: BagSet) -> torch.Tensor:
+    def predict_all(self, bags: BagSet) -> Tensor:
         graphs = (self.training_graph(bags, index, None, np.random.default_rng(0)) for index in range(len(bags)))
         return torch.cat([self.outputs_of([graph]) for graph in graphs]).cpu()
 
-    def outputs_of(self, graphs: Sequence[WordGraph]) -> torch.Tensor:
+    def outputs_of(self, graphs: Sequence[WordGraph]) -> Tensor:
         per_pass = max(1, _VALUES_PER_PASS // max(graph.nodes.numel() for graph in graphs))
         if len(graphs) <= per_pass:
             pooled = self.pool(graphs)

@@ -13,16 +13,15 @@ import numpy as np
 import torch
 from torch.optim.adam import adam
 
-from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.bags.feature_bag import BagSet, FeatureBag
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.models.aggregator import Aggregator
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
 from wsi_assets.recipes import ModelRecipe, Training
 
 if TYPE_CHECKING:
-    from wsi_assets.models.baselines import SameLabel
+    from wsi_assets.models.baselines import PatchClassifier
     from wsi_assets.models.nagcn import Nagcn
 
 _FEWEST_SAMPLED, _MOST_SAMPLED, _FEWEST_STEPS = 16, 512, 4
@@ -163,7 +162,7 @@ class _Batches:
             case "solved":
                 return iter([self._objective.loss(self._model.predict_all(self._bags), self._targets)])
             case "patches":
-                return self._of_patches(cast("SameLabel", self._model))
+                return self._of_patches(cast("PatchClassifier", self._model))
             case "graphs":
                 return self._of_graphs(cast("Nagcn", self._model))
         if self._settings.recipe != "batched":
@@ -209,7 +208,7 @@ class _Batches:
         def take() -> list[FeatureBag]:
             return list(starmap(self._bags.sample, drawn))
 
-        return take if all(map(self._bags.is_in_memory, batch.tolist())) else reader.submit(take).result
+        return take if self._bags.holds(batch.tolist()) else reader.submit(take).result
 
     def _of_graphs(self, model: "Nagcn") -> Iterator[torch.Tensor]:
         order, rng = self._order(), self._rng
@@ -221,7 +220,7 @@ class _Batches:
             mixed = [graph._replace(nodes=self._mixed(graph.nodes, index)) for index, graph in graphs]
             yield self._objective.loss(model.outputs_of(mixed), self._targets[batch])
 
-    def _of_patches(self, model: "SameLabel") -> Iterator[torch.Tensor]:
+    def _of_patches(self, model: "PatchClassifier") -> Iterator[torch.Tensor]:
         weights = np.ones(len(self._bags)) if self._bags.weights is None else self._bags.weights
         shares = weights * min(1 / weights.max(), _PATCHES_PER_EPOCH / (weights @ self._sizes))
         by_bag = zip(self._bags, shares, strict=True)

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
@@ -29,7 +29,8 @@ if TYPE_CHECKING:  # A worker needs no pydantic.
 
 _S3, _SFTP = ("s3://", "s3a://"), ("sftp://", "ssh://")
 _CHUNK_BYTES = 32 << 20
-_ATTEMPTS, _WAITS_S, _SFTP_REQUESTS = 2, (1, 2, 4, 8), 64
+_ATTEMPTS, _WAITS_S = 2, (1, 2, 4, 8)
+_SFTP_REQUESTS, _SFTP_TIMEOUT_S = 64, 60
 _BUSY = (errno.EBUSY, errno.EIO, getattr(errno, "EREMOTEIO", errno.EIO))
 """What s3fs makes of the statuses 503, 502 or 504, and 500."""
 _HASH_OF_CONTENT = re.compile(r"(?!0{32})[0-9a-f]{32}(-\d+)?")
@@ -99,15 +100,19 @@ def _patiently(work: Callable[[Any, str], _T], url: str) -> _T:
         return work(files, path)
 
 
-def _connected(url: str) -> AbstractContextManager[tuple[Any, str]]:
+@contextmanager
+def _connected(url: str) -> Iterator[tuple[Any, str]]:
     from fsspec.core import url_to_fs
 
     if url.startswith(_SFTP):
         if not find_spec("paramiko"):
             raise missing_extra("An sftp:// URL", "sftp")
-        from wsi_assets.remote.sftp import connected
-
-        return connected(url)
+        # Each use has a connection of its own, since fsspec would keep one that has been cut.
+        files, path = url_to_fs(url, skip_instance_cache=True, host_key_policy=_KnownHosts(), timeout=_SFTP_TIMEOUT_S)
+        with closing(files.client):
+            files.ftp.get_channel().settimeout(_SFTP_TIMEOUT_S)
+            yield files, path.rstrip("/")
+        return
     if url.startswith(_S3) and not find_spec("s3fs"):
         raise missing_extra("An s3:// URL", "s3")
     try:
@@ -115,7 +120,18 @@ def _connected(url: str) -> AbstractContextManager[tuple[Any, str]]:
     except (ImportError, ValueError) as error:
         raise StudyError(f"{url} cannot be opened: {error}. Correct the URL, or install its fsspec driver.") from None
     files.retries = _ATTEMPTS  # s3fs would take a minute to give up on a server that has stopped.
-    return nullcontext((files, path.rstrip("/")))
+    yield files, path.rstrip("/")
+
+
+class _KnownHosts:
+    """Trust an SFTP server as `ssh` would. fsspec reads no `known_hosts`, and by default accepts any."""
+
+    def missing_host_key(self, _client: object, hostname: str, key: Any) -> None:
+        import paramiko
+
+        known = Path("~/.ssh/known_hosts").expanduser()
+        if not (known.is_file() and paramiko.HostKeys(str(known)).check(hostname, key)):
+            raise paramiko.SSHException(f"{known} lacks this key of {hostname}. Connect with ssh once to add it")
 
 
 def _s3_options() -> dict[str, object]:

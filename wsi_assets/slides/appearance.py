@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import cv2
 import numpy as np
-from cv2.typing import MatLike
 from numpy.typing import NDArray
 
-from wsi_assets.slides.slide import Pixels
-
+Image = NDArray[Any]
+"""In 8 bits: RGB, one channel, or a mask of 0 and 1."""
 BLACK = 50
 """Below this in every channel, saturation is noise."""
 _LARGEST_DISC_PX = 27
@@ -52,31 +52,31 @@ class Colour:
     STAIN = (green > 1.1 * blue + 0.005) & (red < 1.5 * green)  # Haematoxylin, eosin or both.
 
 
-def colour_bins(pixels: Pixels) -> NDArray[np.int32]:
+def colour_bins(pixels: Image) -> NDArray[np.int32]:
     """Return each pixel's place in the tables of `Colour`."""
     red, green, blue = np.moveaxis(pixels // _STEP, -1, 0)
     return np.asarray((red.astype(np.int32) * _BINS + green) * _BINS + blue, np.int32)
 
 
-def tinted(grey: Pixels) -> Pixels:
+def tinted(grey: Image) -> Image:
     """Return one channel as a pink that is as strong as it is dark."""
     lighter = np.where(grey < BLACK, grey, grey + (255 - grey) // 3)
     return np.stack([lighter, grey, lighter], axis=-1)
 
 
 class Appearance:
-    """Every picture is a mask of 0 and 1. The glass must be white."""
+    """Masks of how an overview looks. Its glass must be white."""
 
-    def __init__(self, pixels: Pixels, mpp: float) -> None:
+    def __init__(self, pixels: Image, mpp: float) -> None:
         self.pixels, self.mpp = pixels, mpp
         self._bins = colour_bins(pixels)
-        self.glass = (cv2.inRange(pixels, np.full(3, _BARE), np.full(3, 255)) > 0).view(np.uint8)
-        grey = np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8)
+        self.glass = within(pixels, _BARE, 255)
+        grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
         # A pen writes on the coverslip, out of focus. That tells its ink from a blue or red stain, which has grain.
         grain = np.asarray(cv2.boxFilter(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.CV_32F, (5, 5)), np.float32)
-        self.smooth: Pixels = (grain / MOST_INK_GRAIN <= 255 - grey).view(np.uint8)
+        self.smooth: Image = (grain / MOST_INK_GRAIN <= 255 - grey).view(np.uint8)
         """Where the finest detail is weak for the darkness. A clean edge has none."""
-        self.even: Pixels = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
+        self.even: Image = (grain <= _MOST_HAZE_GRAIN).view(np.uint8)
         """Where it is weak outright."""
 
     def from_afar(self) -> "Appearance":
@@ -84,38 +84,43 @@ class Appearance:
         if self.mpp >= 0.75 * _COARSE_MPP:
             return self
         size = [max(1, round(side * self.mpp / _COARSE_MPP)) for side in self.glass.shape[::-1]]
-        far = Appearance(np.asarray(cv2.resize(self.pixels, size, interpolation=cv2.INTER_AREA), np.uint8), _COARSE_MPP)
+        far = Appearance(cv2.resize(self.pixels, size, interpolation=cv2.INTER_AREA), _COARSE_MPP)
         far.smooth &= far.fitted(self.smooth)
         far.even &= far.fitted(self.even)
         return far
 
     @cached_property
-    def beside_glass(self) -> Pixels:
+    def beside_glass(self) -> Image:
         return self.near(self.opened(self.glass, 3 * FRINGE_UM), SMUDGE_UM)
 
-    def of(self, colour: NDArray[np.bool_]) -> Pixels:
+    def of(self, colour: NDArray[np.bool_]) -> Image:
         return colour.take(self._bins).view(np.uint8)
 
-    def fitted(self, mask: Pixels) -> Pixels:
+    def fitted(self, mask: Image) -> Image:
         """Bring a mask from another scale to this one."""
         return resized(mask, self.glass.shape[::-1])
 
-    def near(self, mask: Pixels, reach_um: float) -> Pixels:
+    def near(self, mask: Image, reach_um: float) -> Image:
         return morph(mask, cv2.MORPH_DILATE, 2 * reach_um, self.mpp)
 
-    def opened(self, mask: Pixels, width_um: float) -> Pixels:
+    def opened(self, mask: Image, width_um: float) -> Image:
         """Return the parts that are at least this wide."""
         return morph(mask, cv2.MORPH_OPEN, width_um, self.mpp)
 
-    def closed(self, mask: Pixels, gap_um: float) -> Pixels:
+    def closed(self, mask: Image, gap_um: float) -> Image:
         return morph(mask, cv2.MORPH_CLOSE, gap_um, self.mpp)
+
+
+def within(pixels: Image, least: int, most: int) -> Image:
+    """Return where all three channels lie in this range."""
+    return (cv2.inRange(pixels, np.full(3, least), np.full(3, most)) > 0).view(np.uint8)
 
 
 def odd_px(length_um: float, mpp: float) -> int:
     return 2 * int(length_um / mpp / 2 + 0.01) + 1
 
 
-def morph(mask: MatLike, operation: int, width_um: float, mpp: float) -> Pixels:
+def morph(mask: Image, operation: int, width_um: float, mpp: float) -> Image:
     """Apply one of OpenCV's operations with a disc, or with a square where a disc would be slow."""
     if not mask.any():
         return np.zeros(mask.shape, np.uint8)
@@ -126,7 +131,7 @@ def morph(mask: MatLike, operation: int, width_um: float, mpp: float) -> Pixels:
     return np.ascontiguousarray(cv2.morphologyEx(padded, operation, disc)[pad:-pad, pad:-pad], np.uint8)
 
 
-def pieces_with(mask: Pixels, evidence: Pixels, *, share: float) -> Pixels:
+def pieces_with(mask: Image, evidence: Image, *, share: float) -> Image:
     """Return the connected pieces of `mask` that `evidence` covers by more than this share."""
     kept = np.zeros_like(mask)
     if not (mask & evidence).any():
@@ -139,21 +144,21 @@ def pieces_with(mask: Pixels, evidence: Pixels, *, share: float) -> Pixels:
     return kept
 
 
-def pieces_shaped(mask: Pixels, fits: Callable[[MatLike], bool]) -> Pixels:
+def pieces_shaped(mask: Image, fits: Callable[[Image], bool]) -> Image:
     """Return the connected pieces of `mask` whose outline fits."""
     outlines, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    chosen = cv2.drawContours(np.zeros_like(mask), list(filter(fits, outlines)), -1, 1, cv2.FILLED)
-    return np.asarray(chosen, np.uint8) & mask
+    chosen: Image = cv2.drawContours(np.zeros_like(mask), list(filter(fits, outlines)), -1, 1, cv2.FILLED)
+    return chosen & mask
 
 
-def area_mm2(mask: Pixels, mpp: float) -> float:
+def area_mm2(mask: Image, mpp: float) -> float:
     return float(np.count_nonzero(mask) * (mpp / 1000) ** 2)
 
 
-def whitened(pixels: Pixels, mask: Pixels) -> Pixels:
+def whitened(pixels: Image, mask: Image) -> Image:
     """Return the picture with white in place of the mask."""
-    return np.asarray(cv2.max(pixels, cv2.cvtColor(mask * np.uint8(255), cv2.COLOR_GRAY2RGB)), np.uint8)
+    return cv2.max(pixels, cv2.cvtColor(mask * np.uint8(255), cv2.COLOR_GRAY2RGB))
 
 
-def resized(mask: Pixels, size: Sequence[int]) -> Pixels:
-    return np.asarray(cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT), np.uint8)
+def resized(mask: Image, size: Sequence[int]) -> Image:
+    return cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT)

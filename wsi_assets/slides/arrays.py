@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -12,9 +11,17 @@ from defusedxml import ElementTree
 from numpy.typing import DTypeLike, NDArray
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.resolution import positive
-from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid, decoding
+from wsi_assets.slides.slide import (
+    Box,
+    Pixels,
+    Scale,
+    StoredPyramid,
+    decoding,
+    if_sound,
+    not_brightfield,
+    unsupported,
+)
 
 _MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
@@ -50,7 +57,7 @@ class OmeImage(NamedTuple):
             raise not_brightfield()
         if stored.kind != "u" or stored.itemsize > 2:
             reason = f"Its samples are {stored.name}. Only brightfield slides of unsigned 8 or 16 bits are supported."
-            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+            raise unsupported(reason)
         return 8 if stored.itemsize == 1 else min(16, max(8, self.significant_bits or 16))
 
 
@@ -111,7 +118,7 @@ def _rgb_order(channels: Sequence[Channel]) -> tuple[list[int], dict[str, str]]:
     # A brightfield scan may be named after its one antibody or its two stains, but then every channel is.
     if len({found[1].lower() for name in names if (found := _MARKER.search(name))}) > 1:
         reason = f"Its channels, {', '.join(names)}, are markers or separated stains. Only RGB or grey is supported."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        raise unsupported(reason)
     if order := named_order(channels):
         return order, {}
     order = [colours.index(colour) for colour in RGB] if sorted(colours) == sorted(RGB) else stored
@@ -130,8 +137,11 @@ class ArrayPyramid(StoredPyramid):
     """`axes` has a letter for each dimension: Y and X, S or C for colour, and any other for a stack of planes."""
 
     _may_be_shallow = True
+    _convert: Callable[[NDArray[Any], int], NDArray[Any]] | None = None
+    """It takes samples and the value of white to grey or RGB, where they are stored as neither."""
 
-    def __init__(self, levels: Sequence[Any], axes: str, stated: OmeImage) -> None:
+    def __init__(self, levels: Sequence[Any], axes: str, stated: OmeImage, *, planes: int = 1) -> None:
+        """`planes` is for levels that are themselves the middle of a stack."""
         bits, sizes = stated.bits(levels[0].dtype), dict(zip(axes, levels[0].shape, strict=True))
         self._levels, self._axes, self._bits = levels, axes, bits
         if sizes.get("C", 1) not in {1, 3}:
@@ -142,16 +152,14 @@ class ArrayPyramid(StoredPyramid):
         self._colour_axis = next((axis for axis in "SC" if axis in sizes), None)
         self._order, self.doubts = _rgb_order(stated.channels if self._colour_axis == "C" and sizes["C"] == 3 else ())
         if bits == 16 and self._may_be_shallow:
-            with suppress(UnusableSlideError), decoding():  # Damage is reported by whatever needs those pixels.
+            with if_sound():
                 self._bits = _used_bits(levels[-1], axes)
         if self._bits != bits:
             self.doubts[Doubt.BIT_DEPTH_INFERRED] = (
                 f"It stores 16 bits, but its values fit {self._bits}, so {2**self._bits - 1} is taken for white."
             )
         self._planes = {axis: size // 2 for axis, size in sizes.items()}  # The middle of a focus stack.
-        self.note_planes(math.prod(size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis)))
-
-    def note_planes(self, planes: int) -> None:
+        planes *= math.prod(size for axis, size in sizes.items() if axis not in ("X", "Y", self._colour_axis))
         if planes > 1:
             self.doubts[Doubt.ONE_PLANE_OF_SEVERAL] = f"It is a stack of {planes} planes. The middle one is read."
 
@@ -163,21 +171,14 @@ class ArrayPyramid(StoredPyramid):
             stored = self._levels[level][tuple(spans.get(axis, self._planes[axis]) for axis in self._axes)]
         kept = [axis for axis in self._axes if axis in spans]
         stored = np.atleast_3d(stored.transpose([kept.index(axis) for axis in sorted(kept, key="YXSC".index)]))
-        stored = self._grey_or_rgb(stored)
+        if self._convert:
+            stored = self._convert(stored, 2**self._bits - 1)
         if self._order != sorted(self._order):
             stored = stored[..., self._order]
         region = np.full((height_px, width_px, 3), 255, np.uint8)
         within = region[max(-top, 0) :, max(-left, 0) :][: stored.shape[0], : stored.shape[1]]
         within[:] = np.minimum(stored[..., : 3 if stored.shape[2] >= 3 else 1] >> (self._bits - 8), 255)
         return region
-
-    def _grey_or_rgb(self, stored: NDArray[Any]) -> NDArray[Any]:
-        return stored
-
-
-def not_brightfield() -> UnusableSlideError:
-    reason = "It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported."
-    return UnusableSlideError(Status.UNSUPPORTED, reason)
 
 
 def _used_bits(level: Any, axes: str) -> int:
@@ -187,10 +188,10 @@ def _used_bits(level: Any, axes: str) -> int:
     """
     sizes = dict(zip(axes, level.shape, strict=True))
     is_whole = sizes["X"] * sizes["Y"] <= _WHOLE_PX or level.chunks[axes.index("Y")] >= sizes["Y"]
-    windows = product(*([slice(None)] if is_whole else _spans(sizes[axis]) for axis in "YX"))
+    side, across = (max(sizes.values()), 1) if is_whole else (_WINDOW_PX, _WINDOWS_ACROSS)
     samples = []
-    for rows, columns in windows:
-        spans = {"Y": rows, "X": columns, "S": slice(3), "C": slice(3)}
+    for y, x in product(*(np.linspace(0, max(0, sizes[axis] - side), across).astype(int).tolist() for axis in "YX")):
+        spans = {"Y": slice(y, y + side), "X": slice(x, x + side), "S": slice(3), "C": slice(3)}
         stored = level[tuple(spans.get(axis, sizes[axis] // 2) for axis in axes)].ravel()
         samples.append(stored[:: 1 + len(stored) // _WHOLE_PX * 3])
     values = np.concatenate(samples)
@@ -200,8 +201,3 @@ def _used_bits(level: Any, axes: str) -> int:
     typical, brightest = np.percentile(values, [50, 99.9])
     bits = next((bits for bits in _CAMERA_BITS if brightest < 2**bits), 16)
     return bits if typical >= 2**bits / 8 else 16  # A dark ground is not brightfield at any depth.
-
-
-def _spans(size: int) -> list[slice]:
-    starts = np.linspace(0, max(0, size - _WINDOW_PX), _WINDOWS_ACROSS).astype(int).tolist()
-    return [slice(start, start + _WINDOW_PX) for start in starts]

@@ -1,5 +1,6 @@
 """Zeiss files that OpenSlide cannot read, such as those in JPEG XR, through Zeiss's own library."""
 
+import math
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ from defusedxml import ElementTree
 from numpy.typing import NDArray
 from pylibCZIrw.czi import CacheOptions, CziReader
 
-from wsi_assets.slides.arrays import DYES, ArrayPyramid, OmeImage, not_brightfield
+from wsi_assets.slides.arrays import DYES, ArrayPyramid, OmeImage
 from wsi_assets.slides.resolution import positive
-from wsi_assets.slides.slide import Scale
+from wsi_assets.slides.slide import Scale, not_brightfield
 
 _CACHE_BYTES = 128 << 20
 """Its tiles are whole camera frames, so a patch needs but a small part of one."""
@@ -51,9 +52,8 @@ def czi_image(path: Path, open_files: ExitStack) -> ArrayPyramid:
     x_mpp, y_mpp = (side and side * 1e6 for side in metres)
     power = positive(stated.findtext(".//Information/Instrument/Objectives/Objective/NominalMagnification"))
     bits = int(positive(stated.findtext(".//Information/Image/ComponentBitCount")) or 0)
-    image = ArrayPyramid(layers, "YXS", OmeImage(scale=Scale(x_mpp, y_mpp, power), significant_bits=bits))
-    image.note_planes(int(np.prod(list(sizes.values()))))
-    return image
+    image = OmeImage(scale=Scale(x_mpp, y_mpp, power), significant_bits=bits)
+    return ArrayPyramid(layers, "YXS", image, planes=math.prod(sizes.values()))
 
 
 def _glows(stated: Any) -> bool:

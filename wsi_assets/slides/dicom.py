@@ -1,9 +1,8 @@
-"""What DICOM headers say: which files make one series, and how it was imaged. Nothing here decodes.
+"""What DICOM headers say: which files make one series. Nothing here decodes.
 
 An inbox asks often, so answers are remembered.
 """
 
-import math
 import os
 import re
 import time
@@ -13,16 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from pydicom import Dataset
+from typing import NamedTuple
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom"})
 _PREAMBLE_BYTES = 128
 _SERIES_UID_TAG = 0x0020000E
 _WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
-_EPIFLUORESCENCE = "111743"
 _REMEMBERED_FILES = 1 << 17
 _CLOCK_TICK_NS = 50_000_000
 
@@ -110,7 +105,7 @@ def _header(path: str, *_stat: int) -> DicomHeader:
         from pydicom.filereader import read_partial  # Slow to import, and most studies have no DICOM.
 
         file.seek(0)
-        with _if_sound():
+        with if_stated():
             tags = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_UID_TAG)
             uid, patient_id = str(tags.get("SeriesInstanceUID") or ""), str(tags.get("PatientID", ""))
             is_level = tags.get("SOPClassUID") == _WHOLE_SLIDE_CLASS and "VOLUME" in (tags.get("ImageType") or ())
@@ -118,51 +113,8 @@ def _header(path: str, *_stat: int) -> DicomHeader:
     return DicomHeader(is_dicom=True)
 
 
-def read_tags(files: Iterable[Path]) -> Iterator["Dataset"]:
-    """Yield all the tags of each file that is sound."""
-    from pydicom import dcmread
-
-    for file in files:
-        tags = None
-        with _if_sound():
-            tags = dcmread(file, stop_before_pixels=True)
-        yield from filter(None, [tags])
-
-
-def pixel_spacings(levels: Iterable["Dataset"]) -> dict[tuple[int, int], float]:
-    """Return them by the size of the level. OpenSlide tells only that of level 0."""
-    spacings = {}
-    for tags in levels:
-        with _if_sound():
-            spacing = tags.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].PixelSpacing[1]
-            spacings[tags.TotalPixelMatrixColumns, tags.TotalPixelMatrixRows] = float(spacing)
-    return spacings
-
-
-def tile_grid(tags: "Dataset") -> tuple[int, int]:
-    return math.ceil(tags.TotalPixelMatrixRows / tags.Rows), math.ceil(tags.TotalPixelMatrixColumns / tags.Columns)
-
-
-def is_stack(tags: "Dataset") -> bool:
-    """Tell whether a level has several frames for one tile. OpenSlide would fail, or take any of them."""
-    with _if_sound():
-        return bool(tags.get("TotalPixelMatrixFocalPlanes", 1) > 1 or tags.NumberOfFrames > math.prod(tile_grid(tags)))
-    return False
-
-
-def is_fluorescence(tags: "Dataset") -> bool:
-    with _if_sound():
-        return any(
-            code.get("CodeValue") == _EPIFLUORESCENCE
-            or re.search("fluoresc|dark ?field", str(code.get("CodeMeaning")).lower())
-            for path in tags.OpticalPathSequence
-            for code in path.get("IlluminationTypeCodeSequence") or ()
-        )
-    return False
-
-
 @contextmanager
-def _if_sound() -> Iterator[None]:
+def if_stated() -> Iterator[None]:
     """Pass over optional tags that are absent or damaged."""
     try:
         with warnings.catch_warnings(action="ignore"):

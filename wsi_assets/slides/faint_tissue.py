@@ -3,8 +3,16 @@
 import cv2
 import numpy as np
 
-from wsi_assets.slides.appearance import MOST_INK_GRAIN, SMUDGE_UM, Colour, colour_bins, morph, pieces_with, resized
-from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.appearance import (
+    MOST_INK_GRAIN,
+    SMUDGE_UM,
+    Colour,
+    Image,
+    colour_bins,
+    morph,
+    pieces_with,
+    resized,
+)
 
 _GRAIN_UM, _AROUND_PX = 24, 5
 _LEAST_GRAIN, _GRAIN_OF_DEPTH, _GRAIN_OF_NOISE = 0.4, 0.04, 4
@@ -27,7 +35,7 @@ _SMALLEST_GREY_MM2 = 0.2
 _AROUND = np.ones((3, 3), np.uint8)
 
 
-def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixels, marks: Pixels) -> Pixels:
+def find_faint(pixels: Image, mpp: float, *, least_depth: float, stained: Image, marks: Image) -> Image:
     """Return what is barely darker than white glass, but has a stain's cast and grain, unlike smears and shadows."""
     step = max(1, round(_GRAIN_UM / mpp))
     size, mpp = [max(1, side // step) for side in stained.shape[::-1]], mpp * step
@@ -52,7 +60,7 @@ def find_faint(pixels: Pixels, mpp: float, *, least_depth: float, stained: Pixel
     return resized(morph(found, cv2.MORPH_DILATE, 3 * _GRAIN_UM, mpp) & dark, stained.shape[::-1])
 
 
-def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool) -> Pixels:
+def find_fragments(pixels: Image, mpp: float, *, pieces: Image, pen_used: bool) -> Image:
     """Return those of the small pieces that have a stain's colour, as dust and flecks of ink do not."""
     labels = np.asarray(cv2.connectedComponents(pieces)[1], np.int32)
     count = labels.max() + 1
@@ -66,7 +74,7 @@ def find_fragments(pixels: Pixels, mpp: float, *, pieces: Pixels, pen_used: bool
     return np.asarray(pieces & is_real[labels], np.uint8)
 
 
-def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, marks: Pixels) -> tuple[Pixels, Pixels]:
+def find_grey(pixels: Image, mpp: float, *, tissue: Image, stained: Image, marks: Image) -> tuple[Image, Image]:
     """Find tissue that has no colour, such as a silver stain. It is darker than glass, and has grain as no shadow does.
 
     Return what is surely tissue, with a margin that holds its rim, and all that may be.
@@ -76,16 +84,16 @@ def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, ma
     side = step * _CELL_PX
     if min(tissue.shape) < len(_AROUND) * side:
         return np.zeros_like(tissue), np.zeros_like(tissue)
-    grey = _means(np.asarray(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), np.uint8), step)
+    grey = _means(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), step)
     least = np.maximum(_LEAST_GREY_GRAIN, (255 - np.arange(256)) * MOST_INK_GRAIN).astype(np.uint8)
     rough = cv2.compare(cv2.absdiff(grey, cv2.medianBlur(grey, 3)), cv2.LUT(grey, least), cv2.CMP_GT)
-    grain = cv2.blur(_means(np.asarray(rough, np.uint8), _CELL_PX), _AROUND.shape)
+    grain = cv2.blur(_means(rough, _CELL_PX), _AROUND.shape)
     rows, columns = grain.shape
 
-    def cells(mask: Pixels) -> Pixels:
+    def cells(mask: Image) -> Image:
         return np.ascontiguousarray(mask[side // 2 :: side, side // 2 :: side][:rows, :columns])
 
-    def spread(mask: Pixels) -> Pixels:
+    def spread(mask: Image) -> Image:
         spare = [(0, length % side) for length in tissue.shape]
         return np.pad(mask.repeat(side, axis=1).repeat(side, axis=0), spare, mode="edge")
 
@@ -97,13 +105,13 @@ def find_grey(pixels: Pixels, mpp: float, *, tissue: Pixels, stained: Pixels, ma
     broad = morph(free, cv2.MORPH_OPEN, _BROAD_UM, side * mpp)
     textured = pieces_with(free, grainy | broad & (grain > 255 * _FAIR_GRAIN), share=0.5)
     sure = _clear_of_artefacts(textured, broad, marked, side * mpp)
-    return spread(np.asarray(cv2.dilate(sure, _AROUND, iterations=2), np.uint8)), spread(free | wiped)
+    return spread(cv2.dilate(sure, _AROUND, iterations=2)), spread(free | wiped)
 
 
-def _clear_of_artefacts(mask: Pixels, broad: Pixels, marks: Pixels, mpp: float) -> Pixels:
+def _clear_of_artefacts(mask: Image, broad: Image, marks: Image, mpp: float) -> Image:
     """Drop specks, lines, smudges along a mark, and what lines the scan's border, as a frosted end does."""
-    mask = pieces_with(mask, np.asarray(cv2.erode(mask, _AROUND, iterations=2), np.uint8), share=0.1)
-    mask &= ~pieces_with(mask, np.asarray(cv2.dilate(marks, _AROUND, iterations=3), np.uint8), share=0.5)
+    mask = pieces_with(mask, cv2.erode(mask, _AROUND, iterations=2), share=0.1)
+    mask &= ~pieces_with(mask, cv2.dilate(marks, _AROUND, iterations=3), share=0.5)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask)
     pieces = np.asarray(labels, np.int32)
     areas = stats[:, cv2.CC_STAT_AREA]
@@ -113,11 +121,11 @@ def _clear_of_artefacts(mask: Pixels, broad: Pixels, marks: Pixels, mpp: float) 
     return mask & chosen.take(pieces).view(np.uint8)
 
 
-def _wide(mask: Pixels) -> Pixels:
-    return np.asarray(cv2.morphologyEx(mask, cv2.MORPH_OPEN, _AROUND, borderValue=0), np.uint8)
+def _wide(mask: Image) -> Image:
+    return cv2.morphologyEx(mask, cv2.MORPH_OPEN, _AROUND, borderValue=0)
 
 
-def _means(picture: Pixels, side: int) -> Pixels:
+def _means(picture: Image, side: int) -> Image:
     """Return the mean of each whole square. A box filter is faster at this than a resize."""
     rows, columns = (length - length % side for length in picture.shape)
     means = cv2.blur(picture, (side, side))[side // 2 : rows : side, side // 2 : columns : side]

@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.slides.appearance import BLACK
-from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.appearance import BLACK, Image
 
 _Colours = NDArray[np.float64]
 _SAMPLED_PIXELS, _FITTED_CELLS = 250_000, 5000
@@ -28,10 +27,10 @@ _CELL_UM = 24
 _SHORTEST_SIDE_PX = 16
 
 
-def on_white_glass(pixels: Pixels, mpp: float) -> Pixels:
+def on_white_glass(pixels: Image, mpp: float) -> Image:
     """Return the overview as it would be on white glass. One that shows no glass is left as it is."""
     size = [max(1, round(side * min(1, mpp / _CELL_UM))) for side in pixels.shape[1::-1]]
-    cells = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
+    cells = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     flat = _brightest(cv2.morphologyEx(cells, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))) <= _MOST_GRAIN
     lowest, highest = _darkest(cells), _brightest(cells)
     bare = flat & (lowest >= BLACK) & (lowest < _PADDING)
@@ -44,11 +43,11 @@ def on_white_glass(pixels: Pixels, mpp: float) -> Pixels:
         return pixels
     drifting = _drifting_glass(cells, bare, glass)
     if drifting is None:
-        return np.asarray(cv2.transform(pixels, np.diag(255 / glass)), np.uint8)
-    return np.asarray(cv2.divide(pixels, cv2.resize(drifting, pixels.shape[1::-1]), scale=255), np.uint8)
+        return cv2.transform(pixels, np.diag(255 / glass))
+    return cv2.divide(pixels, cv2.resize(drifting, pixels.shape[1::-1]), scale=255)
 
 
-def _is_ground(cells: Pixels, bare: NDArray[np.bool_]) -> bool:
+def _is_ground(cells: Image, bare: NDArray[np.bool_]) -> bool:
     """Tell whether what is flat fills much of the scan, and all else in it is darker, as what lies on glass is."""
     imaged = cv2.erode((_darkest(cells) < _PADDING).view(np.uint8), np.ones((5, 5), np.uint8)) > 0
     if np.count_nonzero(bare & imaged) <= _LEAST_GROUND * np.count_nonzero(imaged):
@@ -60,15 +59,15 @@ def _is_ground(cells: Pixels, bare: NDArray[np.bool_]) -> bool:
     return bool(darker > 20 * brighter or (imaged.all() and not brighter))
 
 
-def _darkest(pixels: cv2.typing.MatLike) -> Pixels:
+def _darkest(pixels: Image) -> Image:
     return np.asarray(np.minimum.reduce(cv2.split(pixels)), np.uint8)
 
 
-def _brightest(pixels: cv2.typing.MatLike) -> Pixels:
+def _brightest(pixels: Image) -> Image:
     return np.asarray(np.maximum.reduce(cv2.split(pixels)), np.uint8)
 
 
-def _is_neutral(colours: Pixels) -> NDArray[np.bool_]:
+def _is_neutral(colours: Image) -> NDArray[np.bool_]:
     """Tell which colours of a list are too bright and too faint for eosin."""
     red, green, blue = colours.T.astype(np.int16)
     lowest, highest = np.minimum.reduce([red, green, blue]), np.maximum.reduce([red, green, blue])
@@ -76,7 +75,7 @@ def _is_neutral(colours: Pixels) -> NDArray[np.bool_]:
     return np.asarray((lowest >= _DARKEST_PLAIN) & (highest - lowest <= _MOST_TINT) & (pink <= _MOST_PINK))
 
 
-def _neutral_glass(pixels: Pixels) -> _Colours | None:
+def _neutral_glass(pixels: Image) -> _Colours | None:
     """Glass of the usual colours need only be plain from one pixel to the next."""
     step = max(1, round((pixels.size / 3 / _SAMPLED_PIXELS) ** 0.5))
     sample, beside = (pixels[::step, start : pixels.shape[1] - 1 + start : step].reshape(-1, 3) for start in (0, 1))
@@ -85,7 +84,7 @@ def _neutral_glass(pixels: Pixels) -> _Colours | None:
     return _commonest_but_pools(sample[plain]) if np.count_nonzero(plain) > _LEAST_GLASS * len(sample) else None
 
 
-def _tinted_glass(pixels: Pixels, cells: Pixels, flat: NDArray[np.bool_], bare: NDArray[np.bool_]) -> _Colours | None:
+def _tinted_glass(pixels: Image, cells: Image, flat: NDArray[np.bool_], bare: NDArray[np.bool_]) -> _Colours | None:
     """Glass of a stain's colour must be flatter than tissue ever is, and the brightest thing: a stain only absorbs."""
     colours = cells[bare]
     tinted = colours[~_is_neutral(colours)]
@@ -105,7 +104,7 @@ def _tinted_glass(pixels: Pixels, cells: Pixels, flat: NDArray[np.bool_], bare: 
     return None if cleaner or np.count_nonzero(brighter) > len(colours) / 2 else usual
 
 
-def _is_padded(pixels: Pixels) -> bool:
+def _is_padded(pixels: Image) -> bool:
     """Tell whether the white is what was never scanned, whose edges follow rows and columns, and so is no glass."""
     white = cv2.medianBlur((_darkest(pixels) >= _PADDING).view(np.uint8), 5)
     edge = cv2.morphologyEx(white, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
@@ -114,7 +113,7 @@ def _is_padded(pixels: Pixels) -> bool:
     return bool(np.count_nonzero(straight) > np.count_nonzero(edge) / 2)
 
 
-def _commonest_but_pools(plain: Pixels) -> _Colours:
+def _commonest_but_pools(plain: Image) -> _Colours:
     """Return the commonest colour, unless that is a pool of mucin or counterstain, darker and bluer than the glass."""
     usual = np.median(plain, axis=0)
     brighter = plain[(plain[:, :2] >= usual[:2] + _LEAST_POOL_DEPTH).all(axis=1) & (plain.min(axis=1) < _PADDING)]
@@ -126,7 +125,7 @@ def _commonest_but_pools(plain: Pixels) -> _Colours:
     return np.asarray(usual, np.float64)
 
 
-def _drifting_glass(cells: Pixels, bare: NDArray[np.bool_], glass: _Colours) -> Pixels | None:
+def _drifting_glass(cells: Image, bare: NDArray[np.bool_], glass: _Colours) -> Image | None:
     """Return each cell's glass, where its tint changes across the scan as a quadratic surface does, and no pool."""
     enough = _LEAST_FITTED * np.count_nonzero(_darkest(cells) < _PADDING)
     if np.count_nonzero(bare) <= enough:

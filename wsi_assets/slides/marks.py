@@ -2,11 +2,19 @@
 
 import cv2
 import numpy as np
-from cv2.typing import MatLike
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.slides.appearance import FRINGE_UM, SMUDGE_UM, Appearance, Colour, morph, pieces_shaped, pieces_with
-from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.appearance import (
+    FRINGE_UM,
+    SMUDGE_UM,
+    Appearance,
+    Colour,
+    Image,
+    morph,
+    pieces_shaped,
+    pieces_with,
+    within,
+)
 
 _THINNEST_PEN_UM, _WIDEST_PEN_UM = 60, 2000
 _WIDEST_STREAK_UM, _WIDEST_PALE_PEN_UM = 1000, 1400
@@ -29,7 +37,7 @@ _LIGHTEST_FILL, _SHORTEST_SIDE_PX = 40, 12
 _DARKEST_LIT, _LEAST_LIT_SHARE = 120, 0.25
 
 
-def find_marks(pixels: Pixels, mpp: float) -> tuple[Pixels, Pixels, Pixels, dict[Doubt, Pixels]]:
+def find_marks(pixels: Image, mpp: float) -> tuple[Image, Image, Image, dict[Doubt, Image]]:
     """Return masks of the pen, the edges and the haze, and of what looks like each but may be tissue.
 
     The glass must be white.
@@ -44,7 +52,7 @@ def find_marks(pixels: Pixels, mpp: float) -> tuple[Pixels, Pixels, Pixels, dict
     return pen, edges, haze, spared
 
 
-def _find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
+def _find_pen(look: Appearance, far: Appearance, pools: Image) -> tuple[Image, Image]:
     """Return the pen with its fringe, and what looks like ink but may be tissue. `pools` are pale blue, from afar."""
     smooth, even, stain = map(look.fitted, (far.smooth, far.even, _blue_stain(far, pools)))
     blue, bluish = look.of(Colour.GREEN_OR_BLUE) & ~stain, look.of(Colour.GREENISH_OR_BLUISH) & ~stain
@@ -62,7 +70,7 @@ def _find_pen(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels,
     return look.near(pen, FRINGE_UM), inky
 
 
-def _like_the_tissue(look: Appearance, pen: Pixels) -> Pixels:
+def _like_the_tissue(look: Appearance, pen: Image) -> Image:
     """Return what leads on from this slide's own tissue, and has a colour that is common in it."""
     tissue = look.opened(look.of(Colour.STAIN) & ~(look.glass | look.near(pen, 2 * FRINGE_UM)), 3 * FRINGE_UM)
     shades = 256 // _SHADE
@@ -75,7 +83,7 @@ def _like_the_tissue(look: Appearance, pen: Pixels) -> Pixels:
     return either & ~pieces_with(either, look.beside_glass, share=0.5)
 
 
-def _blue_sections(look: Appearance, pen: Pixels) -> Pixels:
+def _blue_sections(look: Appearance, pen: Image) -> Image:
     """Return the blue or green that is broad and has grain, as a trichrome stain does. A stroke's shape needs more."""
     blue = look.closed(pen & look.of(Colour.GREEN_OR_BLUE | Colour.GREENISH_OR_BLUISH), 2 * FRINGE_UM)
     wide = pieces_with(look.opened(blue, _NARROWEST_SECTION_UM), 1 - look.smooth, share=0.5)
@@ -83,7 +91,7 @@ def _blue_sections(look: Appearance, pen: Pixels) -> Pixels:
     return look.near(wide & ~strokes, SMUDGE_UM) & blue
 
 
-def _specks_in_tissue(look: Appearance, pen: Pixels) -> Pixels:
+def _specks_in_tissue(look: Appearance, pen: Image) -> Image:
     """Return the dark dots that tissue surrounds, which may be its own pigment."""
     specks = pieces_shaped(pen, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp < _SHORTEST_STREAK_UM)
     specks = pieces_with(specks, look.of(Colour.BLACK | Colour.DULL), share=0.3)
@@ -91,7 +99,7 @@ def _specks_in_tissue(look: Appearance, pen: Pixels) -> Pixels:
     return pieces_with(look.near(specks, 2 * FRINGE_UM), tissue, share=0.4)
 
 
-def _inky(look: Appearance, *, pen_found: bool) -> Pixels:
+def _inky(look: Appearance, *, pen_found: bool) -> Image:
     """Return what has ink's colour and is smooth. Where a pen was used, a stroke's shape is suspect too."""
     other_inks = look.of(Colour.DARK_RED | Colour.GREEN_OR_BLUE | Colour.BLACK)
     inky = look.opened((look.of(Colour.RED) | other_inks) & look.smooth, 3 * FRINGE_UM)
@@ -101,7 +109,7 @@ def _inky(look: Appearance, *, pen_found: bool) -> Pixels:
     return inky
 
 
-def _blue_stain(look: Appearance, pools: Pixels) -> Pixels:
+def _blue_stain(look: Appearance, pools: Image) -> Image:
     """Return the pale blue that no pen left: it is too broad, has grain, or has the violet cast of haematoxylin."""
     wide = look.opened(pools, _NARROWEST_SECTION_UM)
     stain = look.opened(wide, _WIDEST_PALE_PEN_UM)
@@ -110,7 +118,7 @@ def _blue_stain(look: Appearance, pools: Pixels) -> Pixels:
     return look.near(stain, SMUDGE_UM) & pools
 
 
-def _strokes(look: Appearance, ink: Pixels, thin_ink: Pixels, smooth: Pixels) -> Pixels:
+def _strokes(look: Appearance, ink: Image, thin_ink: Image, smooth: Image) -> Image:
     """Follow each stroke from where its ink is unmistakable to where it runs thin."""
     sure = look.opened(ink, _THINNEST_PEN_UM) & smooth
     found = pieces_with(pieces_with(ink | thin_ink, sure, share=0.03), look.smooth, share=0.4)
@@ -119,11 +127,11 @@ def _strokes(look: Appearance, ink: Pixels, thin_ink: Pixels, smooth: Pixels) ->
     return found
 
 
-def _streaks(look: Appearance, mask: Pixels) -> Pixels:
+def _streaks(look: Appearance, mask: Image) -> Image:
     return pieces_with(mask, look.beside_glass & ~look.opened(mask, _WIDEST_STREAK_UM), share=0.3)
 
 
-def _red_pen(look: Appearance, other_pens: Pixels) -> Pixels:
+def _red_pen(look: Appearance, other_pens: Image) -> Image:
     """Eosin and blood are as red as ink, so a red stroke must also have a stroke's shape, or stand alone on glass."""
     ink = look.of(Colour.RED | Colour.DARK_RED)
     sure = look.opened(ink & look.smooth, 2 * FRINGE_UM)
@@ -148,12 +156,12 @@ def _red_pen(look: Appearance, other_pens: Pixels) -> Pixels:
     return red | look.near(red, SMUDGE_UM) & look.of(Colour.REDDISH) & look.of(Colour.SCARLET)
 
 
-def _chained(look: Appearance, strokes: Pixels, parts: Pixels, other_pens: Pixels) -> Pixels:
+def _chained(look: Appearance, strokes: Image, parts: Image, other_pens: Image) -> Image:
     """Add the parts that lead on from a stroke, which grain and other pens break up."""
     return strokes | parts & pieces_with(look.near(strokes | parts | other_pens, SMUDGE_UM), strokes, share=0)
 
 
-def _dark_as_a_stroke(look: Appearance) -> Pixels:
+def _dark_as_a_stroke(look: Appearance) -> Image:
     """Return what lets through less blue than its surroundings, out to half the density of the darkest nearby."""
     blue = look.pixels[..., 2]
     blurred = cv2.blur(blue, (3, 3))
@@ -164,7 +172,7 @@ def _dark_as_a_stroke(look: Appearance) -> Pixels:
     return dark.view(np.uint8)
 
 
-def _elongated(look: Appearance, mask: Pixels, shortest_um: float) -> Pixels:
+def _elongated(look: Appearance, mask: Image, shortest_um: float) -> Image:
     """Return the pieces that span this length, and are thin for it, whether straight or bent into a ring."""
     long = pieces_shaped(mask, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp > shortest_um)
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(long)
@@ -173,13 +181,13 @@ def _elongated(look: Appearance, mask: Pixels, shortest_um: float) -> Pixels:
     return long & chosen.take(np.asarray(pieces, np.int32)).view(np.uint8)
 
 
-def _is_stained_red(look: Appearance, pen: Pixels) -> bool:
+def _is_stained_red(look: Appearance, pen: Image) -> bool:
     stained = look.of(Colour.PINK_OR_PURPLE | Colour.REDDISH | Colour.PALE_BLUE | Colour.BROWN)
     stained &= ~(look.glass | look.near(pen, SMUDGE_UM))
     return bool(np.count_nonzero(look.of(Colour.REDDISH) & stained) > _MOST_DRY_RED * np.count_nonzero(stained))
 
 
-def _dry_red(look: Appearance, strokes: Pixels) -> Pixels:
+def _dry_red(look: Appearance, strokes: Image) -> Image:
     """Return the streaks of a red pen that ran dry. They have grain, but are neither solid nor the pink of eosin."""
     reddish = look.of(Colour.REDDISH) & ~strokes
     reddish &= ~pieces_with(reddish, look.opened(reddish & ~look.smooth, _NARROWEST_SECTION_UM), share=0.3)
@@ -189,15 +197,15 @@ def _dry_red(look: Appearance, strokes: Pixels) -> Pixels:
     return dry & _elongated(look, look.closed(dry, 3 * FRINGE_UM), _SHORTEST_STREAK_UM)
 
 
-def _pools(look: Appearance) -> Pixels:
+def _pools(look: Appearance) -> Image:
     """Return unbroken pale blue: mucin, cartilage, or tissue with only its counterstain. Mountant is grey or yellow."""
     return look.opened(look.closed(look.of(Colour.PALE_BLUE), FRINGE_UM), _SMALLEST_POOL_UM)
 
 
-def _edges(look: Appearance, far: Appearance) -> tuple[Pixels, Pixels]:
+def _edges(look: Appearance, far: Appearance) -> tuple[Image, Image]:
     """Return a coverslip's edges, and the needle cores that are as long, straight and brown, but solid with stain."""
 
-    def is_line(outline: MatLike) -> bool:
+    def is_line(outline: Image) -> bool:
         width, length = sorted(cv2.minAreaRect(outline)[1])
         thin = length**2 > _EDGE_THINNESS * cv2.contourArea(outline)
         return length * look.mpp > _SHORTEST_EDGE_UM and length > _EDGE_STRAIGHTNESS * width and thin
@@ -209,7 +217,7 @@ def _edges(look: Appearance, far: Appearance) -> tuple[Pixels, Pixels]:
     return look.near(lines & ~cores, FRINGE_UM), cores
 
 
-def _haze(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pixels]:
+def _haze(look: Appearance, far: Appearance, pools: Image) -> tuple[Image, Image]:
     """Return what is faint and even, bare glass included, and the part of that which lies in pools and so stays."""
     unstained = look.of(Colour.FAINT) & ~look.of(Colour.PINK_OR_PURPLE)
     haze = unstained & look.closed(unstained & look.even, 3 * FRINGE_UM)
@@ -223,27 +231,23 @@ def _haze(look: Appearance, far: Appearance, pools: Pixels) -> tuple[Pixels, Pix
     return np.asarray(haze & ~pale, np.uint8), pale
 
 
-def find_fill(pixels: Pixels) -> Pixels:
+def find_fill(pixels: Image) -> Image:
     """Return black that is bounded mostly by the scan's border or by tiles. A pen does not follow rows and columns."""
-    black = _black(pixels)
+    black = within(pixels, 0, _LIGHTEST_FILL)
     outlines, _ = cv2.findContours(black, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     ruled = cv2.drawContours(np.zeros_like(black), list(filter(_is_ruled, outlines)), -1, 1)
-    return pieces_with(black, np.asarray(ruled, np.uint8), share=0)
+    return pieces_with(black, ruled, share=0)
 
 
-def is_lit_amid_fill(pixels: Pixels) -> bool:
+def is_lit_amid_fill(pixels: Image) -> bool:
     """Whether what is not black looks lit from behind: tinted, yet bright in every channel, as fluorescence is not."""
-    scanned = pixels[_black(pixels) == 0]
+    scanned = pixels[within(pixels, 0, _LIGHTEST_FILL) == 0]
     lowest, highest = scanned.min(axis=1), scanned.max(axis=1)
     lit = lowest > _DARKEST_LIT
     return bool((highest > lowest)[lit].any() and lit.mean() > _LEAST_LIT_SHARE)
 
 
-def _black(pixels: Pixels) -> Pixels:
-    return (cv2.inRange(pixels, np.full(3, 0), np.full(3, _LIGHTEST_FILL)) > 0).view(np.uint8)
-
-
-def _is_ruled(outline: MatLike) -> bool:
+def _is_ruled(outline: Image) -> bool:
     perimeter = cv2.arcLength(outline, closed=True)
     if len(outline) < 3 or perimeter < 3 * _SHORTEST_SIDE_PX:
         return False

@@ -12,11 +12,17 @@ import zarr
 from numcodecs.errors import UnknownCodecError
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.errors import Status, UnusableSlideError, agreeing, counted, some_of
+from wsi_assets.errors import agreeing, counted, some_of
 from wsi_assets.slides.arrays import DYES, RGB, ArrayPyramid, Channel, OmeImage, named_order, ome_images
 from wsi_assets.slides.resolution import positive, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import Scale, StoredPyramid, unsupported
+from wsi_assets.slides.slide import (
+    Scale,
+    StoredPyramid,
+    unknown_kind,
+    unreadable,
+    unsupported,
+)
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _NEWEST = [0, 6]
@@ -27,16 +33,16 @@ def zarr_scenes(path: Path) -> list[StoredPyramid]:
     try:
         return _scenes(path)
     except (UnknownCodecError, zarr.errors.UnknownCodecError) as error:
-        raise unsupported(f"Its compression is unknown ({error})") from error
+        raise unknown_kind(f"Its compression is unknown ({error})") from error
 
 
 def _scenes(path: Path) -> list[StoredPyramid]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        raise unsupported("It is a bare Zarr array")
+        raise unknown_kind("It is a bare Zarr array")
     version = str(_attributes(root).get("version", ""))
     if [int(number) for number in re.findall(r"\d+", version)[:2]] > _NEWEST:
-        raise unsupported(f"It is of OME-Zarr {version}")
+        raise unknown_kind(f"It is of OME-Zarr {version}")
     xml = path / "OME" / "METADATA.ome.xml"
     described = dict(enumerate(ome_images(xml.read_bytes()))) if xml.is_file() else {}
     images, absent = [], []
@@ -50,10 +56,9 @@ def _scenes(path: Path) -> list[StoredPyramid]:
         label = str(stated.name or multiscale.get("name") or f"image {at + 1}")
         images.append(SubImage(label, sizes["X"] * sizes["Y"], partial(_ZarrImage, path / name, group, stated)))
     if absent and not images:
-        raise UnusableSlideError(Status.UNREADABLE, "Its images are absent or have no metadata. Copy it whole.")
+        raise unreadable("Its images are absent or have no metadata. Copy it whole.")
     if not images:
-        reason = "It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        raise unsupported("It is a Zarr folder, but no OME-Zarr image. Convert the scan with bioformats2raw.")
     scenes = choose_scenes(images)
     if absent:
         scenes[0].doubts[Doubt.IMAGES_ABSENT] = f"Series {some_of(absent)} of it cannot be found. Was it copied whole?"
@@ -64,7 +69,7 @@ def _image_groups(root: zarr.Group, path: Path) -> list[str]:
     if "multiscales" in _attributes(root):
         return [""]
     if "plate" in _attributes(root):
-        raise UnusableSlideError(Status.UNSUPPORTED, "It is a plate of wells, not a slide. Name each well's image.")
+        raise unsupported("It is a plate of wells, not a slide. Name each well's image.")
     listed = _attributes(root["OME"]).get("series") if "OME" in root else None
     folders = [one.name for one in path.iterdir() if re.fullmatch(r"0|[1-9]\d{0,3}", one.name) and one.is_dir()]
     numbers = [int(name) for name in folders if not isinstance(root.get(name), zarr.Array)]

@@ -1,10 +1,11 @@
 """A slide's patches: laid over its tissue, stored as coordinates, sampled evenly, read, and judged for blur."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import cv2
 import h5py
@@ -12,20 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wsi_assets.errors import Status, UnusableSlideError
+from wsi_assets.grouping import grouped
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, TissueMask
-from wsi_assets.slides.presets import InsideRule, Segmentation
-from wsi_assets.slides.slide import Box, Pixels, Slide
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.slide import Box, Pixels, Slide, unsupported
 
 _MAX_ENLARGEMENT = 2.5
 _SAME_SCALE = 0.01
-_QUARTERS = ((0.25, 0.25), (0.75, 0.25), (0.25, 0.75), (0.75, 0.75))
-_PROBES: dict[InsideRule, tuple[tuple[float, float], ...]] = {
-    "four_pt": _QUARTERS,
-    "four_pt_hard": _QUARTERS,
-    "center": ((0.5, 0.5),),
-    "basic": ((0.0, 0.0),),
-}
+_STRIP_PATCHES, _RUN_PX = 32, 2048
+_ABOUT_HALF = (1.75, 2.4)
+_PROBES = {"four_pt": (0.25, 0.75), "four_pt_hard": (0.25, 0.75), "center": (0.5,), "basic": (0.0,)}
+"""How far along each side a patch is tested for tissue."""
 Indices = NDArray[np.intp]
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BELOW_MPP = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))
@@ -56,11 +55,8 @@ class PatchBag:
 
     def read(self, slide: Slide, index: int, *, size_px: int) -> Pixels:
         """Read one patch from the nearest finer level, resampled to `size_px`."""
-        x, y = self.coords[index].tolist()
-        level = slide.level_for(self.side_px / size_px)
-        read_px = round(self.side_px / slide.downsamples[level])
-        pixels = resized(slide.read(x, y, level=level, width_px=read_px, height_px=read_px), size_px)
-        return slide.recolour(pixels) if slide.recolour else pixels
+        stored = _as_stored(slide, self.select(np.array([index])), slide.level_for(self.side_px / size_px))
+        return View(size_px, slide.recolour).of(next(stored))
 
     def write_into(self, file: h5py.File) -> None:
         """Add `coords`, with the attributes by which CLAM finds the same pixels."""
@@ -81,11 +77,62 @@ class PatchBag:
             return cls(coords[()], float(stated["side_px"]), float(stated["source_mpp"]), overlap)
 
 
-def resized(patch: Pixels, size_px: int) -> Pixels:
-    if len(patch) == size_px:
-        return patch
-    interpolation = cv2.INTER_AREA if len(patch) > size_px else cv2.INTER_CUBIC
-    return np.asarray(cv2.resize(patch, (size_px, size_px), interpolation=interpolation), np.uint8)
+class View(NamedTuple):
+    """How an encoder takes its patches."""
+
+    size_px: int
+    recolour: Callable[[Pixels], Pixels] | None = None
+    is_fast: bool = False
+
+    def of(self, stored: Pixels) -> Pixels:
+        shrink = len(stored) / self.size_px
+        if self.is_fast and shrink != 2 and _ABOUT_HALF[0] < shrink < _ABOUT_HALF[1]:
+            # Averaging by area is several times quicker from exactly twice the size.
+            stored = np.asarray(cv2.resize(stored, (2 * self.size_px,) * 2, interpolation=cv2.INTER_LINEAR), np.uint8)
+        if shrink != 1:
+            way = cv2.INTER_AREA if shrink > 1 else cv2.INTER_CUBIC
+            stored = np.asarray(cv2.resize(stored, (self.size_px,) * 2, interpolation=way), np.uint8)
+        return self.recolour(stored) if self.recolour else stored
+
+
+def in_strips(bag: PatchBag) -> Indices:
+    """Order the patches down one strip of the slide after another.
+
+    Two rows of patches share tiles, and a reader keeps those in between. A strip has few, however wide the slide.
+    """
+    return np.argsort(bag.coords[:, 0] // (_STRIP_PATCHES * bag.side_px), kind="stable")
+
+
+def empty_patches(count: int, views: Sequence[View]) -> list[Pixels]:
+    return [np.empty((count, view.size_px, view.size_px, 3), np.uint8) for view in views]
+
+
+def read_patches(slide: Slide, bag: PatchBag, views: Sequence[View]) -> list[Pixels]:
+    """Return the bag's patches in each view. A run of neighbours is read as one region, which changes no pixel."""
+    by_view = empty_patches(len(bag), views)
+    levels = (slide.level_for(bag.side_px / view.size_px) for view in views)
+    for level, own in grouped(zip(levels, zip(views, by_view, strict=True), strict=True)).items():
+        for index, stored in enumerate(_as_stored(slide, bag, level)):
+            for view, patches in own:
+                patches[index] = view.of(stored)
+    return by_view
+
+
+def _as_stored(slide: Slide, bag: PatchBag, level: int) -> Iterator[Pixels]:
+    downsample = slide.downsamples[level]
+    read_px = round(bag.side_px / downsample)
+    across, down = np.diff(bag.coords, axis=0).T
+    # A region that starts between a level's pixels, or spans scenes of other scales, is resampled in its own way.
+    is_on_pixels = across % downsample == 0 if len(slide.fields) == 1 else False
+    goes_on = is_on_pixels & (down == 0) & (across > 0) & (across <= np.ceil(bag.side_px))
+    most = max(1, _RUN_PX // read_px)
+    for first, end in pairwise([0, *np.flatnonzero(~goes_on) + 1, len(bag)]):
+        for start in range(first, end, most):
+            run = bag.coords[start : min(start + most, end)]
+            x, y = run[0].tolist()
+            lefts = ((run[:, 0] - x) // downsample).astype(int).tolist()
+            region = slide.read(x, y, level=level, width_px=lefts[-1] + read_px, height_px=read_px)
+            yield from (region[:, left : left + read_px] for left in lefts)
 
 
 @contextmanager
@@ -98,8 +145,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
 def footprint_px(tiling: Tiling, source_mpp: float) -> float:
     """Return a patch's side in level-0 pixels."""
     if source_mpp > tiling.mpp * _MAX_ENLARGEMENT:
-        reason = f"At {source_mpp:g} µm/px it is too coarse for patches at {tiling.mpp:g} µm/px."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        raise unsupported(f"At {source_mpp:g} µm/px it is too coarse for patches at {tiling.mpp:g} µm/px.")
     ratio = tiling.mpp / source_mpp
     # Resampling 257 pixels to 256 would only blur them.
     return tiling.patch_px * (1.0 if abs(ratio - 1) <= _SAME_SCALE else ratio)
@@ -121,7 +167,8 @@ def _corners_on_tissue(
     left, top, width, height = cv2.boundingRect((mask.labels[mask.window(field)] == TISSUE).view(np.uint8))
     start, stop = field[:2] + np.array([(left, top), (left + width, top + height)]) * mask.scale
     xs, ys = (np.arange(np.floor(start[axis]), stop[axis], step_px) for axis in (0, 1))
-    probes = [mask.on_grid(xs + x * side_px, ys + y * side_px) != GLASS for x, y in _PROBES[settings.inside]]
+    along = _PROBES[settings.inside]
+    probes = [mask.on_grid(xs + x * side_px, ys + y * side_px) != GLASS for x in along for y in along]
     kept = np.all(probes, axis=0) if settings.inside == "four_pt_hard" else np.any(probes, axis=0)
     kept &= mask.on_grid(xs + side_px / 2, ys + side_px / 2) != HOLE
     if not settings.pad_edges:

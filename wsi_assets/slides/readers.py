@@ -20,8 +20,7 @@ from typing import NamedTuple
 
 import cv2
 
-from wsi_assets.slides.patch_rows import View, empty_patches, read_patches
-from wsi_assets.slides.patches import Indices, PatchBag
+from wsi_assets.slides.patches import Indices, PatchBag, View, empty_patches, read_patches
 from wsi_assets.slides.slide import Pixels, Slide
 
 Chunk = tuple[Indices, list[Pixels]]
@@ -29,6 +28,7 @@ Chunk = tuple[Indices, list[Pixels]]
 _AHEAD = 2
 _READ, _FAILED = b"+", b"-"
 _READERS: list["_Reader"] = []
+"""They last from one slide to the next, since each takes half a second to start."""
 _STARTED: list["Feed"] = []
 
 
@@ -42,19 +42,8 @@ class Order(NamedTuple):
     chunks: Sequence[Indices]
     views: Sequence[View]
 
-    def is_same(self, other: "Order") -> bool:
-        ours, theirs = (
-            (one.name, one.views, one.bag.coords.tobytes(), [chunk.tobytes() for chunk in one.chunks])
-            for one in (self, other)
-        )
-        return ours == theirs
-
-
-class _Request(NamedTuple):
-    feed: str
-    opener: Callable[[], Slide]
-    bag: PatchBag
-    views: Sequence[View]
+    def identity(self) -> object:
+        return self.name, self.views, self.bag.coords.tobytes(), [chunk.tobytes() for chunk in self.chunks]
 
 
 class _Reader:
@@ -68,12 +57,12 @@ class _Reader:
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, env=environment)
         self._thread = ThreadPoolExecutor(1)
 
-    def read(self, request: _Request) -> Future[list[Pixels] | None]:
-        """The answer is None after any fault, or a crash."""
-        return self._thread.submit(self._exchange, request)
+    def read(self, order: Order) -> Future[list[Pixels] | None]:
+        """Read its whole bag. The answer is None after any fault, or a crash."""
+        return self._thread.submit(self._exchange, order)
 
-    def close_slide(self, feed: str) -> None:
-        self._thread.submit(self._socket.sendall, pickle.dumps(feed))
+    def close_slide(self, name: str) -> None:
+        self._thread.submit(self._socket.sendall, pickle.dumps(name))
 
     def stop(self) -> None:
         self.process.kill()
@@ -81,21 +70,18 @@ class _Reader:
         self._thread.shutdown(cancel_futures=True)
         self._socket.close()
 
-    def _exchange(self, request: _Request) -> list[Pixels] | None:
+    def _exchange(self, order: Order) -> list[Pixels] | None:
         with suppress(ConnectionError):
-            self._socket.sendall(pickle.dumps(request))
+            self._socket.sendall(pickle.dumps(order))
             if self._socket.recv(1) == _READ:
-                by_view = empty_patches(len(request.bag), request.views)
-                for patches in by_view:
-                    self._fill(patches.data.cast("B"))
+                by_view = empty_patches(len(order.bag), order.views)
+                for room in (patches.data.cast("B") for patches in by_view):
+                    while room:
+                        if not (count := self._socket.recv_into(room, 0, socket.MSG_WAITALL)):
+                            return None
+                        room = room[count:]
                 return by_view
         return None
-
-    def _fill(self, room: memoryview) -> None:
-        while room:
-            if not (count := self._socket.recv_into(room, 0, socket.MSG_WAITALL)):
-                raise ConnectionError
-            room = room[count:]
 
 
 class Feed:
@@ -106,7 +92,10 @@ class Feed:
 
     def __init__(self, order: Order, readers: int) -> None:
         self.order, self._id = order, uuid.uuid4().hex
-        self._stretches = {reader: deque[Indices]() for reader in _running(min(readers, len(order.chunks)))}
+        count = min(readers, len(order.chunks))
+        _READERS[:] = [reader for reader in _READERS if reader.process.poll() is None]
+        _READERS.extend(_Reader() for _ in range(count - len(_READERS)))
+        self._stretches = {reader: deque[Indices]() for reader in _READERS[:count]}
         self._pending: dict[Future[list[Pixels] | None], tuple[_Reader, Indices]] = {}
         next(iter(self._stretches.values())).extend(order.chunks)
         for reader in [*self._stretches] * _AHEAD:
@@ -139,17 +128,16 @@ class Feed:
             own.extendleft([longest.pop() for _ in range((len(longest) + 1) // 2)])
         if not own:
             return False
-        places, order = own.popleft(), self.order
-        request = _Request(self._id, order.opener, order.bag.select(places), order.views)
-        self._pending[reader.read(request)] = reader, places
+        places = own.popleft()
+        part = self.order._replace(name=self._id, bag=self.order.bag.select(places), chunks=())
+        self._pending[reader.read(part)] = reader, places
         return True
 
 
 def feed_of(order: Order, readers: int) -> Feed:
     """Return the feed that `read_ahead` started, if that is of the same order, or else a new one."""
-    if _STARTED and _STARTED[0].order.is_same(order):
-        return _STARTED.pop()
-    read_ahead(order, readers)
+    if not _STARTED or _STARTED[0].order.identity() != order.identity():
+        read_ahead(order, readers)
     return _STARTED.pop()
 
 
@@ -166,35 +154,25 @@ def stop_readers() -> None:
         _READERS.pop().stop()
 
 
-def _running(count: int) -> list[_Reader]:
-    """They last from one slide to the next, since each takes half a second to start."""
-    _READERS[:] = [reader for reader in _READERS if reader.process.poll() is None]
-    _READERS.extend(_Reader() for _ in range(count - len(_READERS)))
-    return _READERS[:count]
-
-
 def serve() -> None:
-    """Be a reader: answer each request with pixels, and close a feed's slide when sent its id."""
+    """Be a reader: answer each order with pixels, and close its slide when sent its name."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     cv2.setNumThreads(1)
     slides: dict[str, Slide] = {}
     with socket.socket(fileno=sys.stdin.fileno()) as parent, suppress(EOFError, ConnectionError):
         while True:
             match pickle.load(sys.stdin.buffer):
-                case _Request() as request:
-                    _answer(request, slides, parent)
-                case feed if feed in slides:
-                    slides.pop(feed).close()
+                case Order() as order:
+                    for part in _answer(order, slides):
+                        parent.sendall(part)
+                case name if name in slides:
+                    slides.pop(name).close()
 
 
-def _answer(request: _Request, slides: dict[str, Slide], parent: socket.socket) -> None:
+def _answer(order: Order, slides: dict[str, Slide]) -> list[bytes | memoryview]:
     try:
-        if request.feed not in slides:
-            slides[request.feed] = request.opener()
-        by_view = read_patches(slides[request.feed], request.bag, request.views)
+        if order.name not in slides:
+            slides[order.name] = order.opener()
+        return [_READ, *(patches.data for patches in read_patches(slides[order.name], order.bag, order.views))]
     except Exception:  # The parent reads it again, and raises what that gives.
-        parent.sendall(_FAILED)
-        return
-    parent.sendall(_READ)
-    for patches in by_view:
-        parent.sendall(patches.data)
+        return [_FAILED]

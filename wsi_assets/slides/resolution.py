@@ -8,7 +8,13 @@ from statistics import median
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.slide import MICRONS_PER_INCH, Scale, Slide, is_printers_dpi
+from wsi_assets.slides.slide import (
+    MICRONS_PER_INCH,
+    Scale,
+    Slide,
+    is_printers_dpi,
+    unsupported,
+)
 
 FINEST_MPP, COARSEST_MPP = 0.05, 50.0
 _FINEST_SCANNER_MPP = 0.08
@@ -43,7 +49,7 @@ class GivenMpp:
         scale = slide.scale
         if scale.is_oblong and not _is_junk(scale):
             reason = f"Its pixels are not square: {_sides(scale)}. If they are, set source_mpp in its row of the sheet."
-            raise UnusableSlideError(Status.UNSUPPORTED, reason)
+            raise unsupported(reason)
         if _is_junk(scale) and not self.fallback:
             raise UnusableSlideError(Status.NO_RESOLUTION, f"The file claims {_claim(scale)}. Set source_mpp.")
         if faults := list(_contradictions(slide, self.fallback)):

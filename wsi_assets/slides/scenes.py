@@ -13,7 +13,13 @@ from wsi_assets.errors import UnusableSlideError, agreeing, some_of
 from wsi_assets.slides.colour import profile_doubts, to_srgb
 from wsi_assets.slides.levels import Landmarks, Level, likeness, true_levels
 from wsi_assets.slides.resolution import believable_mpp
-from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid, decoding
+from wsi_assets.slides.slide import (
+    Box,
+    Pixels,
+    Slide,
+    StoredPyramid,
+    decoding,
+)
 
 _ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview|mask)([ _]?image)?\W*$", re.IGNORECASE)
 _MAX_SCALE_RATIO = 2.5
@@ -102,7 +108,7 @@ class Scene(Slide):
     def __init__(self, stored: StoredPyramid, *, colour_profile: bool) -> None:
         self._levels = true_levels(stored)
         super().__init__(stored.bounds, [level.downsample for level in self._levels], stored.scale)
-        self._profile = stored.icc_profile() if colour_profile else None
+        self._profile = bytes(stored.icc_profile or b"") if colour_profile else None
         self.read_otherwise = stored.read_otherwise
         self.doubts = stored.doubts | (profile_doubts(self._profile) if colour_profile else {})
 

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.appearance import BLACK, area_mm2, morph, odd_px, pieces_with, tinted, whitened
+from wsi_assets.slides.appearance import BLACK, Image, area_mm2, morph, odd_px, pieces_with, tinted, whitened, within
 from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
 from wsi_assets.slides.glass import on_white_glass
 from wsi_assets.slides.marks import find_fill, find_marks, is_lit_amid_fill
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, Overview, TissueMask
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
-from wsi_assets.slides.slide import Pixels
+from wsi_assets.slides.slide import unsupported
 
 _MUCH_LOST = 0.1
 """Of the stained area."""
@@ -137,24 +137,16 @@ def _find_tissue(overview: Overview, settings: Segmentation) -> Segmented:
     doubts = _doubts(mask.tissue_mm2, discarded_mm2, removed_mm2, grey_mm2, kept_mm2)
     if not settings.remove_marks:
         return Segmented(mask, discarded_mm2, doubts=doubts)
-    return Segmented(
-        mask,
-        discarded_mm2,
-        pen_mm2=pen_mm2,
-        edge_mm2=area_mm2(edges & ~pen, mpp),
-        haze_mm2=area_mm2(removed & ~(pen | edges), mpp),
-        fill_mm2=area_mm2(fill, mpp),
-        removed_mm2=removed_mm2,
-        doubts=doubts,
-    )
+    edge_mm2, haze_mm2, fill_mm2 = (area_mm2(own, mpp) for own in (edges & ~pen, removed & ~(pen | edges), fill))
+    return Segmented(mask, discarded_mm2, pen_mm2, edge_mm2, haze_mm2, fill_mm2, removed_mm2, doubts)
 
 
-def _tissue(labels: Pixels) -> Pixels:
+def _tissue(labels: Image) -> Image:
     return np.asarray(labels == TISSUE, np.uint8)
 
 
 def _add_fragments(
-    labels: Pixels, stained: Pixels, vivid: Pixels, pixels: Pixels, median_um: float, mpp: float, *, pen_used: bool
+    labels: Image, stained: Image, vivid: Image, pixels: Image, median_um: float, mpp: float, *, pen_used: bool
 ) -> None:
     """Draw the small pieces that look like tissue, with the corners that smoothing took off them."""
     large = _tissue(labels)
@@ -165,7 +157,7 @@ def _add_fragments(
         labels[fragments > 0] = TISSUE
 
 
-def _mend(labels: Pixels, stained: Pixels, unwiped: Pixels, settings: Segmentation, mpp: float) -> None:
+def _mend(labels: Image, stained: Image, unwiped: Image, settings: Segmentation, mpp: float) -> None:
     """Give back what wiping a pen took besides ink: pale rims, pieces that it cut off, and holes that it opened."""
     unaided = _large_pieces(_stained(unwiped, settings, mpp), settings, mpp)
     drawn = (labels != GLASS).view(np.uint8)
@@ -183,14 +175,13 @@ def _require_brightfield(overview: Overview) -> None:
     black, bright = np.count_nonzero(imaged < BLACK), np.count_nonzero(imaged > _BRIGHT)
     dark = black > len(grey) / 10 and black > len(imaged) / 2 and bright < len(imaged) * _MIN_BRIGHT_SHARE
     # Where dyes fill the scan there is no black, but a channel that none of them lights.
-    lit = sum(np.count_nonzero(cv2.inRange(field, np.full(3, _UNLIT), np.full(3, 255))) for field in fields)
+    lit = sum(np.count_nonzero(within(field, _UNLIT, 255)) for field in fields)
     dark |= lit - (len(grey) - len(imaged)) < len(imaged) * _MIN_BRIGHT_SHARE and len(imaged) > len(grey) / 2
     if dark and not any(map(is_lit_amid_fill, fields)):
-        reason = "Its background is black, as in fluorescence. Only brightfield slides are supported."
-        raise UnusableSlideError(Status.UNSUPPORTED, reason)
+        raise unsupported("Its background is black, as in fluorescence. Only brightfield slides are supported.")
 
 
-def _coloured(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
+def _coloured(pixels: Image, settings: Segmentation, mpp: float) -> Image:
     """Return what could pass for tissue, to count the part that marks took. Specks of noise are left out."""
     least = settings.min_saturation * (_PALE_SHARE if settings.keep_pale else 1)
     red, green, blue = cv2.split(pixels)
@@ -198,13 +189,13 @@ def _coloured(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
     return morph(coloured.view(np.uint8), cv2.MORPH_OPEN, _BLEED_UM, mpp)
 
 
-def _saturation(pixels: Pixels) -> Pixels:
+def _saturation(pixels: Image) -> Image:
     _, saturation, value = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV))
     saturation[value < BLACK] = 0
-    return np.asarray(saturation, np.uint8)
+    return saturation
 
 
-def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
+def _stained(pixels: Image, settings: Segmentation, mpp: float) -> Image:
     unfiltered = _saturation(pixels)
     saturation = cv2.medianBlur(unfiltered, min(odd_px(settings.median_um, mpp), 255))
     mode = cv2.THRESH_BINARY | (cv2.THRESH_OTSU if settings.otsu else 0)
@@ -216,10 +207,10 @@ def _stained(pixels: Pixels, settings: Segmentation, mpp: float) -> Pixels:
     # Compression bleeds colour onto the glass, by an amount that differs between scanners.
     bled = unfiltered < morph(saturation, cv2.MORPH_DILATE, 2 * _BLEED_UM, mpp) // 3
     core = morph(stained, cv2.MORPH_ERODE, 2 * _BLEED_UM, mpp)
-    return np.asarray(cv2.medianBlur(np.where(bled, core, stained), odd_px(_BLEED_UM, mpp)), np.uint8)
+    return cv2.medianBlur(np.where(bled, core, stained), odd_px(_BLEED_UM, mpp))
 
 
-def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
+def _pale(pixels: Image, threshold: float, mpp: float) -> Image:
     """Return nets of faint pink or blue, such as the walls of fat cells, which the median filter wipes out."""
     red, green, blue = cv2.split(cv2.blur(pixels, (odd_px(_WALL_UM, mpp),) * 2))
     stain = cv2.max(cv2.subtract(cv2.min(red, blue), green), cv2.subtract(blue, cv2.max(red, green)))
@@ -227,7 +218,7 @@ def _pale(pixels: Pixels, threshold: float, mpp: float) -> Pixels:
     return morph(morph(walls, cv2.MORPH_CLOSE, _FAT_CELL_UM, mpp), cv2.MORPH_OPEN, _FAT_CELL_UM, mpp)
 
 
-def _large_pieces(stained: Pixels, settings: Segmentation, mpp: float) -> Pixels:
+def _large_pieces(stained: Image, settings: Segmentation, mpp: float) -> Image:
     """Return the labels of the pieces that are large enough, with their largest holes."""
     labels = np.full_like(stained, GLASS)
     contours, hierarchy = cv2.findContours(stained, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
@@ -251,14 +242,14 @@ def _large_pieces(stained: Pixels, settings: Segmentation, mpp: float) -> Pixels
     return labels
 
 
-def _eyepiece_ring(pixels: Pixels, mpp: float) -> Pixels:
-    _, regions = cv2.connectedComponents(cv2.inRange(pixels, np.full(3, 0), np.full(3, BLACK - 1)))
+def _eyepiece_ring(pixels: Image, mpp: float) -> Image:
+    _, regions = cv2.connectedComponents(within(pixels, 0, BLACK - 1))
     corners = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     ring = np.isin(regions, corners[corners > 0]).astype(np.uint8)
     return morph(ring, cv2.MORPH_DILATE, 2 * _EYEPIECE_MARGIN_UM, mpp)  # The light fades towards the ring.
 
 
-def _is_blank(pixels: Pixels, lit: NDArray[np.bool_], settings: Segmentation) -> bool:
+def _is_blank(pixels: Image, lit: NDArray[np.bool_], settings: Segmentation) -> bool:
     _, saturation, value = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)[lit].T
     return not lit.any() or bool(saturation.max() <= settings.min_saturation and value.std() < _BLANK_CONTRAST)
 

@@ -5,9 +5,11 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import product
 from types import MappingProxyType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,8 @@ MICRONS_PER_INCH = 25_400
 _PRINTERS_DPI = (600, 720, 800, 1200, 1440, 2400, 4800)
 """Lower ones are coarser than any microscope anyway."""
 _MAX_ASPECT = 1.05
+unreadable = partial(UnusableSlideError, Status.UNREADABLE)
+unsupported = partial(UnusableSlideError, Status.UNSUPPORTED)
 
 
 class Box(NamedTuple):
@@ -104,15 +108,31 @@ class StoredPyramid(Slide):
     """Those that the file states apart from its sizes, by level."""
     states_each_spacing = False
     """Whether each level states a resolution of its own. Those of OME-Zarr are often assumed to double."""
-
-    def icc_profile(self) -> bytes | None:
-        return None
+    icc_profile: bytes | None = None
 
 
-def unsupported(trait: str) -> UnusableSlideError:
+def from_tiles(
+    region: NDArray[Any], x: int, y: int, tile_shape: Sequence[int], tile_at: Callable[[int, int], NDArray[Any] | None]
+) -> NDArray[Any]:
+    """Fill a region whose corner is (x, y) with the tiles at each row and column. An absent one leaves it as it is."""
+    (height, width, _), (down, across) = region.shape, tile_shape
+    for top, left in product(range(y - y % down, y + height, down), range(x - x % across, x + width, across)):
+        tile = tile_at(top // down, left // across)
+        if tile is not None:
+            seen = tile[max(y - top, 0) : y + height - top, max(x - left, 0) : x + width - left]
+            region[max(top - y, 0) :, max(left - x, 0) :][: seen.shape[0], : seen.shape[1]] = seen
+    return region
+
+
+def unknown_kind(trait: str) -> UnusableSlideError:
     """Refuse a file that is sound."""
-    reason = f"{trait}, which cannot be read here. {BY_BIO_FORMATS}, and move the original out of the folder."
-    return UnusableSlideError(Status.UNSUPPORTED, reason)
+    return unsupported(
+        f"{trait}, which cannot be read here. {BY_BIO_FORMATS}, and move the original out of the folder."
+    )
+
+
+def not_brightfield() -> UnusableSlideError:
+    return unsupported("It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported.")
 
 
 @contextmanager
@@ -121,8 +141,15 @@ def decoding(subject: str = "The image or its metadata") -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
-        raise unsupported(f"It is of a rare kind ({error})") from error
+        raise unknown_kind(f"It is of a rare kind ({error})") from error
     except (*MALFORMED, RuntimeError, zlib.error, OSError) as error:
         if getattr(error, "errno", None):  # Those of gzip, Pillow and h5py have no number.
             raise
-        raise UnusableSlideError(Status.UNREADABLE, f"{subject} is damaged: {error}") from error
+        raise unreadable(f"{subject} is damaged: {error}") from error
+
+
+@contextmanager
+def if_sound() -> Iterator[None]:
+    """Pass over damage. It is reported by whatever comes to need that part of the file."""
+    with suppress(UnusableSlideError), decoding():
+        yield

@@ -78,7 +78,8 @@ def test_label_fractions_share_a_folds_encoder(slide_study):
 def test_an_srh_patch_becomes_the_papers_three_channels(tmp_path, channels_first):
     stored = np.stack([np.full((30, 30), 13107, np.uint16), np.full((30, 30), 26214, np.uint16)])
     tifffile.imwrite(tmp_path / "a.tif", stored if channels_first else stored.transpose(1, 2, 0))
-    assert load_patch(tmp_path / "a.tif")[0, 0] / 255 == pytest.approx([0.2 + 5000 / 65536, 0.2, 0.4], abs=1 / 510)
+    pixels, _ = load_patch(tmp_path / "a.tif")
+    assert pixels[0, 0] / 255 == pytest.approx([0.2 + 5000 / 65536, 0.2, 0.4], abs=1 / 510)
 
 
 def test_precut_patches_train_an_encoder_and_seen_patients_mark_every_result(tmp_path):

@@ -10,11 +10,11 @@ import pytest
 import torch
 from loky import ProcessPoolExecutor
 
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.bags.files import read_bag
 from wsi_assets.engine.workers import perform
 from wsi_assets.machine import CPU, repeatable
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import MODELS
 from wsi_assets.models.training import train
 from wsi_assets.operations import probes

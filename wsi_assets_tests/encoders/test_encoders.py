@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.feeding import encode_patches
+from wsi_assets.encoders.network import TorchEncoder
 from wsi_assets.encoders.running import load_encoder
-from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError
 from wsi_assets.slides.opening import open_slide

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from wsi_assets.digests import sample_hash
 from wsi_assets.encoders import onnx_encoder as exports
 from wsi_assets.encoders.catalog import EncoderSpec
+from wsi_assets.encoders.network import TorchEncoder
 from wsi_assets.encoders.running import load_encoder
-from wsi_assets.encoders.torch_encoders import TorchEncoder
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.slides.synthetic import draw_patches
 

@@ -8,8 +8,7 @@ from sklearn.metrics import cohen_kappa_score, f1_score, jaccard_score
 from timm import create_model
 
 from wsi_assets.encoders.catalog import EncoderSpec
-from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.torch_encoders import TorchEncoder
+from wsi_assets.encoders.network import PatchNetwork, TorchEncoder
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.heatmaps.painting import SCALE, Canvas, Grid, agreement, passing, percentiles, pixel_values, tidy
 from wsi_assets.heatmaps.scoring import window_features

@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.network import PatchNetwork
 from wsi_assets.encoders.weights import untrained
-from wsi_assets.hidisc.sampling import DamagedSlideError, PatchReader, Sampler, SlideEntry
-from wsi_assets.hidisc.training import learning_rate, level_losses, pretrain
+from wsi_assets.hidisc.training import (
+    DamagedSlideError,
+    PatchReader,
+    Sampler,
+    SlideEntry,
+    learning_rate,
+    level_losses,
+    pretrain,
+)
 from wsi_assets.pipeline.shared.feature_views import PatchBank, knn_metrics
 from wsi_assets.recipes import HiDiscSettings
 from wsi_assets.slides.opening import open_slide

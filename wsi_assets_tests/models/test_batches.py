@@ -3,9 +3,8 @@ import numpy as np
 import pytest
 import torch
 
-from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.bags.feature_bag import BagSet, FeatureBag
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.recipes import ModelRecipe, Training
 
 
@@ -40,7 +39,7 @@ def test_a_sample_from_disk_is_that_from_memory_and_reads_no_whole_bag(tmp_path,
 def test_a_patients_slides_lie_side_by_side_in_micrometres(tmp_path):
     paths = [write_bag(tmp_path / f"{name}.h5", torch.zeros(3, 5), (-1, 5)) for name in "ab"]
     bag = FeatureBag.read(paths, with_coords=True)
-    assert (bag.patch_um, bag.coords_um[:3, 0].tolist()) == (128, [0, 128, 256])
+    assert bag.coords_um[:3, 0].tolist() == [0, 128, 256]
     assert bag.coords_um[3:, 0].min() > 1000
     assert (
         FeatureBag.read(

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.training import Adam, draw_epoch, train
 from wsi_assets.recipes import ModelRecipe, Training
 from wsi_assets_tests.support.studies import draw_bag

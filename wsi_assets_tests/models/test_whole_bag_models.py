@@ -4,12 +4,11 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import scaled_dot_product_attention
 
-from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.bags.feature_bag import BagSet, FeatureBag
 from wsi_assets.models.aggregator import build_model
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.catalog import MODELS
 from wsi_assets.models.training import train
-from wsi_assets.models.transformers import nystrom_attention
+from wsi_assets.models.whole_bag import nystrom_attention
 from wsi_assets.recipes import ModelRecipe
 
 NAMES = ["transmil", "transformer", "dsmil"]

@@ -9,7 +9,7 @@ import torch
 
 import wsi_assets
 from wsi_assets.encoders.network import PatchNetwork
-from wsi_assets.encoders.slide_encoders import pool
+from wsi_assets.encoders.plugged_in import pool
 from wsi_assets.encoders.weights import resolve
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.pipeline.plan.study import Plan

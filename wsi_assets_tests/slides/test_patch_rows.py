@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides import readers
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.patch_rows import View, in_strips, read_patches
-from wsi_assets.slides.patches import PatchBag
+from wsi_assets.slides.patches import PatchBag, View, in_strips, read_patches
 from wsi_assets.slides.readers import Order, feed_of, read_ahead, stop_readers
 from wsi_assets.slides.synthetic import draw_slide, write_pyramid
 
@@ -83,7 +82,7 @@ def test_fast_precision_resizes_within_a_grey_value_and_only_from_about_twice_th
 
 
 def test_strips_hold_each_patch_once_and_decode_each_tile_once(path, monkeypatch):
-    monkeypatch.setattr("wsi_assets.slides.patch_rows._STRIP_PATCHES", 6)
+    monkeypatch.setattr("wsi_assets.slides.patches._STRIP_PATCHES", 6)
     bag = grid(128, 10, 8)
     with open_slide(path) as slide, patch("simplejpeg.decode_jpeg", wraps=simplejpeg.decode_jpeg) as decode:
         order = in_strips(bag)

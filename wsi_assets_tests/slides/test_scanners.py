@@ -12,7 +12,7 @@ import zarr
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.pipeline.slide import tissue_mask
-from wsi_assets.slides import opening
+from wsi_assets.slides import files
 from wsi_assets.slides.files import SLIDE_SUFFIXES, index_by_name
 from wsi_assets.slides.opening import open_slide
 from wsi_assets_tests.slides.test_ome import status_of
@@ -144,7 +144,7 @@ def test_a_czi_in_jpeg_xr_gives_its_pixels_pyramid_and_resolution(tmp_path, monk
         np.testing.assert_array_equal(read_fields(path, level=number), [level])
     with open_slide(path) as slide:
         assert (slide.stated_mpp, slide.downsamples, slide.doubts) == (0.5, (1, 2, 4), {})
-    monkeypatch.setattr(opening, "has_czi_reader", lambda: False)
+    monkeypatch.setattr(files, "has_czi_reader", lambda: False)
     with pytest.raises(UnusableSlideError, match="extra 'czi'"):
         open_slide(path)
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.opening import open_slide
-from wsi_assets.slides.openslide_file import OpenSlideFile
-from wsi_assets.slides.stored_tiles import StoredTiles
+from wsi_assets.slides.openslide_file import OpenSlideFile, StoredTiles
 from wsi_assets_tests.support.aperio import RGB, YCBCR, rgb_tile, tile_of_planes, write_aperio, ycbcr_tile
 from wsi_assets_tests.support.studies import write_slide
 
@@ -45,9 +44,8 @@ def path(request, tmp_path_factory):
 @settings(max_examples=12)
 @given(x=st.integers(0, 700), y=st.integers(0, 500), width=st.integers(1, 340), height=st.integers(1, 340))
 def test_any_region_has_openslides_pixels(path, x, y, width, height):
-    tiles = StoredTiles(path)
-    assert np.array_equal(tiles.read(x, y, width, height), painted(path, x, y, width, height))
-    tiles.close()
+    with path.open("rb") as file:
+        assert np.array_equal(StoredTiles(file).read(x, y, width, height), painted(path, x, y, width, height))
 
 
 def test_a_tile_that_breaks_off_is_damage_and_not_grey(tmp_path):
@@ -68,9 +66,9 @@ def test_every_chroma_is_rounded_and_clipped_as_by_openslide(tmp_path, coding):
     stripes = np.tile(np.uint8([0, 0, 0, 255, 255]), (256, 52))[:, :256]  # Lossy coding overshoots these.
     planes.append([stripes, cb[:, :128] // 2 + 64, cr[:, :128] + 64])
     stored = [tile_of_planes(own, **coding) for own in planes]
-    tiles = StoredTiles(path := write_aperio(tmp_path / "a.svs", stored, YCBCR, shape=(256, 768), tile_px=256))
-    assert np.array_equal(tiles.read(0, 0, 768, 256), painted(path, 0, 0, 768, 256))
-    tiles.close()
+    path = write_aperio(tmp_path / "a.svs", stored, YCBCR, shape=(256, 768), tile_px=256)
+    with path.open("rb") as file:
+        assert np.array_equal(StoredTiles(file).read(0, 0, 768, 256), painted(path, 0, 0, 768, 256))
 
 
 @pytest.mark.parametrize("compression", [RGB, YCBCR])
@@ -89,11 +87,10 @@ def test_jpeg_2000_that_is_missing_damaged_or_overhung_reads_as_in_openslide(tmp
 
 
 def test_rows_of_patches_wider_than_the_cache_decode_each_tile_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("wsi_assets.slides.stored_tiles._CACHE_BYTES", 9 * 3 * 32**2)
+    monkeypatch.setattr("wsi_assets.slides.openslide_file._CACHE_BYTES", 9 * 3 * 32**2)
     path = write_aperio(tmp_path / "a.svs", noisy_tiles(RGB, 7 * 13, 32), RGB, shape=(7 * 32, 13 * 32), tile_px=32)
-    with patch("imagecodecs.jpeg2k_decode", wraps=imagecodecs.jpeg2k_decode) as decode:
-        tiles = StoredTiles(path)
+    with patch("imagecodecs.jpeg2k_decode", wraps=imagecodecs.jpeg2k_decode) as decode, path.open("rb") as file:
+        tiles = StoredTiles(file)
         rows = [[tiles.read(x, y, 64, 64) for x in range(9, 390, 64)] for y in range(9, 200, 64)]
-    tiles.close()
     assert decode.call_count == 7 * 13
     assert np.array_equal(np.vstack([np.hstack(row) for row in rows]), painted(path, 9, 9, 384, 192))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.encoders.catalog import ENCODER, ENCODERS, EncoderSpec, spec_of_plugin
-from wsi_assets.encoders.slide_encoders import SLIDE_ENCODER, patch_encoder_of, require_buildable
+from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
+from wsi_assets.encoders.plugged_in import ENCODER, SLIDE_ENCODER, patch_encoder_of, require_buildable, spec_of_plugin
 from wsi_assets.engine.hub_pins import HubPins
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of

@@ -9,7 +9,7 @@ from typing import Self
 
 from wsi_assets.doubts import RaisedDoubt, marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
-from wsi_assets.encoders.weights import require_working
+from wsi_assets.encoders.plugged_in import require_working
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from threadpoolctl import threadpool_limits
 
 from wsi_assets import machine
+from wsi_assets.bags.feature_bag import BagSet
 from wsi_assets.bags.files import read_places_um
 from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.engine.sources import reading_bags
@@ -18,7 +19,6 @@ from wsi_assets.errors import StudyError
 from wsi_assets.grouping import grouped
 from wsi_assets.machine import CPU
 from wsi_assets.models.aggregator import Aggregator, build_model, network_of, start_from
-from wsi_assets.models.bag_set import BagSet
 from wsi_assets.models.nagcn import degrees_vary
 from wsi_assets.models.site_map import UNKNOWN_SITE, Fitted, TrainingSlides, fit_site_map, site_weights
 from wsi_assets.models.training import Epoch, History, evened, train
@@ -106,7 +106,7 @@ class FoldTraining:
     def _lacks_coords(self) -> bool:
         """If only some bags had them, having them could tell the label."""
         paths = (one.bag.path for one in self.slides if one.bag)
-        return network_of(self.recipe).reads_coords and not all(map(read_places_um, paths))
+        return network_of(self.recipe).reads_coords and any(read_places_um(path) is None for path in paths)
 
     def _untrained(self, width: int) -> Aggregator:
         if self.codebook is None:

@@ -4,6 +4,6 @@ Each stage takes its inputs from a scope in its `of`, and does its work in `make
 
 - `tissue_mask.py` opens (`slides/opening.py`, `slides/openslide_file.py`) and segments it (`slides/segmentation.py`).
 - `patch_bag.py` lays patches over the mask (`slides/patches.py`).
-- `features.py` reads them (`slides/patch_rows.py`) and streams them (`encoders/feeding.py`) through the export
+- `features.py` streams them (`encoders/feeding.py`) through the export
   (`encoders/onnx_encoder.py`) of a network (`encoders/network.py`). `bags/writing.py` stores the result.
 """

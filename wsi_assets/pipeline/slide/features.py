@@ -18,8 +18,8 @@ from wsi_assets.digests import cached_full_hash, digest
 from wsi_assets.doubts import Doubt
 from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.encoder import Encoder
+from wsi_assets.encoders.plugged_in import own_weights, pool
 from wsi_assets.encoders.running import fits_beside, loaded_encoder, unload_encoder
-from wsi_assets.encoders.slide_encoders import pool, weights_of
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
 from wsi_assets.engine.artifacts import Artifact, Draft, noted_for_reuse
 from wsi_assets.engine.keys import Called, Unkeyed
@@ -52,7 +52,7 @@ class SlideEncoder:
 
     @property
     def weights_path(self) -> Path:
-        return self.weights.path if self.weights else weights_of(self.plugin)
+        return self.weights.path if self.weights else own_weights(self.plugin)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -132,8 +132,7 @@ class HidiscEncoderStage(Stage[Json]):
         self, network: "PatchNetwork", slides: Sequence[PretrainingSlide], draft: Draft
     ) -> tuple[Sequence[Sequence[float]], int]:
         """Return the losses at each step, and how many patches could not be read."""
-        from wsi_assets.hidisc.sampling import DamagedSlideError, PatchReader, Sampler, SlideEntry
-        from wsi_assets.hidisc.training import pretrain
+        from wsi_assets.hidisc.training import DamagedSlideError, PatchReader, Sampler, SlideEntry, pretrain
         from wsi_assets.slides.colour import normalised
         from wsi_assets.slides.patches import PatchBag
 
