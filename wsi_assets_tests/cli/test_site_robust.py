@@ -112,7 +112,7 @@ def test_a_fold_is_given_no_rescan_of_a_patient_whom_it_holds_out(tmp_path):
     ("file", "old", "new", "told"),
     [
         ("others.csv", "po3,", "pm4,", "1 patient whom this experiment holds out: pm4"),
-        ("others.csv", "po3,", "PM-04,", "1 patient whom this experiment holds out: PM-04"),
+        ("others.csv", "po3,", "PM-04,", "1 patient whom this experiment holds out: 'PM-04' and 'pm4'"),
         ("others.csv", "t3", "S5", "1 site that this experiment holds out"),
         ("again.csv", "s0", "s4", "1 site that this experiment holds out"),
         ("others.csv", ",site", ",other", "fewer than two sites"),

@@ -20,7 +20,7 @@ from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.keys import AnyOutput, Called, Gate
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
-from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds, Reference
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
 from wsi_assets.pipeline.slide.features import Encoded
@@ -117,6 +117,8 @@ class ExperimentInputsStage(Stage[Json]):
     """What they find has gone into `folds`."""
     divided_look_alikes: Annotated[tuple[str, ...], Called("look-alikes")] = ()
     references: Annotated[Mapping[str, Output[CohortManifestStage]] | None, Called("site_reference")] = None
+    taught_by: Annotated[tuple[Reference, ...], Called("site_reference")] = ()
+    """For each fold. None of their slides may be a copy of one that it holds out."""
 
     @classmethod
     def of(cls, experiment: ExperimentScope) -> Self:
@@ -135,6 +137,7 @@ class ExperimentInputsStage(Stage[Json]):
             searches=experiment.searches,
             divided_look_alikes=experiment.divided_look_alikes,
             references=reference_manifests(experiment) or None,
+            taught_by=experiment.references,
         )
 
     def read_from_gates(self, gates: Sequence[AnyOutput]) -> object:
@@ -143,22 +146,26 @@ class ExperimentInputsStage(Stage[Json]):
     def make(self, draft: Draft) -> Json:
         listed = {
             (cohort, row["slide_id"]): row
-            for cohort, manifest in self.manifests.items()
+            for cohort, manifest in {**(self.references or {}), **self.manifests}.items()
             for row in pl.read_parquet(manifest.path, glob=False).iter_rows(named=True)
         }
         encoded = cache(_encoded)
         first_with: dict[str, str] = {}
 
+        def content_of(example: Example) -> str | None:
+            """Return what is the same for all copies of a slide, even for a bag that was saved again."""
+            if not (file := example.file):
+                return None
+            in_manifest = listed[example.name]
+            content = in_manifest.get("hash_of_copy") or file.whole_hash or file.fingerprint
+            return first_with.setdefault(in_manifest.get("hash_of_rows") or content, content)
+
         def row_of(example: Example) -> dict[str, object]:
-            row = in_manifest = listed[example.name]
-            if isinstance(example.bag, Output) and in_manifest["status"] != Status.NO_RESOLUTION:
+            row = listed[example.name]
+            if isinstance(example.bag, Output) and row["status"] != Status.NO_RESOLUTION:
                 row = encoded(example.bag)  # Only the manifest compares a slide's resolution with its cohort's.
             row = row | vars(example) | {"label": example.label if isinstance(example.label, str) else None}
-            if file := example.file:
-                content = in_manifest.get("hash_of_copy") or file.whole_hash or file.fingerprint
-                if features := in_manifest.get("hash_of_rows"):  # A bag that was saved again is the same slide.
-                    content = first_with.setdefault(features, content)
-                row |= {"fingerprint": file.fingerprint, "content": content}
+            row |= {"fingerprint": example.file and example.file.fingerprint, "content": content_of(example)}
             return row | (_UNFIT if example.is_unfit and example.part == "train" else {})
 
         rows = [row_of(example) | {"fold": fold} for fold, examples in enumerate(self.folds) for example in examples]
@@ -166,9 +173,11 @@ class ExperimentInputsStage(Stage[Json]):
         inputs.write_parquet(draft.folder / self.main_file)
         spaces = _provenances(inputs)
         self._require_suited_to_start(spaces)
-        held_out = [listed[name] for name in inputs.remove(part="train")["cohort", "slide_id"].unique().rows()]
-        for name, manifest in (self.references or {}).items():
-            _require_suited_reference(name, pl.read_parquet(manifest.path, glob=False), spaces, held_out)
+        self._require_suited_references(spaces)
+        for examples, reference in zip(self.folds, self.taught_by, strict=False):
+            held_out = {content_of(one) for one in examples if one.file and one.part != "train"}
+            if copies := [one.slide_id for one in reference.slides if content_of(one) in held_out]:
+                raise StudyError(f"site_reference has copies of held-out slides: {some_of(copies)}. Remove them.")
         if self.divided_look_alikes and not no_shared_content(inputs):  # Exact copies have the surer word.
             raise Doubt.DIVIDED_LOOK_ALIKES.refusal(
                 "These pairs look like one slide under two patients, and are on both sides of a split: "
@@ -217,23 +226,18 @@ class ExperimentInputsStage(Stage[Json]):
                     f"This experiment's are {describe_features(space)}."
                 )
 
+    def _require_suited_references(self, spaces: list[Json]) -> None:
+        for name, manifest in (self.references or {}).items():
+            for theirs, ours in product(_provenances(pl.read_parquet(manifest.path, glob=False)), spaces):
+                if conflict(ours, theirs):
+                    raise StudyError(
+                        f"The features of the reference '{name}' are {describe_features(theirs)}. "
+                        f"This experiment's are {describe_features(ours)}. Make both with one encoder."
+                    )
+
 
 def reference_manifests(experiment: ExperimentScope) -> dict[str, Output[CohortManifestStage]]:
     return {cohort.cohort: cohort.output(CohortManifestStage.of) for cohort in experiment.reference_cohorts}
-
-
-def _require_suited_reference(name: str, listed: pl.DataFrame, spaces: list[Json], held_out: list[Json]) -> None:
-    for theirs, ours in product(_provenances(listed), spaces):
-        if conflict(ours, theirs):
-            raise StudyError(
-                f"The features of the reference '{name}' are {describe_features(theirs)}. "
-                f"This experiment's are {describe_features(ours)}. Make both with one encoder."
-            )
-    for content in ("hash_of_rows", "hash_of_copy"):
-        patient_with = {row[content]: row["case_id"] for row in held_out if row[content]}
-        rows = listed["slide_id", "case_id", content].rows()
-        if copies := [slide_id for slide_id, patient, own in rows if patient_with.get(own, patient) != patient]:
-            raise StudyError(f"The reference '{name}' has copies of held-out slides: {some_of(copies)}. Remove them.")
 
 
 def _provenances(rows: pl.DataFrame) -> list[Json]:

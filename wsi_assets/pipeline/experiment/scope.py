@@ -12,6 +12,7 @@ from wsi_assets.cohorts.clinical import Values
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.splits import Part, inner_folds
 from wsi_assets.cohorts.targets import Label
+from wsi_assets.doubts import RaisedDoubt
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
@@ -170,6 +171,7 @@ class ExperimentScope(Scope):
     feature_checks: tuple[Output[FeatureCheckStage], ...] = ()
     start: "ExperimentScope | ModelFolder | None" = None
     seen_by_start: frozenset[str] = frozenset()
+    doubts: tuple[RaisedDoubt, ...] = ()
     marks: tuple[str, ...] = ()
     """The kinds of doubt that mark its results, as far as the plan knows them."""
     held_out: str = "patient"

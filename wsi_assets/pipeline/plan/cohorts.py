@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -34,28 +35,22 @@ UNNAMED = ""
 """The name of a cohort's folder of features, where it has only one and gives it none."""
 
 
+@dataclass(eq=False, repr=False)
 class CohortPlan:
     """Everything is worked out on first use, so that reading the sheet touches no slide."""
 
-    def __init__(
-        self,
-        study: StudySettings,
-        name: str,
-        sources: Mapping[str, "CohortPlan"],
-        planner: Planner,
-        files: FileIndex,
-        reviews: Reviews,
-    ) -> None:
-        self.name = self.subject = name
-        self.settings = study.cohorts[name]
-        self.sources = sources
-        """The cohorts that it combines, by name."""
+    study: StudySettings
+    name: str
+    sources: Mapping[str, "CohortPlan"]
+    """The cohorts that it combines, by name."""
+    planner: Planner
+    _files: FileIndex
+    _reviews: Reviews
+
+    def __post_init__(self) -> None:
+        self.subject, self.settings = self.name, self.study.cohorts[self.name]
         self.folders_in_use: dict[str, CohortPlan] = {}
         """What `of_folder` has given so far, by the folder's name."""
-        self._study = study
-        self._planner = planner
-        self._files = files
-        self._reviews = reviews
         self._whole = self
         """The cohort itself, where this is one of its folders of features."""
 
@@ -98,6 +93,10 @@ class CohortPlan:
         for doubt, particulars in () if self.settings.ids_as_written else self.id_doubts:
             with blaming(f"cohorts.{self.name}"):
                 raise doubt.refusal(f"{particulars} If the ids are right, set ids_as_written = true.")
+
+    def require_resampled(self) -> None:
+        if not all(leaf.settings.resample for leaf in self.leaves):
+            raise StudyError(f"Cohort '{self.name}' has resample = false, which is for external cohorts only.")
 
     @cached_property
     def corrections(self) -> dict[str, Correction]:
@@ -156,7 +155,7 @@ class CohortPlan:
     @cached_property
     def scope(self) -> CohortScope:
         return CohortScope(
-            planner=self._planner,
+            planner=self.planner,
             cohort=self.name,
             subject=self.subject,
             partition=self.name,
@@ -215,7 +214,7 @@ class CohortPlan:
             folder = self.settings.features.get(self.own_name_of(name))
             if sources == self.sources and not self.settings.slides and folder == self._folder:
                 return self
-            other = CohortPlan(self._study, self.name, sources, self._planner, self._files, self._reviews)
+            other = replace(self, sources=sources)
             other.sheet, other.subject, other._whole = self.sheet, f"{self.name}/{name or 'features'}", self
             other.settings = self.settings.model_copy(
                 update={"slides": None, "features": {name: folder} if folder else {}}
@@ -265,25 +264,25 @@ class CohortPlan:
     def _located(self, row: SheetRow, known: KnownFile, reachable: Collection[str]) -> Located:
         name = row.slide_id.removeprefix(self.settings.id_prefix)
         if not self.settings.slides:
-            return Located(source_file("bag file", known, self._files, self._study.compute), None, name in reachable)
+            return Located(source_file("bag file", known, self._files, self.study.compute), None, name in reachable)
         usual = self._usual_segmentation
         try:
             segmentation = self._segmentation(row.mask_settings) if row.mask_settings else usual
         except StudyError as error:
             raise StudyError(f"Slide '{row.slide_id}': {error}") from None
         kind: Kind = "patch folder" if segmentation.precut else "slide file"
-        file = source_file(kind, known, self._files, self._study.compute)
+        file = source_file(kind, known, self._files, self.study.compute)
         # Patches that were cut elsewhere are taken to be of the study's geometry.
-        fallback_mpp = self.settings.source_mpp or (self._study.tiling.mpp if usual.precut else None)
+        fallback_mpp = self.settings.source_mpp or (self.study.tiling.mpp if usual.precut else None)
         slide = SlideScope(
-            planner=self._planner,
+            planner=self.planner,
             cohort=self.name,
             subject=row.slide_id,
             partition=self.partition_of(row.slide_id),
             file=file,
             given_mpp=GivenMpp(override=row.source_mpp) if row.source_mpp else GivenMpp(fallback=fallback_mpp),
             segmentation=segmentation,
-            tiling=self._study.tiling,
+            tiling=self.study.tiling,
             resample=self.settings.resample,
             outline=self.outlines.get(name),
             outline_classes=canonical(self.settings.outline_classes),
@@ -293,4 +292,4 @@ class CohortPlan:
     def _segmentation(self, own: Mapping[str, str]) -> Segmentation:
         settings = {**self.settings.mask, **own}
         preset = str(settings.pop("preset", self.settings.preset))
-        return adjusted(load_preset(preset, self._study.folder), settings)
+        return adjusted(load_preset(preset, self.study.folder), settings)

@@ -19,10 +19,10 @@ from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import StudyError, counted, some_of
 from wsi_assets.evaluation.weighted import Floats, spearman_r
+from wsi_assets.pipeline.experiment.scope import Subgroups
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.folds import sites_of
-from wsi_assets.pipeline.plan.subgroups import confounders_of
 from wsi_assets.recipes import Splits
 
 _FOLDS_TO_TRY = (5, 4, 3, 2)
@@ -69,7 +69,7 @@ def shared_with_training(design: Design, cohort: CohortPlan) -> Iterator[RaisedD
         yield Doubt.SHARED_EXTERNAL_SITES, f"{message}: {some_of(shared)}."
 
 
-def open_shortcuts(design: Design) -> list[OpenShortcut]:
+def open_shortcuts(design: Design, confounders: Sequence[Subgroups]) -> list[OpenShortcut]:
     """Return the columns that predict the label, do not describe the disease, and are on both sides of a split."""
     sheet, found = design.cohort.sheet, []
     others = design.study.experiments.values()
@@ -81,7 +81,8 @@ def open_shortcuts(design: Design) -> list[OpenShortcut]:
             continue
         shortcut, sides = _shortcut_by(design, column), design.sides(design.cohort, partial(_values_in, column))
         if shortcut and any(learnt & tested for learnt, tested in sides):
-            found.append(OpenShortcut(column, *shortcut, _advice(design, column), _is_origin(sheet, column)))
+            advice = _advice(design, column, confounders)
+            found.append(OpenShortcut(column, *shortcut, advice, _is_origin(sheet, column)))
     return found
 
 
@@ -97,9 +98,8 @@ def _shortcut_by(design: Design, column: str) -> Shortcut | None:
     values = [value_of[row.slide_id] for row in design.patients.values()]
     patients = list(zip(values, strata, strict=True))
     shortcut = find_site_shortcut(patients) if column == sheet.site_column else find_shortcut(patients)
-    if not shortcut and design.settings.task == "regression":  # Two batches cannot tell five quantiles apart.
-        numbers = design.objective.targets(list(map(design.target.label, design.patients.values())))
-        shortcut = find_shortcut(list(zip(values, map(str, numbers > np.median(numbers)), strict=True)))
+    if not shortcut and design.settings.task == "regression":
+        shortcut = find_shortcut(list(zip(values, design.halves.values(), strict=True)))
     is_of_disease = shortcut and not is_origin and is_twin_of_label(column, patients, design.target.columns[0])
     return None if is_of_disease else shortcut
 
@@ -127,7 +127,7 @@ def explain(shortcut: OpenShortcut) -> str:
     )
 
 
-def _advice(design: Design, column: str) -> str:
+def _advice(design: Design, column: str, confounders: Sequence[Subgroups]) -> str:
     """Suggest splits that keep the column's values apart, after trying that they can be drawn."""
     splitter = replace(design.splitter, targets=[design.target])
     for folds in _FOLDS_TO_TRY:
@@ -138,7 +138,7 @@ def _advice(design: Design, column: str) -> str:
         else:
             grouped = f'splits = {{ scheme = "kfold", folds = {folds}, group_by = "{column}" }}'
             return f"To measure that, add an experiment with {grouped} and compare."
-    if any(groups.column == column for groups in confounders_of(design)):
+    if any(groups.column == column for groups in confounders):
         return "The report gives the result within its values, which recognising them cannot raise."
     return f"No splits can keep its values apart ({fault}), so only an external cohort can measure that."
 
@@ -184,8 +184,7 @@ def _too_many_terms(design: Design, covariates: Iterable[Sequence[Value]]) -> It
     terms = design.recipe.sees_image + sum(max(1, len(_categories(own)) - 1) for own in covariates)
     counts = []
     for parts in design.parts:
-        trained = {row.case_id for row in design.rows if parts.get(row.slide_id) == "train"}
-        training = Counter(map(design.strata.get, trained))
+        training = Counter(map(design.strata.get, {row.case_id for row in design.rows_in(parts, "train")}))
         counts.append(min(training.values()) if design.objective.classes else training["event"] or training.total())
     if min(counts) < _FEWEST_PER_TERM * terms:
         what = counted(min(counts), "event" if design.settings.task == "survival" else "patient")

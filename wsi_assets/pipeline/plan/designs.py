@@ -6,11 +6,14 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from wsi_assets.cohorts.clinical import Covariates, Values, read_covariates
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.leaks import twin_patients
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import quoted, skeleton
+from wsi_assets.cohorts.splits import Part
 from wsi_assets.cohorts.targets import Label, Target, positive_of, require_one_label
 from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of, suggest
@@ -20,7 +23,7 @@ from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Objective, Question
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
-from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients
+from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients, sites_of
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
 from wsi_assets.recipes import FEWEST_SITES, ModelRecipe, Training
@@ -41,12 +44,9 @@ class Design:
         plugins: Plugins,
         alike: Sequence[set[str]] = (),
     ) -> None:
-        self.name = name
-        self.study = study
-        self.sweep = study.sweep_of(name)
-        self.settings = settings = study.experiments[name]
-        self.cohort = cohort
-        self.external = external
+        settings = self.settings = study.experiments[name]
+        self.study, self.name, self.sweep = study, name, study.sweep_of(name)
+        self.cohort, self.external = cohort, external
         self.rows = cohort.rows_where(settings.where)
         self.question = Question(settings.target, settings.classes, settings.positive, settings.time, settings.event)
         siblings = study.sweeps[self.sweep] if self.sweep else [name]
@@ -124,11 +124,25 @@ class Design:
     def is_no_shortcut(self, column: str) -> bool:
         return column in map(column_key, self.settings.not_shortcuts)
 
+    def rows_in(self, fold: Fold, *parts: Part) -> list[SheetRow]:
+        return [row for row in self.rows if fold.get(row.slide_id) in parts]
+
     def training_rows(self, fold: int) -> list[SheetRow]:
         """Return all slides of the fold's training patients, whatever the label fraction or their labels."""
-        parts = self._whole_parts[fold]
-        patients = {row.case_id for row in self.rows if parts.get(row.slide_id) == "train"}
+        patients = {row.case_id for row in self.rows_in(self._whole_parts[fold], "train")}
         return [row for row in self.rows if row.case_id in patients]
+
+    def shared_patients(self, own: Sequence[SheetRow], cohort: CohortPlan, rows: Sequence[SheetRow]) -> list[str]:
+        """Name the patients of `own` who are in these rows of another cohort too, under any spelling."""
+        ours, theirs = {row.case_id for row in own}, {row.case_id for row in rows}
+        groups = twin_patients([*own, *rows], of_one_register=len(self.cohort.id_prefixes | cohort.id_prefixes) == 1)
+        return [*sorted(ours & theirs), *(quoted([one]) for one in groups if ours & {*one} and theirs & {*one})]
+
+    @cached_property
+    def halves(self) -> dict[str, str]:
+        """Whether each patient's number is over the median. Two batches cannot tell five quantiles apart."""
+        numbers = self.objective.targets(list(map(self.target.label, self.patients.values())))
+        return dict(zip(self.patients, map(str, numbers > np.median(numbers)), strict=True))
 
     def covariates_of(self, cohort: CohortPlan, row: SheetRow) -> Values:
         """Where a bag is a patient, a value on any of their slides counts for all of them."""
@@ -161,9 +175,7 @@ class Design:
             raise StudyError("site_reference has no effect with site_robust = false. Remove one of them.")
         if asked is False or not self.recipe.sees_image:
             return False
-        site_of = self.cohort.sheet.sites
-        training = ({site_of.get(one) for one, part in parts.items() if part == "train"} for parts in self.parts)
-        fewest = min(len(sites - {None}) for sites in training)
+        fewest = min(len(sites_of(self.cohort.sheet, self.rows_in(parts, "train"))) for parts in self.parts)
         if asked and not references and fewest < FEWEST_SITES:
             raise StudyError(
                 f"site_robust needs {FEWEST_SITES} training sites, and a fold has {fewest}. Give the sheet a column "
@@ -182,23 +194,17 @@ class Design:
                 f'Name it, as in positive = "{classes[1]}".'
             )
         for fold, parts in enumerate(self.parts if point or self.settings.select == "best" else ()):
-            labels = {self.target.label(row) for row in self.rows if parts.get(row.slide_id) == "val"}
+            labels = set(map(self.target.label, self.rows_in(parts, "val")))
             if not labels or (point and classes[bool(point.sensitivity)] not in labels):
                 key, lack = ("operating_point", point.set_by) if point else ("select", "patients")
                 remedy = "List some under val, beside test." if self.settings.splits.folder else "Raise splits.val."
                 raise StudyError(f"{key} chooses on validation, and fold {fold} has no validation {lack}. {remedy}")
 
     def _check_cohorts(self) -> None:
-        if not all(leaf.settings.resample for leaf in self.cohort.leaves):
-            raise StudyError(f"Cohort '{self.cohort.name}' has resample = false, which is for external cohorts only.")
+        self.cohort.require_resampled()
         own = [row for row in self.rows if row.slide_id in self.in_splits]
-        ours = {row.case_id for row in own}
         for cohort in self.external:
-            theirs = cohort.sheet.patients
-            of_one_register = len(self.cohort.id_prefixes | cohort.id_prefixes) == 1
-            groups = twin_patients([*own, *cohort.sheet.rows], of_one_register=of_one_register)
-            twins = (one for one in groups if ours & {*one} and theirs & {*one})
-            if shared := [*sorted(ours & theirs), *(quoted([one]) for one in twins)]:
+            if shared := self.shared_patients(own, cohort, cohort.sheet.rows):
                 raise PatientOverlapError(
                     f"The external cohort '{cohort.name}' shares {counted(len(shared), 'patient')} with "
                     f"'{self.cohort.name}': {some_of(shared)}. "
@@ -279,7 +285,7 @@ class Reviewed:
         """Yield the slides that only a review has labelled, and that are apart from all that the fold holds out."""
         design, settings = self._design, self._design.settings
         part_of = {row.case_id: parts[row.slide_id] for row in design.rows if row.slide_id in parts}
-        tested = {self._group_of(row) for row in design.rows if parts.get(row.slide_id) == "test"}
+        tested = set(map(self._group_of, design.rows_in(parts, "test")))
         takes_anyone = not (settings.splits.folder or settings.splits.test_where or settings.label_fraction < 1)
         for row in design.rows:
             if design.target.label(row) is None and (design.cohort.name, row.slide_id) in self.corrected:

@@ -11,7 +11,6 @@ from wsi_assets.engine.hub_pins import HubPins
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.sources import SourceFile
-from wsi_assets.engine.task import Planner
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.registry import wanted_in
@@ -72,11 +71,12 @@ def _named_spec(name: str, plugins: Plugins, others: Sequence[str]) -> EncoderSp
     )
 
 
-def _adjusts_its_namesake(name: str, table: EncoderSettings, plugins: Plugins) -> bool:
-    if name in ENCODERS or name in plugins.names(ENCODER):
-        return True
+def _base_of(name: str, table: EncoderSettings, plugins: Plugins) -> str | None:
+    """A table that is named like an encoder adjusts that one."""
+    if table.base or name in ENCODERS or name in plugins.names(ENCODER):
+        return table.base or name
     stands_alone = table.architecture if table.weights else table.method
-    return not stands_alone and plugins.find(ENCODER, name) is not None
+    return name if not stands_alone and plugins.find(ENCODER, name) else None
 
 
 def _from_table(study: StudySettings, name: str, plugins: Plugins, within: tuple[str, ...]) -> FeatureSpace:
@@ -132,10 +132,6 @@ def _slide_encoder(name: str, plugins: Plugins) -> Found:
     )
 
 
-def _base_of(name: str, table: EncoderSettings, plugins: Plugins) -> str | None:
-    return table.base or (name if _adjusts_its_namesake(name, table, plugins) else None)
-
-
 def _bases(study: StudySettings, name: str | None) -> list[str]:
     """Return the name, that of its base, and so on."""
     names: list[str] = []
@@ -155,18 +151,12 @@ class EncoderPlan(NamedTuple):
 
 
 def plan_hidisc(
-    start: FeatureSpace,
-    settings: HiDiscSettings,
-    cohort: CohortPlan,
-    rows: Sequence[SheetRow],
-    *,
-    planner: Planner,
-    run: str,
+    start: FeatureSpace, settings: HiDiscSettings, cohort: CohortPlan, rows: Sequence[SheetRow], *, run: str
 ) -> EncoderPlan:
     if not all(leaf.settings.slides for leaf in cohort.leaves):
         raise StudyError(f"HiDisc needs pixels, and cohort '{cohort.name}' brings features.")
     scope = PretrainingScope(
-        planner=planner,
+        planner=cohort.planner,
         cohort=cohort.name,
         subject=run,
         partition=run,

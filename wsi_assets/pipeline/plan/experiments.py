@@ -1,105 +1,32 @@
-"""Join an experiment's design to its files, its encoders, its subgroups and the model that it starts from."""
+"""Join an experiment's design to its files, its encoders and its subgroups."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.cohorts.targets import FollowUp
-from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
-from wsi_assets.engine.task import Planner
-from wsi_assets.errors import StudyError, some_of
+from wsi_assets.errors import StudyError
 from wsi_assets.heatmaps.drawn_classes import canonical
-from wsi_assets.models.catalog import read_description, row_of
 from wsi_assets.pipeline.experiment.deployed_model import model_of
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage
 from wsi_assets.pipeline.experiment.report import ReportStage
-from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Folds, SelectedSlide
+from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds, SelectedSlide, Subgroups
 from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan
 from wsi_assets.pipeline.plan.feature_folders import bag_source
-from wsi_assets.pipeline.plan.subgroups import by_site, confounders_of, subgroups_of
+from wsi_assets.pipeline.plan.subgroups import by_site, subgroups_of
 from wsi_assets.pipeline.registry import wanted_in
 from wsi_assets.pipeline.slide.feature_check import FeatureCheckStage
-from wsi_assets.pipeline.slide.features import FeatureSpace
-from wsi_assets.recipes import ModelRecipe
-from wsi_assets.scoring.model_folder import ModelFolder
-
-_OF_THE_NETWORK = ("hidden_width", "standardise")
-_START_ELSEWHERE = "Start from a model of other patients. If only the ids are the same, give this cohort an id_prefix."
-
-
-def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFolder) -> ExperimentScope:
-    """Return the experiment with its start's network, and with the patients that the start has seen."""
-    other_features = f"init_from needs the same features, and '{experiment.settings.init_from}'"
-    if isinstance(start, ModelFolder):
-        recipe, seen = read_description(start.folder / start.members[0].checkpoint)[1], frozenset(start.seen)
-        theirs = BagSource(encoder=start.encoder_name, geometry=start.geometry)
-    else:
-        first = (one.hashes for one in start.learnt_from(0))
-        recipe, seen, theirs = start.recipe, start.seen_by_encoders[0].union(*first), start.bag_source
-        spaces = {*filter(None, experiment.spaces), experiment.space}
-        if (start.spaces[0] or experiment.spaces[0]) and spaces != {start.space}:
-            raise StudyError(f"{other_features} has another encoder. Give both the same.")
-    ours = experiment.bag_source
-    for taken, given in ((theirs.encoder, ours.encoder), (theirs.geometry, ours.geometry)):
-        if taken and given and taken != given:
-            raise StudyError(f"{other_features} takes those of {taken}, not {given}.")
-    return replace(experiment, start=start, recipe=_shaped_like(experiment, recipe), seen_by_start=seen)
-
-
-def doubts_of_seen(experiment: ExperimentScope) -> Iterator[RaisedDoubt]:
-    """Yield what its start or its encoder has seen, or may have, of the patients that it holds out."""
-
-    def if_allowed(doubt: Doubt, told: str, remedy: str) -> RaisedDoubt:
-        if not experiment.settings.allow_seen_patients:
-            raise doubt.refusal(f"{told}{remedy} Otherwise set allow_seen_patients = true, which marks every result.")
-        return doubt, f"{told}."
-
-    start = f"'{experiment.settings.init_from}'"
-    if seen := experiment.seen_patients:
-        who, remedy = "Its encoder", 'Train it on another cohort, or with fit_on = "fold".'
-        if experiment.patients_seen_by_start("test", "external"):
-            who, remedy = start, _START_ELSEWHERE
-        told = f"{who} trained on {len(seen)} of the tested patients"
-        yield if_allowed(Doubt.SEEN_PATIENTS, told, f": {some_of(seen)}. {remedy}")
-    if experiment.start_has_unknown_patients or experiment.encoder_has_unknown_patients:
-        who = start if experiment.start_has_unknown_patients else "its encoder"
-        told = f"It is not known on which patients {who} trained, and they may be tested here"
-        remedy = ". If your own lab exported it, set WSI_ASSETS_SECRET_FILE to the secret of that export."
-        yield if_allowed(Doubt.UNKNOWN_START, told, remedy)
-    held_out = ("val", "train") if experiment.settings.is_cross_fitted else ("val",)
-    if seen := experiment.patients_seen_by_start(*held_out):
-        what = "validation, intervals, risk groups and covariates' weights" if len(held_out) > 1 else "validation"
-        yield (
-            Doubt.SEEN_BY_START,
-            f"{start} trained on {len(seen)} of its patients, which flatters {what}: {some_of(seen)}.",
-        )
-
-
-def _shaped_like(experiment: ExperimentScope, theirs: ModelRecipe) -> ModelRecipe:
-    ours, chosen, name = experiment.recipe, experiment.settings.training, experiment.settings.init_from
-    if unsuited := [one.model for one in (ours, theirs) if row_of(one).batching in {"solved", "graphs"}]:
-        raise StudyError(
-            f"{unsuited[0]} has no layers that carry over to other data, so init_from does not work with it."
-        )
-    if len({one.plugin or row_of(one).network.partition(":")[0] for one in (ours, theirs)}) > 1:
-        is_other_version = ours.model == theirs.model
-        remedy = ", from another version of the plug-in." if is_other_version else f'. Set model = "{theirs.model}".'
-        raise StudyError(f"init_from needs the same network, and '{name}' is {theirs.model}{remedy}")
-    shape = {key: getattr(theirs.training, key) for key in _OF_THE_NETWORK}
-    if clashing := [key for key, value in shape.items() if chosen.get(key, value) != value]:
-        raise StudyError(f"training.{clashing[0]} follows '{name}', where it is {shape[clashing[0]]}. Remove it.")
-    return replace(ours, training=replace(ours.training, **shape), clam=replace(ours.clam, size=theirs.clam.size))
+from wsi_assets.pipeline.slide.features import FeatureSpace, bag_of
 
 
 def experiment_scope(
-    design: Design, encoders: Sequence[EncoderPlan], made_by: FeatureSpace | None, planner: Planner
+    design: Design, encoders: Sequence[EncoderPlan], made_by: FeatureSpace | None, confounders: tuple[Subgroups, ...]
 ) -> ExperimentScope:
     """`encoders` has one entry per fold, or none where the cohort brings its features."""
     spaces = tuple(encoders[fold].space if encoders else None for fold in range(len(design.parts)))
@@ -124,7 +51,7 @@ def experiment_scope(
         for cohort, row in design.slides
     ]
     return ExperimentScope(
-        planner=planner,
+        planner=design.cohort.planner,
         cohort=design.cohort.name,
         subject=design.name,
         partition=design.name,
@@ -143,10 +70,10 @@ def experiment_scope(
         groups=design.held_out_groups,
         origins=design.cohort.sheet.origins,
         alike=design.splitter.alike,
-        bag_source=bag_source(design.read_as, design.folder, design.study.folder),
+        bag_source=bag_source(design.read_as, design.folder),
         subgroups=subgroups_of(design),
         sites=by_site(design),
-        confounders=confounders_of(design),
+        confounders=confounders,
         facts=_facts(design, encoders[0] if encoders else None),
     )
 
@@ -171,7 +98,7 @@ def experiment_outputs(experiment: ExperimentScope) -> Iterator[AnyOutput]:
         yield from filter(None, [model_of(experiment)])
         return
     # Unlabelled slides are encoded too, so that a label that comes later costs no encoding.
-    scopes = [slide.located.slide for slide in experiment.slides if slide.located and slide.located.slide]
+    scopes = [slide.scope for slide in experiment.slides if slide.scope]
     yield from (space.features(slide) for space in dict.fromkeys(experiment.spaces) if space for slide in scopes)
     for scope in (*experiment.fold_scopes, experiment):
         yield from wanted_in(scope)
@@ -198,17 +125,16 @@ def _folds(design: Design, spaces: Sequence[FeatureSpace | None]) -> Folds:
 
     @cache
     def example(cohort: CohortPlan, slide_id: str, part: Part, space_index: int) -> Example:
-        row, space = cohort.sheet.by_slide[slide_id], spaces[space_index]
-        files = design.read_as[cohort].located if part == "train" else design.read_as[cohort].found
-        file, slide, _ = files.get(slide_id) or (None, None, False)
+        row, files = cohort.sheet.by_slide[slide_id], design.read_as[cohort]
+        located = (files.located if part == "train" else files.found).get(slide_id)
         return Example(
             cohort.name,
             slide_id,
             row.case_id,
             label=reviewed.label(cohort, row) if part == "train" else design.target.label(row),
             part=part,
-            bag=space.features(slide) if space and slide else file,
-            file=file,
+            bag=bag_of(located, spaces[space_index]),
+            file=located.file if located else None,
             covariates=design.covariates_of(cohort, row),
             is_unfit=part != "external" and slide_id in cohort.unfit,
             reviewed_label=reviewed.corrected.get((cohort.name, slide_id)) if part == "val" else None,

@@ -1,7 +1,7 @@
 """Which of a cohort's folders of features an experiment reads, and which encoder made them."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.errors import StudyError, some_of, suggest
@@ -62,15 +62,15 @@ def require_same_folder(own: CohortPlan, folder: str | None, start: CohortPlan, 
         )
 
 
-def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None, study: Path) -> BagSource:
+def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
     """Refuse bags whose folders name different encoders or geometries. `read` is as a design's `read_as`."""
     own, *external = read.values()
-    filed = list(_filings(own, study))
+    filed = list(_filings(own))
     encoder = next((filing.encoder for _, _, filing in filed if filing.encoder), None)
     geometry = next((filing.geometry for _, _, filing in filed if filing.geometry), None)
     on_the_way = {encoder_called(name) for _, place, _ in filed for name in place.parts}
     unrelated = tuple(sorted(filter(None, on_the_way - {encoder})))
-    filed += (one for cohort in external for one in _filings(cohort, study, unrelated))
+    filed += (one for cohort in external for one in _filings(cohort, unrelated))
     if several := _several({filing.encoder: cohort for cohort, _, filing in filed}):
         raise StudyError(
             f"Going by their folders, its bags are by {several}. Make all with one encoder. If they are, say which in "
@@ -81,15 +81,13 @@ def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None, study:
     return BagSource(folder or None, encoder, geometry, unrelated)
 
 
-def _filings(
-    cohort: CohortPlan, study: Path, unrelated: tuple[str, ...] = ()
-) -> Iterator[tuple[str, PurePath, Filing]]:
+def _filings(cohort: CohortPlan, unrelated: tuple[str, ...] = ()) -> Iterator[tuple[str, PurePath, Filing]]:
     """Yield each folder that holds bags, after its cohort's name. The study's name for it outranks its path."""
     for leaf in (leaf for leaf in cohort.leaves if not leaf.settings.slides):
         name = next(iter(leaf.settings.features))
         stated = encoder_called(name) or encoder_called(leaf.settings.made_by.get(name, ""))
         for place in map(PurePath, {one.file.address.rpartition("/")[0] for one in leaf.found.values()}):
-            filing = filing_of(place, study, unrelated)
+            filing = filing_of(place, cohort.study.folder, unrelated)
             yield leaf.name, place, filing._replace(encoder=stated or filing.encoder)
 
 

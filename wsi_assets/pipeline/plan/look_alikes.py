@@ -4,15 +4,15 @@ Splits are planned before there are features. So a plan goes by the pairs that t
 others plans its splits again before anything trains.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from wsi_assets.cohorts.sheet import SheetRow
-from wsi_assets.doubts import Doubt, RaisedDoubt
+from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import read_cache, write_cache
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.task import Planner, Task
+from wsi_assets.engine.task import Task
 from wsi_assets.errors import counted, some_of
 from wsi_assets.grouping import linked
 from wsi_assets.pipeline.experiment.scope import ExperimentScope
@@ -28,8 +28,8 @@ _FOUND = "look_alikes.json"
 
 
 class LookAlikes:
-    def __init__(self, store: Path, planner: Planner) -> None:
-        self._file, self._planner = store / _FOUND, planner
+    def __init__(self, store: Path) -> None:
+        self._file = store / _FOUND
         self._scopes: dict[object, FeaturesScope] = {}
         self.pairs = _as_pairs(read_cache(self._file).get("pairs", ()))
 
@@ -45,7 +45,7 @@ class LookAlikes:
         if key not in self._scopes:
             bags, origins = _bags(cohort, cohort.rows_where(where), space), cohort.sheet.origins
             self._scopes[key] = FeaturesScope(
-                planner=self._planner,
+                planner=cohort.planner,
                 cohort=cohort.name,
                 subject="/".join(filter(None, (cohort.name, features, *(other.name for other, _ in beside)))),
                 partition=cohort.name,
@@ -87,46 +87,42 @@ class LookAlikes:
         """Return each set of patients who may be one person."""
         return linked({one.case_id, other.case_id} for one, other in self.among(cohort))
 
+    def applied_to(self, scope: ExperimentScope, design: Design, teachers: Beside) -> ExperimentScope:
+        """Add an experiment's searches and what they found. `teachers` are its references and its start's cohort."""
+        doubts = {}
+        if apart := self._divided(scope, design, teachers):
+            doubts[Doubt.DIVIDED_LOOK_ALIKES] = f"{_may_be_one(apart)} They are on both sides of a split."
+        own = (pair for pair in self.among(design.cohort) if all(row.case_id in design.patients for row in pair))
+        if together := [pair for pair in map(_in_words, own) if pair not in apart]:
+            sites = " Where they are from two sites, those are held out together." * bool(scope.groups)
+            doubts[Doubt.LOOK_ALIKES] = f"{_may_be_one(together)} Each pair is kept on one side of every split.{sites}"
+        refused = () if design.settings.allow_seen_patients else tuple(apart)
+        scope = replace(scope, doubts=tuple(doubts.items()), divided_look_alikes=refused)
+        return self._with_searches(scope, design, teachers)
 
-def with_searches(scope: ExperimentScope, design: Design, teachers: Beside, look_alikes: LookAlikes) -> ExperimentScope:
-    """`teachers` are its references, and the cohort of the experiment that it starts from.
+    def _with_searches(self, scope: ExperimentScope, design: Design, teachers: Beside) -> ExperimentScope:
+        """An encoder that is trained in each fold cannot be searched by, since its features follow from the splits."""
+        space, where = scope.spaces[0], design.settings.where
+        if space and (table := design.study.encoders.get(space.name)) and table.fit_on == "fold":
+            return scope
+        own, *external = design.read_as.values()
+        maps = (self.scope(own, space, where), *(self.scope(other, space) for other in external))
+        beside = [*((other, other.sheet.rows) for other in external), *teachers]
+        searched = dict.fromkeys([maps[0], self.scope(own, space, where, beside)])
+        return replace(scope, maps=maps, searches=tuple(one.output(SlideMapStage.of) for one in searched))
 
-    An encoder that is trained in each fold cannot be searched by, since its features follow from the splits.
-    """
-    space, where = scope.spaces[0], design.settings.where
-    if space and (table := design.study.encoders.get(space.name)) and table.fit_on == "fold":
-        return scope
-    own, *external = design.read_as.values()
-    maps = (look_alikes.scope(own, space, where), *(look_alikes.scope(other, space) for other in external))
-    beside = [*((other, other.sheet.rows) for other in external), *teachers]
-    searched = dict.fromkeys([maps[0], look_alikes.scope(own, space, where, beside)])
-    return replace(scope, maps=maps, searches=tuple(one.output(SlideMapStage.of) for one in searched))
-
-
-def divided(scope: ExperimentScope, design: Design, teachers: Beside, look_alikes: LookAlikes) -> list[str]:
-    """Name the pairs whose patients play different parts in some fold. Whoever teaches a fold counts as training."""
-    pairs = look_alikes.among(design.cohort, *design.external, *(cohort for cohort, _ in teachers))
-    external = dict.fromkeys((row.case_id for _, row in design.external_slides), "external")
-    folds = [
-        dict.fromkeys((one.case_id for one in scope.taught_by(fold)), "train")
-        | {one.case_id: one.part for one in examples}
-        | external
-        for fold, examples in enumerate(scope.folds if pairs else ())
-    ]
-    return [
-        _in_words(pair)
-        for pair in pairs
-        if any(len({fold[row.case_id] for row in pair if row.case_id in fold}) > 1 for fold in folds)
-    ]
-
-
-def doubts_of(look_alikes: LookAlikes, design: Design, apart: Collection[str]) -> Iterator[RaisedDoubt]:
-    if apart:
-        yield Doubt.DIVIDED_LOOK_ALIKES, f"{_may_be_one(apart)} They are on both sides of a split."
-    own = (pair for pair in look_alikes.among(design.cohort) if all(row.case_id in design.patients for row in pair))
-    if together := [pair for pair in map(_in_words, own) if pair not in apart]:
-        sites = " Where they are from two sites, those are held out together." * bool(design.held_out_groups)
-        yield Doubt.LOOK_ALIKES, f"{_may_be_one(together)} Each pair is kept on one side of every split.{sites}"
+    def _divided(self, scope: ExperimentScope, design: Design, teachers: Beside) -> list[str]:
+        """Name the pairs whose patients play different parts in some fold. A teacher counts as training."""
+        pairs = self.among(design.cohort, *design.external, *(cohort for cohort, _ in teachers))
+        folds = [
+            {one.case_id: "train" for one in scope.taught_by(fold)} | {one.case_id: one.part for one in examples}
+            for fold, examples in enumerate(scope.folds if pairs else ())
+        ]
+        return [
+            _in_words(pair)
+            for pair in pairs
+            if any(len({fold[row.case_id] for row in pair if row.case_id in fold}) > 1 for fold in folds)
+        ]
 
 
 def _may_be_one(pairs: Collection[str]) -> str:

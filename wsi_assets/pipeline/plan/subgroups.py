@@ -1,6 +1,6 @@
 """The groups within which an experiment is judged too: those that it asks for, its sites, and its confounders."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -43,21 +43,13 @@ def _sites_as_written(sheet: Sheet) -> dict[str, str]:
 
 def confounders_of(design: Design) -> tuple[Subgroups, ...]:
     """Return the columns that predict the label best, of those within whose values the label still varies."""
-    labels, found = _as_classes(design), []
+    labels, found = design.halves if design.objective.quantity == "value" else design.strata, []
     for groups in _candidates(design):
         own = tuple(slide for slide in groups.slides if slide[0] == design.cohort.name)
         value_of = {patient: value for _, patient, _, value in own}
         if strength := confounding([(value_of.get(patient), label) for patient, label in labels.items()]):
             found.append((strength, Subgroups(groups.column, own)))
     return tuple(groups for _, groups in sorted(found, key=lambda one: -one[0])[:_MOST_CONFOUNDERS])
-
-
-def _as_classes(design: Design) -> Mapping[str, str]:
-    """Return each patient's class or event, or the half in which their number lies."""
-    if design.objective.quantity != "value":
-        return design.strata
-    numbers = design.objective.targets(list(map(design.target.label, design.patients.values())))
-    return dict(zip(design.patients, map(str, numbers > np.median(numbers)), strict=True))
 
 
 def _candidates(design: Design) -> Iterator[Subgroups]:

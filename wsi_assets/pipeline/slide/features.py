@@ -29,7 +29,7 @@ from wsi_assets.engine.task import Scope
 from wsi_assets.errors import Status
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
-from wsi_assets.pipeline.slide.scope import PretrainingScope, SlideScope
+from wsi_assets.pipeline.slide.scope import Located, PretrainingScope, SlideScope
 from wsi_assets.pipeline.slide.stored_features import StoredFeatures, leaving, left_at
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import Tiling
@@ -351,6 +351,12 @@ class SlideFeaturesStage(Stage[FeaturesSummary]):
 Encoded = Output[FeaturesStage] | Output[HidiscEmbeddingsStage] | Output[SlideFeaturesStage]
 BagFile = Encoded | SourceFile
 """A slide's features: made here, or brought from elsewhere."""
+
+
+def bag_of(located: Located | None, space: FeatureSpace | None) -> BagFile | None:
+    if located and located.slide and space:
+        return space.features(located.slide)
+    return located.file if located else None
 
 
 def patches_in(bag: BagFile | None, rows: int) -> int:
