@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.cohorts.spellings import is_no_value, plain
@@ -46,9 +47,9 @@ def looks_like_a_number(text: str) -> bool:
 
 def _number_and_unit(text: str) -> tuple[str, str] | None:
     found = _WITH_UNIT.fullmatch(text)
-    return (
-        (found[1], unit_called(found[2] or "")) if found and not _OF_A_CODE.fullmatch(plain(found[2] or "")) else None
-    )
+    if not found or _OF_A_CODE.fullmatch(plain(found[2] or "")):
+        return None
+    return found[1], unit_called(found[2] or "")
 
 
 def unit_called(text: str) -> str:
@@ -63,18 +64,20 @@ def units_of(texts: Iterable[str]) -> dict[str, list[str]]:
     return dict(grouped((own[1], text) for own, text in parts if own))
 
 
-def require_one_unit(texts: Iterable[str], column: str) -> None:
-    if len(units := units_of(texts)) > 1:
+def read_numbers(cohorts: Sequence[Sequence[SheetRow]], *columns: str, is_target: bool = True) -> dict[str, float]:
+    """Return the number that each text in these columns stands for. Each cohort may have its own decimal mark."""
+    remedy = "" if is_target else f' If it holds categories, set categorical = ["{columns[0]}"].'
+    names, numbers = " and ".join(columns), dict[str, float]()
+    for column, rows in product(columns, cohorts):
+        for text, number in numbers_among(stated_in(rows, column), column, remedy=remedy).items():
+            if numbers.setdefault(text, number) != number:
+                raise StudyError(
+                    f"Among the numbers of '{names}', '{text}' is {numbers[text]:g} in one place and {number:g} in "
+                    "another. Save all with one decimal mark, and no mark for thousands."
+                )
+    if len(units := units_of(numbers)) > 1:
         examples = " and ".join(f"'{own[0]}'" for own in units.values())
-        raise StudyError(f"The numbers of '{column}' differ in their units, as {examples} do. Write all in one unit.")
-
-
-def read_numbers(cohorts: Iterable[Sequence[SheetRow]], column: str, *, is_target: bool = True) -> dict[str, float]:
-    """Return the number that each text in the column stands for. Each cohort may have its own decimal mark."""
-    remedy = "" if is_target else f' If it holds categories, set categorical = ["{column}"].'
-    by_cohort = (numbers_among(stated_in(rows, column), column, remedy=remedy) for rows in cohorts)
-    numbers = {text: number for own in by_cohort for text, number in own.items()}
-    require_one_unit(numbers, column)
+        raise StudyError(f"The numbers of '{names}' differ in their units, as {examples} do. Write all in one unit.")
     return numbers
 
 

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import duckdb
@@ -43,6 +43,7 @@ SELECT
     list(macro_definition) FILTER (function_type = 'macro')
 FROM duckdb_functions() GROUP BY function_name
 """
+_VIEWS = "SELECT view_name FROM duckdb_views()"
 _TOO_COSTLY = 75
 """The exit code when a condition passes either limit."""
 
@@ -57,7 +58,7 @@ def slides_where(sheet: "Sheet", condition: str) -> frozenset[str]:
 def _ask_worker(condition: str, columns_json: str) -> frozenset[str]:
     worker = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
-        input=f"[{json.dumps(condition)}, {columns_json}]".encode(),
+        input=f"[{json.dumps(condition)}, {columns_json}, {_MOST_SECONDS}, {_MOST_GB}]".encode(),
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         start_new_session=True,  # Ctrl-C is for this process, which then kills the worker.
@@ -74,8 +75,8 @@ def _ask_worker(condition: str, columns_json: str) -> frozenset[str]:
     return frozenset(answer)
 
 
-def _answer(condition: str, columns: Mapping[str, list[str | None]]) -> list[str] | str:
-    """Return the slides' ids, or what is wrong. Plain numbers compare as numbers, but not ids or codes such as `05`."""
+def as_table(columns: Mapping[str, list[str | None]]) -> duckdb.DuckDBPyConnection:
+    """Hold the cells as the table `sheet`. Plain numbers compare as numbers, but not ids or codes such as `05`."""
     # With no temporary folder nothing spills to disk, and with one thread rows keep their order.
     database = duckdb.connect(config={"enable_external_access": False, "temp_directory": "", "threads": 1})
     database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'").fetchall()
@@ -86,8 +87,12 @@ def _answer(condition: str, columns: Mapping[str, list[str | None]]) -> list[str
         selections.append(f"""unnest(from_json(?, '["{kind}"]')) AS "{name}" """)
     as_json = list(map(json.dumps, columns.values()))
     database.execute(f"CREATE TABLE sheet AS SELECT {', '.join(selections)}", as_json).fetchall()
+    return database
 
-    threading.Thread(target=_exit_at_the_limits, daemon=True).start()
+
+def slides_or_fault(database: duckdb.DuckDBPyConnection, condition: str) -> list[str] | str:
+    """Nothing limits its time or its memory here."""
+    columns = database.table("sheet").columns
     try:
         if part := _unrepeatable_part(database, condition, columns):
             remedy = f"Write a fixed value, such as DATE '2024-01-31', {_OR_A_COLUMN}"
@@ -98,9 +103,9 @@ def _answer(condition: str, columns: Mapping[str, list[str | None]]) -> list[str
         return f"fails: {fault}. Text goes in single quotes, and the columns are {', '.join(columns)}."
 
 
-def _exit_at_the_limits() -> None:
+def _exit_at_the_limits(seconds: float, gigabytes: float) -> None:
     process = psutil.Process()
-    deadline_s, ceiling_bytes = time.process_time() + _MOST_SECONDS, process.memory_info().rss + _MOST_GB * 10**9
+    deadline_s, ceiling_bytes = time.process_time() + seconds, process.memory_info().rss + gigabytes * 10**9
     while time.process_time() < deadline_s and process.memory_info().rss < ceiling_bytes:
         time.sleep(0.02)
     os._exit(_TOO_COSTLY)
@@ -108,9 +113,7 @@ def _exit_at_the_limits() -> None:
 
 def _unrepeatable_part(database: duckdb.DuckDBPyConnection, condition: str, columns: Collection[str]) -> str | None:
     """Name a part that may give another answer next time. Nothing is evaluated."""
-    functions = {name: facts for name, *facts in database.execute(_FUNCTIONS).fetchall()}
-    views = {name for (name,) in database.execute("SELECT view_name FROM duckdb_views()").fetchall()}
-    clock_words = _CLOCK_WORDS.difference(columns)
+    clock_words, followed = _CLOCK_WORDS.difference(columns), set[str]()
 
     def part_of(expression: str) -> str | None:
         for node in _syntax_nodes(database, expression):
@@ -119,7 +122,7 @@ def _unrepeatable_part(database: duckdb.DuckDBPyConnection, condition: str, colu
                     return "a sample"
                 case {"class": "column_ref", "column_names": [*_, str(name)]} if name in clock_words:
                     return name
-                case {"type": "base_table", "table_name": str(name)} if name in views:
+                case {"type": "base_table", "table_name": str(name)} if name in _catalogue(database, _VIEWS):
                     return name
                 case {"type": "table_function", "function": {"function_name": name}} if name not in _PURE_TABLES:
                     return f"{name}()"
@@ -127,12 +130,19 @@ def _unrepeatable_part(database: duckdb.DuckDBPyConnection, condition: str, colu
                     is_method = node.get("schema", "main") not in {"main", "system"}  # As `born.age()` parses.
                     if name == "age" and len(node.get("arguments", ())) + is_method == 1:
                         return "age() of one date, which counts from today"
-                    is_volatile, macros = functions.pop(name, (False, None))  # A macro may call itself.
-                    if is_volatile or any(map(part_of, macros or ())):
+                    is_volatile, macros = _catalogue(database, _FUNCTIONS).get(name, (False, None))
+                    unseen = set(macros or ()) - followed  # A macro may call itself.
+                    followed.update(unseen)
+                    if is_volatile or any(map(part_of, unseen)):
                         return f"{name}()"
         return None
 
     return part_of(condition)
+
+
+@cache  # Listing the functions takes longer than all the rest, and most conditions call none.
+def _catalogue(database: duckdb.DuckDBPyConnection, query: str) -> dict[str, list[Any]]:
+    return {name: facts for name, *facts in database.execute(query).fetchall()}
 
 
 def _syntax_nodes(database: duckdb.DuckDBPyConnection, expression: str) -> list[dict[str, Any]]:
@@ -152,4 +162,7 @@ def _syntax_nodes(database: duckdb.DuckDBPyConnection, expression: str) -> list[
 
 
 if __name__ == "__main__":
-    json.dump(_answer(*json.load(sys.stdin)), sys.stdout)
+    asked, cells_by_column, *limits = json.load(sys.stdin)
+    table = as_table(cells_by_column)
+    threading.Thread(target=_exit_at_the_limits, args=limits, daemon=True).start()
+    json.dump(slides_or_fault(table, asked), sys.stdout)

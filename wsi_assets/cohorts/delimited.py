@@ -3,13 +3,15 @@
 import csv
 import io
 import re
+import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice, repeat
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from datetime import datetime
+from itertools import chain, islice, repeat, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from wsi_assets.cohorts.workbooks import Grid, visible_worksheets
 from wsi_assets.errors import StudyError, suggest
 
 _SEPARATORS = ",;\t|"
@@ -17,6 +19,8 @@ _HEADER_WITHIN_ROWS = 30
 _WHERE_SOUGHT = f"A header is in the first {_HEADER_WITHIN_ROWS} rows, divided by commas, semicolons, tabs or bars."
 _MAX_BYTES = 200 << 20
 _TOO_LARGE = f"over the limit of {_MAX_BYTES >> 20} MB. Keep only the columns you need."
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\d+)""")
+_IsHeader = Callable[[list[str]], bool]
 
 
 class AbsentColumnError(StudyError):
@@ -109,18 +113,66 @@ def _worksheet_with(path: Path, wanted: set[str]) -> str:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
                 raise StudyError(f"{path} unpacks to {_TOO_LARGE}")
-        grids = visible_worksheets(path, lambda row: wanted.issubset(map(column_key, row)))
+            sheets = dict(_visible_worksheets(path, archive, lambda row: wanted.issubset(map(column_key, row))))
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         detail = str(error.__cause__ or error)[:200]
         raise StudyError(f"{path} is not a workbook that can be read ({detail}). Save it again as .xlsx.") from None
-    sheets = {name: _as_csv(grid) for name, grid in grids.items()}
     fitting = [name for name, text in sheets.items() if text and wanted.issubset(_find_header(text, wanted)[2])]
     if len(fitting) > 1:
         raise StudyError(f"{path}: the worksheets {' and '.join(fitting)} could each be the table. Keep or hide one.")
     return sheets[fitting[0]] if fitting else next(iter(sheets.values()), "")
 
 
-def _as_csv(grid: Grid) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(grid)
-    return text.getvalue()
+def _visible_worksheets(path: Path, archive: zipfile.ZipFile, is_header: _IsHeader) -> Iterator[tuple[str, str]]:
+    """Yield each one's name, and as CSV what a person sees: a formula's saved result, and a merged cell's value."""
+    import openpyxl  # Slow, and most sheets are text.
+    from openpyxl.utils import range_boundaries
+
+    with (
+        warnings.catch_warnings(action="ignore"),  # Of styles and extensions that do not matter here.
+        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
+    ):
+        sheet: Any
+        for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+            sheet.reset_dimensions()  # Some programs state a wrong size, and rows would be lost.
+            grid, text = [list(map(_shown, row)) for row in sheet.iter_rows()], io.StringIO()
+            # openpyxl tells of merged cells only in its other mode, which makes an object for each covered cell.
+            merged = [range_boundaries(own.decode()) for own in _MERGED.findall(archive.read(sheet._worksheet_path))]
+            csv.writer(text, lineterminator="\n").writerows(_unmerged(grid, merged, is_header) if merged else grid)
+            yield sheet.title, text.getvalue()
+
+
+def _unmerged(grid: list[list[str]], merged: list[Any], is_header: _IsHeader) -> list[list[str]]:
+    """Each range is its first column and row, and then its last, counted from 1."""
+    width = max(map(len, grid), default=0)
+    grid = [row + [""] * (width - len(row)) if any(row) else [] for row in grid]
+    ranges = [(left - 1, top - 1, right, bottom) for left, top, right, bottom in merged]
+    ranges = [own for own in ranges if own[1] < len(grid) and own[0] < len(grid[own[1]])]
+    for left, top, _, bottom in ranges:
+        for row in filter(None, grid[top:bottom]):
+            row[left] = grid[top][left]
+    header = next((at for at, row in enumerate(grid) if is_header(row)), len(grid))
+    while header + 1 < len(grid) and is_header(grid[header + 1]):  # The lower row names the columns of each group.
+        lower = [own or above for own, above in zip_longest(grid[header + 1], grid[header], fillvalue="")]
+        grid[header : header + 2] = [], lower
+        header += 1
+    for left, top, right, bottom in (own for own in ranges if own[1] > header):
+        for row in (row for row in grid[top:bottom] if any(row[:left] + row[right:])):  # Alone, it is a heading.
+            for at in range(left, min(right, width)):
+                row[at] = row[left] if grid[header][at] or at == left else ""
+    return grid
+
+
+def _shown(cell: Any) -> str:
+    match cell.value:
+        case None:
+            return ""
+        case bool(flag):
+            return str(flag).upper()
+        case int(number) | float(number) if number == int(number):
+            padded = re.fullmatch("0+", cell.number_format)  # 7 in the format 000 is the id 007.
+            return str(int(number)).zfill(len(padded[0]) if padded else 0)
+        case datetime() as moment:
+            return str(moment).removesuffix(" 00:00:00")
+        case value:
+            return " ".join(str(value).replace("_x000D_", "").splitlines())  # Excel escapes a carriage return so.

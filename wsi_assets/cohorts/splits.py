@@ -36,10 +36,10 @@ def split_patients(
     Without `every_class`, a part may lack a rare one, as it may lack an event. Patients who are `alike` move
     together, and so do their groups, unless the user has chosen who is tested.
     """
+    alone = {patient: patient for patient in classes}
     if splits.scheme == "leave_one_out" and groups:
-        return _leaving_each_out(classes, splits, groups, joined({patient: patient for patient in classes}, alike))
-    unit_of = groups or {patient: patient for patient in classes}
-    unit_of = joined(unit_of, ({*patients} - {*fixed_test} for patients in alike))
+        return _leaving_each_out(classes, splits, groups, joined(alone, alike))
+    unit_of = joined(groups or alone, ({*patients} - {*fixed_test} for patients in alike))
     pool: Units = defaultdict(Counter)
     for patient in classes.keys() - set(fixed_test):
         pool[unit_of[patient]][classes[patient]] += 1

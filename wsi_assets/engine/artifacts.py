@@ -34,10 +34,7 @@ def share(source: Path, target: Path) -> None:
 
 
 def keep_once(store: Path, weights: Path) -> None:
-    """Replace a new file of weights by a hard link to the store's copy.
-
-    If there is none, this file becomes that copy.
-    """
+    """Replace a new file of weights by a hard link to the store's copy. If there is none, it becomes that copy."""
     weights.chmod(weights.parent.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read.
     content = full_hash([weights])
     kept = store / "weights" / content
@@ -128,17 +125,14 @@ class Artifact:
         return f"{self.store.name}/{self.stage}/{self.key[:2]}/{self.key}/{name}"
 
     @contextmanager
-    def drafting(self, *, cores: int = 1, device: str = CPU, afresh: bool = False) -> Iterator["Draft"]:
-        """Yield an empty draft.
-
-        A second maker waits here for the first, and should then check whether the artefact exists.
-        """
+    def drafting(self) -> Iterator["Draft"]:
+        """Yield an empty draft. A second maker waits for the first, and should then look for the artefact."""
         folder = self._draft_folder
         with FileLock(self.store / "drafts" / f"{self.key}.lock"):
             shutil.rmtree(folder, ignore_errors=True)  # Left by a run that was killed.
             folder.mkdir()
             try:
-                yield Draft(self, folder, cores, device, afresh)
+                yield Draft(self, folder)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
             folder.with_suffix(".lock").unlink(missing_ok=True)  # Safe now: whoever comes next finds the artefact.
@@ -196,24 +190,23 @@ def _is_intact(path: str, file: StoredFile) -> bool:
     return True
 
 
+@dataclass(eq=False)
 class Draft:
     """An artefact being made: a folder to write in, and the cores and device that its maker may use."""
 
-    def __init__(self, artifact: Artifact, folder: Path, cores: int, device: str = CPU, afresh: bool = False) -> None:
-        self.artifact = artifact
-        self.folder = folder
-        self.cores = cores
-        self.device = device
-        self.afresh = afresh
-        """Whether it must take nothing from earlier work."""
-        self.checkpoint = artifact.checkpoint
-        self.alongside: Sequence[Task] = ()
-        self.then: Task | None = None
-        """These two are its task's."""
-        self.warnings: dict[str, str] = {}
-        """Messages by kind. Each becomes a row of `warnings`."""
-        self.lacking: set[str] = set()
-        self._reported = time.monotonic()
+    artifact: Artifact
+    folder: Path
+    cores: int = 1
+    device: str = CPU
+    afresh: bool = False
+    """Whether it must take nothing from earlier work."""
+    alongside: Sequence["Task"] = ()
+    then: "Task | None" = None
+    """These two are its task's."""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """Messages by kind. Each becomes a row of `warnings`."""
+    lacking: set[str] = field(default_factory=set)
+    _reported: float = field(default_factory=time.monotonic)
 
     def report(self, share: float) -> None:
         """Say how much is done. A file carries this, so that it reaches the run from any worker."""
@@ -241,10 +234,7 @@ class Draft:
         created_at: str,
         reused: bool = False,
     ) -> None:
-        """Write the metadata and rename the draft into place.
-
-        `illustrations` match the files that no later stage reads.
-        """
+        """Write the metadata and rename the draft into place. `illustrations` match what no later stage reads."""
         (self.folder / _PROGRESS).unlink(missing_ok=True)
         paths = sorted(path for path in self.folder.rglob("*") if path.is_file())
         files = {path.relative_to(self.folder).as_posix(): self._finish(path) for path in paths}
@@ -264,7 +254,7 @@ class Draft:
         put_in_place(self.folder, self.artifact.folder, over_folder=True)
         if origin.reuse_key:
             self.artifact.note_for_reuse(origin.reuse_key)
-        self.checkpoint.unlink(missing_ok=True)
+        self.artifact.checkpoint.unlink(missing_ok=True)
 
     def _finish(self, path: Path) -> StoredFile:
         stat = path.stat()

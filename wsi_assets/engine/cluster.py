@@ -1,19 +1,18 @@
 """Run tasks on the workers of a Dask cluster, which see the study and its slides under the same paths."""
 
+import asyncio
 import logging
 import os
 import threading
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from wsi_assets.engine.streaming import SlideTasks, in_step
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Ended, Workers, ended, perform
 from wsi_assets.errors import StudyError, WsiAssetsError, counted, missing_extra
@@ -44,7 +43,7 @@ class Cluster:
         """As `Workers.run`. Dask gives a dead worker's task to another."""
         return self._run([(None, [task]) for task in tasks], on_progress)
 
-    def stream(self, slides: Iterable[SlideTasks]) -> Iterator[Ended]:
+    def stream(self, slides: Iterable[_Assignment]) -> Iterator[Ended]:
         """As `streaming.stream`. All of a slide's tasks go to one worker, which fetches it for itself."""
         return self._run(slides, lambda _: None)
 
@@ -84,8 +83,8 @@ class Cluster:
     ) -> Generator[Ended, None, None]:
         if not (waiting := deque(assignments)):
             return
-        executor, release = self._client.get_executor(pure=False), version("wsi-assets")
-        running: dict[Future[_Result], _Assignment] = {}
+        release = version("wsi-assets")
+        running: dict[Future[_Result], list[Task]] = {}
         count = 0
         if not self.workers():
             logging.getLogger(__name__).warning("The Dask cluster has no workers yet. Waiting for one.")
@@ -94,22 +93,18 @@ class Cluster:
             room = _TASKS_PER_WORKER * max(1, self.workers())
             while waiting and len(running) < room:
                 slide, tasks = waiting.popleft()
-                running[executor.submit(_perform_here, slide, tasks, release, self._device)] = slide, tasks
+                running[_assign(self._client, slide, tasks, release, self._device)] = tasks
             for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
-                slide, tasks = running.pop(future)
-                if was_mislaid(future):
-                    waiting.appendleft((slide, tasks))
-                    continue
                 count += 1
-                yield from self._outcomes(tasks, future)
-            on_progress(count + sum(tasks[0].artifact.progress() for _, tasks in running.values()))
+                yield from self._outcomes(running.pop(future), future)
+            on_progress(count + sum(tasks[0].artifact.progress() for tasks in running.values()))
 
     def _outcomes(self, tasks: list[Task], future: Future[_Result]) -> Iterator[Ended]:
         from distributed import KilledWorker
 
-        if future.cancelled():
+        if isinstance(error := future.exception(), CancelledError):
             raise self._lost()
-        if isinstance(error := future.exception(), KilledWorker):
+        if isinstance(error, KilledWorker):
             yield from self._after_deaths(tasks)
             return
         made, error = (0, error) if error else future.result()
@@ -119,7 +114,7 @@ class Cluster:
 
     def _after_deaths(self, tasks: list[Task]) -> Iterator[Ended]:
         """Dask does not say why its workers died. A local one tells a decoder's crash from a lack of memory."""
-        return in_step([tasks], self._local)
+        return self._local.in_step([tasks])
 
     def _lost(self) -> WsiAssetsError:
         return WsiAssetsError(
@@ -128,10 +123,10 @@ class Cluster:
         )
 
 
-def was_mislaid(future: Future[_Result]) -> bool:
-    """If a worker dies as its result is fetched, Dask's executor takes it for an error, and cannot unpack it."""
-    error = None if future.cancelled() else future.exception()
-    return isinstance(error, ValueError) and traceback.extract_tb(error.__traceback__)[-1].name == "_cascade_future"
+def _assign(client: Any, *arguments: object) -> Future[_Result]:
+    """Dask's own executor would fail a task whose worker dies just as its result arrives."""
+    gathering = client.gather(client.submit(_perform_here, *arguments, pure=False), asynchronous=True)
+    return asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
 
 
 def _perform_here(slide: RemoteFile | None, tasks: list[Task], release: str, choice: DeviceChoice) -> _Result:

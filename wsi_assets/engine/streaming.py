@@ -49,7 +49,7 @@ def stream(by_slide: Sequence[SlideTasks], workers: Workers) -> Iterator[Ended]:
             with held:
                 upcoming = _start_fetching(following, faults)
                 yield from (ended(tasks[0], errors[slide.url]) for slide, tasks in batch if slide.url in errors)
-                yield from in_step([tasks for slide, tasks in batch if slide.url not in errors], workers)
+                yield from workers.in_step([tasks for slide, tasks in batch if slide.url not in errors])
     finally:
         upcoming.add_done_callback(lambda fetched: fetched.result()[0].close())
 
@@ -84,16 +84,6 @@ def _batches(by_slide: Iterable[SlideTasks]) -> Iterator[list[SlideTasks]]:
             batch = []
         batch.append((slide, tasks))
     yield batch
-
-
-def in_step(by_slide: list[list[Task]], workers: Workers) -> Iterator[Ended]:
-    """Make each slide's first task, then each one's second, and so on."""
-    while by_slide:
-        failed = set()
-        for task, error in workers.run([tasks[0] for tasks in by_slide], on_progress=lambda _: None):
-            failed |= {task.artifact.key} if error else set()
-            yield task, error
-        by_slide = [rest for first, *rest in by_slide if rest and first.artifact.key not in failed]
 
 
 def _start_fetching(batch: Sequence[SlideTasks], faults: list[ServerError]) -> Future[_Fetched]:

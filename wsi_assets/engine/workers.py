@@ -22,18 +22,7 @@ from wsi_assets.engine.sources import staged
 from wsi_assets.engine.stage import Stage, Usability
 from wsi_assets.engine.task import Task, upstream_hash
 from wsi_assets.errors import GpuError, Status, UnreachableError, UnusableSlideError, WsiAssetsError, describe
-from wsi_assets.machine import (
-    AUTO,
-    CPU,
-    DeviceChoice,
-    Survey,
-    as_gpu_error,
-    is_unrepeatable,
-    repeatable,
-    survey,
-    survey_without_trial,
-    without_working_gpu,
-)
+from wsi_assets.machine import AUTO, CPU, DeviceChoice, Survey
 
 Ended = tuple[Task, BaseException | None]
 _KEPT_FROM_EARLIER = "An earlier release made its {}. That is kept until the slide can be reached again."
@@ -58,9 +47,8 @@ def perform(task: Task, verdict: Usability | None = None) -> None:
 
 def _perform(task: Task, verdict: Usability | None) -> None:
     assert isinstance(task.device, str), "Whoever starts a task gives it one device."
-    with task.artifact.drafting(
-        cores=task.cores, device=CPU if task.device == AUTO else task.device, afresh=task.redo
-    ) as draft:
+    with task.artifact.drafting() as draft:
+        draft.cores, draft.device, draft.afresh = task.cores, CPU if task.device == AUTO else task.device, task.redo
         draft.alongside, draft.then = task.alongside, task.then
         read = {output.artifact: output.metadata() for output in task.reads}
         upstream, stored = upstream_hash(read.values()), task.artifact.metadata()
@@ -118,12 +106,12 @@ def _make(task: Task, origin: Origin, draft: Draft, verdict: Usability | None) -
 
 def _on_its_device(stage: Stage[object], draft: Draft, *, strictly: bool = True) -> object:
     try:
-        with repeatable(draft.device, strictly=strictly):
+        with machine.repeatable(draft.device, strictly=strictly):
             return stage.make(draft)
     except Exception as error:
-        if draft.device != CPU and (fault := as_gpu_error(error, draft.device)):
+        if draft.device != CPU and (fault := machine.as_gpu_error(error, draft.device)):
             raise fault from None
-        if not (strictly and is_unrepeatable(error)):
+        if not (strictly and machine.is_unrepeatable(error)):
             raise
     draft.clear()
     draft.warnings[Doubt.REPEATABILITY] = "A layer of its network cannot give the same numbers twice on a GPU."
@@ -203,6 +191,15 @@ class Workers:
                 yield ended(task, error)
             on_progress(count + sum(task.artifact.progress() for _, task in running.values()))
 
+    def in_step(self, by_slide: list[list[Task]]) -> Iterator[Ended]:
+        """Make each slide's first task, then each one's second, and so on. An error ends its slide."""
+        while by_slide:
+            failed = set()
+            for task, error in self.run([tasks[0] for tasks in by_slide], on_progress=lambda _: None):
+                failed |= {task.artifact.key} if error else set()
+                yield task, error
+            by_slide = [rest for first, *rest in by_slide if rest and first.artifact.key not in failed]
+
     def call(self, function: Callable[..., _T], *arguments: object, on_gpu: bool = False) -> _T:
         """Run something short that is no task."""
         worker = -1 if on_gpu else 0
@@ -215,7 +212,7 @@ class Workers:
     def survey(self, choice: DeviceChoice, *, quietly: bool = False) -> Survey:
         """Try the GPUs, once."""
         if choice not in self._surveys:
-            if not (found := survey_without_trial(choice)):
+            if not (found := machine.survey_without_trial(choice)):
                 found = _survey_apart(choice)
                 if not quietly:
                     logging.getLogger(__name__).warning(found.account)
@@ -286,9 +283,9 @@ def _survey_apart(choice: DeviceChoice) -> Survey:
     """Use a process that then ends, and so keeps no memory on them."""
     with ProcessPoolExecutor(1) as passing:
         try:
-            found: Survey = passing.submit(survey, choice).result()
+            found: Survey = passing.submit(machine.survey, choice).result()
         except TerminatedWorkerError:
-            return without_working_gpu(choice, "Trying the GPUs crashed PyTorch.")
+            return machine.without_working_gpu(choice, "Trying the GPUs crashed PyTorch.")
     return found
 
 

@@ -1,8 +1,10 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from wsi_assets.cohorts.conditions import slides_where
+from wsi_assets.cohorts.conditions import as_table, slides_or_fault, slides_where
 from wsi_assets.cohorts.sheet import read_sheet
 from wsi_assets.errors import StudyError
 
@@ -18,22 +20,38 @@ def sheet(tmp_path):
     return read_sheet(tmp_path / "labels.csv")
 
 
+@pytest.fixture(scope="module")
+def answer():
+    """What the process of its own would say of a condition."""
+    header, *rows = (line.split(",") for line in SHEET.splitlines())
+    with as_table(dict(zip(header, zip(*rows, strict=True), strict=True))) as table:
+        yield partial(slides_or_fault, table)
+
+
 @pytest.mark.parametrize(
     "condition",
     [
         "age IN (WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n)",
         "age < (SELECT sum(range) FROM range(1000000000000000))",
         "age IN (SELECT md5(range::VARCHAR).len() FROM range(100000000000) ORDER BY md5(range::VARCHAR) OFFSET 9)",
-        "len(repeat('x', 4000000000)) > 0",
         "len(range(2000000000)) > 0",
         "len(lpad(label, 2000000000, 'x')) > 0",
         "age IN (FROM range(len(repeat('x', 4000000000))))",  # Folded while binding.
     ],
 )
 @pytest.mark.slow
-def test_an_endless_or_huge_condition_is_refused_and_the_next_is_answered(sheet, condition):
-    with pytest.raises(StudyError, match="needs more than 2 s or 1 GB"):
+def test_an_endless_or_huge_condition_is_refused(sheet, condition, monkeypatch):
+    monkeypatch.setattr("wsi_assets.cohorts.conditions._MOST_SECONDS", 0.5)
+    with pytest.raises(StudyError, match=r"needs more than 0\.5 s or 1 GB"):
         slides_where(sheet, condition)
+
+
+@pytest.mark.slow
+def test_after_a_refusal_the_next_condition_is_answered(sheet):
+    with pytest.raises(StudyError, match="needs more than 2 s or 1 GB"):
+        slides_where(sheet, "len(repeat('x', 4000000000)) > 0")
+    with pytest.raises(StudyError, match=r"uses random.*other slides each time"):
+        slides_where(sheet, "random() < 0.5")
     assert slides_where(sheet, "age > 10") == {"b"}
 
 
@@ -64,9 +82,8 @@ def test_an_endless_or_huge_condition_is_refused_and_the_next_is_answered(sheet,
         ("age < (SELECT count(*) FROM pg_settings)", "pg_settings"),
     ],
 )
-def test_an_unrepeatable_condition_is_refused_by_name(sheet, condition, part):
-    with pytest.raises(StudyError, match=f"uses {part}.*other slides each time"):
-        slides_where(sheet, condition)
+def test_an_unrepeatable_condition_is_refused_by_name(answer, condition, part):
+    assert re.match(f"uses {part}.*other slides each time", answer(condition))
 
 
 @pytest.mark.parametrize(
@@ -88,24 +105,25 @@ def test_an_unrepeatable_condition_is_refused_by_name(sheet, condition, part):
     ],
     ids=lambda condition: condition[:40],
 )
-def test_a_condition_that_only_looks_doubtful_works(sheet, condition):
-    assert slides_where(sheet, condition) == {"a"}
+def test_a_condition_that_only_looks_doubtful_works(answer, condition):
+    assert answer(condition) == ["a"]
 
 
 @pytest.mark.parametrize("condition", ["age >", "true; DROP TABLE sheet", "seen::DATE < 'today'::DATE", "age = ?", " "])
-def test_a_broken_condition_is_explained(sheet, condition):
-    with pytest.raises(StudyError, match=r"fails: .* the columns are"):
-        slides_where(sheet, condition)
+def test_a_broken_condition_is_explained(answer, condition):
+    assert re.match("fails: .* the columns are", answer(condition))
 
 
 @pytest.mark.parametrize("table", ["'{}'", "read_csv('{}')"])
-def test_a_condition_reads_no_file(sheet, tmp_path, table):
-    with pytest.raises(StudyError, match=r"disabled|uses read_csv"):
-        slides_where(sheet, f"age IN (SELECT age FROM {table.format(tmp_path / 'labels.csv')})")
+def test_a_condition_reads_no_file(answer, tmp_path, table):
+    (tmp_path / "labels.csv").write_text(SHEET)
+    assert re.search(
+        "disabled|uses read_csv", answer(f"age IN (SELECT age FROM {table.format(tmp_path / 'labels.csv')})")
+    )
 
 
-def test_a_condition_may_look_at_other_rows(sheet):
-    assert slides_where(sheet, "age = (SELECT max(age) FROM sheet)") == {"b"}
+def test_a_condition_may_look_at_other_rows(answer):
+    assert answer("age = (SELECT max(age) FROM sheet)") == ["b"]
 
 
 def test_the_same_condition_follows_an_edit_of_the_sheet(sheet, tmp_path):

@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.cohorts.clinical import numbers_among
+from wsi_assets.cohorts.clinical import numbers_among, read_numbers
+from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.errors import StudyError
 
 
@@ -77,3 +78,18 @@ def test_three_decimals_among_whole_days_may_be_thousands(column, texts):
 )
 def test_a_unit_that_the_whole_column_has_is_dropped(texts, numbers):
     assert read(*texts) == numbers
+
+
+def test_each_cohort_has_its_own_mark_but_one_text_never_stands_for_two_numbers():
+    def cohort(*texts):
+        return [SheetRow(text, text, {"level": text}) for text in texts]
+
+    ours = cohort("0.5", "1.234")
+    assert read_numbers([ours, cohort("0,5", "1.235")], "level") == {
+        "0.5": 0.5,
+        "1.234": 1.234,
+        "0,5": 0.5,
+        "1.235": 1235,
+    }
+    with pytest.raises(StudyError, match=r"'1\.234' is 1\.234 in one place and 1234 in another"):
+        read_numbers([ours, cohort("0,5", "1.234")], "level")

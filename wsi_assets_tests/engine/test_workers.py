@@ -1,4 +1,4 @@
-"""Each new worker imports this file, so it imports no PyTorch."""
+"""Each new worker imports this file, so it imports little."""
 
 import os
 import signal
@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import pytest
 
 from wsi_assets.engine.workers import Workers
-from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 
 
@@ -26,6 +25,12 @@ class Fatal(TissueMaskStage):
         self.make(None) if self.in_decoder else super().decode()
 
 
+@pytest.fixture(scope="module")
+def workers():
+    with closing(Workers()) as workers:
+        yield workers
+
+
 @pytest.mark.parametrize(
     ("fatal", "in_decoder", "status", "said"),
     [
@@ -35,13 +40,14 @@ class Fatal(TissueMaskStage):
     ],
 )
 def test_a_dying_worker_costs_one_task_and_only_a_decoders_crash_blames_the_slide(
-    new_slide_study, monkeypatch, fatal, in_decoder, status, said
+    workers, new_slide_study, monkeypatch, fatal, in_decoder, status, said
 ):
+    from wsi_assets.pipeline.plan.study import Plan
+
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 2)
     doomed, *others = Plan.of(new_slide_study.folder).tasks[:3]
     doomed = replace(doomed, stage=Fatal(**vars(doomed.stage), signal=int(fatal), in_decoder=in_decoder))
-    with closing(Workers()) as workers:
-        errors = [str(error) for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]
+    errors = [str(error) for _, error in workers.run([doomed, *others], on_progress=lambda _: None) if error]
     assert [task.output.usability().status for task in others] == ["ok", "ok"]
     stored = doomed.artifact.metadata()
     assert (stored and stored.status) == status

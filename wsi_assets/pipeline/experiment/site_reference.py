@@ -46,7 +46,7 @@ class SiteReferenceStage(Stage[Json]):
     def make(self, draft: Draft) -> Json:
         from safetensors.numpy import save_file
 
-        from wsi_assets.bags.files import read_bag
+        from wsi_assets.bags.files import mean_feature, read_bag
         from wsi_assets.models.site_map import site_shifts
 
         listed = {
@@ -58,7 +58,7 @@ class SiteReferenceStage(Stage[Json]):
         for done, one in enumerate(slides):
             if one.name in listed and one.name not in means and _is_encoded(one):
                 with reading_bags():
-                    means[one.name] = read_bag(one.path).numpy().mean(axis=0, dtype=float)
+                    means[one.name] = mean_feature(read_bag(one.path))
             draft.report(done / len(slides))
         of_sites = [(one, site) for one, site in self.reference.of_sites if one.name in means]
         pairs = [(first.name, again.name) for first, again in self.reference.rescans]

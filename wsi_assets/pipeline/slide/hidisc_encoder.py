@@ -151,7 +151,7 @@ class HidiscEncoderStage(Stage[Json]):
                 Sampler(entries, self.settings),
                 reader.read,
                 self.settings,
-                checkpoint=draft.checkpoint,
+                checkpoint=draft.artifact.checkpoint,
                 device=draft.device,
                 readers=min(draft.cores, 8),
                 on_step=lambda step: draft.report(step / self.settings.iterations),

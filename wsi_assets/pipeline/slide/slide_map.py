@@ -1,8 +1,8 @@
-"""Lay out a cohort's slides by their features, and find those that are one slide under two names."""
+"""What a cohort's features say without labels: its map, its look-alikes, and how far its sites differ."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from wsi_assets.engine.sources import SourceFile, reading
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.engine.task import Scope
 from wsi_assets.errors import UnusableSlideError
+from wsi_assets.evaluation.site_signal import site_signal, telling_sites
 from wsi_assets.pipeline.slide.features import BagFile
 
 Name = tuple[str, str]
@@ -82,6 +83,34 @@ class SlideMapStage(Stage[Json]):
         provenance = json.dumps(provenance_in(bags[names[0]], width) if names else {}, sort_keys=True)
         np.savez(draft.folder / self.main_file, names=np.array(names, str), means=means, provenance=provenance)
         return {"slides": len(names), "look_alikes": [pair[:4] for pair in pairs]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteSignalStage(Stage[Json]):
+    """How well a slide's mean feature predicts its site. It needs no label, and so ranks encoders before training."""
+
+    name, per, group, main_file = "site_signal", FeaturesScope, "cohorts", "site_signal.parquet"
+    is_asset = False
+    tables = ("site_signal",)
+
+    means: Annotated[Output[SlideMapStage], Called("its slides")]
+    origins: Annotated[Mapping[Name, tuple[str, str]], Called("label sheet")]
+
+    @classmethod
+    def of(cls, scope: FeaturesScope) -> Self:
+        return cls(means=scope.output(SlideMapStage.of), origins=scope.origins)
+
+    @classmethod
+    def wanted(cls, scope: FeaturesScope) -> Iterable[Output[Self]]:
+        return [scope.output(cls.of)] if telling_sites(scope.origins.values()) else []
+
+    def make(self, draft: Draft) -> Json:
+        means, _ = read_means(self.means.path)
+        names = sorted(means.keys() & self.origins.keys())
+        with threadpool_limits(draft.cores, "blas"):
+            rows = site_signal(np.array([means[name] for name in names], float), [self.origins[name] for name in names])
+        write_tables(draft.folder, {"site_signal": rows})
+        return dict(*rows)
 
 
 def _sketches(bags: Mapping[Name, BagFile], draft: Draft) -> Iterator[tuple[Name, int, Sketch]]:
