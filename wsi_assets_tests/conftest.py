@@ -2,6 +2,7 @@ import gc
 import os
 import pickle
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,7 @@ def _warm_workers():
     with pytest.MonkeyPatch.context() as patch:
         for module in _STARTING_WORKERS:
             patch.setattr(f"wsi_assets.{module}.Workers", lambda: workers)
-        patch.setattr("wsi_assets.engine.pools.start_ahead", lambda _: None)
+        patch.setattr("wsi_assets.engine.pools.start_ahead", nullcontext)
         yield
     Workers.close(workers)
 

@@ -1,19 +1,23 @@
-"""Write a slide's features as HDF5, in float32 or in half the bytes."""
+"""Write a slide's features as HDF5, in float32 or in half the bytes, and take up those that are written already."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from wsi_assets.drafts import replacing
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.recipes import Storage
-from wsi_assets.slides.patches import Indices, PatchBag
+from wsi_assets.slides.patches import Indices, PatchBag, open_hdf5
 
 Rows = tuple[Indices, NDArray[np.float32]]
 """Some patches' places in their bag, and their features."""
+_ROWS_AT_ONCE = 4096
 _MOST_ROUNDING = 1e-3
 """As a share of a row's length. Within its range, float16 loses at most half of that."""
 
@@ -58,6 +62,43 @@ def write_slide_features(path: Path, row: NDArray[np.float32], notes: Mapping[st
     with h5py.File(path, "w", locking=False) as file:
         file["features"] = _as_stored(row, "float32")
         file.attrs.update(notes)
+
+
+class StoredFeatures(NamedTuple):
+    """They need not be encoded again: an earlier sample's, or those made while the slide was read for another."""
+
+    path: Path
+    patches: int
+    warnings: Mapping[str, str]
+
+    def rows_of(self, bag: PatchBag) -> Iterator[Rows]:
+        """Yield the features of those patches of `bag` that it has."""
+        place_of = {corner: place for place, corner in enumerate(map(tuple, bag.coords.tolist()))}
+        with open_hdf5(self.path) as file:
+            places = np.array([place_of.get(corner, -1) for corner in map(tuple, file["coords"][()].tolist())])
+            for start in range(0, len(places), _ROWS_AT_ONCE):
+                block = slice(start, start + _ROWS_AT_ONCE)
+                wanted = places[block] >= 0
+                if wanted.any():
+                    yield places[block][wanted], file["features"][block][wanted].astype(np.float32)
+
+
+@contextmanager
+def leaving(path: Path, bag: PatchBag, key: str, warnings: Mapping[str, str]) -> Iterator[FeaturesFile]:
+    """Write features for a task that has yet to start. `warnings` may grow until the block ends."""
+    with replacing(path) as draft, features_file(draft, bag, "float32") as file:
+        yield file
+        file.note({"key": key, "warnings": json.dumps(warnings)})
+
+
+def left_at(path: Path, key: str) -> StoredFeatures | None:
+    """Return what `leaving` wrote, if it is whole and has this key."""
+    try:
+        with open_hdf5(path) as file:
+            found = StoredFeatures(path, len(file["features"]), json.loads(file.attrs["warnings"]))
+            return found if file.attrs["key"] == key else None
+    except (OSError, KeyError):
+        return None
 
 
 def _as_stored(features: NDArray[np.float32], storage: Storage) -> NDArray[np.floating]:

@@ -104,10 +104,10 @@ def run(
     if code is None:
         from wsi_assets.engine.pools import start_ahead
 
-        start_ahead(_FIRST_NEEDED)
-        from wsi_assets.cli.running import run_study
+        with start_ahead(_FIRST_NEEDED):
+            from wsi_assets.cli.running import run_study
 
-        code = run_study(study, names or [], strict=strict, redo=redo)
+            code = run_study(study, names or [], strict=strict, redo=redo)
     raise typer.Exit(code)
 
 

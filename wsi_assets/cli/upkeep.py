@@ -17,9 +17,9 @@ from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.cli.status import print_warnings
 from wsi_assets.defs.instance import require_database
 from wsi_assets.doubts import Doubt
+from wsi_assets.engine.cluster import cluster_of
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, format_of, store_of
 from wsi_assets.engine.records import RECORDS, Record, audit
-from wsi_assets.engine.slurm import cluster_of
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import (
     StudyError,

@@ -6,7 +6,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from loky import ProcessPoolExecutor
@@ -24,11 +25,16 @@ _POLL_S = 0.25
 _AHEAD: list[ProcessPoolExecutor] = []
 
 
-def start_ahead(modules: Sequence[str]) -> None:
-    """Start the next worker that needs no GPU now, and have it import these."""
-    pool = new_pool(sees_gpus=False)
-    pool.submit(_import_all, modules)
-    _AHEAD.append(pool)
+@contextmanager
+def start_ahead(modules: Sequence[str]) -> Iterator[None]:
+    """Start the next worker that needs no GPU now, and have it import these. If it gets no work, it is killed."""
+    _AHEAD.append(new_pool(sees_gpus=False))
+    _AHEAD[-1].submit(_import_all, modules)
+    try:
+        yield
+    finally:
+        while _AHEAD:
+            _AHEAD.pop().shutdown(kill_workers=True)
 
 
 def new_pool(*, sees_gpus: bool) -> ProcessPoolExecutor:

@@ -30,7 +30,6 @@ from wsi_assets.pipeline.experiment.statistics import StatisticsStage
 from wsi_assets.pipeline.plan.cohort_files import slug
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.designs import Design
-from wsi_assets.pipeline.plan.feature_folders import chosen_folder
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
@@ -210,7 +209,7 @@ def write_outlines(cohort: CohortPlan, folder: Path, on_progress: Progress) -> i
 def stored_bag(plan: Plan, name: str, slide_id: str, encoder: str | None) -> Iterator[tuple[Path, float | None]]:
     """Yield the file of one slide's features, and the resolution that the study gives it."""
     cohort = plan.cohort(name)
-    folder = chosen_folder(cohort, encoder if cohort.has_slides or encoder in cohort.folder_names else None)
+    folder = cohort.chosen_folder(encoder if cohort.has_slides or encoder in cohort.folder_names else None)
     if folder is not None:
         cohort = cohort.of_folder(folder)
     if slide_id not in cohort.located:

@@ -10,11 +10,11 @@ from typing import NamedTuple, Self
 
 from filelock import FileLock
 
+from wsi_assets.engine.cluster import cluster_of
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.queries import require_own_database
 from wsi_assets.engine.records import audit
 from wsi_assets.engine.runner import Progress, Runner
-from wsi_assets.engine.slurm import cluster_of
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.streaming import fetch_ahead
 from wsi_assets.engine.task import Task

@@ -18,7 +18,7 @@ SLURM = '[compute]\nslurm = {{ interface = "lo", cores = 1, {} }}\n'
 @pytest.fixture(scope="module")
 def node():
     with one_node(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("wsi_assets.engine.slurm._LOOK_EVERY_S", 0.5)
+        patch.setattr("wsi_assets.engine.cluster._LOOK_EVERY_S", 0.5)
         yield
 
 

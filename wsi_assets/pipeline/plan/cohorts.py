@@ -1,11 +1,12 @@
-"""A cohort's sheet, and the slide or bag that each of its rows stands for."""
+"""A cohort's sheet, the slide or bag that each of its rows stands for, and which encoder made its bags."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 
+from wsi_assets.bags.provenance import Filing, encoder_called, filing_of
 from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.leaks import doubts_of_ids, twin_patients
 from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
@@ -14,9 +15,10 @@ from wsi_assets.engine.file_index import FileIndex, KnownFile
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.stage import Usability
 from wsi_assets.engine.task import Planner
-from wsi_assets.errors import StudyError, blaming
+from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.grouping import grouped
 from wsi_assets.heatmaps.drawn_classes import canonical
+from wsi_assets.pipeline.experiment.scope import BagSource
 from wsi_assets.pipeline.plan.cohort_files import (
     FolderSearch,
     drawn_files,
@@ -203,7 +205,7 @@ class CohortPlan:
         shared = [name for name in first if all(name in other for other in others)]
         return shared or ([UNNAMED] if all(len(own) == 1 for own in (first, *others)) else [])
 
-    def own_name_of(self, folder: str) -> str:
+    def _own_name_of(self, folder: str) -> str:
         """Parts that call their only folder by different names are read together as `UNNAMED`."""
         return folder or next(iter(self.settings.features), folder)
 
@@ -211,7 +213,7 @@ class CohortPlan:
         """Return the cohort with the same rows, whose files are the bags in that folder of features."""
         if name not in self.folders_in_use:
             sources = {part: source.of_folder(name) for part, source in self.sources.items()}
-            folder = self.settings.features.get(self.own_name_of(name))
+            folder = self.settings.features.get(self._own_name_of(name))
             if sources == self.sources and not self.settings.slides and folder == self._folder:
                 return self
             other = replace(self, sources=sources)
@@ -221,6 +223,32 @@ class CohortPlan:
             )
             self.folders_in_use[name] = other
         return self.folders_in_use[name]
+
+    def chosen_folder(self, encoder: str | None) -> str | None:
+        """Return the folder of features that `encoder` means, or None if slides are to be encoded.
+
+        Where a folder and an encoder have the same name, the folder is meant.
+        """
+        names, subject = self.folder_names, f"Cohort '{self.name}'"
+        if encoder in names:
+            return encoder
+        if self.has_slides and (encoder or not names):
+            return None
+        if encoder and names == [UNNAMED]:
+            raise StudyError(f"{subject} brings its own features. Remove encoder.")
+        if encoder:
+            raise StudyError(f"{subject} has no slides, and no features '{encoder}'. {suggest(encoder, names)}")
+        if len(names) != 1:
+            choice = f"Name one with encoder: {some_of(names)}" if names else "Its parts share no folder's name"
+            raise StudyError(f"{subject} has several folders of features. {choice}.")
+        return names[0]
+
+    def encoder_that_made(self, folder: str | None) -> str | None:
+        """Return the encoder that `made_by` names for this folder of features, if it names one."""
+        names = {leaf.settings.made_by.get(leaf._own_name_of(folder)) for leaf in self.leaves if folder is not None}
+        if len(names) > 1:
+            raise StudyError(f"The parts of '{self.name}' differ in made_by. Name one encoder in all of them.")
+        return next(iter(names), None)
 
     def twins(self) -> list[list[str]]:
         """Return the groups of slides whose files are identical."""
@@ -293,3 +321,37 @@ class CohortPlan:
         settings = {**self.settings.mask, **own}
         preset = str(settings.pop("preset", self.settings.preset))
         return adjusted(load_preset(preset, self.study.folder), settings)
+
+
+def bag_source(read: Mapping[CohortPlan, CohortPlan], folder: str | None) -> BagSource:
+    """Refuse bags whose folders name different encoders or geometries. `read` is as a design's `read_as`."""
+    own, *external = read.values()
+    filed = list(_filings(own))
+    encoder = next((filing.encoder for _, _, filing in filed if filing.encoder), None)
+    geometry = next((filing.geometry for _, _, filing in filed if filing.geometry), None)
+    on_the_way = {encoder_called(name) for _, place, _ in filed for name in place.parts}
+    unrelated = tuple(sorted(filter(None, on_the_way - {encoder})))
+    filed += (one for cohort in external for one in _filings(cohort, unrelated))
+    if several := _several({filing.encoder: cohort for cohort, _, filing in filed}):
+        raise StudyError(
+            f"Going by their folders, its bags are by {several}. Make all with one encoder. If they are, say which in "
+            'each cohort, as in features = { uni = "FOLDER" }.'
+        )
+    if several := _several({filing.geometry: cohort for cohort, _, filing in filed}):
+        raise StudyError(f"Going by their folders, its bags are of patches of {several}. Make all with one geometry.")
+    return BagSource(folder or None, encoder, geometry, unrelated)
+
+
+def _filings(cohort: CohortPlan, unrelated: tuple[str, ...] = ()) -> Iterator[tuple[str, PurePath, Filing]]:
+    """Yield each folder that holds bags, after its cohort's name. The study's name for it outranks its path."""
+    for leaf in (leaf for leaf in cohort.leaves if not leaf.settings.slides):
+        name = next(iter(leaf.settings.features))
+        stated = encoder_called(name) or encoder_called(leaf.settings.made_by.get(name, ""))
+        for place in map(PurePath, {one.file.address.rpartition("/")[0] for one in leaf.found.values()}):
+            filing = filing_of(place, cohort.study.folder, unrelated)
+            yield leaf.name, place, filing._replace(encoder=stated or filing.encoder)
+
+
+def _several(cohort_of: Mapping[str | None, str]) -> str | None:
+    named = sorted(f"{name} ({cohort})" for name, cohort in cohort_of.items() if name)
+    return " and ".join(named) if len(named) > 1 else None

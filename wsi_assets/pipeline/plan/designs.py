@@ -21,8 +21,7 @@ from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import BATCH_KEYS, MODEL, MODELS, OF_PLUGINS, ModelRow
 from wsi_assets.objectives import OBJECTIVES
 from wsi_assets.objectives.objective import Objective, Question
-from wsi_assets.pipeline.plan.cohorts import CohortPlan
-from wsi_assets.pipeline.plan.feature_folders import chosen_folder, read_as
+from wsi_assets.pipeline.plan.cohorts import UNNAMED, CohortPlan
 from wsi_assets.pipeline.plan.folds import Fold, Splitter, groups_by_column, site_of_patients, sites_of
 from wsi_assets.plugins.finding import Plugins
 from wsi_assets.plugins.plugin import try_once
@@ -80,13 +79,22 @@ class Design:
         self.recipe = replace(self.recipe, site_robust=self._is_site_robust())
         self._check_cohorts()
         self._check_validation()
-        self.folder = chosen_folder(cohort, settings.encoder)
+        self.folder = cohort.chosen_folder(settings.encoder)
         self.read_as = {cohort: cohort if self.folder is None else cohort.of_folder(self.folder)}
         """Each cohort with the files that its bags come from: its slides, or one folder of features."""
         self.read_as |= {other: self.read_like(other) for other in external}
 
     def read_like(self, other: CohortPlan) -> CohortPlan:
-        return read_as(other, self.cohort, self.folder, self.settings.encoder)
+        """Return another cohort as the experiment reads it: its slides, or its matching folder of features."""
+        if self.folder is None and other.has_slides:
+            return other
+        wanted, names = self.settings.encoder if self.folder is None else self.folder, other.folder_names
+        if wanted in names:
+            return other.of_folder(wanted)
+        if len(names) == 1 and (names == [UNNAMED] or names[0] not in self.cohort.folder_names):
+            return other.of_folder(names[0])
+        remedy = f"Name its folder '{wanted}'." if names else "It has only slides."
+        raise StudyError(f"'{other.name}' needs features made like those of '{self.cohort.name}'. {remedy}")
 
     @cached_property
     def reviewed(self) -> "Reviewed":

@@ -18,16 +18,14 @@ from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.grouping import grouped
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
+from wsi_assets.pipeline.plan import teachers
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.plan.design_doubts import OpenShortcut, design_doubts, marks_of_files, open_shortcuts
 from wsi_assets.pipeline.plan.designs import Design
 from wsi_assets.pipeline.plan.encoders import EncoderPlan, feature_space, plan_hidisc, seen_by
-from wsi_assets.pipeline.plan.experiments import experiment_outputs, experiment_scope
-from wsi_assets.pipeline.plan.feature_folders import chosen_folder, encoder_that_made, require_same_folder
+from wsi_assets.pipeline.plan.experiments import confounders_of, experiment_outputs, experiment_scope
 from wsi_assets.pipeline.plan.look_alikes import LookAlikes
 from wsi_assets.pipeline.plan.reviews import Reviews
-from wsi_assets.pipeline.plan.subgroups import confounders_of
-from wsi_assets.pipeline.plan.teachers import doubts_of_seen, reference_rows, starting_from, with_references
 from wsi_assets.pipeline.registry import asset_stages, wanted_in, with_needs
 from wsi_assets.pipeline.slide.features import features_asset
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
@@ -128,7 +126,7 @@ class Plan:
         """Return the name of the experiment's encoder, or None if it reads features made elsewhere."""
         settings = self.study.experiments[experiment]
         with self._blaming_experiment(experiment):
-            folder = chosen_folder(self.cohort(settings.cohort), settings.encoder)
+            folder = self.cohort(settings.cohort).chosen_folder(settings.encoder)
         return (settings.encoder or DEFAULT_ENCODER) if folder is None else None
 
     def known_experiment(self, name: str) -> str:
@@ -152,7 +150,7 @@ class Plan:
     def experiment(self, name: str, /) -> ExperimentScope:
         design = self.design(name)
         with self._blaming_experiment(name):
-            encoders, made_by = self._encoders_by_fold(design), encoder_that_made(design.cohort, design.folder)
+            encoders, made_by = self._encoders_by_fold(design), design.cohort.encoder_that_made(design.folder)
             their_space = self.encoder(made_by).space if made_by else None
             scope = experiment_scope(design, encoders, their_space, self._confounders(design))
             scope = self._with_teachers(design, scope)
@@ -160,7 +158,7 @@ class Plan:
             if scope.covariates and scope.recipe.sees_image:
                 scope = replace(scope, image_only=self.experiment(f"{name}__image_only"))
             of_design = design_doubts(design, self.shortcuts(name))
-            doubts = (*of_design, *scope.doubts, *doubts_of_seen(scope), *design.reviewed.doubts())
+            doubts = (*of_design, *scope.doubts, *teachers.doubts_of_seen(scope), *design.reviewed.doubts())
         kinds = [kind for kind, _ in doubts] + [kind for member in scope.members for kind in member.marks]
         return replace(scope, doubts=doubts, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)]))))
 
@@ -242,25 +240,25 @@ class Plan:
 
     def _with_teachers(self, design: Design, scope: ExperimentScope) -> ExperimentScope:
         """Add its references and its start, and search them too for look-alikes of its slides."""
-        settings, teachers = design.settings, []
+        settings, beside = design.settings, []
         if design.recipe.site_robust and settings.site_reference:
-            scope = with_references(scope, design, self.cohort)
+            scope = teachers.with_references(scope, design, self.cohort)
             references = map(self.cohort, settings.site_reference)
-            teachers = [(design.read_like(cohort), reference_rows(cohort)) for cohort in references]
+            beside = [(design.read_like(cohort), teachers.reference_rows(cohort)) for cohort in references]
         if settings.init_from in {*self.study.experiments, *self.study.sweeps}:
             name = self.known_experiment(str(settings.init_from))
             if self.study.experiments[name].init_from:
                 raise StudyError(f"'{name}' has an init_from of its own. Export it, and name that folder.")
-            scope, start = starting_from(scope, self.experiment(name)), self.design(name)
-            require_same_folder(design.cohort, design.folder, start.cohort, start.folder)
-            teachers.append((start.read_as[start.cohort], start.labelled_rows))
+            scope, start = teachers.starting_from(scope, self.experiment(name)), self.design(name)
+            teachers.require_same_folder(design, start)
+            beside.append((start.read_as[start.cohort], start.labelled_rows))
         elif settings.init_from:
             folder = self.study.folder / Path(settings.init_from).expanduser()
             if not folder.is_dir():
                 hint = suggest(settings.init_from, self.study.experiments)
                 raise StudyError(f"init_from names neither an experiment nor a folder. {hint}")
-            scope = starting_from(scope, ModelFolder.load(folder))
-        return self.look_alikes.applied_to(scope, design, teachers)
+            scope = teachers.starting_from(scope, ModelFolder.load(folder))
+        return self.look_alikes.applied_to(scope, design, beside)
 
     def _map_outputs(self, cohort: CohortPlan) -> Iterator[AnyOutput]:
         """Yield the maps that a cohort asks for itself, and what trains their encoders."""

@@ -13,9 +13,8 @@ from wsi_assets.doubts import Doubt, RaisedDoubt
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of
 from wsi_assets.models.catalog import read_description, row_of
 from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Reference
-from wsi_assets.pipeline.plan.cohorts import CohortPlan
+from wsi_assets.pipeline.plan.cohorts import CohortPlan, bag_source
 from wsi_assets.pipeline.plan.designs import Design
-from wsi_assets.pipeline.plan.feature_folders import bag_source
 from wsi_assets.pipeline.slide.features import FeatureSpace, bag_of
 from wsi_assets.recipes import ModelRecipe
 from wsi_assets.scoring.model_folder import ModelFolder
@@ -141,6 +140,17 @@ def starting_from(experiment: ExperimentScope, start: ExperimentScope | ModelFol
         if taken and given and taken != given:
             raise StudyError(f"{other_features} takes those of {taken}, not {given}.")
     return replace(experiment, start=start, recipe=_shaped_like(experiment, recipe), seen_by_start=seen)
+
+
+def require_same_folder(design: Design, start: Design) -> None:
+    """Refuse to start from a model of another folder. Bags often state only their width, so the names must decide."""
+    ours, theirs = design.folder, start.folder
+    are_comparable = theirs in design.cohort.folder_names or ours in start.cohort.folder_names
+    if ours and theirs and ours != theirs and are_comparable:
+        raise StudyError(
+            f"init_from needs the same features, and it names a model of '{theirs}', where this "
+            f"experiment reads '{ours}'. Give both the same encoder."
+        )
 
 
 def doubts_of_seen(experiment: ExperimentScope) -> Iterator[RaisedDoubt]:

@@ -30,13 +30,12 @@ from wsi_assets.errors import Status
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
 from wsi_assets.pipeline.slide.patch_bag import COORDS, PatchBagStage
 from wsi_assets.pipeline.slide.scope import Located, PretrainingScope, SlideScope
-from wsi_assets.pipeline.slide.stored_features import StoredFeatures, leaving, left_at
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import Tiling
 from wsi_assets.slides.slide import Slide
 
 if TYPE_CHECKING:
-    from wsi_assets.bags.writing import FeaturesFile, Rows
+    from wsi_assets.bags.writing import FeaturesFile, Rows, StoredFeatures
     from wsi_assets.encoders.feeding import Source, Taker
     from wsi_assets.slides.colour import StainFit
     from wsi_assets.slides.patches import PatchBag
@@ -239,6 +238,7 @@ class FeaturesStage(Stage[FeaturesSummary]):
         self, slide: Slide, bag: "PatchBag", method: Provenance, draft: Draft, stack: ExitStack
     ) -> list[tuple["Taker", "FeaturesFile"]]:
         """Load the other encoders that want these patches, as far as they fit, and open a file for each."""
+        from wsi_assets.bags.writing import leaving
         from wsi_assets.encoders.feeding import Taker
         from wsi_assets.slides.colour import normalised
 
@@ -261,13 +261,17 @@ class FeaturesStage(Stage[FeaturesSummary]):
                 guests.append((Taker(encoder, fit), stack.enter_context(file)))
         return guests
 
-    def _earlier(self, method: Provenance, artifact: Artifact, draft: Draft) -> StoredFeatures | None:
+    def _earlier(self, method: Provenance, artifact: Artifact, draft: Draft) -> "StoredFeatures | None":
+        from wsi_assets.bags.writing import left_at
+
         left = None if draft.afresh else left_at(artifact.checkpoint, self._key_of_samples(method))
         samples = (self._largest_sample(one, draft) for one in (method, _in_float32(method)))
         return left or max(filter(None, samples), key=attrgetter("patches"), default=None)
 
-    def _largest_sample(self, method: Provenance, draft: Draft) -> StoredFeatures | None:
+    def _largest_sample(self, method: Provenance, draft: Draft) -> "StoredFeatures | None":
         """Of all that was encoded from the same pixels by this method, the store notes which is the largest."""
+        from wsi_assets.bags.writing import StoredFeatures
+
         found = noted_for_reuse(draft.artifact.store, self._key_of_samples(method))
         if draft.afresh or not found:
             return None
