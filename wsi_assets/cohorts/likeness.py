@@ -77,7 +77,7 @@ def nearest(points: Rows) -> tuple[Indices, Rows]:
 
 
 def look_alikes(sketches: Sequence[Sketch], read: Callable[[int], Rows]) -> dict[Pair, float]:
-    """Return the pairs that are one slide, each with its similarity. `read` gives a bag, and is asked once for each."""
+    """Return the pairs that are one slide, each with its similarity. `read` gives a bag, at most once."""
     means = np.array([one.mean for one in sketches])
     if min(means.shape) < _FEWEST:
         return {}
@@ -125,7 +125,8 @@ def _matching(sketches: Sequence[Sketch], nominated: set[Pair], read: Callable[[
     width = _effective_width(unit(pooled @ whitening))
     misfit: dict[Pair, float] = {}
     for at in sorted(askers):
-        patches = unit((_narrowed(read(at)) - sketches[at].mean) @ whitening)
+        is_whole = sketches[at].patches <= _SAMPLE  # Its sample is then all of it, and it need not be read again.
+        patches = samples[at] if is_whole else unit((_narrowed(read(at)) - sketches[at].mean) @ whitening)
         own = samples[at] @ patches.T
         own[np.arange(len(own)), _sampled(len(patches))] = 0
         misfit[at, at] = 1 - own.max(axis=1).mean() + _ROUNDING

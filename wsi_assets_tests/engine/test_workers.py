@@ -5,8 +5,10 @@ import signal
 from contextlib import closing
 from dataclasses import dataclass, replace
 
+import psutil
 import pytest
 
+from wsi_assets.engine.pools import start_ahead
 from wsi_assets.engine.workers import Workers
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 
@@ -52,3 +54,14 @@ def test_a_dying_worker_costs_one_task_and_only_a_decoders_crash_blames_the_slid
     stored = doomed.artifact.metadata()
     assert (stored and stored.status) == status
     assert [said in error for error in errors] == ([True] if said else [])
+
+
+def test_a_worker_that_was_started_ahead_and_got_no_work_is_not_waited_for(tmp_path, monkeypatch):
+    from wsi_assets_tests.support.processes import wait_for
+
+    endless = "import os, time\nopen(f'{os.path.dirname(__file__)}/{os.getpid()}.pid', 'w')\ntime.sleep(600)"
+    (tmp_path / "endless.py").write_text(endless)
+    monkeypatch.syspath_prepend(tmp_path)
+    with start_ahead(["endless"]):
+        (importing,) = wait_for(lambda: list(tmp_path.glob("*.pid")))
+    assert not psutil.pid_exists(int(importing.stem))

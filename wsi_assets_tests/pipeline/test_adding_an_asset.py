@@ -19,6 +19,7 @@ def test_the_contributing_pages_example_is_a_whole_asset(bag_study, tmp_path):
     for name, text in files:
         (checkout / name).write_text(text)
 
+    shutil.rmtree(bag_study / "dagster_home")  # Without a history, the run need not import Dagster.
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     ran = subprocess.run([*COMMAND, "run"], cwd=bag_study.folder, env=environment, capture_output=True, text=True)
     assert "Made 1 bag_sizes." in ran.stderr

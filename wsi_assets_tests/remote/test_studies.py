@@ -153,14 +153,21 @@ def test_a_failed_listing_calls_no_slide_missing(minio, tmp_path, monkeypatch):
         _ = Plan.of(study.folder).cohort("main").located
 
 
-@pytest.mark.parametrize(("kind", "file"), [("features", "bags/s3.pt"), ("slides", "slides/003.tiff")])
-def test_a_copy_in_a_bucket_cannot_test_the_model_that_its_original_trained(
-    minio, finished_bag_study, finished_slide_study, tmp_path, kind, file
+@pytest.mark.parametrize(
+    ("kind", "file", "key", "told"),
+    [
+        ("features", "bags/s3.pt", "external", "identical content, in different parts"),
+        ("slides", "slides/003.tiff", "external", "identical content, in different parts"),
+        ("slides", "slides/003.tiff", "site_reference", "copies of held-out slides: renamed"),
+    ],
+)
+def test_a_copy_in_a_bucket_and_its_original_are_never_on_two_sides(
+    minio, finished_bag_study, finished_slide_study, tmp_path, kind, file, key, told
 ):
     study = (finished_bag_study if kind == "features" else finished_slide_study).copy_to(tmp_path / "study")
     (tmp_path / "copies").mkdir()
     shutil.copy(study / file, tmp_path / f"copies/renamed{(study / file).suffix}")
     minio.upload(tmp_path / "copies", f"{minio.bucket}/copies")
-    (study / "other.csv").write_text("case_id,slide_id\nstranger,renamed\n")
-    study.append(f'external = ["other"]\n[cohorts.other]\nlabels = "other.csv"\n{kind} = "s3://{minio.bucket}/copies"')
-    assert "identical content, in different parts" in study("run", code=2).err
+    (study / "other.csv").write_text("case_id,slide_id,site\nstranger,renamed,x\nanother,never_made,y\n")
+    study.append(f'{key} = ["other"]\n[cohorts.other]\nlabels = "other.csv"\n{kind} = "s3://{minio.bucket}/copies"')
+    assert told in study("run", code=2).err
