@@ -27,7 +27,7 @@ WITHOUT_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 """The environment of a process that must open no context on any."""
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "unable to find an engine")
 _FAULTS = ("CUDA error", "cuDNN error")
-_ADVICE = "docs/gpu.md says which driver and PyTorch each card needs."
+_ADVICE = "docs/performance.md says which driver and PyTorch each card needs."
 
 
 @cache

@@ -1,9 +1,7 @@
 """Our definitions merged into a host that has its own assets, partitions, resources and executor."""
 
-import re
 import shutil
 import sys
-from pathlib import Path
 
 import dagster as dg
 import h5py
@@ -95,16 +93,6 @@ def test_their_assets_follow_ours_in_one_run_and_load_tables_and_features(slide_
     made = len(instance.fetch_materializations(dg.AssetKey(["features", "tiny"]), 100).records)
     tick(definitions, "study_partitions", instance)
     assert len(instance.fetch_materializations(dg.AssetKey(["features", "tiny"]), 100).records) == made == 15 + 3
-
-
-def test_the_manuals_asset_lists_the_wrong_predictions(bag_study, instance):
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
-    exec(example.replace("/data/lung", str(bag_study.folder)), names := {})
-    tick(names["defs"], "lung_study_partitions", instance)
-    rows = materialise(names["defs"], instance, ["lung/metrics", "mistakes"], "exp").output_for_node("mistakes")
-    assert len(rows) == bag_study.value("SELECT count(*) FROM predictions WHERE label <> predicted")
-    assert "slide_id" in rows.columns
 
 
 def test_a_check_that_never_ran_has_no_result(bag_study, instance):

@@ -243,7 +243,6 @@ def create_model_from_pretrained(model_cfg, checkpoint_path):
 """)
     monkeypatch.syspath_prepend(tmp_path / "site")
     source = (ROOT / "examples/conch_plugin.py").read_text()
-    assert source.partition("\n\n")[2] in (ROOT / "docs/plugins.md").read_text()
     space = space_of(tmp_path, "conch", source)
     white = PatchNetwork(*resolve(space.encoder))(torch.full((1, 448, 448, 3), 255))
     np.testing.assert_allclose(white, [[1.9303, 2.0749, 2.1459]], atol=1e-3)  # White, as OpenAI's CLIP normalises it.

@@ -12,8 +12,8 @@ from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import COHORT, SURVIVAL, bag_of, experiment, make_outcome_study
 from wsi_assets_tests.support.studies import COMMAND
 
-DOCUMENTED = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/plugins.md").read_text(), re.DOTALL)[
-    1
+DOCUMENTED = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)[
+    -1
 ]
 WITH_ATTENTION = """
 

@@ -88,7 +88,7 @@ def test_an_upgrade_keeps_the_results_and_can_be_undone(number, tmp_path):
     assert "before_upgrade" in study("clean").out
 
     steps = [line.strip() for line in (study / "store/before_upgrade/README.txt").read_text().splitlines()[-2:]]
-    assert all(step in (Path(__file__).parents[2] / "docs/records.md").read_text() for step in steps)
+    assert all(step in (Path(__file__).parents[2] / "docs/running.md").read_text() for step in steps)
     subprocess.run("\n".join(steps), shell=True, cwd=study.folder, check=True)
     assert (study / "upgraded/store/records/deployments.jsonl").exists()
     shutil.rmtree(study / "upgraded")
