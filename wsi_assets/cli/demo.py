@@ -38,7 +38,7 @@ _FRACTION_BITS = 4
 SHEET = "labels.csv"
 MISLABELLED, BLANK = "synthetic_07", "synthetic_blank"
 SPARE_BIOPSY = "spare_scans/synthetic_B2_core1.tiff"
-_PATIENTS, _EXTERNAL_PATIENTS = 66, 8
+_PATIENTS, _EXTERNAL_PATIENTS, _ARCHIVED_PATIENTS = 66, 8, 8
 _MPP, _OTHER_SCANNERS_MPP = 0.5, 0.328
 _PIECE_UM, _CORE_UM, _LARGE_UM = (840, 640), (1400, 390), (1400, 1050)
 _SUBTYPES: tuple[Pattern, ...] = get_args(Pattern)
@@ -187,8 +187,9 @@ def write_cohorts(folder: Path, on_progress: Callable[[str, float, int], None]) 
     """`SHEET` is written last, so it shows that all is there."""
     own = [_patient(number) for number in range(_PATIENTS)]
     external = [_patient(100 + number) for number in range(_EXTERNAL_PATIENTS)]
+    archived = [_patient(300 + number) for number in range(_ARCHIVED_PATIENTS)]
     external[0] = rescanned = replace(external[0], specimen=replace(external[0].specimen, size_um=_LARGE_UM))
-    scans = {f"slides/{one.slide_id}.tiff": (one.specimen, one.mpp) for one in (*own, *external)} | {
+    scans = {f"slides/{one.slide_id}.tiff": (one.specimen, one.mpp) for one in (*own, *external, *archived)} | {
         f"inbox/3dhistech/{rescanned.slide_id}.tiff": (rescanned.specimen, _OTHER_SCANNERS_MPP),
         "inbox/bwh_biopsy/synthetic_B1_core1.tiff": (_core(200, "sheets"), _MPP),
         "inbox/bwh_biopsy/synthetic_B1_core2.tiff": (_core(201, "sheets"), _MPP),
@@ -205,6 +206,7 @@ def write_cohorts(folder: Path, on_progress: Callable[[str, float, int], None]) 
     write_pyramid(folder / f"slides/{BLANK}.tiff", np.full((1024, 1024, 3), GLASS, np.uint8), mpp=_MPP)
     _write_outline(folder / "annotations", external[1])
     _write_sheet(folder / "external.csv", [one.row for one in external])
+    _write_sheet(folder / "archive.csv", [{key: one.row[key] for key in ("case_id", "slide_id")} for one in archived])
     _write_sheet(folder / SHEET, [*(one.row for one in own), own[0].row | {"slide_id": BLANK}])
 
 

@@ -16,7 +16,14 @@ from wsi_assets.cli.demo import Specimen
 from wsi_assets.cli.starting import write_template
 from wsi_assets_tests.support.studies import COMMAND, StudyFolder, cli
 
-SMALL = {"_PATIENTS": 14, "_EXTERNAL_PATIENTS": 2, "_MPP": 1.0, "_OTHER_SCANNERS_MPP": 0.8, "_LARGE_UM": (900, 700)}
+SMALL = {
+    "_PATIENTS": 14,
+    "_EXTERNAL_PATIENTS": 2,
+    "_ARCHIVED_PATIENTS": 2,
+    "_MPP": 1.0,
+    "_OTHER_SCANNERS_MPP": 0.8,
+    "_LARGE_UM": (900, 700),
+}
 
 
 @pytest.mark.history
@@ -29,7 +36,9 @@ def test_a_small_demo_shows_subtypes_survival_and_both_inboxes(tmp_path, tiny_we
     study.replace("patch_px = 64", "patch_px = 128")
     study.replace("folds = 3", "folds = 2")
     whole = (study / "study.toml").read_text()
-    (study / "study.toml").write_text(re.sub(r"(?s)\[experiments.rivals.*?\n\n|covariates = .*?\n", "", whole))
+    (study / "study.toml").write_text(
+        re.sub(r"(?s)\[(\w+.rivals|\w+.hidisc|\w+.synthetic_archive).*?\n\n|covariates = .*?\n", "", whole)
+    )
 
     code, out, err = cli("demo", study.folder)
     assert code == 0, err
@@ -54,7 +63,7 @@ def test_a_small_demo_shows_subtypes_survival_and_both_inboxes(tmp_path, tiny_we
 
     (study / "study.toml").write_text(whole)
     planned = study("run", "--dry-run").out
-    assert all(name in planned for name in ("rivals__nagcn", "survival__covariates_only"))
+    assert all(name in planned for name in ("rivals__nagcn", "hidisc_encoder", "survival__covariates_only"))
 
 
 @pytest.mark.real_demo
@@ -62,8 +71,9 @@ def test_the_real_demo_learns_its_synthetic_subtypes_and_scores_its_scans(tmp_pa
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "LOKY_"))}
     subprocess.run([*COMMAND, "demo", tmp_path / "demo"], env=environment, check=True)
     study = StudyFolder(tmp_path / "demo")
-    aucs = study.sql("SELECT pooled FROM headline_metrics WHERE part = 'test' AND metric = 'auc'")
-    assert min(aucs) > (0.8,)
+    aucs = dict(study.sql("SELECT experiment, pooled FROM headline_metrics WHERE part = 'test' AND metric = 'auc'"))
+    assert aucs.keys() == {"subtype", "rivals__nagcn", "rivals__mean_pool", "hidisc"}
+    assert min(aucs.values()) > 0.8
     assert study.sql("SELECT status, count(*) FROM scores GROUP BY ALL") == [("ok", 3)]
     assert "Nothing to do" in study("status").out
 
