@@ -150,8 +150,9 @@ def _fill(database: duckdb.DuckDBPyConnection, tables: Tables, stamps: Stamps, s
 
 def _pad_lists(database: duckdb.DuckDBPyConnection, table: str) -> bool:
     """DuckDB 1.0 cannot read a column whose lists are all empty. Add a row that fills them even once deleted."""
-    columns = database.execute(f"DESCRIBE {table}").fetchall()
-    if lists := ", ".join(f'[NULL] AS "{name}"' for name, kind, *_ in columns if kind.endswith("[]")):
+    columns = database.table(table)
+    kinds = zip(columns.columns, columns.types, strict=True)
+    if lists := ", ".join(f'[NULL] AS "{name}"' for name, kind in kinds if kind.id == "list"):
         database.execute(f"INSERT INTO {table} SELECT * REPLACE ({lists}) FROM {table} LIMIT 1")
     return bool(lists)
 

@@ -24,10 +24,12 @@ from wsi_assets_tests.support.outcomes import (
 )
 from wsi_assets_tests.support.studies import StudyFolder, cli
 
+OTHER = '[cohorts.other]\nlabels = "other.csv"\nfeatures = "bags"\n'
+OS = experiment("os", SURVIVAL, 'covariates = ["age", "sex"]\nexternal = ["other"]\nhorizons = [200, 730.5]')
+LEVEL = experiment("level", REGRESSION, 'external = ["other"]', model="clam_mb")
 EXPERIMENTS = (
-    '[cohorts.other]\nlabels = "other.csv"\nfeatures = "bags"\n'
-    + experiment("os", SURVIVAL, 'covariates = ["age", "sex"]\nexternal = ["other"]\nhorizons = [200, 730.5]')
-    + experiment("level", REGRESSION, 'external = ["other"]', model="clam_mb")
+    OS
+    + LEVEL
     + experiment("grade", ORDINAL, 'unit = "patient"')
     + experiment("unordered", 'target = "grade"\n', 'unit = "patient"', model="mean_pool")
     + experiment("os_linear", SURVIVAL, 'unit = "slide"', model="mean_pool")
@@ -37,7 +39,7 @@ EXPERIMENTS = (
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    study = make_outcome_study(tmp_path_factory.mktemp("outcomes"), EXPERIMENTS)
+    study = make_outcome_study(tmp_path_factory.mktemp("outcomes"), OTHER + EXPERIMENTS)
     write_outcome_cohort(study, patients=60, first=500, sheet="other.csv")
     study.first_run = study("run")
     return study
@@ -167,6 +169,7 @@ def test_a_horizon_in_another_unit_is_refused(finished, tmp_path):
 @pytest.mark.history
 def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path):
     study = finished.copy_to(tmp_path / "study")
+    study.replace(EXPERIMENTS, OS + LEVEL)
     for name in ("os", "level"):
         study.append(
             f'[inboxes.{name}_in]\nfolder = "in"\nexperiment = "{name}"\nlabels = "in.csv"\nsettle_seconds = 0\n'
@@ -208,7 +211,7 @@ def test_scans_wait_for_covariates_and_get_a_number_or_a_risk(finished, tmp_path
 
 def test_each_input_redoes_only_its_own_work_and_no_test_patient_shapes_a_prediction(finished, tmp_path):
     study = finished.copy_to(tmp_path / "study")
-    study.replace('"age", "sex"', '"age"')
+    study.replace(EXPERIMENTS, OS.replace('"age", "sex"', '"age"'))
     before = study.stored()
     study("run", "os")
     assert not {"fold_checkpoint", "cross_fit"} & set(study.stages_made_since(before))
