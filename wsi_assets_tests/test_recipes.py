@@ -66,8 +66,8 @@ def follow(steps, study, sheets=()):
                 name, rows = next(sheets)
                 write_sheet(study / name, rows, text.partition("\n")[0].split(","))
             elif language == "console":
-                lines = (line for line in re.findall(r"^\$ (.*)", text, re.MULTILINE) if not line.startswith(NOT_TYPED))
-                printed |= {line: typed(line) for line in lines}
+                lines = (line for line in text.split("$ ")[1:] if not line.startswith(NOT_TYPED))
+                printed |= {line.strip(): typed(line) for line in lines}
     return printed
 
 
