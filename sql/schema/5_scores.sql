@@ -26,6 +26,7 @@ CREATE TABLE score_log (
     seen_in_training BOOLEAN,     -- NULL if the model's patients are unknown
     label VARCHAR,
     case_id VARCHAR,              -- from the sheet, the first scan's row or case_pattern
+    scanner VARCHAR,              -- its maker, model and serial number, as far as the file says
     source_mpp DOUBLE,
     tissue_mm2 DOUBLE,
     patches INTEGER,
@@ -33,8 +34,10 @@ CREATE TABLE score_log (
     stopped_early BOOLEAN,        -- the score rests on a sample of encoded_patches
     path VARCHAR NOT NULL,
     heatmap VARCHAR,              -- a picture, relative to the study
+    geojson VARCHAR,              -- that heatmap and the score for QuPath, relative to the study
     experiment VARCHAR NOT NULL,
     model_version INTEGER NOT NULL,
+    release VARCHAR,              -- of wsi-assets; NULL for a score from before 0.3.0
     scored_at TIMESTAMP NOT NULL, -- UTC
     notice VARCHAR NOT NULL DEFAULT 'For research only. Not a diagnosis.',
     key VARCHAR NOT NULL,

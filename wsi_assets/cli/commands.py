@@ -294,7 +294,9 @@ def score(
         list[Path], typer.Argument(help="Slides, photographs, folders that are one slide, bags, or folders of bags.")
     ],
     experiment: ExperimentOption = None,
-    version: Annotated[int | None, typer.Option(help="Use this deployed version of the experiment.")] = None,
+    version: Annotated[
+        int | None, typer.Option(help="Use this version, and read a file as it was read for that one's score.")
+    ] = None,
     model: ModelOption = None,
     preset: PresetOption = None,
     source_mpp: MppOption = None,

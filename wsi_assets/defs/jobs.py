@@ -19,7 +19,7 @@ from wsi_assets.operations.updating import Update
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.serving.inbox import Arrived
-from wsi_assets.serving.inbox_scoring import tell_webhook
+from wsi_assets.serving.webhook import tell_webhook
 
 SCORING_JOB = "score_inbox"
 _RECORDING_S = 60

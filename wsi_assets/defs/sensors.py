@@ -35,11 +35,11 @@ from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.wording import capitalised
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_labels import check_inbox
-from wsi_assets.serving.inbox_scoring import tell_webhook, undelivered
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.shift_watch import shift_note
 from wsi_assets.serving.watcher import point_out
+from wsi_assets.serving.webhook import tell_webhook, undelivered
 
 _STUDY_SENSOR = "study_partitions"
 _REST, _LONGEST_REST_S = 8, 900

@@ -25,6 +25,7 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, UNCLASSIFIED, ClassChoice
 from wsi_assets.heatmaps.imagescope import imagescope_shapes
 from wsi_assets.heatmaps.painting import Canvas
+from wsi_assets.scoring import NOTICE
 from wsi_assets.slides.mask import TISSUE, TissueMask
 from wsi_assets.slides.patches import PatchBag
 from wsi_assets.slides.slide import Box
@@ -262,6 +263,19 @@ def regions(
 def tissue_outlines(mask: TissueMask) -> Iterator[Feature]:
     whole = Canvas(mask.bounds, mask.labels.shape[1], mask.labels.shape[0])
     return regions(mask.labels == TISSUE, whole, mask.bounds, name="Tissue", rgb=(0, 158, 115))
+
+
+def scored_tissue(mask: TissueMask, score: Mapping[str, Any]) -> Feature:
+    """Return all the tissue as one annotation, which is named after the scan's score and holds its doubts."""
+    pieces = list(tissue_outlines(mask))
+    doubts = filter(None, (score["warning"], *score["notes"]))
+    properties = pieces[0]["properties"] | {
+        "name": f"{score['predicted']}{', doubtful' if score['doubtful'] else ''}. {NOTICE}",
+        "measurements": {f"p_{name}": probability for name, probability in score["probabilities"].items()},
+        "metadata": {"ANNOTATION_DESCRIPTION": " ".join([*doubts, NOTICE])},
+    }
+    geometry = {"type": "MultiPolygon", "coordinates": [piece["geometry"]["coordinates"] for piece in pieces]}
+    return {"type": "Feature", "geometry": geometry, "properties": properties}
 
 
 def tiles(bag: PatchBag, bounds: Box, name: str, values: np.ndarray) -> Iterator[Feature]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
-from wsi_assets.heatmaps.annotations import regions, tiles, tissue_outlines, write_features
+from wsi_assets.heatmaps import FOR_QUPATH
+from wsi_assets.heatmaps.annotations import regions, scored_tissue, tiles, tissue_outlines, write_features
 from wsi_assets.heatmaps.painting import OTHER_WORDS, SCALE, WORD_COLOURS, Canvas, blend, colour, pixel_values
 from wsi_assets.heatmaps.scoring import Heat, ScoredSlide
 from wsi_assets.recipes import HeatmapSettings
@@ -68,13 +70,18 @@ def write_heatmap(folder: Path, scored: ScoredSlide, settings: HeatmapSettings) 
     picture.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
     picture.save(folder / "thumbnail.jpg")
     _write_scores(folder, heat, bag)
+    hot = []
+    if (settings.for_viewers or about.get("score")) and not words:
+        high = values >= (_HIGH if settings.least_shown is None else settings.least_shown)
+        hot = list(regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist()))
+    if about.get("score"):
+        patches = tiles(bag, mask.bounds, heat.kind, heat.patches)
+        write_features(folder / FOR_QUPATH, chain([scored_tissue(mask, about["score"])], hot, patches))
     if settings.for_viewers:
         write_pyramid(folder / "heatmap.tiff", blended, mpp=mask.source_mpp * box.width / canvas.width)
         write_features(folder / "tissue.geojson", tissue_outlines(mask))
         write_features(folder / "tiles.geojson", tiles(bag, mask.bounds, heat.kind, heat.patches))
         if not words:
-            high = values >= (_HIGH if settings.least_shown is None else settings.least_shown)
-            hot = regions(high, canvas, mask.bounds, name=f"High {heat.kind}", rgb=SCALE[-1].tolist())
             write_features(folder / "regions.geojson", hot)
 
     legend = [(f"word {word}", rgb) for word, rgb in zip(words, WORD_COLOURS, strict=False)]

@@ -1,11 +1,12 @@
 """Score the files that a user names, and plan the heatmap of a named slide, scan or file."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from wsi_assets.drafts import scratch_folder
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.stage import Output
 from wsi_assets.errors import StudyError, suggest
@@ -46,15 +47,16 @@ def chosen_model(
     if folder and version is not None:
         raise StudyError("--version goes with --experiment.")
     if folder:
-        with TemporaryDirectory(prefix="wsi-assets-") as store:
-            yield NamedFiles(Path(store), ModelFolder.load(folder.resolve()), preset, source_mpp), None
+        with scratch_folder() as store:
+            yield NamedFiles(store, ModelFolder.load(folder.resolve()), preset, source_mpp), None
     else:
         study = open_live_study(path)
-        with in_use(study.store):
-            versions = study.versions(str(experiment))
-            model, stale = versions.meant(study.freshness, version)
-            yield NamedFiles(study.store, model, preset, source_mpp, study.settings, stale), study
-            versions.note_use(model)  # `clean` keeps a model that has scored.
+        can_write = os.access(study.store, os.W_OK)
+        with in_use(study.store) if can_write else scratch_folder() as scratch:
+            model, stale = study.versions(str(experiment)).meant(study.freshness, version)
+            earlier = [score for score in study.scores if score.model == model.identity] if version else []
+            store = scratch or study.store
+            yield NamedFiles(store, model, preset, source_mpp, study.settings, stale, earlier), study
 
 
 def plan_heatmap(
@@ -155,9 +157,7 @@ def _score_of(
             asked = model.identity, scan.file.fingerprint, inbox.settings_hash(scan.subject)
             if is_read_alike and (score.model, score.fingerprint, score.settings) == asked:
                 return inbox.as_it_stands(score).prediction.doubted(stale).stated(*notes)
-            said = score.prediction.in_words or score.prediction.status
-            if confidence := score.prediction.confidence:
-                said += f", with probability {confidence:.2f}"
+            said = score.prediction.said
             notes.append(f"This is not its score in the inbox, where version {score.model_version} gave it {said}.")
     return predict(scan).doubted(stale).stated(*notes) if scan.covariates or not scan.model.covariates else None
 

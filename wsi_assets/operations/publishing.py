@@ -20,7 +20,6 @@ from wsi_assets.operations.warnings import SCAN_WARNINGS, scan_warnings, warning
 from wsi_assets.pipeline.plan.reviews import note_published
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.reports.pages import write_site
-from wsi_assets.serving.batches import acceptances
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.live_study import LiveStudy, load_for_scoring
 
@@ -50,7 +49,7 @@ def _terms(inbox: Inbox) -> str:
         inbox.segmentation,
         labels and labels.exists() and stat_signature([labels]),
         [(one.model_identity, one.log.versions(one.id)) for one in inbox.with_chains],
-        len(acceptances(inbox.log, inbox.id)),
+        len(inbox.log.acceptances(inbox.id)),
     )
 
 

@@ -20,10 +20,8 @@ from wsi_assets.operations.challengers import challenger_rows
 from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.scoring import NOTICE
-from wsi_assets.serving.batches import batches_of, with_shift
 from wsi_assets.serving.inbox import Chain, Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
-from wsi_assets.serving.inbox_scoring import finding_of
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.model_versions import kept_folder
 from wsi_assets.serving.score_log import Score, score_columns, unchained
@@ -71,7 +69,8 @@ def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> lis
             rows += _present_rows(study, present[id_], scores)
         else:
             newest_first = sorted(scores, key=lambda score: score.scored_at, reverse=True)
-            marked = (with_shift(study.scores, score) for score in newest_first)
+            doubts = study.scores.shift_doubts
+            marked = (replace(one, prediction=one.prediction.with_doubts(doubts(one))) for one in newest_first)
             rows += [_score_row(study, score) | {"outdated": not score.is_of_this_release} for score in marked]
     ranks = Counter[str]()
     for row in rows:
@@ -80,7 +79,7 @@ def scan_rows(study: LiveStudy, inbox_id: str, scan_ids: Collection[str]) -> lis
 
 
 def shift_rows(study: LiveStudy, inbox_id: str) -> Iterator[Row]:
-    for batch in batches_of(study.scores, inbox_id):
+    for batch in reversed(list(study.scores.latest_batches(inbox_id))):
         first, last = batch.scores[0], batch.scores[-1]
         yield {
             "inbox": study.identities.name_of("inbox", inbox_id),
@@ -134,7 +133,7 @@ def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> It
         row = _score_row(study, replace(now, first_scan=None) if inbox.lacks_first_scan(score) else now)
         if (label or patient) and (model := inbox.model_of(score)):
             label = label and model.class_of_value.get(label.casefold(), label)
-            row["finding"] = finding_of(model)  # A score of format 1 does not say.
+            row["finding"] = model.finding  # A score of format 1 does not say.
         elif label:
             label = next((name for name in row["probabilities"] or () if name.casefold() == label.casefold()), label)
         yield row | {

@@ -16,11 +16,11 @@ from wsi_assets.operations.results import lacks_records
 from wsi_assets.pipeline.registry import with_dependants, with_needs
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.serving.inbox import Arrived, Inbox
-from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
 from wsi_assets.serving.shift_watch import shift_note
+from wsi_assets.serving.webhook import undelivered
 
 
 class Due(NamedTuple):

@@ -27,10 +27,11 @@ from wsi_assets.pipeline.experiment.experiment_inputs import CHECKS, ExperimentI
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.slide.slide_map import SlideMapStage
 from wsi_assets.serving.inbox import Arrived, Inbox
-from wsi_assets.serving.inbox_scoring import complete_score, score_in_shadow, score_scan, tell_webhook
+from wsi_assets.serving.inbox_scoring import complete_score, score_in_shadow, score_scan
 from wsi_assets.serving.inventory import Inventory, inventory_when_settled, take_inventory
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import Score
+from wsi_assets.serving.webhook import tell_webhook
 
 _LOOK_AGAIN_S = 3
 _WORK_PER_LOOK = 4

@@ -19,9 +19,9 @@ from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.plugins.finding import imported_files
 from wsi_assets.scoring.seen import secret_file
 from wsi_assets.serving.inbox import Inbox
-from wsi_assets.serving.inbox_scoring import undelivered
 from wsi_assets.serving.inventory import Inventory
 from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.webhook import undelivered
 from wsi_assets.shipped import PACKAGE, SQL_QUERIES, SQL_SCHEMA
 from wsi_assets.slides.presets import PRESETS
 from wsi_assets.study import STUDY_FILE

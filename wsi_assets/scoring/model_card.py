@@ -1,14 +1,13 @@
 """The page that tells a model's recipient what it is and where it stops."""
 
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from typing import Any
 
 from wsi_assets.doubts import marks_among
 from wsi_assets.errors import counted
 from wsi_assets.objectives.objective import Calibration
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
-from wsi_assets.scoring import NOTICE
+from wsi_assets.scoring import NOTICE, RELEASE
 from wsi_assets.scoring.model_folder import ModelFolder
 
 CARD = "MODEL_CARD.md"
@@ -34,8 +33,7 @@ def write_card(
     result = " ± ".join(f"{number:.3f}" for number in tested[1:] if number is not None) or "not measured"
     result += ". Read it with the marks below" if marks_among(model.marks) else ""
     facts = {
-        "Model": f"The mean of {counted(len(model.members), f'`{recipe.model}` fold')}, "
-        f"made by wsi-assets {version('wsi-assets')}",
+        "Model": f"The mean of {counted(len(model.members), f'`{recipe.model}` fold')}, made by wsi-assets {RELEASE}",
         "Chosen as": member
         and f"`{member}`, the best of {model.best_of} on validation. Each fold's own best gave the test result",
         "Task": recipe.task,

@@ -93,6 +93,11 @@ class ModelFolder:
         return list(json.loads((self.folder / TRUST_FILES[0]).read_bytes())["calibration"].get("hazards", ()))
 
     @property
+    def finding(self) -> str | None:
+        """The class that it detects, if that is its task."""
+        return self.classes[-1] if self.task == "detection" else None
+
+    @property
     def pools_slides(self) -> bool:
         """Whether a slide encoder gives it one row for each slide, which leaves nothing to draw."""
         return any(member.slide_encoder_weights for member in self.members)

@@ -25,7 +25,6 @@ from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.pipeline.slide.scope import Located
 from wsi_assets.scoring.model_folder import ModelFolder
-from wsi_assets.serving.batches import shift_doubts
 from wsi_assets.serving.model_versions import ModelVersions, kept_if_sound
 from wsi_assets.serving.score_log import CHAIN_MARK, Score, ScoreLog, unchained
 from wsi_assets.serving.scorer import Cells, covariates_among, read_scan_sheet, row_of
@@ -211,7 +210,7 @@ class Inbox:
         """Return the doubts that have arisen since a score was given, by kind."""
         why = why_unfit(self.plan.reviews.by_fingerprint.get(score.fingerprint, ()))
         doubts: dict[str, str] = {Doubt.UNFIT: why} if why else {}
-        doubts |= shift_doubts(self.log, score)
+        doubts |= self.log.shift_doubts(score)
         if self.is_outdated(score):
             cause = "another model or other settings" if score.is_of_this_release else "an earlier release"
             remedy = "To score it again from its file, set rescore = true or use: wsi-assets run --redo scan_score"

@@ -207,17 +207,11 @@ class ModelVersions:
         if number is None and self.history.by_hand and self.history.live:
             number = self.history.live.number
         model, stale = self._newest(freshness) if number is None else (self.load(number), None)
-        if model.identity not in self.history.numbers:
-            self.note_use(model)
-        return self._as_version(model), stale
-
-    def note_use(self, model: ModelFolder) -> None:
-        """Keep the model and its number from now on, so that what it gave can be had again."""
-        is_noted = self.history.used and model.identity in self.history.numbers
-        if not is_noted and os.access(self.plan.store, os.W_OK):
-            keep(self.plan.store, model)
+        if not (self.history.used and model.identity in self.history.numbers) and os.access(self.plan.store, os.W_OK):
+            keep(self.plan.store, model)  # What it gives can then be had again, under the same number.
             use, scored = {"action": "use", "model": model.identity}, self._scored()
             self.deployments.add(self.id, lambda now: use | {"version": now.number_for(model.identity, scored)})
+        return self._as_version(model), stale
 
     def deploy(self, freshness: Freshness, number: int | None = None, *, reason: str | None = None) -> int:
         """Put the latest training to use, or go back to an earlier version. Return its number."""

@@ -1,19 +1,24 @@
-"""The record of every score that an inbox has had. A score outlives its file, its model and its inbox."""
+"""The record of every inbox's scores and shifts. A score outlives its file, its model and its inbox."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.records import Record
+from wsi_assets.grouping import grouped
+from wsi_assets.heatmaps import FOR_QUPATH
 from wsi_assets.pipeline.experiment.heatmap import HeatmapStage
 from wsi_assets.pipeline.registry import stages
 from wsi_assets.pipeline.scan.scan_score import Prediction
+from wsi_assets.scoring.shift import LASTS_BELOW
 
+ACCEPT = "accept"
 CHAIN_MARK = "+"
 """A chain's id and name are its inbox's, this, and its experiment's. No name of the study's holds it."""
 
@@ -70,6 +75,9 @@ class Score:
     seen_in_training: bool | None
     scored_at: str
     prediction: Prediction
+    release: str | None = None
+    read_as: Json | None = None
+    """All that its inbox added to the file and the model, so that it can be repeated when that inbox has changed."""
     heatmap_key: str | None = None
     first_scan: FirstScan | None = None
     finding: str | None = None
@@ -90,13 +98,42 @@ class Score:
         return Artifact(store, HeatmapStage.name, self.heatmap_key) if self.heatmap_key else None
 
 
+class Acceptance(NamedTuple):
+    """An entry of the audit log, by which someone took an inbox's scans as its baseline."""
+
+    at: str
+    scans: dict[str, str]
+    """Each scan's id, by its fingerprint."""
+    batches: list[int]
+    """Those whose shift it settles."""
+
+
+class Batch(NamedTuple):
+    """Scans that came one after another, and were tested against the same thing. Its latest test speaks for all."""
+
+    number: int
+    scores: list[Score]
+    verdict: Watched
+    is_accepted: bool
+
+    @property
+    def is_in_shift(self) -> bool:
+        return self.verdict.shifted and not self.is_accepted
+
+    @property
+    def against(self) -> str:
+        return "baseline" if self.verdict.baseline else "training"
+
+
 class ScoreLog:
     """The record of scores. Each method first reads any new entries, and gives the oldest score first."""
 
     def __init__(self, store: Path) -> None:
         self.store = store
-        self._record = Record(store, "scores")
-        self._entries: list[Json] = []
+        self._record, self._audit = Record(store, "scores"), Record(store, "audit")
+        self._entries: Sequence[Json] = []
+        self._events: Sequence[Json] = []
+        self._acceptances: Mapping[str, list[Acceptance]] = {}
         self._by_inbox: dict[str, dict[str, Score]] = defaultdict(dict)
         self._by_scan: dict[tuple[str, str], dict[str, Score]] = defaultdict(dict)
         self._batches: dict[str, dict[int, dict[str, Score]]] = defaultdict(dict)
@@ -107,13 +144,15 @@ class ScoreLog:
 
     def by_inbox(self) -> dict[str, dict[str, Score]]:
         """Return the scores by key, under the id of each inbox and chain."""
-        entries, known = self._record.entries(), len(self._entries)
-        if entries[known - 1 : known] != self._entries[-1:]:  # It was salvaged.
-            for index in (self._entries, self._by_inbox, self._by_scan, self._batches, self._shadows):
-                index.clear()
-        for entry in entries[len(self._entries) :]:
-            self._index(_parsed(entry))
-            self._entries.append(entry)
+        if (entries := self._record.entries()) is not self._entries:
+            known = len(self._entries)
+            if entries[:known] != self._entries:  # It was salvaged, or a patient was forgotten.
+                known = 0
+                for index in (self._by_inbox, self._by_scan, self._batches, self._shadows):
+                    index.clear()
+            for entry in entries[known:]:
+                self._index(_parsed(entry))
+            self._entries = entries
         return self._by_inbox
 
     def of(self, inbox_id: str) -> dict[str, Score]:
@@ -121,10 +160,6 @@ class ScoreLog:
 
     def of_scan(self, inbox_id: str, scan_id: str) -> list[Score]:
         return list(self._by_scan.get((inbox_id, scan_id), {}).values()) if self.of(inbox_id) else []
-
-    def batches(self, inbox_id: str) -> dict[int, dict[str, Score]]:
-        """Return the arrivals of each batch, by key."""
-        return self._batches.get(inbox_id, {}) if self.of(inbox_id) else {}
 
     def shadows(self, inbox_id: str) -> dict[str, Score]:
         """Return each scan's latest score by a challenger, by scan id."""
@@ -141,6 +176,37 @@ class ScoreLog:
     def add(self, score: Score) -> None:
         """Record a score. One that later gains its heatmap or its first scan is added again, under the same key."""
         self._record.append(asdict(score))
+
+    def batches(self, inbox_id: str) -> dict[int, dict[str, Score]]:
+        """Return the arrivals of each batch, by key."""
+        return self._batches.get(inbox_id, {}) if self.of(inbox_id) else {}
+
+    def batch(self, inbox_id: str, number: int) -> Batch:
+        batches = self.batches(inbox_id)
+        scores = list(batches[number].values())
+        verdict = scores[-1].watched
+        later = next((score.watched for score in reversed(batches.get(number + 1, {}).values())), None)
+        assert verdict is not None
+        if later and later.shifted and later.is_comparable(verdict) and verdict.p_value is not None:
+            # A shift is sure only some scans after it began, and those may be this batch's.
+            verdict = replace(verdict, shifted=verdict.p_value < LASTS_BELOW)
+        is_accepted = verdict.shifted and any(number in one.batches for one in self.acceptances(inbox_id))
+        return Batch(number, scores, verdict, is_accepted)
+
+    def latest_batches(self, inbox_id: str) -> Iterator[Batch]:
+        return (self.batch(inbox_id, number) for number in reversed(list(self.batches(inbox_id))))
+
+    def shift_doubts(self, score: Score) -> dict[str, str]:
+        number = score.batch or 0
+        is_in_shift = number in self.batches(score.inbox_id) and self.batch(score.inbox_id, number).is_in_shift
+        return {Doubt.SHIFT: Doubt.SHIFT.message} if is_in_shift else {}
+
+    def acceptances(self, inbox_id: str) -> list[Acceptance]:
+        if (events := self._audit.entries()) is not self._events:
+            accepted = (one for one in events if one["action"] == ACCEPT)
+            own = ((one["inbox_id"], Acceptance(one["at"], one["scans"], one["batches"])) for one in accepted)
+            self._events, self._acceptances = events, grouped(own)
+        return self._acceptances.get(inbox_id, [])
 
     def _index(self, score: Score) -> None:
         if score.is_shadow:
@@ -168,15 +234,20 @@ def unchained(id_or_name: str) -> str:
 
 def score_columns(score: Score, store: Path, *, inbox: str) -> Row:
     heatmap, first = score.heatmap(store), score.first_scan or FirstScan(fingerprint=None)
-    is_drawn = heatmap and (heatmap.folder / HeatmapStage.main_file).exists()
     copied = ("key", "scan_id", "path", "fingerprint", "settings", "experiment", "model_version", "model_key")
     return {
         "inbox": inbox,
-        **{name: getattr(score, name) for name in (*copied, "seen_in_training", "scored_at", "finding", "batch")},
+        **{
+            name: getattr(score, name)
+            for name in (*copied, "release", "seen_in_training", "scored_at", "finding", "batch")
+        },
         "shifted": Doubt.SHIFT in (score.prediction.doubts or ()) if score.watched else None,
         "chained": CHAIN_MARK in score.inbox_id,
         **asdict(score.prediction),
-        "heatmap": heatmap.path_in_study(HeatmapStage.main_file) if heatmap and is_drawn else None,
+        **{
+            column: heatmap.path_in_study(name) if heatmap and (heatmap.folder / name).exists() else None
+            for column, name in (("heatmap", HeatmapStage.main_file), ("geojson", FOR_QUPATH))
+        },
         "first_predicted": first.predicted,
         "first_confidence": first.confidence,
         "probability_change": first.probability_change,

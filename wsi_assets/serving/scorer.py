@@ -27,7 +27,9 @@ from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage, was_
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.plugins.finding import code_of, stated_plugin
 from wsi_assets.plugins.plugin import Plugin
+from wsi_assets.scoring import RELEASE
 from wsi_assets.scoring.model_folder import ModelFolder, rules_for
+from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.files import (
     ANY_BAG_SUFFIXES,
     BAG_SUFFIXES,
@@ -50,7 +52,7 @@ _COLUMNS_OF_QUANTITY = {
 }
 _FURTHER_COLUMNS = (
     *("path", "experiment", "model_version", "reason", "warning", "doubtful", "disagreement", "novelty"),
-    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2"),
+    *("little_tissue", "seen_in_training", "source_mpp", "tissue_mm2", "scanner", "release"),
 )
 _UNFINISHED = Prediction(status=Status.MISSING, reason="It is still being written: a .lock file lies beside it.")
 
@@ -160,6 +162,8 @@ class NamedFiles:
     """A file that lies in one of its inboxes is read as that inbox reads it, and so gets the same score."""
     stale: str | None = None
     """Why the model may not be the one that the study asks for now. It makes every score doubtful."""
+    to_repeat: Sequence[Score] = ()
+    """The scores by a version that was named. A file that has one is read as it was then, wherever it lies now."""
 
     @property
     def brief_columns(self) -> list[str]:
@@ -209,8 +213,9 @@ class NamedFiles:
                     rows.append(self._row(file, _UNFINISHED, seen=None))
                     continue
                 try:
-                    own = covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates)
-                    scan = replace(self.scope(file.path), covariates=own)
+                    scan, earlier = self._as_scored(self.scope(file.path))
+                    if own := covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates):
+                        scan = replace(scan, covariates=own)
                 except OSError as error:
                     failures.append(f"Failed: {file.path}. {describe(error)}")
                     continue
@@ -221,8 +226,16 @@ class NamedFiles:
                 except WsiAssetsError as error:
                     failures.append(f"Failed: {file.path}. {error}")
                 else:
-                    rows.append(self._row(file, prediction, seen=was_seen(scan)))
+                    rows.append(self._row(file, prediction, seen=was_seen(scan), earlier=earlier))
         return rows, failures
+
+    def _as_scored(self, scan: ScanScope) -> tuple[ScanScope, Score | None]:
+        """Return the scan as it was read for its earlier score, unless an option says otherwise, and that score."""
+        own = (score for score in self.to_repeat if score.fingerprint in scan.file.hashes)
+        earlier = max(own, key=lambda one: (one.path == as_text(scan.file.address), one.scored_at), default=None)
+        if earlier and earlier.read_as and not (self.preset or self.source_mpp):
+            scan = scan.read_again(earlier.read_as)
+        return replace(scan, covariates=(earlier and earlier.prediction.covariates) or {}), earlier
 
     def _inbox_holding(self, path: Path) -> InboxSettings | None:
         """Return the inbox in whose folder the file lies.
@@ -237,18 +250,24 @@ class NamedFiles:
 
     def _covariate_rows(self, sheet: Path | None) -> Mapping[str, Cells]:
         needed = self.model.covariates
-        if needed and not sheet:
+        if needed and not (sheet or self.to_repeat):
             remedy = "Name a sheet with scan_id and those columns: --covariates FILE"
             raise StudyError(f"The model needs {some_of(needed, 24)}. {remedy}")
         if sheet and not needed:
             raise StudyError("The model takes no covariates. Leave --covariates out.")
         return read_scan_sheet(sheet.expanduser(), "slide_id", required=needed) if sheet else {}
 
-    def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None) -> Row:
+    def _row(self, file: NamedBag, prediction: Prediction, *, seen: bool | None, earlier: Score | None = None) -> Row:
         prediction = prediction.doubted(filter(None, [self.stale]))
+        notes = [prediction.warning, *prediction.notes]
+        if earlier and not prediction.repeats(earlier.prediction):
+            by = f"wsi-assets {earlier.release}" if earlier.release else "an earlier release"
+            notes.append(
+                f"This is not its score of {earlier.scored_at[:10]}, when {by} gave it {earlier.prediction.said}."
+            )
         known = {
             **asdict(prediction),
-            "warning": " ".join(filter(None, (prediction.warning, *prediction.notes))) or None,
+            "warning": " ".join(filter(None, notes)) or None,
             **{f"p_{name}": probability for name, probability in (prediction.probabilities or {}).items()},
             **{f"survival_at_{horizon}": free for horizon, free in (prediction.survival or {}).items()},
             "scan_id": as_text(file.scan_id),
@@ -256,5 +275,6 @@ class NamedFiles:
             "experiment": self.model.experiment,
             "model_version": self.model.version,
             "seen_in_training": seen,
+            "release": RELEASE,
         }
         return {name: known.get(name) for name in self.columns}

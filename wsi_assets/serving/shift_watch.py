@@ -12,14 +12,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from wsi_assets.digests import digest
-from wsi_assets.errors import StudyError
+from wsi_assets.engine.records import Record, signed
+from wsi_assets.errors import StudyError, counted
 from wsi_assets.evaluation.weighted import Floats
 from wsi_assets.scoring.model_folder import TRUST_FILES, ModelFolder
 from wsi_assets.scoring.shift import FEWEST_OF_A_KIND, FEWEST_TO_TEST, SKETCH_TYPE, WINDOW, Reference, Verdict
-from wsi_assets.serving.batches import Acceptance, acceptances, batches_of, latest_batch, record_acceptance
 from wsi_assets.serving.inbox import Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
-from wsi_assets.serving.score_log import Score, Watched
+from wsi_assets.serving.score_log import ACCEPT, Acceptance, Score, Watched
 
 _MOST_IN_A_BASELINE = 500
 _labels_of = lru_cache(maxsize=2)(InboxLabels)
@@ -29,7 +29,7 @@ _labels_of = lru_cache(maxsize=2)(InboxLabels)
 def with_verdict(inbox: Inbox, model: ModelFolder, score: Score, sketch: bytes) -> Score:
     """Give a new score its batch, and the verdict on the scans that end with it."""
     own = Watched(space=space_of(model), sketch=b64encode(sketch).decode())
-    accepted = next(reversed(acceptances(inbox.log, inbox.id)), None)
+    accepted = next(reversed(inbox.log.acceptances(inbox.id)), None)
     if accepted and score.fingerprint in accepted.scans:
         return replace(score, watched=own)
     for earlier in inbox.log.of_scan(inbox.id, score.scan_id):
@@ -38,7 +38,7 @@ def with_verdict(inbox: Inbox, model: ModelFolder, score: Score, sketch: bytes) 
 
     baseline = _baseline_in(inbox, own.space, accepted) if accepted else []
     own = replace(own, is_arrival=True, baseline=accepted.at if accepted and baseline else None)
-    score, latest = replace(score, watched=own), latest_batch(inbox.log, inbox.id)
+    score, latest = replace(score, watched=own), next(inbox.log.latest_batches(inbox.id), None)
     goes_on = bool(latest and latest.verdict.is_comparable(own))
     window = list(islice(_one_of_each_case(inbox, _arrivals(inbox, score)), WINDOW))
     reference, sketches = _to_test(model, window, baseline)
@@ -57,10 +57,10 @@ def space_of(model: ModelFolder) -> str:
 
 def accept_baseline(inbox: Inbox, reason: str | None) -> int:
     """Take the scans since a shift last began or ended as the baseline, or else the last twenty. Return how many."""
-    batches, scans = batches_of(inbox.log, inbox.id), []
+    batches, scans = list(inbox.log.latest_batches(inbox.id)), []
     if batches:
-        now, earlier = batches[-1].verdict, acceptances(inbox.log, inbox.id)
-        scans = list(_one_of_each_case(inbox, _arrivals(inbox, batches[-1].scores[-1])))
+        now, earlier = batches[0].verdict, inbox.log.acceptances(inbox.id)
+        scans = list(_one_of_each_case(inbox, _arrivals(inbox, batches[0].scores[-1])))
         alike = takewhile(lambda score: score.watched and score.watched.shifted == now.shifted, scans)
         scans = scans[: max(WINDOW, len(list(alike)))]
         if now.baseline and not now.shifted:  # Nothing has changed, so the baseline grows.
@@ -72,14 +72,20 @@ def accept_baseline(inbox: Inbox, reason: str | None) -> int:
             f"scan_score {inbox.name}"
         )
     scan_ids = {score.fingerprint: score.scan_id for score in scans[:_MOST_IN_A_BASELINE]}
-    settled = [batch.number for batch in takewhile(lambda batch: batch.verdict.shifted, reversed(batches))]
-    record_acceptance(inbox.log, inbox.id, inbox.name, scan_ids, settled, reason)
+    settled = [batch.number for batch in takewhile(lambda batch: batch.verdict.shifted, batches)]
+    event = {
+        "action": ACCEPT,
+        "subject": inbox.name,
+        "detail": f"Its baseline is now {counted(len(scan_ids), 'scan')}.",
+    }
+    baseline = {"inbox_id": inbox.id, "scans": scan_ids, "batches": settled}
+    Record(inbox.plan.store, "audit").append(signed(reason) | event | baseline)
     return len(scan_ids)
 
 
 def shift_note(inbox: Inbox) -> str | None:
     """Say that the inbox is in a shift now, or that one would go unnoticed."""
-    batch, accepted = latest_batch(inbox.log, inbox.id), acceptances(inbox.log, inbox.id)
+    batch, accepted = next(inbox.log.latest_batches(inbox.id), None), inbox.log.acceptances(inbox.id)
     if batch is None or (accepted and accepted[-1].at > batch.scores[-1].scored_at):
         return None
     remedy = f"wsi-assets accept {inbox.name}"

@@ -113,7 +113,7 @@ def test_a_scan_has_one_probability_and_one_warning_and_its_patches_every_pixel(
         expected = slide.read_region((top["x"], top["y"]), 0, (512, 512)).convert("RGB")
     assert np.abs(np.asarray(Image.open(out / top["file"]), int) - np.asarray(expected)).mean() < 1
 
-    slide_study.replace("max_epochs = 2", "max_epochs = 1")
+    slide_study.replace("max_epochs = 2", "max_epochs = 1, seed = 2")
     slide_study("run")
     slide_study("deploy", "exp")
     said = " ".join(slide_study("heatmap", "a", "--experiment", "exp", "--overlap", "0").err.split())

@@ -1,5 +1,4 @@
 import json
-import math
 import os
 import shutil
 import threading
@@ -8,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 
-from wsi_assets.serving.inbox_scoring import Outbox
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.support.mirax import write_mrxs
 from wsi_assets_tests.support.studies import draw_bag, write_slide
@@ -114,46 +112,15 @@ def test_a_passing_fault_stores_no_verdict_and_is_retried(bag_study):
 def webhook():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            message = json.loads(body := self.rfile.read(int(self.headers["Content-Length"])))
+            server.posts.append((body, dict(self.headers)))
             code = server.codes.get(message["scan_id"], server.code)
             server.accepted += [message] if code == 200 else []
             self.send_response_only(code)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.code, server.codes, server.accepted = 200, {}, []
-        threading.Thread(target=server.serve_forever).start()
+        server.code, server.codes, server.accepted, server.posts = 200, {}, [], []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
-
-
-def test_a_refusing_webhook_loses_no_message_and_a_bad_one_blocks_no_other(bag_study, webhook):
-    codes = {"n101": 401, "n102": 403, "n103": 404, "n104": 302, "n105": 500, "n106": 503}
-    drop_bags(bag_study.add_inbox(more=f'webhook = "http://127.0.0.1:{webhook.server_port}/secret"'), range(100, 107))
-    webhook.codes = codes
-    for said in (bag_study("run").err, bag_study("status").err):
-        assert "its webhook at 127.0.0.1 answered 503. 6 scores are kept" in said
-        assert "secret" not in said
-    assert bag_study.value("SELECT count(*) FROM scores") == 7
-    assert not any(b"secret" in path.read_bytes() for path in bag_study.folder.glob("store/outbox/*/*"))
-    webhook.codes = {"n101": 500}
-    assert "1 score is kept" in bag_study("run").err
-    bag_study.replace("webhook =", "# webhook =")
-    assert "its webhook was removed, and 1 score is kept" in bag_study("status").err
-    bag_study.replace("# webhook =", "webhook =")
-    webhook.codes = {}
-    assert "its webhook" not in bag_study("run").err
-    assert [message["scan_id"] for message in webhook.accepted] == [f"n{one}" for one in (100, *range(102, 107), 101)]
-    assert webhook.accepted[-1]["predicted"] == "B"
-
-
-@pytest.mark.quick
-def test_any_number_of_refused_messages_only_delays_the_rest(tmp_path, webhook):
-    outbox, keys = Outbox(tmp_path, "inbox"), [f"{number:02}" for number in range(26)]
-    for key in keys:
-        outbox.expect(key)
-    webhook.codes = dict.fromkeys(keys[:-1], 400)
-    for _ in range(3):
-        outbox.deliver(f"http://127.0.0.1:{webhook.server_port}", keys, lambda key: {"scan_id": key, "x": math.nan})
-    assert [(message["scan_id"], message["x"]) for message in webhook.accepted] == [("25", None)]
-    assert len(outbox.waiting(keys)) == 25

@@ -2,11 +2,21 @@
 
 import json
 import shutil
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
 
 import pytest
+import tifffile
+import torch
+from shapely.geometry import shape
 
 import wsi_assets
+from wsi_assets.digests import full_hash
+from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.cli.test_inboxes import drop_bags
+from wsi_assets_tests.support.studies import write_bag_cohort
 
 
 def swap_labels(study):
@@ -85,3 +95,111 @@ def test_a_first_inbox_that_comes_with_an_edit_does_not_begin_with_the_oldest_tr
     drop_bags(retrained.add_inbox(), [100])
     assert "incoming stays at version 2" in retrained("run").err
     assert retrained.sql("SELECT predicted, model_version FROM scores") == [("B", 2)]
+
+
+def test_a_training_that_scores_alike_is_no_new_version_whatever_else_has_changed(bag_study):
+    drop_bags(bag_study.add_inbox(), [100])
+    bag_study("run", "incoming")
+    before = bag_study.sql("SELECT model_key, model_version, outdated, scored_at FROM score_log")
+
+    write_bag_cohort(bag_study, sheet="far.csv", bags="far", first=200, patients=4)
+    shutil.copy(bag_study / "far/s200.pt", bag_study / "far/s202.pt")  # That marks the experiment.
+    bag_study.append('[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n')
+    bag_study.replace("1e-3 }", '1e-3, patience = 21 }\nexternal = ["far"]\nsubgroups = ["site"]')
+    bag_study.replace("main", "lung")
+    torch.save(torch.load(bag := bag_study / "bags/s5.pt"), bag, _use_new_zipfile_serialization=False)
+    assert "newer" not in bag_study("run").err
+    assert bag_study.sql("FROM challengers") == []
+    assert "version 1 already" in bag_study("deploy", "exp").err
+    assert bag_study.sql("SELECT model_key, model_version, outdated, scored_at FROM score_log") == before
+
+    trainings = [ModelFolder.load(one.parent) for one in bag_study.folder.glob("store/deployed_model/*/*/model.json")]
+    kept = ModelFolder.load(bag_study / bag_study.value("SELECT path FROM model_versions"))
+    assert len({tuple(model.seen) for model in trainings}) == len({str(model.file_hashes) for model in trainings}) == 2
+    assert kept.training_data.includes(files=[full_hash([bag])])
+
+
+OF_ITS_SCORES = {
+    "classes": ["B", "A"],
+    "task": "detection",
+    "covariates": ["age"],
+    "units": {"age": "years"},
+    "sees_image": False,
+    "plugin": {"name": "own", "fingerprint": "0"},
+    "masks": {"slide": {"otsu": True}},
+    "encoder_name": "uni",
+    "geometry": "256 px at 20x",
+    "imported": True,
+    "marks": ["shortcut"],
+}
+OF_ITS_STORY = {
+    "experiment": "other",
+    "version": 9,
+    "key": "other",
+    "seen": [],
+    "class_of_value": {},
+    "best_of": 3,
+    "held_out": "other",
+    "feature_folder": "other",
+    "unrelated_folders": ["uni"],
+    "marks": ["identical_content"],
+}
+
+
+def test_all_that_decides_a_score_is_in_the_identity_and_nothing_else(finished_bag_study, tmp_path):
+    (trained,) = finished_bag_study.folder.glob("store/deployed_model/*/*/model.json")
+    model = ModelFolder.load(shutil.copytree(trained.parent, tmp_path / "model"))
+
+    def is_new(**changes):
+        return replace(model, identity="", **changes).save().identity != model.identity
+
+    def is_new_with(name, old, new):
+        before = (file := model.folder / name).read_bytes()
+        assert old in before
+        file.write_bytes(before.replace(old, new))
+        found = is_new()
+        file.write_bytes(before)
+        return found
+
+    assert {*OF_ITS_SCORES, *OF_ITS_STORY, "folder", "identity", "members", "file_hashes"} == asdict(model).keys()
+    assert [name for name, value in OF_ITS_SCORES.items() if not is_new(**{name: value})] == []
+    assert [name for name, value in OF_ITS_STORY.items() if is_new(**{name: value})] == []
+    first, second = model.members
+    others = [[first], [first, replace(second, provenance={"width": 8})], [first, replace(second, trained_on={})]]
+    assert all(is_new(members=members) for members in others)
+    assert is_new_with("fold_1.safetensors", (model.folder / "fold_1.safetensors").read_bytes()[-4:], b"\1\2\3\4")
+    assert is_new_with("trust.json", b'"few_patches": ', b'"few_patches": 1')
+    assert is_new_with("fold_1.json", b'"without_coords": false', b'"without_coords": true')
+    assert not is_new_with("fold_1.json", b'"max_epochs": 4', b'"max_epochs": 5')
+
+
+def test_an_old_score_is_repeated_and_has_its_release_its_scanner_and_its_geojson(slide_study, tmp_path):
+    """The file has left its inbox, which read it otherwise than the model would, and has another model by now."""
+    inbox = slide_study.add_inbox(more="source_mpp = 0.4\nmask = { closing_um = 100 }")
+    pixels = draw_slide("glands", seed=77, mpp=0.5, tissue_um=(700, 500), margin_um=60)
+    stated = "Aperio\n|ScanScope ID = SS12|ScannerType = GT450"
+    tifffile.imwrite(inbox / "a.svs", pixels, tile=(256, 256), description=stated, metadata=None)
+    slide_study("run", "incoming")
+    columns = "confidence, tissue_mm2, patches, scanner, release, model_version"
+    (first,) = slide_study.sql(f"SELECT {columns} FROM scores")
+    assert first[3:] == ("Aperio GT450 SS12", version("wsi-assets"), 1)
+
+    geojson = slide_study / slide_study.value("SELECT geojson FROM scores")
+    tissue, *others = json.loads(geojson.read_bytes())["features"]
+    predicted, outline = slide_study.value("SELECT predicted FROM scores"), shape(tissue["geometry"])
+    assert tissue["properties"]["name"].startswith(predicted)
+    assert tissue["properties"]["measurements"][f"p_{predicted}"] == first[0]
+    assert outline.area * 0.4**2 / 1e6 == pytest.approx(first[1], rel=0.02)
+    tiles = [shape(one["geometry"]) for one in others if one["properties"]["objectType"] == "tile"]
+    assert (len(tiles), all(map(outline.intersects, tiles))) == (first[2], True)
+
+    archived = shutil.move(inbox / "a.svs", tmp_path)
+    slide_study.replace("source_mpp = 0.4\nmask = { closing_um = 100 }", "")
+    slide_study.replace("max_epochs = 2", "max_epochs = 1, seed = 2")
+    slide_study("run"), slide_study("deploy", "exp"), slide_study("clean", "--yes")
+    score = partial(wsi_assets.open_study(slide_study.folder).score, archived, experiment="exp")
+    again = score(version=1)
+    assert again.select(columns.split(", ")).rows() == [first]
+    assert "is not its score" not in again["warning"].item()
+    assert score().select("status", "model_version").row(0) == ("no_resolution", 2)
+    assert f"when wsi-assets {first[4]} gave it {predicted}" in score(version=1, source_mpp=0.8)["warning"].item()

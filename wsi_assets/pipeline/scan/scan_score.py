@@ -50,6 +50,7 @@ class Prediction(Usability):
     novelty: float | None = None
     disagreement: float | None = None
     little_tissue: bool | None = None
+    scanner: str | None = None
     source_mpp: float | None = None
     tissue_mm2: float | None = None
     patches: int | None = None
@@ -71,6 +72,16 @@ class Prediction(Usability):
             return f"{self.risk_group} risk, percentile {self.risk_percentile:.0f}"
         interval = "" if self.interval_low is None else f" ({self.interval_low:.3g} to {self.interval_high:.3g})"
         return self.predicted if self.predicted_value is None else f"{self.predicted_value:.3g}{interval}"
+
+    @property
+    def said(self) -> str:
+        return (self.in_words or self.status) + (f", with probability {self.confidence:.2f}" if self.confidence else "")
+
+    def repeats(self, other: "Prediction") -> bool:
+        """Another machine may round otherwise."""
+        own, theirs = (one.confidence or one.number or 0 for one in (self, other))
+        is_alike = (self.status, self.predicted) == (other.status, other.predicted)
+        return is_alike and math.isclose(own, theirs, rel_tol=1e-4, abs_tol=1e-4)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -148,7 +159,9 @@ class ScanScoreStage(Stage[Prediction]):
         prediction = replace(prediction, covariates=dict(self.covariates) or None).with_doubts(self.passed_on())
         prediction = prediction.doubted(mark.of_model for mark in marks)
         if masked := self.mask and self.mask.measured():
-            return replace(prediction, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2)
+            return replace(
+                prediction, scanner=masked.scanner, source_mpp=masked.source_mpp, tissue_mm2=masked.tissue_mm2
+            )
         return prediction
 
     def _predict(self, draft: Draft) -> Prediction:

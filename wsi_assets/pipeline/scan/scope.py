@@ -1,11 +1,13 @@
 """One file and the model that is to read it, as their stages see them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 from wsi_assets.bags.provenance import Filing
 from wsi_assets.digests import digest
+from wsi_assets.drafts import Json
 from wsi_assets.encoders.weights import spec_of, tiling_of
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
@@ -19,6 +21,8 @@ from wsi_assets.plugins.finding import stated_plugin
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
+from wsi_assets.slides.presets import Segmentation
+from wsi_assets.slides.resolution import GivenMpp
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,6 +50,22 @@ class ScanScope(Scope):
             sample = SampledFeaturesStage(**vars(FeaturesStage.of(self.slide, self._spaces[0])), model=self.sampled_for)
             return (self.slide.plan(sample),) * len(self._spaces)
         return tuple(space.features(self.slide) for space in self._spaces)
+
+    @property
+    def read_as(self) -> Json:
+        """What decides its score, beside the file, its covariates and the model."""
+        if self.slide is None:
+            return {"filed_as": self.filed_as}
+        rules = {"segmentation": asdict(self.slide.segmentation), "given_mpp": asdict(self.slide.given_mpp)}
+        return rules | {"is_sampled": bool(self.sampled_for)}
+
+    def read_again(self, read_as: Json) -> Self:
+        if self.slide is None:
+            return replace(self, filed_as=read_as["filed_as"] and Filing(*read_as["filed_as"]))
+        rules = Segmentation(**read_as["segmentation"])
+        file = replace(self.file, kind="patch folder" if rules.precut else "slide file")
+        slide = replace(self.slide, file=file, segmentation=rules, given_mpp=GivenMpp(**read_as["given_mpp"]))
+        return replace(self, file=file, slide=slide, sampled_for=self.model if read_as["is_sampled"] else None)
 
     @property
     def plugin(self) -> Plugin | None:

@@ -39,6 +39,7 @@ class MaskSummary(Usability):
     drawn_classes: list[str] | None = None
     hash_of_copy: str | None = None
     """Of a file in object storage, so that it is known for the same as its twin on disk."""
+    scanner: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class TissueMaskStage(Stage[MaskSummary]):
         from wsi_assets.slides.mask import read_overview, save_preview
         from wsi_assets.slides.patches import blurred_share
         from wsi_assets.slides.photos import PatchFolder
+        from wsi_assets.slides.scanner import scanner_of
         from wsi_assets.slides.segmentation import Segmented, segment
 
         drawn_classes = None
@@ -92,6 +94,7 @@ class TissueMaskStage(Stage[MaskSummary]):
                 found = segment(overview, self.segmentation)
             mask = found.mask
             blur, hash_of_copy = blurred_share(slide, mask), self.slide.hash_of_copy()
+            scanner = scanner_of(self.slide.path)
         draft.warnings |= slide.doubts | self.given_mpp.doubts(slide)
         if mask.tissue_mm2 or self.outline:
             draft.warnings |= found.doubts
@@ -110,6 +113,7 @@ class TissueMaskStage(Stage[MaskSummary]):
             read_otherwise=sorted({*slide.doubts, *slide.read_otherwise}) or None,
             drawn_classes=drawn_classes,
             hash_of_copy=hash_of_copy,
+            scanner=scanner,
         )
 
     def decode(self) -> None:
