@@ -185,6 +185,8 @@ class Doubt(StrEnum):
     # Scans
     COVARIATES = _mark("A scan lacks a covariate, or has a value that the model does not know.", "labels")
     STALE_MODEL = _mark("The study, or wsi-assets, has changed since this model was trained.")
+    WITHDRAWN = _mark("The model trained on a patient who has since withdrawn.")
+    NOT_ERASED = _inform("Something of a patient who has withdrawn is still stored. Use `forget` again.")
     OUTDATED = _inform("A score is the true record of an earlier model or release, and says so.", "rescore")
     SHIFT = _mark("The scan came in a batch that differs from the training slides, or from its inbox's baseline.")
     UNFIT = _mark("A reviewer has ruled a scan out.")
@@ -198,9 +200,9 @@ class Doubt(StrEnum):
 
 MARKING_SCORES = (
     *(Doubt.SHORTCUT, Doubt.GIVEAWAY_COVARIATE, Doubt.FEW_FOR_COVARIATES),
-    *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START),
+    *(Doubt.SEEN_PATIENTS, Doubt.UNKNOWN_START, Doubt.WITHDRAWN),
 )
-"""A model with such a mark may have learnt the wrong thing, or was calibrated on patients that it knew."""
+"""A model with such a mark may have learnt the wrong thing, was calibrated on patients that it knew, or must go."""
 RaisedDoubt = tuple[Doubt, str]
 """A doubt, with its particulars."""
 

@@ -160,6 +160,19 @@ def clean(
     clean_study(study, yes=yes, dry_run=dry_run, reason=reason)
 
 
+@app.command(rich_help_panel=_RUNNING)
+def forget(
+    case_id: Annotated[str, typer.Argument(help="The patient, as the results spell them.")],
+    reason: Annotated[str, typer.Option(help="Why, for audit_log.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Erase without asking.")] = False,
+    study: StudyOption = HERE,
+) -> None:
+    """Show, and then erase, all that was derived from a patient who has withdrawn."""
+    from wsi_assets.cli.forgetting import forget_patient
+
+    forget_patient(study, case_id, reason, yes=yes)
+
+
 @app.command(rich_help_panel=_RESULTS)
 def view(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on loopback.")] = 3001,

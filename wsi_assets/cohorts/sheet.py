@@ -1,7 +1,7 @@
 """A cohort's label sheet: one row per slide, every value text, joined to its patients and under its corrections."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +91,14 @@ class Sheet:
         """The code of each slide's hospital, where it has a barcode of TCGA."""
         barcodes = ((row.slide_id, barcode_in(row.case_id) or barcode_in(row.slide_id) or "") for row in self.rows)
         return {slide_id: barcode.split("-")[1] for slide_id, barcode in barcodes if barcode.startswith("TCGA")}
+
+    def without(self, is_left_out: Callable[[SheetRow], bool]) -> Self:
+        rows = {row.slide_id: row for row in self.rows if not is_left_out(row)}
+        return replace(
+            self,
+            rows=tuple(rows.values()),
+            sites={slide_id: site for slide_id, site in self.sites.items() if slide_id in rows},
+        )
 
     def column(self, name: str) -> str:
         """Return the sheet's spelling of a column that the study names."""

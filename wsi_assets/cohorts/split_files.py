@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,9 @@ Listed = list[tuple[str, Part]]
 Parts = Mapping[Part, list[str]]
 
 
-def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[str, Part]]:
+def read_split_folder(
+    folder: Path, patient_of: Mapping[str, str], is_forgotten: Callable[[str], bool] = lambda _: False
+) -> list[dict[str, Part]]:
     """Return each slide's part in each fold. `patient_of` holds every slide of the cohort."""
     files: dict[int, Path] = {}
     for path in sorted(folder.glob("*"), key=lambda path: (not path.name.lower().startswith("splits_"), path)):
@@ -34,6 +36,8 @@ def read_split_folder(folder: Path, patient_of: Mapping[str, str]) -> list[dict[
     if not paths:
         raise StudyError(f"{folder} holds no splits_0.csv. Correct splits.folder.")
     folds = [(path, _listed(parts)) for path in paths for parts in _read_folds(path)]
+    known = {*patient_of, *patient_of.values()}
+    folds = [(path, [one for one in own if one[0] in known or not is_forgotten(one[0])]) for path, own in folds]
     ids = {id_ for _, listed in folds for id_, _ in listed}
     are_patients = paths[0].suffix == ".json" or _are_patients(folder, ids, patient_of)
     return [_as_slides(path, listed, patient_of, are_patients=are_patients) for path, listed in folds]

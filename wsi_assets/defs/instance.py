@@ -64,6 +64,13 @@ def prepare_to_serve(study: StudySettings, location: str) -> Path:
     return home_of(study)
 
 
+def wipe_history(study: StudySettings) -> None:
+    """Empty a history that is in PostgreSQL. The next `run` or `ui` enters what is stored again."""
+    with open_instance(study) as instance:
+        instance.wipe()
+        instance.wipe_all_schedules()
+
+
 def home_of(study: StudySettings) -> Path:
     """Return what DAGSTER_HOME must be. The settings in it are derived, so that the owner's file stays theirs."""
     home, storage = study.folder / HISTORY, "postgres" if study.compute.postgres else "sqlite"

@@ -23,7 +23,7 @@ from wsi_assets.errors import StudyError, WriteError, is_full_disk, some_of
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_WRITTEN = ".wsi-assets.json"
+WRITTEN = ".wsi-assets.json"
 """Lists the name and hash of each file that we put into its folder."""
 _FORMULA = re.compile(r"[=@\t\r]|[+-].*[\d(|!]", re.DOTALL)
 _NUMBER = re.compile(r"[+-]?[\d.]+")
@@ -76,7 +76,7 @@ def copy_into(source: Path, target: Path) -> None:
     Any other file stays, as does one of ours that has been edited. If such a file is in the way, nothing is written.
     """
     new = {path.relative_to(source).as_posix(): full_hash([path]) for path in source.rglob("*") if path.is_file()}
-    written = read_cache(target / _WRITTEN).get("files", []) if target.is_dir() else []
+    written = read_cache(target / WRITTEN).get("files", []) if target.is_dir() else []
     known = [*written, *new.items()]
     ours = {name: own for name, own in known if (target / name).is_file() and full_hash([target / name]) == own}
     in_the_way = {target / name for name in new.keys() - ours.keys() if os.path.lexists(target / name)}
@@ -86,7 +86,7 @@ def copy_into(source: Path, target: Path) -> None:
             f"That would replace {some_of(sorted(in_the_way), 3)}, which may be yours. "
             "Move it, or name another folder with --out."
         )
-    write_cache(target / _WRITTEN, {"files": [*ours.items(), *new.items()]})  # First, in case we are killed.
+    write_cache(target / WRITTEN, {"files": [*ours.items(), *new.items()]})  # First, in case we are killed.
     for name in ours.keys() - new.keys():
         (target / name).unlink()
     for name in (name for name in new if ours.get(name) != new[name]):

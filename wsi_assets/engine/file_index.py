@@ -1,15 +1,17 @@
 """Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
-from wsi_assets.drafts import read_cache, write_cache
+from wsi_assets.drafts import Json, read_cache, write_cache
+from wsi_assets.engine.forgotten import Forgotten
 from wsi_assets.engine.records import Record
 from wsi_assets.remote.client import Listing, RemoteObject, listed
 from wsi_assets.slides.files import parts_of, slide_hash
@@ -28,6 +30,19 @@ class KnownFile:
     """None until it has been read in full."""
     fingerprint: str
     """What its results are stored under: its full hash, or its sample's if format 1 knew it by that."""
+
+
+class Entry(NamedTuple):
+    """A line of the record: a name has this file from now on, or none."""
+
+    source: str
+    name: str
+    file: KnownFile | None
+    case_id: str | None = None
+    """Whose it is. That outlasts the patient's row, so that `forget` still finds the file."""
+
+    def as_json(self) -> Json:
+        return self._asdict() | {"file": self.file and asdict(self.file)}
 
 
 @dataclass(frozen=True)
@@ -59,22 +74,31 @@ class FileIndex:
     nothing can be stored for such a file yet.
     """
 
-    def __init__(self, store: Path, *, provisional: bool = False) -> None:
+    def __init__(self, store: Path, *, provisional: bool = False, forgotten: Forgotten | None = None) -> None:
+        self.forgotten = forgotten or Forgotten.of(store)
         self._record = Record(store, "files")
         self._study_folder = store.parent
         self._provisional = provisional
-        self._unsaved: dict[tuple[str, str], KnownFile | None] = {}
+        self._unsaved: dict[tuple[str, str], Entry] = {}
         self._listed: dict[KnownFile, tuple[RemoteObject, ...]] = {}
         self._absences = store / "absences"
 
     @cached_property
+    def history(self) -> list[Entry]:
+        """What is recorded, and then what has been seen since."""
+        return [
+            Entry(one["source"], one["name"], one["file"] and KnownFile(**one["file"]), one.get("case_id"))
+            for one in self._record.entries()
+        ]
+
+    @cached_property
     def sources(self) -> dict[str, dict[str, KnownFile]]:
         sources: dict[str, dict[str, KnownFile]] = defaultdict(dict)
-        for entry in self._record.entries():
-            if entry["file"]:
-                sources[entry["source"]][entry["name"]] = KnownFile(**entry["file"])
+        for source, name, file, _ in self.history:
+            if file:
+                sources[source][name] = file
             else:
-                sources[entry["source"]].pop(entry["name"], None)
+                sources[source].pop(name, None)
         return sources
 
     def folder_source(self, kind: str, folder: Path | Url) -> str:
@@ -102,7 +126,8 @@ class FileIndex:
             write_cache(self._absences / digest(source), {"names": sorted(names)})
 
     def identify(self, source: str, paths: Mapping[str, Path], within: Folder | None = None) -> dict[str, KnownFile]:
-        """Return the files by name, less those that cannot be read now. Only new and changed local ones are opened."""
+        """Return the files by name, less the forgotten and the unreadable. Only new and changed ones are opened."""
+        paths = {name: path for name, path in paths.items() if not self.is_forgotten(source, name, path, within)}
         if isinstance(within, Listing):
             return {name: self._identify_remote(source, name, path, within) for name, path in paths.items()}
         found, changed, parts = {}, {}, {}
@@ -123,13 +148,32 @@ class FileIndex:
                 found[name] = self._note(source, name, self._with_full_hash(name, file, hashes[name].result()))
         return found
 
+    def is_forgotten(self, source: str, name: str, path: Path, within: Folder | None = None) -> bool:
+        """Tell whether a file is of a patient who has withdrawn. It is opened only if it has changed or moved."""
+        has, known = self.forgotten.has, self.sources[source].get(name)
+        with suppress(OSError):
+            stat = self.forgotten.receipts and (within or LocalFolder(path)).signature(path)
+            if not stat or (known and known.stat == stat):
+                return False
+            if has("file", stat) or isinstance(within, Listing):
+                return has("file", stat)
+            return all(has("file", slide_hash(path, parts_of(path), one)) for one in (sample_hash, cached_full_hash))
+        return False
+
+    def note_patients(self, patients: Iterable[tuple[str, str, str]]) -> None:
+        """Take each source and name with its patient."""
+        noted = {(entry.source, entry.name): entry.case_id for entry in self.history}
+        for (source, name), case_id in {(source, name): case_id for source, name, case_id in patients}.items():
+            if name in self.sources[source] and noted[source, name] != case_id:
+                self._note(source, name, self.sources[source][name], case_id)
+
     def forget(self, source: str, name: str) -> None:
         del self.sources[source][name]
-        self._unsaved[source, name] = None
+        self._unsaved[source, name] = Entry(source, name, None)
 
     def save(self) -> None:
         if self._unsaved and not self._provisional:
-            self._record.append(*(index_entry(*place, file) for place, file in self._unsaved.items()))
+            self._record.append(*(entry.as_json() for entry in self._unsaved.values()))
             self._unsaved.clear()
 
     def _identify_remote(self, source: str, name: str, path: Path, listing: Listing) -> KnownFile:
@@ -138,8 +182,10 @@ class FileIndex:
         self._listed[file] = listing.parts(path)
         return file if self.sources[source].get(name) == file else self._note(source, name, file)
 
-    def _note(self, source: str, name: str, file: KnownFile) -> KnownFile:
-        self.sources[source][name] = self._unsaved[source, name] = file
+    def _note(self, source: str, name: str, file: KnownFile, case_id: str | None = None) -> KnownFile:
+        self.sources[source][name] = file
+        self._unsaved[source, name] = Entry(source, name, file, case_id)
+        self.history.append(self._unsaved[source, name])
         return file
 
     def _full_hash(self, path: Path, parts: list[Path], file: KnownFile) -> str | None:
@@ -157,16 +203,12 @@ class FileIndex:
         return replace(file, full_hash=full, fingerprint=self._fingerprints.get(full, full))
 
     @cached_property
-    def _ever_known(self) -> list[KnownFile]:
-        return [KnownFile(**entry["file"]) for entry in self._record.entries() if entry["file"]]
-
-    @cached_property
     def _samples(self) -> Counter[str]:
-        return Counter({file.sample_hash for file in self._ever_known})
+        return Counter({entry.file.sample_hash for entry in self.history if entry.file})
 
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
-        return {file.full_hash: file.fingerprint for file in reversed(self._ever_known) if file.full_hash}
+        return {file.full_hash: file.fingerprint for _, _, file, _ in reversed(self.history) if file and file.full_hash}
 
     @cached_property
     def _unclaimed(self) -> dict[str, set[str]]:
@@ -179,7 +221,3 @@ class FileIndex:
             if (file := entry["file"]) and not file["full_hash"] and file["sample_hash"] not in claimed:
                 names[file["sample_hash"]].add(entry["name"])
         return names
-
-
-def index_entry(source: str, name: str, file: KnownFile | None) -> dict[str, object]:
-    return {"source": source, "name": name, "file": file and asdict(file)}

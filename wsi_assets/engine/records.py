@@ -1,4 +1,4 @@
-"""A record holds what cannot be made again. It is only ever appended to, and damage never reads as absence.
+"""A record holds what cannot be made again. Only `forget` removes from it, and damage never reads as absence.
 
 Each is kept twice, the second time in `mirror/`, as lines of JSON with a checksum, so that either can mend the other.
 """
@@ -89,12 +89,18 @@ class Record:
         self.append()
 
     def begin(self, entries: Iterable[Json] = ()) -> None:
-        """Write the record anew. Only a migration, or salvage, may do that."""
+        """Write the record anew. Only a migration, salvage and `rewrite` may do that."""
         _sound.pop(self._copies[0], None)
         text = self._header + b"".join(map(with_checksum, entries))
+        self._length.unlink(missing_ok=True)  # Or after a kill, a record that has shrunk would seem cut short.
         for copy in self._copies:
             replace_bytes(copy, text)
         write_cache(self._length, {"entries": text.count(b"\n") - 1})
+
+    def rewrite(self, edited: Callable[[Json], Json | None]) -> None:
+        """Replace each entry by what `edited` makes of it, if anything. After a kill, all are old or all are new."""
+        with FileLock(self._lock):
+            self.begin(filter(None, map(edited, self._mended_entries())))
 
     def salvage(self) -> tuple[int, int] | None:
         """Keep each line that can be read, and set both copies aside, unless one is sound.

@@ -36,6 +36,8 @@ from wsi_assets.slides.presets import CLAM_TISSUE_MM2
 
 RECORD = "record.json"
 _FOLDERS = ("deployments", "encoded", "fingerprints")
+NAMING_SLIDES = ("fingerprints/*", "encoded", "deployments", "arrivals", "failures", "last_made.json")
+"""What it wrote beside its artefacts, and a migrated study can do without."""
 Ingredients = Mapping[str, object]
 
 

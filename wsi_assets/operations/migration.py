@@ -20,7 +20,7 @@ from filelock import FileLock
 from wsi_assets.digests import cached_full_hash
 from wsi_assets.drafts import Json, replacing
 from wsi_assets.engine.artifacts import Artifact, Draft, Origin, share
-from wsi_assets.engine.file_index import FileIndex, KnownFile, index_entry
+from wsi_assets.engine.file_index import Entry, FileIndex, KnownFile
 from wsi_assets.engine.freshness import Freshness, note_made
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, alone, format_of, stamp, store_of
 from wsi_assets.engine.queries import is_of_another_release
@@ -55,15 +55,16 @@ _UNSIGNED = {"who": "unknown", "reason": "It was deployed under format 1, which 
 
 
 def migrate(study: StudySettings, *, only_looking: bool = False) -> None:
-    """A study of this format needs no converting, but it too keeps a way back before a later release writes to it."""
+    """Only format 1 needs converting. Any study keeps a way back before a later release writes to it."""
     store = store_of(study.folder)
     if format_of(store) == STORE_FORMAT and (only_looking or not is_of_another_release(study.folder)):
         return
     with FileLock(store / "locks" / "migrating.lock"):
-        if format_of(store) == STORE_FORMAT:
+        if format_of(store) > 1:
             _keep_way_back(study.folder)
+            stamp(store)
             return
-        logging.getLogger(__name__).warning("Migrating the study to format 2. Each of its slides is read once.")
+        logging.getLogger(__name__).warning("Migrating the study from format 1. Each of its slides is read once.")
         with alone(store, otherwise="it cannot be migrated"):
             _keep_way_back(study.folder)
             stamp(store, 1)
@@ -130,7 +131,7 @@ def _migrate_files(study: StudySettings, store: Path) -> None:
         sample, path = "" if in_doubt else file.sample_hash, index.relative(file.path)
         return KnownFile(path=path, stat=file.stat, sample_hash=sample, full_hash=None, fingerprint=file.sample_hash)
 
-    Record(store, "files").begin(index_entry(file.source, file.name, known(file)) for file in listed)
+    Record(store, "files").begin(Entry(file.source, file.name, known(file)).as_json() for file in listed)
     for source in dict.fromkeys(file.source for file in listed):
         index.identify(source, {file.name: file.path for file in listed if file.source == source})
     index.save()
@@ -201,7 +202,7 @@ def _migrate_records(plan: Plan) -> None:
     Record(store, "names").begin(map(asdict, _names(plan, deployments, scores)))
     detail = f"with {counted(len(versions), 'deployed version')} and {counted(len(scores), 'score')}."
     reason = "A later release opened the study."
-    audit(store, "migrate", plan.study.folder.name, f"From format 1 to format 2, {detail}", reason)
+    audit(store, "migrate", plan.study.folder.name, f"From format 1 to format {STORE_FORMAT}, {detail}", reason)
 
 
 def _deployments(store: Path, listing: Path) -> Iterator[Json]:

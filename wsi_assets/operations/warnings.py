@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wsi_assets.cohorts.spellings import is_rewritten
+from wsi_assets.cohorts.spellings import is_rewritten, patient_of
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.sources import SourceFile
@@ -66,6 +66,8 @@ def study_warnings(study: LiveStudy, tasks: Sequence[Task]) -> Iterator[StudyWar
                 yield replace(one, message=f"{one.message} That is in {bags.subject}.")
         yield from _of_sheet(cohort)
         yield from _of_drawings(study, cohort, tasks)
+    if not all(receipt["is_done"] for receipt in study.plan.files.forgotten.receipts):
+        yield StudyWarning("forget", Doubt.NOT_ERASED, None, f"It was cut short. {Doubt.NOT_ERASED.message}", False)
     yield from (one for one in _of_reviews(study.plan) if one.cohort is None or one.cohort in cohorts)
     for name, settings in study.settings.experiments.items():
         if (name if settings.select else f"{name}|0") in partitions:  # A sweep's best has no folds of its own.
@@ -86,11 +88,18 @@ def scan_warnings(inboxes: Iterable[Inbox], only: Collection[str] | None = None)
         labels = InboxLabels(inbox)
         for subject, kind, message in labels.doubts() if only is None else ():
             yield StudyWarning(subject, kind.of_scan, inbox.name, message, is_of_file=kind != Doubt.NO_LABELS)
+        forgotten = inbox.plan.files.forgotten
+        for one in inbox.with_chains if only is None and forgotten.receipts else ():
+            if forgotten.trained(one.model_identity):
+                message = f"{Doubt.WITHDRAWN.message} It marks each new score, until another is deployed."
+                yield StudyWarning(one.name, Doubt.WITHDRAWN.of_scan, inbox.name, message, is_of_file=False)
         for scan_id in dict.fromkeys(inbox.log.changes(inbox.id)) if only is None else only:
             score = inbox.present_score(scan_id)
             doubts = dict(_of_score(inbox, score)) if score else {}
             if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
                 doubts |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if doubts.get(kind) != text}
+            if forgotten.receipts and labels.is_forgotten(scan_id):  # It came before its row.
+                doubts[Doubt.NOT_ERASED] = Doubt.NOT_ERASED.message
             if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
                 doubts[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."
             yield from (StudyWarning(scan_id, f"scan_{kind}", inbox.name, text) for kind, text in doubts.items())
@@ -143,7 +152,8 @@ def _of_sheet(cohort: CohortPlan) -> Iterator[StudyWarning]:
     yield from (StudyWarning(name, kind, name, message, is_of_file=False) for kind, message in cohort.id_doubts)
     if cohort.sources:
         return
-    if unknown := cohort.sheet.unknown_patients:
+    prefix, patients = cohort.settings.id_prefix, cohort.sheet.patients
+    if unknown := [one for one in cohort.sheet.unknown_patients if prefix + patient_of(one) in patients]:
         message = f"The patient table lacks {counted(len(unknown), 'patient')}: {some_of(unknown)}."
         yield StudyWarning(name, Doubt.UNKNOWN_PATIENTS, name, message, is_of_file=False)
     for slide_id in cohort.sheet.by_slide.keys() - cohort.found.keys():
@@ -156,6 +166,9 @@ def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
     doubts = list(study.plan.doubts(name))
     doubts += [one for cohort in design.external for one in shared_with_training(design, cohort)]
     doubts += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
+    if (live := study.versions(name).history.live) and study.plan.files.forgotten.trained(live.model):
+        remedy = f"Put a later training in its place: wsi-assets deploy {name}"
+        doubts.append((Doubt.WITHDRAWN, f"Version {live.number} is deployed. {Doubt.WITHDRAWN.message} {remedy}"))
     for kind, message in doubts:
         yield StudyWarning(name, kind, design.cohort.name, message, is_of_file=False, is_of_design=True)
 
@@ -194,6 +207,8 @@ def _of_files(
         message = f"All its {key}s are unreachable, and still count: {some_of(away)}. To drop them, remove `{key}s`."
         yield StudyWarning(name, Doubt.of(f"unreachable_{key}s"), name, message, is_of_file=False)
     for path, fault in _unused(study, cohort, folder, {file.path for file in used}):
+        if study.plan.files.is_forgotten("", "", path) or study.plan.files.forgotten.names(path.name.partition(".")[0]):
+            continue
         subject = as_text(study.plan.files.relative(path))
         yield StudyWarning(subject, Doubt.of(f"{fault}_{key}"), name, _UNUSED[fault], is_of_file=False)
 

@@ -38,7 +38,7 @@ def snapshot_of_inputs(folder: Path) -> Snapshot:
     """Take it before planning, so that an edit during the work is seen afterwards."""
     snapshot = _empty_snapshot(folder)
     snapshot.add([folder / STUDY_FILE, PACKAGE, SQL_SCHEMA, SQL_QUERIES])
-    snapshot.add(_named_paths(load_study(folder)))
+    snapshot.add(named_paths(load_study(folder)))
     return snapshot
 
 
@@ -70,7 +70,7 @@ class KeptPlan:
         self._snapshot.add([folder / STUDY_FILE, folder / "store" / "records"])
         self._dates: dict[Path, int] = {}
         self._cohorts: set[str] = set()
-        for root in _named_paths(load_study(folder)):
+        for root in named_paths(load_study(folder)):
             found = walk(str(root), self._snapshot.passed_over)
             dates = {Path(path): one.st_ctime_ns for path, one in found if one and stat.S_ISDIR(one.st_mode)}
             self._dates |= dates
@@ -114,7 +114,7 @@ def _empty_snapshot(folder: Path) -> Snapshot:
     return Snapshot(passed_over=list(map(str, ours)))
 
 
-def _named_paths(study: StudySettings) -> Iterator[Path]:
+def named_paths(study: StudySettings) -> Iterator[Path]:
     """A setting of the type `StudyPath` is found by itself. Any other file that a plan seeks needs a line here."""
     yield from (value for value in _values_in(study.model_dump(exclude={"compute"})) if isinstance(value, Path))
     yield from (study.folder / Path(name).expanduser() for name in study.plugins if name.endswith(".py"))  # If links.

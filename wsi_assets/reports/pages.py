@@ -30,7 +30,7 @@ from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
 from wsi_assets.scoring import NOTICE
 
-_OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
+OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
 _NEWEST = 500
 _RANKED = """SELECT experiments.*, validation, pooled AS test, low AS "CI low", high AS "CI high", sd AS "SD of folds",
         patients AS "test patients", note, held_out, marks
@@ -84,7 +84,7 @@ class ReportFolder:
     def remove_the_rest(self) -> None:
         """Remove our pages and pictures that are no longer wanted, and nothing that someone else put there."""
         for path in set(self.folder.glob("p*/*")) - self._wanted:
-            if _OUR_NAMES.fullmatch(path.relative_to(self.folder).as_posix()):
+            if OUR_NAMES.fullmatch(path.relative_to(self.folder).as_posix()):
                 path.unlink()
 
     def _write(self, name: str, content: bytes) -> None:

@@ -59,6 +59,17 @@ class InboxLabels:
             return Truth(own.label or first.get(self._target), first.case_id)
         return Truth(own.label, own.case_id or self._case_within(scan_id))
 
+    def patients(self) -> dict[str, str]:
+        """Return each scan's patient, where that is known. A row whose scan has not come counts too."""
+        scan_ids = (*self._rows, *self._inbox.known_files)
+        return {scan_id: patient for scan_id in scan_ids if (patient := self.of(scan_id).case_id)}
+
+    def is_forgotten(self, scan_id: str) -> bool:
+        """A rescan has no first row once its patient has withdrawn, but still has that slide's name."""
+        inbox, has = self._inbox, self._inbox.plan.files.forgotten.has
+        is_orphan = inbox.first_scans and not inbox.first_row(scan_id)
+        return has("patient", self.of(scan_id).case_id) or bool(is_orphan and has("slide", names_of(scan_id)[1]))
+
     def doubts(self) -> Iterator[tuple[str, Doubt, str]]:
         """Yield what seems wrong with the sheet, each with its subject: the inbox, a row or a scan."""
         rows, model, scan_ids = self._rows, self._model, self._inbox.known_files
@@ -67,7 +78,8 @@ class InboxLabels:
         if self._expects_labels and not any(self._label in cells for cells in rows.values()):
             message = f"No row of `labels` has a value in '{self._label}', so it has no inbox_metrics."
             yield self._inbox.name, Doubt.NO_LABELS, message
-        unmatched = sorted(rows.keys() - {name for scan_id in scan_ids for name in names_of(scan_id)})
+        named = {name for scan_id in scan_ids for name in names_of(scan_id)}
+        unmatched = sorted(name for name in rows.keys() - named if not self.is_forgotten(name))
         rowless = {name for names in map(names_of, scan_ids) if rows.keys().isdisjoint(names) for name in names}
         mistyped = dict(slips(unmatched, rowless))
         pairs = some_of((f"'{typed}' for '{meant}'" for typed, meant in mistyped.items()), 4)

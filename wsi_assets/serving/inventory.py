@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from wsi_assets.engine.file_index import Folder, KnownFile, browsing
 from wsi_assets.errors import Status, UnreachableError
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox
+from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.dicom import is_dicom
 from wsi_assets.slides.files import (
@@ -177,7 +179,7 @@ def _classify(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bo
     notes = inbox.plan.store / "arrivals" / f"{inbox.id}.json"  # Since when each unfinished file has looked the same.
     earlier, watched = read_cache(notes), {}
     deadline = time.monotonic() + _HASHING_S
-    for scan_id, path in paths.items():
+    for scan_id, path in _without_forgotten(inbox, within, paths).items():
         try:
             stat, last = within.signature(path), inbox.known_files.get(scan_id)
             if waits and (last is None or last.stat != stat):
@@ -198,6 +200,13 @@ def _classify(inbox: Inbox, within: Folder, paths: dict[str, Path], *, waits: bo
             write_cache(notes, watched)
         files.save()
     return found
+
+
+def _without_forgotten(inbox: Inbox, within: Folder, paths: dict[str, Path]) -> dict[str, Path]:
+    if not inbox.plan.files.forgotten.receipts:
+        return paths
+    by_name, by_content = InboxLabels(inbox).is_forgotten, partial(inbox.plan.files.is_forgotten, inbox.source)
+    return {name: path for name, path in paths.items() if not (by_name(name) or by_content(name, path, within))}
 
 
 def _time_of_arrival(scan: Arrived) -> int:

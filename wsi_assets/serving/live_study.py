@@ -1,6 +1,6 @@
 """A study's plan, joined to its records."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -14,7 +14,7 @@ from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.identities import Identities, Identity
 from wsi_assets.serving.inbox import Chain, Inbox
-from wsi_assets.serving.inbox_labels import check_inbox
+from wsi_assets.serving.inbox_labels import InboxLabels, check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
 from wsi_assets.serving.model_versions import Deployments, ModelVersions, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
@@ -119,13 +119,29 @@ class LiveStudy:
     def remember(self, *, mending: bool = True) -> None:
         """Record the study's names, and the files seen so far, which then keep their results even when unreachable.
 
-        `mending` also repairs the records, for which it reads each from end to end.
+        `mending` also repairs the records and notes whose each file is, for which it reads every record and sheet.
         """
         if mending:
             prepare(self.store)
+            with suppress(StudyError):  # Scores must not wait for a sheet.
+                self.plan.files.note_patients(self.patients_of_files())
         self.start_new_inboxes()
         self.identities.save()
         self.plan.files.save()
+
+    def patients_of_files(self) -> Iterator[tuple[str, str, str]]:
+        """Yield the source, the name and the patient of each file that the sheets tell of."""
+        for cohort in (cohort for cohort in self.plan.cohorts if not cohort.sources):
+            own, first = cohort.settings, self.plan.cohort(cohort.settings.rescan_of or cohort.name)
+            folders = [("slides", own.slides), *(("features", one) for one in own.features.values())]
+            folders += [("annotations", one) for one in (own.outlines, *own.annotations.values())]
+            sources = [self.plan.files.folder_source(kind, folder) for kind, folder in folders if folder]
+            for row in cohort.sheet.rows:
+                name = row.slide_id.removeprefix(own.id_prefix)
+                patient = first.sheet.by_slide.get(first.settings.id_prefix + name, row).case_id
+                yield from ((source, name, patient) for source in sources)
+        for inbox in self.inboxes:
+            yield from ((inbox.source, *scan) for scan in InboxLabels(inbox).patients().items())
 
     def lasting_histories(self) -> dict[str, VersionHistory]:
         """Return the versions, by id, of each experiment that is in the study, has scored or was deployed by hand."""

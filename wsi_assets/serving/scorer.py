@@ -10,6 +10,7 @@ from typing import NamedTuple
 from wsi_assets.cohorts.clinical import stated
 from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
 from wsi_assets.engine.database import Row
+from wsi_assets.engine.forgotten import Forgotten
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.runner import Runner
@@ -20,7 +21,7 @@ from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some
 from wsi_assets.grouping import grouped
 from wsi_assets.machine import AUTO
 from wsi_assets.objectives import quantity_of
-from wsi_assets.pipeline.plan.cohort_files import as_text, load_preset
+from wsi_assets.pipeline.plan.cohort_files import WITHDRAWN_FILE, as_text, load_preset
 from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage, was_seen
@@ -190,6 +191,8 @@ class NamedFiles:
         if self.source_mpp:
             given_mpp = GivenMpp(fallback=self.source_mpp, settles=True)
         file = SourceFile.read(kind_of(path, segmentation), path.absolute())
+        if Forgotten.of(self.store).has("file", file.fingerprint):
+            raise StudyError(f"{path}: {WITHDRAWN_FILE}")
         name = as_text(without_suffix(file.path.name))
         planner = Planner(self.store, device=self.study.compute.local_device if self.study else AUTO)
         return scan_scope(planner, file, self.model, segmentation, given_mpp, name=name, study=self.study)

@@ -28,6 +28,7 @@ from wsi_assets.slides.files import (
 from wsi_assets.slides.presets import PRESETS, Segmentation, from_clam
 from wsi_assets.study.schema import ComputeSettings, Url, is_url
 
+WITHDRAWN_FILE = "Its file is that of a patient who has withdrawn, and is not read."
 _MAX_SLUG = 100
 _NEVER_PIXELS = {"xml", "json", "geojson", "csv", "txt", "md5", "lock", "part", "ndpa", "qpdata"}
 _DRAWN_SUFFIXES = {".xml", ".geojson", ".json", ".gz", ".zip"}
@@ -172,7 +173,9 @@ def _search(
         index.note_absent(source, set(names) - paths.keys())
     reachable = set(index.identify(source, paths, within))
     reasons = {name: match.doubt for name, match in matches.items() if match.doubt}
-    reasons |= dict.fromkeys(paths.keys() - reachable, "Its file cannot be opened. Check its permissions.")
+    for name in paths.keys() - reachable:
+        is_forgotten = index.is_forgotten(source, name, paths[name], within)
+        reasons[name] = WITHDRAWN_FILE if is_forgotten else "Its file cannot be opened. Check its permissions."
     doubts = _near_misses(within.root, set(names) - {*listed, *paths, *index.sources[source]}, listed)
     doubts |= {name: Usability(status=Status.UNREADABLE, reason=reason) for name, reason in reasons.items()}
     misnamed = f"No file can be named as these objects are: {some_of(within.passed_over)}. Rename them."

@@ -66,7 +66,7 @@ class CohortPlan:
 
     @cached_property
     def sheet(self) -> Sheet:
-        """The sheet as its owner wrote it. Reviews change only what trains."""
+        """The sheet as its owner wrote it, less the patients who have withdrawn. Reviews change only what trains."""
         with blaming(f"cohorts.{self.name}"):
             if self.settings.labels is None:
                 return combine_sheets({name: source.sheet for name, source in self.sources.items()})
@@ -78,7 +78,11 @@ class CohortPlan:
                 patients=self.settings.patients,
                 patient_column=self.settings.patient_column,
                 patient_rows=self.settings.patient_rows,
-            )
+            ).without(self._is_forgotten)
+
+    def _is_forgotten(self, row: SheetRow) -> bool:
+        has = self._files.forgotten.has
+        return has("patient", row.case_id) or bool(self.settings.rescan_of and has("slide", row.slide_id))
 
     @cached_property
     def id_doubts(self) -> list[RaisedDoubt]:

@@ -13,6 +13,8 @@ from wsi_assets.cohorts.spellings import one_spelling_each
 from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, joined, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.cohorts.targets import Target
+from wsi_assets.engine.forgotten import Forgotten
+from wsi_assets.engine.layout import store_of
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
 from wsi_assets.grouping import grouped, linked
 from wsi_assets.objectives import OBJECTIVES
@@ -71,7 +73,9 @@ class Splitter:
         sheet, rows, first = self.sheet, self._labelled, self.targets[0]
         if splits.folder:
             patient_of = {row.slide_id: row.case_id for row in sheet.rows}
-            return read_split_folder(self.study_folder / splits.folder, patient_of)
+            return read_split_folder(
+                self.study_folder / splits.folder, patient_of, Forgotten.of(store_of(self.study_folder)).names
+            )
         strata = self.strata(first)
         others = {row.case_id for row in rows} - strata.keys()
         strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))

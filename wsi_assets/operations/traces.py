@@ -1,0 +1,162 @@
+"""Find which of a study's files and scans are one patient's, whether or not their rows and files are still there."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from wsi_assets.cohorts.spellings import barcode_in, patient_of, plain
+from wsi_assets.engine.queries import ask
+from wsi_assets.errors import WsiAssetsError
+from wsi_assets.operations.migration import WAY_BACK
+from wsi_assets.scoring.seen import patient_hashes
+from wsi_assets.serving.inbox import index_source
+from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.score_log import unchained
+
+
+class Place(NamedTuple):
+    """One content under one name. An inbox may get another patient's scan under a name that it has had."""
+
+    source: str
+    name: str
+    fingerprint: str
+
+    @property
+    def is_scan(self) -> bool:
+        return self.source.startswith(index_source(""))
+
+    @classmethod
+    def of_scan(cls, inbox_id: str, scan_id: str, fingerprint: str) -> "Place":
+        return cls(index_source(unchained(inbox_id)), scan_id, fingerprint)
+
+
+class Traces:
+    """The study's index must hold every file that is there now."""
+
+    def __init__(self, study: LiveStudy, case_id: str) -> None:
+        self.case_id, self._study = case_id, study
+        self._prefixes = {"", *(cohort.id_prefix for cohort in study.settings.cohorts.values())}
+        self._rows = {(source, name): patient for source, name, patient in study.patients_of_files()}
+        self._listed = _stored_lists(study.store)
+        self._hashes: dict[Place, set[str]] = defaultdict(set)
+        self._owners: dict[Place, str] = {}
+        study.plan.files.note_patients((*place, patient) for place, patient in self._rows.items())
+        for source, name, file, patient in study.plan.files.history:
+            if file:
+                place = Place(source, name, file.fingerprint)
+                self._hashes[place] |= {file.fingerprint, file.sample_hash, file.full_hash or "", file.stat} - {""}
+                self._owners |= {place: patient} if patient else {}
+        for score in study.scores:
+            self._hashes[Place.of_scan(score.inbox_id, score.scan_id, score.fingerprint)].add(score.fingerprint)
+        self.patients = {*self._rows.values(), *self._owners.values(), *(patient for patient, *_ in self._listed)}
+        self.places = self._places()
+        self._others = self._hashes.keys() - self.places
+        self.files = {
+            file
+            for source, name, file, _ in study.plan.files.history
+            if file and (source, name, file.fingerprint) in self.places
+        }
+
+    def is_patient(self, case_id: str | None) -> bool:
+        return case_id is not None and plain(patient_of(case_id)) == plain(patient_of(self.case_id))
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Of their slides and scans, also those that never had a file."""
+        in_sheets = (name for (_, name), patient in self._rows.items() if self.is_patient(patient))
+        return self._with_prefixes([*in_sheets, *(place.name for place in self.places)])
+
+    @cached_property
+    def hashes(self) -> set[str]:
+        """Every plain hash of their id and their files, unless it is another patient's too."""
+        of_bags = (own for patient, _, own in self._listed if self.is_patient(patient))
+        of_id = patient_hashes([self.case_id, *filter(self.is_patient, self.patients)])
+        return of_id.union(*of_bags, self._hashes_of(self.places)) - self.hashes_of_others
+
+    @cached_property
+    def hashes_of_others(self) -> set[str]:
+        of_ids = patient_hashes(patient for patient in self.patients if not self.is_patient(patient))
+        of_bags = (own for patient, name, own in self._listed if not (self.is_patient(patient) or name in self.names))
+        return of_ids.union(*of_bags, self._hashes_of(self._others))
+
+    def twins(self) -> set[str]:
+        """Return the names of other patients' files that are copies of theirs."""
+        own = self._hashes_of(self.places)
+        return {place.name for place in self._others if own & self._hashes[place]}
+
+    def namesakes(self) -> set[str]:
+        """Return the names that hold their id, of files whose patient is not known."""
+        return {place.name for place in self._others - self._owners.keys() if self.are_in(place.name)}
+
+    def scrubbed(self, text: str) -> str:
+        """Take their id, their slides' names and their hashes out of a text."""
+        return self._words.sub(lambda word: word["other"] or "[forgotten]", text)
+
+    def are_in(self, text: str) -> bool:
+        return self.scrubbed(text) != text
+
+    @cached_property
+    def _words(self) -> re.Pattern[str]:
+        """Matches whole words. Another patient's id or slide that holds one of them is tried first, as `other`."""
+        others = {name for (_, name), patient in self._rows.items() if not self.is_patient(patient)}
+        others = self._with_prefixes(others | {place.name for place in self._others & self._owners.keys()})
+        others |= {patient for patient in self.patients if not self.is_patient(patient)}
+        own = _any_of({self.case_id, patient_of(self.case_id), *(self.names - others), *self.hashes})
+        holding = _any_of(filter(re.compile(own, re.IGNORECASE).search, others - {self.case_id}))
+        return re.compile(rf"(?<![^\W_])(?:(?P<other>{holding})|{own})(?![^\W_])", re.IGNORECASE)
+
+    def _places(self) -> set[Place]:
+        """Formats 1 and 2 noted no patient in the index, so for their files the sheets and the results speak."""
+        slides = {name for patient, name, _ in self._listed if self.is_patient(patient)}
+        scans = {scan for scan, patient in _published_scans(self._study.settings.folder) if self.is_patient(patient)}
+
+        def is_theirs(place: Place) -> bool:
+            noted, in_sheet = self._owners.get(place), self._rows.get(place[:2])
+            if place.is_scan and noted:
+                return self.is_patient(noted)
+            if noted or in_sheet:  # A row's earlier files are its patient's too.
+                return self.is_patient(noted) or self.is_patient(in_sheet)
+            is_listed = place[:2] in scans if place.is_scan else bool(slides & self._with_prefixes([place.name]))
+            return is_listed or self.is_patient(barcode_in(place.name) or place.name)
+
+        places = set(filter(is_theirs, self._hashes))
+        # The same files under earlier names or ids, and their rescans, unless a sheet gives those to another patient.
+        hashes, present = self._hashes_of(places), set(self._rows.values())
+        related = {place for place, own in self._hashes.items() if own & hashes}
+        for score in self._study.scores:
+            if score.first_scan and score.first_scan.fingerprint in hashes:
+                related.add(Place.of_scan(score.inbox_id, score.scan_id, score.fingerprint))
+        return places | {place for place in related if self._owners.get(place) not in present}
+
+    def _hashes_of(self, places: Iterable[Place]) -> set[str]:
+        return {one for place in places for one in self._hashes[place]}
+
+    def _with_prefixes(self, names: Iterable[str]) -> set[str]:
+        return {prefix + name for name in names for prefix in self._prefixes}
+
+
+def _any_of(words: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+
+
+def _stored_lists(store: Path) -> set[tuple[str, str, frozenset[str]]]:
+    """Return the patient, the id and any further hashes of each slide that a manifest lists, however old."""
+    found = set()
+    for manifest in store.glob("cohort_manifest/??/*/manifest.parquet"):
+        with suppress(pl.exceptions.PolarsError):  # A damaged one is removed like any other.
+            rows = pl.read_parquet(manifest, glob=False).select("case_id", "slide_id", "^hash_of_.*$").rows()
+            found |= {(patient, slide_id, frozenset(filter(None, hashes))) for patient, slide_id, *hashes in rows}
+    return found
+
+
+def _published_scans(study_folder: Path) -> Iterator[tuple[tuple[str, str], str | None]]:
+    for folder in (study_folder, study_folder / "store" / WAY_BACK / "study"):
+        with suppress(WsiAssetsError):
+            rows = ask(folder, "SELECT inbox, scan_id, case_id FROM score_log").rows
+            yield from (((index_source(inbox), scan_id), patient) for inbox, scan_id, patient in rows)

@@ -1,0 +1,237 @@
+"""A patient withdraws. Each test ends with a search of every byte for their id, their files' hashes and features."""
+
+import hashlib
+import os
+import re
+import shutil
+from itertools import count
+from unittest.mock import patch
+
+import h5py
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from filelock import FileLock
+
+from wsi_assets.engine.layout import in_use
+from wsi_assets.scoring.seen import patient_hash
+from wsi_assets_tests.released.test_promises import unpacked
+from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_slide
+from wsi_assets_tests.support.viewer import reviewing
+
+GONE, STAYS = "Kx-7731", "Kx-7731-B"
+FORGET = ("forget", GONE, "--reason", f"{GONE} withdrew, and {STAYS} did not.", "--yes")
+SCORES = "FROM scores WHERE scan_id IN (SELECT unnest(?)) ORDER BY ALL"
+OF_OTHER_SLIDES = "FROM artifacts WHERE subject LIKE '0%' ORDER BY ALL"
+
+
+class Killed(BaseException):
+    pass
+
+
+def hash_of(path):
+    return hashlib.sha256(path.stat().st_size.to_bytes(8) + path.read_bytes()).hexdigest()[:32].encode()
+
+
+def holders(study, needles, *more_folders):
+    """Return the files with any of these in their name or bytes. Tables are searched as they are, and unpacked too."""
+    pattern = re.compile(b"(?:%s)(?!-B)" % b"|".join(map(re.escape, needles)))
+    found = set()
+    for path in (path for folder in (study.folder, *more_folders) for path in folder.rglob("*")):
+        content = b"" if path.is_dir() else path.read_bytes()
+        if path.suffix in {".parquet", ".arrow"}:
+            content += repr((pl.read_parquet if path.suffix == ".parquet" else pl.read_ipc)(path).rows()).encode()
+        elif path.suffix == ".npz":
+            content += repr([array.tolist() for array in np.load(path).values()]).encode()
+        elif path.suffix == ".duckdb":  # It packs ids end to end, so that none can be told from a longer one.
+            tables = study.sql("SELECT table_name FROM duckdb_tables()")
+            content = repr([study.sql(f"FROM {table}") for (table,) in tables]).encode()
+        if pattern.search(os.fsencode(path.name) + b" " + content):
+            found.add(os.path.relpath(path, study.folder))
+    return found
+
+
+def features_of(study, slide_id):
+    paths = study.sql("SELECT path FROM artifacts WHERE subject = ? AND path LIKE '%features.h5'", slide_id)
+    return [h5py.File(study / path)["features"][0].tobytes() for (path,) in paths]
+
+
+@pytest.mark.history
+def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp_path):
+    study, slide = slide_study, slide_study / f"slides/{GONE}_HE.tiff"
+    replaced = [hash_of(study / "slides/003.tiff"), *features_of(study, "003")]
+    study.replace("p3,003", f"{GONE},003", "labels.csv")
+    study.replace("p4,004", f"{STAYS},004", "labels.csv")
+    study.replace("[cohorts.main]", "[cohorts.main]\nids_as_written = true")
+    study("run", "main")
+    (study / "slides/003.tiff").unlink()  # It was scanned again, under another name.
+    write_slide(slide, "sheets", seed=33)
+    study.replace(f"{GONE},003", f"{GONE},{GONE}_HE", "labels.csv")
+    inbox = study.add_inbox(more='rescan_of = "main"\nlabels = "inbox.csv"')
+    (study / "inbox.csv").write_text(f"slide_id,case_id,label\nfirst,{GONE},sheets\nsecond,{STAYS},glands\n")
+    scans = [write_slide(inbox / f"{name}.tiff", seed=seed) for seed, name in enumerate((slide.stem, "first"), 40)]
+    write_slide(inbox / "second.tiff", seed=42)
+    study("run")
+    study("heatmap", slide.stem, "--experiment", "exp", "--overlap", "0")
+    (notes := study / f"reports/heatmaps/{slide.stem}_exp/notes.txt").write_text("Mine.")
+    study("export", "--experiment", "exp", tmp_path / "model")
+    with reviewing(study) as viewer:
+        viewer.undo(viewer.review(f"main/{slide.stem}", "unfit"))
+        viewer.review("inbox:incoming/first", "agree", {"label": "sheets"})
+        viewer.review("inbox:incoming/second", "agree", {"label": "glands"}, comment=f"Like {GONE}, not {STAYS}.")
+    needles = [GONE.encode(), patient_hash(GONE).encode(), *replaced, *features_of(study, slide.stem)]
+    needles += map(hash_of, [slide, *scans])
+    own = {"labels.csv", "inbox.csv", f"slides/{slide.name}", f"inbox/incoming/{slide.name}"}
+    own.add(os.path.relpath(notes.parent, study.folder))
+    assert len(holders(study, needles) - own) > 20
+    score, files, of_other_slides = study.sql(SCORES, ["second"]), study.stored(), study.sql(OF_OTHER_SLIDES)
+
+    shown = study(*FORGET[:-1])
+    assert "Nothing was erased" in shown.err
+    assert study.stored() == files
+    assert re.search(r"scores +4\n *reviews +2\n", shown.out)  # Two are in the shadow.
+    assert re.search(r"exp, version \d: still deployed", shown.out)
+    for path in (slide, *scans, study / "labels.csv", study / "inbox.csv", tmp_path / "model"):
+        assert f"  {path}\n" in shown.out
+    assert "second" not in shown.out
+
+    study(*FORGET)
+    assert holders(study, needles) == own
+    assert list(notes.parent.iterdir()) == [notes]
+    assert study.sql("FROM scores") == score
+    assert (study / study.value("SELECT heatmap FROM scores")).exists()
+    assert study.sql(OF_OTHER_SLIDES) == of_other_slides
+    assert study.sql("SELECT comment FROM reviews") == [(f"Like [forgotten], not {STAYS}.",)]
+    assert (
+        study.value("SELECT reason FROM audit_log WHERE action = 'forget'")
+        == f"[forgotten] withdrew, and {STAYS} did not."
+    )
+    assert study.value("SELECT effect FROM warnings WHERE kind = 'withdrawn' AND subject = 'exp'") == "mark"
+
+    # Their rows and files are still there. A copy comes under another name, and a new scan with a row.
+    shutil.copy(slide, inbox / "copy.tiff")
+    study.append(f"third,{GONE},sheets\n", "inbox.csv")
+    for seed, name in enumerate(("third", "fourth"), 50):
+        write_slide(inbox / f"{name}.tiff", seed=seed)
+    files = study.stored("features")
+    study("run")
+    assert holders(study, needles) == own
+    assert len(study.stored("features").items() - files.items()) == 1
+    assert study.sql(SCORES, ["second"]) == score
+    assert "since withdrawn" in study.value("SELECT warning FROM scores WHERE scan_id <> 'second'")
+    assert study.value("SELECT count(*) FROM slides WHERE case_id = ?", STAYS) == 1
+    assert "withdrawn" in study("score", slide, "--experiment", "exp", code=2).err
+    study("deploy", "exp")
+    assert "withdrawn" not in study("status").err
+
+
+@pytest.fixture(scope="module")
+def _pilot(made_once):
+    """Their row, bag and scan have been deleted, the study run and cleaned. Only the store remembers them."""
+
+    def make(folder):
+        study = make_bag_study(folder, patients=16)
+        study.replace("[experiments.exp]", '[experiments.exp]\nmodel = "mean_pool"')
+        study.replace("p3,s3", f"{GONE},s3", "labels.csv")
+        inbox = study.add_inbox(more='labels = "inbox.csv"')
+        rows = [f"scan{number},case{number},A\n" for number in range(22)]
+        for number in range(23):
+            torch.save(draw_bag(number % 2, 100 + number), inbox / f"scan{number}.pt")
+        (study / "inbox.csv").write_text("".join(["slide_id,case_id,label\n", *rows, f"scan22,{GONE},A\n"]))
+        study("run")
+        study("accept", "incoming")
+        study.replace("max_epochs = 4", "max_epochs = 3")
+        study("run")
+        torch.save(draw_bag(0, 200), inbox / "scan22.pt")  # This one is scored in the shadow too.
+        study("run")
+        theirs = [study / "bags/s3.pt", inbox / "scan22.pt"]
+        study.needles = [GONE.encode(), patient_hash(GONE).encode(), b"scan22", *map(hash_of, theirs)]
+        for path in theirs:
+            path.unlink()
+        study.replace(f"{GONE},s3,B,site1\n", "", "labels.csv")
+        study.replace(f"scan22,{GONE},A\n", "", "inbox.csv")
+        study("run")
+        study("clean", "--yes")
+        return study
+
+    return made_once("pilot", make)
+
+
+@pytest.fixture
+def pilot(_pilot, tmp_path):
+    study = _pilot.copy_to(tmp_path / "study")
+    study.needles = _pilot.needles
+    return study
+
+
+def test_a_patient_whose_rows_and_files_are_gone_is_erased_however_often_it_is_killed(pilot):
+    others = [f"scan{number}" for number in range(22)]
+    scores, checkpoints = pilot.sql(SCORES, others), pilot.stored("fold_checkpoint")
+    assert {"store/records/scores.jsonl", "store/records/audit.jsonl"} <= holders(pilot, pilot.needles)
+    for attempt in count(1):
+        steps = iter(range(2 * attempt))
+
+        def dying(real, steps=steps):
+            def step(*arguments, **options):
+                if next(steps, None) is None:
+                    raise Killed
+                return real(*arguments, **options)
+
+            return step
+
+        try:
+            with patch("os.replace", dying(os.replace)), patch("os.rmdir", dying(os.rmdir)):
+                pilot(*FORGET)
+            break
+        except Killed:
+            if attempt == 5:
+                assert "cut short" in pilot("status").err
+    assert attempt > 10
+    assert not holders(pilot, pilot.needles)
+    assert pilot.sql("FROM scores ORDER BY ALL") == scores
+    assert pilot.stored("fold_checkpoint") == checkpoints  # They were trained after the row went.
+    assert pilot.value("SELECT detail FROM audit_log WHERE action = 'forget'").endswith(
+        "3 files, 2 scores and 0 reviews."
+    )
+    assert "forgotten already" in pilot(*FORGET).err
+
+
+def test_a_patient_of_the_inbox_alone_and_what_forget_refuses(pilot):
+    asked = ("--reason", "No consent.", "--yes")
+    assert "Did you mean 'case1'?" in pilot("forget", "cse1", *asked, code=2).err
+    assert "--reason" in pilot("forget", "case1", "--reason", " ", code=2).err
+    with in_use(pilot / "store"):
+        assert "nothing was erased" in pilot("forget", "case1", *asked, code=1).err
+    with FileLock(pilot / "store/locks/ui.lock"):
+        assert "Stop it" in pilot("forget", "case1", *asked, code=1).err
+    (pilot / "store/outbox/incoming").mkdir(parents=True)
+    keys = dict(pilot.sql("SELECT scan_id, key FROM scores"))
+    for scan_id in ("scan1", "scan10"):
+        (pilot / "store/outbox/incoming" / keys[scan_id]).touch()
+    models = pilot.stored("deployed_model")
+    assert "Models" not in pilot("forget", "CASE1", *asked).out
+    assert [path.name for path in pilot.folder.glob("store/outbox/*/*")] == [keys["scan10"]]
+    assert {scan_id for (scan_id,) in pilot.sql("SELECT scan_id FROM scores")} == keys.keys() - {"scan1"}
+    assert not holders(pilot, [hash_of(pilot / "inbox/incoming/scan1.pt")])
+    assert pilot.stored("deployed_model") == models
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_study_of_an_earlier_format_can_forget(number, tmp_path):
+    study = unpacked(number, tmp_path)
+    needles = [hash_of(study / "slides/004.tiff"), patient_hash("p4").encode(), b'"004"', b"'004'", b"synthetic.004"]
+    needles += features_of(study, "004")
+    scores = study.sql(query := "SELECT scan_id, key, confidence, model_version FROM score_log ORDER BY ALL")
+    encoded = "SELECT subject, created_at FROM artifacts WHERE asset = 'features/tiny' AND subject <> '004' ORDER BY 1"
+    features = study.sql(encoded)
+    assert any(name.endswith(".safetensors") for name in holders(study, needles))
+    study.replace("p4,004,glands\n", "", "labels.csv")
+    (study / "slides/004.tiff").unlink()
+    study("forget", "p4", "--reason", "No consent.", "--yes")
+    assert holders(study, needles) == {"reports/static/plotly.min.js"}  # 004 is a country's code.
+    assert study.sql(query) == scores
+    study("run", "exp")
+    assert study.sql(encoded) == features
+    scan = study / "inbox/incoming/core.tiff"
+    assert " ok " in study("score", scan, "--experiment", "words", "--version", "1", "--preset", "bwh_biopsy").out
