@@ -52,24 +52,21 @@ class Estimate(NamedTuple):
     note: str | None = None
 
 
-@lru_cache(maxsize=2)
-def resampling_weights(patients: int) -> Floats:
+_UNDEFINED = Estimate(note="It is undefined: the labels or the predictions do not vary.")
+
+
+@lru_cache(maxsize=16)
+def resampling_weights(patients: int) -> NDArray[np.uint8]:
     """Return how often each patient is drawn in each resample. The first weighting is the sample itself."""
     draws = np.random.default_rng(0).multinomial(patients, np.full(patients, 1 / patients), RESAMPLES)
-    return np.vstack([np.ones(patients), draws])
+    return np.vstack([np.ones(patients, int), draws]).astype(np.uint8)
 
 
 def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estimate:
-    """Return the value and its interval.
-
-    `values` holds a metric under each of `resampling_weights`, or just the first.
-    """
-    value = float(values[0])
+    """Return the value and its interval, given a metric under each of `resampling_weights`, or under just the first."""
+    value, resampled = float(values[0]), values[1:][np.isfinite(values[1:])]
     if not np.isfinite(value):
-        return Estimate(note="It is undefined: the labels or the predictions do not vary.")
-    if len(values) == 1:
-        return Estimate(value)
-    resampled = values[1:][np.isfinite(values[1:])]
+        return _UNDEFINED
     low, high = np.quantile(resampled, [0.025, 0.975]).tolist() if len(resampled) >= RESAMPLES / 2 else (np.nan, np.nan)
     return with_interval(value, low, high, patients=patients, cases=cases)
 
@@ -103,6 +100,11 @@ def p_value(differences: Floats) -> float:
     resampled = differences[1:][np.isfinite(differences[1:])]
     beyond_zero = min(int((resampled <= 0).sum()), int((resampled >= 0).sum()))
     return min(1.0, 2 * (beyond_zero + 1) / (len(resampled) + 1))
+
+
+def two_sided_p(errors: float) -> float:
+    """Of a normal result that lies so many standard errors from its null value."""
+    return math.erfc(abs(errors) / 2**0.5)
 
 
 # How much wider an interval must be than resampling patients makes it. Each function returns a factor of 1 or more.
@@ -248,7 +250,8 @@ class Sample:
             count, group_of = self._grouping
             by_group = count >= MANY_GROUPS
             draws = resampling_weights(count)[:, group_of] if by_group else resampling_weights(len(self.patients))
-            self._kept[metric] = self._weighted(metric, np.vstack([draws, self.without_each_group]))
+            weights = np.vstack([draws, self.without_each_group])
+            self._kept[metric] = self._weighted(metric, np.asfortranarray(weights))  # Metrics pick whole columns.
         return self._kept[metric]
 
     def value(self, metric: Metric) -> Floats:
@@ -279,11 +282,14 @@ class Sample:
 def judge(sample: Sample, metric: Metric, *, with_interval: bool = True, within_folds: bool = False) -> Estimate:
     """Risks of different folds are on different scales, so they are always compared only within a fold."""
     kind, judged = getattr(metric, "func", metric), sample if within_folds or metric in _OF_RISKS else sample.pooled
-    values = judged.resampled(metric) if with_interval else judged.value(metric)
-    if not with_interval or np.isnan(values[0]):
-        return estimate(values[:1], patients=len(sample.patients))
-    cases, chance = judged.cases(metric), _chance(kind, sample.rows) if sample.folds else None
-    found = estimate(_widened(values, cases, chance), patients=len(sample.patients), cases=cases)
+    if not with_interval:
+        value = judged.value(metric).item()
+        return Estimate(value) if np.isfinite(value) else _UNDEFINED
+    patients, cases = len(sample.patients), judged.cases(metric)
+    if patients < FEWEST_PATIENTS or cases < FEWEST_CASES:  # Resampling them would be in vain.
+        return estimate(judged.value(metric), patients=patients, cases=cases)
+    chance = _chance(kind, sample.rows) if sample.folds else None
+    found = estimate(_widened(judged.resampled(metric), cases, chance), patients=patients, cases=cases)
     if kind in (*_OF_RISKS, *_OF_EACH_CLASS):
         found = at_least_wilsons(_skewed(found) if len(sample.without_each_group) else found, cases)
     if found.low is None or found.high is None:

@@ -1,6 +1,5 @@
 """Judge predicted classes on one test set: each class against the rest, with DeLong's interval for its AUC."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
@@ -20,6 +19,7 @@ from wsi_assets.evaluation.judging import (
     judge,
     rates,
     too_few_cases,
+    two_sided_p,
     with_interval,
 )
 from wsi_assets.evaluation.weighted import Floats, auc, class_auprc, unweighted
@@ -79,7 +79,7 @@ def paired_delong(
     if cases < FEWEST_TO_COMPARE:
         return too_few_cases(gain, cases), None
     found = with_interval(gain, gain - Z_95 * error, gain + Z_95 * error, patients=len(set(patients)), cases=cases)
-    return found, None if found.low is None else math.erfc(abs(gain) / error / math.sqrt(2))
+    return found, None if found.low is None else two_sided_p(gain / error)
 
 
 def _area(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str_]) -> tuple[float, Floats]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.stats import chi2, norm
 
 from wsi_assets.evaluation.judging import (
     FEWEST_CASES,
@@ -17,9 +16,9 @@ from wsi_assets.evaluation.judging import (
     Estimate,
     for_groups,
     for_shared_training,
+    two_sided_p,
 )
-from wsi_assets.evaluation.kaplan_meier import kaplan_meier
-from wsi_assets.evaluation.weighted import Floats
+from wsi_assets.evaluation.weighted import Floats, kaplan_meier
 
 _SOLVER = {"method": "minimize", "min_method": "trust-exact", "gtol": 1e-8, "disp": False}
 """Newton's plain steps overshoot where an effect is strong."""
@@ -50,7 +49,7 @@ class Ratio(NamedTuple):
 
     @property
     def p_value(self) -> float | None:
-        return None if self.note else 2 * float(norm.sf(abs(self.log / self.error)))
+        return None if self.note else two_sided_p(self.log / self.error)
 
 
 class Fit(NamedTuple):
@@ -104,7 +103,8 @@ class Patients:
         if cases < max(FEWEST_TO_COMPARE, 2 * inputs.shape[1]):
             note = f"Too few {'events' if self.outcomes.ndim == 2 else 'patients of a class'} for it: {cases:.0f}."
             return Fit([Ratio(note=note)] * inputs.shape[1], *counts)
-        found, overall = judged._ratios(inputs, shared)
+        with warnings.catch_warnings(action="ignore"):  # A coefficient that runs away is told by its error.
+            found, overall = judged._ratios(inputs, shared)
         return Fit([found.get(term, Ratio(note=_REDUNDANT)) for term in range(inputs.shape[1])], *counts, overall)
 
     def high_against_low(self, is_high: np.ndarray) -> dict[str, Estimate]:
@@ -118,7 +118,7 @@ class Patients:
                 z = float(survdiff(*self.outcomes.T, is_high, strata=self.folds)[0]) ** 0.5
                 # A group with no event leaves no ratio, and so nothing shows how the sites differ.
                 widening = for_shared_training(z) if ratio.note and len(set(self.folds)) > 1 else ratio.widening
-                found |= {"log_rank": Estimate(z**2), "log_rank_p": Estimate(2 * float(norm.sf(z / widening)))}
+                found |= {"log_rank": Estimate(z**2), "log_rank_p": Estimate(two_sided_p(z / widening))}
         return found
 
     def _in_a_fold_that_tells(self) -> np.ndarray:
@@ -154,13 +154,11 @@ class Patients:
         from statsmodels.discrete.discrete_model import Logit  # Slow to import.
         from statsmodels.duration.hazard_regression import PHReg
 
-        with warnings.catch_warnings(action="ignore"):  # A coefficient that runs away is told by its error.
-            if self.outcomes.ndim == 1:
-                fitted = Logit(self.outcomes, np.hstack([inputs, of_folds]), check_rank=False).fit(**_SOLVER)
-                return fitted, fitted.model.score_obs(fitted.params)
-            times, events = self.outcomes.T
-            fitted = PHReg(times, inputs, events, strata=self.folds, ties="efron").fit(**_SOLVER)
-            return fitted, np.nan_to_num(fitted.score_residuals)
+        if self.outcomes.ndim == 1:
+            fitted = Logit(self.outcomes, np.hstack([inputs, of_folds]), check_rank=False).fit(**_SOLVER)
+            return fitted, fitted.model.score_obs(fitted.params)
+        fitted = PHReg(self.outcomes[:, 0], inputs, self.events, strata=self.folds, ties="efron").fit(**_SOLVER)
+        return fitted, np.nan_to_num(fitted.score_residuals)
 
     def _sums_by_group(self, pulls: Floats) -> Floats:
         """Return how far each group pulls each coefficient, which stands in for a fit without that group."""
@@ -175,12 +173,12 @@ class Patients:
         with_event = self.events == 1
         if self.outcomes.ndim == 1 or not len(terms) or not np.ptp(self.outcomes[with_event, 0]):
             return [None] * len(terms), None
-        moments = kaplan_meier(self.outcomes).evaluate(self.outcomes[with_event, 0])
+        moments = kaplan_meier(*self.outcomes.T).evaluate(self.outcomes[with_event, 0])
         moments, covariance = moments - moments.mean(), covariance[np.ix_(terms, terms)]
         trends = moments @ fitted.schoenfeld_residuals[np.ix_(with_event, terms)]
         scale = len(moments) / (moments @ moments)
-        each = chi2.sf(scale * (covariance @ trends) ** 2 / covariance.diagonal(), 1)
-        return each.tolist(), float(chi2.sf(scale * trends @ covariance @ trends, len(terms)))
+        each = [_chi_squared_p(one, 1) for one in scale * (covariance @ trends) ** 2 / covariance.diagonal()]
+        return each, _chi_squared_p(scale * trends @ covariance @ trends, len(terms))
 
 
 def interaction(ratios: Sequence[Ratio]) -> float | None:
@@ -189,7 +187,13 @@ def interaction(ratios: Sequence[Ratio]) -> float | None:
     if len(known) < 2:
         return None
     logs, weights = np.array([(ratio.log, ratio.error**-2) for ratio in known]).T
-    return float(chi2.sf(weights @ (logs - np.average(logs, weights=weights)) ** 2, len(known) - 1))
+    return _chi_squared_p(weights @ (logs - np.average(logs, weights=weights)) ** 2, len(known) - 1)
+
+
+def _chi_squared_p(statistic: float, freedom: int) -> float:
+    from scipy.special import chdtrc  # Slow to import, and planning does not need it.
+
+    return float(chdtrc(freedom, max(statistic, 0)))
 
 
 def _independent(inputs: Floats, of_folds: Floats) -> list[int]:

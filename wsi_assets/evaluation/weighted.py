@@ -5,6 +5,7 @@ weighting, and NaN where that is undefined.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Metric = Callable[[Floats, Floats, Floats], Floats]
 _PAIRS_AT_ONCE = 8 << 20
+_MOST_STEPS, _SETTLED = 30, 1e-5
+_SUREST = 30.0
+"""In log odds. A probability that has rounded to 0 or 1 must not decide a fit alone."""
 
 
 def unweighted(metric: Metric, targets: Floats, predicted: Floats) -> float | None:
@@ -28,8 +32,9 @@ def auc(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
 
 def class_auc(index: int, labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """One class against the rest."""
-    positives, negatives = _sides(labels == index, probabilities[:, index], weights)
-    wins = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1)
+    own, scores = labels == index, probabilities[:, index]
+    positives, negatives = weights[:, own], weights[:, ~own]
+    wins = np.einsum("wr,wr->w", positives, _midranks(scores[~own], negatives, scores[own]))
     return ratio(wins, positives.sum(axis=1) * negatives.sum(axis=1))
 
 
@@ -41,15 +46,52 @@ def auprc(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
 
 def class_auprc(index: int, labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """The average precision of one class against the rest."""
-    positives, negatives = _sides(labels == index, -probabilities[:, index], weights)
-    precision = ratio(positives.cumsum(axis=1), (positives + negatives).cumsum(axis=1))
-    return ratio(np.nansum(positives * precision, axis=1), positives.sum(axis=1) * negatives.any(axis=1))
+    own, doubts = labels == index, -probabilities[:, index]
+    positives = weights[:, own]
+    hits, calls = (_up_to(doubts[rows], weights[:, rows], doubts[own])[1] for rows in (own, slice(None)))
+    return np.where(weights[:, ~own].any(axis=1), _mean(np.nan_to_num(ratio(hits, calls)), positives), np.nan)
 
 
 def brier(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
     """The squared error of the second of two classes, or its sum over more."""
     errors = np.square(probabilities - np.eye(probabilities.shape[1])[labels.astype(int)])
     return _mean(errors[:, 1] if probabilities.shape[1] == 2 else errors.sum(axis=1), weights)
+
+
+def calibration_slope(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
+    """Of a logistic regression on the log odds of two classes. Below 1, the probabilities are too sure."""
+    odds = log_odds(probabilities).clip(-_SUREST, _SUREST)
+    return _refitted(labels, odds, np.array([np.ones_like(odds), odds]), weights)[:, 1] + 1
+
+
+def calibration_intercept(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
+    """With the slope held at 1. Above 0, the second class is commoner than was predicted."""
+    odds = log_odds(probabilities).clip(-_SUREST, _SUREST)
+    return _refitted(labels, odds, np.ones((1, len(odds))), weights)[:, 0]
+
+
+def _refitted(labels: Floats, odds: Floats, terms: Floats, weights: Floats) -> Floats:
+    """Return what each term [terms, rows] must add to the log odds, or NaN where they part the classes perfectly.
+
+    This is Newton's method for all weightings at once. A library would take a second for each hundred of them.
+    """
+    from scipy.special import expit
+
+    found, products = np.zeros((len(weights), len(terms))), (terms[:, None] * terms).reshape(-1, len(odds))
+    moving, is_flat = np.arange(len(weights)), np.zeros(len(weights), bool)
+    for _ in range(_MOST_STEPS):
+        own, fitted = weights[moving], expit(odds + found[moving] @ terms)
+        curvature = ((own * fitted * (1 - fitted)) @ products.T).reshape(-1, len(terms), len(terms))
+        is_flat[moving] = np.linalg.eigvalsh(curvature)[:, 0] < 1e-6
+        curvature[is_flat[moving]] = np.eye(len(terms))
+        step = np.linalg.solve(curvature, ((own * (labels - fitted)) @ terms.T)[..., None])[..., 0]
+        # A whole step overshoots where the probabilities are far too sure.
+        found[moving] += step / np.maximum(1, np.abs(step @ terms).mean(axis=1, keepdims=True) / 2)
+        moving = moving[(np.abs(step).max(axis=1) > _SETTLED) & ~is_flat[moving]]
+        if not len(moving):
+            break
+    found[moving] = found[is_flat] = np.nan
+    return found
 
 
 def accuracy(labels: Floats, probabilities: Floats, weights: Floats) -> Floats:
@@ -81,7 +123,8 @@ def pearson_r(observed: Floats, predicted: Floats, weights: Floats) -> Floats:
 
 
 def spearman_r(observed: Floats, predicted: Floats, weights: Floats) -> Floats:
-    return _correlation(_midranks(observed, weights), _midranks(predicted[:, 0], weights), weights)
+    values = predicted[:, 0]
+    return _correlation(_midranks(observed, weights, observed), _midranks(values, weights, values), weights)
 
 
 def mae(observed: Floats, predicted: Floats, weights: Floats) -> Floats:
@@ -99,15 +142,17 @@ def harrell_c(follow_up: Floats, risks: Floats, weights: Floats) -> Floats:
 
 
 def uno_c(follow_up: Floats, risks: Floats, weights: Floats) -> Floats:
-    """Weight each event by the inverse chance of still being followed.
+    """Weight each event by the inverse chance of still being followed. That is estimated once, for all weightings."""
+    times, events = follow_up.T
+    followed = kaplan_meier(times, 1 - events).evaluate(np.nextafter(times, -np.inf))
+    return _concordance(follow_up, risks[:, 0], weights, followed**-2.0)
 
-    That is estimated once, and not per weighting.
-    """
+
+def kaplan_meier(times: Floats, events: Floats) -> Any:
+    """Return SciPy's survival function."""
     from scipy.stats import CensoredData, ecdf  # Slow to import, and planning does not need it.
 
-    times, events = follow_up.T
-    followed = ecdf(CensoredData.right_censored(times, events == 1)).sf.evaluate(np.nextafter(times, -np.inf))
-    return _concordance(follow_up, risks[:, 0], weights, followed**-2.0)
+    return ecdf(CensoredData.right_censored(times, events == 0)).sf
 
 
 def _concordance(follow_up: Floats, risks: Floats, weights: Floats, of_event: Floats) -> Floats:
@@ -124,19 +169,17 @@ def _concordance(follow_up: Floats, risks: Floats, weights: Floats, of_event: Fl
     return ratio(agreeing, comparable)
 
 
-def _sides(positive: NDArray[np.bool_], scores: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    return _by_value(scores, weights * positive), _by_value(scores, weights * ~positive)
-
-
-def _by_value(values: Floats, weights: Floats) -> Floats:
-    """Sum the weights of each distinct value, the lowest first."""
+def _up_to(values: Floats, weights: Floats, limits: Floats) -> tuple[Floats, Floats]:
+    """Return the weight of the values that lie below each limit, and of those that do not lie above it."""
     order = np.argsort(values)
-    return np.add.reduceat(weights[:, order], np.unique(values[order], return_index=True)[1], axis=1)
+    running = np.zeros((len(values) + 1, len(weights)))
+    np.cumsum(weights.T[order], axis=0, out=running[1:])
+    return running[values[order].searchsorted(limits, "left")].T, running[values[order].searchsorted(limits, "right")].T
 
 
-def _midranks(values: Floats, weights: Floats) -> Floats:
-    tied = _by_value(values, weights)
-    return np.asarray((tied.cumsum(axis=1) - tied / 2)[:, np.unique(values, return_inverse=True)[1]])
+def _midranks(values: Floats, weights: Floats, of: Floats) -> Floats:
+    below, not_above = _up_to(values, weights, of)
+    return (below + not_above) / 2
 
 
 def _correlation(one: Floats, other: Floats, weights: Floats) -> Floats:
@@ -152,7 +195,7 @@ def _centred(values: Floats, weights: Floats) -> Floats:
 
 
 def _mean(values: np.ndarray, weights: Floats) -> Floats:
-    return ratio((weights * values).sum(axis=1), weights.sum(axis=1))
+    return ratio(np.einsum("...i,...i", weights, values), weights.sum(axis=1))
 
 
 def ratio(above: Floats, below: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """Rows as Plotly figures, in plain JSON. The report shows them with Plotly, and `printing` writes them to files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from wsi_assets.doubts import Doubt
@@ -44,12 +44,19 @@ class Exhibit:
         return f"{'figures' if self.figure else 'tables'}/{self.name}"
 
 
+Findings = Iterator[str | Exhibit]
+"""What is told of one subject: the sentences of a paragraph, tables and figures. Empty ones are left out."""
+
+
 def figure(traces: Sequence[Json], x: Json, y: Json, **layout: object) -> Json:
     return {"data": traces, "layout": {"xaxis": x, "yaxis": y, **layout}}
 
 
 def axis(title: str, **settings: object) -> Json:
     return {"title": {"text": title}, **settings}
+
+
+PRINCIPAL_AXES = axis("First principal component"), axis("Second principal component")
 
 
 def category_axis(title: str, names: Sequence[str], **settings: object) -> Json:
@@ -61,7 +68,7 @@ def metric_axis(metric: str, rows: Sequence[Row], along: str = "x") -> Json:
     values = [row[name] for row in rows for name in (along, "low", "high") if row[name] is not None]
     low, high = min(values, default=0), max(values, default=1)
     margin = max(0.08 * (high - low), 0.01)
-    floor = 0 if metric in {"auc", "c_index"} else -1
+    floor = 0 if metric in {"auc", "c_index", "accuracy"} else -1
     return axis(capitalised(metric_name(metric)), range=(max(floor, low - margin), min(1, high + margin)))
 
 
@@ -71,10 +78,20 @@ def round_step(least: float) -> float:
     return next(step * power for step in (1, 2, 5, 10) if step * power >= least)
 
 
+def ticks_to(last: float) -> list[float]:
+    step = round_step(last / 7)
+    return [round(step * number, 12) for number in range(int(last / step) + 1)]
+
+
 def guide(x: Sequence[float], y: Sequence[float], colour: str = "black", width: float = 1, dash: str = "solid") -> Json:
     """Return a line that is no data, such as a diagonal, a box or a scale bar."""
     line = {"color": colour, "width": width, "dash": dash}
     return {"mode": "lines", "name": "", "x": x, "y": y, "line": line, "showlegend": False, "hoverinfo": "skip"}
+
+
+def dotted(x: Sequence[float], y: Sequence[float]) -> Json:
+    """Return the line of chance, or of perfect agreement."""
+    return guide(x, y, "#999", dash="dot")
 
 
 def annotation(text: str, x: float, y: float, **settings: object) -> Json:
@@ -129,6 +146,16 @@ def intervals(rows: Sequence[Row], metric: str) -> Json:
     traces = [trace | {"orientation": "h"} for trace in series(rows, "markers")]
     height = _MARGINS_PX + _CATEGORY_PX * len(categories["categoryarray"])
     return figure(traces, metric_axis(metric, rows), categories, height=height, scattermode="group")
+
+
+def estimates(name: str, title: str, caption: str, named: Iterable[tuple[str, Row]], metric: str) -> Exhibit:
+    """Chart each of these rows of a metric that has a value."""
+    rows = [
+        {"y": label, "x": row["value"], "low": row["low"], "high": row["high"]}
+        for label, row in named
+        if row["value"] is not None
+    ]
+    return Exhibit(name, title, caption, rows, intervals(rows, metric))
 
 
 def bars(rows: Sequence[Row], x_title: str) -> Json:

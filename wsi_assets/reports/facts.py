@@ -169,6 +169,11 @@ class Facts:
     def quantity(self) -> Quantity | None:
         return self.flow.objective.quantity
 
+    @property
+    def folds_differ(self) -> bool:
+        """Whether they test different patients."""
+        return len(set(self.patients_in("test"))) > 1
+
     def patients_in(self, part: str) -> list[frozenset[str]]:
         return [fold.patients.get(part, frozenset()) for fold in self.folds]
 

@@ -6,15 +6,13 @@ from importlib.metadata import version
 
 from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.errors import counted
-from wsi_assets.evaluation.judging import FEWEST_CASES, FEWEST_GROUPS, FEWEST_PATIENTS, MANY_GROUPS, RESAMPLES
 from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import WHOLE_BAGS_AT_ONCE, row_of
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.facts import Facts, Selection
 from wsi_assets.reports.methods_data import flow, images, outcome, splits
-from wsi_assets.reports.methods_outcomes import KAPLAN_MEIER, probabilities, ratios
-from wsi_assets.reports.methods_trust import calibration, confounders, sites
+from wsi_assets.reports.methods_statistics import analyses
 from wsi_assets.reports.wording import listed, metric_name, percent, ranging
 
 _MODELS = {
@@ -65,12 +63,7 @@ def methods_text(facts: Facts, selection: Selection | None = None) -> str:
         **_of_each(members, "Training", _training),
         **_of_each(members, "Covariates", _covariates),
         "Predictions": _predictions(facts, is_ensemble=bool(selection and not selection.deployed)),
-        "Statistics": _statistics(facts),
-        "Calibration": calibration(facts),
-        "Sites": sites(facts),
-        "Confounders": confounders(facts),
-        "Hazard ratios" if facts.quantity == "risk" else "Odds ratios": ratios(facts),
-        "Probabilities of survival": probabilities(facts),
+        **analyses(facts),
         "Software": _software(facts),
     }
     texts = {heading: " ".join(" ".join(sentences).split()) for heading, sentences in paragraphs.items()}
@@ -287,61 +280,6 @@ def _predictions(facts: Facts, *, is_ensemble: bool) -> Iterator[str]:
             f"Its calibration, and prediction sets that aimed to cover {percent(facts.protocol.coverage)}, were fitted "
             "on the internal test predictions."
         )
-
-
-def _statistics(facts: Facts) -> Iterator[str]:
-    recipe, (headline, *others) = facts.recipe, facts.flow.objective.metrics
-    yield f"The main measure was {_named(headline)} by {recipe.unit}. We also give {listed(map(_named, others))}."
-    if recipe.task == "ordinal":
-        yield "Errors were counted in steps between classes."
-    if len(recipe.classes) > 2:
-        yield "The AUC was the mean of each class against the rest."
-    yield f"Results pool the held-out predictions of all folds, and count each {recipe.unit} once."
-    if facts.quantity == "risk" and facts.folds[1:]:
-        yield "For the C-index, two test patients were compared only if one fold had tested both."
-    yield from _intervals(facts)
-    if len(recipe.classes) == 2:
-        widened = ", widened where a patient's slides agree" if recipe.unit == "slide" else ""
-        yield f"Sensitivity, specificity and predictive values have Wilson's interval{cite('wilson')}{widened}."
-        clustered = f", extended to a patient's several slides{cite('obuchowski')}" if recipe.unit == "slide" else ""
-        yield f"The interval of a single fold's AUC is by DeLong's method{cite('delong')}{clustered}."
-    yield (
-        f"No interval is given where it has no width, resamples fewer than {FEWEST_PATIENTS} patients, or rests on "
-        f"fewer than {FEWEST_CASES} events or patients of a class."
-    )
-    if facts.folds[1:]:
-        yield "Intervals hold the trained models fixed, so we give the standard deviation over folds beside them."
-    if subgroups := facts.protocol.subgroups:
-        yield f"We also give results in subgroups by {listed(subgroups, most=100)}."
-    if facts.quantity == "risk":
-        yield "Uno's C took the whole of follow-up, with no horizon."
-        yield f"The median follow-up is by the reverse {KAPLAN_MEIER} method{cite('follow_up')}."
-        curves = f"{KAPLAN_MEIER} curves{cite('kaplan_meier')}"
-        yield f"The risk groups were compared by {curves}, their hazard ratio and the log-rank test."
-        if len(set(facts.patients_in("test"))) > 1:
-            yield "That ratio and the test were stratified by fold, whereas the curves pooled the folds."
-        yield "The test's p-value allowed for the folds and any held-out groups as that ratio's interval did."
-
-
-def _intervals(facts: Facts) -> Iterator[str]:
-    yield (
-        f"The 95% confidence intervals (CI) are percentiles of {RESAMPLES:,} bootstrap resamples of patients, widened "
-        "by Student's t for the number of events or of patients in the rarest class."
-    )
-    if len(set(facts.patients_in("test"))) > 1:
-        yield "Near chance they were widened by up to √2, since folds train on each other's test patients."
-        yield "They were extended upwards to chance and to the result within folds, which pooling can lower."
-    if facts.protocol.held_out_groups:
-        column = facts.planned["splits"].group_by or "the site"
-        yield f"They were at least as wide as a jackknife over the values of {column}, given {FEWEST_GROUPS} or more."
-        yield "Those of an AUC, C-index or balanced accuracy then also covered that width on the scale of log odds."
-    if facts.protocol.held_out_groups >= MANY_GROUPS:
-        yield f"Where a pooled result took in {MANY_GROUPS} or more of those values, they were resampled whole."
-
-
-def _named(metric: str) -> str:
-    name = "area under the ROC curve (AUC)" if metric == "auc" else metric_name(metric)
-    return f"{name}{cite(metric)}" if name[0].isupper() else f"the {name}"
 
 
 def _software(facts: Facts) -> Iterator[str]:

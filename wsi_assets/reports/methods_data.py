@@ -169,19 +169,14 @@ def images(facts: Facts) -> Iterator[str]:
             yield f"Their files stated {listed(stated)}." if stated else ""
         yield "We made the others from slides." if protocol.masks else ""
     if protocol.masks:
-        yield from _tissue(facts)
+        yield _mask(protocol.masks[0])
+    if others := protocol.masks[1:]:
+        yield f"Some slides had other settings for this, of {counted(len(others), 'kind')}."
+    if protocol.outlined_slides:
+        yield f"Drawn outlines took the place of that on {counted(protocol.outlined_slides, 'slide')}."
     if encoded:
         yield from _patches(facts, encoded)
         yield from _encoder(facts, encoded)
-
-
-def _tissue(facts: Facts) -> Iterator[str]:
-    usual, *others = facts.protocol.masks
-    yield _mask(usual)
-    if others:
-        yield f"Some slides had other settings for this, of {counted(len(others), 'kind')}."
-    if outlined := facts.protocol.outlined_slides:
-        yield f"Drawn outlines took the place of that on {counted(outlined, 'slide')}."
 
 
 def _mask(mask: Segmentation) -> str:

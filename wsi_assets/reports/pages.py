@@ -14,20 +14,15 @@ from typing import Any
 import duckdb
 import jinja2
 
-from wsi_assets.cohorts.leaks import SITE_COLUMNS
-from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.drafts import replace_bytes
 from wsi_assets.errors import counted
-from wsi_assets.grouping import grouped
-from wsi_assets.reports.charts import Exhibit, axis, bars, figure, intervals, metric_axis, series
-from wsi_assets.reports.cohort_map import cohort_maps, look_alikes_of
-from wsi_assets.reports.experiment import Experiment, Results, cautions
-from wsi_assets.reports.figures import learning_charts, performance_charts
-from wsi_assets.reports.panels import Panel
-from wsi_assets.reports.sites import encoders_by_site_signal
-from wsi_assets.reports.summary import result_paragraphs
-from wsi_assets.reports.tables import result_tables
-from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, metric_name, number, read_heatmap
+from wsi_assets.reports.charts import MOST_IN_LEGEND, PRINCIPAL_AXES, Exhibit, axis, figure, series
+from wsi_assets.reports.cohort import cohort_content
+from wsi_assets.reports.experiment import Experiment, Results
+from wsi_assets.reports.figures import losses
+from wsi_assets.reports.findings import findings_of
+from wsi_assets.reports.panels import Panel, data_efficiency, side_by_side
+from wsi_assets.reports.wording import Row, filled_columns, heatmap_note, marks_of, metric_name, number, read_heatmap
 from wsi_assets.scoring import NOTICE
 
 OUR_NAMES = re.compile(r"pages/\w+-[\w-]*-[0-9a-f]{8}\.html|pictures/[0-9a-f]{24}\.\w+")
@@ -38,6 +33,16 @@ _RANKED = """SELECT experiments.*, validation, pooled AS test, low AS "CI low", 
     ORDER BY coalesce(experiments.sweep, experiment), target, experiments.selection NULLS LAST,
         validation DESC NULLS LAST, experiment"""
 """The experiments with their headline results: by name, and within a sweep by validation."""
+_PCA = """SELECT {} AS called, coalesce(called, label, 'no label') AS series, x, y, slide_id AS text,
+        CASE part WHEN 'external' THEN cohort END AS cohort
+    FROM pca_{} WHERE experiment = $experiment ORDER BY x, y"""
+"""The stored order is that of the ids."""
+_HIDISC_LOSSES = """UNPIVOT (
+    SELECT run AS fold, avg(step) AS x, avg(patch_loss) AS patch, avg(slide_loss) AS slide, avg(patient_loss) AS patient
+    FROM (SELECT *, ntile(100) OVER (PARTITION BY run ORDER BY step) AS bin FROM hidisc_curves
+        WHERE run = $encoder OR starts_with(run, $encoder || '.' || coalesce($sweep, $experiment) || '.'))
+    GROUP BY run, bin
+) ON patch, slide, patient INTO NAME series VALUE y ORDER BY ALL"""
 _INBOX_TABLES = {
     "Shifts": """SELECT batch, model_version, strftime(last_at, '%Y-%m-%d %H:%M') AS "until (UTC)", scans, against,
         format('{:.1g}', p_value) AS "p value", CASE WHEN accepted THEN 'accepted' WHEN shifted THEN '⚠ shifted'
@@ -132,36 +137,6 @@ def _write_slide_page(
     return heatmap | {"thumbnail": report.picture(source / "thumbnail.jpg")}
 
 
-def _write_cohort_page(report: ReportFolder, results: Results, cohort: Row) -> None:
-    name = cohort["cohort"]
-    counts = results.rows(
-        """SELECT 'class' AS name, coalesce(label, 'no label') AS x, coalesce(status, 'not looked at') AS series,
-            count(*) AS y
-        FROM slides WHERE cohort = $1 GROUP BY ALL
-        UNION ALL SELECT name, value, coalesce(label, 'no label'), count(*)
-        FROM slide_attributes JOIN slides USING (cohort, slide_id)
-        WHERE cohort = $1 AND name <> 'source_mpp' AND regexp_matches(name, $2) GROUP BY ALL ORDER BY ALL""",
-        name,
-        SITE_COLUMNS,
-    )
-    figures = []
-    for column in dict.fromkeys(["class", *(row["name"] for row in counts)]):
-        rows = [row for row in counts if row["name"] == column]
-        figures.append(Exhibit(column, f"Slides by {column}", "", rows, bars(rows, column)))
-    slides = results.rows("FROM slides WHERE cohort = ? ORDER BY slide_id", name)
-    pairs = look_alikes_of(results, name)
-    report.write_page(
-        "cohort",
-        name,
-        maps=list(cohort_maps(results, name, pairs)),
-        look_alikes=pairs,
-        site_signal=encoders_by_site_signal(results, name),
-        cohort=cohort,
-        slides=slides,
-        figures=figures,
-    )
-
-
 def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row:
     """Write the page, and return the inbox's counts for the front page."""
     (counts,) = results.rows(
@@ -199,45 +174,6 @@ def _write_inbox_page(report: ReportFolder, results: Results, inbox: str) -> Row
     return counts
 
 
-def _marks_of(headlines: Sequence[Row]) -> list[Doubt]:
-    return marks_among(kind for row in headlines for kind in row["marks"] or ())
-
-
-def _side_by_side(sweep: str, members: Sequence[Row]) -> Exhibit:
-    rows = [
-        {"y": one["experiment"].removeprefix(f"{sweep}__")} | point
-        for one in members
-        for point in (
-            {"series": "validation set", "x": one["validation"], "low": None, "high": None},
-            {"series": "test set", "x": one["test"], "low": one["CI low"], "high": one["CI high"]},
-        )
-        if point["x"] is not None
-    ]
-    caption = f"By {members[0]['unit']}. Validation is a mean over folds. Test is pooled, with its 95% interval."
-    chart = intervals(rows, members[0]["metric"])
-    return Exhibit("members", "Validation and test", caption, rows, chart, _marks_of(members))
-
-
-def _data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> Iterator[Exhibit]:
-    fractions = sorted({100 * one["label_fraction"] for one in members})
-    if len(fractions) < 2:
-        return
-    points = results.rows(
-        """SELECT experiment, model, format('{} ({})', cohort, part) AS test_set, 100 * label_fraction AS x,
-            pooled AS y, low, high, marks
-        FROM headline_metrics JOIN (SELECT experiment, sweep, model, label_fraction FROM experiments) USING (experiment)
-        WHERE sweep = ? AND part IN ('test', 'external') AND pooled NOT NULL ORDER BY part DESC, cohort, x""",
-        sweep,
-    )
-    for point in points:
-        point["series"] = re.sub(r"__f[\d_]*\d", "", point["experiment"].removeprefix(sweep))[2:] or point["model"]
-    caption = f"By {members[0]['unit']}, pooled over folds, with 95% intervals."
-    x = axis("Training labels, %", range=(0, 102), tickvals=fractions)
-    for test_set, rows in grouped((point["test_set"], point) for point in points).items():
-        lines = figure(series(rows, "lines+markers"), x, metric_axis(members[0]["metric"], rows, "y"))
-        yield Exhibit("data_efficiency", f"Data efficiency: {test_set}", caption, rows, lines, _marks_of(rows))
-
-
 def _write_experiment_page(report: ReportFolder, experiment: Experiment) -> None:
     name, drawn = experiment.name, {}
     for row in experiment.rows_of("heatmaps"):
@@ -248,19 +184,36 @@ def _write_experiment_page(report: ReportFolder, experiment: Experiment) -> None
         """SELECT cohort, case_id AS patient, slide_id, label, predicted, confidence
         FROM confident_errors WHERE experiment = $experiment ORDER BY rank"""
     )
+    paragraphs, tables, charts = findings_of(experiment)
     report.write_page(
         "experiment",
         name,
         experiment=experiment,
-        cautions=cautions(experiment),
-        paragraphs=result_paragraphs(experiment),
-        tables=result_tables(experiment),
-        performance=performance_charts(experiment),
-        learning=learning_charts(experiment),
+        paragraphs=paragraphs,
+        tables=tables,
+        performance=charts,
+        learning=list(filter(None, _learning_charts(experiment))),
         errors=[error | {"page": drawn.get((error["cohort"], error["slide_id"]), {}).get("page")} for error in errors],
         heatmaps=list(drawn.values()),
         codebooks=list(_codebooks(experiment, list(drawn.values()))),
     )
+
+
+def _learning_charts(experiment: Experiment) -> Iterator[Exhibit]:
+    yield losses(experiment.rows_of("training_curves", "ORDER BY fold, epoch"))
+    slides, patches = (experiment.rows(_PCA.format(*source)) for source in (("NULL", "slides"), ("called", "patches")))
+    many = " The classes are too many for a legend." * (len(experiment.classes) > MOST_IN_LEGEND)
+    calls = "as the model calls them" if any(row["called"] for row in patches) else "by their slide's label"
+    for name, rows, which, colours in (
+        ("slides", slides, "The slides", "by their label"),
+        ("patches", patches, "A sample of the patches", calls),
+    ):
+        caption = f"{which} that fold 0 did not train on, in its model's own space, coloured {colours}.{many}"
+        points = figure(series(rows, "markers", classes=experiment.colour_order), *PRINCIPAL_AXES)
+        yield Exhibit(f"pca_{name}", f"Held-out {name}", caption, rows, points)
+    rows = experiment.rows(_HIDISC_LOSSES)
+    lines = figure(series(rows, "lines"), axis("Step"), axis("Loss"))
+    yield Exhibit("hidisc_loss", "HiDisc loss by level", "One line for each training of the encoder.", rows, lines)
 
 
 def _codebooks(experiment: Experiment, heatmaps: Sequence[Row]) -> Iterator[Row]:
@@ -295,25 +248,25 @@ def write_site(
         FROM slides GROUP BY ALL ORDER BY ALL"""
     )
     for cohort in cohorts:
-        _write_cohort_page(report, results, cohort)
+        report.write_page("cohort", cohort["cohort"], cohort=cohort, **cohort_content(results, cohort["cohort"]))
     experiments = results.rows(_RANKED)
     for experiment in experiments:
         experiment["measure"] = f"{metric_name(experiment['metric'])} by {experiment['unit']}"
-        experiment["marks"] = _marks_of([experiment]) or None
+        experiment["marks"] = marks_of([experiment]) or None
         _write_experiment_page(report, Experiment(results, experiment["experiment"]))
     sweeps = sorted({experiment["sweep"] for experiment in experiments} - {None})
     for sweep in sweeps:
         members = [one for one in experiments if one["sweep"] == sweep]
-        figures = [*_data_efficiency(results, sweep, members), _side_by_side(sweep, members)]
+        figures = [*data_efficiency(results, sweep, members), side_by_side(sweep, members)]
         panel = Panel(results, sweep)
-        report.write_page("sweep", sweep, members=members, figures=figures, marks=_marks_of(members), panel=panel)
+        report.write_page("sweep", sweep, members=members, figures=figures, marks=marks_of(members), panel=panel)
     report.write_page(
         "index",
         study_folder.name,
         "index.html",
         cohorts=cohorts,
         experiments=experiments,
-        marks=_marks_of(experiments),
+        marks=marks_of(experiments),
         sweeps=sweeps,
         heatmaps=list(_asked_heatmaps(folder)),
         inboxes=[_write_inbox_page(report, results, inbox) for inbox in inboxes],

@@ -1,15 +1,15 @@
-"""A sweep in one table: which of its targets the images predict, allowing for how many were tried."""
+"""A sweep's members side by side, and which of its targets the images predict, allowing for how many were tried."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from wsi_assets.doubts import marks_among
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
-from wsi_assets.reports.charts import Exhibit, intervals
+from wsi_assets.reports.charts import Exhibit, axis, estimates, figure, intervals, metric_axis, series
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.experiment import Results
-from wsi_assets.reports.wording import Row, capitalised, interval_of, listed, metric_name
+from wsi_assets.reports.wording import Row, capitalised, interval_of, listed, marks_of, metric_name
 
 _FALSE_DISCOVERIES = 0.05
 _ROWS = """FROM panel_metrics LEFT JOIN experiment_cohorts USING (experiment, cohort)
@@ -65,28 +65,17 @@ class Panel:
             "Each member, pooled over its folds, with its 95% interval. Positives are patients, and their share is "
             "about the average precision of chance. The q-value allows for the number of members."
         )
-        return _marked(Exhibit("panel", "Panel", caption, rows), self._rows)
+        return Exhibit("panel", "Panel", caption, rows, marks=marks_of(self._rows))
 
     @property
     def charts(self) -> Iterator[Exhibit]:
         for where, own in self._by_cohort.items():
             metric, cohort = own[0]["metric"], own[0]["cohort"]
-            rows = [
-                {
-                    "y": self._name(row) + " *" * _is_found(row),
-                    "x": row["value"],
-                    "low": row["low"],
-                    "high": row["high"],
-                }
-                for row in own
-                if row["value"] is not None
-            ]
+            named = ((self._name(row) + " *" * _is_found(row), row) for row in own)
             name = "panel_test" if own[0]["part"] == "test" else f"panel_external_{cohort}"
             caption = f"By {own[0]['level']}, with 95% intervals. A star marks q < {_FALSE_DISCOVERIES}."
-            chart = Exhibit(
-                name, f"{capitalised(metric_name(metric))}: {where}", caption, rows, intervals(rows, metric)
-            )
-            yield from filter(None, [_marked(chart, own)])
+            if chart := estimates(name, f"{capitalised(metric_name(metric))}: {where}", caption, named, metric):
+                yield replace(chart, marks=marks_of(own))
 
     def _name(self, row: Row) -> str:
         return str(row["experiment"]).removeprefix(f"{self.sweep}__")
@@ -96,5 +85,36 @@ def _is_found(row: Row) -> bool:
     return row["q_value"] is not None and row["q_value"] < _FALSE_DISCOVERIES
 
 
-def _marked(exhibit: Exhibit, rows: Sequence[Row]) -> Exhibit:
-    return replace(exhibit, marks=marks_among(mark for row in rows for mark in row["marks"] or ()))
+def side_by_side(sweep: str, members: Sequence[Row]) -> Exhibit:
+    rows = [
+        {"y": one["experiment"].removeprefix(f"{sweep}__")} | point
+        for one in members
+        for point in (
+            {"series": "validation set", "x": one["validation"], "low": None, "high": None},
+            {"series": "test set", "x": one["test"], "low": one["CI low"], "high": one["CI high"]},
+        )
+        if point["x"] is not None
+    ]
+    caption = f"By {members[0]['unit']}. Validation is a mean over folds. Test is pooled, with its 95% interval."
+    chart = intervals(rows, members[0]["metric"])
+    return Exhibit("members", "Validation and test", caption, rows, chart, marks_of(members))
+
+
+def data_efficiency(results: Results, sweep: str, members: Sequence[Row]) -> Iterator[Exhibit]:
+    fractions = sorted({100 * one["label_fraction"] for one in members})
+    if len(fractions) < 2:
+        return
+    points = results.rows(
+        """SELECT experiment, model, format('{} ({})', cohort, part) AS test_set, 100 * label_fraction AS x,
+            pooled AS y, low, high, marks
+        FROM headline_metrics JOIN (SELECT experiment, sweep, model, label_fraction FROM experiments) USING (experiment)
+        WHERE sweep = ? AND part IN ('test', 'external') AND pooled NOT NULL ORDER BY part DESC, cohort, x""",
+        sweep,
+    )
+    for point in points:
+        point["series"] = re.sub(r"__f[\d_]*\d", "", point["experiment"].removeprefix(sweep))[2:] or point["model"]
+    caption = f"By {members[0]['unit']}, pooled over folds, with 95% intervals."
+    x = axis("Training labels, %", range=(0, 102), tickvals=fractions)
+    for test_set, rows in grouped((point["test_set"], point) for point in points).items():
+        lines = figure(series(rows, "lines+markers"), x, metric_axis(members[0]["metric"], rows, "y"))
+        yield Exhibit("data_efficiency", f"Data efficiency: {test_set}", caption, rows, lines, marks_of(rows))

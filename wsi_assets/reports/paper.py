@@ -5,19 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wsi_assets.doubts import Doubt, Effect
-from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.checklists import REMARK, TRIPOD, checklist
 from wsi_assets.reports.citations import bibtex, cite, cited_in
 from wsi_assets.reports.disclosure import FEWEST_HOLDERS
-from wsi_assets.reports.experiment import Experiment, cautions
-from wsi_assets.reports.figures import performance_charts
+from wsi_assets.reports.experiment import Experiment
+from wsi_assets.reports.findings import findings_of
 from wsi_assets.reports.panels import METHODS, Panel
-from wsi_assets.reports.paper_figures import flow_diagram, heatmap_exhibit
+from wsi_assets.reports.paper_figures import flow_diagrams, heatmaps
 from wsi_assets.reports.patients import patient_table
 from wsi_assets.reports.printing import print_figures
-from wsi_assets.reports.summary import result_paragraphs
-from wsi_assets.reports.tables import result_tables
 from wsi_assets.reports.wording import Row, filled_columns, number
 from wsi_assets.scoring import NOTICE
 
@@ -29,14 +26,15 @@ def write_manuscript(
     experiment: Experiment, folder: Path, *, columns: Mapping[str, bool], pseudonym_of: Callable[[str, str], str]
 ) -> list[Exhibit]:
     """Write all but the CSV files. `columns` are for the table of patients. `pseudonym_of` takes a cohort and an id."""
-    figures = list(_figures(experiment, pseudonym_of))
-    tables, methods = [patient_table(experiment, columns), *result_tables(experiment)], experiment.methods
+    paragraphs, tables, charts = findings_of(experiment)
+    figures = [*flow_diagrams(experiment), *charts, *heatmaps(experiment, pseudonym_of)]
+    tables, methods = [patient_table(experiment, columns), *tables], experiment.methods
     _print(figures, folder)
     files = {one.name: f"{one.stem}.{'pdf' if one.figure else 'csv'}" for one in (*tables, *figures)}
     files |= {f"adjusted_{one.name}": files[one.name] for one in tables if one.rows[0].get("p, adjusted")}
     texts = {
         "methods.md": ["# Methods", *(f"**{heading}.** {_escaped(text)}" for heading, text in methods.items())],
-        "results.md": list(_results(experiment, figures, tables)),
+        "results.md": [*_results(experiment, paragraphs), *_exhibits(figures, tables)],
     }
     checklists = {"tripod_ai.md": ("TRIPOD+AI", "tripod", TRIPOD)}
     checklists |= {"remark.md": ("REMARK", "remark", REMARK)} if experiment.quantity == "risk" else {}
@@ -53,14 +51,9 @@ def write_panel(panel: Panel, folder: Path) -> list[Exhibit]:
     figures, table = list(panel.charts), panel.table
     _print(figures, folder)
     each = "Each member's own methods, results and cautions are in the folder `experiments`."
-    results = [
-        "# Results",
-        f"Of the sweep {_escaped(panel.sweep)}. {NOTICE}",
-        _escaped(" ".join(panel.sentences)),
-        each,
-    ]
+    results = [f"Of the sweep {_escaped(panel.sweep)}. {NOTICE}", _escaped(" ".join(panel.sentences)), each]
     methods = ["# Methods", f"**Panel.** {_escaped(METHODS)}", each]
-    _write({"methods.md": methods, "results.md": [*results, *_exhibits(figures, [table])]}, folder)
+    _write({"methods.md": methods, "results.md": ["# Results", *results, *_exhibits(figures, [table])]}, folder)
     return [*figures, table]
 
 
@@ -94,34 +87,20 @@ def csv_rows(exhibit: Exhibit) -> Iterator[list[object]]:
         yield [*(row[column] for column in columns), *marks.values()]
 
 
-def _figures(experiment: Experiment, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
-    for cohort, steps in grouped((step["cohort"], step) for step in experiment.flow).items():
-        name = "flow" if cohort == experiment.row["cohort"] else f"flow_external_{cohort}"
-        title, caption = f"Flow of slides and patients: {cohort}", "A patient is left out with their last slide."
-        yield Exhibit(name, title, caption, steps, flow_diagram(steps))
-    yield from performance_charts(experiment)
-    for position, row in enumerate(experiment.rows_of("heatmaps"), start=1):
-        slide = pseudonym_of(row["cohort"], row["slide_id"])
-        title = f"Heatmap of {slide} of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
-        source = (experiment.results.study_folder / row["path"]).parent
-        yield heatmap_exhibit(f"heatmap_{position:02}", title, source, slide)
-
-
 def _legend(exhibit: Exhibit) -> str:
     text = " ".join([exhibit.caption, *(f"Mark {mark}: {mark.message}" for mark in exhibit.marks)])
     return f"**{_escaped(exhibit.title)}.** {_escaped(text)}"
 
 
-def _results(experiment: Experiment, figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:
+def _results(experiment: Experiment, paragraphs: Sequence[str]) -> Iterator[str]:
     yield from ("# Results", f"Of the experiment {_escaped(experiment.name)}. {NOTICE}")
-    yield from map(_escaped, result_paragraphs(experiment))
+    yield from map(_escaped, paragraphs)
     # A warning's own message names slides and patients.
     doubts = dict.fromkeys([*experiment.marks, *(Doubt.of(row["kind"]) for row in experiment.warnings)])
-    if warnings := [*(one.message for one in doubts if one.outcome is not Effect.INFORM), *cautions(experiment)]:
+    if warnings := [*(one.message for one in doubts if one.outcome is not Effect.INFORM), *experiment.cautions()]:
         yield "## Cautions"
         yield "Settle each, or report it as a limitation. The study's report gives the particulars."
         yield "\n".join(f"- {_escaped(warning)}" for warning in warnings)
-    yield from _exhibits(figures, tables)
 
 
 def _exhibits(figures: Sequence[Exhibit], tables: Sequence[Exhibit]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The figures that only a paper has: the flow of slides, and a slide beside its heatmap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from textwrap import wrap
 
@@ -8,11 +8,14 @@ import h5py
 
 from wsi_assets.drafts import Json
 from wsi_assets.errors import agreeing, counted
+from wsi_assets.grouping import grouped
 from wsi_assets.reports.charts import Exhibit, annotation, axis, colour_axis, figure, guide, round_step
+from wsi_assets.reports.experiment import Experiment
 from wsi_assets.reports.printing import COLUMN_PX, LINE_PX
 from wsi_assets.reports.wording import Row, heatmap_note, listed, number, percent, read_heatmap, slides_of_patients
 
 _PADDING_PX, _GAP_PX, _LETTER_PX, _SPINE_PX, _ASIDE_PX = 8, 20, 7, 48, 96
+_FLOW = "SELECT * EXCLUDE (experiment, key) FROM flow_counts WHERE experiment = $experiment ORDER BY step"
 _KINDS = {
     "attention": "Attention for {}, as a percentile within the slide",
     "probability": "Each patch's own probability of {}",
@@ -21,7 +24,15 @@ _KINDS = {
 }
 
 
-def flow_diagram(steps: Sequence[Row]) -> Json:
+def flow_diagrams(experiment: Experiment) -> Iterator[Exhibit]:
+    steps = experiment.rows(_FLOW)
+    for cohort, own in grouped((step["cohort"], step) for step in steps).items():
+        name = "flow" if cohort == experiment.row["cohort"] else f"flow_external_{cohort}"
+        title, caption = f"Flow of slides and patients: {cohort}", "A patient is left out with their last slide."
+        yield Exhibit(name, title, caption, own, _flow(own))
+
+
+def _flow(steps: Sequence[Row]) -> Json:
     """Exclusions stand to the side of the arrow from the sheet to what was analysed. The axes count pixels."""
     lines, texts, edges, top = [], [], [], 0
     for left, heading, details in _flow_boxes(steps):
@@ -65,19 +76,23 @@ def _arrow(start: tuple[float, float], tip: tuple[float, float]) -> Json:
     return guide(xs, ys)
 
 
-def heatmap_exhibit(name: str, title: str, folder: Path, pseudonym: str) -> Exhibit:
-    """Its rows hold each patch's centre, in level-0 pixels, and its value."""
-    about = read_heatmap(folder)
-    shows = _KINDS[about["kind"]].format(about["class"])
-    top_of_scale = 100 if about["kind"] in {"attention", "prediction"} else 1
-    with h5py.File(folder / "scores.h5", locking=False) as file:
-        centres = (file["coords"][:] + about["patch_side_px"] / 2).round().astype(int).tolist()
-        values = (file["attention_scores"][:, 0] * top_of_scale).tolist()
-    rows = [
-        {"slide": pseudonym, "x_px": x, "y_px": y, shows: f"word {value:.0f}" if about["kind"] == "word" else value}
-        for (x, y), value in zip(centres, values, strict=True)
-    ]
-    return Exhibit(name, title, _heatmap_caption(about, shows), rows, _heatmap(folder, about, shows, top_of_scale))
+def heatmaps(experiment: Experiment, pseudonym_of: Callable[[str, str], str]) -> Iterator[Exhibit]:
+    """Their rows hold each patch's centre, in level-0 pixels, and its value."""
+    for position, row in enumerate(experiment.rows_of("heatmaps"), start=1):
+        folder = (experiment.results.study_folder / row["path"]).parent
+        slide, about = pseudonym_of(row["cohort"], row["slide_id"]), read_heatmap(folder)
+        shows = _KINDS[about["kind"]].format(about["class"])
+        top_of_scale = 100 if about["kind"] in {"attention", "prediction"} else 1
+        with h5py.File(folder / "scores.h5", locking=False) as file:
+            centres = (file["coords"][:] + about["patch_side_px"] / 2).round().astype(int).tolist()
+            values = (file["attention_scores"][:, 0] * top_of_scale).tolist()
+        rows = [
+            {"slide": slide, "x_px": x, "y_px": y, shows: f"word {value:.0f}" if about["kind"] == "word" else value}
+            for (x, y), value in zip(centres, values, strict=True)
+        ]
+        title = f"Heatmap of {slide} of {row['cohort']}" + (f", by {row['member']}" if row["member"] else "")
+        drawing = _heatmap(folder, about, shows, top_of_scale)
+        yield Exhibit(f"heatmap_{position:02}", title, _heatmap_caption(about, shows), rows, drawing)
 
 
 def _heatmap_caption(about: Row, shows: str) -> str:

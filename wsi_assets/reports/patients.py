@@ -35,8 +35,7 @@ _MIXED, _WITHHELD, _MISSING = _UNNAMED = "differs between slides", "other values
 
 def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibit:
     """`columns` says of each whether it holds codes."""
-    has_image_only = experiment.row["covariates"] and experiment.row["model"] != COVARIATES_ONLY
-    patients = experiment.rows(_PATIENTS, by=f"{experiment.name}__image_only" if has_image_only else experiment.name)
+    patients = experiment.rows(_PATIENTS, by=experiment.baselines.get("image_only", experiment).name)
     groups, is_survival = _groups(experiment, patients), experiment.quantity == "risk"
     compared = list(groups)[1:3] if is_survival else []
 
@@ -74,7 +73,7 @@ def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibi
 
 def _groups(experiment: Experiment, patients: Sequence[Row]) -> dict[str, list[Row]]:
     """Return each column's patients: each cohort, and the first one's risk groups, or its classes if those are few."""
-    cohort, *external = (step["cohort"] for step in experiment.flow if step["kind"] == "analysed")
+    cohort, *external = (row["cohort"] for row in experiment.rows_of("flow_counts", "AND kind = 'sheet' ORDER BY step"))
     own = [one for one in patients if one["cohort"] == cohort]
     groups = {f"{cohort}: all": own}
     if experiment.quantity == "risk":

@@ -5,22 +5,25 @@ This knows no chart of ours: only scatter and heatmap traces, and a layout's axe
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from textwrap import fill
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
+from matplotlib import font_manager, rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.ft2font import FT2Font
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from wsi_assets.drafts import Json
 from wsi_assets.reports.charts import DASHES, SYMBOLS
-from wsi_assets.reports.fonts import fonts_for
 
 _PT_PER_PX = 7 / 12
 """Plotly's 12-pixel text is printed at 7 points, and all else in proportion."""
@@ -41,13 +44,14 @@ _STYLE: Any = {
     "svg.hashsalt": "",
     "text.parse_math": False,  # A class may be called "$5".
 }
+_FONT = "DejaVu Sans"
 _UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 def print_figures(figures: Sequence[Json], *paths: Path, footnote: str = "", dpi: int = 600) -> None:
     """Print them side by side, each as wide as a journal's column. The same figures give the same files."""
     written = json.dumps([figures, footnote], ensure_ascii=False, default=list)
-    families, lacking = fonts_for(written)
+    families, lacking = _fonts_for(written)
     if lacking:
         figures, footnote = json.loads(written.translate({ord(one): f"[U+{ord(one):04X}]" for one in lacking}))
         footnote += " No installed font has the characters in brackets. Install one, such as Noto, and export again."
@@ -55,14 +59,43 @@ def print_figures(figures: Sequence[Json], *paths: Path, footnote: str = "", dpi
     footnote = fill(footnote, 70 * len(figures))
     size_px = np.array([sum(widths), max(heights) + LINE_PX * len(footnote.splitlines())])
     with rc_context(_STYLE | {"font.family": families}):
-        page = Figure(figsize=tuple(size_px * _PT_PER_PX / 72), layout="constrained")
+        engine = ConstrainedLayoutEngine()
+        page = Figure(figsize=tuple(size_px * _PT_PER_PX / 72), dpi=dpi, layout=engine)
         panels = page.subfigures(1, len(figures), width_ratios=widths, squeeze=False)
         for panel, figure in zip(panels.flat, figures, strict=True):
             _draw(panel, figure["data"], figure["layout"])
         if footnote:
             page.supxlabel(footnote, x=0.01, ha="left", fontsize="small")
+        engine.execute(page)
+        page.set_layout_engine(None)  # With one, it would be laid out again and drawn twice for each file.
         for path in paths:
-            page.savefig(path, dpi=dpi, metadata=_UNDATED.get(path.suffix))
+            page.savefig(path, metadata=_UNDATED.get(path.suffix))
+
+
+def _fonts_for(text: str) -> tuple[list[str], set[str]]:
+    """Return the families to print the text in, and its characters that no font here has, which would be boxes."""
+    families = [_FONT]
+    lacking = set(filter(str.isprintable, text)) - _characters(font_manager.findfont(_FONT))
+    for path in sorted(font_manager.findSystemFonts(), key=_is_styled) if lacking else ():
+        if found := lacking & _characters(path):
+            font_manager.fontManager.addfont(path)  # Matplotlib's list misses a font that was installed after it.
+            families.append(FT2Font(path).family_name)
+            lacking -= found
+        if not lacking:
+            break
+    return families, lacking
+
+
+def _is_styled(path: str) -> tuple[bool, str]:
+    return any(word in path.lower() for word in ("bold", "italic", "serif", "lastresort")), path
+
+
+@cache
+def _characters(path: str) -> frozenset[str]:
+    with suppress(RuntimeError, OSError):  # Such as a font of bitmaps, or a damaged one.
+        if (font := FT2Font(path)).scalable:
+            return frozenset(map(chr, font.get_charmap()))
+    return frozenset()
 
 
 def _size_px(layout: Json) -> tuple[float, float]:

@@ -10,19 +10,31 @@ from wsi_assets.drafts import Json
 from wsi_assets.errors import counted
 from wsi_assets.grouping import grouped
 from wsi_assets.objectives.covariate_head import RARE
-from wsi_assets.reports.charts import Exhibit, annotation, axis, figure, guide, series
-from wsi_assets.reports.experiment import AGAINST_COVARIATES, OF_TEST_SET, TestSet
+from wsi_assets.reports.charts import Exhibit, Findings, annotation, axis, dotted, figure, guide, series
+from wsi_assets.reports.experiment import TestSet
 from wsi_assets.reports.wording import Row, capitalised, listed, p_cell, p_is, ratio_of
 
 _IN_CSV = ("analysis", "term", "patients", "events", "ratio", "low", "high", "p_value", "p_interaction")
 _ROW_PX, _MARGINS_PX, _LONGEST_LINE, _MOST_TICKS = 18, 60, 26, 5
 
 
+def ratios(test_set: TestSet) -> Findings:
+    outcomes = grouped((row["outcome"], row) for row in test_set.rows_of("effect_ratios", "ORDER BY position"))
+    # These models leave out a patient who lacks a value, and give nobody the average.
+    marks = [mark for mark in test_set.marks if mark is not Doubt.MISSING_COVARIATE]
+    for number, (outcome, rows) in enumerate(outcomes.items(), start=1):
+        found = _Ratios(test_set, outcome, rows)
+        yield from found.sentences()
+        suffix = f"_{number}" * (len(outcomes) > 1)  # Not the outcome's name, since a class may be called anything.
+        for exhibit in found.exhibits():
+            yield replace(test_set.labelled(replace(exhibit, name=exhibit.name + suffix)), marks=marks)
+
+
 class _Ratios:
     """Those of one outcome among one set of tested patients."""
 
-    def __init__(self, test_set: TestSet, outcome: str | None, suffix: str, rows: Sequence[Row]) -> None:
-        self.test_set, self.experiment, self.suffix = test_set, test_set.experiment, suffix
+    def __init__(self, test_set: TestSet, outcome: str | None, rows: Sequence[Row]) -> None:
+        self.test_set, self.experiment = test_set, test_set.experiment
         self.kind = "odds ratio" if outcome else "hazard ratio"
         self.of = f" for {outcome}" if outcome else ""
         self.events = f"of {outcome}" if outcome else "with the event"
@@ -55,8 +67,8 @@ class _Ratios:
             yield f"Adjusted for {covariates}, among {among}, it {_was(row)}"
         for row in adjusted[1:]:
             yield f"For the image's high against its low risk group, the adjusted ratio {_was(row)}"
-        gains = self.test_set.rows(f"FROM ({AGAINST_COVARIATES}) WHERE {OF_TEST_SET} AND low <= 0")
-        if gains and adjusted and (adjusted[0]["low"] or 0) > 1:
+        is_no_better = any(row["low"] is not None and row["low"] <= 0 for row in self.test_set.gains)
+        if is_no_better and adjusted and (adjusted[0]["low"] or 0) > 1:
             yield "The image is thus associated with the outcome beyond those, but is not shown to predict it better."
         yield from self._proportionality()
         for row in self.all["stratified"]:
@@ -75,40 +87,42 @@ class _Ratios:
             terms = listed(f"{row['term']} ({p_is(row['p_proportional'])})" for row in changing)
             yield f"Read the ratio as an average over follow-up, since it may change with time, for {terms}."
 
-    def tables(self) -> Iterator[Exhibit]:
-        adjusted, rows = {row["term"]: row for row in self.named["adjusted"]}, []
-        for row in (*self.named["alone"], *self.named["stratified"]):
-            alone, other = (row, adjusted.get(row["term"], {})) if row["analysis"] == "alone" else ({}, row)
-            rows.append(
-                {"term": row["term"], f"patients ({self.events})": self._counts(row)}
-                | _cells(alone, "alone", "p")
-                | _cells(other, "adjusted", "p, adjusted")
-                | {"p, proportional hazards": p_cell((other or row)["p_proportional"])}
-                | {"note": " ".join(dict.fromkeys(filter(None, (row["note"], other.get("note"))))) or None}
-            )
-        title = f"{capitalised(self.kind)}s{self.of}"
-        yield Exhibit(f"ratios{self.suffix}", title, self._caption(), rows)
+    def exhibits(self) -> Iterator[Exhibit]:
+        title, caption = f"{capitalised(self.kind)}s{self.of}", self._caption()
+        yield Exhibit("ratios", title, caption, list(self._rows()))
+        sections = {name.capitalize(): self.named[name] for name in ("alone", "adjusted") if self.named[name]}
+        yield from self._forest("forest", title, caption, sections)
+        if not (subgroups := grouped((row["covariate"], row) for row in self.named["subgroup"])):
+            return
+        caption = (
+            f"For one SD of the image's own score, unadjusted, in {self.test_set.in_words}. The 95% intervals and the "
+            "p-values do not allow for the number of groups. A group without a ratio has no part in the test."
+        )
         rows = [
             {"subgroup": row["term"], f"patients ({self.events})": f"{row['patients']:,} ({row['events']:,})"}
             | _cells(row, self.kind, "p")
             | {"p, interaction": p_cell(row["p_interaction"]) if row is own[0] else None, "note": row["note"]}
-            for own in self._subgroups.values()
+            for own in subgroups.values()
             for row in own
         ]
-        yield Exhibit(f"subgroup_ratios{self.suffix}", f"{title} in subgroups", self._of_subgroups(), rows)
-
-    def charts(self) -> Iterator[Exhibit]:
-        title = f"{capitalised(self.kind)}s{self.of}"
-        sections = {name.capitalize(): self.named[name] for name in ("alone", "adjusted") if self.named[name]}
-        yield self._forest("forest", title, self._caption(), sections)
-        sections = {"Everyone": self.named["alone"][:1]} if self._subgroups else {}
-        for column, own in self._subgroups.items():
+        yield Exhibit("subgroup_ratios", f"{title} in subgroups", caption, rows)
+        sections = {"Everyone": self.named["alone"][:1]}
+        for column, own in subgroups.items():
             sections[column] = [row | {"label": row["term"].removeprefix(f"{column}: ")} for row in own]
-        yield self._forest("forest_subgroups", f"{title} in subgroups", self._of_subgroups(), sections)
+        yield from self._forest("forest_subgroups", f"{title} in subgroups", caption, sections)
 
-    @property
-    def _subgroups(self) -> dict[str, list[Row]]:
-        return grouped((row["covariate"], row) for row in self.named["subgroup"])
+    def _rows(self) -> Iterator[Row]:
+        adjusted = {row["term"]: row for row in self.named["adjusted"]}
+        for row in (*self.named["alone"], *self.named["stratified"]):
+            alone, other = (row, adjusted.get(row["term"], {})) if row["analysis"] == "alone" else ({}, row)
+            yield {
+                "term": row["term"],
+                f"patients ({self.events})": self._counts(row),
+                **_cells(alone, "alone", "p"),
+                **_cells(other, "adjusted", "p, adjusted"),
+                "p, proportional hazards": p_cell((other or row)["p_proportional"]),
+                "note": " ".join(dict.fromkeys(filter(None, (row["note"], other.get("note"))))) or None,
+            }
 
     def _counts(self, row: Row) -> str:
         """A category's are followed by its reference's."""
@@ -131,45 +145,10 @@ class _Ratios:
             text += " The image's risk group took its score's place in a second such model."
         return text
 
-    def _of_subgroups(self) -> str:
-        return (
-            f"For one SD of the image's own score, unadjusted, in {self.test_set.in_words}. The 95% intervals and the "
-            "p-values do not allow for the number of groups. A group without a ratio has no part in the test."
-        )
-
-    def _forest(self, name: str, title: str, caption: str, sections: Mapping[str, Sequence[Row]]) -> Exhibit:
+    def _forest(self, name: str, title: str, caption: str, sections: Mapping[str, Sequence[Row]]) -> Iterator[Exhibit]:
         rows = [{column: row[column] for column in _IN_CSV} for own in sections.values() for row in own]
-        if sum(bool(row["ratio"]) for row in rows) < 2:
-            return Exhibit(name, title, caption, [])
-        return Exhibit(f"{name}{self.suffix}", title, caption, rows, _forest(sections, capitalised(self.kind)))
-
-
-def ratio_sentences(test_set: TestSet) -> Iterator[str]:
-    return (sentence for ratios in _by_outcome(test_set) for sentence in ratios.sentences())
-
-
-def ratio_tables(test_set: TestSet) -> list[Exhibit]:
-    return [_labelled(test_set, table) for ratios in _by_outcome(test_set) for table in ratios.tables()]
-
-
-def ratio_charts(test_set: TestSet) -> list[Exhibit]:
-    return [_labelled(test_set, chart) for ratios in _by_outcome(test_set) for chart in ratios.charts()]
-
-
-def _labelled(test_set: TestSet, exhibit: Exhibit) -> Exhibit:
-    """These models leave out a patient who lacks a value, and give nobody the average."""
-    marks = [mark for mark in test_set.marks if mark is not Doubt.MISSING_COVARIATE]
-    return replace(test_set.labelled(exhibit), marks=marks)
-
-
-def _by_outcome(test_set: TestSet) -> list[_Ratios]:
-    """A file is named by its outcome's number, since a class may be called anything."""
-    rows = test_set.rows(f"FROM effect_ratios WHERE {OF_TEST_SET} ORDER BY position")
-    outcomes = grouped((row["outcome"], row) for row in rows)
-    return [
-        _Ratios(test_set, outcome, f"_{number}" if len(outcomes) > 1 else "", own)
-        for number, (outcome, own) in enumerate(outcomes.items(), start=1)
-    ]
+        if sum(bool(row["ratio"]) for row in rows) > 1:
+            yield Exhibit(name, title, caption, rows, _forest(sections, capitalised(self.kind)))
 
 
 def _was(row: Row) -> str:
@@ -218,5 +197,5 @@ def _forest(sections: Mapping[str, Sequence[Row]], title: str) -> Json:
     x = axis(title, range=span, tickvals=list(map(math.log, ticks)), ticktext=[f"{tick:.3g}" for tick in ticks])
     y = axis("", range=(line - 0.5, -0.5), tickvals=[], showgrid=False)
     markers = [trace | {"hoverinfo": "text"} for trace in series(points, "markers")]
-    traces = [guide((0, 0), (-0.5, line - 0.5), "#999", dash="dot"), *bars, *markers]
+    traces = [dotted((0, 0), (-0.5, line - 0.5)), *bars, *markers]
     return figure(traces, x, y, annotations=texts, height=_MARGINS_PX + _ROW_PX * line, margin={"l": 180, "r": 130})

@@ -1,10 +1,11 @@
-"""How the report and the paper write counts, metrics, intervals and heatmaps."""
+"""How the report and the paper write counts, metrics, intervals, times and heatmaps."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.errors import counted
 from wsi_assets.evaluation.judging import RATES
 
@@ -25,13 +26,23 @@ _METRICS = {
     "npv": "negative predictive value",
 }
 MOST_LISTED = 12
+KAPLAN_MEIER = "Kaplan\N{EN DASH}Meier"
+_DAYS = {"years": 365.25, "months": 365.25 / 12, "weeks": 7, "days": 1}
+
+
+def marks_of(rows: Iterable[Row]) -> list[Doubt]:
+    return marks_among(kind for row in rows for kind in row["marks"] or ())
+
+
+def estimate_cells(row: Row) -> Row:
+    return {"patients": row["patients"], "value": row["value"], "CI low": row["low"], "CI high": row["high"]}
 
 
 def filled_columns(rows: Sequence[Row]) -> list[str]:
     return [column for column in rows[0] if any(row[column] is not None for row in rows)]
 
 
-def slides_of_patients(row: Mapping[str, Any]) -> str:
+def slides_of_patients(row: Row) -> str:
     return f"{counted(row['slides'], 'slide')} of {counted(row['patients'], 'patient')}"
 
 
@@ -94,6 +105,23 @@ def ratio_of(row: Row, column: str = "ratio") -> str:
     decimals = next((count for count in range(2, 6) if len({0, *(round(end, count) for end in ends)}) == 4), 6)
     value, low, high = (f"{end:.{decimals if end < 100 else 0}f}" for end in ends)
     return f"{value} (95% CI {low} to {high})"
+
+
+def time_scale(longest: float, unit: str | None) -> tuple[str | None, float]:
+    """Return the unit in which people count times up to `longest`, and how many of the sheet's units make one."""
+    if unit is None:
+        return None, 1
+    shown = next((name for name in ("years", "months") if longest * _DAYS[unit] >= 1.99 * _DAYS[name]), unit)
+    return shown, _DAYS[shown] / _DAYS[unit]
+
+
+def time_in_words(time: float, unit: str | None, *, like: float | None = None) -> str:
+    """With `like`, give the bare number, in the unit that suits that other time."""
+    shown, size = time_scale(time if like is None else like, unit)
+    count = f"{round(time / size, 1) if time > size else float(f'{time / size:.2g}'):.10g}"
+    if shown is None or like is not None:
+        return count
+    return f"{count} {shown.removesuffix('s') if count == '1' else shown}"
 
 
 def read_heatmap(folder: Path) -> Row:

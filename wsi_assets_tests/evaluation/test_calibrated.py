@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from scipy.special import expit, logit
 from sklearn.metrics import average_precision_score, brier_score_loss
 
-from wsi_assets.evaluation.reliability import calibration_intercept, calibration_slope
+from wsi_assets.evaluation.weighted import calibration_intercept, calibration_slope
 from wsi_assets.pipeline.shared.metric_rows import of_probabilities
 from wsi_assets.pipeline.shared.predictions import probabilities_of, with_calibrated
 from wsi_assets_tests.support.simulated_folds import TASKS, rows_of

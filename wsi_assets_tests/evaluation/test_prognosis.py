@@ -9,10 +9,15 @@ from lifelines.utils import median_survival_times
 from scipy.stats import chi2
 from sklearn.linear_model import LogisticRegression
 
-from wsi_assets.evaluation.horizons import calibration_curve, decision_curve, horizon_estimates
 from wsi_assets.evaluation.judging import Labelled, Sample, judge
-from wsi_assets.evaluation.kaplan_meier import median_follow_up, survival_curve
 from wsi_assets.evaluation.ratios import Patients, interaction
+from wsi_assets.evaluation.survival import (
+    calibration_curve,
+    decision_curve,
+    horizon_estimates,
+    median_follow_up,
+    survival_curve,
+)
 from wsi_assets.evaluation.weighted import harrell_c
 from wsi_assets.objectives.objective import HeldOut
 from wsi_assets.objectives.survival import Survival
@@ -88,6 +93,13 @@ def test_a_term_that_cannot_be_estimated_has_a_note_and_spoils_no_other():
     expected = cox(BREAST[nodes.notna() & ~spared], "pnodes").summary
     assert fit.ratios[0][:2] == pytest.approx(expected[["coef", "se(coef)"]].to_numpy()[0], rel=1e-3)
     assert "Too few events" in Patients(FOLLOW_UP[:12], np.zeros(12)).fit(np.arange(12.0)[:, None]).ratios[0].note
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_score_that_parts_the_classes_has_a_note_and_prints_no_warning():
+    scores = np.linspace(-1, 1, 200)
+    (ratio,) = Patients(1.0 * (scores > 0), np.zeros(200)).fit(scores[:, None]).ratios
+    assert "no finite estimate" in ratio.note
 
 
 def test_intervals_allow_for_held_out_sites_and_for_shared_training():

@@ -12,8 +12,8 @@ from sklearn import metrics
 
 from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.judging import Labelled, Sample, estimate, p_value
-from wsi_assets.evaluation.kaplan_meier import survival_curve
 from wsi_assets.evaluation.ratios import Patients
+from wsi_assets.evaluation.survival import survival_curve
 
 AUPRC_OF_SECOND = partial(weighted.class_auprc, 1)
 AUPRC_OF_SECOND.__name__ = "class_auprc"

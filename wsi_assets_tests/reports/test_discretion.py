@@ -1,6 +1,5 @@
 """A paper's folder names no patient, though its study is full of ids, names and dates of birth."""
 
-import csv
 import re
 import zlib
 
@@ -10,6 +9,7 @@ import pytest
 from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.reports.disclosure import condition_in_words
 from wsi_assets_tests.support.outcomes import experiment, make_outcome_study, write_rows
+from wsi_assets_tests.support.papers import read
 
 PATIENTS = [
     {
@@ -45,11 +45,6 @@ def study(finished_slide_study, tmp_path_factory):
 def paper(study):
     study("export", "--paper", folder := study.folder.parent / "paper", "--experiment", "exp")
     return folder
-
-
-def read(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 def test_no_byte_of_a_paper_holds_an_id_a_name_a_date_or_a_path(paper):

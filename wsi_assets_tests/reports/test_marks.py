@@ -5,8 +5,8 @@ import re
 import pytest
 
 from wsi_assets.doubts import Doubt
-from wsi_assets_tests.reports.test_paper import read
 from wsi_assets_tests.support.outcomes import COHORT
+from wsi_assets_tests.support.papers import export_paper, read
 from wsi_assets_tests.support.studies import make_bag_study
 
 LINEAR = '[experiments.{}]\ncohort = "main"\nmodel = "mean_pool"\n'
@@ -20,7 +20,7 @@ def study(tmp_path_factory):
     few = "where = \"site IN ('site0', 'site1', 'site2')\"\n"
     (study / "study.toml").write_text(COHORT + LINEAR.format("all") + LINEAR.format("few") + few)
     study("run")
-    study("export", "--paper", study.folder.parent / "few", "--experiment", "few")
+    export_paper(study, study.folder.parent / "few", "few", drawing="roc_test")
     study.export_paper_without_drawing(study.folder.parent / "all", "all")
     return study
 

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from wsi_assets_tests.support.papers import export_paper
 from wsi_assets_tests.support.studies import write_slide
 
 MARKUP = "<b>x</b>"
+DESKTOP = {"width": 1400, "height": 1000}
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +30,35 @@ def report(finished_slide_study, tmp_path_factory):
     (inbox / "broken.svs").write_bytes(b"cut")
     study("run")
     assert (study / study.value("SELECT min(heatmap) FROM scores WHERE status = 'ok'")).is_file()
+    with duckdb.connect(study / "results.duckdb") as database:  # Each has a page, and those of `s` are enough.
+        database.execute("DELETE FROM heatmaps WHERE experiment = 'exp' AND path NOT LIKE '%/heatmap_0/%'")
     assert study("report").out == f"{study / 'reports/index.html'}\n"
-    with duckdb.connect(study / "results.duckdb") as database:  # A figure at 600 dpi takes seconds, and two will do.
-        database.execute("DELETE FROM heatmaps WHERE path NOT LIKE '%/heatmap_0/%'")
     for name in ("exp", "s__nagcn"):
-        study("export", "--paper", folder / name, "--experiment", name)
+        export_paper(study, folder / name, name, drawing="heatmap_01")
     shutil.move(study / "reports", folder / "sent")
     shutil.rmtree(study.folder)
     return folder / "sent"
+
+
+@pytest.fixture(scope="module")
+def page(browser):
+    """One for all, since a new one takes seconds to start and to compile Plotly."""
+    with browser.new_page(viewport=DESKTOP) as page:
+        page.set_default_timeout(90_000)
+        yield page
+
+
+@pytest.fixture
+def touch(page):
+    session = page.context.new_cdp_session(page)
+    session.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    yield session
+    session.detach()
+    page.set_viewport_size(DESKTOP)
+
+
+def painted(page):
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
 
 def test_every_page_opens_offline_and_shows_markup_as_text(report, page):
@@ -73,7 +96,7 @@ def test_the_viewer_fades_its_heatmap_and_zooms_with_its_scale_bar(report, page)
 
     def yellowness(opacity):
         page.fill("#opacity", opacity)
-        page.wait_for_timeout(500)
+        page.wait_for_selector(f"#viewer .layer-above image[opacity='{opacity}']", state="attached")
         pixels = np.asarray(Image.open(io.BytesIO(page.locator("#viewer").screenshot()))).astype(int)
         return (pixels[..., 1] - pixels[..., 2]).max()
 
@@ -85,9 +108,11 @@ def test_the_viewer_fades_its_heatmap_and_zooms_with_its_scale_bar(report, page)
 
     whole = microns_per_screen_pixel()
     assert whole == pytest.approx(420 / page.locator("#viewer").bounding_box()["height"], rel=0.02)
+    left = page.evaluate("viewer.layout.xaxis.range[0]")
     page.locator("#viewer").hover()
     page.mouse.wheel(0, -600)
-    page.wait_for_timeout(700)
+    page.wait_for_function("before => viewer.layout.xaxis.range[0] > before", arg=left)
+    painted(page)
     assert microns_per_screen_pixel() < 0.95 * whole
 
 
@@ -95,7 +120,7 @@ def test_a_top_patch_opens_where_it_lies_and_a_mask_opens_large(report, page):
     page.goto(next(report.glob("pages/slide-incoming*")).as_uri())
     page.fill("#opacity", "1")
     (patch := page.locator(".patches button").first).click()
-    page.wait_for_timeout(700)
+    page.wait_for_function("document.querySelectorAll('#viewer image[opacity]').length === 3")
     own = Image.open(report / patch.locator("img").get_attribute("src").removeprefix("../"))
     screen = Image.open(io.BytesIO(page.locator("#viewer").screenshot())).convert("RGB")
     side, left, top = 0.8 * screen.height, (screen.width - 0.8 * screen.height) / 2, 0.1 * screen.height
@@ -133,13 +158,11 @@ def test_each_error_is_linked_and_each_map_has_the_words_of_its_own_fold(report,
         assert f"from fold {fold_of[re.search('<title>(.*)</title>', text)[1]]}," in text
 
 
-def test_a_tablet_shows_the_doubts_and_scrolls_past_charts(report, page):
+def test_a_tablet_shows_the_doubts_and_scrolls_past_charts(report, page, touch):
     page.set_viewport_size({"width": 768, "height": 1024})
     page.goto(next(report.glob("pages/inbox-*")).as_uri())
     doubt = page.locator("td", has_text="⚠").first.bounding_box()
     assert doubt["x"] + doubt["width"] <= 768
-    touch = page.context.new_cdp_session(page)
-    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
     page.goto(next(report.glob("pages/experiment-exp-*")).as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") <= 768
     chart = page.locator(".js-plotly-plot").first.bounding_box()
@@ -147,6 +170,7 @@ def test_a_tablet_shows_the_doubts_and_scrolls_past_charts(report, page):
     for kind, rise in [("touchStart", 0), *(("touchMove", 30 * step) for step in range(1, 8))]:
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - rise}]})
     page.wait_for_function("scrollY > 100", timeout=10_000)
+    touch.send("Input.dispatchTouchEvent", {"type": "touchCancel", "touchPoints": []})
 
 
 def test_a_heatmap_figure_has_its_bars_and_its_values(report):
@@ -159,9 +183,7 @@ def test_a_heatmap_figure_has_its_bars_and_its_values(report):
     assert "visual word, in fold" in (report.parent / "s__nagcn/figures/heatmap_01.svg").read_text()
 
 
-def test_a_pinch_zooms_a_heatmap_about_the_fingers(report, page):
-    touch = page.context.new_cdp_session(page)
-    touch.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+def test_a_pinch_zooms_a_heatmap_about_the_fingers(report, page, touch):
     page.goto(next(report.glob("pages/slide-incoming*")).as_uri())
     box, before = page.locator("#viewer").bounding_box(), page.evaluate("viewer.layout.xaxis.range")
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
@@ -169,7 +191,7 @@ def test_a_pinch_zooms_a_heatmap_about_the_fingers(report, page):
         fingers = [{"id": 0, "x": x - reach, "y": y}, {"id": 1, "x": x + reach, "y": y}]
         touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
     touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
-    page.wait_for_timeout(300)
+    painted(page)
     after = page.evaluate("viewer.layout.xaxis.range")
     assert np.ptp(after) == pytest.approx(np.ptp(before) / 3, rel=0.02)
     assert np.mean(after) == pytest.approx(np.mean(before), abs=2)

@@ -1,6 +1,5 @@
 """The methods, the flow, the report and the paper, against a sheet whose every flaw is counted here."""
 
-import csv
 import json
 import re
 from collections import Counter
@@ -19,6 +18,7 @@ from wsi_assets_tests.support.outcomes import (
     write_outcome_cohort,
     write_rows,
 )
+from wsi_assets_tests.support.papers import export_paper, read
 
 HOSTILE = "=<b>$x$|"
 MERGED = f"""target = "grade"
@@ -66,14 +66,10 @@ def study(tmp_path_factory):
 @pytest.fixture(scope="module")
 def papers(study, tmp_path_factory):
     folder = tmp_path_factory.mktemp("papers")
-    for name in ("merged", "os", "level__best"):
-        study("export", "--paper", folder / name, "--experiment", name)
+    each_kind_once = {"merged": "flow.*|.*_test", "os": "(kaplan|forest|.*_at_).*", "level__best": "predicted.*"}
+    for name, drawing in each_kind_once.items():
+        export_paper(study, folder / name, name, drawing=drawing)
     return folder
-
-
-def read(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 def flow(study, name, cohort="main"):
@@ -177,7 +173,7 @@ def test_every_figure_is_a_column_wide_and_keeps_names_as_text(papers):
         path.stem for path in drawn
     }
     assert {"forest_test", "calibration_at_365_test", "decision_at_365_test"} <= {path.stem for path in drawn}
-    assert not [path for path in drawn if path.stem.startswith(("loss", "pca"))]
+    assert not [path for path in papers.glob("*/figures/*.csv") if path.stem.startswith(("loss", "pca"))]
     for path in drawn:
         assert float(ElementTree.parse(path).getroot().get("width")[:-2]) == pytest.approx(89 / 25.4 * 72)
         assert b"/Type3" not in path.with_suffix(".pdf").read_bytes()

@@ -1,6 +1,5 @@
 """One study of two targets at six sites, in which `kind` predicts one of them and shows in the image."""
 
-import csv
 import re
 
 import numpy as np
@@ -13,6 +12,7 @@ from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_s
 
 from wsi_assets.reports.pages import page_of
 from wsi_assets_tests.support.outcomes import COHORT, bag_of, write_rows
+from wsi_assets_tests.support.papers import read
 from wsi_assets_tests.support.studies import StudyFolder
 
 GENE = "genes__mutated"
@@ -65,10 +65,6 @@ def tested(study):
 
 def auc_of(rows):
     return roc_auc_score(rows["mutated"], rows["raw"])
-
-
-def read(path):
-    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
 
 
 def test_each_site_has_its_result_and_a_paper_names_none_of_few_patients(study, tested):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Annotated, Self
 
@@ -14,9 +15,10 @@ from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.sources import reading_bags
 from wsi_assets.engine.stage import Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
+from wsi_assets.evaluation.survival import survival_curve
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.calibration import FEWEST_FOR_A_THRESHOLD, choose_threshold
-from wsi_assets.objectives.objective import Calibration
+from wsi_assets.objectives.objective import Calibration, Objective
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, sound_inputs
 from wsi_assets.pipeline.experiment.fold_checkpoint import (
     CURVES,
@@ -28,8 +30,12 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import (
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, SlideName, Subgroups
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
 from wsi_assets.pipeline.shared.predictions import (
+    IS_LABELLED,
     PREDICTIONS,
+    labelled,
+    pooled_over_folds,
     probabilities_of,
+    read_predictions,
     read_thresholds,
     with_calibrated,
     with_calibration,
@@ -39,6 +45,8 @@ from wsi_assets.pipeline.shared.predictions import (
 )
 from wsi_assets.pipeline.shared.survival_rows import survival_probabilities
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
+from wsi_assets.reports import figures
+from wsi_assets.reports.charts import Exhibit
 
 RESULT_TABLES = ("all_metrics", "all_predictions", "operating_points", "survival_probabilities")
 OF_THE_DEPLOYED_MODEL = ("trust_metrics", "external_scores", "external_probabilities")
@@ -99,15 +107,7 @@ class MetricsStage(Stage[MetricsSummary]):
         import torch
 
         from wsi_assets.models.aggregator import load_model
-        from wsi_assets.pipeline.shared.overview import draw_overview
-        from wsi_assets.pipeline.shared.predicting import (
-            CrossFitted,
-            calibrate,
-            judge_trust,
-            predict,
-            reference_of,
-            with_novelty,
-        )
+        from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, judge_trust, predict, with_own_slides
         from wsi_assets.scoring.trust import Trust
 
         inputs = sound_inputs(self.inputs)
@@ -143,8 +143,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
         trust = Trust(calibration, heads=heads, usual_scales=predicted.usual_scales)
         if self.recipe.sees_image:
-            trust = with_novelty(trust, predicted.slides, self.groups)
-            trust = replace(trust, reference=reference_of(predicted.slides, objective, self.sites))
+            trust = with_own_slides(trust, predicted.slides, objective, self.groups, self.sites)
         trust.save(draft.folder)
         effects = [
             {"fold": fold, "term": term, "output": output, "coefficient": weight}
@@ -154,8 +153,32 @@ class MetricsStage(Stage[MetricsSummary]):
         write_tables(draft.folder, {"word_counts": predicted.word_counts, "covariate_effects": effects})
         sent = dict(inputs.filter(fold=0, part="external").group_by("cohort", maintain_order=True).len().rows())
         write_tables(draft.folder, judge_trust(trust, predicted.slides, objective.classes, sent))
-        draw_overview(draft.folder, objective, self.recipe.unit, [fold.file(CURVES) for fold in self.checkpoints])
+        self._draw(draft.folder, objective)
         return summary
+
+    def _draw(self, folder: Path, objective: Objective) -> None:
+        """Draw the experiment at a glance, for Dagster to show."""
+        from wsi_assets.reports.printing import print_figures
+
+        level = "patient" if objective.quantity == "risk" else self.recipe.unit
+        tested = read_predictions(folder, objective).filter(IS_LABELLED, part="test", level=level)
+        whose = f"the test {level}s of all folds, each counted once"
+        charts = _charts(pooled_over_folds(tested, objective), objective, whose) if len(tested) else []
+        curves = (pl.read_parquet(one.file(CURVES), glob=False).to_dicts() for one in self.checkpoints)
+        charts.append(figures.losses([row | {"fold": fold} for fold, rows in enumerate(curves) for row in rows]))
+        if drawn := [chart.figure for chart in charts if chart and chart.figure]:
+            print_figures(drawn, folder / "plot.png", footnote=charts[0].caption, dpi=110)
+
+
+def _charts(pooled: pl.DataFrame, objective: Objective, whose: str) -> list[Exhibit]:
+    rows = pooled.to_dicts()
+    if classes := objective.classes:
+        return [figures.roc(rows, classes, whose, sorted(classes), {}), figures.confusion(rows, classes, "")]
+    if objective.quantity == "value":
+        return [figures.against_observed(rows, "value", f"Of {whose}.")]
+    follow_up = {group: labelled(own, objective).targets for (group,), own in pooled.group_by("risk_group")}
+    steps = [{"risk_group": group} | step for group, own in follow_up.items() for step in survival_curve(own)]
+    return [figures.kaplan_meier(steps, "Time", f"Of {whose}.")]
 
 
 def write_results(

@@ -12,19 +12,15 @@ from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
 from wsi_assets.engine.keys import Called
 from wsi_assets.engine.stage import Stage
+from wsi_assets.grouping import grouped
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.metrics import headline_rows
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
-from wsi_assets.pipeline.shared.confounding import confounder_rows
 from wsi_assets.pipeline.shared.effect_rows import Effects
 from wsi_assets.pipeline.shared.metric_rows import Evaluation
-from wsi_assets.pipeline.shared.predictions import (
-    PREDICTIONS,
-    pooled_over_folds,
-    read_predictions,
-)
-from wsi_assets.pipeline.shared.survival_rows import survival_tables
+from wsi_assets.pipeline.shared.predictions import PREDICTIONS, pooled_over_folds, read_predictions
+from wsi_assets.pipeline.shared.survival_rows import survival_rows
 from wsi_assets.recipes import ModelRecipe
 
 
@@ -61,9 +57,8 @@ class StatisticsStage(Stage[Json]):
         )
 
     def make(self, draft: Draft) -> Json:
-        objective = objective_of(self.recipe)
-        predictions = read_predictions(self.metrics.artifact.folder, objective)
-        inputs = counted_inputs(self.metrics)
+        objective, folder = objective_of(self.recipe), self.metrics.artifact.folder
+        predictions, inputs = read_predictions(folder, objective), counted_inputs(self.metrics)
         evaluation = Evaluation(objective, predictions, inputs, self.chosen_on_validation, self.groups)
         by_kind = [pooled_over_folds(predictions, objective).with_columns(kind=pl.lit("pooled"))]
         metrics = evaluation.pooled()
@@ -73,10 +68,8 @@ class StatisticsStage(Stage[Json]):
             shared, of_ensemble = evaluation.of_ensemble()
             by_kind.append(pooled_over_folds(shared, objective).with_columns(kind=pl.lit("ensemble")))
             metrics += of_ensemble
-        tables = {"all_metrics": metrics}
-        if objective.quantity == "risk":
-            tables = survival_tables(predictions, self.metrics.artifact.folder, self.groups)
-            tables["all_metrics"] += metrics
+        tables = grouped(survival_rows(predictions, folder, self.groups) if objective.quantity == "risk" else ())
+        tables["all_metrics"] += metrics
         if self.effects:
             tables["effect_ratios"] = list(self.effects.rows(predictions, objective, self.subgroups, self.groups))
         pl.concat(by_kind, how="diagonal_relaxed").write_parquet(draft.folder / PREDICTIONS)
@@ -90,4 +83,4 @@ class StatisticsStage(Stage[Json]):
         if self.sites:
             yield from (row | {"kind": "site"} for row in evaluation.of_subgroups(self.sites, self.recipe.unit))
         for confounder in self.confounders:
-            yield from confounder_rows(evaluation, confounder, self.recipe.unit)
+            yield from evaluation.of_confounder(confounder, self.recipe.unit)

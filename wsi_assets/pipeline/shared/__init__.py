@@ -1,1 +1,1 @@
-"""What several stages do: training, predicting and judging. Planning imports only `predictions` and `metric_rows`."""
+"""What several stages do: training, predicting and judging. Planning imports none that needs PyTorch."""

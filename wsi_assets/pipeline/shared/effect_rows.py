@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -13,6 +13,7 @@ import polars as pl
 from wsi_assets.cohorts.clinical import Value, Values
 from wsi_assets.cohorts.spellings import as_people_sort, plain
 from wsi_assets.engine.database import Row
+from wsi_assets.evaluation.ratios import Fit, Patients, Ratio, interaction
 from wsi_assets.evaluation.weighted import Floats, log_odds
 from wsi_assets.grouping import grouped
 from wsi_assets.objectives.classification import Ordinal
@@ -20,7 +21,7 @@ from wsi_assets.objectives.covariate_head import RARE, common_categories
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, results_of
-from wsi_assets.pipeline.shared.confounding import MOST_VALUES
+from wsi_assets.pipeline.shared.metric_rows import MOST_VALUES
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
     IS_TESTED,
@@ -30,19 +31,14 @@ from wsi_assets.pipeline.shared.predictions import (
     read_predictions,
 )
 
-if TYPE_CHECKING:
-    from wsi_assets.evaluation.ratios import Fit, Patients, Ratio
-
 _MOST_CLASSES = 8
 
 
 def has_ratios(experiment: ExperimentScope) -> bool:
     """An odds ratio with nothing to adjust for or to compare says no more than the AUC."""
-    if classes := experiment.recipe.classes:
-        return len(classes) <= _MOST_CLASSES and bool(
-            experiment.covariates or experiment.subgroups or _strata(experiment)
-        )
-    return bool(experiment.settings.event)
+    if not (classes := experiment.recipe.classes):
+        return bool(experiment.settings.event)
+    return len(classes) <= _MOST_CLASSES and bool(experiment.covariates or experiment.subgroups or _strata(experiment))
 
 
 def _strata(experiment: ExperimentScope) -> tuple[Subgroups, ...]:
@@ -99,8 +95,6 @@ class Effects:
     def rows(
         self, predictions: pl.DataFrame, objective: Objective, subgroups: Sequence[Subgroups], groups: Mapping[str, str]
     ) -> Iterator[Row]:
-        from wsi_assets.evaluation.ratios import Patients  # Slow to import, and planning does not need it.
-
         if self.image_only:
             predictions = read_predictions(self.image_only.artifact.folder, objective)
         for outcome, classes in _outcomes(objective).items():
@@ -116,7 +110,7 @@ class Effects:
                 where = {"cohort": cohort, "part": part, "outcome": outcome}
                 yield from (where | {"position": position} | row for position, row in enumerate(found))
 
-    def _alone_and_adjusted(self, patients: "Patients", once: pl.DataFrame) -> Iterator[Row]:
+    def _alone_and_adjusted(self, patients: Patients, once: pl.DataFrame) -> Iterator[Row]:
         by_patient = grouped(((cohort, case_id), values) for cohort, case_id, values in self.values)
         covariates = [
             _factor(column, [[own[at] for own in by_patient[one]] for one in once["cohort", "case_id"].rows()])
@@ -139,7 +133,7 @@ class Effects:
             yield from self._stratified(patients, once, [images[0], *covariates], adjusted)
 
     def _stratified(
-        self, patients: "Patients", once: pl.DataFrame, factors: Sequence[_Factor], adjusted: Sequence[Row]
+        self, patients: Patients, once: pl.DataFrame, factors: Sequence[_Factor], adjusted: Sequence[Row]
     ) -> Iterator[Row]:
         """Judge the image again within `strata`, and each covariate whose categories' hazards are out of step."""
         changing = {row["covariate"] for row in adjusted if "reference" in row and (row["p_proportional"] or 1) < 0.05}
@@ -200,7 +194,7 @@ def _round_unit(numbers: Floats) -> float:
     return max(unit, 1.0) if np.array_equal(numbers, numbers.round()) else unit
 
 
-def _model(analysis: str, patients: "Patients", factors: Sequence[_Factor]) -> Iterator[Row]:
+def _model(analysis: str, patients: Patients, factors: Sequence[_Factor]) -> Iterator[Row]:
     terms, inputs = [term for one in factors for term in one.terms], np.hstack([one.inputs for one in factors])
     fit = patients.fit(inputs, predicted=sum("covariate" not in term for term in terms))
     is_complete = np.isfinite(inputs).all(axis=1)
@@ -210,20 +204,15 @@ def _model(analysis: str, patients: "Patients", factors: Sequence[_Factor]) -> I
         yield _row(analysis, fit, ratio) | term | counts
 
 
-def _within(subgroups: Subgroups, patients: "Patients", once: pl.DataFrame) -> list[Row]:
+def _within(subgroups: Subgroups, patients: Patients, once: pl.DataFrame) -> list[Row]:
     """Judge the image in each group."""
-    from wsi_assets.evaluation.ratios import interaction
-
     names, scores = _names(subgroups, once), once.select("value").to_numpy()
     fits = {
         name: patients.where(names == name).fit(scores[names == name], predicted=1)
         for name in sorted(filter(None, set(names.tolist())), key=as_people_sort)
     }
-    shared = {
-        "covariate": subgroups.column,
-        "per": 1.0,
-        "p_interaction": interaction([one.ratios[0] for one in fits.values()]),
-    }
+    p_interaction = interaction([one.ratios[0] for one in fits.values()])
+    shared = {"covariate": subgroups.column, "per": 1.0, "p_interaction": p_interaction}
     return [_row("subgroup", fit, fit.ratios[0]) | shared | {"category": name} for name, fit in fits.items()]
 
 
@@ -234,7 +223,7 @@ def _names(subgroups: Subgroups, once: pl.DataFrame) -> np.ndarray:
     return np.array([min(own) if len(own) == 1 else "" for own in by_patient])
 
 
-def _row(analysis: str, fit: "Fit", ratio: "Ratio") -> Row:
+def _row(analysis: str, fit: Fit, ratio: Ratio) -> Row:
     return {
         "analysis": analysis,
         **dict(zip(("ratio", "low", "high", "note"), ratio.estimate, strict=True)),

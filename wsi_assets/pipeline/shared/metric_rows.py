@@ -8,19 +8,21 @@ import polars as pl
 
 from wsi_assets.engine.database import Row
 from wsi_assets.errors import Status
+from wsi_assets.evaluation import weighted
 from wsi_assets.evaluation.judging import RATES, Estimate, Labelled, Sample, judge, p_above_chance, rates
 from wsi_assets.evaluation.metrics import class_estimates
-from wsi_assets.evaluation.reliability import calibration_intercept, calibration_slope
-from wsi_assets.evaluation.weighted import Metric, auprc, brier, unweighted
+from wsi_assets.evaluation.weighted import Floats, Metric, unweighted
 from wsi_assets.objectives.objective import Objective
 from wsi_assets.pipeline.experiment.scope import Subgroups
 from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, PLACE, sample_of
 
 SMALL_GROUP = 30
 """A subgroup of fewer patients than this gets a note."""
+MOST_VALUES = 12
+"""Of a confounder. More would make a long list, and would flatter a prediction that is fitted to each."""
 _CHOSEN_HERE = "These patients made the choice, so it flatters."
 _MOST_CLASSES_IN_FULL = 8
-_OF_TWO_CLASSES = {"calibration_slope": calibration_slope, "calibration_intercept": calibration_intercept}
+_OF_TWO_CLASSES = (weighted.calibration_slope, weighted.calibration_intercept)
 _NO_FIT = Estimate(note="It is undefined: the probabilities part the classes perfectly, or nothing varies.")
 
 
@@ -38,23 +40,23 @@ def of_probabilities(
     rows: pl.DataFrame, objective: Objective, groups: Mapping[str, str], *, in_full: bool
 ) -> dict[str, Estimate]:
     """Judge labelled rows of one place: their order by the average precision, and their calibrated probabilities."""
-    found = {"auprc": judge(sample_of(rows, objective, groups), auprc)} if in_full else {}
+    found = {"auprc": judge(sample_of(rows, objective, groups), weighted.auprc)} if in_full else {}
     if rows["calibrated"].has_nulls():
         return found | {"brier": Estimate(note="Too few other patients were held out to calibrate by.")}
     sample = sample_of(rows.with_columns(probabilities="calibrated"), objective, groups).pooled
-    found["brier"], classes = judge(sample, brier), objective.classes
+    found["brier"], classes = judge(sample, weighted.brier), objective.classes
     if not in_full:
         return found
     labels, probabilities = sample.rows.targets, sample.rows.predicted
     shares = np.bincount(labels.astype(int), minlength=len(classes)) / len(labels)
-    found["brier_of_prevalence"] = Estimate(unweighted(brier, labels, np.tile(shares, (len(labels), 1))))
+    found["brier_of_prevalence"] = Estimate(unweighted(weighted.brier, labels, np.tile(shares, (len(labels), 1))))
     suffixes = {1: ""} if len(classes) == 2 else {index: f":{name}" for index, name in enumerate(classes)}
     for index, suffix in suffixes.items() if len(classes) <= _MOST_CLASSES_IN_FULL else ():
         two = np.column_stack([np.delete(probabilities, index, axis=1).sum(axis=1), probabilities[:, index]])
         alone = replace(sample, rows=Labelled(sample.rows.patients, (labels == index).astype(float), two))
-        for name, metric in _OF_TWO_CLASSES.items():
+        for metric in _OF_TWO_CLASSES:
             own = judge(alone, metric)
-            found[f"{name}{suffix}"] = _NO_FIT if own.value is None else own
+            found[f"{metric.__name__}{suffix}"] = _NO_FIT if own.value is None else own
     return found
 
 
@@ -66,7 +68,7 @@ def estimate_rows(sample: Sample, found: Mapping[str, Estimate]) -> Iterator[Row
         yield counts | {"metric": metric, "class": of_class or None} | estimate._asdict()
 
 
-def in_subgroups(rows: pl.DataFrame, subgroups: Subgroups, level: str) -> pl.DataFrame:
+def _in_subgroups(rows: pl.DataFrame, subgroups: Subgroups, level: str) -> pl.DataFrame:
     """Return the tested rows of this level with their `subgroup_value`. Each slide and each patient has exactly one."""
     value, id_ = pl.col("subgroup_value"), "slide_id" if level == "slide" else "case_id"
     schema = dict.fromkeys(("cohort", "case_id", "slide_id", "subgroup_value"), pl.String)
@@ -106,11 +108,38 @@ class Evaluation:
         return predictions, list(self._rows("ensemble", predictions, inputs))
 
     def of_subgroups(self, subgroups: Subgroups, level: str) -> Iterator[Row]:
-        predictions, inputs = (in_subgroups(rows, subgroups, level) for rows in (self.predictions, self._by_level))
+        predictions, inputs = (_in_subgroups(rows, subgroups, level) for rows in (self.predictions, self._by_level))
         for row in self._rows("pooled", predictions, inputs.sort("subgroup_value"), "subgroup_value"):
             small = f"A small group: {row['patients']} of the {SMALL_GROUP} patients advised."
             notes = (small if row["patients"] < SMALL_GROUP else None, row["note"])
             yield row | {"subgroup": subgroups.column, "note": " ".join(filter(None, notes)) or None}
+
+    def of_confounder(self, confounder: Subgroups, level: str) -> Iterator[Row]:
+        """Yield the headline metric of the column alone, within all its values, and within each."""
+        objective, name = self.objective, self.objective.metric
+        rows = _in_subgroups(self.predictions.filter(IS_LABELLED), confounder, level)
+        if rows.is_empty():
+            return
+        whole = sample_of(rows, objective, self.groups)
+        each = [sample_of(own, objective) for own in rows.partition_by("subgroup_value")]
+        by_fold = objective.quantity == "risk"  # Risks of different folds are on different scales.
+        strata = [one for own in each for one in (own.folds if by_fold and own.folds else [own.rows])]
+        alone = Labelled(
+            [patient for own in each for patient in own.rows.patients],
+            np.concatenate([own.rows.targets for own in each]),
+            np.vstack([np.tile(_usual(objective, own.rows.targets), (len(own.rows.targets), 1)) for own in each]),
+        )
+        metric, has_few = objective.metrics[name], len(each) <= MOST_VALUES
+        found = {
+            "confounder": judge(replace(whole, folds=strata), metric, within_folds=True),
+            "confounder_alone": judge(Sample(alone), metric, with_interval=False) if has_few else Estimate(),
+        }
+        where = {"cohort": rows["cohort"][0], "part": "test", "level": level, "subgroup": confounder.column}
+        for kind, estimate in found.items():
+            yield from (where | row | {"kind": kind} for row in estimate_rows(whole, {name: estimate}))
+        for row in self.of_subgroups(confounder, level) if has_few else ():
+            if (row["metric"], row["class"]) == (name, None):
+                yield row | {"kind": "confounder"}
 
     @property
     def _by_level(self) -> pl.DataFrame:
@@ -144,6 +173,13 @@ class Evaluation:
         wanted = {name: metric for name, metric in metrics.items() if name not in found}
         found |= estimates(sample, objective, wanted, with_intervals=with_intervals)
         return found | (_rates(sample) if len(classes) == 2 else {})
+
+
+def _usual(objective: Objective, targets: Floats) -> Floats:
+    """Predict from a value's own patients: their shares of the classes, their mean, or their rate of events."""
+    if objective.classes:
+        return np.bincount(targets.astype(int), minlength=len(objective.classes)) / len(targets)
+    return np.array([targets.mean() if targets.ndim == 1 else targets[:, 1].sum() / (targets[:, 0].sum() or 1)])
 
 
 def _rates(sample: Sample) -> dict[str, Estimate]:

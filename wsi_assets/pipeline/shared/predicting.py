@@ -235,28 +235,26 @@ def _one_bag_each(predictions: Unseen) -> dict[Example, Floats]:
     return {examples[slide_id]: np.array(by_bag[slide_id]) for slide_id in chosen}
 
 
-def with_novelty(trust: Trust, slides: Sequence[Described], groups: Mapping[str, str]) -> Trust:
-    """Let it doubt a bag that is unlike the experiment's own, or far smaller. `groups` has any held-out sites."""
+def with_own_slides(
+    trust: Trust, slides: Sequence[Described], objective: Objective, groups: Mapping[str, str], sites: Subgroups | None
+) -> Trust:
+    """Let it doubt a bag that is unlike the experiment's own or far smaller, and an inbox that shifts from them.
+
+    `groups` has any held-out sites. An inbox is held against one slide of each patient, in the strata of the folds.
+    """
     own = [slide for slide in slides if slide.example.part != "external" and not slide.example.is_unfit]
     own.sort(key=lambda slide: digest(slide.example.slide_id))
-    described = [slide for slide in own if slide.mean_feature is not None]
-    means = np.array([slide.mean_feature for slide in described])
-    novelty = Novelty.fit(means, [slide.example.case_id for slide in described], groups)
-    return replace(trust, novelty=novelty, few_patches=few_patches([slide.patches for slide in own]))
-
-
-def reference_of(slides: Sequence[Described], objective: Objective, sites: Subgroups | None) -> Reference | None:
-    """Describe the experiment's own patients, by one slide each. Their kinds are those by which folds are balanced."""
-    own = (one for one in slides if one.example.part != "external" and not one.example.is_unfit)
-    usable = (one for one in own if one.mean_feature is not None and one.example.label is not None)
-    chosen = {one.example.case_id: one for one in sorted(usable, key=lambda one: digest(one.example.slide_id))}
-    kinds = objective.strata({patient: one.example.label for patient, one in chosen.items()})
+    means = {slide.example: slide.mean_feature for slide in own if slide.mean_feature is not None}
+    novelty = Novelty.fit(np.array(list(means.values())), [one.case_id for one in means], groups)
+    chosen = {one.case_id: one for one in means if one.label is not None}
+    kinds = objective.strata({patient: one.label for patient, one in chosen.items()})
     site_of = {(cohort, slide_id): site for cohort, _, slide_id, site in sites.slides} if sites else {}
-    return Reference.fit(
-        sketch_of(np.array([one.mean_feature for one in chosen.values()])),
+    reference = Reference.fit(
+        sketch_of(np.array([means[one] for one in chosen.values()])),
         [kinds[patient] for patient in chosen],
-        [site_of.get(one.example.name) for one in chosen.values()],
+        [site_of.get(one.name) for one in chosen.values()],
     )
+    return replace(trust, novelty=novelty, few_patches=few_patches([one.patches for one in own]), reference=reference)
 
 
 def judge_trust(

@@ -1,4 +1,4 @@
-"""The tables of an experiment's results, for its page and its paper."""
+"""All that an experiment's page and its paper tell of its results: paragraphs, tables and charts."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,13 +7,15 @@ from wsi_assets.doubts import marks_among
 from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
-from wsi_assets.reports.confounders import confounder_table
-from wsi_assets.reports.experiment import OF_SURVIVAL, Experiment, TestSet
-from wsi_assets.reports.ratios import ratio_tables
-from wsi_assets.reports.sites import site_table
-from wsi_assets.reports.survival import survival_tables
-from wsi_assets.reports.wording import Row, capitalised, metric_name
+from wsi_assets.reports.experiment import Experiment
+from wsi_assets.reports.groups import confounders, folds_and_subgroups, sites
+from wsi_assets.reports.performance import performance
+from wsi_assets.reports.ratios import ratios
+from wsi_assets.reports.survival import survival
+from wsi_assets.reports.wording import capitalised, estimate_cells, metric_name
 
+_SUBJECTS = (performance, survival, folds_and_subgroups, ratios, confounders, sites)
+"""Each tells of one test set."""
 _INTERVAL = 'low AS "CI low", high AS "CI high"'
 _TABLES = {
     "folds": (
@@ -97,43 +99,23 @@ _TABLES = {
 _COEFFICIENTS = {None: "Changes in the logit", "value": "Changes in the outcome", "risk": "Log hazard ratios"}
 
 
-def result_tables(experiment: Experiment) -> list[Exhibit]:
-    of_each = (
-        (_performance(own), *survival_tables(own), *ratio_tables(own), confounder_table(own), site_table(own))
-        for own in experiment.test_sets
-    )
-    tables = [table for own in of_each for table in own if table]
+def findings_of(experiment: Experiment) -> tuple[list[str], list[Exhibit], list[Exhibit]]:
+    """Return its paragraphs, its tables and its charts."""
+    told = [list(filter(None, subject(test_set))) for test_set in experiment.test_sets for subject in _SUBJECTS]
+    paragraphs = (" ".join(one for one in own if isinstance(one, str)) for own in told)
+    exhibits = [one for own in told for one in own if isinstance(one, Exhibit)]
+    tables = [one for one in exhibits if not one.figure]
     for table in filter(None, (_subgroups(experiment), *_queried(experiment))):
         cohorts = {row.get("cohort", experiment.row["cohort"]) for row in table.rows}
         marks = (mark for test_set in experiment.test_sets if test_set.cohort in cohorts for mark in test_set.marks)
         tables.append(replace(table, marks=marks_among(marks)))
-    return tables
-
-
-def _estimate(row: Row) -> Row:
-    return {"patients": row["patients"], "value": row["value"], "CI low": row["low"], "CI high": row["high"]}
-
-
-def _performance(test_set: TestSet) -> Exhibit:
-    rows = [
-        {"measure": capitalised(metric_name(metric, test_set.experiment.classes)), "by": level}
-        | _estimate(row)
-        | {"mean of folds": row["fold_mean"], "SD of folds": row["fold_sd"], "note": row["note"]}
-        for level in dict.fromkeys((test_set.experiment.unit, "patient"))
-        for metric, row in test_set.pooled(level).items()
-        if not OF_SURVIVAL.match(metric)
-    ]
-    caption = f"All folds' predictions for {test_set.in_words}, pooled, with 95% intervals."
-    if excluded := test_set.headline["excluded"]:
-        caption += f" Unusable slides, which are left out: {excluded:,}."
-    return test_set.labelled(Exhibit("performance", "Performance", caption, rows))
+    return list(filter(None, paragraphs)), tables, [one for one in exhibits if one.figure]
 
 
 def _subgroups(experiment: Experiment) -> Exhibit:
     rows = [
         {"cohort": row["cohort"], "part": row["part"], "column": row["subgroup"], "group": row["subgroup_value"]}
-        | _estimate(row)
-        | {"note": row["note"]}
+        | {**estimate_cells(row), "note": row["note"]}
         for test_set in experiment.test_sets
         for row in test_set.subgroups
     ]
@@ -142,11 +124,13 @@ def _subgroups(experiment: Experiment) -> Exhibit:
 
 
 def _queried(experiment: Experiment) -> Iterator[Exhibit]:
+    # For a sweep's best, the folds that score new scans are not those whose results are reported.
+    best = next((row["member"] for row in experiment.selections if row["deployed"]), None)
     words = {
         "metric": metric_name(experiment.metric),
         "unit": experiment.unit,
         "coefficients": _COEFFICIENTS[experiment.quantity],
-        "scoring_model": experiment.scoring_model,
+        "scoring_model": f"all folds of {best} alone, and not each fold's choice" if best else "all its folds",
     }
     for name, (title, caption, query) in _TABLES.items():
         rows = experiment.rows(query)

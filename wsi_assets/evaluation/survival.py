@@ -1,17 +1,60 @@
-"""Judge probabilities of survival to one horizon, allowing for the patients who were censored before it."""
+"""Kaplan-Meier's estimates, and how well probabilities of survival hold, allowing for those who were censored.
 
+A `follow_up` holds a time and an event flag for each patient.
+"""
+
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from wsi_assets.evaluation.judging import FEWEST_CASES, Z_95, Estimate, Labelled, Sample, for_groups, judge
-from wsi_assets.evaluation.kaplan_meier import kaplan_meier, survival_at
 from wsi_assets.evaluation.ratios import Patients
-from wsi_assets.evaluation.weighted import Floats, auc, brier
+from wsi_assets.evaluation.weighted import Floats, auc, brier, kaplan_meier
 
 _MOST_GROUPS, _FEWEST_IN_A_GROUP = 5, 30
 _THRESHOLDS = np.arange(1, 100) / 100
+
+
+def survival_at(follow_up: Floats, time: float, *, with_interval: bool = True) -> Estimate:
+    curve = kaplan_meier(*follow_up.T)
+    if follow_up[:, 0].max() < time and curve.evaluate(time) > 0:
+        return Estimate(note="Nobody was followed so long.")
+    low, high = (_at(own, time) for own in _band(curve)) if with_interval else (None, None)
+    return Estimate(_at(curve, time), low, high)
+
+
+def median_follow_up(follow_up: Floats) -> Estimate:
+    """By the reverse Kaplan-Meier method, in which the event is what censors."""
+    curve = kaplan_meier(follow_up[:, 0], 1 - follow_up[:, 1])
+    reached = (own.quantiles[own.probabilities <= 0.5 + 1e-12].tolist() for own in (curve, *_band(curve)))
+    median, low, high = (min(times, default=None) for times in reached)
+    if median is None:
+        return Estimate(note="Too few patients were censored to tell.")
+    return Estimate(median, low, high) if low != high and None not in (low, high) else Estimate(median)
+
+
+def survival_curve(follow_up: Floats) -> Iterator[dict[str, float | None]]:
+    """Yield its steps. `at_risk` is counted just before a step."""
+    curve, (times, events) = kaplan_meier(*follow_up.T), follow_up.T
+    curves = dict(zip(("survival", "low", "high"), (curve, *_band(curve)), strict=True))
+    for time in np.unique(times).tolist():
+        now = events[times == time]
+        counts = {"at_risk": int((times >= time).sum()), "events": int(now.sum()), "censored": int((now == 0).sum())}
+        yield {"time": time, **counts} | {name: _at(own, time) for name, own in curves.items()}
+
+
+def _band(curve: Any) -> tuple[Any, Any]:
+    with warnings.catch_warnings(action="ignore"):  # It is NaN where the curve is at 1 or 0.
+        band = curve.confidence_interval(method="log-log")
+    return band.low, band.high
+
+
+def _at(curve: Any, time: float) -> float | None:
+    value = float(curve.evaluate(time))
+    return value if np.isfinite(value) else None
 
 
 def horizon_estimates(sample: Sample, horizon: float) -> dict[str, Estimate]:
@@ -57,7 +100,7 @@ def decision_curve(follow_up: Floats, free: Floats, horizon: float) -> Iterator[
     """Yield the net benefit of treating those whose chance of the event reaches each threshold (Vickers, 2008)."""
     for threshold in _THRESHOLDS.tolist():
         treated = 1 - free >= threshold
-        spared = survival_at(follow_up[treated], horizon).value if treated.any() else 1.0
+        spared = survival_at(follow_up[treated], horizon, with_interval=False).value if treated.any() else 1.0
         if spared is not None:
             benefit = float(treated.mean()) * (1 - spared - spared * threshold / (1 - threshold))
             yield {"x": threshold, "y": benefit, "patients": int(treated.sum())}
@@ -75,7 +118,7 @@ def _known_at(rows: Labelled, horizon: float) -> Labelled:
     happened, is_free = _sides(rows.targets, horizon)
     known, just_before = happened | is_free, np.nextafter(np.minimum(times, horizon), -np.inf)
     # At one time, events come before censoring. The weighted share of events is then Kaplan-Meier's.
-    followed = kaplan_meier(np.c_[np.where(events, np.nextafter(times, -np.inf), times), 1 - events])
+    followed = kaplan_meier(np.where(events, np.nextafter(times, -np.inf), times), 1 - events)
     free = rows.predicted[known, 0]
     return Labelled(
         np.array(rows.patients)[known].tolist(),
@@ -93,8 +136,8 @@ def _observed_to_expected(sample: Sample, horizon: float) -> Estimate:
     observed = survival_at(follow_up, horizon)
     value, low, high = np.log((1 - np.array([observed.value, observed.high, observed.low])) / expected.mean())
     others = sample.without_each_group > 0
-    without_each = np.array([(1 - kaplan_meier(follow_up[o]).evaluate(horizon)) / expected[o].mean() for o in others])
-    widening = for_groups(without_each / np.exp(value), (high - low) / 2 / Z_95)
+    without_each = [(1 - kaplan_meier(*follow_up[own].T).evaluate(horizon)) / expected[own].mean() for own in others]
+    widening = for_groups(np.array(without_each) / np.exp(value), (high - low) / 2 / Z_95)
     return Estimate(*np.exp(value + widening * (np.array([value, low, high]) - value)).tolist())
 
 
