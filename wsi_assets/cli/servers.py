@@ -26,7 +26,7 @@ from wsi_assets.operations.opening import open_live_study
 from wsi_assets.study import study_folder
 
 _USUAL_PORT = 3001
-_KEEPER = "trap '' TERM; read _; kill -TERM 0; sleep 3; kill -KILL 0"
+_KEEPER = "trap '' TERM HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
 """It leads the programs' process group, and ends that group when `kill -9` closes our end of its pipe."""
 _STOPPING_S, _CRASH_LOOP_S = 10, 60
 
@@ -108,10 +108,12 @@ def print_unit(path: Path, port: int, viewer_port: int | None) -> None:
     command = [sys.executable, "-P", "-m", "wsi_assets", "ui", "--study", folder, "--port", port]
     command += ["--viewer-port", viewer_port] if viewer_port else []
     places = [name for name in ("WSI_ASSETS_CACHE", "WSI_ASSETS_SECRET_FILE") if os.environ.get(name)]
+    umask = os.umask(0o077)  # It cannot be read without being set.
+    os.umask(umask)
     own = {
         "RequiresMountsFor": _unit_words(folder),
         "User": getpass.getuser(),
-        "UMask": f"{os.umask(0o077):04o}",
+        "UMask": f"{umask:04o}",
         "Environment": _unit_words(*(f"{name}={Path(os.environ[name]).expanduser().absolute()}" for name in places)),
         "ExecStart": _unit_words(*command).replace("$", "$$"),
     }

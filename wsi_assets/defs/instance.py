@@ -1,13 +1,20 @@
-"""A study's own Dagster instance, in its `dagster_home` folder or in PostgreSQL, and recording a `run` in it."""
+"""A study's own Dagster instance, in its `dagster_home` folder or in PostgreSQL, and recording a `run` in it.
+
+Damaged SQLite files are set aside, and a Unix group may share the others.
+"""
 
 import errno
 import logging
 import os
+import shlex
 import shutil
 import sqlite3
+import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,22 +24,30 @@ import yaml
 from filelock import FileLock
 from sqlalchemy.exc import SQLAlchemyError
 
-from wsi_assets.defs.history import history_files, note_damage, require_writable, set_aside_damage, share_own
 from wsi_assets.defs.recording import Recorder
 from wsi_assets.defs.resources import INBOX_TAG, KILLED, UNDER_WAY, StudyResource
-from wsi_assets.digests import digest
-from wsi_assets.drafts import replace_bytes
+from wsi_assets.digests import digest, stat_signature
+from wsi_assets.drafts import read_cache, replace_bytes, write_cache
 from wsi_assets.engine.layout import HISTORY
-from wsi_assets.errors import StudyError, WsiAssetsError, describe, missing_extra
+from wsi_assets.errors import StudyError, WsiAssetsError, describe, missing_extra, some_of
 from wsi_assets.operations.opening import open_valid_study
 from wsi_assets.serving.live_study import LiveStudy, note_valid
 from wsi_assets.shipped import DAGSTER_YAML, cache_folder
 from wsi_assets.study.schema import StudySettings
 
 _STORAGE_KEYS = {"storage", "run_storage", "event_log_storage", "schedule_storage"}
+_UNUSED_DAEMONS = {"freshness": {"enabled": False}, "auto_materialize": {"enabled": False, "use_sensors": False}}
 _CONNECT_S, _RECORDING_AT_START_S = 10, 15
 _LEAST_FREE_BYTES = 128 << 10
 _REASON_LETTERS = 300
+_TREES = ("history", "schedules")
+_RUNS = "history/runs"
+_CORE = ("history/runs.db", f"{_RUNS}/index.db", "schedules/schedules.db")
+"""These refer to each other, so they go together. Each other database holds one run's log."""
+_SOUND = "history/sound.json"
+_NOTE = "-damaged"
+_READ_IN_FULL_BYTES = 16 << 20
+_WAIT_S = 1
 
 
 class OwnStudy(StudyResource):
@@ -89,20 +104,22 @@ def open_instance(study: StudySettings) -> Iterator[dg.DagsterInstance]:
     if shutil.disk_usage(study.folder).free < _LEAST_FREE_BYTES:  # SQLite would only say "disk I/O error".
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     folder = study.folder / HISTORY
-    require_writable([folder if folder.exists() else study.folder, folder / "opening.lock"], study.folder)
+    _require_writable([folder if folder.exists() else study.folder, folder / "opening.lock"], study.folder)
     home = home_of(study)
     try:
         with FileLock(folder / "opening.lock"):  # Two first runs would both create Dagster's tables.
-            share_own(history_files(folder))
-            require_writable([home, *history_files(folder)], study.folder)
+            _share_own(_history_files(folder))
+            _require_writable([home, *_history_files(folder)], study.folder)
             instance = _load_instance(study, folder / DAGSTER_YAML.name, home)
         with instance:
             yield instance
     except SQLAlchemyError as error:
-        note_damage(folder, error)  # Damage deep in a large database shows only when a query reaches it.
-        raise
+        if not _is_damage(getattr(error, "orig", error)):
+            raise
+        _beside(folder / _CORE[0], _NOTE).touch()  # Damage deep in a large database shows only when a query reaches it.
+        raise WsiAssetsError(f"{folder} is damaged. Run again, which sets it aside: no result is lost.") from None
     finally:
-        share_own(history_files(folder))
+        _share_own(_history_files(folder))
 
 
 def _load_instance(study: StudySettings, own: Path, home: Path) -> dg.DagsterInstance:
@@ -133,7 +150,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
             raise ValueError("It holds no settings")
         if settings.get("instance_class", {}).get("module", "").startswith("wsi_assets."):
             del settings["instance_class"]  # A study of format 2 names a class that it no longer needs.
-        return settings | {"telemetry": {"enabled": False, **(settings.get("telemetry") or {})}}
+        return _UNUSED_DAEMONS | settings | {"telemetry": {"enabled": False, **(settings.get("telemetry") or {})}}
 
 
 @contextmanager
@@ -163,3 +180,104 @@ def require_database(url: str) -> None:
     except psycopg2.Error as error:
         reason = " ".join(str(error).split())
         raise WsiAssetsError(f"Cannot open {url}: {reason} Check the server, and PGPASSWORD.") from None
+
+
+def _history_files(home: Path) -> list[Path]:
+    """Return what a run may write, each folder before its contents."""
+    return [path for tree in _TREES for path in (home / tree, *(home / tree).rglob("*"))]
+
+
+def _is_damage(error: BaseException) -> bool:
+    """A lock, a full disk and a missing permission have other codes."""
+    return _code_of(error) in {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+
+
+def set_aside_damage(home: Path) -> None:
+    """The caller holds the lock under which the history is made, so one that is half made was abandoned."""
+    core = [home / name for name in _CORE]
+    if not (trees := [home / tree for tree in _TREES if (home / tree).exists()]):
+        return
+    if damaged := [path for path in core if not path.exists() or _is_damaged(path, core=True)]:
+        moving = trees
+    elif damaged := _damaged_logs(home):
+        moving = [_beside(path, ending) for path in damaged for ending in ("-wal", "-shm", "-journal", "")]
+    else:
+        return
+    (aside := home / f"damaged-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}").mkdir()
+    for path in moving:
+        with suppress(FileNotFoundError):
+            path.rename(aside / path.name)
+    logging.getLogger(__name__).warning(
+        "Dagster's history was damaged or half made (%s). It is set aside in %s, which you may delete. "
+        "No result is lost.",
+        some_of(path.relative_to(home) for path in damaged),
+        aside,
+    )
+
+
+def _damaged_logs(home: Path) -> list[Path]:
+    """Open only those that have changed since they were found sound, as there may be thousands."""
+    known = set(read_cache(home / _SOUND).get("signatures", ()))
+    sound, damaged = set(), []
+    for path in (home / _RUNS).glob("*.db"):
+        with suppress(FileNotFoundError):  # The UI can delete a run.
+            signature = stat_signature([path])
+            verdict = False if signature in known or path.name == "index.db" else _is_damaged(path, core=False)
+            if verdict:
+                damaged.append(path)
+            elif verdict is not None:
+                sound.add(signature)
+    if sound != known:
+        write_cache(home / _SOUND, {"signatures": sorted(sound)})
+    return sorted(damaged)
+
+
+def _is_damaged(path: Path, *, core: bool) -> bool | None:
+    """Return None if it is locked. Dagster itself completes a run's log that is empty or half made."""
+    if _beside(path, _NOTE).exists():
+        return True
+    size = path.stat().st_size
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=_WAIT_S)) as database:
+            # Dagster stamps the version when it has made the tables.
+            if core and not database.execute("SELECT * FROM alembic_version").fetchall():
+                return True
+            database.execute("SELECT * FROM sqlite_master").fetchall()
+            if size % database.execute("PRAGMA page_size").fetchone()[0]:
+                return True
+            return size <= _READ_IN_FULL_BYTES and database.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]
+    except UnicodeDecodeError:  # SQLite's message quotes the garbage.
+        return True
+    except sqlite3.Error as error:
+        if _is_damage(error) or _code_of(error) == sqlite3.SQLITE_ERROR:  # As "no such table", or an unknown format.
+            return True
+        if _code_of(error) == sqlite3.SQLITE_BUSY or not path.exists():
+            return None
+        raise WsiAssetsError(f"Cannot open {path}: {error}. Check its disk and its permissions.") from None
+
+
+def _code_of(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _beside(database: Path, ending: str) -> Path:
+    return database.with_name(database.name + ending)
+
+
+def _share_own(paths: Iterable[Path]) -> None:
+    """SQLite ignores the umask. Let the group write these where it may write their folder, and so replace them."""
+    for path in paths:
+        with suppress(OSError):  # It is another's, or a run has just removed it.
+            mode = path.stat().st_mode
+            if stat.S_ISREG(mode) and not mode & stat.S_IWGRP and path.parent.stat().st_mode & stat.S_IWGRP:
+                path.chmod(mode | stat.S_IWGRP)
+
+
+def _require_writable(paths: Iterable[Path], study_folder: Path) -> None:
+    for path in paths:
+        if not os.access(path, os.R_OK | os.W_OK) and path.exists():
+            folder = shlex.quote(str(study_folder))
+            raise WsiAssetsError(
+                f"You may not write {path}. Have its owner run: chmod -R ug+rwX {folder}\n"
+                "To share a study, all must be in its folder's group, the folder setgid, and each umask 002."
+            )

@@ -1,7 +1,9 @@
 """The code location that `wsi-assets ui` serves: the study that WSI_ASSETS_STUDY names."""
 
+import gc
 import logging
 import os
+from functools import cache
 
 import dagster as dg
 from dagster._core.errors import DagsterUserCodeProcessError
@@ -11,9 +13,15 @@ from wsi_assets.defs.definitions import definitions_of
 from wsi_assets.defs.instance import OwnStudy
 from wsi_assets.errors import WsiAssetsError, describe
 
+_instance = cache(dg.DagsterInstance.get)
+
 
 class ServedStudy(OwnStudy):
     """A wsi-assets study."""
+
+    def instance_of(self, context: dg.SensorEvaluationContext) -> dg.DagsterInstance:
+        """Dagster would open it anew for each tick, which costs more than a look at a small study."""
+        return _instance()
 
     def failure_of(self, error: WsiAssetsError) -> Exception:
         """Dagster takes this for an error of another process, and so shows the message with no traceback."""
@@ -28,6 +36,7 @@ class _WithoutRunEvents(logging.Logger):
         return not hasattr(record, "dagster_meta") and bool(super().filter(record))
 
 
+gc.set_threshold(50_000)  # A large plan is many small objects, none of them garbage.
 logging.setLoggerClass(_WithoutRunEvents)
 _study = ServedStudy(folder=os.environ["WSI_ASSETS_STUDY"])
 with _study.plain_errors():

@@ -1,6 +1,7 @@
 """The study as a Dagster resource, which names all that is ours in an instance, and the loader of its results."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
@@ -76,30 +77,42 @@ class StudyResource(dg.ConfigurableResource["StudyResource"]):
         return dg.Failure(describe(error))
 
     @contextmanager
-    def running(self, run_id: str) -> Iterator[None]:
-        """Show that a run is under way, by a lock which the system frees if it is killed."""
-        marker = store_of(self.path) / "running" / f"{run_id}.run"
-        with FileLock(marker.with_suffix(".lock")), self.plain_errors():
+    def running(self, context: dg.OpExecutionContext | dg.AssetExecutionContext) -> Iterator["StudyResource"]:
+        """Yield the run's study. A lock, which the system frees after a kill, shows that the run is under way."""
+        study: StudyResource = getattr(context.resources, self.key)
+        marker = store_of(study.path) / "running" / f"{context.run.run_id}.run"
+        with FileLock(marker.with_suffix(".lock")), study.plain_errors():
             marker.touch()
             try:
-                yield
+                yield study
             finally:
                 _forget(marker)
 
     def is_running(self) -> bool:
         return any(is_held(marker.with_suffix(".lock")) for marker in self._markers())
 
-    def fail_killed_runs(self, context: dg.SensorEvaluationContext) -> None:
+    def instance_of(self, context: dg.SensorEvaluationContext) -> dg.DagsterInstance:
+        return context.instance
+
+    def fail_killed_runs(self, instance: dg.DagsterInstance) -> None:
         """Dagster's default launcher would count them as running for ever. A host watches its own runs."""
         for marker in self._markers() if self.is_own_ui else ():
             if not is_held(marker.with_suffix(".lock")) and marker.exists():
-                run = context.instance.get_run_by_id(marker.stem)  # Only now is it opened, which is slow.
+                run = instance.get_run_by_id(marker.stem)
                 if run and not run.is_finished:
-                    context.instance.report_run_failed(run, KILLED)
+                    instance.report_run_failed(run, KILLED)
                 _forget(marker)
 
     def _markers(self) -> list[Path]:
         return list((store_of(self.path) / "running").glob("*.run"))
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Dagster takes no hyphens, so `a-b` and `a_b` would share a name."""
+    name = re.sub(r"\W", "_", name)
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _forget(marker: Path) -> None:

@@ -13,9 +13,9 @@ import dagster as dg
 from pydantic import BaseModel, ValidationError
 
 from wsi_assets.defs.checks import results_despite
-from wsi_assets.defs.jobs import SCORING_JOB, unused_name
+from wsi_assets.defs.jobs import SCORING_JOB
 from wsi_assets.defs.recording import Recorder, report_new
-from wsi_assets.defs.resources import INBOX_TAG, UNDER_WAY, StudyResource
+from wsi_assets.defs.resources import INBOX_TAG, UNDER_WAY, StudyResource, unused_name
 from wsi_assets.defs.warm_scoring import WarmProcess
 from wsi_assets.engine.freshness import TaskState
 from wsi_assets.engine.layout import is_held, is_in_use
@@ -101,18 +101,19 @@ def _study_sensor(resource: StudyResource, loaded: Plan) -> dg.SensorDefinition:
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def study_partitions(context: dg.SensorEvaluationContext) -> dg.SkipReason:
-        cursor, started = _Cursor.of(context), time.thread_time()
+        cursor = _Cursor.of(context)
         if cursor.is_resting():
             return dg.SkipReason(cursor.said)
+        instance, started = resource.instance_of(context), time.thread_time()
         with resource.plain_errors():
-            resource.fail_killed_runs(context)
+            resource.fail_killed_runs(instance)
             try:
                 study = open_valid_study(resource.path, only_looking=True)
                 cursor.rest(started)  # By what every look costs, and not by what there is to record this time.
-                recorder = Recorder(resource, context.instance, study, cursor.compared)
+                recorder = Recorder(resource, instance, study, cursor.compared)
                 states = recorder.record_all(within_s=_RECORDING_S)
             except WsiAssetsError as fault:
-                report_new(context.instance, results_despite(resource, assets, fault))
+                report_new(instance, results_despite(resource, assets, fault))
                 raise
             if resource.is_own_ui and not is_in_use(study.store):
                 _keep_published(study)
@@ -152,15 +153,15 @@ def _inbox_sensor(resource: StudyResource, inbox_name: str, name: str) -> dg.Sen
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def find_scans(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        cursor = _Cursor.of(context)
+        cursor, instance = _Cursor.of(context), resource.instance_of(context)
         with resource.plain_errors():
             study = open_for_scoring(resource.path)
             inbox = study.inbox(inbox_name)
-            resource.fail_killed_runs(context)
+            resource.fail_killed_runs(instance)
             if resource.is_own_ui and inbox.settings.keep_warm and inbox.can_score and process.keep_running(name):
                 answer: dg.RunRequest | str = _beside_warm_scorer(study, inbox, cursor)
             else:
-                answer = _request_run(resource, context.instance, study, inbox, cursor)
+                answer = _request_run(resource, instance, study, inbox, cursor)
         context.update_cursor(cursor.model_dump_json())
         return dg.SkipReason(answer) if isinstance(answer, str) else answer
 

@@ -52,7 +52,7 @@ class WarmProcess:
                 return True
             if time.monotonic() - self._started < _AFTER_A_CRASH_S:
                 return False
-        self._process = subprocess.Popen([*self._command, sensor, str(os.getpid())], stdin=subprocess.DEVNULL)
+        self._process = subprocess.Popen([*self._command, sensor], stdin=subprocess.PIPE)
         self._started = time.monotonic()
         return True
 
@@ -124,18 +124,17 @@ def _terms(inbox: Inbox) -> list[object]:
     return [(one.settings, one.model_identity) for one in inbox.with_chains]
 
 
-def _stop_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_WHILE_COPYING_S)
+def _stop_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # It writes nothing, so this returns when it has ended.
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_TIME_TO_STOP_S)
     os._exit(1)
 
 
-def main(study_folder: str, inbox: str, sensor: str, parent: str) -> None:
+def main(study_folder: str, inbox: str, sensor: str) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
-    threading.Thread(target=_stop_with, args=(int(parent),), daemon=True).start()
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         watcher = InboxWatcher(Path(study_folder), inbox)
         study = watcher.study()

@@ -8,8 +8,8 @@ import dagster as dg
 import pytest
 from sqlalchemy import Engine, event
 
-from wsi_assets.defs import history
-from wsi_assets.defs.instance import open_instance
+from wsi_assets.defs import instance as own_instance
+from wsi_assets.defs.instance import open_instance, set_aside_damage
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.study.loading import load_study
 
@@ -47,7 +47,7 @@ def run_log(home):
 
 
 def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == history.__name__]
+    return [record.getMessage() for record in caplog.records if record.name == own_instance.__name__]
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +60,9 @@ def used(tmp_path_factory):
 
 @pytest.fixture
 def home(used, tmp_path):
-    folder = shutil.copytree(used, tmp_path / "study")
-    open_once(load_study(folder))  # Damage must be seen in what was once found sound.
-    return folder / "dagster_home"
+    home = shutil.copytree(used, tmp_path / "study") / "dagster_home"
+    set_aside_damage(home)  # Damage must be seen in what was once found sound.
+    return home
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -72,7 +72,7 @@ def test_a_damaged_history_is_set_aside_with_one_warning(home, caplog, name, dam
     if damage == "garbage":
         assert [record_a_run(home), record_a_run(home)] == [1, 2]
     else:  # What follows is the same for all, as no database is left.
-        history.set_aside_damage(home)
+        set_aside_damage(home)
         assert not list(home.glob("[hs]*/**/*.db"))
     (warning,), (aside,) = warnings_in(caplog), home.glob("damaged-*")
     assert name in warning
@@ -89,7 +89,7 @@ def test_a_damaged_log_costs_only_that_runs_log(home, caplog, damage):
 
 
 def test_damage_too_deep_to_look_for_fails_once_in_plain_words(home, monkeypatch):
-    monkeypatch.setattr(history, "_READ_IN_FULL_BYTES", 0)
+    monkeypatch.setattr(own_instance, "_READ_IN_FULL_BYTES", 0)
     with closing(sqlite3.connect(home / CORE[0])) as database:
         ((page,),) = database.execute("SELECT rootpage FROM sqlite_master WHERE name = 'runs'")
     with (home / CORE[0]).open("r+b") as file:
@@ -126,10 +126,10 @@ def test_ctrl_c_at_any_stage_of_the_first_opening_does_no_lasting_harm(tmp_path)
 
 
 def test_a_locked_database_is_not_damaged(home, monkeypatch):
-    monkeypatch.setattr(history, "_WAIT_S", 0)
+    monkeypatch.setattr(own_instance, "_WAIT_S", 0)
     with closing(sqlite3.connect(home / CORE[0])) as holder:
         holder.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
-        history.set_aside_damage(home)
+        set_aside_damage(home)
     assert record_a_run(home) == 2
 
 
@@ -150,7 +150,7 @@ def test_a_fault_of_the_disk_is_not_damage(home, monkeypatch, code):
 def test_an_unchanged_log_is_not_opened_again(home, monkeypatch):
     opened, connect = [], sqlite3.connect
     monkeypatch.setattr(sqlite3, "connect", lambda name, **options: opened.append(name) or connect(name, **options))
-    history.set_aside_damage(home)
+    set_aside_damage(home)
     assert len(opened) == len(CORE)
 
 
@@ -191,6 +191,7 @@ def test_telemetry_is_on_only_when_asked_for(home, text, enabled):
 
 
 def test_dagsters_own_commands_read_the_history(home):
+    open_once(load_study(home.parent))
     with dg.DagsterInstance.from_config(str(home / "sqlite")) as plain:
         assert plain.all_logs(run_log(home).stem, dg.DagsterEventType.ASSET_MATERIALIZATION)
 
