@@ -16,8 +16,10 @@ from wsi_assets_tests.support.studies import make_bag_study
 distributed = pytest.importorskip("distributed")
 
 
-@pytest.fixture
-def cluster(tmp_path):
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The first test kills a worker, and a later one the scheduler."""
+    tmp_path = tmp_path_factory.mktemp("cluster")
     address = f"tcp://127.0.0.1:{(port := free_port())}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as stack, (tmp_path / "dask.log").open("w") as log:

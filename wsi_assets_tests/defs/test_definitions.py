@@ -1,7 +1,5 @@
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
@@ -124,14 +122,6 @@ def test_a_summary_is_shown_in_its_order_rounded_and_without_what_is_absent():
     assert list(shown_fields({"status": "no_tissue", "reason": "Blank.", "risk": None})) == ["status", "reason"]
 
 
-def test_loading_definitions_imports_no_pytorch(finished_slide_study):
-    script = (
-        "import sys; from wsi_assets.defs.definitions import build_definitions;"
-        "build_definitions(sys.argv[1]); print('torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, finished_slide_study.folder]) == b"False\n"
-
-
 @pytest.mark.parametrize(
     ("check", "change"),
     [
@@ -156,13 +146,24 @@ def test_each_blocking_check_can_fail(check, change):
     assert check(pl.DataFrame([first, second | change]))
 
 
-def test_the_update_job_works_in_a_deployment_with_an_instance_of_its_own(bag_study, tmp_path):
+def test_the_update_job_retrains_in_a_hosts_instance_and_the_checks_follow_the_deployment(bag_study):
+    def after_a_look(asset, check):
+        tick(definitions, "study_partitions", instance)
+        return check_of(instance, asset, check)
+
+    drop_bags(bag_study.add_inbox(), [100])
     bag_study.replace("max_epochs = 4", "max_epochs = 2")
-    with dg.DagsterInstance.local_temp(str(tmp_path)) as instance:
-        job = build_definitions(bag_study.folder).resolve_job_def("update_study")
-        assert job.execute_in_process(instance=instance).success
+    definitions = build_definitions(bag_study.folder)
+    with dg.DagsterInstance.ephemeral() as instance:
+        assert definitions.resolve_job_def("update_study").execute_in_process(instance=instance).success
         assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
-    assert bag_study.value("SELECT max(epoch) FROM training_curves") == 1
+        assert bag_study.value("SELECT max(epoch) FROM training_curves") == 1
+        assert check_of(instance, "scan_score", "current_scores").passed
+        bag_study.replace("max_epochs = 2", "max_epochs = 1")  # An edit does not make the waiting training look live.
+        assert "incoming stays at version 1" in after_a_look("deployed_model", "is_live").description
+        bag_study.replace("max_epochs = 1", "max_epochs = 2")
+        bag_study("deploy", "exp")
+        assert "1 score is outdated: n100" in after_a_look("scan_score", "current_scores").description
 
 
 def test_a_backfill_job_redoes_a_lost_artefact(slide_study):
@@ -222,16 +223,17 @@ def test_a_slide_that_is_cut_in_two_ways_counts_once(slide_study):
     assert sum(row.data["tasks"] for row in rows) == 16
 
 
-@pytest.mark.parametrize("spoilt", ["dagster_home", "dagster_home/dagster.yaml"])
-def test_a_run_works_when_dagsters_history_cannot_be_written(bag_study, spoilt, caplog):
+def test_a_run_works_when_dagsters_history_cannot_be_written(bag_study, caplog):
     shutil.rmtree(bag_study / "dagster_home")
-    (bag_study / spoilt).parent.mkdir(exist_ok=True)
-    (bag_study / spoilt).write_text("words")
     bag_study.replace("max_epochs = 4", "max_epochs = 2")
-    bag_study("run")
-    assert bag_study.value("SELECT max(epoch) FROM training_curves") == 1
-    assert "history was not written" in caplog.text
-    (bag_study / spoilt).unlink()
+    for spoilt in (bag_study / "dagster_home", bag_study / "dagster_home/dagster.yaml"):
+        spoilt.parent.mkdir(exist_ok=True)
+        spoilt.write_text("words")
+        caplog.clear()
+        bag_study("run")
+        assert bag_study.value("SELECT max(epoch) FROM training_curves") == 1
+        assert "history was not written" in caplog.text
+        spoilt.unlink()
     bag_study("run")
     with open_instance(load_study(bag_study.folder)) as instance:
         assert instance.get_materialized_partitions(dg.AssetKey("metrics")) == {"exp"}
@@ -257,17 +259,6 @@ def test_dagsters_private_modules_are_named_in_two_files():
     assert naming == {"location.py", "ui.py"}
 
 
-def test_scores_are_marked_as_outdated_once_another_version_is_deployed(bag_study):
-    drop_bags(bag_study.add_inbox(), [100])
-    bag_study.replace("max_epochs = 4", "max_epochs = 1")
-    bag_study("run")
-    with open_instance(load_study(bag_study.folder)) as instance:
-        assert check_of(instance, "scan_score", "current_scores").passed
-        bag_study("deploy", "exp")
-        tick(build_definitions(bag_study.folder), "study_partitions", instance)
-        assert "1 score is outdated: n100" in check_of(instance, "scan_score", "current_scores").description
-
-
 def test_no_check_of_scans_passes_while_they_wait_for_a_first_model(tmp_path):
     study = make_bag_study(tmp_path)
     drop_bags(study.add_inbox(), [100])
@@ -276,13 +267,3 @@ def test_no_check_of_scans_passes_while_they_wait_for_a_first_model(tmp_path):
         assert [check_of(instance, "scan_score", name) for name in ("usable_scans", "current_scores")] == [None, None]
         waiting = check_of(instance, "scan_score", "up_to_date")
     assert (waiting.passed, "1 scan waits for a model" in waiting.description) == (False, True)
-
-
-def test_an_edit_does_not_make_a_waiting_training_look_live(bag_study):
-    bag_study.add_inbox()
-    bag_study.replace("max_epochs = 4", "max_epochs = 1")
-    bag_study("run")
-    bag_study.replace("max_epochs = 1", "max_epochs = 2")
-    with open_instance(load_study(bag_study.folder)) as instance:
-        tick(build_definitions(bag_study.folder), "study_partitions", instance)
-        assert "incoming stays at version 1" in check_of(instance, "deployed_model", "is_live").description

@@ -29,9 +29,8 @@ def hosted(*ours, assets=()):
 
 
 @pytest.fixture
-def instance(tmp_path):
-    (tmp_path / "host").mkdir()
-    with dg.DagsterInstance.local_temp(str(tmp_path / "host"), {"telemetry": {"enabled": False}}) as instance:
+def instance():
+    with dg.DagsterInstance.ephemeral(settings={"telemetry": {"enabled": False}}) as instance:
         yield instance
 
 

@@ -1,4 +1,4 @@
-"""What Dagster's UI shows, on one real daemon. Each test leaves the study up to date and as it found it."""
+"""What Dagster's UI shows, on one real `ui`. Each test leaves the study up to date, and the last one kills it."""
 
 import base64
 import io
@@ -21,11 +21,14 @@ from PIL import Image
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from wsi_assets.defs.instance import open_instance
 from wsi_assets.slides.synthetic import draw_slide, write_pyramid
-from wsi_assets_tests.defs.test_daemon import warm_scorers
+from wsi_assets.study.loading import load_study
+from wsi_assets_tests.defs.test_warm_scoring import definitions_for, recorded_scores
 from wsi_assets_tests.support.dagster_ui import DagsterUi, key_of
+from wsi_assets_tests.support.host import materialise
 from wsi_assets_tests.support.mirax import write_mrxs
-from wsi_assets_tests.support.processes import serving
+from wsi_assets_tests.support.processes import free_port, serving, wait_for
 from wsi_assets_tests.support.studies import write_slide
 
 OF_SLIDES = {"tissue_mask", "patch_bag", "features/tiny"}
@@ -39,9 +42,9 @@ SPLITS = '{ scheme = "kfold", folds = 2, val = 0.2 }'
 def study(finished_slide_study, tmp_path_factory):
     study = finished_slide_study.copy_to(tmp_path_factory.mktemp("ui") / "study")
     write_slide(study.add_inbox() / "first.tiff", "sheets", seed=50)
-    for name in ("bwh_biopsy", "3dhistech"):
-        study.add_inbox(name, settle_seconds=4)
+    study.add_inbox("3dhistech")
     study("run")
+    study.replace("settle_seconds = 0", "settle_seconds = 3")
     return study
 
 
@@ -68,6 +71,13 @@ def edited(study, name, *changes):
         (study / name).write_text(before)
 
 
+@contextmanager
+def beside_ui(study):
+    """For a run in this process. One that the daemon launches takes seconds to start."""
+    with open_instance(load_study(study.folder)) as instance:
+        yield definitions_for(study, is_own_ui=True), instance
+
+
 def five_labels_corrected(study):
     names = ("glands", "sheets")
     return edited(study, "labels.csv", *((f"00{n},{names[n % 2]}", f"00{n},{names[1 - n % 2]}") for n in range(1, 6)))
@@ -83,6 +93,22 @@ def log_of(study):
 
 def printed_address(study):
     return re.search(r"http://\S+token=\w+", log_of(study))[0]
+
+
+def family_of(served):
+    """Return the process of `ui`, and then all below it."""
+    (ui,) = running(psutil.Process().children(), f"ui --port {served.address.rpartition(':')[2]}")
+    return [ui, *ui.children(recursive=True)]
+
+
+def running(processes, word=""):
+    """Return those that have this in their command."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE and word in " ".join(process.cmdline()):
+                found.append(process)
+    return found
 
 
 def test_nothing_answers_without_the_token(served, study):
@@ -111,13 +137,23 @@ def test_a_websocket_needs_the_token_too(served, study):
 
 
 def test_it_listens_on_no_other_port(served, study):
-    (ui,) = (child for child in psutil.Process().children() if served.address.rpartition(":")[2] in child.cmdline())
     ports = set()
-    for process in (ui, *ui.children(recursive=True)):
+    for process in family_of(served):
         with suppress(psutil.NoSuchProcess):
             ports |= {one.laddr for one in process.net_connections() if one.status == psutil.CONN_LISTEN}
     assert {f"http://{ip}:{port}" for ip, port in ports} == set(re.findall(r"http://[\d.]+:\d+", log_of(study)))
     assert len(ports) == 2
+
+
+def test_it_runs_dagsters_programs_and_its_definitions_need_no_pytorch(served):
+    programs = ("dagster code-server start", "dagster-daemon run", "dagster-webserver", "dagster api grpc")
+    found = [running(family_of(served), program) for program in programs]
+    assert list(map(len, found)) == [1] * 4
+    assert not any("libtorch" in loaded.path for loaded in found[-1][0].memory_maps())
+
+
+def test_a_study_has_one_ui_at_a_time(served, study):
+    assert "Another `wsi-assets ui` is serving" in study("ui", "--port", free_port(), code=2).err
 
 
 def test_nothing_is_missing_from_a_finished_study(served):
@@ -130,18 +166,6 @@ def test_a_cohorts_unusable_slides_are_listed(ui):
     (check,) = ui.checks_not_green(but=None).values()
     listed = {row["slide"]: row["status"] for row in map(json.loads, check.metadata["unusable"]["records"])}
     assert listed == {"blank": "no_tissue", "no_mpp": "no_resolution", "corrupt": "unreadable", "absent": "missing"}
-
-
-def test_an_inbox_that_is_away_is_marked(ui, study):
-    def is_marked():
-        check = ui.checks_not_green().get(("scan_score", "usable_scans"))
-        return check and "does not exist" in (check.description or "")
-
-    (study / "inbox/3dhistech").rename(study / "away")
-    try:
-        assert ui.until(is_marked, seconds=90)
-    finally:
-        (study / "away").rename(study / "inbox/3dhistech")
 
 
 def test_a_scan_shows_its_rounded_result_first(ui, study):
@@ -194,7 +218,29 @@ def test_the_preview_of_a_whole_backfill_is_true(ui):
     }
 
 
-def test_corrected_labels_are_marked_as_status_says_and_changing_them_back_clears_it(ui, study, monkeypatch):
+def test_an_added_slide_marks_all_that_it_enters_and_an_inbox_that_is_away_is_marked(ui, study):
+    def is_away():
+        check = ui.checks_not_green().get(("scan_score", "usable_scans"))
+        return check and "does not exist" in (check.description or "")
+
+    write_slide(study / "slides/099.tiff", seed=99)
+    (study / "inbox/3dhistech").rename(study / "away")
+    try:
+        with edited(study, "labels.csv", ("p11,", "p99,099,glands\np11,")):
+            ui.until(lambda: ui.unsynced().keys() == OF_SLIDES | OF_LABELS and is_away())
+            assert ui.unsynced()["features/tiny"] == ["not made yet (099)"]
+            assert ui.partitions_not_green() == dict.fromkeys(OF_SLIDES, (1, 0))
+            assert [ui.partition_status("patch_bag", one) for one in ("main.099", "main.007")] == ["MISSING", "FRESH"]
+    finally:
+        (study / "away").rename(study / "inbox/3dhistech")
+    ui.until(lambda: not (ui.unsynced() or ui.checks_not_green()))  # Changing it back clears the marks.
+    assert ui.partition_status("metrics", "exp") == "FRESH"
+
+
+def test_corrected_labels_are_marked_as_status_says_and_the_browser_mends_the_study(ui, study, page, monkeypatch):
+    def sheets():
+        return study.value("SELECT count(DISTINCT slide_id) FROM slides WHERE label = 'sheets'")
+
     monkeypatch.setenv("COLUMNS", "400")
     with five_labels_corrected(study):
         ui.until(lambda: set(ui.checks_not_green()) == {(asset, "up_to_date") for asset in OF_LABELS})
@@ -207,26 +253,8 @@ def test_corrected_labels_are_marked_as_status_says_and_changing_them_back_clear
                 assert f"{row['why']} ({row['for']})" in unsynced[asset]
         assert "labels or splits" in unsynced["fold_checkpoint"][0]
         assert ui.partition_status("metrics", "exp") == "STALE"
-    ui.until(lambda: not (ui.unsynced() or ui.checks_not_green()))
-    assert ui.partition_status("metrics", "exp") == "FRESH"
 
-
-def test_an_added_slide_marks_all_that_it_enters(ui, study):
-    write_slide(study / "slides/099.tiff", seed=99)
-    with edited(study, "labels.csv", ("p11,", "p99,099,glands\np11,")):
-        ui.until(lambda: ui.unsynced().keys() == OF_SLIDES | OF_LABELS)
-        assert ui.unsynced()["features/tiny"] == ["not made yet (099)"]
-        assert ui.partitions_not_green() == dict.fromkeys(OF_SLIDES, (1, 0))
-        assert [ui.partition_status("patch_bag", slide) for slide in ("main.099", "main.007")] == ["MISSING", "FRESH"]
-
-
-def test_materialize_unsynced_in_the_browser_mends_the_study(ui, study, page):
-    def sheets():
-        return study.value("SELECT count(DISTINCT slide_id) FROM slides WHERE label = 'sheets'")
-
-    with five_labels_corrected(study):
-        ui.until(lambda: ui.unsynced().keys() == OF_LABELS)
-        page.goto(printed_address(study))
+        page.request.get(printed_address(study))  # For its cookie.
         page.goto(f"{ui.address}/asset-groups")
         page.locator("button:right-of(:text('Materialize all'))").first.click()
         page.get_by_text("Materialize unsynced").click()
@@ -284,13 +312,16 @@ def test_a_patient_on_both_sides_fails_that_check_alone_until_it_is_mended(ui, s
             assert [name for name, check in failed.items() if check.status == "FAILED"] == ["no_patient_overlap"]
             assert "more than one part: p0." in failed["no_patient_overlap"].description
         assert ui.partitions_not_green() == {"experiment_inputs": (1, 1)}
-    assert ui.end_of(ui.update_study()) == "SUCCESS"
+    with beside_ui(study) as (definitions, instance):
+        assert definitions.resolve_job_def("update_study").execute_in_process(instance=instance).success
     assert (ui.partitions_not_green(), ui.checks_not_green(), ui.unsynced()) == ({}, {}, {})
 
 
-def test_a_scan_that_is_materialised_again_keeps_its_score(ui):
+def test_a_scan_that_is_materialised_again_keeps_its_score(ui, study):
     _, before = ui.shown("scan_score", "incoming.first")
-    assert ui.end_of(run := ui.materialise("scan_score", "incoming.first")) == "SUCCESS"
+    with beside_ui(study) as (definitions, instance):
+        run = materialise(definitions, instance, ["scan_score"], "incoming.first").run_id
+    assert ui.end_of(run) == "SUCCESS"
     assert ui.shown("scan_score", "incoming.first") == (run, before)
     assert {"predicted", "heatmap"} <= before.keys()
 
@@ -345,26 +376,60 @@ def copy_slowly(source, target):
         with copy.open("wb", buffering=0) as writer:
             for start in range(0, len(content), 150_000):
                 writer.write(content[start : start + 150_000])
-                time.sleep(1)
+                time.sleep(0.5)
 
 
 def test_slow_copies_are_scored_exactly_once(ui, study, tmp_path):
-    inboxes = ["bwh_biopsy", "3dhistech"]
-    write_pyramid(tmp_path / "bwh_biopsy/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
+    inboxes = {"incoming": "2 scans are scored.", "3dhistech": "1 scan is scored."}
+    earlier = {run.id for run in ui.runs()}
+    write_pyramid(tmp_path / "incoming/core.tiff", draw_slide("sheets", seed=70, tissue_um=(2000, 330)), mpp=0.5)
     write_mrxs(tmp_path / "3dhistech/rescan.mrxs", draw_slide("glands", seed=71, mpp=0.328))
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda name: copy_slowly(tmp_path / name, study / "inbox" / name), inboxes))
-    ui.until(lambda: all(ui.last_ticks()[name]["skipReason"] == "1 scan is scored." for name in inboxes))
-    runs = [run for run in ui.runs() if run.tags.get("dagster/sensor_name") in inboxes]
+    ui.until(lambda: inboxes.items() <= {name: tick["skipReason"] for name, tick in ui.last_ticks().items()}.items())
+    runs = [run for run in ui.runs() if run.id not in earlier]
     assert [ui.end_of(run.id) for run in runs] == ["SUCCESS"] * 2
     assert {run.tags["dagster/sensor_name"] for run in runs} == set(inboxes)
-    scored = "SELECT inbox, scan_id, status FROM score_log WHERE inbox <> 'incoming' ORDER BY 1"
-    assert study.sql(scored) == [("3dhistech", "rescan", "ok"), ("bwh_biopsy", "core", "ok")]
+    scored = "SELECT inbox, scan_id, status FROM score_log WHERE scan_id !~ 'first|batch/.*' ORDER BY 1"
+    assert study.sql(scored) == [("3dhistech", "rescan", "ok"), ("incoming", "core", "ok")]
 
 
-def test_each_inbox_has_one_process_which_ends_when_its_sensor_is_stopped(ui, study):
-    ui.until(lambda: len(warm_scorers(study)) == 3)
+def test_each_inbox_has_one_process_which_ends_when_its_sensor_is_stopped(ui):
+    def scorers():
+        return running(family_of(ui), "warm_scoring")
+
+    ui.until(lambda: len(scorers()) == 2)
     # Dagster's daemon reads a sensor's state and writes it back at each tick, which can undo a stop.
-    ui.until(lambda: ui.switch_sensor("3dhistech", on=False) and len(warm_scorers(study)) == 2)
-    assert all("3dhistech" not in process.cmdline() for process in warm_scorers(study))
-    ui.switch_sensor("3dhistech", on=True)
+    ui.until(lambda: ui.switch_sensor("3dhistech", on=False) and len(scorers()) == 1)
+    assert not running(scorers(), "3dhistech")
+
+
+def test_a_kill_in_a_burst_leaves_no_process_and_the_next_ui_loses_and_repeats_nothing(served, study, tmp_path):
+    def scored():
+        return study.value("SELECT count(*) FROM score_log WHERE scan_id LIKE 'burst/%'")
+
+    for number in range(6):
+        write_slide(tmp_path / f"burst/{number}.tiff", seed=200 + number)
+    before, earlier = study.stored("scan_score"), {run.id for run in served.runs()}
+    wait_for(lambda: running(family_of(served), "incoming incoming"))
+    family = family_of(served)
+    (scorer,) = running(family, "incoming incoming")
+    shutil.move(tmp_path / "burst", study / "inbox/incoming")
+    wait_for(lambda: len(study.stored("scan_score")) >= len(before) + 2, every=0.02)
+    scorer.suspend()  # It cannot end by itself now.
+    family[0].kill()
+    wait_for(lambda: not running(family), seconds=20)
+    kept = study.stored("scan_score")
+    assert len(kept) < len(before) + 6
+
+    with serving(study, stop=True) as client:
+        ui = DagsterUi(client)
+        ui.until(lambda: scored() == 6)
+        ends = [ui.end_of(run.id) for run in ui.runs() if run.id not in earlier]
+        wait_for(lambda: any("burst/5" in page.read_text() for page in study.folder.glob("reports/*/inbox-*")))
+        assert len(running(family := family_of(ui), "incoming incoming")) == 1
+    assert not running(family)
+    assert (ends, scored()) == (["SUCCESS", "FAILURE"], 6)
+    assert kept.items() <= study.stored("scan_score").items()
+    keys = [key for (key,) in study.sql("SELECT key FROM score_log WHERE scan_id LIKE 'burst/%'")]
+    assert sorted(key for key in recorded_scores(study) if key in keys) == sorted(keys)

@@ -1,4 +1,4 @@
-"""The warm scorer and its sensor, one step at a time. `test_daemon.py` and `test_ui.py` have them as processes."""
+"""The warm scorer and its sensor, one step at a time. `test_ui.py` has them as processes."""
 
 import sys
 from unittest.mock import patch
@@ -10,10 +10,13 @@ import torch
 
 from wsi_assets import build_definitions
 from wsi_assets.defs.definitions import definitions_of
-from wsi_assets.defs.instance import OwnStudy, open_instance
+from wsi_assets.defs.instance import OwnStudy, open_instance, prepare_to_serve
 from wsi_assets.defs.warm_scoring import WarmProcess, WarmScorer
 from wsi_assets.digests import stat_signature
+from wsi_assets.engine import records
+from wsi_assets.engine.records import Record
 from wsi_assets.operations import updating
+from wsi_assets.operations.opening import open_for_scoring
 from wsi_assets.operations.publishing import publish_scans, publish_scores
 from wsi_assets.serving.watcher import InboxWatcher
 from wsi_assets.study.loading import load_study
@@ -22,6 +25,7 @@ from wsi_assets_tests.support.processes import wait_for
 from wsi_assets_tests.support.studies import draw_bag
 
 SCAN_SCORE = dg.AssetKey("scan_score")
+SETTINGS = "case_pattern = '^n1\\d'\nrescore = true"
 TABLES = ("score_log", "score_log_probabilities", "warnings", "inbox_metrics", "audit_log")
 
 
@@ -57,9 +61,58 @@ class Desk:
 
 @pytest.fixture
 def desk(bag_study):
-    bag_study.add_inbox(more="case_pattern = '^n1\\d'\nrescore = true")
+    bag_study.add_inbox(more=SETTINGS)
+    open_for_scoring(bag_study.folder).remember()  # That gives the inbox its model.
     with open_instance(load_study(bag_study.folder)) as instance:
         yield Desk(bag_study, instance)
+
+
+@pytest.fixture(scope="module")
+def retrained(finished_bag_study, tmp_path_factory):
+    study = finished_bag_study.copy_to(tmp_path_factory.mktemp("retrained") / "study")
+    study.add_inbox(more=SETTINGS)
+    study.replace("max_epochs = 4", "max_epochs = 1")
+    study("run")
+    return study
+
+
+@pytest.fixture
+def desk_before_deploying(retrained, tmp_path):
+    study = retrained.copy_to(tmp_path / "study")
+    with open_instance(load_study(study.folder)) as instance:
+        yield Desk(study, instance)
+
+
+def test_after_a_kill_at_any_moment_a_scan_has_one_score_and_no_run_is_left_open(desk, tmp_path):
+    """A copy of the study is what a kill would leave. One is taken at each step and at each write of a record."""
+
+    def copying(function):
+        def between_copies(*arguments):
+            copies.append(desk.study.copy_to(tmp_path / str(len(copies))))
+            return function(*arguments)
+
+        return between_copies
+
+    copies = []
+    drop_bags(desk.study / "inbox/incoming", [100])
+    with (
+        patch.object(records, "sync", copying(records.sync)),
+        patch.multiple(
+            updating, score_scan=copying(updating.score_scan), publish_scans=copying(updating.publish_scans)
+        ),
+    ):
+        desk.work()
+    del copies[:-4]  # Before the score, with it in one copy of its record, in both, and before it is published.
+    assert [len(Record(copy / "store", "scores").entries()) for copy in copies] == [0, 1, 1, 1]
+    for study in copies:
+        prepare_to_serve(load_study(study.folder), "unused")
+        with open_instance(load_study(study.folder)) as instance:
+            after = Desk(study, instance)
+            after.tick()
+            after.work()
+            assert all(run.is_finished for run in instance.get_runs())
+        assert [(key,) for key in recorded_scores(study)] == study.sql("SELECT key FROM score_log") != []
+        assert study.sql("SELECT scan_id FROM score_log") == [("n100",)]
 
 
 def test_rows_that_are_added_one_by_one_are_those_of_a_whole_publication(desk):
@@ -100,10 +153,8 @@ def test_the_sensor_points_out_a_write_in_place_and_renews_the_metrics(desk):
     assert stat_signature([desk.study / "results.duckdb"]) == published
 
 
-def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollback(desk):
-    study = desk.study
-    study.replace("max_epochs = 4", "max_epochs = 1")
-    study("run")
+def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollback(desk_before_deploying):
+    desk, study = desk_before_deploying, desk_before_deploying.study
     drop_bags(study / "inbox/incoming", [100])
     with patch("wsi_assets.defs.recording.Recorder.news", side_effect=SystemError("Killed before Dagster heard.")):
         desk.work()
@@ -121,14 +172,13 @@ def test_each_score_is_materialised_once_through_a_kill_a_deployment_and_a_rollb
     assert shown.asset_observation.metadata["model"].value == "exp, version 1"
 
 
-def test_a_deployment_in_a_burst_ends_the_run_and_the_next_scores_the_rest(desk):
+def test_a_deployment_in_a_burst_ends_the_run_and_the_next_scores_the_rest(desk_before_deploying):
     def deploy_after_the_first(*arguments):
         publish_scans(*arguments)
         desk.study("deploy", "exp")
 
-    desk.study.replace("max_epochs = 4", "max_epochs = 1")
+    desk = desk_before_deploying
     desk.study.replace("rescore = true", "")
-    desk.study("run")
     drop_bags(desk.study / "inbox/incoming", [100, 101, 102])
     with patch.multiple(updating, _LOOK_AGAIN_S=0, _WORK_PER_LOOK=0, publish_scans=deploy_after_the_first):
         desk.work()

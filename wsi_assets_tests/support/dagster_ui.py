@@ -54,7 +54,7 @@ class DagsterUi:
         return answer
 
     def until(self, condition, **patience):
-        return wait_for(condition, every=1, **patience)
+        return wait_for(condition, every=0.5, **patience)
 
     def _of_assets(self, fields):
         return {

@@ -67,7 +67,7 @@ def serving(study, *, stop=False):
         yield client
         if stop:
             process.terminate()
-            process.wait(90)
+            assert process.wait(90) == 0
 
 
 @contextmanager
