@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 from wsi_assets.cohorts.sheet import SheetRow
@@ -45,6 +46,7 @@ def looks_like_a_number(text: str) -> bool:
     return _number_and_unit(text) is not None
 
 
+@lru_cache(maxsize=1 << 17)  # Every experiment tries every column as a confounder.
 def _number_and_unit(text: str) -> tuple[str, str] | None:
     found = _WITH_UNIT.fullmatch(text)
     if not found or _OF_A_CODE.fullmatch(plain(found[2] or "")):

@@ -56,6 +56,7 @@ def as_people_sort(value: str) -> tuple[bool, bool, str]:
     return value.startswith("("), not value.startswith("up to "), padded
 
 
+@lru_cache(maxsize=1 << 17)
 def plain(value: str) -> str:
     """Return what all spellings of one patient or label share."""
     return _POINT_ZERO.sub("", _as_it_looks(value))

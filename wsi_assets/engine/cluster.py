@@ -89,9 +89,6 @@ class Cluster:
 
     @cached_property
     def _client(self) -> "Client":
-        return self._connect()
-
-    def _connect(self) -> "Client":
         if not find_spec("distributed"):
             raise missing_extra("compute.scheduler", "dask")
         from distributed import Client
@@ -213,7 +210,8 @@ class SlurmCluster(Cluster):
         with self._started:
             super().close()
 
-    def _connect(self) -> "Client":
+    @cached_property
+    def _client(self) -> "Client":
         _require_tools()
         import dask.config
         from distributed import Client, Scheduler, Security, SpecCluster

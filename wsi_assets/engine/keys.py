@@ -164,7 +164,6 @@ def _referring(link: object, kind: str, key: str) -> _Traced:
 
 
 def field_marks(owner: type) -> dict[str, tuple[object, ...]]:
-    """Return the marks in each field's annotation."""
     return {field.name: getattr(field.type, "__metadata__", ()) for field in fields(owner)}
 
 

@@ -77,10 +77,7 @@ class Stage(ABC, Generic[Summary_co]):
 
     @classmethod
     def wanted(cls, scope: Any) -> Iterable["Output[Stage[object]]"]:
-        """Return the outputs that the study wants for their own sake.
-
-        Those that other stages need are planned anyway.
-        """
+        """Return the outputs that the study wants for their own sake. Those that others need are planned anyway."""
         return [scope.output(cls.of)] if cls.is_wanted else []
 
     @classmethod
@@ -159,10 +156,7 @@ class Output(Generic[Stage_co]):
         return Usability(status=Status(summary.get("status", Status.OK)), reason=summary.get("reason"))
 
     def summary(self: "Output[Stage[_Summary]]") -> _Summary:
-        """Return the typed summary.
-
-        For an unusable slide raise its verdict, which later stages then store as theirs.
-        """
+        """Return the typed summary. For an unusable slide raise its verdict, which later stages store as theirs."""
         summary = self.metadata().summary
         Usability(status=summary.get("status", Status.OK), reason=summary.get("reason")).require_usable()
         return _typed(self.stage, summary)
