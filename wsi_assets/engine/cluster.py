@@ -70,7 +70,7 @@ class Cluster:
         return self._run([(None, [task]) for task in tasks], on_progress)
 
     def stream(self, slides: Iterable[_Assignment]) -> Iterator[Ended]:
-        """As `streaming.stream`. All of a slide's tasks go to one worker, which fetches it for itself."""
+        """As `runner.stream`. All of a slide's tasks go to one worker, which fetches it for itself."""
         return self._run(slides, lambda _: None)
 
     def workers(self) -> int:

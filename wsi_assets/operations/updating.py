@@ -14,9 +14,8 @@ from wsi_assets.engine.cluster import cluster_of
 from wsi_assets.engine.layout import in_use
 from wsi_assets.engine.queries import require_own_database
 from wsi_assets.engine.records import audit
-from wsi_assets.engine.runner import Progress, Runner
+from wsi_assets.engine.runner import Progress, Runner, fetch_ahead
 from wsi_assets.engine.stage import Output
-from wsi_assets.engine.streaming import fetch_ahead
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Workers, ended
 from wsi_assets.errors import StudyError, WsiAssetsError, describe, some_of
