@@ -41,8 +41,8 @@ def answer():
 )
 @pytest.mark.slow
 def test_an_endless_or_huge_condition_is_refused(sheet, condition, monkeypatch):
-    monkeypatch.setattr("wsi_assets.cohorts.conditions._MOST_SECONDS", 0.5)
-    with pytest.raises(StudyError, match=r"needs more than 0\.5 s or 1 GB"):
+    monkeypatch.setattr("wsi_assets.cohorts.conditions._MOST_SECONDS", 0.2)
+    with pytest.raises(StudyError, match=r"needs more than 0\.2 s or 1 GB"):
         slides_where(sheet, condition)
 
 

@@ -89,6 +89,8 @@ def plan_with(finished_slide_study, tmp_path_factory):
     study = finished_slide_study.copy_to(tmp_path_factory.mktemp("stages") / "study")
     study.replace('slides = "slides"', 'slides = "slides"\nannotations = "drawn"\noutlines = "drawn"')
     study.append(EVERY_STAGE)
+    header, *rows = (study / "labels.csv").read_text().splitlines()
+    (study / "labels.csv").write_text("\n".join([header, *rows[:6], rows[-1]]))  # Each test plans every slide again.
     study.replace("[encoders.tiny]", 'plugins = ["whole.py"]\n[encoders.tiny]')
     (study / "whole.py").write_text(SLIDE_ENCODER)
     (study / "drawn").mkdir()
