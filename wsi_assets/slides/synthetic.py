@@ -51,7 +51,7 @@ def draw_slide(
     fibres = rng.normal(0, 9, (int(extent_um[1] / 5), int(extent_um[0] / 14))).astype(np.float32)
     shade = cv2.resize(fibres, (width, height), interpolation=cv2.INTER_CUBIC)
     stain = np.add(_STROMA, rng.normal(0, 5, 3)).astype(np.float32)
-    tissue = np.clip(stain + shade[..., None], 0, 255).astype(np.uint8)
+    tissue = cv2.merge([np.clip(own + shade, 0, 255).astype(np.uint8) for own in stain])
 
     def blob(centre_um: np.ndarray, radius_um: float, colour: tuple[int, int, int]) -> None:
         size = (2 * radius_um / mpp, 2 * radius_um * rng.uniform(0.7, 1) / mpp)
@@ -75,8 +75,7 @@ def draw_slide(
     wobble = 1 + sum(0.03 * np.sin(lobes * angles + rng.uniform(0, 6.3)) for lobes in (3, 4, 7))
     outline = (extent_um + _ring(angles) * np.reshape(wobble, (-1, 1)) * tissue_um) / 2 / mpp
     inside = cv2.fillPoly(np.zeros((height, width), np.uint8), [outline.astype(np.int32)], 1)
-    tissue[inside == 0] = _GLASS
-    return np.asarray(tissue, np.uint8)
+    return np.asarray(cv2.copyTo(tissue, inside, np.tile(np.array(_GLASS, np.uint8), (height, width, 1))), np.uint8)
 
 
 def draw_patches(count: int, side_px: int) -> Pixels:

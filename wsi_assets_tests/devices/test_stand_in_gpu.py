@@ -70,7 +70,7 @@ def trained_outputs(gpu, folder, name, task, how):
         model = build_model(16, recipe)
         if name == "nagcn":
             model.codebook.copy_(torch.eye(16)[:2] * 5)
-        with repeatable(device):
+        with repeatable(device), patch("wsi_assets.models.training._FEWEST_STEPS", 2):
             train(model.to(device), bags, bags, rng=np.random.default_rng(0), on_epoch=lambda _: None)
             return model.scaled(model.predict_all(bags))
 

@@ -46,6 +46,7 @@ IN_TIMM = {
     "prov_gigapath_flash": (384, 21.7),
     "digepath": (1024, 303),
 }
+ONE_BLOCK = {"depth": 1, "mlp_ratio": 0.125}
 META_NAMES = {
     "embeddings.position_embeddings": "pos_embed",
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
@@ -61,13 +62,15 @@ META_NAMES = {
 
 
 @pytest.mark.parametrize("name", IN_TIMM)
+@torch.no_grad()
 def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
     (width, millions), spec = IN_TIMM[name], ENCODERS[name]
     with torch.device("meta"):
-        parameters = PatchNetwork(untrained(spec), None).parameters()
+        unfilled = replace(spec, arguments=spec.arguments | {"weight_init": "skip"})
+        parameters = PatchNetwork(untrained(unfilled), None).parameters()
     assert sum(map(torch.numel, parameters)) / 1e6 == pytest.approx(millions, rel=0.005)
-    if name != "ctranspath":  # One block has every kind of layer, at a fraction of the memory.
-        spec = replace(spec, arguments=spec.arguments | {"depth": 1})
+    if name != "ctranspath":  # One narrow block has every kind of layer, at a fraction of the memory.
+        spec = replace(spec, arguments=spec.arguments | ONE_BLOCK)
     random = PatchNetwork(untrained(spec), None)
     save_file(random.backbone.state_dict(), tmp_path / "model.safetensors")
     pixels = torch.randint(256, (1, spec.input_px, spec.input_px, 3))
@@ -79,7 +82,7 @@ def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
 @pytest.mark.parametrize(("name", "first_patch"), [("virchow", 1), ("virchow2", 5)])
 def test_virchow_leaves_any_registers_out_of_the_mean(name, first_patch):
     spec = ENCODERS[name]
-    network = PatchNetwork(untrained(replace(spec, arguments=spec.arguments | {"depth": 1})), None)
+    network = PatchNetwork(untrained(replace(spec, arguments=spec.arguments | ONE_BLOCK)), None)
     tokens = network.backbone.forward_features(IMAGENET)
     expected = torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(1)], 1)
     assert network(torch.from_numpy(PIXELS)).allclose(expected, atol=1e-4)
@@ -159,10 +162,16 @@ def test_a_transformers_row_loads_from_a_saved_folder(tmp_path, name):
     assert resolve(spec_of({"encoder": blueprint.as_json(), "precision": "exact"}), weights)[0] == blueprint
 
 
-def test_dinov2_through_onnx_equals_its_own_library():
-    with torch.no_grad():
-        expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(IMAGENET).last_hidden_state[:, 0]
-    np.testing.assert_allclose(load_encoder(ENCODERS["dinov2_small"], None, cores=1)(PIXELS), expected, atol=1e-3)
+@torch.no_grad()
+def test_dinov2_equals_its_own_library_whole_and_through_onnx(tmp_path):
+    model, row = transformers.AutoModel.from_pretrained("facebook/dinov2-small"), ENCODERS["dinov2_small"]
+    features = PatchNetwork(*resolve(row))(torch.from_numpy(PIXELS))
+    np.testing.assert_allclose(features, model(IMAGENET).last_hidden_state[:, 0], atol=1e-3)
+    # Its twelve blocks are alike, and each takes long to export.
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=2)
+    model.save_pretrained(tmp_path)
+    features = load_encoder(row, tmp_path / "model.safetensors", cores=1)(PIXELS)
+    np.testing.assert_allclose(features, model(IMAGENET).last_hidden_state[:, 0], atol=1e-3)
 
 
 def test_an_unreachable_model_says_how_to_get_it(monkeypatch, tmp_path):

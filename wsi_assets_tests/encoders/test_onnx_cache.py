@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,22 +25,21 @@ DAMAGE = {
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory, tiny_weights):
-    folder = tmp_path_factory.mktemp("exported")
-    exports._export(*resolve(SPEC, tiny_weights), False, folder / "model.onnx")
-    return folder
+def exported(tiny_weights):
+    return exports.exported(*resolve(SPEC, tiny_weights)).parent
+
+
+def copying(exported, made):
+    """A real export takes seconds."""
+    return lambda *given: made.append(shutil.copytree(exported, given[-1].parent, dirs_exist_ok=True))
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "contents.hash"])
 def test_a_damaged_export_is_made_again_once(tmp_path, monkeypatch, tiny_weights, exported, name, damage):
     made, resolved, pixels = [], resolve(SPEC, tiny_weights), draw_patches(1, 64)
-
-    def export(*arguments):  # A real export takes seconds.
-        made.append(shutil.copytree(exported, arguments[-1].parent, dirs_exist_ok=True))
-
     monkeypatch.setenv("WSI_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(exports, "_export", export)
+    monkeypatch.setattr(exports, "_export", copying(exported, made))
     exports.exported(*resolved)
     DAMAGE[damage](next(tmp_path.glob(f"onnx/*/{name}")))
     expected = TorchEncoder(*resolved, "float32", streams=1)(pixels)
@@ -48,16 +48,20 @@ def test_a_damaged_export_is_made_again_once(tmp_path, monkeypatch, tiny_weights
     assert len(made) == 2
 
 
-def test_one_small_layer_changed_in_a_large_file_gives_other_features(tmp_path):
+def test_one_small_layer_changed_in_a_large_file_gives_other_features(tmp_path, exported):
     torch.manual_seed(0)
     arguments = {"channels": [32, 64, 128, 384]}
     spec = EncoderSpec(architecture="test_resnet", input_px=64, arguments=arguments)
     state = timm.create_model("test_resnet", zero_init_last=False, **arguments).state_dict()
     path, pixels = tmp_path / "weights.safetensors", draw_patches(1, 64)
     save_file(state, path)
-    sample, before = sample_hash([path]), load_encoder(spec, path, cores=1)(pixels)
+    sample, before = sample_hash([path]), TorchEncoder(*resolve(spec, path), "float32", streams=1)(pixels)
+    with patch.object(exports, "_export", copying(exported, [])):
+        exports.exported(*resolve(spec, path))
     state["layer4.0.bn2.bias"] += 1
     save_file(state, path)
     assert path.stat().st_size > 4 << 20
     assert sample_hash([path]) == sample
-    assert np.abs(load_encoder(spec, path, cores=1)(pixels) - before).max() > 0.1
+    after = load_encoder(spec, path, cores=1)(pixels)
+    np.testing.assert_allclose(after, TorchEncoder(*resolve(spec, path), "float32", streams=1)(pixels), atol=1e-4)
+    assert np.abs(after - before).max() > 0.1

@@ -1,5 +1,4 @@
 import re
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,10 +6,11 @@ import pytest
 import torch
 
 from wsi_assets.bags.feature_bag import FeatureBag
+from wsi_assets.engine.workers import perform
 from wsi_assets.models.aggregator import load_model
-from wsi_assets.pipeline.plan.study import Plan
+from wsi_assets.pipeline.plan.study import Plan, with_needs
 from wsi_assets_tests.support.outcomes import COHORT, SURVIVAL, bag_of, experiment, make_outcome_study
-from wsi_assets_tests.support.studies import COMMAND
+from wsi_assets_tests.support.studies import cli
 
 DOCUMENTED = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)[
     -1
@@ -24,7 +24,7 @@ class Rightmost(MaxPool):
 """
 
 
-def test_the_documented_aggregator_learns_goes_stale_alone_and_is_needed_to_score(tmp_path):
+def test_the_documented_aggregator_learns_goes_stale_alone_and_is_needed_to_score(tmp_path, monkeypatch):
     tables = experiment(
         "os", SURVIVAL, "splits = { folds = 1, test = 0.4 }", training="max_epochs = 8, learning_rate = 3e-2"
     )
@@ -37,19 +37,17 @@ def test_the_documented_aggregator_learns_goes_stale_alone_and_is_needed_to_scor
     model = tmp_path / "model"
     assert "--plugin mine.py" in study("export", "--experiment", "os__max_pool", model).err
     assert not any(str(tmp_path) in path.read_text() for path in model.glob("*.json"))
-    score = [*COMMAND, "score", study / "bags/s1a.pt", "--model", model]
-    refused = subprocess.run(score, capture_output=True, text=True, cwd=study.folder)
-    assert (refused.returncode, "never loads code by itself" in refused.stderr) == (2, True)
-    assert "risk_percentile" in subprocess.check_output([*score, "--plugin", study / "mine.py"], text=True)
+    before = {task.artifact.key for task in Plan.of(study.folder).tasks}
+    monkeypatch.setattr("wsi_assets.plugins.finding._IMPORTED", {})  # As a new process would start.
+    monkeypatch.chdir(study.folder)
+    refused = cli(*(score := ["score", study / "bags/s1a.pt", "--model", model]))
+    assert (refused.code, "never loads code by itself" in refused.err) == (2, True)
+    assert "risk_percentile" in cli(*score, "--plugin", study / "mine.py").out
 
     study.replace("amax", "mean", "mine.py")
-    before = set(study.sql("SELECT subject, key FROM artifacts"))
     assert "plug-in" in study("status").out
-    study("run")
-    assert {subject for subject, _ in set(study.sql("SELECT subject, key FROM artifacts")) - before} == {
-        "os__max_pool",
-        "os__max_pool/0",
-    }
+    stale = {task.subject for task in Plan.of(study.folder).tasks if task.artifact.key not in before}
+    assert stale == {"os__max_pool", "os__max_pool/0"}
 
 
 def test_a_plug_in_gets_micrometres_and_draws_its_attention(slide_study):
@@ -89,9 +87,11 @@ def test_a_model_that_trained_without_coordinates_is_never_given_any(tmp_path):
     study = make_outcome_study(tmp_path, experiment("exp", 'target = "sex"\n', model="max_pool"), patients=12)
     study.replace(COHORT, f'plugins = ["mine.py"]\n{COHORT}')
     (study / "mine.py").write_text(shifted)
-    study("run")
-    plugin = Plan.of(study.folder).experiment("exp").recipe.plugin
-    checkpoint = study / study.value("SELECT path FROM artifacts WHERE asset = 'fold_checkpoint' AND subject = 'exp/0'")
+    plan = Plan.of(study.folder)
+    fold = next(task for task in plan.tasks if task.stage.name == "fold_checkpoint")
+    for task in with_needs([fold]):
+        perform(task)
+    checkpoint, plugin = fold.output.path, plan.experiment("exp").recipe.plugin
     model, features = load_model(checkpoint, plugin), bag_of(0)
     coords = torch.tensor([[0.0, 128.0]]).expand(len(features), 2)
     assert (model.prediction(features, coords) == model.prediction(features)).all()

@@ -18,15 +18,21 @@ from wsi_assets_tests.support.containers import shrunk, specimen, write_dicom, w
 from wsi_assets_tests.support.sftp import sftp_server
 
 
-def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio):
-    slides = {f"{minio.bucket}/slides/{number:04}.svs": b"%04d" % (number % 1000) for number in range(1003)}
-    minio.files.pipe(slides | {f"{minio.bucket}/slides_old/0000.svs": b"other"}, batch_size=8)
+def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio, monkeypatch):
+    paginator, requests = pytest.importorskip("aiobotocore.paginate").AioPaginator, []
+    slides = {f"{minio.bucket}/slides/{number:04}.svs": b"%04d" % (number % 20) for number in range(23)}
+    minio.files.pipe(slides | {f"{minio.bucket}/slides_old/0000.svs": b"other"})
+    # A page usually holds 1,000 objects, which take long to upload.
+    usual, in_tens = paginator.paginate, {"PaginationConfig": {"PageSize": 10}}
+    monkeypatch.setattr(paginator, "paginate", lambda self, **asked: usual(self, **asked | in_tens))
+    minio.is_busy = requests.append
     with listed(Url(f"s3://{minio.bucket}/slides")) as listing:
         signatures = {
             name: listing.signature(path) for name, (path,) in index_by_name(listing.root, SLIDE_SUFFIXES).items()
         }
-    assert (len(signatures), len(set(signatures.values()))) == (1003, 1000)
-    assert signatures["1002"] == signatures["0002"]
+    assert sum(b"continuation-token" in request for request in requests) >= 2
+    assert (len(signatures), len(set(signatures.values()))) == (23, 20)
+    assert signatures["0022"] == signatures["0002"]
     assert not minio.downloads
 
 

@@ -5,7 +5,7 @@ import tifffile
 from wsi_assets.slides.opening import open_slide
 from wsi_assets_tests.support.containers import read_fields, specimen, write_ome_tiff, write_ome_zarr, write_tiff
 
-PIXELS = specimen()
+PIXELS = specimen()[:400, :400]
 
 
 @pytest.mark.parametrize("bits", [12, 14, 16])
@@ -23,5 +23,5 @@ def test_values_that_use_only_some_of_16_bits_are_scaled(tmp_path, bits):
 
 def test_a_dark_ground_is_not_brightened(tmp_path):
     stored = np.full_like(PIXELS, 100, np.uint16)
-    stored[:100] = 4000
+    stored[:48] = 4000
     assert read_fields(write_ome_zarr(tmp_path / "a.zarr", stored))[0].max() == 4000 >> 8

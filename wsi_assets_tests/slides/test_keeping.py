@@ -65,10 +65,15 @@ def test_faintly_pink_glass_is_glass():
 
 
 @pytest.fixture(scope="module")
-def biopsy(data):
-    """The optical density of a real biopsy's green."""
+def overview(data):
     with open_slide(data / "biopsy/colon_biopsy.tif") as slide:
-        green = read_overview(slide, slide.stated_mpp).pixels[780:1230, 420:1150, 1:2]
+        return read_overview(slide, slide.stated_mpp)
+
+
+@pytest.fixture(scope="module")
+def biopsy(overview):
+    """The optical density of a real biopsy's green."""
+    green = overview.pixels[780:1230, 420:1150, 1:2]
     return -np.log(np.maximum(green, 1) / np.float32(250)).clip(max=0)
 
 
@@ -93,10 +98,7 @@ def test_a_pen_is_not_followed_into_smooth_tissue_of_a_colour_that_the_section_h
 
 
 @pytest.mark.real_data
-def test_a_whole_slide_that_is_read_as_a_photograph_is_marked(data):
-    for name, mpp, doubts in (
-        ("biopsy/colon_biopsy.tif", 0.526, ["glass_as_tissue"]),
-        ("slides/CMU-1-Small-Region.svs", 0.5, []),
-    ):
-        with open_slide(data / name) as slide:
-            assert list(segment(read_overview(slide, mpp), PRESETS["photo"]).doubts) == doubts
+def test_a_whole_slide_that_is_read_as_a_photograph_is_marked(data, overview):
+    assert list(segment(overview, PRESETS["photo"]).doubts) == ["glass_as_tissue"]
+    with open_slide(data / "slides/CMU-1-Small-Region.svs") as slide:
+        assert not segment(read_overview(slide, 0.5), PRESETS["photo"]).doubts

@@ -1,6 +1,7 @@
 """Tissue that looks like a mark is kept, and whatever is left out is counted. All pixels are synthetic, of 8 µm."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -22,11 +23,15 @@ DAB, MUCIN, COUNTERSTAIN = (150, 105, 75), (232, 232, 248), (190, 200, 232)
 SECTION, POOL = np.s_[150:450, 100:250], np.s_[150:450, 250:500]
 
 
+@lru_cache(2)
+def _thickness(height, width, grain, grain_px):
+    cells = np.random.default_rng(0).uniform(1 - grain, 1 + grain, (height // grain_px, width // grain_px))
+    return cv2.resize(cells, (width, height), interpolation=cv2.INTER_CUBIC)[..., None]
+
+
 def stained(pixels, where, colour, *, grain=0.3, grain_px=1):
     """Lay a stain over the pixels. Its thickness varies by up to `grain`, from one cell of `grain_px` to the next."""
-    height, width, _ = pixels.shape
-    thickness = np.random.default_rng(0).uniform(1 - grain, 1 + grain, (height // grain_px, width // grain_px))
-    thickness = cv2.resize(thickness, (width, height), interpolation=cv2.INTER_CUBIC)[..., None]
+    thickness = _thickness(*pixels.shape[:2], grain, grain_px)
     pixels[where] = (pixels[where] * np.divide(colour, 255) ** thickness[where]).clip(0, 255)
     return pixels
 
@@ -88,15 +93,18 @@ def test_a_pool_that_fills_most_of_the_scan_is_not_taken_for_the_glass():
 
 @pytest.mark.parametrize("angle", [0, 30, 90])
 @pytest.mark.parametrize("width_px", [30, 60])
-@pytest.mark.parametrize("colour", [DAB, (200, 175, 150), (95, 55, 35), (175, 175, 190)])
 @pytest.mark.slow
-def test_a_long_thin_core_is_no_coverslips_edge(colour, width_px, angle):
+def test_a_long_thin_core_is_no_coverslips_edge(width_px, angle):
     corners = cv2.boxPoints(((1650, 1650), (55 * width_px - 100, width_px), angle)).astype(np.int32)
     core = cv2.fillPoly(np.zeros((3300, 3300), np.uint8), [corners], 1) > 0
     left, top, width, height = cv2.boundingRect(corners)
-    core = np.pad(core[top : top + height, left : left + width], 50)
-    found = segmented(stained(np.full((*core.shape, 3), GLASS, np.uint8), core, colour, grain_px=2), "auto")
-    assert tissue_in(found)[core].mean() > 0.93
+    core = core[top : top + height, left : left + width]
+    cores = [np.pad(core, ((at, 460 - at), (460 - at, at))) for at in (50, 170, 290, 410)]  # Side by side.
+    pixels = np.full((*cores[0].shape, 3), GLASS[0], np.uint8)
+    for own, colour in zip(cores, [DAB, (200, 175, 150), (95, 55, 35), (175, 175, 190)], strict=True):
+        stained(pixels, own, colour, grain_px=2)
+    found = segmented(pixels, "auto")
+    assert min(tissue_in(found)[own].mean() for own in cores) > 0.93
     assert found.edge_mm2 == 0
 
 
