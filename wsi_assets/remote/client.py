@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.util import find_spec
@@ -22,7 +22,7 @@ from wsi_assets.drafts import replacing
 from wsi_assets.errors import StudyError, UnreachableError, WsiAssetsError, is_full_disk, missing_extra
 from wsi_assets.shipped import cache_folder
 from wsi_assets.slides.dicom import DICOM_SUFFIXES, may_be_bare_dicom
-from wsi_assets.slides.files import SLIDE_SUFFIXES, files_by_folder, parts_of
+from wsi_assets.slides.files import MIRAX_SETTINGS, SLIDE_SUFFIXES, files_by_folder, parts_of
 
 if TYPE_CHECKING:  # A worker needs no pydantic.
     from wsi_assets.study.schema import Url
@@ -100,19 +100,11 @@ def _patiently(work: Callable[[Any, str], _T], url: str) -> _T:
         return work(files, path)
 
 
-@contextmanager
-def _connected(url: str) -> Iterator[tuple[Any, str]]:
+def _connected(url: str) -> AbstractContextManager[tuple[Any, str]]:
     from fsspec.core import url_to_fs
 
     if url.startswith(_SFTP):
-        if not find_spec("paramiko"):
-            raise missing_extra("An sftp:// URL", "sftp")
-        # Each use has a connection of its own, since fsspec would keep one that has been cut.
-        files, path = url_to_fs(url, skip_instance_cache=True, host_key_policy=_KnownHosts(), timeout=_SFTP_TIMEOUT_S)
-        with closing(files.client):
-            files.ftp.get_channel().settimeout(_SFTP_TIMEOUT_S)
-            yield files, path.rstrip("/")
-        return
+        return _over_sftp(url)
     if url.startswith(_S3) and not find_spec("s3fs"):
         raise missing_extra("An s3:// URL", "s3")
     try:
@@ -120,18 +112,29 @@ def _connected(url: str) -> Iterator[tuple[Any, str]]:
     except (ImportError, ValueError) as error:
         raise StudyError(f"{url} cannot be opened: {error}. Correct the URL, or install its fsspec driver.") from None
     files.retries = _ATTEMPTS  # s3fs would take a minute to give up on a server that has stopped.
-    yield files, path.rstrip("/")
+    return nullcontext((files, path.rstrip("/")))
 
 
-class _KnownHosts:
-    """Trust an SFTP server as `ssh` would. fsspec reads no `known_hosts`, and by default accepts any."""
+@contextmanager
+def _over_sftp(url: str) -> Iterator[tuple[Any, str]]:
+    """Connect as `ssh` would. Each use has a connection of its own, since fsspec would keep one that has been cut."""
+    if not find_spec("paramiko"):
+        raise missing_extra("An sftp:// URL", "sftp")
+    import paramiko
+    from fsspec.core import url_to_fs
 
-    def missing_host_key(self, _client: object, hostname: str, key: Any) -> None:
-        import paramiko
+    class KnownHostsOnly(paramiko.MissingHostKeyPolicy):
+        """fsspec reads no `known_hosts`, and by default accepts any server."""
 
-        known = Path("~/.ssh/known_hosts").expanduser()
-        if not (known.is_file() and paramiko.HostKeys(str(known)).check(hostname, key)):
-            raise paramiko.SSHException(f"{known} lacks this key of {hostname}. Connect with ssh once to add it")
+        def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
+            known = Path("~/.ssh/known_hosts").expanduser()
+            if not (known.is_file() and paramiko.HostKeys(str(known)).check(hostname, key)):
+                raise paramiko.SSHException(f"{known} lacks this key of {hostname}. Connect with ssh once to add it")
+
+    files, path = url_to_fs(url, skip_instance_cache=True, host_key_policy=KnownHostsOnly(), timeout=_SFTP_TIMEOUT_S)
+    with closing(files.client):
+        files.ftp.get_channel().settimeout(_SFTP_TIMEOUT_S)
+        yield files, path.rstrip("/")
 
 
 def _s3_options() -> dict[str, object]:
@@ -250,7 +253,7 @@ def _add_headers(root: Path, objects: Mapping[Path, RemoteObject], *, still_fill
         for path in objects
         if (path.suffix.lower() in DICOM_SUFFIXES or may_be_bare_dicom(path.name)) and path.parent in searched
     }
-    sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == "Slidedat.ini"}
+    sizes |= {path: _MRXS_SETTINGS_BYTES for path in objects if still_filling and path.name == MIRAX_SETTINGS}
 
     def link_to_first_bytes(path: Path) -> None:
         kept = cache_folder("headers") / objects[path].version

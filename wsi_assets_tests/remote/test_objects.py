@@ -19,12 +19,11 @@ from wsi_assets_tests.support.sftp import sftp_server
 
 
 def test_a_listing_goes_past_its_first_page_and_knows_content_without_downloading(minio, monkeypatch):
-    paginator, requests = pytest.importorskip("aiobotocore.paginate").AioPaginator, []
     slides = {f"{minio.bucket}/slides/{number:04}.svs": b"%04d" % (number % 20) for number in range(23)}
     minio.files.pipe(slides | {f"{minio.bucket}/slides_old/0000.svs": b"other"})
+    requests, call = [], type(minio.files)._call_s3
     # A page usually holds 1,000 objects, which take long to upload.
-    usual, in_tens = paginator.paginate, {"PaginationConfig": {"PageSize": 10}}
-    monkeypatch.setattr(paginator, "paginate", lambda self, **asked: usual(self, **asked | in_tens))
+    monkeypatch.setattr(type(minio.files), "_call_s3", lambda *given, **more: call(*given, MaxKeys=10, **more))
     minio.is_busy = requests.append
     with listed(Url(f"s3://{minio.bucket}/slides")) as listing:
         signatures = {
