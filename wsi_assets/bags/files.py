@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -205,45 +205,59 @@ def _first_name(stated: Mapping[str, object], keys: Sequence[str]) -> str | None
 
 def read_placement(path: Path, *, source_mpp: float | None) -> PatchBag | None:
     """Return the patches in level-0 pixels, or None if the file does not tell. STAMP's µm need `source_mpp`."""
+    places = _stated_places(path)
+    pixel = source_mpp if places and places.in_um else 1
+    if not places or not pixel:
+        return None
+    coords, side, _, stated = places
+    is_of_trident = {"target_magnification", "patch_size"} <= stated.keys()
+    overlap = stated.get("overlap_share", stated.get("overlap", 0) / stated["patch_size"] if is_of_trident else 0.0)
+    mpp = stated.get("source_mpp") or source_mpp or 0
+    return PatchBag(np.round(coords / pixel).astype(np.int64), side / pixel, mpp, overlap)
+
+
+def read_places_um(path: Path) -> np.ndarray | None:
+    """Return the patches' corners in µm, or None if the file alone does not tell."""
+    places = _stated_places(path) if is_hdf5(path) else None
+    if not places:
+        return None
+    power = places.stated.get("level0_magnification")
+    mpp = 1.0 if places.in_um else places.stated.get("source_mpp") or (power and _MPP_AT_1X / power)
+    return places.coords.round() * mpp if mpp else None
+
+
+class _Places(NamedTuple):
+    coords: np.ndarray
+    side: float
+    in_um: bool
+    """Or else those two are in level-0 pixels."""
+    stated: dict[str, Any]
+
+
+def _stated_places(path: Path) -> _Places | None:
     if not is_hdf5(path):  # It states no unit, and only whole numbers are surely pixels.
         tensor = _read_tensors(path, mapped=True).get("coords")
         if not isinstance(tensor, torch.Tensor) or not tensor.double().frac().eq(0).all():
             return None
-        coords, patches, stated, in_um = tensor.detach().double().numpy(), len(read_bag(path)), {}, False
+        coords, patches, stated, is_named_as_stamps = tensor.detach().double().numpy(), len(read_bag(path)), {}, False
     else:
         with open_hdf5(path) as file:
             dataset, patches = file.get("coords"), unpadded(features_dataset(file).shape)[0]
             if not isinstance(dataset, h5py.Dataset) or dataset.dtype.kind not in "fiu":
                 return None
-            coords, stated, in_um = dataset[...], _attributes(file), "feats" in file
-    if unpadded(coords.shape) != (patches, 2):
+            coords, stated, is_named_as_stamps = dataset[...], _attributes(file), "feats" in file
+    if unpadded(coords.shape) != (patches, 2) or not np.isfinite(coords).all():
         return None
     coords = coords.reshape(patches, 2).astype(float)
-    side = stated.get("side_px") or stated.get("patch_size_level0") or _stride(coords)
+    side_px = stated.get("side_px") or stated.get("patch_size_level0")
+    side = side_px or _stride(coords)
+    # Others name their features as STAMP does, and count pixels.
+    in_um = stated.get("unit") == "um" or "tile_size_um" in stated or (is_named_as_stamps and "extractor" in stated)
+    if is_named_as_stamps and "unit" not in stated and not side_px and side == _OLDEST_STAMP_STRIDE:
+        coords, side, in_um = coords * _OLDEST_STAMP_UM / side, _OLDEST_STAMP_UM, True
     if in_um:
-        if source_mpp is None:
-            return None
-        if "unit" not in stated and side == _OLDEST_STAMP_STRIDE:
-            coords, side = coords * _OLDEST_STAMP_UM / side, _OLDEST_STAMP_UM
         side = stated.get("tile_size_um") or stated.get("tile_size") or side
-        coords, side = coords / source_mpp, side / source_mpp
-    if not side or not np.isfinite(coords).all():
-        return None
-    mpp = stated.get("source_mpp") or source_mpp or 0
-    is_of_trident = {"target_magnification", "patch_size"} <= stated.keys()
-    overlap = stated.get("overlap", 0) / stated["patch_size"] if is_of_trident else 0.0
-    return PatchBag(np.round(coords).astype(np.int64), float(side), mpp, stated.get("overlap_share", overlap))
-
-
-def read_places_um(path: Path) -> np.ndarray | None:
-    """Return the patches' corners in µm, or None if the file alone does not tell."""
-    if not is_hdf5(path):
-        return None
-    with open_hdf5(path) as file:
-        stated, in_um = _attributes(file), "feats" in file
-    nominal = _MPP_AT_1X / stated["level0_magnification"] if stated.get("level0_magnification") else None
-    placed = read_placement(path, source_mpp=1.0 if in_um else nominal)
-    return placed.coords * placed.source_mpp if placed and placed.source_mpp else None
+    return _Places(coords, float(side), in_um, stated) if side else None
 
 
 def _attributes(file: h5py.File) -> dict[str, Any]:

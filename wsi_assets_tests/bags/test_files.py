@@ -72,7 +72,7 @@ def test_padding_axes_and_the_arrays_name_make_no_difference(tmp_path, shape, na
     assert read_checked_bag(tmp_path / "a.pt").equal(FEATURES)
     assert read_checked_bag(save_hdf5(tmp_path / "a.h5", arrays)).equal(FEATURES)
     for path in (tmp_path / "a.pt", tmp_path / "a.h5"):
-        assert read_placement(path, source_mpp=1).coords.tolist() == COORDS.tolist()
+        assert read_placement(path, source_mpp=0.25).coords.tolist() == COORDS.tolist()
 
 
 def test_a_batch_of_one_patch_stays_a_bag(tmp_path):

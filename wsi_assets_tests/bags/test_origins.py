@@ -37,8 +37,11 @@ def write(path, name, step, *, on_file=(), on_coords=(), on_features=()):
             {"tool": "STAMP", "encoder": "uni", "patch_um": 256, "patch_px": 224},
         ),
         ("feats", 224, {}, 1024, {}),
+        ("feats", 512, {}, 512, {}),
+        ("feats", 224, {"on_coords": {"patch_size_level0": 224}}, 224, {}),
+        ("features", 128.0, {"on_file": {"unit": "um"}}, 512, {}),
     ],
-    ids=["clam", "trident", "stamp", "oldest stamp"],
+    ids=["clam", "trident", "stamp", "oldest stamp", "only named as stamp", "of stamps old step", "says microns"],
 )
 def test_each_tools_patches_land_on_the_same_cells(tmp_path, name, step, attributes, side_px, provenance):
     placed = read_placement(path := write(tmp_path / "a.h5", name, step, **attributes), source_mpp=0.25)
