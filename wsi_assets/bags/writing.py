@@ -23,38 +23,26 @@ _MOST_ROUNDING = 1e-3
 
 
 class FeaturesFile:
-    def __init__(self, file: h5py.File, patches: int, storage: Storage) -> None:
-        self._file, self._patches, self._storage = file, patches, storage
-        self._features: h5py.Dataset | None = None
+    """It starts with the bag's coordinates, and takes their features in any order."""
 
-    def note(self, notes: Mapping[str, str]) -> None:
-        self._file.attrs.update(notes)
+    def __init__(self, file: h5py.File, bag: PatchBag, storage: Storage) -> None:
+        self._file, self._patches, self._storage = file, len(bag), storage
+        bag.write_into(file)
 
     def write(self, places: Indices, features: NDArray[np.float32]) -> None:
-        if self._features is None:
-            self._features = self._file.create_dataset("features", (self._patches, features.shape[1]), self._storage)
+        stored = self._file.require_dataset("features", (self._patches, features.shape[1]), self._storage)
         rising = np.argsort(places)
-        self._features[places[rising]] = _as_stored(features[rising], self._storage)
-
-    @property
-    def width(self) -> int:
-        return int(self._file["features"].shape[1])
-
-
-@contextmanager
-def features_file(path: Path, bag: PatchBag, storage: Storage) -> Iterator[FeaturesFile]:
-    with h5py.File(path, "w", locking=False) as file:
-        bag.write_into(file)
-        yield FeaturesFile(file, len(bag), storage)
+        stored[places[rising]] = _as_stored(features[rising], self._storage)
 
 
 def write_features(path: Path, bag: PatchBag, rows: Iterable[Rows], notes: Mapping[str, str], storage: Storage) -> int:
     """Return the features' width."""
-    with features_file(path, bag, storage) as file:
-        file.note(notes)
+    with h5py.File(path, "w", locking=False) as file:
+        writer = FeaturesFile(file, bag, storage)
+        file.attrs.update(notes)
         for places, features in rows:
-            file.write(places, features)
-        return file.width
+            writer.write(places, features)
+        return int(file["features"].shape[1])
 
 
 def write_slide_features(path: Path, row: NDArray[np.float32], notes: Mapping[str, str]) -> None:
@@ -86,9 +74,9 @@ class StoredFeatures(NamedTuple):
 @contextmanager
 def leaving(path: Path, bag: PatchBag, key: str, warnings: Mapping[str, str]) -> Iterator[FeaturesFile]:
     """Write features for a task that has yet to start. `warnings` may grow until the block ends."""
-    with replacing(path) as draft, features_file(draft, bag, "float32") as file:
-        yield file
-        file.note({"key": key, "warnings": json.dumps(warnings)})
+    with replacing(path) as draft, h5py.File(draft, "w", locking=False) as file:
+        yield FeaturesFile(file, bag, "float32")
+        file.attrs.update(key=key, warnings=json.dumps(warnings))
 
 
 def left_at(path: Path, key: str) -> StoredFeatures | None:

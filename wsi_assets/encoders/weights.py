@@ -124,19 +124,15 @@ def _pinned_file(spec: EncoderSpec, *names: str) -> Path:
     return _download(hub_id, revision, names)
 
 
-def _cached_snapshot(hub_id: str, revision: str) -> Path:
-    """Follow the documented layout of the hub's cache. Its own function for that imports a whole HTTP client."""
-    from huggingface_hub import constants
-
-    model = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
-    with suppress(OSError):  # A branch or a tag names its commit.
-        revision = (model / "refs" / revision).read_text(encoding="utf-8")
-    return model / "snapshots" / revision
-
-
 def _download(hub_id: str, revision: str | None, names: Sequence[str]) -> Path:
     """Return the first of these files that the repository has."""
-    snapshot = _cached_snapshot(hub_id, revision or "main")
+    from huggingface_hub import constants
+
+    # This is the documented layout of the hub's cache. Its own function for that imports a whole HTTP client.
+    model, commit = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}"), revision or "main"
+    with suppress(OSError):  # A branch or a tag names its commit.
+        commit = (model / "refs" / commit).read_text(encoding="utf-8")
+    snapshot = model / "snapshots" / commit
     for name in names:
         with suppress(OSError):
             if (snapshot / name).is_file():

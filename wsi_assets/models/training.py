@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap, zip_longest
 from typing import TYPE_CHECKING, cast
 
@@ -48,7 +48,9 @@ class Adam:
     """PyTorch's own step. Its class imports the compiler, which takes each worker longer than a small fold does."""
 
     def __init__(self, model: torch.nn.Module, settings: Training) -> None:
-        self.learning_rate, self._settings = settings.learning_rate, settings
+        self.learning_rate, is_adamw = settings.learning_rate, settings.recipe != "paper"
+        usual = partial(adam, beta1=0.9, beta2=0.999, eps=1e-8, fused=True, amsgrad=False, maximize=False)
+        self._adam = partial(usual, weight_decay=settings.weight_decay, decoupled_weight_decay=is_adamw)
         self._state = {
             weight: (torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros((), device=weight.device))
             for weight in model.parameters()
@@ -59,23 +61,7 @@ class Adam:
         """Use up the gradients."""
         used = [(weight, weight.grad, *state) for weight, state in self._state.items() if weight.grad is not None]
         weights, gradients, means, squares, steps = ([row[column] for row in used] for column in range(5))
-        adam(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            lr=self.learning_rate,
-            weight_decay=self._settings.weight_decay,
-            decoupled_weight_decay=self._settings.recipe != "paper",
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-        )
+        self._adam(weights, gradients, means, squares, [], steps, lr=self.learning_rate)
         for weight in weights:
             weight.grad = None
 

@@ -11,17 +11,9 @@ from defusedxml import ElementTree
 from numpy.typing import DTypeLike, NDArray
 
 from wsi_assets.doubts import Doubt
+from wsi_assets.errors import UnusableSlideError
 from wsi_assets.slides.resolution import positive
-from wsi_assets.slides.slide import (
-    Box,
-    Pixels,
-    Scale,
-    StoredPyramid,
-    decoding,
-    if_sound,
-    not_brightfield,
-    unsupported,
-)
+from wsi_assets.slides.slide import Box, Pixels, Scale, StoredPyramid, decoding, if_sound, unsupported
 
 _MICRONS = {"µm": 1, "μm": 1, "um": 1, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6}
 DYES = re.compile(r"dapi|hoechst|fitc|tritc|\bcy ?\d|alexa|\baf ?\d{3}|opal|texas ?red|gfp", re.IGNORECASE)
@@ -179,6 +171,10 @@ class ArrayPyramid(StoredPyramid):
         within = region[max(-top, 0) :, max(-left, 0) :][: stored.shape[0], : stored.shape[1]]
         within[:] = np.minimum(stored[..., : 3 if stored.shape[2] >= 3 else 1] >> (self._bits - 8), 255)
         return region
+
+
+def not_brightfield() -> UnusableSlideError:
+    return unsupported("It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported.")
 
 
 def _used_bits(level: Any, axes: str) -> int:

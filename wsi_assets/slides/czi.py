@@ -10,9 +10,9 @@ from defusedxml import ElementTree
 from numpy.typing import NDArray
 from pylibCZIrw.czi import CacheOptions, CziReader
 
-from wsi_assets.slides.arrays import DYES, ArrayPyramid, OmeImage
+from wsi_assets.slides.arrays import DYES, ArrayPyramid, OmeImage, not_brightfield
 from wsi_assets.slides.resolution import positive
-from wsi_assets.slides.slide import Scale, not_brightfield
+from wsi_assets.slides.slide import Scale
 
 _CACHE_BYTES = 128 << 20
 """Its tiles are whole camera frames, so a patch needs but a small part of one."""

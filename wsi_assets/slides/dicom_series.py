@@ -20,20 +20,12 @@ from pydicom.pixels.utils import as_pixel_options
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import some_of
-from wsi_assets.slides.arrays import ArrayPyramid, OmeImage
+from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield
 from wsi_assets.slides.dicom import by_series, has_levels, header_of, if_stated, lost_beside, series_uid
 from wsi_assets.slides.openslide_file import if_supported
 from wsi_assets.slides.resolution import positive
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import (
-    Scale,
-    StoredPyramid,
-    from_tiles,
-    not_brightfield,
-    unknown_kind,
-    unreadable,
-    unsupported,
-)
+from wsi_assets.slides.slide import Scale, StoredPyramid, from_tiles, unknown_kind, unreadable, unsupported
 
 _CACHE_BYTES = 32 << 20
 _ITEM_HEADER_BYTES = 8
@@ -212,11 +204,9 @@ class _Level:
         if "ConcatenationUID" in tags and tags.get("DimensionOrganizationType") == "TILED_FULL" and not is_whole:
             raise ValueError("a file of its series is absent.")
         self.planes = max(heights)
-        self._middles = {place: stack[len(stack) // 2][1] for place, stack in stacks.items()}
-        self._tile = lru_cache(_CACHE_BYTES // (3 * tags.Rows * tags.Columns))(self._decode)
-
-    def _decode(self, row: int, column: int) -> NDArray[Any] | None:
-        return self._middles[row, column]() if (row, column) in self._middles else None
+        middles = {place: stack[len(stack) // 2][1] for place, stack in stacks.items()}
+        cached = lru_cache(_CACHE_BYTES // (3 * tags.Rows * tags.Columns))
+        self._tile = cached(lambda *place: middles[place]() if place in middles else None)
 
     def __getitem__(self, spans: tuple[slice, slice, slice]) -> NDArray[Any]:
         ys, xs = (range(size)[span] for size, span in zip(self.shape[:2], spans, strict=False))

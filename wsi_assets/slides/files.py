@@ -41,7 +41,7 @@ UNREAD_SUFFIXES = frozenset(_REMEDIES)
 SLIDE_SUFFIXES = READABLE_SUFFIXES | UNREAD_SUFFIXES
 _KNOWN_SUFFIXES = SLIDE_SUFFIXES | ANY_BAG_SUFFIXES
 _ZARR_MARKS = (".zgroup", "zarr.json")
-MIRAX_SETTINGS = "Slidedat.ini"
+MIRAX_SETTINGS, _MIRAX_SUFFIXES = "Slidedat.ini", (".dat", ".ini")
 _NO_CONVERSIONS = UNREAD_SUFFIXES | CAMERA_SUFFIXES | ANY_BAG_SUFFIXES
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _TCGA_NAME = re.compile(r"(tcga-\w{2}-\w{4})((?:-\w+)*)(?:\.[^/]*)?")
@@ -64,7 +64,7 @@ def files_by_folder(root: Path, suffixes: Collection[str]) -> Iterator[tuple[Pat
             continue
         visited.add(real)
         folder = Path(top)
-        zarrs = {name for name in subfolders if _is_zarr_folder(f"{top}/{name}")}
+        zarrs = {name for name in subfolders if is_zarr(f"{top}/{name}")}
         visible = [folder / name for name in sorted([*names, *zarrs]) if not name.startswith(".")]
         files = [file for file in visible if (".zarr" in suffixes if file.name in zarrs else _is_among(file, suffixes))]
         passed_over = zarrs | {_data_folder(file) for file in files}
@@ -104,12 +104,12 @@ def index_by_name(root: Path, suffixes: Collection[str], *, photos: bool = False
                 index[without_suffix(prefix + file.name)].append(file)
     # An archive's export nests its series in folders of its own, or puts a JPEG of the label beside it.
     fallbacks = {name: sorted(folders) for name, folders in around_parts.items() if name not in index}
-    return {name: _converted_if_any(paths) for name, paths in index.items()} | fallbacks
+    return {name: _rather_not(UNREAD_SUFFIXES, paths) for name, paths in index.items()} | fallbacks
 
 
 def finished_bags(paths: list[Path]) -> list[Path]:
     """Pass over what TRIDENT is still writing, and CLAM's `pt_files` where its `h5_files` add coordinates."""
-    paths = [path for path in paths if path.suffix.lower() not in OTHER_BAG_SUFFIXES] or paths
+    paths = _rather_not(OTHER_BAG_SUFFIXES, paths)
     done = [path for path in paths if not os.access(f"{path}.lock", os.F_OK)]
     placed = {path.parents[1] for path in done if path.parent.name == "h5_files"}
     return [path for path in done if not (placed and path.suffix == ".pt" and path.parents[1] in placed)]
@@ -160,8 +160,9 @@ def scan_id_of(root: Path, path: Path) -> str:
     return without_suffix(within.as_posix())
 
 
-def is_zarr(path: Path) -> bool:
-    return path.is_dir() and _is_zarr_folder(str(path))
+def is_zarr(path: str | Path) -> bool:
+    is_marked = str(path).lower().endswith(".zarr") or any(os.access(f"{path}/{mark}", os.F_OK) for mark in _ZARR_MARKS)
+    return is_marked and Path(path).is_dir()
 
 
 def is_mirax_folder(path: Path) -> bool:
@@ -192,11 +193,11 @@ def parts_of(path: Path) -> list[Path]:
         if is_zarr(path):
             return _all_below(path)
         if is_mirax_folder(path):
-            return _mirax_data(path)
-        own = [file for file in _visible_files(path) if _is_among(file, READABLE_SUFFIXES)]
+            return _files_in(path, _MIRAX_SUFFIXES)
+        own = _files_in(path, READABLE_SUFFIXES)
         return own or [file for _, files in files_by_folder(path, dicom.DICOM_SUFFIXES) for file in files]
     if path.suffix.lower() == ".mrxs" and path.with_suffix("").is_dir():
-        return [path, *_mirax_data(path.with_suffix(""))]
+        return [path, *_files_in(path.with_suffix(""), _MIRAX_SUFFIXES)]
     return dicom.series_of(path) if dicom.is_dicom(path) else [path]
 
 
@@ -211,9 +212,9 @@ def readable_parts(path: Path) -> list[Path]:
     return parts
 
 
-def _converted_if_any(paths: list[Path]) -> list[Path]:
-    """Prefer a converted copy to the original that cannot be read."""
-    return [path for path in paths if path.suffix.lower() not in UNREAD_SUFFIXES] or paths
+def _rather_not(suffixes: Collection[str], paths: list[Path]) -> list[Path]:
+    """Prefer any other file of the same name, such as a converted copy of one that cannot be read."""
+    return [path for path in paths if path.suffix.lower() not in suffixes] or paths
 
 
 def _is_among(file: Path, suffixes: Collection[str]) -> bool:
@@ -225,30 +226,16 @@ def _data_folder(file: Path) -> str | None:
     return {".mrxs": file.stem, ".vsi": f"_{file.stem}_"}.get(file.suffix.lower())
 
 
-def _is_zarr_folder(folder: str) -> bool:
-    return folder.lower().endswith(".zarr") or any(os.access(f"{folder}/{mark}", os.F_OK) for mark in _ZARR_MARKS)
+def _files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    visible = (file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+    return sorted(file for file in visible if _is_among(file, suffixes))
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
-
-
-def _mirax_data(folder: Path) -> list[Path]:
-    return [file for file in _visible_files(folder) if file.suffix.lower() in {".dat", ".ini"}]
-
-
-def _all_below(folder: Path) -> list[Path]:
+def _all_below(folder: str | Path) -> list[Path]:
     """Zarr keeps its metadata in hidden files, so only a desktop's own are passed over."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    found = []
-    for top, subfolders, names in os.walk(folder, onerror=fail):
-        subfolders.sort()
-        above = Path(top)
-        found += [above / name for name in sorted(names) if name not in _DESKTOP_LITTER and not name.startswith("._")]
-    return found
+    entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    own = [Path(one) for one in entries if not (one.is_dir() or one.name in _DESKTOP_LITTER or one.name[:2] == "._")]
+    return own + [file for one in entries if one.is_dir(follow_symlinks=False) for file in _all_below(one.path)]
 
 
 def slide_hash(path: Path, parts: Sequence[Path], hash_of: Callable[[Sequence[Path]], str]) -> str:

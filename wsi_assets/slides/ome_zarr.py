@@ -16,13 +16,7 @@ from wsi_assets.errors import agreeing, counted, some_of
 from wsi_assets.slides.arrays import DYES, RGB, ArrayPyramid, Channel, OmeImage, named_order, ome_images
 from wsi_assets.slides.resolution import positive, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import (
-    Scale,
-    StoredPyramid,
-    unknown_kind,
-    unreadable,
-    unsupported,
-)
+from wsi_assets.slides.slide import Scale, StoredPyramid, unknown_kind, unreadable, unsupported
 
 _MICRONS = {"micrometer": 1, "micron": 1, "µm": 1, "um": 1, "nanometer": 1e-3, "millimeter": 1e3, "centimeter": 1e4}
 _NEWEST = [0, 6]

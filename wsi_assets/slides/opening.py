@@ -12,13 +12,7 @@ from wsi_assets.slides.dicom import is_dicom
 from wsi_assets.slides.openslide_file import OpenSlideFile, if_supported
 from wsi_assets.slides.photos import PatchFolder, photographs
 from wsi_assets.slides.scenes import Scene, SideBySide
-from wsi_assets.slides.slide import (
-    Slide,
-    StoredPyramid,
-    decoding,
-    unreadable,
-    unsupported,
-)
+from wsi_assets.slides.slide import Slide, StoredPyramid, decoding, unreadable, unsupported
 from wsi_assets.slides.tiffs import is_ome, ome_tiff_scenes, plain_tiff_scenes
 
 

@@ -20,19 +20,9 @@ from PIL import Image
 from tifffile import COMPRESSION
 
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.arrays import DYES
+from wsi_assets.slides.arrays import DYES, not_brightfield
 from wsi_assets.slides.resolution import described_scale, positive, tagged_or_described, two_resolutions
-from wsi_assets.slides.slide import (
-    MALFORMED,
-    Box,
-    Pixels,
-    Scale,
-    StoredPyramid,
-    from_tiles,
-    not_brightfield,
-    unknown_kind,
-    unreadable,
-)
+from wsi_assets.slides.slide import MALFORMED, Box, Pixels, Scale, StoredPyramid, from_tiles, unknown_kind, unreadable
 from wsi_assets.slides.tiffs import file_scale, has_empty_tiles, is_whole_tiff, ndpi_filter
 
 _NOT_DAMAGE = re.compile(
@@ -83,7 +73,6 @@ class OpenSlideFile(StoredPyramid):
         if vendor in _PLAINLY_TILED:
             scale = tagged_or_described(scale, described)
         super().__init__(bounds, self._slide.level_downsamples, scale)
-        self.open_files.callback(lambda: self._slide.close())  # The handle may have been replaced by then.
         self.level_sizes = self._slide.level_dimensions
         # `color_profile` would raise for a damaged one, which is only a doubt.
         self.icc_profile = self._slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")
@@ -98,6 +87,10 @@ class OpenSlideFile(StoredPyramid):
             with suppress(ValueError):
                 return self._tiles.read(x, y, width_px, height_px)
         return self._painted(x, y, level, width_px, height_px)
+
+    def close(self) -> None:
+        self._slide.close()
+        super().close()
 
     def _faithful_tiles(self) -> "StoredTiles | None":
         """Take the quicker reader only where it is seen to give OpenSlide's pixels."""
@@ -146,7 +139,8 @@ class StoredTiles:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self._page = page = tifffile.TiffFile(file).pages.first
+        with tifffile.TiffFile(file.name) as tiff:  # Given `file`, it would keep that open until garbage is collected.
+            self._page = page = tiff.pages.first
         if not page.is_tiled or page.shape[2:] != (3,):
             raise ValueError("It is not made of colour tiles.")
         row, column = divmod(int(np.argmax(page.databytecounts)), page.chunked[1])

@@ -8,13 +8,7 @@ from statistics import median
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.slide import (
-    MICRONS_PER_INCH,
-    Scale,
-    Slide,
-    is_printers_dpi,
-    unsupported,
-)
+from wsi_assets.slides.slide import MICRONS_PER_INCH, Scale, Slide, is_printers_dpi, unsupported
 
 FINEST_MPP, COARSEST_MPP = 0.05, 50.0
 _FINEST_SCANNER_MPP = 0.08

@@ -13,13 +13,7 @@ from wsi_assets.errors import UnusableSlideError, agreeing, some_of
 from wsi_assets.slides.colour import profile_doubts, to_srgb
 from wsi_assets.slides.levels import Landmarks, Level, likeness, true_levels
 from wsi_assets.slides.resolution import believable_mpp
-from wsi_assets.slides.slide import (
-    Box,
-    Pixels,
-    Slide,
-    StoredPyramid,
-    decoding,
-)
+from wsi_assets.slides.slide import Box, Pixels, Slide, StoredPyramid, decoding
 
 _ASSOCIATED = re.compile(r"(?<![a-z])(label|macro|overview|thumbnail|preview|mask)([ _]?image)?\W*$", re.IGNORECASE)
 _MAX_SCALE_RATIO = 2.5

@@ -131,10 +131,6 @@ def unknown_kind(trait: str) -> UnusableSlideError:
     )
 
 
-def not_brightfield() -> UnusableSlideError:
-    return unsupported("It is not an RGB or grey image, as in fluorescence. Only brightfield slides are supported.")
-
-
 @contextmanager
 def decoding(subject: str = "The image or its metadata") -> Iterator[None]:
     """Turn what parsers and codecs raise for a damaged file into a status. A disk's or network's error is never one."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, ome_images
+from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield, ome_images
 from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, tagged_or_described, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
 from wsi_assets.slides.slide import (
@@ -26,7 +26,6 @@ from wsi_assets.slides.slide import (
     Scale,
     StoredPyramid,
     if_sound,
-    not_brightfield,
     unknown_kind,
     unsupported,
 )

@@ -44,6 +44,7 @@ def on_gpu(request):
     staying = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # loky would take the imports for a leak, and start again.
     with ProcessPoolExecutor(1, initializer=None if is_real else stand_in_gpu.register, env=staying) as pool:
         yield lambda work, *more: pool.submit(work, request.param if is_real else stand_in_gpu.GPU, *more).result()
+        pool.shutdown(kill_workers=True)  # PyTorch takes seconds to exit.
 
 
 def mix_devices(gpu):

@@ -46,7 +46,6 @@ IN_TIMM = {
     "prov_gigapath_flash": (384, 21.7),
     "digepath": (1024, 303),
 }
-ONE_BLOCK = {"depth": 1, "mlp_ratio": 0.125}
 META_NAMES = {
     "embeddings.position_embeddings": "pos_embed",
     "embeddings.patch_embeddings.projection": "patch_embed.proj",
@@ -61,6 +60,12 @@ META_NAMES = {
 }
 
 
+def shrunk(spec):
+    """A few narrow blocks have every kind of layer, at a fraction of the memory."""
+    blocks = {"depths": (2, 1, 1, 1)} if spec.architecture.startswith("swin") else {"depth": 1}
+    return replace(spec, arguments=spec.arguments | blocks | {"mlp_ratio": 0.125})
+
+
 @pytest.mark.parametrize("name", IN_TIMM)
 @torch.no_grad()
 def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
@@ -69,8 +74,7 @@ def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
         unfilled = replace(spec, arguments=spec.arguments | {"weight_init": "skip"})
         parameters = PatchNetwork(untrained(unfilled), None).parameters()
     assert sum(map(torch.numel, parameters)) / 1e6 == pytest.approx(millions, rel=0.005)
-    if name != "ctranspath":  # One narrow block has every kind of layer, at a fraction of the memory.
-        spec = replace(spec, arguments=spec.arguments | ONE_BLOCK)
+    spec = shrunk(spec)
     random = PatchNetwork(untrained(spec), None)
     save_file(random.backbone.state_dict(), tmp_path / "model.safetensors")
     pixels = torch.randint(256, (1, spec.input_px, spec.input_px, 3))
@@ -82,7 +86,7 @@ def test_a_row_has_its_published_size_and_loads_its_own_weights(tmp_path, name):
 @pytest.mark.parametrize(("name", "first_patch"), [("virchow", 1), ("virchow2", 5)])
 def test_virchow_leaves_any_registers_out_of_the_mean(name, first_patch):
     spec = ENCODERS[name]
-    network = PatchNetwork(untrained(replace(spec, arguments=spec.arguments | ONE_BLOCK)), None)
+    network = PatchNetwork(untrained(shrunk(spec)), None)
     tokens = network.backbone.forward_features(IMAGENET)
     expected = torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(1)], 1)
     assert network(torch.from_numpy(PIXELS)).allclose(expected, atol=1e-4)
@@ -137,13 +141,14 @@ def test_ctranspath_loads_from_its_old_layout_and_is_cut_at_10x(tmp_path):
     assert (space.tiling, named_space("ctranspath", Tiling(mpp=0.25)).tiling.mpp) == (Tiling(mpp=1), 0.25)
     with pytest.raises(StudyError, match="not on the hub"):
         resolve(space.encoder)
-    state = (random := PatchNetwork(untrained(space.encoder), None)).backbone.state_dict()
+    spec = shrunk(space.encoder)
+    state = (random := PatchNetwork(untrained(spec), None)).backbone.state_dict()
     for stage in (1, 2, 3):
         state = {key.replace(f"layers.{stage}.down", f"layers.{stage - 1}.down"): value for key, value in state.items()}
     assert state["patch_embed.proj.3.weight"].shape == (24, 12, 3, 3)
     torch.save({"model": state}, tmp_path / "ctranspath.pth")
     pixels = torch.from_numpy(PIXELS)
-    assert PatchNetwork(*resolve(space.encoder, tmp_path / "ctranspath.pth"))(pixels).equal(random(pixels))
+    assert PatchNetwork(*resolve(spec, tmp_path / "ctranspath.pth"))(pixels).equal(random(pixels))
 
 
 @pytest.mark.parametrize("name", ["phikon", "phikon_v2", "midnight_12k"])
@@ -168,7 +173,8 @@ def test_dinov2_equals_its_own_library_whole_and_through_onnx(tmp_path):
     features = PatchNetwork(*resolve(row))(torch.from_numpy(PIXELS))
     np.testing.assert_allclose(features, model(IMAGENET).last_hidden_state[:, 0], atol=1e-3)
     # Its twelve blocks are alike, and each takes long to export.
-    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=2)
+    shorter = transformers.Dinov2Config(hidden_size=384, num_hidden_layers=2, num_attention_heads=6, image_size=518)
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", config=shorter)
     model.save_pretrained(tmp_path)
     features = load_encoder(row, tmp_path / "model.safetensors", cores=1)(PIXELS)
     np.testing.assert_allclose(features, model(IMAGENET).last_hidden_state[:, 0], atol=1e-3)

@@ -3,6 +3,7 @@ from unittest.mock import patch
 import imagecodecs
 import numpy as np
 import openslide
+import psutil
 import pytest
 import tifffile
 from hypothesis import given, settings
@@ -46,6 +47,15 @@ def path(request, tmp_path_factory):
 def test_any_region_has_openslides_pixels(path, x, y, width, height):
     with path.open("rb") as file:
         assert np.array_equal(StoredTiles(file).read(x, y, width, height), painted(path, x, y, width, height))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_slide_that_is_dropped_frees_its_file_at_once(path):
+    """HiDisc drops thousands, and a process may hold only so many."""
+    slide = open_slide(path)
+    slide.read(0, 0, level=0, width_px=64, height_px=64)
+    del slide
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
 def test_a_tile_that_breaks_off_is_damage_and_not_grey(tmp_path):
