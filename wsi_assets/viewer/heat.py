@@ -11,7 +11,7 @@ from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.serving.inbox import Arrived
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.scorer import make_output
-from wsi_assets.viewer.lookup import NotFoundError, StudyCache, ViewedSlide
+from wsi_assets.viewer.lookup import NotFoundError, SlideQuery, StudyCache, ViewedSlide, find
 from wsi_assets.viewer.tiles import SCORES, HeatLayer, MaskLayer
 
 _IDLE_S = 60
@@ -24,7 +24,12 @@ class Heatmaps:
         self._workers, self._lock = Workers(), threading.Lock()
         self._idle: threading.Timer | None = None
 
-    def layer(self, heatmap: Heatmap) -> HeatLayer:
+    def layer(self, cache: StudyCache, query: SlideQuery) -> HeatLayer:
+        with cache.lock:
+            wanted = find(cache, query), query.experiment or "", query.class_name
+            if layer := _recorded(*wanted):
+                return layer
+            heatmap = _planned(cache.published, *wanted)
         if not heatmap.artifact.metadata():
             self._make(heatmap)
         heatmap.usability().require_usable()
@@ -51,7 +56,7 @@ class Heatmaps:
             self.close()
 
 
-def recorded(viewed: ViewedSlide, experiment: str, class_name: str | None) -> HeatLayer | None:
+def _recorded(viewed: ViewedSlide, experiment: str, class_name: str | None) -> HeatLayer | None:
     """Return the heatmap that was made with a scan's score, if it is of this class and of today's mask."""
     (inbox, score), mask = viewed.scores.get(experiment, (None, None)), viewed.mask_layer()
     if not (inbox and score and mask) or score.settings != inbox.settings_hash(score.scan_id):
@@ -63,29 +68,19 @@ def recorded(viewed: ViewedSlide, experiment: str, class_name: str | None) -> He
     return None
 
 
-def planned(cache: StudyCache, viewed: ViewedSlide, name: str, class_name: str | None) -> Heatmap:
+def _planned(study: LiveStudy, viewed: ViewedSlide, name: str, class_name: str | None) -> Heatmap:
     settings = HeatmapSettings(class_name=class_name, top=0, max_px=64, for_viewers=False)  # Only its numbers are used.
-    heatmap = _of_scan(viewed, name, settings) if viewed.inbox else _of_slide(viewed, cache.published, name, settings)
-    if heatmap is None:
-        raise NotFoundError(f"{name} has no heatmap of it.")
-    return heatmap
-
-
-def _of_scan(viewed: ViewedSlide, experiment: str, settings: HeatmapSettings) -> Heatmap | None:
-    if experiment not in viewed.scores:
-        return None
-    inbox, score = viewed.scores[experiment]
-    if score.prediction.status != Status.OK or (model := inbox.model_of(score)) is None:
-        return None
-    require_class(settings, model.classes)
-    return inbox.scope(Arrived(inbox, score.scan_id, viewed.file), model).heatmap(settings)
-
-
-def _of_slide(viewed: ViewedSlide, study: LiveStudy, name: str, settings: HeatmapSettings) -> Heatmap | None:
-    experiment = study.plan.experiment(name)
-    study.freshness.refresh()
-    for slide in experiment.slides:
-        is_it = slide.row.slide_id == viewed.ref.slide and slide.located and slide.located.file == viewed.file
-        if is_it and (stage := heatmap_of_slide(study, name, slide, settings)):
-            return experiment.plan(stage)
-    return None
+    if not viewed.inbox:
+        experiment = study.plan.experiment(name)
+        study.freshness.refresh()
+        for slide in experiment.slides:
+            is_it = slide.row.slide_id == viewed.ref.slide and slide.located and slide.located.file == viewed.file
+            if is_it and (stage := heatmap_of_slide(study, name, slide, settings)):
+                return experiment.plan(stage)
+    elif name in viewed.scores:
+        inbox, score = viewed.scores[name]
+        if score.prediction.status == Status.OK and (model := inbox.model_of(score)):
+            require_class(settings, model.classes)
+            if heatmap := inbox.scope(Arrived(inbox, score.scan_id, viewed.file), model).heatmap(settings):
+                return heatmap
+    raise NotFoundError(f"{name} has no heatmap of it.")

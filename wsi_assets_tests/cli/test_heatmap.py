@@ -18,15 +18,21 @@ from wsi_assets_tests.support.studies import write_slide
 from wsi_assets_tests.support.viewer import reviewing
 
 
+@pytest.fixture(scope="module")
+def study(finished_slide_study, tmp_path_factory):
+    """For the tests that only draw."""
+    return finished_slide_study.copy_to(tmp_path_factory.mktemp("heatmaps") / "study")
+
+
 def heatmap(study, slide, out, *options):
     study("heatmap", slide, "--experiment", "exp", "--show", "attention", "--out", out, *options)
     return json.loads((out / "heatmap.json").read_text())
 
 
-def test_a_cohorts_slide_is_drawn_by_the_fold_that_tested_it(slide_study, tmp_path):
-    about = heatmap(slide_study, "007", tmp_path / "out", "--overlap", "0", "--top", "2")
+def test_a_cohorts_slide_is_drawn_by_the_fold_that_tested_it(study, tmp_path):
+    about = heatmap(study, "007", tmp_path / "out", "--overlap", "0", "--top", "2")
     tested = "SELECT fold, predicted, confidence FROM predictions WHERE slide_id = '007' AND part = 'test'"
-    ((fold, predicted, confidence),) = slide_study.sql(tested)
+    ((fold, predicted, confidence),) = study.sql(tested)
     assert (about["folds"], about["class"], about["seen_in_training"]) == ([fold], predicted, False)
     assert about["probabilities"][predicted] == pytest.approx(confidence)
     assert about["top"][0]["value"] == 1 > about["bottom"][0]["value"]
@@ -34,13 +40,11 @@ def test_a_cohorts_slide_is_drawn_by_the_fold_that_tested_it(slide_study, tmp_pa
         assert float(tiff.properties["openslide.mpp-x"]) * tiff.dimensions[0] == pytest.approx(520)
 
 
-def test_fine_maps_of_an_mrxs_by_both_methods(slide_study, tmp_path):
+def test_fine_maps_of_an_mrxs_by_both_methods(study, tmp_path):
     x, y = write_mrxs(tmp_path / "a.mrxs", draw_slide("glands", seed=80, mpp=0.328))
     windows, abouts = [], []
     for method in ("exact", "shared"):
-        abouts.append(
-            heatmap(slide_study, tmp_path / "a.mrxs", tmp_path / method, "--method", method, "--class", "sheets")
-        )
+        abouts.append(heatmap(study, tmp_path / "a.mrxs", tmp_path / method, "--method", method, "--class", "sheets"))
         with h5py.File(tmp_path / method / "scores.h5") as file:
             grid, plain = file["windows/0"], file["attention_scores"][:, 0]
             columns, rows = np.round((file["coords"][()] - grid.attrs["origin"]) / grid.attrs["step_px"]).astype(int).T
@@ -54,10 +58,8 @@ def test_fine_maps_of_an_mrxs_by_both_methods(slide_study, tmp_path):
     assert tissue.shape.centroid.coords[0] == pytest.approx((x + 460 / 0.328, y + 400 / 0.328), abs=40)
 
 
-def test_a_region_of_interest_and_a_threshold(slide_study, tmp_path):
-    about = heatmap(
-        slide_study, "001", tmp_path / "out", "--overlap", "0", "--roi", "200,200,600,400", "--threshold", "0.5"
-    )
+def test_a_region_of_interest_and_a_threshold(study, tmp_path):
+    about = heatmap(study, "001", tmp_path / "out", "--overlap", "0", "--roi", "200,200,600,400", "--threshold", "0.5")
     painted = np.asarray(Image.open(tmp_path / "out/overlay.png"))[..., 3] > 0
     assert (about["box"], painted.shape) == ([200, 200, 600, 400], (400, 600))
     assert 0.1 < painted.mean() < 0.9
@@ -66,19 +68,19 @@ def test_a_region_of_interest_and_a_threshold(slide_study, tmp_path):
     assert all(200 <= x <= 800 and 200 <= y <= 600 for x, y in centres)
 
 
-def test_a_fine_map_paints_nothing_below_its_threshold_and_says_so(slide_study):
+def test_a_fine_map_paints_nothing_below_its_threshold_and_says_so(study):
     options = "--experiment", "exp", "--threshold", "0.25", "--show", "attention"
-    folder = Path(slide_study("heatmap", "001", *options).out.split("\n")[0]).parent
+    folder = Path(study("heatmap", "001", *options).out.split("\n")[0]).parent
     overlay = np.asarray(Image.open(folder / "overlay.png"))
     colours = set(map(tuple, overlay[overlay[..., 3] > 0][:, :3].tolist()))
     assert set() < colours <= set(map(tuple, SCALE[64:].tolist()))
     assert "percentile 25" in (folder / "index.html").read_text()
-    assert f'href="heatmaps/{folder.name}/index.html"' in (slide_study / "reports/index.html").read_text()
+    assert f'href="heatmaps/{folder.name}/index.html"' in (study / "reports/index.html").read_text()
 
 
-def test_a_region_leaves_the_whole_map_alone_and_one_within_a_patch_lists_that(slide_study):
+def test_a_region_leaves_the_whole_map_alone_and_one_within_a_patch_lists_that(study):
     whole, region = (
-        Path(slide_study("heatmap", "001", "--experiment", "exp", "--overlap", "0", *options).out.split("\n")[0])
+        Path(study("heatmap", "001", "--experiment", "exp", "--overlap", "0", *options).out.split("\n")[0])
         for options in ([], ["--roi", "500,400,3,3"])
     )
     whole, region = (json.loads(path.with_suffix(".json").read_text()) for path in (whole, region))
@@ -113,6 +115,10 @@ def test_a_scan_has_one_probability_and_one_warning_and_its_patches_every_pixel(
         expected = slide.read_region((top["x"], top["y"]), 0, (512, 512)).convert("RGB")
     assert np.abs(np.asarray(Image.open(out / top["file"]), int) - np.asarray(expected)).mean() < 1
 
+    with reviewing(slide_study, publishes=False) as viewer:
+        viewer.review("inbox:incoming/a", "unfit")
+    assert "marked it unfit" in heatmap(slide_study, "a", tmp_path / "unfit", "--overlap", "0")["warning"]
+
     slide_study.replace("max_epochs = 2", "max_epochs = 1, seed = 2")
     slide_study("run")
     slide_study("deploy", "exp")
@@ -135,17 +141,9 @@ def test_a_heatmap_that_states_no_score_is_doubtful_too_if_its_model_is_stale(sl
     assert "from this image alone" in (tmp_path / "out/index.html").read_text()
 
 
-def test_a_scans_heatmap_says_that_a_reviewer_has_ruled_it_out(slide_study, tmp_path):
-    write_slide(slide_study.add_inbox() / "a.tiff", seed=61)
-    slide_study("run")
-    with reviewing(slide_study) as viewer:
-        viewer.review("inbox:incoming/a", "unfit")
-    assert "marked it unfit" in heatmap(slide_study, "a", tmp_path / "out", "--overlap", "0")["warning"]
-
-
-def test_a_heatmap_replaces_only_its_own_files(slide_study, tmp_path):
+def test_a_heatmap_replaces_only_its_own_files(study, tmp_path):
     def drawn(slide, code=0):
-        return slide_study("heatmap", slide, "--experiment", "exp", "--overlap", "0", "--out", out, code=code)
+        return study("heatmap", slide, "--experiment", "exp", "--overlap", "0", "--out", out, code=code)
 
     (out := tmp_path / "site").mkdir()
     (out / "index.html").write_text("My page")
@@ -171,8 +169,8 @@ def test_a_heatmap_replaces_only_its_own_files(slide_study, tmp_path):
         (["absent"], "has no file"),
     ],
 )
-def test_a_wrong_request_exits_2(slide_study, arguments, message):
-    assert message in slide_study("heatmap", *arguments, "--experiment", "exp", code=2).err
+def test_a_wrong_request_exits_2(study, arguments, message):
+    assert message in study("heatmap", *arguments, "--experiment", "exp", code=2).err
 
 
 @pytest.mark.history

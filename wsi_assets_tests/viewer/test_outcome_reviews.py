@@ -6,8 +6,6 @@ import pytest
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets_tests.support.outcomes import (
-    ORDINAL,
-    REGRESSION,
     SURVIVAL,
     c_index_within_folds,
     experiment,
@@ -16,33 +14,20 @@ from wsi_assets_tests.support.outcomes import (
 )
 from wsi_assets_tests.support.viewer import reviewing
 
-WRONG_LEVEL = "999,5"
 TESTED = "FROM outcome_predictions WHERE experiment = ? AND part = 'test'"
-AT_A_POINT = 'target = "sex"\npositive = "m"\noperating_point = { sensitivity = 0.95 }\n'
 QUEUE = ready_queries()["review_queue"].read_text()
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """Patient 0 has two slides. Patient 1's level is a slip, and the sheet has commas for decimals."""
-    tasks = {"grade": ORDINAL, "level": REGRESSION, "life": SURVIVAL, "sex": AT_A_POINT}
-    experiments = "".join(experiment(name, task, model="mean_pool") for name, task in tasks.items())
-    study = make_outcome_study(tmp_path_factory.mktemp("outcome_reviews"), experiments, patients=40)
-    for row in study.rows:
-        row["level"] = WRONG_LEVEL if row["case_id"] == "p1" else f"{row['level']:.3f}".replace(".", ",")
-    write_rows(study / "labels.csv", study.rows)
-    study("run")
+@pytest.fixture
+def study(finished_outcomes, tmp_path):
+    study = finished_outcomes.copy_to(tmp_path / "study")
+    study.rows = finished_outcomes.rows
     return study
 
 
 @pytest.fixture
-def study(finished, tmp_path):
-    return finished.copy_to(tmp_path / "study")
-
-
-@pytest.fixture
 def viewer(study):
-    with reviewing(study) as viewer:
+    with reviewing(study, publishes=False) as viewer:
         yield viewer
 
 
@@ -86,8 +71,8 @@ def test_a_number_that_the_sheet_could_not_take_is_refused(study, viewer):
     assert Plan.of(study.folder).reviews.standing == []
 
 
-def test_a_correction_never_changes_how_other_numbers_are_read(study, viewer, finished):
-    write_rows(study / "labels.csv", [row | {"level": f"{1 + at / 1000:.3f}"} for at, row in enumerate(finished.rows)])
+def test_a_correction_never_changes_how_other_numbers_are_read(study, viewer):
+    write_rows(study / "labels.csv", [row | {"level": f"{1 + at / 1000:.3f}"} for at, row in enumerate(study.rows)])
     assert "other numbers" in viewer.review("main/s0a", "correct", {"level": "1,5"}, experiment="level", status=409)
 
 
@@ -102,18 +87,20 @@ def test_a_correction_never_changes_how_other_numbers_are_read(study, viewer, fi
     ],
 )
 def test_a_correction_reaches_a_patients_other_slide_only_if_they_must_agree(tmp_path, other, column, corrected):
-    study = make_outcome_study(tmp_path, experiment("own", f'target = "{column}"\n') + experiment("other", other))
+    experiments = experiment("own", f'target = "{column}"\n') + experiment("other", other)
+    study = make_outcome_study(tmp_path, experiments, patients=40)
     rows = [row | {"label": "01"[int(row["case_id"][1:]) // 2 % 2]} for row in study.rows]
     write_rows(study / "labels.csv", rows)
-    with reviewing(study) as viewer:
+    with reviewing(study, publishes=False) as viewer:
         viewer.review("main/s0b", "correct", {column: str(1 - int(rows[0][column]))}, experiment="own")
     now = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
     assert [row["slide_id"] for row in rows if now[row["slide_id"]].get(column) != str(row[column])] == corrected
 
 
-def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study, viewer, finished):
+def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study, viewer):
     viewer.review("main/s0b", "correct", {"died": "1", "days": "90000"}, experiment="life")
     viewer.review("main/s1a", "correct", {"level": "99,5"}, experiment="level")
+    viewer.publishes = True
     viewer.review("main/s2a", "unfit")
     rows = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
     assert rows["s0a"].get("days") == rows["s0b"].get("days") == "90000"
@@ -130,8 +117,8 @@ def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study,
     levels, risks = predicted("level"), predicted("life")
     folds = dict(study.sql(f"SELECT case_id, fold {TESTED}", "life"))
     changes = {"p0": {"died": 1, "days": 90000}, "p1": {"level": "99,5"}}
-    reviewed = [row | changes.get(row["case_id"], {}) for row in finished.rows if row["case_id"] != "p2"]
-    for table, rows in (("pooled_metrics", finished.rows), ("reviewed_metrics", reviewed)):
+    reviewed = [row | changes.get(row["case_id"], {}) for row in study.rows if row["case_id"] != "p2"]
+    for table, rows in (("pooled_metrics", study.rows), ("reviewed_metrics", reviewed)):
         mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in rows])
         patients = {row["case_id"]: row for row in rows}.items()
         c_index = c_index_within_folds([(folds[name], row["days"], risks[name], row["died"]) for name, row in patients])

@@ -26,7 +26,7 @@ INBOX = '\n[inboxes.incoming]\nfolder = "inbox"\nexperiment = "exp"\nsettle_seco
 
 @pytest.fixture
 def viewer(bag_study):
-    with reviewing(bag_study) as viewer:
+    with reviewing(bag_study, publishes=False) as viewer:
         yield viewer
 
 
@@ -52,13 +52,12 @@ def test_a_correction_trains_again_is_judged_by_the_sheet_and_can_be_undone(bag_
     sheet, before = (bag_study / "labels.csv").read_bytes(), bag_study.sql("FROM pooled_metrics ORDER BY ALL")
     viewer.review("main/s2", "agree", {"label": "A"})
     assert is_up_to_date(bag_study)
-    reviews = [
-        viewer.review(f"main/s{number}", "correct", {"label": "B"}, who="Zoë", comment="=1+1") for number in (0, 4)
-    ]
+    reviews = [viewer.review("main/s0", "correct", {"label": "B"}, who="Zoë", comment="=1+1")]
+    viewer.publishes = True
+    reviews += [viewer.review("main/s4", "correct", {"label": "B"}, who="Zoë", comment="=1+1")]
+    rows = bag_study.sql("SELECT who, cohort, inbox, slide_id, verdict, label, comment, sheet_label FROM reviews")
+    assert rows[1] == ("Zoë", "main", None, "s0", "correct", "B", "=1+1", "A")
     assert not is_up_to_date(bag_study)
-    assert bag_study.sql("SELECT who, cohort, inbox, slide_id, verdict, label, comment, sheet_label FROM reviews")[
-        1
-    ] == (("Zoë", "main", None, "s0", "correct", "B", "=1+1", "A"))
 
     splits, ran = bag_study.sql("FROM splits ORDER BY ALL"), bag_study("run")
     assert "flatters the model" in ran.err
@@ -80,6 +79,7 @@ def test_a_correction_trains_again_is_judged_by_the_sheet_and_can_be_undone(bag_
     assert "Performance as reviewed" in page
     assert "That is by the sheet. With 2 labels corrected" in page
 
+    viewer.publishes = False
     for review in (*reviews, reviews[0]):
         viewer.undo(review, who="Yan")
     assert is_up_to_date(bag_study)
@@ -194,6 +194,28 @@ def test_two_reviewers_at_once_lose_nothing_and_their_disagreement_is_queued(bag
     assert "Its reviewers disagree" in str(bag_study("status"))
 
 
+def test_a_review_that_is_sent_again_is_recorded_once(viewer):
+    ids = [viewer.review("main/s0", "unfit", id="0" * 32) for _ in range(2)]
+    assert ids == [review["id"] for review in viewer.standing()] * 2
+
+
+def test_a_cohort_of_rescans_with_its_own_sheet_disputes_only_labels_with_its_first_scans(bag_study, viewer):
+    (bag_study / "again").mkdir()
+    for number in range(2):
+        torch.save(draw_bag(number, 500), bag_study / f"again/s{number}.pt")
+    (bag_study / "again.csv").write_text("case_id,slide_id,type\np0,s0,A\np1,s1,B\n")
+    bag_study.append('[cohorts.again]\nlabels = "again.csv"\nfeatures = "again"\nrescan_of = "main"\n')
+    bag_study.append('columns = { label = "type" }\n')
+    for slide, label in (("s0", "A"), ("s1", "B")):
+        viewer.review(f"main/{slide}", "agree", {"label": label}, who="Zoë")
+    viewer.review("again/s0", "correct", {"label": "B"}, who="Yan")
+    viewer.review("again/s1", "unfit", who="Yan")
+    assert [item["ref"] for item in viewer.queue()["disputed"]] == [
+        {"cohort": cohort, "slide": "s0"} for cohort in ("main", "again")
+    ]
+    assert "Its reviewers disagree" in str(bag_study("status"))
+
+
 def test_reviews_of_scans_are_counted_apart_and_make_a_sheet(bag_study, viewer):
     bag_study.append(SECOND + INBOX + 'then = { B = "site" }\n' + "rescan_of = \"main\"\ncase_pattern = '^(case\\d)'\n")
     (bag_study / "inbox").mkdir()
@@ -220,6 +242,7 @@ def test_reviews_of_scans_are_counted_apart_and_make_a_sheet(bag_study, viewer):
 
     viewer.review("inbox:incoming/case1_a", "agree", viewer.slide("inbox:incoming/case1_a")["label"]["agreed"])
     viewer.review("inbox:incoming/case1_b", "correct", {"label": "A"})
+    viewer.publishes = True
     viewer.review("inbox:incoming/odd", "unfit")
     assert "marked it unfit" in bag_study.value("SELECT warning FROM scores WHERE scan_id = 'odd' AND doubtful")
     assert is_up_to_date(bag_study)

@@ -1,6 +1,7 @@
 """The record of what reviewers have said of slides and scans. Undoing a review is an entry too."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from wsi_assets.cohorts.clinical import numbers_among
 from wsi_assets.cohorts.sheet import Correction
+from wsi_assets.cohorts.spellings import plain
 from wsi_assets.drafts import Json, read_cache, write_cache
 from wsi_assets.engine.records import Record
 from wsi_assets.engine.sources import SourceFile
+from wsi_assets.errors import StudyError
 from wsi_assets.grouping import grouped
 
 ReviewVerdict = Literal["agree", "correct", "unfit"]
@@ -35,6 +39,13 @@ class SheetCorrection:
     sheet: str
     change: Correction
 
+    @property
+    def cells(self) -> set[tuple[str, ...]]:
+        """Every name by which another review may know the cells that it is of."""
+        own = self.change
+        rows = [("slide", own.slide_id), ("patient", own.case_id)] if own.of_patient else [("slide", own.slide_id)]
+        return {(holder, *row, *own.values) for holder in (self.cohort, self.sheet) for row in rows}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Review:
@@ -54,11 +65,21 @@ class Review:
     predicted: str | None
     """What the reviewer was shown."""
     correction: SheetCorrection | None = None
+    about: SheetCorrection | None = None
+    """The same values on the row of its first scan, which all scans of one slide share. It changes no label."""
     undone: Signature | None = None
 
     @property
     def label(self) -> str | None:
         return label_in_words(self.values)
+
+    @property
+    def subjects(self) -> set[tuple[str | None, ...]]:
+        """Two reviews are of one label if they share any of these. A chain asks two things of one file."""
+        row = self.about or self.correction
+        of_row = row.cells if row else set()
+        of_slide = {(self.cohort, "slide", self.slide_id, *self.values)} if self.cohort else set()
+        return {(self.fingerprint, self.experiment, *self.values), *of_row, *of_slide} if self.values else set()
 
 
 _REVIEW = TypeAdapter(Review)
@@ -99,9 +120,15 @@ class Reviews:
         return [review for own in sorted(file.hashes) for review in self.by_fingerprint.get(own, ())]
 
     def disputes(self) -> list[list[Review]]:
-        """Return each reviewer's last word on every file about which they differ."""
-        last_words = ([*{one.signed.who: one for one in own}.values()] for own in self.by_fingerprint.values())
-        return [own for own in last_words if any(_differ(one, other) for one in own for other in own)]
+        """Return each reviewer's last word on every file's fitness, and on every label, about which they differ."""
+        of_files = map(_last_words, self.by_fingerprint.values())
+        found = [own for own in of_files if len({one.verdict == "unfit" for one in own}) > 1]
+        of_labels = grouped((subject, one) for one in self.standing for subject in one.subjects).values()
+        outdated = {one.id for own in of_labels for one in own if one not in _last_words(own)}
+        last_words = ([one for one in own if one.id not in outdated] for own in of_labels)
+        found += [own for own in last_words if any(_differ(one, own[0]) for one in own)]
+        by_ids = {frozenset(one.id for one in own): own for own in found}
+        return [own for ids, own in by_ids.items() if not any(ids < others for others in by_ids)]
 
 
 def note_published(store: Path, reviews: Reviews) -> None:
@@ -126,8 +153,16 @@ def why_unfit(reviews: Sequence[Review]) -> str | None:
     return None
 
 
+def _last_words(reviews: list[Review]) -> list[Review]:
+    return list({plain(one.signed.who): one for one in reviews}.values())
+
+
 def _differ(one: Review, other: Review) -> bool:
-    if (one.verdict == "unfit") != (other.verdict == "unfit"):
-        return True
-    is_one_question = one.experiment == other.experiment or bool(one.cohort or other.cohort)  # A chain asks two.
-    return is_one_question and any(other.values.get(column, value) != value for column, value in one.values.items())
+    return not all(map(same_value, one.values.values(), other.values.values(), one.values))
+
+
+def same_value(one: str, other: str, column: str) -> bool:
+    """Tell whether two cells say the same, as `48.2` and `48.20` do."""
+    with suppress(StudyError):
+        return len(set(numbers_among({"one": one, "other": other}, column).values())) == 1
+    return one.casefold() == other.casefold()

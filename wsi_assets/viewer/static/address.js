@@ -1,4 +1,4 @@
-// The address holds the slide and the view of it, after a # so that a ticket or a message can carry it.
+// The address holds the slide and all of the view of it, after a # so that a ticket or a message can carry it.
 
 import { byId, given, query } from "./page.js";
 
@@ -11,23 +11,30 @@ export function readAddress() {
   );
   for (const name of LAYERS) byId(name).checked = (layers ?? "heat annotations").split(" ").includes(name);
   byId("opacity").value = opacity ?? 0.4;
-  const [x, y, zoom] = [rest.x, rest.y, rest.zoom].map(parseFloat);
-  const view = [x, y, zoom].every(Number.isFinite) ? { x, y, zoom } : null;
+  byId("linked").checked = !rest.unlinked;
+  const point = (prefix) => {
+    const [x, y, zoom] = ["x", "y", "zoom"].map((name) => parseFloat(rest[prefix + name]));
+    return [x, y, zoom].every(Number.isFinite) ? { x, y, zoom } : null;
+  };
   const ref = Object.fromEntries(given({ cohort, inbox, inbox_id, slide }));
-  return slide === undefined ? null : { ref, experiment, className: rest.class, view };
+  const heat = { className: rest.class, region: parseInt(rest.region), isLifted: Boolean(rest.lifted) };
+  return slide === undefined ? null : { ref, experiment, ...heat, view: point(""), alignment: point("shift_") };
 }
 
-export function writeAddress(slide, className, view, { isNew = false } = {}) {
-  const rounded = (value, digits) => value === undefined ? null : Number(value.toFixed(digits));
+export function writeAddress(slide, { className, region, isLifted, view, alignment }, isNew) {
+  const point = (prefix, own) =>
+    own && { [`${prefix}x`]: +own.x.toFixed(1), [`${prefix}y`]: +own.y.toFixed(1), [`${prefix}zoom`]: +own.zoom.toFixed(3) };
   const values = {
     ...slide.ref,
     experiment: slide.prediction?.experiment,
     class: className,
-    x: rounded(view?.x, 1),
-    y: rounded(view?.y, 1),
-    zoom: rounded(view?.zoom, 3),
+    ...point("", view),
     layers: LAYERS.filter((name) => byId(name).checked).join(" "),
     opacity: byId("opacity").value,
+    region: region || null,
+    lifted: isLifted ? 1 : null,
+    ...point("shift_", alignment),
+    unlinked: slide.first_scan && !byId("linked").checked ? 1 : null,
   };
   history[isNew ? "pushState" : "replaceState"](null, "", `#${query(values)}`);
 }

@@ -1,6 +1,6 @@
 // Every action by its key, and the list of them that ? shows.
 
-import { byId, element, toast } from "./page.js";
+import { byId, complain, element } from "./page.js";
 
 const KEYS = [
   ["J K", "The next or the previous slide", { j: "next", k: "previous" }],
@@ -18,6 +18,7 @@ const KEYS = [
   ["C", "Correct a number or a follow-up", { c: "type" }],
   ["U", "Mark the slide unfit", { u: "unfit" }],
   ["Z", "Undo your last review", { z: "undo" }],
+  ["E", "Earlier reviews, to find and undo", { e: "reviews" }],
   ["?", "This list", { "?": "help" }],
 ];
 const ACTIONS = Object.assign({}, ...KEYS.map((row) => row[2]));
@@ -38,8 +39,15 @@ export function listen(perform) {
   });
   document.addEventListener("pointerdown", ({ target }) => (isTyping = target.matches(TEXT_FIELD)), true);
   document.addEventListener("focusin", ({ target }) => (isTyping ||= target.matches(TEXT_FIELD)));
+  // A drop-down that was clicked gives the keys back. One that is being typed in keeps them.
+  document.addEventListener("change", ({ target }) => target.matches("select") && !target.form && !isTyping && target.blur());
   document.addEventListener("keydown", (event) => {
     const { key, target } = event, letter = key.length === 1 ? key.toLowerCase() : key;
+    if (target.matches("select") && key === "Enter") { // It opens the choices, and never sends their form.
+      event.preventDefault();
+      isTyping = false;
+      return target.showPicker?.();
+    }
     if (target.matches(`select, ${TEXT_FIELD}`)) {
       isTyping = event.isComposing || !ENDS_TEXT.has(key);
       if (!isTyping && (key === "Escape" || (key === "Enter" && !target.form))) target.blur();
@@ -50,7 +58,7 @@ export function listen(perform) {
     if (isTyping) {
       if (key.length === 1 || key === "Enter") event.preventDefault();
       isTyping = !ENDS_TEXT.has(key);
-      if (isTyping) toast("There is no field to type in now. Press Esc to use the keys again.", { isFault: true });
+      if (isTyping) complain(new Error("There is no field to type in now. Press Esc to use the keys again."));
       return;
     }
     const action = (event.shiftKey && ACTIONS[`Shift+${letter}`]) || ACTIONS[letter];

@@ -19,13 +19,13 @@ export class Layers {
     Object.assign(this, { pane, onChange });
     for (const name of ["heat", "mask", "annotations"]) byId(name).onchange = () => this.draw();
     byId("opacity").oninput = () => this.draw();
-    byId("class").onchange = ({ target }) => (target.blur(), this.#chooseClass());
+    byId("class").onchange = () => this.#chooseClass();
     pane.map.on("zoomend", () => {
       if (this.isHeatLifted && pane.view.zoom < pane.zoomAt(REGION_POWER) - HEAT_RETURNS_BELOW) this.#lift(false);
     });
   }
 
-  show(slide, className) {
+  show(slide, { className, region, isLifted, view }) {
     const { prediction } = (this.slide = slide), classes = prediction?.classes ?? [];
     byId("class").replaceChildren(...classes.map((name) => new Option(name, name)));
     byId("class").hidden = !classes.length;
@@ -35,9 +35,14 @@ export class Layers {
     byId("heat").disabled = !(prediction && this.pane.slide);
     byId("mask").disabled = !slide.image.mask;
     byId("annotations").disabled = !(slide.has_annotations && this.pane.slide);
-    this.#lift(false);
     this.regions = null;
     this.#forgetHeat();
+    if (region > 0) this.#frame(() => region, { moves: !view, isLifted: isLifted || !view }).catch(complain);
+  }
+
+  // Regions count from 1, and 0 is none.
+  get state() {
+    return { className: this.className, region: this.region, isLifted: this.isHeatLifted };
   }
 
   get className() {
@@ -63,16 +68,21 @@ export class Layers {
     this.draw();
   }
 
-  // Frame the region, and lift the heatmap off it until the reviewer zooms out again.
-  async step(by) {
+  step(by) {
+    const next = (count) => ((Math.max(this.region - 1 + by, -1) + count) % count) + 1;
+    return this.#frame(next, { moves: true, isLifted: true });
+  }
+
+  // Frame a region, and lift the heatmap off it until the reviewer zooms out again.
+  async #frame(among, { moves, isLifted }) {
     const heat = byId("heat").disabled ? null : await this.#heat();
     if (!heat?.hottest.length) return;
-    this.region = (Math.max(this.region + by, -1) + heat.hottest.length) % heat.hottest.length;
-    const { x, y, side_px: side } = heat.hottest[this.region];
+    this.region = Math.min(among(heat.hottest.length), heat.hottest.length);
+    const { x, y, side_px: side } = heat.hottest[this.region - 1];
     this.pane.set("region", L.rectangle([[y, x], [y + side, x + side]], { className: "region", interactive: false }));
-    this.pane.view = { x: x + side / 2, y: y + side / 2, zoom: this.pane.zoomAt(REGION_POWER) };
-    byId("hottest").textContent = `Hottest ${this.region + 1} of ${heat.hottest.length} ›`;
-    this.#lift(true);
+    if (moves) this.pane.view = { x: x + side / 2, y: y + side / 2, zoom: this.pane.zoomAt(REGION_POWER) };
+    byId("hottest").textContent = `Hottest ${this.region} of ${heat.hottest.length} ›`;
+    this.#lift(isLifted);
   }
 
   draw() {
@@ -86,18 +96,19 @@ export class Layers {
 
   #lift(isLifted) {
     this.isHeatLifted = document.body.classList.toggle("lifted", isLifted);
+    this.onChange();
   }
 
   #chooseClass() {
     byId("heat").checked = true;
-    this.#lift(false);
     this.#forgetHeat();
   }
 
   #forgetHeat() {
     this.#loading.abort();
     this.#loading = new AbortController();
-    Object.assign(this, { heat: null, region: -1 });
+    Object.assign(this, { heat: null, region: 0 });
+    this.#lift(false);
     this.pane.set("heat", null);
     this.pane.set("region", null);
     byId("hottest").textContent = "Hottest region ›";

@@ -1,6 +1,8 @@
-// The review queue and the search, whichever is shown, and the order in which to go through them.
+// The review queue, the slides or the reviews, whichever is shown, and the order in which to go through them.
 
+import { hasComment } from "./comments.js";
 import { byId, complain, element, get, isSame } from "./page.js";
+import { signatureOf } from "./panel.js";
 
 const REASONS = {
   disputed: "Reviewers disagree",
@@ -10,51 +12,49 @@ const REASONS = {
   mask: "Masks with warnings",
 };
 const VERDICTS = { agree: "agreed", correct: "corrected", unfit: "unfit" };
+const SEARCHED = { slides: "Id, patient or label", reviews: "Slide, patient, reviewer or comment" };
 
 export class List {
   items = [];
+  tab = "queue";
+  #typed = { slides: "", reviews: "" };
   #asked = 0;
+  #answered = 0;
 
-  constructor(open) {
-    this.open = open;
-    byId("search").oninput = () => this.refresh().catch(complain);
+  constructor(open, undo) {
+    Object.assign(this, { open, undo });
+    byId("search").oninput = ({ target }) => {
+      this.#typed[this.tab] = target.value;
+      this.#fill().catch(complain);
+    };
   }
 
-  get isQueue() {
-    return byId("search").hidden;
+  // In the queue, a verdict opens the next slide that waits.
+  get leadsOn() {
+    return this.tab === "queue" && this.at >= 0;
   }
 
-  async switchTo(isQueue) {
-    byId("search").hidden = isQueue;
-    byId("queue-tab").ariaPressed = isQueue;
-    byId("search-tab").ariaPressed = !isQueue;
-    await this.refresh();
+  async switchTo(tab) {
+    this.tab = tab;
+    Object.assign(byId("search"), { hidden: tab === "queue", placeholder: SEARCHED[tab], value: this.#typed[tab] });
+    for (const name of ["queue", "slides", "reviews"]) byId(`${name}-tab`).ariaPressed = name === tab;
+    await this.#fill();
   }
 
   async refresh() {
-    const asked = ++this.#asked;
-    const [queue, found] = await Promise.all([get("queue"), this.isQueue || get("slides", { text: byId("search").value })]);
-    if (asked !== this.#asked) return queue;
-    const groups = this.isQueue ? queue.groups : [found];
-    byId("waiting").textContent = queue.groups.reduce((sum, group) => sum + group.waiting, 0);
-    this.items = groups.flatMap(({ reason, items }) => items.map((item) => Object.assign(item, { reason })));
-    const drawn = JSON.stringify(groups);
-    if (drawn !== this.drawn) {
-      const parts = groups.flatMap((group) => [heading(group), ...group.items.map((item) => this.#button(item))]);
-      byId("list").replaceChildren(...(parts.length ? parts : [element("p", { className: "hint" }, "Nothing waits for review.")]));
-    }
-    this.drawn = drawn;
-    this.mark(this.current);
-    return queue;
+    await Promise.all([this.#fill(), this.tab === "queue" || get("queue").then(showTotals)]);
   }
 
   // A slide may be listed for several reasons, and once for each thing that is predicted of it.
   mark(current) {
     this.current = current;
     const own = this.items.filter((item) => isSame(item.ref, current?.ref));
-    const alike = own.filter((item) => item.reason === current.reason);
+    const alike = own.filter((item) => item.reason === current.reason && item.id === current.id);
     this.at = this.items.indexOf(alike.find((item) => item.experiment === current.experiment) ?? alike[0] ?? own[0]);
-    byId("list").querySelectorAll("button").forEach((button, at) => (button.ariaCurrent = at === this.at));
+    byId("list").querySelectorAll(".item:enabled").forEach((button, at) => {
+      button.ariaCurrent = at === this.at;
+      button.classList.toggle("commented", hasComment(this.items[at].ref));
+    });
   }
 
   reveal() {
@@ -71,16 +71,40 @@ export class List {
     return onwards.find((item) => !item.verdict && !isOpen(item));
   }
 
-  #button(item) {
-    const { ref, verdict, detail } = item;
-    const mark = verdict ? element("em", { className: verdict }, VERDICTS[verdict]) : element("em", {}, ref.cohort ?? ref.inbox);
-    const button = element("button", { title: detail }, element("b", {}, ref.slide), mark, element("small", {}, detail));
-    button.onclick = () => this.open(item);
-    return button;
+  async #fill() {
+    const { tab } = this, asked = ++this.#asked, found = await get(tab, { text: this.#typed[tab] });
+    if (tab === "queue") showTotals(found);
+    if (tab !== this.tab || asked < this.#answered) return;
+    this.#answered = asked;
+    const groups = found.groups ?? [found], drawn = JSON.stringify([tab, groups]);
+    const listed = groups.flatMap(({ reason, items }) => items.map((item) => Object.assign(item, { reason })));
+    this.items = listed.filter((item) => item.ref);
+    if (drawn !== this.drawn) {
+      const parts = groups.flatMap((group) => [heading(group, tab), ...group.items.map((item) => this.#row(item))]);
+      byId("list").replaceChildren(...(parts.length ? parts : [element("p", { className: "hint" }, "Nothing waits for review.")]));
+    }
+    this.drawn = drawn;
+    this.mark(this.current);
+  }
+
+  #row(item) {
+    const { id, ref, verdict, said, comment, detail = signatureOf(item) } = item, name = ref?.slide ?? item.slide;
+    const holder = ref ? (ref.cohort ?? ref.inbox) : "no longer in the study";
+    const mark = verdict && !id ? element("em", { className: verdict }, VERDICTS[verdict]) : element("em", {}, holder);
+    const words = [said && element("span", { className: verdict }, said), comment && element("q", {}, comment)];
+    const properties = { className: "item", title: `${name}\n${detail}`, disabled: !ref, onclick: () => this.open(item) };
+    const button = element("button", properties, element("b", {}, name), mark, ...words, element("small", {}, detail));
+    return id ? element("div", {}, button, element("button", { onclick: () => this.undo(id) }, "Undo")) : button;
   }
 }
 
-function heading({ reason, waiting, count, items }) {
-  const words = reason ? REASONS[reason] : items.length < count ? `The first ${items.length}` : "Found";
+function showTotals({ groups, notice }) {
+  byId("waiting").textContent = groups.reduce((sum, group) => sum + group.waiting, 0);
+  byId("notice").textContent = notice;
+}
+
+function heading({ reason, waiting, count, items }, tab) {
+  const all = tab === "reviews" ? "Newest first" : "Found";
+  const words = reason ? REASONS[reason] : items.length < count ? `The first ${items.length}` : all;
   return element("h2", {}, words, element("span", { className: "count" }, String(waiting ?? count)));
 }

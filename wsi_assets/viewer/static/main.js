@@ -1,39 +1,52 @@
-// Open slides, take verdicts, and join the page's parts.
+// Open slides, keep what is shown of them true, and join the page's parts.
 
 import { readAddress, writeAddress } from "./address.js";
+import { arriveAt, leave } from "./comments.js";
 import { listen } from "./keys.js";
 import { Layers } from "./layers.js";
 import { List } from "./list.js";
-import { byId, complain, element, get, isSame, nameOf, post, toast } from "./page.js";
+import { byId, complain, element, get, toast } from "./page.js";
 import { Pane } from "./pane.js";
-import { choicesOf, showPrediction, showReview } from "./panel.js";
+import { showPanel } from "./panel.js";
 import { FirstScan } from "./rescan.js";
 import { showSimilar } from "./similar.js";
+import { Verdicts } from "./verdicts.js";
 
-const POWERS = [2, 5, 10, 20, 40], PAN_SHARE = 0.25, REFRESH_MS = 15_000;
+const POWERS = [2, 5, 10, 20, 40], PAN_SHARE = 0.25, RENEW_PANEL_MS = 5000, RENEW_LIST_MS = 15_000;
 const pane = new Pane(byId("pane"));
 const layers = new Layers(pane, remember), firstScan = new FirstScan(pane, remember);
-const list = new List((item) => open(item).catch(complain));
-const reviewed = [];
-let slide = null; // None while one is loading, so that no verdict falls on a slide that has not been shown.
-let loading = new AbortController(), isSaving = false;
+const list = new List((item) => goTo(item).catch(complain), (review) => verdicts.undo(review));
+const desk = {
+  slide: null, // None while one is loading, so that no verdict falls on a slide that has not been shown.
+  moves: 0, // How often the reviewer has chosen a slide. Nothing that began before may then open another.
+  list,
+  open,
+  renew: () => Promise.all([renewPanel(), list.refresh()]),
+};
+const verdicts = new Verdicts(desk);
+let loading = new AbortController(), lastAsked = 0, lastAnswered = 0;
 
-function remember() {
-  if (slide) writeAddress(slide, layers.className, pane.slide && pane.view);
+function remember({ isNew = false } = {}) {
+  if (desk.slide) writeAddress(desk.slide, { ...layers.state, view: pane.slide && pane.view, alignment: firstScan.alignment }, isNew);
 }
 
-async function open({ ref, experiment, className, view, reason }, { isFromAddress = false, keepsComment = false } = {}) {
-  const before = slide;
-  if (!keepsComment && !isSame(ref, before?.ref)) byId("comment").value = "";
-  slide = null;
+function goTo(item, options) {
+  desk.moves++;
+  leave({ unless: item.ref });
+  return open(item, options);
+}
+
+async function open(item, { isNew = true } = {}) {
+  const { ref, reason, experiment } = item;
+  desk.slide = null;
   loading.abort();
   loading = new AbortController();
   document.body.classList.remove("listing");
   document.body.ariaBusy = true;
-  list.mark({ ref, reason, experiment });
-  let opened;
+  list.mark(item);
+  let slide;
   try {
-    opened = await get("slide", { ...ref, experiment: experiment ?? before?.prediction?.experiment }, loading.signal);
+    slide = await get("slide", { ...ref, experiment: experiment ?? byId("experiment").value }, loading.signal);
   } catch (error) {
     if (error.name !== "AbortError") showNothing(error.message);
     return;
@@ -41,19 +54,20 @@ async function open({ ref, experiment, className, view, reason }, { isFromAddres
   if (reason) byId("mask").checked = reason === "mask" || (byId("mask").checked && list.lastReason !== "mask");
   list.lastReason = reason;
   document.querySelector("aside").hidden = false;
-  byId("tools").hidden = Boolean(opened.image.fault);
-  byId("powers").hidden = !opened.image.mpp;
-  showPrediction(opened);
-  showReview(opened, verdicts);
-  firstScan.makeRoom(opened);
-  pane.show(opened, view);
-  layers.show(opened, className);
-  list.mark({ ref: opened.ref, reason, experiment });
+  byId("tools").hidden = Boolean(slide.image.fault);
+  byId("powers").hidden = !slide.image.mpp;
+  showPanel(slide, verdicts, { isAfresh: true });
+  arriveAt(slide.ref);
+  firstScan.makeRoom(slide, item.alignment);
+  pane.show(slide, item.view);
+  layers.show(slide, item);
+  list.mark({ id: item.id, ref: slide.ref, reason, experiment: item.experiment });
   list.reveal();
-  writeAddress((slide = opened), layers.className, pane.slide && pane.view, { isNew: !isFromAddress });
+  desk.slide = slide;
+  remember({ isNew });
   document.body.ariaBusy = false;
-  showSimilar(opened, (item) => open(item).catch(complain), loading.signal).catch(complain);
-  await firstScan.show(opened);
+  showSimilar(slide, list.open, loading.signal).catch(complain);
+  firstScan.show().catch(complain);
 }
 
 function showNothing(message) {
@@ -64,70 +78,38 @@ function showNothing(message) {
   pane.clear(message);
 }
 
-async function record(verdict, values) {
-  if (!slide || isSaving) return;
-  const seen = slide, { ref, version } = seen, { experiment, model_version, predicted } = seen.prediction ?? {};
-  isSaving = true;
-  document.activeElement.blur(); // Now, since the reviewer may be typing again by the time that it is saved.
-  try {
-    const typed = { comment: byId("comment").value, who: byId("who").value };
-    const { review } = await post("reviews", { ...ref, version, experiment, model_version, predicted, verdict, values, ...typed });
-    reviewed.push({ review, item: { ...list.current, ref, experiment } });
-    if (slide === seen && typed.comment) byId("comment").value = byId("comment").value.replace(typed.comment, "");
-    const known = new Set([review, ...seen.reviews.map(({ id }) => id)]), { reviews } = await renew(seen);
-    const other = reviews.find(({ id }) => !known.has(id)), said = reviews.find(({ id }) => id === review)?.said;
-    const meanwhile = other ? ` ${other.who} reviewed it meanwhile, and both reviews are kept.` : "";
-    toast(`${nameOf(ref)}: ${said}${meanwhile}`, { canUndo: true });
-    const next = slide === seen && !other && list.isQueue && list.at >= 0 && list.nextWaiting();
-    if (next) await open(next, { keepsComment: true });
-  } finally {
-    isSaving = false;
-  }
+// Show what reviewers, runs and edits have changed since it was opened, and leave the view as it is.
+async function renewPanel() {
+  const seen = desk.slide, asked = ++lastAsked, experiment = seen?.prediction?.experiment;
+  const now = seen && (await get("slide", { ...seen.ref, experiment }));
+  if (!seen || desk.slide !== seen || asked < lastAnswered) return;
+  lastAnswered = asked;
+  const drawnFrom = ({ version, image, prediction: own }) =>
+    JSON.stringify([version, image, own?.experiment, own?.model_version, own?.predicted, own?.probabilities]);
+  if (drawnFrom(now) === drawnFrom(seen)) return showPanel(Object.assign(seen, now), verdicts);
+  const view = now.version === seen.version && pane.slide ? pane.view : null;
+  await open({ ...list.current, experiment, view }, { isNew: false });
+  toast("Its file or its prediction has changed. This is how it stands now.");
 }
-
-// Show its reviews as they are now, and leave the view as it is.
-async function renew(seen) {
-  const [{ label, reviews }] = await Promise.all([get("slide", { ...seen.ref, experiment: seen.prediction?.experiment }), list.refresh()]);
-  Object.assign(seen, { label, reviews });
-  if (slide === seen) showReview(seen, verdicts);
-  return seen;
-}
-
-async function undo(review, item) {
-  await post("undo", { review, who: byId("who").value });
-  const at = reviewed.findIndex((one) => one.review === review);
-  if (at >= 0) reviewed.splice(at, 1);
-  toast("The review is undone.");
-  if (item && !isSame(item.ref, slide?.ref)) await open(item);
-  if (slide) await renew(slide);
-}
-
-const verdicts = {
-  undo: (review) => undo(review).catch(complain),
-  correct(typed) {
-    const values = Object.fromEntries((slide?.label.fields ?? []).map(({ column }, at) => [column, typed[at].trim()]));
-    const isAgreed = Object.entries(values).every(([column, value]) => slide.label.agreed[column] === value);
-    return record(isAgreed ? "agree" : "correct", values).catch(complain);
-  },
-};
 
 function pan(across, down) {
   const { x, y } = pane.map.getSize().multiplyBy(PAN_SHARE);
   pane.map.panBy([across * x, down * y]);
 }
 
-const step = (by) => list.neighbour(by) && open(list.neighbour(by));
+function showList(tab) {
+  document.body.classList.add("listing");
+  return list.switchTo(tab);
+}
+
+const step = (by) => list.neighbour(by) && goTo(list.neighbour(by));
 const actions = {
   next: () => step(1),
   previous: () => step(-1),
   list: () => document.body.classList.toggle("listing"),
-  queue: () => list.switchTo(true),
-  search() {
-    document.body.classList.add("listing");
-    const switching = list.switchTo(false);
-    byId("search").focus();
-    return switching;
-  },
+  queue: () => showList("queue"),
+  reviews: () => showList("reviews"),
+  search: () => Promise.all([showList("slides"), byId("search").select()]),
   help: () => byId("help").showModal(),
   left: () => pan(-1, 0),
   right: () => pan(1, 0),
@@ -136,45 +118,37 @@ const actions = {
   in: () => pane.map.zoomIn(),
   out: () => pane.map.zoomOut(),
   fit: () => pane.fit(),
-  cooler: () => slide && layers.step(1),
-  hotter: () => slide && layers.step(-1),
+  cooler: () => desk.slide && layers.step(1),
+  hotter: () => desk.slide && layers.step(-1),
   ...Object.fromEntries(["heat", "mask", "annotations", "first", "linked"].map((name) => [name, () => layers.toggle(name)])),
-  nextClass: () => slide && layers.nextClass(),
+  nextClass: () => desk.slide && layers.nextClass(),
   fainter: () => layers.changeOpacity(-2),
   stronger: () => layers.changeOpacity(2),
   comment: () => byId("comment").focus(),
   type: () => byId("correction").querySelector("input")?.select(),
-  agree: () => record("agree", slide?.label.agreed),
-  unfit: () => record("unfit", {}),
-  choose(key) {
-    const choice = slide && choicesOf(slide.label)?.[key - 1];
-    return choice && verdicts.correct([choice]);
-  },
-  undo: () => reviewed.length && undo(reviewed.at(-1).review, reviewed.at(-1).item),
+  agree: () => verdicts.agree(),
+  unfit: () => verdicts.unfit(),
+  choose: (key) => verdicts.choose(key - 1),
+  undo: () => verdicts.undo(),
 };
 
 async function start() {
-  const asked = readAddress(), opening = asked && open(asked, { isFromAddress: true });
-  const { login, notice } = await list.refresh();
-  byId("notice").textContent = notice;
-  byId("who").placeholder = login;
-  if (opening) return opening;
-  if (!list.items.length) await list.switchTo(false);
+  const asked = readAddress(), moves = desk.moves;
+  await Promise.all([asked && goTo(asked, { isNew: false }), list.refresh()]);
+  if (desk.moves !== moves) return;
+  if (!list.items.length) await list.switchTo("slides");
   const first = list.nextWaiting() ?? list.items[0];
-  return first ? open(first, { isFromAddress: true }) : showNothing("The study has no slide or scan yet.");
+  return first ? goTo(first, { isNew: false }) : showNothing("The study has no slide or scan yet.");
 }
 
 listen((action, key) => (async () => actions[action](key))().catch(complain));
-pane.map.on("moveend", remember);
+pane.map.on("moveend", () => remember());
 for (const power of POWERS) {
   byId("powers").append(element("button", { onclick: () => pane.map.setZoom(pane.zoomAt(power)) }, `${power}×`));
 }
-byId("experiment").onchange = ({ target }) => {
-  target.blur();
-  if (slide) open({ ...list.current, experiment: target.value, view: pane.slide && pane.view }).catch(complain);
-};
-byId("who").value = localStorage.getItem("who") ?? "";
-byId("who").oninput = ({ target }) => localStorage.setItem("who", target.value);
+byId("experiment").onchange = ({ target }) => list.open({ ...list.current, experiment: target.value, view: pane.slide && pane.view });
 addEventListener("hashchange", () => start().catch(complain));
-setInterval(() => document.hidden || list.refresh().catch(complain), REFRESH_MS);
+document.addEventListener("visibilitychange", () => document.hidden || desk.renew().catch(complain));
+setInterval(() => document.hidden || renewPanel().catch(complain), RENEW_PANEL_MS);
+setInterval(() => document.hidden || list.refresh().catch(complain), RENEW_LIST_MS);
 start().catch(complain);

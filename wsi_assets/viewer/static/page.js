@@ -16,7 +16,7 @@ export const isSame = (one, other) => ["cohort", "inbox", "slide"].every((key) =
 
 async function answer(address, options) {
   const response = await fetch(address, options).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The viewer does not answer. Is it still running?");
+    throw error.name === "AbortError" ? error : new Error("The viewer does not answer. Is it still running?", { cause: error });
   });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
@@ -26,18 +26,20 @@ export const get = (path, values = {}, signal = null) => answer(`api/${path}?${q
 export const post = (path, body) =>
   answer(`api/${path}`, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) });
 
-let toastTimer;
-
-export function toast(text, { canUndo = false, isFault = false } = {}) {
-  const box = byId("toast");
+function flash(box, text, seconds) {
   box.firstElementChild.textContent = text;
-  box.lastElementChild.hidden = !canUndo;
-  box.classList.toggle("fault", isFault);
   box.hidden = false;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (box.hidden = true), isFault ? 15_000 : 6000);
+  clearTimeout(box.timer);
+  box.timer = setTimeout(() => (box.hidden = true), 1000 * seconds);
+}
+
+// This tells what became of a verdict. Any other fault has a box of its own, so that it is never taken for that.
+export function toast(text, { canUndo = false, isFault = false } = {}) {
+  byId("toast").lastElementChild.hidden = !canUndo;
+  byId("toast").classList.toggle("fault", isFault);
+  flash(byId("toast"), text, isFault ? 15 : 6);
 }
 
 export function complain(error) {
-  if (error.name !== "AbortError") toast(error.message, { isFault: true });
+  if (error.name !== "AbortError") flash(byId("trouble"), error.message, 10);
 }

@@ -5,7 +5,7 @@ import { element, query } from "./page.js";
 import { extentOf, tileLayer } from "./tiles.js";
 
 const PIXELS = L.extend({}, L.CRS.Simple, { transformation: new L.Transformation(1, 0, 1, 0) });
-const PLAIN_MAP = { crs: PIXELS, zoomSnap: 0, minZoom: -20, maxZoom: 2, zoomControl: false, attributionControl: false };
+const PLAIN_MAP = { crs: PIXELS, zoomSnap: 0, minZoom: -20, maxZoom: 2, zoomControl: false, attributionControl: false, trackResize: false };
 const STILL = { dragging: false, touchZoom: false, doubleClickZoom: false, scrollWheelZoom: false, boxZoom: false };
 const AT_ONCE = { animate: false };
 const MPP_AT_1X = 10, LONGEST_BAR_PX = 160, OVERVIEW_PX = 168;
@@ -27,7 +27,7 @@ export class Pane {
         if (event.buttons) this.map.panTo(this.overview.mouseEventToLatLng(event), AT_ONCE);
       });
     }
-    new ResizeObserver(() => this.map.invalidateSize()).observe(section);
+    new ResizeObserver(() => this.resize()).observe(section);
     this.clear("");
   }
 
@@ -48,10 +48,18 @@ export class Pane {
     this.parts.overview.hidden = this.parts.scale.hidden = false;
     Object.assign(this.parts.overview.style, { width: `${width / shrink}px`, height: `${height / shrink}px` });
     this.overview.invalidateSize().setView(extent.getCenter(), -Math.log2(shrink), AT_ONCE);
-    this.map.invalidateSize();
-    this.map.options.minZoom = Math.min(this.#fitZoom, 0) - 1.5;
+    this.resize();
     view ? (this.view = view) : this.fit();
     this.tiles("slide", { version: slide.version });
+  }
+
+  // A slide that was fitted is fitted again. Any other view keeps its centre and its magnification.
+  resize() {
+    const { map, slide } = this, before = map.getSize();
+    const wasFitted = slide && Math.abs(map.getZoom() - this.#fitZoom) < 0.01 && map.getBounds().contains(extentOf(slide.image.bounds));
+    map.invalidateSize();
+    if (slide) map.options.minZoom = Math.min(this.#fitZoom, 0) - 1.5;
+    if (wasFitted && !map.getSize().equals(before)) this.fit();
   }
 
   // Without parameters the layer goes.
@@ -96,12 +104,12 @@ export class Pane {
   fit() {
     if (!this.slide) return;
     const { lng: x, lat: y } = extentOf(this.slide.image.bounds).getCenter();
-    this.view = { x, y, zoom: Math.min(this.#fitZoom, 1) };
+    this.view = { x, y, zoom: this.#fitZoom };
   }
 
   get #fitZoom() {
     const { width, height } = this.slide.image.bounds, size = this.map.getSize();
-    return Math.log2(0.94 * Math.min(size.x / width, size.y / height));
+    return Math.min(Math.log2(0.94 * Math.min(size.x / width, size.y / height)), 1);
   }
 
   #follow() {

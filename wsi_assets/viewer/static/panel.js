@@ -1,37 +1,62 @@
 // The words beside the slide: its prediction, warnings, label and reviews.
 
-import { byId, element, nameOf } from "./page.js";
+import { byId, element, isSame, nameOf } from "./page.js";
 
-export function showPrediction({ ref, case_id, prediction, experiments, warnings, marks }) {
+const DISPUTED = "Its reviewers disagree. Unfit counts, or else the last correction. Undo one to settle it.";
+const drawn = new Map();
+
+// A part is drawn again only if it has changed, so that an open drop-down or a half-typed number stays.
+export function showPanel(slide, verdicts, { isAfresh = false } = {}) {
+  const { ref, experiments, prediction, label, reviews } = slide;
+  const parts = [
+    [showExperiments, [experiments, prediction?.experiment]],
+    [showPrediction, slide],
+    [showLabel, [ref, label]],
+    [showReviews, [ref, reviews]],
+  ];
+  if (isAfresh) drawn.clear();
+  for (const [show, facts] of parts) {
+    if (drawn.get(show) !== JSON.stringify(facts)) show(slide, verdicts);
+    drawn.set(show, JSON.stringify(facts));
+  }
+}
+
+function showExperiments({ experiments, prediction }) {
+  byId("experiment").replaceChildren(...experiments.map((name) => new Option(name, name, false, name === prediction.experiment)));
+  byId("experiment").hidden = !experiments.length;
+}
+
+function showPrediction({ ref, case_id, prediction, warnings, marks, is_disputed }) {
   document.title = nameOf(ref);
   byId("holder").textContent = `${ref.cohort ?? ref.inbox} /`;
   byId("title").textContent = ref.slide;
   byId("patient").textContent = case_id ? `Case ${case_id}` : "";
-  byId("experiment").replaceChildren(...experiments.map((name) => new Option(name, name, false, name === prediction.experiment)));
-  byId("experiment").hidden = !experiments.length;
   byId("predicted").textContent = prediction?.predicted ?? "None";
   byId("basis").textContent = prediction?.basis ?? (ref.inbox ? "It has not been scored yet." : "No experiment uses it.");
   byId("probabilities").replaceChildren(...Object.entries(prediction?.probabilities ?? {}).flatMap(probabilityRow));
   byId("marks").replaceChildren(...Object.entries(marks).map(markItem));
-  const doubts = [prediction?.warning, ...warnings].filter(Boolean);
+  const doubts = [prediction?.warning, ...warnings, is_disputed && DISPUTED].filter(Boolean);
   byId("warnings").replaceChildren(...doubts.map((text) => element("p", { className: "warning" }, text)));
 }
 
-export function showReview({ ref, label, reviews }, { correct, undo }) {
+function showLabel({ ref, label }, verdicts) {
   const overridden = label.in_sheet !== label.in_words && element("small", {}, ` The sheet has ${label.in_sheet ?? "none"}.`);
   byId("label").replaceChildren(element("span", {}, "Label: ", element("b", {}, label.in_words ?? "none"), overridden));
   const [agreed] = Object.values(label.agreed);
   byId("agree").firstElementChild.textContent =
     label.in_words ? "Agree with the label" : agreed ? `Agree with the model: ${agreed}` : "Agree: nothing is amiss";
   const form = byId("correction"), choices = choicesOf(label);
-  form.replaceChildren(...(choices ? choices.flatMap((choice, at) => choiceButton(choice, at, agreed, correct)) : fields(label)));
+  form.replaceChildren(...(choices ? choices.flatMap((choice, at) => choiceButton(choice, at, agreed, verdicts)) : fields(label)));
   form.className = choices ? "" : "typed";
   form.onsubmit = (event) => {
     event.preventDefault();
-    correct([...new FormData(form).values()]);
+    verdicts.correct(Object.fromEntries([...new FormData(form).values()].map((typed, at) => [label.fields[at].column, typed.trim()])));
   };
   byId("reach").textContent = reach(ref, label);
-  byId("reviews").replaceChildren(...reviews.map((review) => reviewItem(review, undo)));
+}
+
+function showReviews({ ref, reviews }, verdicts) {
+  byId("reviews").replaceChildren(...reviews.map((review) => reviewItem(review, ref, verdicts)));
 }
 
 export const choicesOf = ({ fields }) => (fields.length === 1 ? fields[0].choices : null);
@@ -45,9 +70,9 @@ function probabilityRow([name, value]) {
 }
 
 // A class has the same key on every slide.
-function choiceButton(choice, at, agreed, correct) {
+function choiceButton(choice, at, agreed, verdicts) {
   const words = element("span", {}, "Correct to ", element("b", {}, choice)), key = at < 9 && element("kbd", {}, String(at + 1));
-  return choice === agreed ? [] : element("button", { type: "button", onclick: () => correct([choice]) }, words, key);
+  return choice === agreed ? [] : element("button", { type: "button", onclick: () => verdicts.choose(at) }, words, key);
 }
 
 function fields(label) {
@@ -65,8 +90,12 @@ function reach(ref, { row, is_of_patient }) {
   return whose ? `A correction counts for ${whose}.` : "";
 }
 
-function reviewItem({ id, at, who, verdict, said, comment }, undo) {
-  const when = new Date(at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  const words = element("div", {}, element("small", {}, `${who}, ${when}`), said, comment && element("q", {}, comment));
-  return element("li", { className: verdict }, words, element("button", { onclick: () => undo(id) }, "Undo"));
+export function signatureOf({ who, at, experiment }) {
+  return [who, new Date(at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }), experiment].filter(Boolean).join(", ");
+}
+
+function reviewItem(review, shown, verdicts) {
+  const { id, ref, slide, verdict, said, comment } = review, where = isSame(ref, shown) ? "" : `, on ${ref ? nameOf(ref) : slide}`;
+  const words = element("div", {}, element("small", {}, signatureOf(review), where), said, comment && element("q", {}, comment));
+  return element("li", { className: verdict }, words, element("button", { onclick: () => verdicts.undo(id) }, "Undo"));
 }
