@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,7 +24,6 @@ from shapely.geometry.base import BaseGeometry
 
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, UNCLASSIFIED, ClassChoice
-from wsi_assets.heatmaps.imagescope import imagescope_shapes
 from wsi_assets.heatmaps.painting import Canvas
 from wsi_assets.scoring import NOTICE
 from wsi_assets.slides.mask import TISSUE, TissueMask
@@ -34,6 +34,11 @@ _POINTS_PER_CURVE = 8
 _CORES = {"tmaCore", "tma_core", "TMACoreObject"}
 _DETECTIONS = {"detection", "cell", "tile", "PathDetectionObject", "PathCellObject", "PathTileObject"}
 _ROOTS = {"root", "PathRootObject"}
+_POLYGONS, _RECTANGLES, _ELLIPSES = {"0", "Polygon"}, {"1", "Rectangle"}, {"2", "Ellipse"}
+_RESULTS = "3"
+"""The type of an ImageScope layer that an algorithm made, which repeats the regions that it was run on."""
+_UNNAMED = re.compile(r"(layer|annotation)?[ _]*\d*", re.IGNORECASE)
+_ANGLES = np.linspace(0, 2 * np.pi, 180, endpoint=False)
 _NO_AREA = shapely.Polygon()
 _MAX_BYTES = 200 << 20
 _BEFORE_TEXT = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
@@ -59,11 +64,14 @@ class Region(NamedTuple):
     """In level-0 pixels. It is empty for a point, a line or a detection."""
 
 
+def _points(vertices: Iterable[Any]) -> np.ndarray:
+    return np.asarray_chkfinite([[float(one.attrib[axis].replace(",", ".")) for axis in "XY"] for one in vertices])
+
+
 def _asap_shapes(root: Any) -> Iterator[Region]:
     parents = {group.get("Name"): group.get("PartOfGroup") for group in root.iter("Group")}
     for annotation in root.iter("Annotation"):
-        ordered = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
-        points = np.array([[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in ordered])
+        points = _points(sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"])))
         kind, name = annotation.get("Type", "Polygon"), _class_of_group(annotation.get("PartOfGroup"), parents)
         is_area = kind in {"Polygon", "Spline", "Rectangle"} and len(points) > 2
         yield Region(name, shapely.Polygon(_curve(points) if kind == "Spline" else points) if is_area else _NO_AREA)
@@ -84,6 +92,32 @@ def _curve(points: np.ndarray) -> np.ndarray:
     closed = np.arange(len(points) + 1)
     spline = CubicHermiteSpline(closed, points[closed % len(points)], slopes[closed % len(points)])
     return np.asarray(spline(np.arange(0, len(points), 1 / _POINTS_PER_CURVE)))
+
+
+def _imagescope_shapes(root: Any) -> Iterator[Region]:
+    """HALO writes these too. Negative regions are cut from their own layer, or else from every layer."""
+    for layer in (layer for layer in root.iter("Annotation") if layer.get("Type") != _RESULTS):
+        drawn = [(one, _imagescope_area(one)) for one in layer.iter("Region")]
+        holes = [area for region, area in drawn if region.get("NegativeROA") == "1"]
+        kept = [(region, area) for region, area in drawn if region.get("NegativeROA") != "1"]
+        for region, area in kept:
+            names = (layer.get("Name"), region.get("Text"), *(one.get("Value") for one in region.iter("Attribute")))
+            name = next((name.strip() for name in names if name and not _UNNAMED.fullmatch(name.strip())), None)
+            # A region that lies within a negative one is an island in that hole.
+            cuts = [hole for hole in holes if hole.intersects(area) and not hole.contains_properly(area)]
+            yield Region(name, area.difference(shapely.union_all(cuts)) if cuts else area)
+        yield from (Region("exclusion", hole) for hole in holes if not any(hole.intersects(area) for _, area in kept))
+
+
+def _imagescope_area(region: Any) -> BaseGeometry:
+    """Arrows, rulers and counters have none."""
+    points, kind = _points(region.iterfind("Vertices/*")), region.get("Type", "0")
+    if kind in _ELLIPSES and len(points) == 2:  # They are corners of its bounding box.
+        points = points.mean(axis=0) + np.ptp(points, axis=0) / 2 * np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])
+    elif kind in _RECTANGLES and len(points) == 2:
+        return shapely.MultiPoint(points).envelope
+    is_area = kind in _POLYGONS | _RECTANGLES | _ELLIPSES and len(points) > 2
+    return _repaired(shapely.Polygon(points)) if is_area else _NO_AREA
 
 
 def _qupath_shapes(node: Any) -> Iterator[Region]:
@@ -130,8 +164,9 @@ def read_annotations(path: Path, bounds: Box, tissue: Callable[[], TissueMask] |
     try:  # The disk is done with, so an OSError here is damage.
         content = _within_limit(_unpacked(packed))
         parse = _from_xml if content.lstrip(_BEFORE_TEXT).startswith(b"<") else _from_json
-        drawn, corners = parse(content, bounds)
-        readings = [[_repaired(region, x, y) for region in drawn] for x, y in sorted(corners, reverse=True)]
+        drawn, origins = parse(content, bounds)
+        corners = sorted(origins, reverse=True)
+        readings = [[Region(name, _repaired(area, *corner)) for name, area in drawn] for corner in corners]
     except (*_OF_UNPACKING, *_OF_PARSING) as error:
         raise UnusableSlideError(Status.UNREADABLE, "Its file of drawn regions is damaged. Export it again.") from error
     return _that_fits(readings, bounds, tissue) if len(readings) > 1 else readings[0]
@@ -143,7 +178,7 @@ def _from_xml(content: bytes, bounds: Box) -> tuple[list[Region], set[_Corner]]:
         return list(_asap_shapes(root)), {_CANVAS}
     if root.tag != "Annotations" or root.find("Annotation/Regions") is None:
         raise UnusableSlideError(Status.UNSUPPORTED, _OF_ANOTHER_TOOL)
-    return [Region(*named) for named in imagescope_shapes(root)], {_CANVAS, bounds[:2]}
+    return list(_imagescope_shapes(root)), {_CANVAS, bounds[:2]}
 
 
 def _from_json(content: bytes, bounds: Box) -> tuple[list[Region], set[_Corner]]:
@@ -209,11 +244,10 @@ def _within_limit(content: bytes) -> bytes:
     return content
 
 
-def _repaired(region: Region, x: int, y: int) -> Region:
-    if not np.isfinite(shapely.get_coordinates(region.shape)).all():
-        raise ValueError("a coordinate is not a number")
-    valid = shapely.make_valid(translate(region.shape, x, y), method="structure", keep_collapsed=False)
-    return Region(region.group, valid if valid.area > 0 else _NO_AREA)
+def _repaired(area: BaseGeometry, x: int = 0, y: int = 0) -> BaseGeometry:
+    np.asarray_chkfinite(shapely.get_coordinates(area))
+    valid = shapely.make_valid(translate(area, x, y), method="structure", keep_collapsed=False)
+    return valid if valid.area > 0 else _NO_AREA
 
 
 class DrawnRegions:

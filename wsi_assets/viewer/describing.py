@@ -7,12 +7,15 @@ from dataclasses import asdict
 from typing import TypeVar
 
 from pydantic import BaseModel
+from shapely.geometry import mapping
 
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.doubts import marks_among
 from wsi_assets.drafts import Json
 from wsi_assets.engine.queries import ready_queries
 from wsi_assets.errors import UnusableSlideError, WsiAssetsError, describe
+from wsi_assets.heatmaps.annotations import read_annotations
+from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
 from wsi_assets.operations.record_rows import in_words
 from wsi_assets.operations.similar import MAPS, Place, entries, most_similar, scan_bags
 from wsi_assets.operations.warnings import why_lapsed
@@ -21,7 +24,7 @@ from wsi_assets.scoring import NOTICE
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.viewer.lookup import RowRef, SlideQuery, SlideRef, StudyCache, ViewedSlide, ViewedStudy, find
 from wsi_assets.viewer.reviewing import LabelForm, prediction_of
-from wsi_assets.viewer.tiles import TILE_PX, cached_slide, coarsest_level, drawn_regions
+from wsi_assets.viewer.tiles import TILE_PX, cached_slide, coarsest_level
 
 _WARNINGS = """
     SELECT kind, if(kind LIKE '%unusable', 'Unusable ', '') || message AS message FROM warnings
@@ -74,7 +77,7 @@ def slide(cache: StudyCache, query: SlideQuery) -> Json:
                 "is_of_patient": form.is_of_patient,
             },
             "reviews": [_review(study, review) for review in reviews],
-            "is_disputed": any(all(one in reviews for one in own) for own in study.plan.reviews.disputes()),
+            "is_disputed": any(all(one in reviews for one in own) for own in study.disputes),
         }
     return described | {"image": _image(viewed)}
 
@@ -143,9 +146,16 @@ def centre(cache: StudyCache, ref: SlideRef) -> Json:
 
 
 def annotations(cache: StudyCache, ref: SlideRef) -> Json:
+    """Return the drawn regions as GeoJSON, in level-0 pixels."""
     viewed = find(cache, ref)
-    drawn = drawn_regions(viewed.annotations, cached_slide(viewed.slide_layer().file).bounds, viewed.mask_layer())
-    return {"type": "FeatureCollection", "features": list(drawn)}
+    bounds, masked = cached_slide(viewed.slide_layer().file).bounds, viewed.mask_layer()
+    features = [
+        {"type": "Feature", "geometry": mapping(area), "properties": {"annotator": who, "group": group or UNCLASSIFIED}}
+        for who, file in viewed.annotations.items()
+        for group, area in read_annotations(file.path, bounds, (lambda: masked.mask) if masked else None)
+        if not area.is_empty
+    ]
+    return {"type": "FeatureCollection", "features": features}
 
 
 def queue(cache: StudyCache, _: Search) -> Json:
@@ -158,7 +168,7 @@ def queue(cache: StudyCache, _: Search) -> Json:
 
     with cache.lock:
         study = cache.now
-        for dispute in study.plan.reviews.disputes():
+        for dispute in study.disputes:
             detail = "; ".join(f"{one.signed.who}: {one.label or one.verdict}" for one in dispute)
             for ref, review in {study.place_of(one): one for one in dispute}.items():
                 if ref:

@@ -118,6 +118,10 @@ class ViewedStudy(LiveStudy):
         return named or next(iter(self._by_content.get(review.fingerprint, [])), None)
 
     @cached_property
+    def disputes(self) -> list[list[Review]]:
+        return self.plan.reviews.disputes()
+
+    @cached_property
     def reviews_by_slide(self) -> dict[SlideRef, list[Review]]:
         reviewed = self.plan.reviews.by_fingerprint.items()
         return {ref: own for fingerprint, own in reviewed for ref in self._by_content.get(fingerprint, [])}

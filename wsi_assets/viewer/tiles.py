@@ -1,8 +1,7 @@
-"""A slide, its mask and its heatmap as square tiles, read on demand, and its drawn regions."""
+"""A slide, its mask and its heatmap as square tiles, read on demand."""
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,14 +10,11 @@ from typing import NamedTuple
 import cv2
 import h5py
 import numpy as np
-from shapely.geometry import mapping
 
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Artifact
 from wsi_assets.engine.sources import SourceFile, staged
 from wsi_assets.errors import StudyError, WsiAssetsError
-from wsi_assets.heatmaps.annotations import read_annotations
-from wsi_assets.heatmaps.drawn_classes import UNCLASSIFIED
 from wsi_assets.heatmaps.painting import Canvas, Grid, colour, pixel_values
 from wsi_assets.reports.wording import heatmap_note, read_heatmap
 from wsi_assets.slides.mask import GLASS, HOLE, MASK_LEGEND, TISSUE, TissueMask
@@ -206,15 +202,6 @@ class HeatLayer:
     def _words(self) -> list[int] | None:
         legend = self.about["colours"] if self.about["kind"] == "word" else ()
         return [int(name.removeprefix("word ")) for name, _ in legend if name.startswith("word ")] or None
-
-
-def drawn_regions(files: Mapping[str, SourceFile], bounds: Box, masked: MaskLayer | None) -> Iterator[Json]:
-    """Yield features in level-0 pixels."""
-    for annotator, file in files.items():
-        for group, shape in read_annotations(file.path, bounds, (lambda: masked.mask) if masked else None):
-            if not shape.is_empty:
-                properties = {"annotator": annotator, "group": group or UNCLASSIFIED}
-                yield {"type": "Feature", "geometry": mapping(shape), "properties": properties}
 
 
 def _near(grid: Grid, box: Box) -> Grid:

@@ -126,7 +126,7 @@ class Reviews:
         of_labels = grouped((subject, one) for one in self.standing for subject in one.subjects).values()
         outdated = {one.id for own in of_labels for one in own if one not in _last_words(own)}
         last_words = ([one for one in own if one.id not in outdated] for own in of_labels)
-        found += [own for own in last_words if any(_differ(one, own[0]) for one in own)]
+        found += [own for own in last_words if any(_differ(one, own[0]) for one in own[1:])]
         by_ids = {frozenset(one.id for one in own): own for own in found}
         return [own for ids, own in by_ids.items() if not any(ids < others for others in by_ids)]
 

@@ -18,6 +18,7 @@ export class List {
   items = [];
   tab = "queue";
   #typed = { slides: "", reviews: "" };
+  #typing = new AbortController();
   #asked = 0;
   #answered = 0;
 
@@ -25,7 +26,9 @@ export class List {
     Object.assign(this, { open, undo });
     byId("search").oninput = ({ target }) => {
       this.#typed[this.tab] = target.value;
-      this.#fill().catch(complain);
+      this.#typing.abort(); // The server then skips a search that has been typed over.
+      this.#typing = new AbortController();
+      this.#fill(this.#typing.signal).catch(complain);
     };
   }
 
@@ -71,8 +74,8 @@ export class List {
     return onwards.find((item) => !item.verdict && !isOpen(item));
   }
 
-  async #fill() {
-    const { tab } = this, asked = ++this.#asked, found = await get(tab, { text: this.#typed[tab] });
+  async #fill(signal) {
+    const { tab } = this, asked = ++this.#asked, found = await get(tab, { text: this.#typed[tab] }, signal);
     if (tab === "queue") showTotals(found);
     if (tab !== this.tab || asked < this.#answered) return;
     this.#answered = asked;
