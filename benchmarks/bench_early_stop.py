@@ -9,7 +9,7 @@ from glas_layouts import big_slide, fields, layouts_study
 from wsi_assets import open_study
 from wsi_assets.models.aggregator import load_model
 from wsi_assets.operations.opening import open_live_study
-from wsi_assets.pipeline.scan.sampled_features import sample_until_stable
+from wsi_assets.pipeline.scan.scope import sample_until_stable
 from wsi_assets.slides.patches import PatchBag
 
 SIDE, SLIDES = 100, 200

@@ -14,7 +14,8 @@ import polars as pl
 import torch
 from common import DATA
 
-from wsi_assets.scoring.shift import WINDOW, Reference, sketch_of
+from wsi_assets.cohorts.likeness import narrowed
+from wsi_assets.scoring.shift import WINDOW, Reference
 
 FOLDS, STREAMS, DRAWS = 5, 8, 10
 DESIGN = ["COAD READ STAD", "LGG GBM", "HNSC CESC ESCA", "BLCA PRAD UCEC", "LIHC PAAD CHOL", "SKCM SARC THCA"]
@@ -24,7 +25,7 @@ random = np.random.default_rng(0)
 def read(folder):
     sheet = pl.read_csv(DATA / folder / "labels.csv", infer_schema=False)
     bags = (torch.load(DATA / folder / "pt_files" / f"{name}.pt", weights_only=True) for name in sheet["slide_id"])
-    return sheet.with_columns(sketch=sketch_of(np.array([bag.double().mean(dim=0).numpy() for bag in bags])))
+    return sheet.with_columns(sketch=narrowed(np.array([bag.double().mean(dim=0).numpy() for bag in bags])))
 
 
 def shuffled(rows):

@@ -17,7 +17,8 @@ def test_every_table_is_a_frame_with_the_rows_of_the_database(finished_slide_stu
     study = wsi_assets.open_study(str(finished_slide_study.folder))
     assert {"slides", "experiment_metrics"} < set(study.tables())
     for name in study.tables():
-        assert len(study.table(name).to_pandas()) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
+        assert len(study.sql(f"FROM {name}").to_pandas()) == finished_slide_study.value(f"SELECT count(*) FROM {name}")
+    assert study.table("slides").equals(study.sql("FROM slides"))
     assert study.table("scores").schema["confidence"] == pl.Float64
     assert study.sql("SELECT status FROM slides WHERE slide_id = ?", "007").item() == "ok"
     assert study.sql("leaderboard")["experiment"].to_list() == ["exp"]
@@ -31,6 +32,7 @@ def test_a_bag_is_the_stored_file_and_an_unusable_slide_says_why(finished_slide_
     with h5py.File(study.folder / path) as file:
         assert np.array_equal((bag := study.bag("main", "007")).features, file["features"])
         assert np.array_equal(bag.coords, file["coords"])
+    assert np.array_equal(study.bag("main", "007", "tiny").features, bag.features)
     with pytest.raises(wsi_assets.WsiAssetsError, match="It is blank"):
         study.bag("main", "blank")
 
@@ -44,11 +46,6 @@ def test_a_study_and_its_exported_model_give_the_same_scores(bag_study, tmp_path
     scores = study.score(new, bad, experiment="exp")
     assert scores["scan_id", "status", "predicted"].rows() == [("new", "ok", "B"), ("bad", "unreadable", None)]
     assert scores.equals(wsi_assets.score(new, bad, model=tmp_path / "model"))
-
-
-def test_a_bags_encoder_may_be_given_by_position(finished_slide_study):
-    study = wsi_assets.open_study(finished_slide_study.folder)
-    assert np.array_equal(study.bag("main", "007", "tiny").features, study.bag("main", "007").features)
 
 
 def test_a_notebook_runs_what_is_stale_and_raises_what_fails(bag_study):

@@ -40,7 +40,7 @@ class Sketch(NamedTuple):
     def of(cls, bag: Rows) -> Self:
         mean = bag.mean(axis=0)
         spread = np.sqrt(np.maximum(np.einsum("ij,ij->j", bag, bag) / len(bag) - mean**2, 0))  # `std` copies the bag.
-        return cls(_narrowed(mean), _narrowed(spread), _narrowed(bag[_sampled(len(bag))] - mean), len(bag))
+        return cls(narrowed(mean), narrowed(spread), narrowed(bag[_sampled(len(bag))] - mean), len(bag))
 
 
 def placed(vectors: Rows) -> Rows:
@@ -126,7 +126,7 @@ def _matching(sketches: Sequence[Sketch], nominated: set[Pair], read: Callable[[
     misfit: dict[Pair, float] = {}
     for at in sorted(askers):
         is_whole = sketches[at].patches <= _SAMPLE  # Its sample is then all of it, and it need not be read again.
-        patches = samples[at] if is_whole else unit((_narrowed(read(at)) - sketches[at].mean) @ whitening)
+        patches = samples[at] if is_whole else unit((narrowed(read(at)) - sketches[at].mean) @ whitening)
         own = samples[at] @ patches.T
         own[np.arange(len(own)), _sampled(len(patches))] = 0
         misfit[at, at] = 1 - own.max(axis=1).mean() + _ROUNDING
@@ -189,7 +189,8 @@ def _sampled(patches: int) -> Indices:
     return np.linspace(0, patches - 1, min(patches, _SAMPLE)).astype(np.intp)
 
 
-def _narrowed(rows: Rows) -> Rows:
+def narrowed(rows: np.ndarray) -> np.ndarray:
+    """Make wide features small enough to keep for every slide. Stored maps and scores depend on how."""
     return rows @ _projection(rows.shape[-1]) if rows.shape[-1] > _WIDTH else rows
 
 

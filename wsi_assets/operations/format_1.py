@@ -26,7 +26,7 @@ from wsi_assets.pipeline.experiment.nagcn_codebook import NagcnCodebookStage
 from wsi_assets.pipeline.experiment.report import ReportStage
 from wsi_assets.pipeline.experiment.scope import Example
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
+from wsi_assets.pipeline.scan.scope import SampledFeaturesStage
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
 from wsi_assets.pipeline.slide.features import BagFile, FeaturesStage, HidiscEmbeddingsStage
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage

@@ -42,8 +42,7 @@ def write_card(
         f"{operating_point.aim}. That is an aim, and no promise",
         "Slides": f"{counts or sum(slides_per_class.values())}, of {counted(patients, 'patient')}",
         "Features": describe_features(model.members[0].provenance),
-        "Plug-in": model.plugin
-        and f"`--plugin FILE` must give `{model.plugin['name']}` (source {model.plugin['fingerprint'][:8]})",
+        "Plug-in": model.plugin and f"`--plugin FILE` must give {_with_source(model.plugin)}",
         "Covariates": _as_code(model.covariates),
         f"Test {tested[0].replace('auc', 'AUC')} of single folds": result,
         "Held out": _HELD_OUT[str(model.held_out)],
@@ -84,13 +83,8 @@ def write_imported_card(model: ModelFolder, recipe: ModelRecipe, checkpoints: li
 def _write(model: ModelFolder, facts: Mapping[str, object], limits: Sequence[object]) -> None:
     """A fact or a limit that is empty is left out."""
     usage = f"Score with `wsi-assets score FILE... --model FOLDER{' --covariates SHEET' if model.covariates else ''}`."
-    encoder = model.members[0].provenance.get("encoder")
-    if isinstance(encoder, dict) and (plugin := encoder.get("plugin")):
-        source = plugin["fingerprint"][:8]
-        usage += f" Slides need `--plugin FILE`, with the encoder `{plugin['name']}` (source {source})."
-    if pooler := model.members[0].provenance.get("slide_encoder", {}).get("plugin"):
-        source = pooler["fingerprint"][:8]
-        usage += f" Slides need `--plugin FILE`, with the slide encoder `{pooler['name']}` (source {source})."
+    for part, plugin in model.members[0].plugins.items():
+        usage += f" Slides need `--plugin FILE`, with the {part.replace('_', ' ')} {_with_source(plugin)}."
     marks = [f"- `{mark}`: {mark.message}" for mark in marks_among(model.marks)]
     lines = [
         f"# {model.experiment}\n\n**{NOTICE}**\n\n| | |\n|---|---|",
@@ -101,6 +95,10 @@ def _write(model: ModelFolder, facts: Mapping[str, object], limits: Sequence[obj
         *(f"- {limit}" for limit in limits if limit),
     ]
     (model.folder / CARD).write_text("\n".join([*lines, ""]), encoding="utf-8")
+
+
+def _with_source(plugin: Mapping[str, str]) -> str:
+    return f"`{plugin['name']}` (source {plugin['fingerprint'][:8]})"
 
 
 def _as_code(names: Sequence[str]) -> str:

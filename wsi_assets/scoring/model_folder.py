@@ -44,6 +44,12 @@ class FoldModel:
         described = Path(self.checkpoint).with_suffix(".json").name
         return [self.checkpoint, described, *filter(None, [self.encoder_weights, self.slide_encoder_weights])]
 
+    @property
+    def plugins(self) -> dict[str, dict[str, str]]:
+        """Of its `encoder` and its `slide_encoder`, those that are plug-ins."""
+        parts = {part: self.provenance.get(part) for part in ("encoder", "slide_encoder")}
+        return {part: own["plugin"] for part, own in parts.items() if isinstance(own, dict) and own.get("plugin")}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFolder:

@@ -6,7 +6,6 @@ stray in the same direction. So the test asks how alike their directions are, as
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -22,25 +21,12 @@ _STARTS_BELOW, LASTS_BELOW = 0.002, 0.1
 _SKEW = 0.25
 """The share of scans that may come from any known sites, while the rest come as in training. With more, some mix of
 known sites would often explain a new one."""
-_WIDEST = 256
 SKETCH_TYPE = "<f4"
 _PREFIX = "shift."
 _FOLDS, _PATIENTS_PER_AXIS, _ENOUGH_FOR_MOMENTS = 10, 10, 500
 _MOST_ALIKE = 2.5
 """In standard deviations. No pair counts for more, since it may be two slides of one patient."""
 _TINY = 1e-12
-
-
-def sketch_of(means: Floats) -> Floats:
-    """Narrow wide mean features by one fixed random projection, so that each scan's are small enough to keep."""
-    width = means.shape[-1]
-    return means @ _projection(width) if width > _WIDEST else means
-
-
-@cache
-def _projection(width: int) -> Floats:
-    # Stored sketches depend on it, and only the legacy generator is promised never to change.
-    return np.random.RandomState(0).normal(scale=_WIDEST**-0.5, size=(width, _WIDEST))
 
 
 class Verdict(NamedTuple):

@@ -88,9 +88,8 @@ def make_output(
 
 def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
     """Return the plug-ins of the model, and of its encoder unless it is given only bags."""
-    provenances = [member.provenance for member in model.members if encodes and member.encoder_weights]
-    encoders = (one.get(part, {}) for one in provenances for part in ("encoder", "slide_encoder"))
-    stated = [model.plugin, *(encoder.get("plugin") for encoder in encoders)]
+    members = (member for member in model.members if encodes and member.encoder_weights)
+    stated = [model.plugin, *(plugin for member in members for plugin in member.plugins.values())]
     return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from wsi_assets.scoring.shift import Reference, Verdict, sketch_of
+from wsi_assets.cohorts.likeness import narrowed
+from wsi_assets.scoring.shift import Reference, Verdict
 
 STREAMS = 40
 
@@ -12,7 +13,7 @@ def slides(random, classes, width, site=None):
     """Classes lie far apart, and a site moves each feature by half as much as patients differ."""
     means = 3 + random.normal(size=(len(classes), width)) * np.linspace(0.5, 1.5, width)
     means += 2 * np.random.default_rng(1).normal(size=(3, width))[classes]
-    return sketch_of(means if site is None else means + np.random.default_rng(site).choice([-0.5, 0.5], width))
+    return narrowed(means if site is None else means + np.random.default_rng(site).choice([-0.5, 0.5], width))
 
 
 def share_flagged(reference, draw):

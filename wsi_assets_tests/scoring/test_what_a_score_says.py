@@ -3,6 +3,7 @@
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -30,14 +31,32 @@ splits = { folds = 1 }
 """
 
 
+@pytest.fixture(scope="session")
+def exported(made_once, finished_bag_study, finished_slide_study):
+    """Give the model of `bags` or of `slides`. An export is recorded, so it is made from a copy of the study."""
+
+    def export(study, folder):
+        study.copy_to(folder / "study")("export", "--experiment", "exp", folder / "model")
+        return folder / "model"
+
+    studies = {"bags": finished_bag_study, "slides": finished_slide_study}
+    return {name: made_once(f"model_of_{name}", partial(export, study)) for name, study in studies.items()}
+
+
+def quick_study(folder, **cohort):
+    study = make_bag_study(folder, **cohort)
+    study.replace('splits = { scheme = "kfold", folds = 2, val = 0.2 }', 'model = "mean_pool"\nsplits.folds = 1')
+    return study
+
+
 def saved(path, features):
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(features, path)
     return path
 
 
-def test_a_scans_tissue_is_found_by_the_models_rules_unless_others_are_named(slide_study, tmp_path):
-    slide_study("export", "--experiment", "exp", model := tmp_path / "model")
+def test_a_scans_tissue_is_found_by_the_models_rules_unless_others_are_named(slide_study, exported):
+    model = exported["slides"]
     for name, keys in [("own", ""), ("named", 'preset = "tcga"')]:
         slide_study.append(f'[inboxes.{name}]\nfolder = "{name}"\nexperiment = "exp"\nsettle_seconds = 0\n{keys}\n')
         scan = write_slide(slide_study / name / "core.tiff", seed=77)  # Smaller than any piece that tcga keeps.
@@ -45,10 +64,10 @@ def test_a_scans_tissue_is_found_by_the_models_rules_unless_others_are_named(sli
         wsi_assets.score(scan, model=model, preset=one)["tissue_mm2"].item() for one in (None, "bwh_biopsy", "auto")
     ]
     assert areas[0] == areas[1] != areas[2]
-    slide_study("run")
+    slide_study("run", "own", "named")
     assert slide_study.sql("SELECT tissue_mm2 FROM scores ORDER BY inbox") == [(0,), (pytest.approx(areas[1]),)]
     slide_study.replace('preset = "tcga"', "")
-    slide_study("run")
+    slide_study("run", "named")
     assert slide_study.sql("SELECT DISTINCT tissue_mm2 FROM scores") == [(pytest.approx(areas[1]),)]
 
 
@@ -66,15 +85,14 @@ def test_rules_for_photographs_are_not_used_on_a_scanned_slide():
         assert not rules_for(Path("b.svs"), model).whole_field
 
 
-def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(slide_study, tmp_path):
+def test_a_misread_scan_is_doubtful_even_if_a_sound_twin_was_scored_first(exported, tmp_path):
     pixels = draw_slide("glands", seed=77, mpp=0.5, tissue_um=(400, 300), margin_um=60)
     for power in (20, 80):
         tifffile.imwrite(
             tmp_path / f"{power}.svs", pixels, tile=(256, 256), description=f"Aperio\n|AppMag = {power}", metadata=None
         )
-    slide_study("export", "--experiment", "exp", tmp_path / "model")
     files = [tmp_path / "20.svs", tmp_path / "80.svs"]
-    sound, misread = wsi_assets.score(*files, model=tmp_path / "model", source_mpp=0.5).iter_rows(named=True)
+    sound, misread = wsi_assets.score(*files, model=exported["slides"], source_mpp=0.5).iter_rows(named=True)
     assert sound["p_glands"] == misread["p_glands"]
     assert ["objective" in (score["warning"] or "") for score in (sound, misread)] == [False, True]
 
@@ -91,7 +109,7 @@ def test_a_mark_makes_a_sure_score_doubtful_and_a_note_does_not():
 
 
 def test_a_models_marks_are_on_its_card_and_its_scores(tmp_path):
-    study = make_bag_study(tmp_path / "study")
+    study = quick_study(tmp_path / "study")
     rows = "".join(f"p{number},s{number},{'AB'[number % 2]},site{number % 2}\n" for number in range(48))
     (study / "labels.csv").write_text("case_id,slide_id,label,site\n" + rows)
     study("run")
@@ -104,7 +122,7 @@ def test_a_models_marks_are_on_its_card_and_its_scores(tmp_path):
 
 
 def test_a_bag_is_refused_where_its_file_or_folder_names_another_encoder(tmp_path):
-    study, bag = make_bag_study(tmp_path / "study", bags="features_uni_v1/pt_files"), draw_bag(0, 500)
+    study, bag = quick_study(tmp_path / "study", bags="features_uni_v1/pt_files"), draw_bag(0, 500)
     (study / "study.toml").write_text(TWO_FOLDERS)
     study("run")
     expected = {
@@ -149,7 +167,7 @@ def outcomes(model, *paths):
 
 def test_a_model_knows_the_encoder_and_geometry_of_its_folders_and_which_name_is_chance(tmp_path):
     share, bags = tmp_path / "uni", "../uni/20x_256px_0px_overlap/features_conch_v1/lung"
-    study = make_bag_study(tmp_path / "study", bags=bags)
+    study = quick_study(tmp_path / "study", bags=bags)
     study.replace('"bags"', f'"{bags}"')
     study("run")
     study("export", "--experiment", "exp", model := tmp_path / "model")
@@ -163,8 +181,8 @@ def test_a_model_knows_the_encoder_and_geometry_of_its_folders_and_which_name_is
     assert outcomes(model, *expected) == list(expected.values())
 
 
-def test_a_model_of_an_unknown_encoder_marks_only_a_bag_that_names_one(bag_study, tmp_path):
-    bag_study("export", "--experiment", "exp", model := tmp_path / "model")
+def test_a_model_of_an_unknown_encoder_marks_only_a_bag_that_names_one(exported, tmp_path):
+    model = exported["bags"]
     assert outcomes(model, tmp_path / "features_conch_v15/a.pt", tmp_path / "new/a.pt") == ["marked", "ok"]
 
 
@@ -211,8 +229,8 @@ def test_a_name_speaks_of_an_encoder_only_in_whole_words(name, encoder):
     assert encoder_called(name) == encoder
 
 
-def test_an_absurd_bag_or_prediction_is_no_score(bag_study, tmp_path):
-    bag_study("export", "--experiment", "exp", model := tmp_path / "model")
+def test_an_absurd_bag_or_prediction_is_no_score(exported, tmp_path):
+    model = exported["bags"]
     bags = [saved(tmp_path / f"{scale}.pt", draw_bag(0, 500) * scale) for scale in (2, 1e4, 1e30)]
     assert wsi_assets.score(*bags, model=model)["status"].to_list() == ["ok", "unreadable", "unreadable"]
 

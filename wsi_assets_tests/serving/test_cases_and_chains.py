@@ -13,7 +13,7 @@ SECOND = """
 [experiments.second]
 cohort = "main"
 model = "mean_pool"
-splits = { scheme = "kfold", folds = 2, val = 0.2 }
+splits.folds = 1
 training = { max_epochs = 2 }
 """
 CLASSES = {"S24-1 A1": 0, "S24-1 A2": 0, "day 2/S24-2 A1": 0, "S24-2 B1": 1, "misnamed": 1, "stray": 0}
@@ -77,7 +77,6 @@ def test_a_chain_follows_the_file_and_outlasts_renames(chained, tmp_path):
 
 def test_two_models_of_one_encoder_encode_a_scan_once(slide_study):
     slide_study.append(SECOND + 'encoder = "tiny"\n')
-    slide_study("run")
     write_slide(slide_study.add_inbox(more='then = { glands = "second", sheets = "second" }') / "a.tiff", seed=60)
     before = slide_study.stored()
     slide_study("run")

@@ -18,15 +18,25 @@ VERSIONS = "SELECT experiment, model_version, current, key FROM model_versions O
 SCORES = "SELECT inbox, scan_id, experiment, model_version, model_key FROM score_log ORDER BY ALL"
 
 
+@pytest.fixture(scope="session")
+def served_once(made_once, finished_bag_study):
+    def make(folder):
+        study = finished_bag_study.copy_to(folder / "study")
+        drop_bags(inbox := study.add_inbox(), [100])
+        study.replace("max_epochs = 4", "max_epochs = 2")
+        study("run")
+        (inbox / "n100.pt").unlink()
+        return study
+
+    return made_once("served", make)
+
+
 @pytest.fixture
-def served(bag_study):
+def served(served_once, tmp_path):
     """Version 1 has scored a scan that is now archived, and a retraining awaits deployment."""
-    drop_bags(inbox := bag_study.add_inbox(), [100])
-    bag_study.replace("max_epochs = 4", "max_epochs = 2")
-    bag_study("run")
-    (inbox / "n100.pt").unlink()
-    bag_study.live_key = bag_study.value("SELECT key FROM model_versions")
-    return bag_study
+    study = served_once.copy_to(tmp_path / "study")
+    study.live_key = study.value("SELECT key FROM model_versions")
+    return study
 
 
 def rename_experiment(study, old, new):
@@ -73,13 +83,13 @@ def test_two_models_in_one_folder_are_told_apart_and_times_are_utc(served, tmp_p
     (served / "own.csv").write_text("slide_id,label\nn100,A\nn101,B\n")
     (served / "own").mkdir()
     drop_bags(served / "own", [100])
-    served("run")
+    served("run", "own")
     shutil.copytree(tmp_path / "second", served / "model", dirs_exist_ok=True)
     drop_bags(served / "own", [101])
     monkeypatch.setitem(os.environ, "TZ", "Asia/Tokyo")
     time.tzset()
     try:
-        served("run")
+        served("run", "own")
         served("deploy", "exp", "--version", "1")
     finally:
         monkeypatch.undo()

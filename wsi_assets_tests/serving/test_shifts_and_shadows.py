@@ -16,7 +16,7 @@ from wsi_assets.operations.publishing import publish_scans
 from wsi_assets.operations.updating import Update
 from wsi_assets_tests.cli.test_inboxes import drop_bags, webhook  # noqa: F401
 from wsi_assets_tests.serving.test_versions import swap_labels
-from wsi_assets_tests.support.studies import draw_bag, write_slide
+from wsi_assets_tests.support.studies import draw_bag
 
 BATCHES = "SELECT scans, shifted, against, accepted FROM inbox_shifts ORDER BY batch"
 MARKED = "SELECT count(*) FROM scores WHERE shifted AND doubtful AND contains(warning, 'came in a batch')"
@@ -33,6 +33,7 @@ def scan_with(stain, folder, numbers):
 def score_what_waits(study):
     """As the warm scorer does, which publishes only the rows that have changed."""
     live = open_live_study(study.folder)
+    live.remember()
     list(Update(live).score(live.inbox("incoming"), lambda _: True))
     publish_scans(live, live.inbox("incoming"))
 
@@ -97,21 +98,10 @@ def test_the_scans_that_began_a_shift_are_marked_though_their_batch_was_full(bag
     assert bag_study.value(MARKED) == 0
 
 
-def test_a_barcode_in_a_scans_name_gives_its_patient(bag_study):
-    bag_study.replace("p1,", "TCGA-AB-0001,", "labels.csv")
-    inbox = bag_study.add_inbox()
-    bag_study("run"), bag_study("deploy", "exp")
-    for seed, patient in enumerate(("0001", "0002"), start=100):
-        torch.save(draw_bag(0, seed), inbox / f"TCGA-AB-{patient}-01Z-00-DX2.pt")
-    score_what_waits(bag_study)
-    found = bag_study.sql("SELECT case_id, seen_in_training FROM scores ORDER BY 1")
-    assert found == [("TCGA-AB-0001", True), ("TCGA-AB-0002", False)]
-
-
 def test_one_cases_slides_and_scoring_again_are_no_evidence(bag_study):
     inbox = bag_study.add_inbox(more="case_pattern = '^n\\d\\d'")
     scan_with(5, inbox, range(100, 112))
-    bag_study("run")
+    score_what_waits(bag_study)
     bag_study("run", "--redo", "scan_score", "n100")
     assert bag_study.sql("SELECT scans, p_value FROM inbox_shifts") == [(12, None)]
 
@@ -119,9 +109,10 @@ def test_one_cases_slides_and_scoring_again_are_no_evidence(bag_study):
 def test_a_challenger_scores_unseen_and_deploy_shows_how_it_compares(bag_study, webhook):  # noqa: F811
     more = f'labels = "truth.csv"\nwebhook = "http://127.0.0.1:{webhook.server_port}"'
     drop_bags(inbox := bag_study.add_inbox(more=more), [99])
-    bag_study("run")
+    bag_study("run", "incoming")
     assert bag_study.sql("FROM challengers") == []
     swap_labels(bag_study)
+    bag_study.replace("p2,", "TCGA-AB-0002,", "labels.csv")
     drop_bags(inbox, range(100, 122))
     rows = [f"n{number},{'AB'[number % 2]},{'p1' if number == 100 else number}" for number in range(100, 122)]
     (bag_study / "truth.csv").write_text("\n".join(["slide_id,label,case_id", *rows]))
@@ -153,12 +144,19 @@ def test_a_challenger_scores_unseen_and_deploy_shows_how_it_compares(bag_study, 
     assert said.err.index("Version 2 in the shadow of version 1") < said.err.index("exp is at version 2")
     assert bag_study.sql("FROM challengers") == []
 
+    for seed, patient in enumerate(("0002", "0003"), start=130):  # A barcode in a scan's name gives its patient.
+        torch.save(draw_bag(0, seed), inbox / f"TCGA-AB-{patient}-01Z-00-DX2.pt")
+    score_what_waits(bag_study)
+    found = bag_study.sql("SELECT case_id, seen_in_training FROM scores WHERE scan_id LIKE 'TCGA%' ORDER BY 1")
+    assert found == [("TCGA-AB-0002", True), ("TCGA-AB-0003", False)]
+
 
 OUTCOMES = """
 [experiments.{name}]
 cohort = "outcomes"
 model = "mean_pool"
-splits = {{ scheme = "kfold", folds = 2, val = 0.2 }}
+splits.folds = 1
+training.max_epochs = 3
 label_fraction = 1.0
 {keys}
 [inboxes.{name}]
@@ -201,21 +199,3 @@ def test_challengers_of_numbers_survival_and_chains_are_compared_and_a_lost_shad
     ]
     agreement = bag_study.value("SELECT agreement FROM challengers WHERE inbox = 'number'")
     assert agreement == pytest.approx(pearsonr(values, shadows).statistic)
-
-
-def test_a_challenger_takes_the_sample_of_early_stop_unless_it_needs_other_features(slide_study):
-    inbox = slide_study.add_inbox(more="early_stop = true")
-    slide_study("deploy", "exp")
-    slide_study.replace('encoder = "tiny"', 'encoder = "tiny"\nmodel = "mean_pool"')
-    write_slide(inbox / "a.tiff", seed=60)
-    before = slide_study.stored()
-    slide_study("run")
-    made = slide_study.stages_made_since(before)
-    assert [made.count(stage) for stage in ("sampled_features", "features", "scan_score")] == [1, 0, 2]
-
-    slide_study.replace("input_px = 64", "input_px = 64\npatch_px = 384")
-    write_slide(inbox / "b.tiff", seed=61)
-    slide_study("run")
-    fewer = "SELECT s.patches < scores.patches FROM scores JOIN shadow_scores AS s USING (scan_id) ORDER BY scan_id"
-    assert slide_study.sql(fewer) == [(False,), (True,)]
-    assert slide_study.sql("SELECT scans FROM challengers") == [(1,)]

@@ -80,7 +80,7 @@ def test_a_training_that_the_study_has_left_behind_is_never_used_in_silence(retr
 
 def test_a_first_inbox_begins_with_the_latest_training_and_then_keeps_its_version(retrained):
     inbox = retrained.add_inbox()
-    retrained("run")
+    retrained("run", "incoming")
     swap_labels(retrained)
     retrained("run")
     drop_bags(inbox, [100])
@@ -195,7 +195,7 @@ def test_an_old_score_is_repeated_and_has_its_release_its_scanner_and_its_geojso
 
     archived = shutil.move(inbox / "a.svs", tmp_path)
     slide_study.replace("source_mpp = 0.4\nmask = { closing_um = 100 }", "")
-    slide_study.replace("max_epochs = 2", "max_epochs = 1, seed = 2")
+    slide_study.replace('encoder = "tiny"', 'encoder = "tiny"\nmodel = "mean_pool"')
     slide_study("run"), slide_study("deploy", "exp"), slide_study("clean", "--yes")
     score = partial(wsi_assets.open_study(slide_study.folder).score, archived, experiment="exp")
     again = score(version=1)

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 import numpy as np
 
 from wsi_assets.bags.provenance import Filing
+from wsi_assets.cohorts.likeness import narrowed
 from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.engine.artifacts import METADATA, Draft
 from wsi_assets.engine.keys import Called, MadeBy
@@ -20,7 +21,7 @@ from wsi_assets.pipeline.slide.features import BagFile, patches_in
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring.model_folder import ModelFolder, scan_covariates
-from wsi_assets.scoring.shift import SKETCH_TYPE, sketch_of
+from wsi_assets.scoring.shift import SKETCH_TYPE
 
 SKETCH = "sketch.bin"
 """The features as they arrived, in brief, for the inbox's test of a shift."""
@@ -197,7 +198,7 @@ class ScanScoreStage(Stage[Prediction]):
             raise UnusableSlideError(Status.UNREADABLE, _NOT_FINITE)
         if not isinstance(bag, Output):
             (draft.folder / _HASH_OF_ROWS).write_text(hash_of_rows(read.features))
-        (draft.folder / SKETCH).write_bytes(sketch_of(means[0]).astype(SKETCH_TYPE).tobytes())
+        (draft.folder / SKETCH).write_bytes(narrowed(means[0]).astype(SKETCH_TYPE).tobytes())
         return Prediction(
             **trust.score(model.classes, network.objective.decode(np.array(by_fold)), means[0], patches),
             encoded_patches=encoded,

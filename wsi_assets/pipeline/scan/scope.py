@@ -1,19 +1,23 @@
-"""One file and the model that is to read it, as their stages see them."""
+"""One file and the model that is to read it: all of its patches, or a sample that more would not change."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from wsi_assets.bags.provenance import Filing
+import numpy as np
+
+from wsi_assets.bags.provenance import Filing, Provenance
 from wsi_assets.digests import digest
 from wsi_assets.drafts import Json
+from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.encoders.weights import spec_of, tiling_of
+from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Output
 from wsi_assets.engine.task import Scope
 from wsi_assets.pipeline.experiment.heatmap import FoldReader, HeatmapStage, HeatmapSubject, StatedScore
-from wsi_assets.pipeline.scan.sampled_features import SampledFeaturesStage
 from wsi_assets.pipeline.slide.features import BagFile, FeatureSpace, FeaturesStage, SlideEncoder
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
@@ -23,6 +27,13 @@ from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.slides.presets import Segmentation
 from wsi_assets.slides.resolution import GivenMpp
+from wsi_assets.slides.slide import Slide
+
+if TYPE_CHECKING:
+    from wsi_assets.bags.writing import Rows
+    from wsi_assets.slides.patches import Indices, PatchBag
+
+_FIRST_SAMPLE, _PARTS = 512, 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -128,3 +139,61 @@ def _weights_in(model: ModelFolder, name: str) -> SourceFile:
     saved_hash = model.file_hashes[name]
     # No `stat` matches the empty one, so a worker compares the file with the hash that the model was planned with.
     return SourceFile("weights", model.folder / name, saved_hash, frozenset([saved_hash]), stat="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledFeaturesStage(FeaturesStage):
+    """The features of an evenly spread sample of a scan's patches."""
+
+    name = "sampled_features"
+    is_asset = asset_per_encoder = False
+
+    model: ModelFolder
+
+    def encode(
+        self, slide: Slide, bag: "PatchBag", encoder: Encoder, method: Provenance, draft: Draft
+    ) -> tuple["PatchBag", Generator["Rows"]]:
+        import torch
+
+        from wsi_assets.encoders.feeding import encode_patches
+        from wsi_assets.models.aggregator import cached_model
+        from wsi_assets.objectives.calibration import ClassCalibration
+        from wsi_assets.scoring.trust import Trust
+
+        torch.set_num_threads(draft.cores)
+        networks = [cached_model(self.model.folder / member.checkpoint, None) for member in self.model.members]
+        calibration, encoded = Trust.load(self.model.folder, self.model.task).calibration, 0
+        assert isinstance(calibration, ClassCalibration), "An inbox refuses early_stop for a number."
+
+        def encode(indices: "Indices") -> Features:
+            nonlocal encoded
+            features = []
+            with closing(encode_patches(slide, bag.select(indices), encoder, cores=draft.cores)) as batches:
+                for batch in batches:
+                    features.append(batch)
+                    encoded += len(batch)
+                    draft.report(encoded / len(bag))
+            return np.concatenate(features)
+
+        def classify(features: Features) -> int:
+            return calibration.call(np.array([one.prediction(torch.from_numpy(features)) for one in networks]))
+
+        chosen, features = sample_until_stable(bag, encode, classify)
+        return bag.select(chosen), (rows for rows in [(np.arange(len(chosen)), features)])
+
+
+def sample_until_stable(
+    bag: "PatchBag", encode: Callable[["Indices"], Features], classify: Callable[[Features], int]
+) -> tuple["Indices", Features]:
+    """Double the sample until each eighth of it, on its own, gives the class of the whole. Return it in bag order."""
+    from wsi_assets.slides.patches import spread_order
+
+    order = spread_order(bag)
+    features = encode(order[:_FIRST_SAMPLE])
+    while len(features) < len(bag):
+        whole = classify(features)
+        if all(classify(part) == whole for part in np.split(features, _PARTS)):
+            break
+        features = np.concatenate([features, encode(order[len(features) : 2 * len(features)])])
+    in_bag_order = np.argsort(order[: len(features)])
+    return order[in_bag_order], features[in_bag_order]

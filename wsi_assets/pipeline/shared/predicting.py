@@ -12,6 +12,7 @@ import polars as pl
 
 from wsi_assets.bags.feature_bag import FeatureBag
 from wsi_assets.bags.files import mean_feature, odd_scale, scale_of, usual_scales
+from wsi_assets.cohorts.likeness import narrowed
 from wsi_assets.digests import digest
 from wsi_assets.engine.database import Row
 from wsi_assets.errors import StudyError
@@ -27,7 +28,7 @@ from wsi_assets.pipeline.experiment.scope import Example, Folds, SlideName, Subg
 from wsi_assets.pipeline.shared.predictions import label_columns, predictions_from
 from wsi_assets.pipeline.slide.features import patches_in
 from wsi_assets.recipes import ModelRecipe
-from wsi_assets.scoring.shift import Reference, sketch_of
+from wsi_assets.scoring.shift import Reference
 from wsi_assets.scoring.trust import Novelty, Trust, few_patches
 
 _NOT_A_NUMBER = "The model's prediction for it is not a number."
@@ -250,7 +251,7 @@ def with_own_slides(
     kinds = objective.strata({patient: one.label for patient, one in chosen.items()})
     site_of = {(cohort, slide_id): site for cohort, _, slide_id, site in sites.slides} if sites else {}
     reference = Reference.fit(
-        sketch_of(np.array([means[one] for one in chosen.values()])),
+        narrowed(np.array([means[one] for one in chosen.values()])),
         [kinds[patient] for patient in chosen],
         [site_of.get(one.name) for one in chosen.values()],
     )
