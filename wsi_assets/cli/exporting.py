@@ -25,7 +25,7 @@ from wsi_assets.operations.exports import (
     write_paper,
 )
 from wsi_assets.operations.named_files import Heatmap, plan_heatmap
-from wsi_assets.operations.publishing import is_published, write_report
+from wsi_assets.operations.publishing import catch_up, is_published, write_report
 from wsi_assets.pipeline.plan.cohort_files import as_text, slug
 from wsi_assets.pipeline.scan.scan_score import Prediction
 from wsi_assets.pipeline.scan.scope import ScanScope
@@ -122,6 +122,8 @@ def _record(study: LiveStudy, target: Path, done: str, model: str | None = None)
         Record(study.store, "audit").append(signed() | entry)
     except OSError as error:
         say(f"The study's audit log cannot be written ({error.strerror}), so it does not know of this export.")
+    with suppress(WsiAssetsError, OSError):  # The next command tries again, and says why.
+        catch_up(study.plan)
 
 
 def _say_if_behind(study: LiveStudy) -> None:

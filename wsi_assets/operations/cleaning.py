@@ -117,7 +117,7 @@ def _needed_keys(study: LiveStudy) -> Iterator[str]:
     yield from (artifact.key for artifact in of_earlier_versions(study.store, study.plan.tasks, study.freshness))
     yield from (score.heatmap_key for score in study.scores if score.heatmap_key)
     for inbox in study.inboxes:  # Rescoring and finer heatmaps reuse a scan's features.
-        yield from (task.artifact.key for task in with_needs(inbox.known_score_tasks() + inbox.known_shadow_tasks()))
+        yield from (task.artifact.key for task in with_needs(inbox.known_score_tasks(with_shadows=True)))
 
 
 def _archived(study: LiveStudy) -> set[str]:

@@ -181,17 +181,13 @@ class Inbox:
                 path, column_key(self.settings.columns.slide_id or "slide_id"), required=required, also=also
             )
 
-    def known_score_tasks(self) -> list[Task]:
+    def known_score_tasks(self, *, with_shadows: bool = False) -> list[Task]:
         """Return the tasks that score each known file, as far as there is a sound model to score with."""
-        ready = [inbox for inbox in self.with_chains if inbox.can_score]
-        return [inbox.arrived(*scan).task for inbox in ready for scan in self.known_files.items()]
-
-    def known_shadow_tasks(self) -> list[Task]:
-        """Return those by which a challenger scores each known file. Once it is deployed, they are the inbox's own."""
         return [
-            inbox.scope(inbox.arrived(*scan), inbox.challenger).output(ScanScoreStage.of).task
+            inbox.scope(inbox.arrived(*scan), model).output(ScanScoreStage.of).task
             for inbox in self.with_chains
-            if inbox.can_score and inbox.challenger
+            if inbox.can_score
+            for model in filter(None, (inbox.model, inbox.challenger if with_shadows else None))
             for scan in self.known_files.items()
         ]
 

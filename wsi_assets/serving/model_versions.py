@@ -137,7 +137,8 @@ def keep(store: Path, model: ModelFolder) -> None:
             return
         described = replace(kept, **{name: getattr(model, name) for name in _BESIDE_ITS_SCORES})
         # A sweep's winner keeps the card that allows for the choice, even if it is deployed under its own name too.
-        if described != kept and model.best_of >= kept.best_of:
+        # Nor is what `forget` wrote there ever undone.
+        if described != kept and model.best_of >= kept.best_of and Doubt.WITHDRAWN not in kept.marks:
             replace_bytes(kept.folder / CARD, (model.folder / CARD).read_bytes())
             described.save()
 

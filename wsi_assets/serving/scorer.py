@@ -13,6 +13,7 @@ from wsi_assets.engine.database import Row
 from wsi_assets.engine.forgotten import Forgotten
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
+from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.runner import Runner
 from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.task import Planner
@@ -190,7 +191,8 @@ class NamedFiles:
         if self.source_mpp:
             given_mpp = GivenMpp(fallback=self.source_mpp, settles=True)
         file = SourceFile.read(kind_of(path, segmentation), path.absolute())
-        if Forgotten.of(self.store).has("file", file.fingerprint):
+        # For a read-only study, `store` is only scratch.
+        if self.study and Forgotten.of(store_of(self.study.folder)).has("file", file.fingerprint):
             raise StudyError(f"{path}: {WITHDRAWN_FILE}")
         name = as_text(without_suffix(file.path.name))
         planner = Planner(self.store, device=self.study.compute.local_device if self.study else AUTO)
@@ -216,11 +218,11 @@ class NamedFiles:
                     continue
                 try:
                     scan, earlier = self._as_scored(self.scope(file.path))
-                    if own := covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates):
-                        scan = replace(scan, covariates=own)
                 except OSError as error:
                     failures.append(f"Failed: {file.path}. {describe(error)}")
                     continue
+                if own := covariates_among(row_of(sheet, as_text(file.scan_id)), self.model.covariates):
+                    scan = replace(scan, covariates=own)
                 try:
                     prediction = predict(
                         workers, scan, lambda share: on_progress(len(rows) + len(failures) + share, len(files))

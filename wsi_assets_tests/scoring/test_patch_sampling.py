@@ -57,9 +57,8 @@ def test_an_inbox_stops_early_and_shares_its_sample_with_a_challenger_of_the_sam
         scan.unlink()
     write_pyramid(inbox / "large.tiff", draw_slide("sheets", seed=7, tissue_um=(1500, 1300)), mpp=0.5)
     slide_study("run", "incoming")
-    query = (
-        "SELECT stopped_early, encoded_patches, patches, predicted, heatmap > '' FROM scores WHERE scan_id = 'large'"
-    )
+    large = "FROM scores WHERE scan_id = 'large'"
+    query = f"SELECT stopped_early, encoded_patches, patches, predicted, heatmap IS NOT NULL {large}"
     ((stopped, encoded, patches, predicted, drawn),) = slide_study.sql(query)
     assert (stopped, encoded, patches > 600, drawn) == (True, 512, True, True)
     again = wsi_assets.open_study(slide_study.folder).score(inbox / "large.tiff", experiment="exp", version=2)

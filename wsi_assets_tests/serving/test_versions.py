@@ -13,6 +13,8 @@ from shapely.geometry import shape
 
 import wsi_assets
 from wsi_assets.digests import full_hash
+from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
+from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.cli.test_inboxes import drop_bags
@@ -117,6 +119,16 @@ def test_a_training_that_scores_alike_is_no_new_version_whatever_else_has_change
     kept = ModelFolder.load(bag_study / bag_study.value("SELECT path FROM model_versions"))
     assert len({tuple(model.seen) for model in trainings}) == len({str(model.file_hashes) for model in trainings}) == 2
     assert kept.training_data.includes(files=[full_hash([bag])])
+
+
+def test_a_seen_patient_marks_a_models_scores_unless_they_are_only_an_external_cohorts(bag_study):
+    write_bag_cohort(bag_study, sheet="far.csv", bags="far", first=200)
+    bag_study.append('[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n')
+    for name, cohorts in {"own": 'cohort = "main"', "far": 'cohort = "far"\nexternal = ["main"]'}.items():
+        bag_study.append(f'[experiments.on_{name}]\n{cohorts}\ninit_from = "exp"\nallow_seen_patients = true\n')
+    experiments = list(map(Plan.of(bag_study.folder).experiment, ("on_own", "on_far")))
+    assert ["seen_patients" in one.marks for one in experiments] == [True, True]
+    assert ["seen_patients" in DeployedModelStage.of(one).marks for one in experiments] == [True, False]
 
 
 OF_ITS_SCORES = {
