@@ -63,7 +63,7 @@ def resampling_weights(patients: int) -> NDArray[np.uint8]:
 
 
 def estimate(values: Floats, *, patients: int, cases: int = MANY_CASES) -> Estimate:
-    """Return the value and its interval, given a metric under each of `resampling_weights`, or under just the first."""
+    """Return the value and its interval, given a metric under each of `resampling_weights`."""
     value, resampled = float(values[0]), values[1:][np.isfinite(values[1:])]
     if not np.isfinite(value):
         return _UNDEFINED
@@ -286,7 +286,7 @@ def judge(sample: Sample, metric: Metric, *, with_interval: bool = True, within_
         value = judged.value(metric).item()
         return Estimate(value) if np.isfinite(value) else _UNDEFINED
     patients, cases = len(sample.patients), judged.cases(metric)
-    if patients < FEWEST_PATIENTS or cases < FEWEST_CASES:  # Resampling them would be in vain.
+    if patients < FEWEST_PATIENTS or cases < FEWEST_CASES:  # They get no interval, so their value will do.
         return estimate(judged.value(metric), patients=patients, cases=cases)
     chance = _chance(kind, sample.rows) if sample.folds else None
     found = estimate(_widened(judged.resampled(metric), cases, chance), patients=patients, cases=cases)

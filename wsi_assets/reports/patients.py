@@ -1,7 +1,7 @@
 """A paper's first table: who the patients were, by their class or by the image's risk group."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 
@@ -27,8 +27,8 @@ _PATIENTS = """SELECT cohort, case_id, count(*) AS slides, any_value(outcome) AS
 _CELLS = """SELECT cohort, case_id, list(value) AS cells FROM flow_slides
     JOIN (FROM slide_attributes UNION ALL SELECT cohort, slide_id, 'label', label FROM slides) USING (cohort, slide_id)
     WHERE experiment = $experiment AND excluded IS NULL AND name = $name AND value NOT NULL GROUP BY ALL"""
-Patient = list[str]
-"""What their slides state in one column of the sheet."""
+_Cells = Mapping[str, list[list[str]]]
+"""By group, what the slides of each of its patients state in one column of the sheet."""
 _MOST_CATEGORIES, _MOST_OUTCOMES = 12, 5
 _MIXED, _WITHHELD, _MISSING = _UNNAMED = "differs between slides", "other values", "missing"
 
@@ -36,24 +36,20 @@ _MIXED, _WITHHELD, _MISSING = _UNNAMED = "differs between slides", "other values
 def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibit:
     """`columns` says of each whether it holds codes."""
     patients = experiment.rows(_PATIENTS, by=experiment.baselines.get("image_only", experiment).name)
-    groups, is_survival = _groups(experiment, patients), experiment.quantity == "risk"
-    compared = list(groups)[1:3] if is_survival else []
-
-    def row(characteristic: str, value: str | None, cell_of: Callable[[Sequence[Row]], str]) -> Row:
-        cells = {name: cell_of(own) for name, own in groups.items()}
-        return {"characteristic": characteristic, "value": value} | cells | ({"p": None} if compared else {})
-
+    groups = _groups(experiment, patients)
+    compared = list(groups)[1:3] if experiment.quantity == "risk" else []
     rows = [
-        row("Patients", None, lambda own: f"{len(own):,}"),
-        row("Slides", None, lambda own: f"{sum(one['slides'] for one in own):,}"),
+        _row("Patients", None, {name: f"{len(own):,}" for name, own in groups.items()}),
+        _row("Slides", None, {name: f"{sum(one['slides'] for one in own):,}" for name, own in groups.items()}),
     ]
     caption = (
         "Those who were analysed. A category has its patients and their share, and a number its median and quartiles. "
         "Where a patient's slides differ in a number, their mean counts."
     )
-    if is_survival:
+    if compared:
         whose = "covariates'" if experiment.row["model"] == COVARIATES_ONLY else "image's own"
-        rows.append(row(f"The {whose} score", "median (quartiles)", lambda own: _quartiles([o["risk"] for o in own])))
+        risks = {name: [one["risk"] for one in own if one["risk"] is not None] for name, own in groups.items()}
+        rows.append(_quartiles(f"The {whose} score", risks))
         caption += (
             f" The groups are of the tested patients, by the {whose} score. They are compared by the Mann\N{EN DASH}"
             "Whitney test, or by Pearson's χ² where its expected counts are large enough, without missing values."
@@ -66,9 +62,9 @@ def patient_table(experiment: Experiment, columns: Mapping[str, bool]) -> Exhibi
         }
         by_group = {name: [cells.get((o["cohort"], o["case_id"]), []) for o in own] for name, own in groups.items()}
         sides = [] if column == experiment.row["event"] else compared  # Its share ignores the time.
-        found = _described(experiment, column, by_group, sides, holds_codes=columns[column])
-        rows += [dict.fromkeys(rows[0]) | one for one in found]
-    return Exhibit("patients", "Patients", caption, rows)
+        numbers = {} if columns[column] else _numbers(column, set().union(*cells.values()))
+        rows += _described(experiment, column, by_group, numbers, sides)
+    return Exhibit("patients", "Patients", caption, [row | {"p": row.get("p")} for row in rows] if compared else rows)
 
 
 def _groups(experiment: Experiment, patients: Sequence[Row]) -> dict[str, list[Row]]:
@@ -84,45 +80,32 @@ def _groups(experiment: Experiment, patients: Sequence[Row]) -> dict[str, list[R
 
 
 def _described(
-    experiment: Experiment,
-    column: str,
-    groups: Mapping[str, list[Patient]],
-    compared: Sequence[str],
-    *,
-    holds_codes: bool,
+    experiment: Experiment, column: str, groups: _Cells, numbers: Mapping[str, float], compared: Sequence[str]
 ) -> Iterator[Row]:
-    def row(value: str, cell_of: Callable[[list[Patient]], str], p: float | None = None) -> Row:
-        cells = {name: cell_of(own) for name, own in groups.items()}
-        return {"characteristic": column, "value": value} | cells | ({} if p is None else {"p": p_cell(p)})
+    """`numbers` has each cell's, unless they are categories."""
 
-    def category(patient: Patient) -> str:
-        if len(set(patient)) == 1:
-            return experiment.printable(column, patient[0]) or _WITHHELD
-        return _MIXED if patient else _MISSING
+    def category(cells: list[str]) -> str:
+        if len(set(cells)) == 1:
+            return experiment.printable(column, cells[0]) or _WITHHELD
+        return _MIXED if cells else _MISSING
 
-    def shares(value: str, p: float | None = None) -> Row:
-        return row(value, lambda own: _share([category(patient) == value for patient in own]), p)
-
-    def means(own: list[Patient]) -> list[float]:
-        return [fmean(numbers[cell] for cell in patient) for patient in own if patient]
-
-    everyone = [patient for own in groups.values() for patient in own]
-    categories = set(map(category, everyone))
-    numbers = {} if holds_codes else _numbers(column, set().union(*everyone))
+    counts = {name: Counter(map(category, own)) for name, own in groups.items()}
+    categories = set().union(*counts.values())
     if numbers:
-        sides = [means(groups[name]) for name in compared]
-        p = mannwhitneyu(*sides).pvalue if sides and all(sides) else None
-        yield row("median (quartiles)", lambda own: _quartiles(means(own)), p)
+        means = {name: [fmean(numbers[cell] for cell in one) for one in own if one] for name, own in groups.items()}
+        sides = [means[name] for name in compared]
+        yield _quartiles(column, means) | _tested(mannwhitneyu(*sides).pvalue if sides and all(sides) else None)
     elif categories.issubset(_UNNAMED):
         return
     elif len(categories.difference(_UNNAMED)) > _MOST_CATEGORIES:
-        yield row("different values", lambda own: f"{len(set().union(*own)):,}")
+        yield _row(column, "different values", {name: f"{len(set().union(*own)):,}" for name, own in groups.items()})
     else:
         first, *others = sorted(categories - {_MISSING}, key=lambda name: (name in _UNNAMED, as_people_sort(name)))
-        yield shares(first, _chi_squared([Counter(map(category, filter(None, groups[name]))) for name in compared]))
-        yield from map(shares, others)
+        known = [Counter(map(category, filter(None, groups[name]))) for name in compared]
+        yield _shares(column, first, counts) | _tested(_chi_squared(known))
+        yield from (_shares(column, name, counts) for name in others)
     if _MISSING in categories:
-        yield shares(_MISSING)
+        yield _shares(column, _MISSING, counts)
 
 
 def _chi_squared(sides: Sequence[Counter[str]]) -> float | None:
@@ -141,12 +124,21 @@ def _numbers(column: str, texts: set[str]) -> dict[str, float]:
     return {}
 
 
-def _share(hits: list[bool]) -> str:
-    return f"{sum(hits):,} ({fmean(hits):.1%})" if hits else ""
+def _row(characteristic: str, value: str | None, cells: Mapping[str, str]) -> Row:
+    return {"characteristic": characteristic, "value": value, **cells}
 
 
-def _quartiles(values: Sequence[float | None]) -> str:
-    if not (known := [value for value in values if value is not None]):
-        return ""
-    low, median, high = map(rounded, np.quantile(known, [0.25, 0.5, 0.75]))
-    return f"{median} ({low} to {high})"
+def _tested(p: float | None) -> Row:
+    return {} if p is None else {"p": p_cell(p)}
+
+
+def _shares(column: str, value: str, counts: Mapping[str, Counter[str]]) -> Row:
+    cells = {name: f"{own[value]:,} ({own[value] / own.total():.1%})" if own else "" for name, own in counts.items()}
+    return _row(column, value, cells)
+
+
+def _quartiles(characteristic: str, groups: Mapping[str, Sequence[float]]) -> Row:
+    def cell(values: Sequence[float]) -> str:
+        return "{} ({} to {})".format(*map(rounded, np.quantile(values, [0.5, 0.25, 0.75]))) if values else ""
+
+    return _row(characteristic, "median (quartiles)", {name: cell(own) for name, own in groups.items()})
