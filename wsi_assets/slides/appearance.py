@@ -1,15 +1,14 @@
 """How each pixel of an overview looks, and operations on its masks with sizes in µm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-Image = NDArray[Any]
-"""In 8 bits: RGB, one channel, or a mask of 0 and 1."""
+from wsi_assets.slides.slide import Image
+
 BLACK = 50
 """Below this in every channel, saturation is noise."""
 _LARGEST_DISC_PX = 27
@@ -142,13 +141,6 @@ def pieces_with(mask: Image, evidence: Image, *, share: float) -> Image:
     covered = np.bincount(piece[evidence[inside] > 0], minlength=count)
     kept[inside] = (covered > share * np.bincount(piece, minlength=count))[piece]
     return kept
-
-
-def pieces_shaped(mask: Image, fits: Callable[[Image], bool]) -> Image:
-    """Return the connected pieces of `mask` whose outline fits."""
-    outlines, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    chosen: Image = cv2.drawContours(np.zeros_like(mask), list(filter(fits, outlines)), -1, 1, cv2.FILLED)
-    return chosen & mask
 
 
 def area_mm2(mask: Image, mpp: float) -> float:

@@ -3,16 +3,8 @@
 import cv2
 import numpy as np
 
-from wsi_assets.slides.appearance import (
-    MOST_INK_GRAIN,
-    SMUDGE_UM,
-    Colour,
-    Image,
-    colour_bins,
-    morph,
-    pieces_with,
-    resized,
-)
+from wsi_assets.slides.appearance import MOST_INK_GRAIN, SMUDGE_UM, Colour, colour_bins, morph, pieces_with, resized
+from wsi_assets.slides.slide import Image
 
 _GRAIN_UM, _AROUND_PX = 24, 5
 _LEAST_GRAIN, _GRAIN_OF_DEPTH, _GRAIN_OF_NOISE = 0.4, 0.04, 4

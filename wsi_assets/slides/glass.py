@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from wsi_assets.slides.appearance import BLACK, Image
+from wsi_assets.slides.appearance import BLACK
+from wsi_assets.slides.slide import Image
 
 _Colours = NDArray[np.float64]
 _SAMPLED_PIXELS, _FITTED_CELLS = 250_000, 5000

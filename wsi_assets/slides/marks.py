@@ -1,20 +1,13 @@
 """Find what lies on a slide and is not tissue: pen, coverslip edges, smears and black fill. What is in doubt stays."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 
 from wsi_assets.doubts import Doubt
-from wsi_assets.slides.appearance import (
-    FRINGE_UM,
-    SMUDGE_UM,
-    Appearance,
-    Colour,
-    Image,
-    morph,
-    pieces_shaped,
-    pieces_with,
-    within,
-)
+from wsi_assets.slides.appearance import FRINGE_UM, SMUDGE_UM, Appearance, Colour, morph, pieces_with, within
+from wsi_assets.slides.slide import Image
 
 _THINNEST_PEN_UM, _WIDEST_PEN_UM = 60, 2000
 _WIDEST_STREAK_UM, _WIDEST_PALE_PEN_UM = 1000, 1400
@@ -93,7 +86,7 @@ def _blue_sections(look: Appearance, pen: Image) -> Image:
 
 def _specks_in_tissue(look: Appearance, pen: Image) -> Image:
     """Return the dark dots that tissue surrounds, which may be its own pigment."""
-    specks = pieces_shaped(pen, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp < _SHORTEST_STREAK_UM)
+    specks = _pieces_shaped(pen, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp < _SHORTEST_STREAK_UM)
     specks = pieces_with(specks, look.of(Colour.BLACK | Colour.DULL), share=0.3)
     tissue = look.of(Colour.PINK_OR_PURPLE) & ~(pen | look.glass)
     return pieces_with(look.near(specks, 2 * FRINGE_UM), tissue, share=0.4)
@@ -172,9 +165,16 @@ def _dark_as_a_stroke(look: Appearance) -> Image:
     return dark.view(np.uint8)
 
 
+def _pieces_shaped(mask: Image, fits: Callable[[Image], bool]) -> Image:
+    """Return the connected pieces of `mask` whose outline fits."""
+    outlines, _ = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    chosen: Image = cv2.drawContours(np.zeros_like(mask), list(filter(fits, outlines)), -1, 1, cv2.FILLED)
+    return chosen & mask
+
+
 def _elongated(look: Appearance, mask: Image, shortest_um: float) -> Image:
     """Return the pieces that span this length, and are thin for it, whether straight or bent into a ring."""
-    long = pieces_shaped(mask, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp > shortest_um)
+    long = _pieces_shaped(mask, lambda outline: max(cv2.minAreaRect(outline)[1]) * look.mpp > shortest_um)
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(long)
     span = np.hypot(stats[:, cv2.CC_STAT_WIDTH], stats[:, cv2.CC_STAT_HEIGHT])
     chosen = (span**2 > _STROKE_THINNESS * stats[:, cv2.CC_STAT_AREA]) & (span * look.mpp > shortest_um)
@@ -210,7 +210,7 @@ def _edges(look: Appearance, far: Appearance) -> tuple[Image, Image]:
         thin = length**2 > _EDGE_THINNESS * cv2.contourArea(outline)
         return length * look.mpp > _SHORTEST_EDGE_UM and length > _EDGE_STRAIGHTNESS * width and thin
 
-    lines = pieces_shaped(look.closed(look.of(Colour.BROWN | Colour.GREY) & ~look.glass, 2 * FRINGE_UM), is_line)
+    lines = _pieces_shaped(look.closed(look.of(Colour.BROWN | Colour.GREY) & ~look.glass, 2 * FRINGE_UM), is_line)
     stained = far.of(Colour.PALE_BLUE | Colour.PINK_OR_PURPLE) | 1 - far.of(Colour.FAINT | Colour.GREY)
     solid = far.opened(far.closed(stained & ~far.even, 2 * FRINGE_UM), _THINNEST_CORE_UM)
     cores = pieces_with(lines, look.fitted(solid), share=0.4)

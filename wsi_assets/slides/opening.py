@@ -1,5 +1,6 @@
 """Open a slide: pick the reader for its path, check its levels, and lay its scenes side by side."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -32,7 +33,7 @@ def open_slide(path: Path, *, precut: bool = False, colour_profile: bool = False
         return slide
 
 
-def _stored_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
+def _stored_scenes(path: Path, open_files: ExitStack) -> Sequence[StoredPyramid]:
     if files.is_zarr(path):
         from wsi_assets.slides.ome_zarr import zarr_scenes  # Zarr is slow to import.
 
@@ -62,7 +63,7 @@ def _stored_scenes(path: Path, open_files: ExitStack) -> list[StoredPyramid]:
     if not scenes:
         open_files.close()
         is_scan = vendor or suffix not in files.PHOTO_SUFFIXES | files.TIFF_SUFFIXES
-        scenes = [open_files.enter_context(OpenSlideFile(path))] if is_scan else photographs(parts)
+        scenes = [open_files.enter_context(OpenSlideFile(path))] if is_scan else [*photographs(parts)]
         scenes[0].doubts |= doubts
     return scenes
 

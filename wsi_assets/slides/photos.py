@@ -18,23 +18,13 @@ from wsi_assets.slides.arrays import ArrayPyramid, OmeImage
 from wsi_assets.slides.colour import profile_doubts, to_srgb
 from wsi_assets.slides.files import TIFF_SUFFIXES
 from wsi_assets.slides.mask import TISSUE, TissueMask
-from wsi_assets.slides.slide import (
-    Box,
-    Pixels,
-    Scale,
-    Slide,
-    StoredPyramid,
-    decoding,
-    from_tiles,
-    unreadable,
-    unsupported,
-)
+from wsi_assets.slides.slide import Box, Pixels, Scale, Slide, decoding, from_tiles, unreadable, unsupported
 from wsi_assets.slides.tiffs import file_scale
 
 _SRH_OFFSET = 5000
 
 
-def photographs(paths: Sequence[Path]) -> list[StoredPyramid]:
+def photographs(paths: Sequence[Path]) -> list[ArrayPyramid]:
     """They have a resolution only if all of them state the same one."""
     # In other formats, the dpi describes a print and not the specimen.
     scales = [file_scale(path) if path.suffix.lower() in TIFF_SUFFIXES else (Scale(), {}) for path in paths]
@@ -43,7 +33,7 @@ def photographs(paths: Sequence[Path]) -> list[StoredPyramid]:
     if not math.isclose(min(sides), max(sides), rel_tol=0.01):
         stated = some_of(sorted({f"{side:g}" if side else "none" for side in sides}))
         scale, doubts[Doubt.TWO_RESOLUTIONS] = Scale(), f"Its images state different µm/px ({stated})."
-    pictures: list[StoredPyramid] = []
+    pictures = []
     for pixels, profile in map(_load_rgb, paths):
         pictures.append(ArrayPyramid([pixels], "YXS", OmeImage(scale=scale)))
         pictures[-1].doubts, pictures[-1].icc_profile = doubts, profile

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import Status, UnusableSlideError
-from wsi_assets.slides.appearance import BLACK, Image, area_mm2, morph, odd_px, pieces_with, tinted, whitened, within
+from wsi_assets.slides.appearance import BLACK, area_mm2, morph, odd_px, pieces_with, tinted, whitened, within
 from wsi_assets.slides.faint_tissue import find_faint, find_fragments, find_grey
 from wsi_assets.slides.glass import on_white_glass
 from wsi_assets.slides.marks import find_fill, find_marks, is_lit_amid_fill
 from wsi_assets.slides.mask import GLASS, HOLE, TISSUE, Overview, TissueMask
 from wsi_assets.slides.presets import CLAM_TISSUE_MM2, Segmentation
-from wsi_assets.slides.slide import unsupported
+from wsi_assets.slides.slide import Image, unsupported
 
 _MUCH_LOST = 0.1
 """Of the stained area."""

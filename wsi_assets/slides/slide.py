@@ -18,6 +18,8 @@ from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.slides.files import BY_BIO_FORMATS
 
 Pixels = NDArray[np.uint8]
+Image = NDArray[Any]
+"""What OpenCV takes and gives: RGB, one channel, or a mask of 0 and 1."""
 MALFORMED = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, SyntaxError, EOFError, struct.error)
 """What follows from metadata that holds a null, a zero or text where something else belongs."""
 MICRONS_PER_INCH = 25_400

@@ -6,7 +6,7 @@ Those are OME-TIFF, and plain ones of several scenes, with levels in SubIFDs, or
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,7 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.slides.arrays import ArrayPyramid, OmeImage, not_brightfield, ome_images
 from wsi_assets.slides.resolution import believable_mpp, described_scale, positive, tagged_or_described, two_resolutions
 from wsi_assets.slides.scenes import SubImage, choose_scenes
-from wsi_assets.slides.slide import (
-    MALFORMED,
-    MICRONS_PER_INCH,
-    Scale,
-    StoredPyramid,
-    if_sound,
-    unknown_kind,
-    unsupported,
-)
+from wsi_assets.slides.slide import MICRONS_PER_INCH, Scale, StoredPyramid, if_sound, unknown_kind, unsupported
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A file's faults become its status.
 _MICRONS: dict[int, int] = {tifffile.RESUNIT.INCH: MICRONS_PER_INCH, tifffile.RESUNIT.CENTIMETER: 10_000}
@@ -222,7 +214,7 @@ def ndpi_filter(path: Path) -> str:
 def _page_scale(page: TiffPage) -> tuple[Scale, dict[str, str]]:
     """Take the tags, or else the description. What an untiled page says counts only if a microscope could give it."""
     counts: list[float | None] = [None, None]
-    with suppress(*MALFORMED):
+    with if_sound():
         counts = [positive(count) for count in page.resolution] if "XResolution" in page.tags else counts
     microns = _MICRONS.get(page.resolutionunit)
     x_mpp, y_mpp = (microns / count if microns and count else None for count in counts)
