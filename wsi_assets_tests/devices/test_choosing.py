@@ -1,7 +1,7 @@
 import os
 import warnings
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ from wsi_assets.engine.workers import Workers, perform
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.machine import Survey, survey
 from wsi_assets.pipeline.plan.study import Plan
-from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.support.studies import make_bag_study
+from wsi_assets_tests.support.telling import Telling, start_without_pytorch
 
 NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
 OLD_DRIVER = "CUDA initialization: The NVIDIA driver on your system is too old (found version 11040)"
@@ -83,21 +83,6 @@ def test_the_device_makes_nothing_stale_and_an_absent_one_stops_the_run(tmp_path
     assert not study.stored()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Telling(TissueMaskStage):
-    """Says where it ran. With a fault, it raises that for as long as every layer must be repeatable."""
-
-    fault: str | None = None
-
-    def make(self, draft):
-        if draft.device == "card:full":
-            raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
-        if self.fault and not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(self.fault)
-        draft.warnings["ran"] = f"{draft.device} {os.getpid()} {torch.are_deterministic_algorithms_enabled()}"
-        return super().make(draft)
-
-
 def telling(study, count, **more):
     tasks = Plan.of(study.folder).tasks[:count]
     return [replace(task, stage=Telling(**vars(task.stage), **more), device="cuda") for task in tasks]
@@ -105,13 +90,20 @@ def telling(study, count, **more):
 
 def test_each_gpu_has_one_process_and_the_others_take_over_from_a_full_one(new_slide_study, monkeypatch):
     monkeypatch.setattr("wsi_assets.machine.cores", lambda: 16)
+    monkeypatch.setattr("wsi_assets.engine.pools._follow_parent", start_without_pytorch)
     monkeypatch.setattr(Workers, "survey", lambda *_: Survey(("card:0", "card:full", "card:2"), ""))
     with closing(Workers()) as workers:
         ended = list(workers.run(telling(new_slide_study, 6), on_progress=lambda _: None))
         assert workers.call(os.getenv, "CUDA_VISIBLE_DEVICES") == ""
     assert [error for _, error in ended] == [None] * 6
     places = sorted({tuple(task.output.metadata().warnings["ran"].split()) for task, _ in ended})
-    assert [(gpu, repeatable) for gpu, _, repeatable in places] == [("card:0", "True"), ("card:2", "True")]
+    assert [gpu for gpu, _ in places] == ["card:0", "card:2"]
+
+
+def test_a_gpu_adds_in_a_fixed_order(new_slide_study):
+    (task,) = telling(new_slide_study, 1)
+    perform(replace(task, device="card:0"))
+    assert task.output.metadata().warnings["in_fixed_order"] == "True"
 
 
 def test_a_full_gpu_is_no_verdict_on_the_slide(new_slide_study):
