@@ -36,9 +36,8 @@ from wsi_assets.reports.wording import capitalised
 from wsi_assets.serving.inbox import Arrived, Inbox
 from wsi_assets.serving.inbox_labels import check_inbox
 from wsi_assets.serving.inventory import Inventory, take_inventory
-from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.live_study import LiveStudy, point_out
 from wsi_assets.serving.shift_watch import shift_note
-from wsi_assets.serving.watcher import point_out
 from wsi_assets.serving.webhook import tell_webhook, undelivered
 
 _STUDY_SENSOR = "study_partitions"

@@ -25,9 +25,9 @@ from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.operations.updating import Update
 from wsi_assets.serving.inbox import Inbox
+from wsi_assets.serving.inbox_scoring import warm_up
 from wsi_assets.serving.inventory import Inventory
-from wsi_assets.serving.live_study import LiveStudy
-from wsi_assets.serving.watcher import InboxWatcher, warm_up
+from wsi_assets.serving.live_study import InboxWatcher, LiveStudy
 
 _GLANCE_S, _WHILE_COPYING_S, _WHILE_IDLE_S = 0.1, 0.4, 3
 _REST = 20

@@ -1,23 +1,31 @@
 """Give one of an inbox's scans its score, its heatmap and its comparison with the first scan."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
 
 from wsi_assets.digests import digest
+from wsi_assets.drafts import scratch_folder
+from wsi_assets.encoders.weights import tiling_of
 from wsi_assets.engine.records import audit
 from wsi_assets.engine.workers import Workers
-from wsi_assets.errors import Status, UnreachableError
+from wsi_assets.errors import Status, UnreachableError, WsiAssetsError
 from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import SKETCH, Prediction, ScanScoreStage, was_seen
 from wsi_assets.pipeline.scan.scope import ScanScope
 from wsi_assets.recipes import BRIEF_HEATMAP
 from wsi_assets.scoring import RELEASE
+from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.score_log import FirstScan, Score
-from wsi_assets.serving.scorer import Progress, make_output, predict
+from wsi_assets.serving.scorer import NamedFiles, Progress, make_output, predict
 from wsi_assets.serving.shift_watch import space_of, with_verdict
 from wsi_assets.serving.webhook import Outbox
+from wsi_assets.study.schema import StudySettings
 
 
 def score_scan(scan: Arrived, workers: Workers, on_progress: Progress) -> Score:
@@ -114,3 +122,28 @@ def _first_scan(inbox: Inbox, score: Score, scope: ScanScope, workers: Workers) 
         confidence=before.confidence,
         probability_change=score.prediction.probabilities[before.predicted] - before.confidence,
     )
+
+
+def warm_up(workers: Workers, model: ModelFolder, study: StudySettings) -> None:
+    """Score a synthetic scan and keep nothing. Faults are ignored, since a real scan will meet and report them."""
+    with scratch_folder() as folder, suppress(WsiAssetsError):
+        file = _synthetic_scan(folder, model.members[0])
+        scan = NamedFiles(folder, model, preset="photo", study=study).scope(file)
+        if predict(workers, scan).status == Status.OK and (heatmap := scan.heatmap(BRIEF_HEATMAP)):
+            make_output(workers, heatmap)
+
+
+def _synthetic_scan(folder: Path, member: FoldModel) -> Path:
+    import h5py
+
+    from wsi_assets.slides.synthetic import draw_slide, write_pyramid
+
+    if not member.encoder_weights:
+        with h5py.File(path := folder / "warm_up.h5", "w") as file:
+            file["features"] = np.ones((4, member.provenance["width"]), np.float32)
+        return path
+    tiling = tiling_of(member.provenance)
+    side_um = 1.5 * tiling.patch_px * tiling.mpp
+    pixels = draw_slide("glands", seed=0, mpp=tiling.mpp, tissue_um=(side_um, side_um), margin_um=side_um / 8)
+    write_pyramid(path := folder / "warm_up.tiff", pixels, mpp=tiling.mpp)
+    return path

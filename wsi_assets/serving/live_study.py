@@ -1,12 +1,13 @@
-"""A study's plan, joined to its records."""
+"""A study's plan, joined to its records: for one command, or kept in memory while an inbox is watched."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
 from wsi_assets.drafts import read_cache, write_cache
+from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.layout import prepare, store_of
 from wsi_assets.engine.task import Task
@@ -15,7 +16,7 @@ from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.serving.identities import Identities, Identity
 from wsi_assets.serving.inbox import Chain, Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels, check_inbox
-from wsi_assets.serving.inventory import Inventory, take_inventory
+from wsi_assets.serving.inventory import FolderWatch, Inventory, take_inventory
 from wsi_assets.serving.model_versions import Deployments, ModelVersions, VersionHistory
 from wsi_assets.serving.score_log import ScoreLog
 from wsi_assets.study import study_folder
@@ -158,3 +159,56 @@ class LiveStudy:
     def start_new_inboxes(self) -> None:
         while self.identities.newly_served:
             self.versions(self.identities.newly_served.pop(0)).deploy_for_first_inbox(self.freshness)
+
+
+class InboxWatcher:
+    """Finds one inbox's new files quickly.
+
+    The sensor goes through the whole folder, and points out any that this misses.
+    """
+
+    def __init__(self, study_folder: Path, inbox: str) -> None:
+        self._folder, self._store, self._name = study_folder, store_of(study_folder), inbox
+        self._files, self._scores = FileIndex(self._store), ScoreLog(self._store)
+        self._watch: FolderWatch | None = None
+        self.paths: set[Path] = set()
+        """Those that are new, are being copied or wait for work."""
+        self.copying: set[Path] = set()
+
+    def study(self) -> LiveStudy:
+        """Load the study as it is now. Of the records, only new entries are read."""
+        study = LiveStudy(Plan(load_for_scoring(self._folder), files=self._files), self._scores)
+        folder = settings.folder if (settings := study.settings.inboxes.get(self._name)) else None
+        if not isinstance(folder, Path):
+            self._watch = None
+        elif self._watch is None or self._watch.root != folder:
+            self._watch = FolderWatch(folder)
+        return study
+
+    def has_news(self) -> bool:
+        news = self._watch.changes() if self._watch else set()
+        if pointed_out := read_cache(note := _note(self._store, self._name)):
+            note.unlink(missing_ok=True)
+            news.update(map(Path, pointed_out["paths"]))
+        self.paths |= news
+        return bool(news)
+
+    def look(self, inbox: Inbox) -> Inventory:
+        """Return the work that is due. A remote folder cannot be watched, so it is listed whole."""
+        self.has_news()
+        near = {path for path in self.paths if path.is_relative_to(self._watch.root)} if self._watch else None
+        found = take_inventory(inbox, near=near)
+        found = found.due() if inbox.can_score else Inventory(copying=found.copying)
+        self.copying = set(found.copying.values() if self._watch else ())
+        self.paths = self.copying | {scan.file.path for scan in found.pending}
+        return found
+
+
+def point_out(inbox: Inbox, paths: Iterable[Path]) -> None:
+    """Tell the inbox's watcher, which is in another process."""
+    if texts := sorted(map(str, paths)):
+        write_cache(_note(inbox.plan.store, inbox.name), {"paths": texts})
+
+
+def _note(store: Path, inbox: str) -> Path:
+    return store / "arrivals" / f"{inbox}.pointed_out.json"

@@ -18,7 +18,7 @@ from wsi_assets.engine.records import Record
 from wsi_assets.operations import updating
 from wsi_assets.operations.opening import open_for_scoring
 from wsi_assets.operations.publishing import publish_scans, publish_scores
-from wsi_assets.serving.watcher import InboxWatcher
+from wsi_assets.serving.live_study import InboxWatcher
 from wsi_assets.study.loading import load_study
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.processes import wait_for

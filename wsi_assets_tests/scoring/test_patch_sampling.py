@@ -45,7 +45,7 @@ def test_an_inbox_stops_early_and_shares_its_sample_with_a_challenger_of_the_sam
     made = slide_study.stages_made_since(before)
     assert [made.count(stage) for stage in ("sampled_features", "features", "scan_score")] == [1, 0, 2]
 
-    slide_study.replace("input_px = 64", "input_px = 64\npatch_px = 96")
+    slide_study.replace("input_px = 64", "input_px = 64\npatch_px = 48\nmpp = 1.0")
     write_slide(inbox / "b.tiff", seed=61)
     slide_study("run")
     more = "SELECT s.patches > scores.patches FROM scores JOIN shadow_scores AS s USING (scan_id) ORDER BY scan_id"
@@ -55,7 +55,7 @@ def test_an_inbox_stops_early_and_shares_its_sample_with_a_challenger_of_the_sam
     slide_study("deploy", "exp")
     for scan in inbox.iterdir():
         scan.unlink()
-    write_pyramid(inbox / "large.tiff", draw_slide("sheets", seed=7, tissue_um=(1500, 1300)), mpp=0.5)
+    write_pyramid(inbox / "large.tiff", draw_slide("sheets", seed=7, mpp=1, tissue_um=(1500, 1300)), mpp=1)
     slide_study("run", "incoming")
     large = "FROM scores WHERE scan_id = 'large'"
     query = f"SELECT stopped_early, encoded_patches, patches, predicted, heatmap IS NOT NULL {large}"

@@ -131,6 +131,22 @@ def test_a_seen_patient_marks_a_models_scores_unless_they_are_only_an_external_c
     assert ["seen_patients" in DeployedModelStage.of(one).marks for one in experiments] == [True, False]
 
 
+def test_a_bags_score_is_repeated_with_its_covariates_and_what_its_folder_said(bag_study, tmp_path):
+    rows = "".join(f"p{number},s{number},{'AB'[number % 2]},{40 + number * 7 % 30}\n" for number in range(48))
+    (bag_study / "labels.csv").write_text("case_id,slide_id,label,age\n" + rows)
+    bag_study.append('model = "covariates"\ncovariates = ["age"]\n')
+    bag_study.replace("training = { max_epochs = 4, learning_rate = 1e-3 }", "")
+    (folder := bag_study.add_inbox("new", more='labels = "ages.csv"') / "features_uni").mkdir()
+    drop_bags(folder, [100])
+    (bag_study / "ages.csv").write_text("scan_id,age\nn100,55\n")
+    bag_study("run", "new")
+    (bag_study / "ages.csv").write_text("scan_id,age\nn100,69\n")
+    archived = shutil.move(folder / "n100.pt", tmp_path)
+    again = wsi_assets.open_study(bag_study.folder).score(archived, experiment="exp", version=1)
+    assert again.select("confidence", "warning").rows() == bag_study.sql("SELECT confidence, warning FROM scores")
+    assert "does not know its own encoder" in again["warning"].item()
+
+
 OF_ITS_SCORES = {
     "classes": ["B", "A"],
     "task": "detection",

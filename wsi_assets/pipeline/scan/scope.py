@@ -71,8 +71,8 @@ class ScanScope(Scope):
         return rules | {"is_sampled": bool(self.sampled_for)}
 
     def read_again(self, read_as: Json) -> Self:
-        if self.slide is None:
-            return replace(self, filed_as=read_as["filed_as"] and Filing(*read_as["filed_as"]))
+        if self.slide is None or "segmentation" not in read_as:
+            return replace(self, filed_as=Filing(*read_as["filed_as"]) if read_as.get("filed_as") else None)
         rules = Segmentation(**read_as["segmentation"])
         file = replace(self.file, kind="patch folder" if rules.precut else "slide file")
         slide = replace(self.slide, file=file, segmentation=rules, given_mpp=GivenMpp(**read_as["given_mpp"]))
