@@ -4,9 +4,12 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
+from safetensors.numpy import load_file
 
 from wsi_assets.cohorts.clinical import Value, Values, numbers_among, units_of
 from wsi_assets.cohorts.spellings import plain
@@ -24,6 +27,8 @@ from wsi_assets.slides.presets import PRESETS, Segmentation
 MODEL_FORMAT = 3
 MANIFEST = "model.json"
 TRUST_FILES = ("trust.json", "novelty.safetensors")
+_ROUNDING = 1e-5
+"""A hundred times that of float32."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,13 @@ class ModelFolder:
 
     def as_input(self) -> tuple[str, str]:
         return "model", self.identity
+
+    def is_but_rounded_otherwise(self, other: Self) -> bool:
+        """Tell whether it is the other, calibrated again on another processor or number of cores."""
+        trust = {name: other.file_hashes[name] for name in TRUST_FILES}
+        if replace(self, file_hashes=self.file_hashes | trust)._how_it_scores() != other.identity:
+            return False
+        return _trust_is_alike(self.folder, other.folder, self.identity)
 
     def _how_it_scores(self) -> str:
         """How it was trained or tested, and on whom, counts only by the numbers that came of it."""
@@ -204,6 +216,22 @@ class ModelFolder:
     def _hashed(self) -> Self:
         names = sorted({*TRUST_FILES, *(name for member in self.members for name in member.files)})
         return replace(self, file_hashes={name: cached_full_hash([self.folder / name]) for name in names})
+
+
+@lru_cache(maxsize=64)
+def _trust_is_alike(one: Path, other: Path, _identity: str) -> bool:
+    def read(folder: Path) -> tuple[object, list[Any]]:
+        """Return all but its fractions, and those."""
+        fractions: list[str] = []
+        rest = json.loads((folder / TRUST_FILES[0]).read_bytes(), parse_float=fractions.append)
+        arrays = dict(sorted(load_file(folder / TRUST_FILES[1]).items()))
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return (rest, shapes, len(fractions)), [*map(float, fractions), *arrays.values()]
+
+    (own_form, own), (their_form, theirs) = read(one), read(other)
+    return own_form == their_form and all(
+        np.abs(a - b).max() <= _ROUNDING * (np.abs(a).max() + 0.1) for a, b in zip(own, theirs, strict=True)
+    )
 
 
 def _damaged(folder: Path, fault: str) -> DamagedModelError:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from wsi_assets.digests import cached_full_hash
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, replace_bytes, replacing
 from wsi_assets.engine.artifacts import share
@@ -135,12 +136,16 @@ def keep(store: Path, model: ModelFolder) -> None:
                     _place(model.folder / CARD, draft / CARD)
                 replace(model, folder=draft).save()
             return
-        described = replace(kept, **{name: getattr(model, name) for name in _BESIDE_ITS_SCORES})
+        described = _described_as(model, kept)
         # A sweep's winner keeps the card that allows for the choice, even if it is deployed under its own name too.
         # Nor is what `forget` wrote there ever undone.
         if described != kept and model.best_of >= kept.best_of and Doubt.WITHDRAWN not in kept.marks:
             replace_bytes(kept.folder / CARD, (model.folder / CARD).read_bytes())
             described.save()
+
+
+def _described_as(training: ModelFolder, kept: ModelFolder) -> ModelFolder:
+    return replace(kept, **{name: getattr(training, name) for name in _BESIDE_ITS_SCORES})
 
 
 def _mend(store: Path, identity: str) -> None:
@@ -323,13 +328,24 @@ class ModelVersions:
     def _latest_training(self, freshness: Freshness) -> ModelFolder | None:
         """Return None unless it is of the study as that is now."""
         output = self._output()
-        return ModelFolder.load(output.artifact.folder) if output and freshness.current(output.task) else None
+        return self._trained(output.artifact.folder) if output and freshness.current(output.task) else None
 
     def _last_training(self) -> ModelFolder | None:
         """Return the one that was last published, whatever the study asks for now."""
         stage = BestModelStage if self.plan.study.experiments[self.name].select else DeployedModelStage
         last = last_made_of(self.plan.store, stage.name, self.name)
-        return ModelFolder.load(last.folder) if last and last.metadata() else None
+        return self._trained(last.folder) if last and last.metadata() else None
+
+    def _trained(self, folder: Path) -> ModelFolder:
+        """Return a training, or the version from which only rounding parts it."""
+        model, store, known = ModelFolder.load(folder), self.plan.store, self.history.numbers
+        first = model.members[0].checkpoint
+        for identity in () if model.identity in known else known:
+            with suppress(OSError, DamagedModelError):
+                has_its_weights = cached_full_hash([kept_folder(store, identity) / first]) == model.file_hashes[first]
+                if has_its_weights and model.is_but_rounded_otherwise(kept := _load_kept(store, identity)):
+                    return _described_as(model, kept)
+        return model
 
     def _scored(self) -> dict[str, int]:
         return {score.model: score.model_version for score in self.log if score.experiment_id == self.id}

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
+from unittest.mock import patch
 
 import pytest
 import tifffile
@@ -13,9 +14,12 @@ from shapely.geometry import shape
 
 import wsi_assets
 from wsi_assets.digests import full_hash
+from wsi_assets.operations.opening import open_live_study
 from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_folder import ModelFolder
+from wsi_assets.scoring.trust import Trust
+from wsi_assets.serving.model_versions import ModelVersions
 from wsi_assets.slides.synthetic import draw_slide
 from wsi_assets_tests.cli.test_inboxes import drop_bags
 from wsi_assets_tests.support.studies import write_bag_cohort
@@ -121,6 +125,26 @@ def test_a_training_that_scores_alike_is_no_new_version_whatever_else_has_change
     assert kept.training_data.includes(files=[full_hash([bag])])
 
 
+@pytest.mark.parametrize(("error", "is_new"), [(1e-7, False), (1e-3, True)])
+@pytest.mark.parametrize("part", ["calibration", "novelty"])
+def test_another_machines_rounding_is_no_new_version(bag_study, tmp_path, part, error, is_new):
+    (trained,) = bag_study.folder.glob("store/deployed_model/*/*/model.json")
+    model = ModelFolder.load(shutil.copytree(trained.parent, tmp_path / "model"))
+    trust = Trust.load(model.folder, model.task)
+    other = {
+        "calibration": replace(trust.calibration, temperature=trust.calibration.temperature * (1 + error)),
+        "novelty": replace(trust.novelty, spread=trust.novelty.spread * (1 + error)),
+    }
+    replace(trust, **{part: other[part]}).save(model.folder)
+    earlier, study = replace(model, identity="").save(), open_live_study(bag_study.folder)
+    assert earlier.identity != model.identity
+    with patch.object(ModelVersions, "_latest_training", return_value=earlier):
+        study.versions("exp").deploy(study.freshness)
+    versions = study.versions("exp")
+    assert (versions.awaits_deployment(study.freshness), bool(versions.challenger())) == (is_new, is_new)
+    assert versions.deploy(study.freshness) == 1 + is_new
+
+
 def test_a_seen_patient_marks_a_models_scores_unless_they_are_only_an_external_cohorts(bag_study):
     write_bag_cohort(bag_study, sheet="far.csv", bags="far", first=200)
     bag_study.append('[cohorts.far]\nlabels = "far.csv"\nfeatures = "far"\n')
@@ -134,8 +158,9 @@ def test_a_seen_patient_marks_a_models_scores_unless_they_are_only_an_external_c
 def test_a_bags_score_is_repeated_with_its_covariates_and_what_its_folder_said(bag_study, tmp_path):
     rows = "".join(f"p{number},s{number},{'AB'[number % 2]},{40 + number * 7 % 30}\n" for number in range(48))
     (bag_study / "labels.csv").write_text("case_id,slide_id,label,age\n" + rows)
-    bag_study.append('model = "covariates"\ncovariates = ["age"]\n')
+    bag_study.append('model = "covariates_only"\ncovariates = ["age"]\n')
     bag_study.replace("training = { max_epochs = 4, learning_rate = 1e-3 }", "")
+    bag_study("run")
     (folder := bag_study.add_inbox("new", more='labels = "ages.csv"') / "features_uni").mkdir()
     drop_bags(folder, [100])
     (bag_study / "ages.csv").write_text("scan_id,age\nn100,55\n")

@@ -105,6 +105,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
     def make(self, draft: Draft) -> MetricsSummary:
         import torch
+        from threadpoolctl import threadpool_limits
 
         from wsi_assets.models.aggregator import load_model
         from wsi_assets.pipeline.shared.predicting import CrossFitted, calibrate, judge_trust, predict, with_own_slides
@@ -112,6 +113,7 @@ class MetricsStage(Stage[MetricsSummary]):
 
         inputs = sound_inputs(self.inputs)
         torch.set_num_threads(draft.cores)
+        threadpool_limits(draft.cores, "blas")  # Otherwise its last digits would depend on the worker's last task.
         objective = objective_of(self.recipe)
         cross_fitted = [
             CrossFitted.read(own.path, fold) for own, fold in zip(self.cross_fits, self.folds, strict=False)
