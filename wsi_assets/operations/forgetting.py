@@ -9,7 +9,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -130,7 +130,8 @@ class Erasure:
         hashes |= {hashed("slide", name) for name in traces.names} | {hashed("file", one) for one in traces.hashes}
         files, scores = counted(len(traces.places), "file"), counted(len({one["key"] for one in self.scores}), "score")
         detail = f"A patient withdrew, with {files}, {scores} and {counted(len(self.reviews), 'review')}."
-        first = signed(traces.scrubbed(reason)) | {"action": FORGET, "subject": "a patient", "detail": detail}
+        why = traces.scrubbed(reason, is_about_them=True)
+        first = signed(why) | {"action": FORGET, "subject": "a patient", "detail": detail}
         models = sorted({*self._earlier.get("models", ()), *(model.identity for model in self.models)})
         known = {"key": self._forgotten.key, "hashes": sorted(hashes), "models": models, "is_done": False}
         return first | self._earlier | known
@@ -222,9 +223,10 @@ class Erasure:
         """These hold what the user or the splits rely on."""
         if pairs := read_cache(self.store / _LOOK_ALIKES).get("pairs"):
             write_cache(self.store / _LOOK_ALIKES, {"pairs": [one for one in pairs if not self.traces.names & {*one}]})
-        for path in (*self.folder.glob("paper_pseudonyms.csv"), *self.store.glob("records/**/*.damaged")):
-            lines = path.read_bytes().splitlines(keepends=True)
-            replace_bytes(path, b"".join(one for one in lines if not self.traces.are_in(one.decode(errors="replace"))))
+        for path in self.folder.glob("paper_pseudonyms.csv"):
+            _drop_lines(path, lambda line: self.traces.are_in(line.split(",", 2)[-1]))
+        for path in self.store.glob("records/**/*.damaged"):
+            _drop_lines(path, lambda line: self.traces.scrubbed(line) != line)
 
 
 def _with_sealed_encoder(member: FoldModel, model: ModelFolder) -> FoldModel:
@@ -266,6 +268,11 @@ def _caches_in(folder: Path) -> Iterator[Path]:
         elif path.suffix in {"", ".json"} and path.name not in _NO_CACHES:
             with path.open("rb") as file:
                 yield from [path] if file.read(8) == b'{"crc":"' else ()
+
+
+def _drop_lines(path: Path, is_theirs: Callable[[str], bool]) -> None:
+    lines = path.read_bytes().splitlines(keepends=True)
+    replace_bytes(path, b"".join(line for line in lines if not is_theirs(line.decode(errors="replace"))))
 
 
 def _delete(path: Path) -> None:

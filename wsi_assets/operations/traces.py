@@ -19,6 +19,8 @@ from wsi_assets.serving.inbox import index_source
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import unchained
 
+_SMALL_NUMBER = re.compile(r"[1-9]?\d{1,2}")
+
 
 class Place(NamedTuple):
     """One content under one name. An inbox may get another patient's scan under a name that it has had."""
@@ -94,12 +96,17 @@ class Traces:
         """Return the names that hold their id, of files whose patient is not known."""
         return {place.name for place in self._others - self._owners.keys() if self.are_in(place.name)}
 
-    def scrubbed(self, text: str) -> str:
-        """Take their id, their slides' names and their hashes out of a text."""
-        return self._words.sub(lambda word: word["other"] or "[forgotten]", text)
+    def scrubbed(self, text: str, *, is_about_them: bool = False) -> str:
+        """Take their id, their slides' names and their hashes out of a text. In most, a small number is just that."""
+
+        def replacement(word: re.Match[str]) -> str:
+            is_number = _SMALL_NUMBER.fullmatch(word[0]) and not is_about_them
+            return word[0] if word["other"] or is_number else "[forgotten]"
+
+        return self._words.sub(replacement, text)
 
     def are_in(self, text: str) -> bool:
-        return self.scrubbed(text) != text
+        return any(not word["other"] for word in self._words.finditer(text))
 
     @cached_property
     def _words(self) -> re.Pattern[str]:
