@@ -1,5 +1,7 @@
 """Know each of the owner's files by its content, so that it is read once and its results outlast its absence."""
 
+import hmac
+import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -7,16 +9,18 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
+from wsi_assets.cohorts.spellings import patient_of, plain
 from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
 from wsi_assets.drafts import Json, read_cache, write_cache
-from wsi_assets.engine.forgotten import Forgotten
 from wsi_assets.engine.records import Record
 from wsi_assets.remote.client import Listing, RemoteObject, listed
-from wsi_assets.slides.files import parts_of, slide_hash
+from wsi_assets.slides.files import parts_of, slide_hash, without_suffix
 from wsi_assets.study.schema import Url, is_url
 
+FORGET = "forget"
+_Hashed = Literal["patient", "slide", "file"]
 _READERS = 4
 
 
@@ -65,6 +69,38 @@ Folder = LocalFolder | Listing
 def browsing(folder: Path | Url, *, still_filling: bool = False) -> AbstractContextManager[Folder]:
     """Give a folder whose `root` can be walked. A remote one that cannot be listed raises `UnreachableError`."""
     return nullcontext(LocalFolder(folder)) if isinstance(folder, Path) else listed(folder, still_filling=still_filling)
+
+
+class Forgotten:
+    """Recognises the patients who have withdrawn, so that they are not read again, without keeping their ids.
+
+    Each has one receipt in the audit log, with keyed hashes of their id, slides' names and files. The key is in the
+    receipt, and is no secret of the user's, since whoever runs the study must leave them out.
+    """
+
+    def __init__(self, receipts: Iterable[Json]) -> None:
+        self.receipts = list(receipts)
+        self.key: str = self.receipts[0]["key"] if self.receipts else secrets.token_hex(16)
+        self._hashes = {one for receipt in self.receipts for one in receipt["hashes"]}
+
+    @classmethod
+    def of(cls, store: Path) -> Self:
+        return cls(entry for entry in Record(store, "audit").entries() if entry["action"] == FORGET)
+
+    def has(self, kind: _Hashed, text: str | None) -> bool:
+        return bool(self._hashes and text and self.hashed(kind, text) in self._hashes)
+
+    def names(self, id_: str) -> bool:
+        """Tell whether it is one of them, or one of their slides."""
+        return self.has("patient", id_) or self.has("slide", without_suffix(id_))
+
+    def hashed(self, kind: _Hashed, text: str) -> str:
+        spelling = plain(patient_of(text) if kind == "patient" else text)
+        return hmac.digest(self.key.encode(), f"{kind} {spelling}".encode(errors="replace"), "sha256")[:16].hex()
+
+    def trained(self, model: str | None) -> bool:
+        """Tell whether the model of this identity trained on any of them."""
+        return any(model in receipt["models"] for receipt in self.receipts)
 
 
 class FileIndex:

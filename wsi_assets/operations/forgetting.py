@@ -21,7 +21,7 @@ from wsi_assets.drafts import Json, read_cache, replace_bytes, sync, write_cache
 from wsi_assets.engine.artifacts import METADATA
 from wsi_assets.engine.exporting import WRITTEN
 from wsi_assets.engine.file_index import FileIndex
-from wsi_assets.engine.forgotten import FORGET, Forgotten
+from wsi_assets.engine.file_index import FORGET, Forgotten
 from wsi_assets.engine.layout import DATABASE, HISTORY, prepare, store_of
 from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import DamagedModelError, StudyError, counted, suggest
@@ -127,7 +127,8 @@ class Erasure:
         """A second `forget` of one patient adds to the first one's."""
         traces, hashed = self.traces, self._forgotten.hashed
         hashes = {hashed("patient", traces.case_id), *self._earlier.get("hashes", ())}
-        hashes |= {hashed("slide", name) for name in traces.names} | {hashed("file", one) for one in traces.hashes}
+        hashes |= {hashed("slide", name) for name in traces.distinct_names}
+        hashes |= {hashed("file", one) for one in traces.hashes}
         files, scores = counted(len(traces.places), "file"), counted(len({one["key"] for one in self.scores}), "score")
         detail = f"A patient withdrew, with {files}, {scores} and {counted(len(self.reviews), 'review')}."
         why = traces.scrubbed(reason, is_about_them=True)
@@ -152,6 +153,10 @@ class Erasure:
         )
 
     def _is_their_review(self, entry: Json) -> bool:
+        for row in filter(None, map(entry.get, ("correction", "about"))):  # It spells the id as the sheet's file does.
+            cohort = self.study.settings.cohorts.get(row["cohort"])
+            if cohort and self.traces.is_patient(cohort.id_prefix + row["change"]["case_id"]):
+                return True
         of_file = any(place.fingerprint == entry.get("fingerprint") for place in self.traces.places)
         return of_file and (entry["fingerprint"] in self.traces.hashes or entry["slide_id"] in self.traces.names)
 

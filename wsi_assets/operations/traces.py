@@ -75,6 +75,11 @@ class Traces:
         return self._with_prefixes([*in_sheets, *(place.name for place in self.places)])
 
     @cached_property
+    def distinct_names(self) -> set[str]:
+        """Those that no other patient's slide has, in any cohort or inbox."""
+        return self.names - self._words_of_others
+
+    @cached_property
     def hashes(self) -> set[str]:
         """Every plain hash of their id and their files, unless it is another patient's too."""
         of_bags = (own for patient, _, own in self._listed if self.is_patient(patient))
@@ -109,13 +114,16 @@ class Traces:
         return any(not word["other"] for word in self._words.finditer(text))
 
     @cached_property
+    def _words_of_others(self) -> set[str]:
+        names = {name for (_, name), patient in self._rows.items() if not self.is_patient(patient)}
+        names |= {place.name for place in self._others & self._owners.keys()}
+        return self._with_prefixes(names) | {patient for patient in self.patients if not self.is_patient(patient)}
+
+    @cached_property
     def _words(self) -> re.Pattern[str]:
         """Matches whole words. Another patient's id or slide that holds one of them is tried first, as `other`."""
-        others = {name for (_, name), patient in self._rows.items() if not self.is_patient(patient)}
-        others = self._with_prefixes(others | {place.name for place in self._others & self._owners.keys()})
-        others |= {patient for patient in self.patients if not self.is_patient(patient)}
-        own = _any_of({self.case_id, patient_of(self.case_id), *(self.names - others), *self.hashes})
-        holding = _any_of(filter(re.compile(own, re.IGNORECASE).search, others - {self.case_id}))
+        own = _any_of({self.case_id, patient_of(self.case_id), *self.distinct_names, *self.hashes})
+        holding = _any_of(filter(re.compile(own, re.IGNORECASE).search, self._words_of_others - {self.case_id}))
         return re.compile(rf"(?<![^\W_])(?:(?P<other>{holding})|{own})(?![^\W_])", re.IGNORECASE)
 
     def _places(self) -> set[Place]:

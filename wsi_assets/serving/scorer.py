@@ -10,7 +10,7 @@ from typing import NamedTuple
 from wsi_assets.cohorts.clinical import stated
 from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
 from wsi_assets.engine.database import Row
-from wsi_assets.engine.forgotten import Forgotten
+from wsi_assets.engine.file_index import Forgotten
 from wsi_assets.engine.freshness import Freshness
 from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of

@@ -17,7 +17,7 @@ from filelock import FileLock
 from wsi_assets.engine.layout import in_use
 from wsi_assets.scoring.seen import patient_hash
 from wsi_assets_tests.released.test_promises import unpacked
-from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_slide
+from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_bag_cohort, write_slide
 from wsi_assets_tests.support.viewer import reviewing
 
 GONE, STAYS = "Kx-7731", "Kx-7731-B"
@@ -215,6 +215,20 @@ def test_a_patient_of_the_inbox_alone_and_what_forget_refuses(pilot):
     assert {scan_id for (scan_id,) in pilot.sql("SELECT scan_id FROM scores")} == keys.keys() - {"scan1"}
     assert not holders(pilot, [hash_of(pilot / "inbox/incoming/scan1.pt")])
     assert pilot.stored("deployed_model") == models
+
+
+def test_a_namesake_in_another_cohort_and_a_twin_keep_what_is_theirs(tmp_path):
+    study = make_bag_study(tmp_path, patients=3)
+    write_bag_cohort(study, sheet="other.csv", bags="other", patients=3)
+    torch.save(draw_bag(1, 99), study / "other/s1.pt")
+    study.replace("p2,", "q2,", "other.csv")  # Their bag is a copy of p2's.
+    other = '[cohorts.other]\nlabels = "other.csv"\nfeatures = "other"\nid_prefix = "o_"\n'
+    (study / "study.toml").write_text('[cohorts.main]\nlabels = "labels.csv"\nfeatures = "bags"\n' + other)
+    study("forget", "p1", "--reason", "No consent.", "--yes")
+    assert "same file as one of theirs:\n  s2" in study("forget", "p2", "--reason", "No consent.", "--yes").out
+    study("run")
+    usable = study.sql("SELECT case_id FROM slides WHERE status = 'ok' ORDER BY 1")
+    assert usable == [("o_p0",), ("o_p1",), ("o_q2",), ("p0",)]
 
 
 @pytest.mark.parametrize("number", [1, 2])

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from wsi_assets.engine.layout import is_held
 from wsi_assets_tests.support.processes import free_port, serving, wait_for
 
 psycopg2 = pytest.importorskip("psycopg2")
@@ -55,6 +56,9 @@ def test_run_and_the_daemon_share_an_instance_in_postgres(bag_study, url, monkey
     assert not any(PASSWORD in path.read_text() for path in bag_study.folder.rglob("*.yaml"))
     with serving(bag_study, stop=True):
         wait_for(lambda: "SKIPPED" in column("SELECT status FROM job_ticks"))
+    wait_for(lambda: not is_held(bag_study / "store/locks/ui.lock"))
+    bag_study("forget", "p1", "--reason", "No consent.", "--yes")
+    assert not any(column(f"SELECT id FROM {table}") for table in ("event_logs", "dynamic_partitions", "job_ticks"))
 
 
 def test_a_password_in_the_study_is_refused_and_not_repeated(bag_study):

@@ -96,6 +96,10 @@ def test_bags_train_as_from_disk_and_a_changed_object_is_seen(minio, finished_ba
     assert "stale" in study("status").out
     assert np.array_equal(open_study(study.folder).bag("main", "s0").features, other.numpy())
 
+    assert f"s3://{minio.bucket}/bags/s1.pt" in study("forget", "p1", "--reason", "No consent.", "--yes").out
+    staged = {path.name for path in study.folder.glob("scratch/*/copies/*/files/*")}
+    assert staged == {f"s{number}.pt" for number in range(48) if number != 1}
+
 
 def test_a_dask_worker_fetches_each_slide_for_itself_once(minio, finished_slide_study, tmp_path):
     distributed = pytest.importorskip("distributed")

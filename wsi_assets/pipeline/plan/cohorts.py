@@ -81,7 +81,7 @@ class CohortPlan:
             ).without(self._is_forgotten)
 
     def _is_forgotten(self, row: SheetRow) -> bool:
-        has = self._files.forgotten.has
+        has = self.forgotten.has
         return has("patient", row.case_id) or bool(self.settings.rescan_of and has("slide", row.slide_id))
 
     @cached_property

@@ -13,8 +13,7 @@ from wsi_assets.cohorts.spellings import one_spelling_each
 from wsi_assets.cohorts.split_files import read_split_folder
 from wsi_assets.cohorts.splits import Part, joined, keep_fraction, patients_on_both_sides, split_patients
 from wsi_assets.cohorts.targets import Target
-from wsi_assets.engine.forgotten import Forgotten
-from wsi_assets.engine.layout import store_of
+from wsi_assets.engine.file_index import Forgotten
 from wsi_assets.errors import PatientOverlapError, StudyError, agreeing, counted, some_of
 from wsi_assets.grouping import grouped, linked
 from wsi_assets.objectives import OBJECTIVES
@@ -38,6 +37,7 @@ class Splitter:
     targets: Sequence[Target]
     """The first is the one to stratify by."""
     study_folder: Path
+    forgotten: Forgotten
     alike: Sequence[set[str]] = ()
     """Each set of patients whose slides look like one person's."""
 
@@ -74,8 +74,7 @@ class Splitter:
         if splits.folder:
             patient_of = {row.slide_id: row.case_id for row in sheet.rows}
             return read_split_folder(
-                self.study_folder / splits.folder, patient_of, Forgotten.of(store_of(self.study_folder)).names
-            )
+                self.study_folder / splits.folder, patient_of, self.forgotten.names)
         strata = self.strata(first)
         others = {row.case_id for row in rows} - strata.keys()
         strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
