@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import typer
+from filelock import FileLock
 
 from wsi_assets.cli.printing import print_answer, say
 from wsi_assets.cohorts.delimited import read_table
@@ -34,13 +35,14 @@ def forget_patient(path: Path, case_id: str, reason: str, *, yes: bool) -> None:
     study = open_live_study(path, only_looking=True)
     settings, erasure = study.settings, Erasure(study.settings, case_id.strip())
     require_own_database(settings.folder)
-    if is_held(study.store / "locks" / "ui.lock"):
+    serving = study.store / "locks" / "ui.lock"
+    if is_held(serving):
         raise WsiAssetsError("`wsi-assets ui` is serving this study, and has its history open. Stop it, and try again.")
     _show(erasure)
     if erasure.is_done:
         say("This patient is forgotten already, and nothing of theirs is stored.")
     elif yes or (sys.stdin.isatty() and typer.confirm("Erase this patient? It cannot be undone.", err=True)):
-        with alone(study.store, otherwise="nothing was erased"):
+        with alone(study.store, otherwise="nothing was erased"), FileLock(serving, blocking=False):
             if settings.compute.postgres:
                 from wsi_assets.defs.instance import wipe_history  # Dagster is slow to import.
 

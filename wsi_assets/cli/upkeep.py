@@ -33,8 +33,7 @@ from wsi_assets.errors import (
 from wsi_assets.grouping import grouped
 from wsi_assets.operations import probes
 from wsi_assets.operations.cleaning import bytes_freed, remove, unneeded
-from wsi_assets.operations.migration import WAY_BACK
-from wsi_assets.operations.opening import open_for_scoring, open_valid_study
+from wsi_assets.operations.opening import WAY_BACK, open_for_scoring, open_valid_study
 from wsi_assets.operations.publishing import publish, publish_scores
 from wsi_assets.operations.slide_rows import absence
 from wsi_assets.operations.warnings import study_warnings

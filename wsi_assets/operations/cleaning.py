@@ -15,8 +15,7 @@ from wsi_assets.engine.layout import alone, store_of
 from wsi_assets.engine.records import audit
 from wsi_assets.errors import is_full_disk
 from wsi_assets.operations.format_1 import RECORD, unneeded_of_format_1
-from wsi_assets.operations.migration import WAY_BACK
-from wsi_assets.operations.opening import open_live_study
+from wsi_assets.operations.opening import WAY_BACK, open_live_study
 from wsi_assets.pipeline.registry import stages, with_needs
 from wsi_assets.serving.live_study import LiveStudy
 

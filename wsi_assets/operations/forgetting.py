@@ -20,20 +20,19 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, read_cache, replace_bytes, sync, write_cache
 from wsi_assets.engine.artifacts import METADATA
 from wsi_assets.engine.exporting import WRITTEN
-from wsi_assets.engine.file_index import FileIndex
-from wsi_assets.engine.file_index import FORGET, Forgotten
+from wsi_assets.engine.file_index import FORGET, FileIndex, Forgotten
 from wsi_assets.engine.layout import DATABASE, HISTORY, prepare, store_of
 from wsi_assets.engine.records import Record, signed
 from wsi_assets.errors import DamagedModelError, StudyError, counted, suggest
 from wsi_assets.operations.format_1 import NAMING_SLIDES, RECORD, unneeded_of_format_1
-from wsi_assets.operations.migration import WAY_BACK
+from wsi_assets.operations.opening import WAY_BACK
 from wsi_assets.operations.publishing import front_page
 from wsi_assets.operations.traces import Place, Traces
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.remote.staging import Scratch
 from wsi_assets.reports.pages import OUR_NAMES
 from wsi_assets.scoring.model_card import CARD
-from wsi_assets.scoring.model_folder import FoldModel, ModelFolder
+from wsi_assets.scoring.model_folder import MANIFEST, FoldModel, ModelFolder
 from wsi_assets.scoring.seen import seal_weights, sealed, seen_by_weights
 from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.shipped import cache_folder
@@ -83,8 +82,13 @@ class Erasure:
         """The study's own that trained on them."""
         models = []
         for folder in _named_by_key(self.store, "models/*"):
-            with suppress(DamagedModelError):  # It may yet be mended, so it is named with the files that stay.
+            try:
                 models.append(ModelFolder.load(folder))
+            except DamagedModelError as error:
+                described = b"".join(path.read_bytes() for path in folder.glob(MANIFEST))
+                if any(one.encode() in described for one in self.traces.hashes):
+                    remedy = "Mend it, as `wsi-assets run` may, or delete that folder."
+                    raise StudyError(f"{folder} trained on them, and is damaged: {error.fault}. {remedy}") from None
         return list(filter(self.trained, models))
 
     def trained(self, model: ModelFolder) -> bool:

@@ -13,7 +13,7 @@ import polars as pl
 from wsi_assets.cohorts.spellings import barcode_in, patient_of, plain
 from wsi_assets.engine.queries import ask
 from wsi_assets.errors import WsiAssetsError
-from wsi_assets.operations.migration import WAY_BACK
+from wsi_assets.operations.opening import WAY_BACK
 from wsi_assets.scoring.seen import patient_hashes
 from wsi_assets.serving.inbox import index_source
 from wsi_assets.serving.live_study import LiveStudy

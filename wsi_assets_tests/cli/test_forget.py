@@ -4,8 +4,6 @@ import hashlib
 import os
 import re
 import shutil
-from itertools import count
-from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -16,7 +14,9 @@ from filelock import FileLock
 
 from wsi_assets.engine.layout import in_use
 from wsi_assets.scoring.seen import patient_hash
-from wsi_assets_tests.released.test_promises import unpacked
+from wsi_assets_tests.released.test_promises import encode_only, unpacked
+from wsi_assets_tests.support.annotations import feature, qupath
+from wsi_assets_tests.support.killing import killed_ever_later
 from wsi_assets_tests.support.studies import draw_bag, make_bag_study, write_bag_cohort, write_slide
 from wsi_assets_tests.support.viewer import reviewing
 
@@ -24,10 +24,6 @@ GONE, STAYS = "Kx-7731", "Kx-7731-B"
 FORGET = ("forget", GONE, "--reason", f"{GONE} withdrew, and {STAYS} did not.", "--yes")
 SCORES = "FROM scores WHERE scan_id IN (SELECT unnest(?)) ORDER BY ALL"
 OF_OTHER_SLIDES = "FROM artifacts WHERE subject LIKE '0%' ORDER BY ALL"
-
-
-class Killed(BaseException):
-    pass
 
 
 def hash_of(path):
@@ -68,6 +64,10 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
     (study / "slides/003.tiff").unlink()  # It was scanned again, under another name.
     write_slide(slide, "sheets", seed=33)
     study.replace(f"{GONE},003", f"{GONE},{GONE}_HE", "labels.csv")
+    (outline := study / f"outlines/{slide.stem}.geojson").parent.mkdir()
+    outline.write_bytes(qupath(feature((0, 0, 900, 700))))
+    study.replace("[cohorts.main]", '[cohorts.main]\noutlines = "outlines"')
+    (study / "paper_pseudonyms.csv").write_text(f"pseudonym,cohort,slide_id\na,main,{slide.stem}\nb,main,004\n")
     inbox = study.add_inbox(more='rescan_of = "main"\nlabels = "inbox.csv"')
     (study / "inbox.csv").write_text(f"slide_id,case_id,label\nfirst,{GONE},sheets\nsecond,{STAYS},glands\n")
     scans = [write_slide(inbox / f"{name}.tiff", seed=seed) for seed, name in enumerate((slide.stem, "first"), 40)]
@@ -81,9 +81,9 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
         viewer.review("inbox:incoming/first", "agree", {"label": "sheets"})
         viewer.review("inbox:incoming/second", "agree", {"label": "glands"}, comment=f"Like {GONE}, not {STAYS}.")
     needles = [GONE.encode(), patient_hash(GONE).encode(), *replaced, *features_of(study, slide.stem)]
-    needles += map(hash_of, [slide, *scans])
+    needles += map(hash_of, [slide, outline, *scans])
     own = {"labels.csv", "inbox.csv", f"slides/{slide.name}", f"inbox/incoming/{slide.name}"}
-    own.add(os.path.relpath(notes.parent, study.folder))
+    own |= {os.path.relpath(path, study.folder) for path in (notes.parent, outline)}
     assert len(holders(study, needles) - own) > 20
     score, files, of_other_slides = study.sql(SCORES, ["second"]), study.stored(), study.sql(OF_OTHER_SLIDES)
 
@@ -99,6 +99,7 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
     study(*FORGET)
     assert holders(study, needles) == own
     assert list(notes.parent.iterdir()) == [notes]
+    assert (study / "paper_pseudonyms.csv").read_text().endswith("slide_id\nb,main,004\n")
     assert study.sql("FROM scores") == score
     assert (study / study.value("SELECT heatmap FROM scores")).exists()
     assert study.sql(OF_OTHER_SLIDES) == of_other_slides
@@ -124,6 +125,11 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
     assert "withdrawn" in study("score", slide, "--experiment", "exp", code=2).err
     study("deploy", "exp")
     assert "withdrawn" not in study("status").err
+    study.append(f"fourth,{GONE},sheets\n", "inbox.csv")  # That scan came before its row.
+    assert "Use `forget` again" in study("status").err
+    study(*FORGET)
+    assert study.sql("SELECT scan_id FROM scores") == [("second",)]
+    assert study.value("SELECT count(*) FROM audit_log WHERE action = 'forget'") == 1
 
 
 @pytest.fixture(scope="module")
@@ -169,25 +175,10 @@ def test_a_patient_whose_rows_and_files_are_gone_is_erased_however_often_it_is_k
     others = [f"scan{number}" for number in range(22)]
     scores, checkpoints = pilot.sql(SCORES, others), pilot.stored("fold_checkpoint")
     assert {"store/records/scores.jsonl", "store/records/audit.jsonl"} <= holders(pilot, pilot.needles)
-    for attempt in count(1):
-        steps = iter(range(2 * attempt))
-
-        def dying(real, steps=steps):
-            def step(*arguments, **options):
-                if next(steps, None) is None:
-                    raise Killed
-                return real(*arguments, **options)
-
-            return step
-
-        try:
-            with patch("os.replace", dying(os.replace)), patch("os.rmdir", dying(os.rmdir)):
-                pilot(*FORGET)
-            break
-        except Killed:
-            if attempt == 5:
-                assert "cut short" in pilot("status").err
-    assert attempt > 10
+    for kills in killed_ever_later(lambda: pilot(*FORGET), "replace", "rmdir", stride=2):
+        if kills == 5:
+            assert "cut short" in pilot("status").err
+    assert kills >= 10
     assert not holders(pilot, pilot.needles)
     assert pilot.sql("FROM scores ORDER BY ALL") == scores
     assert pilot.stored("fold_checkpoint") == checkpoints  # They were trained after the row went.
@@ -205,6 +196,10 @@ def test_a_patient_of_the_inbox_alone_and_what_forget_refuses(pilot):
         assert "nothing was erased" in pilot("forget", "case1", *asked, code=1).err
     with FileLock(pilot / "store/locks/ui.lock"):
         assert "Stop it" in pilot("forget", "case1", *asked, code=1).err
+    weights = next(pilot.folder.glob("store/models/*/fold_0.safetensors"))
+    weights.rename(away := pilot / "away")
+    assert "is damaged" in pilot("forget", "p1", *asked, code=2).err
+    away.rename(weights)
     (pilot / "store/outbox/incoming").mkdir(parents=True)
     keys = dict(pilot.sql("SELECT scan_id, key FROM scores"))
     for scan_id in ("scan1", "scan10"):
@@ -245,7 +240,7 @@ def test_a_study_of_an_earlier_format_can_forget(number, tmp_path):
     study("forget", "p4", "--reason", "No consent.", "--yes")
     assert holders(study, needles) == {"reports/static/plotly.min.js"}  # 004 is a country's code.
     assert study.sql(query) == scores
-    study("run", "exp")
+    encode_only(study)
     assert study.sql(encoded) == features
     scan = study / "inbox/incoming/core.tiff"
     assert " ok " in study("score", scan, "--experiment", "words", "--version", "1", "--preset", "bwh_biopsy").out

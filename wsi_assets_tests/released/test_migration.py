@@ -1,21 +1,15 @@
-"""Format 1 to format 2, at its edges."""
+"""Upgrading a study, at its edges."""
 
 import json
-import os
 import shutil
 import subprocess
-from itertools import count
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from wsi_assets.operations.opening import open_live_study
-from wsi_assets_tests.released.test_promises import RESULTS, unpacked
-
-
-class Killed(BaseException):
-    pass
+from wsi_assets_tests.released.test_promises import RESULTS, encode_only, unpacked
+from wsi_assets_tests.support.killing import killed_ever_later
 
 
 @pytest.fixture
@@ -25,24 +19,7 @@ def study(tmp_path):
 
 def test_a_migration_that_is_killed_again_and_again_ends_with_the_same_results(study):
     results = [study.sql(query) for query in RESULTS]
-    for attempt in count(1):
-        steps = iter(range(3 * attempt))
-
-        def dying(real, steps=steps):
-            def step(*arguments, **options):
-                if next(steps, None) is None:
-                    raise Killed
-                return real(*arguments, **options)
-
-            return step
-
-        try:
-            with patch("os.rename", dying(os.rename)), patch("os.replace", dying(os.replace)):
-                open_live_study(study.folder)
-        except Killed:
-            continue
-        break
-    assert attempt > 8
+    assert len(list(killed_ever_later(lambda: open_live_study(study.folder), "rename", "replace", stride=3))) >= 8
     assert [study.sql(query) for query in RESULTS] == results
     assert study.value("SELECT count(*) FROM audit_log WHERE action = 'migrate'") == 1
 
@@ -66,7 +43,7 @@ def test_features_that_format_1_made_at_another_resolution_are_not_reused(study)
     before = study.sql(made)
     key = study.value("SELECT key FROM artifacts WHERE asset = 'features/tiny' AND subject = '003'")
     study.replace('"mpp": 0.5', '"mpp": 1.0', f"store/features/{key[:2]}/{key}/record.json")
-    study("run", "exp")
+    encode_only(study)
     assert [subject for subject, _ in set(study.sql(made)) - set(before)] == ["003"]
 
 

@@ -44,8 +44,16 @@ def test_every_format_has_its_archive():
     assert list(range(1, max(STORE_FORMAT, MODEL_FORMAT) + 1)) == ARCHIVES
 
 
-@pytest.mark.parametrize("number", ARCHIVES)
-@pytest.mark.history
+def encode_only(study):
+    """Make the features of `tiny`, and train nothing."""
+    study.replace("[cohorts.synthetic]", '[cohorts.synthetic]\nencoders = ["tiny"]')
+    study("run", "synthetic")
+
+
+# The newest archive's Dagster history is like that of any test in defs/.
+@pytest.mark.parametrize(
+    "number", [*(pytest.param(one, marks=pytest.mark.history) for one in ARCHIVES[:-1]), ARCHIVES[-1]]
+)
 def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     study = unpacked(number, tmp_path)
     queries = RESULTS + (SINCE_FORMAT_2 if number > 1 else ())

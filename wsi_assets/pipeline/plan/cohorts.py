@@ -11,7 +11,7 @@ from wsi_assets.cohorts.conditions import slides_where
 from wsi_assets.cohorts.leaks import doubts_of_ids, twin_patients
 from wsi_assets.cohorts.sheet import Correction, Sheet, SheetRow, combine_sheets, corrected, read_sheet
 from wsi_assets.doubts import RaisedDoubt
-from wsi_assets.engine.file_index import FileIndex, KnownFile
+from wsi_assets.engine.file_index import FileIndex, Forgotten, KnownFile
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.stage import Usability
 from wsi_assets.engine.task import Planner
@@ -79,6 +79,10 @@ class CohortPlan:
                 patient_column=self.settings.patient_column,
                 patient_rows=self.settings.patient_rows,
             ).without(self._is_forgotten)
+
+    @property
+    def forgotten(self) -> Forgotten:
+        return self._files.forgotten
 
     def _is_forgotten(self, row: SheetRow) -> bool:
         has = self.forgotten.has

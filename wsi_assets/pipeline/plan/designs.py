@@ -70,7 +70,9 @@ class Design:
         self.covariates = self._read_covariates()
         self.recipe = _model_recipe(settings, self.objective, plugins, in_sweep=bool(self.sweep))
         self.has_default_splits = settings.splits.scheme == "auto"
-        self.splitter = Splitter(settings, cohort.sheet, self.rows, list(targets.values()), study.folder, cohort.forgotten, alike)
+        self.splitter = Splitter(
+            settings, cohort.sheet, self.rows, list(targets.values()), study.folder, cohort.forgotten, alike
+        )
         splits, self._whole_parts, self.why_shared = self.splitter.chosen()
         self.settings = settings.model_copy(update={"splits": splits})
         self.in_splits = {slide_id for parts in self._whole_parts for slide_id in parts}

@@ -73,8 +73,7 @@ class Splitter:
         sheet, rows, first = self.sheet, self._labelled, self.targets[0]
         if splits.folder:
             patient_of = {row.slide_id: row.case_id for row in sheet.rows}
-            return read_split_folder(
-                self.study_folder / splits.folder, patient_of, self.forgotten.names)
+            return read_split_folder(self.study_folder / splits.folder, patient_of, self.forgotten.names)
         strata = self.strata(first)
         others = {row.case_id for row in rows} - strata.keys()
         strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
