@@ -3,10 +3,12 @@
 import contextlib
 import csv
 import io
+import os
 import re
 import shlex
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -72,7 +74,7 @@ def follow(steps, study, sheets=()):
 
 
 def typed(line):
-    program, *words = shlex.split(line, comments=True)
+    program, *words = shlex.split(line.partition("| sudo")[0], comments=True)
     if program != "wsi-assets":
         return subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout
     files = (sorted(Path().glob(word)) if word.endswith(".pt") else [word] for word in words)
@@ -197,7 +199,8 @@ def test_a_prognostic_paper(tmp_path):
     assert all(name in figures for name in ("kaplan_meier", "forest", "calibration_at_1096", "decision_at_1826"))
 
 
-def test_a_silent_pilot(study, tmp_path):
+def test_a_silent_pilot(study, tmp_path, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))  # `ui --systemd` can read it only by setting it.
     diagnoses = {"P0412_A1": "LUAD", "P0412_B1": "LUAD", "P0413_A1": "LUSC", "P0414_A1": "LUAD"}
     for seed, (name, label) in enumerate(diagnoses.items(), start=100):
         write_slide(tmp_path / f"scanner/{name}.svs", PATTERNS[label], seed=seed)
@@ -209,6 +212,13 @@ def test_a_silent_pilot(study, tmp_path):
     assert [(row["model_version"], row["slides"]) for row in answer(printed, "inbox_metrics")] == [("1", "4")]
     cases = {row["case_id"]: row["scans"] for row in answer(printed, "case_scores")}
     assert cases == {"P0412": "2", "P0413": "1", "P0414": "1"}
+    assert any(f"ui --study {study.folder}" in text for line, text in printed.items() if "--systemd" in line)
+
+    (receipt,) = (row for row in answer(printed, "audit_log") if row["action"] == "forget")
+    assert "P0413" not in str(receipt)
+    assert {case for (case,) in study.sql("SELECT case_id FROM score_log")} == {"P0412", "P0414"}
+    (listed,) = (text for line, text in printed.items() if "forget" in line)
+    assert all(str(study / own) in listed for own in ("inbox/P0413_A1.svs", "diagnoses.csv"))
 
 
 def test_moving_from_clam(first_study, tmp_path):
