@@ -160,7 +160,8 @@ def test_a_biomarker_paper(tmp_path):
     for folder, numbers in (("features", range(60)), ("other_features", range(60, 84))):
         write_bags(study / folder, {f"s{number}": draw_bag(number % 2, number) for number in numbers})
     write_sheet(study / "other_labels.csv", rows[60:])
-    printed = follow(blocks("biomarker-paper", local=[SHORT_TRAINING]), study, [("labels.csv", rows[:60])])
+    by_site = 'select = "best"', 'select = "best"\nsplits = { scheme = "kfold", folds = 2, group_by = "site" }'
+    printed = follow(blocks("biomarker-paper", local=[SHORT_TRAINING, by_site]), study, [("labels.csv", rows[:60])])
 
     found = {(row["target"], row["cohort"]): float(row["q_value"]) < 0.05 for row in answer(printed, "panel_metrics")}
     assert found == {
@@ -273,9 +274,12 @@ def test_moving_from_trident(first_study, tmp_path):
     assert scores["seen_in_training"].to_list() == [True, True]
 
     trained = study.stored("fold_checkpoint")
-    for false, said in (("mean = [0, 0, 0]", "gives other features"), ("mpp = 0.25", "cuts patches of 64 µm")):
-        study.replace("input_px = 64", f"input_px = 64\n{false}")
-        assert said in study("run", "patches", code=2).err
+    for path in (study / "trident" / patches).iterdir():
+        with h5py.File(path, "r+") as file:
+            file["features"][:] = file["features"][:][:, ::-1]
+    assert "gives other features" in study("run", "patches", code=2).err
+    study.replace("input_px = 64", "input_px = 64\nmpp = 0.25")
+    assert "cuts patches of 64 µm" in study("run", "patches", code=2).err
     assert study.stored("fold_checkpoint") == trained
 
 
