@@ -18,7 +18,7 @@ UNCHECKED = {
     *("label_dict", "other_hospital", "wsi_assets_study", "lung_study", "lung_update_study"),
     *("auc_at_1826", "brier_at_1826", "observed_survival_at_1826", "predicted_survival_at_1826"),
     *("observed_to_expected_at_1826", "calibration_slope_at_1826", "calibration_at_1826", "decision_at_1826"),
-    *("heatmap_01", "by_subgroup"),
+    *("heatmap_01", "by_subgroup", "by_site", "calibration_intercept"),
 }
 """Names of other programs, examples of a user's own, and names that the program puts together."""
 CLAMS_FLAGS = {"--patch_level", "--patch_size", "--label_frac", "--subtyping", "--lr", "--reg", "--bag_weight"}
