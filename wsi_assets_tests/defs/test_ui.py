@@ -237,6 +237,47 @@ def test_an_added_slide_marks_all_that_it_enters_and_an_inbox_that_is_away_is_ma
     assert ui.partition_status("metrics", "exp") == "FRESH"
 
 
+def test_a_mistyped_key_fails_one_sensor_with_no_traceback_and_the_inboxes_go_on(ui, study):
+    with edited(study, "study.toml", ("max_epochs", "max_epoch")):
+        ui.until(lambda: ui.last_ticks().get("study_partitions", {}).get("status") == "FAILURE")
+        message = " ".join(study("status", code=2).err.removeprefix("Error: ").split())
+        assert "max_epochs" in message
+        errors = {sensor: tick["error"] for sensor, tick in ui.last_ticks().items() if tick["error"]}
+        assert errors == {"study_partitions": {"message": message, "stack": [], "causes": []}}
+        assert message in ui.checks_not_green()["scan_score", "up_to_date"].description
+    ui.until(lambda: {tick["status"] for tick in ui.last_ticks().values()} == {"SKIPPED"})
+    assert (log_of(study).count(message), "Traceback" in log_of(study)) == (1, False)
+
+
+def test_a_patient_on_both_sides_fails_that_check_alone_until_it_is_mended(ui, study):
+    def failed_input_checks():
+        return {name: check for (_, name), check in ui.checks_not_green().items() if name != "up_to_date"}
+
+    (study / "splits").mkdir()
+    (study / "splits/splits_0.csv").write_text(",train,val,test\n0,000,002,blank\n1,001,003,005\n")
+    with edited(study, "study.toml", (SPLITS, '{ folder = "splits" }')):
+        unprompted = ui.until(failed_input_checks)
+        assert ui.end_of(ui.materialise("experiment_inputs", "exp")) == "FAILURE"
+        assert unprompted.keys() == {"no_patient_overlap"}
+        assert {check.status for check in failed_input_checks().values()} == {"FAILED", None}  # Those that never ran.
+        for failed in (unprompted, failed_input_checks()):
+            assert [name for name, check in failed.items() if check.status == "FAILED"] == ["no_patient_overlap"]
+            assert "more than one part: p0." in failed["no_patient_overlap"].description
+        assert ui.partitions_not_green() == {"experiment_inputs": (1, 1)}
+    with beside_ui(study) as (definitions, instance):
+        assert definitions.resolve_job_def("update_study").execute_in_process(instance=instance).success
+    assert (ui.partitions_not_green(), ui.checks_not_green(), ui.unsynced()) == ({}, {}, {})
+
+
+def test_a_scan_that_is_materialised_again_keeps_its_score(ui, study):
+    _, before = ui.shown("scan_score", "incoming.first")
+    with beside_ui(study) as (definitions, instance):
+        run = materialise(definitions, instance, ["scan_score"], "incoming.first").run_id
+    assert ui.end_of(run) == "SUCCESS"
+    assert ui.shown("scan_score", "incoming.first") == (run, before)
+    assert {"predicted", "heatmap"} <= before.keys()
+
+
 def test_corrected_labels_are_marked_as_status_says_and_the_browser_mends_the_study(ui, study, page, monkeypatch):
     def sheets():
         return study.value("SELECT count(DISTINCT slide_id) FROM slides WHERE label = 'sheets'")
@@ -283,47 +324,6 @@ def test_corrected_labels_are_marked_as_status_says_and_the_browser_mends_the_st
         corrected = ui.shown("metrics", "exp")[1]
     ui.until(lambda: sheets() == 6)  # The earlier results return, with no run.
     assert ui.shown("metrics", "exp")[1]["folder in the study"] != corrected["folder in the study"]
-
-
-def test_a_mistyped_key_fails_one_sensor_with_no_traceback_and_the_inboxes_go_on(ui, study):
-    with edited(study, "study.toml", ("max_epochs", "max_epoch")):
-        ui.until(lambda: ui.last_ticks().get("study_partitions", {}).get("status") == "FAILURE")
-        message = " ".join(study("status", code=2).err.removeprefix("Error: ").split())
-        assert "max_epochs" in message
-        errors = {sensor: tick["error"] for sensor, tick in ui.last_ticks().items() if tick["error"]}
-        assert errors == {"study_partitions": {"message": message, "stack": [], "causes": []}}
-        assert message in ui.checks_not_green()["scan_score", "up_to_date"].description
-    ui.until(lambda: {tick["status"] for tick in ui.last_ticks().values()} == {"SKIPPED"})
-    assert (log_of(study).count(message), "Traceback" in log_of(study)) == (1, False)
-
-
-def test_a_patient_on_both_sides_fails_that_check_alone_until_it_is_mended(ui, study):
-    def failed_input_checks():
-        return {name: check for (_, name), check in ui.checks_not_green().items() if name != "up_to_date"}
-
-    (study / "splits").mkdir()
-    (study / "splits/splits_0.csv").write_text(",train,val,test\n0,000,002,blank\n1,001,003,005\n")
-    with edited(study, "study.toml", (SPLITS, '{ folder = "splits" }')):
-        unprompted = ui.until(failed_input_checks)
-        assert ui.end_of(ui.materialise("experiment_inputs", "exp")) == "FAILURE"
-        assert unprompted.keys() == {"no_patient_overlap"}
-        assert {check.status for check in failed_input_checks().values()} == {"FAILED", None}  # Those that never ran.
-        for failed in (unprompted, failed_input_checks()):
-            assert [name for name, check in failed.items() if check.status == "FAILED"] == ["no_patient_overlap"]
-            assert "more than one part: p0." in failed["no_patient_overlap"].description
-        assert ui.partitions_not_green() == {"experiment_inputs": (1, 1)}
-    with beside_ui(study) as (definitions, instance):
-        assert definitions.resolve_job_def("update_study").execute_in_process(instance=instance).success
-    assert (ui.partitions_not_green(), ui.checks_not_green(), ui.unsynced()) == ({}, {}, {})
-
-
-def test_a_scan_that_is_materialised_again_keeps_its_score(ui, study):
-    _, before = ui.shown("scan_score", "incoming.first")
-    with beside_ui(study) as (definitions, instance):
-        run = materialise(definitions, instance, ["scan_score"], "incoming.first").run_id
-    assert ui.end_of(run) == "SUCCESS"
-    assert ui.shown("scan_score", "incoming.first") == (run, before)
-    assert {"predicted", "heatmap"} <= before.keys()
 
 
 def test_broken_scans_are_listed_in_one_place_until_they_are_taken_away(ui, study, tmp_path):
