@@ -11,7 +11,7 @@ CREATE TABLE warnings (
 CREATE TABLE audit_log (
     "at" TIMESTAMP NOT NULL,  -- UTC
     who VARCHAR NOT NULL,     -- the login name, or the name that a reviewer gave
-    action VARCHAR NOT NULL,  -- deploy, rollback, clean, migrate, rename, redo, salvage, review or undo_review
+    action VARCHAR NOT NULL,  -- deploy, rollback, clean, export, migrate, rename, redo, salvage, review or undo_review
     subject VARCHAR NOT NULL,
     detail VARCHAR NOT NULL,
     reason VARCHAR

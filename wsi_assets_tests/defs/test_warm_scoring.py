@@ -102,9 +102,10 @@ def test_after_a_kill_at_any_moment_a_scan_has_one_score_and_no_run_is_left_open
         ),
     ):
         desk.work()
-    del copies[:-4]  # Before the score, with it in one copy of its record, in both, and before it is published.
-    assert [len(Record(copy / "store", "scores").entries()) for copy in copies] == [0, 1, 1, 1]
-    for study in copies:
+    first = [len(Record(copy / "store", "scores").entries()) for copy in copies].index(1)
+    assert first > 0
+    # Before the score, with it in one copy of its record, with it in both, and before it is published.
+    for study in (*copies[first - 1 : first + 2], copies[-1]):
         prepare_to_serve(load_study(study.folder), "unused")
         with open_instance(load_study(study.folder)) as instance:
             after = Desk(study, instance)
