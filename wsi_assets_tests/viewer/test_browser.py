@@ -288,10 +288,11 @@ def test_from_a_doubtful_scan_to_the_next_model_through_a_restart(page, scanned,
         assert "features" not in made
         assert study.sql("SELECT label FROM slides WHERE cohort = 'main' AND slide_id = '005'") == [("glands",)]
         assert study.sql("SELECT label FROM predictions WHERE slide_id = '005' AND part = 'test'") == [("sheets",)]
+        page.goto(f"{address}#{RESCAN}")
+        page.get_by_text("Scored by version 1").wait_for()
         study("deploy", "exp", "--reason", "A label was corrected.")
         study("run")
-        page.goto(f"{address}#inbox=incoming&slide=005")
-        page.get_by_text("Scored by version 2").wait_for()
+        page.get_by_text("Scored by version 2").wait_for()  # The open page follows.
         assert page.inner_text("#predicted") == study.value(f"SELECT predicted {ITS_SCORE} AND model_version = 2")
     actions = [action for (action,) in study.sql('SELECT action FROM audit_log ORDER BY "at"')]
     assert actions == ["deploy", "review", "undo_review", "review", "deploy"]
@@ -429,6 +430,8 @@ def test_a_dispute_opens_under_its_experiment_and_outlasts_a_review_of_another_l
         listed(page).nth(at).click()
         arrived(page, f"main/{slide}")
         assert page.input_value("#experiment") == experiment
+        expect(page.locator("#list [aria-current=true] small")).to_contain_text(f"{experiment}: Zoë")
+    expect(page.locator("#layers")).to_be_hidden()  # Features have no pixels.
     page.locator("#reviews li", has_text="label to 50").get_by_text("Undo").click()
     expect(page.locator("#list h2").first).to_have_text("Reviewers disagree2")
 

@@ -12,7 +12,7 @@ const REASONS = {
   mask: "Masks with warnings",
 };
 const VERDICTS = { agree: "agreed", correct: "corrected", unfit: "unfit" };
-const SEARCHED = { slides: "Id, patient or label", reviews: "Slide, patient, reviewer or comment" };
+const SEARCHED = { slides: "Id, patient or label", reviews: "Id, patient, reviewer or text" };
 
 export class List {
   items = [];
@@ -83,15 +83,17 @@ export class List {
     const listed = groups.flatMap(({ reason, items }) => items.map((item) => Object.assign(item, { reason })));
     this.items = listed.filter((item) => item.ref);
     if (drawn !== this.drawn) {
-      const parts = groups.flatMap((group) => [heading(group, tab), ...group.items.map((item) => this.#row(item))]);
+      const isMixed = new Set(listed.map((item) => item.experiment).filter(Boolean)).size > 1;
+      const parts = groups.flatMap((group) => [heading(group, tab), ...group.items.map((item) => this.#row(item, isMixed))]);
       byId("list").replaceChildren(...(parts.length ? parts : [element("p", { className: "hint" }, "Nothing waits for review.")]));
     }
     this.drawn = drawn;
     this.mark(this.current);
   }
 
-  #row(item) {
-    const { id, ref, verdict, said, comment, detail = signatureOf(item) } = item, name = ref?.slide ?? item.slide;
+  #row(item, namesExperiment) {
+    const { id, ref, verdict, said, comment, experiment } = item, name = ref?.slide ?? item.slide;
+    const detail = id ? signatureOf(item) : [namesExperiment && experiment, item.detail].filter(Boolean).join(": ");
     const holder = ref ? (ref.cohort ?? ref.inbox) : "no longer in the study";
     const mark = verdict && !id ? element("em", { className: verdict }, VERDICTS[verdict]) : element("em", {}, holder);
     const words = [said && element("span", { className: verdict }, said), comment && element("q", {}, comment)];

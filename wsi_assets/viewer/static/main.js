@@ -54,7 +54,7 @@ async function open(item, { isNew = true } = {}) {
   if (reason) byId("mask").checked = reason === "mask" || (byId("mask").checked && list.lastReason !== "mask");
   list.lastReason = reason;
   document.querySelector("aside").hidden = false;
-  byId("tools").hidden = Boolean(slide.image.fault);
+  byId("tools").hidden = byId("layers").hidden = Boolean(slide.image.fault);
   byId("powers").hidden = !slide.image.mpp;
   showPanel(slide, verdicts, { isAfresh: true });
   arriveAt(slide.ref);
