@@ -1,9 +1,10 @@
 """The study as the viewer sees it, and finding a cohort's slide or an inbox's scan in it by id."""
 
+import json
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -145,6 +146,8 @@ class StudyCache:
         self.lock = threading.RLock()
         """Held by whoever uses it. A plan is for one thread, and DuckDB reopens a file only once all have closed it."""
         self._scores = ScoreLog(self.store)
+        self._kept_rows = lru_cache(256)(self._rows)
+        """Opening the database is most of what a request costs, and an open page asks the same every few seconds."""
         self._sheets: list[Path] = []
         self._plans: dict[str, tuple[str, ViewedStudy]] = {}
 
@@ -160,11 +163,13 @@ class StudyCache:
 
     def rows(self, query: str, **parameters: object) -> list[Row]:
         """Query the results. A study that has not run yet gives no rows."""
-        if not (self.folder / DATABASE).exists():
-            return []
+        path = self.folder / DATABASE
+        return self._kept_rows(query, json.dumps(parameters), stat_signature([path])) if path.exists() else []
+
+    def _rows(self, query: str, parameters: str, _stat: str) -> list[Row]:
         with open_results(self.folder) as database:
             try:
-                return Results(database, self.folder).rows(query, **parameters)
+                return Results(database, self.folder).rows(query, **json.loads(parameters))
             except duckdb.Error as error:
                 raise WsiAssetsError(f"`wsi-assets run` rebuilds {DATABASE}, which fails: {error}") from None
 
