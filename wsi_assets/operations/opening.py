@@ -1,6 +1,7 @@
 """Open a study for a command. One of an earlier format is migrated first."""
 
 import logging
+import os
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from wsi_assets.engine.artifacts import share
 from wsi_assets.engine.file_index import FileIndex
 from wsi_assets.engine.layout import DATABASE, STORE_FORMAT, alone, format_of, stamp, store_of
 from wsi_assets.engine.queries import is_of_another_release
-from wsi_assets.errors import WsiAssetsError
+from wsi_assets.errors import StudyError, WsiAssetsError
 from wsi_assets.operations.format_1 import adopt_artifacts, convert, has_format_1_files, publish_converted
 from wsi_assets.operations.publishing import catch_up
 from wsi_assets.operations.results import warn_of_lag
@@ -72,6 +73,11 @@ def _migrate(study: StudySettings, *, only_looking: bool) -> None:
     store = store_of(study.folder)
     if format_of(store) == STORE_FORMAT and (only_looking or not is_of_another_release(study.folder)):
         return
+    if store.exists() and not os.access(store, os.W_OK):
+        if format_of(store) > 1:  # It can be read as it is.
+            return
+        remedy = "Have someone who may write it run `wsi-assets status` once, or use a copy."
+        raise StudyError(f"{store} has an earlier format, and cannot be written. {remedy}")
     with FileLock(store / "locks" / "migrating.lock"):
         if format_of(store) == 1:
             logging.getLogger(__name__).warning("Migrating the study from format 1. Each of its slides is read once.")

@@ -1,9 +1,11 @@
 """Upgrading a study, at its edges."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -89,6 +91,14 @@ def test_old_results_are_shown_where_todays_rules_would_not_give_them(study, spl
     study.replace("splits = { folds = 1 }", splits)
     assert "exp" in study("sql", "leaderboard").out
     assert [study.sql(query) for query in RESULTS[:3]] == results
+
+
+def test_a_study_that_cannot_be_written_is_read_as_it_is_unless_it_needs_converting(study, tmp_path):
+    later, access = unpacked(2, tmp_path / "later"), os.access
+    with patch("os.access", lambda path, mode: mode != os.W_OK and access(path, mode)):  # Root may write anything.
+        assert "use a copy" in study("status", code=2).err
+        assert open_live_study(later.folder).versions("exp").history.live
+    assert not list(tmp_path.glob("**/before_upgrade"))
 
 
 def test_a_damaged_score_or_deployment_stops_the_migration_and_is_named(study):
