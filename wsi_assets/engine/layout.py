@@ -12,7 +12,7 @@ from wsi_assets.drafts import replace_bytes
 from wsi_assets.engine.records import FORMAT_FILE, RECORDS, Record
 from wsi_assets.errors import StudyError, WsiAssetsError
 
-STORE_FORMAT = 2
+STORE_FORMAT = 3
 DATABASE = "results.duckdb"
 HISTORY = "dagster_home"
 

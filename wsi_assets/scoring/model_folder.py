@@ -194,8 +194,8 @@ class ModelFolder:
                 raise StudyError(
                     f"{folder} has format {found}, and this release reads {MODEL_FORMAT}. Upgrade wsi-assets."
                 )
-            if found > 1 and "checksum" not in stated:  # Its checksum was its identity too.
-                stated |= {"checksum": stated["identity"], "identity": stated.pop("export_of", None) or ""}
+            if found == 2:  # It called its checksum its identity.
+                stated |= {"checksum": stated["identity"], "identity": ""}
             sizes, checksum = (stated.pop("file_bytes"), None) if found == 1 else ({}, stated.pop("checksum"))
             saved = cls(**stated | {"folder": folder, "members": [FoldModel(**member) for member in stated["members"]]})
             model = saved._hashed()

@@ -74,7 +74,7 @@ class HeatmapStage(Stage[Json]):
 
     name, per, group, main_file = "heatmap", SlideScope, "reports", "heatmap.png"
     takes_every_core = True
-    version = 2
+    version = 3
     is_asset = False
     shows_progress = True
 
