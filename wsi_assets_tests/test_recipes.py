@@ -150,7 +150,7 @@ def test_a_biomarker_paper(tmp_path):
             {
                 "case_id": f"p{number}",
                 "slide_id": f"s{number}",
-                "site": f"site{number // 20}",
+                "site": f"site{number // 12}",
                 "TP53": ("wildtype", "mutant")[mutant],
                 "EGFR": ("wildtype", "mutant")[number // 2 % 2],
                 "subtype": ("LUAD", "LUSC")[mutant ^ (number % 7 == 0)],
@@ -168,7 +168,7 @@ def test_a_biomarker_paper(tmp_path):
         (gene, cohort): gene == "tp53" for gene in ("tp53", "egfr") for cohort in ("main", "other_hospital")
     }
     assert {row["held_out"] for row in answer(printed, "headline_metrics")} == {"site"}
-    assert {row["cohort"]: float(row["chance"]) for row in answer(printed, "site_signal")}["main"] == 1 / 3
+    assert {row["cohort"]: float(row["chance"]) for row in answer(printed, "site_signal")}["main"] == 0.2
     assert {row["column"] for row in answer(printed, "confounder_metrics")} == {"subtype"}
     paper = {path.name for path in (study / "manuscript/experiments/genes__TP53__best").iterdir()}
     assert paper == {"methods.md", "results.md", "references.bib", "figures", "tables", "tripod_ai.md"}
