@@ -11,9 +11,9 @@ from wsi_assets.cli.printing import progress_bars, say
 from wsi_assets.drafts import scratch_folder
 from wsi_assets.engine.artifacts import METADATA
 from wsi_assets.engine.exporting import copy_into, export_tables, new_folder
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.queries import open_results, read_stamps
 from wsi_assets.engine.records import Record, signed
+from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, counted
 from wsi_assets.operations.exports import (

@@ -16,40 +16,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple, get_args, get_origin
 
 from wsi_assets.digests import digest, text_hash
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Called, Gate, MadeBy, Output, Stage, Unkeyed
 
-AnyOutput = Output[Stage[object]]
 _PLAIN = (str, int, float, type(None))
 _LONGEST_TEXT = 256
-
-
-@dataclass(frozen=True)
-class Unkeyed:
-    """Marks a field that cannot change the result, and so is left out of the key."""
-
-    why: str
-
-
-@dataclass(frozen=True)
-class Gate:
-    """Marks an output, or a tuple of them, that must be made first but stays out of the key.
-
-    The stage reads only a part of it, which its other inputs decide. `Stage.read_from_gates` returns that part.
-    """
-
-
-@dataclass(frozen=True)
-class Called:
-    """Gives the name by which `status` tells that the field has changed."""
-
-    label: str
-
-
-@dataclass(frozen=True)
-class MadeBy:
-    """Marks a field that comes from this stage by way of a record. It adds an edge to Dagster's graph, and no task."""
-
-    stage: type[Stage[object]]
 
 
 @dataclass(eq=False, slots=True)

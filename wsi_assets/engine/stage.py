@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast, dataclass_transform, get_type_hints
 
 from wsi_assets import machine
 from wsi_assets.engine.artifacts import Artifact, Draft, Metadata
@@ -31,6 +31,7 @@ class Usability:
             raise UnusableSlideError(Status(self.status), str(self.reason))
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 @dataclass(frozen=True, kw_only=True)
 class Stage(ABC, Generic[Summary_co]):
     """A subclass's fields are its inputs, and its docstring describes its asset.
@@ -67,6 +68,11 @@ class Stage(ABC, Generic[Summary_co]):
     runs_on_cluster: ClassVar[bool] = False
     shows_progress: ClassVar[bool] = False
     """Whether it is most of one slide's work, and so moves that slide's progress bar."""
+
+    def __init_subclass__(cls) -> None:
+        """Every stage is a dataclass, so that no field can be forgotten in its key."""
+        super().__init_subclass__()
+        dataclass(frozen=True, kw_only=True)(cls)
 
     @abstractmethod
     def make(self, draft: Draft) -> Summary_co:
@@ -123,6 +129,35 @@ class Stage(ABC, Generic[Summary_co]):
 
 
 @dataclass(frozen=True)
+class Unkeyed:
+    """Marks a field that cannot change the result, and so is left out of the key."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Marks an output, or a tuple of them, that must be made first but stays out of the key.
+
+    The stage reads only a part of it, which its other inputs decide. `Stage.read_from_gates` returns that part.
+    """
+
+
+@dataclass(frozen=True)
+class Called:
+    """Gives the name by which `status` tells that the field has changed."""
+
+    label: str
+
+
+@dataclass(frozen=True)
+class MadeBy:
+    """Marks a field that comes from this stage by way of a record. It adds an edge to Dagster's graph, and no task."""
+
+    stage: type[Stage[object]]
+
+
+@dataclass(frozen=True)
 class Output(Generic[Stage_co]):
     """A stage's artefact, made or not, as the input of another."""
 
@@ -168,6 +203,9 @@ class Output(Generic[Stage_co]):
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.stage, self.artifact)
+
+
+AnyOutput = Output[Stage[object]]
 
 
 def _typed(stage: type[Stage[_Summary]], summary: Mapping[str, Any]) -> _Summary:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 from wsi_assets.digests import digest, text_hash
 from wsi_assets.engine.artifacts import Artifact, Metadata, Origin
-from wsi_assets.engine.keys import AnyOutput, Tracer
+from wsi_assets.engine.keys import Tracer
 from wsi_assets.engine.sources import SourceFile
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Output, Stage
 from wsi_assets.machine import AUTO, CPU, DeviceChoice
 
 Versions = frozenset[tuple[str, int]]

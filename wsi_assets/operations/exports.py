@@ -19,9 +19,9 @@ from wsi_assets.cohorts.spellings import plain
 from wsi_assets.drafts import replacing
 from wsi_assets.engine.exporting import defused, new_folder, write_csv
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.queries import open_results
 from wsi_assets.engine.sources import reading
+from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.errors import Status, StudyError, counted, some_of, suggest
 from wsi_assets.objectives.covariate_head import FEWEST_IN_CATEGORY, RARE, common_categories
 from wsi_assets.operations.publishing import is_published

@@ -19,10 +19,9 @@ from wsi_assets.encoders.weights import resolve
 from wsi_assets.engine.artifacts import Artifact, Draft, Origin
 from wsi_assets.engine.file_index import Entry, FileIndex, KnownFile
 from wsi_assets.engine.freshness import Freshness, note_made
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import STORE_FORMAT, stamp
 from wsi_assets.engine.records import RECORDS, Record, audit, signed
-from wsi_assets.engine.stage import Output
+from wsi_assets.engine.stage import AnyOutput, Output
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import DamagedModelError, DamagedRecordError, StudyError, WsiAssetsError, counted
 from wsi_assets.operations.publishing import publish_planned, publish_scores

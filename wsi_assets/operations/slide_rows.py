@@ -9,8 +9,7 @@ import polars as pl
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.keys import AnyOutput
-from wsi_assets.engine.stage import Output, Usability
+from wsi_assets.engine.stage import AnyOutput, Output, Usability
 from wsi_assets.engine.task import Task
 from wsi_assets.errors import Status, some_of
 from wsi_assets.grouping import grouped

@@ -7,8 +7,8 @@ from graphlib import TopologicalSorter
 from importlib import import_module
 from inspect import isabstract
 
-from wsi_assets.engine.keys import AnyOutput, declared_upstream
-from wsi_assets.engine.stage import Stage
+from wsi_assets.engine.keys import declared_upstream
+from wsi_assets.engine.stage import AnyOutput, Stage
 from wsi_assets.engine.task import Scope, Task
 from wsi_assets.study.schema import StudySettings
 

@@ -17,8 +17,8 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, replace_bytes, replacing
 from wsi_assets.engine.artifacts import share
 from wsi_assets.engine.freshness import Freshness, last_made_of, note_made, of_earlier_versions
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.records import Record, signed
+from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.errors import DamagedModelError, StudyError, some_of
 from wsi_assets.pipeline.experiment.deployed_model import BestModelStage, DeployedModelStage, model_of
 from wsi_assets.pipeline.plan.study import Plan

@@ -12,10 +12,10 @@ from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.file_index import Forgotten
 from wsi_assets.engine.freshness import Freshness
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.runner import Runner
 from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.engine.task import Planner
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of

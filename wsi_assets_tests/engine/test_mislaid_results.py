@@ -1,5 +1,4 @@
 from contextlib import closing
-from dataclasses import dataclass
 
 import pytest
 
@@ -11,7 +10,6 @@ from wsi_assets.engine.workers import Workers
 distributed = pytest.importorskip("distributed")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Counting(Stage):
     name, per, group, main_file = "counting", Scope, "cohorts", "metadata.json"
 

@@ -3,7 +3,7 @@
 import os
 import signal
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,7 +13,6 @@ from wsi_assets.engine.workers import Workers
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 
 
-@dataclass(frozen=True, kw_only=True)
 class Fatal(TissueMaskStage):
     """Ends its process in the work, and perhaps in decoding too."""
 

@@ -1,6 +1,6 @@
 """Mistakes in a stage's declaration that would leave its table empty, or its place in the graph wrong."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -35,7 +35,6 @@ def test_every_asset_is_wanted_or_needed():
 
 
 def test_one_unusable_slide_is_no_verdict_on_a_cohort(tmp_path):
-    @dataclass(frozen=True, kw_only=True)
     class Careless(Stage):
         name, per, group, main_file = "careless", Scope, "cohorts", "careless.txt"
 

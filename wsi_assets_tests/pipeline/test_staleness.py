@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from wsi_assets.engine.keys import Gate, Tracer, Unkeyed, field_marks
+from wsi_assets.engine.keys import Tracer, field_marks
 from wsi_assets.engine.sources import SourceFile
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Gate, Output, Stage, Unkeyed
 from wsi_assets.engine.task import Planner
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.pipeline.plan.scans import scan_scope

@@ -3,14 +3,12 @@
 import os
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from wsi_assets import machine
 from wsi_assets.engine.pools import _follow_parent
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 
 
-@dataclass(frozen=True, kw_only=True)
 class Telling(TissueMaskStage):
     """With a fault, it raises that for as long as every layer must be repeatable."""
 

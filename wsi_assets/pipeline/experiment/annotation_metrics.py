@@ -1,16 +1,14 @@
 """Compare one slide's high attention with what each annotator drew."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import write_tables
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage
 from wsi_assets.errors import Status, StudyError, UnusableSlideError
 from wsi_assets.heatmaps.drawn_classes import TMA_CORE, ClassChoice, is_among
 from wsi_assets.models.catalog import row_of
@@ -25,7 +23,6 @@ if TYPE_CHECKING:
 _PIXELS_PER_PATCH, _MAX_SIDE_PX = 16, 4096
 
 
-@dataclass(frozen=True, kw_only=True)
 class AnnotationMetricsStage(Stage[Json]):
     """Dice, IoU and kappa of high attention against each annotator's regions."""
 

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -15,8 +15,7 @@ from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.drafts import Json
 from wsi_assets.encoders.weights import provenance_of, resolve
 from wsi_assets.engine.artifacts import Artifact, Draft, keep_once, share
-from wsi_assets.engine.keys import Called, Unkeyed
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage, Unkeyed
 from wsi_assets.errors import Status, WsiAssetsError
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, read_inputs
 from wsi_assets.pipeline.experiment.fold_checkpoint import FoldCheckpointStage, checkpoints_of
@@ -32,7 +31,6 @@ from wsi_assets.scoring.seen import UNKNOWN, patient_hashes
 from wsi_assets.slides.presets import Segmentation
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeployedModelStage(Stage[Json]):
     """The folds as one calibrated model. An inbox begins with it, and gets later ones by `wsi-assets deploy`."""
 
@@ -203,7 +201,6 @@ def _add_slide_weights(encoder: SlideEncoder | None, provenance: dict[str, Any],
     return target.name
 
 
-@dataclass(frozen=True, kw_only=True)
 class BestModelStage(Stage[Json]):
     """The model of the sweep's member that is best on validation. It is deployed as `deployed_model` is."""
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import combinations, product
 from typing import Annotated, Self
@@ -17,8 +16,7 @@ from wsi_assets.cohorts.targets import Label
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import AnyOutput, Called, Gate
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Called, Gate, Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.pipeline.experiment.scope import Example, ExperimentScope, Folds, Reference
 from wsi_assets.pipeline.slide.cohort_manifest import CohortManifestStage
@@ -100,7 +98,6 @@ CHECKS: tuple[Callable[[pl.DataFrame], str | None], ...] = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExperimentInputsStage(Stage[Json]):
     """Each slide's part in each fold, and its bag. Its checks stop a leak before anything trains."""
 

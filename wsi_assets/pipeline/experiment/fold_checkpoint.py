@@ -1,7 +1,6 @@
 """Train one fold. Its starting weights and its cross-fitted predictions are trained in the same way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -11,9 +10,8 @@ from wsi_assets.cohorts.splits import INNER_FOLDS
 from wsi_assets.digests import digest, random_seed
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Called, Gate, Output, Stage, Unkeyed
 from wsi_assets.errors import StudyError
 from wsi_assets.models.catalog import row_of
 from wsi_assets.objectives import objective_of
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
 WEIGHTS, CURVES = "model.safetensors", "training_curves.parquet"
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainingStage(Stage[Json]):
     """What the stages that train networks have in common."""
 
@@ -92,7 +89,6 @@ class TrainingStage(Stage[Json]):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class StartingWeightsStage(TrainingStage):
     """The first fold of the experiment that `init_from` names. That experiment's own first fold reuses it."""
 
@@ -115,7 +111,6 @@ class StartingWeightsStage(TrainingStage):
 Start = Output[StartingWeightsStage] | SourceFile | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class FoldCheckpointStage(TrainingStage):
     """One fold's trained model, as safetensors, with its training curve."""
 
@@ -163,7 +158,6 @@ def _start_of(experiment: ExperimentScope) -> Start:
     return experiment.output(StartingWeightsStage.of) if model else None
 
 
-@dataclass(frozen=True, kw_only=True)
 class CrossFitStage(TrainingStage):
     """Honest predictions of a fold's training patients. They weigh covariates, and set intervals and risk groups."""
 

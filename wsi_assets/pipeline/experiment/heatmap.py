@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 from wsi_assets.bags.provenance import Filing
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, suggest
 from wsi_assets.grouping import grouped
 from wsi_assets.machine import CPU
@@ -68,7 +67,6 @@ class HeatmapSubject:
     score: StatedScore | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class HeatmapStage(Stage[Json]):
     """A slide under its attention, or its patches' probabilities. A bag that has no slide is drawn on white."""
 

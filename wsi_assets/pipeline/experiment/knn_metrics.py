@@ -1,16 +1,14 @@
 """Judge an experiment's encoder by nearest neighbours, fold by fold."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated, Self
 
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import write_tables
-from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.sources import reading_bags
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Gate, Output, Stage
 from wsi_assets.errors import Status
 from wsi_assets.grouping import grouped
 from wsi_assets.objectives.classification import Detection, Subtyping
@@ -18,7 +16,6 @@ from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsSta
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds
 
 
-@dataclass(frozen=True, kw_only=True)
 class KnnMetricsStage(Stage[Json]):
     """The encoder judged by nearest neighbours, at patch, slide and patient level."""
 

@@ -11,9 +11,8 @@ import polars as pl
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
-from wsi_assets.engine.keys import Called, Gate
 from wsi_assets.engine.sources import reading_bags
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Gate, Output, Stage
 from wsi_assets.errors import Status, StudyError, counted, some_of
 from wsi_assets.evaluation.survival import survival_curve
 from wsi_assets.objectives import objective_of
@@ -62,7 +61,6 @@ class MetricsSummary:
     folds: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class MetricsStage(Stage[MetricsSummary]):
     """Predictions and metrics by slide and by patient, as published in `results.duckdb`."""
 

@@ -1,7 +1,6 @@
 """Find a fold's visual words among its training slides, and save a few patches that show each."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
@@ -11,9 +10,8 @@ from wsi_assets.digests import random_seed
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import AnyOutput, Called, Gate, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading_bags, staged
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Called, Gate, Output, Stage, Unkeyed
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, bag_sizes, sound_inputs
 from wsi_assets.pipeline.experiment.scope import FoldScope, LabelledBag
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 _EXAMPLES, _EXAMPLE_PX = 4, 128
 
 
-@dataclass(frozen=True, kw_only=True)
 class NagcnCodebookStage(Stage[Json]):
     """One fold's visual words, from its training slides only, with example patches."""
 

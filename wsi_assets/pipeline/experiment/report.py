@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import polars as pl
@@ -15,9 +15,8 @@ from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import reading_bags
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage
 from wsi_assets.errors import Status, UnusableSlideError, some_of
 from wsi_assets.grouping import grouped
 from wsi_assets.models.catalog import read_description
@@ -165,7 +164,6 @@ def _extremes(pooled: pl.DataFrame, unit: str, usable: pl.DataFrame) -> list[Sli
     return pl.concat([highest, lowest])["cohort", "slide_id"].rows()
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReportStage(Stage[Json]):
     """Methods, the flow of slides, PCA views and heatmaps, and the HTML pages in the study's `reports` folder."""
 

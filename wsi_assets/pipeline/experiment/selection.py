@@ -11,8 +11,7 @@ import polars as pl
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft, share
 from wsi_assets.engine.database import Row, write_tables
-from wsi_assets.engine.keys import Called
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage
 from wsi_assets.errors import Status, StudyError, counted
 from wsi_assets.objectives import objective_of
 from wsi_assets.objectives.objective import Calibration, Objective
@@ -44,7 +43,6 @@ class SelectionSummary(MetricsSummary):
     """The member that is best on validation over all folds. None for an ensemble."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class SelectionStage(Stage[SelectionSummary]):
     """The predictions and metrics of a sweep's best or its ensemble. No test patient has a say in the choice."""
 

@@ -1,7 +1,6 @@
 """Measure how a fold's reference cohorts say that sites and scanners move features."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -10,9 +9,8 @@ import polars as pl
 
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import AnyOutput, Called, Gate
 from wsi_assets.engine.sources import reading_bags
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import AnyOutput, Called, Gate, Output, Stage
 from wsi_assets.errors import Status, StudyError
 from wsi_assets.pipeline.experiment.experiment_inputs import ExperimentInputsStage, reference_manifests
 from wsi_assets.pipeline.experiment.scope import Example, FoldScope, Reference
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     from wsi_assets.models.site_map import Shifts
 
 
-@dataclass(frozen=True, kw_only=True)
 class SiteReferenceStage(Stage[Json]):
     """How far each site of the reference cohorts, and each of their rescans, moves a slide's mean feature."""
 

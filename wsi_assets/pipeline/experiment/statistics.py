@@ -1,7 +1,6 @@
 """Give every metric its interval, fold by fold and over all held-out patients together."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import product
 from typing import Annotated, Self
 
@@ -10,8 +9,7 @@ import polars as pl
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
-from wsi_assets.engine.keys import Called
-from wsi_assets.engine.stage import Stage
+from wsi_assets.engine.stage import Called, Stage
 from wsi_assets.grouping import grouped
 from wsi_assets.objectives import objective_of
 from wsi_assets.pipeline.experiment.metrics import headline_rows
@@ -24,7 +22,6 @@ from wsi_assets.pipeline.shared.survival_rows import survival_rows
 from wsi_assets.recipes import ModelRecipe
 
 
-@dataclass(frozen=True, kw_only=True)
 class StatisticsStage(Stage[Json]):
     """Predictions and metrics over all folds, for the held-out patients and their subgroups, with 95% intervals."""
 

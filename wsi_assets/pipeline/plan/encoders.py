@@ -8,9 +8,9 @@ from wsi_assets.cohorts.sheet import SheetRow
 from wsi_assets.encoders.catalog import ENCODERS, EncoderSpec
 from wsi_assets.encoders.plugged_in import ENCODER, SLIDE_ENCODER, patch_encoder_of, require_buildable, spec_of_plugin
 from wsi_assets.engine.hub_pins import HubPins
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
 from wsi_assets.engine.sources import SourceFile
+from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.errors import StudyError, blaming, suggest
 from wsi_assets.pipeline.plan.cohorts import CohortPlan
 from wsi_assets.pipeline.registry import wanted_in

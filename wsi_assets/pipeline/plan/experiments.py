@@ -12,9 +12,8 @@ from wsi_assets.cohorts.sheet import MASK_PREFIX, Sheet
 from wsi_assets.cohorts.spellings import plain
 from wsi_assets.cohorts.splits import Part
 from wsi_assets.cohorts.targets import FollowUp
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.sources import SourceFile
-from wsi_assets.engine.stage import Output
+from wsi_assets.engine.stage import AnyOutput, Output
 from wsi_assets.errors import StudyError
 from wsi_assets.heatmaps.drawn_classes import canonical
 from wsi_assets.pipeline.experiment.deployed_model import model_of

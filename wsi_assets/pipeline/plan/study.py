@@ -11,9 +11,8 @@ from wsi_assets.doubts import RaisedDoubt, marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.encoders.plugged_in import require_working
 from wsi_assets.engine.file_index import FileIndex
-from wsi_assets.engine.keys import AnyOutput
 from wsi_assets.engine.layout import store_of
-from wsi_assets.engine.stage import Stage
+from wsi_assets.engine.stage import AnyOutput, Stage
 from wsi_assets.engine.task import Planner, Task
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.grouping import grouped

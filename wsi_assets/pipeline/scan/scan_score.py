@@ -11,8 +11,7 @@ from wsi_assets.bags.provenance import Filing
 from wsi_assets.cohorts.likeness import narrowed
 from wsi_assets.doubts import MARKING_SCORES, Doubt, Effect, marks_among
 from wsi_assets.engine.artifacts import METADATA, Draft
-from wsi_assets.engine.keys import Called, MadeBy
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Called, MadeBy, Output, Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.experiment.deployed_model import DeployedModelStage
 from wsi_assets.pipeline.experiment.heatmap import StatedScore
@@ -120,7 +119,6 @@ class Prediction(Usability):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScanScoreStage(Stage[Prediction]):
     """A scan's prediction and whether to believe it, as in `scores`. Its inbox's sensor asks for it."""
 

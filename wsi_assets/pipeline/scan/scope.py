@@ -141,7 +141,6 @@ def _weights_in(model: ModelFolder, name: str) -> SourceFile:
     return SourceFile("weights", model.folder / name, saved_hash, frozenset([saved_hash]), stat="")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SampledFeaturesStage(FeaturesStage):
     """The features of an evenly spread sample of a scan's patches."""
 

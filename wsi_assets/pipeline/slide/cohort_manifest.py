@@ -10,9 +10,8 @@ import polars as pl
 
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Called, Output, Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.scope import CohortScope
@@ -33,7 +32,6 @@ class ManifestRow:
     """A slide's patches, a bag made elsewhere, or None if no file was ever found."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class CohortManifestStage(Stage[Json]):
     """A cohort's slides with their patient, label and status. An unusable slide has its reason."""
 

@@ -12,9 +12,8 @@ from wsi_assets.encoders.encoder import Encoder, Features
 from wsi_assets.encoders.running import loaded_encoder
 from wsi_assets.encoders.weights import provenance_of
 from wsi_assets.engine.artifacts import METADATA, Draft
-from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage, Unkeyed
 from wsi_assets.errors import StudyError, UnusableSlideError
 from wsi_assets.pipeline.slide.features import FeatureSpace
 from wsi_assets.pipeline.slide.scope import CohortScope
@@ -43,7 +42,6 @@ class FeatureCheckSummary:
     """Of the features that a scan will get."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeatureCheckStage(Stage[FeatureCheckSummary]):
     """Whether the encoder that `made_by` names gives a folder's features again. Its models can then score scans."""
 

@@ -22,9 +22,8 @@ from wsi_assets.encoders.plugged_in import own_weights, pool
 from wsi_assets.encoders.running import fits_beside, loaded_encoder, unload_encoder
 from wsi_assets.encoders.weights import provenance_of, resolve, spec_of
 from wsi_assets.engine.artifacts import Artifact, Draft, noted_for_reuse
-from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Called, Output, Stage, Unkeyed, Usability
 from wsi_assets.engine.task import Scope
 from wsi_assets.errors import Status
 from wsi_assets.pipeline.slide.hidisc_encoder import HidiscEncoderStage
@@ -85,7 +84,6 @@ class FeaturesSummary(Usability):
     provenance: dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeaturesStage(Stage[FeaturesSummary]):
     """One vector per patch, as HDF5."""
 
@@ -285,7 +283,6 @@ class FeaturesStage(Stage[FeaturesSummary]):
         return digest("samples", pixels, method)
 
 
-@dataclass(frozen=True, kw_only=True)
 class HidiscEmbeddingsStage(FeaturesStage):
     """One vector per patch from a HiDisc encoder, as HDF5."""
 
@@ -315,7 +312,6 @@ class HidiscEmbeddingsStage(FeaturesStage):
         return FeaturesStage(**{field.name: getattr(settled, field.name) for field in fields(FeaturesStage)})
 
 
-@dataclass(frozen=True, kw_only=True)
 class SlideFeaturesStage(Stage[FeaturesSummary]):
     """One vector for the whole slide, from its patches' features, as HDF5."""
 

@@ -14,9 +14,8 @@ from wsi_assets.encoders.catalog import EncoderSpec
 from wsi_assets.encoders.running import unload_encoder
 from wsi_assets.encoders.weights import resolve, untrained
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called, Unkeyed
 from wsi_assets.engine.sources import SourceFile, staged
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage, Unkeyed
 from wsi_assets.errors import Status, StudyError, UnusableSlideError, WsiAssetsError, counted, some_of
 from wsi_assets.pipeline.slide.patch_bag import PatchBagStage
 from wsi_assets.pipeline.slide.scope import PretrainingScope
@@ -41,7 +40,6 @@ class PretrainingSlide:
     group: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class HidiscEncoderStage(Stage[Json]):
     """An encoder trained without labels, on a cohort or on one fold's training patients."""
 

@@ -6,8 +6,7 @@ from typing import Annotated, Self
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
-from wsi_assets.engine.stage import Output, Stage, Usability
+from wsi_assets.engine.stage import Called, Output, Stage, Usability
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.pipeline.slide.tissue_mask import TissueMaskStage
 from wsi_assets.recipes import Tiling
@@ -26,7 +25,6 @@ class PatchesSummary(Usability):
     """As the mask says. The same patches of other pixels must be encoded again."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class PatchBagStage(Stage[PatchesSummary]):
     """The coordinates of a slide's patches, at the same field of view whatever the scanner."""
 

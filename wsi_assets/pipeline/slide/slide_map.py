@@ -16,9 +16,8 @@ from wsi_assets.cohorts.likeness import Rows, Sketch, look_alikes, mapped
 from wsi_assets.drafts import Json
 from wsi_assets.engine.artifacts import Draft
 from wsi_assets.engine.database import Row, write_tables
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Output, Stage
+from wsi_assets.engine.stage import Called, Output, Stage
 from wsi_assets.engine.task import Scope
 from wsi_assets.errors import UnusableSlideError
 from wsi_assets.evaluation.site_signal import site_signal, telling_sites
@@ -45,7 +44,6 @@ class FeaturesScope(Scope):
         return {"cohort": self.cohort, "features": self.features}
 
 
-@dataclass(frozen=True, kw_only=True)
 class SlideMapStage(Stage[Json]):
     """Each slide's place among its cohort's, and the pairs of look-alikes. Its means never leave the store."""
 
@@ -85,7 +83,6 @@ class SlideMapStage(Stage[Json]):
         return {"slides": len(names), "look_alikes": [pair[:4] for pair in pairs]}
 
 
-@dataclass(frozen=True, kw_only=True)
 class SiteSignalStage(Stage[Json]):
     """How well a slide's mean feature predicts its site. It needs no label, and so ranks encoders before training."""
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.artifacts import Draft
-from wsi_assets.engine.keys import Called
 from wsi_assets.engine.sources import SourceFile, reading
-from wsi_assets.engine.stage import Stage, Usability
+from wsi_assets.engine.stage import Called, Stage, Usability
 from wsi_assets.errors import Status, UnusableSlideError
 from wsi_assets.pipeline.slide.scope import SlideScope
 from wsi_assets.slides.files import has_czi_reader
@@ -42,7 +41,6 @@ class MaskSummary(Usability):
     scanner: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class TissueMaskStage(Stage[MaskSummary]):
     """Where a slide's tissue is, with a preview for checking by eye."""
 
