@@ -95,7 +95,7 @@ def run(
 ) -> None:
     """Bring the study up to date."""
     if dry_run:
-        from wsi_assets.cli.status import print_dry_run
+        from wsi_assets.cli.running import print_dry_run
 
         return print_dry_run(study, names or [], redo)
     from wsi_assets.cli.idling import Receipt
@@ -114,7 +114,7 @@ def run(
 @app.command(rich_help_panel=_RUNNING)
 def status(study: StudyOption = HERE) -> None:
     """Say what is done, stale or failed, and why."""
-    from wsi_assets.cli.status import print_status
+    from wsi_assets.cli.running import print_status
 
     print_status(study)
 

@@ -9,7 +9,7 @@ from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
 from wsi_assets.engine.database import Row
 from wsi_assets.engine.layout import DATABASE, in_use
 from wsi_assets.errors import Status, some_of
-from wsi_assets.operations.challengers import challenger_rows
+from wsi_assets.operations.comparisons import challenger_rows
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import catch_up
 from wsi_assets.scoring import NOTICE

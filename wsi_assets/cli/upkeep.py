@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from wsi_assets import machine
 from wsi_assets.cli.printing import complain, print_answer, progress_bars, say
-from wsi_assets.cli.status import print_warnings
+from wsi_assets.cli.running import print_warnings
 from wsi_assets.defs.instance import require_database
 from wsi_assets.doubts import Doubt
 from wsi_assets.engine.cluster import cluster_of

@@ -7,8 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from statistics import NormalDist
+from functools import cached_property, lru_cache, partial
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from wsi_assets.errors import counted
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.weighted import Floats, Metric
+from wsi_assets.evaluation.weighted import Floats, Metric, auc, class_auprc, unweighted
 
 RESAMPLES = 1000
 FEWEST_PATIENTS, FEWEST_CASES, MANY_CASES = 10, 5, 30
@@ -52,6 +52,7 @@ class Estimate(NamedTuple):
     note: str | None = None
 
 
+_NO_AUC = Estimate(note="AUC is undefined: fewer than two classes are present.")
 _UNDEFINED = Estimate(note="It is undefined: the labels or the predictions do not vary.")
 
 
@@ -376,3 +377,81 @@ def _chance(kind: object, rows: Labelled) -> float | None:
     if kind is weighted.balanced_accuracy:
         return 1 / len(np.unique(rows.targets))
     return 0.0 if kind in _CORRELATIONS else 0.5 if kind in (*_OF_RISKS, *_OF_EACH_CLASS) else None
+
+
+def class_estimates(rows: Labelled, classes: Sequence[str]) -> dict[str, Estimate]:
+    """Return each class's metrics, named as in `auc:NAME`, and the overall ones.
+
+    Of two classes, those are the second's. Of more, they are means over the classes present.
+    """
+    by_class = [_against_the_rest(rows, index) for index in range(len(classes))]
+    present = [own for own in by_class if own["support"].value]
+    if len(classes) == 2:
+        area, judged = by_class[1]["auc"], by_class[1:]
+    else:
+        area, judged = judge(Sample(rows), auc) if len(present) > 1 else _NO_AUC, present
+    found = {"auc": area}
+    for metric in ("auprc", "sensitivity", "specificity"):
+        values = [value for own in judged if (value := own[metric].value) is not None]
+        found[metric] = Estimate(fmean(values)) if values else Estimate(note=area.note)
+    for name, own in zip(classes, by_class, strict=True):
+        found |= {f"{metric}:{name}": estimate for metric, estimate in own.items()}
+    return found
+
+
+def _against_the_rest(rows: Labelled, index: int) -> dict[str, Estimate]:
+    positive = rows.targets == index
+    of_calls = rates(positive, rows.called == index, rows.patients)
+    return {
+        "support": Estimate(float(positive.sum())),
+        "auc": delong(positive, rows.predicted[:, index], np.array(rows.patients, str)),
+        "auprc": Estimate(unweighted(partial(class_auprc, index), rows.targets, rows.predicted)),
+        "sensitivity": of_calls["sensitivity"],
+        "specificity": of_calls["specificity"],
+    }
+
+
+def delong(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str_]) -> Estimate:
+    """Where patients have several rows, this is Obuchowski's extension (Biometrics 1997), which lets them correlate."""
+    if positive.all() or not positive.any():
+        return _NO_AUC
+    area, pulls = _area(positive, scores, patients)
+    error, cases = _standard_error(pulls, positive, patients)
+    low, high = np.clip([area - Z_95 * error, area + Z_95 * error], 0, 1).tolist()
+    return at_least_wilsons(with_interval(area, low, high, patients=len(set(patients)), cases=cases), cases)
+
+
+def paired_delong(
+    positive: NDArray[np.bool_], scores: Floats, baseline: Floats, patients: NDArray[np.str_]
+) -> tuple[Estimate, float | None]:
+    """Return one AUC minus another on the same rows, and the two-sided p-value. Both classes must be present."""
+    (area, pulls), (their_area, their_pulls) = _area(positive, scores, patients), _area(positive, baseline, patients)
+    gain = area - their_area
+    error, cases = _standard_error(pulls - their_pulls, positive, patients)
+    if cases < FEWEST_TO_COMPARE:
+        return too_few_cases(gain, cases), None
+    found = with_interval(gain, gain - Z_95 * error, gain + Z_95 * error, patients=len(set(patients)), cases=cases)
+    return found, None if found.low is None else two_sided_p(gain / error)
+
+
+def _area(positive: NDArray[np.bool_], scores: Floats, patients: NDArray[np.str_]) -> tuple[float, Floats]:
+    """Return the AUC, and how far each patient's positive rows and negative rows pull it, shaped [2, patients]."""
+    names, patient_of = np.unique(patients, return_inverse=True)
+    pulls = []
+    for side, signed in ((positive, scores), (~positive, -scores)):
+        others = np.sort(signed[~side])
+        wins = (others.searchsorted(signed[side], "left") + others.searchsorted(signed[side], "right")) / 2
+        won = wins / len(others)
+        pulls.append(np.bincount(patient_of[side], (won - won.mean()) / len(won), len(names)))
+    return float(wins.sum() / (len(wins) * len(others))), np.array(pulls)  # Either side gives the same area.
+
+
+def _standard_error(pulls: Floats, positive: NDArray[np.bool_], patients: NDArray[np.str_]) -> tuple[float, int]:
+    """Also count the patients of the rarer class. With one the error is NaN, and with few larger than DeLong's own."""
+    counts = np.array([len(set(own)) for own in (patients[positive], patients[~positive], patients)])
+    cases = int(counts.min())
+    if cases < 2:
+        return np.nan, cases
+    one, other = pulls
+    error = float(np.sqrt(max(0.0, counts / (counts - 1) @ [one @ one, other @ other, 2 * one @ other])))
+    return error * for_few_cases(cases) if cases < MANY_CASES else error, cases

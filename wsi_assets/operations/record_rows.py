@@ -12,11 +12,10 @@ from wsi_assets.doubts import Doubt, marks_among
 from wsi_assets.engine.database import Row, frame, table_columns, timestamp
 from wsi_assets.engine.records import Record
 from wsi_assets.errors import Status
-from wsi_assets.evaluation.judging import Labelled, Sample
-from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.evaluation.judging import Labelled, Sample, class_estimates
 from wsi_assets.objectives.calibration import calibration_error, set_metrics
 from wsi_assets.objectives.classification import Subtyping
-from wsi_assets.operations.challengers import challenger_rows
+from wsi_assets.operations.comparisons import challenger_rows
 from wsi_assets.pipeline.plan.reviews import Review, Signature, label_in_words
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.scoring import NOTICE

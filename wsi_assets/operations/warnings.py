@@ -163,7 +163,7 @@ def _of_sheet(cohort: CohortPlan) -> Iterator[StudyWarning]:
 
 def _of_experiment(study: LiveStudy, name: str) -> Iterator[StudyWarning]:
     design = study.plan.design(name)
-    doubts = list(study.plan.doubts(name))
+    doubts = list(study.plan.experiment(name).doubts)
     doubts += [one for cohort in design.external for one in shared_with_training(design, cohort)]
     doubts += [(Doubt.DAMAGED_MODEL, fault) for fault in study.versions(name).damage().values()]
     if (live := study.versions(name).history.live) and study.plan.files.forgotten.trained(live.model):

@@ -8,8 +8,7 @@ from wsi_assets.evaluation.judging import RESAMPLES
 from wsi_assets.reports.charts import Exhibit
 from wsi_assets.reports.citations import cite
 from wsi_assets.reports.experiment import Experiment
-from wsi_assets.reports.groups import confounders, folds_and_subgroups, sites
-from wsi_assets.reports.performance import performance
+from wsi_assets.reports.performance import confounders, folds_and_subgroups, performance, sites
 from wsi_assets.reports.ratios import ratios
 from wsi_assets.reports.survival import survival
 from wsi_assets.reports.wording import capitalised, estimate_cells, metric_name

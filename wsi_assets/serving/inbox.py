@@ -19,10 +19,9 @@ from wsi_assets.errors import DamagedModelError, StudyError, blaming
 from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import load_preset, slug, source_file
 from wsi_assets.pipeline.plan.reviews import why_unfit
-from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
-from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.scan.scope import ScanScope, kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.slide.scope import Located
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.serving.model_versions import ModelVersions, kept_if_sound

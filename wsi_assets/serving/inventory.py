@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,21 +17,15 @@ from wsi_assets.pipeline.plan.cohort_files import as_text
 from wsi_assets.serving.inbox import Arrived, Chain, Inbox
 from wsi_assets.serving.inbox_labels import InboxLabels
 from wsi_assets.serving.score_log import Score
-from wsi_assets.slides.dicom import is_dicom
 from wsi_assets.slides.files import (
-    BAG_SUFFIXES,
-    MIRAX_SETTINGS,
-    OTHER_BAG_SUFFIXES,
-    PHOTO_SUFFIXES,
-    READABLE_SUFFIXES,
     SLIDE_SUFFIXES,
-    UNREAD_SUFFIXES,
     files_by_folder,
-    is_zarr,
+    holds_parts,
     lacks_parts,
     parts_of,
     scan_id_of,
     scans_in,
+    scans_near,
 )
 
 _SECOND_LOOK_S = 1.0
@@ -74,7 +68,7 @@ class FolderWatch:
                     new.update(folder / name for name, _ in now.entries - last.entries if not name.startswith("."))
             except OSError:
                 del self._listings[folder]
-        for folder in (path for path in new if os.path.isdir(path) and not _holds_parts(path)):  # noqa: PTH112
+        for folder in (path for path in new if os.path.isdir(path) and not holds_parts(path)):  # noqa: PTH112
             self._add(folder)
         return new
 
@@ -82,38 +76,6 @@ class FolderWatch:
         for folder, _ in files_by_folder(top, SLIDE_SUFFIXES):
             with suppress(OSError):
                 self._listings[folder] = _listed(folder)
-
-
-def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[Path]:
-    """Yield those of `scans_in` that these files and folders are, hold or belong to, and perhaps their neighbours."""
-    found: set[Path] = set()
-    folders: set[Path] = set()
-    for path in paths:
-        with suppress(OSError):
-            above = (root / part for part in path.relative_to(root).parents[:-1])
-            if not path.exists() or any(map(_holds_parts, above)):
-                continue
-            if path.is_dir() and not is_zarr(path):
-                folders.update(() if _holds_parts(path) else [path])
-            elif _depends_on_neighbours(path, photos=photos and path.parent != root):
-                folders.add(path.parent)
-            elif is_zarr(path) or path.suffix.lower() in READABLE_SUFFIXES | BAG_SUFFIXES:
-                found.add(path)
-    for folder in folders:
-        found.update(scans_in(root, photos=photos, below=folder))
-    return iter(sorted(found))
-
-
-def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
-    """Tell whether the file may be a part of a scan, one photo of several, or a second file of one scan."""
-    suffixes = UNREAD_SUFFIXES | OTHER_BAG_SUFFIXES | (PHOTO_SUFFIXES if photos else set())
-    return file.suffix.lower() in suffixes or file.name == MIRAX_SETTINGS or (file.is_file() and is_dicom(file))
-
-
-def _holds_parts(folder: Path) -> bool:
-    """Tell whether the folder is the inside of one slide: a Zarr store, or the data of an `.mrxs` or a `.vsi`."""
-    owners = (f"{folder}.mrxs", f"{folder}.MRXS", folder.with_name(f"{folder.name[1:-1]}.vsi"))
-    return is_zarr(folder) or any(os.access(owner, os.F_OK) for owner in owners)
 
 
 def _listed(folder: Path) -> _Listing:

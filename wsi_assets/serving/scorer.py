@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from wsi_assets.cohorts.clinical import stated
 from wsi_assets.cohorts.delimited import AbsentColumnError, read_table
@@ -19,14 +18,12 @@ from wsi_assets.engine.stage import AnyOutput
 from wsi_assets.engine.task import Planner
 from wsi_assets.engine.workers import Workers
 from wsi_assets.errors import Status, StudyError, WsiAssetsError, describe, some_of
-from wsi_assets.grouping import grouped
 from wsi_assets.machine import AUTO
 from wsi_assets.objectives import quantity_of
 from wsi_assets.pipeline.plan.cohort_files import WITHDRAWN_FILE, as_text, load_preset
-from wsi_assets.pipeline.plan.scans import kind_of, rules_in, scan_scope
 from wsi_assets.pipeline.registry import with_needs
 from wsi_assets.pipeline.scan.scan_score import Prediction, ScanScoreStage, was_seen
-from wsi_assets.pipeline.scan.scope import ScanScope
+from wsi_assets.pipeline.scan.scope import ScanScope, kind_of, rules_in, scan_scope
 from wsi_assets.plugins.finding import code_of, stated_plugin
 from wsi_assets.plugins.plugin import Plugin
 from wsi_assets.scoring import RELEASE
@@ -34,11 +31,8 @@ from wsi_assets.scoring.model_folder import ModelFolder, rules_for
 from wsi_assets.serving.score_log import Score
 from wsi_assets.slides.files import (
     ANY_BAG_SUFFIXES,
-    BAG_SUFFIXES,
-    files_by_folder,
-    finished_bags,
-    may_be_bag,
-    parts_of,
+    NamedBag,
+    files_at,
     without_suffix,
 )
 from wsi_assets.slides.resolution import GivenMpp
@@ -92,34 +86,6 @@ def needed_plugins(model: ModelFolder, *, encodes: bool = True) -> list[Plugin]:
     members = (member for member in model.members if encodes and member.encoder_weights)
     stated = [model.plugin, *(plugin for member in members for plugin in member.plugins.values())]
     return list(dict.fromkeys(map(stated_plugin, filter(None, stated))))
-
-
-class NamedBag(NamedTuple):
-    scan_id: str
-    path: Path
-    is_finished: bool = True
-
-
-def _files_at(path: Path) -> list[NamedBag]:
-    """A folder stands for the bags below it, unless it holds none or is itself one slide."""
-    if not path.exists():
-        raise StudyError(f"{path} does not exist.")
-    bags = [bag for _, own in files_by_folder(path, ANY_BAG_SUFFIXES) for bag in own]
-    if any(bag.suffix.lower() in BAG_SUFFIXES for bag in bags):
-        bags = list(filter(may_be_bag, bags))
-    elif parts_of(path):
-        bags = []
-    if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
-        return [NamedBag(without_suffix(path.absolute().name), path)]
-    by_name = grouped((without_suffix(bag.name), bag) for bag in bags)
-    named = []
-    for name, rivals in sorted(by_name.items()):
-        finished = finished_bags([bag.absolute() for bag in rivals])
-        kept = [bag for bag in rivals if bag.absolute() in finished or not finished_bags([bag])]
-        for bag in kept:
-            scan_id = name if len(kept) == 1 else bag.relative_to(path).as_posix()
-            named.append(NamedBag(scan_id, bag, bag.absolute() in finished))
-    return named
 
 
 def read_scan_sheet(
@@ -205,7 +171,7 @@ class NamedFiles:
         on_progress: Callable[[float, int], None] = lambda _done, _of: None,
     ) -> tuple[list[Row], list[str]]:
         """Return the rows, and a message for each file that failed. Progress is counted in files."""
-        files, sheet = [file for path in paths for file in _files_at(path)], self._covariate_rows(covariates)
+        files, sheet = [file for path in paths for file in files_at(path)], self._covariate_rows(covariates)
         encodes = any(file.path.suffix.lower() not in ANY_BAG_SUFFIXES for file in files)
         for plugin in needed_plugins(self.model, encodes=encodes):
             code_of(plugin)  # It raises, before any work, if that is not at hand.

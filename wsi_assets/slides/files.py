@@ -6,14 +6,15 @@ import re
 import unicodedata
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from wsi_assets.digests import digest
-from wsi_assets.errors import Status, UnusableSlideError, some_of
+from wsi_assets.errors import Status, StudyError, UnusableSlideError, some_of
+from wsi_assets.grouping import grouped
 from wsi_assets.slides import dicom
 
 TIFF_SUFFIXES = frozenset({".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff", ".ptif"})
@@ -285,3 +286,63 @@ def _aliases(name: str) -> Iterator[str]:
 def _folded(name: str) -> str:
     """macOS stores an accent apart from its letter, and a sheet stores them as one."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def scans_near(root: Path, paths: Iterable[Path], *, photos: bool) -> Iterator[Path]:
+    """Yield those of `scans_in` that these files and folders are, hold or belong to, and perhaps their neighbours."""
+    found: set[Path] = set()
+    folders: set[Path] = set()
+    for path in paths:
+        with suppress(OSError):
+            above = (root / part for part in path.relative_to(root).parents[:-1])
+            if not path.exists() or any(map(holds_parts, above)):
+                continue
+            if path.is_dir() and not is_zarr(path):
+                folders.update(() if holds_parts(path) else [path])
+            elif _depends_on_neighbours(path, photos=photos and path.parent != root):
+                folders.add(path.parent)
+            elif is_zarr(path) or path.suffix.lower() in READABLE_SUFFIXES | BAG_SUFFIXES:
+                found.add(path)
+    for folder in folders:
+        found.update(scans_in(root, photos=photos, below=folder))
+    return iter(sorted(found))
+
+
+def _depends_on_neighbours(file: Path, *, photos: bool) -> bool:
+    """Tell whether the file may be a part of a scan, one photo of several, or a second file of one scan."""
+    suffixes = UNREAD_SUFFIXES | OTHER_BAG_SUFFIXES | (PHOTO_SUFFIXES if photos else set())
+    return file.suffix.lower() in suffixes or file.name == MIRAX_SETTINGS or (file.is_file() and dicom.is_dicom(file))
+
+
+def holds_parts(folder: Path) -> bool:
+    """Tell whether the folder is the inside of one slide: a Zarr store, or the data of an `.mrxs` or a `.vsi`."""
+    owners = (f"{folder}.mrxs", f"{folder}.MRXS", folder.with_name(f"{folder.name[1:-1]}.vsi"))
+    return is_zarr(folder) or any(os.access(owner, os.F_OK) for owner in owners)
+
+
+class NamedBag(NamedTuple):
+    scan_id: str
+    path: Path
+    is_finished: bool = True
+
+
+def files_at(path: Path) -> list[NamedBag]:
+    """A folder stands for the bags below it, unless it holds none or is itself one slide."""
+    if not path.exists():
+        raise StudyError(f"{path} does not exist.")
+    bags = [bag for _, own in files_by_folder(path, ANY_BAG_SUFFIXES) for bag in own]
+    if any(bag.suffix.lower() in BAG_SUFFIXES for bag in bags):
+        bags = list(filter(may_be_bag, bags))
+    elif parts_of(path):
+        bags = []
+    if not bags or (parts_of(path) and all(bag.parent != path for bag in bags)):
+        return [NamedBag(without_suffix(path.absolute().name), path)]
+    by_name = grouped((without_suffix(bag.name), bag) for bag in bags)
+    named = []
+    for name, rivals in sorted(by_name.items()):
+        finished = finished_bags([bag.absolute() for bag in rivals])
+        kept = [bag for bag in rivals if bag.absolute() in finished or not finished_bags([bag])]
+        for bag in kept:
+            scan_id = name if len(kept) == 1 else bag.relative_to(path).as_posix()
+            named.append(NamedBag(scan_id, bag, bag.absolute() in finished))
+    return named

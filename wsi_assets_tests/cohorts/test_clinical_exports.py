@@ -81,7 +81,7 @@ def test_a_death_is_never_dated_by_a_visit(tmp_path, time):
     rows = [gdc_row(at) | ({DEATH: NONE} if at in {18, 19, 21} else {}) for at in PATIENTS]
     plan = joined(tmp_path, [{names.get(key, key): row[key] for key in row} for row in rows], survival(time, STATUS))
     assert labels(plan) == [None if at in {18, 19, 21} else OUTCOMES[at] for at in PATIENTS]
-    assert "TCGA-ZZ-0018, TCGA-ZZ-0019, TCGA-ZZ-0021" in dict(plan.doubts("exp"))["uneven_follow_up"]
+    assert "TCGA-ZZ-0018, TCGA-ZZ-0019, TCGA-ZZ-0021" in dict(plan.experiment("exp").doubts)["uneven_follow_up"]
     assert "uneven_follow_up" in plan.experiment("exp").marks
 
 
@@ -100,7 +100,7 @@ def test_a_recurrence_is_not_dated_by_a_death_but_censored_by_one(tmp_path):
 
 def test_a_living_patient_with_a_day_of_death_is_left_out_until_a_review_settles_it(tmp_path):
     plan = joined(tmp_path, [gdc_row(at) | ({DEATH: 7} if at == 2 else {}) for at in PATIENTS], OF_GDC)
-    assert (labels(plan)[2], "TCGA-ZZ-0002" in dict(plan.doubts("exp"))["left_out"]) == (None, True)
+    assert (labels(plan)[2], "TCGA-ZZ-0002" in dict(plan.experiment("exp").doubts)["left_out"]) == (None, True)
     reviews = [
         Correction(slide_id=f"s{at}", case_id=f"TCGA-ZZ-{at:04}", of_patient=True, values=values, replaces={})
         for at, values in ((2, {DEATH: "9", STATUS: "Alive"}), (5, {VISIT: "500", STATUS: "Dead"}))

@@ -47,7 +47,7 @@ def test_the_positive_class_comes_second_unless_the_study_says_otherwise(tmp_pat
 
 def test_only_a_threshold_needs_to_be_told(tmp_path):
     subtypes = labelled("LUAD", "LUSC")
-    assert planned(tmp_path, subtypes).doubts("exp") == []
+    assert planned(tmp_path, subtypes).experiment("exp").doubts == ()
     with pytest.raises(StudyError, match="positive = "):
         planned(tmp_path, subtypes, THRESHOLD)
     assert planned(tmp_path, subtypes, f'{THRESHOLD}positive = "LUAD"').design("exp").target.classes[1] == "LUAD"
@@ -57,7 +57,7 @@ def test_only_a_threshold_needs_to_be_told(tmp_path):
 def test_a_mark_for_nothing_is_no_class(tmp_path, mark):
     plan = planned(tmp_path, labelled("A", "B", mark))
     assert plan.design("exp").target.classes == ("A", "B")
-    assert dict(plan.doubts("exp"))["left_out"].startswith("40 slides")
+    assert dict(plan.experiment("exp").doubts)["left_out"].startswith("40 slides")
 
 
 @pytest.mark.parametrize("labels", [("focal", "wide", "none"), ("A", "B", "-"), ("1", "01", "2")])

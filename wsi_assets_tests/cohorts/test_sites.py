@@ -43,7 +43,7 @@ def test_sites_are_held_out_unasked(tmp_path, columns, cohort):
     assert is_everyone_tested_once(plan)
     assert not shares_a_site(plan, lambda at: at % 10)
     assert standing(plan) == ("site", ())
-    assert 'columns = { site = "" }' in dict(plan.doubts("exp"))["sites_held_out"]
+    assert 'columns = { site = "" }' in dict(plan.experiment("exp").doubts)["sites_held_out"]
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -67,7 +67,7 @@ def test_sites_of_any_sizes_are_held_out_or_the_result_says_why_not(tmp_path, se
 def test_too_few_or_too_large_sites_mark_the_result(tmp_path, site_of, why):
     plan = planned(tmp_path, {"site": site_of})
     assert (is_everyone_tested_once(plan), standing(plan)) == (True, ("patient", ("shared_sites",)))
-    assert why in dict(plan.doubts("exp"))["shared_sites"]
+    assert why in dict(plan.experiment("exp").doubts)["shared_sites"]
 
 
 @pytest.mark.parametrize(("sites", "patients"), [(2, 120), (8, 120), (4, 10)])
@@ -100,7 +100,7 @@ def test_sites_are_not_said_to_be_held_out_where_barcodes_say_otherwise(tmp_path
 @pytest.mark.parametrize("columns", [{}, {"site": lambda at: "ours"}])
 def test_one_site_or_none_is_no_doubt(tmp_path, columns):
     plan = planned(tmp_path, columns)
-    assert (is_everyone_tested_once(plan), standing(plan), plan.doubts("exp")) == (True, ("patient", ()), [])
+    assert (is_everyone_tested_once(plan), standing(plan), plan.experiment("exp").doubts) == (True, ("patient", ()), ())
 
 
 def test_written_splits_are_obeyed_and_marked_only_where_the_site_tells(tmp_path):

@@ -7,8 +7,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.judging import Labelled, difference
-from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.evaluation.judging import Labelled, class_estimates, difference
 from wsi_assets.pipeline.shared import metric_rows
 from wsi_assets.pipeline.shared.predictions import sample_of
 from wsi_assets_tests.support.outcomes import c_index_within_folds

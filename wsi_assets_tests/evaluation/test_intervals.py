@@ -3,8 +3,7 @@ import polars as pl
 import pytest
 from scipy.stats import binomtest
 
-from wsi_assets.evaluation.judging import holm, proportion, rates
-from wsi_assets.evaluation.metrics import delong, paired_delong
+from wsi_assets.evaluation.judging import delong, holm, paired_delong, proportion, rates
 from wsi_assets_tests.support.simulated_predictions import shares, trial_of_auc
 
 

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from wsi_assets.evaluation.judging import Labelled, Sample
-from wsi_assets.evaluation.metrics import class_estimates, delong
+from wsi_assets.evaluation.judging import Labelled, Sample, class_estimates, delong
 from wsi_assets.objectives.classification import Detection, Subtyping
 from wsi_assets.pipeline.shared.metric_rows import estimates
 from wsi_assets.pipeline.shared.predictions import predictions_from, with_patients

@@ -12,10 +12,10 @@ from wsi_assets.engine.sources import SourceFile
 from wsi_assets.engine.stage import Gate, Output, Stage, Unkeyed
 from wsi_assets.engine.task import Planner
 from wsi_assets.operations.opening import open_live_study
-from wsi_assets.pipeline.plan.scans import scan_scope
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.pipeline.registry import stages, with_needs
 from wsi_assets.pipeline.scan.scan_score import ScanScoreStage
+from wsi_assets.pipeline.scan.scope import scan_scope
 from wsi_assets.recipes import HeatmapSettings
 from wsi_assets.scoring.model_folder import ModelFolder
 from wsi_assets.slides.resolution import GivenMpp

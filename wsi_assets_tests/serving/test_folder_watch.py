@@ -3,8 +3,8 @@ import shutil
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsi_assets.serving.inventory import FolderWatch, scans_near
-from wsi_assets.slides.files import scans_in
+from wsi_assets.serving.inventory import FolderWatch
+from wsi_assets.slides.files import scans_in, scans_near
 
 FILES = [
     *("a.svs", "b.pt", "notes.txt", "c.svs.part", ".d.svs", ".hidden/e.svs", "f.vsi", "g.jpg", "h.npy", "a.npy"),

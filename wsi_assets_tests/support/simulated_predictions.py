@@ -4,8 +4,7 @@ import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
 from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.judging import Labelled, Sample, difference, judge, rates
-from wsi_assets.evaluation.metrics import delong, paired_delong
+from wsi_assets.evaluation.judging import Labelled, Sample, delong, difference, judge, paired_delong, rates
 
 PATIENTS = 200
 SHARED = 0.7

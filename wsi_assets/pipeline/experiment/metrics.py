@@ -27,7 +27,7 @@ from wsi_assets.pipeline.experiment.fold_checkpoint import (
     cross_fits_of,
 )
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Folds, SlideName, Subgroups
-from wsi_assets.pipeline.shared.metric_rows import Evaluation
+from wsi_assets.pipeline.shared.metric_rows import Evaluation, survival_probabilities
 from wsi_assets.pipeline.shared.predictions import (
     IS_LABELLED,
     PREDICTIONS,
@@ -42,7 +42,6 @@ from wsi_assets.pipeline.shared.predictions import (
     with_margins,
     with_patients,
 )
-from wsi_assets.pipeline.shared.survival_rows import survival_probabilities
 from wsi_assets.recipes import ModelRecipe, OperatingPoint
 from wsi_assets.reports import figures
 from wsi_assets.reports.charts import Exhibit

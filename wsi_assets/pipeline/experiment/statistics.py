@@ -16,9 +16,8 @@ from wsi_assets.pipeline.experiment.metrics import headline_rows
 from wsi_assets.pipeline.experiment.scope import ExperimentScope, Subgroups
 from wsi_assets.pipeline.experiment.selection import Results, counted_inputs, results_of
 from wsi_assets.pipeline.shared.effect_rows import Effects
-from wsi_assets.pipeline.shared.metric_rows import Evaluation
+from wsi_assets.pipeline.shared.metric_rows import Evaluation, survival_rows
 from wsi_assets.pipeline.shared.predictions import PREDICTIONS, pooled_over_folds, read_predictions
-from wsi_assets.pipeline.shared.survival_rows import survival_rows
 from wsi_assets.recipes import ModelRecipe
 
 

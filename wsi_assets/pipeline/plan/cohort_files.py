@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from wsi_assets.engine.file_index import FileIndex, Folder, KnownFile, browsing
 from wsi_assets.engine.sources import Kind, SourceFile
 from wsi_assets.engine.stage import Usability
 from wsi_assets.errors import Status, StudyError, UnreachableError, some_of, suggest
+from wsi_assets.grouping import grouped
 from wsi_assets.remote.client import Listing
 from wsi_assets.remote.staging import RemoteFile, Scratch
 from wsi_assets.slides.files import (
@@ -79,11 +79,8 @@ def slide_of(path: Path) -> str | None:
 
 
 def files_by_slide(folder: Path) -> dict[str, list[Path]]:
-    paths = defaultdict(list)
-    for path in (path for _, own in files_by_folder(folder, _DRAWN_SUFFIXES) for path in own):
-        if name := slide_of(path):
-            paths[name].append(path)
-    return dict(paths)
+    paths = (path for _, own in files_by_folder(folder, _DRAWN_SUFFIXES) for path in own)
+    return dict(grouped((name, path) for path in paths if (name := slide_of(path))))
 
 
 def drawn_files(kind: Kind, folder: Path, index: FileIndex) -> dict[str, SourceFile]:

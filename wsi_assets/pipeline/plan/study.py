@@ -7,7 +7,7 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from wsi_assets.doubts import RaisedDoubt, marks_among
+from wsi_assets.doubts import marks_among
 from wsi_assets.encoders.catalog import DEFAULT_ENCODER
 from wsi_assets.encoders.plugged_in import require_working
 from wsi_assets.engine.file_index import FileIndex
@@ -160,9 +160,6 @@ class Plan:
             doubts = (*of_design, *scope.doubts, *teachers.doubts_of_seen(scope), *design.reviewed.doubts())
         kinds = [kind for kind, _ in doubts] + [kind for member in scope.members for kind in member.marks]
         return replace(scope, doubts=doubts, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)]))))
-
-    def doubts(self, experiment: str) -> list[RaisedDoubt]:
-        return list(self.experiment(experiment).doubts)
 
     @_until_split_again
     def shortcuts(self, experiment: str, /) -> list[OpenShortcut]:

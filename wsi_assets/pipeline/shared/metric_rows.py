@@ -1,20 +1,31 @@
-"""Judge an experiment's predictions, and return the rows of `all_metrics`."""
+"""Judge an experiment's predictions, and return the rows of `all_metrics` and of the tables that only survival has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from wsi_assets.engine.database import Row
 from wsi_assets.errors import Status
-from wsi_assets.evaluation import weighted
-from wsi_assets.evaluation.judging import RATES, Estimate, Labelled, Sample, judge, p_above_chance, rates
-from wsi_assets.evaluation.metrics import class_estimates
+from wsi_assets.evaluation import survival, weighted
+from wsi_assets.evaluation.judging import (
+    RATES,
+    Estimate,
+    Labelled,
+    Sample,
+    class_estimates,
+    judge,
+    p_above_chance,
+    rates,
+)
+from wsi_assets.evaluation.ratios import Patients
 from wsi_assets.evaluation.weighted import Floats, Metric, unweighted
-from wsi_assets.objectives.objective import Objective
+from wsi_assets.objectives.objective import Calibration, Objective
+from wsi_assets.objectives.survival import RiskGroups, Survival, horizon_name
 from wsi_assets.pipeline.experiment.scope import Subgroups
-from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, PLACE, sample_of
+from wsi_assets.pipeline.shared.predictions import BAG, IS_LABELLED, IS_TESTED, PLACE, each_once, sample_of
 
 SMALL_GROUP = 30
 """A subgroup of fewer patients than this gets a note."""
@@ -24,6 +35,7 @@ _CHOSEN_HERE = "These patients made the choice, so it flatters."
 _MOST_CLASSES_IN_FULL = 8
 _OF_TWO_CLASSES = (weighted.calibration_slope, weighted.calibration_intercept)
 _NO_FIT = Estimate(note="It is undefined: the probabilities part the classes perfectly, or nothing varies.")
+_PATIENT_IN_FOLD = ("fold", "cohort", "part", "case_id")
 
 
 def estimates(
@@ -189,3 +201,51 @@ def _rates(sample: Sample) -> dict[str, Estimate]:
         units.append([sample.groups.get(one, one) for one in rows.patients])
     each = [rates(rows.targets == 1, rows.called == 1, own) for own in units]
     return {name: max((own[name] for own in each), key=lambda one: (one.high or 0) - (one.low or 0)) for name in RATES}
+
+
+def survival_probabilities(predictions: pl.DataFrame, calibrations: Sequence[Calibration]) -> list[Row]:
+    """Each fold's risks go through its own baseline hazard."""
+    return [
+        {name: row[name] for name in _PATIENT_IN_FOLD} | {"horizon": float(horizon), "probability": probability}
+        for fold, calibration in enumerate(calibrations)
+        if isinstance(calibration, RiskGroups)
+        for row in predictions.filter(fold=fold, level="patient").to_dicts()
+        for horizon, probability in calibration.survival(row["value"]).items()
+    ]
+
+
+def survival_rows(predictions: pl.DataFrame, folder: Path, groups: Mapping[str, str]) -> Iterator[tuple[str, Row]]:
+    """Yield each row with its table. `folder` is the artefact that holds these predictions."""
+    path = folder / "survival_probabilities.parquet"
+    held_out = predictions.filter(IS_LABELLED, level="patient").remove(part="train")
+    for (cohort, part), rows in held_out.group_by("cohort", "part", maintain_order=True):
+        found = list(_of_risk_groups(rows, groups))
+        if path.exists():
+            tested = rows.filter(IS_TESTED).join(pl.read_parquet(path, glob=False), _PATIENT_IN_FOLD)
+            for (horizon,), own in tested.sort(*_PATIENT_IN_FOLD, "horizon").group_by("horizon", maintain_order=True):
+                found += _of_horizon(sample_of(own.with_columns(value="probability"), Survival(), groups), horizon)
+        yield from ((table, {"cohort": cohort, "part": part} | row) for table, row in found)
+
+
+def _of_risk_groups(rows: pl.DataFrame, groups: Mapping[str, str]) -> Iterator[tuple[str, Row]]:
+    sample, once = sample_of(rows, Survival(), groups), each_once(rows, Survival())
+    follow_up, names = sample.rows.targets, once["risk_group"].to_numpy()
+    for name in np.unique(names):
+        for step in survival.survival_curve(follow_up[names == name]):
+            yield "survival_curves", {"risk_group": name} | step
+    found = Patients.of(follow_up, once["fold"], once["case_id"], sample.groups).high_against_low(names == "high")
+    yield from _metric_rows(sample, {"median_follow_up": survival.median_follow_up(follow_up)} | found)
+
+
+def _of_horizon(sample: Sample, horizon: float) -> Iterator[tuple[str, Row]]:
+    found = survival.horizon_estimates(sample, horizon)
+    yield from _metric_rows(sample, {f"{name}_at_{horizon_name(horizon)}": own for name, own in found.items()})
+    if survival.cannot_judge_at(sample.rows.targets, horizon):
+        return
+    for name, curve in (("calibration", survival.calibration_curve), ("decision", survival.decision_curve)):
+        for point in curve(sample.rows.targets, sample.rows.predicted[:, 0], horizon):
+            yield "horizon_curves", {"horizon": horizon, "curve": name} | point
+
+
+def _metric_rows(sample: Sample, found: Mapping[str, Estimate]) -> Iterator[tuple[str, Row]]:
+    return (("all_metrics", {"kind": "pooled", "level": "patient"} | row) for row in estimate_rows(sample, found))
