@@ -74,11 +74,13 @@ class Splitter:
         if splits.folder:
             patient_of = {row.slide_id: row.case_id for row in sheet.rows}
             return read_split_folder(self.study_folder / splits.folder, patient_of, self.forgotten.names)
-        strata = self.strata(first)
-        others = {row.case_id for row in rows} - strata.keys()
-        strata |= dict.fromkeys(others, "" if len(others) >= max(3, splits.folds) else mode(strata.values()))
         if splits.group_by and not groups:
             groups = groups_by_column(sheet, rows, sheet.column(splits.group_by))
+        strata = self.strata(first)
+        others = {row.case_id for row in rows} - strata.keys()
+        # Those who lack the first target are spread like a class, if enough of them can move apart.
+        apart = {groups[patient] for patient in others} if groups else others
+        strata |= dict.fromkeys(others, "" if len(apart) >= max(3, splits.folds) else mode(strata.values()))
         fixed_test = _fixed_test(sheet, rows, splits.test_where, groups) if splits.test_where else ()
         folds = split_patients(
             strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes), alike=self.alike
