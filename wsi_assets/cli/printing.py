@@ -34,11 +34,15 @@ def print_answer(
         numeric = any(isinstance(row[index], int | float) for row in rows)
         table.add_column(name, justify="right" if numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(
-            *("" if cell is None else f"{cell:.{decimals}f}" if isinstance(cell, float) else str(cell) for cell in row)
-        )
+        table.add_row(*(_shown(cell, decimals) for cell in row))
     width = None if sys.stdout.isatty() else _UNWRAPPED
     Console(markup=False, highlight=False, emoji=False, width=width).print(table)
+
+
+def _shown(cell: object, decimals: int) -> str:
+    if not isinstance(cell, float):
+        return "" if cell is None else str(cell)
+    return f"{cell:.1e}" if cell and not round(cell, decimals) else f"{cell:.{decimals}f}"  # A small p is not zero.
 
 
 @contextmanager

@@ -12,6 +12,8 @@ def test_the_leaderboard_and_the_unusable_slides(finished_slide_study):
 
 def test_ids_stay_text(finished_slide_study):
     assert finished_slide_study("sql", "SELECT min(slide_id) AS id FROM predictions", "--csv").out == "id\n000\n"
+    small = finished_slide_study("sql", "SELECT 0e0 AS a, 5e-1 AS b, 1.4e-11 AS p").out
+    assert small.split()[-3:] == ["0.0000", "0.5000", "1.4e-11"]
 
 
 @pytest.mark.parametrize(
