@@ -19,6 +19,7 @@ _NOMINAL_RANGE, _LENS_RANGE = (0.65, 1.5), (0.3, 1.5)
 _SAME_MPP = 1.05
 _MAX_COHORT_RATIO = 3.0
 """Cohorts often mix 20x and 40x."""
+_GIVE_IT = "Set source_mpp in study.toml, or give --source-mpp with a file."
 _IN_ITS_ROW = "To settle it, give its true source_mpp in its row of the sheet."
 _FOR_A_SCAN = "For a scan, use --source-mpp, or its inbox's source_mpp with trust_source_mpp = true."
 _NUMBER = r"""["']?\s*[=:>]\s*["']?(\d+(?:[.,]\d+)?(?:e-?\d+)?)"""
@@ -45,14 +46,14 @@ class GivenMpp:
             reason = f"Its pixels are not square: {_sides(scale)}. If they are, set source_mpp in its row of the sheet."
             raise unsupported(reason)
         if _is_junk(scale) and not self.fallback:
-            raise UnusableSlideError(Status.NO_RESOLUTION, f"The file claims {_claim(scale)}. Set source_mpp.")
+            raise UnusableSlideError(Status.NO_RESOLUTION, f"The file claims {_claim(scale)}. {_GIVE_IT}")
         if faults := list(_contradictions(slide, self.fallback)):
             if self.settles and self.fallback:
                 return self.fallback
             raise UnusableSlideError(Status.NO_RESOLUTION, " ".join([*faults, _IN_ITS_ROW, _FOR_A_SCAN]))
         if mpp := believable_mpp(scale) or self.fallback:
             return mpp
-        raise UnusableSlideError(Status.NO_RESOLUTION, "The file states no µm/px. Set source_mpp.")
+        raise UnusableSlideError(Status.NO_RESOLUTION, f"The file states no µm/px. {_GIVE_IT}")
 
     def doubts(self, slide: Slide) -> dict[str, str]:
         """Say where a usable slide is read at another resolution than its file claims."""
