@@ -60,7 +60,7 @@ def test_a_study_and_a_model_of_each_format_open_whole(number, tmp_path):
     results = [study.sql(query) for query in queries]
     assert all(results)
     (study / "results.duckdb").unlink()
-    for command in ("status", "run") if number < STORE_FORMAT else ("run",):  # Only a migration makes status publish.
+    for command in ("status", "run") if number == 1 else ("run",):  # Only converting format 1 makes status publish.
         study(command)
         assert [study.sql(query) for query in queries] == results
 
