@@ -192,6 +192,9 @@ def _answers(study: ViewedStudy, review: Review, row: Json) -> bool:
         return True
     if review.verdict == "agree" and review.model_version not in {None, row["model_version"] or review.model_version}:
         return False
+    now = study.row(row["cohort"], row["slide_id"]) if review.verdict == "agree" else None
+    if now and any((now.reviewed.get(column) or value) != value for column, value in review.values.items()):
+        return False  # The label that was agreed with has been undone or edited since.
     is_asked = _question(study, _experiment_of(study, review)) == _question(study, row["experiment"])
     return is_asked and not why_lapsed(study.plan, review)
 

@@ -1,5 +1,6 @@
 """What a model says of a slide, what its label is, and recording or undoing what a reviewer says to both."""
 
+import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -41,6 +42,8 @@ _POOLED = """
 """A slide has a class of its own, and a number or a risk only if it is a bag."""
 _MARKS = "SELECT unnest(marks) AS kind FROM headline_metrics WHERE experiment = $experiment AND cohort IN $cohorts"
 _COLUMNS_WITHOUT_EXPERIMENT = {None: ["label"], "risk": ["time", "event"], "value": ["value"]}
+_STAYS_UNFIT = " It stays unfit until that earlier verdict is undone."
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(?![\d.,])")
 _Short = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
 
@@ -141,6 +144,9 @@ class LabelForm:
         for column, own in self.choices.items():
             if own is None and not looks_like_a_number(values[column]):
                 return f"{column} takes a number, and '{values[column]}' is none."
+            marked = _THOUSANDS.match(values[column])
+            if own is None and self.row and marked and marked[1] not in "".join(_values(self.row, column)):
+                return f"'{values[column]}' could hold decimals or thousands. Write it as the sheet writes {column}."
             if own is not None and values[column] not in own:
                 return f"{column} takes one of {some_of(own, 24)}."
         return None
@@ -235,7 +241,9 @@ def add_review(cache: StudyCache, new: ReviewRequest) -> Json:
         if review.id not in plan.reviews.by_id:
             prepare(cache.store)
             plan.reviews.record.extend(if_sound)
-    return {"review": review.id, "said": in_words(review)}
+        earlier = plan.reviews.by_fingerprint.get(review.fingerprint, [])
+    stays_unfit = review.verdict != "unfit" and any(one.verdict == "unfit" for one in earlier)
+    return {"review": review.id, "said": in_words(review) + (_STAYS_UNFIT if stays_unfit else "")}
 
 
 def undo_review(cache: StudyCache, request: UndoRequest) -> Json:

@@ -67,8 +67,27 @@ def test_a_number_that_the_sheet_could_not_take_is_refused(study, viewer):
 
     assert "takes a number" in refusal("level", {"level": "high"})
     assert "could not run with it" in refusal("level", {"level": "99.5"})
+    assert "decimals or thousands" in refusal("level", {"level": "1.200"})
     assert "negative days" in refusal("life", {"days": "-3", "died": "1"})
     assert Plan.of(study.folder).reviews.standing == []
+
+
+def test_an_agreement_settles_nothing_that_it_did_not_change(viewer):
+    def verdict_in_queue():
+        items = viewer.queue()["error"]
+        return next(one["verdict"] for one in items if (one["ref"]["slide"], one["experiment"]) == ("s1a", "level"))
+
+    correction = viewer.review("main/s1a", "correct", {"level": "50,5"}, experiment="level", who="Zoë")
+    viewer.review("main/s1a", "agree", {"level": "50,5"}, experiment="level", who="Yan")
+    viewer.undo(correction)
+    assert verdict_in_queue() is None  # Nobody has agreed with the sheet's label.
+    viewer.review("main/s1a", "correct", {"level": "50,5"}, experiment="level", who="Yan")
+
+    unfit = viewer.review("main/s1a", "unfit", who="Zoë")
+    viewer.review("main/s1a", "agree", {"level": "50,5"}, experiment="level", who="Zoë")
+    assert (verdict_in_queue(), "disputed" in viewer.queue()) == ("unfit", True)
+    viewer.undo(unfit)
+    assert (verdict_in_queue(), "disputed" in viewer.queue()) == ("correct", False)
 
 
 def test_a_correction_never_changes_how_other_numbers_are_read(study, viewer):

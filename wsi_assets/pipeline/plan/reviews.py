@@ -120,8 +120,12 @@ class Reviews:
         return [review for own in sorted(file.hashes) for review in self.by_fingerprint.get(own, ())]
 
     def disputes(self) -> list[list[Review]]:
-        """Return each reviewer's last word on every file's fitness, and on every label, about which they differ."""
-        of_files = map(_last_words, self.by_fingerprint.values())
+        """Return each reviewer's last word on every file's fitness, and on every label, about which they differ.
+
+        `unfit` is its reviewer's last word until it is undone, since it counts for as long.
+        """
+        unfit_last = (sorted(own, key=lambda one: one.verdict == "unfit") for own in self.by_fingerprint.values())
+        of_files = map(_last_words, unfit_last)
         found = [own for own in of_files if len({one.verdict == "unfit" for one in own}) > 1]
         of_labels = grouped((subject, one) for one in self.standing for subject in one.subjects).values()
         outdated = {one.id for own in of_labels for one in own if one not in _last_words(own)}
