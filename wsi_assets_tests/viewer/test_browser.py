@@ -31,6 +31,7 @@ LONG_ID = "TCGA-2K-A9WE-01Z-00-DX1.ED8ADE3B-D49B-403B-B4EB-BD11D91DD676"
 VERDICT_KEYS = "a fuzzy 12"
 DRAWN_IN_FULL = """layers => layers.every(layer => document.querySelector(`#pane .map .${layer} .leaflet-tile-loaded`))
     && !document.querySelector(".map .leaflet-tile:not(.leaflet-tile-loaded), .leaflet-zoom-anim, [aria-busy=true]")"""
+ASKS_BEFORE_CLOSING = "!dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 PATIENCE_MS = 60_000
 
 
@@ -483,7 +484,7 @@ def test_earlier_reviews_are_listed_found_opened_and_undone(page, bags):
 def test_quick_verdicts_and_undos_do_what_slow_ones_would(page, bags):
     first, second = [item["ref"]["slide"] for item in bags.queue()["error"] if item["experiment"] == "grade"][:2]
     grade = bags.slide(f"main/{first}", experiment="grade")["label"]["in_words"]
-    slip, meant = (str(1 + at) for at, one in enumerate(["G8", "G9", "G10"]) if one != grade)
+    slip, meant = (key for one, key in {"G8": 8, "G9": 9, "G10": 1}.items() if one != grade)
     show_bag(page, bags, first, "grade")
     page.keyboard.type(f"tCrushed.\n{slip}")
     expect(page).not_to_have_title(f"main/{first}")
@@ -499,6 +500,73 @@ def test_quick_verdicts_and_undos_do_what_slow_ones_would(page, bags):
     arrived(page, f"main/{second}")
     expect(page.locator("#trouble")).to_contain_text("was not recorded")
     assert [slide for slide, _, _ in said(bags)] == [first]
+
+
+def test_a_digit_never_gives_a_grade_of_another_number(page, bags):
+    show_bag(page, bags, "s1a", "grade")
+    page.keyboard.type("/\n2")
+    expect(page.locator("#trouble")).to_contain_text("No class has the key 2")
+    page.keyboard.press("9")
+    told(page, "G9")
+    assert [review["said"].count("G9") for review in bags.standing()] == [1]
+    keys = {
+        "G2, G3, G4": "234",
+        "0, 1+, 2+, 3+": "0123",
+        "2.0, 3.0": "23",
+        "Stage II, Stage IIIA, Stage IV": "234",
+        "benign, ISUP 1, ISUP 2": "312",
+        "3+3, 3+4, 4+3": "125",
+        "T1a, T1b, T2": "342",
+        "LUAD, LUSC": "12",
+    }
+    keys_of = """async names => (await import("./panel.js"))
+        .choicesOf({ fields: [{ choices: names.split(", ") }] }).map(one => one.key).join("")"""
+    assert {names: page.evaluate(keys_of, names) for names in keys} == keys
+
+
+def test_a_double_press_or_click_counts_once_however_quick_the_viewer_is(page, bags):
+    def click_again(button):
+        button.hover()
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+
+    def moved_on_by(press):
+        before = page.title()
+        press()
+        expect(page).not_to_have_title(before)
+        page.locator("body[aria-busy=false]").wait_for()
+
+    show(page, bags)
+    page.evaluate("performance.now = () => window.time ?? 0")
+    moved_on_by(lambda: page.keyboard.press("a"))
+    page.keyboard.press("a")
+    expect(page.locator("#trouble")).to_contain_text("was not recorded")
+    page.evaluate("window.time = 1000")
+    moved_on_by(lambda: page.click("#unfit"))
+    page.evaluate("window.time = 2000")
+    click_again(page.locator("#unfit"))
+    page.keyboard.press("e")
+    expect(page.locator("#list div .item")).to_have_count(2)
+    page.locator("#list").get_by_text("Undo").first.click()
+    expect(listed(page)).to_have_count(1)
+    click_again(page.locator("#list").get_by_text("Undo"))
+    page.keyboard.press("u")  # It takes its turn after whatever those clicks did.
+    told(page, "Marked it unfit")
+    assert [review["verdict"] for review in bags.standing()] == ["agree", "unfit"]
+
+
+def test_a_verdict_after_a_search_never_falls_on_the_slide_that_was_left(page, bags):
+    show_bag(page, bags, "s1a", "level")
+    page.keyboard.type("/nobody\nu")
+    expect(page.locator("#pane")).to_contain_text("Nothing matches")
+    page.keyboard.type("/p3\n")
+    arrived(page, "main/s3a")
+    page.keyboard.type("c12")
+    page.click("#agree")  # Nor does it drop a number that was typed.
+    expect(page.locator("#trouble")).to_contain_text("Press Correct")
+    page.click("#correction button")
+    told(page, "main/s3a: Corrected the label to 12")
+    assert [slide for slide, _, _ in said(bags)] == ["s3a"]
 
 
 def test_the_panel_follows_other_reviewers_and_keeps_what_is_being_typed(page, slides, bags):
@@ -527,7 +595,7 @@ def test_a_comment_stays_with_its_slide_until_it_has_a_verdict(page, bags):
     expect(page).not_to_have_title(first)
     expect(page.locator("#comment")).to_have_value("")
     expect(page.locator("#list .commented b").first).to_have_text(first.removeprefix("main/"))
-    assert page.evaluate("!dispatchEvent(new Event('beforeunload', { cancelable: true }))")
+    assert page.evaluate(ASKS_BEFORE_CLOSING)
     page.keyboard.press("k")
     arrived(page, first)
     page.select_option("#experiment", "sex")
@@ -573,6 +641,8 @@ def test_a_text_that_is_begun_while_a_verdict_is_saved_stays_text(page, bags, po
     show_bag(page, bags, "s1a", "level")
     page.keyboard.type(f"tFirst.\na{key}7")
     assert sent(page, posts) == [("agree", "First.")]
+    assert page.evaluate(ASKS_BEFORE_CLOSING)  # The verdict would be lost.
+    page.evaluate("performance.now = () => Infinity")  # The next is no double press.
     posts[0].continue_()
     expect(page).not_to_have_title("main/s1a")
     page.locator("body[aria-busy=false]").wait_for()

@@ -4,7 +4,7 @@ import { byId, complain, element } from "./page.js";
 
 const KEYS = [
   ["J K", "The next or the previous slide", { j: "next", k: "previous" }],
-  ["/", "Search all slides", { "/": "search" }],
+  ["/", "Search all slides. Enter opens the first", { "/": "search" }],
   ["← ↑ → ↓", "Pan", { ArrowLeft: "left", ArrowUp: "up", ArrowRight: "right", ArrowDown: "down" }],
   ["+ - F", "Zoom in, zoom out, or fit the slide", { "+": "in", "=": "in", "-": "out", f: "fit" }],
   ["H Shift+H", "The next hottest region, or the one before", { h: "cooler", "Shift+h": "hotter" }],
@@ -14,7 +14,7 @@ const KEYS = [
   ["R L", "The first scan beside a rescan; whether they move together", { r: "first", l: "linked" }],
   ["T", "Type a comment, which goes with your next verdict", { t: "comment" }],
   ["A", "Agree", { a: "agree" }],
-  ["1 … 9", "Correct to that class", Object.fromEntries([..."123456789"].map((digit) => [digit, "choose"]))],
+  ["0 … 9", "Correct to the class that shows that key", Object.fromEntries([..."0123456789"].map((digit) => [digit, "choose"]))],
   ["C", "Correct a number or a follow-up", { c: "type" }],
   ["U", "Mark the slide unfit", { u: "unfit" }],
   ["Z", "Undo your last review", { z: "undo" }],
@@ -33,6 +33,13 @@ export function listen(perform) {
     const caps = keys.split(" ").map((key) => (key === "…" ? key : element("kbd", {}, key)));
     byId("help").querySelector("dl").append(element("dt", {}, ...caps), element("dd", {}, meaning));
   }
+  // By the second click of two, another slide's button, or another review's, may lie under the pointer.
+  document.addEventListener("click", (event) => {
+    if (event.detail < 2 || !event.target.closest(":is(#review, #toast, #list div) button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    document.activeElement.blur();
+  }, true);
   document.addEventListener("click", ({ target }) => {
     const action = target.closest("[data-do]")?.dataset.do;
     if (action) perform(action);
@@ -50,6 +57,7 @@ export function listen(perform) {
     }
     if (target.matches(`select, ${TEXT_FIELD}`)) {
       isTyping = event.isComposing || !ENDS_TEXT.has(key);
+      if (!isTyping && key === "Enter" && target.type === "search" && target.value.trim()) perform("found");
       if (!isTyping && (key === "Escape" || (key === "Enter" && !target.form))) target.blur();
       return;
     }

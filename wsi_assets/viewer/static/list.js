@@ -42,6 +42,13 @@ export class List {
     Object.assign(byId("search"), { hidden: tab === "queue", placeholder: SEARCHED[tab], value: this.#typed[tab] });
     for (const name of ["queue", "slides", "reviews"]) byId(`${name}-tab`).ariaPressed = name === tab;
     await this.#fill();
+    byId("list").scrollTop = 0;
+    if (tab === "queue") this.reveal();
+  }
+
+  async first() {
+    await this.#fill();
+    return this.items[0];
   }
 
   async refresh() {

@@ -70,6 +70,18 @@ async function open(item, { isNew = true } = {}) {
   firstScan.show().catch(complain);
 }
 
+// The next verdict is meant for what was sought, so the slide that is shown takes no more.
+async function openFound() {
+  const moves = ++desk.moves;
+  desk.slide = null;
+  loading.abort();
+  leave({});
+  document.body.ariaBusy = true;
+  let fault = "Nothing matches that search.";
+  const first = await list.first().catch((error) => void (fault = error.message));
+  if (moves === desk.moves) return first ? goTo(first) : showNothing(fault);
+}
+
 function showNothing(message) {
   document.querySelector("aside").hidden = byId("tools").hidden = true;
   byId("title").textContent = byId("holder").textContent = byId("patient").textContent = "";
@@ -110,6 +122,7 @@ const actions = {
   queue: () => showList("queue"),
   reviews: () => showList("reviews"),
   search: () => Promise.all([showList("slides"), byId("search").select()]),
+  found: openFound,
   help: () => byId("help").showModal(),
   left: () => pan(-1, 0),
   right: () => pan(1, 0),
@@ -128,7 +141,7 @@ const actions = {
   type: () => byId("correction").querySelector("input")?.select(),
   agree: () => verdicts.agree(),
   unfit: () => verdicts.unfit(),
-  choose: (key) => verdicts.choose(key - 1),
+  choose: (key) => verdicts.choose(key),
   undo: () => verdicts.undo(),
 };
 

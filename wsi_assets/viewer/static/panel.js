@@ -3,6 +3,7 @@
 import { byId, element, isSame, nameOf } from "./page.js";
 
 const DISPUTED = "Its reviewers disagree. Unfit counts, or else the last correction. Undo one to settle it.";
+const ROMAN = ["I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX"];
 const drawn = new Map();
 
 // A part is drawn again only if it has changed, so that an open drop-down or a half-typed number stays.
@@ -46,11 +47,12 @@ function showLabel({ ref, label }, verdicts) {
   byId("agree").firstElementChild.textContent =
     label.in_words ? "Agree with the label" : agreed ? `Agree with the model: ${agreed}` : "Agree: nothing is amiss";
   const form = byId("correction"), choices = choicesOf(label);
-  form.replaceChildren(...(choices ? choices.flatMap((choice, at) => choiceButton(choice, at, agreed, verdicts)) : fields(label)));
-  form.className = choices ? "" : "typed";
+  const buttons = choices.filter(({ name }) => name !== agreed).map((choice) => choiceButton(choice, verdicts));
+  form.replaceChildren(...(choices.length ? buttons : fields(label)));
+  form.className = choices.length ? "" : "typed";
   form.onsubmit = (event) => {
     event.preventDefault();
-    verdicts.correct(Object.fromEntries([...new FormData(form).values()].map((typed, at) => [label.fields[at].column, typed.trim()])));
+    verdicts.correct(typedValues(label));
   };
   byId("reach").textContent = reach(ref, label);
 }
@@ -59,7 +61,23 @@ function showReviews({ ref, reviews }, verdicts) {
   byId("reviews").replaceChildren(...reviews.map((review) => reviewItem(review, ref, verdicts)));
 }
 
-export const choicesOf = ({ fields }) => (fields.length === 1 ? fields[0].choices : null);
+export const typedValues = ({ fields }) =>
+  Object.fromEntries([...new FormData(byId("correction")).values()].map((typed, at) => [fields[at].column, typed.trim()]));
+
+// A grade has its own number for a key, so that 3 never gives G4. Other classes take the digits that no name holds.
+export function choicesOf({ fields }) {
+  const names = (fields.length === 1 && fields[0].choices) || [], numbers = names.map(numbersIn), held = numbers.flat();
+  const free = [..."123456789"].filter((digit) => !held.includes(digit));
+  return names.map((name, at) => {
+    const [own, other] = numbers[at], isOwn = own?.length === 1 && !other && held.indexOf(own) === held.lastIndexOf(own);
+    return { name, key: isOwn ? own : free.shift(), values: { [fields[0].column]: name } };
+  });
+}
+
+function numbersIn(name) {
+  const found = name.match(/\d+(\.\d+)?|(?<![A-Za-z])[IVX]+(?=[A-Ca-c]?\b)/g) ?? [];
+  return found.map((number) => String(ROMAN.indexOf(number) + 1 || Number(number)));
+}
 
 function markItem([kind, meaning]) {
   return element("li", {}, element("b", {}, `Marked: ${kind}`), meaning);
@@ -69,10 +87,9 @@ function probabilityRow([name, value]) {
   return [element("span", {}, name), element("progress", { value }), element("span", {}, value.toFixed(2))];
 }
 
-// A class has the same key on every slide.
-function choiceButton(choice, at, agreed, verdicts) {
-  const words = element("span", {}, "Correct to ", element("b", {}, choice)), key = at < 9 && element("kbd", {}, String(at + 1));
-  return choice === agreed ? [] : element("button", { type: "button", onclick: () => verdicts.choose(at) }, words, key);
+function choiceButton({ name, key, values }, verdicts) {
+  const words = element("span", {}, "Correct to ", element("b", {}, name));
+  return element("button", { type: "button", onclick: () => verdicts.correct(values) }, words, key && element("kbd", {}, key));
 }
 
 function fields(label) {

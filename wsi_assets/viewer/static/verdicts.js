@@ -2,13 +2,16 @@
 
 import { arriveAt, giveBack, leave, take } from "./comments.js";
 import { byId, complain, isSame, nameOf, post, toast } from "./page.js";
-import { choicesOf } from "./panel.js";
+import { choicesOf, typedValues } from "./panel.js";
 
 const TOO_EARLY = "A verdict came before this slide was shown, and was not recorded.";
+const HAS_TYPED = "Nothing was recorded. Press Correct to save what you typed, or take it back to agree.";
+const DOUBLE_PRESS_MS = 400;
 
 export class Verdicts {
   #waiting = []; // The first is under way.
   #given = [];
+  #pressed = null; // The last verdict, unless an undo has come since.
 
   constructor(desk) {
     this.desk = desk;
@@ -16,6 +19,7 @@ export class Verdicts {
     byId("who").title = `Your name, for the record. Without one you are "${localStorage.unnamed}".`;
     byId("who").value = localStorage.who ?? "";
     byId("who").oninput = ({ target }) => (localStorage.who = target.value);
+    addEventListener("beforeunload", (event) => this.#waiting.some((step) => !step.isSaved) && event.preventDefault());
   }
 
   get #who() {
@@ -23,6 +27,8 @@ export class Verdicts {
   }
 
   agree() {
+    const label = !this.#waiting.length && this.desk.slide?.label, typed = label ? Object.entries(typedValues(label)) : [];
+    if (typed.some(([column, value]) => value && value !== label.now[column])) return complain(new Error(HAS_TYPED));
     this.#judge("agree", (label) => ({ verdict: "agree", values: label.agreed }));
   }
 
@@ -34,8 +40,11 @@ export class Verdicts {
     this.#judge(JSON.stringify(values), (label) => correction(label, values));
   }
 
-  choose(at) {
-    this.#judge(at, (label) => choicesOf(label)?.[at] && correction(label, { [label.fields[0].column]: choicesOf(label)[at] }));
+  choose(key) {
+    this.#judge(key, (label) => {
+      const choice = choicesOf(label).find((one) => one.key === key);
+      return choice ? correction(label, choice.values) : complain(new Error(`No class has the key ${key}, so nothing was recorded.`));
+    });
   }
 
   // Without an id it is this page's last review, whose slide and comment then come back.
@@ -43,10 +52,12 @@ export class Verdicts {
     const { desk } = this, { moves } = desk;
     document.activeElement.blur(); // Or Enter would press the button again.
     if (!id) leave({ quietly: true });
-    this.#inTurn({ isUndo: true, moves }, async () => {
+    this.#pressed = null;
+    this.#inTurn({ isUndo: true, moves }, async (step) => {
       const own = id ? this.#given.find(({ review }) => review === id) : this.#given.at(-1);
       if (!id && !own) return toast("This page has nothing to undo. Earlier reviews are under Reviews.");
       await send("undo", { review: id ?? own.review, who: this.#who });
+      step.isSaved = true;
       this.#given = this.#given.filter((one) => one !== own);
       toast("The review is undone.");
       if (!id) giveBack(own.item.ref, own.comment);
@@ -68,7 +79,11 @@ export class Verdicts {
     const { desk } = this, { moves, slide: seen } = desk, last = this.#waiting.at(-1);
     const followsUndo = last?.isUndo && last.moves === moves;
     document.activeElement.blur(); // Now, since the reviewer may be typing again by the time that it is saved.
-    if (seen && last?.seen === seen && last.name === name) return; // A double click.
+    if (seen && last?.seen === seen && last.name === name) return; // Pressed again while it is saved.
+    const before = this.#pressed, at = performance.now();
+    this.#pressed = { seen, moves, at };
+    // A quick viewer has opened the next slide between the two halves of a double press.
+    if (before?.moves === moves && before.seen !== seen && at - before.at < DOUBLE_PRESS_MS) return complain(new Error(TOO_EARLY));
     const typed = followsUndo || !seen ? "" : take(), item = desk.list.current;
     this.#inTurn({ name, seen, giveUp: () => seen && giveBack(seen.ref, typed) }, async (step) => {
       const stayed = moves === desk.moves, slide = followsUndo ? stayed && desk.slide : seen;
@@ -85,6 +100,7 @@ export class Verdicts {
     const { desk } = this, { ref, version, reviews } = seen, { experiment, model_version, predicted } = seen.prediction ?? {};
     const shown = { ...ref, version, experiment, model_version, predicted };
     const { review, said } = await send("reviews", { id: crypto.randomUUID(), who: this.#who, ...shown, ...verdict });
+    this.#waiting[0].isSaved = true;
     this.#given.push({ review, item: { ...item, ref, experiment }, comment: verdict.comment });
     toast(`${nameOf(ref)}: ${said}`, { canUndo: true });
     try { // It is saved, so nothing that fails from here on is told as its failure.
@@ -106,7 +122,9 @@ export class Verdicts {
       try {
         await waiting[0].perform(waiting[0]);
       } catch (error) {
-        toast(error.message, { isFault: true });
+        const where = waiting[0].seen ? `${nameOf(waiting[0].seen.ref)}: ` : "";
+        const rest = waiting.length > 1 ? " What you pressed after it was not done." : "";
+        toast(where + error.message + rest, { isFault: true });
         for (const one of waiting.splice(0)) one.giveUp?.();
       }
       if (this.desk.slide) arriveAt(this.desk.slide.ref);
