@@ -48,7 +48,7 @@ def forget_patient(path: Path, case_id: str, reason: str, *, yes: bool) -> None:
 
                 wipe_history(settings)
             Erasure(settings, case_id.strip()).carry_out(reason)  # A scan may have come while the question stood.
-        say("The patient is erased, and will not be read again. To train without them: wsi-assets run")
+        say("The patient is erased, and will not be read again. To make again whatever rested on them: wsi-assets run")
     else:
         say("Nothing was erased. To erase this patient, add --yes.")
         return
@@ -69,7 +69,7 @@ def _show(erasure: Erasure) -> None:
     _list("Their slides and scans", (place.name for place in traces.places))
     _list("Models that trained on them, which stay and are marked", _models(erasure))
     _list("Exports that trained on them or may name them, which are yours to recall", _exports(erasure))
-    _list("Your own files, which are theirs or name them, and are yours to delete", _own_files(erasure, going))
+    _list("Your own files, which are theirs or name them, to delete or edit", _own_files(erasure, going))
     _list("These stay, as another patient's, though each is the same file as one of theirs", traces.twins())
     _list(
         "These stay, having no known patient, though named like them. Each id can be forgotten too", traces.namesakes()
@@ -78,7 +78,7 @@ def _show(erasure: Erasure) -> None:
     made = {task.partition for task in study.plan.tasks}
     made |= {inbox.partition_of(scan) for inbox in study.inboxes_with_chains for scan in inbox.log.changes(inbox.id)}
     places = {f"{holder}.{slug(name)}" for holder in holders for name in traces.names}
-    _list("Any other Dagster that loads this study keeps its runs' logs, and the events of these", places & made)
+    _list("If a Dagster of your own loads this study, wipe its runs' logs and these partitions", places & made)
     if erasure.scores:
         told = (inbox.settings.webhook.host or "" for inbox in study.inboxes if inbox.settings.webhook)
         _list("Webhooks that may have been sent their scores", told)
@@ -93,7 +93,9 @@ def _kind_of(path: Path, study_folder: Path) -> str:
     if not path.is_relative_to(study_folder):
         return "your cache"
     parts = path.relative_to(study_folder).parts
-    return "/".join(parts[:2]) if parts[0] == "store" else parts[0]
+    if parts[0] == "reports" and parts[1] != "heatmaps":
+        return "reports (written again)"
+    return "/".join(parts[:2]) if parts[0] in {"store", "reports"} else parts[0]
 
 
 def _models(erasure: Erasure) -> Iterator[str]:
@@ -104,9 +106,8 @@ def _models(erasure: Erasure) -> Iterator[str]:
             is_live = history.live and history.live.model == model
             remedy = f": still deployed. Use `wsi-assets run`, then `wsi-assets deploy {name}`" if is_live else ""
             yield f"{name}, version {history.numbers[model]}{remedy}"
-    for inbox in study.inboxes:
-        if inbox.settings.model_folder and inbox.can_score and inbox.model and erasure.trained(inbox.model):
-            yield f"{inbox.settings.model_folder}: still deployed in {inbox.name}. It is your own folder"
+    for inbox, folder in erasure.model_folders.items():
+        yield f"{folder.folder}: still deployed in {inbox}. It is your own folder, so only its new scores are marked"
 
 
 def _exports(erasure: Erasure) -> Iterator[str]:
@@ -119,10 +120,14 @@ def _exports(erasure: Erasure) -> Iterator[str]:
 def _own_files(erasure: Erasure, going: list[Path]) -> Iterator[str]:
     """Search the study's folder, and every file and folder that it names."""
     index, folder, traces = erasure.study.plan.files, erasure.folder, erasure.traces
+    now = {file for files in index.sources.values() for file in files.values()}
+    others = now & traces.files_of_others - traces.files  # One may lie where theirs did, or be named like them.
     for file in filter(index.is_reachable, traces.files):
-        yield file.path if is_url(file.path) else as_text(index.path_of(file))
+        if all(file.path != one.path for one in others):
+            yield file.path if is_url(file.path) else as_text(index.path_of(file))
     ours = {str(path) for path in (*going, folder / "store", folder / HISTORY, folder / "paper_pseudonyms.csv")}
     ours |= {str(folder / "reports" / name) for name in ("pages", "pictures", "static")}
+    ours |= {str(index.path_of(file)) for file in others}
     named = (path for path in named_paths(erasure.study.settings) if not path.is_relative_to(folder))
     for root in {folder, *named}:
         for name, stat in walk(str(root), ours):

@@ -197,11 +197,16 @@ class FileIndex:
         return False
 
     def note_patients(self, patients: Iterable[tuple[str, str, str]]) -> None:
-        """Take each source and name with its patient."""
+        """Take each source and name with its patient. If a file and its row have both changed, the name was reused."""
         noted = {(entry.source, entry.name): entry.case_id for entry in self.history}
         for (source, name), case_id in {(source, name): case_id for source, name, case_id in patients}.items():
-            if name in self.sources[source] and noted[source, name] != case_id:
-                self._note(source, name, self.sources[source][name], case_id)
+            file, earlier = self.sources[source].get(name), noted.get((source, name))
+            if file and earlier != case_id and not (earlier and self._is_replaced(file)):
+                self._note(source, name, file, case_id)
+
+    def owners(self) -> dict[tuple[str, str, str], str]:
+        """Return whose each file was last known to be, by its source, name and fingerprint."""
+        return {(source, name, file.fingerprint): owner for source, name, file, owner in self.history if file and owner}
 
     def forget(self, source: str, name: str) -> None:
         del self.sources[source][name]
@@ -211,6 +216,11 @@ class FileIndex:
         if self._unsaved and not self._provisional:
             self._record.append(*(entry.as_json() for entry in self._unsaved.values()))
             self._unsaved.clear()
+
+    def _is_replaced(self, file: KnownFile) -> bool:
+        with suppress(OSError):
+            return stat_signature(parts_of(self.path_of(file))) != file.stat
+        return False
 
     def _identify_remote(self, source: str, name: str, path: Path, listing: Listing) -> KnownFile:
         url, own = listing.address(path), listing.signature(path)

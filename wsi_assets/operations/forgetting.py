@@ -5,21 +5,22 @@ study would ask for without them. A new asset therefore needs no word here. The 
 again, and are rewritten.
 """
 
+import csv
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from wsi_assets.digests import full_hash
 from wsi_assets.doubts import Doubt
 from wsi_assets.drafts import Json, read_cache, replace_bytes, sync, write_cache
 from wsi_assets.engine.artifacts import METADATA
-from wsi_assets.engine.exporting import WRITTEN
+from wsi_assets.engine.exporting import WRITTEN, defused
 from wsi_assets.engine.file_index import FORGET, FileIndex, Forgotten
 from wsi_assets.engine.layout import DATABASE, HISTORY, prepare, store_of
 from wsi_assets.engine.records import Record, signed
@@ -34,7 +35,7 @@ from wsi_assets.reports.pages import OUR_NAMES
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, FoldModel, ModelFolder
 from wsi_assets.scoring.seen import seal_weights, sealed, seen_by_weights
-from wsi_assets.serving.live_study import LiveStudy
+from wsi_assets.serving.live_study import LiveStudy, note_valid
 from wsi_assets.shipped import cache_folder
 from wsi_assets.study.schema import StudySettings, is_url
 
@@ -53,6 +54,12 @@ _OF_OLD_HEATMAPS = re.compile(r"(heatmap|overlay|thumbnail|tissue|scores|index)\
 """Releases before format 3 did not list the files that they put in a heatmap's folder."""
 
 
+class _BeforeErasure(Forgotten):
+    def names(self, id_: str) -> bool:
+        """Split files may still name a slide whose row has been deleted, and whose it was is not known yet."""
+        return True
+
+
 class Erasure:
     """What there is to erase now. Making one changes nothing."""
 
@@ -62,7 +69,7 @@ class Erasure:
         own = (one for one in forgotten.receipts if forgotten.hashed("patient", case_id) in one["hashes"])
         self._earlier: Json = next(own, {})
         self._other_receipts = [one for one in forgotten.receipts if one is not self._earlier]
-        self.study = self._planned(settings, self._other_receipts)
+        self.study = self._planned(settings, _BeforeErasure(self._other_receipts))
         self.study.check()
         for inbox in self.study.inboxes:
             self.study.looked_at(inbox)
@@ -91,6 +98,12 @@ class Erasure:
                     raise StudyError(f"{folder} trained on them, and is damaged: {error.fault}. {remedy}") from None
         return list(filter(self.trained, models))
 
+    @property
+    def model_folders(self) -> dict[str, ModelFolder]:
+        """The user's that trained on them, by the inbox that each serves."""
+        inboxes = (inbox for inbox in self.study.inboxes if inbox.settings.model_folder and inbox.can_score)
+        return {inbox.name: inbox.model for inbox in inboxes if inbox.model and self.trained(inbox.model)}
+
     def trained(self, model: ModelFolder) -> bool:
         is_known = model.identity in self._earlier.get("models", ())
         return is_known or bool(model.training_data.includes(files=self.traces.hashes))
@@ -116,7 +129,7 @@ class Erasure:
         for path in self.derived():
             _delete(path)
         self._rewrite_lists()
-        Record(self.store, "scores").rewrite(lambda one: None if self._is_their_score(one) else one)
+        self._rewrite_scores()
         Record(self.store, "deployments").rewrite(self._scrubbed)
         Record(self.store, "reviews").rewrite(
             lambda one: None if one.get("undoes", one.get("id")) in self.reviews else self._scrubbed(one)
@@ -137,7 +150,8 @@ class Erasure:
         detail = f"A patient withdrew, with {files}, {scores} and {counted(len(self.reviews), 'review')}."
         why = traces.scrubbed(reason, is_about_them=True)
         first = signed(why) | {"action": FORGET, "subject": "a patient", "detail": detail}
-        models = sorted({*self._earlier.get("models", ()), *(model.identity for model in self.models)})
+        trained = (*self.models, *self.model_folders.values())
+        models = sorted({*self._earlier.get("models", ()), *(model.identity for model in trained)})
         known = {"key": self._forgotten.key, "hashes": sorted(hashes), "models": models, "is_done": False}
         return first | self._earlier | known
 
@@ -145,8 +159,8 @@ class Erasure:
     def _index(self) -> Record:
         return Record(self.store, "files")
 
-    def _planned(self, settings: StudySettings, receipts: list[Json]) -> LiveStudy:
-        return LiveStudy(Plan(settings, files=FileIndex(self.store, provisional=True, forgotten=Forgotten(receipts))))
+    def _planned(self, settings: StudySettings, forgotten: Forgotten) -> LiveStudy:
+        return LiveStudy(Plan(settings, files=FileIndex(self.store, provisional=True, forgotten=forgotten)))
 
     def _is_their_score(self, entry: Json) -> bool:
         return Place.of_scan(entry["inbox_id"], entry["scan_id"], entry["fingerprint"]) in self.traces.places
@@ -164,8 +178,15 @@ class Erasure:
         of_file = any(place.fingerprint == entry.get("fingerprint") for place in self.traces.places)
         return of_file and (entry["fingerprint"] in self.traces.hashes or entry["slide_id"] in self.traces.names)
 
+    def _is_their_pseudonym(self, others: Container[object], line: str) -> bool:
+        """Another patient's slide may be named as they are, or as one of theirs is."""
+        slide = tuple(next(csv.reader([line]), ()))[1:]
+        return slide not in others and any(one in self.traces.names or self.traces.are_in(one) for one in slide[1:])
+
     def _without_them(self, entry: Json) -> Json | None:
-        """Another patient's file may once have been given to them by mistake."""
+        """Another patient's file may once have been given to them by mistake, or have had the name before theirs."""
+        if self._is_their_file(entry) and (entry["source"], entry["name"]) in self.traces.reused:
+            return entry | {"file": None, "case_id": None}
         if self._is_their_file(entry) or (not entry["file"] and self.traces.are_in(entry["name"])):
             return None
         return entry | {"case_id": None} if self.traces.is_patient(entry.get("case_id")) else entry
@@ -180,7 +201,7 @@ class Erasure:
         return entry | changed
 
     def _stored(self) -> Iterator[Path]:
-        after = self._planned(self.study.settings, [*self._other_receipts, self._receipt("")])
+        after = self._planned(self.study.settings, Forgotten([*self._other_receipts, self._receipt("")]))
         scores = [score for score in after.scores if not self._is_their_score(vars(score))]
         kept = {key for score in scores for key in (score.key, score.heatmap_key)}
         for name in after.plan.names:
@@ -196,10 +217,11 @@ class Erasure:
         yield from _caches_in(self.store)
 
     def _heatmaps(self, reports: Path) -> Iterator[Path]:
-        """Yield those that `heatmap` wrote of their slides."""
+        """Yield those that `heatmap` wrote, unless surely of another slide. A file of theirs may have had any name."""
+        others = self.traces.names_of_others
         for folder in reports.glob("heatmaps/*/"):
             try:
-                is_theirs = json.loads((folder / "heatmap.json").read_bytes()).get("name") in self.traces.names
+                is_theirs = json.loads((folder / "heatmap.json").read_bytes()).get("name") not in others
             except (FileNotFoundError, ValueError):  # It may be half removed.
                 is_theirs = self.traces.are_in(folder.name)
             if is_theirs:
@@ -228,12 +250,33 @@ class Erasure:
         if card.exists() and mark not in card.read_bytes():
             replace_bytes(card, card.read_bytes() + mark)
 
+    def _rewrite_scores(self) -> None:
+        """A batch's last scan holds the verdict on its shift, and that marks the other patients' scores too."""
+        log, verdicts = self.study.scores, {}
+        for inbox_id in list(log.by_inbox()):
+            is_tested_by_them = False
+            for batch in log.latest_batches(inbox_id):  # A batch's verdict also rests on the next one's.
+                staying = [score for score in batch.scores if not self._is_their_score(vars(score))]
+                if staying and (is_tested_by_them or staying[-1] is not batch.scores[-1]):
+                    verdicts[staying[-1].key] = {"p_value": batch.verdict.p_value, "shifted": batch.verdict.shifted}
+                is_tested_by_them = not staying
+
+        def rewritten(entry: Json) -> Json | None:
+            if entry["key"] in verdicts and entry.get("watched"):
+                return entry | {"watched": entry["watched"] | verdicts[entry["key"]]}
+            return None if self._is_their_score(entry) else entry
+
+        Record(self.store, "scores").rewrite(rewritten)
+
     def _rewrite_lists(self) -> None:
-        """These hold what the user or the splits rely on."""
+        """These hold what the user, the inboxes or the splits rely on."""
+        note_valid(self.study.settings)  # An earlier `where` may have named them.
         if pairs := read_cache(self.store / _LOOK_ALIKES).get("pairs"):
             write_cache(self.store / _LOOK_ALIKES, {"pairs": [one for one in pairs if not self.traces.names & {*one}]})
         for path in self.folder.glob("paper_pseudonyms.csv"):
-            _drop_lines(path, lambda line: self.traces.are_in(line.split(",", 2)[-1]))
+            rows = ((cohort.name, row) for cohort in self.study.plan.cohorts for row in cohort.sheet.rows)
+            others = {(name, defused(row.slide_id)) for name, row in rows if not self.traces.is_patient(row.case_id)}
+            _drop_lines(path, partial(self._is_their_pseudonym, others))
         for path in self.store.glob("records/**/*.damaged"):
             _drop_lines(path, lambda line: self.traces.scrubbed(line) != line)
 

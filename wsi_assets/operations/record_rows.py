@@ -102,7 +102,7 @@ def _shadow_rows(study: LiveStudy) -> Iterator[Row]:
         labels, challenger = InboxLabels(inbox), inbox.challenger
         numbers = inbox.versions.history.numbers | ({challenger.identity: challenger.version} if challenger else {})
         for score in (score for score in shadows.values() if score.experiment_id == inbox.versions.id):
-            label, patient = labels.of(score.scan_id)
+            label, patient = labels.of_score(score)
             row = _score_row(study, score) | {"model_version": numbers.get(score.model), "case_id": patient}
             row |= {"label": label, "outdated": True, "notice": NOTICE}
             if challenger and challenger.identity == score.model:
@@ -126,7 +126,7 @@ def _present_rows(study: LiveStudy, inbox: Inbox, scores: Iterable[Score]) -> It
     """Yield the rows of an inbox that is still in the study, with each scan's present score before its others."""
     labels = InboxLabels(inbox)
     for score in sorted(scores, key=inbox.precedence, reverse=True):
-        label, patient = labels.of(score.scan_id)
+        label, patient = labels.of_score(score)
         now = inbox.as_it_stands(score, patient)
         # A comparison with a first scan that has been replaced since says nothing of the present one.
         row = _score_row(study, replace(now, first_scan=None) if inbox.lacks_first_scan(score) else now)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import polars as pl
 
 from wsi_assets.cohorts.spellings import barcode_in, patient_of, plain
+from wsi_assets.engine.file_index import KnownFile
 from wsi_assets.engine.queries import ask
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.opening import WAY_BACK
@@ -47,23 +48,24 @@ class Traces:
         self._rows = {(source, name): patient for source, name, patient in study.patients_of_files()}
         self._listed = _stored_lists(study.store)
         self._hashes: dict[Place, set[str]] = defaultdict(set)
-        self._owners: dict[Place, str] = {}
+        self._files: dict[Place, set[KnownFile]] = defaultdict(set)
         study.plan.files.note_patients((*place, patient) for place, patient in self._rows.items())
-        for source, name, file, patient in study.plan.files.history:
+        self._owners = {Place(*place): patient for place, patient in study.plan.files.owners().items()}
+        for source, name, file, _ in study.plan.files.history:
             if file:
                 place = Place(source, name, file.fingerprint)
                 self._hashes[place] |= {file.fingerprint, file.sample_hash, file.full_hash or "", file.stat} - {""}
-                self._owners |= {place: patient} if patient else {}
+                self._files[place].add(file)
         for score in study.scores:
             self._hashes[Place.of_scan(score.inbox_id, score.scan_id, score.fingerprint)].add(score.fingerprint)
         self.patients = {*self._rows.values(), *self._owners.values(), *(patient for patient, *_ in self._listed)}
         self.places = self._places()
         self._others = self._hashes.keys() - self.places
-        self.files = {
-            file
-            for source, name, file, _ in study.plan.files.history
-            if file and (source, name, file.fingerprint) in self.places
-        }
+        self.files = {file for place in self.places for file in self._files[place]}
+        of_others = self._others & self._owners.keys()
+        self.files_of_others = {file for place in of_others for file in self._files[place]}
+        self.reused = {place[:2] for place in of_others} & {place[:2] for place in self.places}
+        """Each source and name that another patient's file has had too."""
 
     def is_patient(self, case_id: str | None) -> bool:
         return case_id is not None and plain(patient_of(case_id)) == plain(patient_of(self.case_id))
@@ -80,6 +82,11 @@ class Traces:
         return self.names - self._words_of_others
 
     @cached_property
+    def names_of_others(self) -> set[str]:
+        """Of all other slides and scans, unless one of theirs has that name too."""
+        return self._with_prefixes(place.name for place in self._others) - self.names
+
+    @cached_property
     def hashes(self) -> set[str]:
         """Every plain hash of their id and their files, unless it is another patient's too."""
         of_bags = (own for patient, _, own in self._listed if self.is_patient(patient))
@@ -88,7 +95,9 @@ class Traces:
 
     @cached_property
     def hashes_of_others(self) -> set[str]:
-        of_ids = patient_hashes(patient for patient in self.patients if not self.is_patient(patient))
+        index = self._study.plan.files
+        since_corrected = (one.case_id for one in index.history if one.case_id and one.file in self.files_of_others)
+        of_ids = patient_hashes(one for one in (*self.patients, *since_corrected) if not self.is_patient(one))
         of_bags = (own for patient, name, own in self._listed if not (self.is_patient(patient) or name in self.names))
         return of_ids.union(*of_bags, self._hashes_of(self._others))
 

@@ -98,7 +98,8 @@ def scan_warnings(inboxes: Iterable[Inbox], only: Collection[str] | None = None)
             doubts = dict(_of_score(inbox, score)) if score else {}
             if (chain := inbox.chain_after(score)) and (second := chain.present_score(scan_id)):
                 doubts |= {f"then_{kind}": text for kind, text in _of_score(chain, second) if doubts.get(kind) != text}
-            if forgotten.receipts and labels.is_forgotten(scan_id):  # It came before its row.
+            is_late = forgotten.receipts and labels.is_forgotten(scan_id)  # Its row came after it.
+            if is_late and not (score and labels.of_score(score) != labels.of(scan_id)):
                 doubts[Doubt.NOT_ERASED] = Doubt.NOT_ERASED.message
             if inbox.settings.case_pattern and not labels.of(scan_id).case_id:
                 doubts[Doubt.NO_CASE] = "case_pattern finds no case in its id, so it is left out of case_scores."

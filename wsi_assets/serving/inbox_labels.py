@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from wsi_assets.cohorts.delimited import column_key
@@ -16,6 +17,7 @@ from wsi_assets.cohorts.spellings import (
 from wsi_assets.doubts import Doubt
 from wsi_assets.errors import StudyError, blaming, some_of, suggest
 from wsi_assets.serving.inbox import Chain, Inbox, require_safe_to_sample
+from wsi_assets.serving.score_log import Score
 from wsi_assets.serving.scorer import Cells, names_of, row_of
 
 REWRITTEN = (
@@ -59,6 +61,14 @@ class InboxLabels:
             return Truth(own.label or first.get(self._target), first.case_id)
         return Truth(own.label, own.case_id or self._case_within(scan_id))
 
+    def of_score(self, score: Score) -> Truth:
+        """A file that has been replaced keeps its patient, since its name may have gone to another's scan."""
+        now, file = self.of(score.scan_id), self._inbox.known_files.get(score.scan_id)
+        if file and file.fingerprint == score.fingerprint:
+            return now
+        owner = self._owners.get((self._inbox.source, score.scan_id, score.fingerprint), now.case_id)
+        return now if owner == now.case_id else Truth(case_id=owner)
+
     def patients(self) -> dict[str, str]:
         """Return each scan's patient, where that is known. A row whose scan has not come counts too."""
         scan_ids = (*self._rows, *self._inbox.known_files)
@@ -92,6 +102,10 @@ class InboxLabels:
             for scan_id in scan_ids:
                 if (label := self.row_of(scan_id).label) and label.casefold() not in known:
                     yield scan_id, Doubt.OTHER_LABEL, message
+
+    @cached_property
+    def _owners(self) -> dict[tuple[str, str, str], str]:
+        return self._inbox.plan.files.owners()
 
     def _read(self) -> Mapping[str, Cells]:
         """Labels are not required of a sheet that gives covariates or cases, or for an outcome."""

@@ -116,7 +116,7 @@ def _one_of_each_case(inbox: Inbox, scores: Iterable[Score]) -> Iterator[Score]:
     """A patient's slides are alike, and would pass for a shift. So would copies of one file."""
     labels, cases, files = _labels_of(inbox), set(), set()
     for score in scores:
-        case = labels.of(score.scan_id).case_id or score.scan_id
+        case = labels.of_score(score).case_id or score.scan_id
         if case not in cases and score.fingerprint not in files:
             yield score
         cases.add(case)

@@ -73,8 +73,17 @@ def tell_webhook(inbox: Inbox) -> bool:
     if not inbox.settings.webhook:
         return True
     scores, labels = _all_scores(inbox), InboxLabels(inbox)
-    outbox = Outbox(inbox.plan.store, inbox.id)
-    return outbox.deliver(scores, lambda key: _post(inbox, key, _message(inbox, scores[key], labels)))
+
+    def offer(key: str) -> str | None:
+        """A message cannot be taken back, so none goes that may name the wrong patient, or one who has withdrawn."""
+        if labels.fault:
+            raise _UnsentError("is sent nothing until the sheet in `labels` is mended")
+        case_id = labels.of_score(scores[key]).case_id
+        if inbox.plan.files.forgotten.has("patient", case_id):
+            return "is sent no score of a patient who has withdrawn, which `forget` erases"
+        return _post(inbox, key, _message(inbox, scores[key], case_id))
+
+    return Outbox(inbox.plan.store, inbox.id).deliver(scores, offer)
 
 
 def undelivered(inbox: Inbox) -> str | None:
@@ -97,11 +106,8 @@ def signed_headers(keys: Sequence[bytes], message_id: str, at: int, body: bytes)
     return headers | ({"webhook-signature": " ".join(f"v1,{one.decode()}" for one in signatures)} if keys else {})
 
 
-def _message(inbox: Inbox, score: Score, labels: InboxLabels) -> bytes:
+def _message(inbox: Inbox, score: Score, case_id: str | None) -> bytes:
     """It says what the score's row in SQL says at this moment."""
-    if labels.fault:  # A message cannot be taken back, and this one could name the wrong patient.
-        raise _UnsentError("is sent nothing until the sheet in `labels` is mended")
-    case_id = labels.of(score.scan_id).case_id
     for scorer in (one for one in inbox.with_chains if one.id == score.inbox_id):
         score = scorer.as_it_stands(score, case_id)
     columns = score_columns(score, inbox.plan.store, inbox=inbox.name)

@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from wsi_assets.engine.layout import in_use
 from wsi_assets.scoring.seen import patient_hash
+from wsi_assets_tests.cli.test_inboxes import webhook  # noqa: F401
 from wsi_assets_tests.released.test_promises import encode_only, unpacked
 from wsi_assets_tests.support.annotations import feature, qupath
 from wsi_assets_tests.support.killing import killed_ever_later
@@ -74,6 +75,7 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
     write_slide(inbox / "second.tiff", seed=42)
     study("run")
     study("heatmap", slide.stem, "--experiment", "exp", "--overlap", "0")
+    study("heatmap", shutil.copy(scans[1], tmp_path / "for_the_talk.tiff"), "--experiment", "exp", "--overlap", "0")
     (notes := study / f"reports/heatmaps/{slide.stem}_exp/notes.txt").write_text("Mine.")
     study("export", "--experiment", "exp", tmp_path / "model")
     with reviewing(study) as viewer:
@@ -98,7 +100,7 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
 
     study(*FORGET)
     assert holders(study, needles) == own
-    assert list(notes.parent.iterdir()) == [notes]
+    assert list(study.folder.glob("reports/heatmaps/*/*")) == [notes]
     assert (study / "paper_pseudonyms.csv").read_text().endswith("slide_id\nb,main,004\n")
     assert study.sql("FROM scores") == score
     assert (study / study.value("SELECT heatmap FROM scores")).exists()
@@ -210,6 +212,73 @@ def test_a_patient_of_the_inbox_alone_and_what_forget_refuses(pilot):
     assert {scan_id for (scan_id,) in pilot.sql("SELECT scan_id FROM scores")} == keys.keys() - {"scan1"}
     assert not holders(pilot, [hash_of(pilot / "inbox/incoming/scan1.pt")])
     assert pilot.stored("deployed_model") == models
+
+
+def test_a_name_that_is_used_again_gives_no_patient_the_scan_of_another(pilot, webhook):  # noqa: F811
+    def forget(patient):
+        return pilot("forget", patient, "--reason", "No consent.", "--yes").out
+
+    def cases():
+        return pilot.sql("SELECT case_id, label FROM score_log WHERE scan_id = 'scan1' ORDER BY scored_at")
+
+    pilot.append(f'webhook = "http://127.0.0.1:{webhook.server_port}"\n')
+    (outbox := pilot / "store/outbox/incoming").mkdir(parents=True)
+    for (key,) in pilot.sql("SELECT key FROM scores WHERE scan_id IN ('scan1', 'scan2')"):
+        (outbox / key).touch()
+    forget("case3")
+    pilot.replace("scan2,case2", "scan2,case3", "inbox.csv")  # Its message waits, and it turns out to be theirs.
+    earlier = hash_of(scan := pilot / "inbox/incoming/scan1.pt")
+    for seed, before, after in ((300, "case1,A", "second,B"), (301, "second,B", "third,A")):
+        torch.save(draw_bag(1, seed), scan)
+        pilot.replace(f"scan1,{before}", f"scan1,{after}", "inbox.csv")
+        assert "no score of a patient who has withdrawn" in pilot("run", "incoming").err
+    assert sorted(message["case_id"] for message in webhook.accepted) == ["case1", "second", "third"]
+    assert cases() == [("case1", None), ("second", None), ("third", "A")]
+    assert str(scan) not in forget("case1")
+    assert not holders(pilot, [earlier])
+    scan.unlink()
+    forget("third")
+    assert cases() == [("second", None)]
+    assert pilot.sql("SELECT subject FROM warnings WHERE kind = 'scan_not_erased'") == [("scan2",)]
+
+
+def test_a_shift_outlasts_the_scan_that_showed_it_and_a_model_folder_is_marked(pilot, tmp_path):
+    pilot("export", "--experiment", "exp", tmp_path / "model")
+    inbox = pilot.add_inbox("second", more='case_pattern = ".+"')
+    pilot.replace('second"\nexperiment = "exp"', f'second"\nmodel_folder = "{tmp_path}/model"')
+    for number in range(10):  # The tenth is the first to be tested.
+        torch.save(draw_bag(number % 2, 300 + number) + 3, inbox / f"far{number}.pt")
+    pilot("run", "second")
+    last = pilot.value("SELECT scan_id FROM scores ORDER BY scored_at DESC LIMIT 1")
+    scores = pilot.sql(query := "FROM scores WHERE shifted AND inbox = 'second' AND scan_id <> ? ORDER BY ALL", last)
+    assert len(scores) == 9
+    pilot.replace("p5,", "five,", "labels.csv")  # No cause to put the model's hash of p5 under this user's secret.
+    for patient in (last, "p1"):
+        pilot("forget", patient, "--reason", "No consent.", "--yes")
+    assert pilot.sql(query, last) == scores
+    assert patient_hash("p5") in (pilot / pilot.value("SELECT path FROM model_versions") / "model.json").read_text()
+    torch.save(draw_bag(0, 400), inbox / "new.pt")
+    pilot("run", "second")
+    assert "since withdrawn" in pilot.value("SELECT warning FROM scores WHERE scan_id = 'new'")
+
+
+def test_files_that_name_them_stop_nothing_and_a_slide_named_like_them_is_left_alone(tmp_path):
+    study = make_bag_study(tmp_path, patients=12)
+    study.replace("p3,", "s2,", "labels.csv")  # As where patients and slides are both numbered from 1.
+    (study / "splits").mkdir()
+    rows = (f"s{number},s{number + 4},s{number + 8}\n" for number in range(4))
+    (study / "splits/splits_0.csv").write_text("".join(["train,val,test\n", *rows]))
+    study.replace('{ scheme = "kfold", folds = 2, val = 0.2 }', '{ folder = "splits" }')
+    study.append(where := "where = \"slide_id <> 's3'\"\n")
+    study("run", "main")
+    study.replace(where, "")
+    study.replace("s2,s3,B,site1\n", "", "labels.csv")
+    (study / "paper_pseudonyms.csv").write_text("pseudonym,cohort,slide_id\na,main,s2\nb,main,s3\n")
+    shown = study("forget", "s2", "--reason", "No consent.", "--yes").out
+    assert [name in shown for name in ("bags/s3.pt", "splits_0.csv", "bags/s2.pt")] == [True, True, False]
+    assert (study / "paper_pseudonyms.csv").read_text() == "pseudonym,cohort,slide_id\na,main,s2\n"
+    assert not holders(study, [b"'s3'"])
+    assert "forgotten already" in study("forget", "s2", "--reason", "No consent.").err
 
 
 def test_a_namesake_in_another_cohort_and_a_twin_keep_what_is_theirs(tmp_path):
