@@ -161,11 +161,12 @@ def test_an_external_cohort_is_of_new_sites_only_where_that_is_known(tmp_path, s
     assert design.held_out(design.external[0]) == held_out
 
 
+@pytest.mark.parametrize("targets", [["gene", "label"], ["label", "gene"]])
 @pytest.mark.parametrize("untested_sites", [1, 4, 5])
-def test_sites_are_held_out_although_some_did_not_test_the_first_gene_of_a_panel(tmp_path, untested_sites):
+def test_sites_are_held_out_although_some_did_not_test_one_gene_of_a_panel(tmp_path, untested_sites, targets):
     columns = {
         "site": lambda at: at // 2 % 12,
         "gene": lambda at: "" if at // 2 % 12 < untested_sites else ("mutant", "wildtype")[at // 24 % 2],
     }
-    plan = planned(tmp_path, columns, 'target = ["gene", "label"]', name="exp__gene")
+    plan = planned(tmp_path, columns, f"target = {targets}", name="exp__gene")
     assert [plan.experiment(name).held_out for name in ("exp__gene", "exp__label")] == ["site", "site"]
