@@ -8,6 +8,7 @@ import logging
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -287,9 +288,12 @@ class SlurmCluster(Cluster):
 
     def _sbatch(self, *options: str) -> str:
         _require_tools()
+        on_interrupt = signal.getsignal(signal.SIGINT)
         from dask_jobqueue.slurm import SLURMJob
         from distributed import Security
 
+        if signal.getsignal(signal.SIGINT) is not on_interrupt:  # Its import makes Ctrl-C exit with 0, as if done.
+            signal.signal(signal.SIGINT, on_interrupt)
         settings = self._settings
         job = SLURMJob(
             self.address,

@@ -1,6 +1,8 @@
 """Against a real Slurm of one node."""
 
 import shutil
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -81,6 +83,16 @@ def test_what_slurm_refuses_is_a_mistake_in_the_study(study):
     assert "invalid partition specified: absent" in study("run", code=2).err
     assert "invalid partition specified: absent" in study("doctor", code=2).err
     assert not queue()
+
+
+def test_ctrl_c_still_interrupts_once_slurm_has_been_asked(study, monkeypatch):
+    study.append(SLURM.format('partition = "absent"'))
+    for name in ("slurm", "runner"):  # Their import sets a handler.
+        monkeypatch.delitem(sys.modules, f"dask_jobqueue.{name}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    study("run", code=2)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.quick
