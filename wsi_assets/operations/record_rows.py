@@ -212,6 +212,8 @@ def _review_events(study: LiveStudy) -> Iterator[Row]:
 def in_words(review: Review) -> str:
     if review.verdict == "correct":
         before = _sheet_label(review)
+        if before == review.label:
+            return f"Corrected the label back to {before}, as the sheet had it."
         return f"Corrected the label to {review.label}{f', where the sheet had {before}' if before else ''}."
     if review.verdict == "agree":
         return f"Agreed with {review.label}." if review.label else "Found nothing amiss."
