@@ -36,6 +36,7 @@ _SLOW_FOLDERS = (
     "engine",
 )
 _SLOW_FIXTURES = {"made_once", "data", "browser"}
+_SHARED_STUDIES = ("finished_slide_study", "finished_bag_study")
 _OFFLINE_CHROMIUM = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -115,6 +116,19 @@ def _no_receipt_for_patched_code(request):
         if "monkeypatch" in request.fixturenames and request.path.stem != "test_idling":
             patch.setattr("wsi_assets.cli.idling.Receipt.save", lambda *_, **__: None)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _shared_studies_stay_as_they_are(request):
+    """Even an export is recorded, which would fail some later test in place of this one."""
+    shared = [request.getfixturevalue(name) for name in _SHARED_STUDIES if name in request.fixturenames]
+
+    def records():
+        return [path.read_bytes() for study in shared for path in sorted(study.folder.glob("store/records/*.jsonl"))]
+
+    before = records()
+    yield
+    assert records() == before, "Use a copy of the shared study."
 
 
 @pytest.fixture(scope="session")

@@ -256,7 +256,7 @@ def _audit_rows(study: LiveStudy) -> list[Row]:
     events = [*Record(study.store, "audit").entries(), *_review_events(study)]
     deployments = Record(study.store, "deployments").entries()
     for event in (entry for entry in deployments if entry["action"] in {"deploy", "rollback"}):
-        before = f", in place of version {event['before']}" if event["before"] else ""
+        before = f", in place of version {event['before']}" if event["before"] not in {None, event["version"]} else ""
         detail = f"Version {event['version']} ({event['key']}) went live{before}."
         name = study.identities.name_of("experiment", event["experiment"])
         events.append(event | {"subject": name, "detail": detail})

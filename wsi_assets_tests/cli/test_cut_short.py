@@ -39,7 +39,7 @@ def logged(study, action):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_failed_write_is_named_and_leaves_nothing(finished_slide_study, small_disk):  # noqa: F811
+def test_a_failed_write_is_named_and_leaves_nothing(slide_study, small_disk):  # noqa: F811
     (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - 8192))
     target = small_disk / "new" / "out"
     for options, name in [
@@ -49,7 +49,7 @@ def test_a_failed_write_is_named_and_leaves_nothing(finished_slide_study, small_
         (["--features", "main"], "000.h5"),
         (["--outlines", "main"], ".geojson"),
     ]:
-        said = finished_slide_study("export", target, *options, code=1).err.splitlines()[-1]
+        said = slide_study("export", target, *options, code=1).err.splitlines()[-1]
         gc.collect(1)
         assert said.startswith(f"Error: Cannot write {target}/")
         assert f"{name}. The disk is full." in said
