@@ -30,11 +30,13 @@ def split_patients(
     fixed_test: Collection[str] = (),
     every_class: bool = True,
     alike: Iterable[Collection[str]] = (),
+    spread: Iterable[Collection[str]] = (),
 ) -> list[dict[str, Part]]:
     """Return each patient's part in each fold. `classes` and `groups` are keyed by patient.
 
     Without `every_class`, a part may lack a rare one, as it may lack an event. Patients who are `alike` move
-    together, and so do their groups, unless the user has chosen who is tested.
+    together, and so do their groups, unless the user has chosen who is tested. Each set of patients in `spread` is
+    dealt out like one more class, as far as it can be.
     """
     alone = {patient: patient for patient in classes}
     if splits.scheme == "leave_one_out" and groups:
@@ -43,9 +45,12 @@ def split_patients(
     pool: Units = defaultdict(Counter)
     for patient in classes.keys() - set(fixed_test):
         pool[unit_of[patient]][classes[patient]] += 1
-    sizes, untested = _total(pool), dict(pool)
     holders = Counter(label for counts in pool.values() for label in counts) if every_class else {"": len(pool)}
     _require_enough(holders, splits, draws_test=not fixed_test, noun="group" if groups else "patient")
+    for number, patients in enumerate(spread):
+        for patient in set(patients).difference(fixed_test):
+            pool[unit_of[patient]][f"\0{number}"] += 1  # No class has such a name.
+    sizes, untested = _total(pool), dict(pool)
 
     folds = []
     for fold in range(splits.folds):

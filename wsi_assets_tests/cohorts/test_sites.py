@@ -162,7 +162,7 @@ def test_an_external_cohort_is_of_new_sites_only_where_that_is_known(tmp_path, s
 
 
 @pytest.mark.parametrize("targets", [["gene", "label"], ["label", "gene"]])
-@pytest.mark.parametrize("untested_sites", [1, 4, 5])
+@pytest.mark.parametrize("untested_sites", [1, 4, 5, 7])
 def test_sites_are_held_out_although_some_did_not_test_one_gene_of_a_panel(tmp_path, untested_sites, targets):
     columns = {
         "site": lambda at: at // 2 % 12,
@@ -170,3 +170,23 @@ def test_sites_are_held_out_although_some_did_not_test_one_gene_of_a_panel(tmp_p
     }
     plan = planned(tmp_path, columns, f"target = {targets}", name="exp__gene")
     assert [plan.experiment(name).held_out for name in ("exp__gene", "exp__label")] == ["site", "site"]
+    gene, label = (plan.design(name).parts for name in ("exp__gene", "exp__label"))
+    assert [set(parts.values()) for parts in gene] == [{"train", "val", "test"}] * 5
+    assert all(own.items() <= whole.items() for own, whole in zip(gene, label, strict=True))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "",
+        'splits = { scheme = "kfold", folds = 5, group_by = "site" }',
+        'splits = { scheme = "leave_one_out", group_by = "site" }',
+        "splits = { scheme = 'monte_carlo', test_where = \"site = '11'\" }",
+    ],
+)
+def test_a_target_that_some_fold_cannot_test_stops_the_panel_and_runs_alone(tmp_path, more):
+    columns = {"site": lambda at: at % 12, "age": lambda at: at % 7, "level": lambda at: at % 11 if at % 12 < 3 else ""}
+    with pytest.raises(StudyError, match=r"no test patient with a value in 'level'.*experiment of its own"):
+        planned(tmp_path, columns, f'task = "regression"\ntarget = ["age", "level"]\n{more}', name="exp__age")
+    alone = planned(tmp_path, columns, 'task = "regression"\ntarget = "level"')
+    assert is_everyone_tested_once(alone, patients=30)

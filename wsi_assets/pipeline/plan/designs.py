@@ -107,8 +107,7 @@ class Design:
     ) -> Iterator[tuple[set[str], set[str]]]:
         """Yield for each fold the values of the slides that it learns from, and of the cohort's that it tests."""
         ours, theirs = values_in(self.cohort.sheet), set(values_in(cohort.sheet).values())
-        testing = [parts for parts in self.parts if "test" in parts.values()]  # A fold's sites may all lack a gene.
-        for parts in testing if testing and cohort is self.cohort else self.parts:
+        for parts in self.parts:
             learnt = {ours[one] for one, part in parts.items() if one in ours and part != "test"}
             tested = {ours[one] for one, part in parts.items() if one in ours and part == "test"}
             yield learnt, tested if cohort is self.cohort else theirs

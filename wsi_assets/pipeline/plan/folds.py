@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from statistics import mode
 
@@ -25,6 +26,7 @@ Fold = dict[str, Part]
 """Keyed by slide id. A slide that the fold does not use has no entry."""
 _FOLDS, _LARGEST_TEST_SHARE, _DRAWS = 5, 0.4, 20
 _UNKNOWN = ""
+_HELD_OUT = {"test": "test", "val": "validation"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class Splitter:
 
     def chosen(self) -> tuple[Splits, list[Fold], str | None]:
         """Return the experiment's splits and their folds, and why the default has sites on both sides, if it has."""
+        splits, folds, why = self._best()
+        if gap := self._gap(folds):
+            raise StudyError(
+                f"{gap}, since the targets of a sweep share their folds. Take it out of `target` and give it an "
+                "experiment of its own, or change `splits`."
+            )
+        return splits, folds, why
+
+    def _best(self) -> tuple[Splits, list[Fold], str | None]:
         asked = self.settings.splits
         if asked.scheme != "auto":
             return asked, self.divide(asked), None
@@ -54,6 +65,7 @@ class Splitter:
         most_tested = _LARGEST_TEST_SHARE * len(site_of)
         is_possible = not why and max(Counter(site_of.values()).values()) <= most_tested
         why = why or f"a fold would test over {_LARGEST_TEST_SHARE:.0%} of the patients"
+        with_gap = None
         for attempt in range(_DRAWS if is_possible else 0):  # One draw may put two large sites into the same fold.
             by_site = replace(by_patient, group_by=self.sheet.site_column, seed=asked.seed + 1000 * attempt)
             try:
@@ -65,8 +77,19 @@ class Splitter:
                 continue
             tested = ({row.case_id for row in self._labelled if fold[row.slide_id] == "test"} for fold in folds)
             if all(0 < len(patients) <= most_tested for patients in tested):
-                return by_site, folds, None
-        return by_patient, self.divide(by_patient), why
+                if not self._gap(folds):
+                    return by_site, folds, None
+                with_gap = by_site, folds, None
+        return with_gap or (by_patient, self.divide(by_patient), why)
+
+    def _gap(self, folds: Sequence[Fold]) -> str | None:
+        """Say where one of several targets has nobody to be tested or validated on, although others have."""
+        for target in self.targets if len(self.targets) > 1 else ():
+            labelled = [row.slide_id for row in self.rows if target.label(row) is not None]
+            for (part, name), (number, fold) in product(_HELD_OUT.items(), enumerate(folds)):
+                if part in fold.values() and all(fold.get(slide_id) != part for slide_id in labelled):
+                    return f"Fold {number} would have no {name} patient with a value in '{target.columns[0]}'"
+        return None
 
     def divide(self, splits: Splits, groups: Mapping[str, str] | None = None) -> list[Fold]:
         """`groups` gives each patient's, in place of the column `group_by`."""
@@ -82,10 +105,16 @@ class Splitter:
         apart = {groups[patient] for patient in others} if groups else others
         strata |= dict.fromkeys(others, "" if len(apart) >= max(3, splits.folds) else mode(strata.values()))
         fixed_test = _fixed_test(sheet, rows, splits.test_where, groups) if splits.test_where else ()
-        folds = split_patients(
-            strata, splits, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes), alike=self.alike
-        )
-        return [{row.slide_id: parts[row.case_id] for row in rows} for parts in folds]
+        draw = partial(split_patients, groups=groups, fixed_test=fixed_test, every_class=bool(first.classes))
+
+        def drawn(spread: Iterable[frozenset[str]]) -> list[Fold]:
+            folds = draw(strata, splits, alike=self.alike, spread=spread)
+            return [{row.slide_id: parts[row.case_id] for row in rows} for parts in folds]
+
+        folds = drawn(())
+        if self._gap(folds):  # As where only some sites have tested a gene.
+            return drawn(dict.fromkeys(frozenset(self.strata(target)) for target in self.targets))
+        return folds
 
     def keep_labelled(self, target: Target, folds: Sequence[Fold]) -> list[Fold]:
         """Keep the slides that have this target's label, and of the training patients the label fraction."""
