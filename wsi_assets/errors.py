@@ -3,6 +3,7 @@
 Each error names its subject, the fault and the remedy.
 """
 
+import errno
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ _MOST_CHOICES = 40
 _URL = re.compile(r"\w{2}://?\S+")  # A path that was made of a URL has lost a slash.
 _SECRETS = re.compile(r"(?<=/)[^/]*:.*(?=@)|(?<=://)[^/]+(?=@)|(?<=\?).*[^.,:;)'\"]")
 _FULL_DISK = ("No space left on device", "disk is full", "Disk quota exceeded")
+_DENIED = {
+    errno.EROFS: "{} cannot be written, because its file system is read-only. Work on a copy, or mount it writable.",
+    errno.EACCES: "Permission denied for {}. Have its owner give you access, or work on a copy of your own.",
+}
 
 
 class Status(StrEnum):
@@ -96,6 +101,8 @@ def missing_extra(key: str, extra: str) -> StudyError:
 def describe(error: BaseException) -> str:
     if is_full_disk(error) and not isinstance(error, WriteError):
         return "The disk is full. Free some space, perhaps with `wsi-assets clean`, and run again: nothing is lost."
+    if isinstance(error, OSError) and error.errno in _DENIED and error.filename:
+        return without_secrets(_DENIED[error.errno].format(error.filename))
     is_plain = isinstance(error, WsiAssetsError | OSError)
     return without_secrets(str(error) if is_plain else f"{type(error).__name__}: {error}")
 
