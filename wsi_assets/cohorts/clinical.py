@@ -108,10 +108,14 @@ def numbers_among(cells: Mapping[str, str], column: str, *, remedy: str = "") ->
     codes = {text for text, own in texts.items() if _FOR_UNKNOWN.fullmatch(own)}
     others = {numbers[text] for text in numbers.keys() - codes}
     if len(others) > 1:
-        low, high = 2 * min(0, *others), 2 * max(0, *others)
+        low, high = plausible_range(others)
         fault = "may stand for unknown. List that text under the cohort's `missing`, or add .0 to a true value."
         refuse({text for text in codes if not low <= numbers[text] <= high}.__contains__, fault + remedy)
     return numbers
+
+
+def plausible_range(numbers: Collection[float]) -> tuple[float, float]:
+    return 2 * min(0, *numbers), 2 * max(0, *numbers)
 
 
 def _decimal_mark(texts: set[str], *, is_whole: bool) -> str | None:

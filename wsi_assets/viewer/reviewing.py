@@ -3,12 +3,14 @@
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints
 
-from wsi_assets.cohorts.clinical import looks_like_a_number, stated
+from wsi_assets.cohorts.clinical import looks_like_a_number, numbers_among, plausible_range, stated, stated_in
 from wsi_assets.cohorts.delimited import column_key
 from wsi_assets.cohorts.sheet import Correction
 from wsi_assets.drafts import Json
@@ -151,6 +153,28 @@ class LabelForm:
                 return f"{column} takes one of {some_of(own, 24)}."
         return None
 
+    def why_implausible(self, values: dict[str, str]) -> str | None:
+        """Say which number is far from all of its own sheet, and of the one that the experiment learns from."""
+        column, choices = next(iter(self.choices.items()))
+        if choices is not None:
+            return None
+        sheets, columns = [self.row.cohort.sheet.rows] if self.row else [], [column]
+        if self._prediction and (settings := self._plan.study.experiments.get(self._prediction.experiment)):
+            sheets.append(self._plan.design(self._prediction.experiment).cohort.sheet.rows)
+            columns += map(column_key, settings.time)
+        cells = [stated_in(rows, name) for rows, name in product(sheets, columns)]
+        known = {number for own in cells for number in _numbers(own, column).values()}
+        text = values[column]
+        readings = (_numbers({**own, "": text}, column) for own in (*cells[:1], {}))  # Its sheet says what a comma is.
+        number = next((own[text] for own in readings if own), None)
+        if number is None or len(known) < 2:
+            return None
+        low, high = plausible_range(known)
+        if low <= number <= high:
+            return None
+        fault = f"would be the only negative {column}" if number < low == 0 else f"is far from every other {column}"
+        return f"'{text}' {fault}: the cohort has {min(known):g} to {max(known):g}. If it is true, put it in the sheet."
+
     def as_spelt(self, column: str, typed: str) -> str:
         """Spell a number as the label or the sheet does, if it is the same."""
         known = filter(None, () if self.choices[column] else (self.now.get(column), self.in_sheet[column]))
@@ -187,6 +211,12 @@ class LabelForm:
             if self.choices.keys() & design.target.columns
             for cohort, own in design.slides
         )
+
+
+def _numbers(cells: Mapping[str, str], column: str) -> dict[str, float]:
+    with suppress(StudyError):
+        return numbers_among(cells, column)
+    return {}
 
 
 def _columns(settings: ExperimentSettings, row: RowRef | None) -> list[str]:
@@ -268,7 +298,7 @@ def _checked(cache: StudyCache, new: ReviewRequest) -> Review:
     if new.predicted and (new.model_version, new.predicted) != (version, predicted):
         raise StudyError("Its prediction has changed since you opened it. Open it again.")
     form, verdict = LabelForm(cache, viewed, prediction), new.verdict
-    if verdict == "correct" and (fault := form.fault_of(new.values)):
+    if verdict == "correct" and (fault := form.fault_of(new.values) or form.why_implausible(new.values)):
         raise StudyError(fault)
     given = {} if verdict == "unfit" else new.values
     values = {column: form.as_spelt(column, given[column]) for column in form.choices if column in given}

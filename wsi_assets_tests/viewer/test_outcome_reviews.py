@@ -69,6 +69,9 @@ def test_a_number_that_the_sheet_could_not_take_is_refused(study, viewer):
     assert "could not run with it" in refusal("level", {"level": "99.5"})
     assert "decimals or thousands" in refusal("level", {"level": "1.200"})
     assert "negative days" in refusal("life", {"days": "-3", "died": "1"})
+    assert "only negative level" in refusal("level", {"level": "-4"})
+    assert "far from every other level" in refusal("level", {"level": "9995,5"})
+    assert "far from every other days" in refusal("life", {"days": "90000", "died": "1"})
     assert Plan.of(study.folder).reviews.standing == []
 
 
@@ -117,13 +120,13 @@ def test_a_correction_reaches_a_patients_other_slide_only_if_they_must_agree(tmp
 
 
 def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study, viewer):
-    viewer.review("main/s0b", "correct", {"died": "1", "days": "90000"}, experiment="life")
+    viewer.review("main/s0b", "correct", {"died": "1", "days": "5000"}, experiment="life")
     viewer.review("main/s1a", "correct", {"level": "99,5"}, experiment="level")
     viewer.publishes = True
     viewer.review("main/s2a", "unfit")
     rows = Plan.of(study.folder).cohort("main").reviewed_sheet.by_slide
-    assert rows["s0a"].get("days") == rows["s0b"].get("days") == "90000"
-    assert study.value("SELECT label FROM reviews WHERE slide_id = 's0b'") == "days 90000, died 1"
+    assert rows["s0a"].get("days") == rows["s0b"].get("days") == "5000"
+    assert study.value("SELECT label FROM reviews WHERE slide_id = 's0b'") == "days 5000, died 1"
     study("run")
 
     def judged(table, name, level, metric):
@@ -135,7 +138,7 @@ def test_a_follow_up_is_the_patients_and_each_task_is_judged_by_the_sheet(study,
 
     levels, risks = predicted("level"), predicted("life")
     folds = dict(study.sql(f"SELECT case_id, fold {TESTED}", "life"))
-    changes = {"p0": {"died": 1, "days": 90000}, "p1": {"level": "99,5"}}
+    changes = {"p0": {"died": 1, "days": 5000}, "p1": {"level": "99,5"}}
     reviewed = [row | changes.get(row["case_id"], {}) for row in study.rows if row["case_id"] != "p2"]
     for table, rows in (("pooled_metrics", study.rows), ("reviewed_metrics", reviewed)):
         mae = np.mean([abs(levels[row["slide_id"]] - float(row["level"].replace(",", "."))) for row in rows])
