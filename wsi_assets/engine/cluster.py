@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -25,10 +26,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from wsi_assets.engine.pools import WORKER_ENV
 from wsi_assets.engine.task import Task
 from wsi_assets.engine.workers import Ended, Workers, ended, perform
-from wsi_assets.errors import StudyError, WsiAssetsError, counted, missing_extra
+from wsi_assets.errors import StudyError, WsiAssetsError, counted, missing_extra, suggest
 from wsi_assets.machine import AUTO, CPU, WITHOUT_GPUS, DeviceChoice, survey
 from wsi_assets.remote.staging import RemoteFile, on_disk
 from wsi_assets.study.schema import ComputeSettings, SlurmSettings
@@ -204,6 +207,7 @@ class SlurmCluster(Cluster):
         self._reasons: set[str] = set()
 
     def describe(self) -> str:
+        _require_interface(self._settings.interface)
         self._sbatch("--test-only", f"--chdir={self._folder.parents[2]}")
         return "Slurm: it would accept a worker's job."
 
@@ -213,6 +217,7 @@ class SlurmCluster(Cluster):
 
     @cached_property
     def _client(self) -> "Client":
+        _require_interface(self._settings.interface)
         _require_tools()
         import dask.config
         from distributed import Client, Scheduler, Security, SpecCluster
@@ -337,6 +342,16 @@ class SlurmCluster(Cluster):
             return super()._after_deaths(tasks)
         remedy = "Raise slurm.walltime or slurm.memory_gb, and run again."
         return iter([ended(tasks[0], WsiAssetsError(f"Its jobs ended again and again before it was done. {remedy}"))])
+
+
+def _require_interface(name: str | None) -> None:
+    """Dask listens on its IPv4 address."""
+    usable = [one for one, own in psutil.net_if_addrs().items() if any(at.family == socket.AF_INET for at in own)]
+    if name and name not in usable:
+        raise StudyError(
+            f"[compute] slurm.interface is '{name}', and this machine has no such network with an IPv4 address. "
+            f"{suggest(name, usable)}"
+        )
 
 
 def _require_tools() -> None:

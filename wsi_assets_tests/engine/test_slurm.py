@@ -85,6 +85,12 @@ def test_what_slurm_refuses_is_a_mistake_in_the_study(study):
     assert not queue()
 
 
+def test_doctor_refuses_a_network_that_this_machine_lacks(bag_study):
+    bag_study.append('[compute]\nslurm = { interface = "absent0" }\n')
+    said = bag_study("doctor", code=2).err
+    assert "slurm.interface is 'absent0', and this machine has no such network" in said
+
+
 def test_ctrl_c_still_interrupts_once_slurm_has_been_asked(study, monkeypatch):
     study.append(SLURM.format('partition = "absent"'))
     for name in ("slurm", "runner"):  # Their import sets a handler.
