@@ -19,14 +19,17 @@ from wsi_assets.errors import StudyError, WsiAssetsError, describe
 from wsi_assets.operations.forgetting import Erasure
 from wsi_assets.operations.opening import open_live_study
 from wsi_assets.operations.publishing import publish, write_report
+from wsi_assets.operations.traces import unescaped
 from wsi_assets.operations.watching import named_paths
 from wsi_assets.pipeline.plan.cohort_files import as_text, slug
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.scoring.model_folder import MANIFEST, ModelFolder
+from wsi_assets.scoring.seen import Seen, seen_by_weights
 from wsi_assets.study.schema import is_url
 
 _TEXT = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".toml", ".md", ".log", ".out", ".ipynb"}
 _LONGEST_TEXT_BYTES = 64 << 20
+_WEIGHTS = ".safetensors"
 
 
 def forget_patient(path: Path, case_id: str, reason: str, *, yes: bool) -> None:
@@ -71,6 +74,7 @@ def _show(erasure: Erasure) -> None:
     _list("Exports that trained on them or may name them, which are yours to recall", _exports(erasure))
     _list("Your own files, which are theirs or name them, to delete or edit", _own_files(erasure, going))
     _list("These stay, as another patient's, though each is the same file as one of theirs", traces.twins())
+    _list("These stay, as another patient's, though each looks like one of theirs", traces.look_alikes())
     _list(
         "These stay, having no known patient, though named like them. Each id can be forgotten too", traces.namesakes()
     )
@@ -132,7 +136,8 @@ def _own_files(erasure: Erasure, going: list[Path]) -> Iterator[str]:
     for root in {folder, *named}:
         for name, stat in walk(str(root), ours):
             path = Path(name)
-            if stat and (traces.are_in(path.name) or (stat.st_size < _LONGEST_TEXT_BYTES and _names(erasure, path))):
+            is_searched = stat and (stat.st_size < _LONGEST_TEXT_BYTES or path.suffix == _WEIGHTS)
+            if stat and (traces.are_in(path.name) or (is_searched and _names(erasure, path))):
                 yield as_text(path)
 
 
@@ -140,9 +145,11 @@ def _names(erasure: Erasure, path: Path) -> bool:
     with suppress(StudyError, OSError):
         if path.name == MANIFEST:
             return erasure.trained(ModelFolder.load(path.parent))
+        if path.suffix == _WEIGHTS:
+            return bool(Seen(seen_by_weights(path)).includes(files=erasure.traces.hashes))
         if path.suffix.lower() == ".xlsx":
             return erasure.traces.are_in(str([row.cells for row in read_table(path, required=[]).rows]))
-        return path.suffix.lower() in _TEXT and erasure.traces.are_in(
-            path.read_text(errors="replace").replace("\0", "")
-        )
+        if path.suffix.lower() in _TEXT:
+            text = path.read_text(errors="replace").replace("\0", "")
+            return erasure.traces.are_in(text) or erasure.traces.are_in(unescaped(text))
     return False

@@ -3,11 +3,11 @@
 import hmac
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -15,6 +15,7 @@ from wsi_assets.cohorts.spellings import patient_of, plain
 from wsi_assets.digests import cached_full_hash, digest, is_small, sample_hash, stat_signature
 from wsi_assets.drafts import Json, read_cache, write_cache
 from wsi_assets.engine.records import Record
+from wsi_assets.errors import UnreachableError
 from wsi_assets.remote.client import Listing, RemoteObject, listed
 from wsi_assets.slides.files import parts_of, slide_hash, without_suffix
 from wsi_assets.study.schema import Url, is_url
@@ -71,6 +72,19 @@ def browsing(folder: Path | Url, *, still_filling: bool = False) -> AbstractCont
     return nullcontext(LocalFolder(folder)) if isinstance(folder, Path) else listed(folder, still_filling=still_filling)
 
 
+def _versions_in(folder: str) -> dict[str, str] | None:
+    """Return the signature of all that lies directly in a remote folder, by URL, or None if it cannot be listed."""
+    versions = {}
+    try:
+        with listed(Url(folder)) as listing:
+            for path in listing.root.iterdir():
+                with suppress(OSError, KeyError):  # It lacks parts.
+                    versions[listing.address(path)] = listing.signature(path)
+    except UnreachableError:
+        return None
+    return versions
+
+
 class Forgotten:
     """Recognises the patients who have withdrawn, so that they are not read again, without keeping their ids.
 
@@ -101,6 +115,10 @@ class Forgotten:
     def trained(self, model: str | None) -> bool:
         """Tell whether the model of this identity trained on any of them."""
         return any(model in receipt["models"] for receipt in self.receipts)
+
+    def are_among(self, seen: Iterable[str]) -> bool:
+        """Tell whether a model or an encoder that lists these hashes, plain or sealed, learnt from any of them."""
+        return bool(self.receipts) and any(self.has("file", one) for one in seen)
 
 
 class FileIndex:
@@ -199,9 +217,10 @@ class FileIndex:
     def note_patients(self, patients: Iterable[tuple[str, str, str]]) -> None:
         """Take each source and name with its patient. If a file and its row have both changed, the name was reused."""
         noted = {(entry.source, entry.name): entry.case_id for entry in self.history}
+        versions_in = cache(_versions_in)
         for (source, name), case_id in {(source, name): case_id for source, name, case_id in patients}.items():
             file, earlier = self.sources[source].get(name), noted.get((source, name))
-            if file and earlier != case_id and not (earlier and self._is_replaced(file)):
+            if file and earlier != case_id and not (earlier and self._is_replaced(file, versions_in)):
                 self._note(source, name, file, case_id)
 
     def owners(self) -> dict[tuple[str, str, str], str]:
@@ -217,7 +236,11 @@ class FileIndex:
             self._record.append(*(entry.as_json() for entry in self._unsaved.values()))
             self._unsaved.clear()
 
-    def _is_replaced(self, file: KnownFile) -> bool:
+    def _is_replaced(self, file: KnownFile, versions_in: Callable[[str], Mapping[str, str] | None]) -> bool:
+        """A remote file may have been, for all that is known, until its folder can be listed."""
+        if is_url(file.path):
+            versions = versions_in(file.path.rpartition("/")[0])
+            return versions is None or versions.get(file.path, file.stat) != file.stat
         with suppress(OSError):
             return stat_signature(parts_of(self.path_of(file))) != file.stat
         return False

@@ -28,13 +28,13 @@ from wsi_assets.errors import DamagedModelError, StudyError, counted, suggest
 from wsi_assets.operations.format_1 import NAMING_SLIDES, RECORD, unneeded_of_format_1
 from wsi_assets.operations.opening import WAY_BACK
 from wsi_assets.operations.publishing import front_page
-from wsi_assets.operations.traces import Place, Traces
+from wsi_assets.operations.traces import Place, Traces, unescaped
 from wsi_assets.pipeline.plan.study import Plan
 from wsi_assets.remote.staging import Scratch
 from wsi_assets.reports.pages import OUR_NAMES
 from wsi_assets.scoring.model_card import CARD
 from wsi_assets.scoring.model_folder import MANIFEST, FoldModel, ModelFolder
-from wsi_assets.scoring.seen import seal_weights, sealed, seen_by_weights
+from wsi_assets.scoring.seen import also_sealed, seal_weights, sealed, seen_by_weights
 from wsi_assets.serving.live_study import LiveStudy, note_valid
 from wsi_assets.shipped import cache_folder
 from wsi_assets.study.schema import StudySettings, is_url
@@ -145,7 +145,7 @@ class Erasure:
         traces, hashed = self.traces, self._forgotten.hashed
         hashes = {hashed("patient", traces.case_id), *self._earlier.get("hashes", ())}
         hashes |= {hashed("slide", name) for name in traces.distinct_names}
-        hashes |= {hashed("file", one) for one in traces.hashes}
+        hashes |= {hashed("file", one) for one in also_sealed(traces.hashes)}
         files, scores = counted(len(traces.places), "file"), counted(len({one["key"] for one in self.scores}), "score")
         detail = f"A patient withdrew, with {files}, {scores} and {counted(len(self.reviews), 'review')}."
         why = traces.scrubbed(reason, is_about_them=True)
@@ -182,6 +182,10 @@ class Erasure:
         """Another patient's slide may be named as they are, or as one of theirs is."""
         slide = tuple(next(csv.reader([line]), ()))[1:]
         return slide not in others and any(one in self.traces.names or self.traces.are_in(one) for one in slide[1:])
+
+    def _is_their_damaged_line(self, line: str) -> bool:
+        text = unescaped(line)
+        return self.traces.scrubbed(text) != text
 
     def _without_them(self, entry: Json) -> Json | None:
         """Another patient's file may once have been given to them by mistake, or have had the name before theirs."""
@@ -278,7 +282,7 @@ class Erasure:
             others = {(name, defused(row.slide_id)) for name, row in rows if not self.traces.is_patient(row.case_id)}
             _drop_lines(path, partial(self._is_their_pseudonym, others))
         for path in self.store.glob("records/**/*.damaged"):
-            _drop_lines(path, lambda line: self.traces.scrubbed(line) != line)
+            _drop_lines(path, self._is_their_damaged_line)
 
 
 def _with_sealed_encoder(member: FoldModel, model: ModelFolder) -> FoldModel:

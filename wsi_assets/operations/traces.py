@@ -1,5 +1,6 @@
 """Find which of a study's files and scans are one patient's, whether or not their rows and files are still there."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import polars as pl
 
 from wsi_assets.cohorts.spellings import barcode_in, patient_of, plain
-from wsi_assets.engine.file_index import KnownFile
+from wsi_assets.engine.file_index import Entry, KnownFile
 from wsi_assets.engine.queries import ask
 from wsi_assets.errors import WsiAssetsError
 from wsi_assets.operations.opening import WAY_BACK
@@ -21,6 +22,7 @@ from wsi_assets.serving.live_study import LiveStudy
 from wsi_assets.serving.score_log import unchained
 
 _SMALL_NUMBER = re.compile(r"[1-9]?\d{1,2}")
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 class Place(NamedTuple):
@@ -106,6 +108,13 @@ class Traces:
         own = self._hashes_of(self.places)
         return {place.name for place in self._others if own & self._hashes[place]}
 
+    def look_alikes(self) -> set[str]:
+        """Return the ids of other patients' slides that look like one of theirs."""
+        rows = ((cohort.name, row) for cohort in self._study.plan.cohorts for row in cohort.sheet.rows)
+        others = {(cohort, row.slide_id) for cohort, row in rows if not self.is_patient(row.case_id)}
+        pairs = (ends for pair in self._study.plan.look_alikes.pairs for ends in (pair, pair[::-1]))
+        return {other[1] for own, other in pairs if own[1] in self.names and own not in others and other in others}
+
     def namesakes(self) -> set[str]:
         """Return the names that hold their id, of files whose patient is not known."""
         return {place.name for place in self._others - self._owners.keys() if self.are_in(place.name)}
@@ -139,11 +148,12 @@ class Traces:
         """Formats 1 and 2 noted no patient in the index, so for their files the sheets and the results speak."""
         slides = {name for patient, name, _ in self._listed if self.is_patient(patient)}
         scans = {scan for scan, patient in _published_scans(self._study.settings.folder) if self.is_patient(patient)}
+        in_doubt = _before_their_rows_changed(self._study.plan.files.history)
 
         def is_theirs(place: Place) -> bool:
             noted, in_sheet = self._owners.get(place), self._rows.get(place[:2])
             if place.is_scan and noted:
-                return self.is_patient(noted)
+                return any(map(self.is_patient, {noted, *in_doubt[place]}))
             if noted or in_sheet:  # A row's earlier files are its patient's too.
                 return self.is_patient(noted) or self.is_patient(in_sheet)
             is_listed = place[:2] in scans if place.is_scan else bool(slides & self._with_prefixes([place.name]))
@@ -163,6 +173,29 @@ class Traces:
 
     def _with_prefixes(self, names: Iterable[str]) -> set[str]:
         return {prefix + name for name in names for prefix in self._prefixes}
+
+
+def unescaped(text: str) -> str:
+    """Undo JSON's escapes, which hide an id that has an accent or begins a line. The text need not be whole JSON."""
+    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)
+
+
+def _before_their_rows_changed(history: Iterable[Entry]) -> dict[Place, set[str]]:
+    """Return whose each replaced file was before its row was given to the patient of the file that replaced it.
+
+    The row was either corrected, or edited early for a name that was to be reused. Nothing tells which.
+    """
+    by_name: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+    for source, name, file, patient in history:
+        if file and patient:
+            by_name[source, name].setdefault(file.fingerprint, []).append(patient)
+    earlier: dict[Place, set[str]] = defaultdict(set)
+    for (source, name), files in by_name.items():
+        of_next: set[str] = set()
+        for fingerprint, (*before, last) in reversed(files.items()):
+            earlier[Place(source, name, fingerprint)] = own = set(before[-1:] if last in of_next else ())
+            of_next = {last, *own}
+    return earlier
 
 
 def _any_of(words: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ keyed with a secret of the user's, and written after that secret's name and a co
 import hmac
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -59,6 +59,12 @@ def sealed(hashes: Iterable[str]) -> list[str]:
     given = set(hashes)
     plain = {one for one in given if ":" not in one}
     return sorted([*(given - plain), *(_sealed(plain, _secret(create=True)) if plain else ())])
+
+
+def also_sealed(plain: Collection[str]) -> set[str]:
+    """Return the hashes in both forms. A user who has no secret has sealed nothing."""
+    secret = _secret()
+    return {*plain, *(_sealed(plain, secret) if secret else ())}
 
 
 def seen_by_weights(weights: Path) -> frozenset[str]:

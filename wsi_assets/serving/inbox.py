@@ -109,7 +109,8 @@ class Inbox:
             with blaming(self.table):
                 if self.settings.model_folder:
                     model = self._numbered(ModelFolder.load(self.settings.model_folder))
-                    if self.plan.files.forgotten.trained(model.identity):  # `forget` changes no folder of the user's.
+                    forgotten = self.plan.files.forgotten  # `forget` changes no folder of the user's.
+                    if forgotten.trained(model.identity) or forgotten.are_among(model.seen):
                         model = replace(model, marks=sorted({*model.marks, Doubt.WITHDRAWN}))
                 elif self.versions and (live := self.versions.history.live):
                     model = self.versions.load(live.number)

@@ -1,12 +1,15 @@
 """A patient withdraws. Each test ends with a search of every byte for their id, their files' hashes and features."""
 
 import hashlib
+import io
+import json
 import os
 import re
 import shutil
 
 import h5py
 import numpy as np
+import openpyxl
 import polars as pl
 import pytest
 import torch
@@ -14,7 +17,10 @@ from filelock import FileLock
 
 from wsi_assets.engine.layout import in_use
 from wsi_assets.scoring.seen import patient_hash
+from wsi_assets_tests.cli.test_hidisc import HIDISC
 from wsi_assets_tests.cli.test_inboxes import webhook  # noqa: F401
+from wsi_assets_tests.cli.test_look_alikes import rescan_of
+from wsi_assets_tests.plugins.test_slide_encoders import PLUGIN, TABLE
 from wsi_assets_tests.released.test_promises import encode_only, unpacked
 from wsi_assets_tests.support.annotations import feature, qupath
 from wsi_assets_tests.support.killing import killed_ever_later
@@ -132,6 +138,110 @@ def test_all_that_was_made_of_a_patient_goes_and_all_else_stays(slide_study, tmp
     study(*FORGET)
     assert study.sql("SELECT scan_id FROM scores") == [("second",)]
     assert study.value("SELECT count(*) FROM audit_log WHERE action = 'forget'") == 1
+
+
+def marked(study):
+    """Return the experiments whose deployed model's own folder has the mark."""
+    models = study.sql("SELECT experiment, path FROM model_versions WHERE current")
+    return {
+        name for name, path in models if "withdrawn" in json.loads((study / path / "model.json").read_text())["marks"]
+    }
+
+
+def listed(shown):
+    return set(re.findall(r"(\w+), version \d: still deployed", shown))
+
+
+def test_encoders_and_words_that_learnt_from_them_are_made_again_or_marked(new_slide_study):
+    study, early = new_slide_study, "('001', '002', '004', '005')"
+    (study / "labels.csv").write_text(re.sub(r"(?m)^p(\d+)", r"Kx-\1-id", (study / "labels.csv").read_text()))
+    (study / "mine.py").write_text(PLUGIN)
+    study.replace("[encoders.tiny]", f'plugins = ["mine.py"]\n{TABLE}[encoders.tiny]')
+    study.replace('encoder = "tiny"', 'encoder = "ours"\nmodel = "nagcn"')
+    study.append(HIDISC.format(patients='fit_on = "fold"'))
+    study.append(HIDISC.format(patients=f'cohort = "main"\nwhere = "slide_id IN {early}"').replace("ours", "early"))
+    quick, rest = 'cohort = "main"\nmodel = "mean_pool"\nsplits.folds = 1\n', f'where = "slide_id NOT IN {early}"\n'
+    study.append(f'[experiments.whole]\n{quick}encoder = "pooled"\n')
+    study.append(f'[experiments.taught]\n{quick}{rest}encoder = "early"\n')
+    study("run", "taught")
+    weights = study.value("SELECT path FROM artifacts WHERE asset = 'hidisc_encoder' AND subject = 'early'")
+    shutil.copy(study / weights, copy := study / "kept.safetensors")
+    study.append(f'[encoders.file]\nbase = "tiny"\nweights = "{copy.name}"\n')
+    study.append(f'[experiments.of_file]\n{quick}{rest}encoder = "file"\n')
+    study("run")
+    names = {"exp", "taught", "whole", "of_file"}
+    for name in names:
+        study("deploy", name)
+    slide = study.value(f"SELECT min(slide_id) FROM word_examples WHERE slide_id IN {early}")
+    patient, pictures = f"Kx-{int(slide)}-id", study.sql("SELECT picture FROM word_examples WHERE slide_id = ?", slide)
+    needles = [patient.encode(), patient_hash(patient).encode(), hash_of(study / f"slides/{slide}.tiff")]
+    needles += [*features_of(study, slide), *((study / path).read_bytes() for (path,) in pictures)]
+
+    shown = study("forget", patient, "--reason", "No consent.", "--yes").out
+    assert listed(shown) == marked(study) == names
+    assert f"  {copy}\n" in shown
+    assert holders(study, needles) == {"labels.csv"}
+    study("run")
+    assert holders(study, needles) == {"labels.csv"}
+    assert study.value("SELECT count(*) FROM encoder_patients WHERE run = 'early'") == 3
+    assert study.value("SELECT bool_and(slide_id <> ?) FROM word_examples", slide)
+    for name in names:
+        study("deploy", name)
+    assert marked(study) == {"of_file"}
+
+
+def test_models_that_rest_on_them_through_others_are_listed_and_marked(tmp_path, monkeypatch):
+    study, patient = make_bag_study(tmp_path / "study", patients=12), "Kö-7731"
+    write_bag_cohort(study, sheet="other.csv", bags="bags", first=100, patients=24)
+    torch.save(rescan_of(103), study / "bags/s105.pt")
+    book = openpyxl.Workbook()
+    for line in (study / "other.csv").read_text().replace("p103", patient).replace(",site", ",far").splitlines():
+        book.active.append(line.replace("label,far", "label,site").split(","))
+    book.save(study / "other.xlsx")
+    (study / "other.csv").unlink()
+    quick = 'model = "abmil"\ntraining = { recipe = "batched", max_epochs = 1 }\nsplits = { folds = 1, val = 0.2 }\n'
+
+    def add(name, more):
+        study.append(f"[experiments.{name}]\n{quick}{more}\n")
+
+    (study / "study.toml").write_text('[cohorts.main]\nlabels = "labels.csv"\nfeatures = "bags"\n')
+    study.append('[cohorts.other]\nlabels = "other.xlsx"\nfeatures = "bags"\n')
+    add("source", 'cohort = "other"')
+    study.replace("val = 0.2", "val = 0.2, test_where = \"site = 'far0'\"")
+    add("started", 'cohort = "main"\ninit_from = "source"')
+    add("robust", 'cohort = "main"\nsite_reference = "other"')
+    add("apart", 'cohort = "main"')
+    study("run")
+    study("export", "--experiment", "source", tmp_path / "model")
+    add("of_export", f'cohort = "main"\ninit_from = "{tmp_path}/model"')
+    study("run")
+    for name in (names := {"source", "started", "robust", "of_export"}) | {"apart"}:
+        study("deploy", name, "--reason", f"Checked on:\n{patient}")
+    for record in study.folder.glob("store/records/**/deployments.jsonl"):
+        record.write_bytes(record.read_bytes() + b"torn\n")
+    study("doctor", "--salvage")
+    needles = [patient.encode(), json.dumps(patient)[1:-1].encode(), hash_of(study / "bags/s103.pt"), b"s103"]
+    assert any(name.endswith(".damaged") for name in holders(study, needles))
+
+    def answer(text):
+        monkeypatch.setattr("sys.stdin", keys := io.StringIO(text))
+        keys.isatty = lambda: True
+        return study("forget", patient, "--reason", "No consent.")
+
+    files = study.stored()
+    assert "Nothing was erased" in answer("\n").err
+    assert study.stored() == files
+    shown = answer("y\n").out
+    assert listed(shown) == marked(study) == names
+    assert f"  {study / 'other.xlsx'}\n" in shown
+    assert "looks like one of theirs:\n  s105\n" in shown
+    assert holders(study, needles) == {"bags/s103.pt"}  # The workbook is packed.
+    study("run")
+    assert holders(study, needles) == {"bags/s103.pt"}
+    for name in names:
+        study("deploy", name)
+    assert marked(study) == {"of_export"}
+    assert "Start from a model that did not" in study("status").err
 
 
 @pytest.fixture(scope="module")

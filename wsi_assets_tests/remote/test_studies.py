@@ -143,6 +143,40 @@ def test_an_inbox_waits_for_an_mrxs_and_says_when_it_cannot_be_listed(minio, sli
     assert slide_study.value("SELECT count(*) FROM scores") == 2
 
 
+def test_forget_finds_a_scan_whose_name_went_to_another_patient(minio, bag_study, tmp_path):
+    study, names = bag_study, ("together", "file_first", "row_first", "corrected")
+
+    def upload(seed, *scans):
+        for offset, name in enumerate(scans):
+            torch.save(draw_bag(0, seed + offset), tmp_path / "scan.pt")
+            minio.files.pipe(f"{minio.bucket}/in/{name}.pt", (tmp_path / "scan.pt").read_bytes())
+
+    def rows(*patients):
+        lines = (f"{name},{patient},A\n" for name, patient in zip(names, patients, strict=True))
+        (study / "inbox.csv").write_text("".join(["slide_id,case_id,label\n", *lines]))
+
+    study.add_inbox(more='labels = "inbox.csv"')
+    study.replace('"inbox/incoming"', f'"s3://{minio.bucket}/in"')
+    upload(100, *names)
+    rows("old", "old", "old", "old")
+    study("run")
+    upload(200, "together", "file_first")
+    rows("new", "old", "new", "new")
+    study("run")
+    assert study.sql("SELECT case_id FROM score_log WHERE scan_id = 'together' ORDER BY scored_at") == [
+        ("old",),
+        ("new",),
+    ]
+    upload(300, "row_first")
+    rows("new", "new", "new", "new")
+    study("run")
+    scores = study.sql("FROM scores ORDER BY ALL")
+    assert study.value("SELECT count(*) FROM score_log") == 7
+    assert "s3://" not in study("forget", "old", "--reason", "No consent.", "--yes").out
+    assert study.sql("SELECT scan_id, case_id FROM score_log ORDER BY 1") == [(name, "new") for name in sorted(names)]
+    assert study.sql("FROM scores ORDER BY ALL") == scores
+
+
 def test_a_failed_listing_calls_no_slide_missing(minio, tmp_path, monkeypatch):
     study = in_bucket(minio, make_bag_study(tmp_path / "disk", patients=4), "bags", tmp_path / "study")
     study.append("p9,never_made,A,site0\n", "labels.csv")

@@ -157,7 +157,8 @@ class Plan:
             if scope.covariates and scope.recipe.sees_image:
                 scope = replace(scope, image_only=self.experiment(f"{name}__image_only"))
             of_design = design_doubts(design, self.shortcuts(name))
-            doubts = (*of_design, *scope.doubts, *teachers.doubts_of_seen(scope), *design.reviewed.doubts())
+            of_teachers = (*teachers.doubts_of_seen(scope), *teachers.doubts_of_withdrawn(scope, self.files.forgotten))
+            doubts = (*of_design, *scope.doubts, *of_teachers, *design.reviewed.doubts())
         kinds = [kind for kind, _ in doubts] + [kind for member in scope.members for kind in member.marks]
         return replace(scope, doubts=doubts, marks=tuple(map(str, marks_among([*kinds, *marks_of_files(design)]))))
 

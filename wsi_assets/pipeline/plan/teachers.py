@@ -10,6 +10,7 @@ from functools import cache
 from wsi_assets.cohorts.sheet import Sheet, SheetRow
 from wsi_assets.cohorts.spellings import skeleton
 from wsi_assets.doubts import Doubt, RaisedDoubt
+from wsi_assets.engine.file_index import Forgotten
 from wsi_assets.errors import PatientOverlapError, StudyError, counted, some_of
 from wsi_assets.models.catalog import read_description, row_of
 from wsi_assets.pipeline.experiment.scope import BagSource, Example, ExperimentScope, Reference
@@ -180,6 +181,16 @@ def doubts_of_seen(experiment: ExperimentScope) -> Iterator[RaisedDoubt]:
             Doubt.SEEN_BY_START,
             f"{start} trained on {len(seen)} of its patients, which flatters {what}: {some_of(seen)}.",
         )
+
+
+def doubts_of_withdrawn(experiment: ExperimentScope, forgotten: Forgotten) -> Iterator[RaisedDoubt]:
+    """The study trains its own teachers again without a patient who has withdrawn, but not the user's files."""
+    start, told = experiment.start, "trained on a patient who has since withdrawn"
+    is_marked = isinstance(start, ModelFolder) and Doubt.WITHDRAWN in start.marks
+    if is_marked or forgotten.are_among(experiment.seen_by_start):
+        yield Doubt.WITHDRAWN, f"'{experiment.settings.init_from}' {told}. Start from a model that did not."
+    if any(map(forgotten.are_among, set(experiment.seen_by_encoders))):
+        yield Doubt.WITHDRAWN, f"Its encoder's weights {told}. Give it weights that did not."
 
 
 def _shaped_like(experiment: ExperimentScope, theirs: ModelRecipe) -> ModelRecipe:
