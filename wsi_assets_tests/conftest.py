@@ -48,10 +48,11 @@ _OFFLINE_CHROMIUM = [
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Mark the slow tests and start with them, so that no process is left with a long file at the end."""
+    first = (*_SLOW_FOLDERS, "wsi_assets_tests", "scoring", "evaluation")
 
     def turn(item):
         folder = item.path.parent.name
-        return _SLOW_FOLDERS.index(folder) if folder in _SLOW_FOLDERS else len(_SLOW_FOLDERS)
+        return first.index(folder) if folder in first else len(first)
 
     items.sort(key=turn)
     for item in items:

@@ -310,7 +310,7 @@ class SlurmCluster(Cluster):
             job_cpu=settings.cores,
             job_mem=f"{settings.memory_gb}G",
             job_extra_directives=["--no-requeue", *(["--gres=gpu:1"] * settings.gpus), *settings.options],
-            python=shlex.quote(sys.executable),
+            python=f"exec {shlex.quote(sys.executable)}",  # Without cgroups, Slurm would lose it when its shell ends.
             cores=1,  # One task at a time, which uses all of the job's cores.
             memory="0",  # Slurm keeps the limit. Dask would pause a worker for holding an encoder.
             nanny=False,

@@ -158,6 +158,7 @@ def test_encoders_and_words_that_learnt_from_them_are_made_again_or_marked(new_s
     (study / "mine.py").write_text(PLUGIN)
     study.replace("[encoders.tiny]", f'plugins = ["mine.py"]\n{TABLE}[encoders.tiny]')
     study.replace('encoder = "tiny"', 'encoder = "ours"\nmodel = "nagcn"')
+    study.replace('scheme = "kfold", folds = 2', "folds = 1, test_where = \"slide_id IN ('010', '011')\"")
     study.append(HIDISC.format(patients='fit_on = "fold"'))
     study.append(HIDISC.format(patients=f'cohort = "main"\nwhere = "slide_id IN {early}"').replace("ours", "early"))
     quick, rest = 'cohort = "main"\nmodel = "mean_pool"\nsplits.folds = 1\n', f'where = "slide_id NOT IN {early}"\n'

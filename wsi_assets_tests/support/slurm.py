@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import psutil
 import pytest
 
 from wsi_assets_tests.support.processes import free_port, wait_for
@@ -84,3 +85,13 @@ def one_node():
         yield
         slurm("scancel", "--partition=work")
         wait_for(lambda: not slurm("squeue", "--noheader"))
+        wait_for(lambda: not workers_under(folder), seconds=30)
+
+
+def workers_under(folder):
+    return [
+        process
+        for process in psutil.process_iter(["cmdline", "environ"])
+        if "distributed.cli.dask_worker" in (process.info["cmdline"] or ())
+        and (process.info["environ"] or {}).get("SLURM_CONF") == str(folder / "slurm.conf")
+    ]
