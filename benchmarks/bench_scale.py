@@ -28,7 +28,7 @@ def write_sheet(study, count):
 
 
 def many_bags():
-    """Each bag is two real patches, and the ten default folds train for one epoch, so that bookkeeping dominates."""
+    """Each bag is two real patches, and the five default folds train for one epoch, so that bookkeeping dominates."""
     patches = torch.cat([torch.load(path) for path in sorted((DATA / "tcga-lung/pt_files").iterdir())])
     costs = []
     for count in (1000, 10_000):

@@ -50,8 +50,10 @@ def ten_folds():
     )
     experiment = Plan.of(study).experiment("clam")
     metrics = experiment.output(MetricsStage.of)
-    manifest, inputs, *checkpoints, _ = with_needs([metrics.task])
-    perform(manifest), perform(inputs)
+    *needs, _ = with_needs([metrics.task])
+    checkpoints = [task for task in needs if task.asset == "fold_checkpoint"]
+    for task in needs[: needs.index(checkpoints[0])]:
+        perform(task)
     with closing(Workers()) as workers:
         quick, _ = timed(lambda: list(workers.run(checkpoints, on_progress=id)))
     perform(metrics.task)
