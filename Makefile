@@ -36,7 +36,7 @@ quick-tests: install
 
 all-tests: install
 	$(BIN)/python -m compileall -q wsi_assets  # Where Python may not cache it, each of the tests' processes would.
-	$(PYTEST) --numprocesses 4 -m "not real_demo"  # Two for each core, since many tests wait for a server.
+	$(PYTEST) --numprocesses 3 -m "not real_demo"  # One more than two cores, since many tests wait for a server.
 
 demo-test: install
 	$(BIN)/pytest -m real_demo wsi_assets_tests/cli/test_demo.py
