@@ -46,6 +46,7 @@ class Traces:
 
     def __init__(self, study: LiveStudy, case_id: str) -> None:
         self.case_id, self._study = case_id, study
+        self._plain_id = plain(patient_of(case_id))
         self._prefixes = {"", *(cohort.id_prefix for cohort in study.settings.cohorts.values())}
         self._rows = {(source, name): patient for source, name, patient in study.patients_of_files()}
         self._listed = _stored_lists(study.store)
@@ -70,7 +71,7 @@ class Traces:
         """Each source and name that another patient's file has had too."""
 
     def is_patient(self, case_id: str | None) -> bool:
-        return case_id is not None and plain(patient_of(case_id)) == plain(patient_of(self.case_id))
+        return case_id is not None and plain(patient_of(case_id)) == self._plain_id
 
     @cached_property
     def names(self) -> set[str]:

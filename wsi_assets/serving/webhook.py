@@ -7,6 +7,7 @@ from base64 import b64decode, b64encode
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -72,10 +73,12 @@ def tell_webhook(inbox: Inbox) -> bool:
     """Post the scores that the webhook has not accepted yet, and return whether it seems to be listening."""
     if not inbox.settings.webhook:
         return True
-    scores, labels = _all_scores(inbox), InboxLabels(inbox)
+    scores = _all_scores(inbox)
+    read_labels = cache(partial(InboxLabels, inbox))  # At most retries nothing waits, and the sheet is not needed.
 
     def offer(key: str) -> str | None:
         """A message cannot be taken back, so none goes that may name the wrong patient, or one who has withdrawn."""
+        labels = read_labels()
         if labels.fault:
             raise _UnsentError("is sent nothing until the sheet in `labels` is mended")
         case_id = labels.of_score(scores[key]).case_id
